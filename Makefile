@@ -1,0 +1,41 @@
+PYTHON ?= $(shell command -v python3.11 || command -v python3)
+VENV ?= .venv
+BIN := $(VENV)/bin
+READY := $(VENV)/.ready
+COMPILE := $(BIN)/uv pip compile --quiet --no-header --no-annotate --python-version 3.11
+
+.PHONY: help install demo test lint format pins
+
+help: ## List the targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  %-12s %s\n", $$1, $$2}' Makefile
+
+install: $(READY) ## Create .venv with the pinned dependencies and this checkout
+
+# Compiled bytecode makes every step's imports several times faster.
+$(READY): requirements/dev.txt pyproject.toml setup.py
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet $$(grep -o '^uv==[^ ]*' requirements/dev.txt)
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode -r requirements/dev.txt -e .
+	touch $@
+
+demo: $(READY) ## Run the whole pipeline on handwritten digits
+	$(BIN)/shardline demo
+
+test: $(READY) ## Run the tests; SHARDLINE_TEST_DATA adds those on real photos
+	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+
+# mypy and import-linter cannot follow setup.py's mapping, so they get the package as installed.
+lint: $(READY) ## Check style, types and the direction of imports
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	rm -rf build/lint && mkdir -p build/lint
+	cp -Rp src/shardline build/lint/ && cp -Rp components pipelines build/lint/shardline/
+	MYPYPATH=build/lint $(BIN)/mypy -p shardline
+	PYTHONPATH=build/lint $(BIN)/lint-imports --no-cache --no-logo
+
+format: $(READY) ## Format the code and fix what ruff can
+	$(BIN)/ruff format .
+	$(BIN)/ruff check --fix .
+
+pins: ## Rewrite requirements/*.txt; ARGS=--upgrade moves to newer versions
+	$(COMPILE) --universal pyproject.toml requirements/dev.in -o requirements/dev.txt $(ARGS)

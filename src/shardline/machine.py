@@ -1,0 +1,65 @@
+"""How much of this machine we may use, container limits included."""
+
+import collections
+import contextlib
+import math
+import os
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import TypeVar
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+REMOTE_THREADS = 32
+"""Requests in flight to Cloud Storage, where latency is the cost and not the processor."""
+
+
+def _cgroup_values(*names: str) -> Iterator[list[int]]:
+    """The numbers in each of these control files, for our control group and those above it."""
+    base, groups = Path("/sys/fs/cgroup"), [Path()]
+    with contextlib.suppress(OSError):
+        for line in Path("/proc/self/cgroup").read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            own = Path(controllers, path.lstrip("/"))
+            groups += [own, *own.parents]
+    for group in groups:
+        for name in names:
+            with contextlib.suppress(OSError, ValueError):  # "max" means no limit.
+                yield [int(word) for word in (base / group / name).read_text().split()]
+
+
+def cores() -> int:
+    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    quotas = [math.ceil(quota / period) for quota, period in _cgroup_values("cpu.max")]
+    return min([count or 1, *quotas])
+
+
+def memory_bytes() -> int:
+    physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    limits = [values[0] for values in _cgroup_values("memory.max", "memory.limit_in_bytes")]
+    return min([physical, *limits])
+
+
+def in_threads(
+    function: Callable[[Item], Result], items: Iterable[Item], threads: int
+) -> Iterator[Result]:
+    """An ordered, parallel `map` that runs only a little ahead, so memory stays bounded."""
+    with ThreadPoolExecutor(threads) as pool:
+        pending: collections.deque[Future[Result]] = collections.deque()
+        for item in items:
+            pending.append(pool.submit(function, item))
+            if len(pending) >= 4 * threads:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+
+
+def in_chunks(
+    function: Callable[[Item], Result], items: list[Item], threads: int, chunk: int
+) -> Iterator[Result]:
+    """`in_threads` for work so small that handing out one item at a time would cost as much."""
+    chunks = (items[start : start + chunk] for start in range(0, len(items), chunk))
+    for results in in_threads(lambda part: [function(item) for item in part], chunks, threads):
+        yield from results

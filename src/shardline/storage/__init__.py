@@ -1,0 +1,126 @@
+"""All file access: the same calls for local paths and `gs://` URIs.
+
+Paths are literal; nothing here expands a pattern. A write appears whole or not at all.
+Failures are `OSError`s on both back ends.
+"""
+
+import contextlib
+import os
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from shardline.errors import InputError
+from shardline.storage.backend import Backend, FileInfo
+from shardline.storage.local import LocalBackend
+
+__all__ = ["FileInfo"]
+
+_LOCAL = LocalBackend()
+
+
+def is_remote(path: str) -> bool:
+    return path.startswith("gs://")
+
+
+def _backend(path: str) -> Backend:
+    if not is_remote(path):
+        return _LOCAL
+    from shardline.storage.gcs import backend  # The client library takes a while to import.
+
+    return backend()
+
+
+def absolute(path: str | os.PathLike[str]) -> str:
+    """The form of a user's path that means the same in every process."""
+    path = os.fspath(path)
+    if is_remote(path):
+        return path.rstrip("/")
+    scheme, separator, _ = path.partition("://")
+    if not path or (separator and scheme.isalnum()):
+        raise InputError(f"Expected a local path or a gs:// URI, got {path!r}.")
+    return os.path.abspath(os.path.expanduser(path))
+
+
+def join(folder: str, *names: str) -> str:
+    return "/".join((folder.rstrip("/"), *names))
+
+
+def read(path: str, offset: int = 0, size: int | None = None) -> bytes:
+    return _backend(path).read(path, offset, size)
+
+
+def stat(path: str) -> FileInfo | None:
+    """Describes a file; None for a folder or nothing."""
+    return _backend(path).stat(path)
+
+
+def exists(path: str) -> bool:
+    return stat(path) is not None
+
+
+def is_folder(path: str) -> bool:
+    return _backend(path).is_folder(path)
+
+
+def walk(folder: str) -> Iterator[FileInfo]:
+    """Every file below a folder, named relative to it. A missing folder has none."""
+    return _backend(folder).walk(folder)
+
+
+def children(folder: str) -> list[str]:
+    """The sorted names of the files and folders directly inside a folder."""
+    return sorted(_backend(folder).children(folder))
+
+
+def crc32c(path: str) -> int:
+    return _backend(path).crc32c(path)
+
+
+def write(path: str, data: bytes) -> None:
+    _backend(path).write(path, data, replace=True)
+
+
+def create(path: str, data: bytes) -> None:
+    """Writes a file that must be new. Of racing writers, all but one get FileExistsError."""
+    _backend(path).write(path, data, replace=False)
+
+
+def delete(path: str) -> None:
+    """Deletes a file, if it is there."""
+    _backend(path).delete(path)
+
+
+def delete_folder(folder: str) -> None:
+    _backend(folder).delete_folder(folder)
+
+
+@contextlib.contextmanager
+def staging(folder: str) -> Iterator[Path]:
+    """A local scratch folder, whose files `publish` moves cheaply into `folder`."""
+    parent = None if is_remote(folder) else folder
+    if parent:
+        os.makedirs(parent, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".staging-", dir=parent) as scratch:
+        yield Path(scratch)
+
+
+def publish(staged: Path, path: str) -> None:
+    """Moves a file, or each file of a folder, from `staging` to its place."""
+    if staged.is_dir():
+        for child in sorted(staged.iterdir()):
+            publish(child, join(path, child.name))
+    else:
+        _backend(path).publish(staged, path)
+
+
+@contextlib.contextmanager
+def local_copy(path: str) -> Iterator[Path]:
+    """A file or folder on the local disk, for libraries that need one. Do not change it."""
+    if not is_remote(path):
+        yield Path(path)
+        return
+    from shardline.storage.gcs import backend
+
+    with tempfile.TemporaryDirectory(prefix="shardline-") as scratch:
+        yield backend().download(path, Path(scratch))

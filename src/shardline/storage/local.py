@@ -1,0 +1,102 @@
+"""The local file system as a storage back end."""
+
+import contextlib
+import os
+import secrets
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from stat import S_ISDIR, S_ISREG
+
+import google_crc32c
+
+from shardline.storage.backend import FileInfo
+
+
+class LocalBackend:
+    def read(self, path: str, offset: int, size: int | None) -> bytes:
+        with open(path, "rb") as file:
+            if offset:
+                file.seek(offset)
+            return file.read(size)
+
+    def stat(self, path: str) -> FileInfo | None:
+        try:
+            status = os.stat(path)
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        return None if S_ISDIR(status.st_mode) else _describe(os.path.basename(path), status)
+
+    def is_folder(self, path: str) -> bool:
+        return os.path.isdir(path)
+
+    def walk(self, folder: str) -> Iterator[FileInfo]:
+        if os.path.isdir(folder):
+            status = os.stat(folder)
+            yield from _walk(folder, "", {(status.st_dev, status.st_ino)})
+
+    def children(self, folder: str) -> list[str]:
+        return os.listdir(folder) if os.path.isdir(folder) else []
+
+    def crc32c(self, path: str) -> int:
+        checksum = 0
+        with open(path, "rb") as file:
+            while block := file.read(1 << 20):
+                checksum = google_crc32c.extend(checksum, block)
+        return checksum
+
+    def write(self, path: str, data: bytes, *, replace: bool) -> None:
+        target = Path(path)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        staged = target.with_name(f".staging-{secrets.token_hex(8)}")
+        try:
+            staged.write_bytes(data)
+            _flush(staged)
+            # A hard link fails when the name is taken, where a rename would replace the file.
+            (os.replace if replace else os.link)(staged, target)
+        finally:
+            staged.unlink(missing_ok=True)
+
+    def publish(self, staged: Path, path: str) -> None:
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        _flush(staged)
+        os.replace(staged, path)
+
+    def delete(self, path: str) -> None:
+        Path(path).unlink(missing_ok=True)
+
+    def delete_folder(self, folder: str) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            shutil.rmtree(folder)
+
+
+def _flush(path: Path) -> None:
+    """Without this, a power cut could keep the commit and lose the data it names."""
+    with open(path, "rb") as file:
+        os.fsync(file.fileno())
+
+
+def _describe(name: str, status: os.stat_result) -> FileInfo:
+    # The change time catches a file replaced by one of the same size and modification time.
+    version = f"{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}"
+    problem = "" if S_ISREG(status.st_mode) else "not a regular file"
+    return FileInfo(name, status.st_size, status.st_mtime, version, problem=problem)
+
+
+def _walk(folder: str, prefix: str, above: set[tuple[int, int]]) -> Iterator[FileInfo]:
+    """Follows symbolic links, except those that lead back to a folder in `above`."""
+    with os.scandir(folder) as listing:
+        entries = sorted(listing, key=lambda entry: entry.name)
+    for entry in entries:
+        name = prefix + entry.name
+        try:
+            status = entry.stat()
+            if not S_ISDIR(status.st_mode):
+                yield _describe(name, status)
+            elif (inode := (status.st_dev, status.st_ino)) in above:
+                yield FileInfo(name, problem="a link back to a folder above it")
+            else:
+                yield from _walk(entry.path, f"{name}/", above | {inode})
+        except OSError as error:
+            broken = entry.is_symlink() and isinstance(error, FileNotFoundError)
+            yield FileInfo(name, problem="a broken link" if broken else str(error.strerror))
