@@ -1,0 +1,1 @@
+"""Sources, identity and splits, images, records and the Beam job. Never imports TensorFlow."""
