@@ -1,0 +1,1 @@
+"""tf.data readers of a dataset's shards."""

@@ -1,0 +1,40 @@
+"""The feed of a frozen backbone's features: files of fixed-size rows, one per image."""
+
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import tensorflow as tf
+
+from shardline.feed import caching, stream
+from shardline.feed.batches import Feed
+from shardline.feed.stream import Piece, Stream
+
+
+def row_bytes(width: int) -> int:
+    return 4 * (1 + width)
+
+
+def encode(features: npt.NDArray[Any], labels: npt.NDArray[Any]) -> bytes:
+    """Each row is the label and then the features, all as little-endian float32."""
+    return np.column_stack((labels, features)).astype("<f4").tobytes()
+
+
+def feed(pieces: list[Piece], width: int, host: int, hosts: int) -> Feed:
+    size = row_bytes(width)
+
+    def parse(rows: Any) -> tuple[Any, Any]:
+        values = tf.reshape(tf.io.decode_raw(rows, tf.float32), (-1, 1 + width))
+        return values[:, 1:], tf.cast(values[:, 0], tf.int32)
+
+    own = stream.share(pieces, host, hosts)
+    element_bytes = size + caching.ELEMENT_OVERHEAD
+    fits = element_bytes * sum(piece.take for piece in own) <= caching.budget() / 2
+    source = Stream(
+        own,
+        lambda path: tf.data.FixedLengthRecordDataset(path, size, buffer_size=1 << 20),
+        lambda rows: rows.batch(256).map(parse).unbatch(),
+        element_bytes,
+        "" if fits else None,
+    )
+    return Feed(source, None, None, size)

@@ -1,0 +1,94 @@
+"""The feed of a dataset's images."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import tensorflow as tf
+
+from shardline import machine, storage
+from shardline.data.dataset import Dataset
+from shardline.data.shards import Shard
+from shardline.feed import caching, crops, stream
+from shardline.feed.batches import Feed
+from shardline.feed.stream import Piece, Stream
+
+_FEATURES = {
+    "image/encoded": tf.io.FixedLenFeature((), tf.string),
+    "image/height": tf.io.FixedLenFeature((), tf.int64),
+    "image/width": tf.io.FixedLenFeature((), tf.int64),
+    "image/class/label": tf.io.FixedLenFeature((), tf.int64),
+}
+_PARSE_BYTES = 1 << 20
+
+
+@dataclass(frozen=True)
+class Options:
+    cache: str = "auto"
+    augment: str = "none"
+    parallelism: int = 0
+    host: int = 0
+    hosts: int = 1
+
+
+def cache_mode(dataset: Dataset, options: Options) -> str:
+    """One choice for the training and validation splits, since both caches live at once."""
+    size = dataset.preprocessing.image_size
+    pixels = encoded = 0.0
+    for split in ("train", "validation"):
+        overhead = caching.ELEMENT_OVERHEAD * dataset.count(split)
+        pixels += overhead + 3 * max(
+            dataset.manifest["pixels"][split], dataset.count(split) * size**2
+        )
+        encoded += overhead + sum(shard.bytes for shard in dataset.shards(split))
+    remote = storage.is_remote(dataset.root)
+    sizes = caching.Sizes(pixels / options.hosts, encoded / options.hosts, remote)
+    return caching.resolve(options.cache, sizes)
+
+
+def _parse(records: Any) -> tuple[Any, ...]:
+    encoded, *numbers = map(tf.io.parse_example(records, _FEATURES).get, _FEATURES)
+    return encoded, *(tf.cast(number, tf.int32) for number in numbers)
+
+
+def feed(dataset: Dataset, shards: list[Shard], options: Options) -> Feed:
+    size = dataset.preprocessing.image_size
+    mode = cache_mode(dataset, options)
+    record_bytes = max((shard.bytes / shard.records for shard in shards), default=1)
+    threads = options.parallelism or machine.cores()
+
+    def from_bytes(encoded: Any, height: Any, width: Any, label: Any, draw: Any = None) -> Any:
+        return crops.decode_and_crop(encoded, height, width, size, draw), label
+
+    def from_pixels(pixels: Any, label: Any, draw: Any) -> Any:
+        return crops.crop(pixels, size, draw), label
+
+    def augmented(element: Any, draw: Any) -> Any:
+        convert: Any = from_pixels if mode == "pixels" else from_bytes
+        image, label = convert(*element, draw)
+        return crops.flip(image, draw) if options.augment == "crop_flip" else image, label
+
+    def prepare(records: tf.data.Dataset) -> tf.data.Dataset:
+        together = max(1, min(256, int(_PARSE_BYTES / record_bytes)))
+        parsed = records.batch(together).map(_parse).unbatch()
+        if mode != "pixels":
+            return parsed
+        if options.augment == "none":  # The crop never changes, so it is what we cache.
+            return parsed.map(from_bytes, threads)
+        return parsed.map(lambda encoded, _, __, label: (crops.decode(encoded), label), threads)
+
+    # A request to a bucket costs tens of milliseconds, so each should bring a good deal.
+    buffer = (
+        min(8 << 20, machine.memory_bytes() // 512) if storage.is_remote(dataset.root) else None
+    )
+    pieces = [Piece(storage.join(dataset.root, shard.path), 0, shard.records) for shard in shards]
+    source = Stream(
+        stream.share(pieces, options.host, options.hosts),
+        lambda path: tf.data.TFRecordDataset(path, buffer_size=buffer),
+        prepare,
+        record_bytes + caching.ELEMENT_OVERHEAD,
+        caching.location(mode),
+    )
+    plain = None if mode == "pixels" else from_bytes
+    return Feed(
+        source, plain, None if options.augment == "none" else augmented, 3 * size**2, threads
+    )

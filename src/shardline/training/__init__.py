@@ -1,0 +1,1 @@
+"""Strategies, the loop, checkpoints, models and export."""

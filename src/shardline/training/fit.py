@@ -1,0 +1,182 @@
+"""Runs a loop for its epochs: validation, best weights, early stopping and resuming."""
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from shardline import progress
+from shardline.config import Train
+from shardline.errors import ShardlineError
+from shardline.feed.batches import Feed
+from shardline.storage.documents import Document
+from shardline.training import signals
+from shardline.training.checkpoints import Arrays, Checkpoint, Checkpoints, Position
+from shardline.training.loop import Loop, Totals
+from shardline.training.pacing import Pacer
+from shardline.training.strategies import Devices
+
+
+@dataclass(frozen=True)
+class Inputs:
+    feed: Callable[[str, int, int], Feed]
+    """For a split, this host's number, and the number of hosts."""
+    train_count: int
+    validation_count: int
+    batch_size: int
+    seed: int
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return self.train_count // self.batch_size
+
+    @property
+    def validation_steps(self) -> int:
+        return math.ceil(self.validation_count / self.batch_size)
+
+    def iterator(self, strategy: Any, split: str, first_step: int = 0) -> Any:
+        def for_host(context: Any) -> tf.data.Dataset:
+            feed = self.feed(split, context.input_pipeline_id, context.num_input_pipelines)
+            each = context.get_per_replica_batch_size(self.batch_size)
+            per_step = context.num_replicas_in_sync // context.num_input_pipelines
+            if split == "validation":
+                return feed.padded(each, self.validation_steps * per_step)
+            return feed.epochs(
+                each, self.steps_per_epoch * per_step, self.seed, first_step * per_step
+            )
+
+        return iter(strategy.distribute_datasets_from_function(for_host))
+
+
+@dataclass(frozen=True)
+class Phase:
+    title: str
+    loop: Loop
+    inputs: Inputs
+    epochs: int
+    checkpoints: Checkpoints
+    after_epoch: Callable[[list[Document]], None]
+
+
+class Fit:
+    """After `run`, the model holds the weights of the epoch with the lowest validation loss."""
+
+    def __init__(self, phase: Phase, devices: Devices, settings: Train) -> None:
+        self._phase, self._devices, self._settings = phase, devices, settings
+        self._loop, self._inputs = phase.loop, phase.inputs
+        # Not tf.train.Checkpoint(model=...), which silently omits dropout's random state.
+        self._variables = [*self._loop.model.variables, *self._loop.optimizer.variables]
+        self.pacer = Pacer(settings.steps_per_execution, self._inputs.steps_per_epoch)
+        self.position, self._best = self._restore()
+        self.resumed_from_step = self.position.step
+
+    def _restore(self) -> tuple[Position, Arrays]:
+        checkpoint = self._phase.checkpoints.newest()
+        step = checkpoint.position.step if checkpoint else 0
+        latest, negated_earliest = self._devices.largest(step, -step)
+        if latest != -negated_earliest:
+            raise ShardlineError("The hosts see different checkpoints. They need one shared root.")
+        if checkpoint is None:
+            return Position(), []
+        assign(self._variables, checkpoint.variables)
+        progress.say(f"{self._phase.title}: resuming from step {step:,}.")
+        return checkpoint.position, checkpoint.best
+
+    def _is_over(self) -> bool:
+        done, patience = len(self.position.history), self._settings.patience
+        return done == self._phase.epochs or 0 < patience <= done - self.position.best_epoch
+
+    def run(self) -> None:
+        if not self._is_over():
+            try:
+                self._train()
+            finally:
+                self._phase.checkpoints.wait()
+        assign(self._loop.model.variables, self._best)
+
+    def _train(self) -> None:
+        inputs, loop, position = self._inputs, self._loop, self.position
+        per_epoch = inputs.steps_per_epoch
+        batches = inputs.iterator(loop.strategy, "train", position.step)
+        held_out = inputs.iterator(loop.strategy, "validation") if inputs.validation_count else None
+        total = (self._phase.epochs * per_epoch - position.step) * inputs.batch_size
+        saved_at = time.monotonic()
+        with signals.stop_requests() as stop, progress.Bar(self._phase.title, total) as bar:
+            while not self._is_over():
+                count = min(self.pacer.steps, per_epoch - position.step % per_epoch)
+                started = time.monotonic()
+                totals = loop.run(loop.train_steps, batches, count)
+                now = time.monotonic()
+                seconds, stopping, due = self._devices.largest(
+                    now - started, stop.is_set(), now - saved_at > self._settings.checkpoint_seconds
+                )
+                self._advance(count, totals, seconds)
+                note = self._end_epoch(held_out) if position.step % per_epoch == 0 else ""
+                bar.advance(count * inputs.batch_size, note)
+                if note or due or stopping:
+                    self._phase.checkpoints.save(
+                        Checkpoint(position, read(self._variables), self._best)
+                    )
+                    saved_at = time.monotonic()
+                if stopping:
+                    raise ShardlineError(
+                        f"Training was stopped, with a checkpoint at step {position.step:,}. "
+                        "The same command resumes from there."
+                    )
+
+    def _advance(self, count: int, totals: Totals, seconds: float) -> None:
+        position = self.position
+        if position.step > self.resumed_from_step:
+            self.pacer.observe(count, seconds)
+            position.seconds += seconds
+            position.timed_steps += count
+        position.step += count
+        position.totals = [sum(pair) for pair in zip(position.totals, totals, strict=True)]
+        self._require_finite(totals.loss)
+
+    def _require_finite(self, value: float) -> None:
+        if not math.isfinite(value):
+            raise ShardlineError(
+                f"The loss became NaN or infinite by step {self.position.step:,}, so training "
+                "stopped and no model was saved. Try a lower train.learning_rate."
+            )
+
+    def _end_epoch(self, held_out: Any) -> str:
+        position = self.position
+        loss, correct, count = position.totals
+        epoch = len(position.history) + 1
+        entry = {"epoch": epoch, "step": position.step, "time": time.time()}
+        entry |= {"loss": loss / count, "accuracy": correct / count}
+        note = f"epoch {epoch}/{self._phase.epochs}, loss {loss / count:.3f}"
+        improved = True
+        if held_out is not None:
+            loop = self._loop
+            loss, correct, count = loop.run(
+                loop.validation_steps, held_out, self._inputs.validation_steps
+            )
+            self._require_finite(loss)
+            entry |= {"validation_loss": loss / count, "validation_accuracy": correct / count}
+            note += f", validation {correct / count:.1%}"
+            improved = all(loss / count < past["validation_loss"] for past in position.history)
+        if improved:
+            position.best_epoch, self._best = epoch, read(self._loop.model.variables)
+            self._require_finite(
+                sum(float(np.sum(array, dtype=np.float64)) for array in self._best)
+            )
+        position.history.append(entry)
+        position.totals = [0.0, 0.0, 0.0]
+        self._phase.after_epoch(position.history)
+        return note
+
+
+def read(variables: list[Any]) -> Arrays:
+    return [np.array(variable.value.numpy()) for variable in variables]
+
+
+def assign(variables: list[Any], arrays: Arrays) -> None:
+    for variable, array in zip(variables, arrays, strict=True):
+        variable.value.assign(array)
