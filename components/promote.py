@@ -1,0 +1,33 @@
+"""The promote component."""
+
+from typing import Any
+
+from kfp.dsl import Artifact, Input
+
+from shardline.components.image import component
+
+
+@component
+def promote(
+    root: str,
+    evaluation: Input[Artifact],
+    settings: dict[str, Any] = {},
+    run_id: str = "",
+) -> str:
+    """Ends the run, and makes its model the champion if the verdict allows.
+
+    Args:
+        root: Where Shardline keeps datasets, models and history.
+        evaluation: From the evaluate step.
+        settings: Shardline's settings, when there is no scan step before this one.
+        run_id: What the scan step returned.
+
+    Returns:
+        `promoted` or `kept`.
+    """
+    from shardline.registry import runs
+    from shardline.steps import promote as step
+    from shardline.storage import documents
+
+    run = runs.join_or_start(root, run_id, "promote", settings)
+    return str(step.promote(run, documents.read(evaluation.uri)["result"])["status"])

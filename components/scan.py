@@ -1,0 +1,47 @@
+"""The scan component."""
+
+from typing import Any
+
+from shardline.components.image import component
+
+
+@component
+def scan(
+    source: str,
+    root: str,
+    settings: dict[str, Any] = {},
+    run_id: str = "",
+    job_name: str = "",
+    force: bool = False,
+    model_name: str = "",
+    image_size: int = 0,
+    epochs: int = 0,
+    batch_size: int = 0,
+    learning_rate: float = 0.0,
+) -> str:
+    """Opens a run, and lists and identifies the images of a source.
+
+    Args:
+        source: The labelled images: a local path or a gs:// URI.
+        root: Where Shardline keeps datasets, models and history.
+        settings: Shardline's settings, nested or with dotted keys.
+        run_id: A name for the run; by default `job_name`, or else a new one.
+        job_name: The name of the pipeline job.
+        force: Train even if nothing has changed.
+        model_name: Overrides model.name, unless empty.
+        image_size: Overrides data.image_size, unless 0.
+        epochs: Overrides train.epochs, unless 0.
+        batch_size: Overrides train.batch_size, unless 0.
+        learning_rate: Overrides train.learning_rate, unless 0.
+
+    Returns:
+        The run's id if there is something new to train on, and otherwise the empty string.
+    """
+    from shardline import config_input
+    from shardline.registry import runs
+    from shardline.steps import scan as step
+
+    typed = config_input.from_parameters(model_name, image_size, epochs, batch_size, learning_rate)
+    checked = config_input.build(settings, typed)
+    run = runs.start(root, "run", checked, id=run_id or job_name, source=source, force=force)
+    return run.id if step.scan(run)["changed"] else ""

@@ -1,0 +1,32 @@
+"""The shard component."""
+
+from typing import Any
+
+from kfp.dsl import Dataset, Output
+
+from shardline.components.image import component
+
+
+@component
+def shard(
+    root: str,
+    dataset: Output[Dataset],
+    source: str = "",
+    settings: dict[str, Any] = {},
+    run_id: str = "",
+) -> None:
+    """Writes labelled images as resized, well-mixed TFRecords, with a Beam job.
+
+    Args:
+        root: Where Shardline keeps datasets, models and history.
+        dataset: The folder of the dataset's manifest.
+        source: The labelled images, when there is no scan step before this one.
+        settings: Shardline's settings, when there is no scan step before this one.
+        run_id: What the scan step returned.
+    """
+    from shardline.registry import runs
+    from shardline.steps import artifacts
+    from shardline.steps import shard as step
+
+    run = runs.join_or_start(root, run_id, "shard", settings, source)
+    artifacts.fill_dataset(dataset, run, step.shard(run))

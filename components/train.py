@@ -1,0 +1,32 @@
+"""The train component."""
+
+from typing import Any
+
+from kfp.dsl import Dataset, Input, Model, Output
+
+from shardline.components.image import component
+
+
+@component
+def train(
+    root: str,
+    dataset: Input[Dataset],
+    model: Output[Model],
+    settings: dict[str, Any] = {},
+    run_id: str = "",
+) -> None:
+    """Trains a classifier, resuming if an earlier attempt was cut short, and exports it.
+
+    Args:
+        root: Where Shardline keeps datasets, models and history.
+        dataset: From the shard step.
+        model: The folder that holds the numbered SavedModel, as TensorFlow Serving expects it.
+        settings: Shardline's settings, when there is no scan step before this one.
+        run_id: What the scan step returned.
+    """
+    from shardline.registry import runs
+    from shardline.steps import artifacts
+    from shardline.steps import train as step
+
+    run = runs.join_or_start(root, run_id, "train", settings)
+    artifacts.fill_model(model, run, step.train(run, artifacts.id_of(dataset, "datasets")))

@@ -1,0 +1,1 @@
+"""The `shardline` command. Heavy libraries are imported only by the commands that need them."""

@@ -1,0 +1,3 @@
+from shardline.pipelines.cli.main import main
+
+main()

@@ -1,0 +1,61 @@
+"""The entry point: the list of commands, and how failures become exit statuses."""
+
+import json
+import sys
+import traceback
+from importlib import metadata
+from typing import Annotated
+
+import typer
+
+from shardline.pipelines.cli import history, output, pipeline, predict, steps
+from shardline.registry import runs
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for command in (
+    *(pipeline.demo, pipeline.run, steps.shard, steps.train, steps.evaluate, predict.predict),
+    *(history.status, pipeline.compile),
+):
+    app.command(short_help=command.__doc__)(command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(metadata.version("shardline"))
+        raise typer.Exit
+
+
+@app.callback()
+def shardline(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """Labelled images in; a tested, servable classifier out. Start with `shardline demo`."""
+
+
+def main() -> None:
+    try:
+        sys.exit(app(prog_name="shardline", standalone_mode=False))
+    except (Exception, KeyboardInterrupt) as error:  # noqa: BLE001 - Each gets an exit status.
+        sys.exit(_report(error))
+
+
+def _report(error: BaseException) -> int:
+    notes = getattr(error, "__notes__", [])
+    if hasattr(error, "format_message") and hasattr(error, "show"):  # Wrong usage, from typer.
+        described = {"kind": "input", "message": error.format_message()}
+        error.show()
+    else:
+        described = runs.describe(error)
+        if described["kind"] == "crash" and not notes:
+            traceback.print_exception(error)
+        print(output.safe("\n".join([f"Error: {described['message']}", *notes])), file=sys.stderr)
+    if "--json" in sys.argv:
+        print(json.dumps({"status": "failed", "error": described}, indent=2))
+    return 2 if described["kind"] == "input" else 1

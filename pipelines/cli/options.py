@@ -1,0 +1,26 @@
+"""The arguments and options that commands share."""
+
+from typing import Annotated
+
+import typer
+
+DEFAULT_ROOT = "./shardline-root"
+
+Source = Annotated[
+    str, typer.Argument(metavar="SOURCE", help="The labelled images: a path or a gs:// URI.")
+]
+Root = Annotated[
+    str, typer.Option(metavar="PATH", help="Where datasets, models and history are kept.")
+]
+Config = Annotated[str | None, typer.Option(metavar="FILE", help="A YAML file of settings.")]
+Set = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--set", metavar="KEY=VALUE", help="A setting, such as train.epochs=5. Repeatable."
+    ),
+]
+Json = Annotated[bool, typer.Option("--json", help="Print the result as one JSON document.")]
+Force = Annotated[bool, typer.Option("--force", help="Train afresh even if nothing has changed.")]
+DatasetId = Annotated[
+    str | None, typer.Option(metavar="ID", help="A dataset other than the newest.")
+]

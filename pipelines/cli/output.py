@@ -1,0 +1,53 @@
+"""What a command prints at its end: one JSON document, or a few lines for a person."""
+
+import json
+import os
+import re
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from typing import IO, Any
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+
+def plain_console(file: IO[str]) -> Console:
+    """Labels and file names are text, so nothing printed is read as markup or emoji codes."""
+    width = None if file.isatty() else 10_000
+    return Console(
+        file=file, markup=False, emoji=False, highlight=False, soft_wrap=True, width=width
+    )
+
+
+def show(result: Any, as_json: bool, for_people: Callable[[Any], None]) -> None:
+    if as_json:
+        print(json.dumps(result, indent=2))
+    else:
+        for_people(result)
+
+
+def safe(text: object) -> str:
+    """Escapes control characters, with which a file's name could rewrite the terminal."""
+    return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", lambda match: ascii(match[0])[1:-1], str(text))
+
+
+def line(title: str, text: str, style: str = "bold") -> None:
+    plain_console(sys.stdout).print(Text.assemble((f"{title:<10}", style), safe(text)))
+
+
+def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    drawn = Table(box=None, pad_edge=False, header_style="bold")
+    for header in headers:
+        drawn.add_column(header, no_wrap=header != headers[-1], overflow="fold")
+    for row in rows:
+        drawn.add_row(*(Text(safe(cell)) for cell in row))
+    console = plain_console(sys.stdout)
+    with console.capture() as captured:
+        console.print(drawn, soft_wrap=False)
+    print("\n".join(text.rstrip() for text in captured.get().splitlines()))
+
+
+def near(path: str) -> str:
+    """A path below the current folder, in its short form."""
+    return path.removeprefix(os.getcwd() + os.sep)

@@ -1,0 +1,65 @@
+"""The closing summaries of the pipeline and its steps."""
+
+from shardline.pipelines.cli.output import line, near
+from shardline.storage.documents import Document
+
+_SKIPPED = 6
+
+
+def dataset(result: Document) -> None:
+    counts = result["counts"]
+    parts = " + ".join(f"{count:,} {name}" for name, count in counts.items() if name != "found")
+    splits = ", ".join(f"{count:,} {name}" for name, count in result["splits"].items())
+    line("Dataset", f"{result['id']}: {len(result['classes']):,} classes; {splits}")
+    line("", f"{counts['found']:,} files = {parts}; {result['decoded']:,} decoded now")
+    for file in result["skipped"][:_SKIPPED]:
+        line("", f"{file['outcome']} {file['path']}: {file['reason']}")
+    if (more := counts["rejected"] + counts["duplicate"] - _SKIPPED) > 0:
+        line("", f"and {more:,} more, listed in {near(result['index'])}")
+    for note in result["notes"]:
+        line("Note", note, "yellow")
+
+
+def shard(result: Document) -> None:
+    dataset(result)
+    line("Manifest", near(result["manifest"]))
+
+
+def training(result: Document) -> None:
+    if result["model"] is None:
+        line("Training", f"{result['steps']:,} steps done; the chief saves the model.")
+        return
+    mode = {"frozen": "frozen backbone", "fine_tune": "fine-tuned", "scratch": "from scratch"}
+    devices = f"{result['replicas']} × {result['accelerator'].upper()}"
+    line(
+        "Training",
+        f"{result['name']} ({mode[result['mode']]}), {result['steps']:,} steps on {devices}; "
+        f"kept epoch {result['best_epoch']} of {result['epochs']}",
+    )
+    line("Model", near(result["saved_model"]))
+
+
+def evaluation(result: Document) -> None:
+    line("Accuracy", f"{result['accuracy']:.1%} of {result['count']:,} test images")
+    line("Report", near(result["report"]))
+
+
+def evaluate(result: Document) -> None:
+    evaluation(result)
+    verdict = result["verdict"]
+    line("Verdict", f"{'Passes' if verdict['promote'] else 'Does not pass'}. {verdict['reason']}")
+
+
+def run(result: Document) -> None:
+    if result["status"] != "unchanged":
+        print()
+        dataset(result["dataset"])
+        training(result["training"])
+        evaluation(result["evaluation"])
+    headline, style = {
+        "promoted": ("Promoted", "bold green"),
+        "kept": ("Kept out", "bold yellow"),
+        "unchanged": ("Unchanged", "bold"),
+    }[result["status"]]
+    hint = " --force trains anyway." if result["status"] == "unchanged" else ""
+    line(headline, result["reason"] + hint, style)

@@ -1,0 +1,1 @@
+"""Scoring exported models, the promotion gate and the report."""

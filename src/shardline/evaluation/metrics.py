@@ -1,0 +1,51 @@
+"""The figures of one model on one test set. All are finite, whatever the model answered."""
+
+import collections
+from collections.abc import Sequence
+
+from sklearn.metrics import precision_recall_fscore_support
+
+from shardline.evaluation.scores import Answer
+from shardline.storage.documents import Document
+
+MATRIX_CLASSES = 30
+"""More are unreadable, and from about 200 they overflow Vertex AI's metadata."""
+
+
+def compute(answers: Sequence[Answer], classes: Sequence[str]) -> Document:
+    numbers = {name: number for number, name in enumerate(classes)}
+    truth = [numbers[answer.image.label] for answer in answers]
+    predicted = [numbers[answer.predicted] for answer in answers]
+    precision, recall, f1, support = precision_recall_fscore_support(
+        truth, predicted, labels=range(len(classes)), zero_division=0.0
+    )
+    return {
+        "count": len(answers),
+        "accuracy": sum(answer.correct for answer in answers) / len(answers),
+        "per_class": {
+            name: {
+                "precision": float(precision[number]),
+                "recall": float(recall[number]),
+                "f1": float(f1[number]),
+                "count": int(support[number]),
+            }
+            for name, number in numbers.items()
+        },
+        "confusion": confusion(answers, classes),
+    }
+
+
+def confusion(answers: Sequence[Answer], classes: Sequence[str]) -> Document:
+    """Rows are true classes. Past a limit, the least confused share a last row and column."""
+    labels = list(classes)
+    if len(labels) > MATRIX_CLASSES:
+        wrong = [answer for answer in answers if not answer.correct]
+        errors = collections.Counter(name for a in wrong for name in (a.image.label, a.predicted))
+        labels = sorted(sorted(labels, key=lambda name: -errors[name])[: MATRIX_CLASSES - 1])
+    numbers = {name: number for number, name in enumerate(labels)}
+    if others := len(classes) - len(labels):
+        labels.append(f"({others:,} other classes)")
+    rows = [[0] * len(labels) for _ in labels]
+    for answer in answers:
+        rows[numbers.get(answer.image.label, -1)][numbers.get(answer.predicted, -1)] += 1
+    return {"labels": labels, "rows": rows}

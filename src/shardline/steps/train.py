@@ -1,0 +1,94 @@
+"""train: fit a model to a dataset and export it, or reuse the one that already was."""
+
+from dataclasses import asdict
+from typing import Any
+
+from shardline import progress, storage
+from shardline.data import dataset as datasets
+from shardline.data import shards
+from shardline.data.dataset import Dataset
+from shardline.errors import InputError
+from shardline.registry import models, runs
+from shardline.registry.models import Model, Seen
+from shardline.registry.runs import Run
+from shardline.storage import documents, tables
+from shardline.storage.documents import Document
+from shardline.training import hardware, recipe
+
+
+@runs.step
+def train(run: Run, dataset_id: str | None = None) -> Document:
+    settings = run.settings
+    dataset = datasets.load(run.root, dataset_id)
+    size = dataset.preprocessing.image_size
+    if "image_size" in settings.data.model_fields_set and settings.data.image_size != size:
+        raise InputError(
+            f"Dataset {dataset.id} was sharded for data.image_size={size}. Run `shardline shard` "
+            f"with data.image_size={settings.data.image_size} first."
+        )
+    shards.require_whole(run.root, dataset.shards())
+
+    hardware.prepare_environment(settings.train)
+    from shardline.training import strategies
+    from shardline.training.trainer import Trainer
+
+    devices = strategies.connect(settings.train)
+    resolved = recipe.resolve(settings, devices.hardware, dataset.count("train"))
+    nonce = run.id if run.force else ""
+    key = documents.digest(
+        dataset.manifest["content"], dataset.preprocessing.key, resolved.key, nonce
+    )
+
+    if model := models.trained_as(run.root, key):
+        progress.say(
+            f"Model {model.id} was trained on these images with these settings; reusing it."
+        )
+        summary = {**_summary(model), "reused": True}
+        summary["resumed_from_step"] = summary["steps"]
+    else:
+        network, training = Trainer(dataset, settings, resolved, devices, key).train()
+        card = {
+            "key": key,
+            "run": run.id,
+            "dataset": dataset.id,
+            "classes": dataset.classes,
+            "preprocessing": asdict(dataset.preprocessing),
+            "recipe": asdict(resolved),
+            "history": training.pop("history"),
+            "training": training,
+        }
+        model = Model(run.root, models.new_id(key), card)
+        summary = {**_summary(model), "reused": False}
+        if devices.cluster.is_chief:
+            _export(model, network, dataset)
+    if not devices.cluster.is_chief:
+        summary |= {"model": None, "saved_model": None}
+    else:
+        model.commit()
+        storage.delete_folder(storage.join(run.root, "checkpoints", key))
+    devices.largest(0)  # A host that left early would take the others down with it.
+    return summary
+
+
+def _summary(model: Model) -> Document:
+    return {
+        "model": model.id,
+        "name": model.card["recipe"]["model"],
+        "saved_model": model.file(models.SAVED_MODEL),
+        "dataset": model.card["dataset"],
+        **model.card["training"],
+    }
+
+
+def _export(model: Model, network: Any, dataset: Dataset) -> None:
+    from shardline.training import export
+
+    with storage.staging(storage.join(model.root, "models")) as scratch:
+        export.write(network, model.classes, model.preprocessing, scratch)
+        storage.publish(scratch, model.path(""))
+    seen = (
+        Seen(entry.id, entry.split, entry.phash)
+        for entry in dataset.index()
+        if entry.outcome == "written" and entry.split != "test"
+    )
+    tables.write(model.path(models.SEEN_FILE), Seen, seen)

@@ -1,0 +1,39 @@
+import os
+from pathlib import Path
+
+import hypothesis
+import pytest
+
+# Set before any Google library is imported, and inherited by the processes that tests start.
+os.environ["NO_GCE_CHECK"] = "true"
+os.environ["KERAS_BACKEND"] = "tensorflow"
+os.environ["TF_ENABLE_ONEDNN_OPTS"] = "1"
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    filter(None, [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")])
+)
+for variable in ("GOOGLE_APPLICATION_CREDENTIALS", "TF_CONFIG", "STORAGE_EMULATOR_HOST"):
+    os.environ.pop(variable, None)
+
+from tests import helpers  # noqa: E402
+
+hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("quick")
+
+
+@pytest.fixture
+def source(tmp_path):
+    """120 pictures in three classes that a model tells apart at once."""
+    return helpers.make_source(tmp_path / "source")
+
+
+@pytest.fixture
+def root(tmp_path):
+    return tmp_path / "root"
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    folder = os.environ.get("SHARDLINE_TEST_DATA")
+    if not folder:
+        pytest.skip("SHARDLINE_TEST_DATA does not name a folder of real images")
+    return Path(folder).resolve()

@@ -1,0 +1,132 @@
+"""Pictures for tests, and the product called as a user or a component would call it."""
+
+import hashlib
+import io
+import json
+import os
+import subprocess
+import sys
+import zlib
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from shardline import config_input
+from shardline.data import dataset as datasets
+from shardline.data import shards
+from shardline.registry import runs
+
+COLOURS = {"blue": (40, 40, 200), "green": (40, 200, 40), "red": (200, 40, 40)}
+SMALL = {
+    "data.image_size": 16,
+    "data.test": 0.25,
+    "model.name": "convnet",
+    "train.epochs": 4,
+    "train.batch_size": 8,
+}
+COMMAND = [sys.executable, "-m", "shardline.pipelines.cli"]
+
+
+def encode(image, format="PNG", **options):
+    buffer = io.BytesIO()
+    image = Image.fromarray(image) if isinstance(image, np.ndarray) else image
+    image.save(buffer, format, **options)
+    return buffer.getvalue()
+
+
+def decode(data):
+    return np.asarray(Image.open(io.BytesIO(data)).convert("RGB")).astype(int)
+
+
+def picture(seed, colour=(128, 128, 128), size=(24, 20), format="PNG", **options):
+    """Blotches around a colour, different for every seed."""
+    noise = np.random.default_rng(zlib.crc32(str(seed).encode())).integers(-40, 40, (8, 8, 1))
+    blotches = Image.fromarray(np.uint8(np.clip(noise + colour, 0, 255)))
+    return encode(blotches.resize(size, Image.Resampling.BICUBIC), format, **options)
+
+
+def put(path, data):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(data)
+    return path
+
+
+def make_source(folder, each=40, colours=COLOURS, start=0, **options):
+    for name, colour in colours.items():
+        for number in range(start, start + each):
+            format = "JPEG" if number % 2 else "PNG"
+            data = picture((folder.name, name, number), colour, format=format, **options)
+            put(folder / name / f"{number}.{format.lower()}", data)
+    return folder
+
+
+def start(root, command, source="", settings=None, **options):
+    checked = config_input.build(SMALL, settings or {})
+    return runs.start(str(root), command, checked, source=str(source), **options)
+
+
+def shard(source, root, settings=None):
+    from shardline.steps.shard import shard
+
+    return shard(start(root, "shard", source, settings))
+
+
+def train(root, settings=None, **options):
+    from shardline.steps.train import train
+
+    return train(start(root, "train", settings=settings, **options))
+
+
+def run(source, root, settings=None, **options):
+    """The pipeline's steps in this process, which spares each its start-up."""
+    from shardline.registry import history
+    from shardline.steps import evaluate, promote, scan, shard, train
+
+    current = start(root, "run", source, settings, **options)
+    if scan.scan(current)["changed"]:
+        dataset = shard.shard(current)["id"]
+        model = train.train(current, dataset)["model"]
+        promote.promote(current, evaluate.evaluate(current, model, dataset))
+    return history.summary(current)
+
+
+def index(root):
+    return {entry.path: entry for entry in datasets.load(str(root)).index()}
+
+
+def records(root, split=None):
+    dataset = datasets.load(str(root))
+    return [record for shard in dataset.shards(split) for record in shards.read(str(root), shard)]
+
+
+def flags(settings):
+    return [part for key, value in settings.items() for part in ("--set", f"{key}={value}")]
+
+
+def cli(*arguments, status=0, env=None, cwd=None):
+    done = subprocess.run(
+        [*COMMAND, *map(str, arguments)],
+        capture_output=True,
+        text=True,
+        env={**os.environ, **(env or {})},
+        cwd=cwd,
+        check=False,
+    )
+    assert done.returncode == status, done.stdout + done.stderr
+    assert "Traceback" not in done.stderr
+    return done
+
+
+def cli_json(*arguments, **options):
+    return json.loads(cli(*arguments, "--json", **options).stdout)
+
+
+def stored_files(root):
+    """A hash of every dataset, model and log entry, to show that something left them alone."""
+    return {
+        path: hashlib.md5(path.read_bytes()).hexdigest()
+        for folder in ("datasets", "models", "log")
+        for path in Path(root, folder).rglob("*")
+        if path.is_file()
+    }

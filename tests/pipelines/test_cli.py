@@ -1,0 +1,116 @@
+"""The command line, in processes of its own, through the real KFP."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests import helpers
+from tests.helpers import SMALL, cli, cli_json, flags
+
+IMPORTS = {"PYTHONPROFILEIMPORTTIME": "1"}
+
+
+def imported(text):
+    return {line.rpartition("|")[2].strip() for line in text.splitlines() if "import time:" in line}
+
+
+def test_the_demo_promotes_a_good_model_and_then_has_nothing_to_do(tmp_path):
+    done = cli("demo", cwd=tmp_path)
+    assert len((done.stdout + done.stderr).splitlines()) < 25
+    lines = dict(line.split(maxsplit=1) for line in done.stdout.splitlines() if line[:1].isalpha())
+    assert float(lines["Accuracy"].partition("%")[0]) >= 95
+    assert (tmp_path / lines["Model"] / "saved_model.pb").is_file()
+    assert "Confusion matrix" in (tmp_path / lines["Report"]).read_text()
+    assert "7 " in cli(*lines["Next"].split()[1:], cwd=tmp_path).stdout.splitlines()[1]
+
+    again = cli_json("demo", cwd=tmp_path, env=IMPORTS)
+    assert again["status"] == "unchanged"
+    by_steps = imported(Path(again["log"]).read_text())
+    assert "shardline.steps.scan" in by_steps or "shardline.data.listing" in by_steps
+    assert not by_steps & {"tensorflow", "apache_beam"}
+    status = cli_json("status", "--root", tmp_path / "shardline-demo")
+    assert [run["status"] for run in status["runs"]] == ["promoted", "unchanged"]
+    assert status["champion"] == again["training"]["model"]
+
+
+def test_steps_run_one_at_a_time(source, root):
+    dataset = cli_json("shard", source, "--root", root, *flags(SMALL), env=IMPORTS)
+    assert dataset["counts"]["written"] == dataset["decoded"] == 120
+    assert Path(dataset["manifest"]).is_file()
+    while_sharding = imported(next(root.glob("runs/*/log.txt")).read_text())
+    assert "apache_beam" in while_sharding
+    assert "tensorflow" not in while_sharding
+
+    training = cli_json("train", "--root", root, *flags(SMALL))
+    assert training["steps"] == 4 * (dataset["splits"]["train"] // 8)
+    assert (training["resumed_from_step"], training["replicas"]) == (0, 1)
+    assert training["images_per_second"] > 0
+
+    evaluation = cli_json("evaluate", "--root", root)
+    assert (evaluation["count"], evaluation["accuracy"]) == (dataset["splits"]["test"], 1)
+    assert "no champion" in cli("predict", source, "--root", root, status=2).stderr
+    answers = cli_json("predict", source / "red", "--root", root, "--model", training["model"])
+    assert [answer["label"] for answer in answers] == ["red"] * 40
+
+
+def test_help_and_the_package_import_nothing_heavy():
+    done = cli("run", "--help", env=IMPORTS)
+    assert "SOURCE" in done.stdout
+    assert "shardline.config" in imported(done.stderr)
+    assert not imported(done.stderr) & {"tensorflow", "keras", "apache_beam", "kfp"}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["run", "missing"], "does not exist"),
+        (["run", "source", "--set", "train.epoch=1"], "Did you mean 'train.epochs'?"),
+        (["run", "source"], "Cannot get the weights of resnet18"),
+        (["train"], "no dataset"),
+        (["shard"], "Missing argument"),
+    ],
+)
+def test_bad_input_exits_with_2_in_a_few_lines_and_one_json_document(source, arguments, message):
+    offline = {"HF_HUB_OFFLINE": "1", "HF_HOME": str(source.parent / "empty-hub-cache")}
+    done = cli(*arguments, "--json", status=2, cwd=source.parent, env=offline)
+    assert message in done.stderr
+    assert len(done.stderr.splitlines()) <= 6
+    assert message in json.loads(done.stdout)["error"]["message"]
+    assert helpers.stored_files(source.parent / "shardline-root") == {}
+
+
+def test_the_compiled_spec_loads_and_runs_to_the_same_end(source, tmp_path):
+    root, spec = tmp_path / 'the "root" [v2]', tmp_path / "pipeline.yaml"
+    cli("compile", "-o", spec, "--components", tmp_path / "parts", "--root", root, *flags(SMALL))
+    script = f"""
+import kfp, kfp.local
+kfp.components.load_component_from_file("parts/shard.yaml")
+kfp.local.init(kfp.local.SubprocessRunner(use_venv=False), pipeline_root="outputs")
+kfp.components.load_component_from_file("pipeline.yaml")(source={str(source)!r}, epochs=3)
+"""
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True, capture_output=True)
+    (run,) = cli_json("status", "--root", root)["runs"]
+    assert (run["status"], run["training"]["epochs"]) == ("promoted", 3)
+
+    written = next(tmp_path.glob("outputs/*/evaluate/executor_output.json")).read_text()
+    outputs = {
+        name: value["artifacts"][0] for name, value in json.loads(written)["artifacts"].items()
+    }
+    assert outputs["metrics"]["metadata"]["accuracy"] == run["evaluation"]["accuracy"]
+    assert outputs["metrics"]["metadata"]["recall/red"] == 1
+    rows = outputs["confusion"]["metadata"]["confusionMatrix"]["rows"]
+    assert sum(sum(row["row"]) for row in rows) == run["evaluation"]["count"]
+    assert outputs["report"]["uri"] == run["evaluation"]["report"]
+
+
+@pytest.mark.downloads
+def test_the_flowers_with_default_settings(real_data, root):
+    ended = cli_json("run", real_data / "flowers", "--root", root)
+    assert ended["status"] == "promoted"
+    assert ended["dataset"]["counts"] == {
+        "found": 1449, "written": 1444, "duplicate": 2, "rejected": 2, "ignored": 1,
+    }  # fmt: skip
+    assert ended["evaluation"]["accuracy"] >= 0.87

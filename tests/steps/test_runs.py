@@ -1,0 +1,129 @@
+"""When a run trains, and how it ends."""
+
+import shutil
+
+import pytest
+
+from shardline import InputError, ShardlineError
+from shardline.registry import champion, history, runs
+from shardline.steps import evaluate, promote, scan, shard, train
+from tests import helpers
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("finished")
+    ended = helpers.run(helpers.make_source(folder / "source"), folder / "root")
+    assert ended["status"] == "promoted"
+    return folder
+
+
+@pytest.fixture
+def root(finished, tmp_path):
+    return shutil.copytree(finished / "root", tmp_path / "root")
+
+
+def changed(source, root, settings=None, **options):
+    return scan.scan(helpers.start(root, "run", source, settings, **options))["changed"]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda source: helpers.put(source / "red/new.png", helpers.picture("new")),
+        lambda source: helpers.put(source / "red/0.png", helpers.picture("new")),
+        lambda source: (source / "red/0.png").rename(source / "blue/moved.png"),
+        lambda source: (source / "red/0.png").unlink(),
+    ],
+    ids=["added", "replaced", "relabelled", "deleted"],
+)
+def test_one_changed_image_retrains(source, root, change):
+    assert not changed(source, root)
+    change(source)
+    assert changed(source, root)
+
+
+def test_paths_copies_ignored_files_and_infrastructure_do_not_retrain(source, root):
+    (source / "red/0.png").rename(source / "red/renamed.png")
+    shutil.copy(source / "red/2.png", source / "red/copy.png")
+    helpers.put(source / "red/Thumbs.db", b"junk")
+    settings = {"train.steps_per_execution": 3, "train.cache": "none", "train.accelerator": "cpu"}
+    ended = helpers.run(source, root, settings)
+    assert ended["status"] == "unchanged"
+    assert ended["training"]["model"] == champion.entry(str(root))["model"]
+
+
+@pytest.mark.parametrize(
+    "settings", [{"train.epochs": 5}, {"data.image_size": 12}, {"data.test": 0.4}]
+)
+def test_a_setting_that_affects_the_result_retrains(source, root, settings):
+    assert changed(source, root, settings)
+
+
+def test_force_trains_a_new_model(source, root):
+    first = champion.entry(str(root))["model"]
+    training = helpers.run(source, root, force=True)["training"]
+    assert training["model"] != first
+    assert (training["reused"], training["resumed_from_step"]) == (False, 0)
+
+
+def test_a_run_that_failed_after_sharding_sets_no_baseline(source, root):
+    helpers.put(source / "red/new.png", helpers.picture("new"))
+    run = helpers.start(root, "run", source)
+    scan.scan(run)
+    shard.shard(run)
+    assert history.summary(run)["status"] == "unfinished"
+    with pytest.raises(ShardlineError, match="train step ended without a result"):
+        history.require_ending(str(root), run.id)
+    assert history.summary(run)["status"] == "failed"
+    assert changed(source, root)
+
+
+def test_a_verdict_against_a_former_champion_promotes_nothing_and_is_judged_again(source, root):
+    slow = helpers.start(root, "run", source, {"train.seed": 1})
+    scan.scan(slow)
+    dataset = shard.shard(slow)["id"]
+    evaluation = evaluate.evaluate(slow, train.train(slow, dataset)["model"], dataset)
+    assert evaluation["verdict"]["promote"]
+    quick = helpers.run(source, root, {"train.seed": 2})
+
+    ended = promote.promote(slow, evaluation)
+    assert (ended["status"], ended["champion"]) == ("kept", quick["training"]["model"])
+    again = helpers.run(source, root, {"train.seed": 1})
+    assert (again["status"], again["training"]["reused"]) == ("promoted", True)
+
+
+def test_a_retried_promote_step_recognises_its_own_entry(root):
+    (run,) = runs.every(str(root))
+    assert promote.promote(run, run.result("evaluate"))["status"] == "promoted"
+    assert champion.entry(str(root))["number"] == 1
+
+
+def test_a_worse_challenger_is_kept_out(source, root):
+    first = champion.entry(str(root))["model"]
+    ended = helpers.run(source, root, {"train.learning_rate": 1e-9})
+    assert (ended["status"], champion.entry(str(root))["model"]) == ("kept", first)
+    assert not changed(source, root, {"train.learning_rate": 1e-9})
+
+
+@pytest.mark.parametrize(
+    ("folder", "settings", "message"),
+    [
+        ("missing", {}, "does not exist"),
+        ("empty", {}, "it is empty"),
+        ("one", {}, "only one class, 'red'"),
+        ("source/red", {}, "no class folders"),
+        ("source", {"train.batch_size": 128}, "fewer than one batch of 128"),
+        ("source", {"data.test": 0}, "raise data.test"),
+        ("source", {"model.name": "resnet18", "model.weights": "nowhere"}, "nothing at"),
+        ("source", {"model.name": "nowhere:build"}, "no module 'nowhere'"),
+    ],
+)
+def test_bad_input_is_explained_and_changes_nothing(source, root, folder, settings, message):
+    (source.parent / "empty").mkdir()
+    shutil.copytree(source / "red", source.parent / "one/red")
+    before = helpers.stored_files(root)
+    with pytest.raises(InputError, match=message):
+        helpers.run(source.parent / folder, root, settings)
+    assert helpers.stored_files(root) == before
+    assert history.summary(runs.every(str(root))[-1])["status"] == "failed"
