@@ -4,10 +4,10 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 COMPILE := $(BIN)/uv pip compile --quiet --no-header --no-annotate --python-version 3.11
 
-.PHONY: help install demo test lint format pins
+.PHONY: help install demo test tpu-compiler lint format pins
 
 help: ## List the targets
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  %-12s %s\n", $$1, $$2}' Makefile
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  %-14s %s\n", $$1, $$2}' Makefile
 
 install: $(READY) ## Create .venv with the pinned dependencies and this checkout
 
@@ -23,6 +23,9 @@ demo: $(READY) ## Run the whole pipeline on handwritten digits
 
 test: $(READY) ## Run the tests; SHARDLINE_TEST_DATA adds those on real photos
 	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+
+tpu-compiler: $(READY) ## Install the TPU compiler that preflight and its tests use
+	$(BIN)/python -c 'from shardline.preflight import compiler as c; c.is_installed() or c.install()'
 
 # mypy and import-linter cannot follow setup.py's mapping, so they get the package as installed.
 lint: $(READY) ## Check style, types and the direction of imports

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from shardline.pipelines.cli import history, output, pipeline, predict, steps
+from shardline.pipelines.cli import history, output, pipeline, predict, preflight, steps
 from shardline.registry import runs
 
 app = typer.Typer(
@@ -19,7 +19,7 @@ app = typer.Typer(
 )
 for command in (
     *(pipeline.demo, pipeline.run, steps.shard, steps.train, steps.evaluate, predict.predict),
-    *(history.status, pipeline.compile),
+    *(history.status, pipeline.compile, preflight.preflight),
 ):
     app.command(short_help=command.__doc__)(command)
 

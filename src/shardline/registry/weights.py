@@ -45,10 +45,21 @@ def identity(model: Model) -> str:
     return documents.digest(names, list(sums))
 
 
+def _folder(root: str, model: Model) -> str:
+    return storage.join(root, "weights", documents.digest(model.name, origin(model)))
+
+
+def kept(root: str, model: Model) -> str | None:
+    """The weights' path, if nothing has to be downloaded."""
+    if is_path(model):
+        return storage.absolute(origin(model))
+    return _folder(root, model) if storage.exists(f"{_folder(root, model)}.json") else None
+
+
 def keep(root: str, model: Model, download: Callable[[Path], None]) -> str:
     """The root's folder for published weights, which `download` fills if it is not yet there."""
-    folder = storage.join(root, "weights", documents.digest(model.name, origin(model)))
-    if not storage.exists(f"{folder}.json"):
+    folder = _folder(root, model)
+    if kept(root, model) is None:
         progress.say(f"Fetching the weights of {model.name}, once.")
         with storage.staging(storage.join(root, "weights")) as scratch:
             with explaining_failure(model):
@@ -74,7 +85,7 @@ def explaining_failure(model: Model) -> Iterator[None]:
 def fetch_without_keras(root: str, model: Model) -> str | None:
     """The weights' path, where getting them needs no TensorFlow; a scan can then fail early."""
     if is_path(model):
-        return storage.absolute(origin(model))
+        return kept(root, model)
     if not origin(model).startswith("hf://"):
         return None
     return keep(root, model, lambda folder: _download(origin(model).removeprefix("hf://"), folder))

@@ -1,5 +1,9 @@
 """Published networks as feature extractors that take pixels in 0 to 255."""
 
+import contextlib
+import json
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +22,12 @@ _APPLICATIONS = {
     "efficientnet_b0": (keras.applications.EfficientNetB0, False),
 }
 _APPLICATION_FILE = "backbone.weights.h5"
+_IMAGENET = {
+    "input_size": [3, 224, 224],
+    "mean": [0.485, 0.456, 0.406],
+    "std": [0.229, 0.224, 0.225],
+    "interpolation": "bicubic",
+}
 
 
 def fetch(root: str, model: Model) -> str | None:
@@ -64,11 +74,22 @@ def _from_application(model: Model, path: Path | None, images: Any) -> Any:
     return network(layers.Rescaling(1 / 127.5, -1)(images) if rescale else images)
 
 
+@contextlib.contextmanager
+def _preset(model: Model, path: Path | None) -> Iterator[str]:
+    """Without weights, a built-in preset needs no download either."""
+    if path or model.name not in catalog.PRESETS:
+        yield str(path or catalog.preset(model.name))
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        config = {"architecture": model.name, "pretrained_cfg": _IMAGENET}
+        Path(folder, "config.json").write_text(json.dumps(config))
+        yield folder
+
+
 def _from_hub(model: Model, path: Path | None, images: Any) -> Any:
     import keras_hub
 
-    preset = str(path or catalog.preset(model.name))
-    with weights.explaining_failure(model):
+    with weights.explaining_failure(model), _preset(model, path) as preset:
         network = keras_hub.models.Backbone.from_preset(
             preset, load_weights=path is not None, dtype=keras.config.dtype_policy().name
         )

@@ -5,12 +5,13 @@ runs past the end of an epoch that is not a multiple of it.
 """
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import keras
 import tensorflow as tf
 
 from shardline.feed.batches import PADDING
+from shardline.training.recipe import Recipe
 from shardline.training.strategies import Devices
 
 
@@ -22,6 +23,11 @@ class Objective:
     weight_decay: float = 0.0
     label_smoothing: float = 0.0
     class_weights: tuple[float, ...] = ()
+
+    @classmethod
+    def of(cls, recipe: Recipe, steps: int, rate: float, class_weights: tuple[float, ...]) -> Self:
+        regularisation = recipe.weight_decay, recipe.label_smoothing
+        return cls(recipe.batch_size, steps, rate, *regularisation, class_weights)
 
 
 class Totals(NamedTuple):

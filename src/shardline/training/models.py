@@ -10,6 +10,7 @@ from keras import layers
 from shardline import catalog
 from shardline.config import Model
 from shardline.errors import InputError
+from shardline.registry.weights import origin
 from shardline.training import backbones, scratch, user_code
 
 
@@ -22,7 +23,7 @@ class Network:
 
 
 def build(model: Model, weights: Path | None, size: int, classes: int, policy: str) -> Network:
-    """In the current strategy's scope. `weights` is a local copy of the pretrained ones."""
+    """In the current strategy's scope. Without a local copy of `weights`, they are random."""
     keras.config.set_dtype_policy(policy)
     try:
         return _build(model, weights, size, classes)
@@ -39,7 +40,7 @@ def _build(model: Model, weights: Path | None, size: int, classes: int) -> Netwo
         features = getattr(scratch, model.name)(images)
     else:
         features = backbones.features(model, weights, images)
-    if weights is None:
+    if not origin(model):
         logits = layers.Dense(classes, dtype="float32", name="logits")(features)
         return Network(keras.Model(images, logits, name="classifier"))
 

@@ -14,6 +14,7 @@ def prepare(encoded: Any, preprocessing: Preprocessing) -> Any:
     kinds = {
         b"\xff\xd8": lambda: _jpeg(encoded, preprocessing),
         b"\x89P": lambda: _shrink(_png(encoded, preprocessing.background), preprocessing),
+        b"BM": lambda: _shrink(_bmp(encoded), preprocessing),
     }
     start = tf.strings.substr(encoded + b"  ", 0, 2)
     pixels = tf.case(
@@ -43,6 +44,19 @@ def _png(encoded: Any, background: int) -> Any:
         return tf.cast(values[..., :3] * alpha + background * (1 - alpha) + 0.5, tf.uint8)
 
     return tf.cond(tf.reduce_min(pixels[..., 3]) == 255, lambda: pixels[..., :3], composited)
+
+
+def _bmp(encoded: Any) -> Any:
+    """TensorFlow takes the indices of an 8-bit file for grey levels, so we apply its palette."""
+    pixels = tf.io.decode_bmp(encoded, channels=3)
+
+    def from_palette() -> Any:
+        start = 14 + tf.cast(serving_exif.number(encoded, 14, 4, True), tf.int32)
+        table = tf.io.decode_raw(tf.strings.substr(encoded, start, 1024) + b"\0" * 1024, tf.uint8)
+        colours = tf.reshape(table[:1024], (256, 4))[:, 2::-1]
+        return tf.gather(colours, tf.cast(pixels[..., 0], tf.int32))
+
+    return tf.cond(serving_exif.number(encoded, 28, 2, True) == 8, from_palette, lambda: pixels)
 
 
 def _shrink(pixels: Any, preprocessing: Preprocessing, original: Any = None) -> Any:

@@ -106,14 +106,7 @@ class Trainer:
         if recipe.class_weights == "balanced":
             counts = self.dataset.manifest["class_counts"]["train"]
             weights = [sum(counts) / (len(counts) * max(1, count)) for count in counts]
-        return Objective(
-            recipe.batch_size,
-            steps,
-            learning_rate,
-            recipe.weight_decay,
-            recipe.label_smoothing,
-            tuple(weights),
-        )
+        return Objective.of(recipe, steps, learning_rate, tuple(weights))
 
     def _fit(self, name: str, model: Any, inputs: Inputs, epochs: int, rate: float) -> Fit:
         root, writes = self.dataset.root, self.devices.cluster.is_chief

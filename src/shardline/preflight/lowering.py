@@ -1,0 +1,44 @@
+"""The product's own training step for one TPU core, as StableHLO."""
+
+import re
+from pathlib import Path
+
+import tensorflow as tf
+
+from shardline.config import Model
+from shardline.training import models
+from shardline.training.hardware import Cluster
+from shardline.training.loop import Loop, Objective
+from shardline.training.recipe import Recipe
+from shardline.training.strategies import Devices
+
+
+class NotCompilable(Exception):
+    """The step holds an operation that XLA has no kernel for."""
+
+
+class Step:
+    def __init__(
+        self, model: Model, weights: Path | None, recipe: Recipe, size: int, classes: int
+    ) -> None:
+        devices = Devices(tf.distribute.get_strategy(), "tpu", Cluster())
+        network = models.build(model, weights, size, classes, devices.policy)
+        if recipe.mode == "frozen":  # Its two parts, as one: features, and then the head's step.
+            network.backbone.trainable = False
+        class_weights = (1.0,) * classes if recipe.class_weights == "balanced" else ()
+        objective = Objective.of(recipe, 1000, recipe.learning_rate, class_weights)
+        self.parameters = int(network.whole.count_params())
+        self._size = size
+        self._step = tf.function(
+            Loop(devices, network.whole, objective).train_step, jit_compile=True
+        )
+
+    def stablehlo(self, batch: int) -> str:
+        images = tf.TensorSpec((batch, self._size, self._size, 3), tf.uint8)
+        try:
+            lower = self._step.experimental_get_compiler_ir(images, tf.TensorSpec(batch, tf.int32))
+            text = lower(stage="stablehlo", device_name="/device:CPU:0")
+        except (ValueError, tf.errors.OpError) as error:
+            raise NotCompilable(str(error).strip().splitlines()[0][:400]) from error
+        # TensorFlow leaves one operation outside StableHLO. Converting to the same type equals it.
+        return re.sub(r"\bmhlo\.copy\b", "stablehlo.convert", text)

@@ -1,0 +1,118 @@
+"""preflight: will this model and batch compile for, and fit on, that TPU?"""
+
+import contextlib
+import sys
+from collections.abc import Callable
+
+from shardline import catalog, progress, storage
+from shardline.config import Settings
+from shardline.data import dataset as datasets
+from shardline.errors import InputError
+from shardline.preflight import compiler
+from shardline.preflight.compiler import Compiled
+from shardline.registry import weights
+from shardline.storage.documents import Document
+from shardline.training import hardware, recipe
+
+_DEFAULT_TPU = "v5e-4"
+_DEFAULT_CLASSES = 1000
+
+
+def preflight(root: str, settings: Settings, classes: int | None = None) -> Document:
+    """Sizes come from the root's newest dataset, where there is one and the settings are silent."""
+    train = settings.train
+    if train.accelerator in ("cpu", "gpu"):
+        raise InputError(
+            f"preflight is for TPUs; set train.accelerator to one, such as {_DEFAULT_TPU}."
+        )
+    tpu = train.accelerator if "-" in train.accelerator else _DEFAULT_TPU
+    generation, chips = (
+        tpu.partition("-")[0],
+        hardware.requested(train.model_copy(update={"accelerator": tpu})),
+    )
+    dataset, size, images = datasets.newest(root), settings.data.image_size, sys.maxsize
+    if dataset and "image_size" not in settings.data.model_fields_set:
+        size = dataset.preprocessing.image_size
+    if dataset and train.batch_size == "auto":
+        images = dataset.count("train")
+    classes = classes or (len(dataset.classes) if dataset else _DEFAULT_CLASSES)
+    planned = recipe.resolve(settings, chips, images)
+    per_core = planned.batch_size // chips.replicas
+    path = _architecture(root, settings)
+    compiler.require()
+
+    progress.begin("compile")
+    hardware.prepare_environment()
+    from shardline.preflight import lowering
+
+    with storage.local_copy(path) if path else contextlib.nullcontext() as local:
+        step = lowering.Step(settings.model, local, planned, size, classes)
+
+    def compile(batch: int) -> Compiled:
+        progress.say(f"Compiling {planned.model} for {generation} at {batch:,} images per core.")
+        try:
+            return compiler.compile_for(generation, step.stablehlo(batch))
+        except lowering.NotCompilable as error:
+            return Compiled(error=str(error))
+
+    compiled, capacity = compile(per_core), compiler.CORE_MEMORY[generation]
+    smaller = (
+        None if compiled.fits or compiled.error else _fitting(per_core, compiled, capacity, compile)
+    )
+    return {
+        "model": planned.model,
+        "mode": planned.mode,
+        "parameters": step.parameters,
+        "accelerator": tpu,
+        "image_size": size,
+        "classes": classes,
+        "batch_size": planned.batch_size,
+        "per_core_batch": per_core,
+        "compiles": not compiled.error,
+        "fits": compiled.fits,
+        "compiler_error": compiled.error or None,
+        "memory_bytes": compiled.memory,
+        "core_memory_bytes": capacity,
+        "flops_per_step": compiled.flops and compiled.flops * chips.replicas,
+        "suggested_batch_size": smaller and smaller * chips.replicas,
+        "advice": advice(per_core, chips.replicas) if compiled.fits else None,
+    }
+
+
+def _architecture(root: str, settings: Settings) -> str | None:
+    """Weights do not change what is compiled, but a preset's layers are described beside them."""
+    model = settings.model
+    if catalog.kind(model.name) != "hub":
+        return None
+    path = weights.kept(root, model) if weights.origin(model) else None
+    if path is None and model.name not in catalog.PRESETS:
+        raise InputError(
+            f"preflight downloads nothing, and {root} has no copy of {model.name}. "
+            "Train with it once, or point model.weights at a local copy."
+        )
+    return path
+
+
+def _fitting(
+    batch: int, compiled: Compiled, capacity: int, compile: Callable[[int], Compiled]
+) -> int | None:
+    """A per-core batch, a power of two, that has been compiled and seen to fit."""
+    while not compiled.fits:
+        estimate = min(batch - 1, batch * capacity // (compiled.memory or 2 * capacity))
+        if batch == 1 or compiled.error:
+            return None
+        batch = 1 << (max(1, estimate).bit_length() - 1)
+        compiled = compile(batch)
+    return batch
+
+
+def advice(per_core: int, cores: int) -> str | None:
+    if per_core % 8:
+        padded = -(-per_core // 8) * 8
+        return (
+            f"{per_core} images per core are padded to at least {padded}, which wastes the chip. "
+            f"Use a multiple of 8, such as train.batch_size={padded * cores}; 128 is ideal."
+        )
+    if per_core % 128:
+        return f"{per_core} images per core works; 128 (train.batch_size={128 * cores}) is ideal."
+    return None

@@ -1,0 +1,46 @@
+import os
+
+import pytest
+
+from shardline.preflight import compiler
+from shardline.steps.preflight import advice
+from tests.helpers import cli, cli_json, flags
+
+needs_compiler = pytest.mark.skipif(
+    not compiler.is_installed() and not os.environ.get("CI"),
+    reason="the TPU compiler is not installed; run `make tpu-compiler`",
+)
+
+
+@needs_compiler
+@pytest.mark.parametrize(("name", "mode"), [("convnet", "scratch"), ("resnet18", "fine_tune")])
+def test_the_step_compiles_for_v5e_with_no_download(root, name, mode):
+    settings = {"model.name": name, "train.accelerator": "v5e-4", "data.image_size": 64}
+    offline = {"HF_HUB_OFFLINE": "1", "HF_HOME": str(root)}
+    result = cli_json("preflight", "--root", root, "--classes", 5, *flags(settings), env=offline)
+    assert (result["mode"], result["batch_size"], result["per_core_batch"]) == (mode, 512, 128)
+    assert (result["compiles"], result["fits"], result["advice"]) == (True, True, None)
+    # Weights and Adam's two moments, in float32.
+    assert 12 * result["parameters"] < result["memory_bytes"] < result["core_memory_bytes"]
+    assert result["flops_per_step"] > 512 * result["parameters"]
+
+
+@needs_compiler
+def test_a_batch_that_cannot_fit_is_refused_with_one_that_does(root):
+    settings = {"model.name": "tests.training.user_models:linear", "train.batch_size": 800_000}
+    result = cli_json("preflight", "--root", root, "--classes", 2, *flags(settings), status=2)
+    assert (result["compiles"], result["fits"]) == (True, False)
+    assert result["memory_bytes"] > result["core_memory_bytes"]
+    assert 512 <= result["suggested_batch_size"] / 4 < result["core_memory_bytes"] / (224 * 224 * 3)
+
+
+def test_without_the_compiler_the_command_says_how_to_get_it(root):
+    done = cli("preflight", "--root", root, status=2, env={compiler.VARIABLE: str(root)})
+    assert "shardline preflight --install" in done.stderr
+
+
+def test_a_wasteful_batch_is_pointed_out():
+    assert "wastes the chip" in advice(100, 4)
+    assert "train.batch_size=416" in advice(100, 4)
+    assert "works" in advice(64, 4)
+    assert advice(256, 4) is None

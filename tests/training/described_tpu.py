@@ -1,0 +1,78 @@
+"""Traces the product's functions under a real TPUStrategy whose cores are only described.
+
+Usage: python -m tests.training.described_tpu ROOT CORES
+"""
+
+import collections
+import json
+import sys
+
+import tensorflow as tf
+from tensorflow.python.client.session import _DeviceAttributes
+
+from shardline import config_input
+from shardline.data import dataset as datasets
+from shardline.training import recipe
+from shardline.training.hardware import Cluster
+from shardline.training.loop import Loop
+from shardline.training.strategies import Devices
+from shardline.training.trainer import Trainer
+
+
+class Described(tf.distribute.cluster_resolver.SimpleClusterResolver):
+    def __init__(self, cores):
+        super().__init__(tf.train.ClusterSpec({}))
+        self._cores = cores
+
+    def get_tpu_system_metadata(self):
+        names = [("CPU", 0), ("TPU_SYSTEM", 0), *(("TPU", core) for core in range(self._cores))]
+        devices = [
+            _DeviceAttributes(f"/job:localhost/replica:0/task:0/device:{kind}:{number}", kind, 0, 0)
+            for kind, number in names
+        ]
+        return tf.tpu.experimental.TPUSystemMetadata(self._cores, 1, self._cores, None, devices)
+
+
+def operations(function, iterator):
+    graph = function.get_concrete_function(iterator, tf.constant(7)).graph.as_graph_def()
+    counts = collections.Counter()
+    for node in (*graph.node, *(node for body in graph.library.function for node in body.node_def)):
+        counts[node.op] += 1
+        if "T" in node.attr and node.attr["T"].type == tf.bfloat16.as_datatype_enum:
+            counts[f"{node.op} in bfloat16"] += 1
+    if not all(
+        spec.shape.is_fully_defined() for spec in tf.nest.flatten(iterator.element_spec, True)
+    ):
+        counts["dynamic shape"] += 1
+    return counts
+
+
+def main(root, cores):
+    tf.config.set_soft_device_placement(True)
+    devices = Devices(tf.distribute.TPUStrategy(Described(cores)), "tpu", Cluster())
+    settings = config_input.build({"train.class_weights": "balanced", "train.label_smoothing": 0.1})
+    dataset = datasets.load(root)
+    planned = recipe.resolve(settings, devices.hardware, dataset.count("train"))
+    trainer = Trainer(dataset, settings, planned, devices, "described")
+    with devices.strategy.scope():
+        network = trainer.build(None, devices.policy)
+    objective, inputs = trainer.objective(100, 1e-3), trainer.image_inputs()
+    loop, head = Loop(devices, network.whole, objective), Loop(devices, network.head, objective)
+    features = tf.data.Dataset.from_tensors((tf.zeros((8, 512)), tf.zeros(8, tf.int32))).repeat()
+    return {
+        "strategy": type(devices.strategy).__name__,
+        "replicas": devices.hardware.replicas,
+        "gradients": len(network.whole.trainable_variables),
+        "train": operations(loop.train_steps, inputs.iterator(devices.strategy, "train")),
+        "validation": operations(
+            loop.validation_steps, inputs.iterator(devices.strategy, "validation")
+        ),
+        "head": operations(
+            head.train_steps,
+            iter(devices.strategy.distribute_datasets_from_function(lambda _: features)),
+        ),
+    }
+
+
+if __name__ == "__main__":
+    print(json.dumps(main(sys.argv[1], int(sys.argv[2]))))

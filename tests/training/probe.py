@@ -1,0 +1,55 @@
+"""Trains in a process of its own, since one process can hold only one size of strategy.
+
+Usage: python -m tests.training.probe ROOT SETTINGS_JSON OUTPUT_JSON
+"""
+
+import hashlib
+import json
+import sys
+from pathlib import Path
+
+from shardline import config_input
+from shardline.data import dataset as datasets
+from shardline.training import recipe, strategies
+from shardline.training.checkpoints import Checkpoints
+from shardline.training.fit import Fit, Phase
+from shardline.training.loop import Loop
+from shardline.training.trainer import Trainer
+from tests import helpers
+
+
+def fit(root, settings, checkpoints):
+    checked = config_input.build(helpers.SMALL, settings)
+    dataset, devices = datasets.load(str(root)), strategies.connect(checked.train)
+    planned = recipe.resolve(checked, devices.hardware, dataset.count("train"))
+    trainer = Trainer(dataset, checked, planned, devices, "probe")
+    with devices.strategy.scope():
+        model = trainer.build(None, devices.policy).whole
+    inputs = trainer.image_inputs()
+    objective = trainer.objective(planned.epochs * inputs.steps_per_epoch, planned.learning_rate)
+    loop = Loop(devices, model, objective)
+    saver = Checkpoints(str(checkpoints), devices.cluster.is_chief)
+    fitted = Fit(
+        Phase("Probe", loop, inputs, planned.epochs, saver, lambda _: None), devices, checked.train
+    )
+    fitted.run()
+
+    batches, read = inputs.iterator(devices.strategy, "train"), []
+    for _ in range(inputs.steps_per_epoch):
+        for part in devices.strategy.experimental_local_results(next(batches)[0]):
+            read += [hashlib.md5(image.tobytes()).hexdigest() for image in part.numpy()]
+    return {
+        "updates": int(loop.optimizer.iterations.numpy()),
+        "replicas": devices.hardware.replicas,
+        "traces": loop.train_steps.experimental_get_tracing_count(),
+        "weights": [float(value) for array in model.get_weights() for value in array.ravel()],
+        "history": fitted.position.history,
+        "best_epoch": fitted.position.best_epoch,
+        "read": read,
+    }
+
+
+if __name__ == "__main__":
+    root, settings, output = sys.argv[1:]
+    result = fit(root, json.loads(settings), Path(output).parent / "checkpoints")
+    Path(output).write_text(json.dumps(result))

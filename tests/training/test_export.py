@@ -1,0 +1,118 @@
+"""The SavedModel must see what training saw."""
+
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+
+from shardline.config import Data
+from shardline.data import images
+from shardline.data.preprocessing import Preprocessing
+from shardline.feed import crops
+from shardline.registry import models
+from shardline.training import serving_input
+from tests import helpers
+
+PREPROCESSING = Preprocessing.of(Data(image_size=64))
+in_graph = tf.function(
+    lambda data: serving_input.prepare(data, PREPROCESSING), [tf.TensorSpec((), tf.string)]
+)
+
+
+def through_shards(data):
+    return (
+        crops.crop(crops.decode(images.prepare(data, PREPROCESSING).encoded), 64)
+        .numpy()
+        .astype(int)
+    )
+
+
+def scene(size=(300, 200)):
+    """Has a different colour in each corner, so that every turn and mirror shows."""
+    corners = np.uint8([[(250, 0, 0), (0, 250, 0)], [(0, 0, 250), (250, 250, 250)]])
+    return Image.fromarray(corners).resize(size, Image.Resampling.BILINEAR)
+
+
+def turned(orientation, endian="<"):
+    exif = Image.Exif()
+    exif.endian = endian
+    exif.update({0x010F: "A maker", 0x0112: orientation})
+    return exif.tobytes()
+
+
+def striped():
+    pixels = np.array(scene((3000, 2000)))
+    pixels[:, ::3] = 0
+    return helpers.encode(pixels, "JPEG", quality=95, exif=turned(6))
+
+
+def half_transparent():
+    image = scene().convert("RGBA")
+    image.putalpha(Image.linear_gradient("L").resize(image.size))
+    return helpers.encode(image)
+
+
+FILES = {
+    **{
+        f"jpeg {n}": lambda n=n: helpers.encode(scene(), "JPEG", exif=turned(n, "<>"[n % 2]))
+        for n in range(1, 9)
+    },
+    "large, finely striped and turned": striped,
+    "turned png": lambda: helpers.encode(scene(), exif=turned(8)),
+    "alpha": half_transparent,
+    "grey with alpha": lambda: helpers.encode(Image.merge("LA", scene().split()[:2])),
+    "16 bits": lambda: helpers.encode(np.uint16(np.asarray(scene())[..., 0]) * 257),
+    "grey jpeg": lambda: helpers.encode(scene().convert("L"), "JPEG"),
+    "cmyk": lambda: helpers.encode(scene().convert("CMYK"), "JPEG"),
+    "progressive": lambda: helpers.encode(scene(), "JPEG", progressive=True),
+    "palette png": lambda: helpers.encode(scene().convert("P")),
+    "transparent palette png": lambda: helpers.encode(scene().quantize(4), transparency=0),
+    "animated gif": lambda: helpers.encode(
+        scene(), "GIF", save_all=True, append_images=[scene().rotate(90)]
+    ),
+    "bmp": lambda: helpers.encode(scene((301, 200)), "BMP"),
+    "palette bmp": lambda: helpers.encode(scene().convert("P"), "BMP"),
+    "grey bmp": lambda: helpers.encode(scene().convert("L"), "BMP"),
+    "tiny": lambda: helpers.encode(scene((5, 9))),
+    "one pixel": lambda: helpers.encode(scene((1, 1)), "JPEG"),
+}
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_serving_prepares_an_image_as_sharding_and_the_feed_do(name):
+    data = FILES[name]()
+    assert np.abs(in_graph(data).numpy() - through_shards(data)).mean() < 2.5
+
+
+@given(st.sampled_from([b"", b"II*\0\x08\0\0\0", b"MM\0*\0\0\0\x08"]), st.binary(max_size=60))
+def test_junk_exif_stops_neither(start, junk):
+    data = helpers.encode(scene((90, 80)), "JPEG", exif=b"Exif\0\0" + start + junk)
+    assert in_graph(data).shape == through_shards(data).shape == (64, 64, 3)
+
+
+def test_a_fresh_process_with_tensorflow_alone_answers_as_through_the_shards(root, tmp_path):
+    result = helpers.train(root)
+    original = helpers.put(tmp_path / "original.jpg", striped())
+    prepared = images.prepare(original.read_bytes(), models.load(str(root)).preprocessing)
+    stored = helpers.put(tmp_path / "stored", prepared.encoded)
+    script = """
+import json, sys
+sys.modules["shardline"] = sys.modules["keras_hub"] = None
+import tensorflow as tf
+serve = tf.saved_model.load(sys.argv[1]).signatures["serving_default"]
+answer = serve(image_bytes=tf.constant([open(path, "rb").read() for path in sys.argv[2:]]))
+assert answer["probabilities"].dtype == tf.float32
+answer = {key: value.numpy().tolist() for key, value in answer.items()}
+print(json.dumps(answer, default=bytes.decode))
+"""
+    command = [sys.executable, "-c", script, root / result["saved_model"], original, stored]
+    answer = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
+    assert answer["classes"] == [["blue", "green", "red"]] * 2
+    assert answer["label"] == [answer["classes"][0][np.argmax(answer["probabilities"][1])]] * 2
+    np.testing.assert_allclose(*answer["probabilities"], atol=0.03)

@@ -1,0 +1,168 @@
+import json
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from hypothesis import given
+from hypothesis import strategies as st
+
+from shardline import InputError, ShardlineError, config_input
+from shardline.registry import champion, models
+from shardline.training import recipe
+from shardline.training.hardware import Cluster, Hardware
+from shardline.training.loop import Loop, Objective, schedule
+from shardline.training.pacing import Pacer
+from shardline.training.strategies import Devices
+from tests import helpers
+from tests.training import probe, user_models
+
+LINEAR = {"model.name": "tests.training.user_models:linear"}
+
+
+def test_steps_per_execution_changes_neither_the_updates_nor_the_result(root, tmp_path):
+    settings = {"model.name": "tests.training.user_models:with_dropout", "train.epochs": 3}
+    results = [
+        probe.fit(root, {**settings, "train.steps_per_execution": steps}, tmp_path / str(steps))
+        for steps in (1, 4, 7, 33, "auto")
+    ]
+    for result in results:
+        assert [epoch["step"] for epoch in result["history"]] == [10, 20, 30]
+        assert (result["updates"], result["traces"]) == (30, 1)
+        assert result["weights"] == results[0]["weights"]
+
+
+@given(st.floats(1e-6, 2), st.floats(0, 0.05), st.integers(1, 100_000))
+def test_auto_settles_within_an_epoch_and_about_half_a_second(step, overhead, per_epoch):
+    pacer, chosen = Pacer("auto", per_epoch), []
+    for _ in range(12):
+        pacer.observe(pacer.steps, overhead + step * pacer.steps)
+        chosen.append(pacer.steps)
+    assert chosen[-1] == chosen[-3] <= per_epoch
+    assert chosen[-1] == 1 or chosen[-1] * step < 0.8
+    assert chosen[-1] == min(per_epoch, 4096) or chosen[-1] * step > 0.2
+
+
+def test_the_learning_rate_warms_up_and_then_decays_to_zero():
+    rates = [float(schedule(Objective(8, 100, 0.5))(step)) for step in range(101)]
+    assert 0 < rates[0] < 0.06
+    assert (int(np.argmax(rates)), rates[10], rates[55], rates[100]) == pytest.approx(
+        (10, 0.5, 0.25, 0)
+    )
+
+
+@pytest.mark.parametrize("kind", ["cpu", "gpu"])
+def test_the_loss_is_keras_s_with_smoothing_class_weights_and_padding(kind):
+    import keras
+
+    model, weights = user_models.linear(3, 8), (0.5, 1.0, 4.0)
+    images, labels = np.random.default_rng(0).integers(0, 255, (6, 8, 8, 3)), [0, 1, 2, 2, 1, 0]
+    logits, targets = model(images), np.eye(3)[labels]
+    plain, smoothed = (
+        keras.losses.categorical_crossentropy(targets, logits, True, smoothing).numpy()
+        for smoothing in (0.0, 0.2)
+    )
+    devices = Devices(tf.distribute.get_strategy(), kind, Cluster())  # "gpu" scales the loss.
+    loop = Loop(devices, model, Objective(6, 10, 0.01, 0, 0.2, weights))
+
+    def totals(steps, labels):
+        return loop.run(steps, iter(tf.data.Dataset.from_tensors((images, labels))), 1)
+
+    correct = np.sum(np.argmax(logits, 1)[:4] == labels[:4])
+    padded = [*labels[:4], -1, -1]
+    assert totals(loop.validation_steps, padded) == pytest.approx((plain[:4].sum(), correct, 4))
+    assert totals(loop.train_steps, labels).loss == pytest.approx(
+        smoothed @ np.take(weights, labels)
+    )
+    assert totals(loop.validation_steps, labels).loss < plain.sum()
+
+
+def test_early_stopping_ends_training_and_the_best_weights_are_kept(tmp_path):
+    colours = dict(zip(helpers.COLOURS, list(helpers.COLOURS.values())[::-1], strict=True))
+    helpers.make_source(tmp_path / "source/train", 16)
+    helpers.make_source(tmp_path / "source/validation", 4, colours)  # Learning only hurts here.
+    helpers.shard(tmp_path / "source", tmp_path / "root", {"data.test": 0})
+    result = helpers.train(tmp_path / "root", {**LINEAR, "train.epochs": 9, "train.patience": 2})
+    assert (result["best_epoch"], result["epochs"], result["steps"]) == (1, 3, 18)
+
+    import keras
+
+    import shardline
+
+    model = models.load(str(tmp_path / "root"))
+    images, labels = next(iter(shardline.load(tmp_path / "root", "validation", 12)))
+    logits = keras.saving.load_model(model.path(models.KERAS_FILE))(images)
+    loss = np.mean(keras.losses.sparse_categorical_crossentropy(labels, logits, from_logits=True))
+    assert loss == pytest.approx(model.card["history"]["model"][0]["validation_loss"], rel=1e-4)
+
+
+def test_balanced_class_weights_rescue_a_rare_class(tmp_path):
+    source = helpers.make_source(tmp_path / "source/train", 76, {"common": (120, 120, 120)}).parent
+    helpers.make_source(source / "train", 4, {"rare": (135, 120, 105)})
+    helpers.make_source(source / "test", 10, {"common": (120, 120, 120), "rare": (135, 120, 105)})
+    recalls = [
+        helpers.run(
+            source,
+            tmp_path / weights,
+            {**LINEAR, "data.validation": 0, "train.epochs": 12, "train.class_weights": weights},
+        )["evaluation"]["per_class"]["rare"]["recall"]
+        for weights in ("none", "balanced")
+    ]
+    assert recalls[0] + 0.5 <= recalls[1]
+
+
+def test_tensorboard_reads_each_epoch_s_scalars(root):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    result = helpers.train(root, LINEAR)
+    events = EventAccumulator(str(root / result["tensorboard"] / "model")).Reload()
+    assert [event.step for event in events.Scalars("validation_accuracy")] == [10, 20, 30, 40]
+
+
+def test_a_nan_loss_fails_the_run_and_nothing_is_promoted(source, tmp_path):
+    with pytest.raises(ShardlineError, match="NaN"):
+        helpers.run(
+            source, tmp_path / "new", {"model.name": "tests.training.user_models:exploding"}
+        )
+    assert not (tmp_path / "new/models").exists()
+    assert champion.entry(str(tmp_path / "new"))["model"] is None
+
+
+@pytest.mark.parametrize("cache", ["pixels", "none"])
+def test_a_manifest_that_promises_too_many_records_is_never_a_short_epoch(root, cache):
+    (file,) = root.glob("datasets/*/manifest.json")
+    manifest = json.loads(file.read_text())
+    manifest["shards"][0]["records"] += 3
+    file.write_text(json.dumps(manifest))
+    with pytest.raises(ShardlineError, match="manifest promises"):
+        helpers.train(root, {**LINEAR, "train.cache": cache})
+
+
+@pytest.mark.parametrize(
+    ("hardware", "images", "batch", "mode"),
+    [
+        (Hardware("cpu", 1), 10**6, 32, "frozen"),
+        (Hardware("gpu", 2), 10**6, 128, "fine_tune"),
+        (Hardware("tpu", 8), 10**6, 1024, "fine_tune"),
+        (Hardware("tpu", 4), 1200, 64, "fine_tune"),
+    ],
+)
+def test_defaults_follow_the_hardware(hardware, images, batch, mode):
+    planned = recipe.resolve(config_input.build(), hardware, images)
+    assert (planned.batch_size, planned.mode) == (batch, mode)
+    base = 1e-3 if mode == "frozen" else 1e-4
+    assert planned.learning_rate == pytest.approx(base * (batch / 32) ** 0.5)
+
+
+@pytest.mark.parametrize(
+    ("batch", "replicas", "images", "message"),
+    [
+        (8, 1, 5, "5 training images, fewer than one batch of 8"),
+        (100, 8, 999, "nearest that does is 104"),
+        (3, 8, 999, "nearest that does is 8"),
+    ],
+)
+def test_an_impossible_batch_is_refused(batch, replicas, images, message):
+    with pytest.raises(InputError, match=message):
+        recipe.resolve(
+            config_input.build({"train.batch_size": batch}), Hardware("cpu", replicas), images
+        )

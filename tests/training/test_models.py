@@ -1,0 +1,127 @@
+import keras
+import numpy as np
+import pytest
+
+from shardline import InputError, catalog, config_input
+from shardline.config import Model
+from shardline.preflight import lowering
+from shardline.registry import models as registry
+from shardline.registry import weights
+from shardline.training import models, recipe, user_code
+from shardline.training.hardware import Hardware
+from tests import helpers
+
+
+@pytest.mark.parametrize("name", catalog.BUILT_IN)
+def test_every_built_in_model_s_step_lowers_to_xla(name):
+    settings = config_input.build({"model.name": name})
+    planned = recipe.resolve(settings, Hardware("tpu", 1), 1000)
+    text = lowering.Step(settings.model, None, planned, 72, 3).stablehlo(8)
+    assert "stablehlo.convolution" in text
+    assert "xbf16>" in text
+
+
+@pytest.mark.parametrize(
+    ("name", "module", "constructor"),
+    [
+        ("mobilenet_v2", "mobilenet_v2", "MobileNetV2"),
+        ("xception", "xception", "Xception"),
+        ("efficientnet_b0", "efficientnet", "EfficientNetB0"),
+    ],
+)
+def test_an_application_s_input_is_scaled_once_as_its_makers_do(
+    name, module, constructor, tmp_path
+):
+    makers = getattr(keras.applications, module)
+    pixels = np.random.default_rng(0).uniform(0, 255, (4, 72, 72, 3)).astype("float32")
+    scaled = makers.preprocess_input(pixels.copy())
+    published = getattr(makers, constructor)(
+        include_top=False, weights=None, input_shape=(72, 72, 3)
+    )
+    for (
+        layer
+    ) in published.layers:  # Settled statistics keep a random network's output from vanishing.
+        if isinstance(layer, keras.layers.BatchNormalization):
+            layer.momentum = 0.0
+    published(scaled, training=True)
+    published.save_weights(file := tmp_path / "published.weights.h5")
+
+    backbone = models.build(Model(name=name), file, 72, 3, "float32").backbone
+    expected = np.mean(published(scaled), (1, 2))
+    assert expected.std(0).mean() > 0.01
+    np.testing.assert_allclose(backbone(pixels), expected, atol=0.01)
+
+
+@pytest.mark.downloads
+def test_resnet18_scales_as_its_preset_says_and_needs_the_hub_only_once(root, monkeypatch):
+    import keras_hub
+
+    folder = weights.fetch_without_keras(str(root), Model())
+    pixels = np.random.default_rng(0).uniform(0, 255, (2, 224, 224, 3)).astype("float32")
+    converted = keras_hub.layers.ImageConverter.from_preset(folder)(pixels)
+    expected = np.mean(keras_hub.models.Backbone.from_preset(folder)(converted), (1, 2))
+    backbone = models.build(Model(), folder, 224, 3, "float32").backbone
+    np.testing.assert_allclose(backbone(pixels), expected, atol=1e-3)
+
+    offline = {"HF_HUB_OFFLINE": "1", "HF_HOME": str(root / "empty")}
+    settings = {**helpers.SMALL, "model.name": "resnet18"}
+    assert (
+        helpers.cli_json("train", "--root", root, *helpers.flags(settings), env=offline)["steps"]
+        == 40
+    )
+
+
+def test_a_frozen_backbone_stays_and_its_features_are_reused_and_fine_tuning_moves_it(
+    root, tiny_weights
+):
+    def first_kernel(result):
+        model = registry.load(str(root), result["model"])
+        backbone = keras.saving.load_model(model.path(registry.KERAS_FILE)).get_layer("backbone")
+        return backbone.get_weights()[0]
+
+    import keras_hub
+
+    published = keras_hub.models.Backbone.from_preset(tiny_weights["model.weights"]).get_weights()[
+        0
+    ]
+    frozen = helpers.train(root, tiny_weights)
+    assert (frozen["mode"], frozen["steps"], frozen["head_steps"]) == ("frozen", 40, 0)
+    np.testing.assert_array_equal(first_kernel(frozen), published)
+
+    features = {path: path.stat().st_mtime_ns for path in root.glob("features/*/*")}
+    tuned = helpers.train(root, {**tiny_weights, "train.fine_tune": True})
+    assert (tuned["mode"], tuned["steps"], tuned["head_steps"]) == ("fine_tune", 40, 300)
+    assert not np.array_equal(first_kernel(tuned), published)
+    assert features
+    assert features == {path: path.stat().st_mtime_ns for path in root.glob("features/*/*")}
+
+
+def test_squeezenet_learns(root):
+    assert (
+        helpers.train(root, {"model.name": "squeezenet", "train.epochs": 8})["validation_accuracy"]
+        > 0.9
+    )
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        ("with_softmax", "ends in a softmax"),
+        ("wrong_width", r"shape \(None, 4\)"),
+        ("absent", "cannot be loaded"),
+    ],
+)
+def test_a_user_model_that_breaks_the_contract_is_explained(function, message):
+    with pytest.raises(InputError, match=message):
+        models.build(Model(name=f"tests.training.user_models:{function}"), None, 16, 3, "float32")
+
+
+def test_any_file_of_the_user_s_package_counts_as_model_code(tmp_path, monkeypatch):
+    helpers.put(
+        tmp_path / "my_nets/__init__.py", b"raise ImportError('a scan must not import this')"
+    )
+    helpers.put(tmp_path / "my_nets/blocks.py", b"WIDTH = 1")
+    monkeypatch.syspath_prepend(tmp_path)
+    before = user_code.identity("my_nets.main:build")
+    helpers.put(tmp_path / "my_nets/blocks.py", b"WIDTH = 2")
+    assert user_code.identity("my_nets.main:build") != before

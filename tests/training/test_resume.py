@@ -1,0 +1,82 @@
+import json
+import shutil
+import signal
+
+import keras
+import numpy as np
+import pytest
+
+from shardline.registry import models
+from tests import helpers
+from tests.helpers import SMALL, cli, cli_json, flags
+
+SETTINGS = {
+    **SMALL,
+    "model.name": "tests.training.user_models:fragile",
+    "train.steps_per_execution": 3,
+}
+
+
+def weights(root):
+    model = keras.saving.load_model(models.load(str(root)).path(models.KERAS_FILE))
+    return np.concatenate([array.ravel() for array in model.get_weights()])
+
+
+@pytest.fixture(scope="module")
+def unbroken(sharded, tmp_path_factory):
+    root = shutil.copytree(sharded, tmp_path_factory.mktemp("unbroken") / "root")
+    assert helpers.train(root, SETTINGS)["steps"] == 40
+    return weights(root)
+
+
+def committed(root):
+    return sorted(root.glob("checkpoints/*/model/*/*.json"), key=lambda path: path.name)
+
+
+def test_after_kill_9_in_mid_epoch_the_same_command_ends_as_an_unbroken_run(root, unbroken):
+    command = ["train", "--root", root, *flags(SETTINGS)]
+    cli(*command, env={"STOP": "SIGKILL 35"}, status=-signal.SIGKILL)
+    assert not (root / "models").exists()
+    last = int(committed(root)[-1].stem)
+    assert last in (20, 30)  # The one at 30 is written in the background.
+    assert len(committed(root)) <= 3
+
+    result = cli_json(*command)
+    assert (result["resumed_from_step"], result["steps"]) == (last, 40)
+    np.testing.assert_array_equal(weights(root), unbroken)
+    assert list(root.glob("checkpoints/*")) == []
+
+
+def test_sigterm_saves_at_once_and_a_damaged_newest_checkpoint_is_skipped(root, tmp_path, unbroken):
+    done = cli("train", "--root", root, *flags(SETTINGS), env={"STOP": "SIGTERM 25"}, status=1)
+    assert "checkpoint at step 26" in done.stderr
+    assert [int(path.stem) for path in committed(root)] == [20, 26]
+
+    damaged = shutil.copytree(root, tmp_path / "damaged")
+    newest = committed(damaged)[-1].with_suffix(".npz")
+    newest.write_bytes(newest.read_bytes()[:-100])
+    helpers.put(newest.with_name("0000000029.npz"), b"killed before its commit")
+    for folder, step in ((root, 26), (damaged, 20)):
+        assert helpers.train(folder, SETTINGS)["resumed_from_step"] == step
+        np.testing.assert_array_equal(weights(folder), unbroken)
+
+
+def test_the_timer_saves_within_an_epoch_and_other_settings_do_not_resume(root):
+    settings = {**SETTINGS, "train.checkpoint_seconds": 1e-6}
+    cli(
+        "train", "--root", root, *flags(settings), env={"STOP": "SIGKILL 8"}, status=-signal.SIGKILL
+    )
+    step = json.loads(committed(root)[-1].read_text())["position"]["step"]
+    assert step in (3, 6)
+    assert helpers.train(root, {**SETTINGS, "train.seed": 1})["resumed_from_step"] == 0
+    assert helpers.train(root, SETTINGS)["resumed_from_step"] == step
+
+
+def test_a_failure_between_training_and_export_repeats_no_step(root, unbroken):
+    blocker = helpers.put(root / "models", b"a file where the folder should be")
+    with pytest.raises(OSError, match="models"):
+        helpers.train(root, SETTINGS)
+    blocker.unlink()
+    result = helpers.train(root, SETTINGS)
+    assert (result["resumed_from_step"], result["reused"]) == (40, False)
+    np.testing.assert_array_equal(weights(root), unbroken)

@@ -1,0 +1,166 @@
+import contextlib
+import json
+import os
+import socket
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from shardline import InputError, config_input
+from shardline.training import hardware
+from tests import helpers
+from tests.helpers import SMALL, cli, flags
+
+LINEAR = {"model.name": "tests.training.user_models:linear"}
+SEVENS = {"train.steps_per_execution": 7, "train.epochs": 3, "train.augment": "none"}
+
+
+def free_ports(count):
+    with contextlib.ExitStack() as stack:
+        held = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
+        return [server.getsockname()[1] for server in held]
+
+
+def on_hosts(commands):
+    """Runs one command per host at once, and returns what each printed."""
+    cluster = {"worker": [f"127.0.0.1:{port}" for port in free_ports(len(commands))]}
+    processes = [
+        subprocess.Popen(
+            list(map(str, command)),
+            env={
+                **os.environ,
+                "TF_CONFIG": json.dumps(
+                    {"cluster": cluster, "task": {"type": "worker", "index": index}}
+                ),
+            },
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+        for index, command in enumerate(commands)
+    ]
+    try:
+        printed = [process.communicate(timeout=400)[0] for process in processes]
+    finally:
+        for process in processes:
+            process.kill()
+    assert [process.returncode for process in processes] == [0] * len(commands)
+    return printed
+
+
+def probe(root, folder, settings, hosts=1):
+    folder.mkdir()
+    outputs = [folder / f"{host}.json" for host in range(hosts)]
+    module = [sys.executable, "-m", "tests.training.probe"]
+    on_hosts([[*module, root, json.dumps(settings), output] for output in outputs])
+    return [json.loads(output.read_text()) for output in outputs]
+
+
+def test_one_global_batch_gives_the_same_loss_and_weights_on_1_2_and_4_replicas(root, tmp_path):
+    results = [
+        probe(root, tmp_path / str(count), {**LINEAR, **SEVENS, "train.replicas": count})[0]
+        for count in (1, 2, 4)
+    ]
+    assert [(result["replicas"], result["updates"]) for result in results] == [
+        (1, 30),
+        (2, 30),
+        (4, 30),
+    ]
+    for result in results[1:]:
+        np.testing.assert_allclose(result["weights"], results[0]["weights"], atol=1e-5)
+        for ours, theirs in zip(result["history"], results[0]["history"], strict=True):
+            for key in ("loss", "validation_loss", "validation_accuracy"):
+                assert ours[key] == pytest.approx(theirs[key], rel=1e-4)
+
+
+def test_two_workers_read_disjoint_records_and_end_with_equal_weights(root, tmp_path):
+    first, second = probe(root, tmp_path / "out", SEVENS, hosts=2)
+    assert (first["updates"], second["updates"], first["replicas"]) == (30, 30, 2)
+    assert len(first["read"]) == len(second["read"]) == 40
+    assert len({*first["read"], *second["read"]}) == 80
+    assert first["weights"] == second["weights"]
+
+
+def test_on_two_hosts_only_the_chief_writes(root, tiny_weights):
+    settings = {
+        **SMALL,
+        **tiny_weights,
+        "train.fine_tune": True,
+        "train.epochs": 1,
+        "train.head_epochs": 2,
+    }
+    command = [*helpers.COMMAND, "train", "--root", root, "--json", *flags(settings)]
+    chief, other = map(json.loads, on_hosts([command, command]))
+    assert (chief["steps"], other["steps"], chief["head_steps"], chief["replicas"]) == (
+        10,
+        10,
+        20,
+        2,
+    )
+    assert (other["model"], [path.name for path in root.glob("models/*")]) == (
+        None,
+        [chief["model"]],
+    )
+    assert len(list(root.glob("runs/*/train.json"))) == 1
+
+
+def test_two_logical_cpus_train_and_export_through_the_command(root):
+    settings = {**SMALL, **SEVENS, "train.accelerator": "cpu", "train.replicas": 2}
+    result = helpers.cli_json("train", "--root", root, *flags(settings))
+    assert (result["steps"], result["replicas"], result["steps_per_execution"]) == (30, 2, 7)
+    assert helpers.cli_json("evaluate", "--root", root)["accuracy"] == 1
+
+
+@pytest.mark.parametrize("cores", [4, 8])
+def test_training_and_validation_trace_under_a_real_tpu_strategy(root, cores):
+    (printed,) = on_hosts([[sys.executable, "-m", "tests.training.described_tpu", root, cores]])
+    traced = json.loads(printed.splitlines()[-1])
+    assert (traced["strategy"], traced["replicas"]) == ("TPUStrategyV2", cores)
+    assert traced["train"]["CrossReplicaSum"] >= traced["gradients"] > 20
+    for function in (traced["train"], traced["validation"]):
+        assert (function["TPUReplicateMetadata"], function["While"]) == (1, 1)
+        assert function["Conv2D"] == function["Conv2D in bfloat16"] == 20
+        assert "dynamic shape" not in function
+    assert traced["head"]["CrossReplicaSum"] >= 2
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"train.accelerator": "v5e-4"}, "needs the tensorflow-tpu package"),
+        ({"train.accelerator": "tpu", "train.tpu": "grpc://127.0.0.1:1"}, "nothing answers"),
+        ({"train.accelerator": "gpu"}, "TensorFlow finds 0"),
+    ],
+)
+def test_an_absent_accelerator_is_an_error_and_never_a_fall_back(root, settings, message):
+    no_gpu = {"CUDA_VISIBLE_DEVICES": "-1"}
+    done = cli("train", "--root", root, *flags({**SMALL, **settings}), status=2, env=no_gpu)
+    assert message in done.stderr
+    assert not (root / "models").exists()
+
+
+def test_a_tpu_is_recognised_on_the_pci_bus_and_google_s_network_card_is_not(tmp_path):
+    for slot, device, expected in (("a", b"0x0042\n", False), ("b", b"0x0063\n", True)):
+        helpers.put(tmp_path / f"bus/pci/devices/{slot}/vendor", b"0x1ae0\n")
+        helpers.put(tmp_path / f"bus/pci/devices/{slot}/device", device)
+        assert hardware.has_tpu_device(str(tmp_path)) is expected
+
+
+def test_tf_config_names_the_chief_and_a_broken_one_is_refused(monkeypatch):
+    cluster = {"chief": ["127.0.0.1:1"], "worker": ["127.0.0.1:2"]}
+    for task, expected in (("chief", True), ("worker", False)):
+        monkeypatch.setenv(
+            "TF_CONFIG", json.dumps({"cluster": cluster, "task": {"type": task, "index": 0}})
+        )
+        assert hardware.cluster() == hardware.Cluster(2, expected)
+    monkeypatch.setenv("TF_CONFIG", "{")
+    with pytest.raises(InputError, match="TF_CONFIG"):
+        hardware.cluster()
+
+
+def test_replicas_must_agree_with_the_tpu_type():
+    with pytest.raises(InputError, match="a v5e-4 has 4"):
+        hardware.requested(
+            config_input.build({"train.accelerator": "v5e-4", "train.replicas": 2}).train
+        )

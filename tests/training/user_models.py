@@ -1,0 +1,58 @@
+"""Models as a user would write them."""
+
+import os
+import signal
+
+import keras
+import tensorflow as tf
+from keras import layers
+
+
+def linear(num_classes, image_size, *extra):
+    """No batch norm and no dropout, so the number of replicas cannot matter."""
+    return keras.Sequential(
+        [
+            keras.Input((image_size, image_size, 3)),
+            layers.Rescaling(1 / 255),
+            layers.Flatten(),
+            *extra,
+            layers.Dense(num_classes, kernel_regularizer="l2"),
+        ]
+    )
+
+
+def with_dropout(num_classes, image_size):
+    return linear(num_classes, image_size, layers.BatchNormalization(), layers.Dropout(0.5))
+
+
+def fragile(num_classes, image_size):
+    """`with_dropout`, but it signals its own process at the step that STOP="signal step" names."""
+    model = with_dropout(num_classes, image_size)
+    name, step = os.environ.get("STOP", "SIGTERM 0").split()
+    steps, dropout = [], model.layers[3]
+    call = dropout.call
+
+    def count():
+        steps.append(1)
+        if len(steps) == int(step):
+            os.kill(os.getpid(), signal.Signals[name])
+
+    def counting(inputs, training=False):
+        if training:
+            tf.py_function(count, [], [])
+        return call(inputs, training=training)
+
+    dropout.call = counting
+    return model
+
+
+def exploding(num_classes, image_size):
+    return linear(num_classes, image_size, layers.Rescaling(float("inf")))
+
+
+def with_softmax(num_classes, image_size):
+    return keras.Sequential([linear(num_classes, image_size), layers.Softmax()])
+
+
+def wrong_width(num_classes, image_size):
+    return linear(num_classes + 1, image_size)
