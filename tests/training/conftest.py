@@ -29,7 +29,7 @@ def tiny_weights(tmp_path_factory):
     keras.utils.set_random_seed(1)
     folder = str(tmp_path_factory.mktemp("preset"))
     keras_hub.models.ResNetBackbone(
-        [8], [3], [8, 16], [1, 1], [1, 2], "basic_block"
+        [64], [3], [64, 16], [1, 1], [1, 2], "basic_block"
     ).save_to_preset(folder)
     keras_hub.layers.ResNetImageConverter(scale=1 / 127.5, offset=-1.0).save_to_preset(folder)
     return {"model.name": "preset:tiny", "model.weights": folder}

@@ -11,8 +11,9 @@ import tensorflow as tf
 from tensorflow.python.client.session import _DeviceAttributes
 
 from shardline import config_input
+from shardline.config import Model
 from shardline.data import dataset as datasets
-from shardline.training import recipe
+from shardline.training import features, models, recipe
 from shardline.training.hardware import Cluster
 from shardline.training.loop import Loop
 from shardline.training.strategies import Devices
@@ -56,12 +57,21 @@ def main(root, cores):
     trainer = Trainer(dataset, settings, planned, devices, "described")
     with devices.strategy.scope():
         network = trainer.build(None, devices.policy)
+        convnet = models.build(Model(name="convnet"), None, 16, 3, devices.policy).whole
     objective, inputs = trainer.objective(100, 1e-3), trainer.image_inputs()
     loop, head = Loop(devices, network.whole, objective), Loop(devices, network.head, objective)
-    features = tf.data.Dataset.from_tensors((tf.zeros((8, 512)), tf.zeros(8, tf.int32))).repeat()
+    rows = tf.data.Dataset.from_tensors((tf.zeros((8, 512)), tf.zeros(8, tf.int32))).repeat()
     return {
         "strategy": type(devices.strategy).__name__,
         "replicas": devices.hardware.replicas,
+        "averaging": str(
+            Loop(devices, convnet, objective)
+            .average_statistics.get_concrete_function()
+            .graph.as_graph_def()
+        ).count('op: "CrossReplicaSum"'),
+        "features": features.extractor(network.backbone, devices.strategy)
+        .get_concrete_function(tf.TensorSpec((64, 16, 16, 3), tf.uint8))
+        .output_shapes.as_list(),
         "gradients": len(network.whole.trainable_variables),
         "train": operations(loop.train_steps, inputs.iterator(devices.strategy, "train")),
         "validation": operations(
@@ -69,7 +79,7 @@ def main(root, cores):
         ),
         "head": operations(
             head.train_steps,
-            iter(devices.strategy.distribute_datasets_from_function(lambda _: features)),
+            iter(devices.strategy.distribute_datasets_from_function(lambda _: rows)),
         ),
     }
 

@@ -62,7 +62,7 @@ def test_the_loss_is_keras_s_with_smoothing_class_weights_and_padding(kind):
         for smoothing in (0.0, 0.2)
     )
     devices = Devices(tf.distribute.get_strategy(), kind, Cluster())  # "gpu" scales the loss.
-    loop = Loop(devices, model, Objective(6, 10, 0.01, 0, 0.2, weights))
+    loop = Loop(devices, model, Objective(6, 10, 1e-4, 0, 0.2, weights))
 
     def totals(steps, labels):
         return loop.run(steps, iter(tf.data.Dataset.from_tensors((images, labels))), 1)

@@ -53,6 +53,7 @@ def test_an_application_s_input_is_scaled_once_as_its_makers_do(
 
 
 @pytest.mark.downloads
+@pytest.mark.enable_socket
 def test_resnet18_scales_as_its_preset_says_and_needs_the_hub_only_once(root, monkeypatch):
     import keras_hub
 

@@ -37,7 +37,7 @@ class Step:
         images = tf.TensorSpec((batch, self._size, self._size, 3), tf.uint8)
         try:
             lower = self._step.experimental_get_compiler_ir(images, tf.TensorSpec(batch, tf.int32))
-            text = lower(stage="stablehlo", device_name="/device:CPU:0")
+            text = lower(stage="stablehlo", platform_name="CPU")
         except (ValueError, tf.errors.OpError) as error:
             raise NotCompilable(str(error).strip().splitlines()[0][:400]) from error
         # TensorFlow leaves one operation outside StableHLO. Converting to the same type equals it.

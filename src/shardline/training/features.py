@@ -6,7 +6,6 @@ Datasets share unchanged shards, so tomorrow's run pays only for the shards that
 import posixpath
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
 from shardline import progress, storage
@@ -34,7 +33,7 @@ def compute(dataset: Dataset, backbone: Any, devices: Devices, key: str) -> dict
     shards = dataset.shards("train") + dataset.shards("validation")
     lacking = devices.largest(*(not is_whole(shard) for shard in shards))
     if missing := [shard for shard, lacks in zip(shards, lacking, strict=True) if lacks]:
-        extract = _extractor(backbone, devices)
+        extract = extractor(backbone, devices.strategy)
         batch_size = _PER_REPLICA[devices.kind] * devices.hardware.replicas
         with progress.Bar("Features", sum(shard.records for shard in missing)) as bar:
             for shard in missing:
@@ -43,7 +42,9 @@ def compute(dataset: Dataset, backbone: Any, devices: Devices, key: str) -> dict
                 rows = []
                 for pixels, labels in feed.padded(batch_size, steps).take(steps):
                     real = labels.numpy() != PADDING
-                    rows.append(features.encode(extract(pixels)[real], labels.numpy()[real]))
+                    rows.append(
+                        features.encode(extract(pixels).numpy()[real], labels.numpy()[real])
+                    )
                     bar.advance(int(real.sum()))
                 if devices.cluster.is_chief:
                     storage.write(path(shard), b"".join(rows))
@@ -54,19 +55,17 @@ def compute(dataset: Dataset, backbone: Any, devices: Devices, key: str) -> dict
     }
 
 
-def _extractor(backbone: Any, devices: Devices) -> Any:
-    strategy = devices.strategy
+def extractor(backbone: Any, strategy: Any) -> Any:
+    """A function from a global batch of pixels to its features, computed by all replicas."""
 
     def forward(pixels: Any) -> Any:
         return tf.cast(backbone(tf.cast(pixels, tf.float32), training=False), tf.float32)
-
-    run = tf.function(lambda parts: strategy.run(forward, (parts,)))
 
     def extract(pixels: Any) -> Any:
         parts = tf.split(pixels, strategy.num_replicas_in_sync)
         spread = strategy.experimental_distribute_values_from_function(
             lambda context: parts[context.replica_id_in_sync_group]
         )
-        return np.asarray(strategy.gather(run(spread), axis=0))
+        return strategy.gather(strategy.run(forward, (spread,)), axis=0)
 
-    return extract
+    return tf.function(extract)

@@ -1,6 +1,7 @@
 """Runs a loop for its epochs: validation, best weights, early stopping and resuming."""
 
 import math
+import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,12 +10,11 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from shardline import progress
+from shardline import progress, signals
 from shardline.config import Train
 from shardline.errors import ShardlineError
 from shardline.feed.batches import Feed
 from shardline.storage.documents import Document
-from shardline.training import signals
 from shardline.training.checkpoints import Arrays, Checkpoint, Checkpoints, Position
 from shardline.training.loop import Loop, Totals
 from shardline.training.pacing import Pacer
@@ -105,7 +105,8 @@ class Fit:
         held_out = inputs.iterator(loop.strategy, "validation") if inputs.validation_count else None
         total = (self._phase.epochs * per_epoch - position.step) * inputs.batch_size
         saved_at = time.monotonic()
-        with signals.stop_requests() as stop, progress.Bar(self._phase.title, total) as bar:
+        stop = threading.Event()
+        with signals.on_stop(stop.set), progress.Bar(self._phase.title, total) as bar:
             while not self._is_over():
                 count = min(self.pacer.steps, per_epoch - position.step % per_epoch)
                 started = time.monotonic()
@@ -115,9 +116,14 @@ class Fit:
                     now - started, stop.is_set(), now - saved_at > self._settings.checkpoint_seconds
                 )
                 self._advance(count, totals, seconds)
-                note = self._end_epoch(held_out) if position.step % per_epoch == 0 else ""
-                bar.advance(count * inputs.batch_size, note)
-                if note or due or stopping:
+                epoch_ends = position.step % per_epoch == 0
+                saving = epoch_ends or due or stopping
+                if saving and self._devices.hardware.replicas > 1:
+                    loop.average_statistics()
+                bar.advance(
+                    count * inputs.batch_size, self._end_epoch(held_out) if epoch_ends else ""
+                )
+                if saving:
                     self._phase.checkpoints.save(
                         Checkpoint(position, read(self._variables), self._best)
                     )

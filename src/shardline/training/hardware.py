@@ -78,6 +78,9 @@ def prepare_environment(settings: Train | None = None) -> None:
     """Sets the variables that TensorFlow and Keras read while they are being imported."""
     os.environ["KERAS_BACKEND"] = "tensorflow"
     os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")  # Off by default on some processors.
+    os.environ.setdefault(
+        "GCS_READ_CACHE_BLOCK_SIZE_MB", "8"
+    )  # Held per open shard; 64 by default.
     if settings is None or not wants_tpu(settings) or settings.tpu != "local":
         return
     libtpu = importlib.util.find_spec("libtpu")

@@ -52,6 +52,24 @@ class Loop:
         # `count` is a tensor, so that a shorter call at the end of an epoch does not retrace.
         self.train_steps = tf.function(self._repeat(self.train_step))
         self.validation_steps = tf.function(self._repeat(self.validation_step))
+        self.average_statistics = tf.function(self._average_on_replicas)
+
+    def _average_on_replicas(self) -> None:  # TPUStrategy cannot trace a lambda.
+        self.strategy.run(self._average_statistics)
+
+    def _average_statistics(self) -> None:
+        """Keras leaves each replica its own batch-norm statistics; a checkpoint holds only one."""
+        variables = [
+            variable
+            for layer in self.model._flatten_layers()
+            if isinstance(layer, keras.layers.BatchNormalization) and layer.trainable
+            for variable in layer.non_trainable_weights
+        ]
+        if variables:
+            own = [tf.identity(variable.value) for variable in variables]
+            means = tf.distribute.get_replica_context().all_reduce("MEAN", own)
+            for variable, mean in zip(variables, means, strict=True):
+                variable.assign(mean)
 
     def _repeat(self, step: Any) -> Any:
         def steps(iterator: Any, count: Any) -> None:

@@ -1,5 +1,6 @@
 """Chooses the `tf.distribute` strategy and the precision that goes with it."""
 
+import functools
 import socket
 from dataclasses import dataclass
 from typing import Any
@@ -36,10 +37,15 @@ class Devices:
         """
         if self.cluster.hosts == 1:
             return list(values)
-        own = self.strategy.experimental_distribute_values_from_function(
-            lambda _: tf.constant([values], tf.float64)
-        )
-        return [float(value) for value in np.max(self.strategy.gather(own, axis=0), axis=0)]
+        return [
+            float(value) for value in np.max(self._gather(tf.constant([values], tf.float64)), 0)
+        ]
+
+    @functools.cached_property
+    def _gather(self) -> Any:
+        """As a function, because an eager `gather` is traced anew on every call."""
+        strategy = self.strategy
+        return tf.function(lambda own: strategy.gather(strategy.run(tf.identity, (own,)), axis=0))
 
 
 def connect(settings: Train) -> Devices:
