@@ -3,8 +3,12 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 COMPILE := $(BIN)/uv pip compile --quiet --no-header --no-annotate --python-version 3.11
+FOR_IMAGE := $(COMPILE) --python-platform x86_64-manylinux_2_36 -c requirements/dev.txt pyproject.toml requirements/image.in
+ENGINE ?= docker
+KINDS ?= cpu tpu serving
+TAG ?= latest
 
-.PHONY: help install demo test tpu-compiler lint format pins
+.PHONY: help install demo test tpu-compiler lint format pins images push check-images
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  %-14s %s\n", $$1, $$2}' Makefile
@@ -42,3 +46,21 @@ format: $(READY) ## Format the code and fix what ruff can
 
 pins: ## Rewrite requirements/*.txt; ARGS=--upgrade moves to newer versions
 	$(COMPILE) --universal pyproject.toml requirements/dev.in -o requirements/dev.txt $(ARGS)
+	$(FOR_IMAGE) -o requirements/cpu.txt
+	$(FOR_IMAGE) requirements/gpu.in -o requirements/gpu.txt
+	$(FOR_IMAGE) requirements/tpu.in --override requirements/tpu-overrides.in -o requirements/tpu.txt
+
+images: ## Build the images named in KINDS (cpu tpu gpu serving)
+	for kind in $(KINDS); do \
+	  $(ENGINE) build -f images/Dockerfile --target $$kind --build-arg KIND=$$kind $(BUILD_ARGS) \
+	    -t $(if $(REGISTRY),$(REGISTRY)/)shardline-$$kind:$(TAG) . || exit; \
+	done
+
+push: ## Build the images and push them to REGISTRY, with TAG
+	@test -n "$(REGISTRY)" || { echo "Set REGISTRY to your Artifact Registry repository."; exit 2; }
+	$(MAKE) images
+	for kind in $(KINDS); do $(ENGINE) push $(REGISTRY)/shardline-$$kind:$(TAG) || exit; done
+	@for kind in $(KINDS); do echo "images.$$kind: $(REGISTRY)/shardline-$$kind:$(TAG)"; done
+
+check-images: $(READY) ## Build the CPU and TPU images with podman, and run the product in them
+	SHARDLINE=$(abspath $(BIN))/shardline images/check.sh

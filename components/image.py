@@ -12,7 +12,11 @@ DEFAULT_IMAGE = "shardline-cpu:latest"
 
 
 def component(function: Callable[..., Any], image: str = DEFAULT_IMAGE) -> Any:
-    return dsl.component(function, base_image=image, install_kfp_package=False)
+    made = dsl.component(function, base_image=image, install_kfp_package=False)
+    # A container's first process gets the SIGTERM of a cancellation, and a shell would swallow it.
+    container = made.component_spec.implementation.container
+    container.command[2] = container.command[2].replace("=true python3", "=true exec python3")
+    return made
 
 
 def on_image(existing: Any, image: str) -> Any:

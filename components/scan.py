@@ -11,7 +11,7 @@ def scan(
     root: str,
     settings: dict[str, Any] = {},
     run_id: str = "",
-    job_name: str = "",
+    job: str = "",
     force: bool = False,
     model_name: str = "",
     image_size: int = 0,
@@ -25,8 +25,8 @@ def scan(
         source: The labelled images: a local path or a gs:// URI.
         root: Where Shardline keeps datasets, models and history.
         settings: Shardline's settings, nested or with dotted keys.
-        run_id: A name for the run; by default `job_name`, or else a new one.
-        job_name: The name of the pipeline job.
+        run_id: A name for the run; by default it follows from `job`, or else is new.
+        job: The pipeline job's name and unique id, with a space between.
         force: Train even if nothing has changed.
         model_name: Overrides model.name, unless empty.
         image_size: Overrides data.image_size, unless 0.
@@ -43,5 +43,7 @@ def scan(
 
     typed = config_input.from_parameters(model_name, image_size, epochs, batch_size, learning_rate)
     checked = config_input.build(settings, typed)
-    run = runs.start(root, "run", checked, id=run_id or job_name, source=source, force=force)
+    run = runs.start(
+        root, "run", checked, id=run_id or runs.id_for(job), source=source, force=force
+    )
     return run.id if step.scan(run)["changed"] else ""

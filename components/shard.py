@@ -1,6 +1,6 @@
 """The shard component."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from kfp.dsl import Dataset, Output
 
@@ -14,7 +14,7 @@ def shard(
     source: str = "",
     settings: dict[str, Any] = {},
     run_id: str = "",
-) -> None:
+) -> NamedTuple("Outputs", [("gcp_resources", str)]):  # type: ignore[valid-type]
     """Writes labelled images as resized, well-mixed TFRecords, with a Beam job.
 
     Args:
@@ -23,10 +23,15 @@ def shard(
         source: The labelled images, when there is no scan step before this one.
         settings: Shardline's settings, when there is no scan step before this one.
         run_id: What the scan step returned.
+
+    Returns:
+        gcp_resources: The Dataflow jobs that ran, which the Vertex AI console links to.
     """
     from shardline.registry import runs
     from shardline.steps import artifacts
     from shardline.steps import shard as step
 
     run = runs.join_or_start(root, run_id, "shard", settings, source)
-    artifacts.fill_dataset(dataset, run, step.shard(run))
+    result = step.shard(run)
+    artifacts.fill_dataset(dataset, run, result)
+    return (artifacts.gcp_resources(result),)

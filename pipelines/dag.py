@@ -1,5 +1,7 @@
 """The pipeline: scan, and if anything changed, shard, train, evaluate and promote."""
 
+import contextlib
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -7,14 +9,37 @@ from kfp import compiler, dsl
 
 from shardline import components, config_input, storage
 from shardline.config import Settings
+from shardline.registry.runs import STEPS
+from shardline.training import hardware
 
-NAME = "shardline"
-STEPS = ("scan", "shard", "train", "evaluate", "promote")
+
+class Platform:
+    """How steps become tasks. As it stands, it suits kfp.local and any Kubeflow cluster."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+
+    def component(self, step: str) -> Any:
+        images, kind = self.settings.images, hardware.requested(self.settings.train).kind
+        image = getattr(images, kind) if step == "train" else ""
+        return components.on_image(
+            getattr(components, step), image or images.cpu or components.DEFAULT_IMAGE
+        )
+
+    def task(self, step: str, **arguments: Any) -> Any:
+        # KFP's cache keys on URIs: it would see neither new images nor a new champion.
+        return self.component(step)(**arguments).set_caching_options(False)
+
+    def watching(self, **run: Any) -> contextlib.AbstractContextManager[Any]:
+        return contextlib.nullcontext()
+
+    def pipeline(self, function: Callable[..., None]) -> Any:
+        return dsl.pipeline(function, name=self.settings.vertex.name)
 
 
-def build(configured: Settings, source: str = "", root: str = "") -> Any:
+def build(platform: Platform, source: str = "", root: str = "") -> Any:
     """The pipeline, with these values as the defaults of its parameters."""
-    typed, others = config_input.to_parameters(configured)
+    typed, others = config_input.to_parameters(platform.settings)
 
     def pipeline(
         source: str = source,
@@ -42,32 +67,31 @@ def build(configured: Settings, source: str = "", root: str = "") -> Any:
             settings: All other settings.
             run_id: A name for the run; the job's name by default.
         """
-        scan = components.scan(
-            source=source,
-            root=root,
-            settings=settings,
-            run_id=run_id,
-            job_name=dsl.PIPELINE_JOB_NAME_PLACEHOLDER,
-            force=force,
-            model_name=model_name,
-            image_size=image_size,
-            epochs=epochs,
-            batch_size=batch_size,
-            learning_rate=learning_rate,
-        )
-        # kfp.local silently skips a branch on a named output, so this is scan's return value.
-        with dsl.If(scan.output != "", name="changed"):
-            run = {"root": root, "run_id": scan.output}
-            shard = components.shard(**run)
-            dataset = shard.outputs["dataset"]
-            train = components.train(**run, dataset=dataset)
-            evaluate = components.evaluate(**run, dataset=dataset, model=train.outputs["model"])
-            promote = components.promote(**run, evaluation=evaluate.outputs["evaluation"])
-        # KFP's cache keys on URIs: it would see neither new images nor a new champion.
-        for task in (scan, shard, train, evaluate, promote):
-            task.set_caching_options(False)
+        job = f"{dsl.PIPELINE_JOB_NAME_PLACEHOLDER} {dsl.PIPELINE_JOB_ID_PLACEHOLDER}"
+        with platform.watching(root=root, run_id=run_id, job=job):
+            scan = platform.task(
+                "scan",
+                source=source,
+                root=root,
+                settings=settings,
+                run_id=run_id,
+                job=job,
+                force=force,
+                model_name=model_name,
+                image_size=image_size,
+                epochs=epochs,
+                batch_size=batch_size,
+                learning_rate=learning_rate,
+            )
+            # kfp.local silently skips a branch on a named output, so this is scan's return value.
+            with dsl.If(scan.output != "", name="changed"):
+                run = {"root": root, "run_id": scan.output}
+                dataset = platform.task("shard", **run).outputs["dataset"]
+                model = platform.task("train", **run, dataset=dataset).outputs["model"]
+                evaluate = platform.task("evaluate", **run, dataset=dataset, model=model)
+                platform.task("promote", **run, evaluation=evaluate.outputs["evaluation"])
 
-    return dsl.pipeline(pipeline, name=NAME)
+    return platform.pipeline(pipeline)
 
 
 def write(compilable: Any, path: str) -> None:
@@ -79,8 +103,8 @@ def write(compilable: Any, path: str) -> None:
         storage.publish(staged, path)
 
 
-def write_components(folder: str) -> list[str]:
+def write_components(settings: Settings, folder: str) -> list[str]:
     paths = [storage.join(folder, f"{name}.yaml") for name in STEPS]
     for name, path in zip(STEPS, paths, strict=True):
-        write(getattr(components, name), path)
+        write(Platform(settings).component(name), path)
     return paths

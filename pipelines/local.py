@@ -3,30 +3,30 @@
 import contextlib
 import shlex
 import sys
-import tempfile
 import warnings
 from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
 
 import kfp
 from kfp import local
 
-from shardline.config import Settings
 from shardline.pipelines import dag
+from shardline.pipelines.request import Request
 from shardline.registry import history
 from shardline.storage.documents import Document
 
 
-def run(source: str, root: str, settings: Settings, run_id: str, force: bool = False) -> Document:
+def run(request: Request, scratch: Path, runner: Any = None) -> Document:
     """The result comes from what the steps recorded, never from KFP's word that all went well."""
-    with tempfile.TemporaryDirectory(prefix="shardline-kfp-") as scratch, _quoted_python():
-        spec = f"{scratch}/pipeline.yaml"
-        dag.write(dag.build(settings), spec)
-        local.init(local.SubprocessRunner(use_venv=False), pipeline_root=scratch)
-        warnings.filterwarnings("ignore", "You may be attemping to run a task that uses custom")
-        pipeline = kfp.components.load_component_from_file(spec)
-        with contextlib.suppress(RuntimeError):  # A step failed; its record says why.
-            pipeline(source=source, root=root, run_id=run_id, force=force)
-    return history.require_ending(root, run_id)
+    spec = str(scratch / "pipeline.yaml")
+    dag.write(dag.build(dag.Platform(request.settings)), spec)
+    local.init(runner or local.SubprocessRunner(use_venv=False), pipeline_root=str(scratch))
+    warnings.filterwarnings("ignore", "You may be attemping to run a task that uses custom")
+    pipeline = kfp.components.load_component_from_file(spec)
+    with _quoted_python(), contextlib.suppress(RuntimeError):  # A failed step's record says why.
+        pipeline(**request.parameters())
+    return history.require_ending(request.root, request.run_id)
 
 
 @contextlib.contextmanager

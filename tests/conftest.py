@@ -31,6 +31,27 @@ def root(tmp_path):
     return tmp_path / "root"
 
 
+@pytest.fixture
+def gcs(tmp_path, monkeypatch):
+    """Cloud Storage on loopback, for this process's client and for the processes it starts."""
+    from tests.fakes.gcs import FakeStorage
+
+    with FakeStorage(tmp_path) as fake:
+        for name, value in fake.environment.items():
+            monkeypatch.setenv(name, value)
+        yield fake
+
+
+@pytest.fixture
+def vertex(monkeypatch):
+    from tests.fakes.vertex import FakeVertex
+
+    with FakeVertex() as fake:
+        monkeypatch.setenv("SHARDLINE_VERTEX_ENDPOINT", fake.url)
+        yield fake
+    assert fake.violations == []
+
+
 @pytest.fixture(scope="session")
 def real_data():
     folder = os.environ.get("SHARDLINE_TEST_DATA")

@@ -25,6 +25,13 @@ SMALL = {
     "train.epochs": 4,
     "train.batch_size": 8,
 }
+CLOUD = {
+    "vertex.project": "my-project",
+    "vertex.region": "us-central1",
+    "images.cpu": "registry.example/images/shardline-cpu:v1",
+    "images.tpu": "registry.example/images/shardline-tpu:v1",
+    "images.gpu": "registry.example/images/shardline-gpu:v1",
+}
 COMMAND = [sys.executable, "-m", "shardline.pipelines.cli"]
 
 
@@ -101,7 +108,8 @@ def records(root, split=None):
 
 
 def flags(settings):
-    return [part for key, value in settings.items() for part in ("--set", f"{key}={value}")]
+    texts = {key: v if isinstance(v, str) else json.dumps(v) for key, v in settings.items()}
+    return [part for key, text in texts.items() for part in ("--set", f"{key}={text}")]
 
 
 def cli(*arguments, status=0, env=None, cwd=None):

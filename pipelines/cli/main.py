@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from shardline.pipelines.cli import history, output, pipeline, predict, preflight, steps
+from shardline.pipelines.cli import history, output, pipeline, predict, preflight, schedule, steps
 from shardline.registry import runs
 
 app = typer.Typer(
@@ -22,6 +22,7 @@ for command in (
     *(history.status, pipeline.compile, preflight.preflight),
 ):
     app.command(short_help=command.__doc__)(command)
+app.add_typer(schedule.app, name="schedule")
 
 
 def _print_version(asked: bool) -> None:

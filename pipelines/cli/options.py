@@ -24,3 +24,6 @@ Force = Annotated[bool, typer.Option("--force", help="Train afresh even if nothi
 DatasetId = Annotated[
     str | None, typer.Option(metavar="ID", help="A dataset other than the newest.")
 ]
+DryRun = Annotated[
+    bool, typer.Option("--dry-run", help="Check and show what would be done, and do nothing.")
+]

@@ -1,15 +1,26 @@
 """The commands for the whole pipeline: demo, run and compile."""
 
+import dataclasses
 import shlex
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
-from shardline import config_input, storage
-from shardline.config import Settings
+from shardline import config_input, progress, storage
 from shardline.errors import InputError
 from shardline.pipelines.cli import output, session, summaries
-from shardline.pipelines.cli.options import DEFAULT_ROOT, Config, Force, Json, Root, Set, Source
+from shardline.pipelines.cli.options import (
+    DEFAULT_ROOT,
+    Config,
+    DryRun,
+    Force,
+    Json,
+    Root,
+    Set,
+    Source,
+)
+from shardline.pipelines.request import Request
+from shardline.registry import runs
 from shardline.storage.documents import Document
 
 
@@ -26,7 +37,8 @@ def demo(
     settings = config_input.from_command_line(config, assignments, digits.SETTINGS)
     source = storage.join(storage.absolute(root), "digits")
     digits.write(source)
-    output.show(_run_here(source, root, settings, force), as_json, summaries.run)
+    request = Request(source, storage.absolute(root), settings, runs.new_id(), force)
+    output.show(_run_here(request), as_json, summaries.run)
     if not as_json:
         sample = shlex.join([output.near(storage.join(source, "7", "0007.png")), "--root", root])
         output.line("Next", f"shardline predict {sample}")
@@ -35,24 +47,48 @@ def demo(
 def run(
     source: Source,
     root: Root = DEFAULT_ROOT,
+    on: Annotated[
+        Literal["local", "docker", "vertex"], typer.Option(help="Where the steps run.")
+    ] = "local",
     force: Force = False,
+    wait: Annotated[bool, typer.Option(help="On Vertex AI, follow the job to its end.")] = True,
+    dry_run: DryRun = False,
     config: Config = None,
     assignments: Set = None,
     as_json: Json = False,
 ) -> None:
     """Scan, shard, train, evaluate and promote; or stop early if nothing has changed."""
     settings = config_input.from_command_line(config, assignments)
-    output.show(_run_here(source, root, settings, force), as_json, summaries.run)
+    if on != "vertex" and (dry_run or not wait):
+        raise InputError("--dry-run and --no-wait go with --on vertex.")
+    request = Request(
+        storage.absolute(source), storage.absolute(root), settings, runs.new_id(), force
+    )
+    result = _run_on_vertex(request, wait, dry_run) if on == "vertex" else _run_here(request, on)
+    output.show(result, as_json, summaries.run)
 
 
-def _run_here(source: str, root: str, settings: Settings, force: bool) -> Document:
-    from shardline.pipelines import local
-    from shardline.registry import runs
+def _run_here(request: Request, on: str = "local") -> Document:
+    from shardline.pipelines import containers, local
 
-    source, root, id = storage.absolute(source), storage.absolute(root), runs.new_id()
-    log = storage.join(root, "runs", id, "log.txt")
-    with session.quiet(log):
-        return {**local.run(source, root, settings, id, force), "log": log}
+    log = storage.join(request.root, "runs", request.run_id, "log.txt")
+    with session.quiet(log) as scratch:
+        ended = containers.run(request, scratch) if on == "docker" else local.run(request, scratch)
+    return {**ended, "log": log}
+
+
+def _run_on_vertex(request: Request, wait: bool, dry_run: bool) -> Document:
+    request = dataclasses.replace(
+        request, run_id=f"{request.settings.vertex.name}-{request.run_id}"
+    )
+    with session.quiet():
+        from shardline.pipelines.vertex import jobs
+
+        submitted = jobs.submit(request, dry_run)
+        if dry_run or not wait:
+            return submitted
+        progress.say(f"Submitted: {submitted['console']}\nCtrl-C stops following; the job goes on.")
+        return {**submitted, **jobs.follow(request, submitted["job"])}
 
 
 def compile(
@@ -63,6 +99,9 @@ def compile(
     components: Annotated[
         str | None, typer.Option(metavar="DIR", help="Write each component's YAML here.")
     ] = None,
+    on: Annotated[
+        Literal["local", "docker", "vertex"], typer.Option(help="Where the spec is to run.")
+    ] = "local",
     root: Root = DEFAULT_ROOT,
     config: Config = None,
     assignments: Set = None,
@@ -75,11 +114,17 @@ def compile(
     from shardline.pipelines import dag
 
     spec = file and storage.absolute(file)
-    if spec:
+    request = Request(source and storage.absolute(source), storage.absolute(root), settings)
+    if spec and on == "vertex":
+        from shardline.pipelines.vertex.spec import build
+
+        # Without --root, the root is left for whoever starts a run to give.
         dag.write(
-            dag.build(settings, source and storage.absolute(source), storage.absolute(root)), spec
+            build(dataclasses.replace(request, root="") if root == DEFAULT_ROOT else request), spec
         )
-    written = dag.write_components(storage.absolute(components)) if components else []
+    elif spec:
+        dag.write(dag.build(dag.Platform(settings), request.source, request.root), spec)
+    written = dag.write_components(settings, storage.absolute(components)) if components else []
 
     def for_people(_: Document) -> None:
         for path in filter(None, [spec, *written]):

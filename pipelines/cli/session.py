@@ -49,9 +49,9 @@ def quiet(log: str | None = None) -> Iterator[Path]:
 
 def _pass_on_sigterm(display: Display) -> None:
     """A step in another process saves its work and fails, which ends the pipeline."""
-    if display.step_pid not in (None, os.getpid()):
+    if (pid := display.step_pid) and pid != os.getpid():
         with contextlib.suppress(ProcessLookupError):
-            os.kill(display.step_pid, signal.SIGTERM)
+            os.kill(pid, signal.SIGTERM)
             return
     raise KeyboardInterrupt
 

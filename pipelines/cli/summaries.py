@@ -51,6 +51,14 @@ def evaluate(result: Document) -> None:
 
 
 def run(result: Document) -> None:
+    if result["status"] == "dry-run":
+        request = result["request"]
+        line("Checked", f"{request['pipelineJobId']} would go to {request['parent']}.")
+        line("", "Nothing was sent. --json prints the whole request.")
+        return
+    if result["status"] == "submitted":
+        line("Submitted", result["console"])
+        return
     if result["status"] != "unchanged":
         print()
         dataset(result["dataset"])

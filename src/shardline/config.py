@@ -1,6 +1,7 @@
 """The settings: one validated model. docs/settings.md describes each key."""
 
 import re
+import shlex
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -19,6 +20,14 @@ def _not_boolean(value: object) -> object:
     if isinstance(value, bool):
         raise ValueError("expected a number")
     return value
+
+
+def _flags(value: object) -> object:
+    return shlex.split(value) if isinstance(value, str) else value
+
+
+def _listed(value: object) -> object:
+    return value.replace(",", " ").split() if isinstance(value, str) else value
 
 
 Count = Annotated[int, BeforeValidator(_not_boolean), Field(ge=1)]
@@ -47,6 +56,7 @@ class Data(Section):
     validation: Fraction = 0.1
     test: Fraction = 0.1
     max_rejected: Fraction = 0.05
+    min_changed: Count = 1
     background: Literal["white", "grey", "black"] = "white"
 
     @model_validator(mode="after")
@@ -58,7 +68,8 @@ class Data(Section):
 
 class Beam(Section):
     runner: str = "auto"
-    options: list[str] = []
+    options: Annotated[list[str], BeforeValidator(_flags)] = []
+    min_images: Natural = 5000
 
 
 class Model(Section):
@@ -86,11 +97,42 @@ class Train(Section):
     checkpoint_seconds: Positive = 600
 
 
+class Vertex(Section):
+    enabled: bool = False
+    project: str = ""
+    region: str = ""
+    name: Annotated[str, Field(pattern=r"^[a-z]([a-z0-9-]{0,38}[a-z0-9])?$")] = "shardline"
+    service_account: str = ""
+    network: str = ""
+    encryption_key: str = ""
+    labels: dict[str, str] = {}
+    machine_type: str = ""
+    gpu_type: str = "NVIDIA_L4"
+    spot: bool = False
+    retries: Natural = 2
+    timeout_hours: Annotated[Positive, Field(le=168)] = 24
+    emails: Annotated[
+        list[Annotated[str, Field(pattern=r"^\S+@\S+$")]], BeforeValidator(_listed)
+    ] = []
+    register_model: bool = True
+    endpoint: str = ""
+    endpoint_machine: str = "n1-standard-2"
+
+
+class Images(Section):
+    cpu: str = ""
+    tpu: str = ""
+    gpu: str = ""
+    serving: str = ""
+
+
 class Settings(Section):
     data: Data = Data()
     beam: Beam = Beam()
     model: Model = Model()
     train: Train = Train()
+    vertex: Vertex = Vertex()
+    images: Images = Images()
 
     def changed(self) -> dict[str, Any]:
         """The keys that differ from their defaults, as nested JSON values."""

@@ -14,6 +14,8 @@ from typing import Self, TypeVar
 Item = TypeVar("Item")
 
 VARIABLE = "SHARDLINE_PROGRESS"
+CONTAINER_VARIABLE = "SHARDLINE_IN_CONTAINER"
+"""Set where process ids mean nothing to the command."""
 
 
 def emit(**event: object) -> None:
@@ -27,7 +29,7 @@ def emit(**event: object) -> None:
 
 def begin(step: str) -> None:
     """Names the step under way, and the process to signal if the user stops the command."""
-    emit(step=step, pid=os.getpid())
+    emit(step=step, pid=None if CONTAINER_VARIABLE in os.environ else os.getpid())
 
 
 def say(text: str) -> None:

@@ -127,3 +127,15 @@ def test_bad_input_is_explained_and_changes_nothing(source, root, folder, settin
         helpers.run(source.parent / folder, root, settings)
     assert helpers.stored_files(root) == before
     assert history.summary(runs.every(str(root))[-1])["status"] == "failed"
+
+
+def test_changes_add_up_until_they_reach_the_minimum(source, root):
+    settings = {"data.min_changed": 3}
+    (source / "red/0.png").rename(source / "blue/relabelled.png")
+    helpers.put(source / "red/new.png", helpers.picture("new"))
+    ended = helpers.run(source, root, settings)
+    assert ended["status"] == "unchanged"
+    assert "2 images changed" in ended["reason"]
+    assert changed(source, root, {**settings, "train.seed": 1})
+    (source / "red/2.png").unlink()
+    assert changed(source, root, settings)

@@ -9,7 +9,8 @@ from apache_beam.options.pipeline_options import PipelineOptions
 
 from shardline import machine
 from shardline.config import Settings
-from shardline.data import worker
+from shardline.data import dataflow, worker
+from shardline.errors import InputError
 
 _THREADS_PER_PROCESS = 8
 """The codecs release the GIL, but the Python between them does not."""
@@ -19,7 +20,11 @@ def _numbers(count: int) -> Iterable[int]:
     return range(count)
 
 
-def expand(pipeline: beam.Pipeline, job: worker.Job) -> None:
+def build(job: worker.Job, flags: list[str]) -> beam.Pipeline:
+    try:
+        pipeline = beam.Pipeline(options=PipelineOptions(flags))
+    except (ValueError, ImportError) as error:
+        raise InputError(f"Beam refuses beam.runner or beam.options: {error}") from error
     _ = (
         pipeline
         | "Count tasks" >> beam.Create([job.tasks])
@@ -27,15 +32,31 @@ def expand(pipeline: beam.Pipeline, job: worker.Job) -> None:
         | "Spread tasks" >> beam.Reshuffle()
         | "Write shards" >> beam.Map(worker.run_task, job)
     )
+    return pipeline
 
 
-def run(job: worker.Job, settings: Settings) -> None:
-    processes = min(job.tasks, math.ceil(machine.cores() / _THREADS_PER_PROCESS))
-    job = dataclasses.replace(job, threads=math.ceil(machine.cores() / processes))
-    # DirectRunner would try to download the Prism binary.
-    flags = ["--runner=FnApiRunner"]
-    if processes > 1:
-        flags += [f"--direct_num_workers={processes}", "--direct_running_mode=multi_processing"]
-    pipeline = beam.Pipeline(options=PipelineOptions([*flags, *settings.beam.options]))
-    expand(pipeline, job)
-    pipeline.run().wait_until_finish()
+def runner(job: worker.Job, settings: Settings) -> str:
+    name = settings.beam.runner
+    if name.lower() in ("dataflow", "dataflowrunner") or (
+        name == "auto" and settings.vertex.enabled
+    ):
+        # Dataflow's workers take minutes to start.
+        return "dataflow" if job.images >= settings.beam.min_images else "local"
+    return "local" if name in ("auto", "DirectRunner") else name
+
+
+def run(job: worker.Job, settings: Settings) -> list[dict[str, str]]:
+    """Waits for the job. Returns the links to it, if it ran on Dataflow."""
+    name, extra = runner(job, settings), settings.beam.options
+    if name == "dataflow":
+        job = dataclasses.replace(job, threads=dataflow.THREADS_PER_TASK)
+        return [dataflow.run(build(job, dataflow.flags(job, settings)), settings)]
+    flags = [f"--runner={name}"]
+    if name == "local":
+        processes = min(job.tasks, math.ceil(machine.cores() / _THREADS_PER_PROCESS))
+        job = dataclasses.replace(job, threads=math.ceil(machine.cores() / processes))
+        flags = ["--runner=FnApiRunner"]  # DirectRunner would try to download the Prism binary.
+        if processes > 1:
+            flags += [f"--direct_num_workers={processes}", "--direct_running_mode=multi_processing"]
+    build(job, [*flags, *extra]).run().wait_until_finish()
+    return []

@@ -19,6 +19,7 @@ from shardline.storage import documents, tables
 class Work:
     decoded: int = 0
     shards: list[str] = field(default_factory=list)
+    dataflow: list[dict[str, str]] = field(default_factory=list)
     unavailable: dict[str, str] = field(default_factory=dict)
     """Why each image that vanished or changed since the scan could not be read."""
 
@@ -52,7 +53,8 @@ def build(listing: Listing, root: str, settings: Settings) -> tuple[Dataset, Wor
         if not tasks:
             break
         folder = storage.join(root, "work", secrets.token_hex(8))
-        job = worker.Job(root, listing.base, preprocessing, folder, len(tasks))
+        count = sum(map(len, tasks))
+        job = worker.Job(root, listing.base, preprocessing, folder, len(tasks), count)
         for task, members in enumerate(tasks):
             orders = (
                 worker.order(
@@ -63,7 +65,7 @@ def build(listing: Listing, root: str, settings: Settings) -> tuple[Dataset, Wor
                 for image in members
             )
             tables.write(job.orders_path(task), worker.Order, orders)
-        progress.Bar(worker.BAR, sum(map(len, tasks)))
+        progress.Bar(worker.BAR, count)
         _run(job, settings, work)
     else:
         raise ShardlineError(f"The shards in {root} keep changing. Is another job deleting them?")
@@ -99,7 +101,7 @@ def _run(job: worker.Job, settings: Settings, work: Work) -> None:
     from shardline.data import beam_job  # Not imported when there is nothing to write.
 
     try:
-        beam_job.run(job, settings)
+        work.dataflow += beam_job.run(job, settings)
         paths = map(job.result_path, range(job.tasks))
         for result in machine.in_threads(documents.read, paths, 8):
             work.decoded += result["decoded"]

@@ -49,6 +49,7 @@ class Job:
     folder: str
     """Holds each task's orders, and its result."""
     tasks: int
+    images: int
     threads: int = 0
     """Per task; 0 uses every core of the worker."""
 

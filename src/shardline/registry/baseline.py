@@ -9,5 +9,9 @@ def last(root: str) -> Document | None:
 
 
 def set_to(root: str, run: str, scan: Document, dataset: str) -> None:
-    entry = {"run": run, "dataset": dataset, "fingerprint": scan["fingerprint"]}
+    entry = {
+        "run": run,
+        "dataset": dataset,
+        **{key: scan[key] for key in ("fingerprint", "listing")},
+    }
     documents.Log(root, "baseline").append(entry)

@@ -1,5 +1,6 @@
 """How runs ended, as put together from what their steps recorded."""
 
+from shardline.config import Settings
 from shardline.errors import InputError, ShardlineError
 from shardline.registry import runs
 from shardline.registry.runs import Run
@@ -52,11 +53,18 @@ def require_ending(root: str, id: str) -> Document:
         raise ShardlineError("The pipeline ended before its first step could start.")
     ended = summary(run)
     if ended["status"] == "unfinished":
-        run.record("pipeline", {"error": {"kind": "failure", "message": _died(run)}})
+        record_failure(root, id, _died(run))
         ended = summary(run)
     if error := ended["error"]:
         raise (InputError if error["kind"] == "input" else ShardlineError)(error["message"])
     return ended
+
+
+def record_failure(root: str, id: str, message: str) -> None:
+    """For a failure that no step could record: a killed container, no quota, a missing image."""
+    run = runs.find(root, id) or runs.start(root, "run", Settings(), id=id)
+    if summary(run)["status"] == "unfinished":
+        run.record("pipeline", {"error": {"kind": "failure", "message": message}})
 
 
 def _died(run: Run) -> str:

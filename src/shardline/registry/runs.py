@@ -104,6 +104,12 @@ def new_id() -> str:
     return f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{secrets.token_hex(2)}"
 
 
+def id_for(job: str) -> str:
+    """For a pipeline job that nobody named a run for. Scheduled jobs may share their name."""
+    name = re.sub(r"[^\w.-]", "-", job.rpartition(" ")[0] or job)[:48]
+    return job and f"{name}-{documents.digest(job)[:6]}"
+
+
 def start(
     root: str,
     command: str,
@@ -158,6 +164,11 @@ def every(root: str) -> list[Run]:
     ids = storage.children(storage.join(root, "runs"))
     found = machine.in_threads(lambda id: find(root, id), ids, 8)
     return sorted(filter(None, found), key=lambda run: (run.started, run.id))
+
+
+def last_evaluation(root: str, model: str) -> Document | None:
+    results = (run.result("evaluate") for run in reversed(every(root)))
+    return next((result for result in results if result and result["model"] == model), None)
 
 
 def with_full_paths(root: str, result: Document) -> Document:

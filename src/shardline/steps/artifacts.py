@@ -3,6 +3,7 @@
 Vertex AI allows a step 131,072 bytes of metadata, so nothing here grows with the classes.
 """
 
+import json
 import posixpath
 import re
 from typing import Any, Protocol
@@ -37,6 +38,13 @@ def fill_dataset(artifact: Artifact, run: Run, result: Document) -> None:
     point(artifact, run, posixpath.dirname(result["manifest"]))
     artifact.metadata |= {key: result[key] for key in ("id", "splits", "counts", "decoded")}
     artifact.metadata["classes"] = len(result["classes"])
+
+
+def gcp_resources(result: Document) -> str:
+    jobs = [
+        {"resourceType": "DataflowJob", "resourceUri": job["uri"]} for job in result["dataflow"]
+    ]
+    return json.dumps({"resources": jobs})
 
 
 def fill_model(artifact: Artifact, run: Run, result: Document) -> None:

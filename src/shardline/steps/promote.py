@@ -17,6 +17,13 @@ def promote(run: Run, evaluation: Document) -> Document:
     promoted = following is not None and (following["model"], following["run"]) == (model, run.id)
     current = promoted or following is None
 
+    # Also when the model is kept out: that completes what a failed night left undone.
+    version = None
+    if run.settings.vertex.enabled and run.settings.vertex.register_model:
+        from shardline.registry import vertex
+
+        version = vertex.follow_champion(run.root, run.settings)
+
     scan, shard = run.result("scan"), run.result("shard")
     # Images that vanished during the run may be back tomorrow, with the same fingerprint.
     if current and scan and "fingerprint" in scan and shard and not shard["unavailable"]:
@@ -26,5 +33,6 @@ def promote(run: Run, evaluation: Document) -> Document:
         "status": "promoted" if promoted else "kept",
         "reason": verdict["reason"] if current else stale,
         "model": model,
+        "registered": version,
         "champion": champion.entry(run.root)["model"],
     }

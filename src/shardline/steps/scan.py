@@ -29,6 +29,12 @@ def scan(run: Run) -> Document:
     return result
 
 
+def _count_changes(now: list[Entry], before: list[Entry]) -> int:
+    """Images added, removed, relabelled or moved to another split."""
+    new, old = ({(e.id, e.label, e.split) for e in images} for images in (now, before))
+    return len({id for id, _, _ in new ^ old})
+
+
 def _compare(run: Run, images: list[Entry]) -> Document:
     """Also refuses, before any dataset is touched, a run that could not end with a tested model."""
     settings = run.settings
@@ -48,6 +54,15 @@ def _compare(run: Run, images: list[Entry]) -> Document:
         changed, reason = True, "No run has finished here yet."
     elif parts := [part for part in fingerprint if fingerprint[part] != last["fingerprint"][part]]:
         changed, reason = True, f"The {' and '.join(parts)} changed since run {last['run']}."
+        least = settings.data.min_changed
+        if parts == ["images"] and least > 1 and not run.force:
+            count = _count_changes(images, listings.load(run.root, last["listing"]).usable())
+            if count < least:
+                changed = False
+                reason = (
+                    f"{count:,} images changed since run {last['run']}, fewer than "
+                    f"data.min_changed={least}."
+                )
     elif run.force:
         changed, reason = True, "Nothing changed, but training is forced."
     else:

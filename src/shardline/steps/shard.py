@@ -22,5 +22,6 @@ def shard(run: Run) -> Document:
         **dataset.summary(),
         "decoded": work.decoded,
         "unavailable": len(work.unavailable),
+        "dataflow": work.dataflow,
         **found,
     }

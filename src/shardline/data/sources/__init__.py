@@ -14,3 +14,8 @@ def read(source: str, root: str, settings: Data) -> Found:
         raise InputError(f"The source and --root are both {root}. Give the root its own folder.")
     own = storage.join(root, "").removeprefix(storage.join(source, ""))
     return folders.read(source, (f for f in storage.walk(source) if not f.name.startswith(own)))
+
+
+def places(source: str, settings: Data) -> list[str]:
+    """The paths that reading a source needs."""
+    return [source]

@@ -1,0 +1,14 @@
+# shardline run gs://BUCKET/photos --root gs://BUCKET/shardline --on vertex --config examples/vertex.yaml
+#
+# Fine-tunes ResNet-18 on four v5e chips. Add --dry-run to check it and send nothing.
+vertex:
+  project: my-project
+  region: us-central1
+  name: photos
+images:  # As `make push` prints them.
+  cpu: REGISTRY/shardline-cpu:v1
+  tpu: REGISTRY/shardline-tpu:v1
+train:
+  accelerator: v5e-4
+data:
+  min_changed: 50

@@ -1,0 +1,66 @@
+#!/usr/bin/env bash
+# Builds the CPU and TPU images with podman, and runs the product in them. Needs the superuser,
+# podman and runc. With OFFLINE=1 no image is pulled: debootstrap makes the base, and an empty
+# folder stands in for Beam's worker boot program.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+work="$(mktemp -d)"
+trap 'kill "${service:-}" 2>/dev/null || true; rm -rf "$work"' EXIT
+
+export CONTAINERS_CONF="$work/containers.conf" BUILDAH_ISOLATION=chroot
+cat >"$CONTAINERS_CONF" <<EOF
+[containers]
+default_ulimits = ["nofile=4096:4096", "nproc=4096:4096"]
+netns = "none"
+[engine]
+runtime = "runc"
+EOF
+
+arguments="--network=host --layers"
+if [ -n "${OFFLINE:-}" ]; then
+  if ! podman image exists shardline-base; then
+    debootstrap --variant=minbase --include=python3-venv,ca-certificates bookworm "$work/base" >/dev/null
+    mkdir -p "$work/base/opt/apache/beam"
+    certificates=/etc/ssl/certs/ca-certificates.crt
+    cp "$certificates" "$work/base$certificates"
+    tar -C "$work/base" -c . | podman import --change "ENV SSL_CERT_FILE=$certificates" \
+      --change "ENV PIP_CERT=$certificates" --change "ENV PATH=/usr/sbin:/usr/bin" - shardline-base
+  fi
+  for name in BASE BEAM SERVING; do arguments+=" --build-arg ${name}_IMAGE=shardline-base"; done
+fi
+make images ENGINE=podman KINDS="cpu tpu" TAG=check BUILD_ARGS="$arguments"
+
+echo "== TensorFlow imports in the TPU image, the model builds, and a missing TPU is an error"
+podman run --rm -i --network=none -e TPU_SKIP_MDS_QUERY=1 -e TF_CPP_MIN_LOG_LEVEL=2 \
+  shardline-tpu:check python - <<'EOF'
+from importlib import metadata
+
+from shardline import InputError
+from shardline.config import Model, Train
+from shardline.training import hardware
+
+settings = Train(accelerator="v5e-4")
+hardware.prepare_environment(settings)
+from shardline.training import models, strategies
+
+assert "tensorflow" not in {package.name for package in metadata.distributions()}
+try:
+    strategies.connect(settings)
+except InputError as error:
+    print(error)
+else:
+    raise SystemExit("A TPU was found where there is none.")
+parameters = models.build(Model(), None, 224, 5, "mixed_bfloat16").whole.count_params()
+print(f"resnet18 has {parameters:,} parameters under libtpu {metadata.version('libtpu')}")
+EOF
+
+echo "== The pipeline runs in the CPU image, with the user's model code added to it"
+podman build --quiet --network=none --build-arg IMAGE=shardline-cpu:check -t shardline-own:check examples/own_model
+export DOCKER_HOST="unix://$work/podman.sock"
+podman system service --time=0 "$DOCKER_HOST" &
+service=$!
+until [ -S "$work/podman.sock" ]; do sleep 0.2; done
+"$(dirname "$SHARDLINE")/python" -c 'import sys; from shardline.pipelines import digits; digits.write(sys.argv[1])' "$work/my digits"
+"$SHARDLINE" run "$work/my digits" --root "$work/root" --on docker --set images.cpu=localhost/shardline-own:check \
+  --set model.name=my_models:small --set data.image_size=8 --set train.augment=none | tee "$work/summary"
+grep -q '^Promoted' "$work/summary"

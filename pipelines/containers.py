@@ -1,0 +1,86 @@
+"""Runs each step in a container on this machine, with KFP's `DockerRunner`."""
+
+import contextlib
+import os
+import signal
+from pathlib import Path
+from typing import Any
+
+import docker
+from kfp import local as kfp_local
+
+from shardline import components, progress, signals, storage
+from shardline.config import Settings
+from shardline.data import sources
+from shardline.errors import InputError
+from shardline.pipelines import local
+from shardline.pipelines.request import Request
+from shardline.registry import weights
+from shardline.storage.documents import Document
+
+_LABEL = "shardline.run"
+_PASSED_ON = (progress.VARIABLE, "STORAGE_EMULATOR_HOST", "HF_TOKEN", "HF_ENDPOINT", "NO_GCE_CHECK")
+
+
+def run(request: Request, scratch: Path) -> Document:
+    engine = _engine(request.settings)
+    rootless = any("rootless" in option for option in engine.info().get("SecurityOptions", []))
+    environment = {name: os.environ[name] for name in _PASSED_ON if name in os.environ}
+    environment |= {progress.CONTAINER_VARIABLE: "1", "HOME": "/tmp", "USER": "shardline"}
+    mounts = folders_to_mount(request)
+    if any(map(storage.is_remote, (request.source, request.root))) and (key := _credentials()):
+        environment["GOOGLE_APPLICATION_CREDENTIALS"], mounts[key] = key, True
+    options: dict[str, Any] = {
+        "mounts": [
+            docker.types.Mount(path, path, "bind", read_only) for path, read_only in mounts.items()
+        ],
+        "environment": environment,
+        "entrypoint": ["env"],  # The image's own starts a Dataflow worker.
+        "labels": {_LABEL: request.run_id},
+    }
+    if not rootless:  # Otherwise the root's files would belong to the superuser.
+        options["user"] = f"{os.getuid()}:{os.getgid()}"
+    if request.settings.train.accelerator == "gpu":
+        options["device_requests"] = [docker.types.DeviceRequest(count=-1, capabilities=[["gpu"]])]
+
+    def stop() -> None:
+        for container in engine.containers.list(filters={"label": f"{_LABEL}={request.run_id}"}):
+            with contextlib.suppress(docker.errors.APIError):  # It may just have ended.
+                container.kill(int(signal.SIGINT))
+
+    with signals.on_stop(stop):
+        return local.run(request, scratch, kfp_local.DockerRunner(**options))
+
+
+def folders_to_mount(request: Request) -> dict[str, bool]:
+    """Each local path that the steps need, and whether it is read-only. Names stay the same."""
+    model = request.settings.model
+    inputs = sources.places(request.source, request.settings.data)
+    inputs += [storage.absolute(model.weights)] if weights.is_path(model) else []
+    mounts = dict.fromkeys(filter(os.path.exists, inputs), True) | {request.root: False}
+    return {path: mounts[path] for path in sorted(mounts) if not storage.is_remote(path)}
+
+
+def _credentials() -> str | None:
+    default = os.path.expanduser("~/.config/gcloud/application_default_credentials.json")
+    path = os.path.abspath(os.environ.get("GOOGLE_APPLICATION_CREDENTIALS") or default)
+    return path if os.path.exists(path) else None
+
+
+def _engine(settings: Settings) -> Any:
+    try:
+        engine = docker.from_env()
+    except docker.errors.DockerException as error:
+        raise InputError(
+            "No container engine answers. Start Docker, or run `podman system service` and point "
+            "DOCKER_HOST at its socket."
+        ) from error
+    image = settings.images.cpu or components.DEFAULT_IMAGE
+    try:
+        engine.images.get(image)
+    except docker.errors.ImageNotFound:
+        raise InputError(
+            f"There is no image {image} here. Build it with `make images` or pull it, or name "
+            "another with images.cpu."
+        ) from None
+    return engine

@@ -1,0 +1,1 @@
+"""The pipeline on Vertex AI: its spec, its jobs and its schedule."""

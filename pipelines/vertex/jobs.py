@@ -1,0 +1,93 @@
+"""Submits the pipeline to Vertex AI, and follows it."""
+
+import contextlib
+import time
+from typing import Any
+
+from google.api_core import exceptions
+from google.cloud import aiplatform_v1
+from google.protobuf import json_format
+
+from shardline import progress, storage
+from shardline.config import Vertex
+from shardline.pipelines.request import Request
+from shardline.pipelines.vertex import spec
+from shardline.registry import history, runs, vertex
+from shardline.storage.documents import Document
+
+_ENDED = ("SUCCEEDED", "FAILED", "CANCELLED")
+
+
+def describe(request: Request) -> Any:
+    """The `PipelineJob`. It has no caching switch: one would overrule those of the tasks."""
+    settings = request.settings.vertex
+    job = aiplatform_v1.PipelineJob(
+        display_name=settings.name,
+        labels=settings.labels,
+        service_account=settings.service_account,
+        network=settings.network,
+        encryption_spec=vertex.encryption(settings),
+        runtime_config={"gcs_output_directory": storage.join(request.root, "vertex")},
+    )
+    message = aiplatform_v1.PipelineJob.pb(job)
+    message.pipeline_spec.update(json_format.MessageToDict(spec.build(request).pipeline_spec))
+    json_format.ParseDict({"parameterValues": request.parameters()}, message.runtime_config)
+    return job
+
+
+def as_json(message: Any) -> Document:
+    return json_format.MessageToDict(type(message).pb(message))
+
+
+def console(settings: Vertex, kind: str, id: str) -> str:
+    return (
+        f"https://console.cloud.google.com/vertex-ai/locations/{settings.region}/pipelines/"
+        f"{kind}/{id}?project={settings.project}"
+    )
+
+
+def submit(request: Request, dry_run: bool) -> Document:
+    settings = request.settings.vertex
+    job = describe(request)
+    create = aiplatform_v1.CreatePipelineJobRequest(
+        parent=vertex.parent(settings), pipeline_job=job, pipeline_job_id=request.run_id
+    )
+    if dry_run:
+        return {"status": "dry-run", "request": as_json(create)}
+    with vertex.explaining_errors():
+        api = vertex.client(aiplatform_v1.PipelineServiceClient, settings)
+        # The id is ours and new, so a clash means an attempt whose answer was lost got through.
+        with contextlib.suppress(exceptions.Conflict):
+            api.create_pipeline_job(create, retry=vertex.RETRY)
+    return {
+        "status": "submitted",
+        "id": request.run_id,
+        "job": f"{create.parent}/pipelineJobs/{request.run_id}",
+        "console": console(settings, "runs", request.run_id),
+    }
+
+
+def follow(request: Request, name: str) -> Document:
+    shown: dict[str, str] = {}
+    pause = 0.05
+    with vertex.explaining_errors():
+        api = vertex.client(aiplatform_v1.PipelineServiceClient, request.settings.vertex)
+        while True:
+            job = api.get_pipeline_job(name=name, retry=vertex.RETRY)
+            tasks = [task for task in job.job_detail.task_details if task.task_name in runs.STEPS]
+            for task in sorted(tasks, key=lambda task: runs.STEPS.index(task.task_name)):
+                state = task.state.name.lower().replace("_", " ")
+                if shown.get(task.task_name) != state:
+                    shown[task.task_name] = state
+                    progress.say(f"{task.task_name}: {state}")
+            if (ending := job.state.name.removeprefix("PIPELINE_STATE_")) in _ENDED:
+                break
+            time.sleep(pause := min(15, 2 * pause))
+    errors = [
+        f"The {task.task_name} step failed: {task.error.message}"
+        for task in tasks
+        if task.error.code
+    ]
+    fallback = f"The job ended {ending} with no result. {job.error.message}".strip()
+    history.record_failure(request.root, request.run_id, next(iter(errors), fallback))
+    return history.require_ending(request.root, request.run_id)

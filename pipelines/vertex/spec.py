@@ -1,0 +1,74 @@
+"""The pipeline for Vertex AI: the train step a CustomJob, with retries and exit handlers."""
+
+import contextlib
+import copy
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from google_cloud_pipeline_components.v1.custom_job import create_custom_training_job_from_component
+from google_cloud_pipeline_components.v1.vertex_notification_email import VertexNotificationEmailOp
+from kfp import dsl
+
+from shardline import config_input
+from shardline.pipelines import dag
+from shardline.pipelines.request import Request
+from shardline.pipelines.vertex import checks, machines
+
+
+class Platform(dag.Platform):
+    def task(self, step: str, **arguments: Any) -> Any:
+        task = self._custom_job(**arguments) if step == "train" else super().task(step, **arguments)
+        # Steps reuse what an earlier attempt committed, so a retry costs only what was lost.
+        return task.set_retry(self.settings.vertex.retries, "60s").set_display_name(step)
+
+    def _custom_job(self, **arguments: Any) -> Any:
+        vertex, machine = self.settings.vertex, machines.for_training(self.settings)
+        wrapped = create_custom_training_job_from_component(
+            self.component("train"),
+            display_name=f"{vertex.name}-train",
+            timeout=f"{round(vertex.timeout_hours * 3600)}s",
+            strategy="SPOT" if vertex.spot else "STANDARD",
+            service_account=vertex.service_account,
+            network=vertex.network,
+            encryption_spec_key_name=vertex.encryption_key,
+            labels=vertex.labels,
+            reserved_ip_ranges=[],
+            psc_interface_config={},
+        )
+        # The wrapper has no argument for a topology, which v5e requires.
+        (pool,) = copy.deepcopy(wrapped.component_spec.inputs["worker_pool_specs"].default)
+        pool["machine_spec"] = machine
+        task = wrapped(
+            project=vertex.project, location=vertex.region, worker_pool_specs=[pool], **arguments
+        )
+        return task.set_caching_options(False)
+
+    def watching(self, **run: Any) -> contextlib.AbstractContextManager[Any]:
+        handler: contextlib.AbstractContextManager[Any] = dsl.ExitHandler(
+            super().task("record_ending", **run), name="recorded"
+        )
+        return handler
+
+    def pipeline(self, function: Callable[..., None]) -> Any:
+        steps, emails = super().pipeline(function), self.settings.vertex.emails
+        if not emails:
+            return steps
+
+        # Exit handlers do not nest within one pipeline, so the second gets one of its own.
+        @functools.wraps(function)
+        def mailing(*values: Any) -> None:
+            mail = VertexNotificationEmailOp(recipients=emails).set_caching_options(False)
+            with dsl.ExitHandler(mail, name="mailed"):
+                arguments = dict(zip(inspect.signature(function).parameters, values, strict=True))
+                steps(**arguments).set_caching_options(False)
+
+        return dsl.pipeline(mailing, name=f"{self.settings.vertex.name}-with-mail")
+
+
+def build(request: Request) -> Any:
+    settings = config_input.build(request.settings.changed(), {"vertex.enabled": True})
+    checks.check(dataclasses.replace(request, settings=settings))
+    return dag.build(Platform(settings), request.source, request.root)

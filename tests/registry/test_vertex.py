@@ -1,0 +1,55 @@
+import pytest
+
+from shardline import ShardlineError
+from shardline.registry import champion, runs
+from shardline.steps import promote
+from tests import helpers
+
+SETTINGS = {
+    **helpers.CLOUD,
+    "model.name": "tests.training.user_models:linear",
+    "vertex.enabled": True,
+    "vertex.endpoint": 'the "live" one',
+}
+
+
+def test_the_default_version_and_the_endpoint_follow_the_champion(vertex, source, root):
+    first = helpers.run(source, root, SETTINGS)["training"]
+    (version,) = vertex.versions
+    assert f"{version.artifact_uri}/1" == first["saved_model"]
+    assert version.container_spec.image_uri == "registry.example/images/shardline-serving:v1"
+    assert version.container_spec.predict_route == "/v1/models/classifier:predict"
+
+    (run,) = runs.every(str(root))
+    assert promote.promote(run, run.result("evaluate"))["registered"].endswith("/shardline@1")
+    assert helpers.run(source, root, {**SETTINGS, "train.learning_rate": 1e-9})["status"] == "kept"
+    assert (len(vertex.versions), len(vertex.evaluations["1"]), vertex.serving()) == (
+        1,
+        1,
+        {"1": 100},
+    )
+
+    second = helpers.run(source, root, {**SETTINGS, "train.seed": 1})["training"]
+    assert set(vertex.version("shardline").version_aliases) == {
+        "default",
+        f"model-{second['model']}",
+    }
+    assert vertex.serving() == {"2": 100}
+    assert len(vertex.evaluations["2"][0].metrics.struct_value["confusionMatrix"]["rows"]) == 3
+
+
+@pytest.mark.parametrize("call", [("GET", "operations"), ("POST", "deployModel")])
+def test_the_next_night_finishes_a_registration_that_failed_without_repeating_it(
+    vertex, source, root, call
+):
+    vertex.fail(*call, 403)
+    with pytest.raises(ShardlineError, match="Vertex AI answered"):
+        helpers.run(source, root, SETTINGS)
+    assert helpers.run(source, root, SETTINGS)["status"] == "kept"
+    assert [method for method, path in vertex.requests if path.endswith(":upload")] == ["POST"]
+    assert (champion.entry(str(root))["number"], vertex.serving()) == (1, {"1": 100})
+
+
+def test_a_local_run_registers_nothing_though_its_settings_name_a_project(vertex, source, root):
+    assert helpers.run(source, root, {**SETTINGS, "vertex.enabled": False})["status"] == "promoted"
+    assert vertex.requests == []

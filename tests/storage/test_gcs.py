@@ -1,0 +1,143 @@
+import random
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from shardline import storage
+from shardline.data import dataset as datasets
+from shardline.registry import champion, history, runs
+from shardline.steps import evaluate, promote, scan, shard, train
+from shardline.storage import documents
+from tests import helpers
+from tests.helpers import SMALL, cli, cli_json, flags
+
+ROOT = "gs://bucket/my root"
+
+
+@pytest.fixture(params=["local", "gcs"])
+def folder(request, tmp_path):
+    return (
+        str(tmp_path / "data [v2]")
+        if request.param == "local"
+        else request.getfixturevalue("gcs") and "gs://bucket/data [v2]"
+    )
+
+
+def test_both_back_ends_keep_one_contract(folder):
+    names = ["a[1].jpg", "b/100%?#*.png", "b/é.png"]
+    for name in names:
+        storage.write(f"{folder}/{name}", name.encode())
+    storage.write(f"{folder}-beside/other", b"shares only a prefix")
+    assert [(file.name, file.size) for file in storage.walk(folder)] == [
+        (n, len(n.encode())) for n in names
+    ]
+    assert storage.children(folder) == ["a[1].jpg", "b"]
+    assert storage.read(f"{folder}/{names[1]}", 2, 4) == b"100%"
+    assert (storage.is_folder(f"{folder}/b"), storage.exists(f"{folder}/b")) == (True, False)
+    with pytest.raises(FileExistsError):
+        storage.create(f"{folder}/{names[0]}", b"second")
+    with pytest.raises(FileNotFoundError):
+        storage.read(f"{folder}/absent")
+
+    large = random.Random(0).randbytes(9 << 20)  # Large enough for a resumable upload.
+    with storage.staging(folder) as scratch:
+        helpers.put(scratch / "deep/large", large)
+        checksum = storage.crc32c(str(scratch / "deep/large"))
+        storage.publish(scratch, f"{folder}/c")
+    assert storage.crc32c(f"{folder}/c/deep/large") == checksum
+    with storage.local_copy(f"{folder}/c") as copy:
+        assert (copy / "deep/large").read_bytes() == large
+    storage.delete_folder(folder)
+    assert not storage.is_folder(folder)
+
+
+def test_a_scan_takes_ids_from_the_listing_and_they_equal_local_ones(gcs, source, root):
+    uri = gcs.upload(source, "photos")
+    storage.write(f"{uri}/red_$folder$", b"")
+    gcs.page_size = 50
+    gcs.requests.clear()
+    scan.scan(helpers.start(root, "shard", uri))
+    assert {path for _, path in gcs.requests} <= {
+        "/storage/v1/b/bucket/o",
+        "/storage/v1/b/bucket/o/photos",
+    }
+    remote, local = helpers.shard(uri, root), helpers.shard(source, root)
+    assert (remote["counts"]["found"], remote["decoded"], local["decoded"]) == (120, 120, 0)
+
+
+def test_a_log_entry_whose_answer_was_lost_still_counts_as_won(gcs):
+    log = documents.Log(ROOT, "champion")
+    gcs.fail("POST", "upload", "lost")
+    assert log.append_after(0, {"model": "first"})
+    assert not log.append_after(0, {"model": "second"})
+
+
+def test_the_whole_pipeline_survives_paging_throttling_and_cut_connections(gcs, source):
+    uri = gcs.upload(source, "my photos [v2]")
+    dice, injected = random.Random(0), []
+
+    def fault(request):
+        injected.append(dice.choice([429, 503, "cut", "lost"]) if dice.random() < 0.05 else None)
+        return injected[-1]
+
+    gcs.page_size, gcs.fault = 50, fault
+    ended = cli_json("run", uri, "--root", ROOT, *flags(SMALL))
+    assert (ended["status"], ended["evaluation"]["accuracy"]) == ("promoted", 1)
+    assert ended["dataset"]["counts"]["written"] == 120
+    assert {429, 503, "cut", "lost"} <= set(injected)
+    assert any(path.startswith("/bucket/my root/shards/") for _, path in gcs.requests), (
+        "tf.data streamed"
+    )
+    assert storage.exists(ended["log"])
+    assert cli_json("run", uri, "--root", ROOT, *flags(SMALL))["status"] == "unchanged"
+    assert {answer["label"] for answer in cli_json("predict", f"{uri}/red", "--root", ROOT)} == {
+        "red"
+    }
+
+
+def test_two_runs_racing_to_promote_leave_one_champion_and_both_in_the_history(gcs, source, root):
+    judged = {}
+    for seed in (1, 2):
+        run = helpers.start(root, "run", source, {"train.seed": seed})
+        scan.scan(run)
+        dataset = shard.shard(run)["id"]
+        judged[run.id] = evaluate.evaluate(run, train.train(run, dataset)["model"], dataset)
+    moved = gcs.upload(root, "root")
+    gcs.latency = 0.02
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(lambda run: promote.promote(run, judged[run.id]), runs.every(moved)))
+
+    ended = {run["status"]: run for run in map(history.summary, runs.every(moved))}
+    assert ended.keys() == {"promoted", "kept"}
+    assert "champion changed" in ended["kept"]["reason"]
+    (entry,) = champion.log(moved).newest_first()
+    assert entry["model"] == ended["promoted"]["training"]["model"]
+
+
+def test_an_upload_that_keeps_failing_fails_the_step_and_publishes_nothing(gcs, source):
+    gcs.fault = lambda request: 503 if b'.tfrecord"' in request.body[:600] else None
+    brief = {"SHARDLINE_RETRY_SECONDS": "1"}
+    done = cli("shard", source, "--root", ROOT, *flags(SMALL), status=1, env=brief)
+    assert "Cloud Storage failed" in done.stderr
+    assert datasets.newest(ROOT) is None
+    assert list(storage.walk(f"{ROOT}/shards")) == []
+
+
+def test_a_refusal_says_how_to_sign_in(gcs, root):
+    gcs.fault = lambda request: 403
+    done = cli("shard", "gs://bucket/private", "--root", root, status=1)
+    assert "gcloud auth application-default login" in done.stderr
+
+
+def test_without_credentials_a_bucket_is_read_anonymously(gcs, tmp_path):
+    """Not through the emulator's variable, which would make the client anonymous by itself."""
+    storage.write("gs://bucket/public/a", b"open to all")
+    script = "from shardline import storage; print(storage.read('gs://bucket/public/a'))"
+    environment = {**gcs.environment, "HOME": str(tmp_path), "NO_GCE_CHECK": "true"}
+    del environment["STORAGE_EMULATOR_HOST"]
+    environment["REQUESTS_CA_BUNDLE"] = environment["CURL_CA_BUNDLE"]
+    done = subprocess.run(
+        [helpers.COMMAND[0], "-c", script], env=environment, capture_output=True, check=True
+    )
+    assert b"open to all" in done.stdout
