@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from kfp.dsl import Dataset, Output
+from kfp.dsl import HTML, Dataset, Output
 
 from shardline.components.image import component
 
@@ -11,6 +11,7 @@ from shardline.components.image import component
 def shard(
     root: str,
     dataset: Output[Dataset],
+    report: Output[HTML],
     source: str = "",
     settings: dict[str, Any] = {},
     run_id: str = "",
@@ -20,6 +21,7 @@ def shard(
     Args:
         root: Where Shardline keeps datasets, models and history.
         dataset: The folder of the dataset's manifest.
+        report: What was found, and what was left out and why.
         source: The labelled images, when there is no scan step before this one.
         settings: Shardline's settings, when there is no scan step before this one.
         run_id: What the scan step returned.
@@ -34,4 +36,5 @@ def shard(
     run = runs.join_or_start(root, run_id, "shard", settings, source)
     result = step.shard(run)
     artifacts.fill_dataset(dataset, run, result)
+    artifacts.point(report, run, result["report"])
     return (artifacts.gcp_resources(result),)

@@ -55,7 +55,7 @@ print(f"resnet18 has {parameters:,} parameters under libtpu {metadata.version('l
 EOF
 
 echo "== The pipeline runs in the CPU image, with the user's model code added to it"
-podman build --quiet --network=none --build-arg IMAGE=shardline-cpu:check -t shardline-own:check examples/own_model
+podman build --quiet --network=host --build-arg IMAGE=shardline-cpu:check -t shardline-own:check examples/own_model
 export DOCKER_HOST="unix://$work/podman.sock"
 podman system service --time=0 "$DOCKER_HOST" &
 service=$!

@@ -1,5 +1,6 @@
 """The entry point: the list of commands, and how failures become exit statuses."""
 
+import io
 import json
 import sys
 import traceback
@@ -8,7 +9,16 @@ from typing import Annotated
 
 import typer
 
-from shardline.pipelines.cli import history, output, pipeline, predict, preflight, schedule, steps
+from shardline.pipelines.cli import (
+    history,
+    maintenance,
+    output,
+    pipeline,
+    predict,
+    preflight,
+    schedule,
+    steps,
+)
 from shardline.registry import runs
 
 app = typer.Typer(
@@ -19,7 +29,7 @@ app = typer.Typer(
 )
 for command in (
     *(pipeline.demo, pipeline.run, steps.shard, steps.train, steps.evaluate, predict.predict),
-    *(history.status, pipeline.compile, preflight.preflight),
+    *(history.status, maintenance.verify, maintenance.prune, pipeline.compile, preflight.preflight),
 ):
     app.command(short_help=command.__doc__)(command)
 app.add_typer(schedule.app, name="schedule")
@@ -41,6 +51,8 @@ def shardline(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A terminal may lack the letters of a label.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         sys.exit(app(prog_name="shardline", standalone_mode=False))
     except (Exception, KeyboardInterrupt) as error:  # noqa: BLE001 - Each gets an exit status.

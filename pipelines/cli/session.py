@@ -59,7 +59,11 @@ def _pass_on_sigterm(display: Display) -> None:
 @contextlib.contextmanager
 def _redirected(log: Path) -> Iterator[Console]:
     """Redirects the file descriptors, since TensorFlow and child processes write to those."""
-    with open(log, "ab") as file, open(os.dup(1)) as out, open(os.dup(2), "w") as terminal:
+    with (
+        open(log, "ab") as file,
+        open(os.dup(1)) as out,
+        open(os.dup(2), "w", errors="backslashreplace") as terminal,
+    ):
         console = plain_console(terminal)
         with contextlib.suppress(OSError):
             console.size = os.get_terminal_size(terminal.fileno())

@@ -42,9 +42,11 @@ def shard(
 ) -> None:
     """Scan a source and write it as TFRecord shards, decoding only what is new."""
     with _alone("shard", root, config_input.from_command_line(config, assignments), source) as run:
+        from shardline.steps import prune
         from shardline.steps import shard as step
 
         result = step.shard(run)
+        prune.if_automatic(run)
     output.show(runs.with_full_paths(run.root, result), as_json, summaries.shard)
 
 

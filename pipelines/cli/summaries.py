@@ -15,9 +15,10 @@ def dataset(result: Document) -> None:
     for file in result["skipped"][:_SKIPPED]:
         line("", f"{file['outcome']} {file['path']}: {file['reason']}")
     if (more := counts["rejected"] + counts["duplicate"] - _SKIPPED) > 0:
-        line("", f"and {more:,} more, listed in {near(result['index'])}")
+        line("", f"and {more:,} more, listed in {near(result['findings'])}")
     for note in result["notes"]:
         line("Note", note, "yellow")
+    line("Data", near(result["report"]))
 
 
 def shard(result: Document) -> None:

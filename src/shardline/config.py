@@ -57,6 +57,12 @@ class Data(Section):
     test: Fraction = 0.1
     max_rejected: Fraction = 0.05
     min_changed: Count = 1
+    allow_shrink: bool = False
+    image_folder: str = ""
+    path_column: str = ""
+    label_column: str = ""
+    split_column: str = ""
+    group_column: str = ""
     background: Literal["white", "grey", "black"] = "white"
 
     @model_validator(mode="after")
@@ -97,6 +103,12 @@ class Train(Section):
     checkpoint_seconds: Positive = 600
 
 
+class Retention(Section):
+    auto: bool = False
+    days: Annotated[float, Field(ge=0)] = 7
+    predecessors: Natural = 2
+
+
 class Vertex(Section):
     enabled: bool = False
     project: str = ""
@@ -131,6 +143,7 @@ class Settings(Section):
     beam: Beam = Beam()
     model: Model = Model()
     train: Train = Train()
+    retention: Retention = Retention()
     vertex: Vertex = Vertex()
     images: Images = Images()
 

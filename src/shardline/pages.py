@@ -1,6 +1,10 @@
 """Renders the self-contained HTML reports. Everything put into a page is escaped."""
 
+import base64
+import io
+
 import jinja2
+from PIL import Image
 
 _environment = jinja2.Environment(
     loader=jinja2.PackageLoader("shardline"),
@@ -11,6 +15,15 @@ _environment = jinja2.Environment(
 )
 _environment.filters["percent"] = "{:.1%}".format
 _environment.filters["number"] = "{:,.0f}".format
+
+
+def thumbnail(encoded: bytes, side: int = 128) -> str:
+    """A stored image as a data URI, so that a page needs no other file."""
+    with Image.open(io.BytesIO(encoded)) as image:
+        image.thumbnail((side, side))
+        small, format = io.BytesIO(), "PNG" if max(image.size) <= 64 else "JPEG"
+        image.save(small, format, quality=80)
+    return f"data:image/{format.lower()};base64,{base64.b64encode(small.getvalue()).decode()}"
 
 
 def render(template: str, **values: object) -> bytes:

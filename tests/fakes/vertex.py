@@ -54,7 +54,8 @@ class FakeVertex(Server):
         ]
         try:
             for method, pattern, handler in routes:
-                match = re.fullmatch(f"/v1/{PARENT}/{pattern}", request.path)
+                # The SDK asks for operations under /ui/.
+                match = re.fullmatch(f"/(?:v1|ui)/{PARENT}/{pattern}", request.path)
                 if match and method == request.method:
                     with self.lock:
                         return handler(request, *match.groups())

@@ -14,10 +14,14 @@ from shardline.errors import InputError
 
 _THREADS_PER_PROCESS = 8
 """The codecs release the GIL, but the Python between them does not."""
+_LANES = 64
+"""Some runners, such as Dask, never have more partitions than the first step has elements."""
+_UNLISTED = {"DaskRunner": "apache_beam.runners.dask.dask_runner.DaskRunner"}
+"""Runners that Beam knows only by their full name."""
 
 
-def _numbers(count: int) -> Iterable[int]:
-    return range(count)
+def _numbers(lane: int, count: int) -> Iterable[int]:
+    return range(lane, count, _LANES)
 
 
 def build(job: worker.Job, flags: list[str]) -> beam.Pipeline:
@@ -27,8 +31,8 @@ def build(job: worker.Job, flags: list[str]) -> beam.Pipeline:
         raise InputError(f"Beam refuses beam.runner or beam.options: {error}") from error
     _ = (
         pipeline
-        | "Count tasks" >> beam.Create([job.tasks])
-        | "List tasks" >> beam.FlatMap(_numbers)
+        | "Start" >> beam.Create(range(_LANES), reshuffle=False)
+        | "List tasks" >> beam.FlatMap(_numbers, job.tasks)
         | "Spread tasks" >> beam.Reshuffle()
         | "Write shards" >> beam.Map(worker.run_task, job)
     )
@@ -51,9 +55,13 @@ def run(job: worker.Job, settings: Settings) -> list[dict[str, str]]:
     if name == "dataflow":
         job = dataclasses.replace(job, threads=dataflow.THREADS_PER_TASK)
         return [dataflow.run(build(job, dataflow.flags(job, settings)), settings)]
-    flags = [f"--runner={name}"]
+    flags = [f"--runner={_UNLISTED.get(name, name)}"]
     if name == "local":
-        processes = min(job.tasks, math.ceil(machine.cores() / _THREADS_PER_PROCESS))
+        # With tiny images nearly all the time is Python's, which pays for starting processes.
+        tiny = job.images > 20_000 and job.bytes < 8_000 * job.images
+        processes = min(
+            job.tasks, math.ceil(machine.cores() / (1 if tiny else _THREADS_PER_PROCESS))
+        )
         job = dataclasses.replace(job, threads=math.ceil(machine.cores() / processes))
         flags = ["--runner=FnApiRunner"]  # DirectRunner would try to download the Prism binary.
         if processes > 1:

@@ -8,9 +8,10 @@ from shardline import machine, progress, storage
 from shardline.config import Settings
 from shardline.data import dataset, plan, worker
 from shardline.data.dataset import Dataset
-from shardline.data.entry import OUTCOMES, SPLITS, Entry
+from shardline.data.entry import IN_ROOT, OUTCOMES, SPLITS, Entry
 from shardline.data.listing import Listing, check_trainable, content_hash
 from shardline.data.preprocessing import Preprocessing
+from shardline.data.shrinkage import check_not_shrunk
 from shardline.errors import InputError, ShardlineError
 from shardline.storage import documents, tables
 
@@ -44,6 +45,8 @@ def build(listing: Listing, root: str, settings: Settings) -> tuple[Dataset, Wor
         wanted = [i for i in images.values() if i.id not in conflicts and not problems.get(i.id)]
         _check_rejected(listing, problems, settings)
         check_trainable(wanted, listing)
+        if previous:
+            check_not_shrunk(wanted, previous, settings.data)
         if classes != (classes := _classes(wanted)):
             continue
         tasks = plan.deal(wanted, inventory, preprocessing)
@@ -54,7 +57,8 @@ def build(listing: Listing, root: str, settings: Settings) -> tuple[Dataset, Wor
             break
         folder = storage.join(root, "work", secrets.token_hex(8))
         count = sum(map(len, tasks))
-        job = worker.Job(root, listing.base, preprocessing, folder, len(tasks), count)
+        size = sum(image.size for members in tasks for image in members)
+        job = worker.Job(root, listing.base, preprocessing, folder, len(tasks), count, size)
         for task, members in enumerate(tasks):
             orders = (
                 worker.order(
@@ -83,6 +87,11 @@ def build(listing: Listing, root: str, settings: Settings) -> tuple[Dataset, Wor
         "source": listing.source,
         "base": listing.base,
         "content": content_hash(wanted),
+        "unpacked": sorted(
+            location.removeprefix(IN_ROOT).decode()
+            for location in {image.location for image in wanted}
+            if location.startswith(IN_ROOT)
+        ),
         "counts": {"found": len(listing.entries), **{name: outcomes[name] for name in OUTCOMES}},
         "class_counts": {split: [per_class[split, name] for name in classes] for split in SPLITS},
         "pixels": {

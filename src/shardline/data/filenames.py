@@ -46,6 +46,12 @@ def split_named(name: str) -> str:
     return _SPLIT_NAMES.get(name.strip().lower(), "")
 
 
+def split_within(name: str) -> str:
+    """The split that a word of a name stands for, as in `seg_train` or `cifar10-test.tfrecord`."""
+    splits = {split_named(word) for word in re.split(r"[^a-z]+", name.lower())} - {""}
+    return splits.pop() if len(splits) == 1 else ""
+
+
 def printable(name: str) -> str:
     """A name as valid Unicode, with the bytes of a misencoded one written as escapes."""
     if name.isascii():

@@ -32,7 +32,7 @@ def identify(found: Found, root: str) -> None:
     for entry, version in zip(found.entries, found.versions, strict=True):
         if not entry.outcome and entry.size > limits.FILE_BYTES and _must_be_image(entry):
             entry.settle("rejected", f"unreadable: {limits.too_big(entry.size)}")
-        if entry.outcome or (entry.id and _must_be_image(entry)):
+        if entry.outcome or (entry.id and (entry.offset >= 0 or _must_be_image(entry))):
             continue
         key = hashlib.blake2b(f"{entry.path}\0{version}".encode(), digest_size=16).digest()
         if key in remembered:
@@ -59,7 +59,7 @@ def identify(found: Found, root: str) -> None:
 
 
 def _must_be_image(entry: Entry) -> bool:
-    """A file that is named as an image, or that a label file or record lists as one."""
+    """A file that is named as an image, or that a label file lists as one."""
     return bool(entry.row or filenames.named_as_image(entry.path))
 
 
@@ -80,7 +80,7 @@ def _read_id(entry: Entry, base: str, root: str) -> str:
     file = locate(entry, base, root)
     try:
         if not _must_be_image(entry):
-            start = storage.read(file, max(entry.offset, 0), filenames.SIGNATURE_BYTES)
+            start = storage.read(file, 0, filenames.SIGNATURE_BYTES)
             if entry.size < filenames.SIGNATURE_BYTES or not filenames.starts_as_image(start):
                 return _NOT_AN_IMAGE
             if entry.size > limits.FILE_BYTES:

@@ -5,6 +5,9 @@ PIXELS = 250_000_000
 FILE_BYTES = 1 << 30
 CLASSES = 50_000
 """Above ImageNet-21k."""
+ARCHIVE_RATIO = 200
+"""How many times its own size an archive may expand to, once past FILE_BYTES."""
+ARCHIVE_MEMBERS = 20_000_000
 
 
 def too_big(size: int) -> str:

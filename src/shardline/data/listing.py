@@ -2,6 +2,7 @@
 
 import collections
 import hashlib
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -54,6 +55,7 @@ def scan(source: str, root: str, settings: Data) -> Listing:
     found = sources.read(source, root, settings)
     identity.identify(found, root)
     images = [entry for entry in found.entries if not entry.outcome]
+    found.versions.clear()
     notes = found.notes + splits.assign(images, settings)
     listing = Listing(source, found.base, images + [e for e in found.entries if e.outcome], notes)
     check_trainable(listing.usable(), listing)
@@ -71,7 +73,9 @@ def content_hash(images: Iterable[Entry]) -> str:
 def check_trainable(images: list[Entry], listing: Listing) -> None:
     source = listing.source
     if not images:
-        reasons = collections.Counter(e.reason or "label conflict" for e in listing.entries)
+        reasons = collections.Counter(
+            re.sub(r"^row \d+: ", "", e.reason) or "label conflict" for e in listing.entries
+        )
         found = ", ".join(f"{count:,} × {reason}" for reason, count in reasons.most_common(3))
         raise InputError(
             f"No usable images in {source} ({found or 'it is empty'}).\n"

@@ -90,6 +90,10 @@ def parse(payload: bytes) -> Record:
     )
 
 
+def parse_framed(framed: bytes) -> Record:
+    return parse(framed[HEADER_BYTES:-4])
+
+
 def _checksum(data: bytes) -> bytes:
     crc = google_crc32c.value(data)
     return struct.pack("<I", (((crc >> 15) | (crc << 17)) + 0xA282EAD8) & 0xFFFFFFFF)

@@ -50,6 +50,7 @@ class Job:
     """Holds each task's orders, and its result."""
     tasks: int
     images: int
+    bytes: int = 0
     threads: int = 0
     """Per task; 0 uses every core of the worker."""
 
@@ -107,7 +108,7 @@ def _original(order: Order) -> Entry:
 def _convert(order: Order, data: bytes, preprocessing: Preprocessing) -> tuple[Line, bytes | None]:
     line = Line(order.id, order.path, order.label, order.number, order.split)
     if order.shard:
-        encoded, format, height, width, *_ = records.parse(data[records.HEADER_BYTES : -4])
+        encoded, format, height, width, *_ = records.parse_framed(data)
         line.width, line.height, line.phash = order.width, order.height, order.phash
     else:
         try:

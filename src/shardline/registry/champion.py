@@ -15,6 +15,17 @@ def entry(root: str) -> Document:
     return log(root).last() or {"number": 0, "model": None}
 
 
+def succession(root: str) -> list[Document]:
+    """The promotions that no rollback has undone, the champion's last."""
+    standing: list[Document] = []
+    for logged in reversed(list(log(root).newest_first())):
+        if logged["action"] == "promote":
+            standing.append(logged)
+        else:
+            standing = [earlier for earlier in standing if earlier["model"] != logged["replaces"]]
+    return standing
+
+
 def model(root: str, entry: Document) -> models.Model | None:
     if entry["model"] is None:
         return None

@@ -48,6 +48,14 @@ class Model:
     def seen(self) -> Iterator[Seen]:
         return tables.read(self.path(SEEN_FILE), Seen)
 
+    def damage(self) -> Iterator[tuple[str, str]]:
+        """Each file that is not as it was written, and what is wrong with it."""
+        for name, checksum in self.card["crc32c"].items():
+            if not storage.exists(self.path(name)):
+                yield self.file(name), "is missing"
+            elif storage.crc32c(self.path(name)) != checksum:
+                yield self.file(name), "fails its checksum"
+
     def commit(self) -> None:
         """Makes it the root's newest model. An existing one keeps its card."""
         if not storage.exists(self.path("model.json")):

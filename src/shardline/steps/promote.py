@@ -2,6 +2,7 @@
 
 from shardline.registry import baseline, champion, runs
 from shardline.registry.runs import Run
+from shardline.steps import prune
 from shardline.storage.documents import Document
 
 
@@ -28,6 +29,7 @@ def promote(run: Run, evaluation: Document) -> Document:
     # Images that vanished during the run may be back tomorrow, with the same fingerprint.
     if current and scan and "fingerprint" in scan and shard and not shard["unavailable"]:
         baseline.set_to(run.root, run.id, scan, evaluation["dataset"])
+    prune.if_automatic(run)
     stale = "The champion changed while this model was being judged; the next run compares again."
     return {
         "status": "promoted" if promoted else "kept",

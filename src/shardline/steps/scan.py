@@ -3,9 +3,11 @@
 from dataclasses import asdict
 
 from shardline import progress
+from shardline.data import dataset as datasets
 from shardline.data import listing as listings
 from shardline.data.entry import Entry
 from shardline.data.preprocessing import Preprocessing
+from shardline.data.shrinkage import check_not_shrunk
 from shardline.errors import InputError
 from shardline.registry import baseline, runs, weights
 from shardline.registry.runs import Run
@@ -20,6 +22,8 @@ def scan(run: Run) -> Document:
         raise InputError("No source was given. Pass the folder of images as `source`.")
     listing = listings.scan(run.source, run.root, run.settings.data)
     images = listing.usable()
+    if previous := datasets.newest(run.root):
+        check_not_shrunk(images, previous, run.settings.data)
     result: Document = {"found": len(listing.entries), "changed": True}
     if run.command == "run":
         result |= _compare(run, images)

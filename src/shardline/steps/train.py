@@ -83,12 +83,14 @@ def _summary(model: Model) -> Document:
 def _export(model: Model, network: Any, dataset: Dataset) -> None:
     from shardline.training import export
 
-    with storage.staging(storage.join(model.root, "models")) as scratch:
-        export.write(network, model.classes, model.preprocessing, scratch)
-        storage.publish(scratch, model.path(""))
     seen = (
         Seen(entry.id, entry.split, entry.phash)
         for entry in dataset.index()
         if entry.outcome == "written" and entry.split != "test"
     )
-    tables.write(model.path(models.SEEN_FILE), Seen, seen)
+    with storage.staging(storage.join(model.root, "models")) as scratch:
+        export.write(network, model.classes, model.preprocessing, scratch)
+        tables.write(str(scratch / models.SEEN_FILE), Seen, seen)
+        files = [file.name for file in storage.walk(str(scratch))]
+        model.card["crc32c"] = {name: storage.crc32c(str(scratch / name)) for name in files}
+        storage.publish(scratch, model.path(""))

@@ -68,6 +68,11 @@ def walk(folder: str) -> Iterator[FileInfo]:
     return _backend(folder).walk(folder)
 
 
+def files(folder: str) -> Iterator[FileInfo]:
+    """The files directly inside a folder."""
+    return _backend(folder).files(folder)
+
+
 def children(folder: str) -> list[str]:
     """The sorted names of the files and folders directly inside a folder."""
     return sorted(_backend(folder).children(folder))

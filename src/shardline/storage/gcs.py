@@ -117,9 +117,12 @@ class GcsBackend:
             return any(True for _ in self._list(path, max_results=1)[1])
         return False
 
-    def walk(self, folder: str) -> Iterator[FileInfo]:
+    def files(self, folder: str) -> Iterator[FileInfo]:
+        return self.walk(folder, "/")
+
+    def walk(self, folder: str, delimiter: str | None = None) -> Iterator[FileInfo]:
         with self._as_os_error(folder):
-            prefix, blobs = self._list(folder, page_size=1000)
+            prefix, blobs = self._list(folder, delimiter=delimiter, page_size=1000)
             for blob in blobs:
                 if not _is_marker(blob):
                     yield _describe(blob.name.removeprefix(prefix), blob)

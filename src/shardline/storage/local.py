@@ -35,6 +35,10 @@ class LocalBackend:
             status = os.stat(folder)
             yield from _walk(folder, "", {(status.st_dev, status.st_ino)})
 
+    def files(self, folder: str) -> Iterator[FileInfo]:
+        if os.path.isdir(folder):
+            yield from _walk(folder, "", None)
+
     def children(self, folder: str) -> list[str]:
         return os.listdir(folder) if os.path.isdir(folder) else []
 
@@ -83,8 +87,11 @@ def _describe(name: str, status: os.stat_result) -> FileInfo:
     return FileInfo(name, status.st_size, status.st_mtime, version, problem=problem)
 
 
-def _walk(folder: str, prefix: str, above: set[tuple[int, int]]) -> Iterator[FileInfo]:
-    """Follows symbolic links, except those that lead back to a folder in `above`."""
+def _walk(folder: str, prefix: str, above: set[tuple[int, int]] | None) -> Iterator[FileInfo]:
+    """Follows symbolic links, except those that lead back to a folder in `above`.
+
+    With None for that, it enters no folder.
+    """
     with os.scandir(folder) as listing:
         entries = sorted(listing, key=lambda entry: entry.name)
     for entry in entries:
@@ -93,6 +100,8 @@ def _walk(folder: str, prefix: str, above: set[tuple[int, int]]) -> Iterator[Fil
             status = entry.stat()
             if not S_ISDIR(status.st_mode):
                 yield _describe(name, status)
+            elif above is None:
+                continue
             elif (inode := (status.st_dev, status.st_ino)) in above:
                 yield FileInfo(name, problem="a link back to a folder above it")
             else:

@@ -21,6 +21,9 @@ class Found:
         entry = Entry(filenames.printable(file.name), id=file.md5, size=file.size)
         if entry.path != file.name:
             entry.location = os.fsencode(storage.join(self.base, file.name))
-        self.entries.append(entry)
-        self.versions.append(file.version)
+        self.append(entry, file.version)
         return entry
+
+    def append(self, entry: Entry, version: str = "") -> None:
+        self.entries.append(entry)
+        self.versions.append(version)

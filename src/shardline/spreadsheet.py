@@ -1,0 +1,20 @@
+"""CSV in which users' text stays text."""
+
+import csv
+import io
+import re
+from collections.abc import Iterable, Sequence
+
+
+def encode(header: Sequence[str], rows: Iterable[Sequence[object]]) -> bytes:
+    text = io.StringIO()
+    writer = csv.writer(text)
+    writer.writerow(header)
+    writer.writerows([_inert(cell) for cell in row] for row in rows)
+    return text.getvalue().encode()
+
+
+def _inert(cell: object) -> object:
+    """A spreadsheet would run a cell that starts like a formula. An apostrophe stops that."""
+    is_formula = isinstance(cell, str) and re.match(r"(?![+-]\d+\Z)\s*[=+\-@]|[\t\r]", cell)
+    return f"'{cell}" if is_formula else cell

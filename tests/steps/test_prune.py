@@ -1,0 +1,92 @@
+import shutil
+
+import pytest
+
+from shardline import InputError
+from shardline.config import Retention
+from shardline.data import dataset as datasets
+from shardline.steps import scan
+from shardline.steps.prune import prune
+from shardline.steps.verify import verify
+from tests import helpers
+
+LINEAR = {"model.name": "tests.training.user_models:linear", "train.epochs": 8}
+
+
+@pytest.fixture(scope="module")
+def nights(tmp_path_factory):
+    """Four champions in a row, each with a dataset of its own."""
+    folder, ended = tmp_path_factory.mktemp("nights"), []
+    for night in range(4):
+        source = helpers.make_source(folder / "source", each=40 + night)
+        ended.append(helpers.run(source, folder / "root", LINEAR))
+    assert {run["status"] for run in ended} == {"promoted"}
+    return (
+        folder,
+        [run["training"]["model"] for run in ended],
+        [run["dataset"]["id"] for run in ended],
+    )
+
+
+@pytest.fixture
+def root(nights, tmp_path):
+    return shutil.copytree(nights[0] / "root", tmp_path / "root")
+
+
+def names(folder):
+    return {path.name for path in folder.iterdir()}
+
+
+def test_prune_keeps_the_champion_its_predecessors_and_all_they_need(nights, root):
+    folder, models, ids = nights
+    assert prune(str(root), Retention())["bytes"] == 0, "everything is recent"
+    before = sorted(root.rglob("*"))
+    options = ["--root", root, "--set", "retention.days=0", "--set", "retention.predecessors=1"]
+    planned = helpers.cli_json("prune", "--dry-run", *options)
+    assert sorted(root.rglob("*")) == before
+    assert helpers.cli_json("prune", *options) == {**planned, "dry_run": False}
+
+    assert (names(root / "models"), names(root / "datasets")) == (set(models[2:]), set(ids[2:]))
+    used = {root / shard.path for id in ids[2:] for shard in datasets.load(str(root), id).shards()}
+    assert set(root.glob("shards/*/*.tfrecord")) == used
+    assert verify(str(root))["ok"]
+    assert helpers.run(folder / "source", root, LINEAR)["status"] == "unchanged"
+    assert helpers.shard(folder / "source", root)["decoded"] == 0
+
+
+def test_a_running_job_keeps_the_shards_that_it_may_be_reusing(nights, root):
+    running = helpers.start(root, "run", nights[0] / "source", {"train.seed": 5})
+    scan.scan(running)
+    result = prune(str(root), Retention(days=0, predecessors=0))
+    assert (result["running"], result["removed"]["shards"], result["removed"]["scans"]) == (
+        [running.id],
+        [],
+        [],
+    )
+
+
+def test_retention_can_prune_after_each_run(nights, root):
+    settings = {
+        **LINEAR,
+        "train.seed": 1,
+        "retention.auto": True,
+        "retention.days": 0,
+        "retention.predecessors": 0,
+    }
+    ended = helpers.run(nights[0] / "source", root, settings)
+    assert names(root / "models") == {ended["training"]["model"]}
+
+
+def test_verify_names_a_damaged_model_file(nights, root):
+    (root / "models" / nights[1][0] / "model.keras").write_bytes(b"gone")
+    (damaged,) = verify(str(root))["damaged"]
+    assert (damaged["path"], damaged["problem"]) == (
+        f"models/{nights[1][0]}/model.keras",
+        "fails its checksum",
+    )
+
+
+def test_a_folder_that_is_no_root_is_left_alone(tmp_path):
+    helpers.put(tmp_path / "models/mine.h5", b"precious")
+    with pytest.raises(InputError, match="not a Shardline root"):
+        prune(str(tmp_path), Retention(days=0))
