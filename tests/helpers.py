@@ -10,12 +10,15 @@ import zlib
 from pathlib import Path
 
 import numpy as np
-from PIL import Image
+import pillow_heif
+from PIL import Image, ImageOps
 
 from shardline import config_input
 from shardline.data import dataset as datasets
 from shardline.data import shards
 from shardline.registry import runs
+
+pillow_heif.register_heif_opener()
 
 COLOURS = {"blue": (40, 40, 200), "green": (40, 200, 40), "red": (200, 40, 40)}
 SMALL = {
@@ -25,6 +28,7 @@ SMALL = {
     "train.epochs": 4,
     "train.batch_size": 8,
 }
+LINEAR = {"model.name": "tests.training.user_models:linear"}
 CLOUD = {
     "vertex.project": "my-project",
     "vertex.region": "us-central1",
@@ -51,6 +55,20 @@ def picture(seed, colour=(128, 128, 128), size=(24, 20), format="PNG", **options
     noise = np.random.default_rng(zlib.crc32(str(seed).encode())).integers(-40, 40, (8, 8, 1))
     blotches = Image.fromarray(np.uint8(np.clip(noise + colour, 0, 255)))
     return encode(blotches.resize(size, Image.Resampling.BICUBIC), format, **options)
+
+
+def exif(orientation, endian="<"):
+    block = Image.Exif()
+    block.endian = endian
+    block.update({0x010F: "A maker", 0x0112: orientation})
+    return block.tobytes()
+
+
+def oriented(upright, orientation, format="JPEG"):
+    """The file of a camera that was held in this EXIF orientation."""
+    inverse = exif({6: 8, 8: 6}.get(orientation, orientation))
+    stored = ImageOps.exif_transpose(Image.open(io.BytesIO(encode(upright, exif=inverse))))
+    return encode(stored, format, exif=exif(orientation))
 
 
 def put(path, data):
@@ -128,6 +146,22 @@ def cli(*arguments, status=0, env=None, cwd=None):
 
 def cli_json(*arguments, **options):
     return json.loads(cli(*arguments, "--json", **options).stdout)
+
+
+def serve(saved_model, files):
+    """The SavedModel's answer in a fresh process, which has TensorFlow alone."""
+    script = """
+import json, sys
+sys.modules["shardline"] = sys.modules["keras_hub"] = None
+import tensorflow as tf
+serve = tf.saved_model.load(sys.argv[1]).signatures["serving_default"]
+answer = serve(image_bytes=tf.constant([open(path, "rb").read() for path in sys.argv[2:]]))
+assert answer["probabilities"].dtype == tf.float32
+answer = {key: value.numpy().tolist() for key, value in answer.items()}
+print(json.dumps(answer, default=bytes.decode))
+"""
+    command = [sys.executable, "-c", script, saved_model, *files]
+    return json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
 
 
 def stored_files(root):

@@ -41,7 +41,9 @@ class Display:
         self._console, self._events = console, events
         self._bars = progress.Progress(
             progress.SpinnerColumn(finished_text="[green]✓"),
-            progress.TextColumn("{task.description}", markup=False, table_column=Column(width=11)),
+            progress.TextColumn(
+                "{task.description}", markup=False, table_column=Column(min_width=11)
+            ),
             progress.BarColumn(bar_width=10 if console.width < 100 else 24),
             _Figures(),
             console=console,

@@ -1,21 +1,116 @@
-"""The commands for a root's history: status."""
+"""The commands for a root's history and champion: status, promote and rollback."""
+
+import re
+import sys
+from datetime import UTC, datetime, timedelta
+from typing import Annotated
+
+import typer
 
 from shardline import machine, storage
-from shardline.pipelines.cli import output
+from shardline.errors import InputError
+from shardline.pipelines.cli import output, session
 from shardline.pipelines.cli.options import DEFAULT_ROOT, Json, Root
+from shardline.registry import history, runs
 from shardline.storage.documents import Document
 
+_UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "": "hours", "d": "days"}
 
-def status(root: Root = DEFAULT_ROOT, as_json: Json = False) -> None:
-    """Show the champion and the runs."""
-    from shardline.registry import champion, history, runs
 
-    root = storage.absolute(root)
+def status(
+    root: Root = DEFAULT_ROOT,
+    max_age: Annotated[
+        str | None,
+        typer.Option(
+            metavar="AGE", help="Exit with 1 unless a run has finished within this: 90m, 26h, 7d."
+        ),
+    ] = None,
+    last: Annotated[int, typer.Option(min=1, help="How many rows the table shows.")] = 15,
+    as_json: Json = False,
+) -> None:
+    """Show the champion, and each run's data, score and verdict."""
+    from shardline.registry import champion
+
+    root, limit = storage.absolute(root), _duration(max_age) if max_age else None
     summaries = list(machine.in_threads(history.summary, runs.every(root), 8))
-    output.show({"champion": champion.entry(root)["model"], "runs": summaries}, as_json, _status)
+    finished = max(
+        (run["ended"] for run in summaries if run["status"] in history.FINISHED), default=None
+    )
+    log = list(champion.log(root).newest_first())[::-1]
+    result = {
+        "champion": log[-1]["model"] if log else None,
+        "runs": summaries,
+        "champions": log,
+        "last_finished": finished,
+    }
+    if limit is not None:
+        result["stale"] = (
+            not finished or datetime.now(UTC) - datetime.fromisoformat(finished) > limit
+        )
+    output.show(result, as_json, lambda _: _status(result, last))
+    if result.get("stale"):
+        print(
+            f"No run has finished within {max_age}; the last was {finished or 'never'}.",
+            file=sys.stderr,
+        )
+        raise typer.Exit(1)
 
 
-def _status(result: Document) -> None:
+def _duration(text: str) -> timedelta:
+    match = re.fullmatch(r"(\d{1,6}(?:\.\d+)?)\s*([smhd]?)", text.strip().lower())
+    if match is None:
+        raise InputError(f"--max-age expects a time such as 90m, 26h or 7d; got {text!r}.")
+    return timedelta(**{_UNITS[match[2]]: float(match[1])})
+
+
+def _status(result: Document, last: int) -> None:
     output.line("Champion", result["champion"] or "none yet")
-    rows = ([run["id"], run["status"], run["reason"].splitlines()[0]] for run in result["runs"])
-    output.table(["Run", "Status", "Why"], rows)
+    rows = [_row(run) for run in result["runs"]]
+    by_hand = (entry for entry in result["champions"] if entry["run"] is None)
+    rows += [[e["time"], e["action"], "", "", e["model"], "", e["reason"]] for e in by_hand]
+    shown = [[time[:16].replace("T", " "), *rest] for time, *rest in sorted(rows)[-last:]]
+    if shown:
+        output.table(["Time (UTC)", "Status", "Dataset", "Images", "Model", "Score", "Why"], shown)
+
+
+def _row(run: Document) -> list[str]:
+    dataset, training, evaluation = (
+        run[key] or {} for key in ("dataset", "training", "evaluation")
+    )
+    return [
+        run["started"],
+        run["status"],
+        (dataset.get("id") or training.get("dataset") or evaluation.get("dataset") or "")[:8],
+        f"{dataset['counts']['written']:,}" if dataset else "",
+        training.get("model") or evaluation.get("model") or "",
+        f"{evaluation['accuracy']:.1%}" if evaluation else "",
+        run["reason"].splitlines()[0],
+    ]
+
+
+def promote(
+    model: Annotated[str, typer.Argument(metavar="ID", help="A model, as `status` lists them.")],
+    root: Root = DEFAULT_ROOT,
+    as_json: Json = False,
+) -> None:
+    """Make a model the champion, whatever the gate said."""
+    with session.quiet():
+        from shardline.steps import overrule
+
+        result = overrule.promote(storage.absolute(root), model)
+    output.show(result, as_json, _changed)
+
+
+def rollback(root: Root = DEFAULT_ROOT, as_json: Json = False) -> None:
+    """Go back to the previous champion, also on Vertex AI if this root registers there."""
+    with session.quiet():
+        from shardline.steps import overrule
+
+        result = overrule.rollback(storage.absolute(root))
+    output.show(result, as_json, _changed)
+
+
+def _changed(result: Document) -> None:
+    output.line("Champion", f"{result['champion']} (was {result['previous'] or 'none'})")
+    if result["registered"]:
+        output.line("Default", result["registered"])

@@ -29,7 +29,15 @@ app = typer.Typer(
 )
 for command in (
     *(pipeline.demo, pipeline.run, steps.shard, steps.train, steps.evaluate, predict.predict),
-    *(history.status, maintenance.verify, maintenance.prune, pipeline.compile, preflight.preflight),
+    *(
+        history.status,
+        history.promote,
+        history.rollback,
+        maintenance.verify,
+        maintenance.prune,
+        pipeline.compile,
+        preflight.preflight,
+    ),
 ):
     app.command(short_help=command.__doc__)(command)
 app.add_typer(schedule.app, name="schedule")

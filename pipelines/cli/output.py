@@ -7,7 +7,9 @@ import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import IO, Any
 
+from rich.cells import cell_len, set_cell_size
 from rich.console import Console
+from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
@@ -37,12 +39,23 @@ def line(title: str, text: str, style: str = "bold") -> None:
 
 
 def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Only the last column wraps. Where that leaves it too narrow, it goes below its row."""
+    console, cells = plain_console(sys.stdout), [[safe(cell) for cell in row] for row in rows]
+    widths = [max(map(cell_len, column)) for column in zip(headers, *cells, strict=True)]
+    if console.width - sum(width + 2 for width in widths[:-1]) < min(40, widths[-1]):
+        for number, row in enumerate([headers, *cells]):
+            padded = (
+                set_cell_size(cell, width) for cell, width in zip(row[:-1], widths, strict=False)
+            )
+            console.print("  ".join(padded).rstrip(), style=None if number else "bold")
+            if number:
+                console.print(Padding(Text(row[-1], "dim"), (0, 0, 0, 2)), soft_wrap=False)
+        return
     drawn = Table(box=None, pad_edge=False, header_style="bold")
     for header in headers:
         drawn.add_column(header, no_wrap=header != headers[-1], overflow="fold")
-    for row in rows:
-        drawn.add_row(*(Text(safe(cell)) for cell in row))
-    console = plain_console(sys.stdout)
+    for row in cells:
+        drawn.add_row(*map(Text, row))
     with console.capture() as captured:
         console.print(drawn, soft_wrap=False)
     print("\n".join(text.rstrip() for text in captured.get().splitlines()))

@@ -41,7 +41,9 @@ def training(result: Document) -> None:
 
 
 def evaluation(result: Document) -> None:
-    line("Accuracy", f"{result['accuracy']:.1%} of {result['count']:,} test images")
+    low, high = result["accuracy_interval"]
+    interval = f"95% interval {low:.1%} to {high:.1%}"
+    line("Accuracy", f"{result['accuracy']:.1%} of {result['count']:,} test images ({interval})")
     line("Report", near(result["report"]))
 
 

@@ -99,8 +99,20 @@ class Train(Section):
     weight_decay: Annotated[float, Field(ge=0)] = 0.01
     label_smoothing: Annotated[Fraction, Field(lt=1)] = 0.0
     class_weights: Literal["none", "balanced"] = "none"
+    warm_start: bool = False
     patience: Natural = 0
     checkpoint_seconds: Positive = 600
+
+
+class Gate(Section):
+    margin: Fraction = 0.01
+    significance: Annotated[Fraction, Field(gt=0)] = 0.05
+    min_accuracy: Fraction = 0.0
+    min_recall: Fraction = 0.0
+    max_recall_drop: Fraction = 1.0
+    only_if_better: bool = False
+    min_images: Count = 10
+    exclude_similar: bool = True
 
 
 class Retention(Section):
@@ -143,6 +155,7 @@ class Settings(Section):
     beam: Beam = Beam()
     model: Model = Model()
     train: Train = Train()
+    gate: Gate = Gate()
     retention: Retention = Retention()
     vertex: Vertex = Vertex()
     images: Images = Images()

@@ -1,11 +1,13 @@
-"""How much of this machine we may use, container limits included."""
+"""This machine: how much of it we may use, container limits included, and running work on it."""
 
 import collections
 import contextlib
 import math
 import os
+import platform
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from importlib import metadata
 from pathlib import Path
 from typing import TypeVar
 
@@ -14,6 +16,11 @@ Result = TypeVar("Result")
 
 REMOTE_THREADS = 32
 """Requests in flight to Cloud Storage, where latency is the cost and not the processor."""
+
+_LIBRARIES = (
+    *("shardline", "tensorflow", "tensorflow-tpu", "libtpu", "keras", "keras-hub"),
+    *("apache-beam", "kfp", "pillow", "numpy"),
+)
 
 
 def _cgroup_values(*names: str) -> Iterator[list[int]]:
@@ -40,6 +47,15 @@ def memory_bytes() -> int:
     physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     limits = [values[0] for values in _cgroup_values("memory.max", "memory.limit_in_bytes")]
     return min([physical, *limits])
+
+
+def versions() -> dict[str, str]:
+    """Of the installed libraries that can change a result."""
+    found = {"python": platform.python_version()}
+    for name in _LIBRARIES:
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            found[name] = metadata.version(name)
+    return found
 
 
 def in_threads(

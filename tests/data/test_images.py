@@ -11,7 +11,7 @@ from PIL import Image, ImageCms, ImageOps
 from shardline.config import Data
 from shardline.data import images, near_duplicates
 from shardline.data.preprocessing import Preprocessing
-from tests.helpers import decode, encode, picture
+from tests.helpers import decode, encode, exif, oriented, picture
 
 DEFAULT = Preprocessing.of(Data())
 FULL_SIZE = Preprocessing.of(Data(image_size=2048))
@@ -22,19 +22,11 @@ def pixels(data, preprocessing=DEFAULT):
     return decode(images.prepare(data, preprocessing).encoded)
 
 
-def exif(orientation):
-    block = Image.Exif()
-    block[0x0112] = orientation
-    return block.tobytes()
-
-
 @pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP", "TIFF", "AVIF", "HEIF"])
 @pytest.mark.parametrize("orientation", range(1, 9))
 def test_every_orientation_comes_out_upright(format, orientation):
     upright = Image.open(io.BytesIO(picture(1, size=(96, 64))))
-    inverse = {6: 8, 8: 6}.get(orientation, orientation)
-    stored = ImageOps.exif_transpose(Image.open(io.BytesIO(encode(upright, exif=exif(inverse)))))
-    prepared = images.prepare(encode(stored, format, exif=exif(orientation)), DEFAULT)
+    prepared = images.prepare(oriented(upright, orientation, format), DEFAULT)
     assert (prepared.original_width, prepared.original_height) == (96, 64)
     assert np.abs(decode(prepared.encoded) - np.asarray(upright)).mean() < 3
 
@@ -179,7 +171,9 @@ def test_copies_are_found_by_hash_as_comparing_all_pairs_would():
 def test_every_public_format_file_is_read_as_pillow_sees_it(real_data):
     refused, checked = {}, 0
     for file in sorted(
-        path for path in (real_data / "formats").rglob("*.*") if "LICENSE" not in path.name
+        path
+        for path in (real_data / "formats").rglob("*.*")
+        if path.suffix not in (".LICENSE", ".README")
     ):
         try:
             ours = pixels(file.read_bytes())

@@ -1,13 +1,16 @@
 """The command line, in processes of its own, through the real KFP."""
 
+import csv
 import json
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+from PIL import Image
 
 from tests import helpers
+from tests.fakes import vertex_rules
 from tests.helpers import SMALL, cli, cli_json, flags
 
 IMPORTS = {"PYTHONPROFILEIMPORTTIME": "1"}
@@ -55,6 +58,20 @@ def test_steps_run_one_at_a_time(source, root):
     answers = cli_json("predict", source / "red", "--root", root, "--model", training["model"])
     assert [answer["label"] for answer in answers] == ["red"] * 40
 
+    assert cli_json("promote", training["model"], "--root", root)["champion"] == training["model"]
+    helpers.put(source / "=half.jpg", (source / "red/1.jpeg").read_bytes()[:300])
+    helpers.put(source / "phone", helpers.picture(1, helpers.COLOURS["blue"], format="HEIF"))
+    files = ["=half.jpg", "phone", "absent.png"]
+    cli("predict", *files, "--root", root, "--top-k", 2, "--csv", "out.csv", cwd=source)
+    half, phone, absent = csv.DictReader((source / "out.csv").read_text().splitlines())
+    assert (half["source"], half["label"], absent["error"]) == (
+        "'=half.jpg",
+        "",
+        "No such file or directory",
+    )
+    assert (phone["label"], phone["error"]) == ("blue", "")
+    assert float(phone["probability"]) > float(phone["probability_2"]) > 0
+
 
 def test_help_and_the_package_import_nothing_heavy():
     done = cli("run", "--help", env=IMPORTS)
@@ -99,6 +116,7 @@ kfp.components.load_component_from_file("pipeline.yaml")(source={str(source)!r},
     outputs = {
         name: value["artifacts"][0] for name, value in json.loads(written)["artifacts"].items()
     }
+    vertex_rules.check_outputs(written)
     assert outputs["metrics"]["metadata"]["accuracy"] == run["evaluation"]["accuracy"]
     assert outputs["metrics"]["metadata"]["recall/red"] == 1
     rows = outputs["confusion"]["metadata"]["confusionMatrix"]["rows"]
@@ -114,3 +132,13 @@ def test_the_flowers_with_default_settings(real_data, root):
         "found": 1449, "written": 1444, "duplicate": 2, "rejected": 2, "ignored": 1,
     }  # fmt: skip
     assert ended["evaluation"]["accuracy"] >= 0.87
+
+    rows = list(csv.DictReader(Path(ended["evaluation"]["predictions"]).read_text().splitlines()))
+    originals = [real_data / "flowers" / row["path"] for row in rows]
+    surest = max(rows, key=lambda row: float(row["probability"]))
+    photo = Image.open(real_data / "flowers" / surest["path"])
+    turned = [helpers.put(root / f"{n}.jpg", helpers.oriented(photo, n)) for n in range(1, 9)]
+    labels = helpers.serve(ended["training"]["saved_model"], originals + turned)["label"]
+    agreeing = sum(label == row["predicted"] for label, row in zip(labels, rows, strict=False))
+    assert agreeing >= 0.98 * len(rows)
+    assert labels[-8:] == [surest["predicted"]] * 8

@@ -1,13 +1,15 @@
+import shutil
+
 import pytest
 
 from shardline import ShardlineError
 from shardline.registry import champion, runs
-from shardline.steps import promote
+from shardline.steps import overrule, promote
 from tests import helpers
 
 SETTINGS = {
     **helpers.CLOUD,
-    "model.name": "tests.training.user_models:linear",
+    **helpers.LINEAR,
     "vertex.enabled": True,
     "vertex.endpoint": 'the "live" one',
 }
@@ -36,6 +38,12 @@ def test_the_default_version_and_the_endpoint_follow_the_champion(vertex, source
     }
     assert vertex.serving() == {"2": 100}
     assert len(vertex.evaluations["2"][0].metrics.struct_value["confusionMatrix"]["rows"]) == 3
+
+    overrule.rollback(str(shutil.copytree(root, root.with_name("copy"))))
+    assert vertex.serving() == {"2": 100}, "a copy of the root steers nothing"
+    assert overrule.rollback(str(root))["registered"].endswith("/shardline@1")
+    assert (vertex.version("shardline").version_id, vertex.serving()) == ("1", {"1": 100})
+    assert len(vertex.versions) == 2
 
 
 @pytest.mark.parametrize("call", [("GET", "operations"), ("POST", "deployModel")])

@@ -10,7 +10,7 @@ from shardline.steps.prune import prune
 from shardline.steps.verify import verify
 from tests import helpers
 
-LINEAR = {"model.name": "tests.training.user_models:linear", "train.epochs": 8}
+LINEAR = {**helpers.LINEAR, "train.epochs": 8}
 
 
 @pytest.fixture(scope="module")

@@ -1,8 +1,5 @@
 """The SavedModel must see what training saw."""
 
-import json
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -39,17 +36,10 @@ def scene(size=(300, 200)):
     return Image.fromarray(corners).resize(size, Image.Resampling.BILINEAR)
 
 
-def turned(orientation, endian="<"):
-    exif = Image.Exif()
-    exif.endian = endian
-    exif.update({0x010F: "A maker", 0x0112: orientation})
-    return exif.tobytes()
-
-
 def striped():
     pixels = np.array(scene((3000, 2000)))
     pixels[:, ::3] = 0
-    return helpers.encode(pixels, "JPEG", quality=95, exif=turned(6))
+    return helpers.encode(pixels, "JPEG", quality=95, exif=helpers.exif(6))
 
 
 def half_transparent():
@@ -60,11 +50,11 @@ def half_transparent():
 
 FILES = {
     **{
-        f"jpeg {n}": lambda n=n: helpers.encode(scene(), "JPEG", exif=turned(n, "<>"[n % 2]))
+        f"jpeg {n}": lambda n=n: helpers.encode(scene(), "JPEG", exif=helpers.exif(n, "<>"[n % 2]))
         for n in range(1, 9)
     },
     "large, finely striped and turned": striped,
-    "turned png": lambda: helpers.encode(scene(), exif=turned(8)),
+    "turned png": lambda: helpers.encode(scene(), exif=helpers.exif(8)),
     "alpha": half_transparent,
     "grey with alpha": lambda: helpers.encode(Image.merge("LA", scene().split()[:2])),
     "16 bits": lambda: helpers.encode(np.uint16(np.asarray(scene())[..., 0]) * 257),
@@ -102,18 +92,7 @@ def test_a_fresh_process_with_tensorflow_alone_answers_as_through_the_shards(roo
     original = helpers.put(tmp_path / "original.jpg", striped())
     prepared = images.prepare(original.read_bytes(), models.load(str(root)).preprocessing)
     stored = helpers.put(tmp_path / "stored", prepared.encoded)
-    script = """
-import json, sys
-sys.modules["shardline"] = sys.modules["keras_hub"] = None
-import tensorflow as tf
-serve = tf.saved_model.load(sys.argv[1]).signatures["serving_default"]
-answer = serve(image_bytes=tf.constant([open(path, "rb").read() for path in sys.argv[2:]]))
-assert answer["probabilities"].dtype == tf.float32
-answer = {key: value.numpy().tolist() for key, value in answer.items()}
-print(json.dumps(answer, default=bytes.decode))
-"""
-    command = [sys.executable, "-c", script, root / result["saved_model"], original, stored]
-    answer = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
+    answer = helpers.serve(root / result["saved_model"], [original, stored])
     assert answer["classes"] == [["blue", "green", "red"]] * 2
     assert answer["label"] == [answer["classes"][0][np.argmax(answer["probabilities"][1])]] * 2
     np.testing.assert_allclose(*answer["probabilities"], atol=0.03)

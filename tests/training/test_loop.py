@@ -14,9 +14,8 @@ from shardline.training.loop import Loop, Objective, schedule
 from shardline.training.pacing import Pacer
 from shardline.training.strategies import Devices
 from tests import helpers
+from tests.helpers import LINEAR
 from tests.training import probe, user_models
-
-LINEAR = {"model.name": "tests.training.user_models:linear"}
 
 
 def test_steps_per_execution_changes_neither_the_updates_nor_the_result(root, tmp_path):

@@ -11,9 +11,8 @@ import pytest
 from shardline import InputError, config_input
 from shardline.training import hardware
 from tests import helpers
-from tests.helpers import SMALL, cli, flags
+from tests.helpers import LINEAR, SMALL, cli, flags
 
-LINEAR = {"model.name": "tests.training.user_models:linear"}
 SEVENS = {"train.steps_per_execution": 7, "train.epochs": 3, "train.augment": "none"}
 
 

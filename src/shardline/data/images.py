@@ -102,8 +102,9 @@ def _prepare(image: Image.Image, data: bytes, preprocessing: Preprocessing) -> P
         encoded, format = _encode_png(pixels), "png"
     else:
         encoded, format = _encode_jpeg(pixels), "jpeg"
+    likeness = phash.of(pixels) if min(original) >= phash.SMALLEST else phash.NONE
     upright = original[::-1] if orientation >= 5 else original
-    return Prepared(encoded, format, width, height, *upright, phash.of(pixels))
+    return Prepared(encoded, format, width, height, *upright, likeness)
 
 
 def _decode_jpeg(image: Image.Image, data: bytes, preprocessing: Preprocessing) -> Pixels | None:

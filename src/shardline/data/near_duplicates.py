@@ -5,6 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from shardline.data import phash
+
 MAX_DISTANCE = 4
 """Of 64 bits."""
 
@@ -26,7 +28,7 @@ def find(queries: Sequence[int], references: Sequence[int]) -> dict[int, int]:
         order = np.argsort(known & mask)
         keys = known[order] & mask
         start, end = (np.searchsorted(keys, asked & mask, side) for side in ("left", "right"))
-        found, active = [pairs], np.arange(len(asked))
+        found, active = [pairs], np.flatnonzero(asked != phash.NONE)
         for step in range(_CANDIDATES):
             active = active[start[active] + step < end[active]]
             if not active.size:

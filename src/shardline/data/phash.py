@@ -5,6 +5,10 @@ import numpy as np
 
 from shardline.data.colour import Pixels
 
+NONE = 0
+SMALLEST = 32
+"""Below this short side, different pictures too often share a hash; they get none."""
+
 
 def of(pixels: Pixels) -> int:
     """One bit per low spatial frequency: is it above their median? Signed, to fit Parquet."""

@@ -1,42 +1,104 @@
-"""Decides whether a challenger may replace the champion."""
+"""Decides whether a challenger may replace the champion, and says why in one sentence."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 
-from shardline.evaluation.holdout import Holdout
-from shardline.evaluation.scores import Answer, score
-from shardline.evaluation.served import Served
-from shardline.registry.models import Model
+from shardline.config import Gate
+from shardline.errors import some
+from shardline.evaluation import statistics
+from shardline.evaluation.comparison import Comparison, with_p_values
+from shardline.storage.documents import Document
+
+_ROUNDING = 1e-9
 
 
 @dataclass(frozen=True)
 class Verdict:
     promote: bool
     reason: str
+    best: str | None = None
+    """An earlier champion that did better than this model, which the next must then live up to."""
 
 
-def shared_classes(challenger: Model, champion: Model) -> list[str]:
-    return sorted(set(challenger.classes) & set(champion.classes))
-
-
-def decide(
-    challenger: Model, answers: Mapping[str, Answer], champion: Model | None, holdout: Holdout
-) -> Verdict:
-    if champion is None:
-        return Verdict(True, "It is the first model.")
-    if champion.id == challenger.id:
-        return Verdict(False, "It is the champion already.")
-    served = Served(champion)
-    shared = shared_classes(challenger, champion)
-    seen = {image.id for model in (challenger, champion) for image in model.seen()}
-    fair = {id: e for id, e in holdout.entries.items() if id not in seen and e.label in shared}
-    if not fair or len(shared) < 2:
-        return Verdict(False, "There is nothing fair to compare it with the champion on.")
-    theirs = score(served, holdout, fair, [shared], "Evaluate champion")
-    new, old = (
-        sum(side[id].among[0] == image.label for id, image in fair.items()) / len(fair)
-        for side in (answers, theirs)
-    )
+def decide(metrics: Document, comparisons: list[Comparison], gate: Gate) -> Verdict:
+    """The first comparison is with the champion; a second is with the best recent one."""
+    if objection := next(_objections(metrics, comparisons, gate), None):
+        return Verdict(False, objection)
+    if not comparisons:
+        few = "only " if metrics["count"] < gate.min_images else ""
+        return Verdict(
+            True,
+            f"It is the first model, and scores {metrics['accuracy']:.1%} on "
+            f"{few}{metrics['count']:,} test images.",
+        )
+    against = comparisons[0]
+    changes = [
+        f"; it {verb} {some(names, 3)}"
+        for verb, names in (("adds", against.new_classes), ("drops", against.removed_classes))
+        if names
+    ]
+    usable = [rival for rival in comparisons if rival.overall.images >= gate.min_images]
+    hardest = min(usable, key=lambda rival: rival.overall.difference)
+    is_behind = against.overall.difference < 0
     return Verdict(
-        new >= old, f"It scores {new:.1%} and the champion {old:.1%} on {len(fair):,} images."
+        True,
+        f"{_scores(against)}, {'which is within the margin, and' if is_behind else 'and'} no class "
+        f"fell significantly{''.join(changes)}.",
+        hardest.rival if hardest.overall.difference < 0 else None,
     )
+
+
+def _scores(comparison: Comparison, rival: str = "the champion's") -> str:
+    tally = comparison.overall
+    return (
+        f"It scores {tally.challenger:.1%} against {rival} {tally.rival:.1%} on the same "
+        f"{tally.images:,} images"
+    )
+
+
+def _objections(metrics: Document, comparisons: list[Comparison], gate: Gate) -> Iterator[str]:
+    if metrics["accuracy"] < gate.min_accuracy:
+        yield f"It scores {metrics['accuracy']:.1%}, below gate.min_accuracy={gate.min_accuracy}."
+    recall, name = min(
+        (row["recall"], n) for n, row in metrics["per_class"].items() if row["count"]
+    )
+    if recall < gate.min_recall:
+        yield f"Its recall of {recall:.1%} for {name!r} is below gate.min_recall={gate.min_recall}."
+    if not comparisons:
+        return
+
+    champion, overall = comparisons[0], comparisons[0].overall
+    if overall.images < gate.min_images:
+        yield (
+            f"Only {overall.images:,} test images are of classes that both models know and new to "
+            f"both, fewer than gate.min_images={gate.min_images}, so the champion stays."
+        )
+    for rival in comparisons:
+        whose = "the champion's" if rival is champion else f"earlier champion {rival.rival}'s"
+        if (
+            rival.overall.images >= gate.min_images
+            and rival.overall.difference < -gate.margin - _ROUNDING
+        ):
+            yield f"{_scores(rival, whose)}, which is lower by more than gate.margin={gate.margin}."
+    yield from _fallen_classes(champion, gate)
+    p_value = statistics.mcnemar(overall.gained, overall.lost)
+    if gate.only_if_better and not (overall.difference > 0 and p_value < gate.significance):
+        yield f"{_scores(champion)}, which is not significantly better (p = {p_value:.2g})."
+
+
+def _fallen_classes(champion: Comparison, gate: Gate) -> Iterator[str]:
+    for name, tally, p in sorted(
+        with_p_values(champion.by_class), key=lambda row: row[1].difference
+    ):
+        fell = f"Its recall for {name!r} fell from {tally.rival:.1%} to {tally.challenger:.1%}"
+        if p < gate.significance:
+            yield f"{fell} on {tally.images:,} images, which is significant (p = {p:.2g})."
+        if -tally.difference > gate.max_recall_drop + _ROUNDING:
+            yield f"{fell}, by more than gate.max_recall_drop={gate.max_recall_drop}."
+    # The fair comparison cannot see a new class swallowing an old one.
+    for name, tally, p in with_p_values(champion.unrestricted):
+        if p < gate.significance and tally.challenger < tally.rival / 2:
+            yield (
+                f"Its new classes take over {name!r}, whose recall fell from {tally.rival:.1%} to "
+                f"{tally.challenger:.1%}."
+            )

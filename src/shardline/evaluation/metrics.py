@@ -3,8 +3,10 @@
 import collections
 from collections.abc import Sequence
 
+import numpy as np
 from sklearn.metrics import precision_recall_fscore_support
 
+from shardline.evaluation import statistics
 from shardline.evaluation.scores import Answer
 from shardline.storage.documents import Document
 
@@ -19,9 +21,21 @@ def compute(answers: Sequence[Answer], classes: Sequence[str]) -> Document:
     precision, recall, f1, support = precision_recall_fscore_support(
         truth, predicted, labels=range(len(classes)), zero_division=0.0
     )
+    correct, count = sum(answer.correct for answer in answers), len(answers)
+    top_k = max(1, min(5, len(classes) - 2))
+    likelihoods = np.array([answer.true_probability for answer in answers])
+    bins = reliability(answers)
     return {
-        "count": len(answers),
-        "accuracy": sum(answer.correct for answer in answers) / len(answers),
+        "count": count,
+        "accuracy": correct / count,
+        "accuracy_interval": statistics.proportion_interval(correct, count),
+        "top_k": top_k,
+        "top_k_accuracy": sum(0 < answer.rank <= top_k for answer in answers) / count,
+        "macro_f1": float(np.mean(f1[sorted({*truth, *predicted})])),
+        "log_loss": float(-np.log(np.maximum(likelihoods, np.finfo(np.float32).eps)).mean()),
+        "calibration_error": sum(b["count"] * abs(b["accuracy"] - b["confidence"]) for b in bins)
+        / count,
+        "reliability": bins,
         "per_class": {
             name: {
                 "precision": float(precision[number]),
@@ -33,6 +47,21 @@ def compute(answers: Sequence[Answer], classes: Sequence[str]) -> Document:
         },
         "confusion": confusion(answers, classes),
     }
+
+
+def reliability(answers: Sequence[Answer]) -> list[Document]:
+    """Accuracy against confidence, in ten bins of equal width. Empty ones are left out."""
+    bins = collections.defaultdict(list)
+    for answer in answers:
+        bins[min(9, int(10 * answer.confidence))].append(answer)
+    return [
+        {
+            "confidence": sum(answer.confidence for answer in members) / len(members),
+            "accuracy": sum(answer.correct for answer in members) / len(members),
+            "count": len(members),
+        }
+        for _, members in sorted(bins.items())
+    ]
 
 
 def confusion(answers: Sequence[Answer], classes: Sequence[str]) -> Document:

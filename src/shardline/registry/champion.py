@@ -5,6 +5,9 @@ from shardline.registry import models
 from shardline.storage import documents
 from shardline.storage.documents import Document
 
+SETTINGS_FILE = "registry/settings.json"
+"""Says which Vertex AI registry and endpoint follow this root's champion, once any do."""
+
 
 def log(root: str) -> documents.Log:
     return documents.Log(root, "champion")
@@ -26,13 +29,30 @@ def succession(root: str) -> list[Document]:
     return standing
 
 
-def model(root: str, entry: Document) -> models.Model | None:
-    if entry["model"] is None:
+def rolled_back(root: str) -> set[str]:
+    return {
+        logged["replaces"] for logged in log(root).newest_first() if logged["action"] == "rollback"
+    }
+
+
+def best_recent(root: str) -> str | None:
+    """The earlier champion that the present one fell short of, within the margin, if any.
+
+    Each promotion hands this on until a model matches it, so small losses cannot add up.
+    """
+    standing = succession(root)
+    return standing[-1]["best"] if standing else None
+
+
+def model(root: str, id: str | None) -> models.Model | None:
+    """A model that the log names. One that is missing or damaged is an error, never no champion."""
+    if id is None:
         return None
-    found = models.find(root, entry["model"])
-    if found is None:
+    found = models.find(root, id)
+    problem = "it is missing" if found is None else next((" ".join(d) for d in found.damage()), "")
+    if problem:
         raise ShardlineError(
-            f"The champion, {entry['model']}, is missing from {root}/models. Restore it, or name "
-            "another with `shardline promote ID`."
+            f"Champion {id} in {root} cannot be used: {problem}.\n"
+            "Restore it, or name another with `shardline promote ID`."
         )
     return found

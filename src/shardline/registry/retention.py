@@ -38,10 +38,9 @@ def stem(path: str) -> str:
 
 def needed(root: str, settings: Retention) -> Needed:
     found = Needed()
+    standing = champion.succession(root)[-1 - settings.predecessors :]
     wanted = {
-        "model": {
-            entry["model"] for entry in champion.succession(root)[-1 - settings.predecessors :]
-        },
+        "model": {entry[key] for entry in standing for key in ("model", "best") if entry[key]},
         "dataset": set(),
         "listing": set(),
     }

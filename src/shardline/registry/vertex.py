@@ -20,6 +20,7 @@ from shardline import progress, storage
 from shardline.config import Settings, Vertex
 from shardline.errors import InputError, ShardlineError
 from shardline.registry import champion, runs
+from shardline.registry.champion import SETTINGS_FILE
 from shardline.registry.models import Model
 from shardline.storage import documents
 from shardline.storage.documents import Document
@@ -73,10 +74,12 @@ def serving_image(settings: Settings) -> str:
 
 def follow_champion(root: str, settings: Settings) -> str | None:
     """Returns the champion's version, as a resource name."""
+    cloud = {key: value for key, value in settings.changed().items() if key in ("vertex", "images")}
+    documents.write(storage.join(root, SETTINGS_FILE), {"root": root, "settings": cloud})
     with explaining_errors():
         while True:
             entry = champion.entry(root)
-            model = champion.model(root, entry)
+            model = champion.model(root, entry["model"])
             if model is None:
                 return None
             version = _Registry(settings).make_default(model)
@@ -173,6 +176,7 @@ class _Registry:
             "confidenceMetrics": [
                 {"confidenceThreshold": 0, "precision": accuracy, "recall": accuracy}
             ],
+            "logLoss": evaluation["log_loss"],
             "confusionMatrix": {
                 "annotationSpecs": [
                     {"id": str(number), "displayName": name}

@@ -16,7 +16,11 @@ def predict(
     root: str, paths: list[str], model_id: str | None = None, top: int = 1
 ) -> list[Document]:
     """One result per file, in order. A bad file gets an `error` and does not stop the rest."""
-    model = models.load(root, model_id) if model_id else champion.model(root, champion.entry(root))
+    model = (
+        models.load(root, model_id)
+        if model_id
+        else champion.model(root, champion.entry(root)["model"])
+    )
     if model is None:
         raise InputError(
             f"There is no champion in {root}. Make one with `shardline run SOURCE`, or name a "

@@ -12,7 +12,7 @@ def promote(run: Run, evaluation: Document) -> Document:
     log, judged_against = champion.log(run.root), verdict["champion_entry"]
     if verdict["promote"]:
         entry = {"action": "promote", "model": model, "run": run.id, "reason": verdict["reason"]}
-        log.append_after(judged_against, {**entry, "accuracy": evaluation["accuracy"]})
+        log.append_after(judged_against, {**entry, "best": verdict["best"]})
     # Read back, so that a retry recognises the entry of its first attempt.
     following = log.at(judged_against + 1)
     promoted = following is not None and (following["model"], following["run"]) == (model, run.id)

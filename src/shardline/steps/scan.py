@@ -51,7 +51,9 @@ def _compare(run: Run, images: list[Entry]) -> Document:
         )
     fingerprint = {
         "images": listings.content_hash(images),
-        "settings": documents.digest(planned.key, asdict(Preprocessing.of(settings.data))),
+        "settings": documents.digest(
+            planned.key, asdict(Preprocessing.of(settings.data)), settings.changed().get("gate")
+        ),
     }
     last = baseline.last(run.root)
     if last is None:

@@ -39,6 +39,7 @@ class Recipe:
     patience: int
     augment: str
     seed: int
+    warm_start: bool
     version: int = VERSION
 
     @property
@@ -70,6 +71,7 @@ def resolve(settings: Settings, hardware: Hardware, images: int) -> Recipe:
         patience=train.patience,
         augment=train.augment,
         seed=train.seed,
+        warm_start=train.warm_start,
     )
 
 

@@ -16,9 +16,10 @@ from shardline.errors import ShardlineError
 from shardline.feed import features as feature_feed
 from shardline.feed import images
 from shardline.feed.batches import Feed
+from shardline.registry.models import Model
 from shardline.storage import documents
 from shardline.storage.documents import Document
-from shardline.training import backbones, features, fit, models, tensorboard
+from shardline.training import backbones, features, fit, models, tensorboard, warm_start
 from shardline.training.checkpoints import Checkpoints
 from shardline.training.fit import Fit, Inputs, Phase
 from shardline.training.loop import Loop, Objective
@@ -34,6 +35,13 @@ class Trainer:
     devices: Devices
     key: str
     """Names this training, so that a later attempt finds its checkpoints."""
+    parent: Model | None = None
+    """The model to begin from."""
+
+    @property
+    def backbone_version(self) -> str:
+        """Names the training that last changed the backbone that this one begins with."""
+        return str(self.parent.card["backbone"]) if self.parent else ""
 
     @contextlib.contextmanager
     def pretrained_weights(self) -> Iterator[Path | None]:
@@ -45,8 +53,8 @@ class Trainer:
         with storage.local_copy(path) if path else contextlib.nullcontext() as local:
             yield local
 
-    def build(self, weights: Path | None, policy: str) -> models.Network:
-        size, classes = self.dataset.preprocessing.image_size, len(self.dataset.classes)
+    def build(self, weights: Path | None, policy: str, classes: int = 0) -> models.Network:
+        size, classes = self.dataset.preprocessing.image_size, classes or len(self.dataset.classes)
         # tf.data cannot take a tensor for a seed while the global seed is 0.
         keras.utils.set_random_seed(self.recipe.seed + 1)
         return models.build(self.settings.model, weights, size, classes, policy)
@@ -57,6 +65,13 @@ class Trainer:
         with self.pretrained_weights() as weights, explaining_errors():
             with devices.strategy.scope():
                 network = self.build(weights, devices.policy)
+            if self.parent:
+                warm_start.carry_over(
+                    self.parent,
+                    network.whole,
+                    self.dataset.classes,
+                    lambda classes: self.build(None, "float32", classes).whole,
+                )
             fits = {}
             if recipe.mode != "scratch":
                 frozen = recipe.mode == "frozen"
@@ -94,6 +109,7 @@ class Trainer:
             recipe.model,
             recipe.weights,
             recipe.version,
+            self.backbone_version,
             self.dataset.preprocessing.key,
             self.devices.policy,
         )

@@ -1,0 +1,94 @@
+"""The evaluation report, and each test image's prediction as CSV."""
+
+from collections.abc import Mapping
+
+from shardline import machine, pages, spreadsheet
+from shardline.evaluation import charts
+from shardline.evaluation.comparison import Comparison
+from shardline.evaluation.holdout import Holdout
+from shardline.evaluation.scores import Answer
+from shardline.registry.models import Model
+from shardline.registry.runs import Run
+from shardline.storage.documents import Document
+
+_THUMBNAILS = 16
+_CLASSES = 40
+
+
+def render(
+    run: Run,
+    result: Document,
+    model: Model,
+    holdout: Holdout,
+    answers: Mapping[str, Answer],
+    champion: Comparison | None,
+) -> bytes:
+    def most_confident(chosen: list[Answer]) -> list[Answer]:
+        return sorted(chosen, key=lambda answer: -answer.confidence)[:_THUMBNAILS]
+
+    mistakes = most_confident([answer for answer in answers.values() if not answer.correct])
+    regressions = most_confident(champion.regressions) if champion else []
+    shown = {answer.image.id: answer.image for answer in mistakes + regressions}
+    images = holdout.images(holdout.dataset.preprocessing, shown) if shown else ()
+    classes = list(result["per_class"].items())
+    if len(classes) > _CLASSES:
+        classes = sorted(classes, key=lambda row: (not row[1]["count"], row[1]["recall"]))[
+            :_CLASSES
+        ]
+    reliability = [(part["confidence"], part["accuracy"]) for part in result["reliability"]]
+    settings = {**model.card["settings"], "gate": run.settings.gate.model_dump(mode="json")}
+    return pages.render(
+        "evaluation.html",
+        run=run,
+        result=result,
+        model=model,
+        dataset=holdout.dataset,
+        classes=classes,
+        mistakes=mistakes,
+        regressions=regressions,
+        regression_count=len(champion.regressions) if champion else 0,
+        thumbnails={image.id: pages.thumbnail(encoded) for image, encoded in images},
+        curves=_curves(model),
+        reliability=charts.lines(
+            {"this model": reliability}, "confidence", percent=True, diagonal=True
+        ),
+        settings={
+            section: {key: value for key, value in values.items() if value != ""}
+            for section, values in settings.items()
+        },
+        versions={"Trained with": model.card["versions"], "Evaluated with": machine.versions()},
+    )
+
+
+def _curves(model: Model) -> dict[str, Document]:
+    """Of the last phase: the head's if the backbone stayed frozen, else the whole model's."""
+    history = list(model.card["history"].values())[-1]
+
+    def chart(key: str) -> Document:
+        series = {
+            name: [(epoch["epoch"], epoch[column]) for epoch in history if column in epoch]
+            for name, column in (("training", key), ("validation", f"validation_{key}"))
+        }
+        kept = model.card["training"]["best_epoch"]
+        return charts.lines(series, "epoch", percent=key == "accuracy", mark=kept)
+
+    return {"Loss": chart("loss"), "Accuracy": chart("accuracy")}
+
+
+def predictions(answers: Mapping[str, Answer], champion: Comparison | None) -> bytes:
+    theirs = champion.answers if champion else {}
+    return spreadsheet.encode(
+        ("path", "id", "label", "predicted", "probability", "correct", "champion_predicted"),
+        (
+            (
+                a.image.path,
+                id,
+                a.image.label,
+                a.predicted,
+                round(a.confidence, 6),
+                int(a.correct),
+                theirs.get(id),
+            )
+            for id, a in sorted(answers.items(), key=lambda item: item[1].image.path)
+        ),
+    )

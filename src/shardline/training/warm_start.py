@@ -1,0 +1,31 @@
+"""Begins a model from its parent's weights, matching classes by name."""
+
+from collections.abc import Callable
+from typing import Any
+
+from shardline import storage
+from shardline.registry import models
+from shardline.training import fit
+
+
+def carry_over(
+    parent: models.Model, child: Any, classes: list[str], build: Callable[[int], Any]
+) -> None:
+    """`build` makes the same network for a given number of classes. New classes start afresh."""
+    donor = build(len(parent.classes))
+    with storage.local_copy(parent.path(models.KERAS_FILE)) as path:
+        donor.load_weights(path)
+    arrays = fit.read(donor.weights)
+    if classes != parent.classes:
+        # What differs in a network with one more class belongs to the classes, in any model.
+        wider, fresh = build(len(parent.classes) + 1).weights, fit.read(child.weights)
+        before = {name: number for number, name in enumerate(parent.classes)}
+        kept = [number for number, name in enumerate(classes) if name in before]
+        for at, (array, other) in enumerate(zip(arrays, wider, strict=True)):
+            axes = [axis for axis, size in enumerate(array.shape) if size != other.shape[axis]]
+            if axes:
+                arrays[at] = fresh[at]
+            if len(axes) == 1 and array.shape[axes[0]] == len(parent.classes):
+                rows = array.swapaxes(0, axes[0])[[before[classes[number]] for number in kept]]
+                arrays[at].swapaxes(0, axes[0])[kept] = rows
+    fit.assign(child.weights, arrays)

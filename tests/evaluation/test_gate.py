@@ -1,0 +1,144 @@
+"""The gate with real trained models, whose faults come from what they were trained on."""
+
+import io
+import shutil
+
+import pytest
+from PIL import Image
+
+from shardline import ShardlineError
+from shardline.data import dataset as datasets
+from shardline.evaluation import metrics
+from shardline.evaluation.holdout import Holdout
+from shardline.evaluation.scores import score
+from shardline.evaluation.served import Served
+from shardline.registry import champion, models
+from tests import helpers
+from tests.helpers import picture, put
+
+COLOURS = {**helpers.COLOURS, "yellow": (220, 220, 40)}
+SETTINGS = {**helpers.LINEAR, "train.epochs": 12, "data.validation": 0, "data.allow_shrink": True}
+UNTRAINED = {"train.learning_rate": 1e-9}
+
+
+@pytest.fixture
+def night(tmp_path, root):
+    """Runs with these test images per class. A class that it is `blind` to is learnt as red."""
+    source = tmp_path / "source"
+
+    def night(test, blind=(), settings=None):
+        shutil.rmtree(source / "train", ignore_errors=True)
+        for name, count in test.items():
+            helpers.make_source(source / "test", count, {name: COLOURS[name]}, size=(48, 40))
+            for number in range(20):
+                data = picture((name, number), COLOURS[name], (48, 40))
+                put(
+                    source / "train" / ("red" if name in blind else name) / f"{name}{number}.png",
+                    data,
+                )
+        return helpers.run(source, root, {**SETTINGS, **(settings or {})})
+
+    night.source = source
+    return night
+
+
+THREE = {"red": 12, "green": 13, "blue": 12}
+
+
+def test_a_better_challenger_is_promoted_and_a_worse_one_is_kept_out(night, root):
+    assert night(THREE, settings=UNTRAINED)["status"] == "promoted"
+    better = night(THREE)
+    (against,) = better["evaluation"]["comparisons"]
+    assert (better["status"], against["challenger_accuracy"], against["lost"]) == ("promoted", 1, 0)
+    assert against["p_value"] < 0.001
+    assert 0 < against["difference_interval"][0] < against["difference"]
+    worse = night(THREE, blind=["green"])
+    assert (worse["status"], "gate.margin" in worse["reason"]) == ("kept", True)
+    assert champion.entry(str(root))["model"] == better["training"]["model"]
+
+    model, holdout = models.load(str(root)), Holdout(datasets.load(str(root)))
+    matrices = [
+        metrics.confusion(
+            list(score(Served(model, batch), holdout, holdout.entries).values()), model.classes
+        )["rows"]
+        for batch in (8, 16, 64)
+    ]
+    assert matrices[0] == matrices[1] == matrices[2] == [[12, 0, 0], [0, 0, 13], [0, 0, 12]]
+
+
+def test_one_that_is_better_overall_but_collapses_a_class_is_kept_out(night):
+    test = {"red": 30, "green": 40, "blue": 10}
+    first, second = night(test, blind=["green"]), night(test, blind=["blue"])
+    assert second["evaluation"]["accuracy"] > first["evaluation"]["accuracy"] + 0.3
+    assert second["status"] == "kept"
+    assert "'blue' fell from 100.0% to 0.0%" in second["reason"]
+
+
+def test_small_losses_do_not_add_up(night):
+    test, settings = {"red": 42, "green": 4, "blue": 4}, {"gate.margin": 0.1}
+    best = night(test, settings=settings)["training"]["model"]
+    assert night(test, ["green"], settings)["status"] == "promoted"
+    put(night.source / "test/red/extra.png", picture("extra", COLOURS["red"]))
+    assert night(test, ["green"], settings)["evaluation"]["verdict"]["best"] == best
+    third = night({**test, "yellow": 0}, ["green", "blue"], settings)
+    assert (third["status"], f"earlier champion {best}'s" in third["reason"]) == ("kept", True)
+    assert third["evaluation"]["comparisons"][0]["difference"] > -0.1
+
+
+def test_after_a_class_is_added_models_are_compared_by_name_on_the_classes_both_know(night):
+    night({"red": 12, "green": 13})
+    added = night(THREE)  # Blue sorts first, so every class's number changes.
+    (against,) = added["evaluation"]["comparisons"]
+    assert (added["status"], added["evaluation"]["count"]) == ("promoted", 37)
+    assert (against["count"], against["accuracy"], against["difference"]) == (25, 1, 0)
+    assert (against["new_classes"], against["left_out"]["other_classes"]) == (["blue"], 12)
+    assert "it adds 'blue'" in added["reason"]
+
+
+def test_a_new_class_that_swallows_an_old_one_is_kept_out(night, root):
+    night(THREE)
+    helpers.make_source(night.source / "train", 90, {"lime": COLOURS["green"]})
+    ended = helpers.run(night.source, root, SETTINGS)
+    assert (ended["status"], "take over 'green'" in ended["reason"]) == ("kept", True)
+
+
+def test_seen_images_and_their_copies_are_left_out_and_each_model_gets_its_own_size(night, root):
+    night(THREE, settings={"data.image_size": 32})
+    train, test = night.source / "train/red", night.source / "test/red"
+    (train / "red0.png").rename(test / "moved.png")
+    copy = Image.open(io.BytesIO((train / "red1.png").read_bytes()))
+    put(test / "copy.jpg", helpers.encode(copy, "JPEG", quality=95))
+    (train / "red1.png").unlink()  # Only the champion has seen these two.
+    (against,) = helpers.run(night.source, root, {**SETTINGS, "data.image_size": 24})["evaluation"][
+        "comparisons"
+    ]
+    assert against["left_out"] == {"other_classes": 0, "seen": 1, "similar": 1}
+    assert (against["count"], against["accuracy"]) == (37, 1)
+
+
+def test_an_unreadable_champion_is_an_error_and_never_a_free_pass(night, root):
+    first = night(THREE)["training"]["model"]
+    (root / "models" / first / "saved_model/1/saved_model.pb").write_bytes(b"junk")
+    with pytest.raises(ShardlineError, match=r"saved_model\.pb fails its checksum"):
+        night(THREE, settings={"train.seed": 1})
+    shutil.rmtree(root / "models" / first)
+    with pytest.raises(ShardlineError, match="is missing"):
+        night(THREE, settings={"train.seed": 1})
+    assert champion.entry(str(root))["number"] == 1
+
+
+def test_a_warm_start_keeps_what_the_champion_knew_and_saw_when_a_class_is_added(night, root):
+    parent = night({"red": 12, "green": 13}, settings={"train.warm_start": True})["training"]
+    assert (
+        night({"red": 12, "green": 13}, settings={"train.warm_start": True})["status"]
+        == "unchanged"
+    )
+    forgotten = helpers.index(root)["train/red/red0.png"].id
+    (night.source / "train/red/red0.png").unlink()
+    helpers.make_source(night.source / "train", 20, {"blue": COLOURS["blue"]})
+    child = helpers.run(night.source, root, {**SETTINGS, **UNTRAINED, "train.warm_start": True})
+    assert (parent["parent"], child["training"]["parent"]) == (None, parent["model"])
+    assert child["evaluation"]["comparisons"][0]["challenger_accuracy"] == 1, (
+        "it learnt nothing itself"
+    )
+    assert forgotten in {image.id for image in models.load(str(root)).seen()}

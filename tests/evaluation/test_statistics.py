@@ -1,0 +1,155 @@
+import dataclasses
+import json
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from kfp import dsl
+from scipy import stats
+from sklearn import calibration
+from sklearn import metrics as sk
+
+from shardline.config import Gate
+from shardline.data.entry import Entry
+from shardline.evaluation import gate, metrics, statistics
+from shardline.evaluation.comparison import Comparison, Tally
+from shardline.evaluation.scores import Answer
+from shardline.steps import artifacts
+from tests.fakes import vertex_rules
+
+
+def answers_from(probabilities, truth, classes):
+    return [
+        Answer(
+            Entry("", label=classes[true]),
+            classes[row.argmax()],
+            row.max(),
+            row[true],
+            int((row >= row[true]).sum()),
+            (),
+        )
+        for row, true in zip(probabilities, truth, strict=True)
+    ]
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_metrics_are_scikit_learn_s(seed):
+    rng, classes = np.random.default_rng(seed), list("abcdefgh")
+    truth = rng.integers(0, 7, 300)  # "h" is never true, and "a" is never predicted.
+    logits = rng.normal(size=(300, 8)) + 2 * np.eye(8)[truth] - [9, 0, 0, 0, 0, 0, 0, 0]
+    probabilities = np.exp(logits) / np.exp(logits).sum(1, keepdims=True)
+    predicted, confidence = probabilities.argmax(1), probabilities.max(1)
+    ours = metrics.compute(answers_from(probabilities, truth, classes), classes)
+
+    json.dumps(ours, allow_nan=False)
+    assert ours["accuracy"] == sk.accuracy_score(truth, predicted)
+    assert ours["top_k_accuracy"] == sk.top_k_accuracy_score(
+        truth, probabilities, k=5, labels=range(8)
+    )
+    assert ours["macro_f1"] == pytest.approx(
+        sk.f1_score(truth, predicted, average="macro", zero_division=0)
+    )
+    assert ours["log_loss"] == pytest.approx(sk.log_loss(truth, probabilities, labels=range(8)))
+    assert (
+        ours["confusion"]["rows"] == sk.confusion_matrix(truth, predicted, labels=range(8)).tolist()
+    )
+    assert ours["per_class"]["a"] == {
+        "precision": 0,
+        "recall": 0,
+        "f1": 0,
+        "count": np.sum(truth == 0),
+    }
+    accuracy, mean = calibration.calibration_curve(predicted == truth, confidence, n_bins=10)
+    counts = np.histogram(confidence, 10, (0, 1))[0]
+    assert ours["calibration_error"] == pytest.approx(
+        np.average(abs(accuracy - mean), weights=counts[counts > 0])
+    )
+
+
+@given(st.integers(0, 300), st.integers(1, 300))
+def test_the_exact_tests_are_scipy_s(gained, lost):
+    assert statistics.mcnemar(gained, lost) == pytest.approx(
+        stats.binomtest(gained, gained + lost).pvalue
+    )
+    expected = stats.binomtest(gained, gained + lost, alternative="less").pvalue
+    assert statistics.worse(gained, lost) == pytest.approx(expected)
+
+
+def test_known_values():
+    assert statistics.mcnemar(0, 0) == 1
+    assert statistics.proportion_interval(81, 263) == pytest.approx([0.2553, 0.3662], abs=1e-4)
+    assert statistics.holm([0.01, 0.04, 0.03, 0.5]) == pytest.approx([0.04, 0.09, 0.09, 0.5])
+
+
+@pytest.mark.parametrize(
+    ("gained", "lost", "count"), [(40, 20, 1000), (15, 30, 400), (100, 100, 5000)]
+)
+def test_the_paired_interval_agrees_with_scipy_s(gained, lost, count):
+    differences = np.repeat([1, -1, 0], [gained, lost, count - gained - lost])
+    expected = stats.ttest_1samp(differences, 0).confidence_interval()
+    assert statistics.difference_interval(gained, lost, count) == pytest.approx(expected, abs=1e-3)
+
+
+def test_with_a_thousand_long_named_classes_the_metadata_fits_vertex_ai():
+    rng, classes = np.random.default_rng(0), [f"{'猫' * 200}{number}" for number in range(1000)]
+    result = metrics.compute(
+        answers_from(rng.dirichlet([0.1] * 1000, 3000), np.arange(3000) % 1000, classes), classes
+    )
+    figures, confusion = dsl.Metrics(), dsl.ClassificationMetrics()
+    artifacts.fill_metrics(figures, confusion, result)
+    written = {
+        name: {"artifacts": [{"metadata": a.metadata}]}
+        for name, a in (("m", figures), ("c", confusion))
+    }
+    vertex_rules.check_outputs(json.dumps({"artifacts": written}))
+    assert sum(sum(row["row"]) for row in confusion.metadata["confusionMatrix"]["rows"]) == 3000
+    assert len(result["per_class"]) == 1000
+
+
+def verdict(tallies, **rules):
+    """For classes given as (images, right by the champion, gained, lost)."""
+    by_class = {f"c{number}": Tally(*tally) for number, tally in enumerate(tallies)}
+    overall = Tally(*map(sum, zip(*map(dataclasses.astuple, by_class.values()), strict=True)))
+    figures = {
+        "count": overall.images,
+        "accuracy": overall.challenger,
+        "per_class": {
+            name: {"recall": t.challenger, "count": t.images} for name, t in by_class.items()
+        },
+    }
+    return gate.decide(
+        figures, [Comparison("old", [], [], {}, overall, by_class, by_class)], Gate(**rules)
+    )
+
+
+@pytest.mark.parametrize(
+    ("tallies", "rules", "promote", "words"),
+    [
+        ([(50, 45, 0, 1), (50, 45, 0, 0)], {}, True, "within the margin"),
+        ([(50, 45, 0, 1), (50, 45, 0, 1)], {}, False, "gate.margin"),
+        ([(50, 45, 0, 6), (50, 30, 9, 0)], {}, False, "'c0' fell from 90.0% to 78.0%"),
+        ([(50, 45, 0, 6), *[(50, 30, 1, 0)] * 99], {}, True, "no class fell significantly"),
+        (
+            [(50, 45, 0, 3), (50, 30, 9, 0)],
+            {"max_recall_drop": 0.05},
+            False,
+            "gate.max_recall_drop",
+        ),
+        ([(50, 45, 0, 0), (50, 30, 3, 0)], {"min_recall": 0.7}, False, "66.0% for 'c1'"),
+        ([(50, 45, 0, 0), (50, 30, 3, 0)], {"min_accuracy": 0.8}, False, "gate.min_accuracy"),
+        (
+            [(50, 45, 0, 0), (50, 30, 3, 0)],
+            {"only_if_better": True},
+            False,
+            "not significantly better",
+        ),
+        ([(50, 45, 0, 0), (50, 30, 9, 0)], {"only_if_better": True}, True, "84.0% against"),
+        ([(4, 0, 4, 0), (5, 0, 5, 0)], {}, False, "Only 9 test images"),
+    ],
+)
+def test_each_rule_decides_and_gives_one_sentence(tallies, rules, promote, words):
+    decided = verdict(tallies, **rules)
+    assert (decided.promote, words in decided.reason) == (promote, True), decided.reason
+    assert decided.reason.endswith(".")
+    assert ". " not in decided.reason

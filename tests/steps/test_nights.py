@@ -1,0 +1,101 @@
+import json
+import random
+import signal
+
+import pytest
+
+from shardline import InputError
+from shardline.registry import champion, history, runs
+from shardline.steps import overrule
+from tests import helpers
+from tests.helpers import SMALL, cli, cli_json, flags
+
+SETTINGS = {**SMALL, "model.name": "tests.training.user_models:fragile"}
+
+
+def test_five_nights(tmp_path, root):
+    source = tmp_path / "source"
+    helpers.make_source(source / "train", 30)
+    helpers.make_source(source / "test", 12)
+
+    def state():
+        statuses = [history.summary(run)["status"] for run in runs.every(str(root))]
+        return champion.entry(str(root))["model"], statuses
+
+    first = helpers.run(source, root, SETTINGS)["training"]["model"]
+    assert state() == (first, ["promoted"])
+
+    helpers.run(source, root, SETTINGS)
+    assert state() == (first, ["promoted", "unchanged"])
+
+    helpers.make_source(source / "train", 10, start=30)
+    more = helpers.run(source, root, SETTINGS)
+    second = more["training"]["model"]
+    assert (more["dataset"]["decoded"], second != first) == (30, True)
+    assert state() == (second, ["promoted", "unchanged", "promoted"])
+
+    files, dice = sorted(source.glob("train/*/*")), random.Random(0)
+    scrambled = [
+        file.rename(
+            source / "train" / dice.choice(list(helpers.COLOURS)) / f"{number}{file.name}x.png"
+        )
+        for number, file in enumerate(files)
+    ]
+    helpers.run(source, root, SETTINGS)
+    assert state() == (second, ["promoted", "unchanged", "promoted", "kept"])
+
+    for moved, file in zip(scrambled, files, strict=True):
+        moved.rename(file)
+    helpers.make_source(source / "train", 5, start=40)
+    command = ["run", source, "--root", root, *flags(SETTINGS)]
+    crashed = cli(*command, env={"STOP": f"{signal.SIGKILL.name} 45"}, status=1)
+    assert "train step ended without a result" in crashed.stderr
+    assert state() == (second, ["promoted", "unchanged", "promoted", "kept", "failed"])
+    retried = helpers.run(source, root, SETTINGS)
+    assert (retried["dataset"]["decoded"], retried["training"]["resumed_from_step"] > 0) == (
+        0,
+        True,
+    )
+    assert state() == (
+        retried["training"]["model"],
+        ["promoted", "unchanged", "promoted", "kept", "failed", "promoted"],
+    )
+
+    table = cli("status", "--root", root, "--max-age", "26h").stdout.splitlines()
+    assert [line.split()[2] for line in table[2:]] == state()[1]
+    assert ("100.0%" in table[2], "gate.margin" in table[5]) == (True, True)
+
+
+def test_rollback_holds_until_a_new_model_or_a_person_says_otherwise(source, root):
+    with pytest.raises(InputError, match="no earlier champion"):
+        overrule.rollback(str(root))
+    first, second, third = (
+        helpers.run(source, root, {**helpers.LINEAR, "train.seed": seed})["training"]["model"]
+        for seed in range(3)
+    )
+    assert cli_json("rollback", "--root", root) == {
+        "champion": second,
+        "previous": third,
+        "registered": None,
+    }
+    assert helpers.run(source, root, {**helpers.LINEAR, "train.seed": 2})["status"] == "unchanged"
+    rejudged = helpers.run(source, root, {**helpers.LINEAR, "train.seed": 2, "gate.margin": 0.5})
+    assert (rejudged["status"], "rolled back" in rejudged["reason"]) == ("kept", True)
+    assert overrule.rollback(str(root))["champion"] == first
+    assert overrule.promote(str(root), third)["champion"] == third
+    assert overrule.rollback(str(root))["champion"] == first
+    assert "no model 'nonesuch'" in cli("promote", "nonesuch", "--root", root, status=2).stderr
+    assert len(cli_json("status", "--root", root)["champions"]) == 7
+
+
+def test_max_age_counts_only_runs_that_finished(source, root):
+    assert "never" in cli("status", "--root", root, "--max-age", "1d", status=1).stderr
+    ended = helpers.run(source, root, helpers.LINEAR)
+    assert not cli_json("status", "--root", root, "--max-age", "1d")["stale"]
+    for file in root.glob(f"runs/{ended['id']}/*.json"):
+        file.write_text(
+            json.dumps({**json.loads(file.read_text()), "time": "2020-01-01T00:00:00+00:00"})
+        )
+    with pytest.raises(InputError):
+        helpers.run(source / "missing", root)
+    assert cli_json("status", "--root", root, "--max-age", "1d", status=1)["stale"]
