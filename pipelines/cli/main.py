@@ -16,6 +16,7 @@ from shardline.pipelines.cli import (
     pipeline,
     predict,
     preflight,
+    profile,
     schedule,
     steps,
 )
@@ -37,6 +38,7 @@ for command in (
         maintenance.prune,
         pipeline.compile,
         preflight.preflight,
+        profile.profile,
     ),
 ):
     app.command(short_help=command.__doc__)(command)

@@ -37,6 +37,12 @@ def training(result: Document) -> None:
         f"{result['name']} ({mode[result['mode']]}), {result['steps']:,} steps on {devices}; "
         f"kept epoch {result['best_epoch']} of {result['epochs']}",
     )
+    if (share := result["input_bound"]) is not None and result["mode"] != "frozen":
+        hint = "; `shardline profile` says what would help" if share >= 0.3 else ""
+        line(
+            "",
+            f"{result['images_per_second']:,.0f} images/s, {share:.0%} of the time on input{hint}",
+        )
     line("Model", near(result["saved_model"]))
 
 

@@ -91,6 +91,7 @@ class Train(Section):
     steps_per_execution: Count | Auto = "auto"
     augment: Augment = "crop_flip"
     cache: Cache = "auto"
+    parallelism: Count | Auto = "auto"
     accelerator: Annotated[str, AfterValidator(_accelerator)] = "auto"
     replicas: Count | Auto = "auto"
     tpu: str = "local"

@@ -23,11 +23,11 @@ _LIBRARIES = (
 )
 
 
-def _cgroup_values(*names: str) -> Iterator[list[int]]:
+def _cgroup_values(system: Path, *names: str) -> Iterator[list[int]]:
     """The numbers in each of these control files, for our control group and those above it."""
-    base, groups = Path("/sys/fs/cgroup"), [Path()]
+    base, groups = system / "sys/fs/cgroup", [Path()]
     with contextlib.suppress(OSError):
-        for line in Path("/proc/self/cgroup").read_text().splitlines():
+        for line in (system / "proc/self/cgroup").read_text().splitlines():
             _, controllers, path = line.split(":", 2)
             own = Path(controllers, path.lstrip("/"))
             groups += [own, *own.parents]
@@ -39,13 +39,13 @@ def _cgroup_values(*names: str) -> Iterator[list[int]]:
 
 def cores() -> int:
     count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    quotas = [math.ceil(quota / period) for quota, period in _cgroup_values("cpu.max")]
+    quotas = [math.ceil(quota / period) for quota, period in _cgroup_values(Path("/"), "cpu.max")]
     return min([count or 1, *quotas])
 
 
-def memory_bytes() -> int:
+def memory_bytes(system: Path = Path("/")) -> int:
     physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    limits = [values[0] for values in _cgroup_values("memory.max", "memory.limit_in_bytes")]
+    limits = [values[0] for values in _cgroup_values(system, "memory.max", "memory.limit_in_bytes")]
     return min([physical, *limits])
 
 

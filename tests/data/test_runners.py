@@ -10,7 +10,7 @@ import pytest
 
 from shardline import InputError, config_input
 from shardline.config import Data
-from shardline.data import beam_job, dataflow, worker
+from shardline.data import beam_job, dataflow, runners, worker
 from shardline.data import dataset as datasets
 from shardline.data.preprocessing import Preprocessing
 from tests import helpers
@@ -81,7 +81,7 @@ def test_beam_s_own_runner_builds_the_dataflow_request(gcs, monkeypatch):
 )
 def test_only_a_large_enough_change_goes_to_dataflow(settings, images, expected):
     job = dataclasses.replace(JOB, images=images)
-    assert beam_job.runner(job, config_input.build(CLOUD, settings)) == expected
+    assert runners.choose(job, config_input.build(CLOUD, settings)) == expected
 
 
 def test_dataflow_refuses_local_paths_and_an_unknown_runner_is_named(source, root):

@@ -1,6 +1,5 @@
 """The SavedModel must see what training saw."""
 
-
 import numpy as np
 import pytest
 import tensorflow as tf

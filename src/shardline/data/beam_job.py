@@ -39,19 +39,8 @@ def build(job: worker.Job, flags: list[str]) -> beam.Pipeline:
     return pipeline
 
 
-def runner(job: worker.Job, settings: Settings) -> str:
-    name = settings.beam.runner
-    if name.lower() in ("dataflow", "dataflowrunner") or (
-        name == "auto" and settings.vertex.enabled
-    ):
-        # Dataflow's workers take minutes to start.
-        return "dataflow" if job.images >= settings.beam.min_images else "local"
-    return "local" if name in ("auto", "DirectRunner") else name
-
-
-def run(job: worker.Job, settings: Settings) -> list[dict[str, str]]:
+def run(job: worker.Job, name: str, settings: Settings) -> list[dict[str, str]]:
     """Waits for the job. Returns the links to it, if it ran on Dataflow."""
-    name, extra = runner(job, settings), settings.beam.options
     if name == "dataflow":
         job = dataclasses.replace(job, threads=dataflow.THREADS_PER_TASK)
         return [dataflow.run(build(job, dataflow.flags(job, settings)), settings)]
@@ -66,5 +55,5 @@ def run(job: worker.Job, settings: Settings) -> list[dict[str, str]]:
         flags = ["--runner=FnApiRunner"]  # DirectRunner would try to download the Prism binary.
         if processes > 1:
             flags += [f"--direct_num_workers={processes}", "--direct_running_mode=multi_processing"]
-    build(job, [*flags, *extra]).run().wait_until_finish()
+    build(job, [*flags, *settings.beam.options]).run().wait_until_finish()
     return []

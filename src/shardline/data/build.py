@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, field
 
 from shardline import machine, progress, storage
 from shardline.config import Settings
-from shardline.data import dataset, plan, worker
+from shardline.data import dataset, plan, runners, worker
 from shardline.data.dataset import Dataset
 from shardline.data.entry import IN_ROOT, OUTCOMES, SPLITS, Entry
 from shardline.data.listing import Listing, check_trainable, content_hash
@@ -70,7 +70,7 @@ def build(listing: Listing, root: str, settings: Settings) -> tuple[Dataset, Wor
             )
             tables.write(job.orders_path(task), worker.Order, orders)
         progress.Bar(worker.BAR, count)
-        _run(job, settings, work)
+        _run(job, settings, work, is_top_up=bool(inventory.stored))
     else:
         raise ShardlineError(f"The shards in {root} keep changing. Is another job deleting them?")
 
@@ -106,11 +106,9 @@ def _classes(images: list[Entry]) -> list[str]:
     return sorted({image.label for image in images})
 
 
-def _run(job: worker.Job, settings: Settings, work: Work) -> None:
-    from shardline.data import beam_job  # Not imported when there is nothing to write.
-
+def _run(job: worker.Job, settings: Settings, work: Work, is_top_up: bool) -> None:
     try:
-        work.dataflow += beam_job.run(job, settings)
+        work.dataflow += runners.run(job, settings, is_top_up)
         paths = map(job.result_path, range(job.tasks))
         for result in machine.in_threads(documents.read, paths, 8):
             work.decoded += result["decoded"]

@@ -138,14 +138,17 @@ def _records_per_shard(members: list[Entry], preprocessing: Preprocessing) -> in
 
 
 def _absorb(loose: list[Entry], members: list[Entry], inventory: Inventory, target: int) -> None:
-    """Adds kept shards to `loose`, smallest first, until no shard would be tiny or one-sided."""
+    """Adds kept shards to `loose`, smallest first, until it is neither tiny nor one-sided.
+
+    Small shards are always taken, so a split has at most one, which grows from night to night.
+    """
     overall = collections.Counter(image.label for image in members)
     counts = collections.Counter(image.label for image in loose)
     kept = [(s.records, s.path, s) for s in inventory.whole if s.split == members[0].split]
     heapq.heapify(kept)
     while kept:
         skew = max(n / len(loose) - overall[label] / len(members) for label, n in counts.items())
-        if min(len(loose), kept[0][0]) >= target / 2 and skew <= _SKEW:
+        if len(loose) >= _FEWEST_RECORDS and kept[0][0] >= target / 2 and skew <= _SKEW:
             return
         contents = inventory.whole.pop(heapq.heappop(kept)[2])
         loose += contents

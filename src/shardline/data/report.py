@@ -39,9 +39,9 @@ def render(dataset: Dataset, found: Findings) -> bytes:
         pairs=pairs,
         thumbnails=_thumbnails(dataset, list(itertools.chain(*shown.values(), *pairs))),
         sizes={
-            "Short side, px": _spread(sides),
-            "Long side, px": _spread([max(image.width, image.height) for image in found.written]),
-            "File, bytes": _spread([image.size for image in found.written]),
+            "Short side": _spread(sides),
+            "Long side": _spread([max(image.width, image.height) for image in found.written]),
+            "Bytes": _spread([image.size for image in found.written]),
         },
         enlarged=sum(side < dataset.preprocessing.image_size for side in sides),
     )

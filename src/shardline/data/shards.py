@@ -44,7 +44,7 @@ class Line:
     height: int = 0
     phash: int = 0
     pixels: int = 0
-    """As stored; `width` and `height` are the original's."""
+    """In a cache of decoded images. `width` and `height` are the original's."""
     offset: int = 0
     size: int = 0
     """Of the record, framing included. 0 for an image that is not in the shard."""

@@ -119,7 +119,8 @@ def _convert(order: Order, data: bytes, preprocessing: Preprocessing) -> tuple[L
         encoded, format, width, height, line.width, line.height, line.phash = prepared
     if order.number == CHECK_ONLY:
         return line, None
-    line.pixels = width * height
+    # As the feed caches it, which enlarges an image that is smaller than the model's input.
+    line.pixels = round(width * height * max(1, preprocessing.image_size / min(width, height)) ** 2)
     record = records.Record(
         encoded, format, height, width, order.number, order.label, order.path, order.id
     )

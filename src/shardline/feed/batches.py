@@ -21,15 +21,14 @@ class Feed:
     augmented: Callable[[Any, Any], Any] | None
     """From an element and its random bits to an example; None for no augmentation."""
     example_bytes: int
-    parallelism: int = 0
-    """Images decoded at once; 0 for every core."""
+    parallelism: int = 1
 
     def _map(
         self, elements: tf.data.Dataset, function: Callable[..., Any] | None
     ) -> tf.data.Dataset:
         if function is None:
             return elements
-        return elements.map(function, self.parallelism or machine.cores(), deterministic=True)
+        return elements.map(function, self.parallelism, deterministic=True)
 
     def _shuffled(self, seed: Any, fresh: bool = False) -> tf.data.Dataset:
         elements = self.stream.shuffled(seed)

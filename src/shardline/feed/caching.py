@@ -29,18 +29,23 @@ def budget() -> float:
     return _SHARE * max(0, machine.memory_bytes() - _RESERVED)
 
 
-def choose(sizes: Sizes, memory: float, free_disk: float) -> str:
-    if sizes.pixels <= memory:
-        return "pixels"
-    if sizes.encoded <= memory:
-        return "bytes"
-    return "disk" if sizes.remote and sizes.encoded <= 0.8 * free_disk else "none"
+def choices(sizes: Sizes, memory: float, free_disk: float) -> list[str]:
+    """The modes that fit, the one that saves most work first."""
+    fits = {
+        "pixels": sizes.pixels <= memory,
+        "bytes": sizes.encoded <= memory,
+        "disk": sizes.remote and sizes.encoded <= 0.8 * free_disk,
+        "none": True,
+    }
+    return [mode for mode in fits if fits[mode]]
+
+
+def fitting(sizes: Sizes) -> list[str]:
+    return choices(sizes, budget(), shutil.disk_usage(tempfile.gettempdir()).free)
 
 
 def resolve(mode: str, sizes: Sizes) -> str:
-    if mode != "auto":
-        return mode
-    return choose(sizes, budget(), shutil.disk_usage(tempfile.gettempdir()).free)
+    return fitting(sizes)[0] if mode == "auto" else mode
 
 
 def location(mode: str) -> str | None:

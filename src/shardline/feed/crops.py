@@ -14,9 +14,9 @@ def window(height: Any, width: Any, size: int, draw: Any = None) -> tuple[Any, A
     side = tf.minimum(short, size)
     if draw is None:
         return (height - side) // 2, (width - side) // 2, side
-    # The lowest bit is the flip's. An image with no margin to move in gives up to an eighth.
+    # The lowest bit is the flip's. An image with little margin to move in gives up to an eighth.
     bits = tf.cast(draw // 2, tf.int32)
-    side -= tf.where(short <= size, bits % (side // 8 + 1), 0)
+    side -= tf.where(tf.maximum(height, width) - side < side // 16, bits % (side // 8 + 1), 0)
     rows, columns = height - side + 1, width - side + 1
     place = bits // 128
     return place % rows, place // rows % columns, side
@@ -26,19 +26,28 @@ def cut(pixels: Any, top: Any, left: Any, side: Any) -> Any:
     return tf.slice(pixels, [top, left, 0], [side, side, 3])
 
 
+def _resize(pixels: Any, sides: Any) -> Any:
+    # Resizing floats measured a third faster than resizing bytes, the cast included.
+    return tf.cast(tf.image.resize(tf.cast(pixels, tf.float32), sides) + 0.5, tf.uint8)
+
+
 def fit(square: Any, side: Any, size: int) -> Any:
     """Enlarges a crop of an image that was smaller than the model's input."""
-
-    def enlarged() -> Any:
-        return tf.cast(tf.image.resize(square, (size, size)) + 0.5, tf.uint8)
-
-    return tf.ensure_shape(tf.cond(side == size, lambda: square, enlarged), (size, size, 3))
+    fitted = tf.cond(side == size, lambda: square, lambda: _resize(square, (size, size)))
+    return tf.ensure_shape(fitted, (size, size, 3))
 
 
 def crop(pixels: Any, size: int, draw: Any = None) -> Any:
     shape = tf.shape(pixels)
     top, left, side = window(shape[0], shape[1], size, draw)
     return fit(cut(pixels, top, left, side), side, size)
+
+
+def at_least(pixels: Any, size: int) -> Any:
+    """Enlarges a whole image so that crops of it need no enlarging; worth it before a cache."""
+    sides = tf.shape(pixels)[:2]
+    short = tf.reduce_min(sides)
+    return tf.cond(short < size, lambda: _resize(pixels, sides * size // short), lambda: pixels)
 
 
 def decode(encoded: Any, ratio: int = 1) -> Any:

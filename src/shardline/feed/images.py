@@ -26,23 +26,20 @@ class Options:
     cache: str = "auto"
     augment: str = "none"
     parallelism: int = 0
+    """Images decoded at once; 0 chooses."""
     host: int = 0
     hosts: int = 1
 
 
-def cache_mode(dataset: Dataset, options: Options) -> str:
-    """One choice for the training and validation splits, since both caches live at once."""
-    size = dataset.preprocessing.image_size
+def sizes(dataset: Dataset, hosts: int) -> caching.Sizes:
+    """Of the training and validation splits together, since both caches live at once."""
     pixels = encoded = 0.0
     for split in ("train", "validation"):
         overhead = caching.ELEMENT_OVERHEAD * dataset.count(split)
-        pixels += overhead + 3 * max(
-            dataset.manifest["pixels"][split], dataset.count(split) * size**2
-        )
+        pixels += overhead + 3 * dataset.manifest["pixels"][split]
         encoded += overhead + sum(shard.bytes for shard in dataset.shards(split))
     remote = storage.is_remote(dataset.root)
-    sizes = caching.Sizes(pixels / options.hosts, encoded / options.hosts, remote)
-    return caching.resolve(options.cache, sizes)
+    return caching.Sizes(pixels / hosts, encoded / hosts, remote)
 
 
 def _parse(records: Any) -> tuple[Any, ...]:
@@ -52,9 +49,10 @@ def _parse(records: Any) -> tuple[Any, ...]:
 
 def feed(dataset: Dataset, shards: list[Shard], options: Options) -> Feed:
     size = dataset.preprocessing.image_size
-    mode = cache_mode(dataset, options)
+    mode = caching.resolve(options.cache, sizes(dataset, options.hosts))
     record_bytes = max((shard.bytes / shard.records for shard in shards), default=1)
-    threads = options.parallelism or machine.cores()
+    # Results keep their order, so with one call per core a slow image would leave cores idle.
+    threads = options.parallelism or 2 * machine.cores()
 
     def from_bytes(encoded: Any, height: Any, width: Any, label: Any, draw: Any = None) -> Any:
         return crops.decode_and_crop(encoded, height, width, size, draw), label
@@ -74,7 +72,10 @@ def feed(dataset: Dataset, shards: list[Shard], options: Options) -> Feed:
             return parsed
         if options.augment == "none":  # The crop never changes, so it is what we cache.
             return parsed.map(from_bytes, threads)
-        return parsed.map(lambda encoded, _, __, label: (crops.decode(encoded), label), threads)
+        return parsed.map(
+            lambda encoded, _, __, label: (crops.at_least(crops.decode(encoded), size), label),
+            threads,
+        )
 
     # A request to a bucket costs tens of milliseconds, so each should bring a good deal.
     buffer = (

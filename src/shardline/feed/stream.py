@@ -50,7 +50,7 @@ class Stream:
         self.count = sum(piece.take for piece in self.pieces)
         self._cached = None if self.cache is None else self._read().cache(self.cache)
 
-    def _read(self, shuffled: bool = False, seed: Any = None) -> tf.data.Dataset:
+    def records(self, shuffled: bool = False, seed: Any = None) -> tf.data.Dataset:
         files = tf.data.Dataset.from_tensor_slices(
             (
                 tf.constant([piece.path for piece in self.pieces], tf.string),
@@ -61,13 +61,16 @@ class Stream:
         width = max(1, min(len(self.pieces), _FILES_AT_ONCE))
         if shuffled:
             files = files.shuffle(max(1, len(self.pieces)), seed)
-        records = files.interleave(
+        return files.interleave(
             lambda path, skip, take: self.open_file(path).skip(skip).take(take),
             cycle_length=width,
             block_length=16,
             num_parallel_calls=width,
             deterministic=True,
         )
+
+    def _read(self, shuffled: bool = False, seed: Any = None) -> tf.data.Dataset:
+        records = self.records(shuffled, seed)
         # A file with fewer records than promised is an error, never a short epoch.
         return self.prepare(records).apply(tf.data.experimental.assert_cardinality(self.count))
 

@@ -19,7 +19,9 @@ from shardline.training.strategies import Devices
 _PER_REPLICA = {"cpu": 32, "gpu": 64, "tpu": 128}
 
 
-def compute(dataset: Dataset, backbone: Any, devices: Devices, key: str) -> dict[str, list[Piece]]:
+def compute(
+    dataset: Dataset, backbone: Any, devices: Devices, key: str, parallelism: int
+) -> dict[str, list[Piece]]:
     """The feature files of the training and validation splits. `key` names the backbone."""
 
     def path(shard: Shard) -> str:
@@ -38,7 +40,7 @@ def compute(dataset: Dataset, backbone: Any, devices: Devices, key: str) -> dict
         with progress.Bar("Features", sum(shard.records for shard in missing)) as bar:
             for shard in missing:
                 steps = -(-shard.records // batch_size)
-                feed = images.feed(dataset, [shard], images.Options(cache="none"))
+                feed = images.feed(dataset, [shard], images.Options("none", "none", parallelism))
                 rows = []
                 for pixels, labels in feed.padded(batch_size, steps).take(steps):
                     real = labels.numpy() != PADDING

@@ -73,6 +73,8 @@ class Fit:
         self.pacer = Pacer(settings.steps_per_execution, self._inputs.steps_per_epoch)
         self.position, self._best = self._restore()
         self.resumed_from_step = self.position.step
+        self.input_bound: float | None = None
+        """The share of the steps' time that a feed that costs nothing would have saved."""
 
     def _restore(self) -> tuple[Position, Arrays]:
         checkpoint = self._phase.checkpoints.newest()
@@ -133,6 +135,21 @@ class Fit:
                         f"Training was stopped, with a checkpoint at step {position.step:,}. "
                         "The same command resumes from there."
                     )
+        if position.timed_steps:
+            self._measure_input_bound(batches)
+
+    def _measure_input_bound(self, batches: Any) -> None:
+        """Makes a few steps on one batch that is already there, and undoes them."""
+        position, loop = self.position, self._loop
+        step_seconds = self._devices.largest(position.seconds / position.timed_steps)[0]
+        count = max(1, min(self.pacer.steps, self._inputs.steps_per_epoch, int(0.5 / step_seconds)))
+        before, ready = read(self._variables), repeating(loop.strategy, batches)
+        loop.run(loop.train_steps, ready, 1)
+        started = time.monotonic()
+        loop.run(loop.train_steps, ready, count)
+        alone = (time.monotonic() - started) / count
+        assign(self._variables, before)
+        self.input_bound = round(max(0.0, 1 - alone / step_seconds), 2)
 
     def _advance(self, count: int, totals: Totals, seconds: float) -> None:
         position = self.position
@@ -177,6 +194,16 @@ class Fit:
         position.totals = [0.0, 0.0, 0.0]
         self._phase.after_epoch(position.history)
         return note
+
+
+def repeating(strategy: Any, batches: Any) -> Any:
+    """An iterator like `batches` that costs nothing: it yields the next of them again and again."""
+    batch = tuple(strategy.experimental_local_results(part)[0].numpy() for part in next(batches))
+    return iter(
+        strategy.distribute_datasets_from_function(
+            lambda _: tf.data.Dataset.from_tensors(batch).repeat()
+        )
+    )
 
 
 def read(variables: list[Any]) -> Arrays:

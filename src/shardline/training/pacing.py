@@ -10,14 +10,14 @@ class Pacer:
 
     def __init__(self, setting: int | str, steps_per_epoch: int) -> None:
         self._most = min(_MOST, steps_per_epoch)
-        self._settled = isinstance(setting, int)
+        self.settled = isinstance(setting, int)
         self.steps = setting if isinstance(setting, int) else 1
 
     def observe(self, steps: int, seconds: float) -> None:
         """Takes the timing of a call that did not have to trace."""
-        if self._settled or steps < self.steps:
+        if self.settled or steps < self.steps:
             return
         enough = max(1, min(self._most, round(_CALL_SECONDS * steps / max(seconds, 1e-9))))
         # A short call is mostly overhead and says little, so grow by stages and look again.
-        self._settled = enough <= 1.5 * steps
+        self.settled = enough <= 1.5 * steps
         self.steps = min(enough, 8 * steps)

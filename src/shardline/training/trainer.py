@@ -91,6 +91,10 @@ class Trainer:
                 fit.assign(model.weights, trained)
         return model, self._summary(fits)
 
+    @property
+    def _parallelism(self) -> int:
+        return 0 if self.settings.train.parallelism == "auto" else self.settings.train.parallelism
+
     def _inputs(self, feed: Callable[[str, int, int], Feed]) -> Inputs:
         counts = self.dataset.count("train"), self.dataset.count("validation")
         return Inputs(feed, *counts, self.recipe.batch_size, self.recipe.seed)
@@ -98,7 +102,9 @@ class Trainer:
     def image_inputs(self) -> Inputs:
         def feed(split: str, host: int, hosts: int) -> Feed:
             augment = self.recipe.augment if split == "train" else "none"
-            options = images.Options(self.settings.train.cache, augment, host=host, hosts=hosts)
+            options = images.Options(
+                self.settings.train.cache, augment, self._parallelism, host, hosts
+            )
             return images.feed(self.dataset, self.dataset.shards(split), options)
 
         return self._inputs(feed)
@@ -113,7 +119,7 @@ class Trainer:
             self.dataset.preprocessing.key,
             self.devices.policy,
         )
-        pieces = features.compute(self.dataset, backbone, self.devices, key)
+        pieces = features.compute(self.dataset, backbone, self.devices, key, self._parallelism)
         width = backbone.output_shape[-1]
         return self._inputs(lambda split, *host: feature_feed.feed(pieces[split], width, *host))
 
@@ -159,6 +165,7 @@ class Trainer:
             "replicas": self.devices.hardware.replicas,
             "steps_per_execution": last.pacer.steps,
             "images_per_second": round(images_seen / position.seconds, 1) if images_seen else 0.0,
+            "input_bound": last.input_bound,
             "validation_accuracy": position.history[position.best_epoch - 1].get(
                 "validation_accuracy"
             ),

@@ -1,0 +1,1 @@
+"""Finds out whether training waits for data, and which setting would help."""

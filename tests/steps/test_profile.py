@@ -1,0 +1,84 @@
+"""What profile concludes from given rates. Real timings are checked in benchmarks/."""
+
+import pytest
+
+from shardline import machine
+from shardline.feed import caching
+from shardline.profiling import diagnosis
+from tests import helpers
+
+
+def test_the_input_share_follows_the_rates_and_cannot_come_from_noise_alone():
+    assert diagnosis.input_share(feed=1000, step=9000, together=990) == pytest.approx(0.89)
+    assert diagnosis.input_share(feed=9000, step=50, together=30) < 0.01
+    assert diagnosis.input_share(feed=9000, step=50, together=55) == 0
+
+
+@pytest.mark.parametrize(
+    ("rates", "cache", "stage"),
+    [
+        ((210, 200, 200, 200), "none", "read"),
+        ((90_000, 1000, 950, 950), "none", "decode"),
+        ((90_000, 9000, 2000, 2000), "none", "augment"),
+        ((210, 200, 1000, 200), "bytes", "decode"),
+        ((210, 200, 9000, 200), "pixels", "augment"),
+    ],
+)
+def test_the_stage_to_blame(rates, cache, stage):
+    shares = diagnosis.stage_shares(*rates, cache)
+    assert (max(shares, key=shares.get), sum(shares.values())) == (stage, pytest.approx(1))
+
+
+def test_only_what_wins_twice_is_recommended():
+    rates = {"now": [100, 100], "slower": [80], "lucky": [150, 101], "faster": [140, 130]}
+    found = diagnosis.better(
+        "now", 100, ["slower", "lucky", "faster"], lambda name: rates[name].pop(0)
+    )
+    assert found == ("faster", 130)
+
+
+@pytest.mark.parametrize(
+    ("memory", "disk", "remote", "mode"),
+    [
+        (900, 0, False, "pixels"),
+        (899, 0, False, "bytes"),
+        (99, 999, True, "disk"),
+        (99, 999, False, "none"),
+        (99, 100, True, "none"),
+    ],
+)
+def test_the_cache_follows_the_size_of_the_data(memory, disk, remote, mode):
+    assert caching.choices(caching.Sizes(900, 100, remote), memory, disk)[0] == mode
+
+
+@pytest.mark.parametrize(
+    ("membership", "file"),
+    [
+        ("0::/pod/step", "pod/memory.max"),
+        ("4:memory:/outside/view", "memory/memory.limit_in_bytes"),
+    ],
+)
+def test_a_container_s_memory_limit_counts(tmp_path, membership, file):
+    helpers.put(tmp_path / "proc/self/cgroup", membership.encode())
+    helpers.put(tmp_path / "sys/fs/cgroup/pod/step/memory.max", b"max\n")
+    helpers.put(tmp_path / "sys/fs/cgroup" / file, b"1000000\n")
+    assert machine.memory_bytes(tmp_path) == 1_000_000
+
+
+def test_the_command_measures_tries_each_setting_and_writes_a_trace(source, root):
+    helpers.shard(source, root)
+    options = [
+        "--root",
+        root,
+        "--seconds",
+        0.05,
+        *helpers.flags({**helpers.SMALL, **helpers.LINEAR}),
+    ]
+    result = helpers.cli_json("profile", *options, "--trace", root / "trace")
+    assert min(result["images_per_second"].values()) > 0
+    assert {trial["cache"] for trial in result["trials"]} == {"pixels", "bytes", "none"}
+    for key in ("parallelism", "steps_per_execution"):
+        assert len({trial[key] for trial in result["trials"]}) > 1
+    assert list(root.glob("trace/plugins/profile/*/*.xplane.pb"))
+    assert not (root / "models").exists()
+    assert 0 <= helpers.train(root, helpers.LINEAR)["input_bound"] < 1
