@@ -8,7 +8,7 @@ ENGINE ?= docker
 KINDS ?= cpu tpu serving
 TAG ?= latest
 
-.PHONY: help install demo test tpu-compiler lint format pins images push check-images
+.PHONY: help install demo test tpu-compiler lint bench format pins images push check-images
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  %-14s %s\n", $$1, $$2}' Makefile
@@ -39,6 +39,9 @@ lint: $(READY) ## Check style, types and the direction of imports
 	cp -Rp src/shardline build/lint/ && cp -Rp components pipelines build/lint/shardline/
 	MYPYPATH=build/lint $(BIN)/mypy -p shardline
 	PYTHONPATH=build/lint $(BIN)/lint-imports --no-cache --no-logo
+
+bench: $(READY) ## Run the benchmarks on SHARDLINE_TEST_DATA; ARGS picks sections
+	$(BIN)/python -m benchmarks $(ARGS)
 
 format: $(READY) ## Format the code and fix what ruff can
 	$(BIN)/ruff format .

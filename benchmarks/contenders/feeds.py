@@ -51,12 +51,13 @@ def from_records(root: str, stage: int) -> tf.data.Dataset:
     return (batches.prefetch(AUTO) if stage >= 1 else batches).with_options(options)
 
 
-def from_files(source: str) -> tf.data.Dataset:
+def from_files(source: str, threads: int) -> tf.data.Dataset:
     paths = [storage.join(source, file.name) for file in storage.walk(source)]
     files = tf.data.Dataset.from_tensor_slices(paths).shuffle(len(paths)).repeat()
-    return (
-        files.map(lambda path: full_decode(tf.io.read_file(path)), AUTO).batch(BATCH).prefetch(AUTO)
-    )
+    images = files.map(lambda path: full_decode(tf.io.read_file(path)), threads or AUTO)
+    options = tf.data.Options()
+    options.threading.private_threadpool_size = threads
+    return images.batch(BATCH).prefetch(AUTO).with_options(options)
 
 
 def decode_only(root: str) -> tf.data.Dataset:
@@ -70,9 +71,9 @@ def decode_only(root: str) -> tf.data.Dataset:
     return sizes.batch(BATCH).prefetch(2)
 
 
-def main(name: str, root: str, source: str = "") -> None:
+def main(name: str, root: str, source: str = "", threads: str = "0") -> None:
     feeds: dict[str, Callable[[], tf.data.Dataset]] = {
-        "files": lambda: from_files(source),
+        "files": lambda: from_files(source, int(threads)),
         "decode": lambda: decode_only(root),
     }
     if name.isdecimal():
@@ -83,7 +84,7 @@ def main(name: str, root: str, source: str = "") -> None:
         dataset = shardline.load(root, "train", BATCH, cache=name).repeat()
     epoch = shardline.info(root)["splits"]["train"] // BATCH
     # Past the first epoch where that fills a cache, and long enough to cross epochs on a bucket.
-    warm_up = epoch + 40 if name == "auto" else 20 if name != "files" else 5
+    warm_up = epoch + 40 if name == "auto" else 20 if name != "files" else 1
     report_rate(iter(dataset), warm_up, 8 if storage.is_remote(root) else 3)
 
 

@@ -13,7 +13,7 @@ from shardline import config_input
 from shardline.registry import runs
 from shardline.steps.train import train
 
-BATCH, EPOCHS = 32, 4
+BATCH, EPOCHS = 32, 3
 
 
 def dense(num_classes: int, image_size: int) -> Any:

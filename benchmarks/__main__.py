@@ -1,0 +1,30 @@
+"""Runs the benchmarks, and prints their tables as Markdown."""
+
+import argparse
+import os
+from pathlib import Path
+
+from benchmarks import checks, feeding, sharding
+from benchmarks.harness import Setup
+
+SECTIONS = {
+    section.__name__: section
+    for section in (
+        *(sharding.flowers, sharding.phone, sharding.incremental),
+        *(feeding.feed, feeding.remote, feeding.steps),
+        *(sharding.scale, checks.verdicts, checks.memory_cap),
+    )
+}
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("sections", nargs="*", help=f"some of {', '.join(SECTIONS)}; all by default")
+parser.add_argument("--rounds", type=int, default=3)
+parser.add_argument("--work", type=Path, default=Path("build/benchmarks"), help="needs 12 GB")
+arguments = parser.parse_args()
+if unknown := set(arguments.sections) - SECTIONS.keys():
+    parser.error(f"unknown sections: {', '.join(unknown)}")
+if not (data := os.environ.get("SHARDLINE_TEST_DATA")):
+    parser.error("set SHARDLINE_TEST_DATA to the folder of real images; see docs/development.md")
+arguments.work.mkdir(parents=True, exist_ok=True)
+for name in arguments.sections or SECTIONS:
+    SECTIONS[name](Setup(Path(data).resolve(), arguments.work.resolve(), arguments.rounds))

@@ -1,0 +1,108 @@
+"""From shards to batches, and from batches to training steps."""
+
+import os
+import tempfile
+from functools import partial
+from pathlib import Path
+
+from benchmarks import photos
+from benchmarks.harness import Setup, contender, measure, race, ratio
+from shardline import machine
+
+BASELINE = "+ parallel map"
+ABLATION = {
+    "Naive: one record at a time, full decode, float32": "0",
+    "+ prefetch": "1",
+    "+ parallel interleave": "2",
+    BASELINE: "3",
+    "+ vectorised parsing": "4",
+    '+ fused decode and crop, uint8 (cache="none")': "none",
+    '+ cache (cache="auto")': "auto",
+}
+
+
+def feed(setup: Setup) -> None:
+    root = setup.sharded(photos.flowers(setup.data, setup.work / "flowers", 3600))
+    ours = {
+        name: partial(measure, contender("feeds", stage, root)) for name, stage in ABLATION.items()
+    }
+    dali = {
+        f"DALI on CPU, {threads} threads": partial(
+            measure, contender("dali", root, threads, python=setup.peer("dali") / "python")
+        )
+        for threads in (machine.cores(), 2 * machine.cores())
+    }
+    limit = {"Limit: decoding alone": partial(measure, contender("feeds", "decode", root))}
+    rates = race("Feed", "images/s", setup.rounds, ours | dali | limit)
+    *_, uncached, cached = (rates[name] for name in ABLATION)
+    best = max(rates[name] for name in dali)
+    ratio("Uncached against parallel reads, full decode, float32", uncached / rates[BASELINE], 2.2)
+    ratio("Uncached against DALI", uncached / best, 1)
+    ratio("Cached against DALI", cached / best, 2.5)
+    _chart(setup.work / "ablation.svg", {name: rates[name] for name in ABLATION})
+
+
+def _chart(path: Path, rates: dict[str, float]) -> None:
+    rows = []
+    for row, (name, rate) in enumerate(rates.items()):
+        y, width = 30 + 26 * row, 340 * rate / max(rates.values())
+        rows.append(
+            f'<text x="330" y="{y + 14}" text-anchor="end">{name}</text>'
+            f'<rect x="340" y="{y}" width="{width:.0f}" height="19" rx="3" fill="#2563eb"/>'
+            f'<text x="{346 + width:.0f}" y="{y + 14}">{rate:,.0f}</text>\n'
+        )
+    path.write_text(
+        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 740 {36 + 26 * len(rows)}" '
+        'font-family="sans-serif" font-size="12">\n<rect width="100%" height="100%" fill="#fff"/>\n'
+        f'<text x="340" y="18">images per second</text>\n{"".join(rows)}</svg>\n'
+    )
+    print(f"Chart: {path}")
+
+
+def remote(setup: Setup) -> None:
+    from tests.fakes.gcs import FakeStorage
+
+    source = photos.flowers(setup.data, setup.work / "flowers", 3600)
+    local_root = setup.sharded(source)
+    with tempfile.TemporaryDirectory() as scratch, FakeStorage(Path(scratch)) as bucket:
+        os.environ["STORAGE_EMULATOR_HOST"] = bucket.url
+        root, files = bucket.upload(local_root, "root"), bucket.upload(source / "daisy", "photos")
+        bucket.latency = 0.05
+        commands = {
+            'Shardline, cache="none"': contender("feeds", "none", root),
+            "Files through a parallel map, AUTOTUNE": contender("feeds", "files", root, files),
+            "The same with 32 threads": contender("feeds", "files", root, files, 32),
+        }
+        contenders = {
+            name: partial(measure, command, bucket.environment)
+            for name, command in commands.items()
+        }
+        ours, *theirs = race(
+            "Emulator, 50 ms per request", "images/s", setup.rounds, contenders
+        ).values()
+        del os.environ["STORAGE_EMULATOR_HOST"]
+    ratio("Against files one by one, the faster", ours / max(theirs), 5)
+
+
+def steps(setup: Setup) -> None:
+    root = setup.sharded(
+        photos.mnist(setup.data, setup.work / "mnist1", 1), "--set=data.image_size=28"
+    )
+    keras = {
+        f"Keras fit, {count} per execution{', XLA' * (jit == 'jit')}": partial(
+            measure, contender("training", root, "keras", count, jit)
+        )
+        for count, jit in (
+            (1, "no"),
+            (47, "no"),
+            (423, "no"),
+            (423, "jit"),
+        )  # These divide an epoch.
+    }
+    contenders = {
+        "Shardline, auto": partial(measure, contender("training", root, "shardline")),
+        **keras,
+    }
+    ours, single, *others = race("Small dense model", "steps/s", setup.rounds, contenders).values()
+    ratio("Against Keras at 1 step per execution", ours / single, 4)
+    ratio("Against Keras at its best", ours / max(single, *others), 1)

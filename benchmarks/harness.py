@@ -1,0 +1,118 @@
+"""Runs contenders in turn, each in a process of its own, and tabulates them."""
+
+import contextlib
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+SHARDLINE = [sys.executable, "-m", "shardline.pipelines.cli"]
+Command = Sequence[object]
+
+
+@dataclass(frozen=True)
+class Setup:
+    data: Path
+    work: Path
+    rounds: int
+
+    def peer(self, name: str) -> Path:
+        """The bin folder of a peer's own environment, made from benchmarks/peers/NAME.txt."""
+        folder = self.work / "peers" / name
+        if not (folder / "ready").exists():
+            uv, pins = (
+                [sys.executable, "-m", "uv", "--quiet"],
+                Path(__file__).with_name("peers") / f"{name}.txt",
+            )
+            subprocess.run([*uv, "venv", "--clear", "--python", sys.executable, folder], check=True)
+            subprocess.run(
+                [*uv, "pip", "install", "--python", folder, "--compile-bytecode", "-r", pins],
+                check=True,
+            )
+            (folder / "ready").touch()
+        return folder / "bin"
+
+    def sharded(self, source: Path, *flags: str) -> Path:
+        root = self.work / f"{source.name}-root"
+        if not (root / "log/datasets").exists():
+            measure([*SHARDLINE, "shard", source, "--root", root, *flags])
+        return root
+
+
+@dataclass(frozen=True)
+class Measured:
+    seconds: float
+    peak_bytes: int
+    """Resident memory, summed over the process and its children, sampled five times a second."""
+    output: str
+
+    @property
+    def rate(self) -> float:
+        return float(json.loads(self.output.splitlines()[-1])["rate"])
+
+
+def contender(module: str, *arguments: object, python: object = sys.executable) -> Command:
+    return [python, "-m", f"benchmarks.contenders.{module}", *arguments]
+
+
+def measure(command: Command, environment: dict[str, str] | None = None) -> Measured:
+    variables = {
+        **os.environ,
+        "TF_ENABLE_ONEDNN_OPTS": "1",
+        "NO_GCE_CHECK": "true",
+        **(environment or {}),
+    }
+    with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as errors:
+        started, peak = time.perf_counter(), 0
+        process = psutil.Popen(list(map(str, command)), stdout=out, stderr=errors, env=variables)
+        while True:
+            try:
+                status = process.wait(0.2)
+                break
+            except psutil.TimeoutExpired:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    family = [process, *process.children(recursive=True)]
+                    peak = max(peak, sum(member.memory_info().rss for member in family))
+        seconds = time.perf_counter() - started
+        out.seek(0)
+        errors.seek(0)
+        if status:
+            raise RuntimeError(f"{command} ended with {status}:\n{errors.read()[-2000:]}")
+        return Measured(seconds, peak, out.read())
+
+
+def race(
+    title: str, unit: str, rounds: int, contenders: dict[str, Callable[[], Measured]]
+) -> dict[str, float]:
+    """Alternates the contenders, prints a table, and returns their medians."""
+    results: dict[str, list[Measured]] = {name: [] for name in contenders}
+    for _ in range(rounds):
+        for name, run in contenders.items():
+            results[name].append(run())
+    print(f"\n| {title} | Median, {unit} | Range | Peak MB |\n|---|--:|--:|--:|")
+    medians = {}
+    for name, runs in results.items():
+        values = [run.seconds if unit == "s" else run.rate for run in runs]
+        medians[name], digits = statistics.median(values), int(unit == "s")
+        middle, low, high = (f"{v:,.{digits}f}" for v in (medians[name], min(values), max(values)))
+        print(
+            f"| {name} | {middle} | {low} to {high} "
+            f"| {max(run.peak_bytes for run in runs) / 1e6:,.0f} |",
+            flush=True,
+        )
+    return medians
+
+
+def ratio(what: str, measured: float, target: float) -> None:
+    print(
+        f"{what}: {measured:.2f}× (target {target}×, {'met' if measured >= target else 'MISSED'})",
+        flush=True,
+    )

@@ -1,0 +1,112 @@
+"""From image files to shards: whole processes, start-up included."""
+
+import json
+import shutil
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+from benchmarks import photos
+from benchmarks.harness import SHARDLINE, Command, Measured, Setup, contender, measure, race, ratio
+from shardline import machine
+
+CORES = machine.cores()
+
+
+def _afresh(output: Path, command: Command) -> Measured:
+    shutil.rmtree(output, ignore_errors=True)
+    return measure(command, {"NO_ALBUMENTATIONS_UPDATE": "1"})
+
+
+def _common(setup: Setup, source: Path) -> dict[str, Callable[[], Measured]]:
+    output, urls = setup.work / "output", setup.work / "urls.txt"
+    files = sorted(source.glob("*/*.jpg"))
+    urls.write_text("\n".join(file.as_uri() for file in files))
+    options = {
+        "url_list": urls,
+        "output_folder": output,
+        "output_format": "webdataset",
+        "image_size": 256,
+        "resize_mode": "keep_ratio",
+        "resize_only_if_bigger": True,
+        "encode_quality": 90,
+        "processes_count": CORES,
+        "thread_count": 4,
+        "number_sample_per_shard": -(-len(files) // CORES),
+    }
+    img2dataset = [
+        setup.peer("img2dataset") / "img2dataset",
+        *(f"--{k}={v}" for k, v in options.items()),
+    ]
+    return {
+        "Shardline": partial(_afresh, output, [*SHARDLINE, "shard", source, "--root", output]),
+        "img2dataset": partial(_afresh, output, img2dataset),
+        "Limit: scaled decoding alone": partial(measure, contender("decode_only", source, CORES)),
+    }
+
+
+def flowers(setup: Setup) -> None:
+    source, output = photos.flowers(setup.data, setup.work / "flowers", 3600), setup.work / "output"
+    beam = {
+        f"Beam with TensorFlow ops, {mode}": partial(
+            _afresh, output, contender("beam_tensorflow", source, output, mode, CORES)
+        )
+        for mode in ("multi_threading", "multi_processing")
+    }
+    seconds = race("3,600 flower photos", "s", setup.rounds, _common(setup, source) | beam)
+    ratio(
+        "Against Beam with TensorFlow ops",
+        min(seconds[name] for name in beam) / seconds["Shardline"],
+        3,
+    )
+    ratio("Against img2dataset", seconds["img2dataset"] / seconds["Shardline"], 1.5)
+
+
+def phone(setup: Setup) -> None:
+    source = photos.phone(setup.data, setup.work / "phone", 300)
+    seconds = race("300 phone photos", "s", setup.rounds, _common(setup, source))
+    ratio("Against img2dataset", seconds["img2dataset"] / seconds["Shardline"], 2.5)
+
+
+def incremental(setup: Setup) -> None:
+    source, root = photos.flowers(setup.data, setup.work / "many", 20_000), setup.work / "output"
+    extra = photos.flowers(setup.data, setup.work / "extra", 200, start=20_000)
+    command = [*SHARDLINE, "shard", source, "--root", root, "--json"]
+
+    def from_scratch() -> Measured:
+        for file in extra.glob("*/*"):
+            (source / file.relative_to(extra)).unlink(missing_ok=True)
+        return _afresh(root, command)
+
+    def after_adding() -> Measured:
+        shutil.copytree(extra, source, dirs_exist_ok=True)
+        measured = measure(command)
+        assert json.loads(measured.output)["decoded"] == 200
+        return measured
+
+    seconds = race(
+        "20,000 photos",
+        "s",
+        setup.rounds,
+        {"From scratch": from_scratch, "After adding 1%": after_adding},
+    )
+    ratio("Against from scratch", seconds["From scratch"] / seconds["After adding 1%"], 6)
+
+
+def scale(setup: Setup) -> None:
+    root = setup.work / "output"
+    contenders = {
+        f"{70_000 * copies:,} files": partial(
+            _afresh,
+            root,
+            [
+                *SHARDLINE,
+                "shard",
+                photos.mnist(setup.data, setup.work / f"mnist{copies}", copies),
+                "--root",
+                root,
+            ],
+        )
+        for copies in (1, 10)
+    }
+    race("MNIST-size images, one run", "s", 1, contenders)
