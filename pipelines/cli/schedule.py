@@ -53,7 +53,7 @@ def apply(
         request = Request(storage.absolute(source), storage.absolute(root), settings)
         wanted = schedules.describe(request, cron, timezone)
     if dry_run:
-        result = {"name": settings.vertex.name, "state": "dry-run", "next_runs": times}
+        result: Document = {"name": settings.vertex.name, "state": "dry-run", "next_runs": times}
         result["request"] = jobs.as_json(wanted)
     else:
         with _schedules(settings) as api:

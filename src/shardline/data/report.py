@@ -19,7 +19,8 @@ _SAMPLED_CLASSES, _SAMPLES, _PAIRS = 12, 8, 8
 
 def render(dataset: Dataset, found: Findings) -> bytes:
     # From one shard, which is mixed, so that only one receipt has to be read.
-    first, samples = dataset.shards("train")[0].path, collections.defaultdict(list)
+    first = dataset.shards("train")[0].path
+    samples: dict[str, list[Entry]] = collections.defaultdict(list)
     for image in found.written:
         if image.shard == first and len(samples[image.label]) < _SAMPLES:
             samples[image.label].append(image)
