@@ -8,7 +8,12 @@ import simplejpeg
 
 
 def decode(path: Path) -> int:
-    return int(simplejpeg.decode_jpeg(path.read_bytes(), min_width=256, min_height=256).size)
+    data = path.read_bytes()
+    height, width, *_ = simplejpeg.decode_jpeg_header(data)
+    scale = max(n for n in (1, 2, 4, 8) if n == 1 or min(height, width) >= 256 * n)
+    return int(
+        simplejpeg.decode_jpeg(data, min_width=width // scale, min_height=height // scale).size
+    )
 
 
 if __name__ == "__main__":

@@ -11,8 +11,8 @@ from pathlib import Path
 
 from rich.console import Console
 
-from shardline import progress, storage
-from shardline.errors import InputError
+from shardline import progress, signals, storage
+from shardline.errors import InputError, ShardlineError
 from shardline.pipelines.cli.display import Display
 from shardline.pipelines.cli.output import plain_console
 
@@ -32,10 +32,13 @@ def quiet(log: str | None = None) -> Iterator[Path]:
             ) from None
         events = Path(scratch, "progress.jsonl")
         os.environ[progress.VARIABLE] = str(events)
+        os.environ[signals.COMMAND_VARIABLE] = str(os.getpid())
         try:
             with _redirected(local_log) as console, Display(console, events) as display:
                 signal.signal(signal.SIGTERM, lambda *_: _pass_on_sigterm(display))
                 yield Path(scratch)
+        except KeyboardInterrupt:
+            raise ShardlineError("Interrupted. Finished work is kept for the next try.") from None
         except BaseException as error:
             if log and not isinstance(error, InputError):
                 error.add_note(f"Log: {log}")

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import gc
 import math
 import os
 import platform
@@ -47,6 +48,17 @@ def memory_bytes(system: Path = Path("/")) -> int:
     physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     limits = [values[0] for values in _cgroup_values(system, "memory.max", "memory.limit_in_bytes")]
     return min([physical, *limits])
+
+
+@contextlib.contextmanager
+def importing() -> Iterator[None]:
+    """For a large library, whose objects the collector would scan again and again, and at exit."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def versions() -> dict[str, str]:

@@ -1,9 +1,26 @@
 """Lets work answer SIGTERM and Ctrl-C: with a checkpoint, or by cancelling what it started."""
 
 import contextlib
+import os
 import signal
 import threading
+import time
 from collections.abc import Callable, Iterator
+
+COMMAND_VARIABLE = "SHARDLINE_COMMAND_PID"
+
+
+def stop_with_command() -> None:
+    """Stops a step whose command was killed, so that it does not race that command's next try."""
+    command = os.getppid()
+
+    def watch() -> None:
+        while os.getppid() == command:
+            time.sleep(0.2)
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    if os.environ.get(COMMAND_VARIABLE) == str(command):
+        threading.Thread(target=watch, daemon=True).start()
 
 
 @contextlib.contextmanager

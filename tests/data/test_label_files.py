@@ -93,6 +93,7 @@ def test_problems_carry_their_row_number(scan):
         (CLEAN, {"group_column": "farm"}, "data.group_column=farm"),
         (CLEAN.replace("img/", "C:\\photos\\"), {}, "Set data.image_folder"),
         ("file,cat,dog\nimg/1.png,1,0\nimg/2.png,?,1\n", {}, "row 3: expected 0 or 1 under 'cat'"),
+        ("file,animal,dark,blurred\nimg/1.png,cat,1,0\n", {}, "found 'file', 'animal'"),
         ("", {}, "is empty"),
         ("path,label\n", {}, "lists no images"),
     ],
@@ -107,6 +108,7 @@ def test_columns_can_be_named_and_unlisted_images_are_pointed_out(scan):
     assert (
         scan(content, path_column="photo", label_column="animal", split_column="fold") == EXPECTED
     )
+    assert {split for _, split in scan(CLEAN, split_column="none").values()} == {"train"}
     assert "4 images in the same folders are not listed in labels.csv." in scan.notes
 
 

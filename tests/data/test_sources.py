@@ -116,11 +116,13 @@ def test_links_are_followed_and_loops_and_broken_ones_are_named(tmp_path, root):
     (source / "dog").symlink_to(elsewhere)
     (source / "cat/loop").symlink_to(source)
     (source / "cat/gone.png").symlink_to("nowhere")
+    (source / "bird").symlink_to("unmounted")
     os.mkfifo(source / "cat/pipe.png")
     assert scanned(source, root) == {
         "cat/1.png": ("cat", "train"),
         "dog/1.png": ("dog", "train"),
         "cat/gone.png": "unreadable: a broken link",
+        "bird": "unreadable: a broken link",
         "cat/loop": "unreadable: a link back to a folder above it",
         "cat/pipe.png": "unreadable: not a regular file",
     }

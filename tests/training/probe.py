@@ -3,8 +3,10 @@
 Usage: python -m tests.training.probe ROOT SETTINGS_JSON OUTPUT_JSON
 """
 
+import dataclasses
 import hashlib
 import json
+import os
 import sys
 from pathlib import Path
 
@@ -21,6 +23,8 @@ from tests import helpers
 def fit(root, settings, checkpoints):
     checked = config_input.build(helpers.SMALL, settings)
     dataset, devices = datasets.load(str(root)), strategies.connect(checked.train)
+    if os.environ.get("AS_GPUS"):  # float16 and loss scaling, on whatever devices there are.
+        devices = dataclasses.replace(devices, kind="gpu")
     planned = recipe.resolve(checked, devices.hardware, dataset.count("train"))
     trainer = Trainer(dataset, checked, planned, devices, "probe")
     with devices.strategy.scope():

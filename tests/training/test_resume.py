@@ -1,9 +1,12 @@
 import json
 import shutil
 import signal
+import subprocess
+import time
 
 import keras
 import numpy as np
+import psutil
 import pytest
 
 from shardline.registry import models
@@ -80,3 +83,18 @@ def test_a_failure_between_training_and_export_repeats_no_step(root, unbroken):
     result = helpers.train(root, SETTINGS)
     assert (result["resumed_from_step"], result["reused"]) == (40, False)
     np.testing.assert_array_equal(weights(root), unbroken)
+
+
+def test_a_step_whose_command_is_killed_saves_and_stops(source, tmp_path):
+    root, endless = tmp_path / "new", {**SETTINGS, "train.epochs": 100_000}
+    command = [*helpers.COMMAND, "run", source, "--root", root, *flags(endless)]
+    with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
+        while process.poll() is None and not list(root.glob("tensorboard/*/model/events*")):
+            time.sleep(0.1)
+        steps = psutil.Process(process.pid).children()
+        process.kill()
+    _, alive = psutil.wait_procs(steps, timeout=60)
+    for step in alive:
+        step.kill()
+    (run,) = cli_json("status", "--root", root)["runs"]
+    assert (run["status"], "with a checkpoint at step" in run["reason"]) == ("failed", True)

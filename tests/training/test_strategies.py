@@ -73,6 +73,12 @@ def test_one_global_batch_gives_the_same_loss_and_weights_on_1_2_and_4_replicas(
                 assert ours[key] == pytest.approx(theirs[key], rel=1e-4)
 
 
+def test_mixed_precision_with_loss_scaling_learns_on_two_replicas(root, tmp_path, monkeypatch):
+    monkeypatch.setenv("AS_GPUS", "1")
+    (result,) = probe(root, tmp_path / "out", {**LINEAR, **SEVENS, "train.replicas": 2})
+    assert result["history"][-1]["validation_accuracy"] == 1
+
+
 def test_two_workers_read_disjoint_records_and_end_with_equal_weights(root, tmp_path):
     first, second = probe(root, tmp_path / "out", SEVENS, hosts=2)
     assert (first["updates"], second["updates"], first["replicas"]) == (30, 30, 2)

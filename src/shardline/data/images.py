@@ -111,7 +111,11 @@ def _decode_jpeg(image: Image.Image, data: bytes, preprocessing: Preprocessing) 
     """Decodes at the smallest scale that is still large enough. None leaves the file to Pillow."""
     if image.mode not in ("RGB", "L"):
         return None
-    width, height = preprocessing.stored_size(*image.size)
+    # Only halves, quarters and eighths have vectorised code; other scales are slower than none.
+    spare = min(image.size) // preprocessing.short_side
+    width, height = (
+        side // max(n for n in (1, 2, 4, 8) if n <= max(1, spare)) for side in image.size
+    )
     try:
         pixels: Pixels = simplejpeg.decode_jpeg(
             data, "RGB" if image.mode == "RGB" else "GRAY", min_width=width, min_height=height
@@ -130,7 +134,14 @@ def _is_lossy(image: Image.Image, data: bytes) -> bool:
 def _resize(pixels: Pixels, size: tuple[int, int]) -> Pixels:
     if pixels.shape[1::-1] == size:
         return pixels
-    return np.asarray(cv2.resize(pixels, size, interpolation=cv2.INTER_AREA))
+    ratio = pixels.shape[1] / size[0]
+    if ratio > 2:
+        return np.asarray(cv2.resize(pixels, size, interpolation=cv2.INTER_AREA))
+    # Three taps widen bilinear sampling to the spread of an antialiased triangle filter, at a
+    # third of the cost of INTER_AREA.
+    side = max(0.0, ratio**2 - 1) / 12
+    taps = np.array([side, 1 - 2 * side, side], np.float32)
+    return np.asarray(cv2.resize(cv2.sepFilter2D(pixels, -1, taps, taps), size))
 
 
 def _orientation(image: Image.Image) -> int:

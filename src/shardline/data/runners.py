@@ -1,5 +1,6 @@
 """Where a shard job runs."""
 
+from shardline import machine
 from shardline.config import Settings
 from shardline.data import worker
 
@@ -24,6 +25,7 @@ def run(job: worker.Job, settings: Settings, is_top_up: bool) -> list[dict[str, 
         for task in range(job.tasks):
             worker.run_task(task, job)
         return []
-    from shardline.data import beam_job
+    with machine.importing():
+        from shardline.data import beam_job
 
     return beam_job.run(job, name, settings)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Concatenate, ParamSpec
 
-from shardline import config_input, machine, progress, storage
+from shardline import config_input, machine, progress, signals, storage
 from shardline.config import Settings
 from shardline.errors import InputError, ShardlineError
 from shardline.storage import documents
@@ -90,6 +90,7 @@ def step(
     @functools.wraps(function)
     def recorded(run: Run, /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Document:
         progress.begin(function.__name__)
+        signals.stop_with_command()
         started = time.monotonic()
         with run.recording_errors(function.__name__):
             result = function(run, *args, **kwargs)

@@ -9,7 +9,7 @@ from shardline.data.entry import Entry
 from shardline.data.preprocessing import Preprocessing
 from shardline.data.shrinkage import check_not_shrunk
 from shardline.errors import InputError
-from shardline.registry import baseline, runs, weights
+from shardline.registry import baseline, champion, runs, weights
 from shardline.registry.runs import Run
 from shardline.storage import documents
 from shardline.storage.documents import Document
@@ -55,6 +55,7 @@ def _compare(run: Run, images: list[Entry]) -> Document:
             planned.key, asdict(Preprocessing.of(settings.data)), settings.changed().get("gate")
         ),
     }
+    champion.model(run.root, champion.entry(run.root)["model"])  # A damaged one fails the run now.
     last = baseline.last(run.root)
     if last is None:
         changed, reason = True, "No run has finished here yet."

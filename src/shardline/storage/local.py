@@ -1,6 +1,6 @@
 """The local file system as a storage back end."""
 
-import contextlib
+import errno
 import os
 import secrets
 import shutil
@@ -70,8 +70,11 @@ class LocalBackend:
         Path(path).unlink(missing_ok=True)
 
     def delete_folder(self, folder: str) -> None:
-        with contextlib.suppress(FileNotFoundError):
+        try:
             shutil.rmtree(folder)
+        except OSError as error:  # Another process may be deleting it too, or still writing to it.
+            if error.errno not in (errno.ENOENT, errno.ENOTEMPTY):
+                raise
 
 
 def _flush(path: Path) -> None:

@@ -1,5 +1,6 @@
 """Numbered checkpoints. Each attempt writes its own folder; a JSON file, written last, commits."""
 
+import contextlib
 import io
 import secrets
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -85,7 +86,9 @@ class Checkpoints:
         """Waits for the write under way, and raises its error if it failed."""
         writing, self._writing = self._writing, None
         if writing:
-            writing.result()
+            # Another attempt at the same training has finished, and has deleted the folder.
+            with contextlib.suppress(FileNotFoundError):
+                writing.result()
 
     def _write(self, step: int, about: Document, arrays: Arrays) -> None:
         path = storage.join(self._folder, self._attempt, f"{step:010}")

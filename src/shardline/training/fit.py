@@ -172,7 +172,7 @@ class Fit:
         position = self.position
         loss, correct, count = position.totals
         epoch = len(position.history) + 1
-        entry = {"epoch": epoch, "step": position.step, "time": time.time()}
+        entry: Document = {"epoch": epoch, "step": position.step}
         entry |= {"loss": loss / count, "accuracy": correct / count}
         note = f"epoch {epoch}/{self._phase.epochs}, loss {loss / count:.3f}"
         improved = True
@@ -190,7 +190,7 @@ class Fit:
             self._require_finite(
                 sum(float(np.sum(array, dtype=np.float64)) for array in self._best)
             )
-        position.history.append(entry)
+        position.history.append({**entry, "time": time.time()})
         position.totals = [0.0, 0.0, 0.0]
         self._phase.after_epoch(position.history)
         return note

@@ -4,6 +4,7 @@ Keras's `fit` is not used. With `steps_per_execution` above 1 it crashes on two 
 runs past the end of an epoch that is not a multiple of it.
 """
 
+import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
@@ -107,7 +108,9 @@ class Loop:
         real = labels != PADDING
         correct = tf.argmax(logits, -1, tf.int32) == labels
         columns = (tf.where(real, losses, 0.0), correct, real)
-        self._totals.assign_add([tf.reduce_sum(tf.cast(column, tf.float32)) for column in columns])
+        self._totals.assign_add(
+            tf.reduce_sum([tf.cast(column, tf.float32) for column in columns], 1)
+        )
 
     def run(self, steps: Any, iterator: Any, count: int) -> Totals:
         """Makes one call of `train_steps` or `validation_steps`, and waits for it."""
@@ -120,21 +123,27 @@ class Loop:
 def _cross_entropy(logits: Any, labels: Any, smoothing: float) -> Any:
     classes = logits.shape[-1]
     targets = tf.one_hot(labels, classes, 1 - smoothing + smoothing / classes, smoothing / classes)
-    return -tf.reduce_sum(targets * tf.nn.log_softmax(logits), -1)
+    return tf.raw_ops.SoftmaxCrossEntropyWithLogits(features=logits, labels=targets).loss
 
 
-def schedule(objective: Objective) -> Any:
-    """A linear warm-up over the first tenth of the steps, then a cosine down to zero."""
-    warmup = max(1, objective.steps // 10)
-    return keras.optimizers.schedules.CosineDecay(
-        objective.learning_rate / warmup,
-        max(1, objective.steps - warmup),
-        warmup_target=objective.learning_rate,
-        warmup_steps=warmup,
-    )
+class Schedule(keras.optimizers.schedules.LearningRateSchedule):  # type: ignore[misc]
+    """A linear warm-up over the first tenth of the steps, then a cosine down to zero.
+
+    Unlike Keras's CosineDecay it has no branch, and the optimiser evaluates it once per variable.
+    """
+
+    def __init__(self, objective: Objective) -> None:
+        self._peak, self._warmup = objective.learning_rate, max(1, objective.steps // 10)
+        self._decay = max(1, objective.steps - self._warmup)
+
+    def __call__(self, step: Any) -> Any:
+        step = tf.cast(step, tf.float32)
+        angle = tf.clip_by_value((step - self._warmup) * (math.pi / self._decay), 0.0, math.pi)
+        rising = (step + 1) * (self._peak / self._warmup)
+        return tf.minimum(rising, (1 + tf.cos(angle)) * (self._peak / 2))
 
 
 def _optimizer(objective: Objective, loss_scaling: bool) -> Any:
-    optimizer = keras.optimizers.AdamW(schedule(objective), weight_decay=objective.weight_decay)
+    optimizer = keras.optimizers.AdamW(Schedule(objective), weight_decay=objective.weight_decay)
     optimizer.exclude_from_weight_decay(var_names=["bias", "beta", "gamma"])
     return keras.optimizers.LossScaleOptimizer(optimizer) if loss_scaling else optimizer

@@ -66,6 +66,6 @@ def _shrink(pixels: Any, preprocessing: Preprocessing, original: Any = None) -> 
 
     def shrunk() -> Any:
         size = tf.cast(tf.round(sides * scale), tf.int32)
-        return tf.cast(tf.image.resize(pixels, size, "area") + 0.5, tf.uint8)
+        return tf.cast(tf.image.resize(pixels, size, antialias=True) + 0.5, tf.uint8)
 
     return tf.cond(scale < 1, shrunk, lambda: pixels)

@@ -41,7 +41,7 @@ def label(found: Found, skip: int = 0) -> None:
                 del folders[0]
         if folders:
             entry.label = sys.intern(filenames.class_name(folders[0]))
-        else:
+        elif not entry.outcome:  # One that is rejected may be a class folder that cannot be opened.
             entry.split = ""
             entry.settle("ignored", "not inside a class folder")
     _account_for_strays(found, [entry for entry in entries if entry.outcome == "ignored"])

@@ -13,7 +13,7 @@ from shardline.data import filenames
 from shardline.data.entry import Entry
 from shardline.data.sources import table, text, vertex_jsonl
 from shardline.data.sources.found import Found
-from shardline.data.sources.table import Row
+from shardline.data.sources.rows import Row
 from shardline.errors import InputError, some
 
 

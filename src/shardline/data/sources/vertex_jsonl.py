@@ -2,7 +2,7 @@
 
 import json
 
-from shardline.data.sources.table import Row, parse_split
+from shardline.data.sources.rows import Row, parse_split
 from shardline.errors import InputError
 
 
