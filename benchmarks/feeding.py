@@ -39,10 +39,12 @@ def feed(setup: Setup) -> None:
     ratio("Uncached against parallel reads, full decode, float32", uncached / rates[BASELINE], 2.2)
     ratio("Uncached against DALI", uncached / best, 1)
     ratio("Cached against DALI", cached / best, 2.5)
-    _chart(setup.work / "ablation.svg", {name: rates[name] for name in ABLATION})
+    _chart(
+        setup.work / "ablation.svg", {name: rates[name] for name in ABLATION}, "images per second"
+    )
 
 
-def _chart(path: Path, rates: dict[str, float]) -> None:
+def _chart(path: Path, rates: dict[str, float], unit: str) -> None:
     rows = []
     for row, (name, rate) in enumerate(rates.items()):
         y, width = 30 + 26 * row, 340 * rate / max(rates.values())
@@ -54,7 +56,7 @@ def _chart(path: Path, rates: dict[str, float]) -> None:
     path.write_text(
         f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 740 {36 + 26 * len(rows)}" '
         'font-family="sans-serif" font-size="12">\n<rect width="100%" height="100%" fill="#fff"/>\n'
-        f'<text x="340" y="18">images per second</text>\n{"".join(rows)}</svg>\n'
+        f'<text x="340" y="18">{unit}</text>\n{"".join(rows)}</svg>\n'
     )
     print(f"Chart: {path}")
 
@@ -103,6 +105,8 @@ def steps(setup: Setup) -> None:
         "Shardline, auto": partial(measure, contender("training", root, "shardline")),
         **keras,
     }
-    ours, single, *others = race("Small dense model", "steps/s", setup.rounds, contenders).values()
+    rates = race("Small dense model", "steps/s", setup.rounds, contenders)
+    _chart(setup.work / "steps.svg", rates, "steps per second")
+    ours, single, *others = rates.values()
     ratio("Against Keras at 1 step per execution", ours / single, 4)
     ratio("Against Keras at its best", ours / max(single, *others), 1)
