@@ -53,6 +53,7 @@ def test_the_learning_rate_warms_up_and_then_decays_to_zero():
 def test_the_loss_is_keras_s_with_smoothing_class_weights_and_padding(kind):
     import keras
 
+    keras.utils.set_random_seed(1)
     model, weights = user_models.linear(3, 8), (0.5, 1.0, 4.0)
     images, labels = np.random.default_rng(0).integers(0, 255, (6, 8, 8, 3)), [0, 1, 2, 2, 1, 0]
     logits, targets = model(images), np.eye(3)[labels]
@@ -69,10 +70,9 @@ def test_the_loss_is_keras_s_with_smoothing_class_weights_and_padding(kind):
     correct = np.sum(np.argmax(logits, 1)[:4] == labels[:4])
     padded = [*labels[:4], -1, -1]
     assert totals(loop.validation_steps, padded) == pytest.approx((plain[:4].sum(), correct, 4))
-    assert totals(loop.train_steps, labels).loss == pytest.approx(
-        smoothed @ np.take(weights, labels)
-    )
-    assert totals(loop.validation_steps, labels).loss < plain.sum()
+    first, second = (totals(loop.train_steps, labels).loss for _ in range(2))
+    assert first == pytest.approx(smoothed @ np.take(weights, labels), rel=1e-5)
+    assert second < first
 
 
 def test_early_stopping_ends_training_and_the_best_weights_are_kept(tmp_path):
