@@ -10,7 +10,7 @@ from shardline import InputError, ShardlineError, config_input
 from shardline.registry import champion, models
 from shardline.training import recipe
 from shardline.training.hardware import Cluster, Hardware
-from shardline.training.loop import Loop, Objective, Schedule
+from shardline.training.loop import Loop, Objective
 from shardline.training.pacing import Pacer
 from shardline.training.strategies import Devices
 from tests import helpers
@@ -39,14 +39,6 @@ def test_auto_settles_within_an_epoch_and_about_half_a_second(step, overhead, pe
     assert chosen[-1] == chosen[-3] <= per_epoch
     assert chosen[-1] == 1 or chosen[-1] * step < 0.8
     assert chosen[-1] == min(per_epoch, 4096) or chosen[-1] * step > 0.2
-
-
-def test_the_learning_rate_warms_up_and_then_decays_to_zero():
-    rates = [float(Schedule(Objective(8, 100, 0.5))(step)) for step in range(101)]
-    assert 0 < rates[0] < 0.06
-    assert (max(rates), rates[10], rates[55], rates[100]) == pytest.approx(
-        (0.5, 0.5, 0.25, 0), abs=1e-6
-    )
 
 
 @pytest.mark.parametrize("kind", ["cpu", "gpu"])

@@ -4,7 +4,6 @@ Keras's `fit` is not used. With `steps_per_execution` above 1 it crashes on two 
 runs past the end of an epoch that is not a multiple of it.
 """
 
-import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
@@ -12,6 +11,7 @@ import keras
 import tensorflow as tf
 
 from shardline.feed.batches import PADDING
+from shardline.training import optimizer
 from shardline.training.recipe import Recipe
 from shardline.training.strategies import Devices
 
@@ -41,7 +41,12 @@ class Loop:
     def __init__(self, devices: Devices, model: Any, objective: Objective) -> None:
         self.strategy, self.model, self._objective = devices.strategy, model, objective
         with self.strategy.scope():
-            self.optimizer = _optimizer(objective, loss_scaling=devices.policy == "mixed_float16")
+            self.optimizer = optimizer.build(
+                objective.learning_rate,
+                objective.steps,
+                objective.weight_decay,
+                loss_scaling=devices.policy == "mixed_float16",
+            )
             self.optimizer.build(model.trainable_variables)
             # Each replica adds to its own copy, so that no step waits for a transfer to the host.
             self._totals = tf.Variable(
@@ -124,26 +129,3 @@ def _cross_entropy(logits: Any, labels: Any, smoothing: float) -> Any:
     classes = logits.shape[-1]
     targets = tf.one_hot(labels, classes, 1 - smoothing + smoothing / classes, smoothing / classes)
     return tf.raw_ops.SoftmaxCrossEntropyWithLogits(features=logits, labels=targets).loss
-
-
-class Schedule(keras.optimizers.schedules.LearningRateSchedule):  # type: ignore[misc]
-    """A linear warm-up over the first tenth of the steps, then a cosine down to zero.
-
-    Unlike Keras's CosineDecay it has no branch, and the optimiser evaluates it once per variable.
-    """
-
-    def __init__(self, objective: Objective) -> None:
-        self._peak, self._warmup = objective.learning_rate, max(1, objective.steps // 10)
-        self._decay = max(1, objective.steps - self._warmup)
-
-    def __call__(self, step: Any) -> Any:
-        step = tf.cast(step, tf.float32)
-        angle = tf.clip_by_value((step - self._warmup) * (math.pi / self._decay), 0.0, math.pi)
-        rising = (step + 1) * (self._peak / self._warmup)
-        return tf.minimum(rising, (1 + tf.cos(angle)) * (self._peak / 2))
-
-
-def _optimizer(objective: Objective, loss_scaling: bool) -> Any:
-    optimizer = keras.optimizers.AdamW(Schedule(objective), weight_decay=objective.weight_decay)
-    optimizer.exclude_from_weight_decay(var_names=["bias", "beta", "gamma"])
-    return keras.optimizers.LossScaleOptimizer(optimizer) if loss_scaling else optimizer
