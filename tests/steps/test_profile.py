@@ -37,6 +37,10 @@ def test_only_what_wins_twice_is_recommended():
     assert found == ("faster", 130)
 
 
+def test_a_feed_that_seems_to_beat_the_step_alone_is_not_recommended():
+    assert diagnosis.better("now", 100, ["lucky"], {"now": 100, "lucky": 130}.get, 102)[0] == "now"
+
+
 @pytest.mark.parametrize(
     ("memory", "disk", "remote", "mode"),
     [

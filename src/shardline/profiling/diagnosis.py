@@ -1,5 +1,6 @@
 """From rates in images per second to plain conclusions."""
 
+import math
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
@@ -33,11 +34,18 @@ def stage_shares(
 
 
 def better(
-    best: Trial, rate: float, others: Iterable[Trial], measure: Callable[[Trial], float]
+    best: Trial,
+    rate: float,
+    others: Iterable[Trial],
+    measure: Callable[[Trial], float],
+    ceiling: float = math.inf,
 ) -> tuple[Trial, float]:
-    """Moves to another trial only if it wins clearly, and then again in a second, paired run."""
+    """Moves to another trial only if it wins clearly, and then again in a second, paired run.
+
+    Whatever a trial measures above `ceiling` is taken for noise.
+    """
     for other in others:
-        if measure(other) > GAIN * rate:
+        if min(measure(other), ceiling) > GAIN * rate:
             rate, again = measure(best), measure(other)
             if again > GAIN * rate:
                 best, rate = other, again

@@ -1,5 +1,6 @@
 """profile: is training waiting for data, and which setting would help?"""
 
+import math
 import statistics
 from typing import Any
 
@@ -62,7 +63,9 @@ def profile(
             others = [
                 best._replace(**{key: v}) for v in dict.fromkeys(values) if v != getattr(best, key)
             ]
-            best, rate = diagnosis.better(best, rate, others, measure)
+            # No feed can make training faster than the step alone.
+            ceiling = math.inf if key == "steps_per_execution" else step
+            best, rate = diagnosis.better(best, rate, others, measure, ceiling)
         if trace:
             with storage.staging(trace) as scratch:
                 bench.trace(current, str(scratch))
