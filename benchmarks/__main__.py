@@ -18,7 +18,7 @@ SECTIONS = {
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("sections", nargs="*", help=f"some of {', '.join(SECTIONS)}; all by default")
-parser.add_argument("--rounds", type=int, default=3)
+parser.add_argument("--rounds", type=int, default=5)
 parser.add_argument("--work", type=Path, default=Path("build/benchmarks"), help="needs 12 GB")
 arguments = parser.parse_args()
 if unknown := set(arguments.sections) - SECTIONS.keys():
