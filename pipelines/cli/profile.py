@@ -77,7 +77,7 @@ def _for_people(result: Document) -> None:
         output.line("Keep", f"{flags}  ({result['speedup']:.1f}× as fast)")
     else:
         output.line(
-            "Keep", f"Your settings; none measured faster. {_FURTHER.get(stage, '')}".strip()
+            "Keep", f"Your settings; none was clearly faster. {_FURTHER.get(stage, '')}".strip()
         )
     if result["trace"]:
         output.line("Trace", output.near(result["trace"]))

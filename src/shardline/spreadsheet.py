@@ -10,7 +10,7 @@ def encode(header: Sequence[str], rows: Iterable[Sequence[object]]) -> bytes:
     text = io.StringIO()
     writer = csv.writer(text)
     writer.writerow(header)
-    writer.writerows([_inert(cell) for cell in row] for row in rows)
+    writer.writerows([*map(_inert, row), *[""] * (len(header) - len(row))] for row in rows)
     return text.getvalue().encode()
 
 

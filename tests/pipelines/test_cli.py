@@ -69,7 +69,7 @@ def test_steps_run_one_at_a_time(source, root):
         "",
         "No such file or directory",
     )
-    assert (phone["label"], phone["error"]) == ("blue", "")
+    assert (phone["label"], phone["error"], absent["probability_2"]) == ("blue", "", "")
     assert float(phone["probability"]) > float(phone["probability_2"]) > 0
 
 

@@ -1,4 +1,6 @@
 import json
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -107,6 +109,15 @@ def test_tensorboard_reads_each_epoch_s_scalars(root):
     result = helpers.train(root, LINEAR)
     events = EventAccumulator(str(root / result["tensorboard"] / "model")).Reload()
     assert [event.step for event in events.Scalars("validation_accuracy")] == [10, 20, 30, 40]
+    command = [
+        sys.executable,
+        "-m",
+        "tensorboard.main",
+        "--inspect",
+        "--logdir",
+        root / "tensorboard",
+    ]
+    assert "validation_accuracy" in subprocess.check_output(command, text=True)
 
 
 def test_a_nan_loss_fails_the_run_and_nothing_is_promoted(source, tmp_path):
