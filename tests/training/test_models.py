@@ -7,7 +7,7 @@ from shardline.config import Model
 from shardline.preflight import lowering
 from shardline.registry import models as registry
 from shardline.registry import weights
-from shardline.training import models, recipe, user_code
+from shardline.training import backbones, models, recipe, user_code
 from shardline.training.hardware import Hardware
 from tests import helpers
 
@@ -70,6 +70,16 @@ def test_resnet18_scales_as_its_preset_says_and_needs_the_hub_only_once(root, mo
         helpers.cli_json("train", "--root", root, *helpers.flags(settings), env=offline)["steps"]
         == 40
     )
+
+
+def test_a_transformers_backbone_scales_as_its_preprocessor_says(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "vit"}')
+    assert backbones._scaling(str(tmp_path), pretrained=True) is None
+    (tmp_path / "preprocessor_config.json").write_text(
+        '{"image_mean": [0.5, 0.4, 0], "image_std": [0.5, 0.2, 1]}'
+    )
+    scale, offset = backbones._scaling(str(tmp_path), pretrained=True)
+    assert np.array([0, 255, 51]) * scale + offset == pytest.approx([-1, 3, 0.2])
 
 
 def test_a_frozen_backbone_stays_and_its_features_are_reused_and_fine_tuning_moves_it(

@@ -79,7 +79,8 @@ def check_trainable(images: list[Entry], listing: Listing) -> None:
         found = ", ".join(f"{count:,} × {reason}" for reason, count in reasons.most_common(3))
         raise InputError(
             f"No usable images in {source} ({found or 'it is empty'}).\n"
-            "Expected one folder of images per class, such as SOURCE/cat/1.jpg."
+            "Expected one folder of images per class, such as SOURCE/cat/1.jpg, "
+            "or a label file with a path and a label in each row."
         )
     classes = {image.label for image in images}
     if len(classes) == 1:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import keras
+import numpy as np
 from keras import layers
 
 from shardline import catalog, storage
@@ -86,6 +87,26 @@ def _preset(model: Model, path: Path | None) -> Iterator[str]:
         yield folder
 
 
+def _scaling(preset: str, pretrained: bool) -> tuple[Any, Any] | None:
+    """The scale and offset that the weights expect of their pixels."""
+    import keras_hub
+
+    if converter := keras_hub.layers.ImageConverter.from_preset(preset):
+        return converter.scale or 1.0, converter.offset or 0.0
+    if not pretrained:
+        return 1 / 127.5, -1.0
+    # keras-hub loads Transformers' ViT and DINOv2, but not their preprocessing.
+    file = Path(preset, "preprocessor_config.json")
+    config = json.loads(file.read_text()) if file.exists() else {}
+    if "image_mean" not in config:
+        return None
+    scale = config.get("rescale_factor", 1 / 255) if config.get("do_rescale", True) else 1.0
+    if not config.get("do_normalize", True):
+        return scale, 0.0
+    mean, spread = np.array(config["image_mean"]), np.array(config["image_std"])
+    return (scale / spread).tolist(), (-mean / spread).tolist()
+
+
 def _from_hub(model: Model, path: Path | None, images: Any) -> Any:
     import keras_hub
 
@@ -93,15 +114,15 @@ def _from_hub(model: Model, path: Path | None, images: Any) -> Any:
         network = keras_hub.models.Backbone.from_preset(
             preset, load_weights=path is not None, dtype=keras.config.dtype_policy().name
         )
-        converter = keras_hub.layers.ImageConverter.from_preset(preset)
+        scaling = _scaling(preset, pretrained=path is not None)
     shape = network.input_shape
     if isinstance(shape, dict) and len(shape) == 1:
         (shape,) = shape.values()
-    if converter is None or not isinstance(shape, tuple) or len(shape) != 4:
+    if scaling is None or not isinstance(shape, tuple) or len(shape) != 4:
         raise InputError(f"{model.name} is not an image backbone with a known input scaling.")
     if shape[1] not in (None, images.shape[1]):
         raise InputError(f"{model.name} takes only one size; set data.image_size={shape[1]}.")
-    scaled = layers.Rescaling(converter.scale or 1.0, converter.offset or 0.0)(images)
+    scaled = layers.Rescaling(*scaling)(images)
     return network(
         dict.fromkeys(network.input, scaled) if isinstance(network.input, dict) else scaled
     )
