@@ -4,6 +4,7 @@ KFP pipes a step's output, so a step has no terminal. It appends JSON lines to t
 `SHARDLINE_PROGRESS` instead. Without that variable, as on Vertex AI, the lines go to the log.
 """
 
+import contextlib
 import json
 import os
 import sys
@@ -21,7 +22,8 @@ CONTAINER_VARIABLE = "SHARDLINE_IN_CONTAINER"
 def emit(**event: object) -> None:
     line = json.dumps(event) + "\n"
     if path := os.environ.get(VARIABLE):
-        with open(path, "a") as file:
+        # After Ctrl-C the command has taken the file away, while its step still saves its work.
+        with contextlib.suppress(FileNotFoundError), open(path, "a") as file:
             file.write(line)
     else:
         sys.stderr.write(line)

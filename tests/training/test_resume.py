@@ -1,3 +1,4 @@
+import functools
 import json
 import shutil
 import signal
@@ -85,14 +86,17 @@ def test_a_failure_between_training_and_export_repeats_no_step(root, unbroken):
     np.testing.assert_array_equal(weights(root), unbroken)
 
 
-def test_a_step_whose_command_is_killed_saves_and_stops(source, tmp_path):
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT])
+def test_a_step_whose_command_is_killed_saves_and_stops(source, tmp_path, number):
     root, endless = tmp_path / "new", {**SETTINGS, "train.epochs": 100_000}
     command = [*helpers.COMMAND, "run", source, "--root", root, *flags(endless)]
-    with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
+    # A background job inherits an ignored SIGINT.
+    listening = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with subprocess.Popen(command, stderr=subprocess.DEVNULL, preexec_fn=listening) as process:
         while process.poll() is None and not list(root.glob("tensorboard/*/model/events*")):
             time.sleep(0.1)
         steps = psutil.Process(process.pid).children()
-        process.kill()
+        process.send_signal(number)
     _, alive = psutil.wait_procs(steps, timeout=60)
     for step in alive:
         step.kill()
