@@ -29,7 +29,10 @@ class Schedule(keras.optimizers.schedules.LearningRateSchedule):  # type: ignore
 
 
 class AdamW(keras.optimizers.Optimizer):  # type: ignore[misc]
-    """Keras's AdamW on TensorFlow's fused kernel: one operation per variable instead of thirty."""
+    """Keras's AdamW on TensorFlow's fused kernel, in under half the operations.
+
+    The base class's own `weight_decay` would evaluate the schedule again for every variable.
+    """
 
     def __init__(self, schedule: Schedule, decay: float) -> None:
         super().__init__(schedule)
