@@ -1,0 +1,188 @@
+"""Records what a release stores and offers, for the tests beside this file.
+
+Run it with that release installed, as a user who may create /fixture:
+
+    python tests/release/make_fixture.py tests/release/format1.tar.xz
+
+A root stores its source's path, so the fixture is made in a folder that names no machine.
+"""
+
+import inspect
+import io
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tarfile
+from pathlib import Path
+
+import numpy as np
+import typer
+from PIL import Image
+
+import shardline
+from shardline import components
+from shardline.config import Settings
+from shardline.pipelines.cli.main import app
+
+FOLDER = Path("/fixture")
+COLOURS = {"blue": (40, 40, 200), "green": (40, 200, 40), "red": (200, 40, 40)}
+SETTINGS = {
+    "data.image_size": 8,
+    "data.test": 0.25,
+    "model.name": "tiny_model:build",
+    "train.epochs": 4,
+    "train.batch_size": 8,
+    "train.learning_rate": 0.02,
+    "train.steps_per_execution": 3,
+}
+CLOUD = {
+    "vertex.project": "my-project",
+    "vertex.region": "us-central1",
+    "images.cpu": "registry.example/images/shardline-cpu:v1",
+}
+MODEL = '''"""A small model that stops its own process at the step that STOP_AT names."""
+
+import os
+import signal
+
+import keras
+import tensorflow as tf
+from keras import layers
+
+
+def build(num_classes, image_size):
+    dropout, steps = layers.Dropout(0.2), []
+    call = dropout.call
+
+    def count():
+        steps.append(1)
+        if len(steps) == int(os.environ["STOP_AT"]):
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    def counting(inputs, training=False):
+        if training and "STOP_AT" in os.environ:
+            tf.py_function(count, [], [])
+        return call(inputs, training=training)
+
+    dropout.call = counting
+    front = [keras.Input((image_size, image_size, 3)), layers.Rescaling(1 / 255), layers.Flatten()]
+    norm = layers.BatchNormalization(momentum=0.5)
+    return keras.Sequential([*front, norm, dropout, layers.Dense(num_classes)])
+'''
+
+
+def add_photos(numbers):
+    for name, colour in COLOURS.items():
+        (FOLDER / "photos" / name).mkdir(parents=True, exist_ok=True)
+        for number in numbers:
+            noise = np.random.default_rng([number, *colour]).integers(-40, 40, (10, 12, 1))
+            Image.fromarray(np.uint8(noise + colour)).save(FOLDER / f"photos/{name}/{number}.png")
+
+
+def command(*arguments, settings=None, **environment):
+    flags = [f"--set={key}={value}" for key, value in (settings or {}).items()]
+    done = subprocess.run(
+        [sys.executable, "-m", "shardline.pipelines.cli", *arguments, *flags, "--json"],
+        cwd=FOLDER,
+        env=os.environ | environment,
+        stdout=subprocess.PIPE,
+        check=False,
+    )
+    return json.loads(done.stdout)
+
+
+def run(settings=None, root="root", **environment):
+    return command(
+        "run", "photos", "--root", root, settings=SETTINGS | (settings or {}), **environment
+    )
+
+
+def flags_of(group, prefix=""):
+    found = {}
+    for name, member in group.commands.items():
+        if hasattr(member, "commands"):
+            found |= flags_of(member, f"{name} ")
+        else:
+            found[prefix + name] = [[*p.opts, *p.secondary_opts] for p in member.params]
+    return found
+
+
+def make_root():
+    add_photos(range(20))
+    (FOLDER / "photos/red/broken.jpg").write_bytes(b"no picture")
+    (FOLDER / "tiny_model.py").write_text(MODEL)
+    first = run()
+    add_photos(range(20, 24))
+    second, third = run(), run({"train.seed": 1})
+    printed = {"rollback": command("rollback", "--root", "root")}
+    kept = run({"train.learning_rate": 1e-9})
+    shutil.copytree(FOLDER / "root", FOLDER / "scratch")
+    printed["failure"] = run({"train.seed": 2}, STOP_AT="14")
+    statuses = [ended["status"] for ended in (first, second, third, kept, printed["failure"])]
+    assert statuses == ["promoted"] * 3 + ["kept", "failed"], statuses
+    return printed | {
+        "run": second,
+        "status": command("status", "--root", "root", "--max-age", "9999d"),
+        "verify": command("verify", "--root", "root"),
+        "prune": command("prune", "--root", "root", "--dry-run"),
+        "predict": command("predict", "photos", "--root", "root", "--top-k", "2"),
+    }
+
+
+def main(output):
+    FOLDER.mkdir()
+    printed, scratch = make_root(), ("--root", "scratch")
+    printed |= {
+        "shard": command("shard", "photos", *scratch, settings=SETTINGS),
+        "train": command("train", *scratch, settings=SETTINGS | {"train.seed": 2}),
+        "evaluate": command("evaluate", *scratch),
+        "profile": command("profile", *scratch, "--seconds", "0.01", settings=SETTINGS),
+        "compile": command(
+            "compile", "-o", "pipeline.yaml", "--components", "components", settings=SETTINGS
+        ),
+    }
+    printed["promote"] = command("promote", printed["train"]["model"], *scratch)
+    command("compile", "-o", "vertex.yaml", "--on", "vertex", settings=CLOUD)
+    card = json.loads(
+        Path(FOLDER, "scratch/models", printed["train"]["model"], "model.json").read_text()
+    )
+    batches = shardline.load(FOLDER / "root", "test", 1000)
+    release = {
+        "run_settings": SETTINGS,
+        "printed": printed,
+        "unbroken_losses": [epoch["loss"] for epoch in card["history"]["model"]],
+        "test_labels": next(iter(batches))[1].numpy().tolist(),
+        "info": shardline.info(FOLDER / "root"),
+        "commands": flags_of(typer.main.get_command(app)),
+        "settings": Settings().model_dump(mode="json"),
+        "python": {
+            "shardline": shardline.__all__,
+            "shardline.components": components.__all__,
+        },
+        "signatures": {
+            name: [
+                [p.name, p.kind.name, repr(p.default)]
+                for p in inspect.signature(function).parameters.values()
+            ]
+            for name, function in (
+                ("load", shardline.load),
+                ("info", shardline.info),
+                ("components.on_image", components.on_image),
+            )
+        },
+    }
+    (FOLDER / "release.json").write_text(json.dumps(release, indent=1))
+    shutil.rmtree(FOLDER / "scratch")
+    with tarfile.open(output, "w:xz") as archive:
+        for file in sorted(FOLDER.rglob("*")):
+            if file.is_file() and file.name != "log.txt" and file.suffix != ".pyc":
+                member = tarfile.TarInfo(str(file.relative_to(FOLDER)))
+                member.size, member.mtime = file.stat().st_size, int(file.stat().st_mtime)
+                archive.addfile(member, io.BytesIO(file.read_bytes()))
+    shutil.rmtree(FOLDER)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

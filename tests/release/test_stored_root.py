@@ -1,0 +1,101 @@
+"""A root that the release made opens whole, and its commands' JSON keeps every key."""
+
+import json
+
+import pytest
+
+import shardline
+from tests.helpers import cli_json, flags, picture, put
+
+ROOT = ("--root", "root")
+
+
+def lost(before, now, compare=False, path=""):
+    """Where `now` lacks a key of `before`; with `compare`, also where a value differs."""
+    if isinstance(before, dict) and isinstance(now, dict):
+        missing = [f"{path}/{key}" for key in before if key not in now]
+        shared = (key for key in before if key in now)
+        return missing + [
+            p for k in shared for p in lost(before[k], now[k], compare, f"{path}/{k}")
+        ]
+    if isinstance(before, list) and isinstance(now, list):
+        pairs = zip(before, now, strict=compare)
+        return [p for n, pair in enumerate(pairs) for p in lost(*pair, compare, f"{path}/{n}")]
+    if isinstance(before, dict | list):
+        return [path]
+    return [path] if compare and before != now else []
+
+
+def moved_to(folder, printed):
+    return json.loads(json.dumps(printed).replace("/fixture/root", str(folder / "root")))
+
+
+def run(release, settings=None):
+    return cli_json("run", "photos", *ROOT, *flags(release["run_settings"] | (settings or {})))
+
+
+def test_status_verify_and_load_say_what_they_said(release, folder):
+    printed = moved_to(folder, release["printed"])
+    status = cli_json("status", *ROOT, "--max-age", "9999d")
+    assert lost(printed["status"], status, compare=True) == []
+    assert lost(printed["verify"], cli_json("verify", *ROOT), compare=True) == []
+    assert lost(moved_to(folder, release["info"]), shardline.info("root"), compare=True) == []
+    _, labels = next(iter(shardline.load("root", "test", 1000)))
+    assert labels.numpy().tolist() == release["test_labels"]
+
+
+def test_predict_gives_the_same_labels(release, folder):
+    before, now = release["printed"]["predict"], cli_json("predict", "photos", *ROOT, "--top-k", 2)
+    assert lost(before, now) == []
+    for key in ("source", "label", "probability"):
+        assert [a[key] for a in now] == pytest.approx([a[key] for a in before], abs=1e-5)
+
+
+def test_rollback_promote_and_prune(release, folder):
+    printed = release["printed"]
+    first, second, third = (entry["model"] for entry in printed["status"]["champions"][:3])
+    rolled_back = cli_json("rollback", *ROOT)
+    assert (rolled_back["champion"], rolled_back["previous"]) == (first, second)
+    assert lost(printed["rollback"], rolled_back) == []
+    assert lost(printed["promote"], cli_json("promote", second, *ROOT)) == []
+
+    pruned = cli_json("prune", *ROOT, *flags({"retention.days": 0, "retention.predecessors": 0}))
+    assert lost(printed["prune"], pruned) == []
+    assert set(pruned["removed"]["models"]) == {first, third}
+    assert not list(folder.glob(f"root/models/{first}"))
+    assert cli_json("verify", *ROOT)["ok"]
+    assert run(release, {"train.learning_rate": 1e-9})["status"] == "unchanged"
+
+
+def test_an_unchanged_run_a_resumed_one_and_a_new_one(release, folder):
+    assert run(release, {"train.learning_rate": 1e-9})["status"] == "unchanged"
+
+    resumed = run(release, {"train.seed": 2})
+    assert (resumed["training"]["resumed_from_step"], resumed["dataset"]["decoded"]) == (15, 0)
+    card = json.loads(
+        (folder / "root/models" / resumed["training"]["model"] / "model.json").read_text()
+    )
+    losses = [epoch["loss"] for epoch in card["history"]["model"]]
+    assert losses == pytest.approx(release["unbroken_losses"], rel=1e-3, abs=1e-6)
+
+    put(folder / "photos/red/new.png", picture("new", (200, 40, 40)))
+    new = run(release)
+    assert (new["status"], new["dataset"]["decoded"]) == ("promoted", 1)
+    assert lost(release["printed"]["run"], new) == []
+    assert cli_json("verify", *ROOT)["ok"]
+
+
+def test_single_steps_reuse_its_work_and_keep_their_keys(release, folder):
+    printed, settings = release["printed"], flags(release["run_settings"])
+    now = {
+        "shard": cli_json("shard", "photos", *ROOT, *settings),
+        "train": cli_json("train", *ROOT, *settings, "--set", "train.seed=1"),
+        "evaluate": cli_json("evaluate", *ROOT),
+        "profile": cli_json("profile", *ROOT, "--seconds", 0.01, *settings),
+        "failure": cli_json("run", "missing", *ROOT, status=2),
+        "compile": cli_json("compile", "-o", "new.yaml", "--components", "new"),
+    }
+    assert (now["shard"]["decoded"], now["train"]["reused"]) == (0, True)
+    assert "rolled back" in now["evaluate"]["verdict"]["reason"]
+    now["profile"]["recommended"] = printed["profile"]["recommended"]  # It depends on timings.
+    assert [path for name in now for path in lost(printed[name], now[name], path=name)] == []
