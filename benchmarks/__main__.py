@@ -12,7 +12,7 @@ SECTIONS = {
     for section in (
         *(sharding.flowers, sharding.phone, sharding.incremental),
         *(feeding.feed, feeding.remote, feeding.steps),
-        *(sharding.scale, checks.verdicts, checks.memory_cap),
+        *(sharding.scale, sharding.planning, checks.verdicts, checks.memory_cap),
     )
 }
 

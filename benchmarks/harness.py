@@ -14,7 +14,7 @@ from pathlib import Path
 
 import psutil
 
-SHARDLINE = [sys.executable, "-m", "shardline.pipelines.cli"]
+SHARDLINE = [sys.executable, "-m", "shardline.cli"]
 Command = Sequence[object]
 
 

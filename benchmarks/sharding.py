@@ -110,3 +110,12 @@ def scale(setup: Setup) -> None:
         for copies in (1, 10)
     }
     race("MNIST-size images, one run", "s", 1, contenders)
+
+
+def planning(setup: Setup) -> None:
+    measured = _afresh(root := setup.work / "output", contender("planning", root, 10_000_000))
+    result = json.loads(measured.output)
+    print(
+        f"10 million rows to a plan of {result['shards']:,} shards: {measured.seconds:.0f} s, "
+        f"peak {result['peak_bytes'] / 1e9:.2f} GB (target 2)"
+    )

@@ -32,14 +32,8 @@ def evaluate(
         settings: Shardline's settings, when there is no scan step before this one.
         run_id: What the scan step returned.
     """
-    from shardline.registry import runs
-    from shardline.steps import artifacts
-    from shardline.steps import evaluate as step
+    from shardline import component_api
 
-    run = runs.join_or_start(root, run_id, "evaluate", settings)
-    result = step.evaluate(
-        run, artifacts.id_of(model, "models"), artifacts.id_of(dataset, "datasets")
+    component_api.evaluate(
+        root, dataset, model, metrics, confusion, report, evaluation, settings, run_id
     )
-    artifacts.fill_metrics(metrics, confusion, result)
-    artifacts.point(report, run, result["report"])
-    artifacts.point(evaluation, run, run.file("evaluate.json"))

@@ -12,6 +12,7 @@ DEFAULT_IMAGE = "shardline-cpu:latest"
 
 
 def component(function: Callable[..., Any], image: str = DEFAULT_IMAGE) -> Any:
+    """Makes a function a component that runs on this image."""
     made = dsl.component(function, base_image=image, install_kfp_package=False)
     # A container's first process gets the SIGTERM of a cancellation, and a shell would swallow it.
     container = made.component_spec.implementation.container

@@ -25,9 +25,6 @@ def promote(
     Returns:
         `promoted` or `kept`.
     """
-    from shardline.registry import runs
-    from shardline.steps import promote as step
-    from shardline.storage import documents
+    from shardline import component_api
 
-    run = runs.join_or_start(root, run_id, "promote", settings)
-    return str(step.promote(run, documents.read(evaluation.uri)["result"])["status"])
+    return component_api.promote(root, evaluation, settings, run_id)

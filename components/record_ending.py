@@ -17,8 +17,6 @@ def record_ending(
         run_id: As given to the scan step.
         job: As given to the scan step.
     """
-    from shardline import storage
-    from shardline.registry import history, runs
+    from shardline import component_api
 
-    message = f"The pipeline ended {status.state} with no result. {status.error_message or ''}"
-    history.record_failure(storage.absolute(root), run_id or runs.id_for(job), message.strip())
+    component_api.record_ending(root, status, run_id, job)

@@ -37,13 +37,18 @@ def scan(
     Returns:
         The run's id if there is something new to train on, and otherwise the empty string.
     """
-    from shardline import config_input
-    from shardline.registry import runs
-    from shardline.steps import scan as step
+    from shardline import component_api
 
-    typed = config_input.from_parameters(model_name, image_size, epochs, batch_size, learning_rate)
-    checked = config_input.build(settings, typed)
-    run = runs.start(
-        root, "run", checked, id=run_id or runs.id_for(job), source=source, force=force
+    return component_api.scan(
+        source,
+        root,
+        settings,
+        run_id,
+        job,
+        force,
+        model_name=model_name,
+        image_size=image_size,
+        epochs=epochs,
+        batch_size=batch_size,
+        learning_rate=learning_rate,
     )
-    return run.id if step.scan(run)["changed"] else ""

@@ -29,12 +29,6 @@ def shard(
     Returns:
         gcp_resources: The Dataflow jobs that ran, which the Vertex AI console links to.
     """
-    from shardline.registry import runs
-    from shardline.steps import artifacts
-    from shardline.steps import shard as step
+    from shardline import component_api
 
-    run = runs.join_or_start(root, run_id, "shard", settings, source)
-    result = step.shard(run)
-    artifacts.fill_dataset(dataset, run, result)
-    artifacts.point(report, run, result["report"])
-    return (artifacts.gcp_resources(result),)
+    return component_api.shard(root, dataset, report, source, settings, run_id)

@@ -24,9 +24,6 @@ def train(
         settings: Shardline's settings, when there is no scan step before this one.
         run_id: What the scan step returned.
     """
-    from shardline.registry import runs
-    from shardline.steps import artifacts
-    from shardline.steps import train as step
+    from shardline import component_api
 
-    run = runs.join_or_start(root, run_id, "train", settings)
-    artifacts.fill_model(model, run, step.train(run, artifacts.id_of(dataset, "datasets")))
+    component_api.train(root, dataset, model, settings, run_id)

@@ -36,12 +36,14 @@ podman run --rm -i --network=none -e TPU_SKIP_MDS_QUERY=1 -e TF_CPP_MIN_LOG_LEVE
 from importlib import metadata
 
 from shardline import InputError
-from shardline.config import Model, Train
+from shardline.settings import Model
+from shardline.settings import Train
 from shardline.training import hardware
 
 settings = Train(accelerator="v5e-4")
 hardware.prepare_environment(settings)
-from shardline.training import models, strategies
+from shardline.models import network
+from shardline.training import strategies
 
 assert "tensorflow" not in {package.name for package in metadata.distributions()}
 try:
@@ -50,7 +52,7 @@ except InputError as error:
     print(error)
 else:
     raise SystemExit("A TPU was found where there is none.")
-parameters = models.build(Model(), None, 224, 5, "mixed_bfloat16").whole.count_params()
+parameters = network.build(Model(), None, 224, 5, "mixed_bfloat16").whole.count_params()
 print(f"resnet18 has {parameters:,} parameters under libtpu {metadata.version('libtpu')}")
 EOF
 
@@ -60,7 +62,7 @@ export DOCKER_HOST="unix://$work/podman.sock"
 podman system service --time=0 "$DOCKER_HOST" &
 service=$!
 until [ -S "$work/podman.sock" ]; do sleep 0.2; done
-"$(dirname "$SHARDLINE")/python" -c 'import sys; from shardline.pipelines import digits; digits.write(sys.argv[1])' "$work/my digits"
+"$(dirname "$SHARDLINE")/python" -c 'import sys; from shardline.cli import digits; digits.write(sys.argv[1])' "$work/my digits"
 "$SHARDLINE" run "$work/my digits" --root "$work/root" --on docker --set images.cpu=localhost/shardline-own:check \
   --set model.name=my_models:small --set data.image_size=8 --set train.augment=none | tee "$work/summary"
 grep -q '^Promoted' "$work/summary"

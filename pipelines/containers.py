@@ -10,19 +10,20 @@ import docker
 from kfp import local as kfp_local
 
 from shardline import components, progress, signals, storage
-from shardline.config import Settings
-from shardline.data import sources
 from shardline.errors import InputError
+from shardline.models import weights
 from shardline.pipelines import local
 from shardline.pipelines.request import Request
-from shardline.registry import weights
-from shardline.storage.documents import Document
+from shardline.records.runs import RunSummary
+from shardline.settings import Settings
+from shardline.sources import reading
 
 _LABEL = "shardline.run"
 _PASSED_ON = (progress.VARIABLE, "STORAGE_EMULATOR_HOST", "HF_TOKEN", "HF_ENDPOINT", "NO_GCE_CHECK")
 
 
-def run(request: Request, scratch: Path) -> Document:
+def run(request: Request, scratch: Path) -> RunSummary:
+    """`local.run`, with the source, the root and `scratch` mounted."""
     engine = _engine(request.settings)
     rootless = any("rootless" in option for option in engine.info().get("SecurityOptions", []))
     environment = {name: os.environ[name] for name in _PASSED_ON if name in os.environ}
@@ -55,7 +56,7 @@ def run(request: Request, scratch: Path) -> Document:
 def folders_to_mount(request: Request) -> dict[str, bool]:
     """Each local path that the steps need, and whether it is read-only. Names stay the same."""
     model = request.settings.model
-    inputs = sources.places(request.source, request.settings.data)
+    inputs = reading.places(request.source, request.settings.data)
     inputs += [storage.absolute(model.weights)] if weights.is_path(model) else []
     mounts = dict.fromkeys(filter(os.path.exists, inputs), True) | {request.root: False}
     return {path: mounts[path] for path in sorted(mounts) if not storage.is_remote(path)}

@@ -7,9 +7,9 @@ from typing import Any
 
 from kfp import compiler, dsl
 
-from shardline import components, config_input, storage
-from shardline.config import Settings
-from shardline.registry.runs import STEPS
+from shardline import components, placeholders, storage
+from shardline.registry.journal import STEPS
+from shardline.settings import Settings, parsing
 from shardline.training import hardware
 
 
@@ -20,6 +20,7 @@ class Platform:
         self.settings = settings
 
     def component(self, step: str) -> Any:
+        """A step, on the image that the settings give it."""
         images, kind = self.settings.images, hardware.requested(self.settings.train).kind
         image = getattr(images, kind) if step == "train" else ""
         return components.on_image(
@@ -27,19 +28,24 @@ class Platform:
         )
 
     def task(self, step: str, **arguments: Any) -> Any:
+        """A step, as a task of the pipeline that is being built."""
         # KFP's cache keys on URIs: it would see neither new images nor a new champion.
         return self.component(step)(**arguments).set_caching_options(False)
 
     def watching(self, **run: Any) -> contextlib.AbstractContextManager[Any]:
+        """Surrounds all tasks, for an exit handler."""
         return contextlib.nullcontext()
 
     def pipeline(self, function: Callable[..., None]) -> Any:
+        """Turns the function that makes the tasks into the pipeline."""
         return dsl.pipeline(function, name=self.settings.vertex.name)
 
 
 def build(platform: Platform, source: str = "", root: str = "") -> Any:
     """The pipeline, with these values as the defaults of its parameters."""
-    typed, others = config_input.to_parameters(platform.settings)
+    defaults: list[dict[str, Any]] = list(parsing.to_parameters(platform.settings))
+    typed, others = placeholders.quote(defaults)
+    source, root = placeholders.quote(source), placeholders.quote(root)
 
     def pipeline(
         source: str = source,
@@ -104,6 +110,7 @@ def write(compilable: Any, path: str) -> None:
 
 
 def write_components(settings: Settings, folder: str) -> list[str]:
+    """Compiles each step on its own. Returns the paths."""
     paths = [storage.join(folder, f"{name}.yaml") for name in STEPS]
     for name, path in zip(STEPS, paths, strict=True):
         write(Platform(settings).component(name), path)

@@ -13,11 +13,11 @@ from kfp import local
 
 from shardline.pipelines import dag
 from shardline.pipelines.request import Request
-from shardline.registry import history
-from shardline.storage.documents import Document
+from shardline.records.runs import RunSummary
+from shardline.registry import endings
 
 
-def run(request: Request, scratch: Path, runner: Any = None) -> Document:
+def run(request: Request, scratch: Path, runner: Any = None) -> RunSummary:
     """The result comes from what the steps recorded, never from KFP's word that all went well."""
     spec = str(scratch / "pipeline.yaml")
     dag.write(dag.build(dag.Platform(request.settings)), spec)
@@ -26,7 +26,7 @@ def run(request: Request, scratch: Path, runner: Any = None) -> Document:
     pipeline = kfp.components.load_component_from_file(spec)
     with _quoted_python(), contextlib.suppress(RuntimeError):  # A failed step's record says why.
         pipeline(**request.parameters())
-    return history.require_ending(request.root, request.run_id)
+    return endings.require_ending(request.root, request.run_id)
 
 
 @contextlib.contextmanager

@@ -3,11 +3,14 @@
 from dataclasses import dataclass
 from typing import Any
 
-from shardline.config import Settings
+from shardline import placeholders
+from shardline.settings import Settings
 
 
 @dataclass(frozen=True)
 class Request:
+    """The same on every platform."""
+
     source: str
     root: str
     settings: Settings
@@ -17,8 +20,8 @@ class Request:
     def parameters(self) -> dict[str, Any]:
         """The settings are not among them: they are compiled in, as the spec's defaults."""
         return {
-            "source": self.source,
-            "root": self.root,
+            "source": placeholders.quote(self.source),
+            "root": placeholders.quote(self.root),
             "run_id": self.run_id,
             "force": self.force,
         }

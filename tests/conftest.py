@@ -58,3 +58,18 @@ def real_data():
     if not folder:
         pytest.skip("SHARDLINE_TEST_DATA does not name a folder of real images")
     return Path(folder).resolve()
+
+
+@pytest.fixture(scope="session")
+def tiny_weights(tmp_path_factory):
+    """Settings for a real keras-hub preset in a local folder, with random weights."""
+    import keras
+    import keras_hub
+
+    keras.utils.set_random_seed(1)
+    folder = str(tmp_path_factory.mktemp("preset"))
+    keras_hub.models.ResNetBackbone(
+        [64], [3], [64, 16], [1, 1], [1, 2], "basic_block"
+    ).save_to_preset(folder)
+    keras_hub.layers.ResNetImageConverter(scale=1 / 127.5, offset=-1.0).save_to_preset(folder)
+    return {"model.name": "preset:tiny", "model.weights": folder}

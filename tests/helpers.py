@@ -1,4 +1,7 @@
-"""Pictures for tests, and the product called as a user or a component would call it."""
+"""Pictures for tests, and the product called as a user or a component would call it.
+
+Results come as the commands print them with `--json`.
+"""
 
 import hashlib
 import io
@@ -6,6 +9,7 @@ import json
 import os
 import subprocess
 import sys
+import time
 import zlib
 from pathlib import Path
 
@@ -13,10 +17,10 @@ import numpy as np
 import pillow_heif
 from PIL import Image, ImageOps
 
-from shardline import config_input
-from shardline.data import dataset as datasets
-from shardline.data import shards
-from shardline.registry import runs
+from shardline.datasets import dataset as datasets
+from shardline.datasets import shards
+from shardline.registry import journal
+from shardline.settings import parsing
 
 pillow_heif.register_heif_opener()
 
@@ -29,6 +33,7 @@ SMALL = {
     "train.batch_size": 8,
 }
 LINEAR = {"model.name": "tests.training.user_models:linear"}
+QUICK = {**LINEAR, "train.epochs": 8}
 CLOUD = {
     "vertex.project": "my-project",
     "vertex.region": "us-central1",
@@ -36,7 +41,7 @@ CLOUD = {
     "images.tpu": "registry.example/images/shardline-tpu:v1",
     "images.gpu": "registry.example/images/shardline-gpu:v1",
 }
-COMMAND = [sys.executable, "-m", "shardline.pipelines.cli"]
+COMMAND = [sys.executable, "-m", "shardline.cli"]
 
 
 def encode(image, format="PNG", **options):
@@ -87,33 +92,33 @@ def make_source(folder, each=40, colours=COLOURS, start=0, **options):
 
 
 def start(root, command, source="", settings=None, **options):
-    checked = config_input.build(SMALL, settings or {})
-    return runs.start(str(root), command, checked, source=str(source), **options)
+    checked = parsing.build(SMALL, settings or {})
+    return journal.start(str(root), command, checked, source=str(source), **options)
 
 
 def shard(source, root, settings=None):
-    from shardline.steps.shard import shard
+    from shardline.steps.sharding import shard
 
-    return shard(start(root, "shard", source, settings))
+    return shard(start(root, "shard", source, settings)).model_dump()
 
 
 def train(root, settings=None, **options):
-    from shardline.steps.train import train
+    from shardline.steps.training import train
 
-    return train(start(root, "train", settings=settings, **options))
+    return train(start(root, "train", settings=settings, **options)).model_dump()
 
 
 def run(source, root, settings=None, **options):
     """The pipeline's steps in this process, which spares each its start-up."""
-    from shardline.registry import history
-    from shardline.steps import evaluate, promote, scan, shard, train
+    from shardline.registry import endings
+    from shardline.steps import evaluating, promoting, scanning, sharding, training
 
     current = start(root, "run", source, settings, **options)
-    if scan.scan(current)["changed"]:
-        dataset = shard.shard(current)["id"]
-        model = train.train(current, dataset)["model"]
-        promote.promote(current, evaluate.evaluate(current, model, dataset))
-    return history.summary(current)
+    if scanning.scan(current).changed:
+        dataset = sharding.shard(current).id
+        model = training.train(current, dataset).model
+        promoting.promote(current, evaluating.evaluate(current, model, dataset))
+    return endings.summary(current).model_dump()
 
 
 def index(root):
@@ -172,3 +177,19 @@ def stored_files(root):
         for path in Path(root, folder).rglob("*")
         if path.is_file()
     }
+
+
+def rejoin(root, id):
+    """A run, as a retried step finds it."""
+    return journal.join_or_start(str(root), id, "run", {})
+
+
+def contents(folder):
+    """The bytes of every file below a folder."""
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def age(folder, days=30):
+    """Makes every file below a folder that old."""
+    for path in Path(folder).rglob("*"):
+        os.utime(path, (time.time() - days * 86_400,) * 2, follow_symlinks=False)

@@ -3,8 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from shardline import InputError, config_input
-from shardline.config import Settings
+from shardline import InputError
+from shardline.settings import Settings, parsing
 
 REPOSITORY = Path(__file__).parents[1]
 
@@ -28,14 +28,14 @@ REPOSITORY = Path(__file__).parents[1]
 )
 def test_a_bad_setting_is_named_with_the_way_out(assignment, message):
     with pytest.raises(InputError, match=re.escape(message)):
-        config_input.from_command_line(None, [assignment])
+        parsing.from_command_line(None, [assignment])
 
 
 def test_an_integer_may_arrive_as_a_float_but_not_as_a_fraction_or_boolean():
-    assert config_input.build({"train": {"batch_size": 32.0}}).train.batch_size == 32
+    assert parsing.build({"train": {"batch_size": 32.0}}).train.batch_size == 32
     for value in (32.5, True):
         with pytest.raises(InputError, match="batch_size"):
-            config_input.build({"train": {"batch_size": value}})
+            parsing.build({"train": {"batch_size": value}})
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -44,7 +44,7 @@ def test_set_wins_over_the_file_whose_keys_may_be_nested_or_dotted(tmp_path, enc
     file.write_text(
         "train:\r\n  epochs: 3\r\n  learning_rate: 1e-3\r\ndata.test: 0.2\r\n", encoding
     )
-    settings = config_input.from_command_line(str(file), ["train.epochs = 7"])
+    settings = parsing.from_command_line(str(file), ["train.epochs = 7"])
     assert (settings.train.epochs, settings.train.learning_rate, settings.data.test) == (
         7,
         1e-3,
@@ -63,21 +63,21 @@ def test_set_wins_over_the_file_whose_keys_may_be_nested_or_dotted(tmp_path, enc
 def test_a_bad_file_is_refused_with_its_line(tmp_path, text, message):
     (tmp_path / "settings.yaml").write_text(text)
     with pytest.raises(InputError, match=message):
-        config_input.from_command_line(str(tmp_path / "settings.yaml"), [])
+        parsing.from_command_line(str(tmp_path / "settings.yaml"), [])
 
 
 def test_settings_survive_becoming_pipeline_parameters():
-    settings = config_input.build({"train.epochs": 3, "train.seed": 5, "data.image_size": 64})
-    typed, others = config_input.to_parameters(settings)
+    settings = parsing.build({"train.epochs": 3, "train.seed": 5, "data.image_size": 64})
+    typed, others = parsing.to_parameters(settings)
     assert others == {"train.seed": 5}
-    assert config_input.build(others, config_input.from_parameters(*typed.values())) == settings
+    assert parsing.build(others, parsing.from_parameters(typed)) == settings
 
 
 def test_every_setting_is_documented():
     page = (REPOSITORY / "docs/settings.md").read_text()
-    assert [key for key in config_input.KEYS if f"`{key}`" not in page] == []
+    assert [key for key in parsing.KEYS if f"`{key}`" not in page] == []
 
 
 @pytest.mark.parametrize("file", sorted(REPOSITORY.glob("examples/*.yaml")), ids=lambda f: f.name)
 def test_the_example_configs_are_valid(file):
-    assert config_input.from_command_line(str(file), []) != Settings()
+    assert parsing.from_command_line(str(file), []) != Settings()

@@ -9,9 +9,9 @@ from typing import Any
 import keras
 
 import shardline
-from shardline import config_input
-from shardline.registry import runs
-from shardline.steps.train import train
+from shardline.registry import journal
+from shardline.settings import parsing
+from shardline.steps.training import train
 
 BATCH, EPOCHS = 32, 3
 
@@ -32,8 +32,8 @@ def with_shardline(root: str) -> float:
         "train.epochs": EPOCHS,
         "train.batch_size": BATCH,
     }
-    result = train(runs.start(root, "train", config_input.build(settings), force=True))
-    card = json.loads(Path(root, "models", result["model"], "model.json").read_text())
+    result = train(journal.start(root, "train", parsing.build(settings), force=True))
+    card = json.loads(Path(root, "models", result.model, "model.json").read_text())
     first, *_, last = card["history"]["model"]
     # By the clock from the first epoch's end, so checkpoints and validation count against us.
     return float((last["step"] - first["step"]) / (last["time"] - first["time"]))

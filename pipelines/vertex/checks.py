@@ -2,11 +2,11 @@
 
 import re
 
-from shardline import storage
+from shardline import placeholders, storage
 from shardline.errors import InputError
+from shardline.models import weights
 from shardline.pipelines.request import Request
 from shardline.pipelines.vertex import machines
-from shardline.registry import weights
 from shardline.training import hardware
 
 _RESERVED_LABEL = "vertex-ai-pipelines-run-billing-id"
@@ -38,6 +38,11 @@ def check(request: Request) -> None:
         for name, path in paths.items()
         if path and not storage.is_remote(path)
     ]
+    if not placeholders.is_safe(request.root):
+        problems.append(
+            f"--root must not hold '{{{{' or '$(', which Vertex AI would replace; "
+            f"got {request.root}."
+        )
     for kind in dict.fromkeys(("cpu", hardware.requested(settings.train).kind)):
         image = getattr(settings.images, kind)
         if "/" not in image or image.startswith("localhost"):

@@ -14,6 +14,7 @@ from shardline.errors import InputError
 def next_times(
     cron: str, timezone: str, count: int = 3, after: datetime | None = None
 ) -> list[str]:
+    """In that zone, as ISO text."""
     zones = zoneinfo.available_timezones()
     if timezone not in zones:
         nearest = difflib.get_close_matches(timezone, zones, n=1, cutoff=0.4) or ["Europe/Paris"]

@@ -2,20 +2,32 @@
 
 import contextlib
 import time
-from typing import Any
+from typing import Annotated, Any, Literal
 
 from google.api_core import exceptions
 from google.cloud import aiplatform_v1
 from google.protobuf import json_format
 
 from shardline import progress, storage
-from shardline.config import Vertex
+from shardline.cloud import vertex
 from shardline.pipelines.request import Request
 from shardline.pipelines.vertex import spec
-from shardline.registry import history, runs, vertex
-from shardline.storage.documents import Document
+from shardline.records.base import ONLY_IF_SET, Record
+from shardline.records.runs import RunSummary
+from shardline.registry import endings, journal
+from shardline.settings import Vertex
 
 _ENDED = ("SUCCEEDED", "FAILED", "CANCELLED")
+
+
+class Submission(Record):
+    """A job that was sent, or the request that would have been."""
+
+    status: Literal["submitted", "dry-run"]
+    id: Annotated[str | None, ONLY_IF_SET] = None
+    job: Annotated[str | None, ONLY_IF_SET] = None
+    console: Annotated[str | None, ONLY_IF_SET] = None
+    request: Annotated[dict[str, Any] | None, ONLY_IF_SET] = None
 
 
 def describe(request: Request) -> Any:
@@ -35,47 +47,53 @@ def describe(request: Request) -> Any:
     return job
 
 
-def as_json(message: Any) -> Document:
+def as_json(message: Any) -> dict[str, Any]:
+    """One of the SDK's messages, as its REST form."""
     return json_format.MessageToDict(type(message).pb(message))
 
 
 def console(settings: Vertex, kind: str, id: str) -> str:
+    """The link to a job's or a schedule's page."""
     return (
         f"https://console.cloud.google.com/vertex-ai/locations/{settings.region}/pipelines/"
         f"{kind}/{id}?project={settings.project}"
     )
 
 
-def submit(request: Request, dry_run: bool) -> Document:
+def submit(request: Request, dry_run: bool) -> Submission:
+    """Creates the job, and does not wait for it."""
     settings = request.settings.vertex
     job = describe(request)
     create = aiplatform_v1.CreatePipelineJobRequest(
         parent=vertex.parent(settings), pipeline_job=job, pipeline_job_id=request.run_id
     )
     if dry_run:
-        return {"status": "dry-run", "request": as_json(create)}
+        return Submission(status="dry-run", request=as_json(create))
     with vertex.explaining_errors():
         api = vertex.client(aiplatform_v1.PipelineServiceClient, settings)
         # The id is ours and new, so a clash means an attempt whose answer was lost got through.
         with contextlib.suppress(exceptions.Conflict):
             api.create_pipeline_job(create, retry=vertex.RETRY)
-    return {
-        "status": "submitted",
-        "id": request.run_id,
-        "job": f"{create.parent}/pipelineJobs/{request.run_id}",
-        "console": console(settings, "runs", request.run_id),
-    }
+    return Submission(
+        status="submitted",
+        id=request.run_id,
+        job=f"{create.parent}/pipelineJobs/{request.run_id}",
+        console=console(settings, "runs", request.run_id),
+    )
 
 
-def follow(request: Request, name: str) -> Document:
+def follow(request: Request, name: str) -> RunSummary:
+    """Reports each step's state until the job ends. The result comes from the root."""
     shown: dict[str, str] = {}
     pause = 0.05
     with vertex.explaining_errors():
         api = vertex.client(aiplatform_v1.PipelineServiceClient, request.settings.vertex)
         while True:
             job = api.get_pipeline_job(name=name, retry=vertex.RETRY)
-            tasks = [task for task in job.job_detail.task_details if task.task_name in runs.STEPS]
-            for task in sorted(tasks, key=lambda task: runs.STEPS.index(task.task_name)):
+            tasks = [
+                task for task in job.job_detail.task_details if task.task_name in journal.STEPS
+            ]
+            for task in sorted(tasks, key=lambda task: journal.STEPS.index(task.task_name)):
                 state = task.state.name.lower().replace("_", " ")
                 if shown.get(task.task_name) != state:
                     shown[task.task_name] = state
@@ -89,5 +107,5 @@ def follow(request: Request, name: str) -> Document:
         if task.error.code
     ]
     fallback = f"The job ended {ending} with no result. {job.error.message}".strip()
-    history.record_failure(request.root, request.run_id, next(iter(errors), fallback))
-    return history.require_ending(request.root, request.run_id)
+    endings.record_failure(request.root, request.run_id, next(iter(errors), fallback))
+    return endings.require_ending(request.root, request.run_id)

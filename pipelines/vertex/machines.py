@@ -1,12 +1,11 @@
 """The Vertex AI machine for each accelerator, and where it is offered."""
 
-from shardline.config import Settings
 from shardline.errors import InputError
-from shardline.storage.documents import Document
+from shardline.settings import Settings
 from shardline.training import hardware
 
 # One host only: TensorFlow on several needs a base image whose Python is too old for Keras 3.
-_TPUS: dict[str, Document] = {
+_TPUS: dict[str, dict[str, str | int]] = {
     "v5e-1": {"machine_type": "ct5lp-hightpu-1t", "tpu_topology": "1x1"},
     "v5e-4": {"machine_type": "ct5lp-hightpu-4t", "tpu_topology": "2x2"},
     "v5e-8": {"machine_type": "ct5lp-hightpu-8t", "tpu_topology": "2x4"},
@@ -31,7 +30,7 @@ _GPU_MACHINES = {
 _CPU_MACHINE = "n1-standard-8"
 
 
-def for_training(settings: Settings) -> Document:
+def for_training(settings: Settings) -> dict[str, str | int]:
     """The `machineSpec` of the train step."""
     vertex, wanted = settings.vertex, hardware.requested(settings.train)
     if wanted.kind == "cpu":

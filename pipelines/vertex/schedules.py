@@ -1,28 +1,53 @@
 """Scheduled retraining. A schedule is known by its display name, `vertex.name`."""
 
 import contextlib
-from typing import Any
+from typing import Annotated, Any, Literal
 
 from google.api_core import exceptions
 from google.cloud import aiplatform_v1
 from requests import RequestException
 
-from shardline.config import Vertex
+from shardline import keys, placeholders
+from shardline.cloud import vertex
 from shardline.errors import InputError
 from shardline.pipelines.request import Request
 from shardline.pipelines.vertex import cron, jobs
-from shardline.registry import vertex
-from shardline.storage import documents
-from shardline.storage.documents import Document
+from shardline.records.base import ONLY_IF_SET, Record
+from shardline.settings import Vertex
 
 _VERSION_LABEL = "shardline-schedule"
 _FAILURES = (exceptions.GoogleAPIError, RequestException)
 
 
+class ScheduleSummary(Record):
+    """A schedule, and what `apply` did to it."""
+
+    action: Annotated[Literal["created", "replaced", "unchanged"] | None, ONLY_IF_SET] = None
+    name: str
+    resource: str
+    state: str
+    cron: str
+    timezone: str
+    source: str | None
+    root: str | None
+    next_runs: list[str]
+    console: str
+
+
+class SchedulePlan(Record):
+    """What `apply --dry-run` would send."""
+
+    name: str
+    state: Literal["dry-run"] = "dry-run"
+    next_runs: list[str]
+    request: dict[str, Any]
+
+
 def describe(request: Request, expression: str, timezone: str) -> Any:
+    """The `Schedule`. A label on its job tells whether an existing one is up to date."""
     job, settings = jobs.describe(request), request.settings.vertex
     timing = f"TZ={timezone} {' '.join(expression.split())}"
-    job.labels[_VERSION_LABEL] = documents.digest(jobs.as_json(job), timing)
+    job.labels[_VERSION_LABEL] = keys.digest(jobs.as_json(job), timing)
     return aiplatform_v1.Schedule(
         display_name=settings.name,
         cron=timing,
@@ -37,6 +62,8 @@ def _version(schedule: Any) -> str:
 
 
 class Schedules:
+    """Those of a project and region."""
+
     def __init__(self, settings: Vertex) -> None:
         self._settings, self._parent = settings, vertex.parent(settings)
         self._api = vertex.client(aiplatform_v1.ScheduleServiceClient, settings)
@@ -52,26 +79,27 @@ class Schedules:
         """Oldest first. Vertex AI lets several share a name."""
         return self._list(f'display_name="{self._settings.name}"')
 
-    def _summary(self, schedule: Any) -> Document:
+    def _summary(self, schedule: Any) -> ScheduleSummary:
         zone, _, expression = schedule.cron.partition("=")[2].partition(" ")
         values = schedule.create_pipeline_job_request.pipeline_job.runtime_config.parameter_values
         active = schedule.state.name == "ACTIVE"
-        return {
-            "name": schedule.display_name,
-            "resource": schedule.name,
-            "state": schedule.state.name.lower(),
-            "cron": expression,
-            "timezone": zone,
-            "source": values.get("source"),
-            "root": values.get("root"),
-            "next_runs": cron.next_times(expression, zone) if active and zone else [],
-            "console": jobs.console(self._settings, "schedules", schedule.name.rpartition("/")[2]),
-        }
+        return ScheduleSummary(
+            name=schedule.display_name,
+            resource=schedule.name,
+            state=schedule.state.name.lower(),
+            cron=expression,
+            timezone=zone,
+            source=placeholders.unquote(values.get("source")),
+            root=placeholders.unquote(values.get("root")),
+            next_runs=cron.next_times(expression, zone) if active and zone else [],
+            console=jobs.console(self._settings, "schedules", schedule.name.rpartition("/")[2]),
+        )
 
-    def every(self) -> list[Document]:
+    def every(self) -> list[ScheduleSummary]:
+        """Those that Shardline made."""
         return [self._summary(schedule) for schedule in self._list()]
 
-    def apply(self, wanted: Any) -> Document:
+    def apply(self, wanted: Any) -> ScheduleSummary:
         """A schedule's spec cannot be patched, so a new one is made before the old one goes."""
         before = self._named()
         action = "replaced" if before else "created"
@@ -94,7 +122,7 @@ class Schedules:
             if action == "replaced" and len(self._named()) > 1:
                 self._delete(newest)
             raise
-        return {"action": action, **self._summary(self._named()[-1])}
+        return self._summary(self._named()[-1]).replace(action=action)
 
     def _set_state(self, schedule: Any, state: str) -> None:
         if schedule.state.name == state:
@@ -118,13 +146,15 @@ class Schedules:
             )
         return found
 
-    def set_state(self, state: str) -> Document:
+    def set_state(self, state: str) -> ScheduleSummary:
+        """`PAUSED` or `ACTIVE`."""
         for schedule in self._required()[-1 if state == "ACTIVE" else 0 :]:
             self._set_state(schedule, state)
         return self._summary(self._named()[-1])
 
-    def delete(self) -> Document:
+    def delete(self) -> ScheduleSummary:
+        """Deletes every schedule of this name."""
         found = self._required()
         for schedule in found:
             self._delete(schedule)
-        return {**self._summary(found[-1]), "state": "deleted", "next_runs": []}
+        return self._summary(found[-1]).replace(state="deleted", next_runs=[])

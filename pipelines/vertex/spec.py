@@ -11,14 +11,18 @@ from typing import Any
 from google_cloud_pipeline_components.v1.custom_job import create_custom_training_job_from_component
 from google_cloud_pipeline_components.v1.vertex_notification_email import VertexNotificationEmailOp
 from kfp import dsl
+from typing_extensions import override
 
-from shardline import config_input
 from shardline.pipelines import dag
 from shardline.pipelines.request import Request
 from shardline.pipelines.vertex import checks, machines
+from shardline.settings import parsing
 
 
 class Platform(dag.Platform):
+    """How steps become tasks on Vertex AI."""
+
+    @override
     def task(self, step: str, **arguments: Any) -> Any:
         task = self._custom_job(**arguments) if step == "train" else super().task(step, **arguments)
         # Steps reuse what an earlier attempt committed, so a retry costs only what was lost.
@@ -46,12 +50,14 @@ class Platform(dag.Platform):
         )
         return task.set_caching_options(False)
 
+    @override
     def watching(self, **run: Any) -> contextlib.AbstractContextManager[Any]:
         handler: contextlib.AbstractContextManager[Any] = dsl.ExitHandler(
             super().task("record_ending", **run), name="recorded"
         )
         return handler
 
+    @override
     def pipeline(self, function: Callable[..., None]) -> Any:
         steps, emails = super().pipeline(function), self.settings.vertex.emails
         if not emails:
@@ -69,6 +75,7 @@ class Platform(dag.Platform):
 
 
 def build(request: Request) -> Any:
-    settings = config_input.build(request.settings.changed(), {"vertex.enabled": True})
+    """The pipeline, once the request has been checked."""
+    settings = parsing.build(request.settings.changed(), {"vertex.enabled": True})
     checks.check(dataclasses.replace(request, settings=settings))
     return dag.build(Platform(settings), request.source, request.root)

@@ -6,12 +6,15 @@ Importing this package imports neither TensorFlow nor Beam.
 import os
 from typing import TYPE_CHECKING, Any
 
+from shardline import released
 from shardline.errors import InputError, ShardlineError
 
 if TYPE_CHECKING:
     import tensorflow as tf
 
 __all__ = ["InputError", "ShardlineError", "info", "load"]
+
+released.install()
 
 
 def load(
@@ -39,10 +42,10 @@ def load(
         seed: Makes the order and the crops repeatable.
         input_context: From `distribute_datasets_from_function`. The result is then this host's
             share of the images, in per-replica batches.
-        dataset: A dataset's id; the newest by default.
+        dataset: A dataset's id, or its start; the newest by default.
     """
     from shardline import storage
-    from shardline.data.dataset import load as load_dataset
+    from shardline.datasets.dataset import load as load_dataset
     from shardline.feed.public import one_pass
 
     return one_pass(
@@ -60,12 +63,11 @@ def load(
 def info(root: str | os.PathLike[str], *, dataset: str | None = None) -> dict[str, Any]:
     """A dataset's `id`, `classes` in label order, `image_size`, `splits` and `counts`."""
     from shardline import storage
-    from shardline.data.dataset import load as load_dataset
-    from shardline.registry.runs import with_full_paths
+    from shardline.datasets.dataset import load as load_dataset
 
     found = load_dataset(storage.absolute(root), dataset)
     return {
-        **with_full_paths(found.root, found.summary()),
+        **found.summary().with_full_paths(found.root).model_dump(),
         "image_size": found.preprocessing.image_size,
-        "class_counts": found.manifest["class_counts"],
+        "class_counts": found.manifest.class_counts,
     }

@@ -39,12 +39,14 @@ def _cgroup_values(system: Path, *names: str) -> Iterator[list[int]]:
 
 
 def cores() -> int:
+    """How many this process may use."""
     count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     quotas = [math.ceil(quota / period) for quota, period in _cgroup_values(Path("/"), "cpu.max")]
     return min([count or 1, *quotas])
 
 
 def memory_bytes(system: Path = Path("/")) -> int:
+    """How much this process may use. `system` is where /proc and /sys are."""
     physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     limits = [values[0] for values in _cgroup_values(system, "memory.max", "memory.limit_in_bytes")]
     return min([physical, *limits])
@@ -91,3 +93,10 @@ def in_chunks(
     chunks = (items[start : start + chunk] for start in range(0, len(items), chunk))
     for results in in_threads(lambda part: [function(item) for item in part], chunks, threads):
         yield from results
+
+
+def prepare_tensorflow() -> None:
+    """Sets the variables that TensorFlow and Keras read while they are being imported."""
+    os.environ["KERAS_BACKEND"] = "tensorflow"
+    os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")  # Off by default on some processors.
+    os.environ.setdefault("GCS_READ_CACHE_BLOCK_SIZE_MB", "8")  # Per open shard; 64 by default.

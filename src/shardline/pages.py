@@ -27,4 +27,5 @@ def thumbnail(encoded: bytes, side: int = 128) -> str:
 
 
 def render(template: str, **values: object) -> bytes:
-    return _environment.get_template(template).render(values).encode()
+    """A page, from a file in `templates/`."""
+    return _environment.get_template(template).render(values).encode(errors="backslashreplace")

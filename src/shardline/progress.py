@@ -20,6 +20,7 @@ CONTAINER_VARIABLE = "SHARDLINE_IN_CONTAINER"
 
 
 def emit(**event: object) -> None:
+    """Sends one event."""
     line = json.dumps(event) + "\n"
     if path := os.environ.get(VARIABLE):
         # After Ctrl-C the command has taken the file away, while its step still saves its work.
@@ -51,11 +52,13 @@ class Bar:
             emit(bar=name, total=total, unit=unit)
 
     def advance(self, count: int = 1, note: str = "") -> None:
+        """Counts work done. A note stays beside the bar."""
         self._unsent += count
         if note or time.monotonic() - self._sent_at > self._interval:
             self._send(note)
 
     def track(self, items: Iterable[Item]) -> Iterator[Item]:
+        """Yields the items, and counts each."""
         for item in items:
             yield item
             self.advance()

@@ -25,6 +25,7 @@ def stop_with_command() -> None:
 
 @contextlib.contextmanager
 def on_stop(answer: Callable[[], object]) -> Iterator[None]:
+    """Within the block, SIGTERM and Ctrl-C call `answer` instead of ending the process."""
     in_main = threading.current_thread() is threading.main_thread()
     numbers = (signal.SIGTERM, signal.SIGINT) if in_main else ()
     before = {number: signal.signal(number, lambda *_: answer()) for number in numbers}

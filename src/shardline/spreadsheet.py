@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 
 
 def encode(header: Sequence[str], rows: Iterable[Sequence[object]]) -> bytes:
+    """Short rows are filled up with empty cells."""
     text = io.StringIO()
     writer = csv.writer(text)
     writer.writerow(header)

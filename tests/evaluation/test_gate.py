@@ -7,12 +7,12 @@ import pytest
 from PIL import Image
 
 from shardline import ShardlineError
-from shardline.data import dataset as datasets
-from shardline.evaluation import metrics
+from shardline.datasets import dataset as datasets
 from shardline.evaluation.holdout import Holdout
 from shardline.evaluation.scores import score
-from shardline.evaluation.served import Served
 from shardline.registry import champion, models
+from shardline.serving.saved_model import ExportedModel
+from shardline.tasks import single_label_metrics as metrics
 from tests import helpers
 from tests.helpers import picture, put
 
@@ -54,13 +54,14 @@ def test_a_better_challenger_is_promoted_and_a_worse_one_is_kept_out(night, root
     assert 0 < against["difference_interval"][0] < against["difference"]
     worse = night(THREE, blind=["green"])
     assert (worse["status"], "gate.margin" in worse["reason"]) == ("kept", True)
-    assert champion.entry(str(root))["model"] == better["training"]["model"]
+    assert champion.current(str(root)).model == better["training"]["model"]
 
     model, holdout = models.load(str(root)), Holdout(datasets.load(str(root)))
     matrices = [
         metrics.confusion(
-            list(score(Served(model, batch), holdout, holdout.entries).values()), model.classes
-        )["rows"]
+            list(score(ExportedModel(model, batch), holdout, holdout.examples).values()),
+            model.classes,
+        ).rows
         for batch in (8, 16, 64)
     ]
     assert matrices[0] == matrices[1] == matrices[2] == [[12, 0, 0], [0, 0, 13], [0, 0, 12]]
@@ -124,7 +125,7 @@ def test_an_unreadable_champion_is_an_error_and_never_a_free_pass(night, root):
     shutil.rmtree(root / "models" / first)
     with pytest.raises(ShardlineError, match="is missing"):
         night(THREE, settings={"train.seed": 1})
-    assert champion.entry(str(root))["number"] == 1
+    assert champion.current(str(root)).number == 1
 
 
 def test_a_warm_start_keeps_what_the_champion_knew_and_saw_when_a_class_is_added(night, root):
@@ -141,4 +142,4 @@ def test_a_warm_start_keeps_what_the_champion_knew_and_saw_when_a_class_is_added
     assert child["evaluation"]["comparisons"][0]["challenger_accuracy"] == 1, (
         "it learnt nothing itself"
     )
-    assert forgotten in {image.id for image in models.load(str(root)).seen()}
+    assert forgotten in models.load(str(root)).seen()["id"].to_pylist()

@@ -10,27 +10,20 @@ from scipy import stats
 from sklearn import calibration
 from sklearn import metrics as sk
 
-from shardline.config import Gate
-from shardline.data.entry import Entry
-from shardline.evaluation import gate, metrics, statistics
+from shardline.evaluation import gate
 from shardline.evaluation.comparison import Comparison, Tally
-from shardline.evaluation.scores import Answer
-from shardline.steps import artifacts
+from shardline.records.evaluations import ClassScore, LeftOut, Metrics
+from shardline.settings import Gate
+from shardline.sources.example import Example
+from shardline.steps import kfp_artifacts
+from shardline.tasks import SINGLE_LABEL as TASK
+from shardline.tasks import statistics
 from tests.fakes import vertex_rules
 
 
 def answers_from(probabilities, truth, classes):
-    return [
-        Answer(
-            Entry("", label=classes[true]),
-            classes[row.argmax()],
-            row.max(),
-            row[true],
-            int((row >= row[true]).sum()),
-            (),
-        )
-        for row, true in zip(probabilities, truth, strict=True)
-    ]
+    images = (Example("", str(number), classes[true]) for number, true in enumerate(truth))
+    return list(TASK.answers(zip(images, probabilities, strict=True), classes).values())
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -40,7 +33,7 @@ def test_the_metrics_are_scikit_learn_s(seed):
     logits = rng.normal(size=(300, 8)) + 2 * np.eye(8)[truth] - [9, 0, 0, 0, 0, 0, 0, 0]
     probabilities = np.exp(logits) / np.exp(logits).sum(1, keepdims=True)
     predicted, confidence = probabilities.argmax(1), probabilities.max(1)
-    ours = metrics.compute(answers_from(probabilities, truth, classes), classes)
+    ours = TASK.metrics(answers_from(probabilities, truth, classes), classes).model_dump()
 
     json.dumps(ours, allow_nan=False)
     assert ours["accuracy"] == sk.accuracy_score(truth, predicted)
@@ -93,33 +86,34 @@ def test_the_paired_interval_agrees_with_scipy_s(gained, lost, count):
 
 def test_with_a_thousand_long_named_classes_the_metadata_fits_vertex_ai():
     rng, classes = np.random.default_rng(0), [f"{'猫' * 200}{number}" for number in range(1000)]
-    result = metrics.compute(
+    result = TASK.metrics(
         answers_from(rng.dirichlet([0.1] * 1000, 3000), np.arange(3000) % 1000, classes), classes
     )
     figures, confusion = dsl.Metrics(), dsl.ClassificationMetrics()
-    artifacts.fill_metrics(figures, confusion, result)
+    kfp_artifacts.fill_metrics(figures, confusion, result)
     written = {
         name: {"artifacts": [{"metadata": a.metadata}]}
         for name, a in (("m", figures), ("c", confusion))
     }
     vertex_rules.check_outputs(json.dumps({"artifacts": written}))
     assert sum(sum(row["row"]) for row in confusion.metadata["confusionMatrix"]["rows"]) == 3000
-    assert len(result["per_class"]) == 1000
+    assert len(result.per_class) == 1000
 
 
 def verdict(tallies, **rules):
     """For classes given as (images, right by the champion, gained, lost)."""
     by_class = {f"c{number}": Tally(*tally) for number, tally in enumerate(tallies)}
     overall = Tally(*map(sum, zip(*map(dataclasses.astuple, by_class.values()), strict=True)))
-    figures = {
-        "count": overall.images,
-        "accuracy": overall.challenger,
-        "per_class": {
-            name: {"recall": t.challenger, "count": t.images} for name, t in by_class.items()
+    figures = Metrics.model_construct(
+        count=overall.images,
+        accuracy=overall.challenger,
+        per_class={
+            name: ClassScore(precision=0, recall=t.challenger, f1=0, count=t.images)
+            for name, t in by_class.items()
         },
-    }
+    )
     return gate.decide(
-        figures, [Comparison("old", [], [], {}, overall, by_class, by_class)], Gate(**rules)
+        figures, [Comparison("old", [], [], LeftOut(), overall, by_class, by_class)], Gate(**rules)
     )
 
 

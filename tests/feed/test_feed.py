@@ -10,9 +10,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import shardline
-from shardline.data import dataset as datasets
-from shardline.feed import crops, images, stream
-from shardline.feed.stream import Piece
+from shardline.datasets import dataset as datasets
+from shardline.feed import images, stream
+from shardline.feed.stream import FileRange
+from shardline.imaging import crops
 from tests import helpers
 
 MODES = ["pixels", "bytes", "disk", "none"]
@@ -95,12 +96,12 @@ def test_hosts_get_disjoint_shares_and_equal_numbers_of_batches(root):
 
 @given(st.lists(st.integers(1, 30), min_size=1, max_size=6), st.integers(1, 9))
 def test_shares_cover_every_record_once_and_evenly(sizes, hosts):
-    pieces = [Piece(str(number), 0, size) for number, size in enumerate(sizes)]
+    pieces = [FileRange(str(number), 0, size) for number, size in enumerate(sizes)]
 
     def spell(pieces):
         return [(piece.path, piece.skip + at) for piece in pieces for at in range(piece.take)]
 
-    shares = [spell(stream.share(pieces, host, hosts)) for host in range(hosts)]
+    shares = [spell(stream.share_of_host(pieces, host, hosts)) for host in range(hosts)]
     assert list(itertools.chain(*shares)) == spell(pieces)
     assert max(map(len, shares)) - min(map(len, shares)) <= 1
 

@@ -32,7 +32,7 @@ def test_the_demo_promotes_a_good_model_and_then_has_nothing_to_do(tmp_path):
     again = cli_json("demo", cwd=tmp_path, env=IMPORTS)
     assert again["status"] == "unchanged"
     by_steps = imported(Path(again["log"]).read_text())
-    assert "shardline.steps.scan" in by_steps or "shardline.data.listing" in by_steps
+    assert "shardline.datasets.listing" in by_steps
     assert not by_steps & {"tensorflow", "apache_beam"}
     status = cli_json("status", "--root", tmp_path / "shardline-demo")
     assert [run["status"] for run in status["runs"]] == ["promoted", "unchanged"]
@@ -76,7 +76,7 @@ def test_steps_run_one_at_a_time(source, root):
 def test_help_and_the_package_import_nothing_heavy():
     done = cli("run", "--help", env=IMPORTS)
     assert "SOURCE" in done.stdout
-    assert "shardline.config" in imported(done.stderr)
+    assert "shardline.settings.schema" in imported(done.stderr)
     assert not imported(done.stderr) & {"tensorflow", "keras", "apache_beam", "kfp"}
 
 

@@ -4,15 +4,16 @@ import pytest
 from google.api_core import exceptions
 from google.protobuf import json_format
 
-from shardline import InputError, config_input
+from shardline import InputError
 from shardline.pipelines.request import Request
 from shardline.pipelines.vertex import cron, schedules
+from shardline.settings import parsing
 from tests.fakes import vertex_rules as rules
 from tests.helpers import CLOUD, cli, cli_json, flags
 
 
 def apply(settings=(), expression="0 2 * * *"):
-    checked = config_input.build(CLOUD, dict(settings))
+    checked = parsing.build(CLOUD, dict(settings))
     wanted = schedules.describe(
         Request("gs://bucket/photos", "gs://bucket/root", checked), expression, "UTC"
     )
@@ -60,10 +61,10 @@ def test_the_commands_from_apply_to_delete(vertex):
 
 
 def test_applied_twice_and_then_with_a_new_spec_there_is_one_active_schedule_with_that_spec(vertex):
-    actions = [apply({"train.epochs": count})["action"] for count in (3, 3, 5)]
+    actions = [apply({"train.epochs": count}).action for count in (3, 3, 5)]
     assert (actions, epochs(vertex)) == (["created", "unchanged", "replaced"], 5)
     result = apply({"train.epochs": 5}, "0 3 * * *")
-    assert (result["action"], result["state"], len(vertex.schedules)) == ("replaced", "active", 1)
+    assert (result.action, result.state, len(vertex.schedules)) == ("replaced", "active", 1)
 
 
 @pytest.mark.parametrize(("method", "fault"), [("POST", 403), ("DELETE", 403)])
@@ -81,17 +82,17 @@ def test_a_lost_answer_makes_no_second_schedule_and_leftovers_are_cleared(vertex
     (first,) = vertex.schedules.values()
     leftover = vertex.schedules["0"] = type(first).FromString(first.SerializeToString())
     leftover.name, leftover.create_time.seconds = first.name.rpartition("/")[0] + "/0", 0
-    assert apply({"train.epochs": 3})["action"] == "unchanged"
+    assert apply({"train.epochs": 3}).action == "unchanged"
     assert list(vertex.schedules.values()) == [first]
 
 
 def test_a_paused_schedule_stays_paused_and_another_name_is_another_schedule(vertex):
     apply()
-    api = schedules.Schedules(config_input.build(CLOUD).vertex)
+    api = schedules.Schedules(parsing.build(CLOUD).vertex)
     api.set_state("PAUSED")
     apply({"train.epochs": 5})
     apply({"vertex.name": "other"})
-    assert [(s["name"], s["state"]) for s in api.every()] == [
+    assert [(s.name, s.state) for s in api.every()] == [
         ("shardline", "paused"),
         ("other", "active"),
     ]

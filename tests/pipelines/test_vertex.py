@@ -11,11 +11,12 @@ from google.cloud.aiplatform_v1 import PipelineState, PipelineTaskDetail
 from google.protobuf import json_format
 from kfp import local
 
-from shardline import InputError, ShardlineError, components, config_input
+from shardline import InputError, ShardlineError, components
 from shardline.pipelines.request import Request
 from shardline.pipelines.vertex import jobs
-from shardline.registry import history, runs
-from shardline.steps import scan, shard
+from shardline.registry import endings, journal
+from shardline.settings import parsing
+from shardline.steps import scanning, sharding
 from tests import helpers
 from tests.fakes import vertex_rules as rules
 from tests.helpers import CLOUD, cli, cli_json, flags
@@ -24,7 +25,7 @@ SOURCE, ROOT = "gs://bucket/photos", "gs://bucket/root"
 
 
 def request(settings=(), source=SOURCE, root=ROOT):
-    return Request(source, root, config_input.build(CLOUD, dict(settings)), "shardline-1")
+    return Request(source, root, parsing.build(CLOUD, dict(settings)), "shardline-1")
 
 
 def spec_of(settings):
@@ -60,8 +61,8 @@ def test_the_train_step_gets_the_right_machine_and_image(settings, machine, imag
 def test_the_tpu_step_s_payload_renders_and_its_command_runs_on_a_cpu(source, tmp_path):
     root = tmp_path / 'the "root" of it\'s \\ $HOME'
     run = helpers.start(root, "run", source)
-    scan.scan(run)
-    dataset = str(root / "datasets" / shard.shard(run)["id"])
+    scanning.scan(run)
+    dataset = str(root / "datasets" / sharding.shard(run).id)
     spec = spec_of({"train.accelerator": "v5e-4"})
     job = custom_job(spec, tmp_path / "outputs", dataset, root=str(root), run_id=run.id)
     container = job.job_spec.worker_pool_specs[0].container_spec
@@ -74,7 +75,7 @@ def test_the_tpu_step_s_payload_renders_and_its_command_runs_on_a_cpu(source, tm
     rules.check_outputs(written)
     (model,) = json.loads(written)["artifacts"]["model"]["artifacts"]
     assert Path(model["uri"], "1/saved_model.pb").is_file()
-    assert model["metadata"]["id"] == run.result("train")["model"]
+    assert model["metadata"]["id"] == run.result(journal.TRAIN).model
     assert "exec python3" in container.command[2], "SIGTERM must reach Python"
 
 
@@ -100,9 +101,9 @@ def test_a_submitted_job_is_uncached_and_carries_what_the_user_set(vertex):
 
     spec = json_format.MessageToDict(job.pipeline_spec)
     tasks, train = rules.tasks(spec), custom_job(spec)
-    assert {*runs.STEPS, "record-ending", "vertex-pipelines-notification-email"} <= tasks.keys()
+    assert {*journal.STEPS, "record-ending", "vertex-pipelines-notification-email"} <= tasks.keys()
     assert [name for name, task in tasks.items() if task.get("cachingOptions")] == []
-    assert {tasks[step]["retryPolicy"]["maxRetryCount"] for step in runs.STEPS} == {2}
+    assert {tasks[step]["retryPolicy"]["maxRetryCount"] for step in journal.STEPS} == {2}
     for name in ("record-ending", "vertex-pipelines-notification-email"):
         assert tasks[name]["triggerPolicy"]["strategy"] == "ALL_UPSTREAM_TASKS_COMPLETED"
     parameters = spec["root"]["inputDefinitions"]["parameters"]
@@ -110,7 +111,7 @@ def test_a_submitted_job_is_uncached_and_carries_what_the_user_set(vertex):
         "NUMBER_INTEGER",
         3,
     )
-    assert config_input.build(parameters["settings"]["defaultValue"]).vertex.enabled
+    assert parsing.build(parameters["settings"]["defaultValue"]).vertex.enabled
     for resource, inner in ((job, job), (train, train.job_spec)):
         assert (inner.service_account, inner.network) == (
             settings["vertex.service_account"],
@@ -191,16 +192,16 @@ def test_following_shows_each_step_and_a_failed_step_s_error_is_reported_and_rec
         "scan: running", "scan: succeeded", "train: pending", "train: failed",
     ]  # fmt: skip
     assert "The train step failed: TPU quota exceeded" in done.stderr
-    assert [history.summary(run)["status"] for run in runs.every(ROOT)] == ["failed"]
+    assert [endings.summary(run).status for run in journal.every(ROOT)] == ["failed"]
 
 
 def test_following_takes_the_result_from_the_root_and_not_from_the_job_s_word(vertex, source, root):
-    name = jobs.submit(request(), dry_run=False)["job"]
+    name = jobs.submit(request(), dry_run=False).job
     play(vertex, *[("SUCCEEDED", {})] * 2)
     with pytest.raises(ShardlineError, match="ended SUCCEEDED with no result"):
         jobs.follow(request(root=str(root / "empty")), name)
     helpers.run(source, root, id="shardline-1")
-    assert jobs.follow(request(root=str(root)), name)["status"] == "promoted"
+    assert jobs.follow(request(root=str(root)), name).status == "promoted"
 
 
 @pytest.mark.filterwarnings("ignore:You may be attemping")
@@ -222,6 +223,6 @@ def test_the_exit_handler_records_a_step_that_died_without_a_word(root, tmp_path
         local.SubprocessRunner(use_venv=False), str(tmp_path / "outputs"), raise_on_error=False
     )
     night(root=str(root))
-    (ended,) = map(history.summary, runs.every(str(root)))
-    assert (ended["id"], ended["status"]) == (runs.id_for("Nightly Job 1234"), "failed")
-    assert "FAILED" in ended["reason"]
+    (ended,) = map(endings.summary, journal.every(str(root)))
+    assert (ended.id, ended.status) == (journal.id_for("Nightly Job 1234"), "failed")
+    assert "FAILED" in ended.reason

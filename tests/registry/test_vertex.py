@@ -3,8 +3,8 @@ import shutil
 import pytest
 
 from shardline import ShardlineError
-from shardline.registry import champion, runs
-from shardline.steps import overrule, promote
+from shardline.registry import champion, journal
+from shardline.steps import overruling, promoting
 from tests import helpers
 
 SETTINGS = {
@@ -22,8 +22,10 @@ def test_the_default_version_and_the_endpoint_follow_the_champion(vertex, source
     assert version.container_spec.image_uri == "registry.example/images/shardline-serving:v1"
     assert version.container_spec.predict_route == "/v1/models/classifier:predict"
 
-    (run,) = runs.every(str(root))
-    assert promote.promote(run, run.result("evaluate"))["registered"].endswith("/shardline@1")
+    (run,) = journal.every(str(root))
+    assert promoting.promote(
+        helpers.rejoin(root, run.id), run.result(journal.EVALUATE)
+    ).registered.endswith("/shardline@1")
     assert helpers.run(source, root, {**SETTINGS, "train.learning_rate": 1e-9})["status"] == "kept"
     assert (len(vertex.versions), len(vertex.evaluations["1"]), vertex.serving()) == (
         1,
@@ -39,9 +41,9 @@ def test_the_default_version_and_the_endpoint_follow_the_champion(vertex, source
     assert vertex.serving() == {"2": 100}
     assert len(vertex.evaluations["2"][0].metrics.struct_value["confusionMatrix"]["rows"]) == 3
 
-    overrule.rollback(str(shutil.copytree(root, root.with_name("copy"))))
+    overruling.rollback(str(shutil.copytree(root, root.with_name("copy"))))
     assert vertex.serving() == {"2": 100}, "a copy of the root steers nothing"
-    assert overrule.rollback(str(root))["registered"].endswith("/shardline@1")
+    assert overruling.rollback(str(root)).registered.endswith("/shardline@1")
     assert (vertex.version("shardline").version_id, vertex.serving()) == ("1", {"1": 100})
     assert len(vertex.versions) == 2
 
@@ -55,9 +57,27 @@ def test_the_next_night_finishes_a_registration_that_failed_without_repeating_it
         helpers.run(source, root, SETTINGS)
     assert helpers.run(source, root, SETTINGS)["status"] == "kept"
     assert [method for method, path in vertex.requests if path.endswith(":upload")] == ["POST"]
-    assert (champion.entry(str(root))["number"], vertex.serving()) == (1, {"1": 100})
+    assert (champion.current(str(root)).number, vertex.serving()) == (1, {"1": 100})
 
 
 def test_a_local_run_registers_nothing_though_its_settings_name_a_project(vertex, source, root):
     assert helpers.run(source, root, {**SETTINGS, "vertex.enabled": False})["status"] == "promoted"
     assert vertex.requests == []
+
+
+def test_with_no_new_data_enabling_vertex_ai_or_an_endpoint_deploys_the_champion(
+    vertex, source, root
+):
+    def night(**changes):
+        ended = helpers.run(source, root, SETTINGS | {f"vertex.{k}": v for k, v in changes.items()})
+        return ended["status"], len(vertex.versions), len(list(root.glob("models/*")))
+
+    assert night(enabled=False) == ("promoted", 0, 1)
+    assert (night(endpoint=""), vertex.endpoints) == (("unchanged", 1, 1), {})
+    assert (night(), vertex.serving()) == (("unchanged", 1, 1), {"1": 100})
+    vertex.requests.clear()
+    assert (night(), vertex.requests) == (("unchanged", 1, 1), [])
+    night(endpoint_machine="n1-standard-4")
+    (endpoint,) = vertex.endpoints.values()
+    (deployed,) = endpoint.deployed_models
+    assert deployed.dedicated_resources.machine_spec.machine_type == "n1-standard-4"

@@ -12,7 +12,7 @@ import typer
 import yaml
 
 import shardline
-from shardline.config import Settings
+from shardline.settings import Settings
 from tests.helpers import cli, cli_json
 
 

@@ -5,8 +5,8 @@ import signal
 import pytest
 
 from shardline import InputError
-from shardline.registry import champion, history, runs
-from shardline.steps import overrule
+from shardline.registry import champion, endings, journal
+from shardline.steps import overruling
 from tests import helpers
 from tests.helpers import SMALL, cli, cli_json, flags
 
@@ -19,8 +19,8 @@ def test_five_nights(tmp_path, root):
     helpers.make_source(source / "test", 12)
 
     def state():
-        statuses = [history.summary(run)["status"] for run in runs.every(str(root))]
-        return champion.entry(str(root))["model"], statuses
+        statuses = [endings.summary(run).status for run in journal.every(str(root))]
+        return champion.current(str(root)).model, statuses
 
     first = helpers.run(source, root, SETTINGS)["training"]["model"]
     assert state() == (first, ["promoted"])
@@ -68,7 +68,7 @@ def test_five_nights(tmp_path, root):
 
 def test_rollback_holds_until_a_new_model_or_a_person_says_otherwise(source, root):
     with pytest.raises(InputError, match="no earlier champion"):
-        overrule.rollback(str(root))
+        overruling.rollback(str(root))
     first, second, third = (
         helpers.run(source, root, {**helpers.LINEAR, "train.seed": seed})["training"]["model"]
         for seed in range(3)
@@ -81,9 +81,9 @@ def test_rollback_holds_until_a_new_model_or_a_person_says_otherwise(source, roo
     assert helpers.run(source, root, {**helpers.LINEAR, "train.seed": 2})["status"] == "unchanged"
     rejudged = helpers.run(source, root, {**helpers.LINEAR, "train.seed": 2, "gate.margin": 0.5})
     assert (rejudged["status"], "rolled back" in rejudged["reason"]) == ("kept", True)
-    assert overrule.rollback(str(root))["champion"] == first
-    assert overrule.promote(str(root), third)["champion"] == third
-    assert overrule.rollback(str(root))["champion"] == first
+    assert overruling.rollback(str(root)).champion == first
+    assert overruling.promote(str(root), third).champion == third
+    assert overruling.rollback(str(root)).champion == first
     assert "no model 'nonesuch'" in cli("promote", "nonesuch", "--root", root, status=2).stderr
     assert len(cli_json("status", "--root", root)["champions"]) == 7
 

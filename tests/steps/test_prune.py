@@ -3,11 +3,11 @@ import shutil
 import pytest
 
 from shardline import InputError
-from shardline.config import Retention
-from shardline.data import dataset as datasets
-from shardline.steps import scan
-from shardline.steps.prune import prune
-from shardline.steps.verify import verify
+from shardline.datasets import dataset as datasets
+from shardline.settings import Retention
+from shardline.steps import scanning
+from shardline.steps.pruning import prune
+from shardline.steps.verifying import verify
 from tests import helpers
 
 LINEAR = {**helpers.LINEAR, "train.epochs": 8}
@@ -39,7 +39,7 @@ def names(folder):
 
 def test_prune_keeps_the_champion_its_predecessors_and_all_they_need(nights, root):
     folder, models, ids = nights
-    assert prune(str(root), Retention())["bytes"] == 0, "everything is recent"
+    assert prune(str(root), Retention()).bytes == 0, "everything is recent"
     before = sorted(root.rglob("*"))
     options = ["--root", root, "--set", "retention.days=0", "--set", "retention.predecessors=1"]
     planned = helpers.cli_json("prune", "--dry-run", *options)
@@ -49,16 +49,16 @@ def test_prune_keeps_the_champion_its_predecessors_and_all_they_need(nights, roo
     assert (names(root / "models"), names(root / "datasets")) == (set(models[2:]), set(ids[2:]))
     used = {root / shard.path for id in ids[2:] for shard in datasets.load(str(root), id).shards()}
     assert set(root.glob("shards/*/*.tfrecord")) == used
-    assert verify(str(root))["ok"]
+    assert verify(str(root)).ok
     assert helpers.run(folder / "source", root, LINEAR)["status"] == "unchanged"
     assert helpers.shard(folder / "source", root)["decoded"] == 0
 
 
 def test_a_running_job_keeps_the_shards_that_it_may_be_reusing(nights, root):
     running = helpers.start(root, "run", nights[0] / "source", {"train.seed": 5})
-    scan.scan(running)
+    scanning.scan(running)
     result = prune(str(root), Retention(days=0, predecessors=0))
-    assert (result["running"], result["removed"]["shards"], result["removed"]["scans"]) == (
+    assert (result.running, result.removed["shards"], result.removed["scans"]) == (
         [running.id],
         [],
         [],
@@ -79,8 +79,8 @@ def test_retention_can_prune_after_each_run(nights, root):
 
 def test_verify_names_a_damaged_model_file(nights, root):
     (root / "models" / nights[1][0] / "model.keras").write_bytes(b"gone")
-    (damaged,) = verify(str(root))["damaged"]
-    assert (damaged["path"], damaged["problem"]) == (
+    (damaged,) = verify(str(root)).damaged
+    assert (damaged.path, damaged.problem) == (
         f"models/{nights[1][0]}/model.keras",
         "fails its checksum",
     )

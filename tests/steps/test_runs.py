@@ -5,8 +5,8 @@ import shutil
 import pytest
 
 from shardline import InputError, ShardlineError
-from shardline.registry import champion, history, runs
-from shardline.steps import evaluate, promote, scan, shard, train
+from shardline.registry import champion, endings, journal
+from shardline.steps import evaluating, promoting, scanning, sharding, training
 from tests import helpers
 
 
@@ -24,7 +24,7 @@ def root(finished, tmp_path):
 
 
 def changed(source, root, settings=None, **options):
-    return scan.scan(helpers.start(root, "run", source, settings, **options))["changed"]
+    return scanning.scan(helpers.start(root, "run", source, settings, **options)).changed
 
 
 @pytest.mark.parametrize(
@@ -50,7 +50,7 @@ def test_paths_copies_ignored_files_and_infrastructure_do_not_retrain(source, ro
     settings = {"train.steps_per_execution": 3, "train.cache": "none", "train.accelerator": "cpu"}
     ended = helpers.run(source, root, settings)
     assert ended["status"] == "unchanged"
-    assert ended["training"]["model"] == champion.entry(str(root))["model"]
+    assert ended["training"]["model"] == champion.current(str(root)).model
 
 
 @pytest.mark.parametrize(
@@ -61,48 +61,51 @@ def test_a_setting_that_affects_the_result_retrains(source, root, settings):
 
 
 def test_force_trains_a_new_model(source, root):
-    first = champion.entry(str(root))["model"]
-    training = helpers.run(source, root, force=True)["training"]
-    assert training["model"] != first
-    assert (training["reused"], training["resumed_from_step"]) == (False, 0)
+    first = champion.current(str(root)).model
+    forced = helpers.run(source, root, force=True)["training"]
+    assert forced["model"] != first
+    assert (forced["reused"], forced["resumed_from_step"]) == (False, 0)
 
 
 def test_a_run_that_failed_after_sharding_sets_no_baseline(source, root):
     helpers.put(source / "red/new.png", helpers.picture("new"))
     run = helpers.start(root, "run", source)
-    scan.scan(run)
-    shard.shard(run)
-    assert history.summary(run)["status"] == "unfinished"
+    scanning.scan(run)
+    sharding.shard(run)
+    assert endings.summary(run).status == "unfinished"
     with pytest.raises(ShardlineError, match="train step ended without a result"):
-        history.require_ending(str(root), run.id)
-    assert history.summary(run)["status"] == "failed"
+        endings.require_ending(str(root), run.id)
+    assert endings.summary(run).status == "failed"
     assert changed(source, root)
 
 
 def test_a_verdict_against_a_former_champion_promotes_nothing_and_is_judged_again(source, root):
     slow = helpers.start(root, "run", source, {"train.seed": 1})
-    scan.scan(slow)
-    dataset = shard.shard(slow)["id"]
-    evaluation = evaluate.evaluate(slow, train.train(slow, dataset)["model"], dataset)
-    assert evaluation["verdict"]["promote"]
+    scanning.scan(slow)
+    dataset = sharding.shard(slow).id
+    evaluation = evaluating.evaluate(slow, training.train(slow, dataset).model, dataset)
+    assert evaluation.verdict.promote
     quick = helpers.run(source, root, {"train.seed": 2})
 
-    ended = promote.promote(slow, evaluation)
-    assert (ended["status"], ended["champion"]) == ("kept", quick["training"]["model"])
+    ended = promoting.promote(slow, evaluation)
+    assert (ended.status, ended.champion) == ("kept", quick["training"]["model"])
     again = helpers.run(source, root, {"train.seed": 1})
     assert (again["status"], again["training"]["reused"]) == ("promoted", True)
 
 
 def test_a_retried_promote_step_recognises_its_own_entry(root):
-    (run,) = runs.every(str(root))
-    assert promote.promote(run, run.result("evaluate"))["status"] == "promoted"
-    assert champion.entry(str(root))["number"] == 1
+    (run,) = journal.every(str(root))
+    assert (
+        promoting.promote(helpers.rejoin(root, run.id), run.result(journal.EVALUATE)).status
+        == "promoted"
+    )
+    assert champion.current(str(root)).number == 1
 
 
 def test_a_worse_challenger_is_kept_out(source, root):
-    first = champion.entry(str(root))["model"]
+    first = champion.current(str(root)).model
     ended = helpers.run(source, root, {"train.learning_rate": 1e-9})
-    assert (ended["status"], champion.entry(str(root))["model"]) == ("kept", first)
+    assert (ended["status"], champion.current(str(root)).model) == ("kept", first)
     assert not changed(source, root, {"train.learning_rate": 1e-9})
 
 
@@ -126,7 +129,7 @@ def test_bad_input_is_explained_and_changes_nothing(source, root, folder, settin
     with pytest.raises(InputError, match=message):
         helpers.run(source.parent / folder, root, settings)
     assert helpers.stored_files(root) == before
-    assert history.summary(runs.every(str(root))[-1])["status"] == "failed"
+    assert endings.summary(journal.every(str(root))[-1]).status == "failed"
 
 
 def test_changes_add_up_until_they_reach_the_minimum(source, root):

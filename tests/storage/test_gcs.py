@@ -5,10 +5,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from shardline import storage
-from shardline.data import dataset as datasets
-from shardline.registry import champion, history, runs
-from shardline.steps import evaluate, promote, scan, shard, train
-from shardline.storage import documents
+from shardline.datasets import dataset as datasets
+from shardline.records import logs
+from shardline.records.history import ModelEntry
+from shardline.registry import champion, endings, journal
+from shardline.steps import evaluating, promoting, scanning, sharding, training
 from tests import helpers
 from tests.helpers import SMALL, cli, cli_json, flags
 
@@ -48,7 +49,12 @@ def test_both_back_ends_keep_one_contract(folder):
     assert storage.crc32c(f"{folder}/c/deep/large") == checksum
     with storage.local_copy(f"{folder}/c") as copy:
         assert (copy / "deep/large").read_bytes() == large
-    storage.delete_folder(folder)
+    storage.move(f"{folder}/c/deep/large", f"{folder}/d/moved")
+    assert storage.read(f"{folder}/d/moved") == large
+    for file in list(storage.walk_without_links(folder)):
+        storage.delete(f"{folder}/{file.name}")
+    for name in ("b", "c/deep", "c", "d", ""):
+        storage.delete_if_empty(storage.join(folder, name))
     assert not storage.is_folder(folder)
 
 
@@ -57,7 +63,7 @@ def test_a_scan_takes_ids_from_the_listing_and_they_equal_local_ones(gcs, source
     storage.write(f"{uri}/red_$folder$", b"")
     gcs.page_size = 50
     gcs.requests.clear()
-    scan.scan(helpers.start(root, "shard", uri))
+    scanning.scan(helpers.start(root, "shard", uri))
     assert {path for _, path in gcs.requests} <= {
         "/storage/v1/b/bucket/o",
         "/storage/v1/b/bucket/o/photos",
@@ -67,10 +73,10 @@ def test_a_scan_takes_ids_from_the_listing_and_they_equal_local_ones(gcs, source
 
 
 def test_a_log_entry_whose_answer_was_lost_still_counts_as_won(gcs):
-    log = documents.Log(ROOT, "champion")
+    log = logs.models(ROOT)
     gcs.fail("POST", "upload", "lost")
-    assert log.append_after(0, {"model": "first"})
-    assert not log.append_after(0, {"model": "second"})
+    assert log.append_after(0, ModelEntry(model="first"))
+    assert not log.append_after(0, ModelEntry(model="second"))
 
 
 def test_the_whole_pipeline_survives_paging_throttling_and_cut_connections(gcs, source):
@@ -100,19 +106,19 @@ def test_two_runs_racing_to_promote_leave_one_champion_and_both_in_the_history(g
     judged = {}
     for seed in (1, 2):
         run = helpers.start(root, "run", source, {"train.seed": seed})
-        scan.scan(run)
-        dataset = shard.shard(run)["id"]
-        judged[run.id] = evaluate.evaluate(run, train.train(run, dataset)["model"], dataset)
+        scanning.scan(run)
+        dataset = sharding.shard(run).id
+        judged[run.id] = evaluating.evaluate(run, training.train(run, dataset).model, dataset)
     moved = gcs.upload(root, "root")
     gcs.latency = 0.02
     with ThreadPoolExecutor(2) as pool:
-        list(pool.map(lambda run: promote.promote(run, judged[run.id]), runs.every(moved)))
+        list(pool.map(lambda id: promoting.promote(helpers.rejoin(moved, id), judged[id]), judged))
 
-    ended = {run["status"]: run for run in map(history.summary, runs.every(moved))}
+    ended = {run.status: run for run in map(endings.summary, journal.every(moved))}
     assert ended.keys() == {"promoted", "kept"}
-    assert "champion changed" in ended["kept"]["reason"]
-    (entry,) = champion.log(moved).newest_first()
-    assert entry["model"] == ended["promoted"]["training"]["model"]
+    assert "champion changed" in ended["kept"].reason
+    (entry,) = champion.history(moved)
+    assert entry.model == ended["promoted"].training.model
 
 
 def test_an_upload_that_keeps_failing_fails_the_step_and_publishes_nothing(gcs, source):
@@ -120,7 +126,7 @@ def test_an_upload_that_keeps_failing_fails_the_step_and_publishes_nothing(gcs, 
     brief = {"SHARDLINE_RETRY_SECONDS": "1"}
     done = cli("shard", source, "--root", ROOT, *flags(SMALL), status=1, env=brief)
     assert "Cloud Storage failed" in done.stderr
-    assert datasets.newest(ROOT) is None
+    assert datasets.previous(ROOT) is None
     assert list(storage.walk(f"{ROOT}/shards")) == []
 
 

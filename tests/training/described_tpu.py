@@ -10,10 +10,10 @@ import sys
 import tensorflow as tf
 from tensorflow.python.client.session import _DeviceAttributes
 
-from shardline import config_input
-from shardline.config import Model
-from shardline.data import dataset as datasets
-from shardline.training import features, models, recipe
+from shardline.datasets import dataset as datasets
+from shardline.models import network as networks
+from shardline.settings import Model, parsing
+from shardline.training import features, recipe
 from shardline.training.hardware import Cluster
 from shardline.training.loop import Loop
 from shardline.training.strategies import Devices
@@ -51,13 +51,13 @@ def operations(function, iterator):
 def main(root, cores):
     tf.config.set_soft_device_placement(True)
     devices = Devices(tf.distribute.TPUStrategy(Described(cores)), "tpu", Cluster())
-    settings = config_input.build({"train.class_weights": "balanced", "train.label_smoothing": 0.1})
+    settings = parsing.build({"train.class_weights": "balanced", "train.label_smoothing": 0.1})
     dataset = datasets.load(root)
-    planned = recipe.resolve(settings, devices.hardware, dataset.count("train"))
+    planned = recipe.resolve_and_check(settings, devices.hardware, dataset.count("train"))
     trainer = Trainer(dataset, settings, planned, devices, "described")
     with devices.strategy.scope():
         network = trainer.build(None, devices.policy)
-        convnet = models.build(Model(name="convnet"), None, 16, 3, devices.policy).whole
+        convnet = networks.build(Model(name="convnet"), None, 16, 3, devices.policy).whole
     objective, inputs = trainer.objective(100, 1e-3), trainer.image_inputs()
     loop, head = Loop(devices, network.whole, objective), Loop(devices, network.head, objective)
     rows = tf.data.Dataset.from_tensors((tf.zeros((8, 512)), tf.zeros(8, tf.int32))).repeat()

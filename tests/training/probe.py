@@ -10,8 +10,8 @@ import os
 import sys
 from pathlib import Path
 
-from shardline import config_input
-from shardline.data import dataset as datasets
+from shardline.datasets import dataset as datasets
+from shardline.settings import parsing
 from shardline.training import recipe, strategies
 from shardline.training.checkpoints import Checkpoints
 from shardline.training.fit import Fit, Phase
@@ -21,18 +21,18 @@ from tests import helpers
 
 
 def fit(root, settings, checkpoints):
-    checked = config_input.build(helpers.SMALL, settings)
+    checked = parsing.build(helpers.SMALL, settings)
     dataset, devices = datasets.load(str(root)), strategies.connect(checked.train)
     if os.environ.get("AS_GPUS"):  # float16 and loss scaling, on whatever devices there are.
         devices = dataclasses.replace(devices, kind="gpu")
-    planned = recipe.resolve(checked, devices.hardware, dataset.count("train"))
+    planned = recipe.resolve_and_check(checked, devices.hardware, dataset.count("train"))
     trainer = Trainer(dataset, checked, planned, devices, "probe")
     with devices.strategy.scope():
         model = trainer.build(None, devices.policy).whole
     inputs = trainer.image_inputs()
     objective = trainer.objective(planned.epochs * inputs.steps_per_epoch, planned.learning_rate)
     loop = Loop(devices, model, objective)
-    saver = Checkpoints(str(checkpoints), devices.cluster.is_chief)
+    saver = Checkpoints(str(checkpoints), f"checkpoints/{'0' * 16}/model", devices.cluster.is_chief)
     fitted = Fit(
         Phase("Probe", loop, inputs, planned.epochs, saver, lambda _: None), devices, checked.train
     )
@@ -47,10 +47,20 @@ def fit(root, settings, checkpoints):
         "replicas": devices.hardware.replicas,
         "traces": loop.train_steps.experimental_get_tracing_count(),
         "weights": [float(value) for array in model.get_weights() for value in array.ravel()],
-        "history": fitted.position.history,
+        "history": [epoch.model_dump() for epoch in fitted.position.history],
         "best_epoch": fitted.position.best_epoch,
         "read": read,
+        "resumed_from_step": fitted.resumed_from_step,
     }
+
+
+def run_as_gpus(source, root, settings):
+    """A whole run in which TensorFlow lists its CPU as a GPU too, while a scan sees none."""
+    import tensorflow as tf
+
+    listed = tf.config.list_physical_devices
+    tf.config.list_physical_devices = tf.config.get_visible_devices = lambda _: listed("CPU")
+    assert helpers.run(source, root, json.loads(settings))["training"]["accelerator"] == "gpu"
 
 
 if __name__ == "__main__":

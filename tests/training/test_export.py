@@ -7,23 +7,21 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
-from shardline.config import Data
-from shardline.data import images
-from shardline.data.preprocessing import Preprocessing
-from shardline.feed import crops
+from shardline.imaging import crops, decoding, in_graph
+from shardline.records.datasets import Preprocessing
 from shardline.registry import models
-from shardline.training import serving_input
+from shardline.settings import Data
 from tests import helpers
 
 PREPROCESSING = Preprocessing.of(Data(image_size=64))
-in_graph = tf.function(
-    lambda data: serving_input.prepare(data, PREPROCESSING), [tf.TensorSpec((), tf.string)]
+as_served = tf.function(
+    lambda data: in_graph.prepare(data, PREPROCESSING), [tf.TensorSpec((), tf.string)]
 )
 
 
 def through_shards(data):
     return (
-        crops.crop(crops.decode(images.prepare(data, PREPROCESSING).encoded), 64)
+        crops.crop(crops.decode(decoding.prepare(data, PREPROCESSING).encoded), 64)
         .numpy()
         .astype(int)
     )
@@ -76,20 +74,20 @@ FILES = {
 @pytest.mark.parametrize("name", FILES)
 def test_serving_prepares_an_image_as_sharding_and_the_feed_do(name):
     data = FILES[name]()
-    assert np.abs(in_graph(data).numpy() - through_shards(data)).mean() < 3
+    assert np.abs(as_served(data).numpy() - through_shards(data)).mean() < 3
 
 
 @settings(max_examples=40)
 @given(st.sampled_from([b"", b"II*\0\x08\0\0\0", b"MM\0*\0\0\0\x08"]), st.binary(max_size=60))
 def test_junk_exif_stops_neither(start, junk):
     data = helpers.encode(scene((90, 80)), "JPEG", exif=b"Exif\0\0" + start + junk)
-    assert in_graph(data).shape == through_shards(data).shape == (64, 64, 3)
+    assert as_served(data).shape == through_shards(data).shape == (64, 64, 3)
 
 
 def test_a_fresh_process_with_tensorflow_alone_answers_as_through_the_shards(root, tmp_path):
     result = helpers.train(root)
     original = helpers.put(tmp_path / "original.jpg", striped())
-    prepared = images.prepare(original.read_bytes(), models.load(str(root)).preprocessing)
+    prepared = decoding.prepare(original.read_bytes(), models.load(str(root)).preprocessing)
     stored = helpers.put(tmp_path / "stored", prepared.encoded)
     answer = helpers.serve(root / result["saved_model"], [original, stored])
     assert answer["classes"] == [["blue", "green", "red"]] * 2

@@ -1,4 +1,3 @@
-import json
 import subprocess
 import sys
 
@@ -8,10 +7,13 @@ import tensorflow as tf
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shardline import InputError, ShardlineError, config_input
+from shardline import InputError, ShardlineError, tasks
+from shardline.datasets import dataset as datasets
+from shardline.records.models import Hardware
 from shardline.registry import champion, models
+from shardline.settings import parsing
 from shardline.training import recipe
-from shardline.training.hardware import Cluster, Hardware
+from shardline.training.hardware import Cluster
 from shardline.training.loop import Loop, Objective
 from shardline.training.pacing import Pacer
 from shardline.training.strategies import Devices
@@ -56,14 +58,15 @@ def test_the_loss_is_keras_s_with_smoothing_class_weights_and_padding(kind):
         for smoothing in (0.0, 0.2)
     )
     devices = Devices(tf.distribute.get_strategy(), kind, Cluster())  # "gpu" scales the loss.
-    loop = Loop(devices, model, Objective(6, 10, 1e-4, 0, 0.2, weights))
+    loop = Loop(devices, model, Objective(tasks.SINGLE_LABEL, 6, 10, 1e-4, 0, 0.2, weights))
 
     def totals(steps, labels):
         return loop.run(steps, iter(tf.data.Dataset.from_tensors((images, labels))), 1)
 
     correct = np.sum(np.argmax(logits, 1)[:4] == labels[:4])
     padded = [*labels[:4], -1, -1]
-    assert totals(loop.validation_steps, padded) == pytest.approx((plain[:4].sum(), correct, 4))
+    weighted = plain[:4] @ np.take(weights, labels[:4])
+    assert totals(loop.validation_steps, padded) == pytest.approx((weighted, correct, 4))
     first, second = (totals(loop.train_steps, labels).loss for _ in range(2))
     assert first == pytest.approx(smoothed @ np.take(weights, labels), rel=1e-5)
     assert second < first
@@ -85,7 +88,7 @@ def test_early_stopping_ends_training_and_the_best_weights_are_kept(tmp_path):
     images, labels = next(iter(shardline.load(tmp_path / "root", "validation", 12)))
     logits = keras.saving.load_model(model.path(models.KERAS_FILE))(images)
     loss = np.mean(keras.losses.sparse_categorical_crossentropy(labels, logits, from_logits=True))
-    assert loss == pytest.approx(model.card["history"]["model"][0]["validation_loss"], rel=1e-4)
+    assert loss == pytest.approx(model.card.history["model"][0].validation_loss, rel=1e-4)
 
 
 def test_balanced_class_weights_rescue_a_rare_class(tmp_path):
@@ -126,15 +129,15 @@ def test_a_nan_loss_fails_the_run_and_nothing_is_promoted(source, tmp_path):
             source, tmp_path / "new", {"model.name": "tests.training.user_models:exploding"}
         )
     assert not (tmp_path / "new/models").exists()
-    assert champion.entry(str(tmp_path / "new"))["model"] is None
+    assert champion.current(str(tmp_path / "new")).model is None
 
 
 @pytest.mark.parametrize("cache", ["pixels", "none"])
 def test_a_manifest_that_promises_too_many_records_is_never_a_short_epoch(root, cache):
-    (file,) = root.glob("datasets/*/manifest.json")
-    manifest = json.loads(file.read_text())
-    manifest["shards"][0]["records"] += 3
-    file.write_text(json.dumps(manifest))
+    dataset = datasets.load(str(root))
+    first, *rest = dataset.shards()
+    manifest = dataset.manifest.replace(shards=[first.replace(records=first.records + 3), *rest])
+    datasets.stage(str(root), manifest, dataset.read_index()).commit()
     with pytest.raises(ShardlineError, match="manifest promises"):
         helpers.train(root, {**LINEAR, "train.cache": cache})
 
@@ -142,14 +145,14 @@ def test_a_manifest_that_promises_too_many_records_is_never_a_short_epoch(root, 
 @pytest.mark.parametrize(
     ("hardware", "images", "batch", "mode"),
     [
-        (Hardware("cpu", 1), 10**6, 32, "frozen"),
-        (Hardware("gpu", 2), 10**6, 128, "fine_tune"),
-        (Hardware("tpu", 8), 10**6, 1024, "fine_tune"),
-        (Hardware("tpu", 4), 1200, 64, "fine_tune"),
+        (Hardware(kind="cpu", replicas=1), 10**6, 32, "frozen"),
+        (Hardware(kind="gpu", replicas=2), 10**6, 128, "fine_tune"),
+        (Hardware(kind="tpu", replicas=8), 10**6, 1024, "fine_tune"),
+        (Hardware(kind="tpu", replicas=4), 1200, 64, "fine_tune"),
     ],
 )
 def test_defaults_follow_the_hardware(hardware, images, batch, mode):
-    planned = recipe.resolve(config_input.build(), hardware, images)
+    planned = recipe.resolve_and_check(parsing.build(), hardware, images)
     assert (planned.batch_size, planned.mode) == (batch, mode)
     base = 1e-3 if mode == "frozen" else 1e-4
     assert planned.learning_rate == pytest.approx(base * (batch / 32) ** 0.5)
@@ -165,6 +168,8 @@ def test_defaults_follow_the_hardware(hardware, images, batch, mode):
 )
 def test_an_impossible_batch_is_refused(batch, replicas, images, message):
     with pytest.raises(InputError, match=message):
-        recipe.resolve(
-            config_input.build({"train.batch_size": batch}), Hardware("cpu", replicas), images
+        recipe.resolve_and_check(
+            parsing.build({"train.batch_size": batch}),
+            Hardware(kind="cpu", replicas=replicas),
+            images,
         )

@@ -2,20 +2,21 @@ import keras
 import numpy as np
 import pytest
 
-from shardline import InputError, catalog, config_input
-from shardline.config import Model
+from shardline import InputError
+from shardline.models import backbones, user_code, weights
+from shardline.models import network as networks
 from shardline.preflight import lowering
+from shardline.records.models import Hardware
 from shardline.registry import models as registry
-from shardline.registry import weights
-from shardline.training import backbones, models, recipe, user_code
-from shardline.training.hardware import Hardware
+from shardline.settings import Model, catalog, parsing
+from shardline.training import recipe
 from tests import helpers
 
 
 @pytest.mark.parametrize("name", catalog.BUILT_IN)
 def test_every_built_in_model_s_step_lowers_to_xla(name):
-    settings = config_input.build({"model.name": name})
-    planned = recipe.resolve(settings, Hardware("tpu", 1), 1000)
+    settings = parsing.build({"model.name": name})
+    planned = recipe.resolve_and_check(settings, Hardware(kind="tpu", replicas=1), 1000)
     text = lowering.Step(settings.model, None, planned, 72, 3).stablehlo(8)
     assert "stablehlo.convolution" in text
     assert "xbf16>" in text
@@ -46,7 +47,7 @@ def test_an_application_s_input_is_scaled_once_as_its_makers_do(
     published(scaled, training=True)
     published.save_weights(file := tmp_path / "published.weights.h5")
 
-    backbone = models.build(Model(name=name), file, 72, 3, "float32").backbone
+    backbone = networks.build(Model(name=name), file, 72, 3, "float32").backbone
     expected = np.mean(published(scaled), (1, 2))
     assert expected.std(0).mean() > 0.01
     np.testing.assert_allclose(backbone(pixels), expected, atol=0.01)
@@ -61,7 +62,7 @@ def test_resnet18_scales_as_its_preset_says_and_needs_the_hub_only_once(root, mo
     pixels = np.random.default_rng(0).uniform(0, 255, (2, 224, 224, 3)).astype("float32")
     converted = keras_hub.layers.ImageConverter.from_preset(folder)(pixels)
     expected = np.mean(keras_hub.models.Backbone.from_preset(folder)(converted), (1, 2))
-    backbone = models.build(Model(), folder, 224, 3, "float32").backbone
+    backbone = networks.build(Model(), folder, 224, 3, "float32").backbone
     np.testing.assert_allclose(backbone(pixels), expected, atol=1e-3)
 
     offline = {"HF_HUB_OFFLINE": "1", "HF_HOME": str(root / "empty")}
@@ -124,7 +125,7 @@ def test_squeezenet_learns(root):
 )
 def test_a_user_model_that_breaks_the_contract_is_explained(function, message):
     with pytest.raises(InputError, match=message):
-        models.build(Model(name=f"tests.training.user_models:{function}"), None, 16, 3, "float32")
+        networks.build(Model(name=f"tests.training.user_models:{function}"), None, 16, 3, "float32")
 
 
 def test_any_file_of_the_user_s_package_counts_as_model_code(tmp_path, monkeypatch):

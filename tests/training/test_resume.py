@@ -13,6 +13,7 @@ import pytest
 from shardline.registry import models
 from tests import helpers
 from tests.helpers import SMALL, cli, cli_json, flags
+from tests.training import probe
 
 SETTINGS = {
     **SMALL,
@@ -102,3 +103,46 @@ def test_a_step_whose_command_is_killed_saves_and_stops(source, tmp_path, number
         step.kill()
     (run,) = cli_json("status", "--root", root)["runs"]
     assert (run["status"], "with a checkpoint at step" in run["reason"]) == ("failed", True)
+
+
+def test_a_forced_run_that_is_stopped_does_not_promise_to_resume(root):
+    command = ["train", "--root", root, "--force", *flags(SETTINGS)]
+    done = cli(*command, env={"STOP": "SIGTERM 25"}, status=1)
+    assert ("resumes" in done.stderr, "from the start each time" in done.stderr) == (False, True)
+    assert helpers.train(root, SETTINGS, force=True)["resumed_from_step"] == 0
+
+
+@pytest.mark.parametrize("first_as_gpus", ["1", ""])
+def test_a_run_resumes_by_name_under_another_precision(root, tmp_path, monkeypatch, first_as_gpus):
+    settings = {"model.name": "tests.training.user_models:with_dropout", "train.epochs": 2}
+    monkeypatch.setenv("AS_GPUS", first_as_gpus)
+    first = probe.fit(root, settings, tmp_path / "checkpoints")
+    monkeypatch.setenv("AS_GPUS", "" if first_as_gpus else "1")
+    second = probe.fit(root, settings | {"train.epochs": 3}, tmp_path / "checkpoints")
+    assert (second["resumed_from_step"], second["history"][:2]) == (20, first["history"])
+    assert second["updates"] > first["updates"]
+    assert second["history"][2]["loss"] < first["history"][0]["loss"] / 2
+
+
+def test_a_checkpoint_of_another_network_is_dropped_with_a_note(root, tmp_path, capsys):
+    probe.fit(root, {"model.name": "tests.training.user_models:with_dropout"}, tmp_path / "saved")
+    result = probe.fit(root, helpers.LINEAR | {"train.epochs": 1}, tmp_path / "saved")
+    assert (result["resumed_from_step"], result["updates"]) == (0, 10)
+    assert "starting afresh, as the checkpoint does not fit" in capsys.readouterr().err
+    assert [int(path.stem) for path in committed(tmp_path / "saved")] == [10]
+
+
+def test_fine_tuning_that_is_stopped_ends_as_an_unbroken_run(root, tmp_path, tiny_weights):
+    settings = SMALL | tiny_weights | {"train.fine_tune": True, "train.epochs": 40}
+    settings |= {"train.head_epochs": 2}
+    unbroken = shutil.copytree(root, tmp_path / "unbroken")
+    command = [*helpers.COMMAND, "train", "--root", root, *flags(settings)]
+    with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
+        while process.poll() is None and not committed(root):
+            time.sleep(0.01)
+        process.kill()
+    resumed = helpers.train(root, settings)
+    assert 0 < resumed["resumed_from_step"] < resumed["steps"] == 400
+    assert (resumed["head_steps"], resumed["embedded"]) == (20, 0)
+    helpers.train(unbroken, settings)
+    np.testing.assert_array_equal(weights(root), weights(unbroken))

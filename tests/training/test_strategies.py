@@ -8,7 +8,8 @@ import sys
 import numpy as np
 import pytest
 
-from shardline import InputError, config_input
+from shardline import InputError
+from shardline.settings import parsing
 from shardline.training import hardware
 from tests import helpers
 from tests.helpers import LINEAR, SMALL, cli, flags
@@ -77,6 +78,32 @@ def test_mixed_precision_with_loss_scaling_learns_on_two_replicas(root, tmp_path
     monkeypatch.setenv("AS_GPUS", "1")
     (result,) = probe(root, tmp_path / "out", {**LINEAR, **SEVENS, "train.replicas": 2})
     assert result["history"][-1]["validation_accuracy"] == 1
+
+
+@pytest.fixture(scope="module")
+def two_replicas():
+    (printed,) = on_hosts([[sys.executable, "-m", "tests.training.two_replicas"]])
+    return json.loads(printed.splitlines()[-1])
+
+
+def test_an_overflow_on_the_second_replica_makes_both_skip_that_step(two_replicas):
+    assert two_replicas["overflow"] == {
+        "largest after overflow": 0,
+        "scales": [2**14] * 2,
+        "updates": 1,
+    }
+
+
+def test_loss_scaling_saves_gradients_that_float16_would_lose(two_replicas):
+    assert two_replicas["underflow"] > 1e-5
+
+
+def test_each_replica_draws_its_own_dropout_mask_at_each_step(two_replicas):
+    assert len({str(mask) for mask in two_replicas["dropout_masks"]}) == 4
+
+
+def test_batch_norm_statistics_are_averaged_over_the_replicas_before_a_checkpoint(two_replicas):
+    assert two_replicas["batch_norm_means"] == [3, 3, 3]
 
 
 def test_two_workers_read_disjoint_records_and_end_with_equal_weights(root, tmp_path):
@@ -168,6 +195,4 @@ def test_tf_config_names_the_chief_and_a_broken_one_is_refused(monkeypatch):
 
 def test_replicas_must_agree_with_the_tpu_type():
     with pytest.raises(InputError, match="a v5e-4 has 4"):
-        hardware.requested(
-            config_input.build({"train.accelerator": "v5e-4", "train.replicas": 2}).train
-        )
+        hardware.requested(parsing.build({"train.accelerator": "v5e-4", "train.replicas": 2}).train)

@@ -2,13 +2,35 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import NamedTuple
 
 WIDTH, HEIGHT = 440, 250
 _LEFT, _RIGHT, _TOP, _BOTTOM = 48, 12, 26, 38
 _COLOURS = ("#2563eb", "#d97706")
 
 Point = tuple[float, float]
+
+
+class Series(NamedTuple):
+    """One line, in the picture's coordinates."""
+
+    name: str
+    colour: str
+    points: list[Point]
+
+
+@dataclass(frozen=True)
+class Chart:
+    """`xs` and `ys` are the ticks: where each is, and what it says."""
+
+    size: tuple[int, int]
+    label: str
+    xs: list[tuple[float, str]]
+    ys: list[tuple[float, str]]
+    diagonal: bool
+    mark: float | None
+    series: list[Series]
 
 
 def _ticks(values: Sequence[float], least_step: float) -> list[float]:
@@ -28,7 +50,7 @@ def lines(
     percent: bool = False,
     diagonal: bool = False,
     mark: float | None = None,
-) -> dict[str, Any]:
+) -> Chart:
     """`diagonal` makes both axes run from 0 to 100%; `mark` is an x to draw a rule at."""
     series = {name: points for name, points in series.items() if points}
     extent = [(0.0, 0.0), (1.0, 1.0)] if diagonal else [p for ps in series.values() for p in ps]
@@ -41,15 +63,15 @@ def lines(
     def down(y: float) -> float:
         return round(_TOP + (HEIGHT - _TOP - _BOTTOM) * (ys[-1] - y) / (ys[-1] - ys[0]), 1)
 
-    return {
-        "size": (WIDTH, HEIGHT),
-        "label": label,
-        "xs": [(across(x), f"{x:.0%}" if diagonal else f"{x:g}") for x in xs],
-        "ys": [(down(y), f"{y:.0%}" if percent else f"{y:.3g}") for y in ys],
-        "diagonal": diagonal,
-        "mark": mark and across(mark),
-        "series": [
-            {"name": name, "colour": colour, "points": [(across(x), down(y)) for x, y in points]}
+    return Chart(
+        size=(WIDTH, HEIGHT),
+        label=label,
+        xs=[(across(x), f"{x:.0%}" if diagonal else f"{x:g}") for x in xs],
+        ys=[(down(y), f"{y:.0%}" if percent else f"{y:.3g}") for y in ys],
+        diagonal=diagonal,
+        mark=mark and across(mark),
+        series=[
+            Series(name, colour, [(across(x), down(y)) for x, y in points])
             for (name, points), colour in zip(series.items(), _COLOURS, strict=False)
         ],
-    }
+    )

@@ -4,16 +4,18 @@ import collections
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from shardline.data import near_duplicates
-from shardline.data.entry import Entry
-from shardline.evaluation import statistics
-from shardline.evaluation.scores import Answer
+from shardline.imaging import near_duplicates
+from shardline.records.evaluations import ClassComparison, ComparisonSummary, LeftOut
 from shardline.registry.models import Model
-from shardline.storage.documents import Document
+from shardline.sources.example import Example
+from shardline.tasks import statistics
+from shardline.tasks.task import Answer, Task
 
 
 @dataclass
 class Tally:
+    """Counts of paired answers. `gained` and `lost` are from the side of the challenger."""
+
     images: int = 0
     right: int = 0
     """By the rival."""
@@ -21,6 +23,7 @@ class Tally:
     lost: int = 0
 
     def add(self, challenger: bool, rival: bool) -> None:
+        """Counts one image, by whether each model got it right."""
         self.images += 1
         self.right += rival
         self.gained += challenger and not rival
@@ -28,23 +31,28 @@ class Tally:
 
     @property
     def rival(self) -> float:
+        """The rival's accuracy."""
         return self.right / max(1, self.images)
 
     @property
     def challenger(self) -> float:
+        """The challenger's accuracy."""
         return (self.right + self.gained - self.lost) / max(1, self.images)
 
     @property
     def difference(self) -> float:
+        """Positive if the challenger is ahead."""
         return (self.gained - self.lost) / max(1, self.images)
 
 
 @dataclass
 class Comparison:
+    """The tallies against one rival, overall and by class."""
+
     rival: str
     new_classes: list[str]
     removed_classes: list[str]
-    left_out: dict[str, int]
+    left_out: LeftOut
     overall: Tally = field(default_factory=Tally)
     by_class: dict[str, Tally] = field(default_factory=lambda: collections.defaultdict(Tally))
     unrestricted: dict[str, Tally] = field(default_factory=lambda: collections.defaultdict(Tally))
@@ -53,33 +61,31 @@ class Comparison:
     """The rival's, by image id."""
     regressions: list[Answer] = field(default_factory=list)
 
-    def summary(self) -> Document:
+    def summary(self) -> ComparisonSummary:
+        """With its intervals and tests."""
         overall = self.overall
-        return {
-            "model": self.rival,
-            "count": overall.images,
-            "left_out": self.left_out,
-            "new_classes": self.new_classes,
-            "removed_classes": self.removed_classes,
-            "accuracy": overall.rival,
-            "challenger_accuracy": overall.challenger,
-            "difference": overall.difference,
-            "difference_interval": statistics.difference_interval(
+        return ComparisonSummary(
+            model=self.rival,
+            count=overall.images,
+            left_out=self.left_out,
+            new_classes=self.new_classes,
+            removed_classes=self.removed_classes,
+            accuracy=overall.rival,
+            challenger_accuracy=overall.challenger,
+            difference=overall.difference,
+            difference_interval=statistics.difference_interval(
                 overall.gained, overall.lost, overall.images
             ),
-            "gained": overall.gained,
-            "lost": overall.lost,
-            "p_value": statistics.mcnemar(overall.gained, overall.lost),
-            "per_class": {
-                name: {
-                    "count": t.images,
-                    "recall": t.rival,
-                    "challenger_recall": t.challenger,
-                    "p_value": p,
-                }
+            gained=overall.gained,
+            lost=overall.lost,
+            p_value=statistics.mcnemar(overall.gained, overall.lost),
+            per_class={
+                name: ClassComparison(
+                    count=t.images, recall=t.rival, challenger_recall=t.challenger, p_value=p
+                )
                 for name, t, p in with_p_values(self.by_class)
             },
-        }
+        )
 
 
 def with_p_values(tallies: Mapping[str, Tally]) -> list[tuple[str, Tally, float]]:
@@ -92,15 +98,18 @@ def with_p_values(tallies: Mapping[str, Tally]) -> list[tuple[str, Tally, float]
 
 
 def shared_classes(challenger: Model, rival: Model) -> list[str]:
+    """Those that both models know."""
     return sorted(set(challenger.classes) & set(rival.classes))
 
 
 def fair_images(
-    challenger: Model, rival: Model, test: Mapping[str, Entry], exclude_similar: bool
-) -> tuple[dict[str, Entry], Comparison]:
+    challenger: Model, rival: Model, test: Mapping[str, Example], exclude_similar: bool
+) -> tuple[dict[str, Example], Comparison]:
     """The images to compare on, and a comparison that so far only counts those left out."""
     shared = set(shared_classes(challenger, rival))
-    seen = {image.id: image.phash for model in (challenger, rival) for image in model.seen()}
+    seen: dict[str, int] = {}
+    for table in (challenger.seen(), rival.seen()):
+        seen.update(zip(table["id"].to_pylist(), table["phash"].to_pylist(), strict=True))
     known = [image for image in test.values() if image.label in shared and len(shared) > 1]
     unseen = [image for image in known if image.id not in seen]
     copies = (
@@ -108,23 +117,25 @@ def fair_images(
         if exclude_similar
         else {}
     )
-    left_out = {
-        "other_classes": len(test) - len(known),
-        "seen": len(known) - len(unseen),
-        "similar": len(copies),
-    }
+    left_out = LeftOut(
+        other_classes=len(test) - len(known), seen=len(known) - len(unseen), similar=len(copies)
+    )
     new, removed = (sorted(set(model.classes) - shared) for model in (challenger, rival))
     fair = {image.id: image for at, image in enumerate(unseen) if at not in copies}
     return fair, Comparison(rival.id, new, removed, left_out)
 
 
 def tally(
-    comparison: Comparison, ours: Mapping[str, Answer], theirs: Mapping[str, Answer], subset: int
+    comparison: Comparison,
+    task: Task,
+    ours: Mapping[str, Answer],
+    theirs: Mapping[str, Answer],
+    subset: int,
 ) -> None:
     """`subset` picks the challenger's prediction that is restricted to this rival's classes."""
     for id, rival in theirs.items():
         label, answer = rival.image.label, ours[id]
-        right, rival_right = answer.among[subset] == label, rival.among[0] == label
+        right, rival_right = task.pair(answer, subset, rival)
         comparison.overall.add(right, rival_right)
         comparison.by_class[label].add(right, rival_right)
         comparison.unrestricted[label].add(answer.correct, rival_right)

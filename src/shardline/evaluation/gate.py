@@ -1,50 +1,41 @@
 """Decides whether a challenger may replace the champion, and says why in one sentence."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 
-from shardline.config import Gate
-from shardline.errors import some
-from shardline.evaluation import statistics
+from shardline.errors import first_few
 from shardline.evaluation.comparison import Comparison, with_p_values
-from shardline.storage.documents import Document
+from shardline.records.evaluations import Decision, Metrics
+from shardline.settings import Gate
+from shardline.tasks import statistics
 
 _ROUNDING = 1e-9
 
 
-@dataclass(frozen=True)
-class Verdict:
-    promote: bool
-    reason: str
-    best: str | None = None
-    """An earlier champion that did better than this model, which the next must then live up to."""
-
-
-def decide(metrics: Document, comparisons: list[Comparison], gate: Gate) -> Verdict:
+def decide(metrics: Metrics, comparisons: list[Comparison], gate: Gate) -> Decision:
     """The first comparison is with the champion; a second is with the best recent one."""
     if objection := next(_objections(metrics, comparisons, gate), None):
-        return Verdict(False, objection)
+        return Decision(promote=False, reason=objection)
     if not comparisons:
-        few = "only " if metrics["count"] < gate.min_images else ""
-        return Verdict(
-            True,
-            f"It is the first model, and scores {metrics['accuracy']:.1%} on "
-            f"{few}{metrics['count']:,} test images.",
+        few = "only " if metrics.count < gate.min_images else ""
+        return Decision(
+            promote=True,
+            reason=f"It is the first model, and scores {metrics.accuracy:.1%} on "
+            f"{few}{metrics.count:,} test images.",
         )
     against = comparisons[0]
     changes = [
-        f"; it {verb} {some(names, 3)}"
+        f"; it {verb} {first_few(names, 3)}"
         for verb, names in (("adds", against.new_classes), ("drops", against.removed_classes))
         if names
     ]
     usable = [rival for rival in comparisons if rival.overall.images >= gate.min_images]
     hardest = min(usable, key=lambda rival: rival.overall.difference)
     is_behind = against.overall.difference < 0
-    return Verdict(
-        True,
-        f"{_scores(against)}, {'which is within the margin, and' if is_behind else 'and'} no class "
-        f"fell significantly{''.join(changes)}.",
-        hardest.rival if hardest.overall.difference < 0 else None,
+    return Decision(
+        promote=True,
+        reason=f"{_scores(against)}, {'which is within the margin, and' if is_behind else 'and'} "
+        f"no class fell significantly{''.join(changes)}.",
+        best=hardest.rival if hardest.overall.difference < 0 else None,
     )
 
 
@@ -56,12 +47,10 @@ def _scores(comparison: Comparison, rival: str = "the champion's") -> str:
     )
 
 
-def _objections(metrics: Document, comparisons: list[Comparison], gate: Gate) -> Iterator[str]:
-    if metrics["accuracy"] < gate.min_accuracy:
-        yield f"It scores {metrics['accuracy']:.1%}, below gate.min_accuracy={gate.min_accuracy}."
-    recall, name = min(
-        (row["recall"], n) for n, row in metrics["per_class"].items() if row["count"]
-    )
+def _objections(metrics: Metrics, comparisons: list[Comparison], gate: Gate) -> Iterator[str]:
+    if metrics.accuracy < gate.min_accuracy:
+        yield f"It scores {metrics.accuracy:.1%}, below gate.min_accuracy={gate.min_accuracy}."
+    recall, name = min((row.recall, n) for n, row in metrics.per_class.items() if row.count)
     if recall < gate.min_recall:
         yield f"Its recall of {recall:.1%} for {name!r} is below gate.min_recall={gate.min_recall}."
     if not comparisons:

@@ -4,43 +4,49 @@ from collections.abc import Iterator, Mapping
 from functools import cached_property
 
 from shardline import machine
-from shardline.data import images, shards
-from shardline.data.dataset import Dataset
-from shardline.data.entry import Entry, read_original
-from shardline.data.preprocessing import Preprocessing
+from shardline.datasets import shards
+from shardline.datasets.dataset import Dataset
 from shardline.errors import ShardlineError
+from shardline.imaging import decoding
+from shardline.records.datasets import Preprocessing
+from shardline.sources.example import Example
 
 
 class Holdout:
-    def __init__(self, dataset: Dataset) -> None:
-        self.dataset = dataset
+    """The test split."""
+
+    def __init__(self, dataset: Dataset, budget_bytes: int = 0) -> None:
+        self.dataset, self._budget_bytes = dataset, budget_bytes
 
     @cached_property
-    def entries(self) -> dict[str, Entry]:
-        index = self.dataset.index()
-        return {e.id: e for e in index if e.outcome == "written" and e.split == "test"}
+    def examples(self) -> dict[str, Example]:
+        """By id."""
+        return {example.id: example for example in self.dataset.images("test")}
 
     def images(
-        self, preprocessing: Preprocessing, wanted: Mapping[str, Entry]
-    ) -> Iterator[tuple[Entry, bytes]]:
-        """The shards serve a model made for them. Any other would be handicapped by their
-        resolution, so it gets the originals."""
+        self, preprocessing: Preprocessing, wanted: Mapping[str, Example]
+    ) -> Iterator[tuple[Example, bytes]]:
+        """From the shards, for a model made for them.
+
+        Any other would be handicapped by their resolution, so it gets the originals.
+        """
         dataset = self.dataset
         if preprocessing == dataset.preprocessing:
-            for shard in dataset.shards("test"):
+            needed = {example.shard for example in wanted.values()}
+            for shard in (shard for shard in dataset.shards("test") if shard.path in needed):
                 records = shards.read(dataset.root, shard)
                 yield from ((wanted[r.id], r.encoded) for r in records if r.id in wanted)
             return
 
-        def prepare(entry: Entry) -> tuple[Entry, bytes]:
+        def prepare(example: Example) -> tuple[Example, bytes]:
             try:
-                original = read_original(entry, dataset.manifest["base"], dataset.root)
+                original = example.read_original(dataset.manifest.base, dataset.root)
             except OSError as error:
                 raise ShardlineError(
                     f"A model for {preprocessing.image_size} px needs the original of "
-                    f"{entry.path}, which cannot be read: {error.strerror}."
+                    f"{example.path}, which cannot be read: {error.strerror}."
                     " Shard the source again."
                 ) from error
-            return entry, images.prepare(original, preprocessing).encoded
+            return example, decoding.prepare(original, preprocessing, self._budget_bytes).encoded
 
         yield from machine.in_threads(prepare, wanted.values(), machine.cores())

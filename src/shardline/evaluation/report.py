@@ -6,10 +6,10 @@ from shardline import machine, pages, spreadsheet
 from shardline.evaluation import charts
 from shardline.evaluation.comparison import Comparison
 from shardline.evaluation.holdout import Holdout
-from shardline.evaluation.scores import Answer
+from shardline.records.runs import EvaluateResult
+from shardline.registry.journal import Run
 from shardline.registry.models import Model
-from shardline.registry.runs import Run
-from shardline.storage.documents import Document
+from shardline.tasks.task import Answer
 
 _THUMBNAILS = 16
 _CLASSES = 40
@@ -17,12 +17,14 @@ _CLASSES = 40
 
 def render(
     run: Run,
-    result: Document,
+    result: EvaluateResult,
     model: Model,
     holdout: Holdout,
     answers: Mapping[str, Answer],
     champion: Comparison | None,
 ) -> bytes:
+    """One self-contained page, which opens with the verdict."""
+
     def most_confident(chosen: list[Answer]) -> list[Answer]:
         return sorted(chosen, key=lambda answer: -answer.confidence)[:_THUMBNAILS]
 
@@ -30,13 +32,11 @@ def render(
     regressions = most_confident(champion.regressions) if champion else []
     shown = {answer.image.id: answer.image for answer in mistakes + regressions}
     images = holdout.images(holdout.dataset.preprocessing, shown) if shown else ()
-    classes = list(result["per_class"].items())
+    classes = list(result.per_class.items())
     if len(classes) > _CLASSES:
-        classes = sorted(classes, key=lambda row: (not row[1]["count"], row[1]["recall"]))[
-            :_CLASSES
-        ]
-    reliability = [(part["confidence"], part["accuracy"]) for part in result["reliability"]]
-    settings = {**model.card["settings"], "gate": run.settings.gate.model_dump(mode="json")}
+        classes = sorted(classes, key=lambda row: (not row[1].count, row[1].recall))[:_CLASSES]
+    reliability = [(part.confidence, part.accuracy) for part in result.reliability]
+    settings = {**model.card.settings, "gate": run.settings.gate.model_dump(mode="json")}
     return pages.render(
         "evaluation.html",
         run=run,
@@ -56,26 +56,27 @@ def render(
             section: {key: value for key, value in values.items() if value != ""}
             for section, values in settings.items()
         },
-        versions={"Trained with": model.card["versions"], "Evaluated with": machine.versions()},
+        versions={"Trained with": model.card.versions, "Evaluated with": machine.versions()},
     )
 
 
-def _curves(model: Model) -> dict[str, Document]:
+def _curves(model: Model) -> dict[str, charts.Chart]:
     """Of the last phase: the head's if the backbone stayed frozen, else the whole model's."""
-    history = list(model.card["history"].values())[-1]
+    history = list(model.card.history.values())[-1]
 
-    def chart(key: str) -> Document:
+    def chart(key: str) -> charts.Chart:
         series = {
-            name: [(epoch["epoch"], epoch[column]) for epoch in history if column in epoch]
+            name: [(e.epoch, value) for e in history if (value := getattr(e, column)) is not None]
             for name, column in (("training", key), ("validation", f"validation_{key}"))
         }
-        kept = model.card["training"]["best_epoch"]
+        kept = model.card.training.best_epoch
         return charts.lines(series, "epoch", percent=key == "accuracy", mark=kept)
 
     return {"Loss": chart("loss"), "Accuracy": chart("accuracy")}
 
 
 def predictions(answers: Mapping[str, Answer], champion: Comparison | None) -> bytes:
+    """A CSV row for each test image."""
     theirs = champion.answers if champion else {}
     return spreadsheet.encode(
         ("path", "id", "label", "predicted", "probability", "correct", "champion_predicted"),

@@ -1,56 +1,52 @@
-"""A model's answers on test images: a few numbers for each, never pixels or whole distributions."""
+"""An exported model's answers on test images."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
 from shardline import progress
-from shardline.data.entry import Entry
 from shardline.evaluation.holdout import Holdout
-from shardline.evaluation.served import Served
-
-
-@dataclass(slots=True)
-class Answer:
-    image: Entry
-    predicted: str
-    confidence: float
-    true_probability: float
-    rank: int
-    """Of the true class, from 1; 0 if the model does not know that class."""
-    among: tuple[str, ...]
-    """The prediction within each of the subsets of classes that were asked for."""
-
-    @property
-    def correct(self) -> bool:
-        return self.predicted == self.image.label
+from shardline.registry.features import FeatureStore
+from shardline.serving.saved_model import ExportedModel
+from shardline.sources import columnar
+from shardline.sources.example import Example
+from shardline.tasks.task import Answer, Probabilities
 
 
 def score(
-    served: Served,
+    exported: ExportedModel,
     holdout: Holdout,
-    wanted: Mapping[str, Entry],
+    wanted: Mapping[str, Example],
     subsets: Sequence[Sequence[str]] = (),
     title: str = "Evaluate",
 ) -> dict[str, Answer]:
-    """By image id."""
-    classes = served.model.classes
-    numbers = {name: number for number, name in enumerate(classes)}
-    columns = [np.array([numbers[name] for name in subset], int) for subset in subsets]
-    answers = {}
+    """By image id. `subsets` are sets of classes to choose among as well."""
+    model = exported.model
     with progress.Bar(title, len(wanted)) as bar:
-        images = holdout.images(served.model.preprocessing, wanted)
-        for image, probabilities in bar.track(served.classify(images)):
-            best, true = int(probabilities.argmax()), numbers.get(image.label)
-            likelihood, rank = 0.0, 0
-            if true is not None:  # Ties go to the first class, as they do in `argmax`.
-                likelihood = float(probabilities[true])
-                ahead = (probabilities > likelihood).sum() + (
-                    probabilities[:true] == likelihood
-                ).sum()
-                rank = 1 + int(ahead)
-            among = tuple(classes[c[probabilities[c].argmax()]] if c.size else "" for c in columns)
-            confidence = float(probabilities[best])
-            answers[image.id] = Answer(image, classes[best], confidence, likelihood, rank, among)
-    return answers
+        if key := model.card.features:
+            scored = _by_features(exported, FeatureStore(model.root, key), holdout, wanted, bar)
+        else:
+            scored = bar.track(exported.classify(holdout.images(model.preprocessing, wanted)))
+        return model.task.answers(scored, model.classes, subsets)
+
+
+def _by_features(
+    exported: ExportedModel,
+    store: FeatureStore,
+    holdout: Holdout,
+    wanted: Mapping[str, Example],
+    bar: progress.Bar,
+) -> Iterator[tuple[Example, Probabilities]]:
+    """Models that share a frozen backbone share its pass over an image, tonight and later."""
+    images = [wanted[id] for id in sorted(wanted)]
+    ids = columnar.parse_ids([image.id for image in images])
+    vectors = np.empty((len(ids), exported.feature_width), np.float32)
+    is_known = store.fill(ids, vectors)
+    bar.advance(int(is_known.sum()))
+    new = {images[at].id: images[at] for at in np.flatnonzero(~is_known)}
+    embedded = exported.embed(holdout.images(exported.model.preprocessing, new))
+    batches = ((columnar.parse_ids([image.id for image in some]), rows) for some, rows in embedded)
+    for done, rows in store.adding(batches):
+        vectors[columnar.positions(ids, done)] = rows
+        bar.advance(len(done))
+    return zip(images, exported.from_features(vectors), strict=True)

@@ -9,12 +9,11 @@ import tensorflow as tf
 from shardline import machine
 from shardline.feed.stream import Stream, with_draws
 
-PADDING = -1
-"""The label of the blank examples that fill up the last validation batch."""
-
 
 @dataclass(frozen=True)
 class Feed:
+    """A stream, and how its elements become examples."""
+
     stream: Stream
     plain: Callable[..., Any] | None
     """From an element to an example; None if it is one already."""
@@ -48,11 +47,11 @@ class Feed:
         examples = self._map(self.stream.in_order(), self.plain)
         return self._finish(examples.batch(batch_size), batch_size)
 
-    def padded(self, batch_size: int, batches: int) -> tf.data.Dataset:
-        """Every example once, then blanks, in exactly so many full batches. Repeats forever."""
+    def padded(self, batch_size: int, batches: int, label: int) -> tf.data.Dataset:
+        """Every example once, then blanks with this label, in so many full batches, for ever."""
         examples = self._map(self.stream.in_order(), self.plain)
         spec = examples.element_spec[0]
-        blank = tf.data.Dataset.from_tensors((tf.zeros(spec.shape, spec.dtype), PADDING))
+        blank = tf.data.Dataset.from_tensors((tf.zeros(spec.shape, spec.dtype), label))
         filled = examples.concatenate(blank.repeat(batches * batch_size - self.stream.count))
         return self._finish(filled.batch(batch_size, drop_remainder=True).repeat(), batch_size)
 

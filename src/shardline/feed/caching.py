@@ -26,6 +26,7 @@ class Sizes:
 
 
 def budget() -> float:
+    """The bytes of memory that all caches together may take."""
     return _SHARE * max(0, machine.memory_bytes() - _RESERVED)
 
 
@@ -41,10 +42,12 @@ def choices(sizes: Sizes, memory: float, free_disk: float) -> list[str]:
 
 
 def fitting(sizes: Sizes) -> list[str]:
+    """`choices` on this machine."""
     return choices(sizes, budget(), shutil.disk_usage(tempfile.gettempdir()).free)
 
 
 def resolve(mode: str, sizes: Sizes) -> str:
+    """The mode that a value of `train.cache` stands for."""
     return fitting(sizes)[0] if mode == "auto" else mode
 
 

@@ -8,10 +8,11 @@ import tensorflow as tf
 
 from shardline.feed import caching, stream
 from shardline.feed.batches import Feed
-from shardline.feed.stream import Piece, Stream
+from shardline.feed.stream import FileRange, Stream
 
 
 def row_bytes(width: int) -> int:
+    """For features of this width."""
     return 4 * (1 + width)
 
 
@@ -20,14 +21,15 @@ def encode(features: npt.NDArray[Any], labels: npt.NDArray[Any]) -> bytes:
     return np.column_stack((labels, features)).astype("<f4").tobytes()
 
 
-def feed(pieces: list[Piece], width: int, host: int, hosts: int) -> Feed:
+def feed(pieces: list[FileRange], width: int, host: int, hosts: int) -> Feed:
+    """One host's share of these files."""
     size = row_bytes(width)
 
     def parse(rows: Any) -> tuple[Any, Any]:
         values = tf.reshape(tf.io.decode_raw(rows, tf.float32), (-1, 1 + width))
         return values[:, 1:], tf.cast(values[:, 0], tf.int32)
 
-    own = stream.share(pieces, host, hosts)
+    own = stream.share_of_host(pieces, host, hosts)
     element_bytes = size + caching.ELEMENT_OVERHEAD
     fits = element_bytes * sum(piece.take for piece in own) <= caching.budget() / 2
     source = Stream(

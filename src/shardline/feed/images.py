@@ -6,11 +6,12 @@ from typing import Any
 import tensorflow as tf
 
 from shardline import machine, storage
-from shardline.data.dataset import Dataset
-from shardline.data.shards import Shard
-from shardline.feed import caching, crops, stream
+from shardline.datasets.dataset import Dataset
+from shardline.feed import caching, stream
 from shardline.feed.batches import Feed
-from shardline.feed.stream import Piece, Stream
+from shardline.feed.stream import FileRange, Stream
+from shardline.imaging import crops
+from shardline.records.datasets import SPLITS, Shard
 
 _FEATURES = {
     "image/encoded": tf.io.FixedLenFeature((), tf.string),
@@ -23,6 +24,8 @@ _PARSE_BYTES = 1 << 20
 
 @dataclass(frozen=True)
 class Options:
+    """How images are read, and by which of how many hosts."""
+
     cache: str = "auto"
     augment: str = "none"
     parallelism: int = 0
@@ -34,9 +37,9 @@ class Options:
 def sizes(dataset: Dataset, hosts: int) -> caching.Sizes:
     """Of the training and validation splits together, since both caches live at once."""
     pixels = encoded = 0.0
-    for split in ("train", "validation"):
+    for split in SPLITS[:2]:
         overhead = caching.ELEMENT_OVERHEAD * dataset.count(split)
-        pixels += overhead + 3 * dataset.manifest["pixels"][split]
+        pixels += overhead + 3 * dataset.manifest.pixels[split]
         encoded += overhead + sum(shard.bytes for shard in dataset.shards(split))
     remote = storage.is_remote(dataset.root)
     return caching.Sizes(pixels / hosts, encoded / hosts, remote)
@@ -48,6 +51,7 @@ def _parse(records: Any) -> tuple[Any, ...]:
 
 
 def feed(dataset: Dataset, shards: list[Shard], options: Options) -> Feed:
+    """Of these shards of a dataset."""
     size = dataset.preprocessing.image_size
     mode = caching.resolve(options.cache, sizes(dataset, options.hosts))
     record_bytes = max((shard.bytes / shard.records for shard in shards), default=1)
@@ -81,9 +85,11 @@ def feed(dataset: Dataset, shards: list[Shard], options: Options) -> Feed:
     buffer = (
         min(8 << 20, machine.memory_bytes() // 512) if storage.is_remote(dataset.root) else None
     )
-    pieces = [Piece(storage.join(dataset.root, shard.path), 0, shard.records) for shard in shards]
+    pieces = [
+        FileRange(storage.join(dataset.root, shard.path), 0, shard.records) for shard in shards
+    ]
     source = Stream(
-        stream.share(pieces, options.host, options.hosts),
+        stream.share_of_host(pieces, options.host, options.hosts),
         lambda path: tf.data.TFRecordDataset(path, buffer_size=buffer),
         prepare,
         record_bytes + caching.ELEMENT_OVERHEAD,

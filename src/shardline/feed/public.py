@@ -1,14 +1,14 @@
 """`shardline.load`: the feed for people who bring their own training code."""
 
-from typing import get_args
+from typing import cast, get_args
 
 import tensorflow as tf
 
-from shardline.config import Augment, Cache
-from shardline.data.dataset import Dataset
-from shardline.data.entry import SPLITS
+from shardline.datasets.dataset import Dataset
 from shardline.errors import InputError
 from shardline.feed import images
+from shardline.records.datasets import SPLITS, Split
+from shardline.settings import Augment, Cache
 
 
 def one_pass(
@@ -22,6 +22,7 @@ def one_pass(
     seed: int | None,
     context: tf.distribute.InputContext | None,
 ) -> tf.data.Dataset:
+    """Checks the arguments of `shardline.load`, which describes them."""
     for name, value, allowed in (
         ("split", split, SPLITS),
         ("cache", cache, get_args(Cache)),
@@ -35,7 +36,7 @@ def one_pass(
         raise InputError(
             f"`batch_size` should be a positive multiple of {replicas}; got {batch_size}."
         )
-    count = dataset.count(split)
+    count = dataset.count(split := cast(Split, split))
     if count < (batch_size if training else 1):
         raise InputError(
             f"The {split} split has {count} images: too few for a batch of {batch_size}."

@@ -13,7 +13,7 @@ _FILES_AT_ONCE = 16
 _SHUFFLE_BYTES = 512 << 20
 
 
-class Piece(NamedTuple):
+class FileRange(NamedTuple):
     """A run of records in one file."""
 
     path: str
@@ -21,7 +21,7 @@ class Piece(NamedTuple):
     take: int
 
 
-def share(pieces: list[Piece], host: int, hosts: int) -> list[Piece]:
+def share_of_host(pieces: list[FileRange], host: int, hosts: int) -> list[FileRange]:
     """One host's records. Shares are disjoint and equal to within one, however few the files."""
     total = sum(piece.take for piece in pieces)
     low, high = total * host // hosts, total * (host + 1) // hosts
@@ -29,7 +29,7 @@ def share(pieces: list[Piece], host: int, hosts: int) -> list[Piece]:
     for piece in pieces:
         first, last = max(low, start), min(high, start + piece.take)
         if first < last:
-            own.append(Piece(piece.path, piece.skip + first - start, last - first))
+            own.append(FileRange(piece.path, piece.skip + first - start, last - first))
         start += piece.take
     return own
 
@@ -38,7 +38,7 @@ def share(pieces: list[Piece], host: int, hosts: int) -> list[Piece]:
 class Stream:
     """The elements of some files, before anything random has been done to them."""
 
-    pieces: list[Piece]
+    pieces: list[FileRange]
     open_file: Callable[[Any], tf.data.Dataset]
     prepare: Callable[[tf.data.Dataset], tf.data.Dataset]
     """From records to elements: the work that a cache saves."""
@@ -51,6 +51,7 @@ class Stream:
         self._cached = None if self.cache is None else self._read().cache(self.cache)
 
     def records(self, shuffled: bool = False, seed: Any = None) -> tf.data.Dataset:
+        """The raw records, from several files at once."""
         files = tf.data.Dataset.from_tensor_slices(
             (
                 tf.constant([piece.path for piece in self.pieces], tf.string),
@@ -75,9 +76,11 @@ class Stream:
         return self.prepare(records).apply(tf.data.experimental.assert_cardinality(self.count))
 
     def in_order(self) -> tf.data.Dataset:
+        """Each element once, always in the same order."""
         return self._read() if self._cached is None else self._cached
 
     def shuffled(self, seed: Any) -> tf.data.Dataset:
+        """Each element once, shuffled as well as memory allows."""
         if self.cache == "":  # The buffer then holds only references to the cache's tensors.
             return self.in_order().shuffle(max(1, self.count), seed)
         budget = min(_SHUFFLE_BYTES, machine.memory_bytes() // 16)

@@ -9,6 +9,7 @@ import sys
 
 
 def main() -> None:
+    """Prints the memory and FLOPs, or the error."""
     import jax
     from jax._src import compiler
     from jax._src.interpreters import mlir

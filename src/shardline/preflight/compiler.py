@@ -23,6 +23,8 @@ _UNITS = {"K": 1 << 10, "M": 1 << 20, "G": 1 << 30, "T": 1 << 40}
 
 @dataclass(frozen=True)
 class Compiled:
+    """The compiler's answer."""
+
     fits: bool = False
     memory: int | None = None
     """Bytes on each core."""
@@ -32,16 +34,19 @@ class Compiled:
 
 
 def environment() -> Path:
+    """The folder that it is, or would be, installed in."""
     cache = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
     return Path(os.environ.get(VARIABLE) or f"{cache}/shardline/tpu-compiler").expanduser()
 
 
 def is_installed() -> bool:
+    """Whether it is there, in the version that we pin."""
     marker = environment() / "shardline-packages.txt"
     return marker.exists() and tuple(marker.read_text().split()) == PACKAGES
 
 
 def require() -> None:
+    """Says how to install it, if it is not there."""
     if not is_installed():
         raise InputError(
             "The TPU compiler is an optional install of 1.3 GB, in an environment of its own.\n"
@@ -51,6 +56,7 @@ def require() -> None:
 
 
 def install() -> None:
+    """Makes its environment, with pip."""
     if (sys.platform, platform.machine()) != ("linux", "x86_64"):
         raise InputError("Google publishes the TPU compiler only for Linux on x86-64.")
     folder = environment()
@@ -67,6 +73,7 @@ def install() -> None:
 
 
 def compile_for(generation: str, stablehlo: str) -> Compiled:
+    """Compiles a step for one core of a TPU generation, such as `v5e`."""
     script = Path(__file__).with_name("compile_step.py")
     with tempfile.TemporaryDirectory() as logs:
         # Told all this, libtpu has no reason to ask a metadata server, or to claim a chip.

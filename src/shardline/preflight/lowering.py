@@ -5,11 +5,12 @@ from pathlib import Path
 
 import tensorflow as tf
 
-from shardline.config import Model
-from shardline.training import models
+from shardline import tasks
+from shardline.models import network as networks
+from shardline.records.models import Recipe
+from shardline.settings import Model
 from shardline.training.hardware import Cluster
 from shardline.training.loop import Loop, Objective
-from shardline.training.recipe import Recipe
 from shardline.training.strategies import Devices
 
 
@@ -18,15 +19,18 @@ class NotCompilable(Exception):
 
 
 class Step:
+    """The training step of a recipe, built once and lowered for any batch."""
+
     def __init__(
         self, model: Model, weights: Path | None, recipe: Recipe, size: int, classes: int
     ) -> None:
         devices = Devices(tf.distribute.get_strategy(), "tpu", Cluster())
-        network = models.build(model, weights, size, classes, devices.policy)
+        network = networks.build(model, weights, size, classes, devices.policy)
         if recipe.mode == "frozen":  # Its two parts, as one: features, and then the head's step.
             network.backbone.trainable = False
-        class_weights = (1.0,) * classes if recipe.class_weights == "balanced" else ()
-        objective = Objective.of(recipe, 1000, recipe.learning_rate, class_weights)
+        objective = Objective.of(
+            tasks.SINGLE_LABEL, recipe, 1000, recipe.learning_rate, [1] * classes
+        )
         self.parameters = int(network.whole.count_params())
         self._size = size
         self._step = tf.function(
@@ -34,6 +38,7 @@ class Step:
         )
 
     def stablehlo(self, batch: int) -> str:
+        """For so many images on one core."""
         images = tf.TensorSpec((batch, self._size, self._size, 3), tf.uint8)
         try:
             lower = self._step.experimental_get_compiler_ir(images, tf.TensorSpec(batch, tf.int32))

@@ -1,15 +1,14 @@
 """Times the user's own feed and training step, apart and together."""
 
-import dataclasses
 import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from shardline.data.shards import Shard
 from shardline.feed import images
 from shardline.feed.batches import Feed
+from shardline.records.datasets import Shard
 from shardline.training import fit
 from shardline.training.loop import Loop
 from shardline.training.pacing import Pacer
@@ -20,6 +19,8 @@ _SAMPLE = 2048
 
 
 class Trial(NamedTuple):
+    """The settings that decide speed and not the result."""
+
     cache: str
     parallelism: int
     steps_per_execution: int
@@ -45,7 +46,7 @@ class Bench:
         if cache == "none" or share >= 1:
             return shards
         return [
-            dataclasses.replace(s, records=1 + int(share * s.records), bytes=int(share * s.bytes))
+            s.replace(records=1 + int(share * s.records), bytes=int(share * s.bytes))
             for s in shards
         ]
 
@@ -69,15 +70,24 @@ class Bench:
         return self._rate(lambda: int(tf.nest.flatten(next(iterator))[-1].shape[0]))
 
     def reading(self) -> float:
+        """Of raw records."""
         return self._drain(self._feed("none", 0, "none").stream.records().repeat().batch(256))
 
     def feeding(self, cache: str, parallelism: int, augment: bool = True) -> float:
+        """Of the feed, with no model behind it."""
         feed = self._feed(cache, parallelism, self._augment if augment else "none")
         return self._drain(feed.epochs(self._batch, feed.stream.count // self._batch, 0, 0))
 
     def _batches(self, trial: Trial) -> Any:
         feed = self._feed(trial.cache, trial.parallelism, self._augment)
-        inputs = fit.Inputs(lambda *_: feed, feed.stream.count, 0, self._batch, 0)
+        inputs = fit.Inputs(
+            lambda *_: feed,
+            feed.stream.count,
+            0,
+            self._batch,
+            0,
+            self._trainer.dataset.task.padding,
+        )
         return inputs.iterator(self._loop.strategy, "train")
 
     def _call(self, batches: Any, steps: int) -> int:
@@ -95,14 +105,19 @@ class Bench:
         return pacer.steps
 
     def stepping(self, trial: Trial) -> float:
-        ready = fit.repeating(self._loop.strategy, self._batches(trial._replace(cache="none")))
+        """Of the step, on a batch that is already there."""
+        ready = fit.one_batch_repeated(
+            self._loop.strategy, self._batches(trial._replace(cache="none"))
+        )
         return self._rate(lambda: self._call(ready, trial.steps_per_execution))
 
     def training(self, trial: Trial) -> float:
+        """Of both together."""
         batches = self._batches(trial)
         return self._rate(lambda: self._call(batches, trial.steps_per_execution))
 
     def trace(self, trial: Trial, folder: str) -> None:
+        """Writes a TensorFlow profiler trace of a few calls."""
         batches = self._batches(trial)
         self._call(batches, 1)
         with tf.profiler.experimental.Profile(folder):

@@ -4,6 +4,8 @@ import math
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
+from shardline.records.answers import Stage
+
 Trial = TypeVar("Trial")
 
 INPUT_BOUND = 0.2
@@ -19,13 +21,13 @@ def input_share(feed: float, step: float, together: float) -> float:
 
 def stage_shares(
     read: float, decoded: float, feed: float, uncached: float, cache: str
-) -> dict[str, float]:
+) -> dict[Stage, float]:
     """Each stage's share of the feed's time. `decoded` and `uncached` include the stages before."""
     if cache == "pixels":
         return {"read": 0.0, "decode": 0.0, "augment": 1.0}
     reading = min(1 / read, 1 / feed) if cache == "none" else 0.0
     augmenting = max(0.0, 1 / uncached - 1 / decoded)
-    seconds = {
+    seconds: dict[Stage, float] = {
         "read": reading,
         "decode": max(0.0, 1 / feed - reading - augmenting),
         "augment": augmenting,

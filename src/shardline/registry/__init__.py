@@ -1,1 +1,1 @@
-"""Runs, models, pretrained weights and the champion log. Imports neither TensorFlow nor Beam."""
+"""Runs, models, the champion, and what keeps them whole. Imports neither TensorFlow nor Beam."""

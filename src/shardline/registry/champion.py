@@ -1,38 +1,49 @@
 """The champion is the last entry of one numbered, create-only log."""
 
-from shardline.errors import ShardlineError
+from typing import NamedTuple
+
+from shardline.errors import DamagedError, ShardlineError, repair_advice
+from shardline.records import logs
+from shardline.records.history import ChampionEntry
 from shardline.registry import models
-from shardline.storage import documents
-from shardline.storage.documents import Document
-
-SETTINGS_FILE = "registry/settings.json"
-"""Says which Vertex AI registry and endpoint follow this root's champion, once any do."""
 
 
-def log(root: str) -> documents.Log:
-    return documents.Log(root, "champion")
+class Current(NamedTuple):
+    """The champion, and the number of the log's last entry; 0 before the first promotion."""
+
+    model: str | None
+    number: int
 
 
-def entry(root: str) -> Document:
-    """The last entry. Before the first promotion its number is 0 and its model None."""
-    return log(root).last() or {"number": 0, "model": None}
+def current(root: str) -> Current:
+    """Whoever appends to the log names this number, so that no change goes unseen."""
+    log = logs.champions(root)
+    number = log.length()
+    entry = next(log.newest_first(number), None)
+    return Current(entry.model if entry else None, number)
 
 
-def succession(root: str) -> list[Document]:
-    """The promotions that no rollback has undone, the champion's last."""
-    standing: list[Document] = []
-    for logged in reversed(list(log(root).newest_first())):
-        if logged["action"] == "promote":
-            standing.append(logged)
+def history(root: str) -> list[ChampionEntry]:
+    """Every entry, oldest first."""
+    return list(logs.champions(root).newest_first())[::-1]
+
+
+def succession(root: str) -> list[ChampionEntry]:
+    """The promotions that nothing has undone, the champion's last."""
+    standing: list[ChampionEntry] = []
+    for entry in history(root):
+        if entry.action == "promote":
+            standing.append(entry)
         else:
-            standing = [earlier for earlier in standing if earlier["model"] != logged["replaces"]]
+            standing = [earlier for earlier in standing if earlier.model != entry.replaces]
+        if entry.action == "withdraw":
+            standing = [e.replace(best=None) if e.best == entry.replaces else e for e in standing]
     return standing
 
 
-def rolled_back(root: str) -> set[str]:
-    return {
-        logged["replaces"] for logged in log(root).newest_first() if logged["action"] == "rollback"
-    }
+def rolled_back(root: str) -> set[str | None]:
+    """The models that are never promoted automatically again."""
+    return {entry.replaces for entry in history(root) if entry.action == "rollback"}
 
 
 def best_recent(root: str) -> str | None:
@@ -41,18 +52,15 @@ def best_recent(root: str) -> str | None:
     Each promotion hands this on until a model matches it, so small losses cannot add up.
     """
     standing = succession(root)
-    return standing[-1]["best"] if standing else None
+    return standing[-1].best if standing else None
 
 
 def model(root: str, id: str | None) -> models.Model | None:
     """A model that the log names. One that is missing or damaged is an error, never no champion."""
-    if id is None:
-        return None
-    found = models.find(root, id)
-    problem = "it is missing" if found is None else next((" ".join(d) for d in found.damage()), "")
-    if problem:
+    try:
+        return models.read(root, id).require_whole() if id else None
+    except DamagedError as error:
         raise ShardlineError(
-            f"Champion {id} in {root} cannot be used: {problem}.\n"
-            "Restore it, or name another with `shardline promote ID`."
-        )
-    return found
+            f"Champion {id} in {root} cannot be used: {error.file} {error.problem}.\n"
+            f"Restore it from a backup; or {repair_advice(root)}"
+        ) from error

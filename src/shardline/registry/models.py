@@ -1,66 +1,72 @@
 """Trained models. `models/ID/model.json` is written last, and makes one visible."""
 
+import contextlib
 import secrets
-from collections.abc import Iterator
 from dataclasses import dataclass
 
-from shardline import storage
-from shardline.data.preprocessing import Preprocessing
-from shardline.errors import InputError
-from shardline.storage import documents, tables
-from shardline.storage.documents import Document
+import pyarrow as pa
 
+from shardline import progress, storage, tasks
+from shardline.errors import DamagedError, InputError, MissingError
+from shardline.records import logs, store, tables
+from shardline.records.datasets import Preprocessing
+from shardline.records.history import ModelEntry
+from shardline.records.models import ModelCard
+from shardline.roots import ids
+from shardline.tasks.task import Task
+
+CARD = "model.json"
 SAVED_MODEL = "saved_model/1"
 KERAS_FILE = "model.keras"
 SEEN_FILE = "seen.parquet"
-
-
-@dataclass(slots=True)
-class Seen:
-    """An image that a model, or one of its ancestors, was trained or validated on."""
-
-    id: str
-    split: str
-    phash: int
+SEEN_COLUMNS = ("id", "split", "phash")
 
 
 @dataclass(frozen=True)
 class Model:
+    """A model's card, and where its files are."""
+
     root: str
     id: str
-    card: Document
+    card: ModelCard
 
     @property
     def classes(self) -> list[str]:
-        return list(self.card["classes"])
+        """In the order of its outputs."""
+        return self.card.classes
 
     @property
     def preprocessing(self) -> Preprocessing:
-        return Preprocessing(**self.card["preprocessing"])
+        """How the images that it learnt from were stored."""
+        return self.card.preprocessing
+
+    @property
+    def task(self) -> Task:
+        """What its outputs mean."""
+        return tasks.named(self.card.task)
 
     def file(self, name: str) -> str:
         """The path of one of its files, relative to the root."""
         return f"models/{self.id}/{name}"
 
     def path(self, name: str) -> str:
+        """The whole path of one of its files."""
         return storage.join(self.root, self.file(name))
 
-    def seen(self) -> Iterator[Seen]:
-        return tables.read(self.path(SEEN_FILE), Seen)
+    def seen(self) -> pa.Table:
+        """The images that it, or one of its ancestors, was trained or validated on."""
+        return tables.read(self.root, self.file(SEEN_FILE), SEEN_COLUMNS)
 
-    def damage(self) -> Iterator[tuple[str, str]]:
-        """Each file that is not as it was written, and what is wrong with it."""
-        for name, checksum in self.card["crc32c"].items():
-            if not storage.exists(self.path(name)):
-                yield self.file(name), "is missing"
-            elif storage.crc32c(self.path(name)) != checksum:
-                yield self.file(name), "fails its checksum"
+    def require_whole(self) -> "Model":
+        """Raises DamagedError for a file that is not as it was written."""
+        store.require_checksums(self.root, {self.file(n): c for n, c in self.card.crc32c.items()})
+        return self
 
     def commit(self) -> None:
         """Makes it the root's newest model. An existing one keeps its card."""
-        if not storage.exists(self.path("model.json")):
-            documents.write(self.path("model.json"), {**self.card, "created": documents.now()})
-        documents.Log(self.root, "models").append({"model": self.id})
+        if not storage.exists(self.path(CARD)):
+            store.write(self.root, self.file(CARD), self.card, spare=True)
+        logs.models(self.root).append(ModelEntry(model=self.id))
 
 
 def new_id(key: str) -> str:
@@ -68,24 +74,42 @@ def new_id(key: str) -> str:
     return f"{key[:10]}-{secrets.token_hex(2)}"
 
 
+def read(root: str, id: str) -> Model:
+    """A model that should be there, by its whole id. Only its card is checked."""
+    return Model(root, id, store.read(root, f"models/{id}/{CARD}", ModelCard))
+
+
 def find(root: str, id: str) -> Model | None:
-    card = documents.read_if_present(storage.join(root, "models", id, "model.json"))
-    return None if card is None else Model(root, id, card)
+    """`read`, for a model that may have been pruned."""
+    with contextlib.suppress(MissingError):
+        return read(root, id)
+    return None
+
+
+def is_whole(root: str, id: str) -> bool:
+    """Whether a model is there, with every file as it was written."""
+    with contextlib.suppress(DamagedError):
+        return bool(read(root, id).require_whole())
+    return False
 
 
 def trained_as(root: str, key: str) -> Model | None:
-    ids = [id for id in storage.children(storage.join(root, "models")) if id.startswith(key[:10])]
-    return next((m for id in ids if (m := find(root, id)) and m.card["key"] == key), None)
+    """A whole model from the training that this key names."""
+    for id in (id for id in ids.stored(root, "model") if id.startswith(key[:10])):
+        try:
+            if (model := find(root, id)) and model.card.key == key:
+                return model.require_whole()
+        except DamagedError as error:
+            progress.say(f"Model {id} is not reused: {error.file} {error.problem}.")
+    return None
 
 
-def load(root: str, id: str | None = None) -> Model:
-    """The named model, or the newest."""
-    ids = [id] if id else (entry["model"] for entry in documents.Log(root, "models").newest_first())
-    model = next(filter(None, (find(root, id) for id in ids)), None)
-    if model is None:
-        raise InputError(
-            f"There is no model {id!r} in {root}. `shardline status` lists the models."
-            if id
-            else f"There is no model in {root}. Train one with `shardline run SOURCE`."
-        )
-    return model
+def load(root: str, typed_id: str | None = None) -> Model:
+    """The model that the user named, or else the newest. It is whole."""
+    if typed_id is not None:
+        if model := find(root, ids.resolve(root, "model", typed_id)):
+            return model.require_whole()
+        raise ids.unknown(root, "model", typed_id)
+    if entry := logs.models(root).last():
+        return read(root, entry.model).require_whole()
+    raise InputError(f"There is no model in {root}. Train one with `shardline run SOURCE`.")

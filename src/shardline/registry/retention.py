@@ -1,80 +1,89 @@
 """What in a root is still needed."""
 
-import posixpath
+import collections
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 
-from shardline.config import Retention
-from shardline.data import dataset as datasets
-from shardline.registry import baseline, champion, history, models, runs
-from shardline.storage import documents
+from shardline.datasets import dataset as datasets
+from shardline.records import logs
+from shardline.registry import baseline, champion, endings, journal, models
+from shardline.registry.journal import EVALUATE, SCAN, SHARD, TRAIN, StoredRun
+from shardline.roots import layout
+from shardline.settings import Retention
 
 _RUNNING_FOR = timedelta(days=7)
 """A run with no ending counts as running for this long, which is Vertex AI's limit for a step."""
 
-# Until a step has ended, nothing says which of these it is using.
-_IN_USE_UNTIL = {
-    "shard": ("shards", "unpacked", "work", "scans"),
-    "train": ("checkpoints", "features", "tensorboard", "models"),
-}
-
 
 @dataclass
 class Needed:
-    names: set[tuple[str, str]] = field(default_factory=set)
-    """Each an area of the root, and the stem of a name in it."""
+    """Single units by area, and whole areas that an unfinished run may be using any of."""
+
+    units: dict[str, set[str | None]] = field(default_factory=lambda: collections.defaultdict(set))
     areas: set[str] = field(default_factory=set)
     running: list[str] = field(default_factory=list)
 
-    def includes(self, area: str, path: str) -> bool:
-        return area in self.areas or (area, posixpath.basename(path)) in self.names
-
-
-def stem(path: str) -> str:
-    """A shard shares it with its receipt and its features."""
-    name = posixpath.basename(path)
-    return name.partition(".")[0] or name
+    def includes(self, area: str, unit: str) -> bool:
+        """Whether a unit, as `layout` names them, must stay."""
+        return area in self.areas or unit in self.units[area]
 
 
 def needed(root: str, settings: Retention) -> Needed:
+    """Follows every reference from the logs and from recent runs."""
     found = Needed()
-    standing = champion.succession(root)[-1 - settings.predecessors :]
-    wanted = {
-        "model": {entry[key] for entry in standing for key in ("model", "best") if entry[key]},
-        "dataset": set(),
-        "listing": set(),
-    }
-    entries = [
-        baseline.last(root),
-        *(documents.Log(root, name).last() for name in ("models", "datasets")),
-    ]
-    now = datetime.now(UTC)
-    for run in runs.every(root):
-        age = now - datetime.fromisoformat(run.started)
-        running = age < _RUNNING_FOR and history.summary(run)["status"] == "unfinished"
-        if not running and age >= timedelta(days=settings.days):
-            continue
-        results = {step: run.result(step) or {} for step in runs.STEPS}
-        entries += [*results.values(), {"dataset": results["shard"].get("id")}]
-        if running and not results["evaluate"]:
-            found.running.append(run.id)
-            for step, areas in _IN_USE_UNTIL.items():
-                found.areas.update(
-                    areas if run.command in ("run", step) and not results[step] else ()
-                )
-            if run.command in ("train", "evaluate"):  # It may have been given any dataset or model.
-                found.areas.update(("datasets", "shards", "unpacked", "models"))
-    for kind, ids in wanted.items():
-        ids.update(entry[kind] for entry in entries if entry and entry.get(kind))
+    units = found.units
+    for entry in champion.succession(root)[-1 - settings.predecessors :]:
+        units["models"] |= {entry.model, entry.best}
+    units["models"].add(champion.current(root).model)
+    if newest_model := logs.models(root).last():
+        units["models"].add(newest_model.model)
+    if newest_dataset := logs.datasets(root).last():
+        units["datasets"].add(newest_dataset.dataset)
+    if last := baseline.last(root):
+        units["datasets"].add(last.dataset)
+        units["models"].add(last.model)
+        units["scans"].add(last.listing)
+    for run in journal.every(root):
+        age = datetime.now(UTC) - datetime.fromisoformat(run.request.time)
+        is_running = age < _RUNNING_FOR and endings.summary(run).status == "unfinished"
+        if is_running or age < timedelta(days=settings.days):
+            _add_run(found, run, is_running)
 
-    found.names |= {("scans", id) for id in wanted["listing"]}
-    for model in filter(None, (models.find(root, id) for id in wanted["model"])):
-        found.names |= {("models", model.id), ("tensorboard", model.card["key"])}
-        wanted["dataset"].add(model.card["dataset"])
-    for dataset in filter(None, (datasets.find(root, id) for id in wanted["dataset"])):
-        found.names.add(("datasets", dataset.id))
-        found.names |= {
-            (area, stem(s.path)) for s in dataset.shards() for area in ("shards", "features")
-        }
-        found.names |= {("unpacked", stem(path)) for path in dataset.manifest["unpacked"]}
+    for id in units["models"]:
+        if model := id and models.find(root, id):
+            units["tensorboard"].add(model.card.key)
+            units["features"] |= {model.card.features, *model.card.trained_on_features}
+            units["datasets"].add(model.card.dataset)
+    for id in units["datasets"]:
+        if dataset := id and datasets.find(root, id):
+            units["shards"] |= {layout.unit_of(shard.path) for shard in dataset.shards()}
+            units["unpacked"] |= set(map(layout.unit_of, dataset.manifest.unpacked))
     return found
+
+
+def _add_run(found: Needed, run: StoredRun, is_running: bool) -> None:
+    scan, shard, training, evaluation = (
+        run.result(SCAN),
+        run.result(SHARD),
+        run.result(TRAIN),
+        run.result(EVALUATE),
+    )
+    found.units["scans"].add(scan.listing if scan else None)
+    found.units["datasets"].add(shard.id if shard else None)
+    if used := training or evaluation:
+        found.units["models"].add(used.model)
+        found.units["datasets"].add(used.dataset)
+    if not is_running or evaluation:
+        return
+
+    # Until a step has ended, nothing says which units it is using.
+    found.running.append(run.id)
+    command = run.request.command
+    if command != "run" or not shard:  # A step alone may have been given any dataset.
+        found.areas |= {"datasets", "shards", "unpacked"}
+    if command in ("run", "shard") and not shard:
+        found.areas |= {"work", "scans"}
+    if command in ("run", "train") and not training:
+        found.areas |= {"checkpoints", "tensorboard", "features", "models"}
+    if command == "evaluate":
+        found.areas |= {"features", "models"}

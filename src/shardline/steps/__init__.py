@@ -1,1 +1,1 @@
-"""One function per pipeline step, called by the components and by the command line."""
+"""One function per step, called by the components and by the command line."""

@@ -4,21 +4,21 @@ import contextlib
 import sys
 from collections.abc import Callable
 
-from shardline import catalog, progress, storage
-from shardline.config import Settings
-from shardline.data import dataset as datasets
+from shardline import machine, progress, storage
+from shardline.datasets import dataset as datasets
 from shardline.errors import InputError
+from shardline.models import weights
 from shardline.preflight import compiler
 from shardline.preflight.compiler import Compiled
-from shardline.registry import weights
-from shardline.storage.documents import Document
+from shardline.records.answers import Preflight
+from shardline.settings import Settings, catalog
 from shardline.training import hardware, recipe
 
 _DEFAULT_TPU = "v5e-4"
 _DEFAULT_CLASSES = 1000
 
 
-def preflight(root: str, settings: Settings, classes: int | None = None) -> Document:
+def preflight(root: str, settings: Settings, classes: int | None = None) -> Preflight:
     """Sizes come from the root's newest dataset, where there is one and the settings are silent."""
     train = settings.train
     if train.accelerator in ("cpu", "gpu"):
@@ -30,19 +30,19 @@ def preflight(root: str, settings: Settings, classes: int | None = None) -> Docu
         tpu.partition("-")[0],
         hardware.requested(train.model_copy(update={"accelerator": tpu})),
     )
-    dataset, size, images = datasets.newest(root), settings.data.image_size, sys.maxsize
+    dataset, size, images = datasets.previous(root), settings.data.image_size, sys.maxsize
     if dataset and "image_size" not in settings.data.model_fields_set:
         size = dataset.preprocessing.image_size
     if dataset and train.batch_size == "auto":
         images = dataset.count("train")
     classes = classes or (len(dataset.classes) if dataset else _DEFAULT_CLASSES)
-    planned = recipe.resolve(settings, chips, images)
+    planned = recipe.resolve_and_check(settings, chips, images)
     per_core = planned.batch_size // chips.replicas
     path = _architecture(root, settings)
     compiler.require()
 
     progress.begin("compile")
-    hardware.prepare_environment()
+    machine.prepare_tensorflow()
     from shardline.preflight import lowering
 
     with storage.local_copy(path) if path else contextlib.nullcontext() as local:
@@ -59,24 +59,24 @@ def preflight(root: str, settings: Settings, classes: int | None = None) -> Docu
     smaller = (
         None if compiled.fits or compiled.error else _fitting(per_core, compiled, capacity, compile)
     )
-    return {
-        "model": planned.model,
-        "mode": planned.mode,
-        "parameters": step.parameters,
-        "accelerator": tpu,
-        "image_size": size,
-        "classes": classes,
-        "batch_size": planned.batch_size,
-        "per_core_batch": per_core,
-        "compiles": not compiled.error,
-        "fits": compiled.fits,
-        "compiler_error": compiled.error or None,
-        "memory_bytes": compiled.memory,
-        "core_memory_bytes": capacity,
-        "flops_per_step": compiled.flops and compiled.flops * chips.replicas,
-        "suggested_batch_size": smaller and smaller * chips.replicas,
-        "advice": advice(per_core, chips.replicas) if compiled.fits else None,
-    }
+    return Preflight(
+        model=planned.model,
+        mode=planned.mode,
+        parameters=step.parameters,
+        accelerator=tpu,
+        image_size=size,
+        classes=classes,
+        batch_size=planned.batch_size,
+        per_core_batch=per_core,
+        compiles=not compiled.error,
+        fits=compiled.fits,
+        compiler_error=compiled.error or None,
+        memory_bytes=compiled.memory,
+        core_memory_bytes=capacity,
+        flops_per_step=compiled.flops and compiled.flops * chips.replicas,
+        suggested_batch_size=smaller and smaller * chips.replicas,
+        advice=advice(per_core, chips.replicas) if compiled.fits else None,
+    )
 
 
 def _architecture(root: str, settings: Settings) -> str | None:
@@ -107,6 +107,7 @@ def _fitting(
 
 
 def advice(per_core: int, cores: int) -> str | None:
+    """How well a batch that fits suits the chip; None if it is ideal."""
     if per_core % 8:
         padded = -(-per_core // 8) * 8
         return (

@@ -20,6 +20,7 @@ _LOCAL = LocalBackend()
 
 
 def is_remote(path: str) -> bool:
+    """Whether a path names something in a bucket."""
     return path.startswith("gs://")
 
 
@@ -43,10 +44,12 @@ def absolute(path: str | os.PathLike[str]) -> str:
 
 
 def join(folder: str, *names: str) -> str:
+    """Joins with slashes, which both stores use."""
     return "/".join((folder.rstrip("/"), *names))
 
 
 def read(path: str, offset: int = 0, size: int | None = None) -> bytes:
+    """A file's bytes, or at most `size` of them from `offset` on."""
     return _backend(path).read(path, offset, size)
 
 
@@ -56,16 +59,23 @@ def stat(path: str) -> FileInfo | None:
 
 
 def exists(path: str) -> bool:
+    """Whether there is a file, and not a folder, at this path."""
     return stat(path) is not None
 
 
 def is_folder(path: str) -> bool:
+    """Whether this is a folder; in a bucket, one with something in it."""
     return _backend(path).is_folder(path)
 
 
 def walk(folder: str) -> Iterator[FileInfo]:
     """Every file below a folder, named relative to it. A missing folder has none."""
     return _backend(folder).walk(folder)
+
+
+def walk_without_links(folder: str) -> Iterator[FileInfo]:
+    """`walk`, but it lists no symbolic link and enters none, not even `folder` itself."""
+    return _backend(folder).walk_without_links(folder)
 
 
 def files(folder: str) -> Iterator[FileInfo]:
@@ -79,10 +89,17 @@ def children(folder: str) -> list[str]:
 
 
 def crc32c(path: str) -> int:
+    """A file's checksum. A bucket knows it without a download."""
     return _backend(path).crc32c(path)
 
 
+def checksums(folder: str) -> dict[str, int]:
+    """The `crc32c` of every file below a folder, by relative name."""
+    return {file.name: crc32c(join(folder, file.name)) for file in walk(folder)}
+
+
 def write(path: str, data: bytes) -> None:
+    """Writes or replaces a file, and makes the folders above it."""
     _backend(path).write(path, data, replace=True)
 
 
@@ -96,8 +113,14 @@ def delete(path: str) -> None:
     _backend(path).delete(path)
 
 
-def delete_folder(folder: str) -> None:
-    _backend(folder).delete_folder(folder)
+def delete_if_empty(folder: str) -> None:
+    """Deletes a folder that holds nothing. No call here deletes a folder with its contents."""
+    _backend(folder).delete_if_empty(folder)
+
+
+def move(path: str, target: str) -> None:
+    """Renames a file within one store."""
+    _backend(path).move(path, target)
 
 
 @contextlib.contextmanager

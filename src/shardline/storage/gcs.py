@@ -6,6 +6,7 @@ import errno
 import functools
 import os
 import secrets
+import tempfile
 import threading
 from collections.abc import Iterator
 from pathlib import Path
@@ -32,21 +33,22 @@ _FIELDS = "items(name,size,updated,generation,md5Hash,contentEncoding),prefixes,
 _lock = threading.Lock()
 
 
-def backend() -> "GcsBackend":
+def backend() -> "_GcsBackend":
+    """The process's one client, made on first use."""
     with _lock:
         return _backend(os.environ.get("STORAGE_EMULATOR_HOST"))
 
 
 @functools.cache
-def _backend(emulator: str | None) -> "GcsBackend":
+def _backend(emulator: str | None) -> "_GcsBackend":
     credentials: Any = AnonymousCredentials()  # Enough for a public bucket.
     if not emulator:
         with contextlib.suppress(auth_exceptions.DefaultCredentialsError):
             credentials, _ = google.auth.default(scopes=Client.SCOPE)
-    return GcsBackend(credentials)
+    return _GcsBackend(credentials)
 
 
-class GcsBackend:
+class _GcsBackend:
     def __init__(self, credentials: Any) -> None:
         self._anonymous = isinstance(credentials, AnonymousCredentials)
         self._client = Client(project=None, credentials=credentials)
@@ -127,6 +129,9 @@ class GcsBackend:
                 if not _is_marker(blob):
                     yield _describe(blob.name.removeprefix(prefix), blob)
 
+    def walk_without_links(self, folder: str) -> Iterator[FileInfo]:
+        return self.walk(folder)
+
     def children(self, folder: str) -> set[str]:
         with self._as_os_error(folder):
             prefix, blobs = self._list(folder, delimiter="/", page_size=1000)
@@ -166,9 +171,13 @@ class GcsBackend:
         with contextlib.suppress(FileNotFoundError), self._as_os_error(path):
             self._blob(path).delete(retry=_RETRY)
 
-    def delete_folder(self, folder: str) -> None:
-        paths = [f"{folder}/{file.name}" for file in self.walk(folder)]
-        list(machine.in_threads(self.delete, paths, machine.REMOTE_THREADS))
+    def move(self, path: str, target: str) -> None:
+        with tempfile.TemporaryDirectory(prefix="shardline-") as scratch:
+            self.publish(self.download(path, Path(scratch)), target)
+        self.delete(path)
+
+    def delete_if_empty(self, folder: str) -> None:
+        """A bucket has no empty folders."""
 
     def download(self, path: str, scratch: Path) -> Path:
         """Copies a file or a folder into `scratch`."""

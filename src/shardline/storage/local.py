@@ -1,6 +1,6 @@
 """The local file system as a storage back end."""
 
-import errno
+import contextlib
 import os
 import secrets
 import shutil
@@ -14,6 +14,8 @@ from shardline.storage.backend import FileInfo
 
 
 class LocalBackend:
+    """The `Backend` for local paths."""
+
     def read(self, path: str, offset: int, size: int | None) -> bytes:
         with open(path, "rb") as file:
             if offset:
@@ -34,6 +36,13 @@ class LocalBackend:
         if os.path.isdir(folder):
             status = os.stat(folder)
             yield from _walk(folder, "", {(status.st_dev, status.st_ino)})
+
+    def walk_without_links(self, folder: str) -> Iterator[FileInfo]:
+        for parent, _, names in () if os.path.islink(folder) else os.walk(folder):
+            for path in sorted(os.path.join(parent, name) for name in names):
+                with contextlib.suppress(FileNotFoundError):  # Another process has deleted it.
+                    if S_ISREG((status := os.lstat(path)).st_mode):
+                        yield _describe(os.path.relpath(path, folder), status)
 
     def files(self, folder: str) -> Iterator[FileInfo]:
         if os.path.isdir(folder):
@@ -69,12 +78,13 @@ class LocalBackend:
     def delete(self, path: str) -> None:
         Path(path).unlink(missing_ok=True)
 
-    def delete_folder(self, folder: str) -> None:
-        try:
-            shutil.rmtree(folder)
-        except OSError as error:  # Another process may be deleting it too, or still writing to it.
-            if error.errno not in (errno.ENOENT, errno.ENOTEMPTY):
-                raise
+    def move(self, path: str, target: str) -> None:
+        os.makedirs(os.path.dirname(target), exist_ok=True)
+        shutil.move(path, target)
+
+    def delete_if_empty(self, folder: str) -> None:
+        with contextlib.suppress(OSError):
+            os.rmdir(folder)
 
 
 def _flush(path: Path) -> None:

@@ -1,1 +1,1 @@
-"""Strategies, the loop, checkpoints, models and export."""
+"""Hardware, the training loop and checkpoints."""

@@ -3,84 +3,98 @@
 import contextlib
 import io
 import secrets
+from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import google_crc32c
 import numpy as np
 
 from shardline import progress, storage
-from shardline.errors import InputError, ShardlineError
-from shardline.storage import documents
-from shardline.storage.documents import Document
-
-Arrays = list[Any]
+from shardline.errors import DamagedError
+from shardline.records import store
+from shardline.records.models import CheckpointHeader, Position
+from shardline.roots import layout
+from shardline.training import variables
+from shardline.training.optimizer import LOSS_SCALE
+from shardline.training.variables import Arrays
 
 _KEPT = 2
 """The one before the newest is what a run falls back on if the newest turns out damaged."""
 
 
-@dataclass
-class Position:
-    """How far training has come."""
-
-    step: int = 0
-    history: list[Document] = field(default_factory=list)
-    """One entry per finished epoch."""
-    best_epoch: int = 0
-    totals: list[float] = field(default_factory=lambda: [0.0, 0.0, 0.0])
-    """Of the epoch under way."""
-    seconds: float = 0.0
-    timed_steps: int = 0
-    """The steps that `seconds` covers: all but each attempt's first call, which traces."""
+class DoesNotFit(Exception):
+    """A checkpoint is of another network than the one that it should be restored into."""
 
 
-@dataclass
+@dataclass(frozen=True)
 class Checkpoint:
+    """Everything that training needs to carry on."""
+
     position: Position
-    variables: Arrays
-    """The model's, with its random state, and then the optimiser's."""
+    names: list[str] | None
+    arrays: Arrays
+    """The model's variables, with its random state, and then the optimiser's."""
     best: Arrays
+    """The model's variables at its best epoch so far."""
+
+    def restore_into(self, state: Mapping[str, Any]) -> None:
+        """By name. Loss scaling, which only float16 has, is dropped or left as it starts."""
+        names = self.names or _names_in_first_release(list(state), len(self.arrays))
+        stored = dict(zip(names, self.arrays, strict=False))
+        for name in sorted({*state, *stored}):
+            ours, theirs = (tuple(s[name].shape) if name in s else "none" for s in (state, stored))
+            if ours != theirs and not name.startswith(LOSS_SCALE):
+                raise DoesNotFit(f"{name} has shape {theirs} there, and {ours} here")
+        shared = [name for name in state if name in stored]
+        variables.assign((state[name] for name in shared), [stored[name] for name in shared])
+
+
+def _names_in_first_release(now: list[str], count: int) -> list[str]:
+    """It stored today's order with no names. Any loss scaling came before the optimiser's step."""
+    if count == len(now):
+        return now
+    plain = [name for name in now if not name.startswith(LOSS_SCALE)]
+    at = plain.index("step")
+    return plain[:at] + [f"{LOSS_SCALE}{n}" for n in range(count - len(plain))] + plain[at:]
 
 
 class Checkpoints:
-    def __init__(self, folder: str, writes: bool) -> None:
-        self._folder, self._writes = folder, writes
+    """Those of one phase of one training, in a folder of the root."""
+
+    def __init__(self, root: str, folder: str, writes: bool) -> None:
+        self._root, self._folder, self._writes = root, folder, writes
         self._attempt = secrets.token_hex(4)
         self._writer = ThreadPoolExecutor(1)
         self._writing: Future[None] | None = None
 
     def _committed(self) -> list[str]:
         """Their paths without an extension, newest first."""
-        names = [f.name[:-5] for f in storage.walk(self._folder) if f.name.endswith(".json")]
-        names.sort(key=lambda name: name.rpartition("/")[2], reverse=True)
-        return [storage.join(self._folder, name) for name in names]
+        files = layout.own_files(self._root, self._folder)
+        stems = (file.name.removesuffix(".json") for file in files if file.name.endswith(".json"))
+        return sorted(stems, key=lambda stem: stem.rpartition("/")[2], reverse=True)
 
     def newest(self) -> Checkpoint | None:
-        for path in self._committed():
+        """The newest that is whole. Damaged ones on the way to it are dropped."""
+        for stem in self._committed():
             try:
-                return _read(path)
-            except InputError:  # A newer format is not damage.
-                raise
-            except (FileNotFoundError, ShardlineError) as error:
-                progress.say(f"Skipped a damaged checkpoint: {error}")
-                if self._writes:
-                    _delete(path)
+                return self._read(stem)
+            except DamagedError as error:
+                progress.say(f"Skipped a damaged checkpoint: {error.file} {error.problem}.")
+                self._delete(stem)
         return None
+
+    def discard(self) -> None:
+        """Drops them all, so that none outranks those of a fresh start."""
+        for stem in self._committed():
+            self._delete(stem)
 
     def save(self, checkpoint: Checkpoint) -> None:
         """Returns at once and writes in the background, so that the accelerator does not wait."""
         self.wait()
         if self._writes:
-            about = {
-                "position": asdict(checkpoint.position),
-                "variables": len(checkpoint.variables),
-            }
-            arrays = [*checkpoint.variables, *checkpoint.best]
-            self._writing = self._writer.submit(
-                self._write, checkpoint.position.step, about, arrays
-            )
+            self._writing = self._writer.submit(self._write, checkpoint)
 
     def wait(self) -> None:
         """Waits for the write under way, and raises its error if it failed."""
@@ -90,29 +104,35 @@ class Checkpoints:
             with contextlib.suppress(FileNotFoundError):
                 writing.result()
 
-    def _write(self, step: int, about: Document, arrays: Arrays) -> None:
-        path = storage.join(self._folder, self._attempt, f"{step:010}")
-        with storage.staging(self._folder) as scratch:
+    def _write(self, checkpoint: Checkpoint) -> None:
+        stem = f"{self._folder}/{self._attempt}/{checkpoint.position.step:010}"
+        with storage.staging(storage.join(self._root, self._folder)) as scratch:
             staged = scratch / "arrays.npz"
-            np.savez(staged, *arrays)
+            np.savez(staged, *checkpoint.arrays, *checkpoint.best)
             checksum = storage.crc32c(str(staged))
-            storage.publish(staged, f"{path}.npz")
-        documents.write(f"{path}.json", {**about, "crc32c": checksum})
+            storage.publish(staged, storage.join(self._root, f"{stem}.npz"))
+        header = CheckpointHeader(
+            position=checkpoint.position,
+            variables=len(checkpoint.arrays),
+            names=checkpoint.names,
+            crc32c=checksum,
+        )
+        store.write(self._root, f"{stem}.json", header)
         for old in self._committed()[_KEPT:]:
-            _delete(old)
+            self._delete(old)
 
+    def _read(self, stem: str) -> Checkpoint:
+        header = store.read(self._root, f"{stem}.json", CheckpointHeader)
+        data = store.read_bytes(self._root, f"{stem}.npz")
+        if google_crc32c.value(data) != header.crc32c:
+            raise DamagedError(self._root, f"{stem}.npz", "fails its checksum")
+        with np.load(io.BytesIO(data)) as archive:
+            arrays = [archive[f"arr_{number}"] for number in range(len(archive.files))]
+        count = header.variables
+        return Checkpoint(header.position, header.names, arrays[:count], arrays[count:])
 
-def _read(path: str) -> Checkpoint:
-    about = documents.read(f"{path}.json")
-    data = storage.read(f"{path}.npz")
-    if google_crc32c.value(data) != about["crc32c"]:
-        raise ShardlineError(f"{path}.npz fails its checksum")
-    with np.load(io.BytesIO(data)) as archive:
-        arrays = [archive[f"arr_{number}"] for number in range(len(archive.files))]
-    count = about["variables"]
-    return Checkpoint(Position(**about["position"]), arrays[:count], arrays[count:])
-
-
-def _delete(path: str) -> None:
-    storage.delete(f"{path}.json")
-    storage.delete(f"{path}.npz")
+    def _delete(self, stem: str) -> None:
+        for suffix in (".json", ".npz") if self._writes else ():
+            storage.delete(storage.join(self._root, stem + suffix))
+        if self._writes:
+            storage.delete_if_empty(storage.join(self._root, stem.rpartition("/")[0]))

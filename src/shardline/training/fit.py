@@ -3,7 +3,7 @@
 import math
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,40 +11,54 @@ import numpy as np
 import tensorflow as tf
 
 from shardline import progress, signals
-from shardline.config import Train
 from shardline.errors import ShardlineError
 from shardline.feed.batches import Feed
-from shardline.storage.documents import Document
-from shardline.training.checkpoints import Arrays, Checkpoint, Checkpoints, Position
+from shardline.records.datasets import Split
+from shardline.records.models import Epoch, Position
+from shardline.settings import Train
+from shardline.training import variables
+from shardline.training.checkpoints import Checkpoint, Checkpoints, DoesNotFit
 from shardline.training.loop import Loop, Totals
 from shardline.training.pacing import Pacer
 from shardline.training.strategies import Devices
+from shardline.training.variables import Arrays
+
+
+class Stopped(ShardlineError):
+    """Training was told to stop, and has saved a checkpoint."""
 
 
 @dataclass(frozen=True)
 class Inputs:
-    feed: Callable[[str, int, int], Feed]
+    """What a phase trains and validates on."""
+
+    feed: Callable[[Split, int, int], Feed]
     """For a split, this host's number, and the number of hosts."""
     train_count: int
     validation_count: int
     batch_size: int
     seed: int
+    padding_label: int
 
     @property
     def steps_per_epoch(self) -> int:
+        """Images that do not fill a batch wait for the next epoch."""
         return self.train_count // self.batch_size
 
     @property
     def validation_steps(self) -> int:
+        """The last batch is padded."""
         return math.ceil(self.validation_count / self.batch_size)
 
-    def iterator(self, strategy: Any, split: str, first_step: int = 0) -> Any:
+    def iterator(self, strategy: Any, split: Split, first_step: int = 0) -> Any:
+        """Endless batches for every replica."""
+
         def for_host(context: Any) -> tf.data.Dataset:
             feed = self.feed(split, context.input_pipeline_id, context.num_input_pipelines)
             each = context.get_per_replica_batch_size(self.batch_size)
             per_step = context.num_replicas_in_sync // context.num_input_pipelines
             if split == "validation":
-                return feed.padded(each, self.validation_steps * per_step)
+                return feed.padded(each, self.validation_steps * per_step, self.padding_label)
             return feed.epochs(
                 each, self.steps_per_epoch * per_step, self.seed, first_step * per_step
             )
@@ -54,12 +68,14 @@ class Inputs:
 
 @dataclass(frozen=True)
 class Phase:
+    """One stretch of training: the head, or the whole model."""
+
     title: str
     loop: Loop
     inputs: Inputs
     epochs: int
     checkpoints: Checkpoints
-    after_epoch: Callable[[list[Document]], None]
+    after_epoch: Callable[[Sequence[Epoch]], None]
 
 
 class Fit:
@@ -68,8 +84,7 @@ class Fit:
     def __init__(self, phase: Phase, devices: Devices, settings: Train) -> None:
         self._phase, self._devices, self._settings = phase, devices, settings
         self._loop, self._inputs = phase.loop, phase.inputs
-        # Not tf.train.Checkpoint(model=...), which silently omits dropout's random state.
-        self._variables = [*self._loop.model.variables, *self._loop.optimizer.variables]
+        self._state = self._loop.state()
         self.pacer = Pacer(settings.steps_per_execution, self._inputs.steps_per_epoch)
         self.position, self._best = self._restore()
         self.resumed_from_step = self.position.step
@@ -79,12 +94,20 @@ class Fit:
     def _restore(self) -> tuple[Position, Arrays]:
         checkpoint = self._phase.checkpoints.newest()
         step = checkpoint.position.step if checkpoint else 0
-        latest, negated_earliest = self._devices.largest(step, -step)
+        latest, negated_earliest = self._devices.maximum_over_hosts(step, -step)
         if latest != -negated_earliest:
             raise ShardlineError("The hosts see different checkpoints. They need one shared root.")
         if checkpoint is None:
             return Position(), []
-        assign(self._variables, checkpoint.variables)
+        try:
+            checkpoint.restore_into(self._state)
+        except DoesNotFit as error:
+            progress.say(
+                f"{self._phase.title}: starting afresh, as the checkpoint does not fit: {error}."
+            )
+            self._devices.wait_for_all_hosts()
+            self._phase.checkpoints.discard()
+            return Position(), []
         progress.say(f"{self._phase.title}: resuming from step {step:,}.")
         return checkpoint.position, checkpoint.best
 
@@ -93,32 +116,33 @@ class Fit:
         return done == self._phase.epochs or 0 < patience <= done - self.position.best_epoch
 
     def run(self) -> None:
+        """Trains for the epochs that are left, if any."""
         if not self._is_over():
             try:
                 self._train()
             finally:
                 self._phase.checkpoints.wait()
-        assign(self._loop.model.variables, self._best)
+        variables.assign(self._loop.model.variables, self._best)
 
     def _train(self) -> None:
-        inputs, loop, position = self._inputs, self._loop, self.position
+        inputs, loop = self._inputs, self._loop
         per_epoch = inputs.steps_per_epoch
-        batches = inputs.iterator(loop.strategy, "train", position.step)
+        batches = inputs.iterator(loop.strategy, "train", self.position.step)
         held_out = inputs.iterator(loop.strategy, "validation") if inputs.validation_count else None
-        total = (self._phase.epochs * per_epoch - position.step) * inputs.batch_size
+        total = (self._phase.epochs * per_epoch - self.position.step) * inputs.batch_size
         saved_at = time.monotonic()
         stop = threading.Event()
         with signals.on_stop(stop.set), progress.Bar(self._phase.title, total) as bar:
             while not self._is_over():
-                count = min(self.pacer.steps, per_epoch - position.step % per_epoch)
+                count = min(self.pacer.steps, per_epoch - self.position.step % per_epoch)
                 started = time.monotonic()
                 totals = loop.run(loop.train_steps, batches, count)
                 now = time.monotonic()
-                seconds, stopping, due = self._devices.largest(
+                seconds, stopping, due = self._devices.maximum_over_hosts(
                     now - started, stop.is_set(), now - saved_at > self._settings.checkpoint_seconds
                 )
                 self._advance(count, totals, seconds)
-                epoch_ends = position.step % per_epoch == 0
+                epoch_ends = self.position.step % per_epoch == 0
                 saving = epoch_ends or due or stopping
                 if saving and self._devices.hardware.replicas > 1:
                     loop.average_statistics()
@@ -127,38 +151,46 @@ class Fit:
                 )
                 if saving:
                     self._phase.checkpoints.save(
-                        Checkpoint(position, read(self._variables), self._best)
+                        Checkpoint(
+                            self.position,
+                            list(self._state),
+                            variables.read(self._state.values()),
+                            self._best,
+                        )
                     )
                     saved_at = time.monotonic()
                 if stopping:
-                    raise ShardlineError(
-                        f"Training was stopped, with a checkpoint at step {position.step:,}. "
-                        "The same command resumes from there."
+                    raise Stopped(
+                        f"Training was stopped, with a checkpoint at step {self.position.step:,}."
                     )
-        if position.timed_steps:
+        if self.position.timed_steps:
             self._measure_input_bound(batches)
 
     def _measure_input_bound(self, batches: Any) -> None:
         """Makes a few steps on one batch that is already there, and undoes them."""
         position, loop = self.position, self._loop
-        step_seconds = self._devices.largest(position.seconds / position.timed_steps)[0]
+        step_seconds = self._devices.maximum_over_hosts(position.seconds / position.timed_steps)[0]
         count = max(1, min(self.pacer.steps, self._inputs.steps_per_epoch, int(0.5 / step_seconds)))
-        before, ready = read(self._variables), repeating(loop.strategy, batches)
+        before, ready = (
+            variables.read(self._state.values()),
+            one_batch_repeated(loop.strategy, batches),
+        )
         loop.run(loop.train_steps, ready, 1)
         started = time.monotonic()
         loop.run(loop.train_steps, ready, count)
         alone = (time.monotonic() - started) / count
-        assign(self._variables, before)
+        variables.assign(self._state.values(), before)
         self.input_bound = round(max(0.0, 1 - alone / step_seconds), 2)
 
     def _advance(self, count: int, totals: Totals, seconds: float) -> None:
-        position = self.position
-        if position.step > self.resumed_from_step:
+        before = self.position
+        sums = tuple(sum(pair) for pair in zip(before.totals, totals, strict=True))
+        self.position = before.replace(step=before.step + count, totals=sums)
+        if before.step > self.resumed_from_step:
             self.pacer.observe(count, seconds)
-            position.seconds += seconds
-            position.timed_steps += count
-        position.step += count
-        position.totals = [sum(pair) for pair in zip(position.totals, totals, strict=True)]
+            self.position = self.position.replace(
+                seconds=before.seconds + seconds, timed_steps=before.timed_steps + count
+            )
         self._require_finite(totals.loss)
 
     def _require_finite(self, value: float) -> None:
@@ -169,34 +201,37 @@ class Fit:
             )
 
     def _end_epoch(self, held_out: Any) -> str:
-        position = self.position
+        """Validates, keeps the weights if they are the best so far, and returns a note."""
+        position, loop = self.position, self._loop
         loss, correct, count = position.totals
-        epoch = len(position.history) + 1
-        entry: Document = {"epoch": epoch, "step": position.step}
-        entry |= {"loss": loss / count, "accuracy": correct / count}
-        note = f"epoch {epoch}/{self._phase.epochs}, loss {loss / count:.3f}"
-        improved = True
+        number = len(position.history) + 1
+        epoch = Epoch(
+            epoch=number, step=position.step, loss=loss / count, accuracy=correct / count, time=0
+        )
+        note, improved = f"epoch {number}/{self._phase.epochs}, loss {epoch.loss:.3f}", True
         if held_out is not None:
-            loop = self._loop
             loss, correct, count = loop.run(
                 loop.validation_steps, held_out, self._inputs.validation_steps
             )
             self._require_finite(loss)
-            entry |= {"validation_loss": loss / count, "validation_accuracy": correct / count}
+            epoch = epoch.replace(validation_loss=loss / count, validation_accuracy=correct / count)
             note += f", validation {correct / count:.1%}"
-            improved = all(loss / count < past["validation_loss"] for past in position.history)
+            improved = all(loss / count < (past.validation_loss or 0) for past in position.history)
         if improved:
-            position.best_epoch, self._best = epoch, read(self._loop.model.variables)
+            self._best = variables.read(loop.model.variables)
             self._require_finite(
                 sum(float(np.sum(array, dtype=np.float64)) for array in self._best)
             )
-        position.history.append({**entry, "time": time.time()})
-        position.totals = [0.0, 0.0, 0.0]
-        self._phase.after_epoch(position.history)
+        self.position = position.replace(
+            history=(*position.history, epoch.replace(time=time.time())),
+            best_epoch=number if improved else position.best_epoch,
+            totals=(0.0, 0.0, 0.0),
+        )
+        self._phase.after_epoch(self.position.history)
         return note
 
 
-def repeating(strategy: Any, batches: Any) -> Any:
+def one_batch_repeated(strategy: Any, batches: Any) -> Any:
     """An iterator like `batches` that costs nothing: it yields the next of them again and again."""
     batch = tuple(strategy.experimental_local_results(part)[0].numpy() for part in next(batches))
     return iter(
@@ -204,12 +239,3 @@ def repeating(strategy: Any, batches: Any) -> Any:
             lambda _: tf.data.Dataset.from_tensors(batch).repeat()
         )
     )
-
-
-def read(variables: list[Any]) -> Arrays:
-    return [np.array(variable.value.numpy()) for variable in variables]
-
-
-def assign(variables: list[Any], arrays: Arrays) -> None:
-    for variable, array in zip(variables, arrays, strict=True):
-        variable.value.assign(array)

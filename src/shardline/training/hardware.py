@@ -8,15 +8,10 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from shardline.config import Train
+from shardline import machine
 from shardline.errors import InputError
-
-
-@dataclass(frozen=True)
-class Hardware:
-    kind: str = "cpu"
-    """`cpu`, `gpu` or `tpu`."""
-    replicas: int = 1
+from shardline.records.models import Hardware
+from shardline.settings import Train
 
 
 @dataclass(frozen=True)
@@ -32,13 +27,27 @@ def requested(settings: Train) -> Hardware:
     replicas = 1 if settings.replicas == "auto" else settings.replicas
     name, _, size = settings.accelerator.partition("-")
     if not size:
-        return Hardware("cpu" if name == "auto" else name, replicas)
+        return Hardware.model_validate({"kind": name.replace("auto", "cpu"), "replicas": replicas})
     if settings.replicas not in ("auto", int(size)):
         raise InputError(f"train.replicas={replicas}, but a {settings.accelerator} has {size}.")
-    return Hardware("tpu", int(size))
+    return Hardware(kind="tpu", replicas=int(size))
+
+
+def expected(settings: Train, system: str = "/") -> Hardware:
+    """What training would find here, going by the devices. Only TensorFlow can say for sure."""
+    asked = requested(settings)
+    if wants_tpu(settings):
+        return asked.replace(kind="tpu")
+    gpus = len(glob.glob(os.path.join(system, "proc/driver/nvidia/gpus/*")))
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        gpus = min(gpus, len([name for name in visible.split(",") if name not in ("", "-1")]))
+    if not gpus or settings.accelerator == "cpu":
+        return asked
+    return Hardware(kind="gpu", replicas=gpus if settings.replicas == "auto" else settings.replicas)
 
 
 def cluster() -> Cluster:
+    """From `TF_CONFIG`; one host without it."""
     try:
         config = json.loads(os.environ.get("TF_CONFIG") or "{}")
         jobs = config.get("cluster", {})
@@ -52,6 +61,7 @@ def cluster() -> Cluster:
 
 
 def has_tpu_build() -> bool:
+    """Whether the installed TensorFlow can drive a TPU."""
     try:
         return bool(importlib.metadata.version("tensorflow-tpu"))
     except importlib.metadata.PackageNotFoundError:
@@ -69,19 +79,16 @@ def has_tpu_device(system: str = "/sys") -> bool:
 
 
 def wants_tpu(settings: Train) -> bool:
+    """Whether the settings ask for a TPU, or leave the choice to a machine that has one."""
     if settings.accelerator != "auto":
         return requested(settings).kind == "tpu"
     return settings.tpu != "local" or (has_tpu_build() and has_tpu_device())
 
 
-def prepare_environment(settings: Train | None = None) -> None:
-    """Sets the variables that TensorFlow and Keras read while they are being imported."""
-    os.environ["KERAS_BACKEND"] = "tensorflow"
-    os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")  # Off by default on some processors.
-    os.environ.setdefault(
-        "GCS_READ_CACHE_BLOCK_SIZE_MB", "8"
-    )  # Held per open shard; 64 by default.
-    if settings is None or not wants_tpu(settings) or settings.tpu != "local":
+def prepare_environment(settings: Train) -> None:
+    """Call this before importing TensorFlow to train. It points TensorFlow at a local TPU."""
+    machine.prepare_tensorflow()
+    if not wants_tpu(settings) or settings.tpu != "local":
         return
     libtpu = importlib.util.find_spec("libtpu")
     if not has_tpu_build() or libtpu is None or libtpu.origin is None:

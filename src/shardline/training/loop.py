@@ -4,20 +4,24 @@ Keras's `fit` is not used. With `steps_per_execution` above 1 it crashes on two 
 runs past the end of an epoch that is not a multiple of it.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
 import keras
 import tensorflow as tf
 
-from shardline.feed.batches import PADDING
-from shardline.training import optimizer
-from shardline.training.recipe import Recipe
+from shardline.records.models import Recipe
+from shardline.tasks.task import Task
+from shardline.training import optimizer, variables
 from shardline.training.strategies import Devices
 
 
 @dataclass(frozen=True)
 class Objective:
+    """What a phase of training minimises, and how."""
+
+    task: Task
     batch_size: int
     steps: int
     learning_rate: float
@@ -26,20 +30,28 @@ class Objective:
     class_weights: tuple[float, ...] = ()
 
     @classmethod
-    def of(cls, recipe: Recipe, steps: int, rate: float, class_weights: tuple[float, ...]) -> Self:
+    def of(cls, task: Task, recipe: Recipe, steps: int, rate: float, counts: Sequence[int]) -> Self:
+        """`counts` are each class's training images."""
+        weights = task.balancing_weights(counts) if recipe.class_weights == "balanced" else ()
         regularisation = recipe.weight_decay, recipe.label_smoothing
-        return cls(recipe.batch_size, steps, rate, *regularisation, class_weights)
+        return cls(task, recipe.batch_size, steps, rate, *regularisation, weights)
 
 
 class Totals(NamedTuple):
+    """Sums over the images of one call."""
+
     loss: float
     correct: float
     images: float
 
 
 class Loop:
+    """A model with its optimiser, and the traced functions that step it."""
+
     def __init__(self, devices: Devices, model: Any, objective: Objective) -> None:
         self.strategy, self.model, self._objective = devices.strategy, model, objective
+        if self.strategy.num_replicas_in_sync > 1:
+            _draw_apart_on_each_replica(model)
         with self.strategy.scope():
             self.optimizer = optimizer.build(
                 objective.learning_rate,
@@ -60,21 +72,29 @@ class Loop:
         self.validation_steps = tf.function(self._repeat(self.validation_step))
         self.average_statistics = tf.function(self._average_on_replicas)
 
+    def state(self) -> dict[str, Any]:
+        """The model's variables and then the optimiser's, by name.
+
+        Not `tf.train.Checkpoint(model=...)`, which silently omits dropout's random state.
+        """
+        named = variables.by_name(self.model.variables)
+        return named | optimizer.state(self.optimizer, named)
+
     def _average_on_replicas(self) -> None:  # TPUStrategy cannot trace a lambda.
         self.strategy.run(self._average_statistics)
 
     def _average_statistics(self) -> None:
         """Keras leaves each replica its own batch-norm statistics; a checkpoint holds only one."""
-        variables = [
+        statistics = [
             variable
             for layer in self.model._flatten_layers()
             if isinstance(layer, keras.layers.BatchNormalization) and layer.trainable
             for variable in layer.non_trainable_weights
         ]
-        if variables:
-            own = [tf.identity(variable.value) for variable in variables]
+        if statistics:
+            own = [tf.identity(variable.value) for variable in statistics]
             means = tf.distribute.get_replica_context().all_reduce("MEAN", own)
-            for variable, mean in zip(variables, means, strict=True):
+            for variable, mean in zip(statistics, means, strict=True):
                 variable.assign(mean)
 
     def _repeat(self, step: Any) -> Any:
@@ -85,34 +105,36 @@ class Loop:
         return steps
 
     def train_step(self, inputs: Any, labels: Any) -> None:
+        """One replica's part of one update."""
         objective = self._objective
         with tf.GradientTape() as tape:
             logits = self._logits(inputs, training=True)
-            losses = _cross_entropy(logits, labels, objective.label_smoothing)
-            if objective.class_weights:
-                losses *= tf.gather(objective.class_weights, labels)
+            losses = self._losses(logits, labels, objective.label_smoothing)
             # Optimisers sum the replicas' gradients, so each divides by the global batch.
             loss = tf.reduce_sum(losses) / objective.batch_size
             if self.model.losses:
                 penalties = [tf.reduce_sum(tf.cast(term, tf.float32)) for term in self.model.losses]
                 loss += tf.nn.scale_regularization_loss(tf.add_n(penalties))
             scaled = self.optimizer.scale_loss(loss)
-        variables = self.model.trainable_variables
-        gradients = tape.gradient(scaled, variables, unconnected_gradients="zero")
-        self.optimizer.apply(gradients, variables)
+        trainable = self.model.trainable_variables
+        gradients = tape.gradient(scaled, trainable, unconnected_gradients="zero")
+        self.optimizer.apply(gradients, trainable)
         self._add(losses, logits, labels)
 
     def validation_step(self, inputs: Any, labels: Any) -> None:
+        """Adds one replica's batch to the totals. Classes weigh as they do in training."""
         logits = self._logits(inputs, training=False)
-        self._add(_cross_entropy(logits, labels, 0.0), logits, labels)
+        self._add(self._losses(logits, labels, 0.0), logits, labels)
+
+    def _losses(self, logits: Any, labels: Any, smoothing: float) -> Any:
+        return self._objective.task.losses(logits, labels, smoothing, self._objective.class_weights)
 
     def _logits(self, inputs: Any, training: bool) -> Any:
         return tf.cast(self.model(tf.cast(inputs, tf.float32), training=training), tf.float32)
 
     def _add(self, losses: Any, logits: Any, labels: Any) -> None:
-        real = labels != PADDING
-        correct = tf.argmax(logits, -1, tf.int32) == labels
-        columns = (tf.where(real, losses, 0.0), correct, real)
+        task = self._objective.task
+        columns = (losses, task.is_right(logits, labels), labels != task.padding)
         self._totals.assign_add(
             tf.reduce_sum([tf.cast(column, tf.float32) for column in columns], 1)
         )
@@ -125,7 +147,18 @@ class Loop:
         return totals
 
 
-def _cross_entropy(logits: Any, labels: Any, smoothing: float) -> Any:
-    classes = logits.shape[-1]
-    targets = tf.one_hot(labels, classes, 1 - smoothing + smoothing / classes, smoothing / classes)
-    return tf.raw_ops.SoftmaxCrossEntropyWithLogits(features=logits, labels=targets).loss
+class _ReplicaSeeds(keras.random.SeedGenerator):  # type: ignore[misc]
+    """The state stays the same on all replicas, so that one checkpoint serves any number."""
+
+    def next(self, ordered: bool = True) -> Any:
+        seed = super().next(ordered)
+        context = tf.distribute.get_replica_context()
+        replica = tf.cast(context.replica_id_in_sync_group if context else 0, seed.dtype)
+        return seed + replica * tf.constant([1_000_003, 0], seed.dtype)
+
+
+def _draw_apart_on_each_replica(model: Any) -> None:
+    """Keras mirrors its random state, so every replica would draw the same dropout mask."""
+    for layer in model._flatten_layers():
+        for generator in layer._seed_generators:
+            generator.__class__ = _ReplicaSeeds

@@ -1,14 +1,19 @@
-"""AdamW with a warm-up and a cosine decay."""
+"""AdamW with a warm-up and a cosine decay, and loss scaling for float16."""
 
 import math
 import re
+from collections.abc import Mapping
 from typing import Any
 
 import keras
 import tensorflow as tf
+from typing_extensions import override
 
 _BETA_1, _BETA_2, _EPSILON = 0.9, 0.999, 1e-7
 _UNDECAYED = re.compile("bias|beta|gamma")
+
+LOSS_SCALE = "loss_scale/"
+"""Starts the names of the variables that an optimiser has only under float16."""
 
 
 class Schedule(keras.optimizers.schedules.LearningRateSchedule):  # type: ignore[misc]
@@ -21,6 +26,7 @@ class Schedule(keras.optimizers.schedules.LearningRateSchedule):  # type: ignore
         self._peak, self._warmup = peak, max(1, steps // 10)
         self._decay = max(1, steps - self._warmup)
 
+    @override
     def __call__(self, step: Any) -> Any:
         step = tf.cast(step, tf.float32)
         angle = tf.clip_by_value((step - self._warmup) * (math.pi / self._decay), 0.0, math.pi)
@@ -38,11 +44,21 @@ class AdamW(keras.optimizers.Optimizer):  # type: ignore[misc]
         super().__init__(schedule)
         self._decay = decay
 
+    @override
     def build(self, variables: list[Any]) -> None:
         super().build(variables)
         self._means, self._squares = self.add_optimizer_variables(variables, ["mean", "square"])
         self._decayed = [self._decay and not _UNDECAYED.search(v.name) for v in variables]
 
+    def slot_names(self, names: Mapping[int, str]) -> dict[int, str]:
+        """By `id`, a name for each of its variables, given those of the model's."""
+        slots = {id(self._iterations): "step"}
+        for kind, moments in (("mean", self._means), ("square", self._squares)):
+            pairs = zip(self._trainable_variables, moments, strict=True)
+            slots |= {id(slot): f"{kind}/{names[id(variable)]}" for variable, slot in pairs}
+        return slots
+
+    @override
     def update_step(self, gradient: Any, variable: Any, learning_rate: Any) -> None:
         index, dtype = self._get_variable_index(variable), variable.dtype
         rate, step = tf.cast(learning_rate, dtype), tf.cast(self.iterations + 1, dtype)
@@ -62,6 +78,29 @@ class AdamW(keras.optimizers.Optimizer):  # type: ignore[misc]
         )
 
 
+class LossScaling(keras.optimizers.LossScaleOptimizer):  # type: ignore[misc]
+    """Skips a step on all replicas if the gradients overflow on any.
+
+    Keras looks only at the first replica's, and then adds the others' infinities to the weights.
+    """
+
+    @override
+    def apply(self, grads: list[Any], trainable_variables: list[Any] | None = None) -> None:
+        overflowed = 1 - tf.cast(self.check_finite(grads), tf.float32)
+        anywhere = tf.distribute.get_replica_context().all_reduce("SUM", overflowed) > 0
+        first = tf.convert_to_tensor(grads[0])
+        first = tf.where(anywhere, tf.constant(math.nan, first.dtype), first)
+        super().apply([first, *grads[1:]], trainable_variables)
+
+
 def build(learning_rate: float, steps: int, weight_decay: float, loss_scaling: bool) -> Any:
+    """For a phase of so many steps, with this peak rate."""
     optimizer = AdamW(Schedule(learning_rate, steps), weight_decay)
-    return keras.optimizers.LossScaleOptimizer(optimizer) if loss_scaling else optimizer
+    return LossScaling(optimizer) if loss_scaling else optimizer
+
+
+def state(optimizer: Any, model_variables: Mapping[str, Any]) -> dict[str, Any]:
+    """An optimiser's variables by name, given the model's."""
+    adam = getattr(optimizer, "inner_optimizer", optimizer)
+    names = adam.slot_names({id(variable): name for name, variable in model_variables.items()})
+    return {names.get(id(v), LOSS_SCALE + v.name): v for v in optimizer.variables}

@@ -1,14 +1,11 @@
-"""Everything that decides what training produces, with each `auto` resolved."""
+"""Resolves each `auto` of the settings into a recipe."""
 
 import math
-from dataclasses import asdict, dataclass
 
-from shardline.config import Settings
 from shardline.errors import InputError
-from shardline.registry import weights
-from shardline.storage import documents
-from shardline.training import user_code
-from shardline.training.hardware import Hardware
+from shardline.models import user_code, weights
+from shardline.records.models import Hardware, Mode, Recipe
+from shardline.settings import Settings
 
 VERSION = 1
 """Raise this when training changes, so that the next run trains again."""
@@ -21,39 +18,14 @@ _LEARNING_RATES = {"frozen": 1e-3, "fine_tune": 1e-4, "scratch": 2e-3}
 """For AdamW at a batch of 32. They grow with the square root of the batch."""
 
 
-@dataclass(frozen=True)
-class Recipe:
-    model: str
-    weights: str
-    code: str
-    mode: str
-    """`frozen` trains a head on a backbone's features, `fine_tune` then trains everything."""
-    epochs: int
-    batch_size: int
-    learning_rate: float
-    head_epochs: int
-    head_learning_rate: float
-    weight_decay: float
-    label_smoothing: float
-    class_weights: str
-    patience: int
-    augment: str
-    seed: int
-    warm_start: bool
-    version: int = VERSION
-
-    @property
-    def key(self) -> str:
-        return documents.digest(asdict(self))
-
-
 def resolve(settings: Settings, hardware: Hardware, images: int) -> Recipe:
-    """For so many training images. Refuses a batch that they or the replicas cannot fill."""
+    """For so many training images, on this hardware."""
     train = settings.train
     fine_tune = hardware.kind != "cpu" if train.fine_tune == "auto" else train.fine_tune
-    mode = ("fine_tune" if fine_tune else "frozen") if weights.origin(settings.model) else "scratch"
+    mode: Mode = "scratch"
+    if weights.origin(settings.model):
+        mode = "fine_tune" if fine_tune else "frozen"
     batch = _default_batch(hardware, images) if train.batch_size == "auto" else train.batch_size
-    _check_batch(batch, hardware.replicas, images)
     rates = {name: rate * math.sqrt(batch / 32) for name, rate in _LEARNING_RATES.items()}
     return Recipe(
         model=settings.model.name,
@@ -72,7 +44,15 @@ def resolve(settings: Settings, hardware: Hardware, images: int) -> Recipe:
         augment=train.augment,
         seed=train.seed,
         warm_start=train.warm_start,
+        version=VERSION,
     )
+
+
+def resolve_and_check(settings: Settings, hardware: Hardware, images: int) -> Recipe:
+    """`resolve`, but it refuses a batch that the images or the replicas cannot fill."""
+    resolved = resolve(settings, hardware, images)
+    _check_batch(resolved.batch_size, hardware.replicas, images)
+    return resolved
 
 
 def _default_batch(hardware: Hardware, images: int) -> int:

@@ -8,29 +8,34 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from shardline.config import Train
 from shardline.errors import InputError
+from shardline.records.models import Hardware, HardwareKind
+from shardline.settings import Train
 from shardline.training import hardware
-from shardline.training.hardware import Cluster, Hardware
+from shardline.training.hardware import Cluster
 
 POLICIES = {"cpu": "float32", "gpu": "mixed_float16", "tpu": "mixed_bfloat16"}
 
 
 @dataclass(frozen=True)
 class Devices:
+    """The strategy that training runs under, and where this process stands in it."""
+
     strategy: Any
-    kind: str
+    kind: HardwareKind
     cluster: Cluster
 
     @property
     def hardware(self) -> Hardware:
-        return Hardware(self.kind, self.strategy.num_replicas_in_sync)
+        """As a record."""
+        return Hardware(kind=self.kind, replicas=self.strategy.num_replicas_in_sync)
 
     @property
     def policy(self) -> str:
+        """The Keras dtype policy for this kind of device."""
         return POLICIES[self.kind]
 
-    def largest(self, *values: float) -> list[float]:
+    def maximum_over_hosts(self, *values: float) -> list[float]:
         """Each value's maximum over the hosts, which must all call this at the same point.
 
         Hosts that decided alone, by their own clock or signals, would fall out of step and hang.
@@ -40,6 +45,10 @@ class Devices:
         return [
             float(value) for value in np.max(self._gather(tf.constant([values], tf.float64)), 0)
         ]
+
+    def wait_for_all_hosts(self) -> None:
+        """Returns once every host has called it."""
+        self.maximum_over_hosts(0)
 
     @functools.cached_property
     def _gather(self) -> Any:
@@ -61,7 +70,8 @@ def connect(settings: Train) -> Devices:
         )
     if tf.config.get_visible_devices("GPU") != gpus[:wanted]:
         tf.config.set_visible_devices(gpus[:wanted], "GPU")
-    kind, count = ("gpu", len(gpus[:wanted])) if gpus else ("cpu", wanted or 1)
+    kind: HardwareKind = "gpu" if gpus else "cpu"
+    count = len(gpus[:wanted]) or wanted or 1
 
     cluster = hardware.cluster()
     if cluster.hosts > 1:

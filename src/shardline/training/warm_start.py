@@ -5,7 +5,7 @@ from typing import Any
 
 from shardline import storage
 from shardline.registry import models
-from shardline.training import fit
+from shardline.training import variables
 
 
 def carry_over(
@@ -15,10 +15,10 @@ def carry_over(
     donor = build(len(parent.classes))
     with storage.local_copy(parent.path(models.KERAS_FILE)) as path:
         donor.load_weights(path)
-    arrays = fit.read(donor.weights)
+    arrays = variables.read(donor.weights)
     if classes != parent.classes:
         # What differs in a network with one more class belongs to the classes, in any model.
-        wider, fresh = build(len(parent.classes) + 1).weights, fit.read(child.weights)
+        wider, fresh = build(len(parent.classes) + 1).weights, variables.read(child.weights)
         before = {name: number for number, name in enumerate(parent.classes)}
         kept = [number for number, name in enumerate(classes) if name in before]
         for at, (array, other) in enumerate(zip(arrays, wider, strict=True)):
@@ -28,4 +28,4 @@ def carry_over(
             if len(axes) == 1 and array.shape[axes[0]] == len(parent.classes):
                 rows = array.swapaxes(0, axes[0])[[before[classes[number]] for number in kept]]
                 arrays[at].swapaxes(0, axes[0])[kept] = rows
-    fit.assign(child.weights, arrays)
+    variables.assign(child.weights, arrays)

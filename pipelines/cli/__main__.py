@@ -1,3 +1,0 @@
-from shardline.pipelines.cli.main import main
-
-main()

@@ -1,0 +1,116 @@
+"""The commands for a root's history and champion: status, promote and rollback."""
+
+import re
+import sys
+from datetime import UTC, datetime, timedelta
+from typing import Annotated
+
+import typer
+
+from shardline import machine, storage
+from shardline.cli import output, session
+from shardline.cli.options import DEFAULT_ROOT, Json, Root
+from shardline.errors import InputError
+from shardline.records.answers import ChampionChange, RootStatus
+from shardline.records.runs import RunSummary
+from shardline.registry import endings, journal
+
+_UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "": "hours", "d": "days"}
+
+
+def status(
+    root: Root = DEFAULT_ROOT,
+    max_age: Annotated[
+        str | None,
+        typer.Option(
+            metavar="AGE", help="Exit with 1 unless a run has finished within this: 90m, 26h, 7d."
+        ),
+    ] = None,
+    last: Annotated[int, typer.Option(min=1, help="How many rows the table shows.")] = 15,
+    as_json: Json = False,
+) -> None:
+    """Show the champion, and each run's data, score and verdict."""
+    from shardline.registry import champion
+
+    root, limit = storage.absolute(root), _duration(max_age) if max_age else None
+    summaries = list(machine.in_threads(endings.summary, journal.every(root), 8))
+    finished = max(
+        (run.ended for run in summaries if run.status in endings.FINISHED and run.ended),
+        default=None,
+    )
+    log = champion.history(root)
+    result = RootStatus(
+        champion=log[-1].model if log else None,
+        runs=summaries,
+        champions=log,
+        last_finished=finished,
+    )
+    if limit is not None:
+        result = result.replace(
+            stale=not finished or datetime.now(UTC) - datetime.fromisoformat(finished) > limit
+        )
+    output.show(result, as_json, lambda _: _status(result, last))
+    if result.stale:
+        print(
+            f"No run has finished within {max_age}; the last was {finished or 'never'}.",
+            file=sys.stderr,
+        )
+        raise typer.Exit(1)
+
+
+def _duration(text: str) -> timedelta:
+    match = re.fullmatch(r"(\d{1,6}(?:\.\d+)?)\s*([smhd]?)", text.strip().lower())
+    if match is None:
+        raise InputError(f"--max-age expects a time such as 90m, 26h or 7d; got {text!r}.")
+    return timedelta(**{_UNITS[match[2]]: float(match[1])})
+
+
+def _status(result: RootStatus, last: int) -> None:
+    output.line("Champion", result.champion or "none yet")
+    rows = [_row(run) for run in result.runs]
+    by_hand = (entry for entry in result.champions if entry.run is None)
+    rows += [[e.time, e.action, "", "", e.model or "", "", e.reason] for e in by_hand]
+    shown = [[time[:16].replace("T", " "), *rest] for time, *rest in sorted(rows)[-last:]]
+    if shown:
+        output.table(["Time (UTC)", "Status", "Dataset", "Images", "Model", "Score", "Why"], shown)
+
+
+def _row(run: RunSummary) -> list[str]:
+    dataset, used = run.dataset, run.training or run.evaluation
+    return [
+        run.started,
+        run.status,
+        (dataset.id if dataset else used.dataset if used else "")[:8],
+        f"{dataset.counts.written:,}" if dataset else "",
+        (used.model or "") if used else "",
+        f"{run.evaluation.accuracy:.1%}" if run.evaluation else "",
+        run.reason.partition("\n")[0],
+    ]
+
+
+def promote(
+    model: Annotated[str, typer.Argument(metavar="ID", help="A model, as `status` lists them.")],
+    root: Root = DEFAULT_ROOT,
+    as_json: Json = False,
+) -> None:
+    """Make a model the champion, whatever the gate said."""
+    with session.quiet():
+        from shardline.steps import overruling
+
+        result = overruling.promote(storage.absolute(root), model)
+    output.show(result, as_json, _changed)
+
+
+def rollback(root: Root = DEFAULT_ROOT, as_json: Json = False) -> None:
+    """Go back to the previous champion, also on Vertex AI if this root registers there."""
+    with session.quiet():
+        from shardline.steps import overruling
+
+        result = overruling.rollback(storage.absolute(root))
+    output.show(result, as_json, _changed)
+
+
+def _changed(result: ChampionChange) -> None:
+    output.line("Champion", f"{result.champion} (was {result.previous or 'none'})")
+    if result.registered:
+        output.line("Default", result.registered)

@@ -1,0 +1,140 @@
+"""The commands for the whole pipeline: demo, run and compile."""
+
+import dataclasses
+import shlex
+from typing import Annotated, Literal
+
+import typer
+
+from shardline import progress, storage
+from shardline.cli import output, session, summaries
+from shardline.cli.options import (
+    DEFAULT_ROOT,
+    Config,
+    DryRun,
+    Force,
+    Json,
+    Root,
+    Set,
+    Source,
+)
+from shardline.errors import InputError
+from shardline.pipelines.request import Request
+from shardline.records.runs import RunSummary
+from shardline.registry import journal
+from shardline.settings import parsing
+
+
+def demo(
+    root: Root = "./shardline-demo",
+    force: Force = False,
+    config: Config = None,
+    assignments: Set = None,
+    as_json: Json = False,
+) -> None:
+    """Run the whole pipeline on handwritten digits that come with the install."""
+    from shardline.cli import digits
+
+    settings = parsing.from_command_line(config, assignments, digits.SETTINGS)
+    source = storage.join(storage.absolute(root), "digits")
+    digits.write(source)
+    request = Request(source, storage.absolute(root), settings, journal.new_id(), force)
+    output.show(_run_here(request), as_json, summaries.run)
+    if not as_json:
+        sample = shlex.join(
+            [output.short_path(storage.join(source, "7", "0007.png")), "--root", root]
+        )
+        output.line("Next", f"shardline predict {sample}")
+
+
+def run(
+    source: Source,
+    root: Root = DEFAULT_ROOT,
+    on: Annotated[
+        Literal["local", "docker", "vertex"], typer.Option(help="Where the steps run.")
+    ] = "local",
+    force: Force = False,
+    wait: Annotated[bool, typer.Option(help="On Vertex AI, follow the job to its end.")] = True,
+    dry_run: DryRun = False,
+    config: Config = None,
+    assignments: Set = None,
+    as_json: Json = False,
+) -> None:
+    """Scan, shard, train, evaluate and promote; or stop early if nothing has changed."""
+    settings = parsing.from_command_line(config, assignments)
+    if on != "vertex" and (dry_run or not wait):
+        raise InputError("--dry-run and --no-wait go with --on vertex.")
+    request = Request(
+        storage.absolute(source), storage.absolute(root), settings, journal.new_id(), force
+    )
+    if on == "vertex":
+        _run_on_vertex(request, wait, dry_run, as_json)
+    else:
+        output.show(_run_here(request, on), as_json, summaries.run)
+
+
+def _run_here(request: Request, on: str = "local") -> RunSummary:
+    from shardline.pipelines import containers, local
+
+    with session.for_run(request.root, request.run_id, request.source, request.force) as scratch:
+        ended = containers.run(request, scratch) if on == "docker" else local.run(request, scratch)
+    return ended.replace(log=storage.join(request.root, "runs", request.run_id, "log.txt"))
+
+
+def _run_on_vertex(request: Request, wait: bool, dry_run: bool, as_json: bool) -> None:
+    request = dataclasses.replace(
+        request, run_id=f"{request.settings.vertex.name}-{request.run_id}"
+    )
+    with session.quiet():
+        from shardline.pipelines.vertex import jobs
+
+        sent, ended = jobs.submit(request, dry_run), None
+        if sent.job and wait:
+            progress.say(f"Submitted: {sent.console}\nCtrl-C stops following; the job goes on.")
+            ended = jobs.follow(request, sent.job).replace(job=sent.job, console=sent.console)
+    if ended:
+        output.show(ended, as_json, summaries.run)
+    else:
+        output.show(sent, as_json, summaries.submission)
+
+
+def compile(
+    source: Annotated[str, typer.Argument(metavar="[SOURCE]", help="The default source.")] = "",
+    file: Annotated[
+        str | None, typer.Option("--output", "-o", metavar="FILE", help="Where to write the spec.")
+    ] = None,
+    components: Annotated[
+        str | None, typer.Option(metavar="DIR", help="Write each component's YAML here.")
+    ] = None,
+    on: Annotated[
+        Literal["local", "docker", "vertex"], typer.Option(help="Where the spec is to run.")
+    ] = "local",
+    root: Root = DEFAULT_ROOT,
+    config: Config = None,
+    assignments: Set = None,
+    as_json: Json = False,
+) -> None:
+    """Write the KFP pipeline spec, with the settings as its defaults."""
+    if not file and not components:
+        raise InputError("Say where to write: -o pipeline.yaml, --components DIR, or both.")
+    settings = parsing.from_command_line(config, assignments)
+    from shardline.pipelines import dag
+
+    spec = file and storage.absolute(file)
+    request = Request(source and storage.absolute(source), storage.absolute(root), settings)
+    if spec and on == "vertex":
+        from shardline.pipelines.vertex.spec import build
+
+        # Without --root, the root is left for whoever starts a run to give.
+        dag.write(
+            build(dataclasses.replace(request, root="") if root == DEFAULT_ROOT else request), spec
+        )
+    elif spec:
+        dag.write(dag.build(dag.Platform(settings), request.source, request.root), spec)
+    written = dag.write_components(settings, storage.absolute(components)) if components else []
+
+    def for_people(_: object) -> None:
+        for path in filter(None, [spec, *written]):
+            output.line("Wrote", output.short_path(path))
+
+    output.show({"spec": spec, "components": written}, as_json, for_people)

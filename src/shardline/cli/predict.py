@@ -1,0 +1,70 @@
+"""The predict command."""
+
+from collections.abc import Sequence
+from typing import Annotated
+
+import typer
+
+from shardline import spreadsheet, storage
+from shardline.cli import output, session
+from shardline.cli.options import DEFAULT_ROOT, Json, Root
+from shardline.errors import InputError
+from shardline.records.answers import Guess, Prediction
+
+
+def predict(
+    paths: Annotated[
+        list[str], typer.Argument(metavar="PATH...", help="Image files or folders, local or gs://.")
+    ],
+    root: Root = DEFAULT_ROOT,
+    model: Annotated[
+        str | None, typer.Option(metavar="ID", help="A model other than the champion.")
+    ] = None,
+    top: Annotated[int, typer.Option("--top-k", min=1, help="How many labels per image.")] = 1,
+    csv: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Write the labels to a CSV file.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Label images with the champion."""
+    with session.quiet():
+        from shardline.steps import predicting
+
+        results = predicting.predict(storage.absolute(root), paths, model, top)
+    if all(result.error for result in results):
+        raise InputError("\n".join(f"{r.source}: {r.error}" for r in results[:5]))
+    if csv:
+        storage.write(storage.absolute(csv), _as_csv(results))
+    output.show(results, as_json, (lambda _: _wrote(results, csv)) if csv else _for_people)
+
+
+def _as_csv(results: list[Prediction]) -> bytes:
+    further = range(2, max(len(result.top or ()) for result in results) + 1)
+    header = ["source", "label", "probability", "error"]
+    header += [f"{key}_{rank}" for rank in further for key in ("label", "probability")]
+    rows = (
+        [
+            *(r.source, r.label, r.probability, r.error),
+            *(value for other in (r.top or [])[1:] for value in (other.label, other.probability)),
+        ]
+        for r in results
+    )
+    return spreadsheet.encode(header, rows)
+
+
+def _wrote(results: list[Prediction], csv: str) -> None:
+    unreadable = sum(bool(result.error) for result in results)
+    output.line(
+        "Wrote", f"{csv}: {len(results) - unreadable:,} labelled, {unreadable:,} unreadable"
+    )
+
+
+def _for_people(results: list[Prediction]) -> None:
+    def answer(result: Prediction) -> str:
+        if result.error:
+            return "(unreadable)"
+        guesses: Sequence[Guess | Prediction] = result.top or [result]
+        return ", ".join(f"{guess.label} {guess.probability:.1%}" for guess in guesses)
+
+    rows = ([answer(r), ": ".join(filter(None, (r.source, r.error)))] for r in results)
+    output.table(["Label", "Image"], rows)

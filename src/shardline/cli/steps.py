@@ -1,0 +1,88 @@
+"""The commands for one step: shard, train and evaluate."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Annotated
+
+import typer
+
+from shardline import storage
+from shardline.cli import output, session, summaries
+from shardline.cli.options import (
+    DEFAULT_ROOT,
+    Config,
+    DatasetId,
+    Force,
+    Json,
+    Root,
+    Set,
+    Source,
+)
+from shardline.records.runs import Command
+from shardline.registry import journal
+from shardline.settings import Settings, parsing
+from shardline.training import hardware
+
+
+@contextlib.contextmanager
+def _alone(
+    command: Command, root: str, settings: Settings, source: str = "", force: bool = False
+) -> Iterator[journal.Run]:
+    root, id = storage.absolute(root), journal.new_id()
+    source = source and storage.absolute(source)
+    writes = command != "train" or hardware.cluster().is_chief
+    with session.for_run(root, id, source, force, logs=writes):
+        yield journal.start(
+            root, command, settings, id=id, source=source, force=force, writes=writes
+        )
+
+
+def shard(
+    source: Source,
+    root: Root = DEFAULT_ROOT,
+    config: Config = None,
+    assignments: Set = None,
+    as_json: Json = False,
+) -> None:
+    """Scan a source and write it as TFRecord shards, decoding only what is new."""
+    with _alone("shard", root, parsing.from_command_line(config, assignments), source) as run:
+        from shardline.steps import pruning, sharding
+
+        result = sharding.shard(run)
+        result = result.replace(notes=result.notes + pruning.prune_if_automatic(run))
+    output.show(result.with_full_paths(run.root), as_json, summaries.shard)
+
+
+def train(
+    root: Root = DEFAULT_ROOT,
+    dataset: DatasetId = None,
+    force: Force = False,
+    config: Config = None,
+    assignments: Set = None,
+    as_json: Json = False,
+) -> None:
+    """Train and export a model on the newest dataset, resuming if that was cut short."""
+    settings = parsing.from_command_line(config, assignments)
+    with _alone("train", root, settings, force=force) as run:
+        from shardline.steps import training
+
+        result = training.train(run, dataset)
+    output.show(result.with_full_paths(run.root), as_json, summaries.training)
+
+
+def evaluate(
+    root: Root = DEFAULT_ROOT,
+    model: Annotated[
+        str | None, typer.Option(metavar="ID", help="A model other than the newest.")
+    ] = None,
+    dataset: DatasetId = None,
+    config: Config = None,
+    assignments: Set = None,
+    as_json: Json = False,
+) -> None:
+    """Score the newest model and judge it against the champion, without promoting it."""
+    with _alone("evaluate", root, parsing.from_command_line(config, assignments)) as run:
+        from shardline.steps import evaluating
+
+        result = evaluating.evaluate(run, model, dataset)
+    output.show(result.with_full_paths(run.root), as_json, summaries.evaluate)

@@ -1,0 +1,97 @@
+"""The closing summaries of the pipeline and its steps."""
+
+from typing import TYPE_CHECKING
+
+from shardline.cli.output import line, short_path
+from shardline.records.runs import EvaluateResult, RunSummary, ShardResult, TrainResult
+
+if TYPE_CHECKING:
+    from shardline.pipelines.vertex.jobs import Submission
+
+_SKIPPED = 6
+
+
+def dataset(result: ShardResult) -> None:
+    """What became of the files."""
+    counts = result.counts
+    parts = " + ".join(f"{count:,} {name}" for name, count in counts if name != "found")
+    splits = ", ".join(f"{count:,} {name}" for name, count in result.splits.items())
+    line("Dataset", f"{result.id}: {len(result.classes):,} classes; {splits}")
+    line("", f"{counts.found:,} files = {parts}; {result.decoded:,} decoded now")
+    for file in result.skipped[:_SKIPPED]:
+        line("", f"{file.outcome} {file.path}: {file.reason}")
+    if (more := counts.rejected + counts.duplicate - _SKIPPED) > 0:
+        line("", f"and {more:,} more, listed in {short_path(result.findings)}")
+    for note in result.notes:
+        line("Note", note, "yellow")
+    line("Data", short_path(result.report))
+
+
+def shard(result: ShardResult) -> None:
+    """The shard step alone."""
+    dataset(result)
+    line("Manifest", short_path(result.manifest))
+
+
+def training(result: TrainResult) -> None:
+    """What was trained, and where it is."""
+    if result.saved_model is None:
+        line("Training", f"{result.steps:,} steps done; the chief saves the model.")
+        return
+    mode = {"frozen": "frozen backbone", "fine_tune": "fine-tuned", "scratch": "from scratch"}
+    devices = f"{result.replicas} × {result.accelerator.upper()}"
+    line(
+        "Training",
+        f"{result.name} ({mode[result.mode]}), {result.steps:,} steps on {devices}; "
+        f"kept epoch {result.best_epoch} of {result.epochs}",
+    )
+    if (share := result.input_bound) is not None and result.mode != "frozen":
+        hint = "; `shardline profile` says what would help" if share >= 0.3 else ""
+        line(
+            "",
+            f"{result.images_per_second:,.0f} images/s, {share:.0%} of the time on input{hint}",
+        )
+    line("Model", short_path(result.saved_model))
+
+
+def evaluation(result: EvaluateResult) -> None:
+    """The score."""
+    low, high = result.accuracy_interval
+    interval = f"95% interval {low:.1%} to {high:.1%}"
+    line("Accuracy", f"{result.accuracy:.1%} of {result.count:,} test images ({interval})")
+    line("Report", short_path(result.report))
+
+
+def evaluate(result: EvaluateResult) -> None:
+    """The evaluate step alone."""
+    evaluation(result)
+    verdict = result.verdict
+    line("Verdict", f"{'Passes' if verdict.promote else 'Does not pass'}. {verdict.reason}")
+
+
+def submission(result: "Submission") -> None:
+    """A job that was sent to Vertex AI and is not followed, or one that was only checked."""
+    if request := result.request:
+        line("Checked", f"{request['pipelineJobId']} would go to {request['parent']}.")
+        line("", "Nothing was sent. --json prints the whole request.")
+    else:
+        line("Submitted", str(result.console))
+
+
+def run(result: RunSummary) -> None:
+    """A whole run that finished."""
+    if result.status != "unchanged" and result.dataset and result.training and result.evaluation:
+        print()
+        dataset(result.dataset)
+        training(result.training)
+        evaluation(result.evaluation)
+    headline, style = {
+        "promoted": ("Promoted", "bold green"),
+        "kept": ("Kept out", "bold yellow"),
+    }.get(result.status, (result.status.capitalize(), "bold"))
+    hint = " --force trains anyway." if result.status == "unchanged" else ""
+    line(headline, result.reason + hint, style)
+    if result.registered:
+        line("Default", result.registered)
+    for warning in result.warnings:
+        line("Warning", warning, "yellow")

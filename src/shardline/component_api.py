@@ -1,0 +1,102 @@
+"""The one function that each KFP component's body calls.
+
+A compiled spec holds those bodies as text, and runs them in whichever image it is given. So this
+module and its functions keep their names and parameters for good; new parameters get defaults.
+The components document them.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+from shardline import storage
+from shardline.placeholders import unquote
+from shardline.records.runs import Command
+from shardline.registry import endings, journal
+from shardline.settings import parsing
+from shardline.steps import kfp_artifacts
+from shardline.steps.kfp_artifacts import Artifact
+
+Parameters = Mapping[str, Any]
+
+
+def scan(
+    source: str,
+    root: str,
+    settings: Parameters,
+    run_id: str,
+    job: str,
+    force: bool,
+    **typed: object,
+) -> str:
+    """Returns the run's id if there is something new, and otherwise the empty string."""
+    from shardline.steps import scanning
+
+    checked = parsing.build(unquote(settings), parsing.from_parameters(unquote(typed)))
+    id = run_id or journal.id_for(job)
+    run = journal.start(unquote(root), "run", checked, id=id, source=unquote(source), force=force)
+    return run.id if scanning.scan(run).changed else ""
+
+
+def shard(
+    root: str, dataset: Artifact, report: Artifact, source: str, settings: Parameters, run_id: str
+) -> tuple[str]:
+    """Returns the component's named outputs."""
+    from shardline.steps import sharding
+
+    run = _join(root, run_id, "shard", settings, source)
+    result = sharding.shard(run)
+    kfp_artifacts.fill_dataset(dataset, run, result)
+    kfp_artifacts.point(report, run, result.report)
+    return (kfp_artifacts.gcp_resources(result),)
+
+
+def train(root: str, dataset: Artifact, model: Artifact, settings: Parameters, run_id: str) -> None:
+    """Fills `model`."""
+    from shardline.steps import training
+
+    run = _join(root, run_id, "train", settings)
+    result = training.train(run, kfp_artifacts.id_of(dataset, "datasets"))
+    kfp_artifacts.fill_model(model, run, result)
+
+
+def evaluate(
+    root: str,
+    dataset: Artifact,
+    model: Artifact,
+    metrics: Artifact,
+    confusion: Artifact,
+    report: Artifact,
+    evaluation: Artifact,
+    settings: Parameters,
+    run_id: str,
+) -> None:
+    """Fills the four artifacts after `model`."""
+    from shardline.steps import evaluating
+
+    run = _join(root, run_id, "evaluate", settings)
+    ids = kfp_artifacts.id_of(model, "models"), kfp_artifacts.id_of(dataset, "datasets")
+    result = evaluating.evaluate(run, *ids)
+    kfp_artifacts.fill_metrics(metrics, confusion, result)
+    kfp_artifacts.point(report, run, result.report)
+    kfp_artifacts.point(evaluation, run, run.file("evaluate.json"))
+
+
+def promote(root: str, evaluation: Artifact, settings: Parameters, run_id: str) -> str:
+    """Returns `promoted` or `kept`."""
+    from shardline.steps import promoting
+
+    run = _join(root, run_id, "promote", settings)
+    return promoting.promote(run, kfp_artifacts.read_evaluation(evaluation.uri)).status
+
+
+def record_ending(root: str, status: Any, run_id: str, job: str) -> None:
+    """`status` is KFP's `PipelineTaskFinalStatus`."""
+    message = f"The pipeline ended {status.state} with no result. {status.error_message or ''}"
+    id = run_id or journal.id_for(job)
+    endings.record_failure(storage.absolute(unquote(root)), id, message.strip())
+
+
+def _join(
+    root: str, run_id: str, command: Command, settings: Parameters, source: str = ""
+) -> journal.Run:
+    return journal.join_or_start(unquote(root), run_id, command, unquote(settings), unquote(source))

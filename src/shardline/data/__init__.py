@@ -1,1 +1,0 @@
-"""Sources, identity and splits, images, records and the Beam job. Never imports TensorFlow."""

@@ -1,0 +1,90 @@
+"""The Beam pipeline. Its graph is the same for ten images and for ten million."""
+
+import dataclasses
+import json
+import math
+import re
+from collections.abc import Iterable
+
+import apache_beam as beam
+from apache_beam.options.pipeline_options import PipelineOptions
+
+from shardline import machine, storage
+from shardline.cloud import dataflow
+from shardline.datasets import worker
+from shardline.errors import InputError, ShardlineError
+from shardline.records.base import Failure
+from shardline.records.runs import DataflowJob
+from shardline.settings import Settings
+
+_THREADS_PER_PROCESS = 8
+"""The codecs release the GIL, but the Python between them does not."""
+_LANES = 64
+"""Some runners, such as Dask, never have more partitions than the first step has elements."""
+_UNLISTED = {"DaskRunner": "apache_beam.runners.dask.dask_runner.DaskRunner"}
+"""Runners that Beam knows only by their full name."""
+_FAILURE = "shardline-failure:"
+
+
+def _numbers(lane: int, count: int) -> Iterable[int]:
+    return range(lane, count, _LANES)
+
+
+def _run_task(task: int, job: worker.Job) -> None:
+    try:
+        worker.run_task(task, job)
+    except (OSError, ShardlineError) as error:
+        # Runners pass on only an exception's text, inside their own. Hexadecimal survives that.
+        packed = json.dumps(Failure.of(error).model_dump()).encode().hex()
+        raise RuntimeError(f"{error} {_FAILURE}{packed}") from error
+
+
+def build(job: worker.Job, flags: list[str]) -> beam.Pipeline:
+    """The pipeline, not yet running."""
+    try:
+        pipeline = beam.Pipeline(options=PipelineOptions(flags))
+    except (ValueError, ImportError) as error:
+        raise InputError(f"Beam refuses beam.runner or beam.options: {error}") from error
+    _ = (
+        pipeline
+        | "Start" >> beam.Create(range(_LANES), reshuffle=False)
+        | "List tasks" >> beam.FlatMap(_numbers, job.tasks)
+        | "Spread tasks" >> beam.Reshuffle()
+        | "Write shards" >> beam.Map(_run_task, job)
+    )
+    return pipeline
+
+
+def run(job: worker.Job, name: str, settings: Settings) -> list[DataflowJob]:
+    """Waits for the job. Returns the links to it, if it ran on Dataflow."""
+    if name == "dataflow":
+        job = dataclasses.replace(job, threads=dataflow.THREADS_PER_TASK)
+        return [dataflow.run(build(job, dataflow_flags(job, settings)), settings)]
+    flags = [f"--runner={_UNLISTED.get(name, name)}"]
+    if name == "local":
+        # With tiny images nearly all the time is Python's, which pays for starting processes.
+        tiny = job.images > 20_000 and job.bytes < 8_000 * job.images
+        processes = min(
+            job.tasks, math.ceil(machine.cores() / (1 if tiny else _THREADS_PER_PROCESS))
+        )
+        job = dataclasses.replace(job, threads=math.ceil(machine.cores() / processes))
+        flags = ["--runner=FnApiRunner"]  # DirectRunner would try to download the Prism binary.
+        if processes > 1:
+            flags += [f"--direct_num_workers={processes}", "--direct_running_mode=multi_processing"]
+    try:
+        build(job, [*flags, *settings.beam.options]).run().wait_until_finish()
+    except RuntimeError as error:
+        if packed := re.search(f"{_FAILURE}([0-9a-f]+)", str(error)):
+            raise Failure(**json.loads(bytes.fromhex(packed[1]))).as_error() from error
+        raise
+    return []
+
+
+def dataflow_flags(job: worker.Job, settings: Settings) -> list[str]:
+    """Beam's options for running this job on Dataflow."""
+    flags = dataflow.flags(storage.join(job.root, job.folder), job.tasks, settings)
+    if not (storage.is_remote(job.root) and storage.is_remote(job.base)):
+        raise InputError(
+            "Dataflow's workers cannot read this machine; use a gs:// source and root."
+        )
+    return flags

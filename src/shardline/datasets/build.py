@@ -1,0 +1,156 @@
+"""Builds a dataset from a listing, decoding only the images that no earlier job has."""
+
+import secrets
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from shardline import machine, progress, storage, tasks
+from shardline.datasets import checks, index, plan, runners, worker
+from shardline.datasets.dataset import Dataset
+from shardline.datasets.inventory import Inventory
+from shardline.datasets.listing import Listing
+from shardline.errors import ShardlineError
+from shardline.imaging import budget
+from shardline.records import store
+from shardline.records.datasets import Preprocessing
+from shardline.records.runs import DataflowJob
+from shardline.roots import layout
+from shardline.settings import Settings
+from shardline.sources import columnar
+from shardline.sources.columnar import Coded, Rows
+from shardline.sources.examples import Examples
+
+_MOST_ROUNDS = 6
+
+
+@dataclass
+class Work:
+    """What the jobs for one dataset have done so far."""
+
+    decoded: int = 0
+    shards: list[str] = field(default_factory=list)
+    dataflow: list[DataflowJob] = field(default_factory=list)
+    unavailable: dict[str, str] = field(default_factory=dict)
+    """By id, why each image that vanished or changed since the scan could not be read."""
+
+
+@dataclass(frozen=True)
+class Round:
+    """What the root holds just now, and what is still to be written."""
+
+    examples: Examples
+    """With the files that are known to be unreadable rejected."""
+    classes: list[str]
+    inventory: Inventory
+    plan: plan.Plan
+
+
+def build(
+    listing: Listing, root: str, settings: Settings, previous: Dataset | None
+) -> tuple[Dataset, Examples, Work]:
+    """Returns the dataset, which is still to be committed, and its index."""
+    work = Work()
+    # A job writes wrong class numbers if it finds that a whole class is unreadable. The next round
+    # then corrects them by copying.
+    for _ in range(_MOST_ROUNDS):
+        planned = plan_round(listing, root, settings, previous, work)
+        if not planned.plan.to_write:
+            preprocessing = Preprocessing.of(settings.data)
+            examples = index.completed(
+                planned.examples, listing.images, planned.inventory, planned.plan
+            )
+            return (
+                index.stage(root, listing, examples, planned.classes, planned.plan, preprocessing),
+                examples,
+                work,
+            )
+        _run_job(listing, root, settings, planned, work)
+        del planned
+    raise ShardlineError(f"The shards in {root} keep changing. Is another job deleting them?")
+
+
+def plan_round(
+    listing: Listing, root: str, settings: Settings, previous: Dataset | None, work: Work
+) -> Round:
+    """Refuses images that should not become a dataset, as far as they have been decoded."""
+    images, preprocessing = listing.images, Preprocessing.of(settings.data)
+    labels, task = listing.examples.coded("label"), tasks.SINGLE_LABEL
+    preferred = work.shards[::-1] + [
+        shard.path for shard in (previous.shards() if previous else ())
+    ]
+    classes = task.classes(labels.counts(images.usable_rows()))
+    while True:
+        class_numbers = labels.numbered(classes)[images.rows]
+        inventory = Inventory(root, listing.examples, images, class_numbers)
+        inventory.add_stored(
+            preprocessing, preferred, budget.in_bytes(settings.data.decode_memory_mb)
+        )
+        gone = images.find(columnar.parse_ids(list(work.unavailable))).tolist()
+        problems = inventory.problems | dict(zip(gone, work.unavailable.values(), strict=True))
+        is_wanted = ~images.is_conflicted
+        is_wanted[list(problems)] = False
+        rows = images.rows[is_wanted]
+        if classes == (classes := task.classes(labels.counts(rows))):
+            break
+
+    examples = index.with_unreadable_rejected(listing.examples, images, problems)
+    checks.require_few_rejected(examples, settings.data)
+    checks.require_trainable(examples, rows, listing.source)
+    if previous:
+        checks.require_not_shrunk(examples, rows, previous.manifest, settings.data)
+    made = plan.make(examples, images, is_wanted, class_numbers, inventory, preprocessing)
+    # An unreadable file is reported as that, and not as a label conflict, so those are decoded.
+    is_unjudged = images.is_conflicted & ~inventory.is_judged
+    is_unjudged[gone] = False
+    to_judge = [np.flatnonzero(is_unjudged)] if is_unjudged.any() else []
+    return Round(examples, classes, inventory, plan.Plan(made.kept, made.to_write + to_judge))
+
+
+def _task_examples(listing: Listing, inventory: Inventory, numbers: Rows) -> Examples:
+    examples = listing.examples.take(listing.images.rows[numbers])
+    is_copied = inventory.copy_from[numbers] > 0
+    for name, stored in (("offset", inventory.offsets), ("size", inventory.sizes)):
+        examples = examples.with_column(
+            name, np.where(is_copied, stored[numbers], examples.numbers(name))
+        )
+    for name, values in inventory.measures.items():
+        examples = examples.with_column(name, values[numbers])
+    examples = examples.with_column(
+        "shard", Coded(inventory.copy_from[numbers], inventory.shard_paths)
+    )
+    conflicted = np.flatnonzero(listing.images.is_conflicted[numbers])
+    return examples.settled(conflicted, "rejected", "label conflict")
+
+
+def _run_job(listing: Listing, root: str, settings: Settings, planned: Round, work: Work) -> None:
+    to_write, sizes = planned.plan.to_write, listing.examples.numbers("size")
+    job = worker.Job(
+        root,
+        listing.base,
+        Preprocessing.of(settings.data),
+        f"work/{secrets.token_hex(8)}",
+        tasks=len(to_write),
+        images=sum(map(len, to_write)),
+        bytes=sum(int(sizes[listing.images.rows[numbers]].sum()) for numbers in to_write),
+        budget_bytes=budget.in_bytes(settings.data.decode_memory_mb),
+    )
+
+    def read_result(task: int) -> worker.TaskResult:
+        return store.read(root, job.file(f"{task}.json"), worker.TaskResult)
+
+    try:
+        store.write(root, job.file("classes.json"), worker.ClassList(classes=planned.classes))
+        for task, numbers in enumerate(to_write):
+            table = _task_examples(listing, planned.inventory, numbers).encode()
+            storage.write(storage.join(root, job.file(f"{task}.parquet")), table)
+        progress.Bar(worker.BAR, job.images)
+        work.dataflow += runners.run(
+            job, settings, is_top_up=planned.inventory.copy_from.any().item()
+        )
+        for result in machine.in_threads(read_result, range(job.tasks), 8):
+            work.decoded += result.decoded
+            work.shards.append(result.shard)
+            work.unavailable |= result.unavailable
+    finally:
+        layout.clear(root, job.folder)

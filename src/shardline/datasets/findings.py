@@ -1,0 +1,159 @@
+"""What the user should know about a dataset: what was left out, what is suspect, what changed."""
+
+import collections
+import contextlib
+import itertools
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+import pyarrow.compute as pc
+
+from shardline.datasets import images
+from shardline.datasets.dataset import Dataset
+from shardline.datasets.images import Images
+from shardline.datasets.index import in_path_order
+from shardline.errors import DamagedError, first_few
+from shardline.imaging import near_duplicates
+from shardline.records.datasets import Outcome
+from shardline.records.runs import Change
+from shardline.sources.columnar import Mask, Rows
+from shardline.sources.example import Example
+from shardline.sources.examples import Examples
+
+FEW_TEST_IMAGES = 10
+COLUMNS = ("finding", "path", "label", "split", "detail")
+
+_LEFT_OUT: tuple[Outcome, ...] = ("rejected", "duplicate", "ignored")
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Some rows of a table in order of path, each with a detail: a reason, or what it was."""
+
+    examples: Examples
+    details: list[str]
+
+    def __len__(self) -> int:
+        return len(self.examples)
+
+    def first(self, count: int | None = None) -> Iterator[tuple[Example, str]]:
+        """So many of them, or all."""
+        rows = in_path_order(self.examples)[:count]
+        files = itertools.chain.from_iterable(self.examples.batches(rows))
+        return zip(files, (self.details[row] for row in rows), strict=True)
+
+
+@dataclass(frozen=True)
+class Findings:
+    """Everything that the data report and `findings.csv` point out."""
+
+    left_out: dict[Outcome, Selection]
+    near_duplicates: list[tuple[Example, Example]]
+    """A held-out image, and the one in another split that it looks the same as."""
+    few_test_images: dict[str, int]
+    untrained: list[str]
+    similar_labels: list[list[str]]
+    unprintable_labels: list[str]
+    source_notes: list[str]
+    previous: str | None = None
+    changes: dict[Change, Selection] = field(default_factory=dict)
+
+    def rows(self) -> Iterator[tuple[str, ...]]:
+        """Of `findings.csv`."""
+        for outcome, files in self.left_out.items():
+            yield from ((outcome, e.path, e.label, e.split, why) for e, why in files.first())
+        for image, other in self.near_duplicates:
+            detail = f"looks like {other.path} ({other.split})"
+            yield "near duplicate", image.path, image.label, image.split, detail
+        for name, count in self.few_test_images.items():
+            yield "few test images", "", name, "test", str(count)
+        yield from (("no training images", "", name, "train", "") for name in self.untrained)
+        for first, *rest in self.similar_labels:
+            yield "similar labels", "", first, "", first_few(rest)
+        for kind, changed in self.changes.items():
+            for image, was in changed.first():
+                yield kind, image.path, image.label, image.split, was and f"was {was}"
+
+    @property
+    def notes(self) -> list[str]:
+        """The gist, a sentence each."""
+        return [*self.source_notes, *self._own_notes()]
+
+    def _own_notes(self) -> Iterator[str]:
+        for names in self.similar_labels[:5]:
+            yield f"Separate classes that differ only by case or spacing: {first_few(names)}."
+        if names := self.unprintable_labels:
+            yield f"Control characters are part of these labels: {first_few(names)}."
+        if self.untrained:
+            yield f"No training images for {first_few(self.untrained)}."
+        if self.few_test_images:
+            yield f"Fewer than {FEW_TEST_IMAGES} test images for {first_few(self.few_test_images)}."
+        if count := len(self.near_duplicates):
+            yield f"{count:,} held-out images look the same as one in another split."
+        if moved := self.changes.get("moved"):
+            yield f"{len(moved):,} images moved to another split since the previous dataset."
+
+
+def collect(
+    dataset: Dataset, index: Examples, notes: list[str], previous: Dataset | None
+) -> Findings:
+    """`notes` are those of the scan."""
+    counts = {
+        split: dict(zip(dataset.classes, numbers, strict=True))
+        for split, numbers in dataset.manifest.class_counts.items()
+    }
+    spellings = collections.defaultdict(list)
+    for name in dataset.classes:
+        spellings[re.sub(r"[\s_]+", "", name.casefold())].append(name)
+    left_out = {outcome: index.take(index.where("outcome", outcome)) for outcome in _LEFT_OUT}
+    changes = {}
+    with contextlib.suppress(DamagedError):  # It must not block the very command that replaces it.
+        changes = _changes(index, previous.index()) if previous else {}
+    return Findings(
+        {outcome: Selection(files, files.values("reason")) for outcome, files in left_out.items()},
+        _across_splits(index),
+        {name: count for name, count in counts["test"].items() if count < FEW_TEST_IMAGES},
+        [name for name, count in counts["train"].items() if not count],
+        [names for names in spellings.values() if len(names) > 1],
+        [name for name in dataset.classes if re.search(r"[\x00-\x1f\x7f-\x9f]", name)],
+        notes,
+        previous.id if previous and changes else None,
+        changes,
+    )
+
+
+def _across_splits(index: Examples) -> list[tuple[Example, Example]]:
+    is_written, hashes = index.where("outcome", "written"), index.numbers("phash")
+    pairs: list[tuple[Example, Example]] = []
+    for split, others in (("test", ("train", "validation")), ("validation", ("train",))):
+        held_out = np.flatnonzero(is_written & index.where("split", split))
+        rest = np.flatnonzero(is_written & index.where("split", *others))
+        matches = near_duplicates.find(hashes[held_out], hashes[rest])
+        copies, originals = held_out[list(matches)], rest[list(matches.values())]
+        pairs += zip(index.take(copies), index.take(originals), strict=True)
+    return pairs
+
+
+def _changes(now: Examples, before: Examples) -> dict[Change, Selection]:
+    new, old = Images.of(now), Images.of(before)
+    places = old.find(new.ids)
+    ours, theirs = new.rows[places >= 0], old.rows[places[places >= 0]]
+    relabelled, moved = (images.differs(now, ours, before, theirs, n) for n in ("label", "split"))
+    paths = now.columns["path"].take(ours), before.columns["path"].take(theirs)
+    renamed = np.asarray(pc.not_equal(*paths)) & ~relabelled
+
+    def without_detail(examples: Examples, rows: Rows) -> Selection:
+        return Selection(examples.take(rows), [""] * len(rows))
+
+    def with_earlier(name: str, changed: Mask) -> Selection:
+        return Selection(now.take(ours[changed]), before.take(theirs[changed]).values(name))
+
+    return {
+        "added": without_detail(now, new.rows[places < 0]),
+        "removed": without_detail(before, old.rows[new.find(old.ids) < 0]),
+        "relabelled": with_earlier("label", relabelled),
+        "renamed": with_earlier("path", renamed),
+        "moved": with_earlier("split", moved),
+    }

@@ -1,0 +1,142 @@
+"""Shard files. Each is named for its content and committed by a receipt that lists its records.
+
+Receipts are how later jobs know what exists: a killed job's finished shards are found like any
+other's, and an image that could not be decoded is not tried again.
+"""
+
+import hashlib
+import posixpath
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import google_crc32c
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from shardline import keys, machine, storage
+from shardline.errors import ShardlineError, repair_advice
+from shardline.records import tables
+from shardline.records.datasets import Preprocessing, Shard
+from shardline.storage import tfrecord
+
+SUFFIX = ".tfrecord"
+RECEIPT_SUFFIX = ".parquet"
+
+
+class ReceiptRow(NamedTuple):
+    """One image that was put through the decoder or copied."""
+
+    id: str
+    path: str
+    label: str
+    number: int
+    """The label's position among the classes."""
+    split: str
+    width: int = 0
+    height: int = 0
+    phash: int = 0
+    pixels: int = 0
+    """In a cache of decoded images. `width` and `height` are the original's."""
+    offset: int = 0
+    size: int = 0
+    """Of the record, framing included. 0 for an image that is not in the shard."""
+    crc32c: int = 0
+    """Of the file up to the end of this record."""
+    problem: str = ""
+    needed_bytes: int = 0
+    """If the problem was the memory budget: with this much, the image is worth another try."""
+
+
+def folder(preprocessing: Preprocessing) -> str:
+    """Where the shards of all datasets with this preprocessing are, relative to the root."""
+    return f"shards/{keys.of_pixels(preprocessing)}"
+
+
+def name_of(shard: Shard) -> str:
+    """Its file's name without the suffix."""
+    return posixpath.basename(shard.path).removesuffix(SUFFIX)
+
+
+def receipt_of(path: str) -> str:
+    """The path of a shard's receipt."""
+    return path.removesuffix(SUFFIX) + RECEIPT_SUFFIX
+
+
+def read_receipt(root: str, path: str) -> pa.Table:
+    """A column for each field of `ReceiptRow`."""
+    receipt = tables.read(root, receipt_of(path), ReceiptRow._fields[:-1])
+    if "needed_bytes" in receipt.column_names:
+        return receipt
+    return receipt.append_column("needed_bytes", pa.repeat(0, len(receipt)))
+
+
+def held(receipt: pa.Table) -> pa.Table:
+    """The rows of the images that are in the shard."""
+    return receipt.filter(pc.greater(receipt["size"], 0))
+
+
+def describe(path: str, rows: pa.Table) -> Shard:
+    """From the `held` rows of its receipt, of which there must be some."""
+    last = ReceiptRow(**rows.slice(len(rows) - 1).to_pylist()[0])
+    values = {"split": last.split, "bytes": last.offset + last.size, "crc32c": last.crc32c}
+    return Shard.model_validate({"path": path, "records": len(rows), **values})
+
+
+def write(
+    root: str, preprocessing: Preprocessing, contents: Iterable[tuple[ReceiptRow, bytes | None]]
+) -> str:
+    """Writes each row's serialized record, if it has one, and then the receipt."""
+    rows, name, offset, checksum = [], hashlib.sha256(), 0, 0
+    with storage.staging(storage.join(root, folder(preprocessing))) as scratch:
+        with open(scratch / "shard", "wb") as file:
+            for row, payload in contents:
+                if payload is not None:
+                    framed = tfrecord.frame(payload)
+                    file.write(framed)
+                    checksum = google_crc32c.extend(checksum, framed)
+                    row = row._replace(offset=offset, size=len(framed), crc32c=checksum)
+                    offset += len(framed)
+                    name.update(row.id.encode() + framed[-4:])
+                rows.append(row)
+        # A job that stores nothing is named for the images it judged.
+        name.update(b"" if offset else "".join(row.id for row in rows).encode())
+        split = next((row.split for row in rows if row.size), "none")
+        path = f"{folder(preprocessing)}/{split}-{name.hexdigest()[:20]}{SUFFIX}"
+        if offset:
+            storage.publish(scratch / "shard", storage.join(root, path))
+    tables.write(root, receipt_of(path), tables.from_rows(ReceiptRow, rows))
+    return path
+
+
+def read(root: str, shard: Shard) -> Iterator[tfrecord.ImageRecord]:
+    """Each record, in order."""
+    with storage.local_copy(storage.join(root, shard.path)) as path, open(path, "rb") as file:
+        yield from map(tfrecord.parse, tfrecord.payloads(file))
+
+
+def damage(root: str, shard: Shard, *, by_size_only: bool = False) -> str:
+    """What is wrong with a shard's file, or the empty string. A bucket knows without a download."""
+    path = storage.join(root, shard.path)
+    file = storage.stat(path)
+    if file is None:
+        return "is missing"
+    if file.size != shard.bytes:
+        return f"has {file.size:,} bytes instead of {shard.bytes:,}"
+    return "" if by_size_only or storage.crc32c(path) == shard.crc32c else "fails its checksum"
+
+
+def damaged(root: str, shards: list[Shard], *, by_size_only: bool = False) -> dict[Shard, str]:
+    """`damage` for each shard that has some."""
+    problems = machine.in_threads(
+        lambda shard: damage(root, shard, by_size_only=by_size_only), shards, 8
+    )
+    return {shard: problem for shard, problem in zip(shards, problems, strict=True) if problem}
+
+
+def require_whole(root: str, shards: list[Shard]) -> None:
+    """Names damaged shards before any time is spent on them."""
+    if named := [f"{shard.path} {problem}" for shard, problem in damaged(root, shards).items()]:
+        listed = "".join(f"\n  {line}" for line in named[:5])
+        raise ShardlineError(
+            f"{len(named):,} damaged shards in {root}:{listed}\n{repair_advice(root)}"
+        )

@@ -1,0 +1,77 @@
+"""Which split an image belongs to. Content decides, so an image stays there as the data grows."""
+
+import hashlib
+
+import numpy as np
+import numpy.typing as npt
+
+from shardline.datasets.images import Images
+from shardline.records.datasets import SPLITS
+from shardline.settings import Data
+from shardline.sources.columnar import Coded, Rows
+from shardline.sources.examples import Examples
+
+# Numbered so that the stricter split is the larger: an image given in two stays in that.
+_NONE, _TRAIN, _VALIDATION, _TEST = range(-1, 3)
+
+
+def position(key: str) -> float:
+    """A fixed point in [0, 1) for a group or an id. Changing this would move users' images."""
+    return (int.from_bytes(hashlib.sha256(key.encode()).digest()[:8]) >> 11) / 2**53
+
+
+def by_position(points: npt.NDArray[np.float64], validation: float, test: float) -> Rows:
+    """For each point, the place of its split in `SPLITS`."""
+    return np.where(points < test, _TEST, np.where(points >= 1 - validation, _VALIDATION, _TRAIN))
+
+
+def assigned(examples: Examples, images: Images, settings: Data) -> tuple[Examples, list[str]]:
+    """Gives every image its split, the same one for all copies. Also returns notes for the user."""
+    rows = np.flatnonzero(images.of_row >= 0)
+    image, groups = images.of_row[rows], examples.coded("group")
+    split = examples.coded("given_split").numbered(SPLITS)
+    given = _strictest(image, split[rows], len(images))
+    of_group = _strictest(groups.codes[rows], split[rows], len(groups.values))
+    of_group[[code for code, name in enumerate(groups.values) if not name]] = _NONE
+    present = set(np.unique(given).tolist())
+    supplied = {
+        "validation": 0.0 if _VALIDATION in present else settings.validation,
+        "test": 0.0 if _TEST in present else settings.test,
+    }
+
+    chosen = np.where(given[image] == _NONE, of_group[groups.codes[rows]], given[image])
+    for start, shares in (
+        (_TRAIN, tuple(supplied.values())),
+        (_NONE, (settings.validation, settings.test)),
+    ):
+        undecided = chosen == start
+        chosen[undecided] = _by_hash(examples, rows[undecided], *shares)
+    split[rows] = _strictest(image, chosen, len(images))[image]
+
+    notes = []
+    missing = [f"{name} ({share:.0%})" for name, share in supplied.items() if share]
+    if _TRAIN in present and missing:
+        notes.append(f"Taken from the training images, as none was given: {', '.join(missing)}.")
+    grouped = rows[~groups.where("")[rows]]
+    places = np.unique(groups.codes[grouped].astype(np.int64) * len(SPLITS) + split[grouped])
+    if extra := len(places) - len(np.unique(places // len(SPLITS))):
+        notes.append(
+            f"Groups cross splits in {extra:,} places, because their images were given different "
+            "splits or also belong to another group. Scores may be too high."
+        )
+    return examples.with_column("split", Coded(split + 1, ["", *SPLITS])), notes
+
+
+def _strictest(owners: Rows, splits: Rows, count: int) -> Rows:
+    strictest = np.full(count, _NONE, np.int8)
+    np.maximum.at(strictest, owners, splits.astype(np.int8))
+    return strictest
+
+
+def _by_hash(examples: Examples, rows: Rows, validation: float, test: float) -> Rows:
+    parts = [np.empty(0, np.int8)]
+    for part in examples.only("id", "group").batches(rows):
+        pairs = zip(part.values("group"), part.values("id"), strict=True)
+        points = np.array([position(group or id) for group, id in pairs])
+        parts.append(by_position(points, validation, test).astype(np.int8))
+    return np.concatenate(parts)

@@ -1,0 +1,136 @@
+"""The work of the Beam job: one task writes one shard. Only paths travel; pixels stay here."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from shardline import machine, progress, storage, tasks
+from shardline.datasets import shards
+from shardline.datasets.shards import ReceiptRow
+from shardline.imaging import decoding
+from shardline.records import store
+from shardline.records.base import Stored
+from shardline.records.datasets import Preprocessing, TaskName
+from shardline.sources.example import Example
+from shardline.sources.examples import Examples
+from shardline.storage import tfrecord
+
+BAR = "Shard"
+
+
+class ClassList(Stored):
+    """A job's classes. They are a file, so that the job's graph does not grow with them."""
+
+    classes: list[str]
+
+
+class TaskResult(Stored):
+    """What a task wrote."""
+
+    shard: str
+    decoded: int
+    unavailable: dict[str, str]
+    """By id, why each image that vanished or changed since the scan could not be read."""
+
+
+@dataclass(frozen=True)
+class Job:
+    """Its folder holds the classes, and each task's examples and result.
+
+    An example with a `shard` is copied from there, at its `offset`; any other is decoded. One that
+    is `rejected` is decoded for the verdict alone.
+    """
+
+    root: str
+    base: str
+    preprocessing: Preprocessing
+    folder: str
+    """Relative to the root."""
+    tasks: int
+    images: int
+    bytes: int = 0
+    task: TaskName = "single_label"
+    budget_bytes: int = 0
+    threads: int = 0
+    """Per task; 0 uses every core of the worker."""
+
+    def file(self, name: str) -> str:
+        """The path of one of its files, relative to the root."""
+        return f"{self.folder}/{name}"
+
+
+def run_task(task: int, job: Job) -> None:
+    """Writes the shard of a task's examples, and then the task's result."""
+    examples = list(Examples.read(job.root, job.file(f"{task}.parquet")))
+    classes = store.read(job.root, job.file("classes.json"), ClassList).classes
+    store.write(job.root, job.file(f"{task}.json"), write_shard(examples, classes, job))
+
+
+def write_shard(examples: list[Example], classes: list[str], job: Job) -> TaskResult:
+    """Reads, decodes and writes at once, in bounded memory."""
+    numbers = {name: number for number, name in enumerate(classes)}
+    unavailable: dict[str, str] = {}
+
+    def fetch(example: Example) -> bytes | None:
+        if example.shard:
+            return storage.read(storage.join(job.root, example.shard), example.offset, example.size)
+        try:
+            return example.read_original(job.base, job.root)
+        except ConnectionError:  # An outage says nothing about the file.
+            raise
+        except OSError as error:
+            # Kept out of the receipt: it is no verdict on the content, so the next job tries again.
+            unavailable[example.id] = str(error.strerror)
+            return None
+
+    def convert(example: Example, data: bytes | None) -> tuple[ReceiptRow, bytes | None] | None:
+        return None if data is None else _convert(example, data, numbers, job)
+
+    threads = job.threads or machine.cores()
+    if storage.is_remote(job.root) or storage.is_remote(examples[0].file(job.base, "")):
+        fetched = machine.in_threads(fetch, examples, machine.REMOTE_THREADS)
+        pairs = zip(examples, fetched, strict=True)
+        results = machine.in_threads(lambda pair: convert(*pair), pairs, threads)
+    else:
+        typical = sum(example.size for example in examples) // len(examples)
+        chunk = max(1, min(64, 500_000 // (typical + 1)))
+        results = machine.in_chunks(lambda e: convert(e, fetch(e)), examples, threads, chunk)
+
+    with progress.Bar(BAR) as bar:
+        path = shards.write(job.root, job.preprocessing, filter(None, bar.track(results)))
+    decoded = sum(not example.shard for example in examples) - len(unavailable)
+    return TaskResult(shard=path, decoded=decoded, unavailable=unavailable)
+
+
+def receipt_row(example: Example, record: tfrecord.ImageRecord, size: int) -> ReceiptRow:
+    """For an image that is stored as this record, for a model whose input has this side."""
+    # As the feed caches it, which enlarges an image that is smaller than the model's input.
+    scale = max(1, size / min(record.width, record.height))
+    pixels = round(record.width * record.height * scale**2)
+    measures = (example.width, example.height, example.phash, pixels)
+    return ReceiptRow(
+        example.id, example.path, example.label, record.label, example.split, *measures
+    )
+
+
+def _convert(
+    example: Example, data: bytes, numbers: Mapping[str, int], job: Job
+) -> tuple[ReceiptRow, bytes | None]:
+    number = -1 if example.outcome else tasks.named(job.task).encode(example.label, numbers)
+    if example.shard:
+        encoded, format, height, width, *_ = tfrecord.parse_framed(data)
+    else:
+        try:
+            prepared = decoding.prepare(data, job.preprocessing, job.budget_bytes)
+        except decoding.UnreadableImage as error:
+            needed = error.needed if isinstance(error, decoding.OverBudget) else 0
+            row = ReceiptRow(example.id, example.path, example.label, number, example.split)
+            return row._replace(problem=str(error), needed_bytes=needed), None
+        encoded, format, width, height = prepared[:4]
+        example = example._replace(
+            width=prepared.original_width, height=prepared.original_height, phash=prepared.phash
+        )
+    record = tfrecord.ImageRecord(
+        encoded, format, height, width, number, example.label, example.path, example.id
+    )
+    row = receipt_row(example, record, job.preprocessing.image_size)
+    return row, None if example.outcome else tfrecord.serialize(record)

@@ -1,0 +1,73 @@
+"""From a stored image to the square that a model sees. Serving takes the same centre crop."""
+
+from typing import Any
+
+import tensorflow as tf
+
+# TensorFlow's default transform is no faster on current processors, and is off by about 2 levels.
+_JPEG = {"channels": 3, "dct_method": "INTEGER_ACCURATE"}
+
+
+def window(height: Any, width: Any, size: int, draw: Any = None) -> tuple[Any, Any, Any]:
+    """Top, left and side of the crop: in the centre, or where the random bits `draw` put it."""
+    short = tf.minimum(height, width)
+    side = tf.minimum(short, size)
+    if draw is None:
+        return (height - side) // 2, (width - side) // 2, side
+    # The lowest bit is the flip's. An image with little margin to move in gives up to an eighth.
+    bits = tf.cast(draw // 2, tf.int32)
+    side -= tf.where(tf.maximum(height, width) - side < side // 16, bits % (side // 8 + 1), 0)
+    rows, columns = height - side + 1, width - side + 1
+    place = bits // 128
+    return place % rows, place // rows % columns, side
+
+
+def cut(pixels: Any, top: Any, left: Any, side: Any) -> Any:
+    """A square of an image."""
+    return tf.slice(pixels, [top, left, 0], [side, side, 3])
+
+
+def _resize(pixels: Any, sides: Any) -> Any:
+    # Resizing floats measured a third faster than resizing bytes, the cast included.
+    return tf.cast(tf.image.resize(tf.cast(pixels, tf.float32), sides) + 0.5, tf.uint8)
+
+
+def fit(square: Any, side: Any, size: int) -> Any:
+    """Enlarges a crop of an image that was smaller than the model's input."""
+    fitted = tf.cond(side == size, lambda: square, lambda: _resize(square, (size, size)))
+    return tf.ensure_shape(fitted, (size, size, 3))
+
+
+def crop(pixels: Any, size: int, draw: Any = None) -> Any:
+    """The model's input: the centre, or where the random bits `draw` put it."""
+    shape = tf.shape(pixels)
+    top, left, side = window(shape[0], shape[1], size, draw)
+    return fit(cut(pixels, top, left, side), side, size)
+
+
+def at_least(pixels: Any, size: int) -> Any:
+    """Enlarges a whole image so that crops of it need no enlarging; worth it before a cache."""
+    sides = tf.shape(pixels)[:2]
+    short = tf.reduce_min(sides)
+    return tf.cond(short < size, lambda: _resize(pixels, sides * size // short), lambda: pixels)
+
+
+def decode(encoded: Any, ratio: int = 1) -> Any:
+    """A stored image as RGB; a JPEG at `1 / ratio` of its size."""
+    return tf.io.decode_jpeg(encoded, ratio=ratio, **_JPEG)  # This op also reads PNG.
+
+
+def decode_and_crop(encoded: Any, height: Any, width: Any, size: int, draw: Any = None) -> Any:
+    """Decodes only the part of a JPEG that the crop needs."""
+    top, left, side = window(height, width, size, draw)
+    square = tf.cond(
+        tf.strings.substr(encoded, 0, 1) == b"\xff",
+        lambda: tf.io.decode_and_crop_jpeg(encoded, [top, left, side, side], **_JPEG),
+        lambda: cut(decode(encoded), top, left, side),
+    )
+    return fit(square, side, size)
+
+
+def flip(image: Any, draw: Any) -> Any:
+    """Mirrors the image if the lowest random bit is set."""
+    return tf.cond(draw % 2 == 1, lambda: tf.reverse(image, [1]), lambda: image)

@@ -1,0 +1,220 @@
+"""Turns any ordinary image file into a small, upright, 8-bit sRGB JPEG or PNG."""
+
+import io
+import math
+import warnings
+from typing import NamedTuple
+
+import cv2
+import numpy as np
+import pillow_heif
+import simplejpeg
+from PIL import ExifTags, Image, UnidentifiedImageError
+
+from shardline import limits
+from shardline.imaging import budget, colour, phash
+from shardline.imaging.colour import Pixels
+from shardline.records.datasets import Preprocessing
+
+pillow_heif.register_heif_opener(thumbnails=False)
+cv2.setNumThreads(0)  # We run one image per thread.
+Image.MAX_IMAGE_PIXELS = limits.PIXELS
+# Pillow warns of junk EXIF and of large images; we tolerate the first and refuse the second.
+warnings.filterwarnings("ignore", module=r"PIL\.")
+
+# A fixed list keeps out formats such as EPS, which Pillow would hand to an interpreter.
+_FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "HEIF", "TIFF", "BMP", "GIF", "JPEG2000", "PPM", "ICO")
+_LOSSY = ("JPEG", "MPO", "AVIF", "HEIF")
+_JPEG_QUALITY = 90
+_ALWAYS_PNG_UP_TO = 64
+"""At this short side JPEG's blocks are a visible part of the picture, and PNG costs little."""
+_JPEG_MAX_SIDE = 65_500
+_DAMAGE = ("premature end", "bad huffman", "bad arithmetic", "instead of rst")
+"""libjpeg's warnings that mean lost pixels. Pillow would fill those with grey and say nothing."""
+_PLAIN_BYTES_PER_PIXEL = 8
+"""Pillow's four, our three, and the strips between them."""
+_BYTES_PER_PIXEL = {"WEBP": 17, "AVIF": 14, "HEIF": 12, "JPEG2000": 21}
+"""These codecs hold further copies of their own."""
+_BUDGET, _AUTOMATIC_BYTES = budget.Budget(), budget.automatic_bytes()
+
+
+class UnreadableImage(Exception):
+    """The bytes are not a whole image. The message is the reason shown to the user."""
+
+
+class OverBudget(UnreadableImage):
+    """The image may be whole, but decoding it would take more memory than is allowed."""
+
+    def __init__(self, size: tuple[int, int], needed: int) -> None:
+        super().__init__(
+            f"{size[0]:,} × {size[1]:,} pixels are over the memory budget for decoding; shrink it, "
+            f"or shard with data.decode_memory_mb={math.ceil(needed / 10**6)}"
+        )
+        self.needed = needed
+
+
+class Prepared(NamedTuple):
+    """An image as it is stored, and what the original was like."""
+
+    encoded: bytes
+    format: str
+    width: int
+    height: int
+    original_width: int
+    original_height: int
+    phash: int
+
+
+def prepare(data: bytes, preprocessing: Preprocessing, budget_bytes: int = 0) -> Prepared:
+    """Decodes the whole image, so that whatever it returns is safe to train on.
+
+    `budget_bytes` is for all threads together; 0 chooses. An image that needs more is refused.
+    """
+    budget_bytes = budget_bytes or _AUTOMATIC_BYTES
+    try:
+        with Image.open(io.BytesIO(data), formats=_FORMATS) as image:
+            if image.width * image.height > limits.PIXELS:
+                raise Image.DecompressionBombError
+            if max(preprocessing.stored_size(*image.size)) > limits.STORED_SIDE:
+                raise UnreadableImage(
+                    f"{image.width:,} × {image.height:,} pixels is too long and thin: a stored "
+                    f"side can be at most {limits.STORED_SIDE:,}"
+                )
+            if (needed := _bytes_to_decode(image, preprocessing)) > budget_bytes:
+                raise OverBudget(image.size, needed)
+            with _BUDGET.holding(needed, budget_bytes):
+                try:
+                    return _prepare(image, data, preprocessing)
+                finally:
+                    image.close()  # Frees its pixels before the next image may start.
+    except UnidentifiedImageError:
+        raise UnreadableImage(_what_it_is(data)) from None
+    except Image.DecompressionBombError:
+        raise UnreadableImage(f"claims more than the limit of {limits.PIXELS:,} pixels") from None
+    except (MemoryError, UnreadableImage):
+        raise
+    except Exception as error:  # Codecs raise every kind of exception on damaged input.
+        raise UnreadableImage(f"cannot be decoded: {str(error).strip()}") from error
+
+
+def _bytes_to_decode(image: Image.Image, preprocessing: Preprocessing) -> int:
+    """The peak, from the header alone."""
+    pixels = image.width * image.height
+    if image.format not in ("JPEG", "MPO"):
+        return pixels * _BYTES_PER_PIXEL.get(image.format or "", _PLAIN_BYTES_PER_PIXEL)
+    # A progressive JPEG holds all its coefficients, at whatever scale it is decoded.
+    coefficients = 2 * len(image.getbands()) * pixels if image.info.get("progressive") else 0
+    return coefficients + _PLAIN_BYTES_PER_PIXEL * pixels // _jpeg_ratio(image, preprocessing) ** 2
+
+
+def _jpeg_ratio(image: Image.Image, preprocessing: Preprocessing) -> int:
+    """Only halves, quarters and eighths have vectorised code; other scales are slower than none."""
+    spare = min(image.size) // preprocessing.short_side
+    return max(ratio for ratio in (1, 2, 4, 8) if ratio <= max(1, spare))
+
+
+def _what_it_is(data: bytes) -> str:
+    if not data:
+        return "empty file"
+    if data.lstrip()[:14].lower().startswith((b"<!doctype html", b"<html")):
+        return "a web page, not an image"
+    if data.startswith(b"version https://git-lfs"):
+        return "a Git LFS pointer, not an image; run git lfs pull"
+    return "not an image in a known format, or its header is damaged"
+
+
+def _prepare(image: Image.Image, data: bytes, preprocessing: Preprocessing) -> Prepared:
+    pixels = _decode_jpeg(image, data, preprocessing) if image.format in ("JPEG", "MPO") else None
+    plain_jpeg = pixels is not None and not image.info.get("progressive")
+    if image.format not in ("JPEG", "MPO"):
+        image.load()  # Some decoders turn the image themselves, which changes its size.
+    original = image.size
+    size = preprocessing.stored_size(*original)
+    if pixels is None:
+        image.draft(None, size)
+        pixels, profile = colour.to_pixels(image, preprocessing.background)
+    else:
+        profile = image.info.get("icc_profile")
+
+    decoded = pixels
+    pixels = colour.to_srgb(_resize(pixels, size), profile)
+    orientation = _orientation(image)
+    pixels = _upright(pixels, orientation)
+    height, width = pixels.shape[:2]
+
+    # Passing a small JPEG through saves time and a generation of loss, unless metadata bloats it.
+    if plain_jpeg and pixels is decoded and size == original and len(data) < pixels.size + 4096:
+        encoded, format = data, "jpeg"
+    elif (
+        (size == original and not _is_lossy(image, data))
+        or min(size) <= _ALWAYS_PNG_UP_TO
+        or max(size) > _JPEG_MAX_SIDE
+    ):
+        encoded, format = _encode_png(pixels), "png"
+    else:
+        encoded, format = _encode_jpeg(pixels), "jpeg"
+    likeness = phash.of(pixels) if min(original) >= phash.SMALLEST else phash.NONE
+    upright = original[::-1] if orientation >= 5 else original
+    return Prepared(encoded, format, width, height, *upright, likeness)
+
+
+def _decode_jpeg(image: Image.Image, data: bytes, preprocessing: Preprocessing) -> Pixels | None:
+    """Decodes at the smallest scale that is still large enough. None leaves the file to Pillow."""
+    if image.mode not in ("RGB", "L"):
+        return None
+    width, height = (side // _jpeg_ratio(image, preprocessing) for side in image.size)
+    try:
+        pixels: Pixels = simplejpeg.decode_jpeg(
+            data, "RGB" if image.mode == "RGB" else "GRAY", min_width=width, min_height=height
+        )
+    except ValueError as error:
+        if any(sign in str(error).lower() for sign in _DAMAGE):
+            raise UnreadableImage(f"truncated or damaged JPEG: {error}") from None
+        return None
+    return pixels if image.mode == "RGB" else pixels[:, :, 0]
+
+
+def _is_lossy(image: Image.Image, data: bytes) -> bool:
+    return image.format in _LOSSY or (image.format == "WEBP" and b"VP8 " in data[:4096])
+
+
+def _resize(pixels: Pixels, size: tuple[int, int]) -> Pixels:
+    if pixels.shape[1::-1] == size:
+        return pixels
+    ratio = pixels.shape[1] / size[0]
+    if ratio > 2:
+        return np.asarray(cv2.resize(pixels, size, interpolation=cv2.INTER_AREA))
+    # Three taps widen bilinear sampling to the spread of an antialiased triangle filter, at a
+    # third of the cost of INTER_AREA.
+    side = max(0.0, ratio**2 - 1) / 12
+    taps = np.array([side, 1 - 2 * side, side], np.float32)
+    return np.asarray(cv2.resize(cv2.sepFilter2D(pixels, -1, taps, taps), size))
+
+
+def _orientation(image: Image.Image) -> int:
+    try:
+        value = image.getexif().get(ExifTags.Base.Orientation)
+    except Exception:  # noqa: BLE001 - Junk EXIF fails in many ways, and the pixels are fine.
+        return 1
+    return value if isinstance(value, int) and 1 <= value <= 8 else 1
+
+
+def _upright(pixels: Pixels, orientation: int) -> Pixels:
+    if orientation >= 5:
+        pixels = pixels.swapaxes(0, 1)
+    if orientation in (2, 3, 6, 7):
+        pixels = pixels[:, ::-1]
+    if orientation in (3, 4, 7, 8):
+        pixels = pixels[::-1]
+    return np.ascontiguousarray(pixels)
+
+
+def _encode_png(pixels: Pixels) -> bytes:
+    ordered = pixels if pixels.ndim == 2 else cv2.cvtColor(pixels, cv2.COLOR_RGB2BGR)
+    return cv2.imencode(".png", ordered)[1].tobytes()
+
+
+def _encode_jpeg(pixels: Pixels) -> bytes:
+    if pixels.ndim == 2:
+        return bytes(simplejpeg.encode_jpeg(pixels[:, :, None], _JPEG_QUALITY, "GRAY", "Gray"))
+    return bytes(simplejpeg.encode_jpeg(pixels, _JPEG_QUALITY, "RGB", "420"))

@@ -1,0 +1,105 @@
+"""Every key that decides whether work is reused, and the one notion of "changed".
+
+A key follows from content, code and resolved settings, never from paths or times. Roots store these
+keys, so the same inputs must give the same key in every release.
+"""
+
+import hashlib
+import json
+from collections.abc import Iterable, Iterator
+
+from shardline.records.base import Record
+from shardline.records.datasets import Preprocessing
+from shardline.records.history import Basis
+from shardline.records.models import Recipe
+from shardline.settings import Affects, Settings, parsing, schema
+
+_TRAINING = (Affects.SHARDS, Affects.FEATURES, Affects.MODEL, Affects.VERDICT)
+
+
+def digest(*values: object) -> str:
+    """A short name that depends only on the JSON form of the values."""
+    text = json.dumps(values, sort_keys=True, default=Record.model_dump)
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
+def of_images(images: Iterable[tuple[str, str, str]]) -> str:
+    """Equal exactly when the ids, labels and splits are. They come in order of id."""
+    combined = hashlib.sha256()
+    for id, label, split in images:
+        combined.update(f"{id}\0{label}\0{split}\0".encode())
+    return combined.hexdigest()[:32]
+
+
+def of_pixels(preprocessing: Preprocessing) -> str:
+    """With an image's id, this decides its stored pixels."""
+    return f"{preprocessing.image_size}px-{digest(preprocessing)[:8]}"
+
+
+def of_features(recipe: Recipe, backbone: str, preprocessing: Preprocessing, precision: str) -> str:
+    """With an image's id, this decides its features. No label, class, split or shard does.
+
+    `backbone` is the key of the training that last changed the backbone, if any has.
+    """
+    network = (recipe.model, recipe.weights, recipe.version, backbone)
+    return digest("by image", network, of_pixels(preprocessing), precision)
+
+
+def of_training(
+    images: str, preprocessing: Preprocessing, recipe: Recipe, parent: str | None, forced_by: str
+) -> str:
+    """Names a training, its checkpoints and its model. `forced_by` is a forced run's id."""
+    return digest(images, of_pixels(preprocessing), digest(recipe), parent, forced_by)
+
+
+def of_deployment(settings: Settings, champion: str | None) -> str:
+    """Names what Vertex AI should hold."""
+    values = settings.by_key().items()
+    return digest({k: v for k, v in values if schema.affects(k) is Affects.DEPLOYMENT}, champion)
+
+
+def changes(before: Basis, settings: Settings, recipe: Recipe) -> list[str]:
+    """Why the same images would now give another result, old and new; empty if they would not.
+
+    `recipe` is today's, resolved for the hardware that will train. Whether a setting has changed
+    goes by what it resolves to, so spelling out a default changes nothing.
+    """
+    old, new = Settings().by_key() | before.settings, settings.by_key()
+    edited = [k for k in parsing.KEYS if schema.affects(k) in _TRAINING and old[k] != new[k]]
+    if (
+        recipe == before.recipe
+        and Preprocessing.of(settings.data) == before.preprocessing
+        and not any(map(_counts_as_it_is, edited))
+    ):
+        return []
+    named = [f"{key} from {_shown(old[key])} to {_shown(new[key])}" for key in edited]
+    named += _beyond_settings(before, settings, recipe, edited)
+    return named or list(_resolved_differently(before.recipe, recipe))
+
+
+def _counts_as_it_is(key: str) -> bool:
+    """The other settings count through the images, the preprocessing or the recipe."""
+    return schema.affects(key) is Affects.VERDICT or key == "data.decode_memory_mb"
+
+
+def _beyond_settings(
+    before: Basis, settings: Settings, recipe: Recipe, edited: list[str]
+) -> Iterator[str]:
+    if recipe.model == before.recipe.model:
+        if recipe.code != before.recipe.code:
+            yield f"the code of {recipe.model}"
+        if recipe.weights != before.recipe.weights and "model.weights" not in edited:
+            yield f"the files of model.weights={settings.model.weights}"
+    versions = (recipe.version, Preprocessing.of(settings.data).version)
+    if versions != (before.recipe.version, before.preprocessing.version):
+        yield "how this release of Shardline shards or trains"
+
+
+def _resolved_differently(before: Recipe, now: Recipe) -> Iterator[str]:
+    for (name, old), (_, new) in zip(before, now, strict=True):
+        if old != new:
+            yield f"the automatic {name.replace('_', ' ')} from {_shown(old)} to {_shown(new)}"
+
+
+def _shown(value: object) -> str:
+    return value if isinstance(value, str) and value else json.dumps(value)

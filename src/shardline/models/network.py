@@ -1,0 +1,85 @@
+"""Builds the network for `model.name`. Every one takes pixels in 0 to 255 and returns logits."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import keras
+from keras import layers
+
+from shardline.errors import InputError
+from shardline.models import backbones, scratch, user_code
+from shardline.models.weights import origin
+from shardline.settings import Model, catalog
+
+
+@dataclass(frozen=True)
+class Network:
+    """A model from pixels to logits, and its two parts if it has a pretrained backbone."""
+
+    whole: Any
+    backbone: Any = None
+    head: Any = None
+    """With a pretrained backbone, `whole` is the two in a row."""
+
+
+def build(model: Model, weights: Path | None, size: int, classes: int, policy: str) -> Network:
+    """In the current strategy's scope. Without a local copy of `weights`, they are random."""
+    keras.config.set_dtype_policy(policy)
+    try:
+        return _build(model, weights, size, classes)
+    finally:
+        keras.config.set_dtype_policy("float32")
+
+
+def _build(model: Model, weights: Path | None, size: int, classes: int) -> Network:
+    kind = catalog.kind(model.name)
+    if kind == "user":
+        return Network(_from_user(model.name, size, classes))
+    images = keras.Input((size, size, 3), name="images")
+    if kind == "scratch":
+        features = getattr(scratch, model.name)(images)
+    else:
+        features = backbones.features(model, weights, images)
+    if not origin(model):
+        logits = layers.Dense(classes, dtype="float32", name="logits")(features)
+        return Network(keras.Model(images, logits, name="classifier"))
+
+    backbone = keras.Model(images, features, name="backbone")
+    # Statistics from a small batch of one user's images would undo what the weights learnt with.
+    for layer in backbone._flatten_layers():
+        if isinstance(layer, layers.BatchNormalization):
+            layer.trainable = False
+    head = keras.Sequential(
+        [
+            keras.Input(features.shape[1:]),
+            # Backbones differ in the scale of their features; one learning rate must fit all.
+            layers.LayerNormalization(center=False, scale=False, epsilon=1e-6, dtype="float32"),
+            layers.Dropout(0.3, dtype="float32"),
+            layers.Dense(classes, kernel_initializer="zeros", dtype="float32", name="logits"),
+        ],
+        name="head",
+    )
+    return Network(keras.Model(images, head(backbone(images)), name="classifier"), backbone, head)
+
+
+def _from_user(name: str, size: int, classes: int) -> Any:
+    expected = (
+        "Expected function(num_classes, image_size) to return a keras.Model that maps "
+        f"(batch, {size}, {size}, 3) pixels to (batch, {classes}) logits."
+    )
+    function = user_code.load(name)
+    try:
+        model = function(classes, size)
+        shape = tuple(model(keras.Input((size, size, 3))).shape)
+    except (TypeError, ValueError, AttributeError) as error:
+        raise InputError(f"model.name={name} failed: {str(error)[:400]}\n{expected}") from error
+    if not isinstance(model, keras.Model) or shape[1:] != (classes,):
+        raise InputError(f"model.name={name} gives outputs of shape {shape}.\n{expected}")
+    last = model.layers[-1] if model.layers else model
+    if (
+        isinstance(last, layers.Softmax)
+        or getattr(last, "activation", None) is keras.activations.softmax
+    ):
+        raise InputError(f"model.name={name} ends in a softmax; leave that out.\n{expected}")
+    return model

@@ -1,0 +1,130 @@
+"""The results of the commands that are no pipeline step."""
+
+from typing import Annotated, Literal
+
+from shardline.records.base import ONLY_IF_SET, Record, Time
+from shardline.records.history import ChampionEntry
+from shardline.records.models import Mode
+from shardline.records.runs import RunSummary
+
+Stage = Literal["read", "decode", "augment"]
+
+
+class Guess(Record):
+    """A class, and how likely a model finds it."""
+
+    label: str
+    probability: float
+
+
+class Prediction(Record):
+    """The answer for one file, or why there is none."""
+
+    source: str
+    label: str | None = None
+    probability: float | None = None
+    top: Annotated[list[Guess] | None, ONLY_IF_SET] = None
+    error: Annotated[str | None, ONLY_IF_SET] = None
+
+
+class RootStatus(Record):
+    """A root's champion and history."""
+
+    champion: str | None
+    runs: list[RunSummary]
+    champions: list[ChampionEntry]
+    last_finished: Time | None
+    stale: Annotated[bool | None, ONLY_IF_SET] = None
+
+
+class ChampionChange(Record):
+    """What `promote` or `rollback` did."""
+
+    champion: str
+    previous: str | None
+    registered: str | None
+
+
+class Damage(Record):
+    """A file that is not as it was written, and the datasets, models or runs that it is part of."""
+
+    path: str
+    problem: str
+    used_by: list[str] = []
+
+
+class Repair(Record):
+    """What was done about some damage."""
+
+    path: str
+    problem: str
+    action: str
+
+
+class Verification(Record):
+    """The state of a root; after a repair, the state that it was left in."""
+
+    ok: bool
+    shards: int
+    records: int
+    damaged: list[Damage]
+    repaired: Annotated[list[Repair] | None, ONLY_IF_SET] = None
+    set_aside: Annotated[str | None, ONLY_IF_SET] = None
+    """The folder that now holds the damaged files."""
+
+
+class Pruning(Record):
+    """What was deleted, by area of the root."""
+
+    dry_run: bool
+    bytes: int
+    removed: dict[str, list[str]]
+    running: list[str]
+
+
+class Preflight(Record):
+    """What the TPU compiler made of a training step."""
+
+    model: str
+    mode: Mode
+    parameters: int
+    accelerator: str
+    image_size: int
+    classes: int
+    batch_size: int
+    per_core_batch: int
+    compiles: bool
+    fits: bool
+    compiler_error: str | None
+    memory_bytes: int | None
+    core_memory_bytes: int
+    flops_per_step: float | None
+    suggested_batch_size: int | None
+    advice: str | None
+
+
+class TrialRate(Record):
+    """The speed of training with these settings."""
+
+    cache: str
+    parallelism: int
+    steps_per_execution: int
+    images_per_second: float
+
+
+class Profile(Record):
+    """Where training's time goes, and which settings would save some."""
+
+    dataset: str
+    model: str
+    mode: Mode
+    batch_size: int
+    verdict: Literal["input-bound", "compute-bound"]
+    input_bound: float
+    bottleneck: Stage | None
+    stages: dict[Stage, float]
+    images_per_second: dict[str, float]
+    trials: list[TrialRate]
+    recommended: dict[str, str | int]
+    speedup: float
+    trace: str | None

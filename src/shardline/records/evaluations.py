@@ -1,0 +1,94 @@
+"""The records of a model's score, and of the verdict on it."""
+
+from shardline.records.base import Record
+
+
+class ClassScore(Record):
+    """How one class fared."""
+
+    precision: float
+    recall: float
+    f1: float
+    count: int
+
+
+class ConfidenceBin(Record):
+    """How often answers of about the same confidence were right."""
+
+    confidence: float
+    accuracy: float
+    count: int
+
+
+class Confusion(Record):
+    """Rows are true classes, and columns predictions."""
+
+    labels: list[str]
+    rows: list[list[int]]
+
+
+class Metrics(Record):
+    """The figures of one model on one test set. All are finite, whatever the model answered."""
+
+    count: int
+    accuracy: float
+    accuracy_interval: list[float]
+    top_k: int
+    top_k_accuracy: float
+    macro_f1: float
+    log_loss: float
+    calibration_error: float
+    reliability: list[ConfidenceBin]
+    per_class: dict[str, ClassScore]
+    confusion: Confusion
+
+
+class LeftOut(Record):
+    """The test images on which two models could not be compared fairly, by reason."""
+
+    other_classes: int = 0
+    seen: int = 0
+    similar: int = 0
+
+
+class ClassComparison(Record):
+    """One class's recall under the rival and under the challenger."""
+
+    count: int
+    recall: float
+    challenger_recall: float
+    p_value: float
+
+
+class ComparisonSummary(Record):
+    """A challenger against the rival `model`, on the same images."""
+
+    model: str
+    count: int
+    left_out: LeftOut
+    new_classes: list[str]
+    removed_classes: list[str]
+    accuracy: float
+    challenger_accuracy: float
+    difference: float
+    difference_interval: list[float]
+    gained: int
+    lost: int
+    p_value: float
+    per_class: dict[str, ClassComparison]
+
+
+class Decision(Record):
+    """Whether a model passes the gate, and why in one sentence."""
+
+    promote: bool
+    reason: str
+    best: str | None = None
+    """An earlier champion that did better than this model, which the next must then live up to."""
+
+
+class Verdict(Decision):
+    """A decision, with the champion and the entry of its log that it was made against."""
+
+    champion: str | None
+    champion_entry: int

@@ -1,0 +1,88 @@
+"""The entries of a root's logs, and its note of what Vertex AI holds."""
+
+import posixpath
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, Field
+
+from shardline.records.base import Record, SettingValues, Stored, Time, now
+from shardline.records.datasets import Preprocessing
+from shardline.records.models import Hardware, Recipe
+from shardline.records.runs import Fingerprint
+
+# The first release logged an id as it was typed, such as `ID/`.
+LoggedId = Annotated[str, AfterValidator(lambda id: posixpath.basename(posixpath.normpath(id)))]
+
+
+DEPLOYMENT_FILE = "registry/settings.json"
+
+
+class Entry(Stored):
+    """An entry of a log, which gives it its number and time."""
+
+    number: int = 0
+    time: Time = Field(default_factory=now)
+
+
+class Gap(Entry):
+    """Written by a repair: in place of an entry that was lost, or to void all earlier ones."""
+
+    gap: Literal["lost", "voids_earlier"]
+
+
+class DatasetEntry(Entry):
+    """Names the newest dataset."""
+
+    dataset: str
+
+
+class ModelEntry(Entry):
+    """Names the newest model."""
+
+    model: str
+
+
+class ChampionEntry(Entry):
+    """Names the champion. `rollback` and `withdraw` undo the promotions of the model `replaces`."""
+
+    action: Literal["promote", "rollback", "withdraw"]
+    """A repair withdraws a model that is damaged, which may leave no champion."""
+    model: LoggedId | None
+    run: str | None
+    reason: str
+    best: LoggedId | None = None
+    replaces: LoggedId | None = None
+
+
+class Basis(Record):
+    """What a finished run's result rests on, besides its images."""
+
+    settings: SettingValues
+    """By dotted key."""
+    preprocessing: Preprocessing
+    recipe: Recipe
+    train_images: int
+    trained_on: Hardware
+    expected_hardware: Hardware | None
+    """What its scan took the train step to have. The first release did not say."""
+
+
+class BaselineEntry(Entry):
+    """The last run that ended on a current verdict, which "unchanged" is judged against."""
+
+    run: str
+    dataset: str
+    listing: str
+    fingerprint: Fingerprint
+    model: str | None = None
+    basis: Basis | None = None
+    """The first release stored neither this nor the model; they follow from the run's records."""
+
+
+class Deployment(Stored):
+    """The registry and endpoint that follow this root's champion."""
+
+    root: str
+    settings: SettingValues
+    done: str | None = None
+    """`keys.of_deployment`, once Vertex AI holds what it describes."""

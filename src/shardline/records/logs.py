@@ -1,0 +1,105 @@
+"""Numbered, create-only sequences of records, safe for racing writers."""
+
+import re
+from collections.abc import Iterator
+from typing import Generic, TypeVar
+
+from shardline import storage
+from shardline.errors import DamagedError
+from shardline.records import store
+from shardline.records.base import now
+from shardline.records.history import (
+    BaselineEntry,
+    ChampionEntry,
+    DatasetEntry,
+    Entry,
+    Gap,
+    ModelEntry,
+)
+
+Kind = TypeVar("Kind", bound=Entry)
+
+
+class Log(Generic[Kind]):
+    """The folder `log/NAME` of a root. Reading a damaged or missing entry raises DamagedError."""
+
+    def __init__(self, root: str, name: str, kind: type[Kind]) -> None:
+        self.root, self.name, self._kind = root, name, kind
+
+    def file(self, number: int) -> str:
+        """The path of an entry, relative to the root."""
+        return f"log/{self.name}/{number:08}.json"
+
+    def length(self) -> int:
+        """The last entry's number, or 0. Spare copies count, so a deleted entry is missed."""
+        folders = (f"log/{self.name}", store.spare_of(f"log/{self.name}"))
+        names = (name for at in folders for name in storage.children(storage.join(self.root, at)))
+        return max((int(n[:8]) for n in names if re.fullmatch(r"[0-9]{8}\.json", n)), default=0)
+
+    def read(self, number: int, *, spare: bool = False) -> Kind | Gap:
+        """An entry, or its spare copy."""
+        file = store.spare_of(self.file(number)) if spare else self.file(number)
+        values = store.read_json(self.root, file)
+        entry: Kind | Gap
+        if "gap" in values:
+            entry = store.parse(values, Gap, self.root, file)
+        else:
+            entry = store.parse(values, self._kind, self.root, file)
+        if entry.number != number:
+            raise DamagedError(self.root, file, f"holds entry {entry.number}")
+        return entry
+
+    def newest_first(self, start: int | None = None) -> Iterator[Kind]:
+        """The entries that count, from the last or from number `start` back."""
+        for number in range(self.length() if start is None else start, 0, -1):
+            entry = self.read(number)
+            if not isinstance(entry, Gap):
+                yield entry
+            elif entry.gap == "voids_earlier":
+                return
+
+    def last(self) -> Kind | None:
+        """The newest entry that counts."""
+        return next(self.newest_first(), None)
+
+    def append_after(self, number: int, entry: Kind | Gap) -> bool:
+        """Appends only if entry `number` is still the last one; 0 stands for an empty log."""
+        try:
+            self.put(entry.replace(number=number + 1, time=now()))
+        except FileExistsError:
+            return False
+        return True
+
+    def put(self, entry: Kind | Gap) -> None:
+        """Writes an entry under the number that it has, which must be free."""
+        store.write(self.root, self.file(entry.number), entry, spare=True, new=True)
+
+    def append(self, entry: Kind | Gap) -> None:
+        """Appends, unless the last entry already says the same."""
+        while True:
+            length = self.length()
+            last = next(self.newest_first(length), None)
+            if last and last == entry.replace(number=last.number, time=last.time):
+                return
+            if self.append_after(length, entry):
+                return
+
+
+def champions(root: str) -> Log[ChampionEntry]:
+    """Promotions, and what undid them."""
+    return Log(root, "champion", ChampionEntry)
+
+
+def baselines(root: str) -> Log[BaselineEntry]:
+    """Runs that ended on a current verdict."""
+    return Log(root, "baseline", BaselineEntry)
+
+
+def datasets(root: str) -> Log[DatasetEntry]:
+    """Datasets, in the order in which they became the newest."""
+    return Log(root, "datasets", DatasetEntry)
+
+
+def models(root: str) -> Log[ModelEntry]:
+    """Models, in the order in which they became the newest."""
+    return Log(root, "models", ModelEntry)

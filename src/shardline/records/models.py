@@ -1,0 +1,133 @@
+"""The records of training and of trained models."""
+
+from typing import Annotated, Literal
+
+from shardline.records.base import ONLY_IF_SET, Record, RootPath, SettingValues, Stored, Time
+from shardline.records.datasets import Classes, Preprocessing, TaskName
+from shardline.settings import Augment
+
+HardwareKind = Literal["cpu", "gpu", "tpu"]
+Mode = Literal["frozen", "fine_tune", "scratch"]
+PhaseName = Literal["head", "model"]
+
+
+class Hardware(Record):
+    """What a model is trained on."""
+
+    kind: HardwareKind = "cpu"
+    replicas: int = 1
+
+
+class Recipe(Record):
+    """Everything besides the images that decides what training produces, with no `auto` left."""
+
+    model: str
+    weights: str
+    """Names the pretrained weights; empty if there are none."""
+    code: str
+    """A hash of the user's own model code; empty for ours."""
+    mode: Mode
+    """`frozen` trains a head on a backbone's features, `fine_tune` then trains everything."""
+    epochs: int
+    batch_size: int
+    learning_rate: float
+    head_epochs: int
+    head_learning_rate: float
+    weight_decay: float
+    label_smoothing: float
+    class_weights: Literal["none", "balanced"]
+    patience: int
+    augment: Augment
+    seed: int
+    warm_start: bool
+    version: int
+
+
+class Epoch(Record):
+    """The figures of one finished epoch."""
+
+    epoch: int
+    step: int
+    loss: float
+    accuracy: float
+    validation_loss: Annotated[float | None, ONLY_IF_SET] = None
+    validation_accuracy: Annotated[float | None, ONLY_IF_SET] = None
+    time: float
+
+
+class Position(Record):
+    """How far a phase of training has come."""
+
+    step: int = 0
+    history: tuple[Epoch, ...] = ()
+    best_epoch: int = 0
+    totals: tuple[float, float, float] = (0.0, 0.0, 0.0)
+    """The loss, right answers and images of the epoch under way."""
+    seconds: float = 0.0
+    timed_steps: int = 0
+    """The steps that `seconds` covers: all but each attempt's first call, which traces."""
+
+
+class CheckpointHeader(Stored):
+    """Commits the arrays beside it: so many variables, and then the best epoch's weights."""
+
+    position: Position
+    variables: int
+    crc32c: int
+    names: list[str] | None = None
+    """Of the variables. The first release stored none."""
+
+
+class Training(Record):
+    """What there is to say about how a model was trained."""
+
+    steps: int
+    head_steps: int
+    resumed_from_step: int
+    epochs: int
+    best_epoch: int
+    batch_size: int
+    mode: Mode
+    accelerator: HardwareKind
+    replicas: int
+    steps_per_execution: int
+    images_per_second: float
+    input_bound: float | None
+    validation_accuracy: float | None
+    tensorboard: RootPath
+    embedded: int = 0
+    """The images that were sent through a frozen backbone."""
+
+
+class ModelCard(Stored):
+    """`models/ID/model.json`, which commits a model."""
+
+    key: str
+    """`keys.of_training`."""
+    run: str
+    dataset: str
+    task: TaskName = "single_label"
+    classes: Classes
+    preprocessing: Preprocessing
+    recipe: Recipe
+    parent: str | None
+    backbone: str
+    """The key of the training that last changed the backbone; empty if none has."""
+    features: str | None = None
+    """The key of its frozen backbone's features, if its SavedModel can take and give them."""
+    trained_on_features: list[str] = []
+    """The keys of the stored features that training read, and will want again."""
+    settings: dict[str, SettingValues]
+    versions: dict[str, str]
+    history: dict[PhaseName, list[Epoch]]
+    training: Training
+    crc32c: dict[str, int]
+    created: Time
+
+
+class WeightsHeader(Stored):
+    """`weights/KEY.json`, which commits the published weights in the folder of that name."""
+
+    model: str
+    origin: str
+    crc32c: dict[str, int] = {}

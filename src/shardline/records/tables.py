@@ -1,0 +1,92 @@
+"""Reads and writes a root's Parquet tables, which are sealed like its JSON records."""
+
+import io
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple, TypeVar
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from shardline import storage
+from shardline.errors import DamagedError, first_line
+from shardline.records import store
+from shardline.records.base import FORMAT
+from shardline.storage import seals
+
+Row = TypeVar("Row", bound=NamedTuple)
+
+BATCH_ROWS = 65_536
+"""Rows become Python objects only this many at a time."""
+
+_TYPES = {str: pa.string(), int: pa.int64(), bytes: pa.binary()}
+_UNSEALED_KEYS = {b"format", b"ARROW:schema"}
+
+
+def encode(schema: pa.Schema, batches: Iterable[pa.Table]) -> bytes:
+    """The bytes of a table's file."""
+    sink = io.BytesIO()
+    marked = schema.with_metadata({"format": str(FORMAT)})
+    with pq.ParquetWriter(sink, marked, compression="zstd") as writer:
+        for batch in batches:
+            writer.write_table(batch)
+        writer.add_key_value_metadata({"checksum": seals.BLANK})
+    with sink.getbuffer() as data:
+        seals.seal(data)
+    return sink.getvalue()
+
+
+def batches(
+    root: str, file: str, required: Iterable[str], data: bytes | None = None
+) -> Iterator[pa.RecordBatch]:
+    """Raises DamagedError unless the table is whole and has the required columns."""
+    data = store.read_bytes(root, file) if data is None else data
+    try:
+        table = pq.ParquetFile(pa.BufferReader(data))
+        marks = table.metadata.metadata or {}
+        if marks.keys() - _UNSEALED_KEYS and not seals.is_intact(data):
+            raise DamagedError(root, file, "fails its checksum")
+        store.check_format(int(marks.get(b"format", 0)), root, file)
+        if lacking := sorted(set(required) - set(table.schema_arrow.names)):
+            raise DamagedError(root, file, f"has no column {lacking[0]!r}")
+        if table.metadata.num_rows:
+            yield from table.iter_batches(BATCH_ROWS, use_threads=False)
+        else:
+            yield pa.RecordBatch.from_pylist([], table.schema_arrow)
+    except (pa.ArrowException, OSError, ValueError) as error:
+        raise DamagedError(root, file, f"is not a whole table ({first_line(error)})") from None
+
+
+def read(root: str, file: str, required: Iterable[str]) -> pa.Table:
+    """A table that is small enough to hold as it is stored."""
+    return pa.Table.from_batches(list(batches(root, file, required)))
+
+
+def write(root: str, file: str, table: pa.Table) -> None:
+    """Writes or replaces a table."""
+    storage.write(storage.join(root, file), encode(table.schema, [table]))
+
+
+def from_rows(kind: Any, rows: Iterable[NamedTuple]) -> pa.Table:
+    """A table with a column for each field of the named tuple `kind`."""
+    schema = pa.schema([(name, _TYPES[type]) for name, type in kind.__annotations__.items()])
+    parts = [pa.table([*map(list, zip(*part, strict=True))], schema) for part in in_batches(rows)]
+    return pa.concat_tables(parts) if parts else schema.empty_table()
+
+
+def read_rows(root: str, file: str, kind: type[Row]) -> Iterator[Row]:
+    """The inverse of `from_rows` and `write`. A column that the file lacks takes its default."""
+    defaults = kind._field_defaults
+    for batch in batches(root, file, (name for name in kind._fields if name not in defaults)):
+        columns = [
+            batch[name].to_pylist() if name in batch.schema.names else [defaults[name]] * len(batch)
+            for name in kind._fields
+        ]
+        yield from map(kind._make, zip(*columns, strict=True))
+
+
+def in_batches(rows: Iterable[Row]) -> Iterator[list[Row]]:
+    """Lists of at most `BATCH_ROWS`."""
+    remaining = iter(rows)
+    while batch := list(itertools.islice(remaining, BATCH_ROWS)):
+        yield batch

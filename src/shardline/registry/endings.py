@@ -1,0 +1,106 @@
+"""How runs ended, as put together from what their steps recorded."""
+
+from typing import Any, TypeVar
+
+from shardline.errors import DamagedError, MissingError, ShardlineError
+from shardline.records.base import Failure, Record, now
+from shardline.records.runs import RunSummary, Status, StepOutcome
+from shardline.registry import journal
+from shardline.registry.journal import EVALUATE, PIPELINE, PROMOTE, SCAN, SHARD, TRAIN, StoredRun
+from shardline.settings import Settings
+
+Kind = TypeVar("Kind", bound=Record)
+
+FINISHED: tuple[Status, ...] = ("promoted", "kept", "unchanged")
+
+
+def summary(run: StoredRun) -> RunSummary:
+    """The run's status, and the results of its steps. An unchanged run shows its baseline's."""
+    outcomes, damaged = _outcomes(run)
+    results = {name: outcome.result for name, outcome in outcomes.items()}
+    errors = [o.error.replace(step=name) for name, o in outcomes.items() if o.error]
+    scan, promotion, command = (
+        results.get(SCAN.name),
+        results.get(PROMOTE.name),
+        run.request.command,
+    )
+    dataset, training, evaluation = (results.get(step.name) for step in (SHARD, TRAIN, EVALUATE))
+
+    status: Status = "unfinished"
+    reason = "Still running, or killed before it could say why."
+    if promotion:
+        status, reason = promotion.status, promotion.reason
+    elif command == "run" and scan and not scan.changed and not errors:
+        status, reason = "unchanged", scan.reason
+        if baseline := journal.find(run.root, scan.baseline):
+            training, evaluation = baseline.result(TRAIN), baseline.result(EVALUATE)
+            dataset = (sharded := baseline.result(SHARD)) and sharded.replace(decoded=0)
+    elif results.get(command):
+        status, reason = "done", f"Only the {command} step was asked for."
+    elif errors:
+        status, reason = "failed", errors[0].message
+    elif damaged:
+        status, reason = "damaged", f"How it ended is lost with its {damaged[0]}.json."
+
+    def shown(result: Kind | None) -> Kind | None:
+        return result and result.with_full_paths(run.root)
+
+    times = [run.request.time, *(outcome.time for outcome in outcomes.values())]
+    return RunSummary(
+        id=run.id,
+        command=command,
+        source=run.request.source,
+        status=status,
+        reason=reason,
+        started=run.request.time,
+        ended=None if status == "unfinished" else max(times),
+        dataset=shown(dataset),
+        training=shown(training),
+        evaluation=shown(evaluation),
+        error=errors[0] if status == "failed" else None,
+        registered=(last := promotion or scan) and last.registered,
+        warnings=promotion.warnings if promotion else [],
+    )
+
+
+def _outcomes(run: StoredRun) -> tuple[dict[str, StepOutcome[Any]], list[str]]:
+    """Those that can be read, and the names of the records that cannot."""
+    outcomes, damaged = {}, list(run.request.lost)
+    for step in journal.RECORDS:
+        try:
+            outcomes[step.name] = run.read_outcome(step)
+        except DamagedError as error:
+            if not isinstance(error, MissingError) or step.name in (run.request.recorded or ()):
+                damaged.append(step.name)
+    return outcomes, damaged
+
+
+def require_ending(root: str, id: str) -> RunSummary:
+    """The summary of a run that should be over. One that failed, or has no result, raises."""
+    run = journal.find(root, id)
+    if run is None:
+        raise ShardlineError("The pipeline ended before its first step could start.")
+    ended = summary(run)
+    if ended.status == "unfinished":
+        record_failure(root, id, _died(run))
+        ended = summary(run)
+    if ended.error:
+        raise ended.error.as_error()
+    return ended
+
+
+def record_failure(root: str, id: str, message: str) -> None:
+    """For a failure that no step could record: a killed container, no quota, a missing image."""
+    run = journal.find(root, id) or journal.start(root, "run", Settings(), id=id)
+    if summary(run).status == "unfinished":
+        run.record(
+            PIPELINE, StepOutcome(error=Failure(kind="failure", message=message), time=now())
+        )
+
+
+def _died(run: StoredRun) -> str:
+    step = next(step for step in journal.RECORDS if run.result(step) is None)
+    return (
+        f"The {step.name} step ended without a result. It may have been killed for lack of "
+        f"memory. {journal.what_a_retry_does(run.request.force)}"
+    )

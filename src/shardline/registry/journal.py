@@ -1,0 +1,253 @@
+"""A run's journal: `runs/ID/` holds what was asked for, and each step's result or typed error.
+
+Reading here is forgiving, so that damage to one run blocks no other. `verify` is strict.
+"""
+
+import contextlib
+import functools
+import re
+import secrets
+import time
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Any, Concatenate, Generic, ParamSpec
+
+from shardline import keys, machine, progress, signals, storage
+from shardline.errors import DamagedError, InputError
+from shardline.records import store
+from shardline.records.base import Failure, Record, now
+from shardline.records.runs import (
+    Command,
+    EvaluateResult,
+    PromoteResult,
+    Result,
+    RunRequest,
+    ScanResult,
+    ShardResult,
+    StepOutcome,
+    TrainResult,
+)
+from shardline.roots import marker
+from shardline.settings import Settings, parsing
+
+Arguments = ParamSpec("Arguments")
+
+_OUR_ID = r"[0-9]{8}-[0-9]{6}-[0-9a-f]{4}\Z|-[0-9a-f]{6}\Z"
+"""How `new_id` and `id_for` end."""
+
+
+@dataclass(frozen=True)
+class Step(Generic[Result]):
+    """A step's name, and the type of its result."""
+
+    name: str
+    result_type: type[Result]
+
+
+SCAN = Step("scan", ScanResult)
+SHARD = Step("shard", ShardResult)
+TRAIN = Step("train", TrainResult)
+EVALUATE = Step("evaluate", EvaluateResult)
+PROMOTE = Step("promote", PromoteResult)
+PIPELINE = Step("pipeline", Record)
+"""Holds a failure that no step could record."""
+
+STEPS = tuple(step.name for step in (SCAN, SHARD, TRAIN, EVALUATE, PROMOTE))
+RECORDS: tuple[Step[Any], ...] = (SCAN, SHARD, TRAIN, EVALUATE, PROMOTE, PIPELINE)
+
+
+@dataclass(frozen=True)
+class StoredRun:
+    """A run of any age. It needs no settings that are valid today."""
+
+    root: str
+    id: str
+    request: RunRequest
+
+    def file(self, name: str) -> str:
+        """The path of one of its files, relative to the root."""
+        return f"runs/{self.id}/{name}"
+
+    def path(self, name: str) -> str:
+        """The whole path of one of its files."""
+        return storage.join(self.root, self.file(name))
+
+    def read_outcome(self, step: Step[Result], *, check_seal: bool = False) -> StepOutcome[Result]:
+        """Raises DamagedError, or its MissingError if the step has not ended."""
+        kind = StepOutcome[step.result_type]  # type: ignore[name-defined]
+        return store.read(self.root, self.file(f"{step.name}.json"), kind, check_seal=check_seal)
+
+    def result(self, step: Step[Result]) -> Result | None:
+        """None unless the step has succeeded, and its record can be read."""
+        with contextlib.suppress(DamagedError):
+            return self.read_outcome(step).result
+        return None
+
+    def record(self, step: Step[Result], outcome: StepOutcome[Result]) -> None:
+        """Stores how a step ended, and then notes in the request that it has."""
+        store.write(self.root, self.file(f"{step.name}.json"), outcome)
+        with contextlib.suppress(OSError, DamagedError):  # The step's own record is committed.
+            request = store.read(self.root, self.file("run.json"), RunRequest)
+            recorded = sorted({*(request.recorded or ()), step.name})
+            store.write(self.root, self.file("run.json"), request.replace(recorded=recorded))
+
+
+@dataclass(frozen=True)
+class Run(StoredRun):
+    """A run that this process takes part in."""
+
+    settings: Settings
+    writes: bool = True
+    """False on the hosts of a multi-host job other than the chief."""
+
+    @contextlib.contextmanager
+    def recording_errors(self, step: Step[Result]) -> Iterator[None]:
+        """An exception in the block is recorded as the step's ending, and raised again."""
+        try:
+            yield
+        except BaseException as error:
+            if self.writes:
+                with contextlib.suppress(OSError):  # The error may be that the disk is full.
+                    self.record(step, StepOutcome(error=Failure.of(error), time=now()))
+            raise
+
+
+def recorded(
+    step: Step[Result],
+) -> Callable[
+    [Callable[Concatenate[Run, Arguments], Result]], Callable[Concatenate[Run, Arguments], Result]
+]:
+    """Makes a function a step: its result or its error goes into the run's journal."""
+
+    def decorate(
+        function: Callable[Concatenate[Run, Arguments], Result],
+    ) -> Callable[Concatenate[Run, Arguments], Result]:
+        @functools.wraps(function)
+        def call(run: Run, /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+            progress.begin(step.name)
+            signals.stop_with_command()
+            started = time.monotonic()
+            with run.recording_errors(step):
+                result = function(run, *args, **kwargs)
+                if run.writes:
+                    run.record(step, _outcome(run, step, result, time.monotonic() - started))
+            return result
+
+        return call
+
+    return decorate
+
+
+def _outcome(run: Run, step: Step[Result], result: Result, seconds: float) -> StepOutcome[Result]:
+    reports = (file for file in result.paths().values() if file.startswith(run.file("")))
+    kind = StepOutcome[step.result_type]  # type: ignore[name-defined]
+    return kind(
+        result=result,
+        seconds=round(seconds, 2),
+        crc32c={file: storage.crc32c(storage.join(run.root, file)) for file in reports},
+        time=now(),
+    )
+
+
+def what_a_retry_does(force: bool) -> str:
+    """The sentence that ends every message about work that was cut short."""
+    if force:
+        return "Shards are kept, but --force trains from the start each time."
+    return "The same command resumes from there."
+
+
+def new_id() -> str:
+    """Sorts by time."""
+    return f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{secrets.token_hex(2)}"
+
+
+def id_for(job: str) -> str:
+    """For a pipeline job that nobody named a run for. Scheduled jobs may share their name."""
+    name = re.sub(r"[^\w.-]", "-", job.rpartition(" ")[0] or job)[:48]
+    return job and f"{name}-{keys.digest(job)[:6]}"
+
+
+def start(
+    root: str,
+    command: Command,
+    settings: Settings,
+    *,
+    id: str = "",
+    source: str = "",
+    force: bool = False,
+    writes: bool = True,
+) -> Run:
+    """Opens a run, and marks its folder as a root."""
+    if not re.fullmatch(r"\w[\w.-]*|", id):
+        raise InputError(f"A run's id holds letters, digits, '.', '_' and '-'; got {id!r}.")
+    root, source = storage.absolute(root), source and storage.absolute(source)
+    marker.check_usable(root, source)
+    request = RunRequest(
+        command=command,
+        source=source,
+        force=force,
+        given=settings.model_dump(mode="json", exclude_unset=True),
+        settings=settings.model_dump(mode="json"),
+        time=now(),
+        recorded=[],
+    )
+    run = Run(root, id or new_id(), request, settings, writes)
+    if writes:
+        marker.mark(root)
+        store.write(root, run.file("run.json"), request)
+    return run
+
+
+def join_or_start(
+    root: str, id: str, command: Command, settings: Mapping[str, object], source: str = ""
+) -> Run:
+    """For a component: the run that scan opened, or a new one when the component stands alone."""
+    root = storage.absolute(root)
+    request = store.read_if_present(root, f"runs/{id}/run.json", RunRequest) if id else None
+    if request is None:
+        return start(root, command, parsing.build(settings), id=id, source=source)
+    run = Run(root, id, request, parsing.build(request.given))
+    if settings and parsing.build(settings) != run.settings:
+        raise InputError(f"Run {id} already has other settings. Give `run_id` or `settings`.")
+    return run
+
+
+def find(root: str, id: str) -> StoredRun | None:
+    """If its request is damaged, a stand-in follows from the files beside it."""
+    try:
+        request = store.read(root, f"runs/{id}/run.json", RunRequest, check_seal=False)
+    except DamagedError:
+        return _from_its_steps(root, id)
+    return StoredRun(root, id, request)
+
+
+def _from_its_steps(root: str, id: str) -> StoredRun | None:
+    """None for a folder of the user's, and for a run that has not quite started."""
+    files = {file.name: file for file in storage.files(storage.join(root, "runs", id))}
+    steps = [step.name for step in RECORDS if f"{step.name}.json" in files]
+    if not (steps or "run.json" in files):
+        return None
+    started = datetime.fromtimestamp(min(file.modified for file in files.values()), UTC)
+    alone = {"scan shard": "shard", "train": "train", "evaluate": "evaluate"}
+    values = {
+        "command": alone.get(" ".join(steps), "run"),
+        "time": started.isoformat(timespec="milliseconds"),
+        "recorded": steps,
+    }
+    blank = {"source": "", "force": False, "given": {}, "settings": {}, "lost": ["run"]}
+    run = StoredRun(root, id, RunRequest.model_validate(values | blank))
+    return run if re.search(_OUR_ID, id) or any(map(run.result, RECORDS)) else None
+
+
+def every(root: str) -> list[StoredRun]:
+    """Oldest first."""
+    ids = storage.children(storage.join(root, "runs"))
+    found = machine.in_threads(lambda id: find(root, id), ids, 8)
+    return sorted(filter(None, found), key=lambda run: (run.request.time, run.id))
+
+
+def last_evaluation(root: str, model: str) -> EvaluateResult | None:
+    """The newest score of a model."""
+    results = (run.result(EVALUATE) for run in reversed(every(root)))
+    return next((result for result in results if result and result.model == model), None)

@@ -1,0 +1,1 @@
+"""Exporting a model, and calling the export as a server would."""

@@ -1,0 +1,27 @@
+"""The settings: their schema, what each affects, and reading them from what users type."""
+
+from shardline.settings.schema import (
+    Affects,
+    Augment,
+    Cache,
+    Data,
+    Gate,
+    Model,
+    Retention,
+    Settings,
+    Train,
+    Vertex,
+)
+
+__all__ = [
+    "Affects",
+    "Augment",
+    "Cache",
+    "Data",
+    "Gate",
+    "Model",
+    "Retention",
+    "Settings",
+    "Train",
+    "Vertex",
+]

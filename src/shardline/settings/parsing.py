@@ -1,0 +1,142 @@
+"""Turns YAML files, `key=value` pairs and dictionaries into checked settings."""
+
+import difflib
+from collections.abc import Hashable, Iterable, Iterator, Mapping
+from typing import Any
+
+import pydantic
+import yaml
+
+from shardline import storage
+from shardline.errors import InputError
+from shardline.settings import Settings
+
+KEYS = list(Settings().by_key())
+
+# Each with the value that stands for "not given": Vertex AI mishandles None.
+_PARAMETERS: dict[str, tuple[str, object]] = {
+    "model_name": ("model.name", ""),
+    "image_size": ("data.image_size", 0),
+    "epochs": ("train.epochs", 0),
+    "batch_size": ("train.batch_size", 0),
+    "learning_rate": ("train.learning_rate", 0.0),
+}
+
+
+def build(*layers: Mapping[str, object]) -> Settings:
+    """Later layers win. Keys may be nested (`train: {epochs: 3}`) or dotted (`train.epochs`)."""
+    nested: dict[str, dict[str, object]] = {}
+    for layer in layers:
+        for key, value in flatten(layer):
+            if key not in KEYS:
+                raise InputError(f"Unknown setting {key!r}. {_suggestion(key)}")
+            section, name = key.split(".")
+            nested.setdefault(section, {})[name] = value
+    try:
+        return Settings.model_validate(nested)
+    except pydantic.ValidationError as error:
+        raise InputError(_explain(error)) from None
+
+
+def from_stored(values: Mapping[str, object]) -> Settings:
+    """Settings that another release stored. Keys that this one lacks are left out."""
+    return build({key: value for key, value in flatten(values) if key in KEYS})
+
+
+def from_command_line(
+    file: str | None, assignments: Iterable[str] | None, base: Mapping[str, object] | None = None
+) -> Settings:
+    """The settings of `--config` and `--set`, over those in `base`."""
+    return build(base or {}, _read(file) if file else {}, *map(_assignment, assignments or ()))
+
+
+def from_parameters(values: Mapping[str, object]) -> dict[str, object]:
+    """The settings that the pipeline's typed parameters override."""
+    return {_PARAMETERS[name][0]: value for name, value in values.items() if value}
+
+
+def to_parameters(settings: Settings) -> tuple[dict[str, object], dict[str, object]]:
+    """The values of the pipeline's typed parameters, and the other settings that were changed."""
+    others = dict(flatten(settings.changed()))
+    return {name: others.pop(key, unset) for name, (key, unset) in _PARAMETERS.items()}, others
+
+
+def flatten(layer: Mapping[str, object]) -> Iterator[tuple[str, object]]:
+    """Each value under its dotted key."""
+    for key, value in layer.items():
+        if key in Settings.model_fields and (value is None or isinstance(value, Mapping)):
+            yield from ((f"{key}.{name}", inner) for name, inner in (value or {}).items())
+        else:
+            yield str(key), value
+
+
+def _suggestion(key: str) -> str:
+    if key in Settings.model_fields:
+        return f"It is a section, with keys such as {next(k for k in KEYS if k.startswith(key))}."
+    name = key.rpartition(".")[2]
+    nearest = (
+        [known for known in KEYS if known.endswith(f".{name}")]
+        or difflib.get_close_matches(key.lower(), [*KEYS, *Settings.model_fields], n=1)
+        or [k for k in KEYS if difflib.get_close_matches(name, [k.partition(".")[2]], cutoff=0.7)]
+    )
+    if nearest:
+        return f"Did you mean {nearest[0]!r}?"
+    return f"The sections are {', '.join(Settings.model_fields)}."
+
+
+def _explain(error: pydantic.ValidationError) -> str:
+    """One line per setting; pydantic gives one error per member of a union."""
+    problems: dict[str, list[str]] = {}
+    for problem in error.errors():
+        key = ".".join(map(str, problem["loc"][:2]))
+        subject = f"setting {key}={problem['input']!r}" if "." in key else "settings"
+        message = (
+            problem["msg"].removeprefix("Value error, ").replace("Input should be", "expected")
+        )
+        problems.setdefault(subject, []).append(message.partition(", unable to")[0])
+    return "\n".join(
+        f"Bad {subject}: {', or '.join([first, *(m.removeprefix('expected ') for m in rest)])}."
+        for subject, (first, *rest) in problems.items()
+    )
+
+
+class _Loader(yaml.SafeLoader):
+    """Refuses a repeated key, where YAML parsers silently drop the first value."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if (name := str(key.value)) in seen:
+                raise yaml.MarkedYAMLError(
+                    problem=f"{name!r} is given twice", problem_mark=key.start_mark
+                )
+            seen.add(name)
+        return super().construct_mapping(node, deep)
+
+
+def _parse(text: str | bytes, where: str) -> Any:
+    try:
+        return yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise InputError(f"{where}{line} is not valid YAML: {error.problem}.") from None
+    except yaml.YAMLError:
+        raise InputError(f"{where} is not UTF-8 or UTF-16 text. Save it as UTF-8.") from None
+
+
+def _read(file: str) -> Mapping[str, object]:
+    try:
+        content = _parse(storage.read(storage.absolute(file)), file)
+    except OSError as error:
+        raise InputError(f"Cannot read the settings file {file}: {error.strerror}.") from None
+    if content is not None and not isinstance(content, dict):
+        raise InputError(f"{file} should hold `key: value` lines, such as `train.epochs: 5`.")
+    return content or {}
+
+
+def _assignment(text: str) -> dict[str, object]:
+    key, equals, value = (part.strip() for part in text.partition("="))
+    if not equals:
+        raise InputError(f"--set expects key=value, such as train.epochs=5; got {text!r}.")
+    # Scalars stay text until their setting's type is known, so that `007` can be a name.
+    return {key: _parse(value, f"--set {key}") if value.startswith(("[", "{")) else value}

@@ -1,0 +1,219 @@
+"""The settings: one validated model. docs/settings.md describes each key."""
+
+import enum
+import re
+import shlex
+from typing import Annotated, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    JsonValue,
+    model_validator,
+)
+
+from shardline.settings import catalog
+
+
+def _not_boolean(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError("expected a number")
+    return value
+
+
+def _flags(value: object) -> object:
+    return shlex.split(value) if isinstance(value, str) else value
+
+
+def _listed(value: object) -> object:
+    return value.replace(",", " ").split() if isinstance(value, str) else value
+
+
+Count = Annotated[int, BeforeValidator(_not_boolean), Field(ge=1)]
+Natural = Annotated[int, BeforeValidator(_not_boolean), Field(ge=0, le=2**30)]
+Fraction = Annotated[float, BeforeValidator(_not_boolean), Field(ge=0, le=1)]
+Positive = Annotated[float, BeforeValidator(_not_boolean), Field(gt=0)]
+Auto = Literal["auto"]
+Augment = Literal["none", "crop", "crop_flip"]
+Cache = Literal["auto", "pixels", "bytes", "disk", "none"]
+
+
+def _accelerator(name: str) -> str:
+    if not re.fullmatch(r"auto|cpu|gpu|tpu|(v2|v3|v5e)-[1-9]\d*", name):
+        raise ValueError("expected auto, cpu, gpu, tpu or a TPU type such as v5e-4")
+    return name
+
+
+class Affects(enum.StrEnum):
+    """The earliest work that a setting decides. Each setting declares one; `keys` acts on it."""
+
+    SHARDS = "shards"
+    FEATURES = "features"
+    MODEL = "model"
+    VERDICT = "verdict"
+    DEPLOYMENT = "deployment"
+    NOTHING = "nothing"
+
+
+SHARDS, FEATURES, MODEL, VERDICT, DEPLOYMENT, NOTHING = Affects
+
+
+class Section(BaseModel):
+    """A group of settings, such as `train`."""
+
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True
+    )
+
+
+class Data(Section):
+    """How a source is read and split, and what is stored of each image."""
+
+    image_size: Annotated[Count, Field(ge=8, le=2048), SHARDS] = 224
+    validation: Annotated[Fraction, SHARDS] = 0.1
+    test: Annotated[Fraction, SHARDS] = 0.1
+    max_rejected: Annotated[Fraction, NOTHING] = 0.05
+    min_changed: Annotated[Count, NOTHING] = 1
+    allow_shrink: Annotated[bool, NOTHING] = False
+    image_folder: Annotated[str, SHARDS] = ""
+    path_column: Annotated[str, SHARDS] = ""
+    label_column: Annotated[str, SHARDS] = ""
+    split_column: Annotated[str, SHARDS] = ""
+    group_column: Annotated[str, SHARDS] = ""
+    background: Annotated[Literal["white", "grey", "black"], SHARDS] = "white"
+    decode_memory_mb: Annotated[Count | Auto, SHARDS] = "auto"
+
+    @model_validator(mode="after")
+    def _leave_some_for_training(self) -> Self:
+        if self.validation + self.test >= 1:
+            raise ValueError("data.validation and data.test must add up to less than 1")
+        return self
+
+
+class Beam(Section):
+    """Where the shard job runs."""
+
+    runner: Annotated[str, NOTHING] = "auto"
+    options: Annotated[list[str], BeforeValidator(_flags), NOTHING] = []
+    min_images: Annotated[Natural, NOTHING] = 5000
+
+
+class Model(Section):
+    """The network, and the weights that it starts from."""
+
+    name: Annotated[str, AfterValidator(catalog.check_name), FEATURES] = "resnet18"
+    weights: Annotated[str, FEATURES] = "auto"
+
+
+class Train(Section):
+    """How, and on what, the model is trained."""
+
+    epochs: Annotated[Count | Auto, MODEL] = "auto"
+    batch_size: Annotated[Count | Auto, MODEL] = "auto"
+    learning_rate: Annotated[Positive | Auto, MODEL] = "auto"
+    seed: Annotated[Natural, MODEL] = 0
+    steps_per_execution: Annotated[Count | Auto, NOTHING] = "auto"
+    augment: Annotated[Augment, MODEL] = "crop_flip"
+    cache: Annotated[Cache, NOTHING] = "auto"
+    parallelism: Annotated[Count | Auto, NOTHING] = "auto"
+    accelerator: Annotated[str, AfterValidator(_accelerator), MODEL] = "auto"
+    replicas: Annotated[Count | Auto, MODEL] = "auto"
+    tpu: Annotated[str, MODEL] = "local"
+    fine_tune: Annotated[bool | Auto, MODEL] = "auto"
+    head_epochs: Annotated[Count, MODEL] = 30
+    weight_decay: Annotated[float, Field(ge=0), MODEL] = 0.01
+    label_smoothing: Annotated[Fraction, Field(lt=1), MODEL] = 0.0
+    class_weights: Annotated[Literal["none", "balanced"], MODEL] = "none"
+    warm_start: Annotated[bool, MODEL] = False
+    patience: Annotated[Natural, MODEL] = 0
+    checkpoint_seconds: Annotated[Positive, NOTHING] = 600
+
+
+class Gate(Section):
+    """What a model must meet to be promoted."""
+
+    margin: Annotated[Fraction, VERDICT] = 0.01
+    significance: Annotated[Fraction, Field(gt=0), VERDICT] = 0.05
+    min_accuracy: Annotated[Fraction, VERDICT] = 0.0
+    min_recall: Annotated[Fraction, VERDICT] = 0.0
+    max_recall_drop: Annotated[Fraction, VERDICT] = 1.0
+    only_if_better: Annotated[bool, VERDICT] = False
+    min_images: Annotated[Count, VERDICT] = 10
+    exclude_similar: Annotated[bool, VERDICT] = True
+
+
+class Retention(Section):
+    """What pruning keeps."""
+
+    auto: Annotated[bool, NOTHING] = False
+    days: Annotated[float, Field(ge=0), NOTHING] = 7
+    predecessors: Annotated[Natural, NOTHING] = 2
+
+
+class Vertex(Section):
+    """Vertex AI: the pipeline's jobs, the Model Registry and the endpoint."""
+
+    enabled: Annotated[bool, DEPLOYMENT] = False
+    project: Annotated[str, DEPLOYMENT] = ""
+    region: Annotated[str, DEPLOYMENT] = ""
+    name: Annotated[str, Field(pattern=r"^[a-z]([a-z0-9-]{0,38}[a-z0-9])?$"), DEPLOYMENT] = (
+        "shardline"
+    )
+    service_account: Annotated[str, NOTHING] = ""
+    network: Annotated[str, NOTHING] = ""
+    encryption_key: Annotated[str, NOTHING] = ""
+    labels: Annotated[dict[str, str], NOTHING] = {}
+    machine_type: Annotated[str, NOTHING] = ""
+    gpu_type: Annotated[str, NOTHING] = "NVIDIA_L4"
+    spot: Annotated[bool, NOTHING] = False
+    retries: Annotated[Natural, NOTHING] = 2
+    timeout_hours: Annotated[Positive, Field(le=168), NOTHING] = 24
+    emails: Annotated[
+        list[Annotated[str, Field(pattern=r"^\S+@\S+$")]], BeforeValidator(_listed), NOTHING
+    ] = []
+    register_model: Annotated[bool, DEPLOYMENT] = True
+    endpoint: Annotated[str, DEPLOYMENT] = ""
+    endpoint_machine: Annotated[str, DEPLOYMENT] = "n1-standard-2"
+
+
+class Images(Section):
+    """The container images of the steps, and of the served model."""
+
+    cpu: Annotated[str, NOTHING] = ""
+    tpu: Annotated[str, NOTHING] = ""
+    gpu: Annotated[str, NOTHING] = ""
+    serving: Annotated[str, NOTHING] = ""
+
+
+class Settings(Section):
+    """All settings. A key is a section and a name, such as `train.epochs`."""
+
+    data: Data = Data()
+    beam: Beam = Beam()
+    model: Model = Model()
+    train: Train = Train()
+    gate: Gate = Gate()
+    retention: Retention = Retention()
+    vertex: Vertex = Vertex()
+    images: Images = Images()
+
+    def changed(self) -> dict[str, JsonValue]:
+        """The keys that differ from their defaults, as nested JSON values."""
+        return self.model_dump(mode="json", exclude_defaults=True)
+
+    def by_key(self) -> dict[str, JsonValue]:
+        """Every value, under its dotted key."""
+        sections = self.model_dump(mode="json").items()
+        return {
+            f"{section}.{k}": value for section, values in sections for k, value in values.items()
+        }
+
+
+def affects(key: str) -> Affects | None:
+    """What a setting is declared to affect."""
+    section, _, name = key.partition(".")
+    field = type(getattr(Settings(), section)).model_fields[name]
+    return next((mark for mark in field.metadata if isinstance(mark, Affects)), None)

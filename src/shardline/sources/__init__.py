@@ -1,0 +1,1 @@
+"""Recognises the layout of a source, and yields its table of examples. `reading` lists them."""

@@ -1,0 +1,126 @@
+"""Zip and tar archives of image folders."""
+
+import contextlib
+import functools
+import itertools
+import lzma
+import posixpath
+import re
+import tarfile
+import zipfile
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import IO
+
+from shardline import limits, storage
+from shardline.errors import InputError, first_line
+from shardline.sources import filenames, folders, packs, roboflow
+from shardline.sources.example import Example
+from shardline.sources.examples import Examples
+from shardline.sources.found import Found, Source
+from shardline.sources.packs import Contents, Member
+
+_TAR = re.compile(rb"\x1f\x8b|BZh|\xfd7zXZ|.{257}ustar", re.DOTALL)
+_OUTSIDE = "its name leads outside the archive"
+_DAMAGE = (zipfile.BadZipFile, tarfile.TarError, EOFError, zlib.error, lzma.LZMAError)
+
+
+def read(source: Source) -> Found | None:
+    """Takes a file that starts as an archive does."""
+    file = source.single_file
+    if file is None or filenames.named_as_image(file.name):
+        return None
+    start = storage.read(source.path, 0, 512)
+    if not start.startswith(b"PK") and not _TAR.match(start):
+        return None
+
+    def contents() -> Contents:
+        with storage.local_copy(source.path) as local:
+            try:
+                yield from (_zip if start.startswith(b"PK") else _tar)(local, file)
+            except (*_DAMAGE, OSError) as error:
+                raise InputError(
+                    f"{source.path} is cut short, damaged or no archive: {first_line(error)}"
+                ) from error
+
+    examples = Examples.collect(
+        itertools.starmap(_screened, packs.unpack(source.path, file, source.root, contents))
+    )
+    outside = examples.take(examples.where("reason", _OUTSIDE)).values("path")
+    notes = [f"The archive has names that lead outside it, such as {n!r}." for n in outside[-1:]]
+    found = Found(source.path, examples, notes)
+    return folders.labelled(found, source.root, _enclosing_folders(examples))
+
+
+def _screened(member: Member, example: Example) -> Example:
+    if member.name.startswith("/") or ".." in member.name.split("/"):
+        return example.settled("ignored", _OUTSIDE)
+    example = folders.screened(example, member.problem)
+    return example if example.outcome or example.id else example.settled("ignored", "not an image")
+
+
+def _enclosing_folders(examples: Examples) -> int:
+    """How many folders enclose everything, as `flower_photos/` does in flower_photos.tgz."""
+    used = examples.by_path(posixpath.dirname).counts(examples.where("outcome", ""))
+    shared = posixpath.commonpath(list(used) or [""])
+    parts = shared.split("/") if shared else []
+    return len(parts) - bool(parts and filenames.split_named(parts[-1]))
+
+
+def _clean(name: str) -> str:
+    return posixpath.normpath(filenames.printable(name.replace("\\", "/")))
+
+
+def _take(
+    name: str, size: int, open_member: Callable[[], IO[bytes] | None]
+) -> tuple[Member, bytes | None]:
+    member, named = Member(name), filenames.named_as_image(name)
+    needed = named or roboflow.is_table(name)
+    if filenames.is_hidden(name) or (named is False and not needed):
+        return member, None
+    stream = open_member()
+    start = stream.read(filenames.SIGNATURE_BYTES) if stream else b""
+    if stream is None or not (needed or filenames.starts_as_image(start)):
+        return member, None
+    if size > limits.FILE_BYTES:
+        return member._replace(problem=limits.too_big(size)), None
+    return member, start + stream.read(max(0, size - len(start)) + 1)
+
+
+def _zip(path: Path, file: storage.FileInfo) -> Contents:
+    with zipfile.ZipFile(path) as archive:
+        listed = [info for info in archive.infolist() if not info.filename.endswith(("/", "\\"))]
+        packs.check_expansion(file, sum(info.file_size for info in listed), len(listed))
+        for info in listed:
+            name = info.filename
+            if not info.flag_bits & 0x800:  # Many tools write UTF-8 without saying so.
+                with contextlib.suppress(UnicodeError):
+                    name = name.encode("cp437").decode()
+            if info.flag_bits & 1:
+                raise InputError(f"{file.name} needs a password. Extract it and give the folder.")
+            try:
+                yield _take(_clean(name), info.file_size, functools.partial(archive.open, info))
+            except (*_DAMAGE, NotImplementedError) as error:  # The other members are unharmed.
+                yield Member(_clean(name), problem=str(error)), None
+
+
+def _tar(path: Path, file: storage.FileInfo) -> Contents:
+    with tarfile.open(path, encoding="utf-8") as archive:
+        holes = None
+        for count, info in enumerate(archive, 1):
+            # A sparse member takes no room in the archive, so the offsets do not tell its size.
+            if holes is None and info.issparse():
+                holes = sum(member.size for member in archive.getmembers() if member.issparse())
+            end = info.offset_data + (0 if info.issparse() else info.size)
+            packs.check_expansion(file, end + (holes or 0), count)
+            name = _clean(info.name)
+            if info.issym() or info.islnk():
+                start = posixpath.dirname(name) if info.issym() else ""
+                yield Member(name, link=_clean(posixpath.join(start, info.linkname))), None
+            elif info.isfile():
+                yield _take(name, info.size, functools.partial(archive.extractfile, info))
+        # tarfile takes a cut between two members for the end, and leaves gzip's checksum unread.
+        archive.fileobj.seek(archive.offset)
+        if archive.fileobj.read(1 << 20)[: tarfile.BLOCKSIZE] != bytes(tarfile.BLOCKSIZE):
+            raise EOFError("it has no end marker")

@@ -1,0 +1,209 @@
+"""The examples table: one Arrow row per file, from a scan's listing to a dataset's index.
+
+In memory, ids are 16 bytes, repeated text is coded, and numbers are as narrow as their values
+allow: about 45 bytes a row besides its path. Stored, every column has its plain type.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+import pyarrow as pa
+
+from shardline.records import tables
+from shardline.records.datasets import Outcome
+from shardline.sources import columnar
+from shardline.sources.columnar import DIGEST, Coded, Digests, Mask, Rows
+from shardline.sources.example import Example, with_row
+
+_OWN = Example._fields[:-1]
+_REQUIRED = _OWN[: _OWN.index("given_split")]
+_NUMBERS = ("size", "offset", "row", "width", "height", "phash")
+_STORED_TYPES = {"location": pa.binary(), "stamp": DIGEST, **dict.fromkeys(_NUMBERS, pa.int64())}
+
+
+@dataclass(frozen=True)
+class Examples:
+    """A column for each field of `Example`, and then the user's own. Changes give a new table."""
+
+    columns: dict[str, pa.Array]
+
+    @classmethod
+    def collect(cls, rows: Iterable[Example], user_titles: Sequence[str] = ()) -> Self:
+        """Holds only a batch of the rows as Python objects at a time."""
+        names = [*_OWN, *_free_names(user_titles)]
+
+        def as_batch(batch: list[Example]) -> pa.RecordBatch:
+            *own, user_values = zip(*batch, strict=True) if batch else [()] * len(Example._fields)
+            theirs = ([row[at] for row in user_values] for at in range(len(user_titles)))
+            pairs = zip(names, (*own, *theirs), strict=True)
+            return pa.record_batch({name: pa.array(v, _stored_type(name)) for name, v in pairs})
+
+        def batches() -> Iterator[pa.RecordBatch]:
+            yield as_batch([])
+            yield from map(as_batch, tables.in_batches(rows))
+
+        return cls._from_batches(batches())
+
+    @classmethod
+    def read(cls, root: str, file: str, data: bytes | None = None) -> Self:
+        """A stored table. A column that an earlier release lacked takes its default."""
+        return cls._from_batches(tables.batches(root, file, _REQUIRED, data))
+
+    @classmethod
+    def _from_batches(cls, batches: Iterable[pa.RecordBatch]) -> Self:
+        parts: dict[str, list[Any]] = {}
+        for batch in batches:
+            for name, column in zip(batch.schema.names, batch.columns, strict=True):
+                parts.setdefault(name, []).append(_compact(name, column))
+        columns = {}
+        for name in list(parts):  # One at a time, so that only one is ever held twice.
+            columns[name] = _joined(name, parts.pop(name))
+            pa.default_memory_pool().release_unused()
+        blank = Coded(np.zeros(len(columns["path"]), np.int8), [""])
+        return cls({"given_split": blank.to_arrow(pa.string())} | columns)
+
+    def encode(self, order: Rows | None = None) -> bytes:
+        """The bytes of its Parquet file, with the rows in this order."""
+        names = [name for name in (*_OWN, *self.user_columns) if name != "stamp"]
+        schema = pa.schema([(name, _stored_type(name)) for name in names])
+        parts = (pa.table([part.plain(n) for n in names], schema) for part in self.batches(order))
+        return tables.encode(schema, parts)
+
+    def __len__(self) -> int:
+        return len(self.columns["path"])
+
+    def __iter__(self) -> Iterator[Example]:
+        for part in self.batches():
+            own = (part.values(name) for name in _OWN if name in part.columns)
+            theirs = zip(*map(part.values, self.user_columns), strict=True)
+            for values in zip(*own, strict=True):
+                yield Example(*values, user_values=next(theirs, ()))  # type: ignore[misc]
+
+    @property
+    def user_columns(self) -> list[str]:
+        """The names of the columns that came from the user's label file."""
+        return [name for name in self.columns if name not in _OWN]
+
+    def take(self, rows: Rows | Mask) -> Self:
+        """A copy of some rows."""
+        chosen = pa.array(np.flatnonzero(rows) if rows.dtype == bool else rows)
+        return type(self)({name: column.take(chosen) for name, column in self.columns.items()})
+
+    def batches(self, rows: Rows | None = None) -> Iterator[Self]:
+        """All rows, or these in this order, a bounded number at a time."""
+        step = tables.BATCH_ROWS
+        for start in range(0, len(self if rows is None else rows), step):
+            if rows is None:
+                yield type(self)(
+                    {n: column.slice(start, step) for n, column in self.columns.items()}
+                )
+            else:
+                yield self.take(rows[start : start + step])
+
+    def only(self, *names: str) -> Self:
+        """Without the other columns, so that taking rows copies less. `path` always stays."""
+        return type(self)({name: self.columns[name] for name in ("path", *names)})
+
+    def plain(self, name: str) -> pa.Array:
+        """A column as it is stored."""
+        if name == "id":
+            return columnar.format_ids(self.digests("id"))
+        return self.columns[name].cast(_stored_type(name))
+
+    def values(self, name: str) -> list[Any]:
+        """A column as Python objects."""
+        return list(self.plain(name).to_pylist())
+
+    def digests(self, name: str) -> Digests:
+        """The column `id` or `stamp`."""
+        return columnar.digests(self.columns[name])
+
+    def numbers(self, name: str) -> Rows:
+        """A column of numbers, in a type that may be too narrow for arithmetic."""
+        return np.asarray(self.columns[name].to_numpy())
+
+    def coded(self, name: str) -> Coded:
+        """A column of text other than `path` and `id`."""
+        column = self.columns[name]
+        return Coded(column.indices.to_numpy(), column.dictionary.to_pylist())
+
+    def where(self, name: str, *values: object) -> Mask:
+        """The rows in which a column of text has one of these values."""
+        return self.coded(name).where(*values)
+
+    def by_path(self, function: Callable[[str], object]) -> Coded:
+        """What a function says of each path. It should give few distinct values."""
+        codes: dict[object, int] = {}
+        parts = (
+            np.array(
+                [codes.setdefault(function(p), len(codes)) for p in part.values("path")], np.int32
+            )
+            for part in self.only().batches()
+        )
+        return Coded(columnar.narrow(np.concatenate([np.empty(0, np.int32), *parts])), list(codes))
+
+    def without(self, name: str) -> Self:
+        """Drops a column that has served its purpose."""
+        return type(self)({other: v for other, v in self.columns.items() if other != name})
+
+    def with_column(self, name: str, column: Coded | Rows | Digests) -> Self:
+        """Replaces a column."""
+        if isinstance(column, Coded):
+            array = column.to_arrow(_stored_type(name))
+        elif name == "id":
+            array = columnar.from_digests(np.asarray(column))
+        else:
+            array = pa.array(columnar.narrow(np.asarray(column)))
+        return type(self)(self.columns | {name: array})
+
+    def with_text(self, name: str, rows: Rows, texts: str | Sequence[str]) -> Self:
+        """Sets these rows of a column to one text, or to one each."""
+        codes, values = self.coded(name)
+        added = [texts] if isinstance(texts, str) else list(texts)
+        codes = codes.astype(np.int32)
+        codes[rows] = len(values) + np.arange(len(added))
+        return self.with_column(name, Coded(codes, values + added))
+
+    def settled(self, rows: Rows, outcome: Outcome, reasons: str | Sequence[str]) -> Self:
+        """Decides the fate of these rows, for one reason or for one each."""
+        if not len(rows):
+            return self
+        each = [reasons] * len(rows) if isinstance(reasons, str) else reasons
+        texts = list(map(with_row, each, self.numbers("row")[rows].tolist()))
+        return self.with_text("outcome", rows, outcome).with_text("reason", rows, texts)
+
+
+def _stored_type(name: str) -> pa.DataType:
+    return _STORED_TYPES.get(name, pa.string())
+
+
+def _free_names(titles: Sequence[str]) -> list[str]:
+    """A user's column keeps its title, with `user_` before it if that is taken."""
+    names: list[str] = []
+    for title in titles:
+        while title in _OWN or title in names:
+            title = f"user_{title}"
+        names.append(title)
+    return names
+
+
+def _compact(name: str, column: pa.Array) -> Any:
+    if name == "path":
+        return column.cast(pa.large_string())
+    if name == "id":
+        return columnar.from_digests(columnar.parse_ids(column.to_pylist()))
+    if name in _NUMBERS:
+        return columnar.narrow(column.to_numpy()).copy()
+    return column if name == "stamp" else column.dictionary_encode()
+
+
+def _joined(name: str, parts: list[Any]) -> pa.Array:
+    if name in _NUMBERS:
+        return pa.array(np.concatenate(parts))
+    whole = pa.concat_arrays(parts)
+    if name in ("path", "id", "stamp"):
+        return whole
+    codes = columnar.narrow(whole.indices.to_numpy())
+    return pa.DictionaryArray.from_arrays(codes, whole.dictionary, safe=False)

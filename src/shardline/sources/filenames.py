@@ -1,0 +1,69 @@
+"""What a file's name and first bytes say about it."""
+
+import posixpath
+import re
+import unicodedata
+from typing import Literal
+
+from shardline.records.datasets import Split
+
+_IMAGE = re.compile(
+    r"\.(jpe?g|jpe|jfif?|pjpe?g|mpo|a?png|webp|avifs?|hei[cf]s?|hif|tiff?|bmp|dib|gif|jp2|j2k"
+    r"|p[bgnp]m|ico)"
+)
+_NOT_IMAGE = re.compile(r"\.(txt|md|csv|tsv|jsonl?|xml|ya?ml|html?|pdf|py|ipynb|xmp|aae|mp4|mov)")
+_SIGNATURE = re.compile(
+    rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|RIFF....WEBP|II[*+]\0|MM\0[*+]|BM....\0\0\0\0"
+    rb"|....ftyp(avi[fs]|hei[cxms]|hev[cx]|m[is]f1)|\0\0\0\x0cjP  ",
+    re.DOTALL,
+)
+_SYSTEM = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin", "__pycache__"}
+_SPELLINGS: dict[Split, tuple[str, ...]] = {
+    "train": ("train", "training"),
+    "validation": ("validation", "val", "valid", "validate", "dev", "eval"),
+    "test": ("test", "testing"),
+}
+_SPLIT_NAMES = {name: split for split, names in _SPELLINGS.items() for name in names}
+
+SIGNATURE_BYTES = 16
+
+
+def is_hidden(path: str) -> bool:
+    """Whether a path below the source is hidden, or is something an operating system left."""
+    return any(part.startswith(".") or part in _SYSTEM for part in path.lower().split("/"))
+
+
+def named_as_image(path: str) -> bool | None:
+    """None when the extension does not tell, and the first bytes must."""
+    extension = posixpath.splitext(path)[1].lower()
+    if _IMAGE.fullmatch(extension):
+        return True
+    return False if _NOT_IMAGE.fullmatch(extension) else None
+
+
+def starts_as_image(data: bytes) -> bool:
+    """Whether the first `SIGNATURE_BYTES` are those of a format that we read."""
+    return _SIGNATURE.match(data) is not None
+
+
+def split_named(name: str) -> Split | Literal[""]:
+    """The split that a folder or cell stands for, or the empty string."""
+    return _SPLIT_NAMES.get(name.strip().lower(), "")
+
+
+def split_within(name: str) -> Split | Literal[""]:
+    """The split that a word of a name stands for, as in `seg_train` or `cifar10-test.tfrecord`."""
+    splits = {split_named(word) for word in re.split(r"[^a-z]+", name.lower())} - {""}
+    return splits.pop() if len(splits) == 1 else ""
+
+
+def printable(name: str) -> str:
+    """A name as valid Unicode, with the bytes of a misencoded one written as escapes."""
+    if name.isascii():
+        return name
+    return name.encode(errors="surrogateescape").decode(errors="backslashreplace")
+
+
+def class_name(name: str) -> str:
+    """macOS and Linux spell accents differently; both spellings are one class."""
+    return unicodedata.normalize("NFC", printable(name))

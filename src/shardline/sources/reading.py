@@ -1,0 +1,54 @@
+"""Finds the reader for a source."""
+
+import posixpath
+from collections.abc import Callable, Iterable
+
+from shardline import storage
+from shardline.errors import InputError
+from shardline.settings import Data
+from shardline.sources import archives, folders, globs, label_file, tfrecords
+from shardline.sources.found import Files, Found, Source
+
+READERS: tuple[Callable[[Source], Found | None], ...] = (
+    label_file.read,
+    tfrecords.read,
+    archives.read,
+    folders.read,
+)
+"""Each returns None unless the source is of its kind. The first that does not, wins."""
+
+_KINDS = "a folder, a glob, a zip or tar archive, a CSV, TSV or JSONL file, or TFRecords"
+
+
+def read(path: str, root: str, settings: Data) -> Found:
+    """The examples of a source, not yet identified or placed in splits."""
+    source = _open(path, root, settings)
+    for reader in READERS:
+        if found := reader(source):
+            return found
+    raise InputError(f"{path} cannot be used as a source. Expected {_KINDS}.")
+
+
+def places(source: str, settings: Data) -> list[str]:
+    """The folders that reading a source needs, as far as can be told without reading it."""
+    if storage.is_folder(source):
+        return [source]
+    if not storage.exists(source):
+        return [globs.split(source)[0]] if globs.is_pattern(source) else []
+    given = [label_file.image_folder(source, settings)] if settings.image_folder else []
+    return [posixpath.dirname(source), *given]
+
+
+def _open(path: str, root: str, settings: Data) -> Source:
+    listed: Iterable[storage.FileInfo]
+    if storage.is_folder(path):
+        base, listed = path, storage.walk(path)
+    elif file := storage.stat(path):
+        return Source(path, posixpath.dirname(path), Files([file]), file, root, settings)
+    elif globs.is_pattern(path):
+        base, listed = globs.match(path)
+    else:
+        raise InputError(f"The source {path} does not exist. Expected {_KINDS}.")
+    own = storage.join(root, "").removeprefix(storage.join(base, ""))
+    files = Files(file for file in listed if not file.name.startswith(own))
+    return Source(path, base, files, None, root, settings)

@@ -1,0 +1,45 @@
+"""shard: write the scanned images as TFRecords, and commit them as a dataset."""
+
+from shardline import spreadsheet, storage
+from shardline.datasets import build, findings, report
+from shardline.datasets import dataset as datasets
+from shardline.datasets import listing as listings
+from shardline.errors import InputError
+from shardline.records.runs import ShardResult, SkippedFile
+from shardline.registry import journal
+from shardline.registry.journal import Run
+from shardline.steps.scanning import scan
+
+_SKIPPED = 20
+"""Named in the result. findings.csv has them all."""
+
+
+@journal.recorded(journal.SHARD)
+def shard(run: Run) -> ShardResult:
+    """Scans first, if the run has not."""
+    scanned = run.result(journal.SCAN) or scan(run)
+    if scanned.listing is None:
+        raise InputError(f"Run {run.id} found nothing new, so there is nothing to shard.")
+    listing, previous = listings.load(run.root, scanned.listing), datasets.previous(run.root)
+    dataset, index, work = build.build(listing, run.root, run.settings, previous)
+    found = findings.collect(dataset, index, listing.notes, previous)
+    storage.write(run.path("data.html"), report.render(dataset, index, found))
+    storage.write(run.path("findings.csv"), spreadsheet.encode(findings.COLUMNS, found.rows()))
+    dataset.commit()
+    return ShardResult(
+        **dict(dataset.summary()),
+        decoded=work.decoded,
+        unavailable=len(work.unavailable),
+        changes={kind: len(images) for kind, images in found.changes.items()},
+        near_duplicates=len(found.near_duplicates),
+        skipped=[
+            SkippedFile(path=file.path, outcome=outcome, reason=reason)
+            for outcome, files in found.left_out.items()
+            if outcome != "ignored"
+            for file, reason in files.first(_SKIPPED)
+        ],
+        notes=found.notes,
+        report=run.file("data.html"),
+        findings=run.file("findings.csv"),
+        dataflow=work.dataflow,
+    )

@@ -1,0 +1,154 @@
+"""train: fit a model to a dataset and export it, or reuse the one that already was."""
+
+from typing import TYPE_CHECKING
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from shardline import keys, machine, progress, storage
+from shardline.datasets import dataset as datasets
+from shardline.datasets import shards
+from shardline.datasets.dataset import Dataset
+from shardline.errors import InputError, ShardlineError
+from shardline.records import tables
+from shardline.records.base import now
+from shardline.records.models import ModelCard, Recipe
+from shardline.records.runs import TrainResult
+from shardline.registry import champion, journal, models
+from shardline.registry.journal import Run
+from shardline.registry.models import Model
+from shardline.roots import layout
+from shardline.training import hardware, recipe
+
+if TYPE_CHECKING:
+    from shardline.models.network import Network
+    from shardline.training.trainer import Trainer
+
+
+@journal.recorded(journal.TRAIN)
+def train(run: Run, dataset_id: str | None = None) -> TrainResult:
+    """On the newest dataset, unless given another. Every host of a multi-host job calls this."""
+    settings, dataset = run.settings, datasets.load(run.root, dataset_id)
+    size = dataset.preprocessing.image_size
+    if "image_size" in settings.data.model_fields_set and settings.data.image_size != size:
+        raise InputError(
+            f"Dataset {dataset.id} was sharded for data.image_size={size}. Run `shardline shard` "
+            f"with data.image_size={settings.data.image_size} first."
+        )
+    dataset.read_index()
+    shards.require_whole(run.root, dataset.shards())
+
+    hardware.prepare_environment(settings.train)
+    from shardline.training import strategies
+    from shardline.training.trainer import Trainer
+
+    devices = strategies.connect(settings.train)
+    resolved = recipe.resolve_and_check(settings, devices.hardware, dataset.count("train"))
+    parent = _parent(dataset, resolved) if resolved.warm_start else None
+    key = keys.of_training(
+        dataset.manifest.content,
+        dataset.preprocessing,
+        resolved,
+        parent.id if parent else None,
+        run.id if run.request.force else "",
+    )
+    if model := models.trained_as(run.root, key):
+        progress.say(
+            f"Model {model.id} was trained on these images with these settings; reusing it."
+        )
+        result = _result(model)
+        result = result.replace(reused=True, resumed_from_step=result.steps, embedded=0)
+    else:
+        model = _train_and_export(run, Trainer(dataset, settings, resolved, devices, key, parent))
+        result = _result(model)
+    if devices.cluster.is_chief:
+        model.commit()
+        layout.clear(run.root, f"checkpoints/{key}")
+    devices.wait_for_all_hosts()  # A host that left early would take the others down with it.
+    return result if devices.cluster.is_chief else result.replace(model=None, saved_model=None)
+
+
+def _parent(dataset: Dataset, planned: Recipe) -> Model | None:
+    holder = champion.model(dataset.root, champion.current(dataset.root).model)
+    if holder is None:
+        return None
+    theirs = holder.card.recipe
+    same = (theirs.model, theirs.weights, theirs.code) == (
+        planned.model,
+        planned.weights,
+        planned.code,
+    )
+    if same and holder.preprocessing.image_size == dataset.preprocessing.image_size:
+        progress.say(f"Starting from the champion, {holder.id}.")
+        return holder
+    progress.say("The champion has another model or image size, so training starts afresh.")
+    return None
+
+
+def _train_and_export(run: Run, trainer: "Trainer") -> Model:
+    from shardline.training.fit import Stopped
+
+    try:
+        trained = trainer.train()
+    except Stopped as stop:
+        raise ShardlineError(f"{stop} {journal.what_a_retry_does(run.request.force)}") from None
+    dataset, mode = trainer.dataset, trainer.recipe.mode
+    card = ModelCard(
+        key=trainer.key,
+        run=run.id,
+        dataset=dataset.id,
+        task=dataset.task.name,
+        classes=dataset.classes,
+        preprocessing=dataset.preprocessing,
+        recipe=trainer.recipe,
+        parent=trainer.parent.id if trainer.parent else None,
+        backbone=trainer.backbone_version if mode == "frozen" else trainer.key,
+        features=trainer.features_key("float32") if mode == "frozen" else None,
+        trained_on_features=[]
+        if mode == "scratch"
+        else [trainer.features_key(trainer.devices.policy)],
+        settings=run.settings.model_dump(mode="json", include={"data", "model", "train"}),
+        versions=machine.versions(),
+        history=trained.history,
+        training=trained.training,
+        crc32c={},
+        created=now(),
+    )
+    model = Model(run.root, models.new_id(trainer.key), card)
+    if not trainer.devices.cluster.is_chief:
+        return model
+    return _exported(model, trained.network, _seen(dataset, trainer.parent))
+
+
+def _seen(dataset: Dataset, parent: Model | None) -> pa.Table:
+    images = dataset.images("train", "validation")
+    own = pa.table({name: images.plain(name) for name in models.SEEN_COLUMNS})
+    if parent is None:
+        return own
+    inherited = parent.seen().select(models.SEEN_COLUMNS).replace_schema_metadata()
+    return pa.concat_tables(
+        [own, inherited.filter(pc.invert(pc.is_in(inherited["id"], own["id"])))]
+    )
+
+
+def _exported(model: Model, network: "Network", seen: pa.Table) -> Model:
+    from shardline.serving import export
+
+    with storage.staging(storage.join(model.root, "models")) as scratch:
+        export.write(network, model.card, scratch)
+        tables.write(str(scratch), models.SEEN_FILE, seen)
+        checksums = storage.checksums(str(scratch))
+        storage.publish(scratch, model.path(""))
+    return Model(model.root, model.id, model.card.replace(crc32c=checksums))
+
+
+def _result(model: Model) -> TrainResult:
+    return TrainResult(
+        **dict(model.card.training),
+        model=model.id,
+        name=model.card.recipe.model,
+        saved_model=model.file(models.SAVED_MODEL),
+        dataset=model.card.dataset,
+        parent=model.card.parent,
+        reused=False,
+    )

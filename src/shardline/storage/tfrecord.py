@@ -1,0 +1,134 @@
+"""TFRecord files of `tf.train.Example`, read and written without TensorFlow."""
+
+import struct
+from collections.abc import Iterator
+from typing import IO, Any, NamedTuple
+
+import google_crc32c
+from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, text_format
+
+from shardline import limits
+
+# The wire format of tf.train.Example, in a pool of its own so as not to clash with TensorFlow's.
+_SCHEMA = """
+name: "example.proto" syntax: "proto3"
+message_type {
+  name: "Bytes" field { name: "value" number: 1 label: LABEL_REPEATED type: TYPE_BYTES }
+}
+message_type {
+  name: "Floats" field { name: "value" number: 1 label: LABEL_REPEATED type: TYPE_FLOAT }
+}
+message_type {
+  name: "Ints" field { name: "value" number: 1 label: LABEL_REPEATED type: TYPE_INT64 }
+}
+message_type {
+  name: "Feature" oneof_decl { name: "kind" }
+  field { name: "bytes_list" number: 1 type_name: "Bytes" oneof_index: 0 }
+  field { name: "float_list" number: 2 type_name: "Floats" oneof_index: 0 }
+  field { name: "int64_list" number: 3 type_name: "Ints" oneof_index: 0 }
+}
+message_type {
+  name: "Features"
+  field { name: "feature" number: 1 label: LABEL_REPEATED type_name: "FeatureEntry" }
+  nested_type {
+    name: "FeatureEntry" options { map_entry: true }
+    field { name: "key" number: 1 type: TYPE_STRING }
+    field { name: "value" number: 2 type_name: "Feature" }
+  }
+}
+message_type { name: "Example" field { name: "features" number: 1 type_name: "Features" } }
+"""
+_pool = descriptor_pool.DescriptorPool()
+_pool.Add(text_format.Parse(_SCHEMA, descriptor_pb2.FileDescriptorProto()))
+Example: Any = message_factory.GetMessageClass(_pool.FindMessageTypeByName("Example"))
+
+HEADER_BYTES = 12
+_BESIDE_IMAGE_BYTES = 1 << 20
+
+
+class DamagedRecord(Exception):
+    """A record is cut short, or fails its checksum."""
+
+
+class ImageRecord(NamedTuple):
+    """The fields of a shard's `tf.train.Example`."""
+
+    encoded: bytes
+    format: str
+    height: int
+    width: int
+    label: int
+    text: str
+    filename: str
+    id: str
+
+
+_KEYS = (
+    *("image/encoded", "image/format", "image/height", "image/width"),
+    *("image/class/label", "image/class/text", "image/filename", "image/id"),
+)
+
+
+def serialize(record: ImageRecord) -> bytes:
+    """The same record always gives the same bytes."""
+    example = Example()
+    features = example.features.feature
+    for key, value in zip(_KEYS, record, strict=True):
+        if isinstance(value, int):
+            features[key].int64_list.value.append(value)
+        else:
+            features[key].bytes_list.value.append(
+                value.encode() if isinstance(value, str) else value
+            )
+    return bytes(example.SerializeToString(deterministic=True))
+
+
+def parse(payload: bytes) -> ImageRecord:
+    """The inverse of `serialize`."""
+    features = Example.FromString(payload).features.feature
+    encoded, format, height, width, label, text, filename, id = (features[key] for key in _KEYS)
+    return ImageRecord(
+        encoded.bytes_list.value[0],
+        format.bytes_list.value[0].decode(),
+        height.int64_list.value[0],
+        width.int64_list.value[0],
+        label.int64_list.value[0],
+        *(feature.bytes_list.value[0].decode() for feature in (text, filename, id)),
+    )
+
+
+def parse_framed(framed: bytes) -> ImageRecord:
+    """The inverse of `frame` and `serialize`."""
+    return parse(framed[HEADER_BYTES:-4])
+
+
+def _checksum(data: bytes) -> bytes:
+    crc = google_crc32c.value(data)
+    return struct.pack("<I", (((crc >> 15) | (crc << 17)) + 0xA282EAD8) & 0xFFFFFFFF)
+
+
+def frame(payload: bytes) -> bytes:
+    """Adds the length and checksums that surround a record in its file."""
+    length = struct.pack("<Q", len(payload))
+    return b"".join((length, _checksum(length), payload, _checksum(payload)))
+
+
+def is_header(data: bytes) -> bool:
+    """Whether these bytes start as a framed record does."""
+    return data[8:HEADER_BYTES] == _checksum(data[:8])
+
+
+def payloads(file: IO[bytes]) -> Iterator[bytes]:
+    """Each record of a file, checked."""
+    number = 0
+    while header := file.read(HEADER_BYTES):
+        number += 1
+        if not is_header(header):
+            raise DamagedRecord(f"record {number:,} has a damaged header")
+        (length,) = struct.unpack("<Q", header[:8])
+        if length > limits.FILE_BYTES + _BESIDE_IMAGE_BYTES:
+            raise DamagedRecord(f"record {number:,} is too large: {limits.too_big(length)}")
+        payload = file.read(length)
+        if file.read(4) != _checksum(payload):
+            raise DamagedRecord(f"record {number:,} is cut short or damaged")
+        yield payload

@@ -1,0 +1,44 @@
+"""Intervals and tests.
+
+In a paired comparison only the images on which two models differ count: those `gained` by the
+challenger and those `lost`.
+"""
+
+import math
+
+from scipy import stats
+
+
+def proportion_interval(successes: int, count: int) -> list[float]:
+    """Wilson's 95% interval."""
+    return [float(end) for end in stats.binomtest(successes, count).proportion_ci(method="wilson")]
+
+
+def mcnemar(gained: int, lost: int) -> float:
+    """The exact two-sided p-value."""
+    return min(1.0, 2 * worse(min(gained, lost), max(gained, lost)))
+
+
+def worse(gained: int, lost: int) -> float:
+    """The exact one-sided p-value for a loss at least this large."""
+    return float(stats.binom.cdf(gained, gained + lost, 0.5))
+
+
+def difference_interval(gained: int, lost: int, count: int) -> list[float]:
+    """Agresti and Min's 95% interval, which adds half an image to each cell of the 2 × 2 table."""
+    total = count + 2
+    difference = (gained - lost) / total
+    spread = (
+        stats.norm.ppf(0.975)
+        * math.sqrt((gained + lost + 1) / total - difference**2)
+        / math.sqrt(total)
+    )
+    return [max(-1.0, float(difference - spread)), min(1.0, float(difference + spread))]
+
+
+def holm(p_values: list[float]) -> list[float]:
+    """Corrects for the number of tests, so many classes bring no more false alarms than one."""
+    adjusted, highest = [1.0] * len(p_values), 0.0
+    for rank, at in enumerate(sorted(range(len(p_values)), key=p_values.__getitem__)):
+        adjusted[at] = highest = max(highest, min(1.0, (len(p_values) - rank) * p_values[at]))
+    return adjusted

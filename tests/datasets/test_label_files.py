@@ -1,0 +1,240 @@
+import csv
+import io
+import json
+import shutil
+
+import pyarrow.parquet as pq
+import pytest
+
+from shardline import InputError
+from shardline.datasets import listing
+from shardline.settings import Data
+from tests import helpers
+from tests.helpers import picture, put
+
+CLEAN = "path,label,split\nimg/1.png,NA,train\nimg/2.png,None,train\n"
+CLEAN += "img/3.png,007,test\nimg/4.png,café,val\n"
+EXPECTED = {
+    "img/1.png": ("NA", "train"),
+    "img/2.png": ("None", "train"),
+    "img/3.png": ("007", "test"),
+    "img/4.png": ("café", "validation"),
+}
+
+
+@pytest.fixture
+def scan(tmp_path, root):
+    for number in range(1, 9):
+        put(tmp_path / f"data/img/{number}.png", picture(number))
+
+    def scan(content, name="labels.csv", **settings):
+        file = put(
+            tmp_path / "data" / name, content.encode() if isinstance(content, str) else content
+        )
+        found = listing.scan(str(file), str(root), Data(validation=0, test=0, **settings))
+        scan.notes = found.notes
+        return {e.path: e.reason if e.outcome else (e.label, e.split) for e in found.examples}
+
+    return scan
+
+
+SAVED_AS = {
+    "clean": CLEAN,
+    "byte-order mark": CLEAN.encode("utf-8-sig"),
+    "UTF-16 with tabs": CLEAN.replace(",", "\t").encode("utf-16"),
+    "UTF-16 with no mark": CLEAN.encode("utf-16-le"),
+    "Windows-1252": CLEAN.encode("cp1252"),
+    "semicolons": CLEAN.replace(",", ";"),
+    "Excel's sep line": "sep=;\n" + CLEAN.replace(",", ";"),
+    "CRLF": CLEAN.replace("\n", "\r\n"),
+    "CR": CLEAN.replace("\n", "\r"),
+    "a title": "Labels, by hand; 2026\n,,\n" + CLEAN,
+    "empty rows": CLEAN.replace("\n", "\n\n,,\n"),
+    "spaces": CLEAN.replace(",", " , "),
+    "backslashes": CLEAN.replace("img/", ".\\img\\"),
+    "other names": CLEAN.replace("path,label,split", "File Name,CLASS,ml_use"),
+    "another case": CLEAN.replace(".png", ".PNG"),
+    "no header, below a title": "Photos\n\n"
+    + "".join(f"{s},{p},{label}\n" for p, (label, s) in EXPECTED.items()),
+    "an index column": "".join(f"{n or ''},{line}\n" for n, line in enumerate(CLEAN.splitlines())),
+    "two files joined": CLEAN.replace("img/3", "path,label,split\nimg/3"),
+}
+
+
+@pytest.mark.parametrize("form", SAVED_AS)
+def test_each_way_of_saving_gives_the_clean_file_s_result(scan, form):
+    assert scan(SAVED_AS[form]) == EXPECTED
+
+
+def test_problems_carry_their_row_number(scan):
+    rows = [
+        "img/5.png,,train",
+        "img/absent.png,NA,",
+        "img/6.png,NA|None,",
+        'img/7.png,"NA, None",',
+        "img/8.png,NA,,None",
+    ]
+    result = scan(CLEAN + "\n" + "\n".join(rows))
+    assert [value for value in result.values() if isinstance(value, str)] == [
+        "row 7: no label",
+        "row 8: no such file",
+        *(f"row {row}: multi-label: 'NA', 'None'" for row in (9, 10, 11)),
+    ]
+    assert scan(CLEAN + 'img/5.png,"Lion, Asian",')["img/5.png"] == ("Lion, Asian", "train")
+
+
+@pytest.mark.parametrize(
+    ("content", "settings", "message"),
+    [
+        (CLEAN + "img/5.png,NA,holdout\n", {}, "row 6: 'holdout' is not a split"),
+        (CLEAN.replace("NA", '"NA'), {}, "row 2: .* quote left open"),
+        (CLEAN.encode() + "img/5.png,é,\n".encode("cp1252"), {}, "row 6: not valid text"),
+        (CLEAN.replace("path,label", "photo,animal"), {}, "found 'photo', 'animal', 'split'"),
+        (CLEAN.replace("split", "label"), {}, "two columns named 'label'"),
+        (CLEAN, {"group_column": "farm"}, "data.group_column=farm"),
+        (CLEAN.replace("img/", "C:\\photos\\"), {}, "Set data.image_folder"),
+        ("file,cat,dog\nimg/1.png,1,0\nimg/2.png,?,1\n", {}, "row 3: expected 0 or 1 under 'cat'"),
+        ("file,animal,dark,blurred\nimg/1.png,cat,1,0\n", {}, "found 'file', 'animal'"),
+        ("", {}, "is empty"),
+        ("path,label\n", {}, "lists no images"),
+    ],
+)
+def test_an_unclear_file_is_refused_with_its_cause(scan, content, settings, message):
+    with pytest.raises(InputError, match=message):
+        scan(content, **settings)
+
+
+def test_columns_can_be_named_and_unlisted_images_are_pointed_out(scan):
+    content = CLEAN.replace("path,label,split", "Photo,Animal,Fold")
+    assert (
+        scan(content, path_column="photo", label_column="animal", split_column="fold") == EXPECTED
+    )
+    assert {split for _, split in scan(CLEAN, split_column="none").values()} == {"train"}
+    assert "4 images in the same folders are not listed in labels.csv." in scan.notes
+
+
+def test_kaggle_s_ids_find_their_folder_and_extension(scan, tmp_path):
+    expected = {"1.png": ("cat", "train"), "2.png": ("dog", "train")}
+    assert scan("id,label\n1,cat\n2,dog\n") == expected
+    for name in ("train", "test"):
+        shutil.copytree(tmp_path / "data/img", tmp_path / "data" / name)
+    assert scan("id,label\n1,cat\n2,dog\n", "trainLabels.csv") == expected
+    with pytest.raises(InputError, match="could be in"):
+        scan("id,label\n1,cat\n2,dog\n")
+    put(tmp_path / "data/img/3.jpg", picture("twin"))
+    result = scan("id,label\n1,cat\n2,dog\n3,dog\n", image_folder="img")
+    assert result == {**expected, "3": "row 4: could be any of '3.jpg', '3.png'"}
+
+
+def test_a_group_stays_in_one_split(source, root):
+    files = sorted(source.glob("*/*"))
+    rows = [
+        f"{file.relative_to(source)},{file.parent.name},patient {n % 20}"
+        for n, file in enumerate(files)
+    ]
+    helpers.shard(put(source / "labels.csv", "\n".join(["path,label,group", *rows]).encode()), root)
+    placed = {(entry.group, entry.split) for entry in helpers.index(root).values()}
+    assert len(placed) == 20
+    assert len({split for _, split in placed}) > 1
+
+
+@pytest.mark.parametrize("zipped", [False, True])
+def test_roboflow_s_one_hot_tables(tmp_path, root, zipped):
+    source = tmp_path / "export"
+    put(
+        source / "train/_classes.csv",
+        b"filename, cat, dog, Unlabeled\na.jpg, 1, 0, 0\nb.jpg, 0, 1, 0\n"
+        b"c.jpg, 1, 1, 0\nd.jpg, 0, 0, 1\n",
+    )
+    put(source / "valid/_classes.csv", b"filename, dog, cat\na.jpg, 1, 0\n")
+    for path in (
+        "train/a.jpg",
+        "train/b.jpg",
+        "train/c.jpg",
+        "train/d.jpg",
+        "train/e.jpg",
+        "valid/a.jpg",
+    ):
+        put(source / path, picture(path))
+    given = shutil.make_archive(source, "zip", source) if zipped else source
+    helpers.shard(given, root, {"data.test": 0, "data.max_rejected": 0.5})
+    assert {
+        p: e.reason or (e.label, e.split)
+        for p, e in helpers.index(root).items()
+        if p.endswith("jpg")
+    } == {
+        "train/a.jpg": ("cat", "train"),
+        "train/b.jpg": ("dog", "train"),
+        "train/c.jpg": "row 4: multi-label: 'cat', 'dog'",
+        "train/d.jpg": "row 5: no label",
+        "train/e.jpg": "not in a _classes.csv",
+        "valid/a.jpg": ("dog", "validation"),
+    }
+
+
+def test_vertex_ai_s_import_files(scan, gcs, tmp_path):
+    uri = gcs.upload(tmp_path / "data/img", "img")
+    rows = [
+        ("TRAINING", ["cat"]),
+        ("", ["dog"]),
+        ("test", ["cat"]),
+        ("", []),
+        ("validation", ["cat", "dog"]),
+    ]
+    as_csv, as_jsonl = "", ""
+    for number, (use, labels) in enumerate(rows, 1):
+        as_csv += ",".join(filter(None, [use, f"{uri}/{number}.png", *labels])) + "\n"
+        named = [{"displayName": label} for label in labels]
+        item = (
+            {"classificationAnnotation": named[0]}
+            if len(named) == 1
+            else {"classificationAnnotations": named}
+        )
+        item |= {"dataItemResourceLabels": {"aiplatform.googleapis.com/ml_use": use}} if use else {}
+        as_jsonl += json.dumps({"imageGcsUri": f"{uri}/{number}.png", **item}) + "\n"
+    outcomes = [
+        ("cat", "train"),
+        ("dog", "train"),
+        ("cat", "test"),
+        "row 4: no label",
+        "row 5: multi-label: 'cat', 'dog'",
+    ]
+    expected = {f"{uri}/{number}.png": outcome for number, outcome in enumerate(outcomes, 1)}
+    assert scan(as_csv) == scan(as_jsonl, "import.jsonl") == expected
+    assert (
+        helpers.shard(tmp_path / "data/import.jsonl", tmp_path / "out", {"data.max_rejected": 1})[
+            "decoded"
+        ]
+        == 3
+    )
+    with pytest.raises(InputError, match=r"row 6: .* no 'imageGcsUri'"):
+        scan(as_jsonl + "{}", "import.jsonl")
+
+
+def test_findings_point_out_similar_labels_and_keep_text_as_text(scan, tmp_path, root):
+    labels = ["Big Cat", "big  cat", "=1+1", '<b>&"é猫']
+    text = io.StringIO()
+    csv.writer(text).writerows(
+        [("path", "label"), *((f"img/{n}.png", label) for n, label in enumerate(labels, 1))]
+    )
+    scan(text.getvalue())
+    result = helpers.shard(
+        tmp_path / "data/labels.csv", root, {"data.test": 0, "data.validation": 0}
+    )
+    assert (
+        "Separate classes that differ only by case or spacing: 'Big Cat', 'big  cat'."
+        in result["notes"]
+    )
+    rows = list(csv.DictReader(io.StringIO((root / result["findings"]).read_text())))
+    assert {row["label"] for row in rows} == {"Big Cat", "big  cat", "'=1+1", labels[3]}
+    assert "&lt;b&gt;&amp;&#34;é猫" in (root / result["report"]).read_text()
+
+
+def test_the_user_s_other_columns_ride_along_to_the_index_as_text(source, root):
+    files = [file.relative_to(source) for file in sorted(source.glob("*/*"))]
+    rows = [f"{file},{file.parent},00{n % 3},{n}" for n, file in enumerate(files)]
+    table = put(source / "labels.csv", "\n".join(["path,label,Camera no,size", *rows]).encode())
+    index = pq.read_table(root / helpers.shard(table, root)["index"])
+    assert index["Camera no"].to_pylist() == [f"00{n % 3}" for n in range(120)]
+    assert index["user_size"].to_pylist() == [str(n) for n in range(120)]
+    assert index["size"].to_pylist() == [(source / file).stat().st_size for file in files]
