@@ -8,7 +8,7 @@ from shardline.sources.examples import Examples
 
 NUMBERS = st.integers(-(2**63), 2**63 - 1) | st.sampled_from([-129, -128, 127, 128, 32768])
 ROWS = st.builds(
-    Example,
+    lambda **fields: Example(**fields),
     path=st.text(),
     id=st.sampled_from(["", "ab" + "0" * 30]) | st.binary().map(content_id),
     label=st.text(max_size=2),

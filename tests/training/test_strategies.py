@@ -95,7 +95,7 @@ def test_an_overflow_on_the_second_replica_makes_both_skip_that_step(two_replica
 
 
 def test_loss_scaling_saves_gradients_that_float16_would_lose(two_replicas):
-    assert two_replicas["underflow"] > 1e-5
+    assert two_replicas["underflow"] > 1e-7
 
 
 def test_each_replica_draws_its_own_dropout_mask_at_each_step(two_replicas):

@@ -24,11 +24,15 @@ DEVICES = strategies.connect(Train(accelerator="cpu", replicas=2))
 STRATEGY = DEVICES.strategy
 
 
-def loop_of(layers, kind="cpu"):
+def half_precision():
+    return [keras.layers.Dense(2, kernel_initializer="zeros", dtype="mixed_float16")]
+
+
+def loop_of(layers, kind="cpu", **options):
     with STRATEGY.scope():
         model = keras.Sequential([keras.Input([32]), *layers()])
     devices = dataclasses.replace(DEVICES, kind=kind)
-    return Loop(devices, model, Objective(tasks.SINGLE_LABEL, 2, 100, 0.01))
+    return Loop(devices, model, Objective(tasks.SINGLE_LABEL, 2, 100, 0.01, **options))
 
 
 def step(loop, first, second):
@@ -43,9 +47,7 @@ def on_each(variable):
 
 def overflow():
     """Only the second replica's gradients are too large for float16, once the loss is scaled."""
-    loop = loop_of(
-        lambda: [keras.layers.Dense(2, kernel_initializer="zeros", dtype="mixed_float16")], "gpu"
-    )
+    loop = loop_of(half_precision, "gpu")
     step(loop, 0.1, 1000)
     skipped = on_each(loop.model.layers[0].kernel)
     step(loop, 0.1, 0.1)
@@ -57,12 +59,8 @@ def overflow():
 
 
 def underflow():
-    """Gradients that float16 rounds to zero unless the loss is scaled."""
-    half = {"dtype": "mixed_float16"}
-    shrink = [keras.layers.Rescaling(1e-4, **half) for _ in range(2)]
-    loop = loop_of(
-        lambda: [keras.layers.Dense(2, kernel_initializer="zeros", **half), *shrink], "gpu"
-    )
+    """A loss so small that float16 rounds its gradients to zero unless it is scaled."""
+    loop = loop_of(half_precision, "gpu", class_weights=(1e-8, 1e-8))
     step(loop, 1, -1)
     return float(np.abs(loop.model.get_weights()[0]).max())
 

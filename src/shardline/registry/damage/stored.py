@@ -149,12 +149,11 @@ def _of_shard(shard: Shard, problem: str, users: list[Dataset]) -> Finding:
 def _repair_shard(shard: Shard, users: list[Dataset], quarantine: Quarantine) -> str:
     from shardline.datasets import restore  # It imports the codecs.
 
-    quarantine.take(shard.path)
+    quarantine.take(shard.path, shards.receipt_of(shard.path))
     for dataset in users:
         with contextlib.suppress(DamagedError):  # An earlier repair may have set it aside.
             if restore.shard_from_source(dataset, shard):
                 return "Written again from the source."
-    quarantine.take(shards.receipt_of(shard.path))
     for dataset in users:
         quarantine.take_unit(f"datasets/{dataset.id}")
     named = ", ".join(dataset.id for dataset in users)
