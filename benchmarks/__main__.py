@@ -4,7 +4,7 @@ import argparse
 import os
 from pathlib import Path
 
-from benchmarks import checks, feeding, sharding
+from benchmarks import accuracy, checks, feeding, sharding
 from benchmarks.harness import Setup
 
 SECTIONS = {
@@ -13,6 +13,7 @@ SECTIONS = {
         *(sharding.flowers, sharding.phone, sharding.incremental),
         *(feeding.feed, feeding.remote, feeding.steps),
         *(sharding.scale, sharding.planning, checks.verdicts, checks.memory_cap),
+        *(accuracy.five_folds, accuracy.peers, accuracy.top_up, accuracy.solver),
     )
 }
 

@@ -52,7 +52,7 @@ except InputError as error:
     print(error)
 else:
     raise SystemExit("A TPU was found where there is none.")
-parameters = network.build(Model(), None, 224, 5, "mixed_bfloat16").whole.count_params()
+parameters = network.build(Model(name="resnet18"), None, 224, 5, "mixed_bfloat16").whole.count_params()
 print(f"resnet18 has {parameters:,} parameters under libtpu {metadata.version('libtpu')}")
 EOF
 

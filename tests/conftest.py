@@ -1,7 +1,9 @@
+import json
 import os
 from pathlib import Path
 
 import hypothesis
+import numpy as np
 import pytest
 
 # Set before any Google library is imported, and inherited by the processes that tests start.
@@ -73,3 +75,34 @@ def tiny_weights(tmp_path_factory):
     ).save_to_preset(folder)
     keras_hub.layers.ResNetImageConverter(scale=1 / 127.5, offset=-1.0).save_to_preset(folder)
     return {"model.name": "preset:tiny", "model.weights": folder}
+
+
+@pytest.fixture(scope="session")
+def tiny_dinov2(tmp_path_factory):
+    """Settings for a two-block DINOv2 with random weights, in the files that the hub serves."""
+    from safetensors.numpy import save_file
+
+    folder, width, dice = tmp_path_factory.mktemp("dinov2"), 32, np.random.default_rng(0)
+    matrices = {"embeddings.patch_embeddings.projection": (width, 3, 14, 14)}
+    norms, tokens = (
+        ["layernorm"],
+        {"cls_token": (1, 1), "mask_token": (1,), "position_embeddings": (1, 17)},
+    )
+    tensors = {f"embeddings.{n}": dice.normal(0, 0.5, (*s, width)) for n, s in tokens.items()}
+    for block in ("encoder.layer.0", "encoder.layer.1"):
+        square = ["attention.query", "attention.key", "attention.value", "output.dense"]
+        matrices |= {f"{block}.attention.{name}": (width, width) for name in square}
+        matrices |= {f"{block}.mlp.fc{n}": (width, width) for n in (1, 2)}
+        norms += [f"{block}.norm{n}" for n in (1, 2)]
+        tensors |= {f"{block}.layer_scale{n}.lambda1": np.ones(width) for n in (1, 2)}
+    tensors |= {f"{name}.weight": dice.normal(0, 0.05, shape) for name, shape in matrices.items()}
+    tensors |= {f"{name}.weight": np.ones(width) for name in norms}
+    tensors |= {f"{name}.bias": np.zeros(width) for name in (*matrices, *norms)}
+    save_file({name: np.float32(v) for name, v in tensors.items()}, folder / "model.safetensors")
+    config = {"model_type": "dinov2", "image_size": 56, "patch_size": 14, "hidden_size": width}
+    config |= {"num_hidden_layers": 2, "num_attention_heads": 2, "mlp_ratio": 1}
+    config |= {"layerscale_value": 1.0, "use_swiglu_ffn": False}
+    config |= {"hidden_dropout_prob": 0.0, "drop_path_rate": 0.0}
+    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "preprocessor_config.json").write_text('{"image_mean": 0.5, "image_std": 0.25}')
+    return {"model.name": "auto", "model.weights": str(folder)}

@@ -42,14 +42,15 @@ def of_features(recipe: Recipe, backbone: str, preprocessing: Preprocessing, pre
     `backbone` is the key of the training that last changed the backbone, if any has.
     """
     network = (recipe.model, recipe.weights, recipe.version, backbone)
-    return digest("by image", network, of_pixels(preprocessing), precision)
+    return digest(network, of_pixels(preprocessing), recipe.framing(preprocessing), precision)
 
 
 def of_training(
     images: str, preprocessing: Preprocessing, recipe: Recipe, parent: str | None, forced_by: str
 ) -> str:
     """Names a training, its checkpoints and its model. `forced_by` is a forced run's id."""
-    return digest(images, of_pixels(preprocessing), digest(recipe), parent, forced_by)
+    chosen = recipe.model_dump(exclude_defaults=True)  # Fields with defaults came later.
+    return digest(images, of_pixels(preprocessing), digest(chosen), parent, forced_by)
 
 
 def of_deployment(settings: Settings, champion: str | None) -> str:
@@ -72,7 +73,11 @@ def changes(before: Basis, settings: Settings, recipe: Recipe) -> list[str]:
         and not any(map(_counts_as_it_is, edited))
     ):
         return []
-    named = [f"{key} from {_shown(old[key])} to {_shown(new[key])}" for key in edited]
+    named = [
+        f"{key} from {_shown(old[key])} to {_shown(new[key])}"
+        for key in edited
+        if not _resolves_alike(key, before.recipe, recipe)
+    ]
     named += _beyond_settings(before, settings, recipe, edited)
     return named or list(_resolved_differently(before.recipe, recipe))
 
@@ -80,6 +85,11 @@ def changes(before: Basis, settings: Settings, recipe: Recipe) -> list[str]:
 def _counts_as_it_is(key: str) -> bool:
     """The other settings count through the images, the preprocessing or the recipe."""
     return schema.affects(key) is Affects.VERDICT or key == "data.decode_memory_mb"
+
+
+def _resolves_alike(key: str, before: Recipe, now: Recipe) -> bool:
+    field = key.partition(".")[2]
+    return field in Recipe.model_fields and getattr(before, field) == getattr(now, field)
 
 
 def _beyond_settings(

@@ -42,24 +42,25 @@ def _moved(module: str, *names: str) -> dict[str, Callable[..., Any]]:
     return {name: _lazy(module, name) for name in names}
 
 
+def _defined(function: Callable[..., Any]) -> dict[str, Callable[..., Any]]:
+    return {function.__name__.lstrip("_"): function}
+
+
 def _from_parameters(*values: object) -> Any:
     names = ("model_name", "image_size", "epochs", "batch_size", "learning_rate")
     return _lazy("settings.parsing", "from_parameters")(dict(zip(names, values, strict=True)))
 
 
-def _read_evaluation(uri: str) -> dict[str, Any]:
+def _read(uri: str) -> dict[str, Any]:
     return {"result": _lazy("steps.kfp_artifacts", "read_evaluation")(uri)}
 
 
 _ARTIFACTS = ("point", "id_of", "fill_dataset", "gcp_resources", "fill_model", "fill_metrics")
 _MODULES: dict[str, dict[str, Callable[..., Any]]] = {
-    "config_input": {
-        "build": _lazy("settings.parsing", "build"),
-        "from_parameters": _from_parameters,
-    },
+    "config_input": _moved("settings.parsing", "build") | _defined(_from_parameters),
     "registry.runs": _moved("registry.journal", "start", "id_for", "join_or_start"),
     "registry.history": _moved("registry.endings", "record_failure"),
-    "storage.documents": {"read": _read_evaluation},
+    "storage.documents": _defined(_read),
     "steps.artifacts": _moved("steps.kfp_artifacts", *_ARTIFACTS),
     "steps.scan": _step("scanning", "scan"),
     "steps.shard": _step("sharding", "shard"),

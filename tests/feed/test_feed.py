@@ -114,6 +114,17 @@ def test_a_random_window_lies_inside_the_image(height, width, size, draw):
     assert 7 / 8 <= side / min(height, width, size) <= 1
 
 
+@given(st.integers(8, 60), st.integers(8, 60), st.integers(0, 2**32 - 1))
+def test_a_squeezed_picture_keeps_its_edges_and_augmenting_trims_at_most_an_eighth(
+    height, width, draw
+):
+    ramps = np.broadcast_arrays(np.linspace(0, 255, height)[:, None], np.linspace(0, 255, width), 0)
+    pixels = np.uint8(np.stack(ramps, -1))
+    for bits, least in ((None, 255), (tf.constant(draw, tf.int64), 210)):
+        square = crops.squeezed(pixels, 64, bits).numpy()
+        assert np.ptp(square, axis=(0, 1))[:2].min() >= least
+
+
 def test_bad_arguments_are_named(root, tmp_path):
     for options, message in [
         ({"split": "val"}, "`split` should be one of train, validation, test"),

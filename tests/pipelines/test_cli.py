@@ -85,7 +85,7 @@ def test_help_and_the_package_import_nothing_heavy():
     [
         (["run", "missing"], "does not exist"),
         (["run", "source", "--set", "train.epoch=1"], "Did you mean 'train.epochs'?"),
-        (["run", "source"], "Cannot get the weights of resnet18"),
+        (["run", "source", "--set", "model.name=resnet18"], "Cannot get the weights of resnet18"),
         (["train"], "no dataset"),
         (["shard"], "Missing argument"),
     ],
@@ -97,6 +97,20 @@ def test_bad_input_exits_with_2_in_a_few_lines_and_one_json_document(source, arg
     assert len(done.stderr.splitlines()) <= 6
     assert message in json.loads(done.stdout)["error"]["message"]
     assert helpers.stored_files(source.parent / "shardline-root") == {}
+
+
+def test_with_no_way_to_the_hub_the_message_says_how_to_supply_the_weights(tmp_path, tiny_dinov2):
+    command = [
+        "run",
+        helpers.make_source(tmp_path / "source", size=(40, 40)),
+        "--set",
+        "data.image_size=32",
+    ]
+    offline = {"env": {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path / "empty")}, "cwd": tmp_path}
+    advice = "`hf download facebook/dinov2-small --local-dir DIR`"
+    assert advice in cli(*command, status=2, **offline).stderr
+    done = cli(*command, "--set", f"model.weights={tiny_dinov2['model.weights']}", **offline)
+    assert "dinov2_small (frozen backbone), head solved" in done.stdout
 
 
 def test_the_compiled_spec_loads_and_runs_to_the_same_end(source, tmp_path):
@@ -131,7 +145,7 @@ def test_the_flowers_with_default_settings(real_data, root):
     assert ended["dataset"]["counts"] == {
         "found": 1449, "written": 1444, "duplicate": 2, "rejected": 2, "ignored": 1,
     }  # fmt: skip
-    assert ended["evaluation"]["accuracy"] >= 0.87
+    assert ended["evaluation"]["accuracy"] >= 0.95
 
     rows = list(csv.DictReader(Path(ended["evaluation"]["predictions"]).read_text().splitlines()))
     originals = [real_data / "flowers" / row["path"] for row in rows]
@@ -140,5 +154,5 @@ def test_the_flowers_with_default_settings(real_data, root):
     turned = [helpers.put(root / f"{n}.jpg", helpers.oriented(photo, n)) for n in range(1, 9)]
     labels = helpers.serve(ended["training"]["saved_model"], originals + turned)["label"]
     agreeing = sum(label == row["predicted"] for label, row in zip(labels, rows, strict=False))
-    assert agreeing >= 0.98 * len(rows)
+    assert agreeing >= 0.99 * len(rows)
     assert labels[-8:] == [surest["predicted"]] * 8

@@ -25,6 +25,8 @@ OTHER_VALUES = {
     "data.background": "black",
     "model.name": "xception",
     "model.weights": "none",
+    "model.view": "whole",
+    "model.head": "solved",
     "train.augment": "crop",
     "train.cache": "none",
     "train.accelerator": "gpu",

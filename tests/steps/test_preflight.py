@@ -13,7 +13,7 @@ needs_compiler = pytest.mark.skipif(
 
 
 @needs_compiler
-@pytest.mark.parametrize(("name", "mode"), [("convnet", "scratch"), ("resnet18", "fine_tune")])
+@pytest.mark.parametrize(("name", "mode"), [("convnet", "scratch"), ("auto", "fine_tune")])
 def test_the_step_compiles_for_v5e_with_no_download(root, name, mode):
     settings = {"model.name": name, "train.accelerator": "v5e-4", "data.image_size": 64}
     offline = {"HF_HUB_OFFLINE": "1", "HF_HOME": str(root)}

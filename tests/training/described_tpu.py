@@ -1,12 +1,13 @@
 """Traces the product's functions under a real TPUStrategy whose cores are only described.
 
-Usage: python -m tests.training.described_tpu ROOT CORES
+Usage: python -m tests.training.described_tpu ROOT CORES DINOV2_WEIGHTS
 """
 
 import collections
 import json
 import sys
 
+import numpy as np
 import tensorflow as tf
 from tensorflow.python.client.session import _DeviceAttributes
 
@@ -16,6 +17,7 @@ from shardline.settings import Model, parsing
 from shardline.training import features, recipe
 from shardline.training.hardware import Cluster
 from shardline.training.loop import Loop
+from shardline.training.solver import Solver
 from shardline.training.strategies import Devices
 from shardline.training.trainer import Trainer
 
@@ -48,10 +50,36 @@ def operations(function, iterator):
     return counts
 
 
-def main(root, cores):
+def transformer(dataset, settings, devices):
+    """DINOv2's fine-tuning step, and the pass that its head is solved with."""
+    planned = recipe.for_dataset(dataset, settings, devices.hardware, None)
+    trainer = Trainer(dataset, settings, planned, devices, "described")
+    with devices.strategy.scope():
+        whole = trainer.build(settings.model.weights, devices.policy).whole
+    objective, rows = trainer.objective(100, 1e-3), np.arange(64)
+    loop = Loop(devices, whole, objective)
+    solver = Solver(
+        np.eye(64, dtype="float32"), rows, rows % 3, rows % 5, 3, objective, devices.strategy
+    )
+    arguments = tf.zeros((65, 3)), tf.zeros((64, 64)), *[tf.zeros(64, tf.int32)] * 2, tf.constant(0)
+    return {
+        "recipe": [planned.model, planned.mode, planned.layer_decay],
+        "gradients": len(whole.trainable_variables),
+        "train": operations(
+            loop.train_steps, trainer.image_inputs().iterator(devices.strategy, "train")
+        ),
+        "solver": str(solver.sums.get_concrete_function(*arguments).graph.as_graph_def()).count(
+            'op: "TPUReplicateMetadata"'
+        ),
+    }
+
+
+def main(root, cores, dinov2_weights):
     tf.config.set_soft_device_placement(True)
     devices = Devices(tf.distribute.TPUStrategy(Described(cores)), "tpu", Cluster())
-    settings = parsing.build({"train.class_weights": "balanced", "train.label_smoothing": 0.1})
+    settings = parsing.build(
+        {"model.name": "resnet18", "train.class_weights": "balanced", "train.label_smoothing": 0.1}
+    )
     dataset = datasets.load(root)
     planned = recipe.resolve_and_check(settings, devices.hardware, dataset.count("train"))
     trainer = Trainer(dataset, settings, planned, devices, "described")
@@ -63,6 +91,9 @@ def main(root, cores):
     rows = tf.data.Dataset.from_tensors((tf.zeros((8, 512)), tf.zeros(8, tf.int32))).repeat()
     return {
         "strategy": type(devices.strategy).__name__,
+        "transformer": transformer(
+            dataset, parsing.build({"model.weights": dinov2_weights}), devices
+        ),
         "replicas": devices.hardware.replicas,
         "averaging": str(
             Loop(devices, convnet, objective)
@@ -85,4 +116,4 @@ def main(root, cores):
 
 
 if __name__ == "__main__":
-    print(json.dumps(main(sys.argv[1], int(sys.argv[2]))))
+    print(json.dumps(main(sys.argv[1], int(sys.argv[2]), sys.argv[3])))

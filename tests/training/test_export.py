@@ -2,20 +2,24 @@
 
 import numpy as np
 import pytest
+import simplejpeg
 import tensorflow as tf
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
-from shardline.imaging import crops, decoding, in_graph
+from shardline.imaging import crops, decoding, in_graph, jpeg_in_graph
 from shardline.records.datasets import Preprocessing
+from shardline.records.models import Framing
 from shardline.registry import models
 from shardline.settings import Data
 from tests import helpers
 
 PREPROCESSING = Preprocessing.of(Data(image_size=64))
 as_served = tf.function(
-    lambda data: in_graph.prepare(data, PREPROCESSING), [tf.TensorSpec((), tf.string)]
+    lambda data: in_graph.prepare(data, PREPROCESSING, Framing(view="centre", side=64)),
+    [tf.TensorSpec((), tf.string)],
+    autograph=False,
 )
 
 
@@ -75,6 +79,46 @@ FILES = {
 def test_serving_prepares_an_image_as_sharding_and_the_feed_do(name):
     data = FILES[name]()
     assert np.abs(as_served(data).numpy() - through_shards(data)).mean() < 3
+
+
+def textured(size, format="JPEG", mode="RGB", **options):
+    """Fine grain, on which a level's difference before compressing shows after it."""
+    grain = np.random.default_rng(0).integers(-25, 25, (*size[::-1], 3))
+    pixels = np.uint8(np.clip(np.asarray(scene(size)) + grain, 0, 255))
+    return helpers.encode(Image.fromarray(pixels).convert(mode), format, **options)
+
+
+@pytest.mark.parametrize(
+    ("size", "options"),
+    [
+        *(((side * 4 // 3, side), {"quality": 97}) for side in (50, 70, 74, 100, 146, 333, 700)),
+        ((90, 70), {"progressive": True}),
+        ((90, 70), {"exif": helpers.exif(6)}),
+        ((90, 70), {"comment": bytes(30_000)}),
+        ((131, 100), {"exif": helpers.exif(7), "subsampling": 0}),
+        ((131, 100), {"mode": "L"}),
+        ((90, 70), {"format": "PNG"}),
+        ((131, 100), {"format": "PNG"}),
+        ((400, 301), {"format": "PNG"}),
+    ],
+)
+def test_serving_sees_the_very_pixels_of_the_shard_from_the_original_or_the_stored_image(
+    size, options
+):
+    original = textured(size, **options)
+    expected = through_shards(original)
+    assert np.abs(as_served(original).numpy() - expected).mean() < 0.1
+    np.testing.assert_array_equal(
+        as_served(decoding.prepare(original, PREPROCESSING).encoded), expected
+    )
+
+
+@settings(max_examples=25)
+@given(st.integers(5, 50), st.integers(5, 50), st.integers(0, 999))
+def test_the_graph_s_jpeg_round_trip_is_libjpeg_s_to_the_last_bit(height, width, seed):
+    pixels = np.random.default_rng(seed).integers(0, 256, (height, width, 3), np.uint8)
+    expected = crops.decode(simplejpeg.encode_jpeg(pixels, 90, "RGB", "420", fastdct=True))
+    np.testing.assert_array_equal(jpeg_in_graph.round_trip(tf.constant(pixels)), expected)
 
 
 @settings(max_examples=40)

@@ -152,7 +152,7 @@ def test_a_manifest_that_promises_too_many_records_is_never_a_short_epoch(root, 
     ],
 )
 def test_defaults_follow_the_hardware(hardware, images, batch, mode):
-    planned = recipe.resolve_and_check(parsing.build(), hardware, images)
+    planned = recipe.resolve_and_check(parsing.build({"model.name": "resnet18"}), hardware, images)
     assert (planned.batch_size, planned.mode) == (batch, mode)
     base = 1e-3 if mode == "frozen" else 1e-4
     assert planned.learning_rate == pytest.approx(base * (batch / 32) ** 0.5)
@@ -169,7 +169,7 @@ def test_defaults_follow_the_hardware(hardware, images, batch, mode):
 def test_an_impossible_batch_is_refused(batch, replicas, images, message):
     with pytest.raises(InputError, match=message):
         recipe.resolve_and_check(
-            parsing.build({"train.batch_size": batch}),
+            parsing.build({"model.name": "resnet18", "train.batch_size": batch}),
             Hardware(kind="cpu", replicas=replicas),
             images,
         )

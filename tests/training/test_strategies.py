@@ -137,6 +137,14 @@ def test_on_two_hosts_only_the_chief_writes(root, tiny_weights):
     assert len(list(root.glob("runs/*/train.json"))) == 1
 
 
+def test_a_head_is_solved_and_a_transformer_fine_tuned_on_two_replicas(root, tiny_dinov2):
+    settings = SMALL | tiny_dinov2 | {"train.fine_tune": True, "train.epochs": 1}
+    alone = helpers.train(root, tiny_dinov2)["solved_head"]
+    both = helpers.cli_json("train", "--root", root, *flags(settings | {"train.replicas": 2}))
+    assert (both["replicas"], both["steps"], both["fine_tuning"]["frozen_accuracy"]) == (2, 10, 1)
+    assert both["solved_head"] == pytest.approx(alone, rel=0.2)
+
+
 def test_two_logical_cpus_train_and_export_through_the_command(root):
     settings = {**SMALL, **SEVENS, "train.accelerator": "cpu", "train.replicas": 2}
     result = helpers.cli_json("train", "--root", root, *flags(settings))
@@ -145,8 +153,19 @@ def test_two_logical_cpus_train_and_export_through_the_command(root):
 
 
 @pytest.mark.parametrize("cores", [4, 8])
-def test_training_and_validation_trace_under_a_real_tpu_strategy(root, cores):
-    (printed,) = on_hosts([[sys.executable, "-m", "tests.training.described_tpu", root, cores]])
+def test_training_and_validation_trace_under_a_real_tpu_strategy(root, cores, tiny_dinov2):
+    (printed,) = on_hosts(
+        [
+            [
+                sys.executable,
+                "-m",
+                "tests.training.described_tpu",
+                root,
+                cores,
+                tiny_dinov2["model.weights"],
+            ]
+        ]
+    )
     traced = json.loads(printed.splitlines()[-1])
     assert (traced["strategy"], traced["replicas"]) == ("TPUStrategyV2", cores)
     assert traced["train"]["CrossReplicaSum"] >= traced["gradients"] > 20
@@ -157,6 +176,14 @@ def test_training_and_validation_trace_under_a_real_tpu_strategy(root, cores):
     assert traced["averaging"] == 2 * 5, "a mean and a variance for each of convnet's batch norms"
     assert traced["features"] == [64, 512]
     assert traced["head"]["CrossReplicaSum"] >= 2
+    transformer = traced["transformer"]
+    assert (transformer["recipe"], transformer["solver"]) == (
+        ["dinov2_small", "fine_tune", 0.75],
+        1,
+    )
+    assert transformer["train"]["CrossReplicaSum"] >= transformer["gradients"] > 30
+    assert transformer["train"]["Einsum"] == transformer["train"]["Einsum in bfloat16"]
+    assert "dynamic shape" not in transformer["train"]
 
 
 @pytest.mark.parametrize(

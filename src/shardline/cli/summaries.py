@@ -40,11 +40,34 @@ def training(result: TrainResult) -> None:
         return
     mode = {"frozen": "frozen backbone", "fine_tune": "fine-tuned", "scratch": "from scratch"}
     devices = f"{result.replicas} × {result.accelerator.upper()}"
-    line(
-        "Training",
-        f"{result.name} ({mode[result.mode]}), {result.steps:,} steps on {devices}; "
-        f"kept epoch {result.best_epoch} of {result.epochs}",
+    title, solved, tuning = (
+        f"{result.name} ({mode[result.mode]})",
+        result.solved_head,
+        result.fine_tuning,
     )
+    if solved and result.mode == "frozen":
+        accuracy = solved.held_out_accuracy
+        held_out = (
+            "" if accuracy is None else f"; {accuracy:.1%} of {solved.held_out:,} held-out images"
+        )
+        line("Training", f"{title}, head solved on {devices}{held_out}")
+    else:
+        line(
+            "Training",
+            f"{title}, {result.steps:,} steps on {devices}; "
+            f"kept epoch {result.best_epoch} of {result.epochs}",
+        )
+    if tuning:
+        line(
+            "",
+            f"Fine-tuning was {'kept' if tuning.kept else 'dropped'}: "
+            f"{tuning.accuracy:.1%} on validation, "
+            f"against {tuning.frozen_accuracy:.1%} frozen",
+        )
+    if solved and not solved.converged:
+        line(
+            "Note", f"The head had not converged after {solved.iterations:,} iterations.", "yellow"
+        )
     if (share := result.input_bound) is not None and result.mode != "frozen":
         hint = "; `shardline profile` says what would help" if share >= 0.3 else ""
         line(

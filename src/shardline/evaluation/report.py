@@ -61,7 +61,9 @@ def render(
 
 
 def _curves(model: Model) -> dict[str, charts.Chart]:
-    """Of the last phase: the head's if the backbone stayed frozen, else the whole model's."""
+    """Of the last phase that had epochs. A solved head has none."""
+    if not model.card.history:
+        return {}
     history = list(model.card.history.values())[-1]
 
     def chart(key: str) -> charts.Chart:

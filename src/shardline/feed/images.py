@@ -12,6 +12,7 @@ from shardline.feed.batches import Feed
 from shardline.feed.stream import FileRange, Stream
 from shardline.imaging import crops
 from shardline.records.datasets import SPLITS, Shard
+from shardline.records.models import Framing
 
 _FEATURES = {
     "image/encoded": tf.io.FixedLenFeature((), tf.string),
@@ -32,14 +33,17 @@ class Options:
     """Images decoded at once; 0 chooses."""
     host: int = 0
     hosts: int = 1
+    framing: Framing | None = None
+    """By default the centre, at the dataset's image size."""
 
 
-def sizes(dataset: Dataset, hosts: int) -> caching.Sizes:
+def sizes(dataset: Dataset, hosts: int, side: int = 0) -> caching.Sizes:
     """Of the training and validation splits together, since both caches live at once."""
     pixels = encoded = 0.0
+    growth = max(1.0, side / dataset.preprocessing.image_size) ** 2  # For a larger model input.
     for split in SPLITS[:2]:
         overhead = caching.ELEMENT_OVERHEAD * dataset.count(split)
-        pixels += overhead + 3 * dataset.manifest.pixels[split]
+        pixels += overhead + 3 * growth * dataset.manifest.pixels[split]
         encoded += overhead + sum(shard.bytes for shard in dataset.shards(split))
     remote = storage.is_remote(dataset.root)
     return caching.Sizes(pixels / hosts, encoded / hosts, remote)
@@ -52,17 +56,20 @@ def _parse(records: Any) -> tuple[Any, ...]:
 
 def feed(dataset: Dataset, shards: list[Shard], options: Options) -> Feed:
     """Of these shards of a dataset."""
-    size = dataset.preprocessing.image_size
-    mode = caching.resolve(options.cache, sizes(dataset, options.hosts))
+    framing = options.framing or Framing(view="centre", side=dataset.preprocessing.image_size)
+    size = framing.side
+    mode = caching.resolve(options.cache, sizes(dataset, options.hosts, size))
     record_bytes = max((shard.bytes / shard.records for shard in shards), default=1)
     # Results keep their order, so with one call per core a slow image would leave cores idle.
     threads = options.parallelism or 2 * machine.cores()
 
     def from_bytes(encoded: Any, height: Any, width: Any, label: Any, draw: Any = None) -> Any:
+        if framing.view == "whole":
+            return from_pixels(crops.decode(encoded), label, draw)
         return crops.decode_and_crop(encoded, height, width, size, draw), label
 
     def from_pixels(pixels: Any, label: Any, draw: Any) -> Any:
-        return crops.crop(pixels, size, draw), label
+        return crops.framed(pixels, framing, draw), label
 
     def augmented(element: Any, draw: Any) -> Any:
         convert: Any = from_pixels if mode == "pixels" else from_bytes

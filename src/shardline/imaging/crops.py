@@ -1,8 +1,10 @@
-"""From a stored image to the square that a model sees. Serving takes the same centre crop."""
+"""From a stored image to the square that a model sees, in training and in serving alike."""
 
 from typing import Any
 
 import tensorflow as tf
+
+from shardline.records.models import Framing
 
 # TensorFlow's default transform is no faster on current processors, and is off by about 2 levels.
 _JPEG = {"channels": 3, "dct_method": "INTEGER_ACCURATE"}
@@ -39,10 +41,26 @@ def fit(square: Any, side: Any, size: int) -> Any:
 
 
 def crop(pixels: Any, size: int, draw: Any = None) -> Any:
-    """The model's input: the centre, or where the random bits `draw` put it."""
+    """A square of the image: the centre, or where the random bits `draw` put it."""
     shape = tf.shape(pixels)
     top, left, side = window(shape[0], shape[1], size, draw)
     return fit(cut(pixels, top, left, side), side, size)
+
+
+def squeezed(pixels: Any, size: int, draw: Any = None) -> Any:
+    """The whole picture as a square. The random bits `draw` trim up to an eighth of each side."""
+    if draw is not None:
+        sides, bits = tf.shape(pixels)[:2], tf.cast(draw // 2, tf.int32)
+        trimmed = sides * (bits // [1, 128] % 128) // (8 * 127)
+        start = trimmed * (bits // [1 << 14, 1 << 21] % 128) // 127
+        pixels = tf.slice(pixels, tf.pad(start, [(0, 1)]), tf.concat([sides - trimmed, [3]], 0))
+    resized = tf.image.resize(tf.cast(pixels, tf.float32), (size, size), antialias=True)
+    return tf.ensure_shape(tf.saturate_cast(resized + 0.5, tf.uint8), (size, size, 3))
+
+
+def framed(pixels: Any, framing: Framing, draw: Any = None) -> Any:
+    """The model's input. With the random bits `draw`, it is shifted a little for training."""
+    return (squeezed if framing.view == "whole" else crop)(pixels, framing.side, draw)
 
 
 def at_least(pixels: Any, size: int) -> Any:

@@ -12,7 +12,7 @@ import simplejpeg
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from shardline import limits
-from shardline.imaging import budget, colour, phash
+from shardline.imaging import budget, colour, phash, stored_form
 from shardline.imaging.colour import Pixels
 from shardline.records.datasets import Preprocessing
 
@@ -25,10 +25,6 @@ warnings.filterwarnings("ignore", module=r"PIL\.")
 # A fixed list keeps out formats such as EPS, which Pillow would hand to an interpreter.
 _FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "HEIF", "TIFF", "BMP", "GIF", "JPEG2000", "PPM", "ICO")
 _LOSSY = ("JPEG", "MPO", "AVIF", "HEIF")
-_JPEG_QUALITY = 90
-_ALWAYS_PNG_UP_TO = 64
-"""At this short side JPEG's blocks are a visible part of the picture, and PNG costs little."""
-_JPEG_MAX_SIDE = 65_500
 _DAMAGE = ("premature end", "bad huffman", "bad arithmetic", "instead of rst")
 """libjpeg's warnings that mean lost pixels. Pillow would fill those with grey and say nothing."""
 _PLAIN_BYTES_PER_PIXEL = 8
@@ -143,12 +139,17 @@ def _prepare(image: Image.Image, data: bytes, preprocessing: Preprocessing) -> P
     height, width = pixels.shape[:2]
 
     # Passing a small JPEG through saves time and a generation of loss, unless metadata bloats it.
-    if plain_jpeg and pixels is decoded and size == original and len(data) < pixels.size + 4096:
+    if (
+        plain_jpeg
+        and pixels is decoded
+        and size == original
+        and len(data) < pixels.size + stored_form.METADATA_BYTES
+    ):
         encoded, format = data, "jpeg"
     elif (
         (size == original and not _is_lossy(image, data))
-        or min(size) <= _ALWAYS_PNG_UP_TO
-        or max(size) > _JPEG_MAX_SIDE
+        or min(size) <= stored_form.ALWAYS_PNG_UP_TO
+        or max(size) > stored_form.JPEG_MAX_SIDE
     ):
         encoded, format = _encode_png(pixels), "png"
     else:
@@ -182,11 +183,9 @@ def _resize(pixels: Pixels, size: tuple[int, int]) -> Pixels:
     if pixels.shape[1::-1] == size:
         return pixels
     ratio = pixels.shape[1] / size[0]
-    if ratio > 2:
+    if ratio > stored_form.AREA_ABOVE:
         return np.asarray(cv2.resize(pixels, size, interpolation=cv2.INTER_AREA))
-    # Three taps widen bilinear sampling to the spread of an antialiased triangle filter, at a
-    # third of the cost of INTER_AREA.
-    side = max(0.0, ratio**2 - 1) / 12
+    side = max(0.0, stored_form.blur_weight(ratio))  # This way costs a third of INTER_AREA.
     taps = np.array([side, 1 - 2 * side, side], np.float32)
     return np.asarray(cv2.resize(cv2.sepFilter2D(pixels, -1, taps, taps), size))
 
@@ -215,6 +214,8 @@ def _encode_png(pixels: Pixels) -> bytes:
 
 
 def _encode_jpeg(pixels: Pixels) -> bytes:
-    if pixels.ndim == 2:
-        return bytes(simplejpeg.encode_jpeg(pixels[:, :, None], _JPEG_QUALITY, "GRAY", "Gray"))
-    return bytes(simplejpeg.encode_jpeg(pixels, _JPEG_QUALITY, "RGB", "420"))
+    """simplejpeg 1.9 takes the fast transform whatever it is told, and `jpeg_in_graph` follows."""
+    planes, *layout = (
+        (pixels[:, :, None], "GRAY", "Gray") if pixels.ndim == 2 else (pixels, "RGB", "420")
+    )
+    return bytes(simplejpeg.encode_jpeg(planes, stored_form.JPEG_QUALITY, *layout, fastdct=True))

@@ -21,6 +21,29 @@ def _first(start: int, go_on: Any, advance: Any) -> Any:
     return place
 
 
+def _jpeg_segment(data: Any, is_wanted: Any) -> Any:
+    """Where the first such segment of the header starts, or else where the header ends."""
+
+    def following(at: Any) -> Any:
+        is_filler = number(data, at, 2) == 0xFFFF
+        return at + tf.where(is_filler, tf.constant(1, tf.int64), 2 + number(data, at + 2, 2))
+
+    return _first(
+        2,
+        lambda at: (number(data, at, 1) == 0xFF) & (number(data, at, 2) != 0xFFDA) & ~is_wanted(at),
+        following,
+    )
+
+
+def is_progressive(jpeg: Any) -> Any:
+    """Whether a JPEG file's frame is of the progressive kind."""
+
+    def is_its_frame(at: Any) -> Any:
+        return number(jpeg, at, 2) == 0xFFC2
+
+    return is_its_frame(_jpeg_segment(jpeg, is_its_frame))
+
+
 def _in_jpeg(data: Any) -> Any:
     """Where the EXIF block starts, or 0."""
 
@@ -29,16 +52,7 @@ def _in_jpeg(data: Any) -> Any:
             number(data, at + 4, 4) == int.from_bytes(b"Exif")
         )
 
-    at = _first(
-        2,
-        lambda at: (number(data, at, 1) == 0xFF) & (number(data, at, 2) != 0xFFDA) & ~is_exif(at),
-        lambda at: (
-            at
-            + tf.where(
-                number(data, at, 2) == 0xFFFF, tf.constant(1, tf.int64), 2 + number(data, at + 2, 2)
-            )
-        ),
-    )
+    at = _jpeg_segment(data, is_exif)
     return tf.where(is_exif(at), at + 10, 0)
 
 
@@ -64,14 +78,18 @@ def _orientation(data: Any, tiff: Any) -> Any:
     return tf.where(entry < count, field(entry, 8), 1)
 
 
-def upright(pixels: Any, encoded: Any) -> Any:
-    """Turns the pixels as the EXIF block of their JPEG or PNG file says."""
+def orientation_of(encoded: Any) -> Any:
+    """What the EXIF block of a JPEG or PNG file says. Only 2 to 8 mean a turn."""
     kind, nothing = number(encoded, 0, 2), tf.constant(0, tf.int64)
     tiff = tf.case(
         [(kind == 0xFFD8, lambda: _in_jpeg(encoded)), (kind == 0x8950, lambda: _in_png(encoded))],
         lambda: nothing,
     )
-    orientation = tf.cond(tiff > 0, lambda: _orientation(encoded, tiff), lambda: nothing)
+    return tf.cond(tiff > 0, lambda: _orientation(encoded, tiff), lambda: nothing)
+
+
+def upright(pixels: Any, orientation: Any) -> Any:
+    """Turns and mirrors the pixels."""
 
     def when(orientations: list[int], change: Any, pixels: Any) -> Any:
         applies = tf.reduce_any(orientation == tf.constant(orientations, tf.int64))

@@ -1,37 +1,75 @@
 """What sharding and the feed do to an image, as TensorFlow operations inside the SavedModel."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from shardline.imaging import crops, exif_in_graph
+from shardline.imaging import crops, exif_in_graph, jpeg_in_graph, resize_in_graph, stored_form
 from shardline.records.datasets import Preprocessing
+from shardline.records.models import Framing
 
 
-def prepare(encoded: Any, preprocessing: Preprocessing) -> Any:
-    """From the bytes of a JPEG, PNG, GIF or BMP file to the model's uint8 input."""
+def prepare(encoded: Any, preprocessing: Preprocessing, framing: Framing) -> Any:
+    """From the bytes of a JPEG, PNG, GIF or BMP file to the model's uint8 input.
+
+    The image is shrunk and compressed just as it would be for a shard, so the model sees the pixels
+    that it was trained and scored on. A shard's own image passes through unchanged.
+    """
     kinds = {
         b"\xff\xd8": lambda: _jpeg(encoded, preprocessing),
-        b"\x89P": lambda: _shrink(_png(encoded, preprocessing.background), preprocessing),
-        b"BM": lambda: _shrink(_bmp(encoded), preprocessing),
+        b"\x89P": lambda: _lossless(_png(encoded, preprocessing.background)),
+        b"BM": lambda: _lossless(_bmp(encoded)),
     }
     start = tf.strings.substr(encoded + b"  ", 0, 2)
-    pixels = tf.case(
+    pixels, original, is_lossy, can_pass = tf.case(
         [(start == signature, decode) for signature, decode in kinds.items()],
-        lambda: _shrink(tf.io.decode_image(encoded, 3, expand_animations=False), preprocessing),
+        lambda: _lossless(tf.io.decode_image(encoded, 3, expand_animations=False)),
     )
-    return crops.crop(exif_in_graph.upright(pixels, encoded), preprocessing.image_size)
+    pixels = tf.ensure_shape(pixels, (None, None, 3))
+    sides = tf.cast(original, tf.float64)
+    scale = tf.minimum(preprocessing.short_side / tf.reduce_min(sides), 1)
+    size = tf.cast(tf.round(sides * scale), tf.int32)
+    has_its_size = tf.reduce_all(tf.shape(pixels)[:2] == size)
+    shrunk = tf.cond(has_its_size, lambda: pixels, lambda: resize_in_graph.resize(pixels, size))
+
+    orientation = exif_in_graph.orientation_of(encoded)
+    upright, is_shrunk = exif_in_graph.upright(shrunk, orientation), tf.reduce_any(size != original)
+    is_passed = can_pass & ~is_shrunk & ((orientation < 2) | (orientation > 8))
+    suits_jpeg = (tf.reduce_min(size) > stored_form.ALWAYS_PNG_UP_TO) & (
+        tf.reduce_max(size) <= stored_form.JPEG_MAX_SIDE
+    )
+    stored = tf.cond(
+        ~is_passed & (is_shrunk | is_lossy) & suits_jpeg,
+        lambda: jpeg_in_graph.round_trip(upright),
+        lambda: upright,
+    )
+    return crops.framed(tf.ensure_shape(stored, (None, None, 3)), framing)
 
 
-def _jpeg(encoded: Any, preprocessing: Preprocessing) -> Any:
+class _Decoded(NamedTuple):
+    pixels: Any
+    original_size: Any
+    is_lossy: Any
+    can_pass: Any
+    """Whether the file itself would be stored, if it needed no shrinking or turning."""
+
+
+def _lossless(pixels: Any) -> _Decoded:
+    return _Decoded(pixels, tf.shape(pixels)[:2], tf.constant(False), tf.constant(False))
+
+
+def _jpeg(encoded: Any, preprocessing: Preprocessing) -> _Decoded:
     """Decodes at a half, a quarter or an eighth of the size where that leaves enough pixels."""
-    shape = tf.io.extract_jpeg_shape(encoded)[:2]
-    spare = tf.reduce_min(shape) // preprocessing.short_side
+    shape = tf.io.extract_jpeg_shape(encoded)
+    spare = tf.reduce_min(shape[:2]) // preprocessing.short_side
     pixels = tf.switch_case(
         tf.reduce_sum(tf.cast(spare >= [2, 4, 8], tf.int32)),
         [lambda ratio=ratio: crops.decode(encoded, ratio) for ratio in (1, 2, 4, 8)],
     )
-    return _shrink(pixels, preprocessing, shape)
+    most_bytes = tf.reduce_prod(tf.cast(shape, tf.int64)) + stored_form.METADATA_BYTES
+    is_lean = tf.cast(tf.strings.length(encoded), tf.int64) < most_bytes
+    is_plain = (shape[2] < 4) & ~exif_in_graph.is_progressive(encoded)
+    return _Decoded(pixels, shape[:2], tf.constant(True), is_plain & is_lean)
 
 
 def _png(encoded: Any, background: int) -> Any:
@@ -56,15 +94,3 @@ def _bmp(encoded: Any) -> Any:
         return tf.gather(colours, tf.cast(pixels[..., 0], tf.int32))
 
     return tf.cond(exif_in_graph.number(encoded, 28, 2, True) == 8, from_palette, lambda: pixels)
-
-
-def _shrink(pixels: Any, preprocessing: Preprocessing, original: Any = None) -> Any:
-    pixels = tf.ensure_shape(pixels, (None, None, 3))
-    sides = tf.cast(tf.shape(pixels)[:2] if original is None else original, tf.float64)
-    scale = preprocessing.short_side / tf.reduce_min(sides)
-
-    def shrunk() -> Any:
-        size = tf.cast(tf.round(sides * scale), tf.int32)
-        return tf.cast(tf.image.resize(pixels, size, antialias=True) + 0.5, tf.uint8)
-
-    return tf.cond(scale < 1, shrunk, lambda: pixels)

@@ -29,6 +29,17 @@ _IMAGENET = {
     "std": [0.229, 0.224, 0.225],
     "interpolation": "bicubic",
 }
+_DINOV2: dict[str, object] = {
+    "model_type": "dinov2",
+    "image_size": 518,
+    "patch_size": catalog.DINOV2_PATCH,
+    "num_hidden_layers": 12,
+    "mlp_ratio": 4,
+    "layerscale_value": 1.0,
+    "use_swiglu_ffn": False,
+    "hidden_dropout_prob": 0.0,
+    "drop_path_rate": 0.0,
+}
 
 
 def fetch(root: str, model: Model) -> str | None:
@@ -58,6 +69,8 @@ def features(model: Model, path: Path | None, images: Any) -> Any:
     """One vector per image. `path` is a local copy of the weights; None starts at random."""
     build = _from_hub if catalog.kind(model.name) == "hub" else _from_application
     output = build(model, path, images)
+    if model.name in catalog.DINOV2:  # The mean patch adds a point or two to the class token.
+        return layers.Concatenate()([output[:, 0], keras.ops.mean(output[:, 1:], axis=1)])
     if len(output.shape) == 4:
         return layers.GlobalAveragePooling2D()(output)
     return output[:, 0] if len(output.shape) == 3 else output  # A transformer's class token.
@@ -82,7 +95,9 @@ def _preset(model: Model, path: Path | None) -> Iterator[str]:
         yield str(path or catalog.preset(model.name))
         return
     with tempfile.TemporaryDirectory() as folder:
-        config = {"architecture": model.name, "pretrained_cfg": _IMAGENET}
+        config: dict[str, object] = {"architecture": model.name, "pretrained_cfg": _IMAGENET}
+        if width := catalog.DINOV2.get(model.name):
+            config = _DINOV2 | {"hidden_size": width, "num_attention_heads": width // 64}
         Path(folder, "config.json").write_text(json.dumps(config))
         yield folder
 
@@ -103,25 +118,48 @@ def _scaling(preset: str, pretrained: bool) -> tuple[Any, Any] | None:
     scale = config.get("rescale_factor", 1 / 255) if config.get("do_rescale", True) else 1.0
     if not config.get("do_normalize", True):
         return scale, 0.0
-    mean, spread = np.array(config["image_mean"]), np.array(config["image_std"])
-    return (scale / spread).tolist(), (-mean / spread).tolist()
+    return _normalising(config["image_mean"], config["image_std"], scale)
+
+
+def _normalising(mean: Any, spread: Any, scale: float = 1 / 255) -> tuple[Any, Any]:
+    return (scale / np.array(spread)).tolist(), (-np.array(mean) / spread).tolist()
+
+
+def _dinov2_patch(preset: str) -> int | None:
+    file = Path(preset, "config.json")
+    config = json.loads(file.read_text()) if file.exists() else {}
+    return config["patch_size"] if config.get("model_type", "").startswith("dinov2") else None
+
+
+def depth_from_top(backbone: Any) -> dict[int, int]:
+    """By `id`, how many of a transformer's blocks lie above each variable; empty for others."""
+    every = backbone._flatten_layers()
+    blocks = [layer for layer in every if type(layer).__name__ == "DINOV2Layer"]
+    embeddings = [layer for layer in every if type(layer).__name__ == "DINOV2Embedding"]
+    blocks.sort(key=lambda block: int(block.name.rpartition("_")[2] or 0), reverse=True)
+    return {id(v): depth for depth, part in enumerate(blocks + embeddings) for v in part.weights}
 
 
 def _from_hub(model: Model, path: Path | None, images: Any) -> Any:
     import keras_hub
 
     with weights.explaining_failure(model), _preset(model, path) as preset:
-        network = keras_hub.models.Backbone.from_preset(
-            preset, load_weights=path is not None, dtype=keras.config.dtype_policy().name
-        )
+        options = {"load_weights": path is not None, "dtype": keras.config.dtype_policy().name}
+        if patch := _dinov2_patch(preset):  # It can resample its position embeddings.
+            options["image_shape"] = (*[patch * max(1, round(images.shape[1] / patch))] * 2, 3)
+        network = keras_hub.models.Backbone.from_preset(preset, **options)
         scaling = _scaling(preset, pretrained=path is not None)
+    if model.name in catalog.DINOV2:
+        # A `.keras` file would keep trained ones only roughly: resampled, and resampled back.
+        network.embeddings.interpolated_position_embeddings.trainable = False
+        scaling = scaling or _normalising(_IMAGENET["mean"], _IMAGENET["std"])
     shape = network.input_shape
     if isinstance(shape, dict) and len(shape) == 1:
         (shape,) = shape.values()
     if scaling is None or not isinstance(shape, tuple) or len(shape) != 4:
         raise InputError(f"{model.name} is not an image backbone with a known input scaling.")
     if shape[1] not in (None, images.shape[1]):
-        raise InputError(f"{model.name} takes only one size; set data.image_size={shape[1]}.")
+        images = layers.Resizing(*shape[1:3])(images)
     scaled = layers.Rescaling(*scaling)(images)
     return network(
         dict.fromkeys(network.input, scaled) if isinstance(network.input, dict) else scaled

@@ -10,7 +10,7 @@ from keras import layers
 from shardline.errors import InputError
 from shardline.models import backbones, scratch, user_code
 from shardline.models.weights import origin
-from shardline.settings import Model, catalog
+from shardline.settings import Head, Model, catalog
 
 
 @dataclass(frozen=True)
@@ -23,16 +23,18 @@ class Network:
     """With a pretrained backbone, `whole` is the two in a row."""
 
 
-def build(model: Model, weights: Path | None, size: int, classes: int, policy: str) -> Network:
+def build(
+    model: Model, weights: Path | None, size: int, classes: int, policy: str, head: Head = "trained"
+) -> Network:
     """In the current strategy's scope. Without a local copy of `weights`, they are random."""
     keras.config.set_dtype_policy(policy)
     try:
-        return _build(model, weights, size, classes)
+        return _build(model, weights, size, classes, head)
     finally:
         keras.config.set_dtype_policy("float32")
 
 
-def _build(model: Model, weights: Path | None, size: int, classes: int) -> Network:
+def _build(model: Model, weights: Path | None, size: int, classes: int, head_kind: Head) -> Network:
     kind = catalog.kind(model.name)
     if kind == "user":
         return Network(_from_user(model.name, size, classes))
@@ -50,16 +52,15 @@ def _build(model: Model, weights: Path | None, size: int, classes: int) -> Netwo
     for layer in backbone._flatten_layers():
         if isinstance(layer, layers.BatchNormalization):
             layer.trainable = False
-    head = keras.Sequential(
-        [
-            keras.Input(features.shape[1:]),
-            # Backbones differ in the scale of their features; one learning rate must fit all.
-            layers.LayerNormalization(center=False, scale=False, epsilon=1e-6, dtype="float32"),
-            layers.Dropout(0.3, dtype="float32"),
-            layers.Dense(classes, kernel_initializer="zeros", dtype="float32", name="logits"),
-        ],
-        name="head",
-    )
+    parts = [keras.Input(features.shape[1:])]
+    if head_kind == "trained":  # A solved head has its scaling and its penalty in its weights.
+        # Backbones differ in the scale of their features; one learning rate must fit all.
+        parts.append(
+            layers.LayerNormalization(center=False, scale=False, epsilon=1e-6, dtype="float32")
+        )
+        parts.append(layers.Dropout(0.3, dtype="float32"))
+    parts.append(layers.Dense(classes, kernel_initializer="zeros", dtype="float32", name="logits"))
+    head = keras.Sequential(parts, name="head")
     return Network(keras.Model(images, head(backbone(images)), name="classifier"), backbone, head)
 
 

@@ -87,8 +87,18 @@ def explaining_failure(model: Model) -> Iterator[None]:
         raise InputError(
             f"Cannot get the weights of {model.name} from {origin(model) or 'its preset'}: "
             f"{first_line(error)}\n"
-            "Point model.weights at a local copy, or train from scratch with model.name=convnet."
+            f"{_how_to_supply(model)}, or train from scratch with model.name=convnet."
         ) from error
+
+
+def _how_to_supply(model: Model) -> str:
+    if is_path(model) or not origin(model).startswith("hf://"):
+        return "Point model.weights at a local copy"
+    repository = origin(model).removeprefix("hf://")
+    return (
+        f"Run `hf download {repository} --local-dir DIR` where the hub can be reached, "
+        "and set model.weights=DIR"
+    )
 
 
 def fetch_without_keras(root: str, model: Model) -> str | None:

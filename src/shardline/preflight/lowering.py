@@ -25,7 +25,8 @@ class Step:
         self, model: Model, weights: Path | None, recipe: Recipe, size: int, classes: int
     ) -> None:
         devices = Devices(tf.distribute.get_strategy(), "tpu", Cluster())
-        network = networks.build(model, weights, size, classes, devices.policy)
+        size = recipe.side or size
+        network = networks.build(model, weights, size, classes, devices.policy, recipe.head)
         if recipe.mode == "frozen":  # Its two parts, as one: features, and then the head's step.
             network.backbone.trainable = False
         objective = Objective.of(

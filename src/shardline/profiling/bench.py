@@ -51,7 +51,7 @@ class Bench:
         ]
 
     def _feed(self, cache: str, parallelism: int, augment: str) -> Feed:
-        options = images.Options(cache, augment, parallelism)
+        options = images.Options(cache, augment, parallelism, framing=self._trainer.framing)
         feed = images.feed(self._trainer.dataset, self._shards(cache), options)
         if cache != "none":  # The first epoch fills it; the later ones are what counts.
             feed.stream.in_order().reduce(0, lambda count, _: count + 1)

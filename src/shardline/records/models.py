@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from shardline.records.base import ONLY_IF_SET, Record, RootPath, SettingValues, Stored, Time
 from shardline.records.datasets import Classes, Preprocessing, TaskName
-from shardline.settings import Augment
+from shardline.settings import Augment, Head, View
 
 HardwareKind = Literal["cpu", "gpu", "tpu"]
 Mode = Literal["frozen", "fine_tune", "scratch"]
@@ -16,6 +16,24 @@ class Hardware(Record):
 
     kind: HardwareKind = "cpu"
     replicas: int = 1
+
+
+class Framing(Record):
+    """How a stored image becomes the square that a model sees."""
+
+    view: View
+    """The centre, at the image's own scale; or the whole picture, squeezed."""
+    side: int
+
+
+class Choice(Record):
+    """What `model.name=auto` chose and why, and the circumstances that it holds for."""
+
+    model: str
+    reason: str
+    framing: Framing
+    image_size: int
+    on_accelerator: bool
 
 
 class Recipe(Record):
@@ -41,6 +59,16 @@ class Recipe(Record):
     seed: int
     warm_start: bool
     version: int
+    view: View = "centre"
+    side: int = 0
+    """Of the model's input, where that is not the dataset's `image_size`."""
+    head: Head = "trained"
+    layer_decay: float = 1.0
+    """When fine-tuning, each block's learning rate as a share of that of the block above it."""
+
+    def framing(self, preprocessing: Preprocessing) -> Framing:
+        """For images that were stored with this preprocessing."""
+        return Framing(view=self.view, side=self.side or preprocessing.image_size)
 
 
 class Epoch(Record):
@@ -78,6 +106,26 @@ class CheckpointHeader(Stored):
     """Of the variables. The first release stored none."""
 
 
+class SolvedHead(Record):
+    """A head that was fitted to convergence, and how it did on images held out from that."""
+
+    inverse_penalty: float
+    """Scikit-learn's `C`, on standardised features."""
+    temperature: float
+    iterations: int
+    converged: bool
+    held_out: int
+    held_out_accuracy: float | None
+
+
+class FineTuning(Record):
+    """Whether fine-tuning beat the frozen backbone on the validation images."""
+
+    kept: bool
+    accuracy: float
+    frozen_accuracy: float
+
+
 class Training(Record):
     """What there is to say about how a model was trained."""
 
@@ -97,6 +145,10 @@ class Training(Record):
     tensorboard: RootPath
     embedded: int = 0
     """The images that were sent through a frozen backbone."""
+    backbone_runtime: str | None = None
+    choice: Choice | None = None
+    solved_head: SolvedHead | None = None
+    fine_tuning: FineTuning | None = None
 
 
 class ModelCard(Stored):
@@ -123,6 +175,11 @@ class ModelCard(Stored):
     training: Training
     crc32c: dict[str, int]
     created: Time
+
+    @property
+    def framing(self) -> Framing:
+        """What the model sees of an image."""
+        return self.recipe.framing(self.preprocessing)
 
 
 class WeightsHeader(Stored):

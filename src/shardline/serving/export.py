@@ -16,12 +16,17 @@ _FILES = tf.TensorSpec([None], tf.string, "image_bytes")
 
 def write(network: Network, card: ModelCard, folder: Path) -> None:
     """If the card has `features`, the two halves are offered too: `embed` and `from_features`."""
-    task, size = tasks.named(card.task), card.preprocessing.image_size
+    task, size = tasks.named(card.task), card.framing.side
     first, second = (network.backbone, network.head) if card.features else (network.whole, None)
+
+    # AutoGraph would take seconds to convert what is written as a graph already.
+    prepare = tf.function(
+        lambda encoded: in_graph.prepare(encoded, card.preprocessing, card.framing), autograph=False
+    )
 
     def first_half(image_bytes: Any) -> Any:
         images = tf.map_fn(
-            lambda encoded: in_graph.prepare(encoded, card.preprocessing),
+            prepare,
             image_bytes,
             fn_output_signature=tf.TensorSpec((size, size, 3), tf.uint8),
             parallel_iterations=8,

@@ -17,8 +17,8 @@ from shardline.tasks.task import Probabilities
 
 Key = TypeVar("Key")
 
-_BATCH_PIXELS = 32 * 224 * 224
-"""ResNet-18 on two cores measured fastest at this batch."""
+_BATCH_PIXELS = 8 * 224 * 224
+"""On two cores, larger batches are no faster for a transformer."""
 _FEATURE_BATCH = 1024
 
 
@@ -42,7 +42,7 @@ class ExportedModel:
         import tensorflow as tf
 
         self.model = model
-        size = model.preprocessing.image_size
+        size = model.card.framing.side
         self._batch_size = batch_size or max(1, min(256, _BATCH_PIXELS // size**2))
         self._constant = tf.constant
         with self._explaining_failure(), _plainly_named(model) as path:

@@ -6,11 +6,13 @@ from shardline.settings.schema import (
     Cache,
     Data,
     Gate,
+    Head,
     Model,
     Retention,
     Settings,
     Train,
     Vertex,
+    View,
 )
 
 __all__ = [
@@ -19,9 +21,11 @@ __all__ = [
     "Cache",
     "Data",
     "Gate",
+    "Head",
     "Model",
     "Retention",
     "Settings",
     "Train",
     "Vertex",
+    "View",
 ]

@@ -8,7 +8,14 @@ Kind = Literal["scratch", "hub", "application", "user"]
 
 SCRATCH = ("convnet", "squeezenet")
 APPLICATIONS = ("mobilenet_v2", "xception", "efficientnet_b0")
-PRESETS = {"resnet18": "hf://timm/resnet18.a1_in1k"}
+DINOV2 = {"dinov2_small": 384, "dinov2_base": 768}
+"""Each with the width of its tokens."""
+DINOV2_PATCH = 14
+PRESETS = {
+    "resnet18": "hf://timm/resnet18.a1_in1k",
+    "dinov2_small": "hf://facebook/dinov2-small",
+    "dinov2_base": "hf://facebook/dinov2-base",
+}
 BUILT_IN = (*PRESETS, *SCRATCH, *APPLICATIONS)
 
 _HUB_PREFIX = "preset:"
@@ -30,11 +37,11 @@ def preset(name: str) -> str:
 
 def check_name(name: str) -> str:
     """Returns a valid `model.name`; otherwise raises with the nearest one."""
-    if kind(name) != "user" or re.fullmatch(r"\w+(\.\w+)*:\w+", name):
+    if name == "auto" or kind(name) != "user" or re.fullmatch(r"\w+(\.\w+)*:\w+", name):
         return name
     nearest = difflib.get_close_matches(name.lower(), BUILT_IN, n=1)
     raise ValueError(
         (f"did you mean {nearest[0]}? Otherwise " if nearest else "")
-        + f"expected {', '.join(BUILT_IN)}, hf://OWNER/MODEL, preset:NAME or "
+        + f"expected auto, {', '.join(BUILT_IN)}, hf://OWNER/MODEL, preset:NAME or "
         "package.module:function"
     )

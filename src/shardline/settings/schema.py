@@ -38,6 +38,8 @@ Fraction = Annotated[float, BeforeValidator(_not_boolean), Field(ge=0, le=1)]
 Positive = Annotated[float, BeforeValidator(_not_boolean), Field(gt=0)]
 Auto = Literal["auto"]
 Augment = Literal["none", "crop", "crop_flip"]
+View = Literal["centre", "whole"]
+Head = Literal["trained", "solved"]
 Cache = Literal["auto", "pixels", "bytes", "disk", "none"]
 
 
@@ -104,8 +106,14 @@ class Beam(Section):
 class Model(Section):
     """The network, and the weights that it starts from."""
 
-    name: Annotated[str, AfterValidator(catalog.check_name), FEATURES] = "resnet18"
+    name: Annotated[str, AfterValidator(catalog.check_name), FEATURES] = "auto"
     weights: Annotated[str, FEATURES] = "auto"
+    view: Annotated[View | Auto, FEATURES] = "auto"
+    head: Annotated[Head | Auto, MODEL] = "auto"
+
+    def named(self, name: str) -> Self:
+        """The same settings, with the name that `auto` stood for."""
+        return self.model_copy(update={"name": name})
 
 
 class Train(Section):
@@ -116,7 +124,7 @@ class Train(Section):
     learning_rate: Annotated[Positive | Auto, MODEL] = "auto"
     seed: Annotated[Natural, MODEL] = 0
     steps_per_execution: Annotated[Count | Auto, NOTHING] = "auto"
-    augment: Annotated[Augment, MODEL] = "crop_flip"
+    augment: Annotated[Augment | Auto, MODEL] = "auto"
     cache: Annotated[Cache, NOTHING] = "auto"
     parallelism: Annotated[Count | Auto, NOTHING] = "auto"
     accelerator: Annotated[str, AfterValidator(_accelerator), MODEL] = "auto"

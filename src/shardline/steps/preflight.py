@@ -11,8 +11,8 @@ from shardline.models import weights
 from shardline.preflight import compiler
 from shardline.preflight.compiler import Compiled
 from shardline.records.answers import Preflight
-from shardline.settings import Settings, catalog
-from shardline.training import hardware, recipe
+from shardline.settings import Model, Settings, catalog
+from shardline.training import choosing, hardware, recipe
 
 _DEFAULT_TPU = "v5e-4"
 _DEFAULT_CLASSES = 1000
@@ -36,9 +36,15 @@ def preflight(root: str, settings: Settings, classes: int | None = None) -> Pref
     if dataset and train.batch_size == "auto":
         images = dataset.count("train")
     classes = classes or (len(dataset.classes) if dataset else _DEFAULT_CLASSES)
-    planned = recipe.resolve_and_check(settings, chips, images)
+    settings = recipe.with_image_size(settings, size)
+    is_sharded = dataset and dataset.preprocessing.image_size == size
+    choice = (
+        choosing.choose(dataset, settings, chips, afresh=False) if dataset and is_sharded else None
+    )
+    planned = recipe.resolve_and_check(settings, chips, images, choice)
+    model = settings.model.named(planned.model)
     per_core = planned.batch_size // chips.replicas
-    path = _architecture(root, settings)
+    path = _architecture(root, model)
     compiler.require()
 
     progress.begin("compile")
@@ -46,7 +52,7 @@ def preflight(root: str, settings: Settings, classes: int | None = None) -> Pref
     from shardline.preflight import lowering
 
     with storage.local_copy(path) if path else contextlib.nullcontext() as local:
-        step = lowering.Step(settings.model, local, planned, size, classes)
+        step = lowering.Step(model, local, planned, size, classes)
 
     def compile(batch: int) -> Compiled:
         progress.say(f"Compiling {planned.model} for {generation} at {batch:,} images per core.")
@@ -79,9 +85,8 @@ def preflight(root: str, settings: Settings, classes: int | None = None) -> Pref
     )
 
 
-def _architecture(root: str, settings: Settings) -> str | None:
+def _architecture(root: str, model: Model) -> str | None:
     """Weights do not change what is compiled, but a preset's layers are described beside them."""
-    model = settings.model
     if catalog.kind(model.name) != "hub":
         return None
     path = weights.kept(root, model) if weights.origin(model) else None

@@ -10,7 +10,7 @@ from shardline.errors import InputError
 from shardline.profiling import diagnosis
 from shardline.records.answers import Profile, TrialRate
 from shardline.settings import Settings
-from shardline.training import hardware, recipe
+from shardline.training import choosing, hardware, recipe
 
 
 def profile(
@@ -32,8 +32,14 @@ def profile(
     from shardline.training.trainer import Trainer, explaining_errors
 
     devices = strategies.connect(train)
-    planned = recipe.resolve_and_check(settings, devices.hardware, dataset.count("train"))
-    sizes, frozen, cores = images.sizes(dataset, 1), planned.mode == "frozen", machine.cores()
+    choice = choosing.choose(dataset, settings, devices.hardware, afresh=False)
+    planned = recipe.for_dataset(dataset, settings, devices.hardware, choice)
+    recipe.check_batch(planned.batch_size, devices.hardware.replicas, dataset.count("train"))
+    sizes, frozen, cores = (
+        images.sizes(dataset, 1, planned.side),
+        planned.mode == "frozen",
+        machine.cores(),
+    )
     measured: dict[Trial, list[float]] = {}
 
     def measure(trial: Trial) -> float:

@@ -16,7 +16,7 @@ from shardline.registry import baseline, champion, journal
 from shardline.registry.journal import Run
 from shardline.settings import Settings
 from shardline.steps import deploying
-from shardline.training import hardware, recipe
+from shardline.training import choosing, hardware, recipe
 
 
 @journal.recorded(journal.SCAN)
@@ -39,8 +39,8 @@ def scan(run: Run) -> ScanResult:
     progress.say(f"Found {result.found:,} files. {result.reason}".strip())
     if not result.changed:
         return result.replace(registered=deploying.catch_up(root, settings))
-    if run.request.command == "run":
-        weights.fetch_without_keras(root, settings.model)
+    if run.request.command == "run" and (name := choosing.named_by(settings.model)):
+        weights.fetch_without_keras(root, settings.model.named(name))
     return result.replace(listing=listing.commit(root))
 
 
@@ -81,7 +81,9 @@ def _since(
     if last.basis is None:
         return True, f"What run {last.run} was given can no longer be read."
     trains_on = _hardware_that_will_train(last.basis, settings, expected)
-    planned = recipe.resolve(settings, trains_on, last.basis.train_images)
+    is_named = choosing.named_by(settings.model)
+    choice = None if is_named else choosing.kept(run.root, settings.data.image_size, trains_on)
+    planned = recipe.resolve(settings, trains_on, last.basis.train_images, choice)
     has_other_images = fingerprint != last.fingerprint
     if named := keys.changes(last.basis, settings, planned):
         what = "images and settings" if has_other_images else "settings"

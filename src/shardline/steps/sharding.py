@@ -4,11 +4,15 @@ from shardline import spreadsheet, storage
 from shardline.datasets import build, findings, report
 from shardline.datasets import dataset as datasets
 from shardline.datasets import listing as listings
+from shardline.datasets.dataset import Dataset
 from shardline.errors import InputError
+from shardline.models import weights
+from shardline.records.models import Hardware
 from shardline.records.runs import ShardResult, SkippedFile
 from shardline.registry import journal
 from shardline.registry.journal import Run
 from shardline.steps.scanning import scan
+from shardline.training import choosing
 
 _SKIPPED = 20
 """Named in the result. findings.csv has them all."""
@@ -26,6 +30,8 @@ def shard(run: Run) -> ShardResult:
     storage.write(run.path("data.html"), report.render(dataset, index, found))
     storage.write(run.path("findings.csv"), spreadsheet.encode(findings.COLUMNS, found.rows()))
     dataset.commit()
+    if scanned.hardware:  # A whole run. Fetching here spares the train step's costly machine.
+        _fetch_chosen_weights(run, dataset, scanned.hardware)
     return ShardResult(
         **dict(dataset.summary()),
         decoded=work.decoded,
@@ -43,3 +49,8 @@ def shard(run: Run) -> ShardResult:
         findings=run.file("findings.csv"),
         dataflow=work.dataflow,
     )
+
+
+def _fetch_chosen_weights(run: Run, dataset: Dataset, hardware: Hardware) -> None:
+    if choice := choosing.choose(dataset, run.settings, hardware, afresh=run.request.force):
+        weights.fetch_without_keras(run.root, run.settings.model.named(choice.model))

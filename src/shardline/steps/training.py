@@ -12,17 +12,20 @@ from shardline.datasets.dataset import Dataset
 from shardline.errors import InputError, ShardlineError
 from shardline.records import tables
 from shardline.records.base import now
-from shardline.records.models import ModelCard, Recipe
+from shardline.records.models import Choice, ModelCard, Recipe
 from shardline.records.runs import TrainResult
 from shardline.registry import champion, journal, models
 from shardline.registry.journal import Run
 from shardline.registry.models import Model
 from shardline.roots import layout
-from shardline.training import hardware, recipe
+from shardline.settings import Settings
+from shardline.training import choosing, hardware, recipe
 
 if TYPE_CHECKING:
     from shardline.models.network import Network
     from shardline.training.trainer import Trainer
+
+_SAME_NETWORK = ("model", "weights", "code", "side", "head")
 
 
 @journal.recorded(journal.TRAIN)
@@ -43,7 +46,11 @@ def train(run: Run, dataset_id: str | None = None) -> TrainResult:
     from shardline.training.trainer import Trainer
 
     devices = strategies.connect(settings.train)
-    resolved = recipe.resolve_and_check(settings, devices.hardware, dataset.count("train"))
+    choice = choosing.choose(dataset, settings, devices.hardware, afresh=run.request.force)
+    resolved = recipe.for_dataset(dataset, settings, devices.hardware, choice)
+    if choice:
+        progress.say(f"Model: {choice.model}, because {choice.reason}.")
+    _note_unused(settings, resolved)
     parent = _parent(dataset, resolved) if resolved.warm_start else None
     key = keys.of_training(
         dataset.manifest.content,
@@ -59,7 +66,9 @@ def train(run: Run, dataset_id: str | None = None) -> TrainResult:
         result = _result(model)
         result = result.replace(reused=True, resumed_from_step=result.steps, embedded=0)
     else:
-        model = _train_and_export(run, Trainer(dataset, settings, resolved, devices, key, parent))
+        model = _train_and_export(
+            run, Trainer(dataset, settings, resolved, devices, key, parent), choice
+        )
         result = _result(model)
     if devices.cluster.is_chief:
         model.commit()
@@ -68,31 +77,35 @@ def train(run: Run, dataset_id: str | None = None) -> TrainResult:
     return result if devices.cluster.is_chief else result.replace(model=None, saved_model=None)
 
 
+def _note_unused(settings: Settings, resolved: Recipe) -> None:
+    unused = ["head_epochs"] if resolved.head == "solved" else []
+    if unused and resolved.mode == "frozen":
+        unused += ["epochs", "learning_rate", "weight_decay", "patience"]
+    if given := [f"train.{name}" for name in unused if name in settings.train.model_fields_set]:
+        progress.say(f"A solved head has no use for {', '.join(given)}; model.head=trained has.")
+
+
 def _parent(dataset: Dataset, planned: Recipe) -> Model | None:
     holder = champion.model(dataset.root, champion.current(dataset.root).model)
     if holder is None:
         return None
     theirs = holder.card.recipe
-    same = (theirs.model, theirs.weights, theirs.code) == (
-        planned.model,
-        planned.weights,
-        planned.code,
-    )
+    same = all(getattr(theirs, name) == getattr(planned, name) for name in _SAME_NETWORK)
     if same and holder.preprocessing.image_size == dataset.preprocessing.image_size:
         progress.say(f"Starting from the champion, {holder.id}.")
         return holder
-    progress.say("The champion has another model or image size, so training starts afresh.")
+    progress.say("The champion has another model, head or image size, so training starts afresh.")
     return None
 
 
-def _train_and_export(run: Run, trainer: "Trainer") -> Model:
+def _train_and_export(run: Run, trainer: "Trainer", choice: Choice | None) -> Model:
     from shardline.training.fit import Stopped
 
     try:
         trained = trainer.train()
     except Stopped as stop:
         raise ShardlineError(f"{stop} {journal.what_a_retry_does(run.request.force)}") from None
-    dataset, mode = trainer.dataset, trainer.recipe.mode
+    dataset, mode = trainer.dataset, trained.training.mode
     card = ModelCard(
         key=trainer.key,
         run=run.id,
@@ -104,13 +117,11 @@ def _train_and_export(run: Run, trainer: "Trainer") -> Model:
         parent=trainer.parent.id if trainer.parent else None,
         backbone=trainer.backbone_version if mode == "frozen" else trainer.key,
         features=trainer.features_key("float32") if mode == "frozen" else None,
-        trained_on_features=[]
-        if mode == "scratch"
-        else [trainer.features_key(trainer.devices.policy)],
+        trained_on_features=trained.feature_keys,
         settings=run.settings.model_dump(mode="json", include={"data", "model", "train"}),
         versions=machine.versions(),
         history=trained.history,
-        training=trained.training,
+        training=trained.training.replace(choice=choice),
         crc32c={},
         created=now(),
     )

@@ -1,7 +1,9 @@
 """Sends through a frozen backbone the images whose features the root does not yet have."""
 
 import itertools
+import statistics
 import tempfile
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -16,13 +18,17 @@ from shardline.feed import features as feature_feed
 from shardline.feed.stream import FileRange
 from shardline.imaging import crops
 from shardline.records.datasets import SPLITS, Split
+from shardline.records.models import Framing
 from shardline.registry.features import FeatureStore, Vectors
 from shardline.sources import columnar
 from shardline.sources.columnar import Digests, Mask
 from shardline.sources.examples import Examples
+from shardline.training import litert
 from shardline.training.strategies import Devices
 
-_PER_REPLICA = {"cpu": 16, "gpu": 64, "tpu": 128}
+_PER_REPLICA = {"cpu": 8, "gpu": 64, "tpu": 128}
+_BATCHES_BEFORE_RACE = 5
+"""The first traces; the others give TensorFlow's time."""
 
 
 @dataclass(frozen=True)
@@ -34,27 +40,123 @@ class Features:
     """Backed by a temporary file, so they need not fit in memory."""
     embedded: int
     """How many had to go through the backbone."""
+    runtime: str
 
 
-def compute(dataset: Dataset, backbone: Any, devices: Devices, key: str, threads: int) -> Features:
-    """Every host must call this. `key` is `keys.of_features` for the backbone."""
-    images = dataset.images("train", "validation").only("id", "label", "split", "shard")
-    images = images.take(columnar.sorting_order(images.digests("id")))
-    ids, store = images.digests("id"), FeatureStore(dataset.root, key)
-    with tempfile.TemporaryFile(prefix="shardline-") as file:
-        vectors = np.memmap(file, np.float32, "w+", shape=(len(ids), backbone.output_shape[-1]))
-    is_missing = ~store.fill(ids, vectors)
-    if devices.cluster.hosts > 1:  # They may have seen another job's tables appear, or not.
-        is_missing = np.array(devices.maximum_over_hosts(*is_missing.astype(float)), bool)
-    if is_missing.any():
-        batches = _embed(
-            dataset, _stored_images(dataset, images, is_missing), backbone, devices, threads
+@dataclass(frozen=True)
+class Extraction:
+    """How a dataset's images go through a network. Every host must make the same calls."""
+
+    dataset: Dataset
+    framing: Framing
+    devices: Devices
+    threads: int = 0
+
+    @property
+    def _batch_size(self) -> int:
+        each = _PER_REPLICA[self.devices.kind]
+        return self.devices.hardware.replicas * max(
+            each,
+            machine.cores()
+            if self.devices.kind == "cpu" and self.devices.cluster.hosts == 1
+            else 0,
         )
-        with progress.Bar("Features", int(is_missing.sum())) as bar:
-            for done, rows in store.adding(batches) if devices.cluster.is_chief else batches:
-                vectors[columnar.positions(ids, done)] = rows
-                bar.advance(len(done))
-    return Features(images, vectors, int(is_missing.sum()))
+
+    def features(self, backbone: Any, key: str, eight_bit_key: str | None) -> Features:
+        """The keys are `keys.of_features`. With the second, LiteRT may do the work."""
+        images = self.dataset.images("train", "validation").only(
+            "id", "label", "group", "split", "shard"
+        )
+        images = images.take(columnar.sorting_order(images.digests("id")))
+        ids, root = images.digests("id"), self.dataset.root
+        with tempfile.TemporaryFile(prefix="shardline-") as file:
+            vectors = np.memmap(file, np.float32, "w+", shape=(len(ids), backbone.output_shape[-1]))
+        exact, rough = FeatureStore(root, key), FeatureStore(root, eight_bit_key or "")
+        is_rough = rough.fill(ids, vectors) if eight_bit_key else np.zeros(len(ids), bool)
+        is_exact = exact.fill(ids, vectors)
+        is_missing, has_rough = ~is_exact & ~is_rough, bool((is_rough & ~is_exact).any())
+        runtime = litert.NAMES[True] if has_rough else "TensorFlow"
+        if (
+            self.devices.cluster.hosts > 1
+        ):  # They may have seen another job's tables appear, or not.
+            is_missing = np.array(self.devices.maximum_over_hosts(*is_missing.astype(float)), bool)
+        if count := int(is_missing.sum()):
+            batches, extract = self._batches(images, is_missing), self._extractor(backbone)
+            with progress.Bar("Features", count) as bar:
+
+                def run(store: FeatureStore, results: Iterator[tuple[Digests, Vectors]]) -> None:
+                    for done, rows in (
+                        store.adding(results) if self.devices.cluster.is_chief else results
+                    ):
+                        vectors[columnar.positions(ids, done)] = rows
+                        bar.advance(len(done))
+
+                race = _Race(backbone, extract, count / self._batch_size if eight_bit_key else 0)
+                run(exact, race.exact(batches))
+                if faster := race.winner:
+                    results = ((done, faster(pixels[: len(done)])) for done, pixels in batches)
+                    run(rough if faster.in_eight_bits else exact, results)
+                    runtime = litert.NAMES[has_rough or faster.in_eight_bits]
+        return Features(images, vectors, count, runtime)
+
+    def outputs(self, network: Any, images: Examples) -> Vectors:
+        """A network's outputs for these images, which are in order of id. Nothing is stored."""
+        ids, extract = images.digests("id"), self._extractor(network)
+        outputs = np.empty((len(ids), network.output_shape[-1]), np.float32)
+        for done, pixels in self._batches(images, np.ones(len(ids), bool)):
+            outputs[columnar.positions(ids, done)] = extract(pixels).numpy()[: len(done)]
+        return outputs
+
+    def _extractor(self, network: Any) -> Any:
+        return extractor(network, self.devices.strategy)
+
+    def _batches(self, images: Examples, wanted: Mask) -> Iterator[tuple[Digests, Any]]:
+        """Ids, and their pixels filled up to a whole batch."""
+        side, batch_size = self.framing.side, self._batch_size
+
+        def to_batch(encoded: Any) -> Any:
+            pixels = tf.map_fn(
+                lambda one: crops.framed(crops.decode(one), self.framing),
+                encoded,
+                fn_output_signature=tf.TensorSpec((side, side, 3), tf.uint8),
+            )
+            return tf.pad(pixels, [(0, batch_size - tf.shape(pixels)[0]), (0, 0), (0, 0), (0, 0)])
+
+        decode = tf.function(to_batch, [tf.TensorSpec([None], tf.string)])
+
+        def decoded(batch: list[tuple[str, bytes]]) -> tuple[Digests, Any]:
+            ids, encoded = zip(*batch, strict=True)
+            with tf.device("CPU"):
+                return columnar.parse_ids(ids), decode(tf.constant(encoded))
+
+        stored = _stored_images(self.dataset, images, wanted)
+        batches = iter(lambda: list(itertools.islice(stored, batch_size)), [])
+        return machine.in_threads(decoded, batches, min(16, self.threads or machine.cores()))
+
+
+@dataclass
+class _Race:
+    """Goes through batches with TensorFlow, until LiteRT has proved faster, if it does."""
+
+    backbone: Any
+    extract: Any
+    batches_ahead: float
+    winner: litert.Backbone | None = None
+
+    def exact(self, batches: Iterator[tuple[Digests, Any]]) -> Iterator[tuple[Digests, Vectors]]:
+        times = []
+        for number, (ids, pixels) in enumerate(batches, 1):
+            started = time.monotonic()
+            rows = self.extract(pixels).numpy()
+            times.append(time.monotonic() - started)
+            yield ids, rows[: len(ids)]
+            if number == _BATCHES_BEFORE_RACE:
+                timing = statistics.median(times[1:]), self.batches_ahead - number
+                self.winner = litert.if_faster(
+                    self.backbone, litert.multiplies_bytes(), pixels, rows, *timing
+                )
+                if self.winner:
+                    return
 
 
 def _stored_images(dataset: Dataset, images: Examples, wanted: Mask) -> Iterator[tuple[str, bytes]]:
@@ -64,37 +166,6 @@ def _stored_images(dataset: Dataset, images: Examples, wanted: Mask) -> Iterator
     for shard in (shard for shard in dataset.shards() if shard.path in needed):
         ids = set(images.only("id").take(wanted & in_shard.where(shard.path)).values("id"))
         yield from ((r.id, r.encoded) for r in shards.read(dataset.root, shard) if r.id in ids)
-
-
-def _embed(
-    dataset: Dataset,
-    stored: Iterator[tuple[str, bytes]],
-    backbone: Any,
-    devices: Devices,
-    threads: int,
-) -> Iterator[tuple[Digests, Vectors]]:
-    size = dataset.preprocessing.image_size
-    batch_size = _PER_REPLICA[devices.kind] * devices.hardware.replicas
-    extract = extractor(backbone, devices.strategy)
-
-    def to_batch(encoded: Any) -> Any:
-        pixels = tf.map_fn(
-            lambda one: crops.crop(crops.decode(one), size),
-            encoded,
-            fn_output_signature=tf.TensorSpec((size, size, 3), tf.uint8),
-        )
-        return tf.pad(pixels, [(0, batch_size - tf.shape(pixels)[0]), (0, 0), (0, 0), (0, 0)])
-
-    decode = tf.function(to_batch, [tf.TensorSpec([None], tf.string)])
-
-    def decoded(batch: list[tuple[str, bytes]]) -> tuple[Digests, Any]:
-        ids, encoded = zip(*batch, strict=True)
-        with tf.device("CPU"):
-            return columnar.parse_ids(ids), decode(tf.constant(encoded))
-
-    batches = iter(lambda: list(itertools.islice(stored, batch_size)), [])
-    for ids, pixels in machine.in_threads(decoded, batches, threads or machine.cores()):
-        yield ids, extract(pixels).numpy()[: len(ids)]
 
 
 def extractor(backbone: Any, strategy: Any) -> Any:

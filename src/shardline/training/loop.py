@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Self
 import keras
 import tensorflow as tf
 
+from shardline.models import backbones
 from shardline.records.models import Recipe
 from shardline.tasks.task import Task
 from shardline.training import optimizer, variables
@@ -28,13 +29,16 @@ class Objective:
     weight_decay: float = 0.0
     label_smoothing: float = 0.0
     class_weights: tuple[float, ...] = ()
+    layer_decay: float = 1.0
 
     @classmethod
     def of(cls, task: Task, recipe: Recipe, steps: int, rate: float, counts: Sequence[int]) -> Self:
         """`counts` are each class's training images."""
         weights = task.balancing_weights(counts) if recipe.class_weights == "balanced" else ()
         regularisation = recipe.weight_decay, recipe.label_smoothing
-        return cls(task, recipe.batch_size, steps, rate, *regularisation, weights)
+        return cls(
+            task, recipe.batch_size, steps, rate, *regularisation, weights, recipe.layer_decay
+        )
 
 
 class Totals(NamedTuple):
@@ -58,6 +62,10 @@ class Loop:
                 objective.steps,
                 objective.weight_decay,
                 loss_scaling=devices.policy == "mixed_float16",
+                rate_shares={
+                    v: objective.layer_decay**depth
+                    for v, depth in backbones.depth_from_top(model).items()
+                },
             )
             self.optimizer.build(model.trainable_variables)
             # Each replica adds to its own copy, so that no step waits for a transfer to the host.
@@ -117,7 +125,10 @@ class Loop:
                 loss += tf.nn.scale_regularization_loss(tf.add_n(penalties))
             scaled = self.optimizer.scale_loss(loss)
         trainable = self.model.trainable_variables
-        gradients = tape.gradient(scaled, trainable, unconnected_gradients="zero")
+        gradients = [
+            tf.zeros(variable.shape, variable.dtype) if gradient is None else gradient
+            for gradient, variable in zip(tape.gradient(scaled, trainable), trainable, strict=True)
+        ]
         self.optimizer.apply(gradients, trainable)
         self._add(losses, logits, labels)
 

@@ -10,7 +10,7 @@ import tensorflow as tf
 from typing_extensions import override
 
 _BETA_1, _BETA_2, _EPSILON = 0.9, 0.999, 1e-7
-_UNDECAYED = re.compile("bias|beta|gamma")
+_UNDECAYED = re.compile("bias|beta|gamma|lambda1|_token")
 
 LOSS_SCALE = "loss_scale/"
 """Starts the names of the variables that an optimiser has only under float16."""
@@ -40,14 +40,15 @@ class AdamW(keras.optimizers.Optimizer):  # type: ignore[misc]
     The base class's own `weight_decay` would evaluate the schedule again for every variable.
     """
 
-    def __init__(self, schedule: Schedule, decay: float) -> None:
+    def __init__(self, schedule: Schedule, decay: float, rate_shares: Mapping[int, float]) -> None:
         super().__init__(schedule)
-        self._decay = decay
+        self._decay, self._rate_shares = decay, rate_shares.get
 
     @override
     def build(self, variables: list[Any]) -> None:
         super().build(variables)
         self._means, self._squares = self.add_optimizer_variables(variables, ["mean", "square"])
+        self._shares = [self._rate_shares(id(variable), 1.0) for variable in variables]
         self._decayed = [self._decay and not _UNDECAYED.search(v.name) for v in variables]
 
     def slot_names(self, names: Mapping[int, str]) -> dict[int, str]:
@@ -62,6 +63,8 @@ class AdamW(keras.optimizers.Optimizer):  # type: ignore[misc]
     def update_step(self, gradient: Any, variable: Any, learning_rate: Any) -> None:
         index, dtype = self._get_variable_index(variable), variable.dtype
         rate, step = tf.cast(learning_rate, dtype), tf.cast(self.iterations + 1, dtype)
+        if self._shares[index] != 1:
+            rate *= self._shares[index]
         if self._decayed[index]:
             variable.assign_sub(variable * (rate * self._decay))
         tf.raw_ops.ResourceApplyAdam(
@@ -93,9 +96,15 @@ class LossScaling(keras.optimizers.LossScaleOptimizer):  # type: ignore[misc]
         super().apply([first, *grads[1:]], trainable_variables)
 
 
-def build(learning_rate: float, steps: int, weight_decay: float, loss_scaling: bool) -> Any:
-    """For a phase of so many steps, with this peak rate."""
-    optimizer = AdamW(Schedule(learning_rate, steps), weight_decay)
+def build(
+    learning_rate: float,
+    steps: int,
+    weight_decay: float,
+    loss_scaling: bool,
+    rate_shares: Mapping[int, float] | None = None,
+) -> Any:
+    """For a phase of so many steps. `rate_shares` lower the peak rate, by a variable's `id`."""
+    optimizer = AdamW(Schedule(learning_rate, steps), weight_decay, rate_shares or {})
     return LossScaling(optimizer) if loss_scaling else optimizer
 
 

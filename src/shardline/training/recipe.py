@@ -2,10 +2,12 @@
 
 import math
 
+from shardline.datasets.dataset import Dataset
 from shardline.errors import InputError
 from shardline.models import user_code, weights
-from shardline.records.models import Hardware, Mode, Recipe
-from shardline.settings import Settings
+from shardline.records.models import Choice, Hardware, Mode, Recipe
+from shardline.settings import Head, Settings, View, catalog
+from shardline.training import choosing
 
 VERSION = 1
 """Raise this when training changes, so that the next run trains again."""
@@ -16,23 +18,43 @@ _FEWEST_STEPS = 16
 _EPOCHS = {"frozen": 30, "fine_tune": 8, "scratch": 30}
 _LEARNING_RATES = {"frozen": 1e-3, "fine_tune": 1e-4, "scratch": 2e-3}
 """For AdamW at a batch of 32. They grow with the square root of the batch."""
+_TRANSFORMER_RATE, _LAYER_DECAY = 5e-5, 0.75
+"""The top block's rate, and each lower one's share of the one above, as is usual for a ViT."""
+_TINY_IMAGES_SEEN, _FEWEST_EPOCHS, _MANY_TINY_IMAGES = 400_000, 6, 16_000
+"""A chosen network from scratch sees about so many images; many of them come in larger batches."""
 
 
-def resolve(settings: Settings, hardware: Hardware, images: int) -> Recipe:
-    """For so many training images, on this hardware."""
-    train = settings.train
+def resolve(
+    settings: Settings, hardware: Hardware, images: int, choice: Choice | None = None
+) -> Recipe:
+    """For so many training images, on this hardware. `choice` is that of `model.name=auto`."""
+    train, size = settings.train, settings.data.image_size
+    if not (name := choosing.named_by(settings.model)):
+        choice = choice or choosing.for_photos(size, hardware)
+        name = choice.model
+    model = settings.model.named(name)
     fine_tune = hardware.kind != "cpu" if train.fine_tune == "auto" else train.fine_tune
     mode: Mode = "scratch"
-    if weights.origin(settings.model):
+    if weights.origin(model):
         mode = "fine_tune" if fine_tune else "frozen"
-    batch = _default_batch(hardware, images) if train.batch_size == "auto" else train.batch_size
-    rates = {name: rate * math.sqrt(batch / 32) for name, rate in _LEARNING_RATES.items()}
+    is_tiny, is_transformer = bool(choice) and mode == "scratch", name in catalog.DINOV2
+
+    batch, epochs = _default_batch(hardware, images), _EPOCHS[mode]
+    if is_tiny:
+        batch = max(batch, 128 * hardware.replicas) if images >= _MANY_TINY_IMAGES else batch
+        epochs = min(epochs, max(_FEWEST_EPOCHS, round(_TINY_IMAGES_SEEN / images)))
+    batch = batch if train.batch_size == "auto" else train.batch_size
+    rates = _LEARNING_RATES | ({"fine_tune": _TRANSFORMER_RATE} if is_transformer else {})
+    rates = {kind: rate * math.sqrt(batch / 32) for kind, rate in rates.items()}
+    # A model that the first release could name keeps that release's view and head.
+    view: View = "whole" if choice or is_transformer else "centre"
+    head: Head = "solved" if choice or is_transformer else "trained"
     return Recipe(
-        model=settings.model.name,
-        weights=weights.identity(settings.model),
-        code=user_code.identity(settings.model.name),
+        model=name,
+        weights=weights.identity(model),
+        code=user_code.identity(name),
         mode=mode,
-        epochs=_EPOCHS[mode] if train.epochs == "auto" else train.epochs,
+        epochs=epochs if train.epochs == "auto" else train.epochs,
         batch_size=batch,
         learning_rate=rates[mode] if train.learning_rate == "auto" else train.learning_rate,
         head_epochs=train.head_epochs if mode == "fine_tune" else 0,
@@ -41,18 +63,47 @@ def resolve(settings: Settings, hardware: Hardware, images: int) -> Recipe:
         label_smoothing=train.label_smoothing,
         class_weights=train.class_weights,
         patience=train.patience,
-        augment=train.augment,
+        # A mirrored digit or letter is another one, or none.
+        augment=("none" if is_tiny else "crop_flip") if train.augment == "auto" else train.augment,
         seed=train.seed,
         warm_start=train.warm_start,
         version=VERSION,
+        view=view if model.view == "auto" else model.view,
+        side=_side(name, choice.framing.side if choice else size, size),
+        head="trained" if mode == "scratch" else head if model.head == "auto" else model.head,
+        layer_decay=_LAYER_DECAY if is_transformer and mode == "fine_tune" else 1.0,
     )
 
 
-def resolve_and_check(settings: Settings, hardware: Hardware, images: int) -> Recipe:
+def resolve_and_check(
+    settings: Settings, hardware: Hardware, images: int, choice: Choice | None = None
+) -> Recipe:
     """`resolve`, but it refuses a batch that the images or the replicas cannot fill."""
-    resolved = resolve(settings, hardware, images)
-    _check_batch(resolved.batch_size, hardware.replicas, images)
+    resolved = resolve(settings, hardware, images, choice)
+    if (resolved.mode, resolved.head) != ("frozen", "solved"):  # That takes no batches.
+        check_batch(resolved.batch_size, hardware.replicas, images)
     return resolved
+
+
+def for_dataset(
+    dataset: Dataset, settings: Settings, hardware: Hardware, choice: Choice | None
+) -> Recipe:
+    """`resolve_and_check` for the image size that a dataset has, whatever the settings say."""
+    sized = with_image_size(settings, dataset.preprocessing.image_size)
+    return resolve_and_check(sized, hardware, dataset.count("train"), choice)
+
+
+def with_image_size(settings: Settings, size: int) -> Settings:
+    """The same settings, for images that were stored for this size."""
+    return settings.model_copy(
+        update={"data": settings.data.model_copy(update={"image_size": size})}
+    )
+
+
+def _side(name: str, wanted: int, image_size: int) -> int:
+    if name in catalog.DINOV2:  # It would not see what is left over beside its last patch.
+        wanted = catalog.DINOV2_PATCH * max(1, round(wanted / catalog.DINOV2_PATCH))
+    return 0 if wanted == image_size else wanted
 
 
 def _default_batch(hardware: Hardware, images: int) -> int:
@@ -62,7 +113,8 @@ def _default_batch(hardware: Hardware, images: int) -> int:
     return each * hardware.replicas
 
 
-def _check_batch(batch: int, replicas: int, images: int) -> None:
+def check_batch(batch: int, replicas: int, images: int) -> None:
+    """Refuses a batch that the images or the replicas cannot fill."""
     if batch % replicas:
         nearest = max(1, int(batch / replicas + 0.5)) * replicas
         raise InputError(

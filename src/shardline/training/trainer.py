@@ -2,14 +2,15 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
-from shardline import keys, storage
+from shardline import keys, progress, storage
 from shardline.datasets.dataset import Dataset
 from shardline.errors import ShardlineError, repair_advice
 from shardline.feed import features as feature_feed
@@ -18,12 +19,23 @@ from shardline.feed.batches import Feed
 from shardline.models import backbones, network
 from shardline.models.network import Network
 from shardline.records.datasets import Split
-from shardline.records.models import Epoch, PhaseName, Recipe, Training
+from shardline.records.models import (
+    Epoch,
+    FineTuning,
+    Framing,
+    Hardware,
+    PhaseName,
+    Recipe,
+    SolvedHead,
+    Training,
+)
 from shardline.registry.models import Model
+from shardline.settings import Model as ModelSettings
 from shardline.settings import Settings
-from shardline.training import features, tensorboard, variables, warm_start
+from shardline.sources.columnar import Mask
+from shardline.training import features, head, litert, tensorboard, variables, warm_start
 from shardline.training.checkpoints import Checkpoints
-from shardline.training.features import Features
+from shardline.training.features import Extraction, Features
 from shardline.training.fit import Fit, Inputs, Phase
 from shardline.training.loop import Loop, Objective
 from shardline.training.strategies import Devices
@@ -36,6 +48,19 @@ class Trained:
     network: Network
     training: Training
     history: dict[PhaseName, list[Epoch]]
+    feature_keys: list[str]
+    """Of the stored features that it may have learnt from."""
+
+
+@dataclass
+class _Progress:
+    """What the phases have left so far."""
+
+    fits: dict[PhaseName, Fit] = field(default_factory=dict)
+    features: Features | None = None
+    feature_keys: list[str] = field(default_factory=list)
+    solved_head: SolvedHead | None = None
+    fine_tuning: FineTuning | None = None
 
 
 @dataclass(frozen=True)
@@ -56,6 +81,15 @@ class Trainer:
         """Names the training that last changed the backbone that this one begins with."""
         return self.parent.card.backbone if self.parent else ""
 
+    @property
+    def framing(self) -> Framing:
+        """What the model sees of an image."""
+        return self.recipe.framing(self.dataset.preprocessing)
+
+    @property
+    def _model(self) -> ModelSettings:
+        return self.settings.model.named(self.recipe.model)
+
     def features_key(self, policy: str) -> str:
         """Of the backbone that it begins with, computed under this dtype policy."""
         return keys.of_features(
@@ -65,7 +99,7 @@ class Trainer:
     @contextlib.contextmanager
     def pretrained_weights(self) -> Iterator[Path | None]:
         """A local copy, or None for a model that has none."""
-        root, model = self.dataset.root, self.settings.model
+        root, model = self.dataset.root, self._model
         if self.devices.cluster.is_chief:
             backbones.fetch(root, model)
         self.devices.wait_for_all_hosts()  # The others use the chief's copy.
@@ -75,14 +109,14 @@ class Trainer:
 
     def build(self, weights: Path | None, policy: str, classes: int = 0) -> Network:
         """The seeded network, for the dataset's classes unless given another number."""
-        size, classes = self.dataset.preprocessing.image_size, classes or len(self.dataset.classes)
+        size, classes = self.framing.side, classes or len(self.dataset.classes)
         # tf.data cannot take a tensor for a seed while the global seed is 0.
         keras.utils.set_random_seed(self.recipe.seed + 1)
-        return network.build(self.settings.model, weights, size, classes, policy)
+        return network.build(self._model, weights, size, classes, policy, self.recipe.head)
 
     def train(self) -> Trained:
         """Runs every phase, each from its newest checkpoint."""
-        recipe, devices = self.recipe, self.devices
+        recipe, devices, done = self.recipe, self.devices, _Progress()
         with self.pretrained_weights() as weights, explaining_errors(self.dataset.root):
             with devices.strategy.scope():
                 built = self.build(weights, devices.policy)
@@ -93,24 +127,95 @@ class Trainer:
                     self.dataset.classes,
                     lambda classes: self.build(None, "float32", classes).whole,
                 )
-            fits: dict[PhaseName, Fit] = {}
-            embedded = 0
             if recipe.mode != "scratch":
-                key = self.features_key(devices.policy)
-                computed = features.compute(
-                    self.dataset, built.backbone, devices, key, self._threads
-                )
-                fits["head"], embedded = self._fit_head(built.head, computed), computed.embedded
-            if recipe.mode != "frozen":
-                fits["model"] = self._fit(
-                    "model", built.whole, self.image_inputs(), recipe.epochs, recipe.learning_rate
-                )
+                computed = done.features = self._features(built, done.feature_keys)
+            if recipe.head == "solved":
+                self._solve_and_fine_tune(built, computed, done)
+            else:
+                if recipe.mode != "scratch":
+                    done.fits["head"] = self._train_head(built.head, computed)
+                if recipe.mode != "frozen":
+                    done.fits["model"] = self._train_whole(built)
             if devices.policy != "float32" or devices.hardware.replicas > 1:
                 trained = variables.read(built.whole.weights)
                 built = self.build(weights, "float32")
                 variables.assign(built.whole.weights, trained)
-        history = {name: list(fitted.position.history) for name, fitted in fits.items()}
-        return Trained(built, self._summary(fits, embedded), history)
+        history = {name: list(fitted.position.history) for name, fitted in done.fits.items()}
+        return Trained(built, self._summary(done), history, done.feature_keys)
+
+    @property
+    def _extraction(self) -> Extraction:
+        return Extraction(self.dataset, self.framing, self.devices, self._threads)
+
+    def _features(self, built: Network, used_keys: list[str]) -> Features:
+        exact, rough = self.features_key(self.devices.policy), None
+        if self.recipe.head == "solved" and self.devices.hardware == Hardware():
+            rough = self.features_key(litert.EIGHT_BITS)
+        used_keys += filter(None, (exact, rough))
+        return self._extraction.features(built.backbone, exact, rough)
+
+    def _solve_and_fine_tune(self, built: Network, computed: Features, done: _Progress) -> None:
+        """Fine-tuning is kept only if it beats the frozen backbone on the validation images."""
+        is_validation = computed.images.where("split", "validation")
+        if self.recipe.mode == "fine_tune" and not is_validation.any():
+            progress.say(
+                "There are no validation images to judge fine-tuning by, so it is left out."
+            )
+        elif self.recipe.mode == "fine_tune":
+            held_out, objective = computed.images.take(is_validation), self.objective(1, 0)
+            labels = held_out.coded("label").numbered(self.dataset.classes)
+            start = self._solve(built, computed, ~is_validation)
+            frozen = head.calibrate(
+                start.logits(computed.vectors[is_validation]), labels, objective
+            )
+            before = variables.read(built.backbone.weights)
+            done.fits["model"] = self._train_whole(built)
+            tuned = head.calibrate(
+                self._extraction.outputs(built.whole, held_out), labels, objective
+            )
+            # Accuracy would let the common classes outvote the weights that the user gave.
+            kept = (
+                tuned.loss < frozen.loss
+                if objective.class_weights
+                else tuned.accuracy > frozen.accuracy
+            )
+            # The hosts must agree, even if rounding has made their figures differ.
+            kept = not self.devices.maximum_over_hosts(float(not kept))[0]
+            done.fine_tuning = FineTuning(
+                kept=kept, accuracy=tuned.accuracy, frozen_accuracy=frozen.accuracy
+            )
+            if kept:
+                done.solved_head = start.summary
+                scaled = [array / tuned.temperature for array in variables.read(built.head.weights)]
+                variables.assign(built.head.weights, scaled)
+                return
+            variables.assign(built.backbone.weights, before)
+        done.solved_head = self._solve(built, computed, np.ones_like(is_validation)).summary
+
+    def _solve(self, built: Network, computed: Features, chosen: Mask) -> head.Head:
+        """Sets the network's head to the solution for the chosen images."""
+        progress.begin("solve")
+        images, classes = computed.images.take(chosen), self.dataset.classes
+        # Each host has all the features. Solving together, they would have to take the same steps.
+        is_alone = self.devices.cluster.hosts == 1
+        solved = head.solve(
+            computed.vectors,
+            np.flatnonzero(chosen),
+            images.coded("label").numbered(classes),
+            head.folds_of(images),
+            len(classes),
+            self.objective(1, 0),
+            self.devices.strategy if is_alone else tf.distribute.get_strategy(),
+        )
+        variables.assign(
+            built.head.weights, [w.astype(np.float32) for w in (solved.kernel, solved.bias)]
+        )
+        return solved
+
+    def _train_whole(self, built: Network) -> Fit:
+        return self._fit(
+            "model", built.whole, self.image_inputs(), self.recipe.epochs, self.recipe.learning_rate
+        )
 
     @property
     def _threads(self) -> int:
@@ -126,7 +231,9 @@ class Trainer:
 
         def feed(split: Split, host: int, hosts: int) -> Feed:
             augment = self.recipe.augment if split == "train" else "none"
-            options = images.Options(self.settings.train.cache, augment, self._threads, host, hosts)
+            options = images.Options(
+                self.settings.train.cache, augment, self._threads, host, hosts, self.framing
+            )
             return images.feed(self.dataset, self.dataset.shards(split), options)
 
         return self._inputs(feed)
@@ -136,15 +243,15 @@ class Trainer:
         counts = self.dataset.manifest.class_counts["train"]
         return Objective.of(self.dataset.task, self.recipe, steps, learning_rate, counts)
 
-    def _fit_head(self, head: Any, computed: Features) -> Fit:
+    def _train_head(self, layer: Any, computed: Features) -> Fit:
         recipe, width = self.recipe, computed.vectors.shape[1]
         files = features.write_for_feed(
             computed, self.dataset, self.devices, f"checkpoints/{self.key}/features"
         )
         inputs = self._inputs(lambda split, *host: feature_feed.feed(files[split], width, *host))
         if recipe.mode == "frozen":
-            return self._fit("head", head, inputs, recipe.epochs, recipe.learning_rate)
-        return self._fit("head", head, inputs, recipe.head_epochs, recipe.head_learning_rate)
+            return self._fit("head", layer, inputs, recipe.epochs, recipe.learning_rate)
+        return self._fit("head", layer, inputs, recipe.head_epochs, recipe.head_learning_rate)
 
     def _fit(self, name: PhaseName, model: Any, inputs: Inputs, epochs: int, rate: float) -> Fit:
         root, writes = self.dataset.root, self.devices.cluster.is_chief
@@ -165,26 +272,44 @@ class Trainer:
         fitted.run()
         return fitted
 
-    def _summary(self, fits: dict[PhaseName, Fit], embedded: int) -> Training:
-        last = list(fits.values())[-1]
+    def _summary(self, done: _Progress) -> Training:
+        solved, tuning = done.solved_head, done.fine_tuning
+        summary = Training(
+            steps=solved.iterations if solved else 0,
+            head_steps=0,
+            resumed_from_step=0,
+            epochs=0,
+            best_epoch=0,
+            batch_size=self.recipe.batch_size,
+            mode="frozen" if solved and not (tuning and tuning.kept) else self.recipe.mode,
+            accelerator=self.devices.kind,
+            replicas=self.devices.hardware.replicas,
+            steps_per_execution=1,
+            images_per_second=0.0,
+            input_bound=None,
+            validation_accuracy=solved.held_out_accuracy if solved else None,
+            tensorboard=f"tensorboard/{self.key}",
+            embedded=done.features.embedded if done.features else 0,
+            backbone_runtime=done.features.runtime if done.features else None,
+            solved_head=solved,
+            fine_tuning=tuning,
+        )
+        if not done.fits:
+            return summary
+        *earlier, last = done.fits.values()
         position = last.position
         images_seen = position.timed_steps * self.recipe.batch_size
-        return Training(
+        accuracy = position.history[position.best_epoch - 1].validation_accuracy
+        return summary.replace(
             steps=position.step,
-            head_steps=fits["head"].position.step if len(fits) == 2 else 0,
+            head_steps=earlier[0].position.step if earlier else summary.steps,
             resumed_from_step=last.resumed_from_step,
             epochs=len(position.history),
             best_epoch=position.best_epoch,
-            batch_size=self.recipe.batch_size,
-            mode=self.recipe.mode,
-            accelerator=self.devices.kind,
-            replicas=self.devices.hardware.replicas,
             steps_per_execution=last.pacer.steps,
             images_per_second=round(images_seen / position.seconds, 1) if images_seen else 0.0,
             input_bound=last.input_bound,
-            validation_accuracy=position.history[position.best_epoch - 1].validation_accuracy,
-            tensorboard=f"tensorboard/{self.key}",
-            embedded=embedded,
+            validation_accuracy=tuning.frozen_accuracy if tuning and not tuning.kept else accuracy,
         )
 
 

@@ -1,0 +1,117 @@
+"""The default model: how accurate it is, how its answers agree, and what it costs beside peers."""
+
+import csv
+import json
+import shutil
+import statistics
+from pathlib import Path
+
+import pyarrow.parquet as pq
+from sklearn.model_selection import StratifiedKFold
+
+from benchmarks import photos
+from benchmarks.harness import SHARDLINE, Measured, Setup, contender, measure, race, ratio
+
+NO_CLASS = ("Not sure", "Skip")
+
+
+def _run(source: Path, root: Path, afresh: bool = True) -> Measured:
+    if afresh:
+        shutil.rmtree(root, ignore_errors=True)
+    return measure([*SHARDLINE, "run", source, "--root", root, "--json"])
+
+
+def _json(*arguments: object):
+    return json.loads(measure([*SHARDLINE, *arguments, "--json"]).output)
+
+
+def _labelled(setup: Setup) -> dict[str, list[tuple[Path, str]]]:
+    rows = csv.DictReader((setup.data / "clothing/images.csv").read_text().splitlines())
+    return {
+        "flowers": [
+            (file, file.parent.name) for file in sorted(setup.data.glob("flowers/*/*.jpg"))
+        ],
+        "clothing": [
+            (setup.data / "clothing/images" / row["image"], row["label"])
+            for row in rows
+            if row["label"] not in NO_CLASS
+        ],
+    }
+
+
+def five_folds(setup: Setup) -> None:
+    """Default settings. The folds share a root, so each photo goes through the backbone once."""
+    for name, images in _labelled(setup).items():
+        root, table = setup.work / f"{name}-folds", setup.work / f"{name}.csv"
+        labels, scores = [label for _, label in images], []
+        for _, tested in StratifiedKFold(5, shuffle=True, random_state=0).split(labels, labels):
+            rows = [(*image, "test" if n in tested else "train") for n, image in enumerate(images)]
+            with table.open("w", newline="") as file:
+                csv.writer(file).writerows([("path", "label", "split"), *rows])
+            _json("shard", table, "--root", root)
+            _json("train", "--root", root)
+            scores.append(_json("evaluate", "--root", root))
+        accuracies = [score["accuracy"] for score in scores]
+        error = statistics.mean(score["calibration_error"] for score in scores)
+        print(
+            f"{name}: {statistics.mean(accuracies):.1%} over five folds ({min(accuracies):.1%} to "
+            f"{max(accuracies):.1%}), calibration error {error:.1%}",
+            flush=True,
+        )
+
+
+def peers(setup: Setup) -> None:
+    """From the folder of flowers to a scored model. The peers get Shardline's splits."""
+    source, root, splits = setup.data / "flowers", setup.work / "scored", setup.work / "splits.json"
+    python, accuracies = setup.peer("pytorch") / "python", {}
+
+    def shardline() -> Measured:
+        ended = json.loads((measured := _run(source, root)).output)
+        rows = pq.read_table(ended["dataset"]["index"]).to_pylist()
+        written = [row for row in rows if row["outcome"] == "written"]
+        paths = {
+            s: [r["path"] for r in written if r["split"] == s] for s in ended["dataset"]["splits"]
+        }
+        splits.write_text(json.dumps(paths))
+        accuracies["Shardline"] = ended["evaluation"]["accuracy"]
+        return measured
+
+    def peer(name: str) -> Measured:
+        measured = measure(contender(name, source, splits, python=python))
+        accuracies[name] = json.loads(measured.output.splitlines()[-1])["accuracy"]
+        return measured
+
+    names = ("transformers_script", "fastai_fine_tune")
+    contenders = {"Shardline": shardline} | {name: lambda name=name: peer(name) for name in names}
+    seconds = race("1,448 flower photos", "s", setup.rounds, contenders)
+    print({name: f"{accuracy:.1%}" for name, accuracy in accuracies.items()})
+    ratio("Against Transformers", seconds[names[0]] / seconds["Shardline"], 1)
+    ratio("Against fastai", seconds[names[1]] / seconds["Shardline"], 2)
+
+
+def top_up(setup: Setup) -> None:
+    """Whole runs, evaluation included."""
+    source, root = setup.work / "topped-up", setup.work / "scored-nightly"
+    first, extra = (
+        photos.flowers(setup.data, setup.work / f"flowers-from-{start}", count, start)
+        for start, count in ((0, 3000), (3000, 30))
+    )
+
+    def from_scratch() -> Measured:
+        shutil.rmtree(source, ignore_errors=True)
+        return _run(shutil.copytree(first, source), root)
+
+    def after_adding() -> Measured:
+        measured = _run(shutil.copytree(extra, source, dirs_exist_ok=True), root, afresh=False)
+        print(f"Embedded after adding 30: {json.loads(measured.output)['training']['embedded']}")
+        return measured
+
+    contenders = {"The first run": from_scratch, "After adding 1%": after_adding}
+    seconds = race("3,000 photos", "s", setup.rounds, contenders)
+    ratio("Against the first run", seconds["The first run"] / seconds["After adding 1%"], 5)
+
+
+def solver(setup: Setup) -> None:
+    """On generated features, 768 to an image."""
+    measured = measure(contender("solving", 1_000_000, 1000))
+    print(f"A million images in 1,000 classes: {measured.output.strip()}")

@@ -1,0 +1,105 @@
+"""A frozen backbone under LiteRT, where a short race shows that to be faster than TensorFlow."""
+
+import contextlib
+import platform
+import queue
+import time
+import warnings
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from shardline import machine, progress
+from shardline.errors import first_line
+from shardline.registry.features import Vectors
+
+EIGHT_BITS = "int8"
+"""Such features are kept apart from the float32 ones, which alone are used to score a model."""
+NAMES = {False: "LiteRT", True: "LiteRT with 8-bit weights"}
+
+_WORTH_TRYING_SECONDS = {False: 90, True: 40}
+"""Of work ahead, in float32 and in 8 bits. Converting a backbone takes about 15."""
+_LEAST_COSINE = {False: 0.99999, True: 0.99}
+_LEAST_GAIN = 1.05
+
+
+class Backbone:
+    """From a batch of uint8 pixels to features, with one single-threaded interpreter per core."""
+
+    def __init__(self, network: Any, in_eight_bits: bool) -> None:
+        from tensorflow.python.framework.convert_to_constants import (
+            convert_variables_to_constants_v2,
+        )
+
+        self.in_eight_bits = in_eight_bits
+        forward = tf.function(lambda pixels: network(pixels, training=False))
+        traced = forward.get_concrete_function(tf.TensorSpec((1, *network.input_shape[1:])))
+        converter = tf.lite.TFLiteConverter.from_concrete_functions(
+            [convert_variables_to_constants_v2(traced)]
+        )
+        converter.optimizations = [tf.lite.Optimize.DEFAULT] if in_eight_bits else []
+        model = converter.convert()
+        self._idle: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        for _ in range(machine.cores()):
+            with warnings.catch_warnings(action="ignore"):  # It has moved to a package of its own.
+                interpreter = tf.lite.Interpreter(model_content=model, num_threads=1)
+            interpreter.allocate_tensors()
+            self._idle.put(interpreter)
+
+    def __call__(self, pixels: Any) -> Vectors:
+        """A row for each image."""
+        return np.stack(
+            list(machine.in_threads(self._one, np.asarray(pixels, np.float32), machine.cores()))
+        )
+
+    def _one(self, image: Any) -> Any:
+        interpreter = self._idle.get()
+        try:
+            interpreter.set_tensor(interpreter.get_input_details()[0]["index"], image[None])
+            interpreter.invoke()
+            return interpreter.get_tensor(interpreter.get_output_details()[0]["index"])[0]
+        finally:
+            self._idle.put(interpreter)
+
+
+def multiplies_bytes(system: Path = Path("/")) -> bool:
+    """Whether the processor has VNNI or Arm's dot product, without which 8 bits gain nothing."""
+    with contextlib.suppress(OSError):
+        flags = set((system / "proc/cpuinfo").read_text().split())
+        return not flags.isdisjoint(("avx512_vnni", "avx_vnni", "asimddp"))
+    return platform.machine() == "arm64"
+
+
+def if_faster(
+    network: Any,
+    in_eight_bits: bool,
+    pixels: Any,
+    exact: Vectors,
+    seconds: float,
+    batches_ahead: float,
+) -> Backbone | None:
+    """Races it on a batch whose `exact` features took TensorFlow so many seconds."""
+    if seconds * batches_ahead < _WORTH_TRYING_SECONDS[in_eight_bits]:
+        return None
+    try:
+        backbone = Backbone(network, in_eight_bits)
+        backbone(pixels[: machine.cores()])  # The first call packs the weights.
+        started = time.monotonic()
+        features = backbone(pixels)
+    except Exception as error:  # noqa: BLE001 - The converter fails in many ways, and is optional.
+        progress.say(f"LiteRT cannot run this backbone, so TensorFlow does: {first_line(error)}")
+        return None
+    gain, likeness = seconds / (time.monotonic() - started), least_cosine(features, exact)
+    if gain < _LEAST_GAIN or likeness < _LEAST_COSINE[in_eight_bits]:
+        return None
+    caveat = f", with features {likeness:.1%} alike. Scoring and serving stay in float32"
+    progress.say(f"Using {NAMES[in_eight_bits]}: {gain:.1f}× as fast here{caveat * in_eight_bits}.")
+    return backbone
+
+
+def least_cosine(ours: Vectors, theirs: Vectors) -> float:
+    """Over pairs of rows."""
+    lengths = np.linalg.norm(ours, axis=1) * np.linalg.norm(theirs, axis=1)
+    return float(((ours * theirs).sum(1) / np.maximum(lengths, 1e-12)).min())

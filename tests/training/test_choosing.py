@@ -1,0 +1,111 @@
+"""What `model.name=auto` chooses."""
+
+import numpy as np
+import pytest
+
+from shardline.datasets import dataset as datasets
+from shardline.records.models import Hardware
+from shardline.settings import parsing
+from shardline.training import choosing, recipe
+from tests import helpers
+
+CPU, TPU = Hardware(), Hardware(kind="tpu", replicas=4)
+GREYS = {"dark": (60, 60, 60), "light": (190, 190, 190)}
+
+
+def sharded(tmp_path, image_size=224, colours=helpers.COLOURS, side=300):
+    source = helpers.make_source(tmp_path / "source", 8, colours, size=(side, side))
+    helpers.shard(source, tmp_path / "new", {"data.image_size": image_size})
+    return datasets.load(str(tmp_path / "new"))
+
+
+@pytest.mark.parametrize(
+    ("options", "model", "side"),
+    [
+        ({}, "dinov2_small", 224),
+        ({"colours": GREYS}, "dinov2_small", 224),
+        ({"image_size": 160}, "dinov2_small", 154),
+        ({"image_size": 48}, "dinov2_small", 112),
+        ({"side": 32}, "dinov2_small", 112),
+        ({"image_size": 16}, "convnet", 16),
+        ({"colours": GREYS, "side": 28}, "convnet", 28),
+        ({"colours": GREYS, "side": 48}, "convnet", 48),
+    ],
+)
+def test_the_model_and_its_input_suit_the_images(tmp_path, options, model, side):
+    dataset, settings = sharded(tmp_path, **options), parsing.build({"train.batch_size": 4})
+    planned = recipe.for_dataset(
+        dataset, settings, CPU, choosing.choose(dataset, settings, CPU, False)
+    )
+    assert (planned.model, planned.framing(dataset.preprocessing).side) == (model, side)
+    expected = ("none", "trained") if model == "convnet" else ("crop_flip", "solved")
+    assert (planned.view, planned.augment, planned.head) == ("whole", *expected)
+
+
+def test_very_many_photos_get_a_faster_backbone_on_a_cpu_only(tmp_path):
+    dataset = sharded(tmp_path)
+    counts = dataset.manifest.counts.replace(written=10**8)
+    huge = datasets.Dataset(dataset.root, dataset.manifest.replace(counts=counts))
+    on_cpu, on_tpu = (choosing.choose(huge, parsing.build(), on, False) for on in (CPU, TPU))
+    assert (on_cpu.model, on_tpu.model) == ("resnet18", "dinov2_small")
+    assert "hours for 100,000,000 images" in on_cpu.reason
+
+
+def test_the_choice_is_said_and_kept_from_night_to_night(tmp_path, capsys):
+    source, root = (
+        helpers.make_source(tmp_path / "source", 30, GREYS, size=(20, 20)),
+        tmp_path / "new",
+    )
+    settings = {"model.name": "auto", "data.image_size": 40}
+    first = helpers.run(source, root, settings)["training"]
+    assert "convnet, because grey images of 20 px are too small" in capsys.readouterr().err
+    assert helpers.run(source, root, settings)["status"] == "unchanged"
+    helpers.make_source(source, 40, size=(60, 60))
+    assert helpers.run(source, root, settings)["training"]["choice"] == first["choice"]
+    assert helpers.run(source, root, settings)["status"] == "unchanged"
+    afresh = choosing.choose(datasets.load(str(root)), parsing.build(), CPU, afresh=True)
+    assert afresh.model == "dinov2_small"
+
+
+@pytest.mark.parametrize("name", ["resnet18", "convnet", "xception", "hf://facebook/dinov2-small"])
+def test_a_model_that_the_first_release_could_name_keeps_its_recipe(name):
+    planned = recipe.resolve(parsing.build({"model.name": name}), TPU, 10_000)
+    assert (planned.view, planned.side, planned.head, planned.layer_decay) == (
+        "centre",
+        0,
+        "trained",
+        1,
+    )
+    assert planned.augment == "crop_flip"
+
+
+def test_weights_without_a_name_are_dinov2_s_or_else_resnet_s(tiny_dinov2, tiny_weights):
+    given = [
+        tiny_dinov2["model.weights"],
+        "hf://facebook/dinov2-base",
+        tiny_weights["model.weights"],
+        "none",
+    ]
+    names = [choosing.named_by(parsing.build({"model.weights": w}).model) for w in given]
+    assert names == ["dinov2_small", "dinov2_base", "resnet18", "resnet18"]
+
+
+def test_a_mark_at_the_edge_is_seen_in_the_whole_view_and_not_in_the_centre(tmp_path):
+    for number in range(120):
+        pixels = np.uint8(helpers.decode(helpers.picture(number, size=(96, 32))))
+        pixels[:, :10] = 255 if number % 2 else pixels[:, :10]
+        helpers.put(tmp_path / f"source/{number % 2}/{number}.png", helpers.encode(pixels))
+    whole, centre = (
+        helpers.run(
+            tmp_path / "source", tmp_path / view, {"model.name": "auto", "model.view": view}
+        )
+        for view in ("auto", "centre")
+    )
+    assert whole["evaluation"]["accuracy"] > 0.9
+    assert centre["evaluation"]["accuracy"] < 0.75
+    files = sorted(tmp_path.glob("source/*/1?.png"))
+    served = helpers.serve(whole["training"]["saved_model"], files)["label"]
+    assert (
+        np.mean([label == file.parent.name for label, file in zip(served, files, strict=True)])
+        > 0.8
+    )

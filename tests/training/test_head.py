@@ -1,0 +1,188 @@
+"""The solved head, fine-tuning from it, and the backbone's pass."""
+
+import keras
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+import tensorflow as tf
+from scipy import special
+from sklearn.linear_model import LogisticRegression
+from sklearn.preprocessing import StandardScaler
+
+import shardline
+from shardline import tasks
+from shardline.models import backbones, network
+from shardline.registry import models
+from shardline.settings import Model
+from shardline.training import head, litert
+from shardline.training.hardware import Cluster
+from shardline.training.loop import Loop, Objective
+from shardline.training.solver import Solver
+from shardline.training.strategies import Devices
+from tests import helpers
+
+PLAIN, ONE_DEVICE = Objective(tasks.SINGLE_LABEL, 1, 1, 0), tf.distribute.get_strategy()
+
+
+def blobs(count, width=40, signal=0.3):
+    """Five classes, in features that are correlated and differ in scale and offset."""
+    dice = np.random.default_rng(0)
+    centres, mixing = signal * dice.normal(size=(5, width)), np.eye(width) + 0.2
+    scales = dice.uniform(0.1, 30, width)
+    labels = dice.integers(0, 5, count)
+    return np.float32(
+        (centres[labels] + dice.normal(size=(count, width))) @ mixing * scales + 9
+    ), labels
+
+
+@pytest.mark.parametrize(
+    ("count", "weights"), [(300, ()), (300, (1.0, 3.0, 0.5, 1.0, 2.0)), (9000, ())]
+)
+def test_the_solver_converges_to_scikit_learn_s_solution(count, weights):
+    features, labels = blobs(count)
+    folds, objective = (
+        np.arange(count) % 5,
+        Objective(tasks.SINGLE_LABEL, 1, 1, 0, class_weights=weights),
+    )
+    solution = Solver(features, np.arange(count), labels, folds, 5, objective, ONE_DEVICE).fit(
+        0.1, 4
+    )
+    scaled = StandardScaler().fit_transform(np.float64(features))
+    reference = LogisticRegression(
+        C=0.1, tol=1e-8, max_iter=9999, class_weight=dict(enumerate(weights))
+    )
+    expected = reference.fit(scaled[folds != 4], labels[folds != 4]).predict_proba(scaled)
+    ours = special.softmax(features @ solution.weights[:-1] + solution.weights[-1], 1)
+    assert (solution.converged, np.abs(ours - expected).max() < 0.01) == (True, True)
+
+
+@pytest.mark.parametrize(("count", "held_out"), [(400, 400), (12_000, 2400)])
+def test_its_probabilities_are_calibrated_on_images_that_it_never_saw(count, held_out):
+    features, labels = blobs(count + 8000, width=200, signal=0.15)
+    solved = head.solve(
+        features, np.arange(count), labels[:count], np.arange(count) % 5, 5, PLAIN, ONE_DEVICE
+    )
+    probabilities = special.softmax(solved.logits(features[count:]), 1)
+    accuracy = np.mean(probabilities.argmax(1) == labels[count:])
+    assert probabilities.max(1).mean() == pytest.approx(accuracy, abs=0.04)
+    assert solved.summary.held_out_accuracy == pytest.approx(accuracy, abs=0.05)
+    assert solved.summary.held_out == held_out
+
+
+def test_the_penalty_follows_the_data():
+    """A clean signal beneath a loud common noise needs large weights; pure noise needs none."""
+    dice, labels = np.random.default_rng(0), np.arange(500) % 2
+    hidden = (
+        20 * dice.normal(size=(500, 1)) + labels[:, None] * [1, -1] + dice.normal(0, 0.5, (500, 2))
+    )
+    features = np.float32(np.hstack([hidden, dice.normal(size=(500, 8))]))
+    solved = head.solve(features, np.arange(500), labels, np.arange(500) % 5, 2, PLAIN, ONE_DEVICE)
+    assert solved.summary.inverse_penalty >= 1
+    assert solved.summary.held_out_accuracy > 0.85
+
+
+def backbone_of(root, result):
+    model = keras.saving.load_model(models.load(str(root), result["model"]).path(models.KERAS_FILE))
+    return np.concatenate([array.ravel() for array in model.get_layer("backbone").get_weights()])
+
+
+def test_fine_tuning_that_does_not_help_leaves_the_frozen_model(root, tiny_dinov2):
+    frozen = helpers.train(root, tiny_dinov2)
+    assert (frozen["name"], frozen["mode"], frozen["embedded"]) == ("dinov2_small", "frozen", 99)
+    harmful = {"train.fine_tune": True, "train.learning_rate": 0.5, "train.epochs": 1}
+    tried = helpers.train(root, tiny_dinov2 | harmful)
+    assert (tried["mode"], tried["steps"], tried["fine_tuning"]["kept"]) == ("frozen", 10, False)
+    assert (tried["solved_head"], tried["embedded"]) == (frozen["solved_head"], 0)
+    np.testing.assert_array_equal(backbone_of(root, tried), backbone_of(root, frozen))
+
+
+def test_fine_tuning_that_helps_is_kept_and_stored(tmp_path, tiny_dinov2):
+    """Which of two patches is redder: a random backbone's tokens mostly hide that."""
+    for number in range(700):
+        dice = np.random.default_rng(number)
+        pixels = np.kron(dice.integers(40, 216, (2, 2, 3)), np.ones((14, 14, 1)))
+        label = pixels[0, 0, 0] > pixels[-1, -1, 0]
+        helpers.put(tmp_path / f"source/{label}/{number}.png", helpers.encode(np.uint8(pixels)))
+    settings = {"data.image_size": 28, "data.validation": 0.2, "data.test": 0.15}
+    settings |= {"train.fine_tune": True, "train.learning_rate": 0.001, "train.epochs": 25}
+    settings |= {"train.batch_size": 32}
+    ended = helpers.run(
+        tmp_path / "source", tmp_path / "new", tiny_dinov2 | settings | {"train.augment": "none"}
+    )
+    tuning = ended["training"]["fine_tuning"]
+    assert (ended["training"]["mode"], tuning["kept"]) == ("fine_tune", True)
+    images, labels = next(iter(shardline.load(tmp_path / "new", "validation", 700)))
+    stored = keras.saving.load_model(models.load(str(tmp_path / "new")).path(models.KERAS_FILE))
+    assert np.mean(np.argmax(stored(images), 1) == labels) == tuning["accuracy"]
+    assert tuning["accuracy"] > tuning["frozen_accuracy"]
+
+
+def built(tiny_dinov2, size=28, name="dinov2_small"):
+    model = Model(name=name, weights=tiny_dinov2["model.weights"])
+    return network.build(model, model.weights, size, 3, "float32", "solved")
+
+
+def test_each_lower_block_learns_more_slowly(tiny_dinov2):
+    whole = built(tiny_dinov2).whole
+    whole.layers[-1].set_weights([np.random.default_rng(0).normal(size=(64, 3)), np.zeros(3)])
+    loop = Loop(
+        Devices(ONE_DEVICE, "cpu", Cluster()),
+        whole,
+        Objective(tasks.SINGLE_LABEL, 2, 1, 0.01, layer_decay=0.5),
+    )
+    kernels = [v for v in whole.trainable_variables if v.name == "kernel"]
+    before, pixels = (
+        [v.numpy() for v in kernels],
+        np.random.default_rng(0).uniform(0, 255, (2, 28, 28, 3)),
+    )
+    loop.run(loop.train_steps, iter(tf.data.Dataset.from_tensors((pixels, [0, 1]))), 1)
+    # Adam's first step moves a weight by its rate.
+    moved = [
+        round(float(np.abs(v.numpy() - b).max()) / 0.01, 2)
+        for v, b in zip(kernels, before, strict=True)
+    ]
+    assert moved == [0.25, *[0.5] * 6, *[1] * 7]
+    assert backbones.depth_from_top(keras.Sequential([keras.layers.Dense(1)])) == {}
+
+
+@pytest.mark.parametrize("size", [8, 50, 56])
+def test_a_transformer_takes_any_image_size(tiny_dinov2, size):
+    backbone = built(tiny_dinov2, size, "hf://facebook/dinov2-small").backbone
+    assert backbone(np.zeros((1, size, size, 3))).shape == (1, 32)
+
+
+@pytest.mark.parametrize("in_eight_bits", [False, True])
+def test_litert_is_used_only_if_it_is_faster_and_gives_the_same_features(
+    tiny_dinov2, in_eight_bits
+):
+    backbone = built(tiny_dinov2).backbone
+    pixels = np.random.default_rng(0).integers(0, 256, (4, 28, 28, 3), np.uint8)
+    exact = backbone(np.float32(pixels)).numpy()
+
+    def race(features=exact, seconds=900, batches_ahead=5):
+        return litert.if_faster(backbone, in_eight_bits, pixels, features, seconds, batches_ahead)
+
+    assert race(seconds=1) is race(exact[::-1]) is race(seconds=1e-9, batches_ahead=1e12) is None
+    error = np.abs(race()(pixels) - exact).max()
+    assert 1e-4 < error < 0.1 if in_eight_bits else error < 1e-4
+
+
+def test_eight_bit_features_train_a_head_but_never_score_a_model(source, tmp_path, tiny_dinov2):
+    root = tmp_path / "new"
+    first = helpers.run(source, root, tiny_dinov2)
+    card = models.load(str(root)).card
+    exact, rough = (root / "features" / key for key in card.trained_on_features)
+    assert exact.name == card.features
+    exact.rename(rough)
+    second = helpers.run(source, root, tiny_dinov2 | {"train.seed": 1})
+    assert (second["training"]["embedded"], second["training"]["backbone_runtime"]) == (
+        0,
+        litert.NAMES[True],
+    )
+    assert sum(len(pq.read_table(file)) for file in exact.iterdir()) == first["evaluation"]["count"]
+
+
+@pytest.mark.parametrize(("flags", "expected"), [("sse avx2", False), ("avx2 avx512_vnni", True)])
+def test_the_processor_s_flags_say_whether_it_multiplies_bytes(tmp_path, flags, expected):
+    helpers.put(tmp_path / "proc/cpuinfo", f"flags : {flags}\n".encode())
+    assert litert.multiplies_bytes(tmp_path) is expected
