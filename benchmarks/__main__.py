@@ -13,7 +13,13 @@ SECTIONS = {
         *(sharding.flowers, sharding.phone, sharding.incremental),
         *(feeding.feed, feeding.remote, feeding.steps),
         *(sharding.scale, sharding.planning, checks.verdicts, checks.memory_cap),
-        *(accuracy.five_folds, accuracy.peers, accuracy.top_up, accuracy.solver),
+        *(
+            accuracy.five_folds,
+            accuracy.agreement,
+            accuracy.peers,
+            accuracy.top_up,
+            accuracy.solver,
+        ),
     )
 }
 

@@ -115,3 +115,29 @@ def solver(setup: Setup) -> None:
     """On generated features, 768 to an image."""
     measured = measure(contender("solving", 1_000_000, 1000))
     print(f"A million images in 1,000 classes: {measured.output.strip()}")
+
+
+def agreement(setup: Setup) -> None:
+    """Of the evaluation, `predict` and the SavedModel, for a strong model and an unsure one."""
+    unsure = ["--set=model.name=convnet", "--set=train.epochs=1", "--set=data.image_size=128"]
+    for name, flags in (("the default model", []), ("a convnet after one epoch", unsure)):
+        source, root = setup.data / "flowers", setup.work / "agreement"
+        ended = _json("run", source, "--root", root, "--set=data.test=0.25", *flags)
+        rows = list(
+            csv.DictReader(Path(ended["evaluation"]["predictions"]).read_text().splitlines())
+        )
+        files, model = [source / row["path"] for row in rows], ended["training"]
+        predicted = [
+            a["label"] for a in _json("predict", *files, "--root", root, "--model", model["model"])
+        ]
+        served = json.loads(
+            measure(contender("served_labels", model["saved_model"], *files)).output
+        )
+        alike = sum(
+            row["predicted"] == p == s for row, p, s in zip(rows, predicted, served, strict=True)
+        )
+        print(
+            f"{name}: {alike} of {len(rows)} labels alike; "
+            f"{ended['evaluation']['accuracy']:.1%} right",
+            flush=True,
+        )

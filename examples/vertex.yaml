@@ -1,6 +1,6 @@
 # shardline run gs://BUCKET/photos --root gs://BUCKET/shardline --on vertex --config examples/vertex.yaml
 #
-# Fine-tunes ResNet-18 on four v5e chips. Add --dry-run to check it and send nothing.
+# Fine-tunes DINOv2-small on four v5e chips. Add --dry-run to check it and send nothing.
 vertex:
   project: my-project
   region: us-central1

@@ -59,7 +59,7 @@ def make(
 
 def _records_per_shard(file_sizes: Rows, split: Split, preprocessing: Preprocessing) -> int:
     resized = 0.4 * preprocessing.short_side**2  # About 2.4 bits per pixel of a 4:3 photo.
-    record_bytes = 300 + np.minimum(file_sizes, resized).mean()
+    record_bytes = 300 + np.minimum(file_sizes, np.int32(resized)).mean()
     parallel = max(_FEWEST_RECORDS, math.ceil(len(file_sizes) / _PARALLEL_SHARDS[split]))
     return max(1, min(int(TARGET_BYTES / record_bytes), parallel, _MOST_RECORDS))
 

@@ -47,6 +47,25 @@ class Coded(NamedTuple):
         return pa.DictionaryArray.from_arrays(codes, distinct.dictionary, safe=False)
 
 
+class Texts:
+    """Joins text columns in one growing buffer. Concatenating would hold them all twice."""
+
+    def __init__(self) -> None:
+        self._data, self._offsets = bytearray(), bytearray(8)
+
+    def append(self, column: pa.Array) -> None:
+        """Adds the values of a column of strings."""
+        _, ends, data = column.cast(pa.large_string()).buffers()
+        offsets = np.frombuffer(ends, np.int64, len(column) + 1, 8 * column.offset)
+        self._offsets += (offsets[1:] - offsets[0] + len(self._data)).tobytes()
+        self._data += memoryview(data)[offsets[0] : offsets[-1]]
+
+    def joined(self) -> pa.Array:
+        """All that were added, without a copy."""
+        buffers = map(pa.py_buffer, (self._offsets, self._data))
+        return pa.LargeStringArray.from_buffers(len(self._offsets) // 8 - 1, *buffers)
+
+
 def narrow(numbers: Rows) -> Rows:
     """In the smallest signed type that holds them."""
     largest = max(int(numbers.max(initial=0)), ~int(numbers.min(initial=0)))

@@ -4,6 +4,7 @@ In memory, ids are 16 bytes, repeated text is coded, and numbers are as narrow a
 allow: about 45 bytes a row besides its path. Stored, every column has its plain type.
 """
 
+import collections
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
@@ -53,11 +54,14 @@ class Examples:
 
     @classmethod
     def _from_batches(cls, batches: Iterable[pa.RecordBatch]) -> Self:
-        parts: dict[str, list[Any]] = {}
+        paths, parts = columnar.Texts(), collections.defaultdict(list)
         for batch in batches:
             for name, column in zip(batch.schema.names, batch.columns, strict=True):
-                parts.setdefault(name, []).append(_compact(name, column))
-        columns = {}
+                if name == "path":
+                    paths.append(column)
+                else:
+                    parts[name].append(_compact(name, column))
+        columns = {"path": paths.joined()}
         for name in list(parts):  # One at a time, so that only one is ever held twice.
             columns[name] = _joined(name, parts.pop(name))
             pa.default_memory_pool().release_unused()
@@ -190,8 +194,6 @@ def _free_names(titles: Sequence[str]) -> list[str]:
 
 
 def _compact(name: str, column: pa.Array) -> Any:
-    if name == "path":
-        return column.cast(pa.large_string())
     if name == "id":
         return columnar.from_digests(columnar.parse_ids(column.to_pylist()))
     if name in _NUMBERS:
@@ -203,7 +205,7 @@ def _joined(name: str, parts: list[Any]) -> pa.Array:
     if name in _NUMBERS:
         return pa.array(np.concatenate(parts))
     whole = pa.concat_arrays(parts)
-    if name in ("path", "id", "stamp"):
+    if name in ("id", "stamp"):
         return whole
     codes = columnar.narrow(whole.indices.to_numpy())
     return pa.DictionaryArray.from_arrays(codes, whole.dictionary, safe=False)
