@@ -10,7 +10,7 @@ import os
 import sys
 import time
 from collections.abc import Iterable, Iterator
-from typing import Self, TypeVar
+from typing import NamedTuple, Self, TypeVar, get_args
 
 Item = TypeVar("Item")
 
@@ -19,9 +19,48 @@ CONTAINER_VARIABLE = "SHARDLINE_IN_CONTAINER"
 """Set where process ids mean nothing to the command."""
 
 
-def emit(**event: object) -> None:
-    """Sends one event."""
-    line = json.dumps(event) + "\n"
+class StepBegan(NamedTuple):
+    """`pid` is the process to signal if the user stops the command."""
+
+    step: str
+    pid: int | None
+
+
+class Said(NamedTuple):
+    """A line that stays on the screen."""
+
+    say: str
+
+
+class BarOpened(NamedTuple):
+    """Work of a known size begins."""
+
+    bar: str
+    total: int
+    unit: str
+
+
+class BarAdvanced(NamedTuple):
+    """A note stays beside the bar."""
+
+    bar: str
+    advance: int
+    note: str
+
+
+Event = StepBegan | Said | BarOpened | BarAdvanced
+_BY_FIELDS = {kind._fields: kind for kind in get_args(Event)}
+
+
+def parse(line: str) -> Event:
+    """The event that was sent as this line."""
+    fields = json.loads(line)
+    event: Event = _BY_FIELDS[tuple(fields)](**fields)
+    return event
+
+
+def _emit(event: Event) -> None:
+    line = json.dumps(event._asdict()) + "\n"
     if path := os.environ.get(VARIABLE):
         # After Ctrl-C the command has taken the file away, while its step still saves its work.
         with contextlib.suppress(FileNotFoundError), open(path, "a") as file:
@@ -31,13 +70,13 @@ def emit(**event: object) -> None:
 
 
 def begin(step: str) -> None:
-    """Names the step under way, and the process to signal if the user stops the command."""
-    emit(step=step, pid=None if CONTAINER_VARIABLE in os.environ else os.getpid())
+    """Names the step under way."""
+    _emit(StepBegan(step, None if CONTAINER_VARIABLE in os.environ else os.getpid()))
 
 
 def say(text: str) -> None:
-    """A line that stays on the screen."""
-    emit(say=text)
+    """Tells the user something while the step goes on."""
+    _emit(Said(text))
 
 
 class Bar:
@@ -49,7 +88,7 @@ class Bar:
         self._sent_at = time.monotonic()
         self._interval = 0.1 if VARIABLE in os.environ else 30.0
         if total is not None:
-            emit(bar=name, total=total, unit=unit)
+            _emit(BarOpened(name, total, unit))
 
     def advance(self, count: int = 1, note: str = "") -> None:
         """Counts work done. A note stays beside the bar."""
@@ -64,7 +103,7 @@ class Bar:
             self.advance()
 
     def _send(self, note: str = "") -> None:
-        emit(bar=self._name, advance=self._unsent, note=note)
+        _emit(BarAdvanced(self._name, self._unsent, note))
         self._unsent, self._sent_at = 0, time.monotonic()
 
     def __enter__(self) -> Self:

@@ -1,10 +1,9 @@
 """Draws the progress that steps report: live bars on a terminal, plain lines elsewhere."""
 
-import json
 import threading
 import time
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 from rich import progress
 from rich.console import Console
@@ -12,6 +11,7 @@ from rich.table import Column
 from rich.text import Text
 
 from shardline.cli.output import escape_controls
+from shardline.progress import BarOpened, Event, Said, StepBegan, parse
 
 _LINE_SECONDS = 15
 """How often an unfinished bar prints a line where there is no terminal."""
@@ -79,7 +79,7 @@ class Display:
                 over = self._over.wait(0.05)
                 *lines, pending = (pending + file.read()).split("\n")
                 for line in lines:
-                    self._show(json.loads(line))
+                    self._show(parse(line))
 
     def _wait_for(self, name: str | None) -> None:
         """A spinner for the stretches with nothing to count, such as importing TensorFlow."""
@@ -87,20 +87,21 @@ class Display:
             self._bars.remove_task(self._waiting)
         self._waiting = self._bars.add_task(name, total=None, unit="", note="") if name else None
 
-    def _show(self, event: dict[str, Any]) -> None:
-        if "step" in event:
-            self.step_pid = event["pid"]
-            self._wait_for(event["step"].capitalize())
-        elif "say" in event:
-            self._console.print(escape_controls(event["say"]))
-        elif "total" in event:
+    def _show(self, event: Event) -> None:
+        if isinstance(event, StepBegan):
+            self.step_pid = event.pid
+            self._wait_for(event.step.capitalize())
+        elif isinstance(event, Said):
+            self._console.print(escape_controls(event.say))
+        elif isinstance(event, BarOpened):
             self._wait_for(None)
-            self._tasks[event["bar"]] = self._bars.add_task(
-                event["bar"], total=event["total"], unit=event["unit"], note=""
+            self._tasks[event.bar] = self._bars.add_task(
+                event.bar, total=event.total, unit=event.unit, note=""
             )
-        elif (id := self._tasks.get(event["bar"])) is not None:
-            note = {"note": event["note"]} if event["note"] else {}
-            self._bars.update(id, advance=event["advance"], **note)
+        elif (id := self._tasks.get(event.bar)) is not None:
+            self._bars.advance(id, event.advance)
+            if event.note:
+                self._bars.update(id, note=event.note)
             task = next(task for task in self._bars.tasks if task.id == id)
             due = task.finished or time.monotonic() - self._printed_at > _LINE_SECONDS
             if due and not self._console.is_terminal:

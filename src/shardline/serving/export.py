@@ -1,7 +1,6 @@
 """Writes a trained model's files: the SavedModel that serves, and the `.keras` file."""
 
 from pathlib import Path
-from typing import Any
 
 import tensorflow as tf
 
@@ -10,6 +9,7 @@ from shardline.imaging import in_graph
 from shardline.models.network import Network
 from shardline.records.models import ModelCard
 from shardline.registry import models
+from shardline.tasks.task import Tensor
 
 _FILES = tf.TensorSpec([None], tf.string, "image_bytes")
 
@@ -24,7 +24,7 @@ def write(network: Network, card: ModelCard, folder: Path) -> None:
         lambda encoded: in_graph.prepare(encoded, card.preprocessing, card.framing), autograph=False
     )
 
-    def first_half(image_bytes: Any) -> Any:
+    def first_half(image_bytes: Tensor) -> Tensor:
         images = tf.map_fn(
             prepare,
             image_bytes,
@@ -35,7 +35,7 @@ def write(network: Network, card: ModelCard, folder: Path) -> None:
 
     from_files = tf.function(first_half, [_FILES])  # Traced and stored once for both signatures.
 
-    def answer(features: Any) -> dict[str, Any]:
+    def answer(features: Tensor) -> dict[str, Tensor]:
         return task.outputs(second(features, training=False) if second else features, card.classes)
 
     signatures = {

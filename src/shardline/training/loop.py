@@ -80,7 +80,7 @@ class Loop:
         self.validation_steps = tf.function(self._repeat(self.validation_step))
         self.average_statistics = tf.function(self._average_on_replicas)
 
-    def state(self) -> dict[str, Any]:
+    def state(self) -> dict[str, variables.Variable]:
         """The model's variables and then the optimiser's, by name.
 
         Not `tf.train.Checkpoint(model=...)`, which silently omits dropout's random state.

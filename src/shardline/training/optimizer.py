@@ -9,6 +9,8 @@ import keras
 import tensorflow as tf
 from typing_extensions import override
 
+from shardline.training.variables import Variable
+
 _BETA_1, _BETA_2, _EPSILON = 0.9, 0.999, 1e-7
 _UNDECAYED = re.compile("bias|beta|gamma|lambda1|_token")
 
@@ -108,7 +110,7 @@ def build(
     return LossScaling(optimizer) if loss_scaling else optimizer
 
 
-def state(optimizer: Any, model_variables: Mapping[str, Any]) -> dict[str, Any]:
+def state(optimizer: Any, model_variables: Mapping[str, Variable]) -> dict[str, Variable]:
     """An optimiser's variables by name, given the model's."""
     adam = getattr(optimizer, "inner_optimizer", optimizer)
     names = adam.slot_names({id(variable): name for name, variable in model_variables.items()})

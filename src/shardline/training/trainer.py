@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +26,6 @@ from shardline.records.models import (
     Hardware,
     PhaseName,
     Recipe,
-    SolvedHead,
     Training,
 )
 from shardline.registry.models import Model
@@ -38,6 +37,7 @@ from shardline.training.checkpoints import Checkpoints
 from shardline.training.features import Extraction, Features
 from shardline.training.fit import Fit, Inputs, Phase
 from shardline.training.loop import Loop, Objective
+from shardline.training.phase_results import PhaseResults
 from shardline.training.strategies import Devices
 
 
@@ -50,17 +50,6 @@ class Trained:
     history: dict[PhaseName, list[Epoch]]
     feature_keys: list[str]
     """Of the stored features that it may have learnt from."""
-
-
-@dataclass
-class _Progress:
-    """What the phases have left so far."""
-
-    fits: dict[PhaseName, Fit] = field(default_factory=dict)
-    features: Features | None = None
-    feature_keys: list[str] = field(default_factory=list)
-    solved_head: SolvedHead | None = None
-    fine_tuning: FineTuning | None = None
 
 
 @dataclass(frozen=True)
@@ -116,7 +105,7 @@ class Trainer:
 
     def train(self) -> Trained:
         """Runs every phase, each from its newest checkpoint."""
-        recipe, devices, done = self.recipe, self.devices, _Progress()
+        recipe, devices, done = self.recipe, self.devices, PhaseResults()
         with self.pretrained_weights() as weights, explaining_errors(self.dataset.root):
             with devices.strategy.scope():
                 built = self.build(weights, devices.policy)
@@ -141,7 +130,7 @@ class Trainer:
                 built = self.build(weights, "float32")
                 variables.assign(built.whole.weights, trained)
         history = {name: list(fitted.position.history) for name, fitted in done.fits.items()}
-        return Trained(built, self._summary(done), history, done.feature_keys)
+        return Trained(built, done.summary(recipe, devices, self.key), history, done.feature_keys)
 
     @property
     def _extraction(self) -> Extraction:
@@ -154,7 +143,7 @@ class Trainer:
         used_keys += filter(None, (exact, rough))
         return self._extraction.features(built.backbone, exact, rough)
 
-    def _solve_and_fine_tune(self, built: Network, computed: Features, done: _Progress) -> None:
+    def _solve_and_fine_tune(self, built: Network, computed: Features, done: PhaseResults) -> None:
         """Fine-tuning is kept only if it beats the frozen backbone on the validation images."""
         is_validation = computed.images.where("split", "validation")
         if self.recipe.mode == "fine_tune" and not is_validation.any():
@@ -271,46 +260,6 @@ class Trainer:
         fitted = Fit(phase, self.devices, self.settings.train)
         fitted.run()
         return fitted
-
-    def _summary(self, done: _Progress) -> Training:
-        solved, tuning = done.solved_head, done.fine_tuning
-        summary = Training(
-            steps=solved.iterations if solved else 0,
-            head_steps=0,
-            resumed_from_step=0,
-            epochs=0,
-            best_epoch=0,
-            batch_size=self.recipe.batch_size,
-            mode="frozen" if solved and not (tuning and tuning.kept) else self.recipe.mode,
-            accelerator=self.devices.kind,
-            replicas=self.devices.hardware.replicas,
-            steps_per_execution=1,
-            images_per_second=0.0,
-            input_bound=None,
-            validation_accuracy=solved.held_out_accuracy if solved else None,
-            tensorboard=f"tensorboard/{self.key}",
-            embedded=done.features.embedded if done.features else 0,
-            backbone_runtime=done.features.runtime if done.features else None,
-            solved_head=solved,
-            fine_tuning=tuning,
-        )
-        if not done.fits:
-            return summary
-        *earlier, last = done.fits.values()
-        position = last.position
-        images_seen = position.timed_steps * self.recipe.batch_size
-        accuracy = position.history[position.best_epoch - 1].validation_accuracy
-        return summary.replace(
-            steps=position.step,
-            head_steps=earlier[0].position.step if earlier else summary.steps,
-            resumed_from_step=last.resumed_from_step,
-            epochs=len(position.history),
-            best_epoch=position.best_epoch,
-            steps_per_execution=last.pacer.steps,
-            images_per_second=round(images_seen / position.seconds, 1) if images_seen else 0.0,
-            input_bound=last.input_bound,
-            validation_accuracy=tuning.frozen_accuracy if tuning and not tuning.kept else accuracy,
-        )
 
 
 @contextlib.contextmanager
