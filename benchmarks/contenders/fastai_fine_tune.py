@@ -8,7 +8,12 @@ import sys
 from pathlib import Path
 
 import pandas as pd
-from fastai.vision.all import ImageDataLoaders, Resize, set_seed, vision_learner
+import torch
+
+# fastai imports this, which PyTorch has dropped, for activations that a ResNet does not have.
+torch.jit.script = lambda function: function
+
+from fastai.vision.all import ImageDataLoaders, Resize, set_seed, vision_learner  # noqa: E402
 
 source, splits = Path(sys.argv[1]), json.loads(Path(sys.argv[2]).read_text())
 set_seed(0)

@@ -163,7 +163,10 @@ def test_litert_is_used_only_if_it_is_faster_and_gives_the_same_features(
         return litert.if_faster(backbone, in_eight_bits, pixels, features, seconds, batches_ahead)
 
     assert race(seconds=1) is race(exact[::-1]) is race(seconds=1e-9, batches_ahead=1e12) is None
-    error = np.abs(race()(pixels) - exact).max()
+    winner, ids = race(), np.arange(7)
+    (first, whole), (second, padded) = winner.stream([(ids[:4], pixels), (ids[4:], pixels[::-1])])
+    assert [*first, *second] == [*ids]
+    error = np.abs(np.concatenate([whole, padded]) - exact[[0, 1, 2, 3, 3, 2, 1]]).max()
     assert 1e-4 < error < 0.1 if in_eight_bits else error < 1e-4
 
 

@@ -19,6 +19,8 @@ Key = TypeVar("Key")
 
 _BATCH_PIXELS = 8 * 224 * 224
 """On two cores, larger batches are no faster for a transformer."""
+_CALLS_AT_ONCE = 2
+"""One call leaves cores idle while it decodes, and between its operations."""
 _FEATURE_BATCH = 1024
 
 
@@ -35,7 +37,7 @@ def _plainly_named(model: models.Model) -> Iterator[Path]:
 
 
 class ExportedModel:
-    """A stored model's SavedModel, loaded. It holds one batch of images at a time."""
+    """A stored model's SavedModel, loaded. It holds a few batches of images at a time."""
 
     def __init__(self, model: models.Model, batch_size: int | None = None) -> None:
         machine.prepare_tensorflow()
@@ -82,9 +84,13 @@ class ExportedModel:
         self, signature: str, output: str, images: Iterable[tuple[Key, bytes]]
     ) -> Iterator[tuple[Sequence[Key], Vectors]]:
         remaining = iter(images)
-        while batch := list(itertools.islice(remaining, self._batch_size)):
+        batches = iter(lambda: list(itertools.islice(remaining, self._batch_size)), [])
+
+        def answer(batch: list[tuple[Key, bytes]]) -> tuple[Sequence[Key], Vectors]:
             keys, encoded = zip(*batch, strict=True)
-            yield keys, self._call(signature, output, image_bytes=self._constant(encoded))
+            return keys, self._call(signature, output, image_bytes=self._constant(encoded))
+
+        return machine.in_threads(answer, batches, _CALLS_AT_ONCE)
 
     def _call(self, signature: str, output: str, **inputs: Any) -> Vectors:
         rows: Vectors = self._loaded.signatures[signature](**inputs)[output].numpy()

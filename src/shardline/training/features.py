@@ -94,8 +94,7 @@ class Extraction:
                 race = _Race(backbone, extract, count / self._batch_size if eight_bit_key else 0)
                 run(exact, race.exact(batches))
                 if faster := race.winner:
-                    results = ((done, faster(pixels[: len(done)])) for done, pixels in batches)
-                    run(rough if faster.in_eight_bits else exact, results)
+                    run(rough if faster.in_eight_bits else exact, faster.stream(batches))
                     runtime = litert.NAMES[has_rough or faster.in_eight_bits]
         return Features(images, vectors, count, runtime)
 

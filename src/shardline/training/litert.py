@@ -5,6 +5,7 @@ import platform
 import queue
 import time
 import warnings
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,13 +15,14 @@ import tensorflow as tf
 from shardline import machine, progress
 from shardline.errors import first_line
 from shardline.registry.features import Vectors
+from shardline.sources.columnar import Digests
 
 EIGHT_BITS = "int8"
 """Such features are kept apart from the float32 ones, which alone are used to score a model."""
 NAMES = {False: "LiteRT", True: "LiteRT with 8-bit weights"}
 
 _WORTH_TRYING_SECONDS = {False: 90, True: 40}
-"""Of work ahead, in float32 and in 8 bits. Converting a backbone takes about 15."""
+"""Of work ahead, in float32 and in 8 bits. Converting a backbone takes about 10."""
 _LEAST_COSINE = {False: 0.99999, True: 0.99}
 _LEAST_GAIN = 1.05
 
@@ -29,16 +31,10 @@ class Backbone:
     """From a batch of uint8 pixels to features, with one single-threaded interpreter per core."""
 
     def __init__(self, network: Any, in_eight_bits: bool) -> None:
-        from tensorflow.python.framework.convert_to_constants import (
-            convert_variables_to_constants_v2,
-        )
-
         self.in_eight_bits = in_eight_bits
         forward = tf.function(lambda pixels: network(pixels, training=False))
         traced = forward.get_concrete_function(tf.TensorSpec((1, *network.input_shape[1:])))
-        converter = tf.lite.TFLiteConverter.from_concrete_functions(
-            [convert_variables_to_constants_v2(traced)]
-        )
+        converter = tf.lite.TFLiteConverter.from_concrete_functions([traced])
         converter.optimizations = [tf.lite.Optimize.DEFAULT] if in_eight_bits else []
         model = converter.convert()
         self._idle: queue.SimpleQueue[Any] = queue.SimpleQueue()
@@ -53,6 +49,16 @@ class Backbone:
         return np.stack(
             list(machine.in_threads(self._one, np.asarray(pixels, np.float32), machine.cores()))
         )
+
+    def stream(self, batches: Iterable[tuple[Digests, Any]]) -> Iterator[tuple[Digests, Vectors]]:
+        """Ids and their rows. Each core takes a whole batch, so that none waits for another."""
+
+        def rows(batch: tuple[Digests, Any]) -> tuple[Digests, Vectors]:
+            ids, pixels = batch
+            images = np.asarray(pixels)[: len(ids)]
+            return ids, np.stack([self._one(image.astype(np.float32)) for image in images])
+
+        return machine.in_threads(rows, batches, machine.cores())
 
     def _one(self, image: Any) -> Any:
         interpreter = self._idle.get()
