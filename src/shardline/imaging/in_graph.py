@@ -90,7 +90,7 @@ def _bmp(encoded: Any) -> Any:
     def from_palette() -> Any:
         start = 14 + tf.cast(exif_in_graph.number(encoded, 14, 4, True), tf.int32)
         table = tf.io.decode_raw(tf.strings.substr(encoded, start, 1024) + b"\0" * 1024, tf.uint8)
-        colours = tf.reshape(table[:1024], (256, 4))[:, 2::-1]
+        colours = tf.reverse(tf.reshape(table[:1024], (256, 4))[:, :3], [1])
         return tf.gather(colours, tf.cast(pixels[..., 0], tf.int32))
 
     return tf.cond(exif_in_graph.number(encoded, 28, 2, True) == 8, from_palette, lambda: pixels)
