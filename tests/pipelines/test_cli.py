@@ -139,13 +139,14 @@ kfp.components.load_component_from_file("pipeline.yaml")(source={str(source)!r},
 
 
 @pytest.mark.downloads
-def test_the_flowers_with_default_settings(real_data, root):
-    ended = cli_json("run", real_data / "flowers", "--root", root)
-    assert ended["status"] == "promoted"
+def test_the_flowers_with_the_default_model(real_data, root):
+    """At half the side, which is a quarter of the work. The benchmarks score the full size."""
+    ended = cli_json("run", real_data / "flowers", "--root", root, "--set", "data.image_size=112")
+    assert (ended["status"], ended["training"]["name"]) == ("promoted", "dinov2_small")
     assert ended["dataset"]["counts"] == {
         "found": 1449, "written": 1444, "duplicate": 2, "rejected": 2, "ignored": 1,
     }  # fmt: skip
-    assert ended["evaluation"]["accuracy"] >= 0.95
+    assert ended["evaluation"]["accuracy"] >= 0.89
 
     rows = list(csv.DictReader(Path(ended["evaluation"]["predictions"]).read_text().splitlines()))
     originals = [real_data / "flowers" / row["path"] for row in rows]
