@@ -1,5 +1,7 @@
 """The SavedModel must see what training saw."""
 
+import struct
+
 import numpy as np
 import pytest
 import simplejpeg
@@ -111,6 +113,63 @@ def test_serving_sees_the_very_pixels_of_the_shard_from_the_original_or_the_stor
     np.testing.assert_array_equal(
         as_served(decoding.prepare(original, PREPROCESSING).encoded), expected
     )
+
+
+def profile(curve, description="Wide gamut"):
+    """An ICC profile with the primaries of Display P3, as the ICC's specification lays it out."""
+
+    def fixed(*values):
+        return b"".join(struct.pack(">i", round(65536 * value)) for value in values)
+
+    kind, values = curve
+    if kind == "curv":
+        body = struct.pack(f">I{len(values)}H", len(values), *values) + bytes(2 * (len(values) % 2))
+    else:
+        body = struct.pack(">HH", [1, 3, 4, 5, 7].index(len(values)), 0) + fixed(*values)
+    text = description.encode("utf-16-be")
+    primaries = [(0.5151, 0.2412, -0.0011), (0.292, 0.6922, 0.0419), (0.1571, 0.0666, 0.7841)]
+    tags = {f"{c}XYZ": b"XYZ \0\0\0\0" + fixed(*p) for c, p in zip("rgb", primaries, strict=True)}
+    tags |= {f"{c}TRC": kind.encode() + bytes(4) + body for c in "rgb"}
+    tags["desc"] = b"mluc" + struct.pack(">III4sII", 0, 1, 12, b"enUS", len(text), 28) + text
+    table, content, start = b"", b"", 132 + 12 * len(tags)
+    for name, tag in tags.items():
+        table += struct.pack(">4sII", name.encode(), start + len(content), len(tag))
+        content += tag
+    header = struct.pack(">I4xI12s12x4s", start + len(content), 4 << 24, b"mntrRGB XYZ ", b"acsp")
+    header = (header.ljust(68, b"\0") + fixed(0.9642, 1, 0.8249)).ljust(128, b"\0")
+    return header + struct.pack(">I", len(tags)) + table + content
+
+
+CURVES = [
+    ("curv", []),
+    ("curv", [461]),
+    ("curv", [round(65535 * (n / 25) ** 2) for n in range(26)]),
+    ("para", [1.8]),
+    ("para", [2.4, 0.948, 0.052, 0.077, 0.04]),
+]
+
+
+@pytest.mark.parametrize("curve", CURVES)
+@pytest.mark.parametrize(("size", "format"), [((90, 70), "JPEG"), ((200, 150), "PNG")])
+def test_serving_applies_a_colour_profile_as_sharding_does(curve, size, format):
+    original = textured(size, format, icc_profile=profile(curve))
+    expected = through_shards(original)
+    assert np.abs(expected - through_shards(textured(size, format))).mean() > 3
+    assert np.abs(as_served(original).numpy() - expected).mean() < 0.1
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"icc_profile": profile(CURVES[1], "My SRGB")},
+        {"icc_profile": profile(CURVES[1]), "mode": "L"},
+        {"icc_profile": profile(CURVES[1])[:200]},
+        {"icc_profile": b"junk"},
+    ],
+)
+def test_serving_passes_over_the_profiles_that_sharding_passes_over(options):
+    original = textured((90, 70), **options)
+    np.testing.assert_array_equal(as_served(original), through_shards(original))
 
 
 @settings(max_examples=25)

@@ -4,66 +4,17 @@ from typing import Any
 
 import tensorflow as tf
 
-
-def number(data: Any, start: Any, size: int, little_endian: Any = False) -> Any:
-    """An unsigned integer. Bytes past the end count as zero, so junk cannot raise."""
-    start = tf.clip_by_value(
-        tf.cast(start, tf.int64), 0, tf.cast(tf.strings.length(data), tf.int64)
-    )
-    piece = tf.strings.substr(data, start, tf.constant(size, tf.int64)) + b"\0" * size
-    digits = tf.cast(tf.io.decode_raw(piece, tf.uint8)[:size], tf.int64)
-    weights = tf.constant([256**power for power in range(size)], tf.int64)
-    return tf.reduce_sum(digits * tf.where(little_endian, weights, weights[::-1]))
-
-
-def _first(start: int, go_on: Any, advance: Any) -> Any:
-    (place,) = tf.while_loop(go_on, lambda at: (advance(at),), (tf.constant(start, tf.int64),))
-    return place
-
-
-def _jpeg_segment(data: Any, is_wanted: Any) -> Any:
-    """Where the first such segment of the header starts, or else where the header ends."""
-
-    def following(at: Any) -> Any:
-        is_filler = number(data, at, 2) == 0xFFFF
-        return at + tf.where(is_filler, tf.constant(1, tf.int64), 2 + number(data, at + 2, 2))
-
-    return _first(
-        2,
-        lambda at: (number(data, at, 1) == 0xFF) & (number(data, at, 2) != 0xFFDA) & ~is_wanted(at),
-        following,
-    )
-
-
-def is_progressive(jpeg: Any) -> Any:
-    """Whether a JPEG file's frame is of the progressive kind."""
-
-    def is_its_frame(at: Any) -> Any:
-        return number(jpeg, at, 2) == 0xFFC2
-
-    return is_its_frame(_jpeg_segment(jpeg, is_its_frame))
+from shardline.imaging.headers_in_graph import first, jpeg_segment, number, piece, png_chunk
 
 
 def _in_jpeg(data: Any) -> Any:
     """Where the EXIF block starts, or 0."""
 
     def is_exif(at: Any) -> Any:
-        return (number(data, at, 2) == 0xFFE1) & (
-            number(data, at + 4, 4) == int.from_bytes(b"Exif")
-        )
+        return (piece(data, at, 2) == b"\xff\xe1") & (piece(data, at + 4, 4) == b"Exif")
 
-    at = _jpeg_segment(data, is_exif)
+    at = jpeg_segment(data, is_exif)
     return tf.where(is_exif(at), at + 10, 0)
-
-
-def _in_png(data: Any) -> Any:
-    exif = int.from_bytes(b"eXIf")
-    at = _first(
-        8,
-        lambda at: (number(data, at + 4, 4) != exif) & (number(data, at + 4, 4) != 0),
-        lambda at: at + 12 + number(data, at, 4),
-    )
-    return tf.where(number(data, at + 4, 4) == exif, at + 8, 0)
 
 
 def _orientation(data: Any, tiff: Any) -> Any:
@@ -74,7 +25,7 @@ def _orientation(data: Any, tiff: Any) -> Any:
     def field(entry: Any, offset: int) -> Any:
         return number(data, directory + 2 + 12 * entry + offset, 2, little)
 
-    entry = _first(0, lambda entry: (entry < count) & (field(entry, 0) != 0x0112), lambda e: e + 1)
+    entry = first(0, lambda entry: (entry < count) & (field(entry, 0) != 0x0112), lambda e: e + 1)
     return tf.where(entry < count, field(entry, 8), 1)
 
 
@@ -82,7 +33,10 @@ def orientation_of(encoded: Any) -> Any:
     """What the EXIF block of a JPEG or PNG file says. Only 2 to 8 mean a turn."""
     kind, nothing = number(encoded, 0, 2), tf.constant(0, tf.int64)
     tiff = tf.case(
-        [(kind == 0xFFD8, lambda: _in_jpeg(encoded)), (kind == 0x8950, lambda: _in_png(encoded))],
+        [
+            (kind == 0xFFD8, lambda: _in_jpeg(encoded)),
+            (kind == 0x8950, lambda: png_chunk(encoded, b"eXIf")),
+        ],
         lambda: nothing,
     )
     return tf.cond(tiff > 0, lambda: _orientation(encoded, tiff), lambda: nothing)

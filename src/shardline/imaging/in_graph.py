@@ -4,7 +4,15 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from shardline.imaging import crops, exif_in_graph, jpeg_in_graph, resize_in_graph, stored_form
+from shardline.imaging import (
+    colour_in_graph,
+    crops,
+    exif_in_graph,
+    headers_in_graph,
+    jpeg_in_graph,
+    resize_in_graph,
+    stored_form,
+)
 from shardline.records.datasets import Preprocessing
 from shardline.records.models import Framing
 
@@ -17,11 +25,11 @@ def prepare(encoded: Any, preprocessing: Preprocessing, framing: Framing) -> Any
     """
     kinds = {
         b"\xff\xd8": lambda: _jpeg(encoded, preprocessing),
-        b"\x89P": lambda: _lossless(_png(encoded, preprocessing.background)),
+        b"\x89P": lambda: _png(encoded, preprocessing),
         b"BM": lambda: _lossless(_bmp(encoded)),
     }
     start = tf.strings.substr(encoded + b"  ", 0, 2)
-    pixels, original, is_lossy, can_pass = tf.case(
+    pixels, original, is_lossy, can_pass, profile = tf.case(
         [(start == signature, decode) for signature, decode in kinds.items()],
         lambda: _lossless(tf.io.decode_image(encoded, 3, expand_animations=False)),
     )
@@ -31,10 +39,11 @@ def prepare(encoded: Any, preprocessing: Preprocessing, framing: Framing) -> Any
     size = tf.cast(tf.round(sides * scale), tf.int32)
     has_its_size = tf.reduce_all(tf.shape(pixels)[:2] == size)
     shrunk = tf.cond(has_its_size, lambda: pixels, lambda: resize_in_graph.resize(pixels, size))
+    shrunk, is_converted = colour_in_graph.to_srgb(shrunk, profile)
 
     orientation = exif_in_graph.orientation_of(encoded)
     upright, is_shrunk = exif_in_graph.upright(shrunk, orientation), tf.reduce_any(size != original)
-    is_passed = can_pass & ~is_shrunk & ((orientation < 2) | (orientation > 8))
+    is_passed = can_pass & ~is_shrunk & ~is_converted & ((orientation < 2) | (orientation > 8))
     suits_jpeg = (tf.reduce_min(size) > stored_form.ALWAYS_PNG_UP_TO) & (
         tf.reduce_max(size) <= stored_form.JPEG_MAX_SIDE
     )
@@ -52,10 +61,12 @@ class _Decoded(NamedTuple):
     is_lossy: Any
     can_pass: Any
     """Whether the file itself would be stored, if it needed no shrinking or turning."""
+    profile: Any
 
 
-def _lossless(pixels: Any) -> _Decoded:
-    return _Decoded(pixels, tf.shape(pixels)[:2], tf.constant(False), tf.constant(False))
+def _lossless(pixels: Any, profile: Any = b"") -> _Decoded:
+    no = tf.constant(False)
+    return _Decoded(pixels, tf.shape(pixels)[:2], no, no, tf.convert_to_tensor(profile))
 
 
 def _jpeg(encoded: Any, preprocessing: Preprocessing) -> _Decoded:
@@ -68,19 +79,24 @@ def _jpeg(encoded: Any, preprocessing: Preprocessing) -> _Decoded:
     )
     most_bytes = tf.reduce_prod(tf.cast(shape, tf.int64)) + stored_form.METADATA_BYTES
     is_lean = tf.cast(tf.strings.length(encoded), tf.int64) < most_bytes
-    is_plain = (shape[2] < 4) & ~exif_in_graph.is_progressive(encoded)
-    return _Decoded(pixels, shape[:2], tf.constant(True), is_plain & is_lean)
+    is_plain = (shape[2] < 4) & ~headers_in_graph.is_progressive(encoded)
+    profile = tf.where(shape[2] == 3, colour_in_graph.in_jpeg(encoded), b"")
+    return _Decoded(pixels, shape[:2], tf.constant(True), is_plain & is_lean, profile)
 
 
-def _png(encoded: Any, background: int) -> Any:
+def _png(encoded: Any, preprocessing: Preprocessing) -> _Decoded:
     pixels = tf.io.decode_png(encoded, channels=4)
 
     def composited() -> Any:
         values = tf.cast(pixels, tf.float32)
         alpha = values[..., 3:] / 255
-        return tf.cast(values[..., :3] * alpha + background * (1 - alpha) + 0.5, tf.uint8)
+        return tf.cast(
+            values[..., :3] * alpha + preprocessing.background * (1 - alpha) + 0.5, tf.uint8
+        )
 
-    return tf.cond(tf.reduce_min(pixels[..., 3]) == 255, lambda: pixels[..., :3], composited)
+    opaque = tf.cond(tf.reduce_min(pixels[..., 3]) == 255, lambda: pixels[..., :3], composited)
+    is_grey = headers_in_graph.number(encoded, 25, 1) == 0
+    return _lossless(opaque, tf.where(is_grey, b"", colour_in_graph.in_png(encoded)))
 
 
 def _bmp(encoded: Any) -> Any:
@@ -88,9 +104,9 @@ def _bmp(encoded: Any) -> Any:
     pixels = tf.io.decode_bmp(encoded, channels=3)
 
     def from_palette() -> Any:
-        start = 14 + tf.cast(exif_in_graph.number(encoded, 14, 4, True), tf.int32)
+        start = 14 + tf.cast(headers_in_graph.number(encoded, 14, 4, True), tf.int32)
         table = tf.io.decode_raw(tf.strings.substr(encoded, start, 1024) + b"\0" * 1024, tf.uint8)
         colours = tf.reverse(tf.reshape(table[:1024], (256, 4))[:, :3], [1])
         return tf.gather(colours, tf.cast(pixels[..., 0], tf.int32))
 
-    return tf.cond(exif_in_graph.number(encoded, 28, 2, True) == 8, from_palette, lambda: pixels)
+    return tf.cond(headers_in_graph.number(encoded, 28, 2, True) == 8, from_palette, lambda: pixels)
