@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import gc
+import itertools
 import math
 import os
 import platform
@@ -72,6 +73,13 @@ def versions() -> dict[str, str]:
     return found
 
 
+def batched(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
+    """Lists of so many items; the last may be shorter."""
+    remaining = iter(items)
+    while batch := list(itertools.islice(remaining, size)):
+        yield batch
+
+
 def in_threads(
     function: Callable[[Item], Result], items: Iterable[Item], threads: int
 ) -> Iterator[Result]:
@@ -90,7 +98,7 @@ def in_chunks(
     function: Callable[[Item], Result], items: list[Item], threads: int, chunk: int
 ) -> Iterator[Result]:
     """`in_threads` for work so small that handing out one item at a time would cost as much."""
-    chunks = (items[start : start + chunk] for start in range(0, len(items), chunk))
+    chunks = batched(items, chunk)
     for results in in_threads(lambda part: [function(item) for item in part], chunks, threads):
         yield from results
 

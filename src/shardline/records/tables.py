@@ -1,14 +1,13 @@
 """Reads and writes a root's Parquet tables, which are sealed like its JSON records."""
 
 import io
-import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from shardline import storage
+from shardline import machine, storage
 from shardline.errors import DamagedError, first_line
 from shardline.records import store
 from shardline.records.base import FORMAT
@@ -70,7 +69,10 @@ def write(root: str, file: str, table: pa.Table) -> None:
 def from_rows(kind: Any, rows: Iterable[NamedTuple]) -> pa.Table:
     """A table with a column for each field of the named tuple `kind`."""
     schema = pa.schema([(name, _TYPES[type]) for name, type in kind.__annotations__.items()])
-    parts = [pa.table([*map(list, zip(*part, strict=True))], schema) for part in in_batches(rows)]
+    parts = [
+        pa.table([*map(list, zip(*part, strict=True))], schema)
+        for part in machine.batched(rows, BATCH_ROWS)
+    ]
     return pa.concat_tables(parts) if parts else schema.empty_table()
 
 
@@ -83,10 +85,3 @@ def read_rows(root: str, file: str, kind: type[Row]) -> Iterator[Row]:
             for name in kind._fields
         ]
         yield from map(kind._make, zip(*columns, strict=True))
-
-
-def in_batches(rows: Iterable[Row]) -> Iterator[list[Row]]:
-    """Lists of at most `BATCH_ROWS`."""
-    remaining = iter(rows)
-    while batch := list(itertools.islice(remaining, BATCH_ROWS)):
-        yield batch

@@ -1,7 +1,6 @@
 """An exported model, called as a server would call it."""
 
 import contextlib
-import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -83,14 +82,11 @@ class ExportedModel:
     def _on_files(
         self, signature: str, output: str, images: Iterable[tuple[Key, bytes]]
     ) -> Iterator[tuple[Sequence[Key], Vectors]]:
-        remaining = iter(images)
-        batches = iter(lambda: list(itertools.islice(remaining, self._batch_size)), [])
-
         def answer(batch: list[tuple[Key, bytes]]) -> tuple[Sequence[Key], Vectors]:
             keys, encoded = zip(*batch, strict=True)
             return keys, self._call(signature, output, image_bytes=self._constant(encoded))
 
-        return machine.in_threads(answer, batches, _CALLS_AT_ONCE)
+        return machine.in_threads(answer, machine.batched(images, self._batch_size), _CALLS_AT_ONCE)
 
     def _call(self, signature: str, output: str, **inputs: Any) -> Vectors:
         rows: Vectors = self._loaded.signatures[signature](**inputs)[output].numpy()

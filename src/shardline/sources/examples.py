@@ -12,6 +12,7 @@ from typing import Any, Self
 import numpy as np
 import pyarrow as pa
 
+from shardline import machine
 from shardline.records import tables
 from shardline.records.datasets import Outcome
 from shardline.sources import columnar
@@ -43,7 +44,7 @@ class Examples:
 
         def batches() -> Iterator[pa.RecordBatch]:
             yield as_batch([])
-            yield from map(as_batch, tables.in_batches(rows))
+            yield from map(as_batch, machine.batched(rows, tables.BATCH_ROWS))
 
         return cls._from_batches(batches())
 

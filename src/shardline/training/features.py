@@ -1,6 +1,5 @@
 """Sends through a frozen backbone the images whose features the root does not yet have."""
 
-import itertools
 import statistics
 import tempfile
 import time
@@ -27,7 +26,7 @@ from shardline.training import litert
 from shardline.training.strategies import Devices
 
 _PER_REPLICA = {"cpu": 8, "gpu": 64, "tpu": 128}
-_BATCHES_BEFORE_RACE = 5
+_BATCHES_BEFORE_RACE = 4
 """The first traces; the others give TensorFlow's time."""
 
 
@@ -129,7 +128,7 @@ class Extraction:
                 return columnar.parse_ids(ids), decode(tf.constant(encoded))
 
         stored = _stored_images(self.dataset, images, wanted)
-        batches = iter(lambda: list(itertools.islice(stored, batch_size)), [])
+        batches = machine.batched(stored, batch_size)
         return machine.in_threads(decoded, batches, min(16, self.threads or machine.cores()))
 
 

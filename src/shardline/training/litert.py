@@ -22,7 +22,7 @@ EIGHT_BITS = "int8"
 NAMES = {False: "LiteRT", True: "LiteRT with 8-bit weights"}
 
 _WORTH_TRYING_SECONDS = {False: 90, True: 40}
-"""Of work ahead, in float32 and in 8 bits. Converting a backbone takes about 10."""
+"""Of work ahead, in float32 and in 8 bits. Converting a backbone takes about 8."""
 _LEAST_COSINE = {False: 0.99999, True: 0.99}
 _LEAST_GAIN = 1.05
 
@@ -32,11 +32,7 @@ class Backbone:
 
     def __init__(self, network: Any, in_eight_bits: bool) -> None:
         self.in_eight_bits = in_eight_bits
-        forward = tf.function(lambda pixels: network(pixels, training=False))
-        traced = forward.get_concrete_function(tf.TensorSpec((1, *network.input_shape[1:])))
-        converter = tf.lite.TFLiteConverter.from_concrete_functions([traced])
-        converter.optimizations = [tf.lite.Optimize.DEFAULT] if in_eight_bits else []
-        model = converter.convert()
+        model = _converted(network, in_eight_bits)
         self._idle: queue.SimpleQueue[Any] = queue.SimpleQueue()
         for _ in range(machine.cores()):
             with warnings.catch_warnings(action="ignore"):  # It has moved to a package of its own.
@@ -68,6 +64,20 @@ class Backbone:
             return interpreter.get_tensor(interpreter.get_output_details()[0]["index"])[0]
         finally:
             self._idle.put(interpreter)
+
+
+def _converted(network: Any, in_eight_bits: bool) -> bytes:
+    """From a graph whose weights are constants. Freezing a function would take twice as long."""
+    kinds = network.trainable_variables, network.non_trainable_variables
+    weights = [[variable.numpy() for variable in kind] for kind in kinds]
+    with tf.Graph().as_default() as graph:
+        pixels = tf.compat.v1.placeholder(tf.float32, (1, *network.input_shape[1:]))
+        constants = tf.nest.map_structure(tf.constant, weights)
+        features, _ = network.stateless_call(*constants, pixels, training=False)
+    converter = tf.compat.v1.lite.TFLiteConverter(graph.as_graph_def(), [pixels], [features])
+    converter.optimizations = [tf.lite.Optimize.DEFAULT] if in_eight_bits else []
+    converter._experimental_use_buffer_offset = True  # Spares rewriting the result in Python.
+    return bytes(converter.convert())
 
 
 def multiplies_bytes(system: Path = Path("/")) -> bool:
