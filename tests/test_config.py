@@ -22,6 +22,9 @@ REPOSITORY = Path(__file__).parents[1]
         ("train.learning_rate=nan", "train.learning_rate"),
         ("train.augment=flip", "'none', 'crop' or 'crop_flip'"),
         ("model.name=resnet-18", "did you mean resnet18"),
+        ("data.pattern=(cat", "expected a regular expression, but: missing )"),
+        ("data.pattern=[a-z]+", "expected the group (?P<label>...)"),
+        ("data.bit_depth=17", "less than or equal to 16"),
         ("data.test=0.9", "add up to less than 1"),
         ("train.accelerator=v6e-4", "such as v5e-4"),
     ],
@@ -29,6 +32,18 @@ REPOSITORY = Path(__file__).parents[1]
 def test_a_bad_setting_is_named_with_the_way_out(assignment, message):
     with pytest.raises(InputError, match=re.escape(message)):
         parsing.from_command_line(None, [assignment])
+
+
+def test_labels_in_settings_stay_text(tmp_path):
+    file = tmp_path / "settings.yaml"
+    file.write_text("data:\n  ignore_labels: [007, no]\n  rename_labels: {1.0: yes, null: 0}\n")
+    typed = ["data.ignore_labels=007, no", "data.rename_labels={1.0: yes, null: 0}"]
+    for settings in (
+        parsing.from_command_line(str(file), []),
+        parsing.from_command_line(None, typed),
+    ):
+        assert settings.data.ignore_labels == ["007", "no"]
+        assert settings.data.rename_labels == {"1.0": "yes", "null": "0"}
 
 
 def test_an_integer_may_arrive_as_a_float_but_not_as_a_fraction_or_boolean():

@@ -10,6 +10,7 @@ import tensorflow as tf
 from shardline import tasks
 from shardline.training import head
 from shardline.training.loop import Objective
+from shardline.training.solver import Problem
 
 WIDTH = 768
 
@@ -22,11 +23,7 @@ for start in range(0, count, 10_000):
 rows, objective = np.arange(count), Objective(tasks.SINGLE_LABEL, 1, 1, 0)
 started = time.monotonic()
 solved = head.solve(
-    features,
-    rows,
-    labels,
-    rows % head.fold_count(count),
-    classes,
+    Problem(features, rows, labels, rows % head.fold_count(count), classes),
     objective,
     tf.distribute.get_strategy(),
 )

@@ -31,6 +31,8 @@ def load(
 ) -> "tf.data.Dataset":
     """One pass over a split, as batches of `(uint8 images, int32 labels)`.
 
+    With several labels per image, each image's labels are a 0 or a 1 for every class.
+
     Args:
         root: A folder or `gs://` URI that `shardline shard` or `shardline run` wrote to.
         split: `train`, `validation` or `test`.

@@ -1,7 +1,8 @@
 """Failures that we expect. They are shown as a few lines, with no traceback."""
 
+import json
 import shlex
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 
 class ShardlineError(Exception):
@@ -14,6 +15,20 @@ class InputError(ShardlineError):
     """Bad data or settings. The message names the file, row or setting, and the way out."""
 
     exit_status = 2
+
+
+class NeedsChoice(InputError):
+    """A source with no safe reading, and the change to the command that gives it one."""
+
+    def __init__(
+        self, message: str, settings: Mapping[str, object] | None = None, source: str = ""
+    ) -> None:
+        super().__init__(message, settings, source)
+        self.message, self.settings, self.source = message, dict(settings or {}), source
+
+    def __str__(self) -> str:
+        change = (self.source and shlex.quote(self.source)) + set_flags(self.settings)
+        return f"{self.message}\n  {change.strip()}"
 
 
 class DamagedError(ShardlineError):
@@ -40,6 +55,15 @@ def repair_advice(root: str) -> str:
         f"`shardline verify --repair --root {shlex.quote(root)}` sets damaged files aside and "
         "restores what it can."
     )
+
+
+def set_flags(settings: Mapping[str, object]) -> str:
+    """As they are typed into a shell, each with a space before it."""
+    texts = (
+        f"{key}={value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)}"
+        for key, value in settings.items()
+    )
+    return "".join(f" --set {shlex.quote(text)}" for text in texts)
 
 
 def first_few(names: Iterable[str], most: int = 5) -> str:

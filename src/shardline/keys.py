@@ -9,7 +9,7 @@ import json
 from collections.abc import Iterable, Iterator
 
 from shardline.records.base import Record
-from shardline.records.datasets import Preprocessing
+from shardline.records.datasets import FULL_DEPTH, Preprocessing
 from shardline.records.history import Basis
 from shardline.records.models import Recipe
 from shardline.settings import Affects, Settings, parsing, schema
@@ -59,17 +59,17 @@ def of_deployment(settings: Settings, champion: str | None) -> str:
     return digest({k: v for k, v in values if schema.affects(k) is Affects.DEPLOYMENT}, champion)
 
 
-def changes(before: Basis, settings: Settings, recipe: Recipe) -> list[str]:
+def changes(before: Basis, settings: Settings, recipe: Recipe, pixels: Preprocessing) -> list[str]:
     """Why the same images would now give another result, old and new; empty if they would not.
 
-    `recipe` is today's, resolved for the hardware that will train. Whether a setting has changed
-    goes by what it resolves to, so spelling out a default changes nothing.
+    `recipe` and `pixels` are today's, as resolved for the hardware and the files. Whether a
+    setting has changed goes by what it resolves to, so spelling out a default changes nothing.
     """
     old, new = Settings().by_key() | before.settings, settings.by_key()
     edited = [k for k in parsing.KEYS if schema.affects(k) in _TRAINING and old[k] != new[k]]
     if (
         recipe == before.recipe
-        and Preprocessing.of(settings.data) == before.preprocessing
+        and pixels == before.preprocessing
         and not any(map(_counts_as_it_is, edited))
     ):
         return []
@@ -78,7 +78,7 @@ def changes(before: Basis, settings: Settings, recipe: Recipe) -> list[str]:
         for key in edited
         if not _resolves_alike(key, before.recipe, recipe)
     ]
-    named += _beyond_settings(before, settings, recipe, edited)
+    named += _beyond_settings(before, settings, recipe, pixels, edited)
     return named or list(_resolved_differently(before.recipe, recipe))
 
 
@@ -93,15 +93,16 @@ def _resolves_alike(key: str, before: Recipe, now: Recipe) -> bool:
 
 
 def _beyond_settings(
-    before: Basis, settings: Settings, recipe: Recipe, edited: list[str]
+    before: Basis, settings: Settings, recipe: Recipe, pixels: Preprocessing, edited: list[str]
 ) -> Iterator[str]:
     if recipe.model == before.recipe.model:
         if recipe.code != before.recipe.code:
             yield f"the code of {recipe.model}"
         if recipe.weights != before.recipe.weights and "model.weights" not in edited:
             yield f"the files of model.weights={settings.model.weights}"
-    versions = (recipe.version, Preprocessing.of(settings.data).version)
-    if versions != (before.recipe.version, before.preprocessing.version):
+    if pixels.bit_depth != before.preprocessing.bit_depth and "data.bit_depth" not in edited:
+        yield f"the bits in use, now {pixels.bit_depth or FULL_DEPTH}"
+    if (recipe.version, pixels.version) != (before.recipe.version, before.preprocessing.version):
         yield "how this release of Shardline shards or trains"
 
 

@@ -1,5 +1,6 @@
 """This machine: how much of it we may use, container limits included, and running work on it."""
 
+import atexit
 import collections
 import contextlib
 import gc
@@ -105,6 +106,7 @@ def in_chunks(
 
 def prepare_tensorflow() -> None:
     """Sets the variables that TensorFlow and Keras read while they are being imported."""
+    atexit.register(gc.freeze)  # A last collection of all their objects would take seconds.
     os.environ["KERAS_BACKEND"] = "tensorflow"
     os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")  # Off by default on some processors.
     os.environ.setdefault("GCS_READ_CACHE_BLOCK_SIZE_MB", "8")  # Per open shard; 64 by default.

@@ -70,7 +70,7 @@ def test_classes_are_mixed_across_and_within_shards(tmp_path, root):
     train = datasets.load(str(root)).shards("train")
     assert len(train) == 8
     for stored in train:
-        labels = [record.label for record in shards.read(str(root), stored)]
+        labels = [record.labels[0] for record in shards.read(str(root), stored)]
         assert min(collections.Counter(labels)[label] for label in range(3)) > len(labels) / 5
         assert labels != sorted(labels)
 
@@ -79,7 +79,7 @@ def test_a_class_that_is_wholly_unreadable_leaves_no_gap_in_the_labels(source, r
     helpers.put(source / "amber/bad.jpg", b"")
     result = helpers.shard(source, root)
     assert (result["classes"], result["decoded"]) == (["blue", "green", "red"], 121)
-    numbers = {(record.text, record.label) for record in helpers.records(root)}
+    numbers = {(record.texts[0], record.labels[0]) for record in helpers.records(root)}
     assert numbers == {("blue", 0), ("green", 1), ("red", 2)}
 
 

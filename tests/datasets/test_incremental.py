@@ -109,10 +109,13 @@ def test_a_new_first_class_renumbers_the_labels_without_decoding(tmp_path, root)
     source = helpers.make_source(tmp_path / "source/train", 10, colours).parent
     helpers.make_source(source / "test", 3, {name: colours[name] for name in ("1", "10")})
     helpers.shard(source, root)
-    assert {(r.text, r.label) for r in helpers.records(root, "test")} == {("1", 0), ("10", 1)}
+    assert {(r.texts[0], r.labels[0]) for r in helpers.records(root, "test")} == {
+        ("1", 0),
+        ("10", 1),
+    }
     helpers.make_source(source / "train", 10, {"0": (9, 9, 9)})
     assert helpers.shard(source, root)["decoded"] == 10
-    assert {(r.text, r.label) for r in helpers.records(root)} == {
+    assert {(r.texts[0], r.labels[0]) for r in helpers.records(root)} == {
         ("0", 0),
         ("1", 1),
         ("10", 2),
@@ -130,7 +133,7 @@ def test_repeated_one_class_additions_leave_no_tiny_or_one_class_shards(source, 
     train = datasets.load(str(root)).shards("train")
     assert 5 <= len(train) <= 12
     for shard in train:
-        labels = collections.Counter(record.text for record in shards.read(str(root), shard))
+        labels = collections.Counter(record.texts[0] for record in shards.read(str(root), shard))
         assert shard.records >= 12
         assert labels["red"] < 0.85 * shard.records
 

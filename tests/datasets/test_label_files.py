@@ -1,14 +1,16 @@
 import csv
 import io
 import json
+import shlex
 import shutil
 
+import openpyxl
 import pyarrow.parquet as pq
 import pytest
 
 from shardline import InputError
 from shardline.datasets import listing
-from shardline.settings import Data
+from shardline.settings import Data, parsing
 from tests import helpers
 from tests.helpers import picture, put
 
@@ -57,6 +59,13 @@ SAVED_AS = {
     "no header, below a title": "Photos\n\n"
     + "".join(f"{s},{p},{label}\n" for p, (label, s) in EXPECTED.items()),
     "an index column": "".join(f"{n or ''},{line}\n" for n, line in enumerate(CLEAN.splitlines())),
+    "plural titles": CLEAN.replace("path,label", "File names,Labels"),
+    "a path column of any name": CLEAN.replace("path,", "Aufnahme,"),
+    "TRUE and FALSE for splits": CLEAN.replace("split", "is_valid,Is test")
+    .replace("train", "FALSE,FALSE")
+    .replace(",test", ",0,1")
+    .replace(",val", ",TRUE,no"),
+    "another machine's paths": CLEAN.replace("img/", "C:\\Users\\me\\photos\\"),
     "two files joined": CLEAN.replace("img/3", "path,label,split\nimg/3"),
 }
 
@@ -64,6 +73,131 @@ SAVED_AS = {
 @pytest.mark.parametrize("form", SAVED_AS)
 def test_each_way_of_saving_gives_the_clean_file_s_result(scan, form):
     assert scan(SAVED_AS[form]) == EXPECTED
+
+
+ROWS = [{"file_name": p, "label": label, "split": s} for p, (label, s) in EXPECTED.items()]
+AS_JSON = {
+    "lines": "\r\n".join(map(json.dumps, ROWS)).encode("utf-8-sig"),
+    "a list": json.dumps(ROWS, indent=2).encode("utf-16"),
+    "a wrapped list": json.dumps({"version": 1, "data": ROWS}, ensure_ascii=False),
+    "a map of files": json.dumps({p: {"label": v[0], "set": v[1]} for p, v in EXPECTED.items()}),
+    "lists by split": json.dumps(
+        {
+            split: [
+                {"image": r["file_name"], "labels": [r["label"]]}
+                for r in ROWS
+                if r["split"] == split
+            ]
+            for split in ("train", "validation", "test")
+        }
+    ),
+}
+
+
+@pytest.mark.parametrize("form", AS_JSON)
+def test_json_gives_the_clean_file_s_result(scan, form):
+    assert scan(AS_JSON[form], "labels.json") == EXPECTED
+
+
+def workbook(**sheets):
+    book, saved = openpyxl.Workbook(), io.BytesIO()
+    for title, rows in sheets.items():
+        sheet = book.create_sheet(title)
+        for row in rows:
+            sheet.append(row)
+    book.save(saved)
+    return saved.getvalue()
+
+
+def test_a_workbook_gives_the_clean_file_s_result_and_its_own_row_numbers(scan):
+    rows = [["Our photos"], [], *(line.split(",") for line in CLEAN.splitlines())]
+    assert scan(workbook(About=[["Ask Sam", "room 4"]], Labels=rows), "l.xlsx") == EXPECTED
+    by_split = workbook(
+        Train=[["id", "class"], [1, 0], [2.0, 1.0], [9, 1]], Test=[["id", "class"], [3, 1]]
+    )
+    assert scan(by_split, "l.xlsx") == {
+        "1.png": ("0", "train"),
+        "2.png": ("1", "train"),
+        "9": "row 4: no such file",
+        "3.png": ("1", "test"),
+    }
+    with pytest.raises(InputError, match=r"l\.xlsx is damaged, has a password or is no workbook"):
+        scan(by_split[:500], "l.xlsx")
+
+
+def test_label_studio_s_json_finds_the_files_that_were_uploaded(scan):
+    def task(number, *answers):
+        results = ({"result": [{"type": "choices", "value": {"choices": [a]}}]} for a in answers)
+        data = {"image": f"/data/upload/3/{number:08x}-{number}.png"}
+        return {"id": number, "data": data, "annotations": list(results)}
+
+    assert scan(json.dumps([task(1, "dog", "cat"), task(2, "dog"), task(3)]), "export.json") == {
+        "img/1.png": ("cat", "train"),
+        "img/2.png": ("dog", "train"),
+        "img/3.png": "row 3: not yet labelled",
+    }
+
+
+def test_a_list_with_spaces_and_no_header(scan, tmp_path):
+    put(tmp_path / "data/img/my photo.png", picture("mine"))
+    assert scan("img/1.png 0\r\nimg/my photo.png  1\r\n\r\n", "train.txt") == {
+        "img/1.png": ("0", "train"),
+        "img/my photo.png": ("1", "train"),
+    }
+
+
+def labels_of(scan, title, cells, **settings):
+    rows = "".join(f'img/{n}.png,"{cell}"\n' for n, cell in enumerate(cells, 1))
+    return [label for label, _ in scan(f"file,{title}\n{rows}", **settings).values()]
+
+
+@pytest.mark.parametrize(
+    ("title", "form"),
+    [
+        ("label", ";".join),
+        ("label", " | ".join),
+        ("label", ", ".join),
+        ("tags", " ".join),
+        ("label", lambda names: repr(list(names))),
+    ],
+)
+def test_lists_in_a_cell_are_several_labels(scan, title, form):
+    sets = [["a", "b"], ["a"], ["a", "c"], ["b", "c"], ["a", "b", "c"]]
+    assert labels_of(scan, title, map(form, sets)) == list(map(json.dumps, sets))
+
+
+def test_words_of_a_name_stay_one_label_unless_the_user_says_otherwise(scan):
+    names = ["sea lion", "sea eagle", "golden eagle", "mountain lion"]
+    assert labels_of(scan, "labels", names) == names
+    assert not any("multi_label" in note for note in scan.notes)
+    doubtful = ["sea", "sea sunset", "forest", "forest sunset"]
+    assert labels_of(scan, "label", doubtful) == doubtful
+    assert any("data.multi_label=true" in note for note in scan.notes)
+    assert labels_of(scan, "label", doubtful, multi_label=True)[1] == '["sea", "sunset"]'
+
+
+def test_a_row_of_zeros_and_a_repeated_row_have_their_meaning_with_several_labels(scan):
+    marks = scan("file,cat,dog\nimg/1.png,1,0\nimg/2.png,0,0\nimg/3.png,0.0,1.0\n")
+    assert [label for label, _ in marks.values()] == ['["cat"]', "[]", '["dog"]']
+    repeated = "file,label\nimg/1.png,cat\nimg/1.png,dog\nimg/2.png,cat\n"
+    assert scan(repeated, multi_label=True)["img/1.png"][0] == '["cat", "dog"]'
+
+
+def test_labels_can_be_renamed_and_ignored(scan):
+    written = ["cat", "cat.", "\uff43\uff41\uff54", "cat", "dog", "Not sure"]
+    assert labels_of(scan, "label", written) == written
+    (note,) = (note for note in scan.notes if "To merge them" in note)
+    advised = parsing.from_command_line(None, shlex.split(note.partition("--set")[2])).data
+    rows = "".join(f"img/{n}.png,{label}\n" for n, label in enumerate(written, 1))
+    result = scan(
+        f"file,label\n{rows}", rename_labels=advised.rename_labels, ignore_labels="Not sure, Skip"
+    )
+    assert list(result.values()) == [
+        *[("cat", "train")] * 4,
+        ("dog", "train"),
+        "row 7: its label is in data.ignore_labels",
+    ]
+    assert "data.ignore_labels: no image has the label 'Skip'." in scan.notes
 
 
 def test_problems_carry_their_row_number(scan):
@@ -74,7 +208,7 @@ def test_problems_carry_their_row_number(scan):
         'img/7.png,"NA, None",',
         "img/8.png,NA,,None",
     ]
-    result = scan(CLEAN + "\n" + "\n".join(rows))
+    result = scan(CLEAN + "\n" + "\n".join(rows), multi_label=False)
     assert [value for value in result.values() if isinstance(value, str)] == [
         "row 7: no label",
         "row 8: no such file",
@@ -89,10 +223,17 @@ def test_problems_carry_their_row_number(scan):
         (CLEAN + "img/5.png,NA,holdout\n", {}, "row 6: 'holdout' is not a split"),
         (CLEAN.replace("NA", '"NA'), {}, "row 2: .* quote left open"),
         (CLEAN.encode() + "img/5.png,é,\n".encode("cp1252"), {}, "row 6: not valid text"),
-        (CLEAN.replace("path,label", "photo,animal"), {}, "found 'photo', 'animal', 'split'"),
+        (
+            CLEAN.replace("path,label", "photo,animal"),
+            {},
+            "no label column; found 'photo', 'animal', 'split'",
+        ),
+        (CLEAN.replace("path,", "x,").replace(".png", ""), {}, "has no path column; found 'x'"),
+        ("file,xmin,xmax\nimg/1.png,2,9\n", {}, "detection or segmentation"),
+        ('{"file": "img/1.png", "label": 1}\n{"file"', {}, "row 2: not valid JSON"),
         (CLEAN.replace("split", "label"), {}, "two columns named 'label'"),
         (CLEAN, {"group_column": "farm"}, "data.group_column=farm"),
-        (CLEAN.replace("img/", "C:\\photos\\"), {}, "Set data.image_folder"),
+        (CLEAN.replace("img/", "C:\\photos\\x"), {}, "Set data.image_folder"),
         ("file,cat,dog\nimg/1.png,1,0\nimg/2.png,?,1\n", {}, "row 3: expected 0 or 1 under 'cat'"),
         ("file,animal,dark,blurred\nimg/1.png,cat,1,0\n", {}, "found 'file', 'animal'"),
         ("", {}, "is empty"),
@@ -167,7 +308,7 @@ def test_roboflow_s_one_hot_tables(tmp_path, root, zipped):
         "train/b.jpg": ("dog", "train"),
         "train/c.jpg": "row 4: multi-label: 'cat', 'dog'",
         "train/d.jpg": "row 5: no label",
-        "train/e.jpg": "not in a _classes.csv",
+        "train/e.jpg": "not in 'train/_classes.csv', 'valid/_classes.csv'",
         "valid/a.jpg": ("dog", "validation"),
     }
 
@@ -200,7 +341,10 @@ def test_vertex_ai_s_import_files(scan, gcs, tmp_path):
         "row 5: multi-label: 'cat', 'dog'",
     ]
     expected = {f"{uri}/{number}.png": outcome for number, outcome in enumerate(outcomes, 1)}
-    assert scan(as_csv) == scan(as_jsonl, "import.jsonl") == expected
+    assert scan(as_csv, multi_label=False) == expected
+    assert scan(as_jsonl, "import.jsonl", multi_label=False) == expected
+    assert scan(as_csv)[f"{uri}/5.png"] == ('["cat", "dog"]', "validation")
+    assert scan(as_csv) == scan(as_jsonl, "import.jsonl")
     assert (
         helpers.shard(tmp_path / "data/import.jsonl", tmp_path / "out", {"data.max_rejected": 1})[
             "decoded"
@@ -221,10 +365,7 @@ def test_findings_point_out_similar_labels_and_keep_text_as_text(scan, tmp_path,
     result = helpers.shard(
         tmp_path / "data/labels.csv", root, {"data.test": 0, "data.validation": 0}
     )
-    assert (
-        "Separate classes that differ only by case or spacing: 'Big Cat', 'big  cat'."
-        in result["notes"]
-    )
+    assert "final stop: 'Big Cat', 'big  cat'. To merge them" in result["notes"][1]
     rows = list(csv.DictReader(io.StringIO((root / result["findings"]).read_text())))
     assert {row["label"] for row in rows} == {"Big Cat", "big  cat", "'=1+1", labels[3]}
     assert "&lt;b&gt;&amp;&#34;é猫" in (root / result["report"]).read_text()

@@ -23,9 +23,9 @@ def tree(folder, *paths):
     return folder
 
 
-def scanned(source, root):
+def scanned(source, root, **settings):
     """Each file's label and given split, or why it is left out."""
-    found = listing.scan(str(source), str(root), Data(validation=0, test=0))
+    found = listing.scan(str(source), str(root), Data(validation=0, test=0, **settings))
     return {e.path: e.reason if e.outcome else (e.label, e.split) for e in found.examples}
 
 
@@ -137,7 +137,7 @@ def test_links_are_followed_and_loops_and_broken_ones_are_named(tmp_path, root):
         ),
         (["v1/train/cat/1.png", "v1/test/cat/1.png"], "one level too high: it holds v1/train/cat/"),
         (["1.png", "2.png"], "no class folders"),
-        (["train/1.png", "test/1.png", "labels.csv"], "If the labels are in 'labels.csv'"),
+        (["train/1.png", "test/1.png", "labels.csv"], "labels.csv, row 1: not valid text"),
         (["cat/train/1.png", "cat/test/1.png", "dog/train/1.png"], "splits inside its classes"),
     ],
 )
@@ -162,7 +162,7 @@ def test_an_archive_gives_the_dataset_of_its_folder(source, tmp_path, format):
     result = helpers.shard(archive, tmp_path / "a")
     assert result["counts"] == helpers.shard(source, tmp_path / "b")["counts"]
     packed, loose = (
-        {(r.id, r.text, r.encoded) for r in helpers.records(tmp_path / name)} for name in "ab"
+        {(r.id, r.texts[0], r.encoded) for r in helpers.records(tmp_path / name)} for name in "ab"
     )
     assert packed == loose
     (pack,) = tmp_path.glob("a/unpacked/*.pack")
@@ -264,10 +264,11 @@ def test_tfrecords_in_each_usual_form(tmp_path, root):
         "train-00000-of-00001#2": ("dog", "train"),
         "val.tfrec.gz#1": ("dog", "validation"),
         "test/00.bin#1": ("cat", "test"),
-        "test/00.bin#2": "multi-label: '0', '1'",
+        "test/00.bin#2": "multi-label: 'cat', 'dog'",
         "test/00.bin#3": "no label",
     }
-    assert scanned(source, root) == expected
+    assert scanned(source, root, multi_label=False) == expected
+    assert scanned(source, root)["test/00.bin#2"] == ('["cat", "dog"]', "test")
     assert helpers.shard(source, root, {"data.max_rejected": 0.5})["counts"]["written"] == 4
 
     put(source / "labels.txt", b"cat\n")
@@ -294,6 +295,17 @@ def test_a_cut_tfrecord_file_is_refused(tmp_path, root, pack):
     file.write_bytes(pack(file.read_bytes())[:-300])
     with pytest.raises(InputError, match="not a whole file"):
         scanned(file, root)
+
+
+def test_a_split_of_records_without_labels_is_set_aside_and_not_rejected(tmp_path, root):
+    source = tmp_path / "records"
+    write_records(
+        source / "train.tfrec", *({"image": picture(n), "class": n % 2} for n in range(30))
+    )
+    write_records(source / "test.tfrec", *({"image": picture(-n)} for n in range(1, 9)))
+    result = helpers.shard(source, root)
+    assert [result["counts"][n] for n in ("written", "ignored", "rejected")] == [30, 8, 0]
+    assert result["splits"]["test"]
 
 
 def test_real_tfrecords(real_data, root):

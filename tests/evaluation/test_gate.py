@@ -18,7 +18,7 @@ from tests.helpers import picture, put
 
 COLOURS = {**helpers.COLOURS, "yellow": (220, 220, 40)}
 SETTINGS = {**helpers.LINEAR, "train.epochs": 12, "data.validation": 0, "data.allow_shrink": True}
-UNTRAINED = {"train.learning_rate": 1e-9}
+UNTRAINED = {"train.learning_rate": 1e-9, "gate.beat_guessing": False}
 
 
 @pytest.fixture

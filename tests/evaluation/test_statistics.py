@@ -11,14 +11,20 @@ from sklearn import calibration
 from sklearn import metrics as sk
 
 from shardline.evaluation import gate
-from shardline.evaluation.comparison import Comparison, Tally
+from shardline.evaluation.comparison import Comparison
 from shardline.records.evaluations import ClassScore, LeftOut, Metrics
 from shardline.settings import Gate
 from shardline.sources.example import Example
 from shardline.steps import kfp_artifacts
 from shardline.tasks import SINGLE_LABEL as TASK
 from shardline.tasks import statistics
+from shardline.tasks.paired import Paired, Tally
+from shardline.tasks.task import Answers
 from tests.fakes import vertex_rules
+
+
+def metrics_of(answers, classes):
+    return TASK.metrics(Answers({a.image.id: a for a in answers}, classes), classes)
 
 
 def answers_from(probabilities, truth, classes):
@@ -33,7 +39,7 @@ def test_the_metrics_are_scikit_learn_s(seed):
     logits = rng.normal(size=(300, 8)) + 2 * np.eye(8)[truth] - [9, 0, 0, 0, 0, 0, 0, 0]
     probabilities = np.exp(logits) / np.exp(logits).sum(1, keepdims=True)
     predicted, confidence = probabilities.argmax(1), probabilities.max(1)
-    ours = TASK.metrics(answers_from(probabilities, truth, classes), classes).model_dump()
+    ours = metrics_of(answers_from(probabilities, truth, classes), classes).model_dump()
 
     json.dumps(ours, allow_nan=False)
     assert ours["accuracy"] == sk.accuracy_score(truth, predicted)
@@ -86,7 +92,7 @@ def test_the_paired_interval_agrees_with_scipy_s(gained, lost, count):
 
 def test_with_a_thousand_long_named_classes_the_metadata_fits_vertex_ai():
     rng, classes = np.random.default_rng(0), [f"{'猫' * 200}{number}" for number in range(1000)]
-    result = TASK.metrics(
+    result = metrics_of(
         answers_from(rng.dirichlet([0.1] * 1000, 3000), np.arange(3000) % 1000, classes), classes
     )
     figures, confusion = dsl.Metrics(), dsl.ClassificationMetrics()
@@ -113,7 +119,9 @@ def verdict(tallies, **rules):
         },
     )
     return gate.decide(
-        figures, [Comparison("old", [], [], LeftOut(), overall, by_class, by_class)], Gate(**rules)
+        figures,
+        [Comparison("old", [], [], LeftOut(), Paired(overall, by_class, by_class))],
+        Gate(**rules),
     )
 
 

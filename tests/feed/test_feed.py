@@ -53,7 +53,7 @@ def test_training_passes_differ_in_order_and_pixels_and_validation_passes_do_not
 def test_evaluation_gives_every_image_once_with_its_centre_crop(root):
     pixels, labels = everything(shardline.load(root, "test", batch_size=7, cache="none"))
     stored = helpers.records(root, "test")
-    assert collections.Counter(labels) == collections.Counter(record.label for record in stored)
+    assert collections.Counter(labels) == collections.Counter(record.labels[0] for record in stored)
     for record in (record for record in stored if record.height > 64):
         top, left = (record.height - 64) // 2, (record.width - 64) // 2
         expected = helpers.decode(record.encoded)[top : top + 64, left : left + 64]

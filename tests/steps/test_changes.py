@@ -179,8 +179,8 @@ def test_after_relabelling_or_adding_a_class_no_old_image_is_decoded_or_embedded
 
     helpers.make_source(source, 20, {"amber": (220, 160, 20)})
     third = helpers.run(source, root, tiny_weights | {"data.test": 0.2})
-    new = [record for record in helpers.records(root) if record.text == "amber"]
-    tested = sum(record.text == "amber" for record in helpers.records(root, "test"))
+    new = [record for record in helpers.records(root) if record.texts[0] == "amber"]
+    tested = sum(record.texts[0] == "amber" for record in helpers.records(root, "test"))
     assert (third["dataset"]["decoded"], third["training"]["embedded"]) == (20, len(new) - tested)
     assert stored_features() == 140
 

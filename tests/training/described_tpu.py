@@ -4,6 +4,7 @@ Usage: python -m tests.training.described_tpu ROOT CORES DINOV2_WEIGHTS
 """
 
 import collections
+import dataclasses
 import json
 import sys
 
@@ -11,13 +12,14 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.python.client.session import _DeviceAttributes
 
+from shardline import tasks
 from shardline.datasets import dataset as datasets
 from shardline.models import network as networks
 from shardline.settings import Model, parsing
 from shardline.training import features, recipe
 from shardline.training.hardware import Cluster
 from shardline.training.loop import Loop
-from shardline.training.solver import Solver
+from shardline.training.solver import Problem, Solver
 from shardline.training.strategies import Devices
 from shardline.training.trainer import Trainer
 
@@ -59,7 +61,9 @@ def transformer(dataset, settings, devices):
     objective, rows = trainer.objective(100, 1e-3), np.arange(64)
     loop = Loop(devices, whole, objective)
     solver = Solver(
-        np.eye(64, dtype="float32"), rows, rows % 3, rows % 5, 3, objective, devices.strategy
+        Problem(np.eye(64, dtype="float32"), rows, rows % 3, rows % 5, 3),
+        objective,
+        devices.strategy,
     )
     arguments = tf.zeros((65, 3)), tf.zeros((64, 64)), *[tf.zeros(64, tf.int32)] * 2, tf.constant(0)
     return {
@@ -89,7 +93,13 @@ def main(root, cores, dinov2_weights):
     objective, inputs = trainer.objective(100, 1e-3), trainer.image_inputs()
     loop, head = Loop(devices, network.whole, objective), Loop(devices, network.head, objective)
     rows = tf.data.Dataset.from_tensors((tf.zeros((8, 512)), tf.zeros(8, tf.int32))).repeat()
+    several = dataclasses.replace(objective, task=tasks.named("multi_label"))
+    marks = tf.data.Dataset.from_tensors((tf.zeros((8, 512)), tf.zeros((8, 3), tf.int32))).repeat()
     return {
+        "several labels": operations(
+            Loop(devices, network.head, several).train_steps,
+            iter(devices.strategy.distribute_datasets_from_function(lambda _: marks)),
+        ),
         "strategy": type(devices.strategy).__name__,
         "transformer": transformer(
             dataset, parsing.build({"model.weights": dinov2_weights}), devices

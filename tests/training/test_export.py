@@ -2,6 +2,7 @@
 
 import struct
 
+import cv2
 import numpy as np
 import pytest
 import simplejpeg
@@ -113,6 +114,21 @@ def test_serving_sees_the_very_pixels_of_the_shard_from_the_original_or_the_stor
     np.testing.assert_array_equal(
         as_served(decoding.prepare(original, PREPROCESSING).encoded), expected
     )
+
+
+@pytest.mark.parametrize("bands", [1, 3])
+def test_serving_scales_by_the_bits_that_the_model_was_trained_with(bands):
+    twelve, framing = (
+        Preprocessing.of(Data(image_size=64, bit_depth=12)),
+        Framing(view="whole", side=64),
+    )
+    values = np.random.default_rng(0).integers(0, 5000, (64, 64, bands), np.uint16)
+    for data in (cv2.imencode(".png", values)[1].tobytes(), textured((64, 64), "PNG")):
+        expected = helpers.decode(decoding.prepare(data, twelve).encoded)
+        assert expected.mean() > 100
+        np.testing.assert_array_equal(
+            in_graph.prepare(tf.constant(data), twelve, framing), expected
+        )
 
 
 def profile(curve, description="Wide gamut"):

@@ -17,7 +17,7 @@ from shardline.settings import Model
 from shardline.training import head, litert
 from shardline.training.hardware import Cluster
 from shardline.training.loop import Loop, Objective
-from shardline.training.solver import Solver
+from shardline.training.solver import Problem, Solver
 from shardline.training.strategies import Devices
 from tests import helpers
 
@@ -44,9 +44,9 @@ def test_the_solver_converges_to_scikit_learn_s_solution(count, weights):
         np.arange(count) % 5,
         Objective(tasks.SINGLE_LABEL, 1, 1, 0, class_weights=weights),
     )
-    solution = Solver(features, np.arange(count), labels, folds, 5, objective, ONE_DEVICE).fit(
-        0.1, 4
-    )
+    solution = Solver(
+        Problem(features, np.arange(count), labels, folds, 5), objective, ONE_DEVICE
+    ).fit(0.1, 4)
     scaled = StandardScaler().fit_transform(np.float64(features))
     reference = LogisticRegression(
         C=0.1, tol=1e-8, max_iter=9999, class_weight=dict(enumerate(weights))
@@ -60,7 +60,9 @@ def test_the_solver_converges_to_scikit_learn_s_solution(count, weights):
 def test_its_probabilities_are_calibrated_on_images_that_it_never_saw(count, held_out):
     features, labels = blobs(count + 8000, width=200, signal=0.15)
     solved = head.solve(
-        features, np.arange(count), labels[:count], np.arange(count) % 5, 5, PLAIN, ONE_DEVICE
+        Problem(features, np.arange(count), labels[:count], np.arange(count) % 5, 5),
+        PLAIN,
+        ONE_DEVICE,
     )
     probabilities = special.softmax(solved.logits(features[count:]), 1)
     accuracy = np.mean(probabilities.argmax(1) == labels[count:])
@@ -76,7 +78,9 @@ def test_the_penalty_follows_the_data():
         20 * dice.normal(size=(500, 1)) + labels[:, None] * [1, -1] + dice.normal(0, 0.5, (500, 2))
     )
     features = np.float32(np.hstack([hidden, dice.normal(size=(500, 8))]))
-    solved = head.solve(features, np.arange(500), labels, np.arange(500) % 5, 2, PLAIN, ONE_DEVICE)
+    solved = head.solve(
+        Problem(features, np.arange(500), labels, np.arange(500) % 5, 2), PLAIN, ONE_DEVICE
+    )
     assert solved.summary.inverse_penalty >= 1
     assert solved.summary.held_out_accuracy > 0.85
 

@@ -2,7 +2,7 @@ import keras
 import numpy as np
 import pytest
 
-from shardline import InputError
+from shardline import InputError, tasks
 from shardline.models import backbones, user_code, weights
 from shardline.models import network as networks
 from shardline.preflight import lowering
@@ -18,7 +18,7 @@ from tests import helpers
 def test_every_built_in_model_s_step_lowers_to_xla(name):
     settings = parsing.build({"model.name": name})
     planned = recipe.resolve_and_check(settings, Hardware(kind="tpu", replicas=1), 1000)
-    text = lowering.Step(settings.model, None, planned, 72, 3).stablehlo(8)
+    text = lowering.Step(settings.model, None, planned, 72, 3, tasks.SINGLE_LABEL).stablehlo(8)
     assert "stablehlo.convolution" in text
     assert "xbf16>" in text
 

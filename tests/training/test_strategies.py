@@ -176,6 +176,8 @@ def test_training_and_validation_trace_under_a_real_tpu_strategy(root, cores, ti
     assert traced["averaging"] == 2 * 5, "a mean and a variance for each of convnet's batch norms"
     assert traced["features"] == [64, 512]
     assert traced["head"]["CrossReplicaSum"] >= 2
+    assert traced["several labels"]["CrossReplicaSum"] >= 2
+    assert "dynamic shape" not in traced["several labels"]
     transformer = traced["transformer"]
     assert (transformer["recipe"], transformer["solver"]) == (
         ["dinov2_small", "fine_tune", 0.75],

@@ -85,7 +85,7 @@ def batch_norm_means():
     )
     with tempfile.TemporaryDirectory() as root:
         checkpoints = Checkpoints(root, f"checkpoints/{'0' * 16}/model", True)
-        inputs = Inputs(lambda *_: feed, 2, 0, 2, 0, -1)
+        inputs = Inputs(lambda *_: feed, 2, 0, 2, 0)
         Fit(Phase("Fit", loop, inputs, 1, checkpoints, lambda _: None), DEVICES, Train()).run()
         saved = checkpoints.newest()
     (mean,) = (a for n, a in zip(saved.names, saved.arrays, strict=True) if "moving_mean" in n)

@@ -83,7 +83,7 @@ def _row(run: RunSummary) -> list[str]:
         (dataset.id if dataset else used.dataset if used else "")[:8],
         f"{dataset.counts.written:,}" if dataset else "",
         (used.model or "") if used else "",
-        f"{run.evaluation.accuracy:.1%}" if run.evaluation else "",
+        f"{run.evaluation.score:.1%}" if run.evaluation else "",
         run.reason.partition("\n")[0],
     ]
 

@@ -62,13 +62,19 @@ def run(
 ) -> None:
     """Scan, shard, train, evaluate and promote; or stop early if nothing has changed."""
     settings = parsing.from_command_line(config, assignments)
-    if on != "vertex" and (dry_run or not wait):
-        raise InputError("--dry-run and --no-wait go with --on vertex.")
+    if on != "vertex" and not wait:
+        raise InputError("--no-wait goes with --on vertex.")
     request = Request(
         storage.absolute(source), storage.absolute(root), settings, journal.new_id(), force
     )
     if on == "vertex":
         _run_on_vertex(request, wait, dry_run, as_json)
+    elif dry_run:
+        with session.quiet():
+            from shardline.steps import scanning
+
+            understood = scanning.preview(request.source, request.root, settings)
+        output.show(understood, as_json, summaries.dry_run)
     else:
         output.show(_run_here(request, on), as_json, summaries.run)
 

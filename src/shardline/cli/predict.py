@@ -1,5 +1,6 @@
 """The predict command."""
 
+import json
 from collections.abc import Sequence
 from typing import Annotated
 
@@ -39,6 +40,8 @@ def predict(
 
 
 def _as_csv(results: list[Prediction]) -> bytes:
+    if any(result.labels is not None for result in results):
+        return _lists_as_csv(results)
     further = range(2, max(len(result.top or ()) for result in results) + 1)
     header = ["source", "label", "probability", "error"]
     header += [f"{key}_{rank}" for rank in further for key in ("label", "probability")]
@@ -50,6 +53,19 @@ def _as_csv(results: list[Prediction]) -> bytes:
         for r in results
     )
     return spreadsheet.encode(header, rows)
+
+
+def _lists_as_csv(results: list[Prediction]) -> bytes:
+    """With several labels per image. It can be read back as a label file."""
+
+    def row(result: Prediction) -> list[object]:
+        if result.labels is None:
+            return [result.source, None, None, result.error]
+        chances = {guess.label: round(guess.probability, 6) for guess in result.top or ()}
+        cells = (json.dumps(cell, ensure_ascii=False) for cell in (result.labels, chances))
+        return [result.source, *cells, None]
+
+    return spreadsheet.encode(["source", "labels", "probabilities", "error"], map(row, results))
 
 
 def _wrote(results: list[Prediction], csv: str) -> None:
@@ -64,7 +80,11 @@ def _for_people(results: list[Prediction]) -> None:
         if result.error:
             return "(unreadable)"
         guesses: Sequence[Guess | Prediction] = result.top or [result]
-        return ", ".join(f"{guess.label} {guess.probability:.1%}" for guess in guesses)
+        texts = {guess.label: f"{guess.label} {guess.probability:.1%}" for guess in guesses}
+        applying = texts if result.labels is None else result.labels
+        return ", ".join(
+            text if name in applying else f"(not {text})" for name, text in texts.items()
+        )
 
     rows = ([answer(r), ": ".join(filter(None, (r.source, r.error)))] for r in results)
     output.table(["Label", "Image"], rows)

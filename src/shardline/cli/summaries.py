@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from shardline.cli.output import line, short_path
+from shardline.records.answers import Overview
 from shardline.records.runs import EvaluateResult, RunSummary, ShardResult, TrainResult
 
 if TYPE_CHECKING:
@@ -25,6 +26,17 @@ def dataset(result: ShardResult) -> None:
     for note in result.notes:
         line("Note", note, "yellow")
     line("Data", short_path(result.report))
+
+
+def dry_run(result: Overview) -> None:
+    """What a run would be given."""
+    from shardline.datasets import overview
+
+    for title, text in overview.lines(result):
+        line(title, text)
+    for note in result.notes:
+        line("Note", note, "yellow")
+    line("Dry run", "Nothing was written. Unreadable images are found only when sharding.")
 
 
 def shard(result: ShardResult) -> None:
@@ -79,9 +91,13 @@ def training(result: TrainResult) -> None:
 
 def evaluation(result: EvaluateResult) -> None:
     """The score."""
+    if ranking := result.mean_average_precision_interval:
+        interval = f"95% interval {ranking[0]:.1%} to {ranking[1]:.1%}"
+        line("Score", f"{result.score:.1%} mean average precision ({interval})")
     low, high = result.accuracy_interval
     interval = f"95% interval {low:.1%} to {high:.1%}"
-    line("Accuracy", f"{result.accuracy:.1%} of {result.count:,} test images ({interval})")
+    tested = f"{result.count:,} test images{' with every label right' * bool(ranking)}"
+    line("Accuracy", f"{result.accuracy:.1%} of {tested} ({interval})")
     line("Report", short_path(result.report))
 
 
@@ -90,6 +106,8 @@ def evaluate(result: EvaluateResult) -> None:
     evaluation(result)
     verdict = result.verdict
     line("Verdict", f"{'Passes' if verdict.promote else 'Does not pass'}. {verdict.reason}")
+    if verdict.warning:
+        line("Warning", verdict.warning, "yellow")
 
 
 def submission(result: "Submission") -> None:

@@ -119,7 +119,7 @@ class ModelRegistry:
         ):
             return
         accuracy, matrix = evaluation.accuracy, evaluation.confusion
-        metrics = {
+        metrics: dict[str, object] = {
             # With one label per image, precision and recall over all classes are the accuracy.
             "confidenceMetrics": [
                 {"confidenceThreshold": 0, "precision": accuracy, "recall": accuracy}
@@ -133,6 +133,8 @@ class ModelRegistry:
                 "rows": matrix.rows,
             },
         }
+        if evaluation.mean_average_precision is not None:
+            metrics = {"auPrc": evaluation.mean_average_precision, "logLoss": evaluation.log_loss}
         described = aiplatform_v1.ModelEvaluation(
             display_name=f"test split of {evaluation.dataset}",
             metrics_schema_uri=_METRICS_SCHEMA,

@@ -1,27 +1,29 @@
 """Builds a dataset from a listing, decoding only the images that no earlier job has."""
 
+import dataclasses
 import secrets
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from shardline import machine, progress, storage, tasks
-from shardline.datasets import checks, index, plan, runners, worker
+from shardline import machine, progress, storage
+from shardline.datasets import checks, index, plan, runners, shards, worker
 from shardline.datasets.dataset import Dataset
 from shardline.datasets.inventory import Inventory
 from shardline.datasets.listing import Listing
 from shardline.errors import ShardlineError
-from shardline.imaging import budget
+from shardline.imaging import budget, samples
 from shardline.records import store
-from shardline.records.datasets import Preprocessing
+from shardline.records.datasets import FULL_DEPTH
 from shardline.records.runs import DataflowJob
 from shardline.roots import layout
 from shardline.settings import Settings
 from shardline.sources import columnar
 from shardline.sources.columnar import Coded, Rows
 from shardline.sources.examples import Examples
+from shardline.tasks.task import Task
 
-_MOST_ROUNDS = 6
+_MOST_ROUNDS = 8
 
 
 @dataclass
@@ -29,6 +31,8 @@ class Work:
     """What the jobs for one dataset have done so far."""
 
     decoded: int = 0
+    clipped: int = 0
+    """The images with values above `data.bit_depth`."""
     shards: list[str] = field(default_factory=list)
     dataflow: list[DataflowJob] = field(default_factory=list)
     unavailable: dict[str, str] = field(default_factory=dict)
@@ -55,8 +59,18 @@ def build(
     # then corrects them by copying.
     for _ in range(_MOST_ROUNDS):
         planned = plan_round(listing, root, settings, previous, work)
+        bits = samples.depth_for(int(planned.inventory.bits.max(initial=0)))
+        preprocessing = listing.preprocessing(settings.data)
+        is_too_shallow = bits > (preprocessing.bit_depth or FULL_DEPTH)
+        if is_too_shallow and settings.data.bit_depth == "auto":
+            progress.say(f"Some images use {bits} bits, so all are scaled by that.")
+            deeper = listing.pixel_format.replace(bit_depth=bits)
+            listing = dataclasses.replace(listing, pixel_format=deeper)
+            continue
         if not planned.plan.to_write:
-            preprocessing = Preprocessing.of(settings.data)
+            work.clipped = int(
+                (planned.inventory.bits > (preprocessing.bit_depth or FULL_DEPTH)).sum()
+            )
             examples = index.completed(
                 planned.examples, listing.images, planned.inventory, planned.plan
             )
@@ -74,14 +88,14 @@ def plan_round(
     listing: Listing, root: str, settings: Settings, previous: Dataset | None, work: Work
 ) -> Round:
     """Refuses images that should not become a dataset, as far as they have been decoded."""
-    images, preprocessing = listing.images, Preprocessing.of(settings.data)
-    labels, task = listing.examples.coded("label"), tasks.SINGLE_LABEL
+    images, preprocessing = listing.images, listing.preprocessing(settings.data)
+    labels, task = listing.examples.coded("label"), listing.task
     preferred = work.shards[::-1] + [
         shard.path for shard in (previous.shards() if previous else ())
     ]
-    classes = task.classes(labels.counts(images.usable_rows()))
+    classes = list(task.class_counts(labels.counts(images.usable_rows())))
     while True:
-        class_numbers = labels.numbered(classes)[images.rows]
+        class_numbers = _receipt_numbers(labels, task, classes)[images.rows]
         inventory = Inventory(root, listing.examples, images, class_numbers)
         inventory.add_stored(
             preprocessing, preferred, budget.in_bytes(settings.data.decode_memory_mb)
@@ -91,20 +105,28 @@ def plan_round(
         is_wanted = ~images.is_conflicted
         is_wanted[list(problems)] = False
         rows = images.rows[is_wanted]
-        if classes == (classes := task.classes(labels.counts(rows))):
+        if classes == (classes := list(task.class_counts(labels.counts(rows)))):
             break
 
     examples = index.with_unreadable_rejected(listing.examples, images, problems)
     checks.require_few_rejected(examples, settings.data)
-    checks.require_trainable(examples, rows, listing.source)
+    checks.require_trainable(examples, rows, task, listing.source)
     if previous:
-        checks.require_not_shrunk(examples, rows, previous.manifest, settings.data)
-    made = plan.make(examples, images, is_wanted, class_numbers, inventory, preprocessing)
+        checks.require_not_shrunk(examples, rows, task, previous.manifest, settings.data)
+    kinds = labels.numbered(sorted(labels.counts(rows)))[images.rows]
+    made = plan.make(examples, images, is_wanted, kinds, inventory, preprocessing)
     # An unreadable file is reported as that, and not as a label conflict, so those are decoded.
     is_unjudged = images.is_conflicted & ~inventory.is_judged
     is_unjudged[gone] = False
     to_judge = [np.flatnonzero(is_unjudged)] if is_unjudged.any() else []
     return Round(examples, classes, inventory, plan.Plan(made.kept, made.to_write + to_judge))
+
+
+def _receipt_numbers(labels: Coded, task: Task, classes: list[str]) -> Rows:
+    """By row, `shards.number_of` the classes that its record should hold."""
+    numbers = {name: number for number, name in enumerate(classes)}
+    each = [shards.number_of([numbers.get(n, -1) for n in task.names(v)]) for v in labels.values]
+    return columnar.narrow(np.array(each))[labels.codes]
 
 
 def _task_examples(listing: Listing, inventory: Inventory, numbers: Rows) -> Examples:
@@ -128,11 +150,12 @@ def _run_job(listing: Listing, root: str, settings: Settings, planned: Round, wo
     job = worker.Job(
         root,
         listing.base,
-        Preprocessing.of(settings.data),
+        listing.preprocessing(settings.data),
         f"work/{secrets.token_hex(8)}",
         tasks=len(to_write),
         images=sum(map(len, to_write)),
         bytes=sum(int(sizes[listing.images.rows[numbers]].sum()) for numbers in to_write),
+        task=listing.task.name,
         budget_bytes=budget.in_bytes(settings.data.decode_memory_mb),
     )
 

@@ -12,7 +12,7 @@ from shardline.records.history import DatasetEntry
 from shardline.records.runs import DatasetSummary
 from shardline.roots import ids
 from shardline.sources.examples import Examples
-from shardline.tasks.task import Task
+from shardline.tasks.task import Targets, Task
 
 MANIFEST, INDEX = "manifest.json", "index.parquet"
 _NOT_IN_ID = {"format", "id", "created"}
@@ -44,6 +44,10 @@ class Dataset:
     def task(self) -> Task:
         """What its labels are."""
         return tasks.named(self.manifest.task)
+
+    def targets(self, images: Examples) -> Targets:
+        """The labels of some of its images, as a loss takes them."""
+        return self.task.targets(images.coded("label"), self.classes)
 
     def shards(self, split: Split | None = None) -> list[Shard]:
         """Of one split, or of all."""
@@ -79,6 +83,7 @@ class Dataset:
             id=self.id,
             manifest=self.file(MANIFEST),
             index=self.file(INDEX),
+            task=self.manifest.task,
             classes=self.classes,
             splits={split: self.count(split) for split in SPLITS},
             counts=self.manifest.counts,

@@ -1,16 +1,14 @@
 """What the user should know about a dataset: what was left out, what is suspect, what changed."""
 
-import collections
 import contextlib
 import itertools
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
 import pyarrow.compute as pc
 
-from shardline.datasets import images
+from shardline.datasets import blankness, images, labelling
 from shardline.datasets.dataset import Dataset
 from shardline.datasets.images import Images
 from shardline.datasets.index import in_path_order
@@ -55,7 +53,6 @@ class Findings:
     few_test_images: dict[str, int]
     untrained: list[str]
     similar_labels: list[list[str]]
-    unprintable_labels: list[str]
     source_notes: list[str]
     previous: str | None = None
     changes: dict[Change, Selection] = field(default_factory=dict)
@@ -82,10 +79,6 @@ class Findings:
         return [*self.source_notes, *self._own_notes()]
 
     def _own_notes(self) -> Iterator[str]:
-        for names in self.similar_labels[:5]:
-            yield f"Separate classes that differ only by case or spacing: {first_few(names)}."
-        if names := self.unprintable_labels:
-            yield f"Control characters are part of these labels: {first_few(names)}."
         if self.untrained:
             yield f"No training images for {first_few(self.untrained)}."
         if self.few_test_images:
@@ -93,7 +86,10 @@ class Findings:
         if count := len(self.near_duplicates):
             yield f"{count:,} held-out images look the same as one in another split."
         if moved := self.changes.get("moved"):
-            yield f"{len(moved):,} images moved to another split since the previous dataset."
+            yield (
+                f"{len(moved):,} images moved to another split since the previous dataset. The "
+                "gate leaves out those that a model has seen."
+            )
 
 
 def collect(
@@ -104,9 +100,6 @@ def collect(
         split: dict(zip(dataset.classes, numbers, strict=True))
         for split, numbers in dataset.manifest.class_counts.items()
     }
-    spellings = collections.defaultdict(list)
-    for name in dataset.classes:
-        spellings[re.sub(r"[\s_]+", "", name.casefold())].append(name)
     left_out = {outcome: index.take(index.where("outcome", outcome)) for outcome in _LEFT_OUT}
     changes = {}
     with contextlib.suppress(DamagedError):  # It must not block the very command that replaces it.
@@ -116,9 +109,8 @@ def collect(
         _across_splits(index),
         {name: count for name, count in counts["test"].items() if count < FEW_TEST_IMAGES},
         [name for name, count in counts["train"].items() if not count],
-        [names for names in spellings.values() if len(names) > 1],
-        [name for name in dataset.classes if re.search(r"[\x00-\x1f\x7f-\x9f]", name)],
-        notes,
+        labelling.lookalikes(dataset.classes),
+        [*notes, *filter(None, [blankness.note(dataset)])],
         previous.id if previous and changes else None,
         changes,
     )

@@ -3,7 +3,6 @@
 import numpy as np
 import pyarrow.compute as pc
 
-from shardline import tasks
 from shardline.datasets import dataset, images
 from shardline.datasets.dataset import Dataset
 from shardline.datasets.images import Images
@@ -77,12 +76,16 @@ def stage(
     """Writes a `completed` index, and returns the dataset that it belongs to."""
     written = listing.images.rows[examples.where("outcome", "written")[listing.images.rows]]
     outcomes, labels = examples.coded("outcome").counts(), examples.coded("label")
-    per_class = {s: labels.counts(written[examples.where("split", s)[written]]) for s in SPLITS}
+    per_class = {
+        s: listing.task.class_counts(labels.counts(written[examples.where("split", s)[written]]))
+        for s in SPLITS
+    }
     locations = examples.coded("location").counts(written)
     manifest = Manifest(
-        task=tasks.SINGLE_LABEL.name,
+        task=listing.task.name,
         classes=classes,
         preprocessing=preprocessing,
+        pixel_format=listing.pixel_format,
         source=listing.source,
         base=listing.base,
         content=images.key(examples, written),

@@ -40,6 +40,8 @@ class Inventory:
         self.problems: dict[int, str] = {}
         """Why those failed that did."""
         self.measures = {name: np.zeros(len(images), np.int64) for name in MEASURES}
+        self.bits = np.zeros(len(images), np.int8)
+        """In use in each 16-bit file, where a receipt says."""
         self.shard_paths = [""]
         self.copy_from = np.zeros(len(images), np.int32)
         """The place in `shard_paths` of a shard that holds the image's record; 0 if none does."""
@@ -75,6 +77,7 @@ class Inventory:
         for number in self.problems.keys() & set(numbers[is_good].tolist()):
             del self.problems[number]
         self.is_judged[numbers[(numbers >= 0) & is_final]] = True
+        np.maximum.at(self.bits, numbers[is_good], np.int8(receipt["bits"].to_numpy()[is_good]))
         for name, values in self.measures.items():
             values[numbers[is_good]] = receipt[name].to_numpy()[is_good]
 

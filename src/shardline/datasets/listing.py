@@ -3,16 +3,20 @@
 import hashlib
 from dataclasses import dataclass
 
-from shardline import keys, storage
-from shardline.datasets import checks, identity, splits
+import numpy as np
+
+from shardline import keys, storage, tasks
+from shardline.datasets import checks, identity, labelling, pixel_format, splits
 from shardline.datasets.images import Images
 from shardline.errors import DamagedError
 from shardline.records import store
-from shardline.records.datasets import ListingHeader
+from shardline.records.datasets import ListingHeader, Manifest, PixelFormat, Preprocessing
 from shardline.settings import Data
 from shardline.sources import reading
+from shardline.sources.columnar import Coded
 from shardline.sources.examples import Examples
 from shardline.sources.found import Found
+from shardline.tasks.task import Task
 
 
 @dataclass(frozen=True)
@@ -24,32 +28,73 @@ class Listing:
     notes: list[str]
     examples: Examples
     images: Images
+    layout: str
+    task: Task
+    pixel_format: PixelFormat
+
+    def preprocessing(self, settings: Data) -> Preprocessing:
+        """How its images are to be stored."""
+        return Preprocessing.of(settings, self.pixel_format)
 
     def commit(self, root: str) -> str:
         """Stores it, and returns its id."""
         table = self.examples.encode()
-        header = ListingHeader(source=self.source, base=self.base, notes=self.notes)
+        header = ListingHeader(
+            source=self.source,
+            base=self.base,
+            notes=self.notes,
+            layout=self.layout,
+            task=self.task.name,
+            pixel_format=self.pixel_format,
+        )
         id = _id(header, table)
         storage.write(storage.join(root, "scans", id, "listing.parquet"), table)
         store.write(root, f"scans/{id}/scan.json", header)
         return id
 
 
-def scan(source: str, root: str, settings: Data) -> Listing:
-    """Refuses a source that no classifier could be trained on."""
-    return of_found(source, reading.read(source, root, settings), root, settings)
+def scan(
+    source: str, root: str, settings: Data, previous: Manifest | None = None, scratch: str = ""
+) -> Listing:
+    """Refuses a source that no classifier could be trained on.
+
+    What the root's `previous` dataset found out about the same source stands. With `scratch`,
+    whatever has to be written goes there, and not into the root.
+    """
+    earlier = previous if previous and previous.source == source else None
+    return of_found(
+        source, reading.read(source, root, settings, scratch), scratch or root, settings, earlier
+    )
 
 
-def of_found(source: str, found: Found, root: str, settings: Data) -> Listing:
+def of_found(
+    source: str, found: Found, root: str, settings: Data, earlier: Manifest | None = None
+) -> Listing:
     """The part of `scan` that is the same for every kind of source."""
-    base, notes, examples = found.base, found.notes, found.examples
+    was_multi_label = earlier is not None and earlier.task == "multi_label"
+    found, task = labelling.settled(found, settings, was_multi_label)
+    base, layout, notes, examples = found.base, found.layout, found.notes, found.examples
     del found  # Its columns are about to be replaced, and are large.
     examples = identity.identified(examples, base, root)
+    if settings.ignore_splits:
+        examples = examples.with_column("split", Coded(np.zeros(len(examples), np.int8), [""]))
     examples = examples.with_column("given_split", examples.coded("split"))
     images = Images.of(examples)
+    if task.name == "multi_label" and images.is_conflicted.any():
+        examples = labelling.with_copies_merged(examples, images, task)
+        images = Images.of(examples)
     examples, on_splits = splits.assigned(examples, images, settings)
-    checks.require_trainable(examples, images.usable_rows(), source)
-    return Listing(source, base, notes + on_splits, examples, images)
+    checks.require_trainable(examples, images.usable_rows(), task, source)
+    known = earlier.pixel_format if earlier else PixelFormat()
+    files = pixel_format.of_source(examples, images, base, root, settings, known)
+    counts = task.class_counts(examples.coded("label").counts(images.usable_rows()))
+    notes = [
+        *notes,
+        *on_splits,
+        *labelling.notes(counts, images),
+        *pixel_format.notes(files, settings),
+    ]
+    return Listing(source, base, notes, examples, images, layout, task, files)
 
 
 def read_stored(root: str, id: str) -> tuple[ListingHeader, bytes]:
@@ -66,8 +111,18 @@ def load(root: str, id: str) -> Listing:
     header, table = read_stored(root, id)
     examples = Examples.read(root, f"scans/{id}/listing.parquet", table)
     del table
-    return Listing(header.source, header.base, header.notes, examples, Images.of(examples))
+    return Listing(
+        header.source,
+        header.base,
+        header.notes,
+        examples,
+        Images.of(examples),
+        header.layout,
+        tasks.named(header.task),
+        header.pixel_format,
+    )
 
 
 def _id(header: ListingHeader, table: bytes) -> str:
-    return keys.digest(header.model_dump(exclude={"format"}), hashlib.sha256(table).hexdigest())
+    values = header.model_dump(exclude={"format"}, exclude_defaults=True)  # Those came later.
+    return keys.digest(values, hashlib.sha256(table).hexdigest())

@@ -32,11 +32,11 @@ def make(
     examples: Examples,
     images: Images,
     is_wanted: Mask,
-    class_numbers: Rows,
+    kinds: Rows,
     inventory: Inventory,
     preprocessing: Preprocessing,
 ) -> Plan:
-    """`is_wanted` and `class_numbers` are by image number."""
+    """`is_wanted` and `kinds` are by image number. Images with one label have one kind, from 0."""
     # Writing the same records in the same order restores a damaged file for older datasets too.
     kept, to_write = dict(inventory.whole), list(inventory.damaged)
     is_loose = is_wanted.copy()
@@ -49,11 +49,11 @@ def make(
         sizes = examples.numbers("size")[images.rows[is_member]]
         target = _records_per_shard(sizes, split, preprocessing)
         candidates = {shard: kept[shard].images for shard in kept if shard.split == split}
-        loose, overall = class_numbers[is_loose & is_member], np.bincount(class_numbers[is_member])
-        for shard in _to_merge(loose, overall, candidates, class_numbers, target):
+        loose, overall = kinds[is_loose & is_member], np.bincount(kinds[is_member])
+        for shard in _to_merge(loose, overall, candidates, kinds, target):
             is_loose[kept.pop(shard).images] = True
         numbers = narrow(np.flatnonzero(is_loose & is_member))
-        to_write += _mixed(numbers, class_numbers, max(1, round(len(numbers) / target)))
+        to_write += _mixed(numbers, kinds, max(1, round(len(numbers) / target)))
     return Plan(kept, to_write)
 
 
@@ -65,7 +65,7 @@ def _records_per_shard(file_sizes: Rows, split: Split, preprocessing: Preprocess
 
 
 def _to_merge(
-    loose: Rows, overall: Rows, kept: dict[Shard, Rows], class_numbers: Rows, target: int
+    loose: Rows, overall: Rows, kept: dict[Shard, Rows], kinds: Rows, target: int
 ) -> list[Shard]:
     """Kept shards to add to the loose images, smallest first, until neither tiny nor one-sided.
 
@@ -76,12 +76,12 @@ def _to_merge(
         skew = (counts / counts.sum() - overall / overall.sum()).max()
         if counts.sum() >= _FEWEST_RECORDS and shard.records >= target / 2 and skew <= _SKEW:
             break
-        counts += np.bincount(class_numbers[kept[shard]], minlength=len(overall))
+        counts += np.bincount(kinds[kept[shard]], minlength=len(overall))
         merged.append(shard)
     return merged
 
 
-def _mixed(numbers: Rows, class_numbers: Rows, count: int) -> list[Rows]:
+def _mixed(numbers: Rows, kinds: Rows, count: int) -> list[Rows]:
     """Spreads each class evenly over the shards. Ids are hashes, so their order is a shuffle."""
-    by_class = numbers[np.argsort(class_numbers[numbers], stable=True)]
+    by_class = numbers[np.argsort(kinds[numbers], stable=True)]
     return [np.sort(by_class[start::count]) for start in range(count)]

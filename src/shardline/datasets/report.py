@@ -25,8 +25,9 @@ def render(dataset: Dataset, index: Examples, found: Findings) -> bytes:
     # From one shard, which is mixed, so that only one receipt has to be read.
     samples: dict[str, list[Example]] = collections.defaultdict(list)
     for image in index.take(index.where("shard", dataset.shards("train")[0].path)):
-        if len(samples[image.label]) < _SAMPLES:
-            samples[image.label].append(image)
+        for name in dataset.task.names(image.label):
+            if len(samples[name]) < _SAMPLES:
+                samples[name].append(image)
     shown = dict(sorted(samples.items())[:_SAMPLED_CLASSES])
     pairs = found.near_duplicates[:_PAIRS]
     counts, is_written = dataset.manifest.class_counts, index.where("outcome", "written")

@@ -14,7 +14,9 @@ def shard_from_source(dataset: Dataset, shard: Shard) -> bool:
     root, base = dataset.root, dataset.manifest.base
     if not all(storage.exists(file) for file in {image.file(base, root) for image in originals}):
         return False
-    job = worker.Job(root, base, dataset.preprocessing, "", 1, len(originals))
+    job = worker.Job(
+        root, base, dataset.preprocessing, "", 1, len(originals), task=dataset.manifest.task
+    )
     worker.write_shard(originals, dataset.classes, job)
     return not shards.damage(root, shard)
 

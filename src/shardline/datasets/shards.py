@@ -4,9 +4,13 @@ Receipts are how later jobs know what exists: a killed job's finished shards are
 other's, and an image that could not be decoded is not tried again.
 """
 
+import contextlib
 import hashlib
+import io
+import itertools
 import posixpath
-from collections.abc import Iterable, Iterator
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import google_crc32c
@@ -30,7 +34,7 @@ class ReceiptRow(NamedTuple):
     path: str
     label: str
     number: int
-    """The label's position among the classes."""
+    """`number_of` the record's classes."""
     split: str
     width: int = 0
     height: int = 0
@@ -45,6 +49,18 @@ class ReceiptRow(NamedTuple):
     problem: str = ""
     needed_bytes: int = 0
     """If the problem was the memory budget: with this much, the image is worth another try."""
+    bits: int = 0
+    """In use, if it was decoded now and is a 16-bit file."""
+
+
+_ADDED_LATER = ("needed_bytes", "bits")
+
+
+def number_of(class_numbers: Sequence[int]) -> int:
+    """One number that changes whenever a record's do. For one class, it is that class's."""
+    if len(class_numbers) == 1:
+        return class_numbers[0]
+    return -2 - zlib.crc32(repr(list(class_numbers)).encode())
 
 
 def folder(preprocessing: Preprocessing) -> str:
@@ -64,10 +80,10 @@ def receipt_of(path: str) -> str:
 
 def read_receipt(root: str, path: str) -> pa.Table:
     """A column for each field of `ReceiptRow`."""
-    receipt = tables.read(root, receipt_of(path), ReceiptRow._fields[:-1])
-    if "needed_bytes" in receipt.column_names:
-        return receipt
-    return receipt.append_column("needed_bytes", pa.repeat(0, len(receipt)))
+    receipt = tables.read(root, receipt_of(path), ReceiptRow._fields[: -len(_ADDED_LATER)])
+    for name in (name for name in _ADDED_LATER if name not in receipt.column_names):
+        receipt = receipt.append_column(name, pa.repeat(0, len(receipt)))
+    return receipt
 
 
 def held(receipt: pa.Table) -> pa.Table:
@@ -112,6 +128,18 @@ def read(root: str, shard: Shard) -> Iterator[tfrecord.ImageRecord]:
     """Each record, in order."""
     with storage.local_copy(storage.join(root, shard.path)) as path, open(path, "rb") as file:
         yield from map(tfrecord.parse, tfrecord.payloads(file))
+
+
+def first_records(root: str, shard: Shard, count: int) -> list[tfrecord.ImageRecord]:
+    """About so many, which are a random draw. A bucket does not have to send the rest."""
+    start = storage.read(
+        storage.join(root, shard.path), 0, 3 * count * shard.bytes // shard.records
+    )
+    records: list[tfrecord.ImageRecord] = []
+    with contextlib.suppress(tfrecord.DamagedRecord):  # The last is cut short.
+        for payload in itertools.islice(tfrecord.payloads(io.BytesIO(start)), count):
+            records.append(tfrecord.parse(payload))
+    return records or list(itertools.islice(read(root, shard), count))
 
 
 def damage(root: str, shard: Shard, *, by_size_only: bool = False) -> str:

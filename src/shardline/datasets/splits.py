@@ -1,6 +1,7 @@
 """Which split an image belongs to. Content decides, so an image stays there as the data grows."""
 
 import hashlib
+from collections.abc import Iterator
 
 import numpy as np
 import numpy.typing as npt
@@ -13,6 +14,7 @@ from shardline.sources.examples import Examples
 
 # Numbered so that the stricter split is the larger: an image given in two stays in that.
 _NONE, _TRAIN, _VALIDATION, _TEST = range(-1, 3)
+_FEWEST_TO_DOMINATE = 10
 
 
 def position(key: str) -> float:
@@ -59,7 +61,32 @@ def assigned(examples: Examples, images: Images, settings: Data) -> tuple[Exampl
             f"Groups cross splits in {extra:,} places, because their images were given different "
             "splits or also belong to another group. Scores may be too high."
         )
+    notes += _lopsided(
+        groups, grouped, split, np.bincount(split[rows], minlength=len(SPLITS)), settings
+    )
     return examples.with_column("split", Coded(split + 1, ["", *SPLITS])), notes
+
+
+def _lopsided(
+    groups: Coded, grouped: Rows, split: Rows, sizes: Rows, settings: Data
+) -> Iterator[str]:
+    """`grouped` are the rows that have a group, and `sizes` the number of rows in each split."""
+    for number, share in ((_VALIDATION, settings.validation), (_TEST, settings.test)):
+        counts, size = groups.counts(grouped[split[grouped] == number]), int(sizes[number])
+        largest = max(counts, key=counts.__getitem__, default="")
+        if counts and counts[largest] >= max(_FEWEST_TO_DOMINATE, size / 3):
+            yield (
+                f"One group, {largest!r}, has {counts[largest]:,} of the {size:,} {SPLITS[number]} "
+                "images, so their score says much about it and little about others. A split "
+                "column lets you place it."
+            )
+        elif (
+            2 * len(grouped) > sizes.sum() and size + _FEWEST_TO_DOMINATE < share * sizes.sum() / 2
+        ):
+            yield (
+                f"Whole groups are placed, which leaves {size:,} of {sizes.sum():,} images for "
+                f"{SPLITS[number]}. Raising data.{SPLITS[number]} adds groups."
+            )
 
 
 def _strictest(owners: Rows, splits: Rows, count: int) -> Rows:

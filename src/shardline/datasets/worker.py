@@ -108,14 +108,20 @@ def receipt_row(example: Example, record: tfrecord.ImageRecord, size: int) -> Re
     pixels = round(record.width * record.height * scale**2)
     measures = (example.width, example.height, example.phash, pixels)
     return ReceiptRow(
-        example.id, example.path, example.label, record.label, example.split, *measures
+        example.id,
+        example.path,
+        example.label,
+        shards.number_of(record.labels),
+        example.split,
+        *measures,
     )
 
 
 def _convert(
     example: Example, data: bytes, numbers: Mapping[str, int], job: Job
 ) -> tuple[ReceiptRow, bytes | None]:
-    number = -1 if example.outcome else tasks.named(job.task).encode(example.label, numbers)
+    names, bits = tuple(tasks.named(job.task).names(example.label)), 0
+    class_numbers = (-1,) if example.outcome else tuple(numbers[name] for name in names)
     if example.shard:
         encoded, format, height, width, *_ = tfrecord.parse_framed(data)
     else:
@@ -123,14 +129,16 @@ def _convert(
             prepared = decoding.prepare(data, job.preprocessing, job.budget_bytes)
         except decoding.UnreadableImage as error:
             needed = error.needed if isinstance(error, decoding.OverBudget) else 0
+            number = shards.number_of(class_numbers)
             row = ReceiptRow(example.id, example.path, example.label, number, example.split)
             return row._replace(problem=str(error), needed_bytes=needed), None
         encoded, format, width, height = prepared[:4]
+        bits = prepared.bits
         example = example._replace(
             width=prepared.original_width, height=prepared.original_height, phash=prepared.phash
         )
     record = tfrecord.ImageRecord(
-        encoded, format, height, width, number, example.label, example.path, example.id
+        encoded, format, height, width, class_numbers, names, example.path, example.id
     )
-    row = receipt_row(example, record, job.preprocessing.image_size)
+    row = receipt_row(example, record, job.preprocessing.image_size)._replace(bits=bits)
     return row, None if example.outcome else tfrecord.serialize(record)

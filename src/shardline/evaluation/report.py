@@ -34,7 +34,9 @@ def render(
     images = holdout.images(holdout.dataset.preprocessing, shown) if shown else ()
     classes = list(result.per_class.items())
     if len(classes) > _CLASSES:
-        classes = sorted(classes, key=lambda row: (not row[1].count, row[1].recall))[:_CLASSES]
+        classes = sorted(
+            classes, key=lambda row: (not row[1].count, row[1].average_precision or row[1].recall)
+        )[:_CLASSES]
     reliability = [(part.confidence, part.accuracy) for part in result.reliability]
     settings = {**model.card.settings, "gate": run.settings.gate.model_dump(mode="json")}
     return pages.render(

@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from shardline import machine
 from shardline.feed.stream import Stream, with_draws
+from shardline.tasks.task import PADDING
 
 
 @dataclass(frozen=True)
@@ -47,11 +48,13 @@ class Feed:
         examples = self._map(self.stream.in_order(), self.plain)
         return self._finish(examples.batch(batch_size), batch_size)
 
-    def padded(self, batch_size: int, batches: int, label: int) -> tf.data.Dataset:
-        """Every example once, then blanks with this label, in so many full batches, for ever."""
+    def padded(self, batch_size: int, batches: int) -> tf.data.Dataset:
+        """Every example once, then blanks, in so many full batches, for ever."""
         examples = self._map(self.stream.in_order(), self.plain)
-        spec = examples.element_spec[0]
-        blank = tf.data.Dataset.from_tensors((tf.zeros(spec.shape, spec.dtype), label))
+        inputs, targets = examples.element_spec
+        blank = tf.data.Dataset.from_tensors(
+            (tf.zeros(inputs.shape, inputs.dtype), tf.fill(targets.shape, PADDING))
+        )
         filled = examples.concatenate(blank.repeat(batches * batch_size - self.stream.count))
         return self._finish(filled.batch(batch_size, drop_remainder=True).repeat(), batch_size)
 

@@ -1,5 +1,6 @@
 """The feed of a frozen backbone's features: files of fixed-size rows, one per image."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -11,23 +12,22 @@ from shardline.feed.batches import Feed
 from shardline.feed.stream import FileRange, Stream
 
 
-def row_bytes(width: int) -> int:
-    """For features of this width."""
-    return 4 * (1 + width)
-
-
 def encode(features: npt.NDArray[Any], labels: npt.NDArray[Any]) -> bytes:
-    """Each row is the label and then the features, all as little-endian float32."""
+    """Each row is the target and then the features, all as little-endian float32."""
     return np.column_stack((labels, features)).astype("<f4").tobytes()
 
 
-def feed(pieces: list[FileRange], width: int, host: int, hosts: int) -> Feed:
+def feed(
+    pieces: list[FileRange], width: int, target_shape: tuple[int, ...], host: int, hosts: int
+) -> Feed:
     """One host's share of these files."""
-    size = row_bytes(width)
+    first = math.prod(target_shape)
+    size = 4 * (first + width)
 
     def parse(rows: Any) -> tuple[Any, Any]:
-        values = tf.reshape(tf.io.decode_raw(rows, tf.float32), (-1, 1 + width))
-        return values[:, 1:], tf.cast(values[:, 0], tf.int32)
+        values = tf.reshape(tf.io.decode_raw(rows, tf.float32), (-1, first + width))
+        targets = tf.reshape(values[:, :first], (-1, *target_shape))
+        return values[:, first:], tf.cast(targets, tf.int32)
 
     own = stream.share_of_host(pieces, host, hosts)
     element_bytes = size + caching.ELEMENT_OVERHEAD

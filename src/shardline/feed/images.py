@@ -18,7 +18,7 @@ _FEATURES = {
     "image/encoded": tf.io.FixedLenFeature((), tf.string),
     "image/height": tf.io.FixedLenFeature((), tf.int64),
     "image/width": tf.io.FixedLenFeature((), tf.int64),
-    "image/class/label": tf.io.FixedLenFeature((), tf.int64),
+    "image/class/label": tf.io.VarLenFeature(tf.int64),
 }
 _PARSE_BYTES = 1 << 20
 
@@ -49,9 +49,10 @@ def sizes(dataset: Dataset, hosts: int, side: int = 0) -> caching.Sizes:
     return caching.Sizes(pixels / hosts, encoded / hosts, remote)
 
 
-def _parse(records: Any) -> tuple[Any, ...]:
-    encoded, *numbers = map(tf.io.parse_example(records, _FEATURES).get, _FEATURES)
-    return encoded, *(tf.cast(number, tf.int32) for number in numbers)
+def _parse(records: Any, dataset: Dataset) -> tuple[Any, ...]:
+    encoded, *sides, numbers = map(tf.io.parse_example(records, _FEATURES).get, _FEATURES)
+    targets = dataset.task.targets_of_records(numbers, len(dataset.classes))
+    return encoded, *(tf.cast(side, tf.int32) for side in sides), targets
 
 
 def feed(dataset: Dataset, shards: list[Shard], options: Options) -> Feed:
@@ -78,7 +79,7 @@ def feed(dataset: Dataset, shards: list[Shard], options: Options) -> Feed:
 
     def prepare(records: tf.data.Dataset) -> tf.data.Dataset:
         together = max(1, min(256, int(_PARSE_BYTES / record_bytes)))
-        parsed = records.batch(together).map(_parse).unbatch()
+        parsed = records.batch(together).map(lambda batch: _parse(batch, dataset)).unbatch()
         if mode != "pixels":
             return parsed
         if options.augment == "none":  # The crop never changes, so it is what we cache.

@@ -7,6 +7,9 @@ import numpy as np
 import numpy.typing as npt
 from PIL import Image, ImageCms
 
+from shardline.imaging import samples
+from shardline.records.datasets import FULL_DEPTH, Preprocessing
+
 Pixels = npt.NDArray[np.uint8]
 """Height × width for grey, height × width × 3 for colour."""
 
@@ -14,45 +17,45 @@ Pixels = npt.NDArray[np.uint8]
 _STRIP_PIXELS = 1 << 21
 
 
-def to_pixels(image: Image.Image, background: int) -> tuple[Pixels, bytes | None]:
+def to_pixels(image: Image.Image, preprocessing: Preprocessing) -> tuple[Pixels, bytes | None]:
     """The pixels, and the ICC profile that is still to be applied to them."""
     rows = max(1, _STRIP_PIXELS // image.width)
     if image.height <= rows:
-        return _convert(image, background)
+        return _convert(image, preprocessing)
     # Converting makes several copies, so a large image goes a strip at a time.
     for top in range(0, image.height, rows):
         strip = image.crop((0, top, image.width, min(image.height, top + rows)))
-        pixels, profile = _convert(strip, background)
+        pixels, profile = _convert(strip, preprocessing)
         if not top:
             whole = np.empty((image.height, *pixels.shape[1:]), np.uint8)
         whole[top : top + rows] = pixels
     return whole, profile
 
 
-def _convert(image: Image.Image, background: int) -> tuple[Pixels, bytes | None]:
+def _convert(image: Image.Image, preprocessing: Preprocessing) -> tuple[Pixels, bytes | None]:
     profile = image.info.get("icc_profile")
     if image.mode.startswith(("I", "F")):
-        return _from_deep_grey(image, background), None
+        return _from_deep_grey(image, preprocessing), None
     if image.mode == "CMYK":
         transform = _transform(profile, "CMYK") if profile else None
         return np.asarray(transform.apply(image) if transform else image.convert("RGB")), None
     if image.has_transparency_data:
-        backdrop = Image.new("RGBA", image.size, (background,) * 3)
+        backdrop = Image.new("RGBA", image.size, (preprocessing.background,) * 3)
         image = Image.alpha_composite(backdrop, image.convert("RGBA"))
     mode = "L" if image.mode in ("1", "L") else "RGB"
     return np.asarray(image if image.mode == mode else image.convert(mode)), profile
 
 
-def _from_deep_grey(image: Image.Image, background: int) -> Pixels:
-    """Scales by the format's range, never the image's own, so that brightness stays comparable."""
+def _from_deep_grey(image: Image.Image, preprocessing: Preprocessing) -> Pixels:
     values = np.asarray(image)
     white = 1.0 if image.mode == "F" else 65535.0
     low, high = values.min(), values.max()
     if not (low >= 0 and high <= white):
         raise ValueError(f"values run from {low} to {high}; rescale them to 0 to {white:.0f}")
-    pixels: Pixels = np.rint(values * np.float32(255 / white)).astype(np.uint8)
+    depth = 1 if image.mode == "F" else preprocessing.bit_depth or FULL_DEPTH
+    pixels = samples.to_eight_bits(values, depth)
     if "transparency" in image.info:
-        pixels[values == image.info["transparency"]] = background
+        pixels[values == image.info["transparency"]] = preprocessing.background
     return pixels
 
 

@@ -91,7 +91,7 @@ def _converted(pixels: Any, data: Any, starts: Any) -> Any:
     )
     matrix = fixed(_fractions(data, starts[:3] + 8, 3) @ np.linalg.inv(primaries))
     curves = tf.reshape(fixed(_curves(data, starts[3:6])), [-1])
-    linear = tf.gather(curves, tf.cast(pixels, tf.int32) + np.int32([0, 256, 512]))
+    linear = tf.gather(curves, tf.cast(pixels, tf.int32) + 256 * tf.range(3))
     mixed = (tf.tensordot(linear, matrix, 1) + _ONE // 2) // _ONE
     light = np.arange(_ONE + 1) / _ONE
     encoded = np.where(light < 0.0031308, 12.92 * light, 1.055 * light ** (1 / 2.4) - 0.055)

@@ -12,9 +12,10 @@ import simplejpeg
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from shardline import limits
-from shardline.imaging import budget, colour, phash, stored_form
+from shardline.imaging import budget, colour, phash, samples, stored_form
 from shardline.imaging.colour import Pixels
 from shardline.records.datasets import Preprocessing
+from shardline.sources import foreign
 
 pillow_heif.register_heif_opener(thumbnails=False)
 cv2.setNumThreads(0)  # We run one image per thread.
@@ -31,6 +32,7 @@ _PLAIN_BYTES_PER_PIXEL = 8
 """Pillow's four, our three, and the strips between them."""
 _BYTES_PER_PIXEL = {"WEBP": 17, "AVIF": 14, "HEIF": 12, "JPEG2000": 21}
 """These codecs hold further copies of their own."""
+_DEEP_COLOUR_BYTES_PER_PIXEL = 48
 _BUDGET, _AUTOMATIC_BYTES = budget.Budget(), budget.automatic_bytes()
 
 
@@ -59,6 +61,8 @@ class Prepared(NamedTuple):
     original_width: int
     original_height: int
     phash: int
+    bits: int = 0
+    """In use, if it is a 16-bit file that was looked at for that."""
 
 
 def prepare(data: bytes, preprocessing: Preprocessing, budget_bytes: int = 0) -> Prepared:
@@ -76,7 +80,7 @@ def prepare(data: bytes, preprocessing: Preprocessing, budget_bytes: int = 0) ->
                     f"{image.width:,} × {image.height:,} pixels is too long and thin: a stored "
                     f"side can be at most {limits.STORED_SIDE:,}"
                 )
-            if (needed := _bytes_to_decode(image, preprocessing)) > budget_bytes:
+            if (needed := _bytes_to_decode(image, data, preprocessing)) > budget_bytes:
                 raise OverBudget(image.size, needed)
             with _BUDGET.holding(needed, budget_bytes):
                 try:
@@ -93,9 +97,11 @@ def prepare(data: bytes, preprocessing: Preprocessing, budget_bytes: int = 0) ->
         raise UnreadableImage(f"cannot be decoded: {str(error).strip()}") from error
 
 
-def _bytes_to_decode(image: Image.Image, preprocessing: Preprocessing) -> int:
+def _bytes_to_decode(image: Image.Image, data: bytes, preprocessing: Preprocessing) -> int:
     """The peak, from the header alone."""
     pixels = image.width * image.height
+    if preprocessing.bit_depth and image.mode.startswith("RGB") and samples.is_deep(image, data):
+        return pixels * _DEEP_COLOUR_BYTES_PER_PIXEL
     if image.format not in ("JPEG", "MPO"):
         return pixels * _BYTES_PER_PIXEL.get(image.format or "", _PLAIN_BYTES_PER_PIXEL)
     # A progressive JPEG holds all its coefficients, at whatever scale it is decoded.
@@ -116,7 +122,12 @@ def _what_it_is(data: bytes) -> str:
         return "a web page, not an image"
     if data.startswith(b"version https://git-lfs"):
         return "a Git LFS pointer, not an image; run git lfs pull"
-    return "not an image in a known format, or its header is damaged"
+    if (bands := samples.bands_of_tiff(data)) > 1:
+        return (
+            f"a TIFF file of {bands} bands that are not marked as colours. Choose three, as with "
+            "`gdal_translate -b 3 -b 2 -b 1 -co PHOTOMETRIC=RGB IN.tif OUT.tif`"
+        )
+    return foreign.by_content(data) or "not an image in a known format, or its header is damaged"
 
 
 def _prepare(image: Image.Image, data: bytes, preprocessing: Preprocessing) -> Prepared:
@@ -126,9 +137,11 @@ def _prepare(image: Image.Image, data: bytes, preprocessing: Preprocessing) -> P
         image.load()  # Some decoders turn the image themselves, which changes its size.
     original = image.size
     size = preprocessing.stored_size(*original)
+    bits = 0
     if pixels is None:
         image.draft(None, size)
-        pixels, profile = colour.to_pixels(image, preprocessing.background)
+        plain, bits = samples.interpreted(image, data, preprocessing.bit_depth)
+        pixels, profile = colour.to_pixels(plain, preprocessing)
     else:
         profile = image.info.get("icc_profile")
 
@@ -156,7 +169,7 @@ def _prepare(image: Image.Image, data: bytes, preprocessing: Preprocessing) -> P
         encoded, format = _encode_jpeg(pixels), "jpeg"
     likeness = phash.of(pixels) if min(original) >= phash.SMALLEST else phash.NONE
     upright = original[::-1] if orientation >= 5 else original
-    return Prepared(encoded, format, width, height, *upright, likeness)
+    return Prepared(encoded, format, width, height, *upright, likeness, bits)
 
 
 def _decode_jpeg(image: Image.Image, data: bytes, preprocessing: Preprocessing) -> Pixels | None:

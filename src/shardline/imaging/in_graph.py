@@ -13,7 +13,7 @@ from shardline.imaging import (
     resize_in_graph,
     stored_form,
 )
-from shardline.records.datasets import Preprocessing
+from shardline.records.datasets import FULL_DEPTH, Preprocessing
 from shardline.records.models import Framing
 
 
@@ -85,7 +85,19 @@ def _jpeg(encoded: Any, preprocessing: Preprocessing) -> _Decoded:
 
 
 def _png(encoded: Any, preprocessing: Preprocessing) -> _Decoded:
-    pixels = tf.io.decode_png(encoded, channels=4)
+    def shallow() -> Any:
+        return tf.io.decode_png(encoded, channels=4)
+
+    def deep() -> Any:
+        values = tf.cast(tf.io.decode_png(encoded, channels=4, dtype=tf.uint16), tf.float32)
+        scales = [255 / (2**bits - 1) for bits in (depth, depth, depth, FULL_DEPTH)]
+        return tf.cast(tf.round(tf.minimum(values * scales, 255)), tf.uint8)
+
+    depth = preprocessing.bit_depth or FULL_DEPTH
+    if depth == FULL_DEPTH:
+        pixels = shallow()
+    else:
+        pixels = tf.cond(headers_in_graph.number(encoded, 24, 1) == 16, deep, shallow)
 
     def composited() -> Any:
         values = tf.cast(pixels, tf.float32)

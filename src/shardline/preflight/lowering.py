@@ -5,10 +5,10 @@ from pathlib import Path
 
 import tensorflow as tf
 
-from shardline import tasks
 from shardline.models import network as networks
 from shardline.records.models import Recipe
 from shardline.settings import Model
+from shardline.tasks.task import Task
 from shardline.training.hardware import Cluster
 from shardline.training.loop import Loop, Objective
 from shardline.training.strategies import Devices
@@ -22,18 +22,22 @@ class Step:
     """The training step of a recipe, built once and lowered for any batch."""
 
     def __init__(
-        self, model: Model, weights: Path | None, recipe: Recipe, size: int, classes: int
+        self,
+        model: Model,
+        weights: Path | None,
+        recipe: Recipe,
+        size: int,
+        classes: int,
+        task: Task,
     ) -> None:
         devices = Devices(tf.distribute.get_strategy(), "tpu", Cluster())
         size = recipe.side or size
         network = networks.build(model, weights, size, classes, devices.policy, recipe.head)
         if recipe.mode == "frozen":  # Its two parts, as one: features, and then the head's step.
             network.backbone.trainable = False
-        objective = Objective.of(
-            tasks.SINGLE_LABEL, recipe, 1000, recipe.learning_rate, [1] * classes
-        )
+        objective = Objective.of(task, recipe, 1000, recipe.learning_rate, [1] * classes, classes)
         self.parameters = int(network.whole.count_params())
-        self._size = size
+        self._size, self._target_shape = size, task.target_shape(classes)
         self._step = tf.function(
             Loop(devices, network.whole, objective).train_step, jit_compile=True
         )
@@ -41,8 +45,9 @@ class Step:
     def stablehlo(self, batch: int) -> str:
         """For so many images on one core."""
         images = tf.TensorSpec((batch, self._size, self._size, 3), tf.uint8)
+        targets = tf.TensorSpec((batch, *self._target_shape), tf.int32)
         try:
-            lower = self._step.experimental_get_compiler_ir(images, tf.TensorSpec(batch, tf.int32))
+            lower = self._step.experimental_get_compiler_ir(images, targets)
             text = lower(stage="stablehlo", platform_name="CPU")
         except (ValueError, tf.errors.OpError) as error:
             raise NotCompilable(str(error).strip().splitlines()[0][:400]) from error

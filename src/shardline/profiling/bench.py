@@ -86,7 +86,6 @@ class Bench:
             0,
             self._batch,
             0,
-            self._trainer.dataset.task.padding,
         )
         return inputs.iterator(self._loop.strategy, "train")
 

@@ -3,6 +3,7 @@
 from typing import Annotated, Literal
 
 from shardline.records.base import ONLY_IF_SET, Record, Time
+from shardline.records.datasets import Split, TaskName
 from shardline.records.history import ChampionEntry
 from shardline.records.models import Mode
 from shardline.records.runs import RunSummary
@@ -23,8 +24,27 @@ class Prediction(Record):
     source: str
     label: str | None = None
     probability: float | None = None
+    labels: Annotated[list[str] | None, ONLY_IF_SET] = None
+    """With several labels per image: those that apply, likeliest first. `label` may not."""
     top: Annotated[list[Guess] | None, ONLY_IF_SET] = None
     error: Annotated[str | None, ONLY_IF_SET] = None
+
+
+class Overview(Record):
+    """What a scan made of a source. No image has been decoded, so some may still be rejected."""
+
+    source: str
+    layout: str
+    task: TaskName
+    classes: list[str]
+    class_counts: dict[str, int]
+    splits: dict[Split, int]
+    splits_from: dict[Split, str]
+    found: int
+    left_out: dict[str, int]
+    """The other files, by reason."""
+    bit_depth: int | None
+    notes: list[str]
 
 
 class RootStatus(Record):

@@ -4,18 +4,22 @@ from typing import Annotated, Literal, Self, get_args
 
 from pydantic import AfterValidator
 
-from shardline.records.base import Record, Stored, Time
+from shardline.records.base import ONLY_IF_SET, Record, Stored, Time
 from shardline.settings import Data
 
 Split = Literal["train", "validation", "test"]
 Outcome = Literal["written", "duplicate", "rejected", "ignored"]
-TaskName = Literal["single_label"]
+TaskName = Literal["single_label", "multi_label"]
 
 SPLITS: tuple[Split, ...] = get_args(Split)
 OUTCOMES: tuple[Outcome, ...] = get_args(Outcome)
 
 PREPROCESSING_VERSION = 1
 """Raise this when the same file would give other pixels, so that old records are not reused."""
+
+_WITHOUT_FOURTH_BAND = 2
+"""The version for sources with such files, whose band the first release took for transparency."""
+FULL_DEPTH = 16
 
 _BACKGROUNDS = {"white": 255, "grey": 128, "black": 0}
 
@@ -29,6 +33,15 @@ def _in_label_order(classes: list[str]) -> list[str]:
 Classes = Annotated[list[str], AfterValidator(_in_label_order)]
 
 
+class PixelFormat(Record):
+    """What is unusual about the files of a source."""
+
+    bit_depth: int | None = None
+    """The bits in use in its 16-bit files, if it has any."""
+    has_fourth_band: bool = False
+    """One that is not declared to be transparency, such as infrared."""
+
+
 class Preprocessing(Record):
     """The settings that decide a stored image's pixels. Datasets and models both record them."""
 
@@ -37,15 +50,20 @@ class Preprocessing(Record):
     background: int
     """The grey level shown through transparent pixels."""
     version: int
+    bit_depth: Annotated[int | None, ONLY_IF_SET] = None
+    """The bits that span black to white in a 16-bit file, where that is not all of them."""
 
     @classmethod
-    def of(cls, settings: Data) -> Self:
-        """As these settings ask for."""
+    def of(cls, settings: Data, files: PixelFormat | None = None) -> Self:
+        """As these settings ask for, for such files."""
+        files = files or PixelFormat()
+        depth = files.bit_depth if settings.bit_depth == "auto" else settings.bit_depth
         return cls(
             image_size=settings.image_size,
             short_side=round(settings.image_size * 8 / 7),
             background=_BACKGROUNDS[settings.background],
-            version=PREPROCESSING_VERSION,
+            version=_WITHOUT_FOURTH_BAND if files.has_fourth_band else PREPROCESSING_VERSION,
+            bit_depth=None if depth == FULL_DEPTH else depth,
         )
 
     def stored_size(self, width: int, height: int) -> tuple[int, int]:
@@ -60,6 +78,9 @@ class ListingHeader(Stored):
     source: str
     base: str
     notes: list[str]
+    layout: str = ""
+    task: TaskName = "single_label"
+    pixel_format: PixelFormat = PixelFormat()
 
 
 class Shard(Record):
@@ -89,6 +110,7 @@ class Manifest(Stored):
     task: TaskName = "single_label"
     classes: Classes
     preprocessing: Preprocessing
+    pixel_format: PixelFormat = PixelFormat()
     source: str
     base: str
     """The folder that the index's paths start from."""

@@ -1,6 +1,8 @@
 """The records of a model's score, and of the verdict on it."""
 
-from shardline.records.base import Record
+from typing import Annotated
+
+from shardline.records.base import ONLY_IF_SET, Record
 
 
 class ClassScore(Record):
@@ -10,6 +12,8 @@ class ClassScore(Record):
     recall: float
     f1: float
     count: int
+    average_precision: Annotated[float | None, ONLY_IF_SET] = None
+    threshold: Annotated[float | None, ONLY_IF_SET] = None
 
 
 class ConfidenceBin(Record):
@@ -32,7 +36,12 @@ class Metrics(Record):
 
     count: int
     accuracy: float
+    """With several labels per image, the share of images whose labels are all right."""
     accuracy_interval: list[float]
+    mean_average_precision: Annotated[float | None, ONLY_IF_SET] = None
+    mean_average_precision_interval: Annotated[list[float] | None, ONLY_IF_SET] = None
+    guessing: float | None = None
+    """The `score` of a model that does not look at the images."""
     top_k: int
     top_k_accuracy: float
     macro_f1: float
@@ -41,6 +50,11 @@ class Metrics(Record):
     reliability: list[ConfidenceBin]
     per_class: dict[str, ClassScore]
     confusion: Confusion
+
+    @property
+    def score(self) -> float:
+        """The figure that the gate goes by."""
+        return self.accuracy if self.mean_average_precision is None else self.mean_average_precision
 
 
 class LeftOut(Record):
@@ -52,7 +66,7 @@ class LeftOut(Record):
 
 
 class ClassComparison(Record):
-    """One class's recall under the rival and under the challenger."""
+    """One class's recall under each model; with several labels per image, its average precision."""
 
     count: int
     recall: float
@@ -61,7 +75,7 @@ class ClassComparison(Record):
 
 
 class ComparisonSummary(Record):
-    """A challenger against the rival `model`, on the same images."""
+    """A challenger against the rival `model`, on the same images. "Accuracy" is their `score`."""
 
     model: str
     count: int
@@ -85,6 +99,7 @@ class Decision(Record):
     reason: str
     best: str | None = None
     """An earlier champion that did better than this model, which the next must then live up to."""
+    warning: Annotated[str | None, ONLY_IF_SET] = None
 
 
 class Verdict(Decision):

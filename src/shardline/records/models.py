@@ -160,6 +160,8 @@ class ModelCard(Stored):
     dataset: str
     task: TaskName = "single_label"
     classes: Classes
+    thresholds: Annotated[list[float] | None, ONLY_IF_SET] = None
+    """With several labels per image: for each class, the probability from which it applies."""
     preprocessing: Preprocessing
     recipe: Recipe
     parent: str | None

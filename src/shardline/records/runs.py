@@ -14,7 +14,7 @@ from shardline.records.base import (
     Stored,
     Time,
 )
-from shardline.records.datasets import Counts, Outcome, Split
+from shardline.records.datasets import Counts, Outcome, Split, TaskName
 from shardline.records.evaluations import ComparisonSummary, Metrics, Verdict
 from shardline.records.models import Hardware, Training
 
@@ -88,6 +88,7 @@ class DatasetSummary(Record):
     id: str
     manifest: RootPath
     index: RootPath
+    task: TaskName = "single_label"
     classes: list[str]
     splits: dict[Split, int]
     counts: Counts
@@ -111,6 +112,7 @@ class DataflowJob(Record):
 class ShardResult(DatasetSummary):
     """The dataset, and what making it took."""
 
+    layout: str = ""
     decoded: int
     unavailable: int
     changes: dict[Change, int]

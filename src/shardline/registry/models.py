@@ -43,7 +43,7 @@ class Model:
     @property
     def task(self) -> Task:
         """What its outputs mean."""
-        return tasks.named(self.card.task)
+        return tasks.named(self.card.task, self.card.thresholds)
 
     def file(self, name: str) -> str:
         """The path of one of its files, relative to the root."""

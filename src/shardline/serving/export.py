@@ -16,7 +16,7 @@ _FILES = tf.TensorSpec([None], tf.string, "image_bytes")
 
 def write(network: Network, card: ModelCard, folder: Path) -> None:
     """If the card has `features`, the two halves are offered too: `embed` and `from_features`."""
-    task, size = tasks.named(card.task), card.framing.side
+    task, size = tasks.named(card.task, card.thresholds), card.framing.side
     first, second = (network.backbone, network.head) if card.features else (network.whole, None)
 
     # AutoGraph would take seconds to convert what is written as a graph already.

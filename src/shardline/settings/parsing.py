@@ -13,6 +13,9 @@ from shardline.settings import Settings
 
 KEYS = list(Settings().by_key())
 
+_USERS_TEXT = ("exclude", "ignore_labels", "rename_labels")
+"""In these, `007` and `no` are names, whatever YAML would make of them."""
+
 # Each with the value that stands for "not given": Vertex AI mishandles None.
 _PARAMETERS: dict[str, tuple[str, object]] = {
     "model_name": ("model.name", ""),
@@ -105,7 +108,9 @@ class _Loader(yaml.SafeLoader):
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
         seen = set()
-        for key, _ in node.value:
+        for key, value in node.value:
+            if str(key.value).removeprefix("data.") in _USERS_TEXT:
+                _mark_as_text(value)
             if (name := str(key.value)) in seen:
                 raise yaml.MarkedYAMLError(
                     problem=f"{name!r} is given twice", problem_mark=key.start_mark
@@ -114,9 +119,18 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-def _parse(text: str | bytes, where: str) -> Any:
+def _mark_as_text(node: yaml.Node) -> None:
+    if isinstance(node, yaml.ScalarNode):
+        node.tag = _Loader.DEFAULT_SCALAR_TAG
+        return
+    for child in node.value:
+        for part in child if isinstance(child, tuple) else [child]:
+            _mark_as_text(part)
+
+
+def _parse(text: str | bytes, where: str, loader: Any = _Loader) -> Any:
     try:
-        return yaml.load(text, _Loader)
+        return yaml.load(text, loader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise InputError(f"{where}{line} is not valid YAML: {error.problem}.") from None
@@ -139,4 +153,7 @@ def _assignment(text: str) -> dict[str, object]:
     if not equals:
         raise InputError(f"--set expects key=value, such as train.epochs=5; got {text!r}.")
     # Scalars stay text until their setting's type is known, so that `007` can be a name.
-    return {key: _parse(value, f"--set {key}") if value.startswith(("[", "{")) else value}
+    if key == "data.pattern" or not value.startswith(("[", "{")):
+        return {key: value}
+    is_text = key.removeprefix("data.") in _USERS_TEXT
+    return {key: _parse(value, f"--set {key}", yaml.BaseLoader if is_text else _Loader)}

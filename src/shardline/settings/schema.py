@@ -32,11 +32,31 @@ def _listed(value: object) -> object:
     return value.replace(",", " ").split() if isinstance(value, str) else value
 
 
+def _at_commas(value: object) -> object:
+    """For text that may hold spaces."""
+    if not isinstance(value, str):
+        return value
+    return [part.strip() for part in value.split(",") if part.strip()]
+
+
+def _pattern(text: str) -> str:
+    try:
+        groups = re.compile(text).groupindex.keys()
+    except re.error as error:
+        raise ValueError(f"expected a regular expression, but: {error}") from None
+    if text and not {"label"} <= groups <= {"label", "split", "group"}:
+        raise ValueError(
+            "expected the group (?P<label>...), and no other names but split and group"
+        )
+    return text
+
+
 Count = Annotated[int, BeforeValidator(_not_boolean), Field(ge=1)]
 Natural = Annotated[int, BeforeValidator(_not_boolean), Field(ge=0, le=2**30)]
 Fraction = Annotated[float, BeforeValidator(_not_boolean), Field(ge=0, le=1)]
 Positive = Annotated[float, BeforeValidator(_not_boolean), Field(gt=0)]
 Auto = Literal["auto"]
+Texts = Annotated[list[str], BeforeValidator(_at_commas)]
 Augment = Literal["none", "crop", "crop_flip"]
 View = Literal["centre", "whole"]
 Head = Literal["trained", "solved"]
@@ -85,6 +105,13 @@ class Data(Section):
     label_column: Annotated[str, SHARDS] = ""
     split_column: Annotated[str, SHARDS] = ""
     group_column: Annotated[str, SHARDS] = ""
+    pattern: Annotated[str, AfterValidator(_pattern), SHARDS] = ""
+    exclude: Annotated[Texts, SHARDS] = []
+    ignore_labels: Annotated[Texts, SHARDS] = []
+    rename_labels: Annotated[dict[str, Annotated[str, Field(min_length=1)]], SHARDS] = {}
+    multi_label: Annotated[bool | Auto, SHARDS] = "auto"
+    ignore_splits: Annotated[bool, SHARDS] = False
+    bit_depth: Annotated[Annotated[Count, Field(ge=8, le=16)] | Auto, SHARDS] = "auto"
     background: Annotated[Literal["white", "grey", "black"], SHARDS] = "white"
     decode_memory_mb: Annotated[Count | Auto, SHARDS] = "auto"
 
@@ -145,6 +172,7 @@ class Gate(Section):
 
     margin: Annotated[Fraction, VERDICT] = 0.01
     significance: Annotated[Fraction, Field(gt=0), VERDICT] = 0.05
+    beat_guessing: Annotated[bool, VERDICT] = True
     min_accuracy: Annotated[Fraction, VERDICT] = 0.0
     min_recall: Annotated[Fraction, VERDICT] = 0.0
     max_recall_drop: Annotated[Fraction, VERDICT] = 1.0

@@ -4,6 +4,7 @@ import hashlib
 import os
 import secrets
 import time
+from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from shardline import storage
@@ -13,6 +14,8 @@ from shardline.sources import filenames
 IN_ROOT = b"root:"
 """Starts the location of an image that was unpacked into the root."""
 NO_STAMP = bytes(16)
+NO_LABEL = "no label"
+_LISTED = "\0"
 
 
 class Example(NamedTuple):
@@ -71,13 +74,35 @@ class Example(NamedTuple):
             return storage.join(root, self.location.removeprefix(IN_ROOT).decode())
         return os.fsdecode(self.location) or storage.join(base, self.path)
 
+    def read(self, base: str, root: str) -> bytes:
+        """The bytes that it has now."""
+        place = () if self.offset < 0 else (self.offset, self.size)
+        return storage.read(self.file(base, root), *place)
+
     def read_original(self, base: str, root: str) -> bytes:
         """The bytes that the scan identified. Raises OSError if they are gone or have changed."""
-        place = () if self.offset < 0 else (self.offset, self.size)
-        data = storage.read(self.file(base, root), *place)
+        data = self.read(base, root)
         if content_id(data) != self.id:
             raise OSError(0, "it changed after the scan")
         return data
+
+
+def written_label(names: Sequence[str] | None) -> str:
+    """A source's word on one image, before the task is known.
+
+    None is for an image that nobody has labelled; an empty list for one that no label applies to.
+    """
+    if names is None:
+        return ""
+    distinct = list(dict.fromkeys(map(filenames.class_name, names)))
+    return distinct[0] if len(distinct) == 1 else _LISTED + _LISTED.join(distinct)
+
+
+def written_names(label: str) -> list[str] | None:
+    """The inverse of `written_label`."""
+    if label.startswith(_LISTED):
+        return list(filter(None, label.split(_LISTED)))
+    return [label] if label else None
 
 
 def with_row(reason: str, row: int) -> str:

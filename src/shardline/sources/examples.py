@@ -11,6 +11,7 @@ from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from shardline import machine
 from shardline.records import tables
@@ -96,6 +97,10 @@ class Examples:
         chosen = pa.array(np.flatnonzero(rows) if rows.dtype == bool else rows)
         return type(self)({name: column.take(chosen) for name, column in self.columns.items()})
 
+    def by_id(self) -> Self:
+        """A copy in order of id."""
+        return self.take(columnar.sorting_order(self.digests("id")))
+
     def batches(self, rows: Rows | None = None) -> Iterator[Self]:
         """All rows, or these in this order, a bounded number at a time."""
         step = tables.BATCH_ROWS
@@ -148,6 +153,10 @@ class Examples:
             for part in self.only().batches()
         )
         return Coded(columnar.narrow(np.concatenate([np.empty(0, np.int32), *parts])), list(codes))
+
+    def matching(self, pattern: str) -> Mask:
+        """The rows in whose path an RE2 expression is found, in any case. It is quick."""
+        return np.asarray(pc.match_substring_regex(self.columns["path"], pattern, ignore_case=True))
 
     def without(self, name: str) -> Self:
         """Drops a column that has served its purpose."""

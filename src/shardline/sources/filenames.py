@@ -26,6 +26,8 @@ _SPELLINGS: dict[Split, tuple[str, ...]] = {
 _SPLIT_NAMES = {name: split for split, names in _SPELLINGS.items() for name in names}
 
 SIGNATURE_BYTES = 16
+IMAGE_ENDING = f"{_IMAGE.pattern}$"
+TABLE_ENDING = r"\.(csv|tsv|tab|txt|jsonl?|ndjson|xls[xmb]?|ods)$"
 
 
 def is_hidden(path: str) -> bool:
@@ -41,6 +43,11 @@ def named_as_image(path: str) -> bool | None:
     return False if _NOT_IMAGE.fullmatch(extension) else None
 
 
+def named_as_table(path: str) -> bool:
+    """Whether it has the extension of a kind of label file."""
+    return re.search(TABLE_ENDING, path.lower()) is not None
+
+
 def starts_as_image(data: bytes) -> bool:
     """Whether the first `SIGNATURE_BYTES` are those of a format that we read."""
     return _SIGNATURE.match(data) is not None
@@ -53,8 +60,23 @@ def split_named(name: str) -> Split | Literal[""]:
 
 def split_within(name: str) -> Split | Literal[""]:
     """The split that a word of a name stands for, as in `seg_train` or `cifar10-test.tfrecord`."""
-    splits = {split_named(word) for word in re.split(r"[^a-z]+", name.lower())} - {""}
+    splits = {split_named(word) for word in words(name)} - {""}
     return splits.pop() if len(splits) == 1 else ""
+
+
+def split_of_path(path: str) -> Split | Literal[""]:
+    """`split_within` the innermost part that names one."""
+    return next(filter(None, map(split_within, reversed(path.split("/")))), "")
+
+
+def words(name: str) -> list[str]:
+    """In lower case, without digits: `trainLabels_2` has `train` and `labels`."""
+    return re.findall(r"[^\W\d_]+", re.sub(r"([a-z])([A-Z])", r"\1 \2", name).lower())
+
+
+def loose(name: str) -> str:
+    """The same for names that differ only by case or Unicode form."""
+    return name.lower() if name.isascii() else unicodedata.normalize("NFC", name).casefold()
 
 
 def printable(name: str) -> str:

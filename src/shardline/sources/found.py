@@ -2,7 +2,8 @@
 
 import itertools
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Self
 
 from shardline import storage
 from shardline.settings import Data
@@ -32,6 +33,7 @@ class Source:
     files: Files
     single_file: storage.FileInfo | None
     root: str
+    """Where containers are unpacked."""
     settings: Data
 
 
@@ -42,4 +44,13 @@ class Found:
     base: str
     """The folder that the paths are relative to."""
     examples: Examples
+    """An open row may have no label, or several: see `example.written_label`."""
+    layout: str = ""
+    """Where the labels came from, for the user: "class folders"."""
     notes: list[str] = field(default_factory=list)
+
+    def having(self, examples: Examples, *notes: str, layout: str = "") -> Self:
+        """With these rows instead, and further notes."""
+        return replace(
+            self, examples=examples, layout=layout or self.layout, notes=[*self.notes, *notes]
+        )

@@ -2,17 +2,20 @@
 
 import collections
 import posixpath
-import re
-import unicodedata
 
 from shardline import machine, storage
-from shardline.errors import InputError, first_few
+from shardline.errors import InputError, NeedsChoice, first_few
 from shardline.settings import Data
-from shardline.sources import filenames, table, text, vertex_jsonl
+from shardline.sources import filenames, foreign, screening
 from shardline.sources.example import Example
 from shardline.sources.examples import Examples
 from shardline.sources.found import Found, Source
-from shardline.sources.rows import LabelRow, LabelTable
+from shardline.sources.label_files import formats, locating
+from shardline.sources.label_files.rows import LabelRow, LabelTable
+from shardline.sources.trees import masks
+
+_MAY_BE_MISSING = 0.02
+"""With more rows' files missing than this, the whole folder is searched."""
 
 
 class _Folders:
@@ -29,9 +32,9 @@ class _Folders:
     def _list(folder: str) -> dict[str, list[storage.FileInfo]]:
         by_name = collections.defaultdict(list)
         for file in storage.files(folder) if "\0" not in folder else ():
-            by_name[_loose(file.name)].append(file)
+            by_name[filenames.loose(file.name)].append(file)
             if filenames.named_as_image(file.name):
-                by_name[_loose(posixpath.splitext(file.name)[0])].append(file)
+                by_name[filenames.loose(posixpath.splitext(file.name)[0])].append(file)
         return by_name
 
     def find(self, path: str) -> list[storage.FileInfo]:
@@ -39,7 +42,7 @@ class _Folders:
         folder, _, name = path.rpartition("/")
         if folder not in self._listed:
             self._listed[folder] = self._list(folder)
-        similar = self._listed[folder].get(_loose(name), [])
+        similar = self._listed[folder].get(filenames.loose(name), [])
         return [file for file in similar if file.name == name] or similar
 
     def images(self, folders: set[str]) -> int:
@@ -49,10 +52,6 @@ class _Folders:
         return sum(
             bool(filenames.named_as_image(n)) and not filenames.is_hidden(n) for _, n in files
         )
-
-
-def _loose(name: str) -> str:
-    return name.lower() if name.isascii() else unicodedata.normalize("NFC", name).casefold()
 
 
 def _resolve(base: str, path: str) -> str:
@@ -72,20 +71,43 @@ def image_folder(source: str, settings: Data) -> str:
 
 
 def read(source: Source) -> Found | None:
-    """Takes a file that is named as a table or as JSON."""
-    name = source.single_file.name if source.single_file else ""
-    if name.lower().endswith((".xlsx", ".xls", ".ods", ".numbers")):
-        raise InputError(f"{source.path} is a workbook. Save its sheet as CSV.")
-    if not name.lower().endswith((".csv", ".tsv", ".txt", ".tab", ".jsonl", ".json")):
+    """Takes a file that is named as a table, a workbook or JSON."""
+    name, settings = source.single_file.name if source.single_file else "", source.settings
+    if name.lower().endswith(".numbers"):
+        raise InputError(f"{source.path} is a Numbers file. Export it as CSV or for Excel.")
+    if not filenames.named_as_table(name):
         return None
-    rows, user_titles, notes = _parse(source.path, source.settings)
-    folders = _Folders()
-    base = (
-        image_folder(source.path, source.settings)
-        if source.settings.image_folder
-        else _guess_folder(source.path, rows, folders)
-    )
-    paths = [_resolve(base, row.path) for row in rows]
+    table, folders = formats.parse(storage.read(source.path), name, settings), _Folders()
+    home = image_folder(source.path, settings) if settings.image_folder else source.base
+    bases = [home] if settings.image_folder else _likely_folders(source.path, table.rows, folders)
+    found = _in_folder(bases[0], table, name, folders)
+    present = _files_by_row(found)
+    if len(bases) > 1 or len(present) < (1 - _MAY_BE_MISSING) * len(table.rows):
+        # Only if that finds the same files and more; else it may have found copies or namesakes.
+        searched = _anywhere_below(home, table, name, source)
+        if _files_by_row(searched) > present:
+            return searched
+    if len(bases) > 1:
+        raise NeedsChoice(
+            f"The images of {name} could be in {first_few(bases)}. For the first:",
+            {"data.image_folder": bases[0]},
+        )
+    if not present:
+        first = table.rows[0]
+        raise InputError(
+            f"None of the images in {name} was found below {home}; row {first.number} names "
+            f"{first.path!r}.\nSet data.image_folder to the folder that holds them."
+        )
+    return found
+
+
+def _files_by_row(found: Found) -> set[tuple[int, str]]:
+    present = found.examples.take(found.examples.numbers("size") > 0)
+    return {(file.row, file.file(found.base, "")) for file in present}
+
+
+def _in_folder(base: str, table: LabelTable, name: str, folders: _Folders) -> Found:
+    paths = [_resolve(base, row.path) for row in table.rows]
     used = {path.rpartition("/")[0] for path in paths}
     folders.list_all(used)
     present: set[str] = set()
@@ -93,45 +115,43 @@ def read(source: Source) -> Found | None:
     def example(row: LabelRow, path: str) -> Example:
         files = folders.find(path) if row.path else []
         if len(files) != 1:
-            reason = (
-                f"could be any of {first_few(f.name for f in files)}" if files else "no such file"
-            )
-            return row.applied_to(Example(row.path, row=row.number).settled("rejected", reason))
+            return locating.not_found(row, [file.name for file in files])
         (file,) = files
-        name = f"{path.rpartition('/')[0]}/{file.name}".removeprefix(f"{base}/")
-        present.add(name)
-        found = Example.of_file(file._replace(name=name), base, row.number)
+        relative = f"{path.rpartition('/')[0]}/{file.name}".removeprefix(f"{base}/")
+        present.add(relative)
+        found = Example.of_file(file._replace(name=relative), base, row.number)
         if file.problem:
             found = found.settled("rejected", f"unreadable: {file.problem}")
         return row.applied_to(found)
 
-    examples = Examples.collect(map(example, rows, paths), user_titles)
-    if not present:
-        raise InputError(
-            f"None of the images in {name} was found; row {rows[0].number} would be {paths[0]}.\n"
-            "Set data.image_folder to the folder that its paths start from."
-        )
+    examples, notes = Examples.collect(map(example, table.rows, paths), table.user_titles), []
     if (unlisted := folders.images(used) - len(present)) > 0:
-        notes = [*notes, f"{unlisted:,} images in the same folders are not listed in {name}."]
-    return Found(base, examples, list(notes))
+        notes.append(f"{unlisted:,} images in the same folders are not listed in {name}.")
+    return Found(base, examples, f"the label file {name}", [*table.notes, *notes])
 
 
-def _parse(path: str, settings: Data) -> LabelTable:
-    name = posixpath.basename(path)
-    content, guesses = text.decode(storage.read(path), name)
-    if not content.strip():
-        raise InputError(f"{path} is empty.")
-    if content.lstrip().startswith("{") or name.lower().endswith((".json", ".jsonl")):
-        parsed = vertex_jsonl.read(content, name)
-    else:
-        parsed = table.read(content, name, settings)
-    if not parsed.rows:
-        raise InputError(f"{path} lists no images.")
-    return parsed._replace(notes=[*guesses, *parsed.notes])
+def _anywhere_below(home: str, table: LabelTable, name: str, source: Source) -> Found:
+    listed = Found(home, screening.listed(storage.walk(home), home))
+    foreign.require_readable(listed, source.root)
+    listed = masks.set_aside(screening.without_excluded(listed, source.settings), source.root)
+    files, locator = list(listed.examples), locating.Locator(listed.examples)
+    candidates = locator.find(name, table.rows)
+    rows = (
+        row.applied_to(files[found[0]])
+        if len(found) == 1
+        else locating.not_found(row, [locator.paths[at] for at in found])
+        for row, found in zip(table.rows, candidates, strict=True)
+    )
+    examples, notes = Examples.collect(rows, table.user_titles), list(table.notes)
+    is_unlisted = listed.examples.matching(filenames.IMAGE_ENDING)
+    is_unlisted[[at for found in candidates for at in found]] = False
+    if unlisted := int((is_unlisted & listed.examples.where("outcome", "")).sum()):
+        notes.append(f"{unlisted:,} images below {home} are not listed in {name}.")
+    return Found(home, examples, f"the label file {name}, its images found by name", notes)
 
 
-def _guess_folder(source: str, rows: list[LabelRow], folders: _Folders) -> str:
-    """The label file's own folder, or, as on Kaggle, the one beside it that holds its images."""
+def _likely_folders(source: str, rows: list[LabelRow], folders: _Folders) -> list[str]:
+    """The label file's own folder, or, as on Kaggle, those beside it that hold its images."""
     home, name = posixpath.split(source)
     sample = rows[:: max(1, len(rows) // 20)]
 
@@ -139,19 +159,15 @@ def _guess_folder(source: str, rows: list[LabelRow], folders: _Folders) -> str:
         return sum(bool(folders.find(_resolve(base, row.path))) for row in sample)
 
     if hits(home):
-        return home
+        return [home]
     beside = [
         storage.join(home, child) for child in storage.children(home)[:50] if "." not in child
     ]
     scores = {folder: hits(folder) for folder in beside}
     best = [folder for folder, score in scores.items() if 0 < score == max(scores.values())]
-    split = filenames.split_within(re.sub(r"([a-z])([A-Z])", r"\1_\2", name))
+    split = filenames.split_within(name)
     if len(best) > 1:
         best = [
             f for f in best if split and filenames.split_within(posixpath.basename(f)) == split
         ] or best
-    if len(best) > 1:
-        raise InputError(
-            f"The images of {name} could be in {first_few(best)}. Set data.image_folder."
-        )
-    return best[0] if best else home
+    return best or [home]

@@ -1,31 +1,40 @@
 """Finds the reader for a source."""
 
+import dataclasses
 import posixpath
 from collections.abc import Callable, Iterable
 
 from shardline import storage
 from shardline.errors import InputError
 from shardline.settings import Data
-from shardline.sources import archives, folders, globs, label_file, tfrecords
+from shardline.sources import copies, folders, foreign, globs, label_file, screening
+from shardline.sources.containers import archives, parquet, tfrecords, webdataset
 from shardline.sources.found import Files, Found, Source
 
 READERS: tuple[Callable[[Source], Found | None], ...] = (
     label_file.read,
+    parquet.read,
+    webdataset.read,
     tfrecords.read,
     archives.read,
     folders.read,
 )
 """Each returns None unless the source is of its kind. The first that does not, wins."""
 
-_KINDS = "a folder, a glob, a zip or tar archive, a CSV, TSV or JSONL file, or TFRecords"
+_KINDS = "a folder, a glob, a zip or tar archive, a label file, Parquet or TFRecords"
 
 
-def read(path: str, root: str, settings: Data) -> Found:
-    """The examples of a source, not yet identified or placed in splits."""
-    source = _open(path, root, settings)
+def read(path: str, root: str, settings: Data, scratch: str = "") -> Found:
+    """The examples of a source, not yet identified or placed in splits.
+
+    Containers are unpacked into `scratch` if that is given, and otherwise into the root.
+    """
+    source = dataclasses.replace(_open(path, root, settings), root=scratch or root)
     for reader in READERS:
         if found := reader(source):
-            return found
+            found = found.having(found.examples, *foreign.notes(found))
+            return copies.grouped(screening.without_excluded(found, settings))
+    foreign.require_readable(Found(source.base, screening.listed(source.files, source.base)), root)
     raise InputError(f"{path} cannot be used as a source. Expected {_KINDS}.")
 
 

@@ -6,7 +6,7 @@ from shardline import storage
 from shardline.datasets import dataset as datasets
 from shardline.datasets import shards
 from shardline.errors import InputError
-from shardline.evaluation import comparison, gate, report
+from shardline.evaluation import comparison, floor, gate, report
 from shardline.evaluation.holdout import Holdout
 from shardline.evaluation.scores import score
 from shardline.imaging import budget
@@ -15,6 +15,7 @@ from shardline.records.runs import EvaluateResult
 from shardline.registry import champion, journal, models
 from shardline.registry.journal import Run
 from shardline.serving.saved_model import ExportedModel
+from shardline.tasks.task import Answers
 
 
 @journal.recorded(journal.EVALUATE)
@@ -28,6 +29,11 @@ def evaluate(
         raise InputError(
             f"Dataset {dataset.id} has no test images. Raise data.test and shard again."
         )
+    if model.card.task != dataset.manifest.task:
+        raise InputError(
+            f"Model {model.id} is for the task {model.card.task}, and dataset {dataset.id} for "
+            f"{dataset.manifest.task}. Name another with --model or --dataset."
+        )
     shards.require_whole(root, dataset.shards("test"))
     holdout = Holdout(dataset, budget.in_bytes(run.settings.data.decode_memory_mb))
     current = champion.current(root)
@@ -38,7 +44,10 @@ def evaluate(
     exported, started = ExportedModel(model), time.monotonic()
     answers = score(exported, holdout, holdout.examples, subsets)
     speed = len(answers) / (time.monotonic() - started)
-    metrics = model.task.metrics(list(answers.values()), sorted({*dataset.classes, *model.classes}))
+    task, ours = model.task, Answers(answers, model.classes)
+    guessing = task.guessing(ours)
+    metrics = task.metrics(ours, sorted({*dataset.classes, *model.classes}))
+    metrics = metrics.replace(guessing=guessing.score)
     comparisons = []
     for number, rival in enumerate(rivals):
         fair, compared = comparison.fair_images(
@@ -47,7 +56,7 @@ def evaluate(
         if fair:
             title = "Earlier best" if number else "Champion"
             theirs = score(ExportedModel(rival), holdout, fair, [subsets[number]], title)
-            comparison.tally(compared, model.task, answers, theirs, number)
+            comparison.judge(compared, task, ours, number, Answers(theirs, rival.classes))
         comparisons.append(compared)
 
     if current.model == model.id:
@@ -55,8 +64,21 @@ def evaluate(
     elif model.id in champion.rolled_back(root):
         reason = "It was rolled back, so only `shardline promote` can restore it."
         decision = Decision(promote=False, reason=reason)
+    elif rivals and rivals[0].card.task != model.card.task:
+        reason = (
+            f"The champion is for the task {rivals[0].card.task}, so the two cannot be compared. "
+            f"`shardline promote {model.id}` replaces it."
+        )
+        decision = Decision(promote=False, reason=reason)
     else:
-        decision = gate.decide(metrics, comparisons, rules)
+        decision = gate.decide(metrics, comparisons, rules, task)
+    if decision.promote and not comparisons:
+        objection, warning = floor.standing(metrics, guessing, rules)
+        decision = decision.replace(warning=warning or None)
+        if objection:
+            cause = floor.likely_cause(model, dataset, metrics, ours)
+            reason = f"{objection} {cause} gate.beat_guessing=false would let it pass."
+            decision = Decision(promote=False, reason=reason)
     result = EvaluateResult(
         **dict(metrics),
         model=model.id,

@@ -70,8 +70,8 @@ def fill_metrics(metrics: Any, confusion: Any, result: Metrics) -> None:
     for name, row in sorted(tested, key=lambda item: item[1].recall)[:_CLASSES]:
         metrics.log_metric(f"precision/{_short(name)}", row.precision)
         metrics.log_metric(f"recall/{_short(name)}", row.recall)
-    matrix = result.confusion
-    confusion.log_confusion_matrix([_short(name) for name in matrix.labels], matrix.rows)
+    if (matrix := result.confusion).labels:
+        confusion.log_confusion_matrix([_short(name) for name in matrix.labels], matrix.rows)
 
 
 def read_evaluation(uri: str) -> EvaluateResult:

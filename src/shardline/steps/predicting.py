@@ -44,10 +44,8 @@ def predict(
     with progress.Bar("Predict", len(files)) as bar:
         prepared = bar.track(machine.in_threads(prepare, range(len(files)), threads))
         for number, probabilities in exported.classify((n, data) for n, data in prepared if data):
-            best = model.task.guesses(probabilities, model.classes, top)
-            results[number] = results[number].replace(
-                **dict(best[0]), top=best if top > 1 else None
-            )
+            source = results[number].source
+            results[number] = model.task.prediction(source, probabilities, model.classes, top)
     return results
 
 

@@ -4,7 +4,7 @@ import contextlib
 import sys
 from collections.abc import Callable
 
-from shardline import machine, progress, storage
+from shardline import machine, progress, storage, tasks
 from shardline.datasets import dataset as datasets
 from shardline.errors import InputError
 from shardline.models import weights
@@ -52,7 +52,13 @@ def preflight(root: str, settings: Settings, classes: int | None = None) -> Pref
     from shardline.preflight import lowering
 
     with storage.local_copy(path) if path else contextlib.nullcontext() as local:
-        step = lowering.Step(model, local, planned, size, classes)
+        has_several = settings.data.multi_label is True
+        task = (
+            dataset.task
+            if dataset
+            else tasks.named("multi_label" if has_several else "single_label")
+        )
+        step = lowering.Step(model, local, planned, size, classes, task)
 
     def compile(batch: int) -> Compiled:
         progress.say(f"Compiling {planned.model} for {generation} at {batch:,} images per core.")

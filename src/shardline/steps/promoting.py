@@ -39,5 +39,5 @@ def promote(run: Run, evaluation: EvaluateResult) -> PromoteResult:
         model=model,
         registered=version,
         champion=champion.current(run.root).model,
-        warnings=pruning.prune_if_automatic(run),
+        warnings=[*filter(None, [verdict.warning]), *pruning.prune_if_automatic(run)],
     )

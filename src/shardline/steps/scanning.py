@@ -1,21 +1,25 @@
 """scan: list and identify the source, and say whether there is anything new to train on."""
 
 import contextlib
+import tempfile
 
 from shardline import keys, progress
-from shardline.datasets import checks, images, index
+from shardline.datasets import checks, images, index, overview
 from shardline.datasets import dataset as datasets
 from shardline.datasets import listing as listings
 from shardline.datasets.listing import Listing
 from shardline.errors import DamagedError, InputError
 from shardline.models import weights
+from shardline.records.answers import Overview
+from shardline.records.datasets import Manifest
 from shardline.records.history import BaselineEntry, Basis
 from shardline.records.models import Hardware
 from shardline.records.runs import Fingerprint, ScanResult
 from shardline.registry import baseline, champion, journal
 from shardline.registry.journal import Run
+from shardline.roots import marker
 from shardline.settings import Settings
-from shardline.steps import deploying
+from shardline.steps import advice, deploying
 from shardline.training import choosing, hardware, recipe
 
 
@@ -25,23 +29,51 @@ def scan(run: Run) -> ScanResult:
     root, settings = run.root, run.settings
     if not run.request.source:
         raise InputError("No source was given. Pass the folder of images as `source`.")
-    listing = listings.scan(run.request.source, root, settings.data)
-    if previous := datasets.previous(root):
-        checks.require_not_shrunk(
-            listing.examples, listing.images.usable_rows(), previous.manifest, settings.data
-        )
-    checks.require_few_rejected(listing.examples, settings.data)
-    result = ScanResult(found=len(listing.examples), changed=True)
-    if run.request.command == "run":
-        _require_testable(listing, settings)
-        champion.model(root, champion.current(root).model)  # A damaged one fails the run now.
-        result = _compared(run, listing, result)
+    is_whole_run = run.request.command == "run"
+    with advice.as_command(run.request.command, run.request.source, root, settings):
+        previous = datasets.previous(root)
+        manifest = previous.manifest if previous else None
+        listing = listings.scan(run.request.source, root, settings.data, manifest)
+        for title, text in overview.lines(overview.of(listing)):
+            progress.say(f"{title:<10}{text}")
+        _check(listing, manifest, settings, is_whole_run)
+        result = ScanResult(found=len(listing.examples), changed=True)
+        if is_whole_run:
+            champion.model(root, champion.current(root).model)  # A damaged one fails the run now.
+            result = _compared(run, listing, result)
+    for note in listing.notes if is_whole_run else ():
+        progress.say(f"{'Note':<10}{note}")
     progress.say(f"Found {result.found:,} files. {result.reason}".strip())
     if not result.changed:
         return result.replace(registered=deploying.catch_up(root, settings))
-    if run.request.command == "run" and (name := choosing.named_by(settings.model)):
+    if is_whole_run and (name := choosing.named_by(settings.model)):
         weights.fetch_without_keras(root, settings.model.named(name))
     return result.replace(listing=listing.commit(root))
+
+
+def preview(source: str, root: str, settings: Settings) -> Overview:
+    """What a run's scan would find or refuse. It writes only to a temporary folder."""
+    marker.check_usable(root, source)
+    with (
+        tempfile.TemporaryDirectory(prefix="shardline-") as scratch,
+        advice.as_command("run", source, root, settings, "--dry-run"),
+    ):
+        previous = datasets.previous(root)
+        manifest = previous.manifest if previous else None
+        listing = listings.scan(source, root, settings.data, manifest, scratch)
+        _check(listing, manifest, settings, is_whole_run=True)
+    return overview.of(listing)
+
+
+def _check(
+    listing: Listing, previous: Manifest | None, settings: Settings, is_whole_run: bool
+) -> None:
+    if previous:
+        rows = listing.images.usable_rows()
+        checks.require_not_shrunk(listing.examples, rows, listing.task, previous, settings.data)
+    checks.require_few_rejected(listing.examples, settings.data)
+    if is_whole_run:
+        _require_testable(listing, settings)
 
 
 def _require_testable(listing: Listing, settings: Settings) -> None:
@@ -54,6 +86,8 @@ def _require_testable(listing: Listing, settings: Settings) -> None:
             f"None of the {len(rows):,} images is in the test split, so a model could not be "
             f"judged.\nAdd images, or raise data.test from {settings.data.test}."
         )
+    if not listing.examples.where("given_split", "")[rows].all():
+        checks.require_shared_classes(overview.class_counts(listing))
 
 
 def _compared(run: Run, listing: Listing, result: ScanResult) -> ScanResult:
@@ -85,7 +119,7 @@ def _since(
     choice = None if is_named else choosing.kept(run.root, settings.data.image_size, trains_on)
     planned = recipe.resolve(settings, trains_on, last.basis.train_images, choice)
     has_other_images = fingerprint != last.fingerprint
-    if named := keys.changes(last.basis, settings, planned):
+    if named := keys.changes(last.basis, settings, planned, listing.preprocessing(settings.data)):
         what = "images and settings" if has_other_images else "settings"
         return True, f"The {what} changed {since}: {'; '.join(named)}."
 

@@ -1,6 +1,6 @@
 """shard: write the scanned images as TFRecords, and commit them as a dataset."""
 
-from shardline import spreadsheet, storage
+from shardline import progress, spreadsheet, storage
 from shardline.datasets import build, findings, report
 from shardline.datasets import dataset as datasets
 from shardline.datasets import listing as listings
@@ -11,6 +11,7 @@ from shardline.records.models import Hardware
 from shardline.records.runs import ShardResult, SkippedFile
 from shardline.registry import journal
 from shardline.registry.journal import Run
+from shardline.steps import advice
 from shardline.steps.scanning import scan
 from shardline.training import choosing
 
@@ -25,8 +26,14 @@ def shard(run: Run) -> ShardResult:
     if scanned.listing is None:
         raise InputError(f"Run {run.id} found nothing new, so there is nothing to shard.")
     listing, previous = listings.load(run.root, scanned.listing), datasets.previous(run.root)
-    dataset, index, work = build.build(listing, run.root, run.settings, previous)
-    found = findings.collect(dataset, index, listing.notes, previous)
+    with advice.as_command(run.request.command, listing.source, run.root, run.settings):
+        dataset, index, work = build.build(listing, run.root, run.settings, previous)
+    clipped = f"{work.clipped:,} images have values above data.bit_depth, which became white."
+    found = findings.collect(
+        dataset, index, listing.notes + [clipped] * bool(work.clipped), previous
+    )
+    for note in found.notes[len(listing.notes) :] if run.request.command == "run" else ():
+        progress.say(f"{'Note':<10}{note}")
     storage.write(run.path("data.html"), report.render(dataset, index, found))
     storage.write(run.path("findings.csv"), spreadsheet.encode(findings.COLUMNS, found.rows()))
     dataset.commit()
@@ -34,6 +41,7 @@ def shard(run: Run) -> ShardResult:
         _fetch_chosen_weights(run, dataset, scanned.hardware)
     return ShardResult(
         **dict(dataset.summary()),
+        layout=listing.layout,
         decoded=work.decoded,
         unavailable=len(work.unavailable),
         changes={kind: len(images) for kind, images in found.changes.items()},

@@ -91,10 +91,13 @@ def _parent(dataset: Dataset, planned: Recipe) -> Model | None:
         return None
     theirs = holder.card.recipe
     same = all(getattr(theirs, name) == getattr(planned, name) for name in _SAME_NETWORK)
+    same = same and holder.card.task == dataset.manifest.task
     if same and holder.preprocessing.image_size == dataset.preprocessing.image_size:
         progress.say(f"Starting from the champion, {holder.id}.")
         return holder
-    progress.say("The champion has another model, head or image size, so training starts afresh.")
+    progress.say(
+        "The champion has another model, head, task or image size, so training starts afresh."
+    )
     return None
 
 
@@ -112,6 +115,7 @@ def _train_and_export(run: Run, trainer: "Trainer", choice: Choice | None) -> Mo
         dataset=dataset.id,
         task=dataset.task.name,
         classes=dataset.classes,
+        thresholds=trained.thresholds,
         preprocessing=dataset.preprocessing,
         recipe=trainer.recipe,
         parent=trainer.parent.id if trainer.parent else None,

@@ -57,8 +57,9 @@ class ImageRecord(NamedTuple):
     format: str
     height: int
     width: int
-    label: int
-    text: str
+    labels: tuple[int, ...]
+    texts: tuple[str, ...]
+    """The names of `labels`."""
     filename: str
     id: str
 
@@ -67,6 +68,7 @@ _KEYS = (
     *("image/encoded", "image/format", "image/height", "image/width"),
     *("image/class/label", "image/class/text", "image/filename", "image/id"),
 )
+_NUMBERS = ("image/height", "image/width", "image/class/label")
 
 
 def serialize(record: ImageRecord) -> bytes:
@@ -74,12 +76,10 @@ def serialize(record: ImageRecord) -> bytes:
     example = Example()
     features = example.features.feature
     for key, value in zip(_KEYS, record, strict=True):
-        if isinstance(value, int):
-            features[key].int64_list.value.append(value)
-        else:
-            features[key].bytes_list.value.append(
-                value.encode() if isinstance(value, str) else value
-            )
+        values = value if isinstance(value, tuple) else (value,)
+        held = features[key].int64_list if key in _NUMBERS else features[key].bytes_list
+        held.SetInParent()  # So that an empty list has its type.
+        held.value.extend(one.encode() if isinstance(one, str) else one for one in values)
     return bytes(example.SerializeToString(deterministic=True))
 
 
@@ -92,8 +92,9 @@ def parse(payload: bytes) -> ImageRecord:
         format.bytes_list.value[0].decode(),
         height.int64_list.value[0],
         width.int64_list.value[0],
-        label.int64_list.value[0],
-        *(feature.bytes_list.value[0].decode() for feature in (text, filename, id)),
+        tuple(label.int64_list.value),
+        tuple(name.decode() for name in text.bytes_list.value),
+        *(feature.bytes_list.value[0].decode() for feature in (filename, id)),
     )
 
 

@@ -1,34 +1,66 @@
 """The task in which each image belongs to exactly one class."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 from typing_extensions import override
 
-from shardline.records.answers import Guess
+from shardline.records.answers import Prediction
 from shardline.records.datasets import TaskName
 from shardline.records.evaluations import Metrics
+from shardline.sources.columnar import Coded
 from shardline.sources.example import Example
-from shardline.tasks.task import Answer, Pair, Probabilities, Task, Tensor
+from shardline.tasks.task import (
+    PADDING,
+    Answer,
+    Answers,
+    Guessing,
+    Probabilities,
+    Targets,
+    Task,
+    Tensor,
+    likeliest,
+    named_outputs,
+)
+
+if TYPE_CHECKING:
+    from shardline.tasks.paired import Paired
 
 
 class SingleLabel(Task):
     """A softmax over the classes, trained by cross-entropy and judged by accuracy."""
 
     name: TaskName = "single_label"
-    padding = -1
+    score_name, class_score_name = "accuracy", "recall"
+    has_thresholds = False
 
     @override
-    def classes(self, labels: Iterable[str]) -> list[str]:
-        return sorted(labels)
+    def label_of(self, names: Sequence[str]) -> str:
+        (name,) = names
+        return name
 
     @override
-    def encode(self, label: str, numbers: Mapping[str, int]) -> int:
-        return numbers[label]
+    def names(self, label: str) -> list[str]:
+        return [label]
 
     @override
-    def balancing_weights(self, counts: Sequence[int]) -> tuple[float, ...]:
-        return tuple(sum(counts) / (len(counts) * max(1, count)) for count in counts)
+    def target_shape(self, classes: int) -> tuple[int, ...]:
+        return ()
+
+    @override
+    def targets(self, labels: Coded, classes: Sequence[str]) -> Targets:
+        return labels.numbered(classes)
+
+    @override
+    def targets_of_records(self, numbers: Tensor, classes: int) -> Tensor:
+        import tensorflow as tf
+
+        return tf.cast(numbers.values, tf.int32)
+
+    @override
+    def balancing_weights(self, counts: Sequence[int], images: int) -> tuple[float, ...]:
+        return tuple(images / (len(counts) * max(1, count)) for count in counts)
 
     @override
     def losses(
@@ -41,7 +73,7 @@ class SingleLabel(Task):
         losses = tf.raw_ops.SoftmaxCrossEntropyWithLogits(features=logits, labels=targets).loss
         if class_weights:
             losses *= tf.gather(class_weights, tf.maximum(labels, 0))
-        return tf.where(labels == self.padding, 0.0, losses)
+        return tf.where(labels == PADDING, 0.0, losses)
 
     @override
     def is_right(self, logits: Tensor, labels: Tensor) -> Tensor:
@@ -50,25 +82,21 @@ class SingleLabel(Task):
         return tf.argmax(logits, -1, tf.int32) == labels
 
     @override
+    def fitted_thresholds(self, logits: Probabilities, labels: Targets) -> None:
+        return None
+
+    @override
     def outputs(self, logits: Tensor, classes: Sequence[str]) -> dict[str, Tensor]:
         import tensorflow as tf
 
-        names = tf.constant(classes)
-        return {
-            "label": tf.gather(names, tf.argmax(logits, -1)),
-            "probabilities": tf.nn.softmax(tf.cast(logits, tf.float32)),
-            # Repeated for each image: TensorFlow Serving's row format splits every output by row.
-            "classes": tf.tile(names[None], (tf.shape(logits)[0], 1)),
-        }
+        return named_outputs(logits, tf.nn.softmax(tf.cast(logits, tf.float32)), classes)
 
     @override
-    def guesses(
-        self, probabilities: Probabilities, classes: Sequence[str], count: int
-    ) -> list[Guess]:
-        return [
-            Guess(label=classes[number], probability=float(probabilities[number]))
-            for number in np.argsort(-probabilities, kind="stable")[:count]
-        ]
+    def prediction(
+        self, source: str, probabilities: Probabilities, classes: Sequence[str], top: int
+    ) -> Prediction:
+        best = likeliest(probabilities, classes, top)
+        return Prediction(source=source, **dict(best[0]), top=best if top > 1 else None)
 
     @override
     def answers(
@@ -100,12 +128,25 @@ class SingleLabel(Task):
         return answers
 
     @override
-    def metrics(self, answers: Sequence[Answer], classes: Sequence[str]) -> Metrics:
-        from shardline.tasks import single_label_metrics  # It imports scikit-learn.
+    def is_comparable(self, label: str, shared: set[str]) -> bool:
+        return label in shared and len(shared) > 1
 
-        return single_label_metrics.compute(answers, classes)
+    # The module that these call imports SciPy and scikit-learn, which a scan can do without.
 
     @override
-    def pair(self, challenger: Answer, subset: int, rival: Answer) -> Pair:
-        label = rival.image.label
-        return Pair(challenger.among[subset] == label, rival.among[0] == label)
+    def metrics(self, answers: Answers, classes: Sequence[str]) -> Metrics:
+        from shardline.tasks import single_label_metrics
+
+        return single_label_metrics.compute(list(answers.by_id.values()), classes)
+
+    @override
+    def guessing(self, answers: Answers) -> Guessing:
+        from shardline.tasks import single_label_metrics
+
+        return single_label_metrics.guessing(answers)
+
+    @override
+    def paired(self, challenger: Answers, subset: int, rival: Answers) -> "Paired":
+        from shardline.tasks import single_label_metrics
+
+        return single_label_metrics.paired(challenger, subset, rival)

@@ -4,11 +4,13 @@ import collections
 from collections.abc import Sequence
 
 import numpy as np
+from scipy import stats
 from sklearn.metrics import precision_recall_fscore_support
 
-from shardline.records.evaluations import ClassScore, ConfidenceBin, Confusion, Metrics
-from shardline.tasks import statistics
-from shardline.tasks.task import Answer
+from shardline.records.evaluations import ClassScore, Confusion, Metrics
+from shardline.tasks import calibration, statistics
+from shardline.tasks.paired import Paired, Tally
+from shardline.tasks.task import Answer, Answers, Guessing
 
 MATRIX_CLASSES = 30
 """More are unreadable, and from about 200 they overflow Vertex AI's metadata."""
@@ -25,7 +27,7 @@ def compute(answers: Sequence[Answer], classes: Sequence[str]) -> Metrics:
     correct, count = sum(answer.correct for answer in answers), len(answers)
     top_k = max(1, min(5, len(classes) - 2))
     likelihoods = np.array([answer.true_probability for answer in answers])
-    bins = reliability(answers)
+    bins = calibration.bins([a.confidence for a in answers], [a.correct for a in answers])
     return Metrics(
         count=count,
         accuracy=correct / count,
@@ -34,7 +36,7 @@ def compute(answers: Sequence[Answer], classes: Sequence[str]) -> Metrics:
         top_k_accuracy=sum(0 < answer.rank <= top_k for answer in answers) / count,
         macro_f1=float(np.mean(f1[sorted({*truth, *predicted})])),
         log_loss=float(-np.log(np.maximum(likelihoods, np.finfo(np.float32).eps)).mean()),
-        calibration_error=sum(b.count * abs(b.accuracy - b.confidence) for b in bins) / count,
+        calibration_error=calibration.error(bins),
         reliability=bins,
         per_class={
             name: ClassScore(
@@ -49,19 +51,29 @@ def compute(answers: Sequence[Answer], classes: Sequence[str]) -> Metrics:
     )
 
 
-def reliability(answers: Sequence[Answer]) -> list[ConfidenceBin]:
-    """Accuracy against confidence, in ten bins of equal width. Empty ones are left out."""
-    bins = collections.defaultdict(list)
-    for answer in answers:
-        bins[min(9, int(10 * answer.confidence))].append(answer)
-    return [
-        ConfidenceBin(
-            confidence=sum(answer.confidence for answer in members) / len(members),
-            accuracy=sum(answer.correct for answer in members) / len(members),
-            count=len(members),
-        )
-        for _, members in sorted(bins.items())
-    ]
+def guessing(answers: Answers) -> Guessing:
+    """The commonest class of the test images is the best that a blind model can answer."""
+    labels = collections.Counter(answer.image.label for answer in answers.by_id.values())
+    (name, most), count = labels.most_common(1)[0], labels.total()
+
+    def chance_of(accuracy: float) -> float:
+        return float(stats.binom.sf(round(accuracy * count) - 1, count, most / count))
+
+    return Guessing(most / count, chance_of, f"always guessing {name!r}")
+
+
+def paired(challenger: Answers, subset: int, rival: Answers) -> Paired:
+    """By the images that only one of the two gets right."""
+    overall = Tally()
+    by_class: dict[str, Tally] = collections.defaultdict(Tally)
+    unrestricted: dict[str, Tally] = collections.defaultdict(Tally)
+    for id, theirs in rival.by_id.items():
+        label, ours = theirs.image.label, challenger.by_id[id]
+        right, rival_right = ours.among[subset] == label, theirs.among[0] == label
+        overall.add(right, rival_right)
+        by_class[label].add(right, rival_right)
+        unrestricted[label].add(ours.correct, rival_right)
+    return Paired(overall, by_class, unrestricted)
 
 
 def confusion(answers: Sequence[Answer], classes: Sequence[str]) -> Confusion:

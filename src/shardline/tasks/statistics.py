@@ -28,12 +28,8 @@ def difference_interval(gained: int, lost: int, count: int) -> list[float]:
     """Agresti and Min's 95% interval, which adds half an image to each cell of the 2 × 2 table."""
     total = count + 2
     difference = (gained - lost) / total
-    spread = (
-        stats.norm.ppf(0.975)
-        * math.sqrt((gained + lost + 1) / total - difference**2)
-        / math.sqrt(total)
-    )
-    return [max(-1.0, float(difference - spread)), min(1.0, float(difference + spread))]
+    variance = ((gained + lost + 1) / total - difference**2) / total
+    return normal_interval(difference, math.sqrt(variance), -1.0)
 
 
 def holm(p_values: list[float]) -> list[float]:
@@ -42,3 +38,9 @@ def holm(p_values: list[float]) -> list[float]:
     for rank, at in enumerate(sorted(range(len(p_values)), key=p_values.__getitem__)):
         adjusted[at] = highest = max(highest, min(1.0, (len(p_values) - rank) * p_values[at]))
     return adjusted
+
+
+def normal_interval(centre: float, spread: float, lowest: float = 0.0) -> list[float]:
+    """At 95%, for a figure that is at most 1."""
+    reach = float(stats.norm.ppf(0.975)) * spread
+    return [max(lowest, centre - reach), min(1.0, centre + reach)]

@@ -1,27 +1,38 @@
 """What the rest of Shardline may ask about labels."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+import collections
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
 import numpy.typing as npt
 
-from shardline.records.answers import Guess
+from shardline.records.answers import Guess, Prediction
 from shardline.records.datasets import TaskName
 from shardline.records.evaluations import Metrics
+from shardline.sources.columnar import Coded
 from shardline.sources.example import Example
+
+if TYPE_CHECKING:
+    from shardline.tasks.paired import Paired
 
 Tensor = Any
 Probabilities = npt.NDArray[np.float32]
+Targets = npt.NDArray[np.integer[Any]]
+"""Labels as a loss takes them. The first axis is the images."""
+
+PADDING = -1
+"""Fills the target of the blank examples that make up a last batch."""
 
 
 @dataclass(frozen=True, slots=True)
 class Answer:
-    """A model's answer on a test image: a few numbers, never pixels or a whole distribution."""
+    """A model's answer on a test image: a few numbers, and never its pixels."""
 
     image: Example
     predicted: str
+    """In the form of the image's label."""
     correct: bool
     confidence: float
     true_probability: float
@@ -29,33 +40,61 @@ class Answer:
     """Of the true class, from 1; 0 if the model does not know that class."""
     among: tuple[str, ...] = ()
     """The prediction within each of the subsets of classes that were asked for."""
+    probabilities: Probabilities | None = field(default=None, compare=False)
+    """Of every class of the model, for a task that is judged by ranking."""
 
 
-class Pair(NamedTuple):
-    """Whether two models are right about one image, choosing among the classes that both know."""
+class Answers(NamedTuple):
+    """One model's, by image id."""
 
-    challenger: bool
-    rival: bool
+    by_id: Mapping[str, Answer]
+    classes: Sequence[str]
+
+
+class Guessing(NamedTuple):
+    """How a model that does not look at the images would score on a test set."""
+
+    score: float
+    chance_of: Callable[[float], float]
+    """That it scores at least so much."""
+    how: str
 
 
 class Task(Protocol):
     """Methods on tensors import TensorFlow when they are called, so that a scan never does."""
 
-    @property
-    def name(self) -> TaskName:
-        """As manifests and model cards store it."""
+    name: TaskName
+    score_name: str
+    class_score_name: str
+    has_thresholds: bool
 
-    @property
-    def padding(self) -> int:
-        """The encoded label of the blank examples that fill up a last batch."""
+    def label_of(self, names: Sequence[str]) -> str:
+        """The text that the examples table holds for an image of these classes."""
 
-    def classes(self, labels: Iterable[str]) -> list[str]:
-        """The model's outputs, in order, for a dataset with these labels."""
+    def names(self, label: str) -> list[str]:
+        """The inverse of `label_of`."""
 
-    def encode(self, label: str, numbers: Mapping[str, int]) -> int:
-        """A label as a record holds it, given each class's number."""
+    def shown(self, label: str) -> str:
+        """A label for people to read."""
+        return ", ".join(self.names(label)) or "(none)"
 
-    def balancing_weights(self, counts: Sequence[int]) -> tuple[float, ...]:
+    def class_counts(self, labels: Mapping[str, int]) -> dict[str, int]:
+        """From the number of images with each label. Its order is that of the model's outputs."""
+        counts: collections.Counter[str] = collections.Counter()
+        for label, count in labels.items():
+            counts.update(dict.fromkeys(self.names(label), count))
+        return dict(sorted(counts.items()))
+
+    def target_shape(self, classes: int) -> tuple[int, ...]:
+        """Of one image's target."""
+
+    def targets(self, labels: Coded, classes: Sequence[str]) -> Targets:
+        """For a column of labels."""
+
+    def targets_of_records(self, numbers: Tensor, classes: int) -> Tensor:
+        """The same in int32, from a sparse batch of the records' class numbers."""
+
+    def balancing_weights(self, counts: Sequence[int], images: int) -> tuple[float, ...]:
         """For `train.class_weights=balanced`, from each class's number of training images."""
 
     def losses(
@@ -66,13 +105,16 @@ class Task(Protocol):
     def is_right(self, logits: Tensor, labels: Tensor) -> Tensor:
         """One boolean per image; false for padding."""
 
+    def fitted_thresholds(self, logits: Probabilities, labels: Targets) -> list[float] | None:
+        """For a model that gave these logits on held-out images."""
+
     def outputs(self, logits: Tensor, classes: Sequence[str]) -> dict[str, Tensor]:
         """What the SavedModel answers. It has `probabilities`, with a column per class."""
 
-    def guesses(
-        self, probabilities: Probabilities, classes: Sequence[str], count: int
-    ) -> list[Guess]:
-        """What `predict` says of one image, likeliest first."""
+    def prediction(
+        self, source: str, probabilities: Probabilities, classes: Sequence[str], top: int
+    ) -> Prediction:
+        """What `predict` says of one image."""
 
     def answers(
         self,
@@ -82,8 +124,37 @@ class Task(Protocol):
     ) -> dict[str, Answer]:
         """Judges a model's outputs against the labels. By image id."""
 
-    def metrics(self, answers: Sequence[Answer], classes: Sequence[str]) -> Metrics:
-        """The figures of one model on one test set."""
+    def metrics(self, answers: Answers, classes: Sequence[str]) -> Metrics:
+        """Of one model on one test set. `classes` are those of both together."""
 
-    def pair(self, challenger: Answer, subset: int, rival: Answer) -> Pair:
-        """`subset` is the challenger's for this rival; the rival's answer has only that one."""
+    def guessing(self, answers: Answers) -> Guessing:
+        """On the images of these answers."""
+
+    def is_comparable(self, label: str, shared: set[str]) -> bool:
+        """Whether two models that share these classes can be compared on such an image."""
+
+    def paired(self, challenger: Answers, subset: int, rival: Answers) -> "Paired":
+        """On the rival's images. `subset` is the challenger's for it; the rival has only that."""
+
+
+def likeliest(probabilities: Probabilities, classes: Sequence[str], count: int) -> list[Guess]:
+    """So many classes, the likeliest first."""
+    return [
+        Guess(label=classes[number], probability=float(probabilities[number]))
+        for number in np.argsort(-probabilities, kind="stable")[:count]
+    ]
+
+
+def named_outputs(
+    logits: Tensor, probabilities: Tensor, classes: Sequence[str]
+) -> dict[str, Tensor]:
+    """The outputs that the SavedModel of every task has."""
+    import tensorflow as tf
+
+    names = tf.constant(classes)
+    return {
+        "label": tf.gather(names, tf.argmax(logits, -1)),
+        "probabilities": probabilities,
+        # Repeated for each image: TensorFlow Serving's row format splits every output by row.
+        "classes": tf.tile(names[None], (tf.shape(logits)[0], 1)),
+    }

@@ -2,7 +2,6 @@
 
 import contextlib
 import io
-import itertools
 import json
 from typing import NamedTuple
 
@@ -108,7 +107,7 @@ def _choice(model: str, side: int, reason: str, image_size: int, hardware: Hardw
 
 def _look_at(dataset: Dataset) -> _Sample:
     """At the start of one shard, which is a random draw from the training images."""
-    records = list(itertools.islice(shards.read(dataset.root, dataset.shards("train")[0]), _SAMPLE))
+    records = shards.first_records(dataset.root, dataset.shards("train")[0], _SAMPLE)
     pictures = (np.asarray(Image.open(io.BytesIO(r.encoded)).convert("RGB")) for r in records)
     return _Sample(
         int(np.median([min(record.width, record.height) for record in records])),

@@ -63,10 +63,11 @@ class Extraction:
 
     def features(self, backbone: Any, key: str, eight_bit_key: str | None) -> Features:
         """The keys are `keys.of_features`. With the second, LiteRT may do the work."""
-        images = self.dataset.images("train", "validation").only(
-            "id", "label", "group", "split", "shard"
+        images = (
+            self.dataset.images("train", "validation")
+            .only("id", "label", "group", "split", "shard")
+            .by_id()
         )
-        images = images.take(columnar.sorting_order(images.digests("id")))
         ids, root = images.digests("id"), self.dataset.root
         with tempfile.TemporaryFile(prefix="shardline-") as file:
             vectors = np.memmap(file, np.float32, "w+", shape=(len(ids), backbone.output_shape[-1]))
@@ -187,7 +188,7 @@ def write_for_feed(
 ) -> dict[Split, list[FileRange]]:
     """A file of labelled rows for each shard, in a folder of the root that every host can read."""
     labels, in_shard = (
-        features.images.coded("label").numbered(dataset.classes),
+        dataset.targets(features.images),
         features.images.coded("shard"),
     )
     files: dict[Split, list[FileRange]] = {split: [] for split in SPLITS[:2]}

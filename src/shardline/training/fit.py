@@ -38,7 +38,6 @@ class Inputs:
     validation_count: int
     batch_size: int
     seed: int
-    padding_label: int
 
     @property
     def steps_per_epoch(self) -> int:
@@ -58,7 +57,7 @@ class Inputs:
             each = context.get_per_replica_batch_size(self.batch_size)
             per_step = context.num_replicas_in_sync // context.num_input_pipelines
             if split == "validation":
-                return feed.padded(each, self.validation_steps * per_step, self.padding_label)
+                return feed.padded(each, self.validation_steps * per_step)
             return feed.epochs(
                 each, self.steps_per_epoch * per_step, self.seed, first_step * per_step
             )

@@ -14,7 +14,7 @@ from shardline.registry.features import Vectors
 from shardline.sources.columnar import Rows
 from shardline.sources.examples import Examples
 from shardline.training.loop import Objective
-from shardline.training.solver import Solution, Solver, Weights
+from shardline.training.solver import Problem, Solution, Solver, Weights
 
 _INVERSE_PENALTIES = (0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0)
 _FIRST_TRIED = 2
@@ -31,6 +31,7 @@ class Calibrated(NamedTuple):
     temperature: float
     loss: float
     accuracy: float
+    thresholds: list[float] | None
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,8 @@ class Head:
     kernel: Weights
     bias: Weights
     summary: SolvedHead
+    thresholds: list[float] | None
+    """From the held-out images, for a task that has any."""
 
     def logits(self, vectors: Vectors) -> Vectors:
         """As the layer would give them."""
@@ -58,17 +61,9 @@ def folds_of(images: Examples) -> Rows:
     return np.array([zlib.crc32((group or id).encode()) % folds for group, id in pairs])
 
 
-def solve(
-    vectors: Vectors,
-    rows: Rows,
-    labels: Rows,
-    folds: Rows,
-    classes: int,
-    objective: Objective,
-    strategy: Any,
-) -> Head:
-    """`labels` and `folds` are for these `rows` of `vectors`, which are in random order."""
-    solver = Solver(vectors, rows, labels, folds, classes, objective, strategy)
+def solve(problem: Problem, objective: Objective, strategy: Any) -> Head:
+    """Tries penalties on the held-out folds, and then fits all that it can spare."""
+    (vectors, rows, labels, folds, _), solver = problem, Solver(problem, objective, strategy)
     present = np.unique(folds).tolist()
     is_large = len(rows) > _CROSS_VALIDATED_UP_TO
     held_out = [] if len(present) < 2 else present[:1] if is_large else present
@@ -116,7 +111,8 @@ def solve(
         held_out=sum(map(len, places.values())),
         held_out_accuracy=score.accuracy if score else None,
     )
-    return Head(final.weights[:-1] / temperature, final.weights[-1] / temperature, summary)
+    weights = final.weights / temperature
+    return Head(weights[:-1], weights[-1], summary, score.thresholds if score else None)
 
 
 def calibrate(logits: Vectors, labels: Rows, objective: Objective) -> Calibrated:
@@ -130,4 +126,6 @@ def calibrate(logits: Vectors, labels: Rows, objective: Objective) -> Calibrated
     bounds = [math.log(limit) for limit in _TEMPERATURES]
     found = optimize.minimize_scalar(loss, bounds=bounds, method="bounded", options={"xatol": 1e-2})
     accuracy = float(np.mean(task.is_right(scores, truth)))
-    return Calibrated(math.exp(found.x), float(found.fun), accuracy)
+    temperature = math.exp(found.x)
+    thresholds = task.fitted_thresholds(logits / np.float32(temperature), labels)
+    return Calibrated(temperature, float(found.fun), accuracy, thresholds)

@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from shardline.models import backbones
 from shardline.records.models import Recipe
-from shardline.tasks.task import Task
+from shardline.tasks.task import PADDING, Task
 from shardline.training import optimizer, variables
 from shardline.training.strategies import Devices
 
@@ -32,9 +32,13 @@ class Objective:
     layer_decay: float = 1.0
 
     @classmethod
-    def of(cls, task: Task, recipe: Recipe, steps: int, rate: float, counts: Sequence[int]) -> Self:
-        """`counts` are each class's training images."""
-        weights = task.balancing_weights(counts) if recipe.class_weights == "balanced" else ()
+    def of(
+        cls, task: Task, recipe: Recipe, steps: int, rate: float, counts: Sequence[int], images: int
+    ) -> Self:
+        """`counts` are each class's share of the training `images`."""
+        weights = (
+            task.balancing_weights(counts, images) if recipe.class_weights == "balanced" else ()
+        )
         regularisation = recipe.weight_decay, recipe.label_smoothing
         return cls(
             task, recipe.batch_size, steps, rate, *regularisation, weights, recipe.layer_decay
@@ -145,7 +149,8 @@ class Loop:
 
     def _add(self, losses: Any, logits: Any, labels: Any) -> None:
         task = self._objective.task
-        columns = (losses, task.is_right(logits, labels), labels != task.padding)
+        is_real = (labels if labels.shape.rank == 1 else labels[:, 0]) != PADDING
+        columns = (losses, task.is_right(logits, labels), is_real)
         self._totals.assign_add(
             tf.reduce_sum([tf.cast(column, tf.float32) for column in columns], 1)
         )

@@ -17,6 +17,7 @@ class PhaseResults:
     feature_keys: list[str] = field(default_factory=list)
     solved_head: SolvedHead | None = None
     fine_tuning: FineTuning | None = None
+    thresholds: list[float] | None = None
 
     def summary(self, recipe: Recipe, devices: Devices, key: str) -> Training:
         """What the model's card says about its training."""

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
@@ -13,6 +13,7 @@ from scipy import optimize
 from shardline.feed import caching
 from shardline.registry.features import Vectors
 from shardline.sources.columnar import Rows
+from shardline.tasks.task import PADDING, Targets
 from shardline.training.loop import Objective
 
 Weights = npt.NDArray[np.float64]
@@ -25,6 +26,16 @@ _TOLERANCE = 1e-6
 _CURVATURE = 0.02
 """About that of the loss per image near a good fit. It affects only how fast the solver is."""
 _SPREAD_SAMPLE = 50_000
+
+
+class Problem(NamedTuple):
+    """`labels` and `folds` are for these `rows` of `vectors`, which are in random order."""
+
+    vectors: Vectors
+    rows: Rows
+    labels: Targets
+    folds: Rows
+    classes: int
 
 
 @dataclass(frozen=True)
@@ -44,19 +55,10 @@ class Solver:
     takes a fraction of the iterations. Memory on a device follows the chunk, never the images.
     """
 
-    def __init__(
-        self,
-        vectors: Vectors,
-        rows: Rows,
-        labels: Rows,
-        folds: Rows,
-        classes: int,
-        objective: Objective,
-        strategy: Any,
-    ) -> None:
-        """`labels` and `folds` are for these `rows` of `vectors`, which are in random order."""
-        self._vectors, self._rows, self._labels, self._folds = vectors, rows, labels, folds
-        self._classes, self._objective, self._strategy = classes, objective, strategy
+    def __init__(self, problem: Problem, objective: Objective, strategy: Any) -> None:
+        self._vectors, self._rows, self._labels, self._folds, self._classes = problem
+        self._objective, self._strategy = objective, strategy
+        vectors, rows = problem.vectors, problem.rows
         replicas = strategy.num_replicas_in_sync
         self._chunk_rows = replicas * min(_ROWS_PER_REPLICA, -(-len(rows) // replicas))
         self._can_hold = 4 * len(rows) * vectors.shape[1] <= caching.budget() / 2
@@ -114,9 +116,8 @@ class Solver:
         span = slice(first, first + self._chunk_rows)
         features = self._vectors[self._rows[span]] - np.float32(self._mean)
         padding = (0, self._chunk_rows - len(features))
-        labels = np.pad(
-            np.int32(self._labels[span]), padding, constant_values=self._objective.task.padding
-        )
+        labels = np.full((self._chunk_rows, *self._labels.shape[1:]), PADDING, self._labels.dtype)
+        labels[: len(features)] = self._labels[span]
         parts = (
             np.pad(features, (padding, (0, 0))),
             labels,
@@ -132,7 +133,8 @@ class Solver:
         self, weights: Any, features: Any, labels: Any, folds: Any, without_fold: Any
     ) -> Any:
         strategy = self._strategy
-        labels = tf.where(folds == without_fold, self._objective.task.padding, labels)
+        is_held_out = tf.reshape(folds == without_fold, (-1, *[1] * (labels.shape.rank - 1)))
+        labels = tf.where(is_held_out, PADDING, tf.cast(labels, tf.int32))
         parts = list(
             zip(
                 *(tf.split(t, strategy.num_replicas_in_sync) for t in (features, labels)),

@@ -38,6 +38,7 @@ from shardline.training.features import Extraction, Features
 from shardline.training.fit import Fit, Inputs, Phase
 from shardline.training.loop import Loop, Objective
 from shardline.training.phase_results import PhaseResults
+from shardline.training.solver import Problem
 from shardline.training.strategies import Devices
 
 
@@ -50,6 +51,7 @@ class Trained:
     history: dict[PhaseName, list[Epoch]]
     feature_keys: list[str]
     """Of the stored features that it may have learnt from."""
+    thresholds: list[float] | None
 
 
 @dataclass(frozen=True)
@@ -125,12 +127,28 @@ class Trainer:
                     done.fits["head"] = self._train_head(built.head, computed)
                 if recipe.mode != "frozen":
                     done.fits["model"] = self._train_whole(built)
+                done.thresholds = self._thresholds(built, done.features)
             if devices.policy != "float32" or devices.hardware.replicas > 1:
                 trained = variables.read(built.whole.weights)
                 built = self.build(weights, "float32")
                 variables.assign(built.whole.weights, trained)
         history = {name: list(fitted.position.history) for name, fitted in done.fits.items()}
-        return Trained(built, done.summary(recipe, devices, self.key), history, done.feature_keys)
+        summary = done.summary(recipe, devices, self.key)
+        return Trained(built, summary, history, done.feature_keys, done.thresholds)
+
+    def _thresholds(self, built: Network, computed: Features | None) -> list[float] | None:
+        """Of a model that was trained by steps, from the validation images."""
+        dataset = self.dataset
+        if not dataset.task.has_thresholds or not dataset.count("validation"):
+            return None
+        if computed and self.recipe.mode == "frozen":
+            is_validation = computed.images.where("split", "validation")
+            held_out = computed.images.take(is_validation)
+            logits = np.asarray(built.head(computed.vectors[is_validation], training=False))
+        else:
+            held_out = dataset.images("validation").by_id()
+            logits = self._extraction.outputs(built.whole, held_out)
+        return dataset.task.fitted_thresholds(logits, dataset.targets(held_out))
 
     @property
     def _extraction(self) -> Extraction:
@@ -152,7 +170,7 @@ class Trainer:
             )
         elif self.recipe.mode == "fine_tune":
             held_out, objective = computed.images.take(is_validation), self.objective(1, 0)
-            labels = held_out.coded("label").numbered(self.dataset.classes)
+            labels = self.dataset.targets(held_out)
             start = self._solve(built, computed, ~is_validation)
             frozen = head.calibrate(
                 start.logits(computed.vectors[is_validation]), labels, objective
@@ -162,10 +180,10 @@ class Trainer:
             tuned = head.calibrate(
                 self._extraction.outputs(built.whole, held_out), labels, objective
             )
-            # Accuracy would let the common classes outvote the weights that the user gave.
+            # Accuracy would let common classes outvote the user's weights, and ignores ranking.
             kept = (
                 tuned.loss < frozen.loss
-                if objective.class_weights
+                if objective.class_weights or objective.task.has_thresholds
                 else tuned.accuracy > frozen.accuracy
             )
             # The hosts must agree, even if rounding has made their figures differ.
@@ -174,12 +192,13 @@ class Trainer:
                 kept=kept, accuracy=tuned.accuracy, frozen_accuracy=frozen.accuracy
             )
             if kept:
-                done.solved_head = start.summary
+                done.solved_head, done.thresholds = start.summary, tuned.thresholds
                 scaled = [array / tuned.temperature for array in variables.read(built.head.weights)]
                 variables.assign(built.head.weights, scaled)
                 return
             variables.assign(built.backbone.weights, before)
-        done.solved_head = self._solve(built, computed, np.ones_like(is_validation)).summary
+        solved = self._solve(built, computed, np.ones_like(is_validation))
+        done.solved_head, done.thresholds = solved.summary, solved.thresholds
 
     def _solve(self, built: Network, computed: Features, chosen: Mask) -> head.Head:
         """Sets the network's head to the solution for the chosen images."""
@@ -187,12 +206,9 @@ class Trainer:
         images, classes = computed.images.take(chosen), self.dataset.classes
         # Each host has all the features. Solving together, they would have to take the same steps.
         is_alone = self.devices.cluster.hosts == 1
+        rows, targets = np.flatnonzero(chosen), self.dataset.targets(images)
         solved = head.solve(
-            computed.vectors,
-            np.flatnonzero(chosen),
-            images.coded("label").numbered(classes),
-            head.folds_of(images),
-            len(classes),
+            Problem(computed.vectors, rows, targets, head.folds_of(images), len(classes)),
             self.objective(1, 0),
             self.devices.strategy if is_alone else tf.distribute.get_strategy(),
         )
@@ -213,7 +229,7 @@ class Trainer:
     def _inputs(self, feed: Callable[[Split, int, int], Feed]) -> Inputs:
         dataset, recipe = self.dataset, self.recipe
         counts = dataset.count("train"), dataset.count("validation")
-        return Inputs(feed, *counts, recipe.batch_size, recipe.seed, dataset.task.padding)
+        return Inputs(feed, *counts, recipe.batch_size, recipe.seed)
 
     def image_inputs(self) -> Inputs:
         """The dataset's images, augmented for training."""
@@ -229,15 +245,18 @@ class Trainer:
 
     def objective(self, steps: int, learning_rate: float) -> Objective:
         """For a phase of so many steps."""
-        counts = self.dataset.manifest.class_counts["train"]
-        return Objective.of(self.dataset.task, self.recipe, steps, learning_rate, counts)
+        counts = self.dataset.manifest.class_counts["train"], self.dataset.count("train")
+        return Objective.of(self.dataset.task, self.recipe, steps, learning_rate, *counts)
 
     def _train_head(self, layer: Any, computed: Features) -> Fit:
         recipe, width = self.recipe, computed.vectors.shape[1]
         files = features.write_for_feed(
             computed, self.dataset, self.devices, f"checkpoints/{self.key}/features"
         )
-        inputs = self._inputs(lambda split, *host: feature_feed.feed(files[split], width, *host))
+        shape = self.dataset.task.target_shape(len(self.dataset.classes))
+        inputs = self._inputs(
+            lambda split, *host: feature_feed.feed(files[split], width, shape, *host)
+        )
         if recipe.mode == "frozen":
             return self._fit("head", layer, inputs, recipe.epochs, recipe.learning_rate)
         return self._fit("head", layer, inputs, recipe.head_epochs, recipe.head_learning_rate)

@@ -14,7 +14,7 @@ from shardline.records.models import CheckpointHeader, WeightsHeader
 from shardline.registry import features, journal
 from shardline.registry.damage.finding import FROM_SPARE, Finding, Quarantine, check, setting_aside
 from shardline.roots import layout
-from shardline.sources import packs
+from shardline.sources.containers import packs
 from shardline.sources.example import content_id
 
 _AGAIN = "the next run that needs it makes it again"

@@ -15,15 +15,19 @@ from typing import IO
 
 from shardline import limits, storage
 from shardline.errors import InputError, first_line
-from shardline.sources import filenames, folders, packs, roboflow
+from shardline.sources import filenames, screening
+from shardline.sources.containers import packs
+from shardline.sources.containers.packs import Contents, Member
 from shardline.sources.example import Example
 from shardline.sources.examples import Examples
 from shardline.sources.found import Found, Source
-from shardline.sources.packs import Contents, Member
+from shardline.sources.trees import labelling
+
+Wanted = Callable[[str], bool]
 
 _TAR = re.compile(rb"\x1f\x8b|BZh|\xfd7zXZ|.{257}ustar", re.DOTALL)
 _OUTSIDE = "its name leads outside the archive"
-_DAMAGE = (zipfile.BadZipFile, tarfile.TarError, EOFError, zlib.error, lzma.LZMAError)
+DAMAGE = (zipfile.BadZipFile, tarfile.TarError, EOFError, zlib.error, lzma.LZMAError)
 
 
 def read(source: Source) -> Found | None:
@@ -34,30 +38,42 @@ def read(source: Source) -> Found | None:
     start = storage.read(source.path, 0, 512)
     if not start.startswith(b"PK") and not _TAR.match(start):
         return None
-
-    def contents() -> Contents:
-        with storage.local_copy(source.path) as local:
-            try:
-                yield from (_zip if start.startswith(b"PK") else _tar)(local, file)
-            except (*_DAMAGE, OSError) as error:
-                raise InputError(
-                    f"{source.path} is cut short, damaged or no archive: {first_line(error)}"
-                ) from error
-
-    examples = Examples.collect(
-        itertools.starmap(_screened, packs.unpack(source.path, file, source.root, contents))
+    members = packs.unpack(
+        source.path,
+        file,
+        source.root,
+        lambda: contents(source.path, file, filenames.named_as_table),
+        lambda member: _is_table(member.name) and not (member.id or member.problem or member.link),
     )
+    examples = Examples.collect(itertools.starmap(_screened, members))
     outside = examples.take(examples.where("reason", _OUTSIDE)).values("path")
     notes = [f"The archive has names that lead outside it, such as {n!r}." for n in outside[-1:]]
-    found = Found(source.path, examples, notes)
-    return folders.labelled(found, source.root, _enclosing_folders(examples))
+    found = Found(source.path, examples, notes=notes)
+    return labelling.labelled(found, source, _enclosing_folders(examples))
+
+
+def contents(path: str, file: storage.FileInfo, is_wanted: Wanted) -> Contents:
+    """Every member, with the bytes of the images and of those whose name `is_wanted`."""
+    with storage.local_copy(path) as local:
+        is_zip = storage.read(str(local), 0, 2) == b"PK"
+        try:
+            yield from (_zip if is_zip else _tar)(local, file, is_wanted)
+        except (*DAMAGE, OSError) as error:
+            raise InputError(
+                f"{path} is cut short, damaged or no archive: {first_line(error)}"
+            ) from error
+
+
+def _is_table(name: str) -> bool:
+    return filenames.named_as_table(name) and not filenames.is_hidden(name)
 
 
 def _screened(member: Member, example: Example) -> Example:
     if member.name.startswith("/") or ".." in member.name.split("/"):
         return example.settled("ignored", _OUTSIDE)
-    example = folders.screened(example, member.problem)
-    return example if example.outcome or example.id else example.settled("ignored", "not an image")
+    example = screening.screened(example, member.problem)
+    is_image = example.id and not filenames.named_as_table(member.name)
+    return example if example.outcome or is_image else example.settled("ignored", "not an image")
 
 
 def _enclosing_folders(examples: Examples) -> int:
@@ -73,10 +89,10 @@ def _clean(name: str) -> str:
 
 
 def _take(
-    name: str, size: int, open_member: Callable[[], IO[bytes] | None]
+    name: str, size: int, open_member: Callable[[], IO[bytes] | None], is_wanted: Wanted
 ) -> tuple[Member, bytes | None]:
     member, named = Member(name), filenames.named_as_image(name)
-    needed = named or roboflow.is_table(name)
+    needed = named or is_wanted(name)
     if filenames.is_hidden(name) or (named is False and not needed):
         return member, None
     stream = open_member()
@@ -88,7 +104,7 @@ def _take(
     return member, start + stream.read(max(0, size - len(start)) + 1)
 
 
-def _zip(path: Path, file: storage.FileInfo) -> Contents:
+def _zip(path: Path, file: storage.FileInfo, is_wanted: Wanted) -> Contents:
     with zipfile.ZipFile(path) as archive:
         listed = [info for info in archive.infolist() if not info.filename.endswith(("/", "\\"))]
         packs.check_expansion(file, sum(info.file_size for info in listed), len(listed))
@@ -100,12 +116,14 @@ def _zip(path: Path, file: storage.FileInfo) -> Contents:
             if info.flag_bits & 1:
                 raise InputError(f"{file.name} needs a password. Extract it and give the folder.")
             try:
-                yield _take(_clean(name), info.file_size, functools.partial(archive.open, info))
-            except (*_DAMAGE, NotImplementedError) as error:  # The other members are unharmed.
+                yield _take(
+                    _clean(name), info.file_size, functools.partial(archive.open, info), is_wanted
+                )
+            except (*DAMAGE, NotImplementedError) as error:  # The other members are unharmed.
                 yield Member(_clean(name), problem=str(error)), None
 
 
-def _tar(path: Path, file: storage.FileInfo) -> Contents:
+def _tar(path: Path, file: storage.FileInfo, is_wanted: Wanted) -> Contents:
     with tarfile.open(path, encoding="utf-8") as archive:
         holes = None
         for count, info in enumerate(archive, 1):
@@ -119,7 +137,9 @@ def _tar(path: Path, file: storage.FileInfo) -> Contents:
                 start = posixpath.dirname(name) if info.issym() else ""
                 yield Member(name, link=_clean(posixpath.join(start, info.linkname))), None
             elif info.isfile():
-                yield _take(name, info.size, functools.partial(archive.extractfile, info))
+                yield _take(
+                    name, info.size, functools.partial(archive.extractfile, info), is_wanted
+                )
         # tarfile takes a cut between two members for the end, and leaves gzip's checksum unread.
         archive.fileobj.seek(archive.offset)
         if archive.fileobj.read(1 << 20)[: tarfile.BLOCKSIZE] != bytes(tarfile.BLOCKSIZE):

@@ -1,4 +1,4 @@
-"""The images of an archive or a TFRecord file, copied end to end into one file in the root.
+"""The images of a container, copied end to end into one file in the root.
 
 Any worker can then read any image by its offset. No name from the container becomes a path, so
 none can lead outside the root.
@@ -26,6 +26,8 @@ class Member(NamedTuple):
     """Empty if its bytes were not kept."""
     offset: int = 0
     size: int = 0
+    cells: str = ""
+    """What its container says about it besides, as a JSON object."""
 
 
 Contents = Iterator[tuple[Member, bytes | None]]
@@ -42,13 +44,22 @@ def check_expansion(file: storage.FileInfo, size: int, members: int) -> None:
 
 
 def unpack(
-    path: str, file: storage.FileInfo, root: str, contents: Callable[[], Contents]
+    path: str,
+    file: storage.FileInfo,
+    root: str,
+    contents: Callable[[], Contents],
+    is_lacking: Callable[[Member], bool] = lambda _: False,
 ) -> Iterator[tuple[Member, Example]]:
-    """Reads the container only if this version of it has not been read before."""
+    """Reads the container only if this version of it has not been read before.
+
+    A pack never changes, so one from the first release in which a member `is_lacking` what is read
+    today is left as it is, and a second is made.
+    """
     pack = f"unpacked/{keys.digest(path, file.version)}.pack"
-    members = None
-    with contextlib.suppress(DamagedError):
-        members = read_members(root, pack)
+    members = _stored_members(root, pack)
+    if members and any(map(is_lacking, members)):
+        pack = f"unpacked/{keys.digest(pack)}.pack"
+        members = _stored_members(root, pack)
     if members is None:
         progress.say(f"Reading {file.name}.")
         members = _write(storage.join(root, pack), file, contents())
@@ -66,6 +77,12 @@ def unpack(
             member,
             Example(member.name, held.id, size=held.size, location=location, offset=held.offset),
         )
+
+
+def _stored_members(root: str, pack: str) -> list[Member] | None:
+    with contextlib.suppress(DamagedError):
+        return read_members(root, pack)
+    return None
 
 
 def read_members(root: str, pack: str) -> list[Member]:

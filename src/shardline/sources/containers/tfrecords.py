@@ -2,22 +2,22 @@
 
 import functools
 import gzip
-import posixpath
 import re
 import zlib
-from collections.abc import Callable, Iterator
-from typing import Any, Literal
+from collections.abc import Iterator
+from typing import Any
 
 from google.protobuf.message import DecodeError
 
 from shardline import machine, storage
 from shardline.errors import InputError, first_few
-from shardline.records.datasets import Split
-from shardline.sources import filenames, packs, text
-from shardline.sources.example import Example
+from shardline.sources import filenames
+from shardline.sources.containers import packs
+from shardline.sources.containers.class_names import ClassNames
+from shardline.sources.containers.packs import Contents, Member
+from shardline.sources.example import NO_LABEL, Example, written_label, written_names
 from shardline.sources.examples import Examples
 from shardline.sources.found import Found, Source
-from shardline.sources.packs import Contents, Member
 from shardline.storage import tfrecord
 
 _IMAGE_KEYS = ("image/encoded", "image", "image_raw")
@@ -40,7 +40,8 @@ def read(source: Source) -> Found | None:
         # One that is named as records and does not start as such is damaged, which reading reports.
         return _is_candidate(file) and (_is_named(file.name) or holds_records(file))
 
-    files, class_names = list(source.files), functools.cache(_class_names)
+    files = list(source.files)
+    class_names = ClassNames(source.base, ("labels.txt", "label.labels.txt"))
 
     def rows() -> Iterator[Example]:
         for file, chosen in zip(files, machine.in_threads(is_records, files, 8), strict=True):
@@ -49,7 +50,7 @@ def read(source: Source) -> Found | None:
             else:
                 yield Example.of_file(file, source.base).settled("ignored", "not a TFRecord file")
 
-    return Found(source.base, Examples.collect(rows()))
+    return Found(source.base, Examples.collect(rows()), "TFRecords")
 
 
 def _holds_records(base: str, file: storage.FileInfo) -> bool:
@@ -70,44 +71,21 @@ def _is_named(name: str) -> bool:
     return re.search(r"\.tfrec(ords?)?(\.gz)?$|-\d+-of-\d+$", name) is not None
 
 
-def _examples(
-    source: Source, file: storage.FileInfo, class_names: Callable[[str], dict[str, str]]
-) -> Iterator[Example]:
-    path = storage.join(source.base, file.name)
-    split: Split | Literal[""] = ""
-    for part in file.name.split("/"):  # The innermost name wins.
-        split = filenames.split_within(part) or split
-    for member, example in packs.unpack(
-        path, file, source.root, functools.partial(_contents, path)
-    ):
-        name, label = f"{filenames.printable(file.name)}#{member.name}", member.label[1:]
-        if member.label.startswith(_NUMBER):
-            names = class_names(posixpath.dirname(path)) or class_names(source.base)
-            if names and label not in names:
-                raise InputError(
-                    f"{name} has label {label}, and labels.txt names {len(names)} classes. "
-                    "If labels start at 1, write its lines as `1:name`."
-                )
-            label = names.get(label, label)
-        example = example._replace(path=name, label=label, split=split)
-        yield example.settled("rejected", member.problem) if member.problem else example
-
-
-def _class_names(folder: str) -> dict[str, str]:
-    """From lines of `name`, counted from 0, or of `number:name`."""
-    for name in ("labels.txt", "label.labels.txt"):
-        if storage.exists(path := storage.join(folder, name)):
-            content, _ = text.decode(storage.read(path), path)
-            lines = [filenames.class_name(line.strip()) for line in content.strip().splitlines()]
-            numbered = [re.fullmatch(r"(\d+)\s*:\s*(.+)", line) for line in lines if line]
-            if all(numbered):
-                return {str(int(match[1])): match[2] for match in numbered if match}
-            if "" in lines:
-                raise InputError(
-                    f"{path} has an empty line between names, so their numbers are unclear."
-                )
-            return {str(number): line for number, line in enumerate(lines)}
-    return {}
+def _examples(source: Source, file: storage.FileInfo, names: ClassNames) -> Iterator[Example]:
+    path, container = storage.join(source.base, file.name), filenames.printable(file.name)
+    split, contents = filenames.split_of_path(file.name), functools.partial(_contents, path)
+    members = list(
+        packs.unpack(
+            path, file, source.root, contents, lambda m: m.problem.startswith("multi-label")
+        )
+    )
+    is_unlabelled = not any(member.label for member, _ in members)
+    for member, example in members:
+        name, written = f"{container}#{member.name}", written_names(member.label[1:])
+        if written and member.label.startswith(_NUMBER):
+            written = [names.name(number, name) for number in written]
+        example = example._replace(path=name, label=written_label(written), split=split)
+        yield example.settled("ignored", NO_LABEL) if is_unlabelled else example
 
 
 def _contents(path: str) -> Contents:
@@ -158,12 +136,11 @@ def _example(features: Any, path: str) -> tuple[Member, bytes]:
     labels = next(
         (values for key in _LABEL_KEYS if (values := _values(features, key)) not in ([], [b""])), []
     )
-    if len(labels) > 1:
-        return Member("", problem=f"multi-label: {first_few(map(str, labels))}"), image[0]
     if labels and isinstance(labels[0], bytes):
-        return Member(
-            "", _TEXT + filenames.class_name(labels[0].decode(errors="surrogateescape"))
-        ), image[0]
-    if not labels or not float(labels[0]).is_integer() or labels[0] < 0:
-        return Member("", problem="no label"), image[0]
-    return Member("", f"{_NUMBER}{int(labels[0])}"), image[0]
+        texts = [label.decode(errors="surrogateescape") for label in labels]
+        return Member("", _TEXT + written_label(texts)), image[0]
+    if not labels or not all(float(label).is_integer() and label >= 0 for label in labels):
+        return Member(""), image[0]
+    if len(labels) > 2 and set(labels) <= {0, 1}:  # One-hot.
+        labels = [number for number, mark in enumerate(labels) if mark]
+    return Member("", _NUMBER + written_label([str(int(label)) for label in labels])), image[0]

@@ -1,0 +1,130 @@
+"""From the labels as a source wrote them to those of a task: renamed, left out, one or several."""
+
+import collections
+import re
+import unicodedata
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from shardline import tasks
+from shardline.datasets.images import Images
+from shardline.errors import first_few, set_flags
+from shardline.settings import Data
+from shardline.sources import filenames
+from shardline.sources.columnar import Coded, Mask
+from shardline.sources.example import NO_LABEL, written_names
+from shardline.sources.examples import Examples
+from shardline.sources.found import Found
+from shardline.tasks.task import Task
+
+SEVERAL, NONE_APPLIES = "multi-label", "no label applies"
+
+
+def settled(found: Found, settings: Data, was_multi_label: bool) -> tuple[Found, Task]:
+    """Every open row then has a label of the task. A root's task changes only if it must."""
+    examples, labels = found.examples, found.examples.coded("label")
+    written = [written_names(label) for label in labels.values]
+    renames = {
+        filenames.class_name(old): filenames.class_name(new)
+        for old, new in settings.rename_labels.items()
+    }
+    names = [
+        None if ns is None else list(dict.fromkeys(renames.get(n, n) for n in ns)) for ns in written
+    ]
+    unwanted = set(map(filenames.class_name, settings.ignore_labels))
+    known = {name for some in (*written, *names) for name in some or [""]}
+    notes = [
+        f"data.{key}: no image has the label {first_few(sorted(absent))}."
+        for key, given in (("rename_labels", renames.keys()), ("ignore_labels", unwanted))
+        if (absent := given - known)
+    ]
+
+    def rows_where(flags: Iterable[object]) -> Mask:
+        return np.array(list(map(bool, flags)), bool)[labels.codes]
+
+    is_unwanted = rows_where(
+        unwanted.intersection([*(old or [""]), *(new or ())])
+        for old, new in zip(written, names, strict=True)
+    )
+    is_unwanted &= ~examples.where("outcome", "ignored")
+    examples = examples.settled(
+        np.flatnonzero(is_unwanted), "ignored", "its label is in data.ignore_labels"
+    )
+    examples, on_blanks = _without_blanks(examples, rows_where(n is None for n in names))
+
+    is_open = examples.where("outcome", "")
+    is_odd = is_open & rows_where(n is not None and len(n) != 1 for n in names)
+    is_multi_label = settings.multi_label
+    if is_multi_label == "auto":  # As long as they can be rejected as mistakes, they are.
+        most = 0 if was_multi_label else settings.max_rejected
+        is_multi_label = bool(is_odd.sum() > most * (~examples.where("outcome", "ignored")).sum())
+    task = tasks.named("multi_label" if is_multi_label else "single_label")
+    if not is_multi_label and is_odd.any():
+        odd = (names[code] for code in labels.codes[is_odd])
+        reasons = [f"{SEVERAL}: {first_few(some)}" if some else NONE_APPLIES for some in odd]
+        examples = examples.settled(np.flatnonzero(is_odd), "rejected", reasons)
+        notes.append(
+            f"{is_odd.sum():,} images have several labels or none, and were rejected. "
+            "data.multi_label=true learns from them."
+        )
+    texts = [
+        "" if n is None or not (is_multi_label or len(n) == 1) else task.label_of(n) for n in names
+    ]
+    examples = examples.with_column("label", Coded(labels.codes, texts))
+    return found.having(examples, *notes, *on_blanks), task
+
+
+def _without_blanks(examples: Examples, is_blank: Mask) -> tuple[Examples, list[str]]:
+    """Test images often come without labels. Elsewhere a missing one is a mistake."""
+    if not (is_blank & ~examples.where("outcome", "ignored", "rejected")).any():
+        return examples, []
+    is_open = examples.where("outcome", "")
+    has_validation = (is_open & ~is_blank & examples.where("split", "validation")).any()
+    is_expected = examples.where("split", "test", *["validation"] * (not has_validation))
+    expected, mistakes = (
+        np.flatnonzero(is_open & is_blank & m) for m in (is_expected, ~is_expected)
+    )
+    examples = examples.settled(expected, "ignored", NO_LABEL).settled(
+        mistakes, "rejected", NO_LABEL
+    )
+    note = f"{len(expected):,} held-out images have no label, and were set aside."
+    return examples, [note] * bool(len(expected))
+
+
+def with_copies_merged(examples: Examples, images: Images, task: Task) -> Examples:
+    """With several labels per image, one that is listed or filed twice has the labels of both."""
+    rows = images.rows_of(images.is_conflicted)
+    numbers, merged = images.of_row[rows].tolist(), collections.defaultdict(set)
+    for number, label in zip(
+        numbers, examples.only("label").take(rows).values("label"), strict=True
+    ):
+        merged[number].update(task.names(label))
+    return examples.with_text("label", rows, [task.label_of(list(merged[n])) for n in numbers])
+
+
+def lookalikes(classes: Iterable[str]) -> list[list[str]]:
+    """Sets of classes that are probably one."""
+    spellings = collections.defaultdict(list)
+    for name in classes:
+        plain = unicodedata.normalize("NFKC", name).casefold()
+        spellings[re.sub(r"[\s_]+|[.。]+\s*$", "", plain)].append(name)
+    return [names for names in spellings.values() if len(names) > 1]
+
+
+def notes(counts: dict[str, int], images: Images) -> Iterator[str]:
+    """On classes, given with their numbers of images, that may not be what was meant."""
+    for names in lookalikes(counts)[:5]:
+        usual = max(names, key=counts.__getitem__)
+        merging = {"data.rename_labels": {name: usual for name in names if name != usual}}
+        yield (
+            "Separate classes that differ only by case or spacing, letter width or a final stop: "
+            f"{first_few(names)}. To merge them:{set_flags(merging)}"
+        )
+    if names := [name for name in counts if re.search(r"[\x00-\x1f\x7f-\x9f]", name)]:
+        yield f"Control characters are part of these labels: {first_few(names)}."
+    if 20 * (conflicted := int(images.is_conflicted.sum())) > len(images):
+        yield (
+            f"{conflicted:,} images are given with different labels, and are rejected. If all of "
+            "an image's labels apply, set data.multi_label=true."
+        )

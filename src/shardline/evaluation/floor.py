@@ -1,0 +1,74 @@
+"""The floor under the gate: a first model must do better than not looking at the images."""
+
+import collections
+from typing import NamedTuple
+
+from shardline.datasets import blankness
+from shardline.datasets.dataset import Dataset
+from shardline.errors import first_few
+from shardline.records.evaluations import Metrics
+from shardline.registry.models import Model
+from shardline.settings import Gate
+from shardline.tasks.task import Answers, Guessing
+
+
+class Standing(NamedTuple):
+    """Against guessing. Both are empty for a model that is clearly better."""
+
+    objection: str = ""
+    warning: str = ""
+
+
+def standing(metrics: Metrics, guessing: Guessing, gate: Gate) -> Standing:
+    """Where even a good model could not have shown it, that is no fault of this one."""
+
+    def is_clear(score: float) -> bool:
+        return guessing.chance_of(score) < gate.significance
+
+    if not gate.beat_guessing or is_clear(metrics.score):
+        return Standing()
+    scores = f"{metrics.score:.1%}, where {guessing.how} scores {guessing.score:.1%}"
+    half_its_errors = (1 + guessing.score) / 2
+    if (
+        metrics.count < gate.min_images
+        or not is_clear(1.0)
+        or (metrics.score > guessing.score and not is_clear(half_its_errors))
+    ):
+        return Standing(
+            warning=f"{metrics.count:,} test images are too few to tell whether it beats guessing: "
+            f"it scores {scores}. Add images, or raise data.test."
+        )
+    return Standing(f"It is not clearly better than guessing: it scores {scores}.")
+
+
+def likely_cause(model: Model, dataset: Dataset, metrics: Metrics, answers: Answers) -> str:
+    """Why a model is no better than guessing, as far as the evidence goes."""
+    card, training = model.card, model.card.training
+    trained = dict(zip(dataset.classes, dataset.manifest.class_counts["train"], strict=True))
+    untrained = {
+        n: row.count for n, row in metrics.per_class.items() if row.count and not trained.get(n)
+    }
+    if 3 * sum(untrained.values()) > metrics.count:
+        return f"It had no training images of {first_few(untrained, 3)}, so check the splits."
+    if blank := blankness.note(dataset):
+        return blank
+    held_out = training.validation_accuracy or 0
+    if held_out > (1 + (metrics.guessing or 0)) / 2 > metrics.accuracy:
+        return (
+            f"It got {held_out:.1%} of its validation images right, so the test images are "
+            "probably labelled differently, or come from elsewhere."
+        )
+    said = collections.Counter(answer.predicted for answer in answers.by_id.values())
+    (commonest, count), *_ = said.most_common(1)
+    habit = f"It answers {model.task.shown(commonest)!r} nearly always. " * (
+        count > 0.95 * metrics.count
+    )
+    if card.recipe.mode == "scratch":
+        return (
+            f"{habit}It was trained from scratch, for {training.steps:,} steps: it may need more "
+            "train.epochs or a pretrained model, or the labels may not match the images."
+        )
+    return (
+        f"{habit}The labels may not match the images: look at the samples in the data report, and "
+        "at where the labels came from."
+    )

@@ -1,0 +1,1 @@
+"""Files that hold many images, which `packs` copies into the root."""

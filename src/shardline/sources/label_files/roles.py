@@ -1,0 +1,185 @@
+"""Which column of a label file is the path, the label, the split and the group."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+from shardline.errors import InputError, first_few
+from shardline.records.datasets import Split
+from shardline.settings import Data
+from shardline.sources import filenames
+from shardline.sources.label_files.rows import Cells
+
+Role = Literal["path", "label", "split", "group"]
+
+# In order of preference, lower-cased and without spaces or punctuation.
+_USUAL: dict[Role, str] = {
+    "path": (
+        "path filepath imagepath imgpath relativepath filename file imagefile imagename "
+        "gcsfilepath uri imageuri url image img images filepaths filenames imagepaths imagenames "
+        "imagefilename imgname fname imageindex imageid id name imageids imgid idcode"
+    ),
+    "label": (
+        "label classname labelname class category breed species target labels tags classid labelid "
+        "diagnosis dx classes categories classnames labelnames classlabel classlabels imagelabel "
+        "imagelabels targets tag cls choice choices finelabel findinglabels categoryid"
+    ),
+    "split": ("split set subset mluse partition"),
+    "group": ("group groupid patient patientid subjectid lesionid videoid"),
+}
+_OFTEN_GROUPS = re.compile(
+    r"(patient|subject|lesion|video|person|participant|individual|driver|case|study|series|session"
+    r"|sequence|seq|slide|specimen|group)(s|ids?|uid|no|nr|number|name|code)?"
+)
+"""Taken for the group only if the column also looks like one: `subject` may be what is shown."""
+_SOMETIMES_GROUPS = re.compile(
+    r".+ids?|sender|author|user|owner|photographer|camera|device|site|location|batch|lot|album"
+)
+_FEWEST_GROUPS = 10
+_FLAGS = {"true": True, "false": False, "yes": True, "no": False}
+
+
+def plain(title: str) -> str:
+    """Without case, spaces or punctuation."""
+    return re.sub(r"[\W_]+", "", title.casefold())
+
+
+def flag(cell: str) -> bool | None:
+    """What a cell of a yes-or-no column says, or None if it is not one."""
+    try:
+        return {0.0: False, 1.0: True}.get(float(cell))
+    except ValueError:
+        return _FLAGS.get(cell.lower())
+
+
+def is_label_title(title: str) -> bool:
+    """Whether it is one of the usual names of a label column."""
+    return plain(title) in _USUAL["label"].split()
+
+
+def by_title(header: list[str], settings: Data) -> dict[Role, int]:
+    """The columns that the settings name, and then those with a usual name."""
+    titles = [plain(title) for title in header]
+    roles: dict[Role, int] = {}
+    for role in sorted(_USUAL, key=lambda role: not _given(settings, role)):
+        given = _given(settings, role)
+        for wanted in [plain(given)] if given else _USUAL[role].split():
+            if wanted in titles and titles.index(wanted) not in roles.values():
+                roles[role] = titles.index(wanted)
+                break
+    return roles
+
+
+def _given(settings: Data, role: Role) -> str:
+    return str(getattr(settings, f"{role}_column"))
+
+
+@dataclass
+class Roles:
+    """The columns of one table. What no title settles, the cells may."""
+
+    name: str
+    header: list[str]
+    rows: list[Cells]
+    settings: Data
+
+    def __post_init__(self) -> None:
+        self.of = by_title(self.header, self.settings)
+        if "path" not in self.of and not self.settings.path_column:
+            for at in [at for at in self.others if self._names_images(at)][:1]:
+                self.of["path"] = at
+        self.split_flags = self._split_flags()
+        """Columns such as `is_valid`, each with the split that it marks."""
+        if self.of.get("split") in self.split_flags:
+            del self.of["split"]
+        if "group" not in self.of and not self.settings.group_column:
+            for at in self._possible_groups(_OFTEN_GROUPS, _FEWEST_GROUPS)[:1]:
+                self.of["group"] = at
+
+    @property
+    def others(self) -> list[int]:
+        """The titled columns that have no role."""
+        return [at for at, title in enumerate(self.header) if title and at not in self.of.values()]
+
+    def cells(self, at: int) -> list[str]:
+        """Of one column."""
+        return [row[at] for _, row in self.rows]
+
+    def could_be_classes(self, at: int) -> bool:
+        """Whether a column has a few values, which recur."""
+        return 2 <= len(set(self.cells(at))) <= max(2, len(self.rows) / 2)
+
+    def _names_images(self, at: int) -> bool:
+        sample = [row[at] for _, row in self.rows[:50]]
+        return 2 * sum(bool(filenames.named_as_image(cell)) for cell in sample) > len(sample)
+
+    def _split_flags(self) -> dict[int, Split]:
+        given = self.settings.split_column
+        candidates = [self.of["split"]] if "split" in self.of else self.others * (not given)
+        found: dict[int, Split] = {}
+        for at in candidates:
+            words = filenames.words(self.header[at])
+            split = filenames.split_within(self.header[at])
+            # Among one-hot columns, a bare `train` is a class.
+            is_named = given or words[:1] == ["is"] or (len(words) == 1 and "label" in self.of)
+            if not (split and is_named) or None in (flags := list(map(flag, self.cells(at)))):
+                continue
+            # If most rows are `is_valid`, that is about their quality.
+            if given or split == "train" or 2 * flags.count(True) <= len(flags):
+                found[at] = split
+        return found
+
+    def _possible_groups(self, titles: re.Pattern[str], fewest: int) -> list[int]:
+        def has_groups(at: int) -> bool:
+            cells = self.cells(at)
+            values = set(cells) - {""}
+            is_label_again = "label" in self.of and len(
+                set(zip(cells, labels := self.cells(self.of["label"]), strict=True))
+            ) == len(set(labels))
+            return fewest <= len(values) < sum(map(bool, cells)) and not is_label_again
+
+        return [a for a in self.others if titles.fullmatch(plain(self.header[a])) and has_groups(a)]
+
+    def check(self) -> None:
+        """Refuses a column that the settings name and the table lacks, or that it has twice."""
+        titles = list(map(plain, self.header))
+        for role in _USUAL:
+            if (wanted := _given(self.settings, role)) not in ("", "none") and (
+                plain(wanted) not in titles
+            ):
+                raise InputError(
+                    f"data.{role}_column={wanted}: {self.name} has only "
+                    f"{first_few(self.header, 12)}."
+                )
+        for at in self.of.values():
+            if titles.count(titles[at]) > 1:
+                raise InputError(
+                    f"{self.name} has two columns named {self.header[at]!r}. Rename one."
+                )
+
+    def notes(self) -> Iterator[str]:
+        """On each choice that the user might make otherwise."""
+        header, settings = self.header, self.settings
+        if "label" in self.of and not settings.label_column:
+            chosen = header[self.of["label"]]
+            if rivals := [title for title in header if title != chosen and is_label_title(title)]:
+                yield (
+                    f"Labels come from {chosen!r}, not {first_few(rivals)}; data.label_column "
+                    "chooses."
+                )
+        if self.split_flags and not settings.split_column:
+            titles = first_few(header[at] for at in self.split_flags)
+            yield f"Splits come from {titles}; data.split_column=none does without."
+        if settings.group_column:
+            return
+        if "group" not in self.of:
+            likely = re.compile(f"{_OFTEN_GROUPS.pattern}|{_SOMETIMES_GROUPS.pattern}")
+            for at in self._possible_groups(likely, 3)[:2]:
+                yield (
+                    f"{header[at]!r} looks like a group, with {len(set(self.cells(at))):,} values. "
+                    "If images that share one are alike, the score will be too high; "
+                    f"data.group_column={header[at]} keeps them in one split."
+                )
+        elif plain(title := header[self.of["group"]]) != "group":
+            yield f"Images that share a {title!r} stay in one split."

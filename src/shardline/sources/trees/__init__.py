@@ -1,0 +1,1 @@
+"""What the paths in a folder or an archive say. `labelling` puts the other modules in order."""

@@ -1,0 +1,238 @@
+"""Label tables that lie among the images, and whether they or the folders give the labels."""
+
+import collections
+import posixpath
+import re
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from shardline import limits
+from shardline.errors import InputError, NeedsChoice, first_few
+from shardline.records.datasets import Split
+from shardline.sources import filenames, screening
+from shardline.sources.example import Example, written_label, written_names
+from shardline.sources.examples import Examples
+from shardline.sources.found import Found, Source
+from shardline.sources.label_files import formats, locating
+from shardline.sources.label_files.rows import (
+    ForAnotherJob,
+    LabelRow,
+    LabelTable,
+    NoLabels,
+    UnnamedLabels,
+)
+from shardline.sources.trees import folder_names
+from shardline.sources.trees.levels import Reading
+
+_NO_LABELS = re.compile(r"submission|prediction|readme|licen[cs]e|credit|^~\$|^findings\.csv$")
+_MOST_OF_A_KIND = 100
+"""More files with one extension, and other names, are each about one image."""
+_COVERS = 0.9
+
+
+class _Table(NamedTuple):
+    path: str
+    content: LabelTable
+    candidates: list[locating.Candidates]
+    labels: dict[int, str]
+    """By row of the listing, for the files that it found and labels."""
+
+
+def labelled(by_folders: Reading, source: Source) -> tuple[Found, bool]:
+    """Also says whether the tables have settled every image, or the folders' reading goes on."""
+    found = by_folders.found
+    if source.settings.label_column == "none":
+        return found, False
+    tables, problems = _read_all(found, source)
+    tables, rivals = _without_repeats(tables)
+    if not by_folders.makes_sense:
+        _refuse_if_unclear(tables, rivals, problems)
+        if tables:
+            return _joined(found, tables, None), True
+    notes = [
+        f"{p} is not used: {str(e).splitlines()[0]}"
+        for p, e in problems
+        if not isinstance(e, NoLabels)
+    ]
+    found = found.having(found.examples, *notes)
+    if not tables:
+        return found, False
+
+    said = {at: label for table in tables for at, label in table.labels.items()}
+    of_folder = found.examples.values("label")
+    pairs = collections.Counter(
+        (label, of_folder[at]) for at, label in said.items() if of_folder[at]
+    )
+    classes, names = set(by_folders.classes), _names(tables)
+    is_nested = len({label for label, _ in pairs}) == len(pairs)
+    if is_nested and len({folder for _, folder in pairs}) == len(pairs) and not rivals:
+        # The same classes, perhaps by number. The tables may add images, groups or splits.
+        spelling = dict(pairs.keys()) | {name: name for name in classes}
+        if 2 * sum(label in spelling for label in said.values()) > len(said):
+            return _joined(found, tables, spelling), False
+    wanted = found.examples.where("outcome", "") & ~found.examples.where("split", "test")
+    wanted &= found.examples.matching(filenames.IMAGE_ENDING)
+    covers = wanted[list(said)].sum() >= _COVERS * wanted.sum()
+    if covers and not (is_nested or rivals) and all(t.content.names_its_labels for t in tables):
+        other = sum(count for (label, folder), count in pairs.items() if label != folder)
+        note = (
+            f"Labels come from {names}, where {other:,} images have another label than their "
+            "folder. data.label_column=none reads the folders instead."
+        )
+        is_correction = 2 * other < pairs.total()
+        joined = _joined(found, tables, {name: name for name in classes} if is_correction else None)
+        return joined.having(
+            joined.examples, note, layout=f"the labels in {names}"
+        ), not is_correction
+    note = (
+        f"Labels come from the folders. {names} has other labels for {len(said):,} images; to use "
+        "those, give that file as the source."
+    )
+    return found.having(found.examples, note), False
+
+
+def _names(tables: list[_Table]) -> str:
+    return first_few((table.path for table in tables), 3)
+
+
+def _files(found: Found) -> Iterator[Example]:
+    examples = found.examples
+    named = examples.matching(filenames.TABLE_ENDING) & ~examples.where(
+        "reason", screening.EXCLUDED
+    )
+    kinds = collections.defaultdict(list)
+    for file in examples.take(named):
+        name = posixpath.basename(file.path).lower()
+        if not filenames.is_hidden(file.path) and not _NO_LABELS.search(name):
+            kinds[posixpath.splitext(name)[1]].append(file)
+    for files in kinds.values():
+        is_per_image = len({posixpath.basename(file.path) for file in files}) > _MOST_OF_A_KIND
+        for file in files:
+            stem = posixpath.splitext(posixpath.basename(file.path))[0]
+            is_of_split = filenames.split_within(stem) and not re.search(r"\d", stem)
+            if 0 < file.size <= limits.FILE_BYTES and (is_of_split or not is_per_image):
+                yield file
+
+
+def _read_all(found: Found, source: Source) -> tuple[list[_Table], list[tuple[str, InputError]]]:
+    """The tables that label some of the images, and why others could not be read."""
+    tables, problems, locator = [], [], None
+    for file in _files(found):
+        try:
+            content = formats.parse(file.read(found.base, source.root), file.path, source.settings)
+        except InputError as error:
+            # Text and JSON are often something else altogether.
+            if isinstance(error, NoLabels) or not file.path.lower().endswith((".txt", ".json")):
+                problems.append((file.path, error))
+            continue
+        except (FileNotFoundError, PermissionError) as error:
+            problems.append((file.path, InputError(f"{file.path}: {error.strerror}.")))
+            continue
+        locator = locator or locating.Locator(found.examples)
+        candidates = locator.find(file.path, content.rows)
+        pairs = zip(content.rows, candidates, strict=True)
+        labels = {
+            c[0]: written_label(r.labels) for r, c in pairs if len(c) == 1 and r.labels is not None
+        }
+        distinct = len(set(labels.values()))
+        are_captions = not content.names_its_labels and distinct > max(10, len(labels) / 2)
+        are_fillers = (
+            distinct == 1 and len(labels) > 9 and filenames.split_of_path(file.path) == "test"
+        )
+        if labels and not are_captions and not are_fillers:
+            tables.append(_Table(file.path, content, candidates, labels))
+    return tables, problems
+
+
+def _without_repeats(tables: list[_Table]) -> tuple[list[_Table], list[_Table]]:
+    """Tables that add images to those before; and those that give the same images other labels."""
+    chosen, rivals, said = [], [], dict[int, str]()
+
+    def rank(table: _Table) -> tuple[bool, int]:
+        return not filenames.split_within(posixpath.basename(table.path)), -len(table.labels)
+
+    for table in sorted(tables, key=rank):
+        shared = table.labels.keys() & said.keys()
+        if 2 * len(shared) <= len(table.labels):
+            chosen.append(table)
+            said |= table.labels
+        elif any(_as_set(table.labels[at]) != _as_set(said[at]) for at in shared):
+            rivals.append(table)
+    return sorted(chosen, key=lambda table: table.path), rivals
+
+
+def _as_set(label: str) -> set[str]:
+    return set(written_names(label) or ())
+
+
+def _refuse_if_unclear(
+    tables: list[_Table], rivals: list[_Table], problems: list[tuple[str, InputError]]
+) -> None:
+    """For folders that are no classes, where only a table can give the labels."""
+    if rivals:
+        problem = f"{_names(tables)} and {_names(rivals)} give the same images different labels."
+        raise NeedsChoice(
+            f"{problem} To use the first:", {"data.exclude": [table.path for table in rivals]}
+        )
+    for _, error in problems:
+        is_needed = not tables and isinstance(error, UnnamedLabels | ForAnotherJob)
+        if is_needed or not isinstance(error, NoLabels):
+            raise error
+
+
+def _joined(found: Found, tables: list[_Table], spelling: dict[str, str] | None) -> Found:
+    """With the `spelling` of the tables' labels as folders, an image in no table keeps its own."""
+    titles = list(dict.fromkeys(title for table in tables for title in table.content.user_titles))
+    files = [file._replace(user_values=("",) * len(titles)) for file in found.examples]
+    rows, listed, absent = list(files), set[int](), 0
+    for table in tables:
+        split = _split_of(table.path)
+        for row, candidates in zip(table.content.rows, table.candidates, strict=True):
+            theirs = dict(zip(table.content.user_titles, row.user_values, strict=True))
+            row = row._replace(user_values=tuple(theirs.get(title, "") for title in titles))
+            if len(candidates) == 1:
+                at = candidates[0]
+                example = _applied(row, files[at], split, spelling)
+                if at in listed:
+                    rows.append(example)
+                else:
+                    rows[at] = example
+                    listed.add(at)
+            elif spelling is None:
+                rows.append(locating.not_found(row, [files[at].path for at in candidates]))
+            else:
+                absent += 1
+    names = _names(tables)
+    notes = list(dict.fromkeys(note for table in tables for note in table.content.notes))
+    examples = Examples.collect(rows, titles)
+    if spelling is not None:
+        notes += [f"{absent:,} rows of {names} name no single file."] * bool(absent)
+        return found.having(examples, *notes, layout=f"{found.layout}, with {names}")
+    is_unlisted = ~examples.where("outcome", "ignored") & (np.arange(len(rows)) < len(files))
+    is_unlisted[list(listed)] = False
+    unlisted = np.flatnonzero(is_unlisted)
+    examples = examples.with_text("label", unlisted, "").settled(
+        unlisted, "ignored", f"not in {names}"
+    )
+    if count := int((is_unlisted & examples.matching(filenames.IMAGE_ENDING)).sum()):
+        notes.append(
+            f"{count:,} images are not in {names}, so they have no label and were ignored."
+        )
+    return found.having(examples, *notes, layout=f"the labels in {names}")
+
+
+def _split_of(table: str) -> Split | Literal[""]:
+    """`train.csv` and `valid/_classes.csv` are of a split; `freight train/labels.csv` is not."""
+    *folders, name = table.split("/")
+    return filenames.split_of_path("/".join([*filter(folder_names.only_holds, folders), name]))
+
+
+def _applied(
+    row: LabelRow, file: Example, split: Split | Literal[""], spelling: dict[str, str] | None
+) -> Example:
+    example = row._replace(split=row.split or split).applied_to(file)
+    if spelling is None:
+        return example
+    return example._replace(label=spelling.get(example.label, example.label) or file.label)

@@ -1,0 +1,28 @@
+"""Whether a model is right as often as it says."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import numpy.typing as npt
+
+from shardline.records.evaluations import ConfidenceBin
+
+
+def bins(confidences: npt.ArrayLike, outcomes: npt.ArrayLike) -> list[ConfidenceBin]:
+    """Accuracy against confidence, in ten bins of equal width. Empty ones are left out."""
+    said, was_right = np.ravel(confidences).astype(float), np.ravel(outcomes)
+    numbers = np.minimum(9, (10 * said).astype(int))
+    return [
+        ConfidenceBin(
+            confidence=float(said[members].mean()),
+            accuracy=float(was_right[members].mean()),
+            count=int(members.sum()),
+        )
+        for members in (numbers == number for number in np.unique(numbers))
+    ]
+
+
+def error(parts: Sequence[ConfidenceBin]) -> float:
+    """The mean gap between the two."""
+    gaps = sum(part.count * abs(part.accuracy - part.confidence) for part in parts)
+    return gaps / sum(part.count for part in parts)

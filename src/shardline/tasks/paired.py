@@ -1,0 +1,107 @@
+"""Two models' scores on the same images, and how sure the difference is."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from scipy import stats
+
+from shardline.tasks import statistics
+
+
+@dataclass
+class Tally:
+    """Counts of paired answers. `gained` and `lost` are from the side of the challenger."""
+
+    images: int = 0
+    right: int = 0
+    """By the rival."""
+    gained: int = 0
+    lost: int = 0
+
+    def add(self, challenger: bool, rival: bool) -> None:
+        """Counts one image, by whether each model got it right."""
+        self.images += 1
+        self.right += rival
+        self.gained += challenger and not rival
+        self.lost += rival and not challenger
+
+    @property
+    def rival(self) -> float:
+        """The rival's accuracy."""
+        return self.right / max(1, self.images)
+
+    @property
+    def challenger(self) -> float:
+        """The challenger's accuracy."""
+        return (self.right + self.gained - self.lost) / max(1, self.images)
+
+    @property
+    def difference(self) -> float:
+        """Positive if the challenger is ahead."""
+        return (self.gained - self.lost) / max(1, self.images)
+
+    @property
+    def interval(self) -> list[float]:
+        """Of the difference, at 95%."""
+        return statistics.difference_interval(self.gained, self.lost, self.images)
+
+    @property
+    def p_value(self) -> float:
+        """Of a difference this large, either way."""
+        return statistics.mcnemar(self.gained, self.lost)
+
+    @property
+    def p_value_of_fall(self) -> float:
+        """Of the challenger being this far behind."""
+        return statistics.worse(self.gained, self.lost)
+
+
+@dataclass(frozen=True)
+class Resampled:
+    """`Tally` for a score that is no share of images, so that its spread comes from a bootstrap."""
+
+    images: int
+    rival: float
+    challenger: float
+    spread: float
+    """The standard deviation of the difference."""
+    gained: int = 0
+    lost: int = 0
+
+    @property
+    def difference(self) -> float:
+        """Positive if the challenger is ahead."""
+        return self.challenger - self.rival
+
+    @property
+    def interval(self) -> list[float]:
+        """Of the difference, at 95%."""
+        return statistics.normal_interval(self.difference, self.spread, -1.0)
+
+    @property
+    def p_value(self) -> float:
+        """Of a difference this large, either way."""
+        return 2 * min(self.p_value_of_fall, 1 - self.p_value_of_fall)
+
+    @property
+    def p_value_of_fall(self) -> float:
+        """Student's, since a class may have only a few images."""
+        if self.images < 2:
+            return 0.5
+        return float(stats.t.cdf(self.difference / max(self.spread, 1e-9), self.images - 1))
+
+
+Difference = Tally | Resampled
+
+
+class Paired(NamedTuple):
+    """Overall and by class, where both models choose among the classes that both know."""
+
+    overall: Difference
+    by_class: Mapping[str, Difference]
+    unrestricted: Mapping[str, Difference]
+    """By class, with the challenger free to answer with its new classes, as it is in production."""
+
+
+NOTHING_COMPARED = Paired(Tally(), {}, {})

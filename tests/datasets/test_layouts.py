@@ -1,0 +1,482 @@
+"""Sources in the shapes that people download: what is read, what is warned of, what is refused."""
+
+import collections
+import contextlib
+import io
+import json
+import shlex
+import shutil
+import tarfile
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from PIL import Image
+
+from shardline import InputError
+from shardline.datasets import listing, overview
+from shardline.settings import Data, parsing
+from shardline.sources import screening
+from shardline.steps import scanning
+from tests import helpers
+from tests.helpers import picture, put
+
+PETS = ("cat", "dog")
+
+
+def pet(number):
+    return PETS[number % 2]
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return tmp_path / "download"
+
+
+def images(folder, path_of, count=40):
+    for number in range(count):
+        put(folder / path_of(number), picture(path_of(number), format="JPEG"))
+
+
+def table(path, header, row_of, numbers=range(40)):
+    rows = [header, *(",".join(map(str, row_of(number))) for number in numbers)]
+    return put(path, "\n".join(rows).encode())
+
+
+def mask(seed):
+    grey = Image.open(io.BytesIO(picture(seed))).convert("L")
+    return helpers.encode(grey.point(lambda level: 255 * (level > 128)))
+
+
+class Read:
+    """A source as a scan understands it."""
+
+    def __init__(self, source, **settings):
+        root = source.parent / ".root"
+        scanned = listing.scan(str(source), str(root), Data(**settings))
+        self.overview, self.notes = overview.of(scanned), " ".join(scanned.notes)
+        self.images = {e.path: e for e in scanned.examples if not e.outcome}
+        self.classes, self.columns = self.overview.class_counts, scanned.examples.user_columns
+        assert sum(self.overview.splits.values()) + sum(self.overview.left_out.values()) == len(
+            scanned.examples
+        )
+
+    def splits_by(self, key):
+        found = collections.defaultdict(set)
+        for path, image in self.images.items():
+            found[key(path)].add(image.split)
+        return found
+
+
+def after_following_the_advice(source, root, words):
+    """A run is refused with these words, and the command that ends the message is not."""
+    with pytest.raises(InputError, match=words) as refusal:
+        scanning.scan(helpers.start(root, "run", source))
+    program, command, advised, _, same_root, *flags = shlex.split(
+        str(refusal.value).splitlines()[-1]
+    )
+    assert (program, command, same_root) == ("shardline", "run", str(root))
+    changed = parsing.from_command_line(None, flags[1::2])
+    assert changed.train.epochs == helpers.SMALL["train.epochs"]
+    return scanning.preview(advised, same_root, changed)
+
+
+HALVES = {"cat": 20, "dog": 20}
+
+
+@pytest.mark.parametrize("part", ["upload_{}", "2025-0{}-01/images", "site{}"])
+@pytest.mark.parametrize("zipped", [False, True])
+def test_a_table_that_covers_the_images_wins_over_their_folders(folder, part, zipped):
+    images(folder, lambda n: f"{part.format(1 + n // 20)}/x{n}.jpg")
+    table(folder / "meta.csv", "image_id,dx,age", lambda n: (f"x{n}", pet(n), n))
+    if zipped:
+        shutil.make_archive(folder, "zip", folder)
+    read = Read(folder.with_suffix(".zip") if zipped else folder)
+    assert (read.classes, read.columns) == (HALVES, ["age"])
+    assert "meta.csv" in read.overview.layout
+
+
+def test_a_competition_s_test_images_and_sample_answers_are_set_aside(folder):
+    images(folder, lambda n: f"train_images/{n}.jpg")
+    images(folder, lambda n: f"test_images/{n}.jpg", 12)
+    for name in ("sample_submission.csv", "test.csv"):
+        table(folder / name, "id,label", lambda n: (n, "cat"), range(12))
+    table(folder / "train.csv", "id,label", lambda n: (n, pet(n)))
+    read = Read(folder)
+    assert (read.classes, {path.split("/")[0] for path in read.images}) == (
+        HALVES,
+        {"train_images"},
+    )
+    assert "12 images are not in 'train.csv'" in read.notes
+    (folder / "train_images/3.jpg").unlink()
+    assert "test_images/3.jpg" not in Read(folder).images
+
+
+def test_a_table_in_each_split_s_folder_gives_that_split(folder):
+    for split, count in (("train", 30), ("test", 10)):
+        images(folder / split, lambda n, split=split: f"{split}{n}.jpg", count)
+        rows = ({"file_name": f"{split}{n}.jpg", "label": pet(n)} for n in range(count))
+        put(folder / split / "metadata.jsonl", "\n".join(map(json.dumps, rows)).encode())
+    read = Read(folder)
+    assert (read.classes, read.overview.splits["test"]) == (HALVES, 10)
+    assert read.overview.splits_from == {
+        "train": "as given",
+        "validation": "drawn by content from the given train",
+        "test": "as given",
+    }
+
+
+def test_a_table_labels_a_flat_split_beside_class_folders(folder):
+    images(folder, lambda n: f"train/{pet(n)}/images/{n}.jpg", 30)
+    images(folder, lambda n: f"val/images/v{n}.jpg", 10)
+    put(
+        folder / "val/notes.txt",
+        "".join(f"v{n}.jpg\t{pet(n)}\t0\t0\t9\t9\n" for n in range(10)).encode(),
+    )
+    read = Read(folder)
+    assert (read.classes, read.overview.splits["validation"]) == (HALVES, 10)
+
+
+@pytest.mark.parametrize(
+    ("header", "row_of", "warns"),
+    [
+        ("file,licence", lambda n: ("CC0", "CC BY")[n < 9], False),
+        ("file,label", lambda n: n % 2, False),
+        ("file,breed", lambda n: f"breed {n % 4}", True),
+        ("file,blurred,dark", lambda n: f"{n % 3 == 0:d},{n % 5 == 0:d}", True),
+    ],
+)
+def test_class_folders_stay_the_labels_beside_other_tables(folder, header, row_of, warns):
+    images(folder, lambda n: f"{pet(n)}/{n}.jpg")
+    table(folder / "about.csv", header, lambda n: (f"{pet(n)}/{n}.jpg", row_of(n)), range(2, 44))
+    put(folder / "LICENSE.txt", "".join(f"{pet(n)}/{n}.jpg CC0\n" for n in range(40)).encode())
+    read = Read(folder)
+    assert (read.classes, "give that file as the source" in read.notes) == (HALVES, warns)
+    assert set(read.overview.left_out) == {"not an image"}
+
+
+def test_corrections_in_a_table_win_and_can_be_turned_off(folder):
+    images(folder, lambda n: f"{pet(n)}/{n}.jpg")
+    table(folder / "labels.csv", "file,label", lambda n: (f"{n}.jpg", pet(n or 1)), range(39))
+    read = Read(folder)
+    assert read.classes == {"cat": 19, "dog": 21}
+    assert "data.label_column=none" in read.notes
+    assert Read(folder, label_column="none").classes == HALVES
+
+
+def test_rows_find_their_files_anywhere_below_but_never_a_namesake(folder):
+    images(folder, lambda n: f"part{n % 3}/images/{n}.jpg")
+    file = table(folder / "labels.csv", "image,label", lambda n: (f"{n}.jpg", pet(n)))
+    assert Read(file).classes == HALVES
+
+    shutil.rmtree(folder)
+    images(folder, lambda n: f"{pet(n)}/{n // 2}.jpg", 30)
+    images(folder, lambda n: f"thumbs/{n}.jpg")
+    table(file, "image,label", lambda n: (f"{pet(n)}/{n // 2}.jpg", pet(n)))
+    assert Read(file).overview.left_out == {"no such file": 10}
+
+
+@pytest.mark.parametrize(
+    "path_of",
+    [
+        lambda n: f"train/{pet(n)}.{n}.jpg",
+        lambda n: f"images/{pet(n)}_{n}.jpg",
+        lambda n: f"{n:03}-{pet(n)}.jpg",
+        lambda n: f"fold_{n % 3}/{pet(n)}/{n}.jpg",
+        lambda n: f"train/Batch {'AB'[n < 9]}/{pet(n)}/{n}.jpg",
+        lambda n: f"train_images/{pet(n)}/{n}.jpg",
+    ],
+)
+def test_labels_in_names_and_below_folds_are_found_and_test_images_set_aside(folder, path_of):
+    images(folder, path_of)
+    if "train" in path_of(0):
+        images(folder, lambda n: f"test1/{n}.jpg", 7)
+    read = Read(folder)
+    assert (read.classes, read.overview.left_out.get("label conflict")) == (HALVES, None)
+    assert all(image.label in path for path, image in read.images.items())
+
+
+def test_a_camera_s_names_are_no_labels_and_a_pattern_says_what_is(folder):
+    images(folder, lambda n: f"{('IMG', 'DSC')[n % 2]}_{n // 4}_{n}.jpg")
+    with pytest.raises(InputError, match=r"no class folders(.|\n)*data\.pattern"):
+        Read(folder)
+    read = Read(folder, pattern=r"(?P<label>[A-Z]+)_(?P<group>[1-9])_", test=0.4)
+    assert read.classes == {"DSC": 18, "IMG": 18}
+    assert read.overview.left_out == {"does not match data.pattern": 4}
+    assert {len(s) for s in read.splits_by(lambda path: path.split("_")[1]).values()} == {1}
+
+
+@pytest.mark.parametrize("names", [("colour", "greyscale"), ("large", "small")])
+def test_variants_above_the_classes_stay_together(folder, names):
+    for number in range(20):
+        original = Image.open(io.BytesIO(picture(number)))
+        for name, image in zip(names, (original, original.convert("L")), strict=True):
+            put(folder / f"{name}/{pet(number)}/{number}.png", helpers.encode(image))
+    read = Read(folder, test=0.4)
+    assert read.classes == HALVES
+    assert {len(s) for s in read.splits_by(lambda path: path.partition("/")[2]).values()} == {1}
+
+
+def test_where_two_levels_could_be_the_classes_the_top_is_and_the_note_s_pattern_works(folder):
+    images(folder, lambda n: f"{pet(n)}/{('indoors', 'outdoors')[n < 10]}/{n // 2}.jpg")
+    read = Read(folder)
+    assert read.classes == HALVES
+    (pattern,) = shlex.split(read.notes.partition("data.pattern=")[2].rstrip("."))
+    assert Read(folder, pattern=pattern).classes == {"indoors": 30, "outdoors": 10}
+
+
+def test_one_folder_in_the_test_split_is_no_class(folder):
+    images(folder, lambda n: f"train/{pet(n)}/{n}.jpg")
+    images(folder, lambda n: f"test/whatever/{n}.jpg", 9)
+    read = Read(folder)
+    assert read.classes == HALVES
+    assert "9 images have no label" in read.notes
+
+
+@pytest.mark.parametrize(
+    ("image", "its_mask"),
+    [
+        ("{}/{}.jpg", "{}/{}_mask.png"),
+        ("{}/{}.jpg", "{}/seg_{}.png"),
+        ("{}/images/{}.jpg", "{}/masks/{}.png"),
+        ("{}/{}.jpg", "ground_truth/{}/{}.png"),
+    ],
+)
+def test_masks_are_set_aside(folder, image, its_mask):
+    images(folder, lambda n: image.format(pet(n), n))
+    for number in range(40):
+        put(folder / its_mask.format(pet(number), number), mask(number))
+    read = Read(folder)
+    assert (read.classes, read.overview.left_out) == (HALVES, {"a mask of another image": 40})
+
+
+def test_photos_that_are_only_named_as_masks_stay_and_can_be_excluded(folder):
+    images(folder, lambda n: f"{('gloves', 'masks')[n % 2]}/{n // 2}.jpg")
+    assert (Read(folder).classes, Read(folder).notes) == ({"gloves": 20, "masks": 20}, "")
+    images(folder, lambda n: f"gloves/{n}_mask.jpg", 5)
+    assert "data.exclude='*_mask*'" in Read(folder).notes
+    assert Read(folder, exclude="*_mask*").overview.left_out == {"matches data.exclude": 5}
+
+
+@pytest.mark.parametrize(
+    "glob", ["old", "old/", "*/old/*", "**/old/**", "cat/old", "*.PNG", "cat\\old\\*", "a[1].png"]
+)
+def test_a_glob_excludes_files_and_folders_at_any_depth(glob):
+    assert screening.globs_matching("cat/old/a[1].png", Data(exclude=[glob]))
+    assert not screening.globs_matching("cat/golden/a1.jpg", Data(exclude=[glob]))
+
+
+@pytest.mark.parametrize(
+    "copy", ["{}_jpg.rf.{:032x}", "{}_aug{}", "{}_flipped_rot{}", "aug{1}_{0}"]
+)
+def test_augmented_copies_stay_in_one_split(folder, copy):
+    def path_of(number):
+        return f"{pet(number // 3)}/{copy.format(f'p{number // 3}', number)}.jpg"
+
+    images(folder, path_of, 90)
+    original = {path_of(number): number // 3 for number in range(90)}
+    splits = Read(folder, test=0.3).splits_by(original.get)
+    assert ({len(s) for s in splits.values()}, len(set.union(*splits.values()))) == ({1}, 3)
+
+
+def test_pictures_that_all_had_one_name_are_not_one_group(folder):
+    images(folder, lambda n: f"{pet(n)}/image_jpg.rf.{n:032x}.jpg")
+    assert not any(image.group for image in Read(folder).images.values())
+
+
+def test_a_group_column_is_used_or_suggested_and_a_lopsided_split_is_pointed_out(folder):
+    images(folder, lambda n: f"{n}.jpg", 60)
+
+    def read(title, group_of, **settings):
+        rows = lambda n: (f"{n}.jpg", pet(n), group_of(n))  # noqa: E731
+        return Read(table(folder / "l.csv", f"img,class,{title}", rows, range(60)), **settings)
+
+    assert read("Subject", lambda n: n // 4).images["9.jpg"].group == "2"
+    assert read("Subject", pet).images["9.jpg"].group == ""
+    suggested = read("sender_id", lambda n: n // 4)
+    assert (suggested.images["9.jpg"].group, suggested.columns) == ("", ["sender_id"])
+    assert "data.group_column=sender_id" in suggested.notes
+    notes = [
+        read(
+            "sender_id", lambda n, big=big: big if n < 30 else n, group_column="sender_id", test=0.4
+        ).notes
+        for big in "abcde"
+    ]
+    assert any(" has 30 of the " in note for note in notes)
+
+
+def test_images_that_new_groups_move_are_counted_in_a_note(folder, root):
+    images(folder, lambda n: f"{n}.jpg")
+    file = table(folder / "l.csv", "img,class,farm", lambda n: (f"{n}.jpg", pet(n), n // 4))
+    helpers.shard(file, root)
+    result = helpers.shard(file, root, {"data.group_column": "farm"})
+    assert f"{result['changes']['moved']} images moved to another split" in result["notes"][-1]
+
+
+def test_hugging_face_s_parquet_has_its_class_names_splits_and_other_columns(folder):
+    features = {"label": {"names": ["dog", "cat"], "_type": "ClassLabel"}}
+    (folder / "data").mkdir(parents=True)
+    for split, count in (("train", 30), ("validation", 10), ("test", 5)):
+        rows = [
+            {
+                "img": {"bytes": picture((split, n)), "path": f"{n}.png"},
+                "label": -1 if split == "test" else n % 2,
+                "farm": "north",
+            }
+            for n in range(count)
+        ]
+        described = {"huggingface": json.dumps({"info": {"features": features}})}
+        file = folder / f"data/{split}-00000-of-00001.parquet"
+        pq.write_table(pa.Table.from_pylist(rows, metadata=described), file)
+    read = Read(folder)
+    assert (read.classes, read.columns, read.overview.left_out) == (
+        HALVES,
+        ["farm"],
+        {"no label": 5},
+    )
+    first = read.images["data/validation-00000-of-00001.parquet/1/0.png"]
+    assert (first.label, first.split) == ("dog", "validation")
+    assert helpers.shard(folder, folder.parent / "root")["counts"]["written"] == 40
+    file.write_bytes(file.read_bytes()[:-9])
+    with pytest.raises(InputError, match="is not a whole Parquet file"):
+        Read(folder)
+
+
+@pytest.mark.parametrize(
+    ("ending", "said"),
+    [("cls", lambda n: str(n % 2)), ("json", lambda n: json.dumps({"label": pet(n)}))],
+)
+def test_webdataset(folder, ending, said):
+    put(folder / "classnames.txt", b"cat\ndog\n")
+    for name, numbers in (("train-000.tar", range(30)), ("test-000.tar", range(30, 40))):
+        with tarfile.open(folder / name, "w") as tar:
+            for n in numbers:
+                for suffix, data in (("png", picture(n)), (ending, said(n).encode())):
+                    (info := tarfile.TarInfo(f"{n:05}.{suffix}")).size = len(data)
+                    tar.addfile(info, io.BytesIO(data))
+    read = Read(folder)
+    assert (read.classes, read.overview.splits["test"]) == (HALVES, 10)
+    assert read.images["train-000.tar/00001.png"].label == "dog"
+    assert Read(folder / "train-000.tar").classes == {"cat": 15, "dog": 15}
+
+
+COCO = {"images": [], "categories": [], "annotations": [{"bbox": [0, 0, 5, 5]}]}
+
+
+@pytest.mark.parametrize(
+    ("files", "words"),
+    [
+        ({"cat/1.dcm": b"x", "dog/1.dcm": b"y"}, "DICOM files.*\n.*dcmj2pnm"),
+        ({"cat/IM01": bytes(128) + b"DICM"}, "DICOM"),
+        ({"cat/1.nii.gz": b"x"}, "NIfTI"),
+        ({"train/images/1.jpg": picture(1), "train/labels/1.txt": b"0 .5 .5 .1 .1"}, "YOLO"),
+        ({"JPEGImages/1.jpg": picture(1), "Annotations/1.xml": b"<a/>"}, "Pascal VOC"),
+        ({"train/1.jpg": picture(1), "train/a.json": json.dumps(COCO).encode()}, "COCO"),
+        ({"images/1.png": picture(1), "masks/1.png": mask(1)}, "images and their masks"),
+    ],
+)
+def test_what_is_not_read_is_named(folder, files, words):
+    for path, data in files.items():
+        put(folder / path, data)
+    with pytest.raises(InputError, match=words):
+        Read(folder)
+
+
+@pytest.mark.parametrize(
+    ("path_of", "words"),
+    [
+        (lambda n: f"photos/{pet(n)}/{n}.jpg", "one level too high"),
+        (lambda n: f"v1/{('train', 'test')[n < 12]}/{pet(n)}/{n}.jpg", "one level too high"),
+        (lambda n: f"{pet(n)}/{('train', 'test')[n < 12]}/{n}.jpg", "splits inside its classes"),
+        (lambda n: f"{'train' if n % 2 == 0 < n else 'test'}/{pet(n)}/{n}.jpg", "anomaly"),
+    ],
+)
+def test_a_refusal_ends_with_a_command_that_works(folder, root, path_of, words):
+    images(folder, path_of)
+    assert after_following_the_advice(folder, root, words).class_counts == HALVES
+
+
+@pytest.mark.parametrize(
+    ("header", "row_of", "words", "classes"),
+    [
+        ("file,animal", lambda n: [pet(n)], "no label column", 2),
+        ("file,label,set", lambda n: [pet(n), n % 5], "is not a split", 2),
+        ("file,label", lambda n: [pet(n) * (n > 9)], "no label", 2),
+        ("file,label,split", lambda n: [n // 10, ("train", "test")[n // 20]], "barely overlap", 4),
+    ],
+)
+def test_so_does_that_of_a_label_file(folder, root, header, row_of, words, classes):
+    images(folder, lambda n: f"upload_{n % 3}/{n}.jpg")
+    table(folder / "l.csv", header, lambda n: (f"{n}.jpg", *row_of(n)))
+    for source in (folder, folder / "l.csv"):
+        assert len(after_following_the_advice(source, root, words).classes) == classes
+
+
+def test_tables_that_disagree_are_refused_and_ones_that_agree_are_not(folder, root):
+    images(folder, lambda n: f"{n}.jpg")
+    table(folder / "a.csv", "file,label", lambda n: (f"{n}.jpg", pet(n)))
+    table(folder / "b.csv", "file,cat,dog", lambda n: (f"{n}.jpg", 1 - n % 2, n % 2))
+    assert Read(folder).classes == HALVES
+    table(folder / "b.csv", "file,label", lambda n: (f"{n}.jpg", n % 3))
+    assert after_following_the_advice(folder, root, "different labels").class_counts == HALVES
+
+
+def test_skipping_is_advised_for_a_few_bad_files_and_not_for_most(folder, root):
+    file = table(folder / "l.csv", "file,label", lambda n: (f"{n}.jpg", pet(n)))
+    images(folder, lambda n: f"{n}.jpg", 10)
+    with pytest.raises(InputError, match=r"download is whole.*start\.$"):
+        helpers.shard(file, root)
+    images(folder, lambda n: f"{n}.jpg", 36)
+    assert after_following_the_advice(file, root, "go on without them").left_out == {
+        "no such file": 4
+    }
+
+
+WORDS = ["train", "test", "images", "masks", "fold_1", "cat", "dog", "color", "unknown", "2024"]
+
+
+@settings(max_examples=60)
+@given(
+    st.lists(st.lists(st.sampled_from(WORDS), max_size=4), min_size=1, max_size=8),
+    st.sampled_from(["", "1.png,cat\n2.png,dog", "id,label\n1,a\n2,b;a\n3,", "a,b\n1,2", "[1]"]),
+)
+def test_any_tree_is_read_with_every_file_accounted_for_or_is_refused(
+    tmp_path_factory, folders, rows
+):
+    folder = tmp_path_factory.mktemp("tree") / "source"
+    for at, parts in enumerate(folders):
+        images(folder, lambda n, at=at, parts=parts: "/".join([*parts, f"{at + n}.png"]), 2)
+    put(folder / "labels.csv", rows.encode())
+    with contextlib.suppress(InputError):
+        read = Read(folder)
+        assert read.overview.found >= len(list(folder.rglob("*.*")))
+        assert all(image.label and image.split for image in read.images.values())
+
+
+def test_a_dry_run_says_what_was_understood_and_writes_nothing(source, root, tmp_path):
+    archive = shutil.make_archive(tmp_path / "photos", "zip", source)
+    before = set(tmp_path.rglob("*"))
+    shown = helpers.cli("run", archive, "--root", root, "--dry-run").stdout
+    assert "120 images; class folders" in shown
+    assert "3: blue (40), green (40), red (40)" in shown
+    assert "test; drawn by content" in shown
+    assert set(tmp_path.rglob("*")) == before
+
+
+def test_the_real_label_files(real_data, root):
+    def preview(name, **changes):
+        return scanning.preview(str(real_data / name), str(root), parsing.build({"data": changes}))
+
+    lists, marks, both = map(preview, ("scenes/lists.csv", "scenes/one_hot.csv", "scenes"))
+    assert (lists.task, lists.classes) == (
+        "multi_label",
+        ["desert", "mountains", "sea", "sunset", "trees"],
+    )
+    assert lists.class_counts == marks.class_counts == both.class_counts
+    assert "data.group_column=sender_id" in " ".join(preview("clothing").notes)
+    grouped = preview(
+        "clothing/images.csv", group_column="sender_id", ignore_labels="Not sure,Skip"
+    )
+    assert (len(grouped.classes), grouped.splits_from["test"]) == (18, "drawn by group")
