@@ -5,7 +5,7 @@ READY := $(VENV)/.ready
 COMPILE := $(BIN)/uv pip compile --quiet --no-header --no-annotate --python-version 3.11
 FOR_IMAGE := $(COMPILE) --python-platform x86_64-manylinux_2_36 -c requirements/dev.txt pyproject.toml requirements/image.in
 ENGINE ?= docker
-KINDS ?= cpu tpu serving
+KINDS ?= cpu tpu dataflow serving
 TAG ?= latest
 
 .PHONY: help install demo test tpu-compiler lint bench format pins images push check-images
@@ -53,15 +53,15 @@ pins: ## Rewrite requirements/*.txt; ARGS=--upgrade moves to newer versions
 	$(FOR_IMAGE) requirements/gpu.in -o requirements/gpu.txt
 	$(FOR_IMAGE) requirements/tpu.in --override requirements/tpu-overrides.in -o requirements/tpu.txt
 
-images: ## Build the images named in KINDS (cpu tpu gpu serving)
+images: ## Build the images named in KINDS (cpu tpu gpu dataflow serving)
 	for kind in $(KINDS); do \
-	  $(ENGINE) build -f images/Dockerfile --target $$kind --build-arg KIND=$$kind $(BUILD_ARGS) \
+	  $(ENGINE) build -f images/Dockerfile --target $$kind --build-arg KIND=$$(echo $$kind | sed s/dataflow/cpu/) $(BUILD_ARGS) \
 	    -t $(if $(REGISTRY),$(REGISTRY)/)shardline-$$kind:$(TAG) . || exit; \
 	done
 
 push: ## Build the images and push them to REGISTRY, with TAG
 	@test -n "$(REGISTRY)" || { echo "Set REGISTRY to your Artifact Registry repository."; exit 2; }
-	$(MAKE) images
+	$(MAKE) images BUILD_ARGS="--platform linux/amd64 $(BUILD_ARGS)"
 	for kind in $(KINDS); do $(ENGINE) push $(REGISTRY)/shardline-$$kind:$(TAG) || exit; done
 	@for kind in $(KINDS); do echo "images.$$kind: $(REGISTRY)/shardline-$$kind:$(TAG)"; done
 

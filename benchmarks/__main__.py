@@ -11,7 +11,7 @@ SECTIONS = {
     section.__name__: section
     for section in (
         *(sharding.flowers, sharding.phone, sharding.incremental),
-        *(feeding.feed, feeding.remote, feeding.steps),
+        *(feeding.feed, feeding.remote, feeding.stores, feeding.steps),
         *(sharding.scale, sharding.planning, checks.verdicts, checks.memory_cap),
         *(
             accuracy.five_folds,

@@ -1,13 +1,15 @@
 """From shards to batches, and from batches to training steps."""
 
+import contextlib
 import os
 import tempfile
+import unittest.mock
 from functools import partial
 from pathlib import Path
 
 from benchmarks import photos
 from benchmarks.harness import Setup, contender, measure, race, ratio
-from shardline import machine
+from shardline import machine, storage
 
 BASELINE = "+ parallel map"
 ABLATION = {
@@ -84,6 +86,35 @@ def remote(setup: Setup) -> None:
         ).values()
         del os.environ["STORAGE_EMULATOR_HOST"]
     ratio("Against files one by one, the faster", ours / max(theirs), 5)
+
+
+def stores(setup: Setup) -> None:
+    """The same shards with no cache, from both kinds of bucket. It needs `minio` on the PATH."""
+    from tests.fakes import minio
+    from tests.fakes.gcs import FakeStorage
+
+    root = setup.sharded(photos.flowers(setup.data, setup.work / "flowers", 3600))
+    with contextlib.ExitStack() as stack:
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        google, url = (
+            stack.enter_context(FakeStorage(scratch)),
+            stack.enter_context(minio.running(scratch)),
+        )
+        front = stack.enter_context(minio.Front(url))
+        variables = google.environment | minio.environment(front.url)
+        stack.enter_context(unittest.mock.patch.dict(os.environ, variables))
+        minio.client(url).create_bucket(Bucket="bucket")
+        for file in storage.walk(str(root)):
+            for scheme in storage.SCHEMES:
+                storage.write(f"{scheme}bucket/{file.name}", (root / file.name).read_bytes())
+        google.latency = front.latency = 0.05
+        places = {"A local disk": root, "gs://": "gs://bucket", "s3://": "s3://bucket"}
+        contenders = {
+            name: partial(measure, contender("feeds", "none", place))
+            for name, place in places.items()
+        }
+        rates = race("50 ms per request", "images/s", setup.rounds, contenders)
+    ratio("s3:// against gs://", rates["s3://"] / rates["gs://"], 1)
 
 
 def steps(setup: Setup) -> None:

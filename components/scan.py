@@ -18,21 +18,23 @@ def scan(
     epochs: int = 0,
     batch_size: int = 0,
     learning_rate: float = 0.0,
+    job_name: str = "",
 ) -> str:
     """Opens a run, and lists and identifies the images of a source.
 
     Args:
-        source: The labelled images: a local path or a gs:// URI.
+        source: The labelled images: a path, or a gs:// or s3:// URI.
         root: Where Shardline keeps datasets, models and history.
         settings: Shardline's settings, nested or with dotted keys.
         run_id: A name for the run; by default it follows from `job`, or else is new.
-        job: The pipeline job's name and unique id, with a space between.
+        job: The pipeline job's unique id.
         force: Train even if nothing has changed.
         model_name: Overrides model.name, unless empty.
         image_size: Overrides data.image_size, unless 0.
         epochs: Overrides train.epochs, unless 0.
         batch_size: Overrides train.batch_size, unless 0.
         learning_rate: Overrides train.learning_rate, unless 0.
+        job_name: The pipeline job's name, which makes the run's id easier to recognise.
 
     Returns:
         The run's id if there is something new to train on, and otherwise the empty string.
@@ -46,6 +48,7 @@ def scan(
         run_id,
         job,
         force,
+        job_name,
         model_name=model_name,
         image_size=image_size,
         epochs=epochs,

@@ -14,6 +14,7 @@ def train(
     model: Output[Model],
     settings: dict[str, Any] = {},
     run_id: str = "",
+    fail_later: bool = False,
 ) -> None:
     """Trains a classifier, resuming if an earlier attempt was cut short, and exports it.
 
@@ -23,7 +24,9 @@ def train(
         model: The folder that holds the numbered SavedModel, as TensorFlow Serving expects it.
         settings: Shardline's settings, when there is no scan step before this one.
         run_id: What the scan step returned.
+        fail_later: Leave a failure that would only recur for the evaluate step to raise, so that a
+            retry does not start this step's costly machine again.
     """
     from shardline import component_api
 
-    component_api.train(root, dataset, model, settings, run_id)
+    component_api.train(root, dataset, model, settings, run_id, fail_later)

@@ -1,4 +1,4 @@
-# Build with --target KIND --build-arg KIND=KIND, where KIND is cpu, tpu, gpu or serving.
+# Build with --target KIND --build-arg KIND=KIND, where KIND is cpu, tpu, gpu, dataflow or serving.
 # The base needs Python 3.11 with venv, and glibc 2.36 or later.
 ARG BASE_IMAGE=python:3.11.9-slim-bookworm
 ARG BEAM_IMAGE=apache/beam_python3.11_sdk:2.78.0
@@ -13,6 +13,10 @@ RUN python3 -m venv /opt/venv \
         -r /opt/requirements.txt
 # Users add their own model code to /opt/models.
 ENV PATH=/opt/venv/bin:$PATH PYTHONPATH=/opt/models PYTHONUNBUFFERED=1
+# A cluster's launcher keeps artifacts below these folders, and may run as any user.
+RUN useradd --uid 1000 --create-home shardline && install -d -m 1777 /minio /s3 /gcs
+# `shardline doctor` compares this with its own.
+LABEL org.opencontainers.image.version=0.1.0
 
 FROM dependencies AS code
 WORKDIR /source
@@ -30,7 +34,14 @@ COPY --from=beam /opt/apache/beam /opt/apache/beam
 ENV RUN_PYTHON_SDK_IN_DEFAULT_ENVIRONMENT=1
 ENTRYPOINT ["/opt/apache/beam/boot"]
 COPY --from=code /code /opt/venv
+ENV SHARDLINE_UNPRIVILEGED_IMAGE=1
+USER 1000:1000
 
+# Built with KIND=cpu. Dataflow mounts folders that only the superuser can write to.
+FROM cpu AS dataflow
+USER 0:0
+
+# Only Vertex AI runs this one, and its examples open the TPU's devices as the superuser.
 FROM dependencies AS tpu
 RUN ln -s /opt/venv/lib/python3.11/site-packages/libtpu/libtpu.so /lib/libtpu.so
 ENV PJRT_DEVICE=TPU NEXT_PLUGGABLE_DEVICE_USE_C_API=true \
@@ -42,6 +53,8 @@ FROM dependencies AS gpu
 ENV NVIDIA_VISIBLE_DEVICES=all NVIDIA_DRIVER_CAPABILITIES=compute,utility \
     LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 COPY --from=code /code /opt/venv
+USER 1000:1000
 
 # Stock TensorFlow Serving. Vertex AI serves only images that are in your own registry.
 FROM ${SERVING_IMAGE} AS serving
+USER 1000:1000

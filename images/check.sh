@@ -28,7 +28,11 @@ if [ -n "${OFFLINE:-}" ]; then
   fi
   for name in BASE BEAM SERVING; do arguments+=" --build-arg ${name}_IMAGE=shardline-base"; done
 fi
-make images ENGINE=podman KINDS="cpu tpu" TAG=check BUILD_ARGS="$arguments"
+make images ENGINE=podman KINDS="cpu dataflow tpu" TAG=check BUILD_ARGS="$arguments"
+
+echo "== The CPU image is not the superuser's, and a cluster's launcher can keep artifacts in it"
+podman run --rm --network=none --entrypoint sh shardline-cpu:check \
+  -c 'test "$(id -u)" = 1000 && mkdir /minio/a /s3/a /gcs/a ~/a && shardline --version'
 
 echo "== TensorFlow imports in the TPU image, the model builds, and a missing TPU is an error"
 podman run --rm -i --network=none -e TPU_SKIP_MDS_QUERY=1 -e TF_CPP_MIN_LOG_LEVEL=2 \

@@ -9,11 +9,11 @@ steps:
       set -euo pipefail
       for kind in $_KINDS; do
         image="$_REGISTRY/shardline-$kind:$_TAG"
-        docker build -f images/Dockerfile --target "$kind" --build-arg "KIND=$kind" -t "$image" .
+        docker build -f images/Dockerfile --target "$kind" --build-arg "KIND=${kind/dataflow/cpu}" -t "$image" .
         docker push "$image"
       done
 substitutions:
-  _KINDS: cpu tpu serving
+  _KINDS: cpu tpu dataflow serving
   _TAG: latest
 options:
   substitutionOption: ALLOW_LOOSE

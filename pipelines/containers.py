@@ -29,8 +29,11 @@ def run(request: Request, scratch: Path) -> RunSummary:
     environment = {name: os.environ[name] for name in _PASSED_ON if name in os.environ}
     environment |= {progress.CONTAINER_VARIABLE: "1", "HOME": "/tmp", "USER": "shardline"}
     mounts = folders_to_mount(request)
-    if any(map(storage.is_remote, (request.source, request.root))) and (key := _credentials()):
+    places = request.source, request.root
+    if any(map(storage.is_on_google, places)) and (key := _credentials()):
         environment["GOOGLE_APPLICATION_CREDENTIALS"], mounts[key] = key, True
+    if any(place.startswith("s3://") for place in places):
+        environment |= {name: text for name, text in os.environ.items() if name.startswith("AWS_")}
     options: dict[str, Any] = {
         "mounts": [
             docker.types.Mount(path, path, "bind", read_only) for path, read_only in mounts.items()
@@ -39,8 +42,8 @@ def run(request: Request, scratch: Path) -> RunSummary:
         "entrypoint": ["env"],  # The image's own starts a Dataflow worker.
         "labels": {_LABEL: request.run_id},
     }
-    if not rootless:  # Otherwise the root's files would belong to the superuser.
-        options["user"] = f"{os.getuid()}:{os.getgid()}"
+    # So that the root's files are this user's, whom a rootless engine shows as the superuser.
+    options["user"] = "0:0" if rootless else f"{os.getuid()}:{os.getgid()}"
     if request.settings.train.accelerator == "gpu":
         options["device_requests"] = [docker.types.DeviceRequest(count=-1, capabilities=[["gpu"]])]
 

@@ -14,7 +14,7 @@ from shardline.training import hardware
 
 
 class Platform:
-    """How steps become tasks. As it stands, it suits kfp.local and any Kubeflow cluster."""
+    """How steps become tasks. As it stands, it suits kfp.local."""
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
@@ -73,25 +73,28 @@ def build(platform: Platform, source: str = "", root: str = "") -> Any:
             settings: All other settings.
             run_id: A name for the run; the job's name by default.
         """
-        job = f"{dsl.PIPELINE_JOB_NAME_PLACEHOLDER} {dsl.PIPELINE_JOB_ID_PLACEHOLDER}"
-        with platform.watching(root=root, run_id=run_id, job=job):
+        job = {
+            "job": dsl.PIPELINE_JOB_ID_PLACEHOLDER,
+            "job_name": dsl.PIPELINE_JOB_NAME_PLACEHOLDER,
+        }
+        with platform.watching(root=root, run_id=run_id, **job):
             scan = platform.task(
                 "scan",
                 source=source,
                 root=root,
                 settings=settings,
                 run_id=run_id,
-                job=job,
                 force=force,
                 model_name=model_name,
                 image_size=image_size,
                 epochs=epochs,
                 batch_size=batch_size,
                 learning_rate=learning_rate,
+                **job,
             )
             # kfp.local silently skips a branch on a named output, so this is scan's return value.
-            with dsl.If(scan.output != "", name="changed"):
-                run = {"root": root, "run_id": scan.output}
+            run = {"root": root, "run_id": scan.outputs["Output"]}
+            with dsl.If(run["run_id"] != "", name="changed"):
                 dataset = platform.task("shard", **run).outputs["dataset"]
                 model = platform.task("train", **run, dataset=dataset).outputs["model"]
                 evaluate = platform.task("evaluate", **run, dataset=dataset, model=model)

@@ -1,5 +1,7 @@
 import json
 import os
+import secrets
+import shutil
 from pathlib import Path
 
 import hypothesis
@@ -42,6 +44,36 @@ def gcs(tmp_path, monkeypatch):
         for name, value in fake.environment.items():
             monkeypatch.setenv(name, value)
         yield fake
+
+
+@pytest.fixture(scope="session")
+def minio(tmp_path_factory):
+    if not shutil.which("minio"):
+        pytest.skip("minio is not on the PATH; conda-forge has it as minio-server")
+    from tests.fakes import minio
+
+    with minio.running(tmp_path_factory.mktemp("minio")) as url:
+        yield url
+
+
+@pytest.fixture
+def s3(minio, monkeypatch):
+    """The URI of a new bucket, for this process's client and for the processes it starts."""
+    from tests.fakes.minio import client, environment
+
+    for name, value in environment(minio).items():
+        monkeypatch.setenv(name, value)
+    client(minio).create_bucket(Bucket=(name := secrets.token_hex(8)))
+    return f"s3://{name}"
+
+
+@pytest.fixture
+def kubeflow():
+    from tests.fakes.kubeflow import FakeKubeflow
+
+    with FakeKubeflow() as fake:
+        yield fake
+    assert fake.violations == []
 
 
 @pytest.fixture

@@ -1,33 +1,22 @@
 """Submits the pipeline to Vertex AI, and follows it."""
 
 import contextlib
-import time
-from typing import Annotated, Any, Literal
+from typing import Any
 
 from google.api_core import exceptions
 from google.cloud import aiplatform_v1
 from google.protobuf import json_format
 
-from shardline import progress, storage
+from shardline import storage
 from shardline.cloud import vertex
 from shardline.pipelines.request import Request
+from shardline.pipelines.submission import State, Submission, until_ended
 from shardline.pipelines.vertex import spec
-from shardline.records.base import ONLY_IF_SET, Record
 from shardline.records.runs import RunSummary
 from shardline.registry import endings, journal
 from shardline.settings import Vertex
 
 _ENDED = ("SUCCEEDED", "FAILED", "CANCELLED")
-
-
-class Submission(Record):
-    """A job that was sent, or the request that would have been."""
-
-    status: Literal["submitted", "dry-run"]
-    id: Annotated[str | None, ONLY_IF_SET] = None
-    job: Annotated[str | None, ONLY_IF_SET] = None
-    console: Annotated[str | None, ONLY_IF_SET] = None
-    request: Annotated[dict[str, Any] | None, ONLY_IF_SET] = None
 
 
 def describe(request: Request) -> Any:
@@ -84,28 +73,20 @@ def submit(request: Request, dry_run: bool) -> Submission:
 
 def follow(request: Request, name: str) -> RunSummary:
     """Reports each step's state until the job ends. The result comes from the root."""
-    shown: dict[str, str] = {}
-    pause = 0.05
+
+    def look() -> State:
+        job = api.get_pipeline_job(name=name, retry=vertex.RETRY)
+        tasks = [task for task in job.job_detail.task_details if task.task_name in journal.STEPS]
+        ending = job.state.name.removeprefix("PIPELINE_STATE_")
+        return State(
+            ending if ending in _ENDED else "",
+            job.error.message,
+            {task.task_name: task.state.name for task in tasks},
+            {task.task_name: task.error.message for task in tasks if task.error.code},
+        )
+
     with vertex.explaining_errors():
         api = vertex.client(aiplatform_v1.PipelineServiceClient, request.settings.vertex)
-        while True:
-            job = api.get_pipeline_job(name=name, retry=vertex.RETRY)
-            tasks = [
-                task for task in job.job_detail.task_details if task.task_name in journal.STEPS
-            ]
-            for task in sorted(tasks, key=lambda task: journal.STEPS.index(task.task_name)):
-                state = task.state.name.lower().replace("_", " ")
-                if shown.get(task.task_name) != state:
-                    shown[task.task_name] = state
-                    progress.say(f"{task.task_name}: {state}")
-            if (ending := job.state.name.removeprefix("PIPELINE_STATE_")) in _ENDED:
-                break
-            time.sleep(pause := min(15, 2 * pause))
-    errors = [
-        f"The {task.task_name} step failed: {task.error.message}"
-        for task in tasks
-        if task.error.code
-    ]
-    fallback = f"The job ended {ending} with no result. {job.error.message}".strip()
-    endings.record_failure(request.root, request.run_id, next(iter(errors), fallback))
+        ended = until_ended(look)
+    endings.record_failure(request.root, request.run_id, ended.failure)
     return endings.require_ending(request.root, request.run_id)

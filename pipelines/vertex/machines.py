@@ -27,14 +27,46 @@ _GPU_MACHINES = {
     "NVIDIA_TESLA_T4": {1: "n1-standard-8", 2: "n1-standard-16", 4: "n1-standard-32"},
     "NVIDIA_TESLA_A100": {count: f"a2-highgpu-{count}g" for count in (1, 2, 4, 8)},
 }
-_CPU_MACHINE = "n1-standard-8"
+_CPU_MACHINES = sorted(
+    (cores, cores * gigabytes, f"n1-{family}-{cores}")
+    for family, gigabytes in (("standard", 3.75), ("highmem", 6.5))
+    for cores in (4, 8, 16, 32, 64, 96)
+)
+_TRAINING_CORES = 8
+_DISK_GB = range(100, 64_001)
 
 
-def for_training(settings: Settings) -> dict[str, str | int]:
-    """The `machineSpec` of the train step."""
+def for_step(step: str, settings: Settings) -> dict[str, str | int]:
+    """Its `machineSpec`, where it is a CustomJob. It refuses a size that is not offered."""
+    size = settings.resources.of(step)
+    if size.disk_gb != "auto" and size.disk_gb not in _DISK_GB:
+        raise InputError(f"On Vertex AI, resources.{step}.disk_gb is from 100 to 64,000.")
+    is_fixed = settings.vertex.machine_type or hardware.requested(settings.train).kind != "cpu"
+    if step == "train" and is_fixed:
+        if (size.cpu, size.memory_gb) != ("auto", "auto"):
+            raise InputError(
+                "The machine for training follows from train.accelerator or vertex.machine_type, "
+                "so leave out resources.train.cpu and resources.train.memory_gb."
+            )
+        return _for_training(settings)
+    cores = (_TRAINING_CORES if step == "train" else 0) if size.cpu == "auto" else size.cpu
+    memory = 0 if size.memory_gb == "auto" else size.memory_gb
+    for its_cores, its_memory, name in _CPU_MACHINES:
+        if its_cores >= cores and its_memory >= memory:
+            return {"machine_type": name}
+    raise InputError(f"On Vertex AI, resources.{step} is at most 96 CPUs and 624 GB.")
+
+
+def smallest_tpu(region: str) -> str:
+    """As a value of `train.accelerator`. For a region that has none, one that will be refused."""
+    offered = (name for name in _TPUS if region in _TPU_REGIONS[name.partition("-")[0]])
+    return next(offered, "v5e-1")
+
+
+def _for_training(settings: Settings) -> dict[str, str | int]:
     vertex, wanted = settings.vertex, hardware.requested(settings.train)
     if wanted.kind == "cpu":
-        return {"machine_type": vertex.machine_type or _CPU_MACHINE}
+        return {"machine_type": vertex.machine_type}
     if wanted.kind == "gpu":
         machine = vertex.machine_type or _GPU_MACHINES.get(vertex.gpu_type, {}).get(wanted.replicas)
         if not machine:

@@ -1,46 +1,22 @@
-"""Scheduled retraining. A schedule is known by its display name, `vertex.name`."""
+"""Schedules on Vertex AI, whose display name is `vertex.name`."""
 
 import contextlib
-from typing import Annotated, Any, Literal
+from typing import Any
 
 from google.api_core import exceptions
 from google.cloud import aiplatform_v1
 from requests import RequestException
+from typing_extensions import override
 
 from shardline import keys, placeholders
 from shardline.cloud import vertex
-from shardline.errors import InputError
+from shardline.pipelines import cron
 from shardline.pipelines.request import Request
-from shardline.pipelines.vertex import cron, jobs
-from shardline.records.base import ONLY_IF_SET, Record
+from shardline.pipelines.scheduling import Existing, Scheduler, ScheduleSummary
+from shardline.pipelines.vertex import jobs
 from shardline.settings import Vertex
 
 _VERSION_LABEL = "shardline-schedule"
-_FAILURES = (exceptions.GoogleAPIError, RequestException)
-
-
-class ScheduleSummary(Record):
-    """A schedule, and what `apply` did to it."""
-
-    action: Annotated[Literal["created", "replaced", "unchanged"] | None, ONLY_IF_SET] = None
-    name: str
-    resource: str
-    state: str
-    cron: str
-    timezone: str
-    source: str | None
-    root: str | None
-    next_runs: list[str]
-    console: str
-
-
-class SchedulePlan(Record):
-    """What `apply --dry-run` would send."""
-
-    name: str
-    state: Literal["dry-run"] = "dry-run"
-    next_runs: list[str]
-    request: dict[str, Any]
 
 
 def describe(request: Request, expression: str, timezone: str) -> Any:
@@ -57,27 +33,27 @@ def describe(request: Request, expression: str, timezone: str) -> Any:
     )
 
 
-def _version(schedule: Any) -> str:
-    return str(schedule.create_pipeline_job_request.pipeline_job.labels.get(_VERSION_LABEL, ""))
-
-
-class Schedules:
+class Schedules(Scheduler):
     """Those of a project and region."""
 
+    failures = (exceptions.GoogleAPIError, RequestException)
+
     def __init__(self, settings: Vertex) -> None:
-        self._settings, self._parent = settings, vertex.parent(settings)
+        self.name, self.place, self._settings = settings.name, vertex.parent(settings), settings
         self._api = vertex.client(aiplatform_v1.ScheduleServiceClient, settings)
 
-    def _list(self, filter: str = "") -> list[Any]:
-        found = self._api.list_schedules(
-            {"parent": self._parent, "filter": filter}, retry=vertex.RETRY
-        )
-        live = (s for s in found if s.state.name != "COMPLETED" and _version(s))
-        return sorted(live, key=lambda schedule: (schedule.create_time, schedule.name))
+    @override
+    def _list(self, name: str | None) -> list[Existing]:
+        request = {"parent": self.place, "filter": f'display_name="{name}"' if name else ""}
+        found = self._api.list_schedules(request, retry=vertex.RETRY)
+        live = (s for s in found if s.state.name != "COMPLETED" and self._version(s)[0])
+        in_order = sorted(live, key=lambda schedule: (schedule.create_time, schedule.name))
+        return [Existing(self._summary(s), self._version(s)) for s in in_order]
 
-    def _named(self) -> list[Any]:
-        """Oldest first. Vertex AI lets several share a name."""
-        return self._list(f'display_name="{self._settings.name}"')
+    @override
+    def _version(self, wanted: Any) -> tuple[str, str]:
+        labels = wanted.create_pipeline_job_request.pipeline_job.labels
+        return labels.get(_VERSION_LABEL, ""), wanted.cron
 
     def _summary(self, schedule: Any) -> ScheduleSummary:
         zone, _, expression = schedule.cron.partition("=")[2].partition(" ")
@@ -95,66 +71,18 @@ class Schedules:
             console=jobs.console(self._settings, "schedules", schedule.name.rpartition("/")[2]),
         )
 
-    def every(self) -> list[ScheduleSummary]:
-        """Those that Shardline made."""
-        return [self._summary(schedule) for schedule in self._list()]
+    @override
+    def _create(self, wanted: Any) -> None:
+        self._api.create_schedule(parent=self.place, schedule=wanted)
 
-    def apply(self, wanted: Any) -> ScheduleSummary:
-        """A schedule's spec cannot be patched, so a new one is made before the old one goes."""
-        before = self._named()
-        action = "replaced" if before else "created"
-        if before and (_version(before[-1]), before[-1].cron) == (_version(wanted), wanted.cron):
-            action = "unchanged"
+    @override
+    def _switch(self, resource: str, is_active: bool) -> None:
+        if is_active:  # One run on today's data does the work of all the missed ones.
+            self._api.resume_schedule(name=resource, catch_up=False, retry=vertex.RETRY)
         else:
-            try:
-                self._api.create_schedule(parent=self._parent, schedule=wanted)
-            except _FAILURES:
-                if len(self._named()) <= len(before):  # Otherwise only the answer was lost.
-                    raise
-        # Listed again, so that two people who apply at once agree on the one to keep.
-        *older, newest = self._named()
-        try:
-            if before and all(schedule.state.name == "PAUSED" for schedule in before):
-                self._set_state(newest, "PAUSED")
-            for schedule in older:
-                self._delete(schedule)
-        except _FAILURES:
-            if action == "replaced" and len(self._named()) > 1:
-                self._delete(newest)
-            raise
-        return self._summary(self._named()[-1]).replace(action=action)
+            self._api.pause_schedule(name=resource, retry=vertex.RETRY)
 
-    def _set_state(self, schedule: Any, state: str) -> None:
-        if schedule.state.name == state:
-            return
-        if state == "PAUSED":
-            self._api.pause_schedule(name=schedule.name, retry=vertex.RETRY)
-        else:  # One run on today's data does the work of all the missed ones.
-            self._api.resume_schedule(name=schedule.name, catch_up=False, retry=vertex.RETRY)
-
-    def _delete(self, schedule: Any) -> None:
+    @override
+    def _delete(self, resource: str) -> None:
         with contextlib.suppress(exceptions.NotFound):
-            vertex.finish(
-                self._api, self._api.delete_schedule(name=schedule.name, retry=vertex.RETRY)
-            )
-
-    def _required(self) -> list[Any]:
-        if not (found := self._named()):
-            raise InputError(
-                f"There is no schedule {self._settings.name!r} in {self._parent}. "
-                "`shardline schedule list` shows those that exist."
-            )
-        return found
-
-    def set_state(self, state: str) -> ScheduleSummary:
-        """`PAUSED` or `ACTIVE`."""
-        for schedule in self._required()[-1 if state == "ACTIVE" else 0 :]:
-            self._set_state(schedule, state)
-        return self._summary(self._named()[-1])
-
-    def delete(self) -> ScheduleSummary:
-        """Deletes every schedule of this name."""
-        found = self._required()
-        for schedule in found:
-            self._delete(schedule)
-        return self._summary(found[-1]).replace(state="deleted", next_runs=[])
+            vertex.finish(self._api.delete_schedule(name=resource, retry=vertex.RETRY))

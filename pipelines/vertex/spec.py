@@ -5,6 +5,7 @@ import copy
 import dataclasses
 import functools
 import inspect
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -18,24 +19,37 @@ from shardline.pipelines.request import Request
 from shardline.pipelines.vertex import checks, machines
 from shardline.settings import parsing
 
+_PIPELINE_ACCOUNT = "{{$.pipeline_service_account}}"
+
 
 class Platform(dag.Platform):
     """How steps become tasks on Vertex AI."""
 
     @override
     def task(self, step: str, **arguments: Any) -> Any:
-        task = self._custom_job(**arguments) if step == "train" else super().task(step, **arguments)
+        size = self.settings.resources.of(step)
+        if step == "train":
+            task = self._custom_job(step, **arguments, fail_later=True)
+        elif size.disk_gb != "auto":  # An ordinary step has no setting for that.
+            task = self._custom_job(step, **arguments)
+        else:
+            task = super().task(step, **arguments)
+            if size.cpu != "auto":  # Vertex AI chooses a machine by the limits alone.
+                task.set_cpu_limit(str(math.ceil(size.cpu)))
+            if size.memory_gb != "auto":
+                task.set_memory_limit(f"{math.ceil(size.memory_gb)}G")
         # Steps reuse what an earlier attempt committed, so a retry costs only what was lost.
         return task.set_retry(self.settings.vertex.retries, "60s").set_display_name(step)
 
-    def _custom_job(self, **arguments: Any) -> Any:
-        vertex, machine = self.settings.vertex, machines.for_training(self.settings)
+    def _custom_job(self, step: str, **arguments: Any) -> Any:
+        vertex, machine = self.settings.vertex, machines.for_step(step, self.settings)
+        disk = self.settings.resources.of(step).disk_gb
         wrapped = create_custom_training_job_from_component(
-            self.component("train"),
-            display_name=f"{vertex.name}-train",
+            self.component(step),
+            display_name=f"{vertex.name}-{step}",
             timeout=f"{round(vertex.timeout_hours * 3600)}s",
-            strategy="SPOT" if vertex.spot else "STANDARD",
-            service_account=vertex.service_account,
+            strategy="SPOT" if vertex.spot and step == "train" else "STANDARD",
+            boot_disk_size_gb=100 if disk == "auto" else disk,
             network=vertex.network,
             encryption_spec_key_name=vertex.encryption_key,
             labels=vertex.labels,
@@ -46,7 +60,12 @@ class Platform(dag.Platform):
         (pool,) = copy.deepcopy(wrapped.component_spec.inputs["worker_pool_specs"].default)
         pool["machine_spec"] = machine
         task = wrapped(
-            project=vertex.project, location=vertex.region, worker_pool_specs=[pool], **arguments
+            # Without an account it would run as a service agent, which cannot read the root.
+            service_account=vertex.service_account or _PIPELINE_ACCOUNT,
+            project=vertex.project,
+            location=vertex.region,
+            worker_pool_specs=[pool],
+            **arguments,
         )
         return task.set_caching_options(False)
 

@@ -34,7 +34,7 @@ def load(
     With several labels per image, each image's labels are a 0 or a 1 for every class.
 
     Args:
-        root: A folder or `gs://` URI that `shardline shard` or `shardline run` wrote to.
+        root: A folder or bucket URI that `shardline shard` or `shardline run` wrote to.
         split: `train`, `validation` or `test`.
         batch_size: The global batch size.
         training: Shuffle and augment afresh on each pass, and yield only full batches. Otherwise

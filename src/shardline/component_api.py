@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from shardline import storage
+from shardline.errors import LastingError
 from shardline.placeholders import unquote
 from shardline.records.runs import Command
 from shardline.registry import endings, journal
@@ -26,13 +27,14 @@ def scan(
     run_id: str,
     job: str,
     force: bool,
+    job_name: str = "",
     **typed: object,
 ) -> str:
     """Returns the run's id if there is something new, and otherwise the empty string."""
     from shardline.steps import scanning
 
     checked = parsing.build(unquote(settings), parsing.from_parameters(unquote(typed)))
-    id = run_id or journal.id_for(job)
+    id = _run_id(run_id, job, job_name)
     run = journal.start(unquote(root), "run", checked, id=id, source=unquote(source), force=force)
     return run.id if scanning.scan(run).changed else ""
 
@@ -50,12 +52,24 @@ def shard(
     return (kfp_artifacts.gcp_resources(result),)
 
 
-def train(root: str, dataset: Artifact, model: Artifact, settings: Parameters, run_id: str) -> None:
+def train(
+    root: str,
+    dataset: Artifact,
+    model: Artifact,
+    settings: Parameters,
+    run_id: str,
+    fail_later: bool = False,
+) -> None:
     """Fills `model`."""
     from shardline.steps import training
 
     run = _join(root, run_id, "train", settings)
-    result = training.train(run, kfp_artifacts.id_of(dataset, "datasets"))
+    try:
+        result = training.train(run, kfp_artifacts.id_of(dataset, "datasets", run))
+    except LastingError:
+        if fail_later and run.failure(journal.TRAIN):
+            return
+        raise
     kfp_artifacts.fill_model(model, run, result)
 
 
@@ -74,7 +88,9 @@ def evaluate(
     from shardline.steps import evaluating
 
     run = _join(root, run_id, "evaluate", settings)
-    ids = kfp_artifacts.id_of(model, "models"), kfp_artifacts.id_of(dataset, "datasets")
+    if failure := run.failure(journal.TRAIN):
+        raise failure.replace(message=f"The train step failed: {failure.message}").as_error()
+    ids = kfp_artifacts.id_of(model, "models", run), kfp_artifacts.id_of(dataset, "datasets", run)
     result = evaluating.evaluate(run, *ids)
     kfp_artifacts.fill_metrics(metrics, confusion, result)
     kfp_artifacts.point(report, run, result.report)
@@ -86,14 +102,21 @@ def promote(root: str, evaluation: Artifact, settings: Parameters, run_id: str) 
     from shardline.steps import promoting
 
     run = _join(root, run_id, "promote", settings)
-    return promoting.promote(run, kfp_artifacts.read_evaluation(evaluation.uri)).status
+    return promoting.promote(
+        run, kfp_artifacts.read_evaluation(kfp_artifacts.place_of(evaluation))
+    ).status
 
 
-def record_ending(root: str, status: Any, run_id: str, job: str) -> None:
+def record_ending(root: str, status: Any, run_id: str, job: str, job_name: str = "") -> None:
     """`status` is KFP's `PipelineTaskFinalStatus`."""
     message = f"The pipeline ended {status.state} with no result. {status.error_message or ''}"
-    id = run_id or journal.id_for(job)
+    id = _run_id(run_id, job, job_name)
     endings.record_failure(storage.absolute(unquote(root)), id, message.strip())
+
+
+def _run_id(given: str, job: str, job_name: str) -> str:
+    # A cluster fills in a placeholder only if it is a whole argument, so these come apart.
+    return given or journal.id_for(f"{job_name} {job}".strip())
 
 
 def _join(

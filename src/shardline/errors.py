@@ -11,7 +11,11 @@ class ShardlineError(Exception):
     exit_status = 1
 
 
-class InputError(ShardlineError):
+class LastingError(ShardlineError):
+    """A failure that trying again would only repeat."""
+
+
+class InputError(LastingError):
     """Bad data or settings. The message names the file, row or setting, and the way out."""
 
     exit_status = 2

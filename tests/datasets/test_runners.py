@@ -68,6 +68,19 @@ def test_beam_s_own_runner_builds_the_dataflow_request(gcs, monkeypatch):
     )
 
 
+def test_workers_get_their_subnetwork_disk_and_an_image_that_runs_as_the_superuser(monkeypatch):
+    changes = {
+        "vertex.subnetwork": "regions/us-central1/subnetworks/a",
+        "resources.shard.disk_gb": 200,
+    }
+    monkeypatch.setenv("SHARDLINE_UNPRIVILEGED_IMAGE", "1")
+    assert set(beam_job.dataflow_flags(JOB, parsing.build(CLOUD, changes))) >= {
+        "--subnetwork=regions/us-central1/subnetworks/a",
+        "--disk_size_gb=200",
+        "--sdk_container_image=registry.example/images/shardline-dataflow:v1",
+    }
+
+
 @pytest.mark.parametrize(
     ("settings", "images", "expected"),
     [

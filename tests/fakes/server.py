@@ -101,10 +101,14 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         if fault == "lost":
             reply = error(503, "injected after acting")
         self.send_response(reply.status)
-        for name, value in {**reply.headers, "Content-Length": len(reply.body)}.items():
+        length = (
+            {} if self.command == "HEAD" and reply.headers else {"Content-Length": len(reply.body)}
+        )
+        for name, value in (reply.headers | length).items():
             self.send_header(name, value)
         self.end_headers()
-        self.wfile.write(reply.body[: len(reply.body) // 2] if fault == "cut" else reply.body)
+        body = b"" if self.command == "HEAD" else reply.body
+        self.wfile.write(body[: len(body) // 2] if fault == "cut" else body)
         self.close_connection |= fault == "cut"
 
-    do_GET = do_POST = do_PUT = do_PATCH = do_DELETE = _answer
+    do_HEAD = do_GET = do_POST = do_PUT = do_PATCH = do_DELETE = _answer

@@ -12,6 +12,7 @@ from tests.fakes.server import Server, as_json, error
 from tests.fakes.vertex_rules import require
 
 PARENT = "projects/my-project/locations/us-central1"
+_TYPES = "type.googleapis.com/google.cloud.aiplatform.v1"
 
 
 def parse(kind, request):
@@ -30,11 +31,14 @@ class FakeVertex(Server):
         self.jobs, self.schedules, self.endpoints = {}, {}, {}
         self.versions, self.evaluations = [], {}
         self.on_poll = lambda job: None
+        self.custom_jobs, self.operation_error = {}, None
         self._operations, self._numbers = {}, itertools.count(1)
 
     def answer(self, request):
         routes = [
-            ("GET", r"operations/(\d+)", self._get_operation),
+            ("GET", r"(?:\w+/[\w-]+/)?operations/(\d+)", self._get_operation),
+            ("POST", "customJobs", self._create_custom_job),
+            ("GET", r"customJobs/(\d+)", self._get_custom_job),
             ("POST", "pipelineJobs", self._create_job),
             ("GET", "pipelineJobs/(.+)", self._get_job),
             ("POST", "schedules", self._create_schedule),
@@ -54,8 +58,7 @@ class FakeVertex(Server):
         ]
         try:
             for method, pattern, handler in routes:
-                # The SDK asks for operations under /ui/.
-                match = re.fullmatch(f"/(?:v1|ui)/{PARENT}/{pattern}", request.path)
+                match = re.fullmatch(f"/v1/{PARENT}/{pattern}", request.path)
                 if match and method == request.method:
                     with self.lock:
                         return handler(request, *match.groups())
@@ -66,16 +69,40 @@ class FakeVertex(Server):
             self.violations.append(str(refusal))
             return error(400, str(refusal))
 
-    def _later(self, effect):
-        """An operation, which takes effect only when it is next looked at."""
+    def _later(self, effect, kind, owner=""):
+        """An operation, which takes effect only when it has been looked at three times."""
         number = str(next(self._numbers))
-        self._operations[number] = effect
-        return as_json({"name": f"{PARENT}/operations/{number}"})
+        operation = {
+            "name": f"{PARENT}/{owner}operations/{number}",
+            "metadata": {"@type": f"{_TYPES}.{kind}OperationMetadata", "genericMetadata": {}},
+        }
+        self._operations[number] = operation, [effect, lambda: None, lambda: None]
+        return as_json(operation)
 
     def _get_operation(self, _, number):
-        effect, self._operations[number] = self._operations[number], lambda: None
-        effect()
-        return as_json({"name": f"{PARENT}/operations/{number}", "done": True})
+        operation, polls = self._operations[number]
+        if len(polls) == 1 and self.operation_error:
+            operation["error"], polls[0] = (
+                {"code": 9, "message": self.operation_error},
+                lambda: None,
+            )
+        if polls:
+            polls.pop()()
+        if not polls and "error" not in operation:
+            # The service may be newer than the client, whose parser refuses a type that it lacks.
+            operation["response"] = {"@type": f"{_TYPES}.NewerResponse"}
+        return as_json(operation if polls else operation | {"done": True})
+
+    def _create_custom_job(self, request):
+        job, number = parse(api.CustomJob, request), str(next(self._numbers))
+        rules.check_custom_job(json_format.MessageToDict(job))
+        job.name, job.state = f"{PARENT}/customJobs/{number}", api.JobState.JOB_STATE_QUEUED
+        self.custom_jobs[number] = job
+        return reply(job)
+
+    def _get_custom_job(self, _, number):
+        self.on_poll(self.custom_jobs[number])
+        return reply(self.custom_jobs[number])
 
     def _create_job(self, request):
         job, id = parse(api.PipelineJob, request), request.query["pipelineJobId"]
@@ -134,7 +161,7 @@ class FakeVertex(Server):
 
     def _delete_schedule(self, _, number):
         name = self.schedules[number].name
-        return self._later(lambda: self.schedules.pop(name.rpartition("/")[2]))
+        return self._later(lambda: self.schedules.pop(name.rpartition("/")[2]), "Delete")
 
     def version(self, name):
         id, _, wanted = name.rpartition("/")[2].partition("@")
@@ -173,7 +200,7 @@ class FakeVertex(Server):
             self.versions.append(model)
             self._give(model, [*model.version_aliases, *(["default"] if upload.model_id else [])])
 
-        return self._later(add)
+        return self._later(add, "UploadModel", f"models/{upload.model_id or 'parent'}/")
 
     def _merge_aliases(self, request, name):
         self._give(
@@ -194,7 +221,11 @@ class FakeVertex(Server):
     def _create_endpoint(self, request):
         endpoint, number = parse(api.Endpoint, request), str(next(self._numbers))
         endpoint.name = f"{PARENT}/endpoints/{number}"
-        return self._later(lambda: self.endpoints.update({number: endpoint}))
+        return self._later(
+            lambda: self.endpoints.update({number: endpoint}),
+            "CreateEndpoint",
+            f"endpoints/{number}/",
+        )
 
     def _list_endpoints(self, request):
         return self._listing(request, "endpoints", self.endpoints)
@@ -222,7 +253,7 @@ class FakeVertex(Server):
                 {deployed.id if id == "0" else id: n for id, n in deploy.traffic_split.items()},
             )
 
-        return self._later(add)
+        return self._later(add, "DeployModel", f"endpoints/{number}/")
 
     def _undeploy(self, request, number):
         id, endpoint = (
@@ -231,7 +262,11 @@ class FakeVertex(Server):
         )
         require(not endpoint.traffic_split.get(id), "a model with traffic cannot be undeployed")
         (deployed,) = (deployed for deployed in endpoint.deployed_models if deployed.id == id)
-        return self._later(lambda: endpoint.deployed_models.remove(deployed))
+        return self._later(
+            lambda: endpoint.deployed_models.remove(deployed),
+            "UndeployModel",
+            f"endpoints/{number}/",
+        )
 
     def _update_endpoint(self, request, number):
         require(request.query["updateMask"] == "trafficSplit", "updateMask")

@@ -17,6 +17,7 @@ _TYPES = {
 }
 _TOPOLOGIES = {"ct5lp-hightpu-1t": "1x1", "ct5lp-hightpu-4t": "2x2", "ct5lp-hightpu-8t": "2x4"}
 OUTPUT_BYTES = 131_072
+PIPELINE_ACCOUNT = "whoever-runs-the-pipeline@my-project.example"
 
 
 class Refused(Exception):
@@ -42,6 +43,10 @@ def check_job(job):
     require(0 < len(job.display_name) <= 128, "displayName")
     require(job.runtime_config.gcs_output_directory.startswith("gs://"), "gcsOutputDirectory")
     check_labels(job.labels)
+    require(re.fullmatch(r"(projects/\d+/global/networks/[-a-z0-9]+)?", job.network), "network")
+    for task in tasks(document["pipelineSpec"]).values():
+        given = task.get("inputs", {}).get("parameters", {}).get("recipients")
+        require(not given or len(given["runtimeValue"]["constant"]) <= 3, "over three recipients")
     declared = document["pipelineSpec"]["root"]["inputDefinitions"]["parameters"]
     given = document["runtimeConfig"].get("parameterValues", {})
     require(given.keys() <= declared.keys(), f"unknown parameters {given.keys() - declared.keys()}")
@@ -95,7 +100,9 @@ def render(spec, task_name, parameters, artifacts, folder):
         values[name] = (
             given["runtimeValue"]["constant"] if "runtimeValue" in given else parameters[name]
         )
-    outputs = component["outputDefinitions"]
+    if values.get("service_account") == "{{$.pipeline_service_account}}":
+        values["service_account"] = PIPELINE_ACCOUNT
+    outputs = {"artifacts": {}} | component["outputDefinitions"]
 
     def described(name, uri, definitions):
         title = definitions["artifacts"][name]["artifactType"]["schemaTitle"]

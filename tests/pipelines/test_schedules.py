@@ -5,8 +5,9 @@ from google.api_core import exceptions
 from google.protobuf import json_format
 
 from shardline import InputError
+from shardline.pipelines import cron
 from shardline.pipelines.request import Request
-from shardline.pipelines.vertex import cron, schedules
+from shardline.pipelines.vertex import schedules
 from shardline.settings import parsing
 from tests.fakes import vertex_rules as rules
 from tests.helpers import CLOUD, cli, cli_json, flags
@@ -89,7 +90,7 @@ def test_a_lost_answer_makes_no_second_schedule_and_leftovers_are_cleared(vertex
 def test_a_paused_schedule_stays_paused_and_another_name_is_another_schedule(vertex):
     apply()
     api = schedules.Schedules(parsing.build(CLOUD).vertex)
-    api.set_state("PAUSED")
+    api.set_state("paused")
     apply({"train.epochs": 5})
     apply({"vertex.name": "other"})
     assert [(s.name, s.state) for s in api.every()] == [

@@ -9,14 +9,14 @@ import pytest
 import yaml
 from google.cloud.aiplatform_v1 import PipelineState, PipelineTaskDetail
 from google.protobuf import json_format
-from kfp import local
+from kfp import dsl, local
 
-from shardline import InputError, ShardlineError, components
+from shardline import InputError, ShardlineError, component_api, components
 from shardline.pipelines.request import Request
 from shardline.pipelines.vertex import jobs
 from shardline.registry import endings, journal
 from shardline.settings import parsing
-from shardline.steps import scanning, sharding
+from shardline.steps import kfp_artifacts, scanning, sharding
 from tests import helpers
 from tests.fakes import vertex_rules as rules
 from tests.helpers import CLOUD, cli, cli_json, flags
@@ -77,6 +77,55 @@ def test_the_tpu_step_s_payload_renders_and_its_command_runs_on_a_cpu(source, tm
     assert Path(model["uri"], "1/saved_model.pb").is_file()
     assert model["metadata"]["id"] == run.result(journal.TRAIN).model
     assert "exec python3" in container.command[2], "SIGTERM must reach Python"
+
+
+def test_training_runs_as_the_pipeline_s_account_and_each_step_gets_its_resources():
+    sizes = {
+        "resources.shard": {"cpu": 8},
+        "resources.shard.memory_gb": 30,
+        "resources.scan": {"disk_gb": 500, "memory_gb": 20},
+        "resources.train": {"cpu": 16, "memory_gb": 100, "disk_gb": 300},
+    }
+    spec = spec_of(sizes)
+    train = custom_job(spec).job_spec
+    assert train.service_account == rules.PIPELINE_ACCOUNT
+    (pool,) = train.worker_pool_specs
+    assert (pool.machine_spec.machine_type, pool.disk_spec.boot_disk_size_gb) == (
+        "n1-highmem-16",
+        300,
+    )
+    limits = spec["deploymentSpec"]["executors"]["exec-shard"]["container"]["resources"]
+    assert (limits["resourceCpuLimit"], limits["resourceMemoryLimit"]) == ("8", "30G")
+    (pool,) = rules.tasks(spec)["scan"]["inputs"]["parameters"]["worker_pool_specs"][
+        "runtimeValue"
+    ]["constant"]
+    assert (pool["machine_spec"], pool["disk_spec"]["boot_disk_size_gb"]) == (
+        {"machine_type": "n1-highmem-4"},
+        500,
+    )
+
+
+def test_bad_input_ends_the_tpu_s_job_well_and_fails_the_next_step(source, root):
+    run = helpers.start(
+        root, "run", source, {"model.name": "tests.training.user_models:wrong_width"}
+    )
+    scanning.scan(run)
+    dataset = dsl.Dataset(uri=str(root / "datasets" / sharding.shard(run).id))
+    given = rules.tasks(spec_of({"train.accelerator": "v5e-4"}))["train"]["inputs"]["parameters"]
+    fail_later, model = given["fail_later"]["runtimeValue"]["constant"], dsl.Model(uri="/unused")
+    with pytest.raises(InputError, match="outputs of shape"):
+        component_api.train(str(root), dataset, model, {}, run.id)
+    component_api.train(str(root), dataset, model, {}, run.id, fail_later)
+    with pytest.raises(InputError, match=r"The train step failed: .*outputs of shape"):
+        component_api.evaluate(str(root), dataset, model, *[None] * 4, {}, run.id)
+    assert endings.summary(helpers.rejoin(root, run.id)).error.step == "train"
+
+
+def test_a_model_is_found_though_the_platform_kept_neither_its_uri_nor_its_metadata(source, root):
+    ended = helpers.run(source, root, helpers.QUICK)
+    assigned = dsl.Model(uri="gs://bucket/models/root/vertex/123/train_456/model")
+    run = helpers.rejoin(root, ended["id"])
+    assert kfp_artifacts.id_of(assigned, "models", run) == ended["training"]["model"]
 
 
 def test_a_submitted_job_is_uncached_and_carries_what_the_user_set(vertex):
@@ -152,6 +201,14 @@ def test_a_dry_run_and_compiling_send_nothing(vertex, tmp_path):
         (request({"vertex.project": 1234567}), "not its number"),
         (request({"vertex.labels": {"Team": "x"}}), "vertex.labels 'Team'"),
         (request({"model.weights": "weights/"}), "model.weights must be a gs:// URI"),
+        (request({"vertex.network": "private"}), "vertex.network must be projects/NUMBER"),
+        (request({"vertex.network": "projects/my-project/global/networks/a"}), "not its id"),
+        (request({"vertex.subnetwork": "regions/us-east1/subnetworks/a"}), "regions/us-central1/"),
+        (request({"vertex.emails": "a@b.c b@b.c c@b.c d@b.c"}), "at most 3"),
+        (request({"resources.scan.memory_gb": 900}), "resources.scan is at most"),
+        (request({"resources.shard.disk_gb": 10}), "from 100"),
+        (request({"resources.train.cpu": 2, "train.accelerator": "v5e-1"}), "leave out resources"),
+        (request(root="s3://bucket/root"), "--root must be a gs://"),
         (request(source="/photos", root="/root"), "(?s)source must be a gs://.*--root must be"),
     ],
 )
@@ -206,8 +263,6 @@ def test_following_takes_the_result_from_the_root_and_not_from_the_job_s_word(ve
 
 @pytest.mark.filterwarnings("ignore:You may be attemping")
 def test_the_exit_handler_records_a_step_that_died_without_a_word(root, tmp_path):
-    from kfp import dsl
-
     @dsl.component(base_image="python:3.11", install_kfp_package=False)
     def die() -> None:
         import os

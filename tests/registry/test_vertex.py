@@ -60,6 +60,22 @@ def test_the_next_night_finishes_a_registration_that_failed_without_repeating_it
     assert (champion.current(str(root)).number, vertex.serving()) == (1, {"1": 100})
 
 
+def test_an_operation_s_own_error_is_reported_and_the_endpoint_has_its_own_account(
+    vertex, source, root
+):
+    accounts = {
+        "vertex.service_account": "runs@a.example",
+        "vertex.endpoint_service_account": "serves@a.example",
+    }
+    vertex.operation_error = "The image cannot be pulled."
+    with pytest.raises(ShardlineError, match="Vertex AI failed: The image cannot be pulled"):
+        helpers.run(source, root, SETTINGS | accounts)
+    vertex.operation_error = None
+    helpers.run(source, root, SETTINGS | accounts)
+    (endpoint,) = vertex.endpoints.values()
+    assert [model.service_account for model in endpoint.deployed_models] == ["serves@a.example"]
+
+
 def test_a_local_run_registers_nothing_though_its_settings_name_a_project(vertex, source, root):
     assert helpers.run(source, root, {**SETTINGS, "vertex.enabled": False})["status"] == "promoted"
     assert vertex.requests == []

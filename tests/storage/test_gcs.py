@@ -16,16 +16,15 @@ from tests.helpers import SMALL, cli, cli_json, flags
 ROOT = "gs://bucket/my root"
 
 
-@pytest.fixture(params=["local", "gcs"])
+@pytest.fixture(params=["local", "gcs", "s3"])
 def folder(request, tmp_path):
-    return (
-        str(tmp_path / "data [v2]")
-        if request.param == "local"
-        else request.getfixturevalue("gcs") and "gs://bucket/data [v2]"
-    )
+    if request.param == "local":
+        return str(tmp_path / "data [v2]")
+    store = request.getfixturevalue(request.param)
+    return f"{store if request.param == 's3' else 'gs://bucket'}/data [v2]"
 
 
-def test_both_back_ends_keep_one_contract(folder):
+def test_the_back_ends_keep_one_contract(folder):
     names = ["a[1].jpg", "b/100%?#*.png", "b/é.png"]
     for name in names:
         storage.write(f"{folder}/{name}", name.encode())

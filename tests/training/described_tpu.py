@@ -100,6 +100,7 @@ def main(root, cores, dinov2_weights):
             Loop(devices, network.head, several).train_steps,
             iter(devices.strategy.distribute_datasets_from_function(lambda _: marks)),
         ),
+        "frozen statistics": len(loop.statistics),
         "strategy": type(devices.strategy).__name__,
         "transformer": transformer(
             dataset, parsing.build({"model.weights": dinov2_weights}), devices

@@ -174,6 +174,7 @@ def test_training_and_validation_trace_under_a_real_tpu_strategy(root, cores, ti
         assert function["Conv2D"] == function["Conv2D in bfloat16"] == 20
         assert "dynamic shape" not in function
     assert traced["averaging"] == 2 * 5, "a mean and a variance for each of convnet's batch norms"
+    assert traced["frozen statistics"] == 0, "so no program is sent to average them"
     assert traced["features"] == [64, 512]
     assert traced["head"]["CrossReplicaSum"] >= 2
     assert traced["several labels"]["CrossReplicaSum"] >= 2

@@ -10,6 +10,7 @@ from typing import Annotated
 import typer
 
 from shardline.cli import (
+    doctor,
     history,
     maintenance,
     output,
@@ -37,6 +38,7 @@ for command in (
         maintenance.verify,
         maintenance.prune,
         pipeline.compile,
+        doctor.doctor,
         preflight.preflight,
         profile.profile,
     ),

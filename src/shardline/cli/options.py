@@ -7,7 +7,8 @@ import typer
 DEFAULT_ROOT = "./shardline-root"
 
 Source = Annotated[
-    str, typer.Argument(metavar="SOURCE", help="The labelled images: a path or a gs:// URI.")
+    str,
+    typer.Argument(metavar="SOURCE", help="The labelled images: a path, or a gs:// or s3:// URI."),
 ]
 Root = Annotated[
     str, typer.Option(metavar="PATH", help="Where datasets, models and history are kept.")

@@ -1,6 +1,7 @@
 """The commands for the whole pipeline: demo, run and compile."""
 
 import dataclasses
+import importlib
 import shlex
 from typing import Annotated, Literal
 
@@ -23,6 +24,8 @@ from shardline.pipelines.request import Request
 from shardline.records.runs import RunSummary
 from shardline.registry import journal
 from shardline.settings import parsing
+
+Place = Literal["local", "docker", "vertex", "kubeflow"]
 
 
 def demo(
@@ -50,11 +53,9 @@ def demo(
 def run(
     source: Source,
     root: Root = DEFAULT_ROOT,
-    on: Annotated[
-        Literal["local", "docker", "vertex"], typer.Option(help="Where the steps run.")
-    ] = "local",
+    on: Annotated[Place, typer.Option(help="Where the steps run.")] = "local",
     force: Force = False,
-    wait: Annotated[bool, typer.Option(help="On Vertex AI, follow the job to its end.")] = True,
+    wait: Annotated[bool, typer.Option(help="On Vertex AI or a cluster, follow the run.")] = True,
     dry_run: DryRun = False,
     config: Config = None,
     assignments: Set = None,
@@ -62,13 +63,14 @@ def run(
 ) -> None:
     """Scan, shard, train, evaluate and promote; or stop early if nothing has changed."""
     settings = parsing.from_command_line(config, assignments)
-    if on != "vertex" and not wait:
-        raise InputError("--no-wait goes with --on vertex.")
+    is_elsewhere = on in ("vertex", "kubeflow")
+    if not is_elsewhere and not wait:
+        raise InputError("--no-wait goes with --on vertex or --on kubeflow.")
     request = Request(
         storage.absolute(source), storage.absolute(root), settings, journal.new_id(), force
     )
-    if on == "vertex":
-        _run_on_vertex(request, wait, dry_run, as_json)
+    if is_elsewhere:
+        _run_elsewhere(request, on, wait, dry_run, as_json)
     elif dry_run:
         with session.quiet():
             from shardline.steps import scanning
@@ -87,19 +89,18 @@ def _run_here(request: Request, on: str = "local") -> RunSummary:
     return ended.replace(log=storage.join(request.root, "runs", request.run_id, "log.txt"))
 
 
-def _run_on_vertex(request: Request, wait: bool, dry_run: bool, as_json: bool) -> None:
-    request = dataclasses.replace(
-        request, run_id=f"{request.settings.vertex.name}-{request.run_id}"
-    )
+def _run_elsewhere(request: Request, on: Place, wait: bool, dry_run: bool, as_json: bool) -> None:
+    name = getattr(request.settings, on).name
+    request = dataclasses.replace(request, run_id=f"{name}-{request.run_id}")
     with session.quiet():
-        from shardline.pipelines.vertex import jobs
-
-        sent, ended = jobs.submit(request, dry_run), None
+        module = "vertex.jobs" if on == "vertex" else "kubeflow.runs"
+        service = importlib.import_module(f"shardline.pipelines.{module}")
+        sent, ended = service.submit(request, dry_run), None
         if sent.job and wait:
             progress.say(f"Submitted: {sent.console}\nCtrl-C stops following; the job goes on.")
-            ended = jobs.follow(request, sent.job).replace(job=sent.job, console=sent.console)
+            ended, sent = service.follow(request, sent.job), sent.replace(status="succeeded")
     if ended:
-        output.show(ended, as_json, summaries.run)
+        output.show(ended.replace(job=sent.job, console=sent.console), as_json, summaries.run)
     else:
         output.show(sent, as_json, summaries.submission)
 
@@ -112,9 +113,7 @@ def compile(
     components: Annotated[
         str | None, typer.Option(metavar="DIR", help="Write each component's YAML here.")
     ] = None,
-    on: Annotated[
-        Literal["local", "docker", "vertex"], typer.Option(help="Where the spec is to run.")
-    ] = "local",
+    on: Annotated[Place, typer.Option(help="Where the spec is to run.")] = "local",
     root: Root = DEFAULT_ROOT,
     config: Config = None,
     assignments: Set = None,
@@ -128,9 +127,8 @@ def compile(
 
     spec = file and storage.absolute(file)
     request = Request(source and storage.absolute(source), storage.absolute(root), settings)
-    if spec and on == "vertex":
-        from shardline.pipelines.vertex.spec import build
-
+    if spec and on in ("vertex", "kubeflow"):
+        build = importlib.import_module(f"shardline.pipelines.{on}.spec").build
         # Without --root, the root is left for whoever starts a run to give.
         dag.write(
             build(dataclasses.replace(request, root="") if root == DEFAULT_ROOT else request), spec

@@ -15,7 +15,8 @@ from shardline.records.answers import Guess, Prediction
 
 def predict(
     paths: Annotated[
-        list[str], typer.Argument(metavar="PATH...", help="Image files or folders, local or gs://.")
+        list[str],
+        typer.Argument(metavar="PATH...", help="Image files or folders, local or in a bucket."),
     ],
     root: Root = DEFAULT_ROOT,
     model: Annotated[

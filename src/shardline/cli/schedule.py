@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -10,24 +10,44 @@ from shardline import storage
 from shardline.cli import output, session
 from shardline.cli.options import DEFAULT_ROOT, Config, DryRun, Json, Root, Set, Source
 from shardline.pipelines.request import Request
+from shardline.pipelines.scheduling import SchedulePlan, Scheduler, ScheduleSummary
 from shardline.settings import Settings, parsing
 
-if TYPE_CHECKING:
-    from shardline.pipelines.vertex.schedules import Schedules, ScheduleSummary
-
 app = typer.Typer(
-    no_args_is_help=True, help="Retrain on Vertex AI on a schedule, named by vertex.name."
+    no_args_is_help=True, help="Retrain on a schedule, named by vertex.name or kubeflow.name."
 )
 
 
-@contextlib.contextmanager
-def _schedules(settings: Settings) -> Iterator["Schedules"]:
-    with session.quiet():
-        from shardline.cloud import vertex
-        from shardline.pipelines.vertex.schedules import Schedules
+On = Annotated[Literal["vertex", "kubeflow"], typer.Option(help="Where the schedule is kept.")]
 
-        with vertex.explaining_errors():
-            yield Schedules(settings.vertex)
+
+@contextlib.contextmanager
+def _schedules(settings: Settings, on: str) -> Iterator[Scheduler]:
+    with session.quiet():
+        if on == "kubeflow":
+            from shardline.pipelines.kubeflow import cluster
+            from shardline.pipelines.kubeflow import schedules as on_cluster
+
+            with cluster.explaining_errors(settings.kubeflow):
+                yield on_cluster.Schedules(settings.kubeflow)
+        else:
+            from shardline.cloud import vertex
+            from shardline.pipelines.vertex import schedules
+
+            with vertex.explaining_errors():
+                yield schedules.Schedules(settings.vertex)
+
+
+def _described(request: Request, on: str, *timing: str) -> tuple[Any, dict[str, Any]]:
+    """The schedule, and its JSON."""
+    with session.quiet():
+        if on == "kubeflow":
+            from shardline.pipelines.kubeflow import schedules as on_cluster
+
+            return (recurring := on_cluster.describe(request, *timing)), recurring.as_json()
+        from shardline.pipelines.vertex import jobs, schedules
+
+        return (schedule := schedules.describe(request, *timing)), jobs.as_json(schedule)
 
 
 @app.command()
@@ -36,36 +56,34 @@ def apply(
     cron: Annotated[str, typer.Option(metavar="EXPRESSION", help="Such as '0 2 * * *'.")],
     timezone: Annotated[str, typer.Option(metavar="ZONE", help="Such as Europe/Paris.")] = "UTC",
     root: Root = DEFAULT_ROOT,
+    on: On = "vertex",
     dry_run: DryRun = False,
     config: Config = None,
     assignments: Set = None,
     as_json: Json = False,
 ) -> None:
     """Create the schedule, or bring it up to date."""
-    from shardline.pipelines.vertex.cron import next_times
+    from shardline.pipelines.cron import next_times
 
     settings = parsing.from_command_line(config, assignments)
     times = next_times(cron, timezone)
-    with session.quiet():
-        from shardline.pipelines.vertex import jobs, schedules
-
-        request = Request(storage.absolute(source), storage.absolute(root), settings)
-        wanted = schedules.describe(request, cron, timezone)
+    request = Request(storage.absolute(source), storage.absolute(root), settings)
+    wanted, sent = _described(request, on, cron, timezone)
     if dry_run:
-        plan = schedules.SchedulePlan(
-            name=settings.vertex.name, next_runs=times, request=jobs.as_json(wanted)
-        )
+        plan = SchedulePlan(name=getattr(settings, on).name, next_runs=times, request=sent)
         output.show(plan, as_json, lambda _: _show_timing(plan.name, plan.state, plan.next_runs))
         return
-    with _schedules(settings) as api:
+    with _schedules(settings, on) as api:
         result = api.apply(wanted)
     output.show(result, as_json, _show)
 
 
 @app.command("list")
-def every(config: Config = None, assignments: Set = None, as_json: Json = False) -> None:
-    """List Shardline's schedules in the project and region."""
-    with _schedules(parsing.from_command_line(config, assignments)) as api:
+def every(
+    on: On = "vertex", config: Config = None, assignments: Set = None, as_json: Json = False
+) -> None:
+    """List Shardline's schedules in the region or the namespace."""
+    with _schedules(parsing.from_command_line(config, assignments), on) as api:
         found = api.every()
     rows = [
         [s.name, s.state, s.cron, s.timezone, "".join(s.next_runs[:1]), s.source] for s in found
@@ -75,30 +93,36 @@ def every(config: Config = None, assignments: Set = None, as_json: Json = False)
 
 
 @app.command()
-def pause(config: Config = None, assignments: Set = None, as_json: Json = False) -> None:
+def pause(
+    on: On = "vertex", config: Config = None, assignments: Set = None, as_json: Json = False
+) -> None:
     """Start no more runs until `resume`."""
-    with _schedules(parsing.from_command_line(config, assignments)) as api:
-        result = api.set_state("PAUSED")
+    with _schedules(parsing.from_command_line(config, assignments), on) as api:
+        result = api.set_state("paused")
     output.show(result, as_json, _show)
 
 
 @app.command()
-def resume(config: Config = None, assignments: Set = None, as_json: Json = False) -> None:
+def resume(
+    on: On = "vertex", config: Config = None, assignments: Set = None, as_json: Json = False
+) -> None:
     """Start runs again, without making up for missed ones."""
-    with _schedules(parsing.from_command_line(config, assignments)) as api:
-        result = api.set_state("ACTIVE")
+    with _schedules(parsing.from_command_line(config, assignments), on) as api:
+        result = api.set_state("active")
     output.show(result, as_json, _show)
 
 
 @app.command()
-def delete(config: Config = None, assignments: Set = None, as_json: Json = False) -> None:
+def delete(
+    on: On = "vertex", config: Config = None, assignments: Set = None, as_json: Json = False
+) -> None:
     """Delete the schedule. Its runs, datasets and models stay."""
-    with _schedules(parsing.from_command_line(config, assignments)) as api:
+    with _schedules(parsing.from_command_line(config, assignments), on) as api:
         result = api.delete()
     output.show(result, as_json, _show)
 
 
-def _show(result: "ScheduleSummary") -> None:
+def _show(result: ScheduleSummary) -> None:
     _show_timing(
         result.name, ", ".join(filter(None, (result.action, result.state))), result.next_runs
     )

@@ -1,13 +1,9 @@
 """The closing summaries of the pipeline and its steps."""
 
-from typing import TYPE_CHECKING
-
 from shardline.cli.output import line, short_path
+from shardline.pipelines.submission import Submission
 from shardline.records.answers import Overview
 from shardline.records.runs import EvaluateResult, RunSummary, ShardResult, TrainResult
-
-if TYPE_CHECKING:
-    from shardline.pipelines.vertex.jobs import Submission
 
 _SKIPPED = 6
 
@@ -110,11 +106,14 @@ def evaluate(result: EvaluateResult) -> None:
         line("Warning", verdict.warning, "yellow")
 
 
-def submission(result: "Submission") -> None:
-    """A job that was sent to Vertex AI and is not followed, or one that was only checked."""
+def submission(result: Submission) -> None:
+    """A job whose result is not at hand, or one that was only checked."""
     if request := result.request:
-        line("Checked", f"{request['pipelineJobId']} would go to {request['parent']}.")
+        place = request.get("parent", "the cluster")
+        line("Checked", f"{request.get('pipelineJobId', result.id)} would go to {place}.")
         line("", "Nothing was sent. --json prints the whole request.")
+    elif result.status == "succeeded":
+        line("Ended", f"No step failed. The root is out of reach from here; see {result.console}")
     else:
         line("Submitted", str(result.console))
 

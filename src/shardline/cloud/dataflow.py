@@ -9,6 +9,7 @@ from typing import Any
 from apache_beam.runners.runner import PipelineState
 
 from shardline import progress, signals, storage
+from shardline.cloud import images
 from shardline.errors import InputError, ShardlineError
 from shardline.records.runs import DataflowJob
 from shardline.settings import Settings
@@ -33,6 +34,7 @@ def flags(folder: str, tasks: int, settings: Settings) -> list[str]:
         **json.loads(os.environ.get("VERTEX_AI_PIPELINES_RUN_LABELS") or "{}"),
         **vertex.labels,
     }
+    disk = settings.resources.shard.disk_gb
     options = {
         "runner": "DataflowRunner",
         "project": vertex.project,
@@ -40,14 +42,17 @@ def flags(folder: str, tasks: int, settings: Settings) -> list[str]:
         # The folder is new for each attempt, so a retry never clashes with a job that still runs.
         "job_name": f"{vertex.name}-shard-{posixpath.basename(folder)}",
         "temp_location": storage.join(folder, "dataflow"),
-        "sdk_container_image": settings.images.cpu,
+        "sdk_container_image": images.for_dataflow(
+            settings.images, images.UNPRIVILEGED_VARIABLE in os.environ
+        ),
         "sdk_location": "container",
         "experiments": "enable_portable_runner",
-        "disk_size_gb": 50,
+        "disk_size_gb": 50 if disk == "auto" else disk,
         "number_of_worker_harness_threads": 1,
         "max_num_workers": min(tasks, 100),
         "service_account_email": vertex.service_account,
         "network": vertex.network.rpartition("/")[2],
+        "subnetwork": vertex.subnetwork,
         "dataflow_kms_key": vertex.encryption_key,
     }
     return [

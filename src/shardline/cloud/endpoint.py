@@ -39,7 +39,7 @@ class Endpoint:
                 "labels": vertex.labels,
                 "encryption_spec": encryption(vertex),
             }
-            finish(api, api.create_endpoint(parent=parent(vertex), endpoint=described))
+            finish(api.create_endpoint(parent=parent(vertex), endpoint=described))
         endpoint = self._find()
         name, _, number = version.partition("@")
         ours = [d for d in endpoint.deployed_models if d.model.partition("@")[0] == name]
@@ -47,6 +47,7 @@ class Endpoint:
             deployed
             for deployed in ours
             if deployed.model_version_id == number
+            and deployed.service_account == vertex.endpoint_service_account
             and deployed.dedicated_resources.machine_spec.machine_type == vertex.endpoint_machine
         )
         wanted = next(as_asked, None)
@@ -59,10 +60,9 @@ class Endpoint:
             deployed = {
                 "model": version,
                 "dedicated_resources": resources,
-                "service_account": vertex.service_account,
+                "service_account": vertex.endpoint_service_account,
             }
             finish(
-                api,
                 api.deploy_model(
                     endpoint=endpoint.name, deployed_model=deployed, traffic_split={"0": 100}
                 ),
@@ -74,4 +74,4 @@ class Endpoint:
             )
         # Our earlier versions would go on costing money. Other people's models are left alone.
         for earlier in (deployed for deployed in ours if deployed is not wanted):
-            finish(api, api.undeploy_model(endpoint=endpoint.name, deployed_model_id=earlier.id))
+            finish(api.undeploy_model(endpoint=endpoint.name, deployed_model_id=earlier.id))

@@ -11,6 +11,7 @@ from google.api_core import exceptions
 from google.cloud import aiplatform_v1
 
 from shardline import keys, progress
+from shardline.cloud import images
 from shardline.cloud.vertex import RETRY, client, encryption, finish, parent, wait
 from shardline.errors import DamagedError
 from shardline.records import store
@@ -36,13 +37,6 @@ class Version:
 
 class _Upload(Stored):
     operation: str
-
-
-def serving_image(settings: Settings) -> str:
-    """By default the one that `make push` puts beside the CPU image."""
-    repository, _, name = settings.images.cpu.partition("@")[0].rpartition("/")
-    tag = name.partition(":")[2] or "latest"
-    return settings.images.serving or f"{repository}/shardline-serving:{tag}"
 
 
 class ModelRegistry:
@@ -74,7 +68,7 @@ class ModelRegistry:
         with contextlib.suppress(DamagedError):
             earlier = store.read(model.root, note, _Upload)
             with contextlib.suppress(exceptions.NotFound):
-                wait(self._api, earlier.operation)
+                wait(earlier.operation)
             if found := self._get(alias):
                 return found
         progress.say(f"Registering model {model.id} as a version of {self._vertex.name}.")
@@ -87,7 +81,7 @@ class ModelRegistry:
             {"parent": parent(self._vertex), "model": self._describe(model), **place}
         )
         store.write(model.root, note, _Upload(operation=started.operation.name))
-        finish(self._api, started)
+        finish(started)
         return self._api.get_model(name=alias, retry=RETRY)
 
     def _describe(self, model: Version) -> dict[str, Any]:
@@ -99,7 +93,7 @@ class ModelRegistry:
             "labels": self._vertex.labels,
             "encryption_spec": encryption(self._vertex),
             "container_spec": {
-                "image_uri": serving_image(self._settings),
+                "image_uri": images.for_serving(self._settings.images),
                 "command": ["/usr/bin/tensorflow_model_server"],
                 "args": [
                     "--model_name=classifier",

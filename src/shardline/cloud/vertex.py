@@ -1,31 +1,26 @@
 """Clients of Vertex AI, its errors in plain words, and its long-running operations."""
 
 import contextlib
-import os
 import time
 from collections.abc import Iterator
 from typing import Any
 
 from google.api_core import exceptions, retry
-from google.auth.credentials import AnonymousCredentials
 from google.auth.exceptions import GoogleAuthError
 from requests import RequestException
 
+from shardline.cloud import rest
 from shardline.errors import InputError, ShardlineError
 from shardline.settings import Vertex
 
-ENDPOINT_VARIABLE = "SHARDLINE_VERTEX_ENDPOINT"
 RETRY = retry.Retry(initial=0.5, timeout=300)
 """For calls that are safe to repeat."""
 
 
 def client(kind: Any, vertex: Vertex) -> Any:
     """A generated client: unlike the high-level SDK, it never creates a bucket or edits its IAM."""
-    endpoint = os.environ.get(ENDPOINT_VARIABLE) or f"{vertex.region}-aiplatform.googleapis.com"
-    credentials = AnonymousCredentials() if endpoint.startswith("http://") else None
-    return kind(
-        transport="rest", credentials=credentials, client_options={"api_endpoint": endpoint}
-    )
+    options = {"api_endpoint": rest.address(f"{vertex.region}-aiplatform")}
+    return kind(transport="rest", credentials=rest.credentials(), client_options=options)
 
 
 def parent(vertex: Vertex) -> str:
@@ -53,15 +48,18 @@ def explaining_errors() -> Iterator[None]:
         raise ShardlineError(f"Vertex AI answered: {str(error)[:600]}") from error
 
 
-def wait(api: Any, operation: str) -> Any:
-    """Polls until an operation is done, whether or not it succeeded."""
-    pause = 0.1
-    while not (latest := api.get_operation({"name": operation}, retry=RETRY)).done:
+def wait(operation: str) -> str:
+    """Polls until an operation is done. Returns its error, or the empty string.
+
+    The generated clients would ask under /ui, and fail on metadata of a type that they lack.
+    """
+    get, region, pause = RETRY(rest.Api().call), operation.split("/")[3], 0.05
+    while not (latest := get(f"{region}-aiplatform", f"v1/{operation}")).get("done"):
         time.sleep(pause := min(15, 2 * pause))
-    return latest
+    return str(latest["error"].get("message") or latest["error"]) if latest.get("error") else ""
 
 
-def finish(api: Any, started: Any) -> None:
+def finish(started: Any) -> None:
     """Waits for the operation that a call started, and raises its error."""
-    if (error := wait(api, started.operation.name).error).code:
-        raise ShardlineError(f"Vertex AI failed: {error.message}")
+    if error := wait(started.operation.name):
+        raise ShardlineError(f"Vertex AI failed: {error}")

@@ -83,7 +83,7 @@ def run(job: worker.Job, name: str, settings: Settings) -> list[DataflowJob]:
 def dataflow_flags(job: worker.Job, settings: Settings) -> list[str]:
     """Beam's options for running this job on Dataflow."""
     flags = dataflow.flags(storage.join(job.root, job.folder), job.tasks, settings)
-    if not (storage.is_remote(job.root) and storage.is_remote(job.base)):
+    if not (storage.is_on_google(job.root) and storage.is_on_google(job.base)):
         raise InputError(
             "Dataflow's workers cannot read this machine; use a gs:// source and root."
         )

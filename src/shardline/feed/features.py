@@ -7,7 +7,7 @@ import numpy as np
 import numpy.typing as npt
 import tensorflow as tf
 
-from shardline.feed import caching, stream
+from shardline.feed import caching, files, stream
 from shardline.feed.batches import Feed
 from shardline.feed.stream import FileRange, Stream
 
@@ -34,7 +34,7 @@ def feed(
     fits = element_bytes * sum(piece.take for piece in own) <= caching.budget() / 2
     source = Stream(
         own,
-        lambda path: tf.data.FixedLengthRecordDataset(path, size, buffer_size=1 << 20),
+        files.of_rows(pieces[0].path if pieces else "", size),
         lambda rows: rows.batch(256).map(parse).unbatch(),
         element_bytes,
         "" if fits else None,

@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from shardline import machine, storage
 from shardline.datasets.dataset import Dataset
-from shardline.feed import caching, stream
+from shardline.feed import caching, files, stream
 from shardline.feed.batches import Feed
 from shardline.feed.stream import FileRange, Stream
 from shardline.imaging import crops
@@ -89,16 +89,12 @@ def feed(dataset: Dataset, shards: list[Shard], options: Options) -> Feed:
             threads,
         )
 
-    # A request to a bucket costs tens of milliseconds, so each should bring a good deal.
-    buffer = (
-        min(8 << 20, machine.memory_bytes() // 512) if storage.is_remote(dataset.root) else None
-    )
     pieces = [
         FileRange(storage.join(dataset.root, shard.path), 0, shard.records) for shard in shards
     ]
     source = Stream(
         stream.share_of_host(pieces, options.host, options.hosts),
-        lambda path: tf.data.TFRecordDataset(path, buffer_size=buffer),
+        files.of_tfrecords(dataset.root, record_bytes),
         prepare,
         record_bytes + caching.ELEMENT_OVERHEAD,
         caching.location(mode),

@@ -84,6 +84,12 @@ class StoredRun:
             return self.read_outcome(step).result
         return None
 
+    def failure(self, step: Step[Result]) -> Failure | None:
+        """Why the step's last attempt failed, if it did and could say so."""
+        with contextlib.suppress(DamagedError):
+            return self.read_outcome(step).error
+        return None
+
     def record(self, step: Step[Result], outcome: StepOutcome[Result]) -> None:
         """Stores how a step ended, and then notes in the request that it has."""
         store.write(self.root, self.file(f"{step.name}.json"), outcome)
@@ -164,7 +170,7 @@ def new_id() -> str:
 
 def id_for(job: str) -> str:
     """For a pipeline job that nobody named a run for. Scheduled jobs may share their name."""
-    name = re.sub(r"[^\w.-]", "-", job.rpartition(" ")[0] or job)[:48]
+    name = re.sub(r"[^\w.-]", "-", job.rpartition(" ")[0] or job)[:48].lstrip(".-") or "job"
     return job and f"{name}-{keys.digest(job)[:6]}"
 
 

@@ -1,6 +1,7 @@
 """Turns YAML files, `key=value` pairs and dictionaries into checked settings."""
 
 import difflib
+import re
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -28,13 +29,18 @@ _PARAMETERS: dict[str, tuple[str, object]] = {
 
 def build(*layers: Mapping[str, object]) -> Settings:
     """Later layers win. Keys may be nested (`train: {epochs: 3}`) or dotted (`train.epochs`)."""
-    nested: dict[str, dict[str, object]] = {}
+    nested: dict[str, dict[str, Any]] = {}
     for layer in layers:
         for key, value in flatten(layer):
+            if size := re.fullmatch(r"(resources\.\w+)\.(\w+)", key):  # resources.train.cpu
+                key, value = size[1], {size[2]: value}
             if key not in KEYS:
                 raise InputError(f"Unknown setting {key!r}. {_suggestion(key)}")
             section, name = key.split(".")
-            nested.setdefault(section, {})[name] = value
+            values = nested.setdefault(section, {})
+            if section == "resources" and isinstance(value, dict):
+                value = dict(values[name]) | value if isinstance(values.get(name), dict) else value
+            values[name] = value
     try:
         return Settings.model_validate(nested)
     except pydantic.ValidationError as error:
@@ -91,7 +97,7 @@ def _explain(error: pydantic.ValidationError) -> str:
     """One line per setting; pydantic gives one error per member of a union."""
     problems: dict[str, list[str]] = {}
     for problem in error.errors():
-        key = ".".join(map(str, problem["loc"][:2]))
+        key = ".".join(map(str, problem["loc"][: 2 + (problem["loc"][:1] == ("resources",))]))
         subject = f"setting {key}={problem['input']!r}" if "." in key else "settings"
         message = (
             problem["msg"].removeprefix("Value error, ").replace("Input should be", "expected")

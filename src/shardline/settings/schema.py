@@ -56,6 +56,7 @@ Natural = Annotated[int, BeforeValidator(_not_boolean), Field(ge=0, le=2**30)]
 Fraction = Annotated[float, BeforeValidator(_not_boolean), Field(ge=0, le=1)]
 Positive = Annotated[float, BeforeValidator(_not_boolean), Field(gt=0)]
 Auto = Literal["auto"]
+Name = Annotated[str, Field(pattern=r"^[a-z]([a-z0-9-]{0,38}[a-z0-9])?$")]
 Texts = Annotated[list[str], BeforeValidator(_at_commas)]
 Augment = Literal["none", "crop", "crop_flip"]
 View = Literal["centre", "whole"]
@@ -67,6 +68,12 @@ def _accelerator(name: str) -> str:
     if not re.fullmatch(r"auto|cpu|gpu|tpu|(v2|v3|v5e)-[1-9]\d*", name):
         raise ValueError("expected auto, cpu, gpu, tpu or a TPU type such as v5e-4")
     return name
+
+
+def _volume(text: str) -> str:
+    if text and not re.fullmatch(r"[a-z0-9][a-z0-9.-]*:(/[^/:]+)+/?", text):
+        raise ValueError("expected CLAIM:/mount/path, such as photos:/mnt/photos")
+    return text.rstrip("/")
 
 
 class Affects(enum.StrEnum):
@@ -195,11 +202,10 @@ class Vertex(Section):
     enabled: Annotated[bool, DEPLOYMENT] = False
     project: Annotated[str, DEPLOYMENT] = ""
     region: Annotated[str, DEPLOYMENT] = ""
-    name: Annotated[str, Field(pattern=r"^[a-z]([a-z0-9-]{0,38}[a-z0-9])?$"), DEPLOYMENT] = (
-        "shardline"
-    )
+    name: Annotated[Name, DEPLOYMENT] = "shardline"
     service_account: Annotated[str, NOTHING] = ""
     network: Annotated[str, NOTHING] = ""
+    subnetwork: Annotated[str, NOTHING] = ""
     encryption_key: Annotated[str, NOTHING] = ""
     labels: Annotated[dict[str, str], NOTHING] = {}
     machine_type: Annotated[str, NOTHING] = ""
@@ -213,6 +219,46 @@ class Vertex(Section):
     register_model: Annotated[bool, DEPLOYMENT] = True
     endpoint: Annotated[str, DEPLOYMENT] = ""
     endpoint_machine: Annotated[str, DEPLOYMENT] = "n1-standard-2"
+    endpoint_service_account: Annotated[str, DEPLOYMENT] = ""
+
+
+class Kubeflow(Section):
+    """Kubeflow Pipelines on the user's own cluster."""
+
+    host: Annotated[str, NOTHING] = ""
+    namespace: Annotated[str, NOTHING] = ""
+    name: Annotated[Name, NOTHING] = "shardline"
+    volume: Annotated[str, AfterValidator(_volume), NOTHING] = ""
+    secret: Annotated[str, NOTHING] = ""
+    pull_secret: Annotated[str, NOTHING] = ""
+    service_account: Annotated[str, NOTHING] = ""
+    node_selector: Annotated[dict[str, str], NOTHING] = {}
+    train_node_selector: Annotated[dict[str, str], NOTHING] = {}
+    gpu_resource: Annotated[str, NOTHING] = "nvidia.com/gpu"
+    retries: Annotated[Natural, NOTHING] = 2
+
+
+class Size(Section):
+    """What one step asks of the machine that runs it."""
+
+    cpu: Positive | Auto = "auto"
+    memory_gb: Positive | Auto = "auto"
+    disk_gb: Count | Auto = "auto"
+
+
+class Resources(Section):
+    """For each step, on Vertex AI and on a cluster."""
+
+    scan: Annotated[Size, NOTHING] = Size()
+    shard: Annotated[Size, NOTHING] = Size()
+    train: Annotated[Size, NOTHING] = Size()
+    evaluate: Annotated[Size, NOTHING] = Size()
+    promote: Annotated[Size, NOTHING] = Size()
+
+    def of(self, step: str) -> Size:
+        """An exit handler asks for nothing."""
+        size: Size = getattr(self, step, Size())
+        return size
 
 
 class Images(Section):
@@ -221,6 +267,7 @@ class Images(Section):
     cpu: Annotated[str, NOTHING] = ""
     tpu: Annotated[str, NOTHING] = ""
     gpu: Annotated[str, NOTHING] = ""
+    dataflow: Annotated[str, NOTHING] = ""
     serving: Annotated[str, NOTHING] = ""
 
 
@@ -234,6 +281,8 @@ class Settings(Section):
     gate: Gate = Gate()
     retention: Retention = Retention()
     vertex: Vertex = Vertex()
+    kubeflow: Kubeflow = Kubeflow()
+    resources: Resources = Resources()
     images: Images = Images()
 
     def changed(self) -> dict[str, JsonValue]:

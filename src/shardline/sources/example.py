@@ -52,7 +52,7 @@ class Example(NamedTuple):
     def of_file(cls, file: storage.FileInfo, base: str, row: int = 0) -> "Example":
         """For a file whose name is relative to `base`, or else is a whole path."""
         path, location = filenames.printable(file.name), b""
-        if file.name.startswith(("/", "gs://")):
+        if file.name.startswith(("/", *storage.SCHEMES)):
             location = os.fsencode(file.name)
         elif path != file.name:
             location = os.fsencode(storage.join(base, file.name))

@@ -58,9 +58,9 @@ def _resolve(base: str, path: str) -> str:
     path = path.removeprefix("file://")
     if storage.is_remote(path):
         return path
-    scheme = "gs:/" if storage.is_remote(base) else ""
+    scheme = base[: base.index("://") + 2] if storage.is_remote(base) else ""
     return scheme + posixpath.normpath(
-        posixpath.join(base.removeprefix("gs:/"), path.replace("\\", "/"))
+        posixpath.join(base.removeprefix(scheme), path.replace("\\", "/"))
     )
 
 

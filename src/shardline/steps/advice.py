@@ -1,6 +1,7 @@
 """Completes a refusal with the user's own command, changed so that it works."""
 
 import contextlib
+import os
 import shlex
 from collections.abc import Iterator
 
@@ -19,5 +20,7 @@ def as_command(
         given = dict(parsing.flatten(settings.changed())) | choice.settings
         if command == "run" and given.pop("vertex.enabled", False):
             flags = (*flags, "--on", "vertex")
+        elif command == "run" and "KFP_POD_NAME" in os.environ:
+            flags = (*flags, "--on", "kubeflow")
         words = shlex.join(["shardline", command, choice.source or source, "--root", root, *flags])
         raise InputError(f"{choice.message}\n  {words}{set_flags(given)}") from choice

@@ -1,11 +1,15 @@
-"""Between the steps' results and KFP's artifacts, which point into the root instead of copying it.
+"""Between the steps' results and KFP's artifacts.
 
-Vertex AI allows a step 131,072 bytes of metadata, so nothing here grows with the classes.
+Where the platform allows it, those point into the root instead of copying it. Vertex AI allows a
+step 131,072 bytes of metadata, so nothing here grows with the classes.
 """
 
 import json
+import os
 import posixpath
 import re
+import shutil
+from pathlib import Path
 from typing import Any, Protocol
 
 from shardline import keys, placeholders, storage
@@ -13,7 +17,9 @@ from shardline.errors import InputError
 from shardline.records import store
 from shardline.records.evaluations import Metrics
 from shardline.records.runs import EvaluateResult, ShardResult, StepOutcome, TrainResult
+from shardline.registry import journal
 from shardline.registry.journal import Run
+from shardline.roots import layout
 
 _CLASSES = 30
 _NAME_LENGTH = 60
@@ -23,25 +29,51 @@ class Artifact(Protocol):
     """The part of KFP's artifact that we use."""
 
     uri: str
+    path: str
     metadata: dict[str, Any]
 
 
-def point(artifact: Artifact, run: Run, file: str) -> None:
-    """Has an artifact stand for a file or folder of the root."""
-    artifact.uri = placeholders.quote_uri(storage.join(run.root, file))
+def _is_uploaded(artifact: Artifact) -> bool:
+    """A cluster's launcher copies artifacts to and from its own bucket, and refuses other URIs."""
+    return "KFP_POD_NAME" in os.environ or artifact.uri.startswith(("minio://", "s3://"))
 
 
-def id_of(artifact: Artifact, folder: str) -> str:
-    """From the URI alone, so that an imported artifact works too."""
-    match = re.search(rf".*/{folder}/([^/]+)", artifact.uri)
-    if match is None:
-        raise InputError(f"Expected an artifact in a root's {folder}/ folder; got {artifact.uri}.")
-    return match[1]
+def point(artifact: Artifact, run: Run, file: str, only: str = "") -> None:
+    """Has an artifact stand for a file or folder of the root; a copy may hold `only` one file."""
+    if not _is_uploaded(artifact):
+        artifact.uri = placeholders.quote_uri(storage.join(run.root, file))
+        return
+    target = Path(artifact.path, only)
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with storage.local_copy(storage.join(run.root, file, only).rstrip("/")) as local:
+        if local.is_dir():
+            shutil.copytree(local, target, dirs_exist_ok=True)
+        else:
+            shutil.copyfile(local, target)
+
+
+def place_of(artifact: Artifact) -> str:
+    """Where an input that `point` made can be read."""
+    return artifact.path if _is_uploaded(artifact) else artifact.uri
+
+
+def id_of(artifact: Artifact, folder: str, run: Run | None = None) -> str:
+    """From its metadata; if it was imported, from its URI; or else as this run recorded it."""
+    if id := artifact.metadata.get("id"):
+        return str(id)
+    ours = layout.MODEL_ID if folder == "models" else layout.KEY
+    if match := re.search(rf".*/{folder}/({ours})(/|$)", artifact.uri):
+        return match[1]
+    if run and folder == "models" and (trained := run.result(journal.TRAIN)) and trained.model:
+        return trained.model
+    if run and folder == "datasets" and (sharded := run.result(journal.SHARD)):
+        return sharded.id
+    raise InputError(f"Expected an artifact in a root's {folder}/ folder; got {artifact.uri}.")
 
 
 def fill_dataset(artifact: Artifact, run: Run, result: ShardResult) -> None:
     """The artifact is the folder of the manifest."""
-    point(artifact, run, posixpath.dirname(result.manifest))
+    point(artifact, run, *posixpath.split(result.manifest))
     artifact.metadata |= result.model_dump(include={"id", "splits", "counts", "decoded"})
     artifact.metadata["classes"] = len(result.classes)
 

@@ -1,7 +1,7 @@
-"""All file access: the same calls for local paths and `gs://` URIs.
+"""All file access: the same calls for local paths, `gs://` and `s3://`.
 
 Paths are literal; nothing here expands a pattern. A write appears whole or not at all.
-Failures are `OSError`s on both back ends.
+Failures are `OSError`s on every back end.
 """
 
 import contextlib
@@ -9,27 +9,45 @@ import os
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from shardline.errors import InputError
 from shardline.storage.backend import Backend, FileInfo
 from shardline.storage.local import LocalBackend
 
+if TYPE_CHECKING:
+    from shardline.storage.bucket import Bucket
+
 __all__ = ["FileInfo"]
+
+SCHEMES = ("gs://", "s3://")
 
 _LOCAL = LocalBackend()
 
 
 def is_remote(path: str) -> bool:
     """Whether a path names something in a bucket."""
+    return path.startswith(SCHEMES)
+
+
+def is_on_google(path: str) -> bool:
+    """Whether it is on Cloud Storage, the one store that TensorFlow and Google's services read."""
     return path.startswith("gs://")
 
 
 def _backend(path: str) -> Backend:
-    if not is_remote(path):
-        return _LOCAL
-    from shardline.storage.gcs import backend  # The client library takes a while to import.
+    return _bucket(path) if is_remote(path) else _LOCAL
 
-    return backend()
+
+def _bucket(path: str) -> "Bucket":
+    # Each client library takes a while to import.
+    if is_on_google(path):
+        from shardline.storage import gcs
+
+        return gcs.backend()
+    from shardline.storage import s3
+
+    return s3.backend()
 
 
 def absolute(path: str | os.PathLike[str]) -> str:
@@ -39,12 +57,12 @@ def absolute(path: str | os.PathLike[str]) -> str:
         return path.rstrip("/")
     scheme, separator, _ = path.partition("://")
     if not path or (separator and scheme.isalnum()):
-        raise InputError(f"Expected a local path or a gs:// URI, got {path!r}.")
+        raise InputError(f"Expected a local path, or a gs:// or s3:// URI, got {path!r}.")
     return os.path.abspath(os.path.expanduser(path))
 
 
 def join(folder: str, *names: str) -> str:
-    """Joins with slashes, which both stores use."""
+    """Joins with slashes, which all stores use."""
     return "/".join((folder.rstrip("/"), *names))
 
 
@@ -148,7 +166,5 @@ def local_copy(path: str) -> Iterator[Path]:
     if not is_remote(path):
         yield Path(path)
         return
-    from shardline.storage.gcs import backend
-
     with tempfile.TemporaryDirectory(prefix="shardline-") as scratch:
-        yield backend().download(path, Path(scratch))
+        yield _bucket(path).download(path, Path(scratch))

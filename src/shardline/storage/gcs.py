@@ -6,7 +6,6 @@ import errno
 import functools
 import os
 import secrets
-import tempfile
 import threading
 from collections.abc import Iterator
 from pathlib import Path
@@ -22,13 +21,11 @@ from google.cloud.storage.exceptions import DataCorruption, InvalidResponse
 from google.cloud.storage.retry import DEFAULT_RETRY
 
 from shardline import machine
+from shardline.storage import bucket
 from shardline.storage.backend import FileInfo
 from shardline.storage.local import LocalBackend
 
-# Every write is safe to repeat: it is create-only, or stores the same bytes again.
-_RETRY = DEFAULT_RETRY.with_delay(initial=0.2, maximum=20).with_timeout(
-    float(os.environ.get("SHARDLINE_RETRY_SECONDS", "180"))
-)
+_RETRY = bucket.patient(DEFAULT_RETRY)
 _FIELDS = "items(name,size,updated,generation,md5Hash,contentEncoding),prefixes,nextPageToken"
 _lock = threading.Lock()
 
@@ -48,7 +45,7 @@ def _backend(emulator: str | None) -> "_GcsBackend":
     return _GcsBackend(credentials)
 
 
-class _GcsBackend:
+class _GcsBackend(bucket.Bucket):
     def __init__(self, credentials: Any) -> None:
         self._anonymous = isinstance(credentials, AnonymousCredentials)
         self._client = Client(project=None, credentials=credentials)
@@ -57,8 +54,8 @@ class _GcsBackend:
             self._client._http.mount(scheme, pool)
 
     def _blob(self, path: str) -> Any:
-        bucket, _, name = path.removeprefix("gs://").partition("/")
-        return self._client.bucket(bucket).blob(name)
+        holder, name = bucket.split(path)
+        return self._client.bucket(holder).blob(name)
 
     @contextlib.contextmanager
     def _as_os_error(self, path: str) -> Iterator[None]:
@@ -86,10 +83,9 @@ class _GcsBackend:
             raise ConnectionError(errno.EIO, f"Cloud Storage failed ({cause})", path) from error
 
     def _list(self, folder: str, **options: Any) -> tuple[str, Any]:
-        bucket, _, name = folder.removeprefix("gs://").partition("/")
-        prefix = f"{name.rstrip('/')}/" if name else ""
+        prefix = bucket.prefix_of(folder)
         blobs = self._client.list_blobs(
-            bucket, prefix=prefix, fields=_FIELDS, retry=_RETRY, **options
+            bucket.split(folder)[0], prefix=prefix, fields=_FIELDS, retry=_RETRY, **options
         )
         return prefix, blobs
 
@@ -107,7 +103,7 @@ class _GcsBackend:
         return b""
 
     def stat(self, path: str) -> FileInfo | None:
-        if not path.removeprefix("gs://").partition("/")[2]:
+        if not bucket.split(path)[1]:
             return None
         try:
             return _describe(path.rpartition("/")[2], self._metadata(path))
@@ -119,24 +115,13 @@ class _GcsBackend:
             return any(True for _ in self._list(path, max_results=1)[1])
         return False
 
-    def files(self, folder: str) -> Iterator[FileInfo]:
-        return self.walk(folder, "/")
-
-    def walk(self, folder: str, delimiter: str | None = None) -> Iterator[FileInfo]:
+    def listing(self, folder: str, is_deep: bool) -> Iterator[FileInfo | str]:
         with self._as_os_error(folder):
-            prefix, blobs = self._list(folder, delimiter=delimiter, page_size=1000)
+            prefix, blobs = self._list(folder, delimiter=None if is_deep else "/", page_size=1000)
             for blob in blobs:
-                if not _is_marker(blob):
+                if not bucket.is_marker(blob.name, blob.size):
                     yield _describe(blob.name.removeprefix(prefix), blob)
-
-    def walk_without_links(self, folder: str) -> Iterator[FileInfo]:
-        return self.walk(folder)
-
-    def children(self, folder: str) -> set[str]:
-        with self._as_os_error(folder):
-            prefix, blobs = self._list(folder, delimiter="/", page_size=1000)
-            names = [blob.name for blob in blobs if not _is_marker(blob)]
-        return {name.removeprefix(prefix).rstrip("/") for name in (*names, *blobs.prefixes)}
+        yield from (name.removeprefix(prefix).rstrip("/") for name in blobs.prefixes)
 
     def crc32c(self, path: str) -> int:
         return int.from_bytes(base64.b64decode(self._metadata(path).crc32c))
@@ -148,7 +133,7 @@ class _GcsBackend:
             with self._as_os_error(path):
                 blob.upload_from_string(
                     data,
-                    _content_type(path),
+                    bucket.content_type(path),
                     if_generation_match=None if replace else 0,
                     checksum="crc32c",
                     retry=_RETRY,
@@ -164,40 +149,18 @@ class _GcsBackend:
         # Sent with the object, so the service refuses a damaged upload and never shows it.
         blob.crc32c = base64.b64encode(LocalBackend().crc32c(str(staged)).to_bytes(4)).decode()
         with self._as_os_error(path):
-            blob.upload_from_filename(staged, _content_type(path), checksum="crc32c", retry=_RETRY)
+            blob.upload_from_filename(
+                staged, bucket.content_type(path), checksum="crc32c", retry=_RETRY
+            )
         staged.unlink()
 
     def delete(self, path: str) -> None:
         with contextlib.suppress(FileNotFoundError), self._as_os_error(path):
             self._blob(path).delete(retry=_RETRY)
 
-    def move(self, path: str, target: str) -> None:
-        with tempfile.TemporaryDirectory(prefix="shardline-") as scratch:
-            self.publish(self.download(path, Path(scratch)), target)
-        self.delete(path)
-
-    def delete_if_empty(self, folder: str) -> None:
-        """A bucket has no empty folders."""
-
-    def download(self, path: str, scratch: Path) -> Path:
-        """Copies a file or a folder into `scratch`."""
-
-        def fetch(name: str) -> None:
-            source = f"{path.rstrip('/')}/{name}" if name else path
-            if ".." in name.split("/") or name.startswith("/"):
-                raise OSError(errno.EINVAL, "The name leads out of its folder", source)
-            (target / name).parent.mkdir(parents=True, exist_ok=True)
-            with self._as_os_error(source):
-                self._blob(source).download_to_filename(str(target / name), retry=_RETRY)
-
-        target = scratch / path.rstrip("/").rpartition("/")[2]
-        names = [] if self.stat(path) else [file.name for file in self.walk(path)]
-        list(machine.in_threads(fetch, names or [""], 8))
-        return target
-
-
-def _is_marker(blob: Any) -> bool:
-    return not blob.size and blob.name.endswith(("/", "_$folder$"))
+    def fetch(self, path: str, target: Path) -> None:
+        with self._as_os_error(path):
+            self._blob(path).download_to_filename(str(target), retry=_RETRY)
 
 
 def _describe(name: str, blob: Any) -> FileInfo:
@@ -205,9 +168,3 @@ def _describe(name: str, blob: Any) -> FileInfo:
     listed = blob.md5_hash and blob.content_encoding != "gzip"
     md5 = base64.b64decode(blob.md5_hash).hex() if listed else ""
     return FileInfo(name, blob.size, blob.updated.timestamp(), str(blob.generation), md5)
-
-
-def _content_type(path: str) -> str:
-    """So that the console and the pipeline viewers show reports instead of downloading them."""
-    types = {"html": "text/html; charset=utf-8", "json": "application/json", "csv": "text/csv"}
-    return types.get(path.rpartition(".")[2], "application/octet-stream")

@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from shardline import progress, signals
-from shardline.errors import ShardlineError
+from shardline.errors import LastingError, ShardlineError
 from shardline.feed.batches import Feed
 from shardline.records.datasets import Split
 from shardline.records.models import Epoch, Position
@@ -143,7 +143,7 @@ class Fit:
                 self._advance(count, totals, seconds)
                 epoch_ends = self.position.step % per_epoch == 0
                 saving = epoch_ends or due or stopping
-                if saving and self._devices.hardware.replicas > 1:
+                if saving and self._devices.hardware.replicas > 1 and loop.statistics:
                     loop.average_statistics()
                 bar.advance(
                     count * inputs.batch_size, self._end_epoch(held_out) if epoch_ends else ""
@@ -194,7 +194,7 @@ class Fit:
 
     def _require_finite(self, value: float) -> None:
         if not math.isfinite(value):
-            raise ShardlineError(
+            raise LastingError(
                 f"The loss became NaN or infinite by step {self.position.step:,}, so training "
                 "stopped and no model was saved. Try a lower train.learning_rate."
             )

@@ -82,6 +82,13 @@ class Loop:
         # `count` is a tensor, so that a shorter call at the end of an epoch does not retrace.
         self.train_steps = tf.function(self._repeat(self.train_step))
         self.validation_steps = tf.function(self._repeat(self.validation_step))
+        self.statistics = [
+            variable
+            for layer in model._flatten_layers()
+            if isinstance(layer, keras.layers.BatchNormalization) and layer.trainable
+            for variable in layer.non_trainable_weights
+        ]
+        """Of the batch norms that learn. Without any, there is nothing to average."""
         self.average_statistics = tf.function(self._average_on_replicas)
 
     def state(self) -> dict[str, variables.Variable]:
@@ -97,17 +104,10 @@ class Loop:
 
     def _average_statistics(self) -> None:
         """Keras leaves each replica its own batch-norm statistics; a checkpoint holds only one."""
-        statistics = [
-            variable
-            for layer in self.model._flatten_layers()
-            if isinstance(layer, keras.layers.BatchNormalization) and layer.trainable
-            for variable in layer.non_trainable_weights
-        ]
-        if statistics:
-            own = [tf.identity(variable.value) for variable in statistics]
-            means = tf.distribute.get_replica_context().all_reduce("MEAN", own)
-            for variable, mean in zip(statistics, means, strict=True):
-                variable.assign(mean)
+        own = [tf.identity(variable.value) for variable in self.statistics]
+        means = tf.distribute.get_replica_context().all_reduce("MEAN", own)
+        for variable, mean in zip(self.statistics, means, strict=True):
+            variable.assign(mean)
 
     def _repeat(self, step: Any) -> Any:
         def steps(iterator: Any, count: Any) -> None:

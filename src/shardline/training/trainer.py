@@ -1,6 +1,7 @@
 """Trains one model on one dataset: the head first where there is a backbone, then the rest."""
 
 import contextlib
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +13,7 @@ import tensorflow as tf
 
 from shardline import keys, progress, storage
 from shardline.datasets.dataset import Dataset
-from shardline.errors import ShardlineError, repair_advice
+from shardline.errors import LastingError, ShardlineError, repair_advice
 from shardline.feed import features as feature_feed
 from shardline.feed import images
 from shardline.feed.batches import Feed
@@ -287,9 +288,13 @@ def explaining_errors(root: str) -> Iterator[None]:
     try:
         yield
     except tf.errors.ResourceExhaustedError as error:
-        raise ShardlineError(
+        raise LastingError(
             "Training ran out of memory. Lower train.batch_size or data.image_size."
         ) from error
+    except tf.errors.UnknownError as error:  # From the Python that reads s3:// for the feed.
+        if cause := re.search(r"\[Errno \d+\] (.*)", error.message):
+            raise ShardlineError(f"The shards could not be read: {cause[1]}") from error
+        raise
     except (tf.errors.DataLossError, tf.errors.FailedPreconditionError) as error:
         if (
             isinstance(error, tf.errors.FailedPreconditionError)

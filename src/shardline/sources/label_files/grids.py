@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 
+from shardline import storage
 from shardline.settings import Data
 from shardline.sources import filenames
 from shardline.sources.label_files import columns, roles
@@ -47,7 +48,7 @@ def read(grids: Sequence[Grid], name: str, settings: Data) -> LabelTable:
 
 
 def _is_path(cell: str) -> bool:
-    return cell.startswith("gs://") or bool(filenames.named_as_image(cell))
+    return storage.is_remote(cell) or bool(filenames.named_as_image(cell))
 
 
 def without_header(rows: list[Cells], name: str) -> LabelTable:

@@ -1,0 +1,1 @@
+"""The pipeline on the user's own Kubeflow Pipelines cluster."""

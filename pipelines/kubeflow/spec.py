@@ -1,0 +1,111 @@
+"""The pipeline for a cluster: each step a pod, with its volume, secrets and resources."""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from kfp import dsl, kubernetes
+from typing_extensions import override
+
+from shardline import storage
+from shardline.errors import InputError
+from shardline.models import weights
+from shardline.pipelines import dag
+from shardline.pipelines.request import Request
+from shardline.settings import Settings
+from shardline.training import hardware
+
+SECRET_KEYS = (
+    *("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "AWS_ENDPOINT_URL"),
+    *("AWS_DEFAULT_REGION", "HF_TOKEN", "HF_ENDPOINT"),
+)
+_GOOGLE_KEY = "/var/secrets/shardline", "key.json"
+_SCRATCH = "/scratch"
+_CPUS_AND_GIGABYTES = {
+    "scan": (1, 4),
+    "shard": (2, 4),
+    "train": (2, 8),
+    "evaluate": (2, 6),
+    "promote": (0.5, 2),
+}
+
+
+class Platform(dag.Platform):
+    """How steps become pods. It has no exit handler, whose status older clusters cannot give."""
+
+    def __init__(self, settings: Settings, uses_google: bool) -> None:
+        super().__init__(settings)
+        self._uses_google = uses_google
+
+    @override
+    def task(self, step: str, **arguments: Any) -> Any:
+        task = super().task(step, **arguments).set_retry(self.settings.kubeflow.retries, "60s")
+        self._give_access(task)
+        self._give_resources(task, step)
+        return task
+
+    def _give_access(self, task: Any) -> None:
+        cluster = self.settings.kubeflow
+        if cluster.volume:
+            kubernetes.mount_pvc(task, *cluster.volume.split(":"))
+        if cluster.pull_secret:
+            kubernetes.set_image_pull_secrets(task, [cluster.pull_secret])
+        if cluster.secret:
+            variables = {key: key for key in SECRET_KEYS}
+            kubernetes.use_secret_as_env(task, cluster.secret, variables, optional=True)
+        if cluster.secret and self._uses_google:
+            kubernetes.use_secret_as_volume(task, cluster.secret, _GOOGLE_KEY[0])
+            task.set_env_variable("GOOGLE_APPLICATION_CREDENTIALS", "/".join(_GOOGLE_KEY))
+
+    def _give_resources(self, task: Any, step: str) -> None:
+        cluster, size = self.settings.kubeflow, self.settings.resources.of(step)
+        cpus, gigabytes = _CPUS_AND_GIGABYTES[step]
+        task.set_cpu_request(f"{math.ceil(1000 * (cpus if size.cpu == 'auto' else size.cpu))}m")
+        # The limit is also what the steps size their caches by.
+        memory = f"{math.ceil(1000 * (gigabytes if size.memory_gb == 'auto' else size.memory_gb))}M"
+        task.set_memory_request(memory).set_memory_limit(memory)
+        if size.disk_gb != "auto":
+            kubernetes.empty_dir_mount(task, "scratch", _SCRATCH, size_limit=f"{size.disk_gb}G")
+            task.set_env_variable("TMPDIR", _SCRATCH)
+        own = cluster.train_node_selector if step == "train" else {}
+        for label, value in (cluster.node_selector | own).items():
+            kubernetes.add_node_selector(task, label, value)
+        if step == "train" and (wanted := hardware.requested(self.settings.train)).kind == "gpu":
+            task.set_accelerator_type(cluster.gpu_resource).set_accelerator_limit(wanted.replicas)
+            kubernetes.add_toleration(task, cluster.gpu_resource, "Exists", effect="NoSchedule")
+
+    @override
+    def pipeline(self, function: Callable[..., None]) -> Any:
+        return dsl.pipeline(function, name=self.settings.kubeflow.name)
+
+
+def build(request: Request) -> Any:
+    """The pipeline, once the request has been checked."""
+    if found := list(problems(request)):
+        raise InputError("\n".join(found))
+    uses_google = any(map(storage.is_on_google, (request.source, request.root)))
+    return dag.build(Platform(request.settings, uses_google), request.source, request.root)
+
+
+def problems(request: Request) -> Iterator[str]:
+    """Why it could not run. An empty source or root is left for whoever starts the run."""
+    settings = request.settings
+    mount = settings.kubeflow.volume.partition(":")[2]
+    paths = {"The source": request.source, "--root": request.root}
+    if weights.is_path(settings.model):
+        paths["model.weights"] = settings.model.weights
+    for name, path in paths.items():
+        if (
+            path
+            and not storage.is_remote(path)
+            and not (mount and f"{path}/".startswith(f"{mount}/"))
+        ):
+            where = f"below {mount}" if mount else "on a kubeflow.volume=CLAIM:/mount/path"
+            yield f"{name} must be in a bucket or {where}, since steps share no disk; got {path}."
+    kind = hardware.requested(settings.train).kind
+    if kind == "tpu":
+        yield "On a cluster, train.accelerator is cpu or gpu."
+        return
+    for needed in dict.fromkeys(("cpu", kind)):
+        if not getattr(settings.images, needed):
+            yield f"images.{needed} must name an image that the cluster can pull."

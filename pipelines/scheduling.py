@@ -1,0 +1,121 @@
+"""Scheduled retraining, on any service. A schedule is known by its name."""
+
+import abc
+from typing import Annotated, Any, Literal, NamedTuple
+
+from shardline.errors import InputError
+from shardline.records.base import ONLY_IF_SET, Record
+
+
+class ScheduleSummary(Record):
+    """A schedule, and what `apply` did to it."""
+
+    action: Annotated[Literal["created", "replaced", "unchanged"] | None, ONLY_IF_SET] = None
+    name: str
+    resource: str
+    state: str
+    cron: str
+    timezone: str
+    source: str | None
+    root: str | None
+    next_runs: list[str]
+    console: str
+
+
+class SchedulePlan(Record):
+    """What `apply --dry-run` would send."""
+
+    name: str
+    state: Literal["dry-run"] = "dry-run"
+    next_runs: list[str]
+    request: dict[str, Any]
+
+
+class Existing(NamedTuple):
+    """A schedule on the service."""
+
+    summary: ScheduleSummary
+    version: object
+    """Equal to that of a wanted schedule exactly if it is up to date."""
+
+
+class Scheduler(abc.ABC):
+    """The services cannot change a schedule's spec, and let several schedules share a name."""
+
+    name: str
+    place: str
+    failures: tuple[type[Exception], ...]
+    """What a request raises."""
+
+    @abc.abstractmethod
+    def _list(self, name: str | None) -> list[Existing]:
+        """Those that Shardline made, of this name or of any, oldest first."""
+
+    @abc.abstractmethod
+    def _version(self, wanted: Any) -> object: ...
+
+    @abc.abstractmethod
+    def _create(self, wanted: Any) -> None: ...
+
+    @abc.abstractmethod
+    def _switch(self, resource: str, is_active: bool) -> None: ...
+
+    @abc.abstractmethod
+    def _delete(self, resource: str) -> None: ...
+
+    def _named(self) -> list[ScheduleSummary]:
+        return [existing.summary for existing in self._list(self.name)]
+
+    def every(self) -> list[ScheduleSummary]:
+        """Those that Shardline made."""
+        return [existing.summary for existing in self._list(None)]
+
+    def apply(self, wanted: Any) -> ScheduleSummary:
+        """A new one is made before the old one goes."""
+        before = self._list(self.name)
+        action = "replaced" if before else "created"
+        if before and before[-1].version == self._version(wanted):
+            action = "unchanged"
+        else:
+            try:
+                self._create(wanted)
+            except self.failures:
+                if len(self._named()) <= len(before):  # Otherwise only the answer was lost.
+                    raise
+        # Listed again, so that two people who apply at once agree on the one to keep.
+        *older, newest = self._named()
+        try:
+            if before and all(existing.summary.state == "paused" for existing in before):
+                self._set_state(newest, "paused")
+            for schedule in older:
+                self._delete(schedule.resource)
+        except self.failures:
+            if action == "replaced" and len(self._named()) > 1:
+                self._delete(newest.resource)
+            raise
+        return self._named()[-1].replace(action=action)
+
+    def _set_state(self, schedule: ScheduleSummary, state: str) -> None:
+        if schedule.state != state:
+            self._switch(schedule.resource, is_active=state == "active")
+
+    def _required(self) -> list[ScheduleSummary]:
+        if not (found := self._named()):
+            raise InputError(
+                f"There is no schedule {self.name!r} in {self.place}. "
+                "`shardline schedule list` shows those that exist."
+            )
+        return found
+
+    def set_state(self, state: Literal["paused", "active"]) -> ScheduleSummary:
+        """Of several with its name, all are paused, and only the newest is resumed."""
+        for schedule in self._required()[-1 if state == "active" else 0 :]:
+            self._set_state(schedule, state)
+        return self._named()[-1]
+
+    def delete(self) -> ScheduleSummary:
+        """Deletes every schedule of this name."""
+        found = self._required()
+        for schedule in found:
+            self._delete(schedule.resource)
+        return found[-1].replace(state="deleted", next_runs=[])

@@ -1,0 +1,1 @@
+"""Checks a cloud or a cluster before money is spent there."""

@@ -1,0 +1,73 @@
+"""Opens a file of records for tf.data: by TensorFlow where it can, and else through `storage`."""
+
+import contextlib
+import io
+from collections.abc import Callable, Iterator
+from typing import IO, Any
+
+import numpy as np
+import tensorflow as tf
+
+from shardline import machine, storage
+from shardline.storage import tfrecord
+
+Opener = Callable[[Any], tf.data.Dataset]
+"""From a path, as a tensor, to the file's records."""
+
+
+def _request_bytes() -> int:
+    """A request to a bucket costs tens of milliseconds, so each should bring a good deal."""
+    return min(8 << 20, machine.memory_bytes() // 512)
+
+
+def _needs_our_client(root: str) -> bool:
+    return storage.is_remote(root) and not storage.is_on_google(root)
+
+
+def of_tfrecords(root: str, record_bytes: float) -> Opener:
+    """For shards in this root, whose records have about this size."""
+    if _needs_our_client(root):
+        return _through_storage(tfrecord.payloads, record_bytes)
+    buffer = _request_bytes() if storage.is_remote(root) else None
+    return lambda path: tf.data.TFRecordDataset(path, buffer_size=buffer)
+
+
+def of_rows(root: str, size: int) -> Opener:
+    """For files in this root whose records all have this size."""
+    if _needs_our_client(root):
+        return _through_storage(lambda file: iter(lambda: file.read(size), b""), size)
+    return lambda path: tf.data.FixedLengthRecordDataset(path, size, buffer_size=1 << 20)
+
+
+def _through_storage(
+    records: Callable[[IO[bytes]], Iterator[bytes]], record_bytes: float
+) -> Opener:
+    """Python hands over a request's worth at a time, while the next request is under way."""
+    together = max(1, int(_request_bytes() / record_bytes))
+
+    def batches(path: bytes) -> Iterator[Any]:
+        file = io.BufferedReader(_RangedFile(path.decode()), _request_bytes())
+        # Damage ends the file early, which the stream reports as missing records.
+        with contextlib.suppress(tfrecord.DamagedRecord):
+            yield from (np.array(b, object) for b in machine.batched(records(file), together))
+
+    def open_file(path: Any) -> tf.data.Dataset:
+        spec = tf.TensorSpec([None], tf.string)
+        read = tf.data.Dataset.from_generator(batches, args=[path], output_signature=spec)
+        return read.prefetch(1).unbatch()
+
+    return open_file
+
+
+class _RangedFile(io.RawIOBase):
+    def __init__(self, path: str) -> None:
+        self._path, self._offset, self._has_ended = path, 0, False
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        data = b"" if self._has_ended else storage.read(self._path, self._offset, len(buffer))
+        buffer[: len(data)] = data
+        self._offset, self._has_ended = self._offset + len(data), len(data) < len(buffer)
+        return len(data)

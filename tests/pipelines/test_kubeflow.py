@@ -1,0 +1,214 @@
+"""The pipeline on a cluster: what is sent to its API, and that run under the launcher's rules."""
+
+import tarfile
+
+import pytest
+import yaml
+from kfp import compiler, dsl, kubernetes
+
+from shardline import InputError, ShardlineError, components, storage
+from shardline.pipelines.kubeflow import runs, schedules
+from shardline.pipelines.request import Request
+from shardline.registry import endings, journal
+from shardline.settings import parsing
+from tests import helpers
+from tests.fakes import minio as fake_minio
+from tests.fakes.kubeflow import NAMESPACE, documents
+from tests.fakes.launcher import Cluster
+from tests.fakes.vertex_rules import Refused
+from tests.release.conftest import FIXTURE
+
+IMAGES = {
+    "images.cpu": "registry.example/shardline-cpu:v1",
+    "images.gpu": "registry.example/gpu:v1",
+}
+
+
+def settings_for(kubeflow, mount="/mnt/data"):
+    own = {"host": kubeflow.url, "namespace": NAMESPACE, "volume": f"photos:{mount}"}
+    return IMAGES | {f"kubeflow.{key}": value for key, value in own.items()}
+
+
+def request(kubeflow, changes=(), source="/mnt/data/photos", root="/mnt/data/root"):
+    return Request(source, root, parsing.build(settings_for(kubeflow), dict(changes)), "run-1")
+
+
+@pytest.fixture
+def cluster(tmp_path):
+    """With a claim that holds photos, which pods may mount at `tmp_path / "mnt"`."""
+    helpers.make_source(tmp_path / "claim/photos")
+    return Cluster(tmp_path, [tmp_path / "mnt"], {"photos": tmp_path / "claim"})
+
+
+def test_a_recurring_run_trains_on_the_first_night_and_ends_early_on_the_next(
+    kubeflow, cluster, tmp_path
+):
+    mount = tmp_path / "mnt"
+    flags = helpers.flags(helpers.SMALL | helpers.QUICK | settings_for(kubeflow, mount))
+    where = [mount / "photos", "--root", mount / "root", "--on", "kubeflow"]
+    helpers.cli("schedule", "apply", *where, "--cron", "0 2 * * *", *flags)
+    (stored,) = kubeflow.stored["recurringruns"].values()
+
+    def night():
+        return cluster.run(*documents(stored), stored["runtime_config"]["parameters"], "shardline")
+
+    assert night() == list(journal.STEPS)
+    for pod in cluster.pods.values():
+        assert pod["resources"]["resourceMemoryLimit"] == pod["resources"]["resourceMemoryRequest"]
+    shown = cluster.artifacts["evaluate"]
+    assert shown["metrics"]["metadata"]["accuracy"] == 1
+    assert len(shown["confusion"]["metadata"]["confusionMatrix"]["rows"]) == 3
+    assert "Passes the gate" in cluster.stored(shown["report"]).read_text()
+    assert "120 images" in cluster.stored(cluster.artifacts["shard"]["report"]).read_text()
+    assert (cluster.stored(cluster.artifacts["train"]["model"]) / "1/saved_model.pb").is_file()
+    assert night() == ["scan"]
+    history = [endings.summary(run) for run in journal.every(str(tmp_path / "claim/root"))]
+    assert [(run.status, run.id[:10]) for run in history] == [
+        ("promoted", "shardline-"),
+        ("unchanged", "shardline-"),
+    ]
+
+
+def test_the_spec_of_the_first_release_breaks_those_rules(cluster, tmp_path):
+    with tarfile.open(FIXTURE) as archive:
+        spec = yaml.safe_load(archive.extractfile("pipeline.yaml"))
+    with pytest.raises(Refused, match=r"would get the text \{\{\$.pipeline_job_name\}\} "):
+        cluster.run(spec, {}, {"source": f"{tmp_path}/mnt/photos", "root": f"{tmp_path}/mnt/root"})
+
+
+def test_one_component_works_in_somebody_else_s_pipeline_with_a_root_on_s3(s3, minio, tmp_path):
+    helpers.make_source(tmp_path / "claim/photos")
+    variables = fake_minio.environment(minio)
+    cluster = Cluster(
+        tmp_path, [tmp_path / "mnt"], {"photos": tmp_path / "claim"}, {"keys": variables}
+    )
+
+    @dsl.pipeline
+    def theirs():
+        task = components.shard(source=f"{tmp_path}/mnt/photos", root=f"{s3}/root")
+        kubernetes.mount_pvc(task.set_caching_options(False), "photos", f"{tmp_path}/mnt")
+        kubernetes.use_secret_as_env(task, "keys", {key: key for key in variables})
+
+    compiler.Compiler().compile(theirs, str(tmp_path / "theirs.yaml"))
+    cluster.run(*yaml.safe_load_all((tmp_path / "theirs.yaml").read_text()), {})
+    dataset = cluster.artifacts["shard"]["dataset"]
+    manifest = storage.read(f"{s3}/root/datasets/{dataset['metadata']['id']}/manifest.json")
+    assert (cluster.stored(dataset) / "manifest.json").read_bytes() == manifest
+
+
+def test_a_run_carries_its_secret_resources_gpus_and_nodes(kubeflow):
+    changes = {
+        "kubeflow": {
+            "secret": "keys",
+            "pull_secret": "registry",
+            "service_account": "runner",
+            "node_selector": {"pool": "batch", "zone": "a"},
+            "train_node_selector": {"pool": "gpu"},
+        },
+        "train": {"accelerator": "gpu", "replicas": 2},
+        "resources.train": {"cpu": 6, "memory_gb": 24.5, "disk_gb": 200},
+    }
+    sent = runs.submit(request(kubeflow, changes, "gs://bucket/photos", "s3://bucket/root"), False)
+    run = kubeflow.stored["runs"][sent.job]
+    assert (run["service_account"], sent.console) == (
+        "runner",
+        f"{kubeflow.url}/#/runs/details/{sent.job}",
+    )
+    spec, platform = documents(run)
+    configs = platform["platforms"]["kubernetes"]["deploymentSpec"]["executors"]
+    train, scan = configs["exec-train"], configs["exec-scan"]
+    assert (train["nodeSelector"]["labels"], scan["nodeSelector"]["labels"]) == (
+        {"pool": "gpu", "zone": "a"},
+        {"pool": "batch", "zone": "a"},
+    )
+    assert (train["emptyDirMounts"][0]["sizeLimit"], train["tolerations"][0]["key"]) == (
+        "200G",
+        "nvidia.com/gpu",
+    )
+    for config in configs.values():
+        assert {"secretKey": "AWS_ENDPOINT_URL", "envVar": "AWS_ENDPOINT_URL"} in config[
+            "secretAsEnv"
+        ][0]["keyToEnv"]
+        assert (
+            config["secretAsVolume"][0]["secretName"],
+            config["imagePullSecret"][0]["secretName"],
+        ) == ("keys", "registry")
+    container = spec["deploymentSpec"]["executors"]["exec-train"]["container"]
+    resources, gpus = container["resources"], container["resources"]["accelerator"]
+    assert (resources["resourceCpuRequest"], resources["resourceMemoryLimit"]) == (
+        "6000m",
+        "24500M",
+    )
+    assert (container["image"], gpus["resourceType"], gpus["resourceCount"]) == (
+        IMAGES["images.gpu"],
+        "nvidia.com/gpu",
+        "2",
+    )
+
+
+@pytest.mark.parametrize(
+    ("changes", "root", "message"),
+    [
+        ({}, "/mnt/database", "--root must be in a bucket or below /mnt/data"),
+        (
+            {"kubeflow.volume": ""},
+            "s3://b/r",
+            "The source must be in a bucket or on a kubeflow.volume",
+        ),
+        ({"train.accelerator": "v5e-4"}, "s3://b/r", "cpu or gpu"),
+        ({"images.cpu": ""}, "s3://b/r", "images.cpu must name an image"),
+        ({"kubeflow.host": ""}, "s3://b/r", "Set kubeflow.host"),
+        ({"kubeflow.volume": "photos"}, "s3://b/r", "expected CLAIM:/mount/path"),
+    ],
+)
+def test_what_cannot_work_is_refused_before_anything_is_sent(kubeflow, changes, root, message):
+    with pytest.raises(InputError, match=message):
+        runs.submit(request(kubeflow, changes, root=root), dry_run=False)
+    assert kubeflow.requests == []
+
+
+def test_following_never_claims_a_result_that_it_cannot_read(kubeflow, tmp_path):
+    def ends(state, step):
+        details = {"task_details": [{"display_name": "train", "state": step}]}
+        kubeflow.on_poll = lambda run: run.update(state=state, run_details=details)
+
+    ends("SUCCEEDED", "SUCCEEDED")
+    kubeflow.fail("GET", "runs/", 503)
+    flags = helpers.flags(settings_for(kubeflow, mount := tmp_path / "mnt"))
+    done = helpers.cli(
+        "run", mount / "photos", "--root", mount / "root", "--on", "kubeflow", *flags
+    )
+    assert ("train: succeeded" in done.stderr, "out of reach" in done.stdout) == (True, True)
+    assert not mount.exists()
+
+    ends("FAILED", "FAILED")
+    (job,) = kubeflow.stored["runs"]
+    with pytest.raises(ShardlineError, match="The train step failed"):
+        runs.follow(request(kubeflow), job)
+    with pytest.raises(ShardlineError, match=r"Set kubeflow\.namespace"):
+        runs.submit(request(kubeflow, {"kubeflow.namespace": ""}), False)
+
+
+def test_recurring_runs_are_replaced_only_when_they_differ_and_stay_paused(kubeflow):
+    def apply(cron="30 2 * * 5-7", **changes):
+        wanted = schedules.describe(asked := request(kubeflow, changes), cron, "UTC")
+        return schedules.Schedules(asked.settings.kubeflow).apply(wanted)
+
+    assert [apply().action, apply().action] == ["created", "unchanged"]
+    (stored,) = kubeflow.stored["recurringruns"].values()
+    assert (stored["trigger"]["cron_schedule"]["cron"], stored["no_catchup"]) == (
+        "0 30 2 * * 0,5,6",
+        True,
+    )
+    api = schedules.Schedules(request(kubeflow).settings.kubeflow)
+    api.set_state("paused")
+    assert apply(train={"epochs": 3}).action == "replaced"
+    apply(kubeflow={"name": "other"})
+    assert [(one.name, one.state) for one in api.every()] == [
+        ("shardline", "paused"),
+        ("other", "active"),
+    ]
+    assert len(api.set_state("active").next_runs) == 3
+    assert (api.delete().state, [one.name for one in api.every()]) == ("deleted", ["other"])
+    with pytest.raises(InputError, match="one time zone"):
+        schedules.describe(request(kubeflow), "0 2 * * *", "Europe/Paris")
