@@ -8,12 +8,14 @@ import hypothesis
 import numpy as np
 import pytest
 
+TESTS = Path(__file__).parent
+
 # Set before any Google library is imported, and inherited by the processes that tests start.
 os.environ["NO_GCE_CHECK"] = "true"
 os.environ["KERAS_BACKEND"] = "tensorflow"
 os.environ["TF_ENABLE_ONEDNN_OPTS"] = "1"
 os.environ["PYTHONPATH"] = os.pathsep.join(
-    filter(None, [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")])
+    filter(None, [str(TESTS.parent), str(TESTS / "own_code"), os.environ.get("PYTHONPATH")])
 )
 for variable in ("GOOGLE_APPLICATION_CREDENTIALS", "TF_CONFIG", "STORAGE_EMULATOR_HOST"):
     os.environ.pop(variable, None)

@@ -32,7 +32,7 @@ SMALL = {
     "train.epochs": 4,
     "train.batch_size": 8,
 }
-LINEAR = {"model.name": "tests.training.user_models:linear"}
+LINEAR = {"model.name": "user_models:linear"}
 QUICK = {**LINEAR, "train.epochs": 8}
 CLOUD = {
     "vertex.project": "my-project",

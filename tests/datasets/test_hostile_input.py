@@ -14,9 +14,13 @@ from PIL import Image
 
 from shardline import InputError, placeholders
 from shardline.imaging import colour
+from shardline.records.datasets import Preprocessing
+from shardline.settings import Data
 from shardline.storage import tfrecord
 from tests import helpers
 from tests.helpers import LINEAR, SMALL, cli, cli_json, flags, picture, put
+
+ON_GREY = Preprocessing.of(Data(background="grey"))
 
 
 def blank_png(width, height, colour_type=6):
@@ -77,8 +81,8 @@ def test_converting_in_strips_gives_the_pixels_of_converting_at_once(mode):
     tile = tile.convert("L").convert(mode) if mode == "I;16" else tile.convert(mode)
     tall = tile.crop((0, 0, 1500, 2000))
     tall.paste(tile, (0, 1300))
-    pixels, _ = colour.to_pixels(tall, 128)
-    np.testing.assert_array_equal(pixels[1300:1800], colour.to_pixels(tile, 128)[0])
+    pixels, _ = colour.to_pixels(tall, ON_GREY)
+    np.testing.assert_array_equal(pixels[1300:1800], colour.to_pixels(tile, ON_GREY)[0])
 
 
 TEXT = st.lists(

@@ -67,6 +67,12 @@ def test_a_brighter_image_raises_the_depth_unless_the_user_has_set_it(tmp_path, 
     assert stored(root)["0/hot"].min() == 255
 
 
+def test_deep_files_that_join_ordinary_ones_later_are_pointed_out(source, root):
+    helpers.shard(source, root)
+    put(source / "red/scan.png", deep(decode(picture("scan", (200, 40, 40))), 12))
+    assert "are stored dark. data.bit_depth=12" in " ".join(helpers.shard(source, root)["notes"])
+
+
 def test_a_fourth_band_is_transparency_only_if_it_is_declared(tmp_path, root):
     def encode(pixels):
         bands = np.uint8(np.dstack([pixels[..., ::-1], np.zeros(SMALL)]))

@@ -17,8 +17,14 @@ from tests import helpers
 from tests.helpers import picture, put
 
 COLOURS = {**helpers.COLOURS, "yellow": (220, 220, 40)}
-SETTINGS = {**helpers.LINEAR, "train.epochs": 12, "data.validation": 0, "data.allow_shrink": True}
-UNTRAINED = {"train.learning_rate": 1e-9, "gate.beat_guessing": False}
+SETTINGS = {
+    **helpers.LINEAR,
+    "train.epochs": 12,
+    "data.validation": 0,
+    "data.allow_shrink": True,
+    "gate.beat_guessing": False,
+}
+UNTRAINED = {"train.learning_rate": 1e-9}
 
 
 @pytest.fixture

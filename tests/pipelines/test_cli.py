@@ -94,7 +94,7 @@ def test_bad_input_exits_with_2_in_a_few_lines_and_one_json_document(source, arg
     offline = {"HF_HUB_OFFLINE": "1", "HF_HOME": str(source.parent / "empty-hub-cache")}
     done = cli(*arguments, "--json", status=2, cwd=source.parent, env=offline)
     assert message in done.stderr
-    assert len(done.stderr.splitlines()) <= 6
+    assert 0 < len(done.stderr.partition("Error:")[2].splitlines()) <= 4
     assert message in json.loads(done.stdout)["error"]["message"]
     assert helpers.stored_files(source.parent / "shardline-root") == {}
 

@@ -58,7 +58,7 @@ def test_a_project_that_the_module_set_up_passes_and_what_cannot_be_checked_is_s
     assert (result["ok"], others) == (
         True,
         dict.fromkeys(("quota", "policies", "TPU trial"), "unchecked"),
-    )
+    ), result
     assert (project.custom_jobs, list(storage.walk(ROOT))) == ({}, [])
 
     project.apis.remove("dataflow")
@@ -98,7 +98,10 @@ def test_each_role_is_missed_and_granting_what_the_fix_names_mends_it(project):
 def test_a_wrong_image_is_named(project, image, changes, words):
     del project.images[f"shardline-{image}:v1"]
     if changes:
-        project.push(f"shardline-{image}:v1", **{"version": VERSION} | changes)
+        project.push(
+            f"shardline-{image}:v1",
+            **{"version": VERSION, "user": "1000" * (image == "cpu")} | changes,
+        )
     ((name, failure),) = found().items()
     assert (name, words in failure.detail, "make push" in failure.fix) == (
         f"{image} image",

@@ -106,9 +106,7 @@ def test_training_runs_as_the_pipeline_s_account_and_each_step_gets_its_resource
 
 
 def test_bad_input_ends_the_tpu_s_job_well_and_fails_the_next_step(source, root):
-    run = helpers.start(
-        root, "run", source, {"model.name": "tests.training.user_models:wrong_width"}
-    )
+    run = helpers.start(root, "run", source, {"model.name": "user_models:wrong_width"})
     scanning.scan(run)
     dataset = dsl.Dataset(uri=str(root / "datasets" / sharding.shard(run).id))
     given = rules.tasks(spec_of({"train.accelerator": "v5e-4"}))["train"]["inputs"]["parameters"]

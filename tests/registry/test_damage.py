@@ -66,7 +66,7 @@ def varied(tmp_path_factory):
     archive = shutil.make_archive(folder / "photos", "zip", helpers.make_source(source, 24))
     helpers.run(archive, root, QUICK)
     assert helpers.run(archive, root, QUICK)["status"] == "unchanged"
-    fragile = flags(SMALL | {"model.name": "tests.training.user_models:fragile"})
+    fragile = flags(SMALL | {"model.name": "user_models:fragile"})
     cli("train", "--root", root, *fragile, env={"STOP": f"{signal.SIGTERM.name} 9"}, status=1)
     ours = sorted(str(path.relative_to(root)) for path in contents(root))
     for place in {path.parent for path in contents(root)}:

@@ -22,6 +22,10 @@ from tests.helpers import QUICK, put
 
 BASE = {"model.name": "resnet18", "train.fine_tune": True}
 OTHER_VALUES = {
+    "data.bit_depth": 12,
+    "kubeflow.volume": "claim:/mnt",
+    **{f"kubeflow.{name}node_selector": {"a": "b"} for name in ("", "train_")},
+    **{key: {"cpu": 3} for key in parsing.KEYS if key.startswith("resources.")},
     "data.background": "black",
     "model.name": "xception",
     "model.weights": "none",
@@ -35,7 +39,9 @@ OTHER_VALUES = {
     "vertex.emails": ["a@b.example"],
     "beam.options": ["--a"],
 }
-THROUGH_THE_IMAGES = re.compile(r"data\.(validation|test|image_folder|\w+_column)")
+THROUGH_THE_IMAGES = re.compile(
+    r"data\.(validation|test|image_folder|pattern|exclude|multi_label|ignore_splits|\w+_(column|labels))"
+)
 """They change an image's split or label, or which images there are; other tests show that."""
 
 
@@ -81,7 +87,10 @@ def test_a_setting_changes_first_what_it_declares_and_a_run_then_names_it(key):
         trained_on=Hardware(),
         expected_hardware=Hardware(),
     )
-    named = [text.split()[0] for text in keys.changes(basis, after, new_recipe)]
+    named = [
+        text.split()[0]
+        for text in keys.changes(basis, after, new_recipe, Preprocessing.of(after.data))
+    ]
     assert named == ([] if schema.affects(key) in ("deployment", "nothing") else [key])
 
 

@@ -10,7 +10,7 @@ from shardline.steps import overruling
 from tests import helpers
 from tests.helpers import SMALL, cli, cli_json, flags
 
-SETTINGS = {**SMALL, "model.name": "tests.training.user_models:fragile"}
+SETTINGS = {**SMALL, "model.name": "user_models:fragile"}
 
 
 def test_five_nights(tmp_path, root):

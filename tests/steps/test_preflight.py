@@ -28,7 +28,7 @@ def test_the_step_compiles_for_v5e_with_no_download(root, tiny_dinov2, name, mod
 
 @needs_compiler
 def test_a_batch_that_cannot_fit_is_refused_with_one_that_does(root):
-    settings = {"model.name": "tests.training.user_models:linear", "train.batch_size": 800_000}
+    settings = {"model.name": "user_models:linear", "train.batch_size": 800_000}
     result = cli_json("preflight", "--root", root, "--classes", 2, *flags(settings), status=2)
     assert (result["compiles"], result["fits"]) == (True, False)
     assert result["memory_bytes"] > result["core_memory_bytes"]

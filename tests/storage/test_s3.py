@@ -112,7 +112,7 @@ def test_the_feeds_give_what_they_give_from_a_disk(s3, source, root, tiny_weight
 
 def test_the_whole_pipeline_survives_a_kill_and_two_runs_at_once(s3, tmp_path):
     source = upload(helpers.make_source(tmp_path / "source", 350), f"{s3}/my photos")  # Two pages.
-    root, model = f"{s3}/my root", {"model.name": "tests.training.user_models:fragile"}
+    root, model = f"{s3}/my root", {"model.name": "user_models:fragile"}
     settings = (
         helpers.SMALL | model | {"train.batch_size": 64, "train.epochs": 3, "train.augment": "none"}
     )
@@ -125,7 +125,7 @@ def test_the_whole_pipeline_survives_a_kill_and_two_runs_at_once(s3, tmp_path):
         for _ in range(2)
     ]
     ended = [json.loads(process.communicate()[0]) for process in both]
-    assert {run["status"] for run in ended} <= {"promoted", "kept"}
+    assert {run["status"] for run in ended} <= {"promoted", "kept"}, ended
     assert {(run["dataset"]["counts"]["written"], run["dataset"]["decoded"]) for run in ended} == {
         (1050, 0)
     }

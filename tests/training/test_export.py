@@ -19,11 +19,7 @@ from shardline.settings import Data
 from tests import helpers
 
 PREPROCESSING = Preprocessing.of(Data(image_size=64))
-as_served = tf.function(
-    lambda data: in_graph.prepare(data, PREPROCESSING, Framing(view="centre", side=64)),
-    [tf.TensorSpec((), tf.string)],
-    autograph=False,
-)
+as_served = in_graph.traced(PREPROCESSING, Framing(view="centre", side=64))
 
 
 def through_shards(data):

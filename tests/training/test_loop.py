@@ -4,6 +4,7 @@ import sys
 import numpy as np
 import pytest
 import tensorflow as tf
+import user_models
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -19,11 +20,11 @@ from shardline.training.pacing import Pacer
 from shardline.training.strategies import Devices
 from tests import helpers
 from tests.helpers import LINEAR
-from tests.training import probe, user_models
+from tests.training import probe
 
 
 def test_steps_per_execution_changes_neither_the_updates_nor_the_result(root, tmp_path):
-    settings = {"model.name": "tests.training.user_models:with_dropout", "train.epochs": 3}
+    settings = {"model.name": "user_models:with_dropout", "train.epochs": 3}
     results = [
         probe.fit(root, {**settings, "train.steps_per_execution": steps}, tmp_path / str(steps))
         for steps in (1, 4, 7, 33, "auto")
@@ -125,9 +126,7 @@ def test_tensorboard_reads_each_epoch_s_scalars(root):
 
 def test_a_nan_loss_fails_the_run_and_nothing_is_promoted(source, tmp_path):
     with pytest.raises(ShardlineError, match="NaN"):
-        helpers.run(
-            source, tmp_path / "new", {"model.name": "tests.training.user_models:exploding"}
-        )
+        helpers.run(source, tmp_path / "new", {"model.name": "user_models:exploding"})
     assert not (tmp_path / "new/models").exists()
     assert champion.current(str(tmp_path / "new")).model is None
 

@@ -126,7 +126,7 @@ def test_squeezenet_learns(root):
 )
 def test_a_user_model_that_breaks_the_contract_is_explained(function, message):
     with pytest.raises(InputError, match=message):
-        networks.build(Model(name=f"tests.training.user_models:{function}"), None, 16, 3, "float32")
+        networks.build(Model(name=f"user_models:{function}"), None, 16, 3, "float32")
 
 
 def test_any_file_of_the_user_s_package_counts_as_model_code(tmp_path, monkeypatch):

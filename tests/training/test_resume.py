@@ -17,7 +17,7 @@ from tests.training import probe
 
 SETTINGS = {
     **SMALL,
-    "model.name": "tests.training.user_models:fragile",
+    "model.name": "user_models:fragile",
     "train.steps_per_execution": 3,
 }
 
@@ -114,7 +114,7 @@ def test_a_forced_run_that_is_stopped_does_not_promise_to_resume(root):
 
 @pytest.mark.parametrize("first_as_gpus", ["1", ""])
 def test_a_run_resumes_by_name_under_another_precision(root, tmp_path, monkeypatch, first_as_gpus):
-    settings = {"model.name": "tests.training.user_models:with_dropout", "train.epochs": 2}
+    settings = {"model.name": "user_models:with_dropout", "train.epochs": 2}
     monkeypatch.setenv("AS_GPUS", first_as_gpus)
     first = probe.fit(root, settings, tmp_path / "checkpoints")
     monkeypatch.setenv("AS_GPUS", "" if first_as_gpus else "1")
@@ -125,7 +125,7 @@ def test_a_run_resumes_by_name_under_another_precision(root, tmp_path, monkeypat
 
 
 def test_a_checkpoint_of_another_network_is_dropped_with_a_note(root, tmp_path, capsys):
-    probe.fit(root, {"model.name": "tests.training.user_models:with_dropout"}, tmp_path / "saved")
+    probe.fit(root, {"model.name": "user_models:with_dropout"}, tmp_path / "saved")
     result = probe.fit(root, helpers.LINEAR | {"train.epochs": 1}, tmp_path / "saved")
     assert (result["resumed_from_step"], result["updates"]) == (0, 10)
     assert "starting afresh, as the checkpoint does not fit" in capsys.readouterr().err

@@ -40,7 +40,7 @@ class Api:
     def call(self, service: str, path: str, body: Any = None, **query: Any) -> dict[str, Any]:
         """A POST if there is a body, and otherwise a GET. It raises as a generated client does."""
         method, url = "GET" if body is None else "POST", f"{address(service)}/{path}"
-        response = self._session.request(method, url, query, json=body, timeout=_SECONDS)
+        response = self._session.request(method, url, params=query, json=body, timeout=_SECONDS)
         if not response.ok:
             raise exceptions.from_http_response(response)
         return dict(response.json())

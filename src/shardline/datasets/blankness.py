@@ -19,7 +19,7 @@ def note(dataset: Dataset) -> str:
     spans = [np.ptp(np.asarray(Image.open(io.BytesIO(r.encoded))), (0, 1)).max() for r in records]
     if np.median(spans) >= _FEWEST_LEVELS:
         return ""
-    is_deep = dataset.manifest.pixel_format.bit_depth
+    is_deep = (files := dataset.manifest.pixel_format) and files.bit_depth
     return (
         f"The stored images are nearly blank: most span under {_FEWEST_LEVELS} of 256 levels. "
         + (

@@ -7,14 +7,14 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from shardline import machine, progress, storage
-from shardline.datasets import checks, index, plan, runners, shards, worker
+from shardline.datasets import checks, index, pixel_format, plan, runners, shards, worker
 from shardline.datasets.dataset import Dataset
 from shardline.datasets.inventory import Inventory
 from shardline.datasets.listing import Listing
 from shardline.errors import ShardlineError
 from shardline.imaging import budget, samples
 from shardline.records import store
-from shardline.records.datasets import FULL_DEPTH
+from shardline.records.datasets import FULL_DEPTH, PixelFormat
 from shardline.records.runs import DataflowJob
 from shardline.roots import layout
 from shardline.settings import Settings
@@ -31,8 +31,7 @@ class Work:
     """What the jobs for one dataset have done so far."""
 
     decoded: int = 0
-    clipped: int = 0
-    """The images with values above `data.bit_depth`."""
+    notes: list[str] = field(default_factory=list)
     shards: list[str] = field(default_factory=list)
     dataflow: list[DataflowJob] = field(default_factory=list)
     unavailable: dict[str, str] = field(default_factory=dict)
@@ -54,7 +53,7 @@ def build(
     listing: Listing, root: str, settings: Settings, previous: Dataset | None
 ) -> tuple[Dataset, Examples, Work]:
     """Returns the dataset, which is still to be committed, and its index."""
-    work = Work()
+    work, listing = Work(), pixel_format.with_it_known(listing, root, settings.data)
     # A job writes wrong class numbers if it finds that a whole class is unreadable. The next round
     # then corrects them by copying.
     for _ in range(_MOST_ROUNDS):
@@ -64,12 +63,12 @@ def build(
         is_too_shallow = bits > (preprocessing.bit_depth or FULL_DEPTH)
         if is_too_shallow and settings.data.bit_depth == "auto":
             progress.say(f"Some images use {bits} bits, so all are scaled by that.")
-            deeper = listing.pixel_format.replace(bit_depth=bits)
+            deeper = (listing.pixel_format or PixelFormat()).replace(bit_depth=bits)
             listing = dataclasses.replace(listing, pixel_format=deeper)
             continue
         if not planned.plan.to_write:
-            work.clipped = int(
-                (planned.inventory.bits > (preprocessing.bit_depth or FULL_DEPTH)).sum()
+            work.notes += pixel_format.notes(
+                listing.pixel_format, settings.data, planned.inventory.bits
             )
             examples = index.completed(
                 planned.examples, listing.images, planned.inventory, planned.plan

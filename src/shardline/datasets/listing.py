@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from shardline import keys, storage, tasks
-from shardline.datasets import checks, identity, labelling, pixel_format, splits
+from shardline.datasets import checks, identity, labelling, splits
 from shardline.datasets.images import Images
 from shardline.errors import DamagedError
 from shardline.records import store
@@ -30,7 +30,8 @@ class Listing:
     images: Images
     layout: str
     task: Task
-    pixel_format: PixelFormat
+    pixel_format: PixelFormat | None
+    """As an earlier dataset found it. A scan does not look, so that it need read no image."""
 
     def preprocessing(self, settings: Data) -> Preprocessing:
         """How its images are to be stored."""
@@ -85,14 +86,12 @@ def of_found(
         images = Images.of(examples)
     examples, on_splits = splits.assigned(examples, images, settings)
     checks.require_trainable(examples, images.usable_rows(), task, source)
-    known = earlier.pixel_format if earlier else PixelFormat()
-    files = pixel_format.of_source(examples, images, base, root, settings, known)
+    files = earlier.pixel_format if earlier else None
     counts = task.class_counts(examples.coded("label").counts(images.usable_rows()))
     notes = [
         *notes,
         *on_splits,
         *labelling.notes(counts, images),
-        *pixel_format.notes(files, settings),
     ]
     return Listing(source, base, notes, examples, images, layout, task, files)
 

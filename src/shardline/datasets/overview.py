@@ -13,14 +13,15 @@ from shardline.sources.columnar import Rows
 _CLASSES, _REASONS = 20, 4
 
 
-def class_counts(listing: Listing) -> dict[Split, dict[str, int]]:
-    """By split, the images of each class."""
-    labels, rows = listing.examples.coded("label"), listing.images.usable_rows()
+def given_class_counts(listing: Listing) -> dict[Split, dict[str, int]]:
+    """The images of each class in the training split, and in those that the source holds out."""
+    examples, rows = listing.examples, listing.images.usable_rows()
+    members = {
+        s: examples.where("split" if s == "train" else "given_split", s)[rows] for s in SPLITS
+    }
+    labels = examples.coded("label")
     return {
-        split: listing.task.class_counts(
-            labels.counts(rows[listing.examples.where("split", split)[rows]])
-        )
-        for split in SPLITS
+        s: listing.task.class_counts(labels.counts(rows[chosen])) for s, chosen in members.items()
     }
 
 
@@ -44,7 +45,6 @@ def of(listing: Listing) -> Overview:
         },
         found=len(examples),
         left_out=dict((+left_out).most_common()),
-        bit_depth=listing.pixel_format.bit_depth,
         notes=listing.notes,
     )
 

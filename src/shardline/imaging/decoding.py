@@ -62,7 +62,7 @@ class Prepared(NamedTuple):
     original_height: int
     phash: int
     bits: int = 0
-    """In use, if it is a 16-bit file that was looked at for that."""
+    """In use, if it is a 16-bit file."""
 
 
 def prepare(data: bytes, preprocessing: Preprocessing, budget_bytes: int = 0) -> Prepared:

@@ -1,5 +1,6 @@
 """What sharding and the feed do to an image, as TensorFlow operations inside the SavedModel."""
 
+import functools
 from typing import Any, NamedTuple
 
 import tensorflow as tf
@@ -15,6 +16,16 @@ from shardline.imaging import (
 )
 from shardline.records.datasets import FULL_DEPTH, Preprocessing
 from shardline.records.models import Framing
+
+
+@functools.lru_cache(maxsize=8)
+def traced(preprocessing: Preprocessing, framing: Framing) -> Any:
+    """`prepare` as a function of one file. Tracing takes seconds, so a process does it once."""
+    return tf.function(
+        lambda encoded: prepare(encoded, preprocessing, framing),
+        [tf.TensorSpec((), tf.string)],
+        autograph=False,  # It is written as a graph already.
+    )
 
 
 def prepare(encoded: Any, preprocessing: Preprocessing, framing: Framing) -> Any:

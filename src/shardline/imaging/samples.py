@@ -59,6 +59,8 @@ def interpreted(image: Image.Image, data: bytes, bit_depth: int | None) -> tuple
             bands.append(to_eight_bits(values[..., 3], FULL_DEPTH))
         result = Image.fromarray(np.dstack(bands))
         result.info = {"icc_profile": image.info.get("icc_profile")}
+    elif is_deep(image, data):
+        bits = 8 + int(np.asarray(image.convert("RGB")).max()).bit_length()
     return (result.convert("RGB") if has_fourth_band(image) else result), bits
 
 

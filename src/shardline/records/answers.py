@@ -43,7 +43,6 @@ class Overview(Record):
     found: int
     left_out: dict[str, int]
     """The other files, by reason."""
-    bit_depth: int | None
     notes: list[str]
 
 

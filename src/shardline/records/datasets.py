@@ -80,7 +80,7 @@ class ListingHeader(Stored):
     notes: list[str]
     layout: str = ""
     task: TaskName = "single_label"
-    pixel_format: PixelFormat = PixelFormat()
+    pixel_format: PixelFormat | None = None
 
 
 class Shard(Record):
@@ -110,7 +110,8 @@ class Manifest(Stored):
     task: TaskName = "single_label"
     classes: Classes
     preprocessing: Preprocessing
-    pixel_format: PixelFormat = PixelFormat()
+    pixel_format: PixelFormat | None = None
+    """The first release did not look."""
     source: str
     base: str
     """The folder that the index's paths start from."""

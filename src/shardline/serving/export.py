@@ -19,14 +19,9 @@ def write(network: Network, card: ModelCard, folder: Path) -> None:
     task, size = tasks.named(card.task, card.thresholds), card.framing.side
     first, second = (network.backbone, network.head) if card.features else (network.whole, None)
 
-    # AutoGraph would take seconds to convert what is written as a graph already.
-    prepare = tf.function(
-        lambda encoded: in_graph.prepare(encoded, card.preprocessing, card.framing), autograph=False
-    )
-
     def first_half(image_bytes: Tensor) -> Tensor:
         images = tf.map_fn(
-            prepare,
+            in_graph.traced(card.preprocessing, card.framing),
             image_bytes,
             fn_output_signature=tf.TensorSpec((size, size, 3), tf.uint8),
             parallel_iterations=8,

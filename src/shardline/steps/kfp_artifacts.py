@@ -54,7 +54,8 @@ def point(artifact: Artifact, run: Run, file: str, only: str = "") -> None:
 
 def place_of(artifact: Artifact) -> str:
     """Where an input that `point` made can be read."""
-    return artifact.path if _is_uploaded(artifact) else artifact.uri
+    is_copy = _is_uploaded(artifact) and os.path.exists(artifact.path)  # Or the root is on S3.
+    return artifact.path if is_copy else artifact.uri
 
 
 def id_of(artifact: Artifact, folder: str, run: Run | None = None) -> str:

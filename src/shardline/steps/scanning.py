@@ -53,6 +53,8 @@ def scan(run: Run) -> ScanResult:
 
 def preview(source: str, root: str, settings: Settings) -> Overview:
     """What a run's scan would find or refuse. It writes only to a temporary folder."""
+    from shardline.datasets import pixel_format  # It imports the decoders.
+
     marker.check_usable(root, source)
     with (
         tempfile.TemporaryDirectory(prefix="shardline-") as scratch,
@@ -62,7 +64,9 @@ def preview(source: str, root: str, settings: Settings) -> Overview:
         manifest = previous.manifest if previous else None
         listing = listings.scan(source, root, settings.data, manifest, scratch)
         _check(listing, manifest, settings, is_whole_run=True)
-    return overview.of(listing)
+        files = pixel_format.with_it_known(listing, scratch, settings.data).pixel_format
+    notes = [*listing.notes, *pixel_format.notes(files, settings.data)]
+    return overview.of(listing).replace(notes=notes)
 
 
 def _check(
@@ -86,8 +90,7 @@ def _require_testable(listing: Listing, settings: Settings) -> None:
             f"None of the {len(rows):,} images is in the test split, so a model could not be "
             f"judged.\nAdd images, or raise data.test from {settings.data.test}."
         )
-    if not listing.examples.where("given_split", "")[rows].all():
-        checks.require_shared_classes(overview.class_counts(listing))
+    checks.require_shared_classes(overview.given_class_counts(listing))
 
 
 def _compared(run: Run, listing: Listing, result: ScanResult) -> ScanResult:

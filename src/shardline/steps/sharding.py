@@ -28,10 +28,7 @@ def shard(run: Run) -> ShardResult:
     listing, previous = listings.load(run.root, scanned.listing), datasets.previous(run.root)
     with advice.as_command(run.request.command, listing.source, run.root, run.settings):
         dataset, index, work = build.build(listing, run.root, run.settings, previous)
-    clipped = f"{work.clipped:,} images have values above data.bit_depth, which became white."
-    found = findings.collect(
-        dataset, index, listing.notes + [clipped] * bool(work.clipped), previous
-    )
+    found = findings.collect(dataset, index, listing.notes + work.notes, previous)
     for note in found.notes[len(listing.notes) :] if run.request.command == "run" else ():
         progress.say(f"{'Note':<10}{note}")
     storage.write(run.path("data.html"), report.render(dataset, index, found))

@@ -1,4 +1,4 @@
-"""Models as a user would write them."""
+"""Models as a user would write them. They lie outside `tests`, all of which would be hashed."""
 
 import os
 import signal
