@@ -179,6 +179,16 @@ def test_words_of_a_name_stay_one_label_unless_the_user_says_otherwise(scan):
 def test_a_row_of_zeros_and_a_repeated_row_have_their_meaning_with_several_labels(scan):
     marks = scan("file,cat,dog\nimg/1.png,1,0\nimg/2.png,0,0\nimg/3.png,0.0,1.0\n")
     assert [label for label, _ in marks.values()] == ['["cat"]', "[]", '["dog"]']
+    with_site = "file,cat,site,dog\nimg/1.png,1,a,0\nimg/2.png,1,b,1\nimg/3.png,0,a,1\n"
+    assert [label for label, _ in scan(with_site).values()] == [
+        '["cat"]',
+        '["cat", "dog"]',
+        '["dog"]',
+    ]
+    with pytest.raises(
+        InputError, match=r"in 'site', set data.label_column(.|\n)*multi_label=true"
+    ):
+        scan(with_site + "img/4.png,0,b,0")
     repeated = "file,label\nimg/1.png,cat\nimg/1.png,dog\nimg/2.png,cat\n"
     assert scan(repeated, multi_label=True)["img/1.png"][0] == '["cat", "dog"]'
 

@@ -115,7 +115,11 @@ class Data(Section):
     pattern: Annotated[str, AfterValidator(_pattern), SHARDS] = ""
     exclude: Annotated[Texts, SHARDS] = []
     ignore_labels: Annotated[Texts, SHARDS] = []
-    rename_labels: Annotated[dict[str, Annotated[str, Field(min_length=1)]], SHARDS] = {}
+    rename_labels: Annotated[
+        dict[str, Annotated[str, Field(min_length=1)]],
+        BeforeValidator(lambda value: value or {}),
+        SHARDS,
+    ] = {}
     multi_label: Annotated[bool | Auto, SHARDS] = "auto"
     ignore_splits: Annotated[bool, SHARDS] = False
     bit_depth: Annotated[Annotated[Count, Field(ge=8, le=16)] | Auto, SHARDS] = "auto"

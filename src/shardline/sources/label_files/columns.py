@@ -74,32 +74,38 @@ def _lacking(roles: Roles) -> NoLabels:
     )
     if missing == ["label"] and _BOXES.intersection(map(plain, roles.header)):
         return ForAnotherJob(roles.name, "a table of boxes or masks")
-    if missing == ["label"] and (likely := list(filter(roles.could_be_classes, roles.others))):
+    marks, others = _columns_of_flags(roles)
+    likely = list(filter(roles.could_be_classes, others)) or marks
+    if missing == ["label"] and len(marks) > 1:
+        advice = "If the labels are its columns of 0 and 1:"
+        if likely != marks:
+            advice = f"If they are in {roles.header[likely[0]]!r}, set data.label_column. {advice}"
+        return UnnamedLabels(f"{problem}\n{advice}", {"data.multi_label": True})
+    if missing == ["label"] and likely:
         title = roles.header[likely[0]]
-        marks = sum(_is_flags(roles, at) for at in roles.others) > 1
-        other = "If its 0/1 columns are the labels, set data.multi_label=true. " * marks
         return UnnamedLabels(
-            f"{problem}\n{other}If the labels are in {title!r}:", {"data.label_column": title}
+            f"{problem}\nIf the labels are in {title!r}:", {"data.label_column": title}
         )
     settings = " and ".join(f"data.{role}_column" for role in missing)
     return NoLabels(f"{problem}\nName {'them' if missing[1:] else 'it'} with {settings}.")
 
 
-def _is_flags(roles: Roles, at: int) -> bool:
-    return 2 * sum(flag(cell) is not None for cell in roles.cells(at)) >= len(roles.rows)
+def _columns_of_flags(roles: Roles) -> tuple[list[int], list[int]]:
+    """Of those with no role: the ones that are mostly 0 and 1, and the others."""
+    free = [at for at in roles.others if at not in roles.split_flags]
+    counts = {at: sum(flag(cell) is not None for cell in roles.cells(at)) for at in free}
+    marks = [at for at in free if 2 * counts[at] >= len(roles.rows)]
+    return marks, [at for at in free if at not in marks]
 
 
 def _one_hot_columns(roles: Roles) -> list[int]:
     """Beside a column that could be the label, they may be `is_dark` and `is_blurred`."""
-    others = [at for at in roles.others if at not in roles.split_flags]
-    marks = [at for at in others if _is_flags(roles, at)]
-    if len(marks) < 2 or marks == others or roles.settings.multi_label is True:
+    marks, others = _columns_of_flags(roles)
+    if len(marks) < 2 or not others or roles.settings.multi_label is True:
         return marks if len(marks) > 1 else []
-    if len(roles.rows) < 10:
-        return []
-    has_one_each = all(sum(bool(flag(row[at])) for at in marks) == 1 for _, row in roles.rows)
-    has_rival = any(roles.could_be_classes(at) for at in others if at not in marks)
-    return marks if has_one_each or not has_rival else []
+    covers_each = all(any(flag(row[at]) for at in marks) for _, row in roles.rows)
+    is_alone = not any(map(roles.could_be_classes, others))
+    return marks if len(roles.rows) > len(marks) and (covers_each or is_alone) else []
 
 
 def _marked(cells: dict[str, str], where: str) -> list[str] | None:
