@@ -117,7 +117,8 @@ def test_the_whole_pipeline_survives_a_kill_and_two_runs_at_once(s3, tmp_path):
         helpers.SMALL | model | {"train.batch_size": 64, "train.epochs": 3, "train.augment": "none"}
     )
     command = ["run", source, "--root", root, *helpers.flags(settings)]
-    killed = helpers.cli(*command, status=1, env={"STOP": "SIGKILL 15"})
+    in_third_epoch = {"STOP": "SIGKILL 30"}  # The second checkpoint has waited for the first.
+    killed = helpers.cli(*command, status=1, env=in_third_epoch)
     assert "The train step ended without a result" in killed.stderr
 
     both = [
