@@ -22,7 +22,7 @@ def _figures(task: progress.Task) -> str:
     speed = task.completed / seconds if task.finished and seconds else task.speed
     parts = [f"{task.percentage:3.0f}%"]
     if speed and (seconds or 0) > 0.3:
-        parts.append(f"{speed:,.0f} {task.fields['unit']}/s")
+        parts.append(f"{speed:,.{int(speed < 10)}f} {task.fields['unit']}/s")
     if task.finished:
         parts.append(f"{seconds or 0:.0f} s")
     elif (left := task.time_remaining) is not None:
