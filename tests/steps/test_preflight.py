@@ -15,7 +15,7 @@ needs_compiler = pytest.mark.skipif(
 @needs_compiler
 @pytest.mark.parametrize(("name", "mode"), [("convnet", "scratch"), ("auto", "fine_tune")])
 def test_the_step_compiles_for_v5e_with_no_download(root, tiny_dinov2, name, mode):
-    settings = {"model.name": name, "train.accelerator": "v5e-4", "data.image_size": 64}
+    settings = {"model.name": name, "train.accelerator": "v5e-4", "data.image_size": 28}
     settings |= tiny_dinov2 if name == "auto" else {}  # Twelve blocks would take minutes.
     offline = {"HF_HUB_OFFLINE": "1", "HF_HOME": str(root)}
     result = cli_json("preflight", "--root", root, "--classes", 5, *flags(settings), env=offline)
