@@ -34,7 +34,7 @@ def test_a_newer_format_is_refused_and_damage_is_named(tmp_path):
 
 def test_other_schemes_are_refused():
     with pytest.raises(InputError, match="gs://"):
-        storage.absolute("s3://bucket/images")
+        storage.absolute("ftp://bucket/images")
 
 
 def test_crc32c_runs_in_c():
