@@ -67,6 +67,7 @@ def test_the_report_leads_with_the_verdict_and_the_csv_has_every_test_image(ende
     parts = [
         *(
             ended["reason"],
+            "<b>Weakest:</b>",
             "Champion against challenger",
             "Confusion matrix",
             "Classes",

@@ -25,6 +25,8 @@ def test_the_demo_promotes_a_good_model_and_then_has_nothing_to_do(tmp_path):
     assert len((done.stdout + done.stderr).splitlines()) < 25
     lines = dict(line.split(maxsplit=1) for line in done.stdout.splitlines() if line[:1].isalpha())
     assert float(lines["Accuracy"].partition("%")[0]) >= 95
+    assert "guessing scores 1" in lines["Accuracy"]
+    assert " right of " in lines["Weakest"]
     assert (tmp_path / lines["Model"] / "saved_model.pb").is_file()
     assert "Confusion matrix" in (tmp_path / lines["Report"]).read_text()
     assert "7 " in cli(*lines["Next"].split()[1:], cwd=tmp_path).stdout.splitlines()[1]

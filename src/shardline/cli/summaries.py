@@ -1,6 +1,7 @@
 """The closing summaries of the pipeline and its steps."""
 
 from shardline.cli.output import line, short_path
+from shardline.evaluation import weaknesses
 from shardline.pipelines.submission import Submission
 from shardline.records.answers import Overview
 from shardline.records.runs import EvaluateResult, RunSummary, ShardResult, TrainResult
@@ -86,14 +87,17 @@ def training(result: TrainResult) -> None:
 
 
 def evaluation(result: EvaluateResult) -> None:
-    """The score."""
+    """The score, and where the model fails."""
+    guessing = "" if result.guessing is None else f"; guessing scores {result.guessing:.1%}"
     if ranking := result.mean_average_precision_interval:
         interval = f"95% interval {ranking[0]:.1%} to {ranking[1]:.1%}"
-        line("Score", f"{result.score:.1%} mean average precision ({interval})")
+        line("Score", f"{result.score:.1%} mean average precision ({interval}){guessing}")
     low, high = result.accuracy_interval
     interval = f"95% interval {low:.1%} to {high:.1%}"
     tested = f"{result.count:,} test images{' with every label right' * bool(ranking)}"
-    line("Accuracy", f"{result.accuracy:.1%} of {tested} ({interval})")
+    line("Accuracy", f"{result.accuracy:.1%} of {tested} ({interval}){'' if ranking else guessing}")
+    for title, text in weaknesses.lines(result).items():
+        line(title, text)
     line("Report", short_path(result.report))
 
 

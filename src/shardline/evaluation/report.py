@@ -3,12 +3,13 @@
 from collections.abc import Mapping
 
 from shardline import machine, pages, spreadsheet
-from shardline.evaluation import charts
+from shardline.evaluation import charts, weaknesses
 from shardline.evaluation.comparison import Comparison
 from shardline.evaluation.holdout import Holdout
 from shardline.records.runs import EvaluateResult
 from shardline.registry.journal import Run
 from shardline.registry.models import Model
+from shardline.tasks import calibration
 from shardline.tasks.task import Answer
 
 _THUMBNAILS = 16
@@ -34,10 +35,10 @@ def render(
     images = holdout.images(holdout.dataset.preprocessing, shown) if shown else ()
     classes = list(result.per_class.items())
     if len(classes) > _CLASSES:
-        classes = sorted(
-            classes, key=lambda row: (not row[1].count, row[1].average_precision or row[1].recall)
-        )[:_CLASSES]
-    reliability = [(part.confidence, part.accuracy) for part in result.reliability]
+        classes = sorted(classes, key=lambda row: (not row[1].count, row[1].score))[:_CLASSES]
+    reliability = [
+        (part.confidence, part.accuracy) for part in calibration.pooled(result.reliability)
+    ]
     settings = {**model.card.settings, "gate": run.settings.gate.model_dump(mode="json")}
     return pages.render(
         "evaluation.html",
@@ -45,6 +46,7 @@ def render(
         result=result,
         model=model,
         dataset=holdout.dataset,
+        weaknesses=weaknesses.lines(result),
         classes=classes,
         mistakes=mistakes,
         regressions=regressions,

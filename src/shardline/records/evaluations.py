@@ -15,6 +15,11 @@ class ClassScore(Record):
     average_precision: Annotated[float | None, ONLY_IF_SET] = None
     threshold: Annotated[float | None, ONLY_IF_SET] = None
 
+    @property
+    def score(self) -> float:
+        """The figure that the gate goes by."""
+        return self.recall if self.average_precision is None else self.average_precision
+
 
 class ConfidenceBin(Record):
     """How often answers of about the same confidence were right."""

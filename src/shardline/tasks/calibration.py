@@ -26,3 +26,25 @@ def error(parts: Sequence[ConfidenceBin]) -> float:
     """The mean gap between the two."""
     gaps = sum(part.count * abs(part.accuracy - part.confidence) for part in parts)
     return gaps / sum(part.count for part in parts)
+
+
+def pooled(parts: Sequence[ConfidenceBin], least: int = 20) -> list[ConfidenceBin]:
+    """Joins neighbours until each has `least` answers. The accuracy of a few is mostly chance."""
+    groups: list[list[ConfidenceBin]] = [[]]
+    for part in parts:
+        groups[-1].append(part)
+        if sum(member.count for member in groups[-1]) >= least:
+            groups.append([])
+    if len(groups) > 1:
+        too_few = groups.pop()
+        groups[-1] += too_few
+    return [_joined(group) for group in groups if group]
+
+
+def _joined(parts: Sequence[ConfidenceBin]) -> ConfidenceBin:
+    count = sum(part.count for part in parts)
+    return ConfidenceBin(
+        confidence=sum(part.count * part.confidence for part in parts) / count,
+        accuracy=sum(part.count * part.accuracy for part in parts) / count,
+        count=count,
+    )

@@ -1,0 +1,55 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from shardline.evaluation import weaknesses
+from shardline.sources.example import Example
+from shardline.tasks import SINGLE_LABEL, calibration
+from shardline.tasks.task import Answers
+
+
+def metrics_of(counts):
+    """From how often each true class was answered with each class."""
+    classes = sorted({name for pair in counts for name in pair})
+    pairs = [pair for pair, count in counts.items() for _ in range(count)]
+    scored = [
+        (Example("", str(number), true), np.eye(len(classes))[classes.index(said)])
+        for number, (true, said) in enumerate(pairs)
+    ]
+    return SINGLE_LABEL.metrics(Answers(SINGLE_LABEL.answers(scored, classes), classes), classes)
+
+
+def test_the_classes_that_fail_on_most_evidence_come_first_with_the_commonest_mistake():
+    counts = {("paper", "paper"): 40, ("card", "paper"): 1, ("glass", "metal"): 9}
+    counts |= {("glass", "paper"): 3, ("metal", "metal"): 4, ("metal", "never tested"): 4}
+    assert weaknesses.lines(metrics_of(counts)) == {
+        "Weakest": "'glass' 0 right of 12, 'card' 0 right of 1, 'metal' 4 right of 8",
+        "Confused": "'glass' was taken for 'metal' 9 times",
+    }
+
+
+def test_a_faultless_model_has_no_weakness_and_one_mistake_is_no_pattern():
+    counts = {("a", "a"): 5, ("b", "b"): 5}
+    assert weaknesses.lines(metrics_of(counts)) == {}
+    assert weaknesses.lines(metrics_of(counts | {("a", "b"): 1})) == {"Weakest": "'a' 5 right of 6"}
+
+
+def test_the_rest_of_a_large_matrix_is_not_named_as_a_class():
+    counts = {(f"c{n}", f"c{n + 1}"): 1 for n in range(200)} | {("c7", "c3"): 2}
+    assert weaknesses.lines(metrics_of(counts))["Confused"] == "'c7' was taken for 'c3' 2 times"
+
+
+@given(st.lists(st.tuples(st.floats(0, 1), st.booleans()), min_size=1, max_size=200))
+def test_pooled_bins_hold_every_answer_and_none_is_small(answers):
+    said, right = zip(*answers, strict=True)
+    bins = calibration.pooled(calibration.bins(said, right), least=8)
+    assert sum(part.count for part in bins) == len(answers)
+    assert min(part.count for part in bins) >= min(8, len(answers))
+    assert sum(part.count * part.accuracy for part in bins) == pytest.approx(sum(right))
+    assert sum(part.count * part.confidence for part in bins) == pytest.approx(sum(said))
+
+
+def test_bins_that_are_large_enough_stay_apart():
+    bins = calibration.bins([0.15] * 20 + [0.55] * 20 + [0.95] * 3, [True] * 43)
+    assert [part.count for part in calibration.pooled(bins)] == [20, 23]
