@@ -22,7 +22,8 @@ def imported(text):
 
 def test_the_demo_promotes_a_good_model_and_then_has_nothing_to_do(tmp_path):
     done = cli("demo", cwd=tmp_path)
-    assert len((done.stdout + done.stderr).splitlines()) < 25
+    assert len(done.stdout.splitlines()) < 15
+    assert len(done.stderr.splitlines()) < 20  # A slow machine reports its progress more often.
     lines = dict(line.split(maxsplit=1) for line in done.stdout.splitlines() if line[:1].isalpha())
     assert float(lines["Accuracy"].partition("%")[0]) >= 95
     assert "guessing scores 1" in lines["Accuracy"]
