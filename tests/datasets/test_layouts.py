@@ -1,89 +1,30 @@
-"""Sources in the shapes that people download: what is read, what is warned of, what is refused."""
+"""Folders and tables in the shapes that people download: what is read, and what is warned of."""
 
-import collections
 import contextlib
 import io
 import json
 import shlex
 import shutil
-import tarfile
 
-import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
 from shardline import InputError
-from shardline.datasets import listing, overview
 from shardline.settings import Data, parsing
 from shardline.sources import screening
 from shardline.steps import scanning
 from tests import helpers
+from tests.datasets.downloads import (
+    HALVES,
+    Read,
+    images,
+    mask,
+    pet,
+    table,
+)
 from tests.helpers import picture, put
-
-PETS = ("cat", "dog")
-
-
-def pet(number):
-    return PETS[number % 2]
-
-
-@pytest.fixture
-def folder(tmp_path):
-    return tmp_path / "download"
-
-
-def images(folder, path_of, count=40):
-    for number in range(count):
-        put(folder / path_of(number), picture(path_of(number), format="JPEG"))
-
-
-def table(path, header, row_of, numbers=range(40)):
-    rows = [header, *(",".join(map(str, row_of(number))) for number in numbers)]
-    return put(path, "\n".join(rows).encode())
-
-
-def mask(seed):
-    grey = Image.open(io.BytesIO(picture(seed))).convert("L")
-    return helpers.encode(grey.point(lambda level: 255 * (level > 128)))
-
-
-class Read:
-    """A source as a scan understands it."""
-
-    def __init__(self, source, **settings):
-        root = source.parent / ".root"
-        scanned = listing.scan(str(source), str(root), Data(**settings))
-        self.overview, self.notes = overview.of(scanned), " ".join(scanned.notes)
-        self.images = {e.path: e for e in scanned.examples if not e.outcome}
-        self.classes, self.columns = self.overview.class_counts, scanned.examples.user_columns
-        assert sum(self.overview.splits.values()) + sum(self.overview.left_out.values()) == len(
-            scanned.examples
-        )
-
-    def splits_by(self, key):
-        found = collections.defaultdict(set)
-        for path, image in self.images.items():
-            found[key(path)].add(image.split)
-        return found
-
-
-def after_following_the_advice(source, root, words):
-    """A run is refused with these words, and the command that ends the message is not."""
-    with pytest.raises(InputError, match=words) as refusal:
-        scanning.scan(helpers.start(root, "run", source))
-    program, command, advised, _, same_root, *flags = shlex.split(
-        str(refusal.value).splitlines()[-1]
-    )
-    assert (program, command, same_root) == ("shardline", "run", str(root))
-    changed = parsing.from_command_line(None, flags[1::2])
-    assert changed.train.epochs == helpers.SMALL["train.epochs"]
-    return scanning.preview(advised, same_root, changed)
-
-
-HALVES = {"cat": 20, "dog": 20}
 
 
 @pytest.mark.parametrize("part", ["upload_{}", "2025-0{}-01/images", "site{}"])
@@ -313,125 +254,6 @@ def test_images_that_new_groups_move_are_counted_in_a_note(folder, root):
     helpers.shard(file, root)
     result = helpers.shard(file, root, {"data.group_column": "farm"})
     assert f"{result['changes']['moved']} images moved to another split" in result["notes"][-1]
-
-
-def test_hugging_face_s_parquet_has_its_class_names_splits_and_other_columns(folder):
-    features = {"label": {"names": ["dog", "cat"], "_type": "ClassLabel"}}
-    (folder / "data").mkdir(parents=True)
-    for split, count in (("train", 30), ("validation", 10), ("test", 5)):
-        rows = [
-            {
-                "img": {"bytes": picture((split, n)), "path": f"{n}.png"},
-                "label": -1 if split == "test" else n % 2,
-                "farm": "north",
-            }
-            for n in range(count)
-        ]
-        described = {"huggingface": json.dumps({"info": {"features": features}})}
-        file = folder / f"data/{split}-00000-of-00001.parquet"
-        pq.write_table(pa.Table.from_pylist(rows, metadata=described), file)
-    read = Read(folder)
-    assert (read.classes, read.columns, read.overview.left_out) == (
-        HALVES,
-        ["farm"],
-        {"no label": 5},
-    )
-    first = read.images["data/validation-00000-of-00001.parquet/1/0.png"]
-    assert (first.label, first.split) == ("dog", "validation")
-    assert helpers.shard(folder, folder.parent / "root")["counts"]["written"] == 40
-    file.write_bytes(file.read_bytes()[:-9])
-    with pytest.raises(InputError, match="is not a whole Parquet file"):
-        Read(folder)
-
-
-@pytest.mark.parametrize(
-    ("ending", "said"),
-    [("cls", lambda n: str(n % 2)), ("json", lambda n: json.dumps({"label": pet(n)}))],
-)
-def test_webdataset(folder, ending, said):
-    put(folder / "classnames.txt", b"cat\ndog\n")
-    for name, numbers in (("train-000.tar", range(30)), ("test-000.tar", range(30, 40))):
-        with tarfile.open(folder / name, "w") as tar:
-            for n in numbers:
-                for suffix, data in (("png", picture(n)), (ending, said(n).encode())):
-                    (info := tarfile.TarInfo(f"{n:05}.{suffix}")).size = len(data)
-                    tar.addfile(info, io.BytesIO(data))
-    read = Read(folder)
-    assert (read.classes, read.overview.splits["test"]) == (HALVES, 10)
-    assert read.images["train-000.tar/00001.png"].label == "dog"
-    assert Read(folder / "train-000.tar").classes == {"cat": 15, "dog": 15}
-
-
-COCO = {"images": [], "categories": [], "annotations": [{"bbox": [0, 0, 5, 5]}]}
-
-
-@pytest.mark.parametrize(
-    ("files", "words"),
-    [
-        ({"cat/1.dcm": b"x", "dog/1.dcm": b"y"}, "DICOM files.*\n.*dcmj2pnm"),
-        ({"cat/IM01": bytes(128) + b"DICM"}, "DICOM"),
-        ({"cat/1.nii.gz": b"x"}, "NIfTI"),
-        ({"train/images/1.jpg": picture(1), "train/labels/1.txt": b"0 .5 .5 .1 .1"}, "YOLO"),
-        ({"JPEGImages/1.jpg": picture(1), "Annotations/1.xml": b"<a/>"}, "Pascal VOC"),
-        ({"train/1.jpg": picture(1), "train/a.json": json.dumps(COCO).encode()}, "COCO"),
-        ({"images/1.png": picture(1), "masks/1.png": mask(1)}, "images and their masks"),
-    ],
-)
-def test_what_is_not_read_is_named(folder, files, words):
-    for path, data in files.items():
-        put(folder / path, data)
-    with pytest.raises(InputError, match=words):
-        Read(folder)
-
-
-@pytest.mark.parametrize(
-    ("path_of", "words"),
-    [
-        (lambda n: f"photos/{pet(n)}/{n}.jpg", "one level too high"),
-        (lambda n: f"v1/{('train', 'test')[n < 12]}/{pet(n)}/{n}.jpg", "one level too high"),
-        (lambda n: f"{pet(n)}/{('train', 'test')[n < 12]}/{n}.jpg", "splits inside its classes"),
-        (lambda n: f"{'train' if n % 2 == 0 < n else 'test'}/{pet(n)}/{n}.jpg", "anomaly"),
-    ],
-)
-def test_a_refusal_ends_with_a_command_that_works(folder, root, path_of, words):
-    images(folder, path_of)
-    assert after_following_the_advice(folder, root, words).class_counts == HALVES
-
-
-@pytest.mark.parametrize(
-    ("header", "row_of", "words", "classes"),
-    [
-        ("file,animal", lambda n: [pet(n)], "no label column", 2),
-        ("file,label,set", lambda n: [pet(n), n % 5], "is not a split", 2),
-        ("file,label", lambda n: [pet(n) * (n > 9)], "no label", 2),
-        ("file,label,split", lambda n: [n // 10, ("train", "test")[n // 20]], "barely overlap", 4),
-    ],
-)
-def test_so_does_that_of_a_label_file(folder, root, header, row_of, words, classes):
-    images(folder, lambda n: f"upload_{n % 3}/{n}.jpg")
-    table(folder / "l.csv", header, lambda n: (f"{n}.jpg", *row_of(n)))
-    for source in (folder, folder / "l.csv"):
-        assert len(after_following_the_advice(source, root, words).classes) == classes
-
-
-def test_tables_that_disagree_are_refused_and_ones_that_agree_are_not(folder, root):
-    images(folder, lambda n: f"{n}.jpg")
-    table(folder / "a.csv", "file,label", lambda n: (f"{n}.jpg", pet(n)))
-    table(folder / "b.csv", "file,cat,dog", lambda n: (f"{n}.jpg", 1 - n % 2, n % 2))
-    assert Read(folder).classes == HALVES
-    table(folder / "b.csv", "file,label", lambda n: (f"{n}.jpg", n % 3))
-    assert after_following_the_advice(folder, root, "different labels").class_counts == HALVES
-
-
-def test_skipping_is_advised_for_a_few_bad_files_and_not_for_most(folder, root):
-    file = table(folder / "l.csv", "file,label", lambda n: (f"{n}.jpg", pet(n)))
-    images(folder, lambda n: f"{n}.jpg", 10)
-    with pytest.raises(InputError, match=r"download is whole.*start\.$"):
-        helpers.shard(file, root)
-    images(folder, lambda n: f"{n}.jpg", 36)
-    assert after_following_the_advice(file, root, "go on without them").left_out == {
-        "no such file": 4
-    }
 
 
 WORDS = ["train", "test", "images", "masks", "fold_1", "cat", "dog", "color", "unknown", "2024"]
