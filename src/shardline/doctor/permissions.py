@@ -10,6 +10,7 @@ from google.auth.exceptions import GoogleAuthError
 from google.oauth2.credentials import Credentials
 from requests import RequestException
 
+from shardline import storage
 from shardline.cloud import rest
 from shardline.doctor import check, needs
 from shardline.doctor.check import Check
@@ -40,7 +41,7 @@ def _targets(request: Request) -> dict[Resource, _Target]:
     }
     places: dict[Resource, str] = {"bucket": request.root, "source": request.source}
     for resource, path in places.items():
-        if path.startswith("gs://"):
+        if storage.is_on_google(path):
             name = bucket.split(path)[0]
             found[resource] = _Target(
                 "storage", f"storage/v1/b/{name}", f"storage buckets {grant} gs://{name}"

@@ -48,3 +48,8 @@ def _joined(parts: Sequence[ConfidenceBin]) -> ConfidenceBin:
         accuracy=sum(part.count * part.accuracy for part in parts) / count,
         count=count,
     )
+
+
+def log_loss(likelihoods: npt.ArrayLike) -> float:
+    """From the probabilities that were given to the truth. It is finite even if one is 0."""
+    return float(-np.log(np.maximum(likelihoods, np.finfo(np.float32).eps)).mean())

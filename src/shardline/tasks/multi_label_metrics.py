@@ -93,7 +93,7 @@ def compute(
         top_k=1,
         top_k_accuracy=sum(answer.rank == 1 for answer in every) / count,
         macro_f1=float(f1.sum() / max(1, (table.truth | said).any(0).sum())),
-        log_loss=float(-np.log(np.maximum(likelihoods, np.finfo(np.float32).eps)).mean()),
+        log_loss=calibration.log_loss(likelihoods),
         calibration_error=calibration.error(bins),
         reliability=bins,
         per_class={

@@ -35,7 +35,7 @@ def compute(answers: Sequence[Answer], classes: Sequence[str]) -> Metrics:
         top_k=top_k,
         top_k_accuracy=sum(0 < answer.rank <= top_k for answer in answers) / count,
         macro_f1=float(np.mean(f1[sorted({*truth, *predicted})])),
-        log_loss=float(-np.log(np.maximum(likelihoods, np.finfo(np.float32).eps)).mean()),
+        log_loss=calibration.log_loss(likelihoods),
         calibration_error=calibration.error(bins),
         reliability=bins,
         per_class={

@@ -75,13 +75,13 @@ def _lacking(roles: Roles) -> NoLabels:
     if missing == ["label"] and _BOXES.intersection(map(plain, roles.header)):
         return ForAnotherJob(roles.name, "a table of boxes or masks")
     marks, others = _columns_of_flags(roles)
-    likely = list(filter(roles.could_be_classes, others)) or marks
+    rivals = list(filter(roles.could_be_classes, others))
     if missing == ["label"] and len(marks) > 1:
         advice = "If the labels are its columns of 0 and 1:"
-        if likely != marks:
-            advice = f"If they are in {roles.header[likely[0]]!r}, set data.label_column. {advice}"
+        if rivals:
+            advice = f"If they are in {roles.header[rivals[0]]!r}, set data.label_column. {advice}"
         return UnnamedLabels(f"{problem}\n{advice}", {"data.multi_label": True})
-    if missing == ["label"] and likely:
+    if missing == ["label"] and (likely := rivals or marks):
         title = roles.header[likely[0]]
         return UnnamedLabels(
             f"{problem}\nIf the labels are in {title!r}:", {"data.label_column": title}
