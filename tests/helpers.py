@@ -3,6 +3,7 @@
 Results come as the commands print them with `--json`.
 """
 
+import glob
 import hashlib
 import io
 import json
@@ -193,3 +194,8 @@ def age(folder, days=30):
     """Makes every file below a folder that old."""
     for path in Path(folder).rglob("*"):
         os.utime(path, (time.time() - days * 86_400,) * 2, follow_symlinks=False)
+
+
+def matching(folder, pattern):
+    """For a folder that a process is writing to: `Path.glob` fails if a subfolder vanishes."""
+    return {Path(folder, name) for name in glob.glob(pattern, root_dir=folder, include_hidden=True)}

@@ -202,11 +202,11 @@ def test_kill_9_at_random_moments_keeps_the_previous_dataset_and_the_finished_sh
         "shards/*/*.tfrecord",
         "shards/*/*.parquet",
     ):
-        before = set(root.glob(pattern))
+        before = helpers.matching(root, pattern)
         with subprocess.Popen(
             command, stderr=subprocess.DEVNULL, stdout=subprocess.DEVNULL
         ) as process:
-            while process.poll() is None and set(root.glob(pattern)) <= before:
+            while process.poll() is None and helpers.matching(root, pattern) <= before:
                 time.sleep(0.002)
             time.sleep(dice.uniform(0, 0.02))
             process.kill()

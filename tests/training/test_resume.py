@@ -35,7 +35,9 @@ def unbroken(sharded, tmp_path_factory):
 
 
 def committed(root):
-    return sorted(root.glob("checkpoints/*/model/*/*.json"), key=lambda path: path.name)
+    return sorted(
+        helpers.matching(root, "checkpoints/*/model/*/*.json"), key=lambda path: path.name
+    )
 
 
 def test_after_kill_9_in_mid_epoch_the_same_command_ends_as_an_unbroken_run(root, unbroken):
@@ -94,7 +96,7 @@ def test_a_step_whose_command_is_killed_saves_and_stops(source, tmp_path, number
     # A background job inherits an ignored SIGINT.
     listening = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
     with subprocess.Popen(command, stderr=subprocess.DEVNULL, preexec_fn=listening) as process:
-        while process.poll() is None and not list(root.glob("tensorboard/*/model/events*")):
+        while process.poll() is None and not helpers.matching(root, "tensorboard/*/model/events*"):
             time.sleep(0.1)
         steps = psutil.Process(process.pid).children()
         process.send_signal(number)
