@@ -21,11 +21,11 @@ def _run(source: Path, root: Path, afresh: bool = True) -> Measured:
     return measure([*SHARDLINE, "run", source, "--root", root, "--json"])
 
 
-def _json(*arguments: object):
+def command_json(*arguments: object):
     return json.loads(measure([*SHARDLINE, *arguments, "--json"]).output)
 
 
-def _labelled(setup: Setup) -> dict[str, list[tuple[Path, str]]]:
+def labelled(setup: Setup) -> dict[str, list[tuple[Path, str]]]:
     rows = csv.DictReader((setup.data / "clothing/images.csv").read_text().splitlines())
     return {
         "flowers": [
@@ -39,18 +39,28 @@ def _labelled(setup: Setup) -> dict[str, list[tuple[Path, str]]]:
     }
 
 
+def write_labels(file: Path, header: tuple[str, ...], rows) -> Path:
+    with file.open("w", newline="") as opened:
+        csv.writer(opened).writerows([header, *rows])
+    return file
+
+
+def fold_scores(setup: Setup, name: str, *flags: str):
+    """The folds share a root, so each photo goes through the backbone once."""
+    images, root = labelled(setup)[name], setup.work / f"{name}-folds"
+    labels = [label for _, label in images]
+    for _, tested in StratifiedKFold(5, shuffle=True, random_state=0).split(labels, labels):
+        rows = [(*image, "test" if n in tested else "train") for n, image in enumerate(images)]
+        table = write_labels(setup.work / f"{name}.csv", ("path", "label", "split"), rows)
+        command_json("shard", table, "--root", root)
+        command_json("train", "--root", root, *flags)
+        yield command_json("evaluate", "--root", root)
+
+
 def five_folds(setup: Setup) -> None:
-    """Default settings. The folds share a root, so each photo goes through the backbone once."""
-    for name, images in _labelled(setup).items():
-        root, table = setup.work / f"{name}-folds", setup.work / f"{name}.csv"
-        labels, scores = [label for _, label in images], []
-        for _, tested in StratifiedKFold(5, shuffle=True, random_state=0).split(labels, labels):
-            rows = [(*image, "test" if n in tested else "train") for n, image in enumerate(images)]
-            with table.open("w", newline="") as file:
-                csv.writer(file).writerows([("path", "label", "split"), *rows])
-            _json("shard", table, "--root", root)
-            _json("train", "--root", root)
-            scores.append(_json("evaluate", "--root", root))
+    """With default settings."""
+    for name in labelled(setup):
+        scores = list(fold_scores(setup, name))
         accuracies = [score["accuracy"] for score in scores]
         error = statistics.mean(score["calibration_error"] for score in scores)
         print(
@@ -122,13 +132,14 @@ def agreement(setup: Setup) -> None:
     unsure = ["--set=model.name=convnet", "--set=train.epochs=1", "--set=data.image_size=128"]
     for name, flags in (("the default model", []), ("a convnet after one epoch", unsure)):
         source, root = setup.data / "flowers", setup.work / "agreement"
-        ended = _json("run", source, "--root", root, "--set=data.test=0.25", *flags)
+        ended = command_json("run", source, "--root", root, "--set=data.test=0.25", *flags)
         rows = list(
             csv.DictReader(Path(ended["evaluation"]["predictions"]).read_text().splitlines())
         )
         files, model = [source / row["path"] for row in rows], ended["training"]
         predicted = [
-            a["label"] for a in _json("predict", *files, "--root", root, "--model", model["model"])
+            a["label"]
+            for a in command_json("predict", *files, "--root", root, "--model", model["model"])
         ]
         served = json.loads(
             measure(contender("served_labels", model["saved_model"], *files)).output

@@ -52,6 +52,22 @@ def flowers(data: Path, folder: Path, count: int, start: int = 0) -> Path:
     return _fill(folder, count, make, start)
 
 
+def tiles(data: Path, folder: Path, count: int) -> Path:
+    """Random squares of the flower photos, at 36 px."""
+    files = sorted(data.glob("flowers/*/*.jpg"))
+    originals = [
+        cv2.resize(cv2.imread(str(file)), (144, 144), interpolation=cv2.INTER_AREA)
+        for file in files
+    ]
+
+    def make(number: int) -> tuple[str, bytes]:
+        at, (top, left) = number % len(files), np.random.default_rng(number).integers(108, size=2)
+        tile = originals[at][top : top + 36, left : left + 36]
+        return f"{files[at].parent.name}/{number}.png", cv2.imencode(".png", tile)[1].tobytes()
+
+    return _fill(folder, count, make)
+
+
 def phone(data: Path, folder: Path, count: int) -> Path:
     originals = [np.asarray(Image.open(path)) for path in sorted(data.glob("formats/phone/*.jpg"))]
 

@@ -7,6 +7,7 @@ keys, so the same inputs must give the same key in every release.
 import hashlib
 import json
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 from shardline.records.base import Record
 from shardline.records.datasets import FULL_DEPTH, Preprocessing
@@ -39,10 +40,18 @@ def of_pixels(preprocessing: Preprocessing) -> str:
 def of_features(recipe: Recipe, backbone: str, preprocessing: Preprocessing, precision: str) -> str:
     """With an image's id, this decides its features. No label, class, split or shard does.
 
-    `backbone` is the key of the training that last changed the backbone, if any has.
+    `backbone` names the last change that training made to the backbone, if it has made any.
     """
     network = (recipe.model, recipe.weights, recipe.version, backbone)
     return digest(network, of_pixels(preprocessing), recipe.framing(preprocessing), precision)
+
+
+def of_weights(arrays: Iterable[Any]) -> str:
+    """Names a network by the values of its weights."""
+    combined = hashlib.sha256()
+    for array in arrays:
+        combined.update(array.tobytes())
+    return combined.hexdigest()[:16]
 
 
 def of_training(
@@ -84,7 +93,10 @@ def changes(before: Basis, settings: Settings, recipe: Recipe, pixels: Preproces
 
 def _counts_as_it_is(key: str) -> bool:
     """The other settings count through the images, the preprocessing or the recipe."""
-    return schema.affects(key) is Affects.VERDICT or key == "data.decode_memory_mb"
+    return schema.affects(key) is Affects.VERDICT or key in (
+        "data.decode_memory_mb",
+        "review.precision",
+    )
 
 
 def _resolves_alike(key: str, before: Recipe, now: Recipe) -> bool:

@@ -9,7 +9,7 @@ import json
 import os
 import sys
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple, Self, TypeVar, get_args
 
 Item = TypeVar("Item")
@@ -96,11 +96,13 @@ class Bar:
         if note or time.monotonic() - self._sent_at > self._interval:
             self._send(note)
 
-    def track(self, items: Iterable[Item]) -> Iterator[Item]:
+    def track(
+        self, items: Iterable[Item], size: Callable[[Item], int] = lambda _: 1
+    ) -> Iterator[Item]:
         """Yields the items, and counts each."""
         for item in items:
             yield item
-            self.advance()
+            self.advance(size(item))
 
     def _send(self, note: str = "") -> None:
         _emit(BarAdvanced(self._name, self._unsent, note))

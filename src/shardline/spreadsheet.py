@@ -10,7 +10,7 @@ def encode(header: Sequence[str], rows: Iterable[Sequence[object]]) -> bytes:
     """Short rows are filled up with empty cells."""
     text = io.StringIO()
     writer = csv.writer(text)
-    writer.writerow(header)
+    writer.writerow(map(_inert, header))
     writer.writerows([*map(_inert, row), *[""] * (len(header) - len(row))] for row in rows)
     return text.getvalue().encode()
 

@@ -56,3 +56,23 @@ def with_softmax(num_classes, image_size):
 
 def wrong_width(num_classes, image_size):
     return linear(num_classes + 1, image_size)
+
+
+def sorting(num_classes, image_size):
+    """Its features are each colour's levels in order, which a crop or a mirror hardly changes."""
+    images = keras.Input((image_size, image_size, 3))
+    levels = layers.Reshape((-1, 3))(layers.Rescaling(1 / 32, -4)(images))
+    features = layers.Flatten()(keras.ops.sort(levels, axis=1)[:, 18::36])
+    return keras.Model(images, layers.Dense(num_classes, kernel_initializer="zeros")(features))
+
+
+class Subclassed(keras.Model):
+    def __init__(self, num_classes, image_size):
+        super().__init__()
+        self.inner = linear(num_classes, image_size)
+
+    def call(self, images):
+        return self.inner(images)
+
+    def get_config(self):
+        return {}

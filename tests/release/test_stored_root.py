@@ -99,3 +99,14 @@ def test_single_steps_reuse_its_work_and_keep_their_keys(release, folder):
     assert "rolled back" in now["evaluate"]["verdict"]["reason"]
     now["profile"]["recommended"] = printed["profile"]["recommended"]  # It depends on timings.
     assert [path for name in now for path in lost(printed[name], now[name], path=name)] == []
+
+
+def test_its_models_can_be_audited_compared_and_scored_on_new_images(release, folder):
+    audit = cli_json("audit", *ROOT)
+    assert audit["images"] == sum(release["info"]["splits"].values())
+    board = cli_json("compare", *ROOT)["models"]
+    assert sum(entry["champion"] for entry in board) == 1
+    assert all(entry["validation_score"] is not None for entry in board)
+    put(folder / "week" / release["info"]["classes"][0] / "new.png", picture("new"))
+    scored = cli_json("evaluate", "week", *ROOT)
+    assert (scored["count"], scored["review"]) == (1, None)

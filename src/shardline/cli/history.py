@@ -12,8 +12,10 @@ from shardline.cli import output, session
 from shardline.cli.options import DEFAULT_ROOT, Json, Root
 from shardline.errors import InputError
 from shardline.records.answers import ChampionChange, RootStatus
+from shardline.records.base import SettingValues
 from shardline.records.runs import RunSummary
 from shardline.registry import endings, journal
+from shardline.settings import differences
 
 _UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "": "hours", "d": "days"}
 
@@ -29,7 +31,7 @@ def status(
     last: Annotated[int, typer.Option(min=1, help="How many rows the table shows.")] = 15,
     as_json: Json = False,
 ) -> None:
-    """Show the champion, and each run's data, score and verdict."""
+    """Show the champion, and each run's data, model, score and verdict."""
     from shardline.registry import champion
 
     root, limit = storage.absolute(root), _duration(max_age) if max_age else None
@@ -67,24 +69,33 @@ def _duration(text: str) -> timedelta:
 
 def _status(result: RootStatus, last: int) -> None:
     output.line("Champion", result.champion or "none yet")
-    rows = [_row(run) for run in result.runs]
+    runs = result.runs[-last:]
+    trained = [run for run in runs if run.training]
+    differing = differences.among([run.settings for run in trained])
+    settings = {
+        run.id: {key: value for key, value in values.items() if key in run.settings}
+        for run, values in zip(trained, differing, strict=True)
+    }
+    rows = [_row(run, settings.get(run.id, {})) for run in runs]
     by_hand = (entry for entry in result.champions if entry.run is None)
-    rows += [[e.time, e.action, "", "", e.model or "", "", e.reason] for e in by_hand]
+    rows += [[e.time, e.action, "", "", e.model or "", "", "", e.reason] for e in by_hand]
     shown = [[time[:16].replace("T", " "), *rest] for time, *rest in sorted(rows)[-last:]]
     if shown:
-        output.table(["Time (UTC)", "Status", "Dataset", "Images", "Model", "Score", "Why"], shown)
+        headers = ["Time (UTC)", "Status", "Dataset", "Images", "Model", "Network", "Score", "Why"]
+        output.table(headers, shown)
 
 
-def _row(run: RunSummary) -> list[str]:
+def _row(run: RunSummary, settings: SettingValues) -> list[str]:
     dataset, used = run.dataset, run.training or run.evaluation
     return [
         run.started,
-        run.status,
+        f"{run.command} {run.status}" if run.command != "run" else run.status,
         (dataset.id if dataset else used.dataset if used else "")[:8],
         f"{dataset.counts.written:,}" if dataset else "",
         (used.model or "") if used else "",
+        run.model_name or "",
         f"{run.evaluation.score:.1%}" if run.evaluation else "",
-        run.reason.partition("\n")[0],
+        f"[{differences.shown(settings)}] " * bool(settings) + run.reason.partition("\n")[0],
     ]
 
 

@@ -10,6 +10,7 @@ from typing import Annotated
 import typer
 
 from shardline.cli import (
+    compare,
     doctor,
     history,
     maintenance,
@@ -30,18 +31,10 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 for command in (
-    *(pipeline.demo, pipeline.run, steps.shard, steps.train, steps.evaluate, predict.predict),
-    *(
-        history.status,
-        history.promote,
-        history.rollback,
-        maintenance.verify,
-        maintenance.prune,
-        pipeline.compile,
-        doctor.doctor,
-        preflight.preflight,
-        profile.profile,
-    ),
+    *(pipeline.demo, pipeline.run, steps.shard, steps.train, steps.evaluate),
+    *(steps.audit, compare.compare, predict.predict),
+    *(history.status, history.promote, history.rollback, maintenance.verify, maintenance.prune),
+    *(pipeline.compile, doctor.doctor, preflight.preflight, profile.profile),
 ):
     app.command(short_help=command.__doc__)(command)
 app.add_typer(schedule.app, name="schedule")

@@ -1,7 +1,7 @@
 """The predict command."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Annotated
 
 import typer
@@ -46,14 +46,20 @@ def _as_csv(results: list[Prediction]) -> bytes:
     further = range(2, max(len(result.top or ()) for result in results) + 1)
     header = ["source", "label", "probability", "error"]
     header += [f"{key}_{rank}" for rank in further for key in ("label", "probability")]
-    rows = (
-        [
-            *(r.source, r.label, r.probability, r.error),
-            *(value for other in (r.top or [])[1:] for value in (other.label, other.probability)),
-        ]
-        for r in results
-    )
-    return spreadsheet.encode(header, rows)
+
+    def row(result: Prediction) -> list[object]:
+        others = [value for guess in (result.top or [])[1:] for _, value in guess]
+        others += [None] * (2 * len(further) - len(others))
+        return [result.source, result.label, result.probability, result.error, *others]
+
+    return _with_review(header, row, results)
+
+
+def _with_review(
+    header: list[str], row: Callable[[Prediction], list[object]], results: list[Prediction]
+) -> bytes:
+    rows = ([*row(r), None if r.error else int(r.needs_review), r.reason] for r in results)
+    return spreadsheet.encode([*header, "needs_review", "reason"], rows)
 
 
 def _lists_as_csv(results: list[Prediction]) -> bytes:
@@ -66,14 +72,14 @@ def _lists_as_csv(results: list[Prediction]) -> bytes:
         cells = (json.dumps(cell, ensure_ascii=False) for cell in (result.labels, chances))
         return [result.source, *cells, None]
 
-    return spreadsheet.encode(["source", "labels", "probabilities", "error"], map(row, results))
+    return _with_review(["source", "labels", "probabilities", "error"], row, results)
 
 
 def _wrote(results: list[Prediction], csv: str) -> None:
     unreadable = sum(bool(result.error) for result in results)
-    output.line(
-        "Wrote", f"{csv}: {len(results) - unreadable:,} labelled, {unreadable:,} unreadable"
-    )
+    marked = sum(result.needs_review for result in results)
+    labelled = f"{len(results) - unreadable:,} labelled"
+    output.line("Wrote", f"{csv}: {labelled}, {unreadable:,} unreadable; {marked:,} need review")
 
 
 def _for_people(results: list[Prediction]) -> None:
@@ -83,9 +89,8 @@ def _for_people(results: list[Prediction]) -> None:
         guesses: Sequence[Guess | Prediction] = result.top or [result]
         texts = {guess.label: f"{guess.label} {guess.probability:.1%}" for guess in guesses}
         applying = texts if result.labels is None else result.labels
-        return ", ".join(
-            text if name in applying else f"(not {text})" for name, text in texts.items()
-        )
+        shown = (text if name in applying else f"(not {text})" for name, text in texts.items())
+        return ", ".join(shown) + (f" [review: {result.reason}]" if result.reason else "")
 
     rows = ([answer(r), ": ".join(filter(None, (r.source, r.error)))] for r in results)
     output.table(["Label", "Image"], rows)

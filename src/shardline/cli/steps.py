@@ -1,4 +1,4 @@
-"""The commands for one step: shard, train and evaluate."""
+"""The commands for one step: shard, train, evaluate and audit."""
 
 import contextlib
 from collections.abc import Iterator
@@ -18,6 +18,7 @@ from shardline.cli.options import (
     Set,
     Source,
 )
+from shardline.errors import InputError
 from shardline.records.runs import Command
 from shardline.registry import journal
 from shardline.settings import Settings, parsing
@@ -71,18 +72,53 @@ def train(
 
 
 def evaluate(
+    source: Annotated[
+        str,
+        typer.Argument(
+            metavar="[SOURCE]", help="Labelled images to score the champion on, and nothing else."
+        ),
+    ] = "",
     root: Root = DEFAULT_ROOT,
     model: Annotated[
-        str | None, typer.Option(metavar="ID", help="A model other than the newest.")
+        str | None,
+        typer.Option(metavar="ID", help="A model other than the newest or the champion."),
     ] = None,
     dataset: DatasetId = None,
     config: Config = None,
     assignments: Set = None,
     as_json: Json = False,
 ) -> None:
-    """Score the newest model and judge it against the champion, without promoting it."""
-    with _alone("evaluate", root, parsing.from_command_line(config, assignments)) as run:
-        from shardline.steps import evaluating
+    """Judge the newest model without promoting it; or score the champion on a source."""
+    if source and dataset:
+        raise InputError("Give a source or --dataset, not both.")
+    with _alone("evaluate", root, parsing.from_command_line(config, assignments), source) as run:
+        from shardline.steps import evaluating, evaluating_source
 
-        result = evaluating.evaluate(run, model, dataset)
+        if source:
+            result = evaluating_source.evaluate(run, model)
+        else:
+            result = evaluating.evaluate(run, model, dataset)
     output.show(result.with_full_paths(run.root), as_json, summaries.evaluate)
+
+
+def audit(
+    root: Root = DEFAULT_ROOT,
+    csv: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Write every image's scores to a CSV file.")
+    ] = None,
+    model: Annotated[
+        str | None,
+        typer.Option(metavar="ID", help="Whose features to use; the newest's by default."),
+    ] = None,
+    dataset: DatasetId = None,
+    as_json: Json = False,
+) -> None:
+    """Find likely wrong labels, outliers, and copies across splits. It changes no label."""
+    with _alone("audit", root, Settings()) as run:
+        from shardline.steps import auditing
+
+        result = auditing.audit(run, model, dataset).with_full_paths(run.root)
+    if csv:
+        storage.write(table := storage.absolute(csv), storage.read(result.table))
+        result = result.replace(table=table)
+    output.show(result, as_json, summaries.audit)

@@ -4,7 +4,14 @@ from shardline.cli.output import line, short_path
 from shardline.evaluation import weaknesses
 from shardline.pipelines.submission import Submission
 from shardline.records.answers import Overview
-from shardline.records.runs import EvaluateResult, RunSummary, ShardResult, TrainResult
+from shardline.records.audits import AuditResult
+from shardline.records.runs import (
+    EvaluateResult,
+    RunSummary,
+    ShardResult,
+    SourceImages,
+    TrainResult,
+)
 
 _SKIPPED = 6
 
@@ -57,7 +64,9 @@ def training(result: TrainResult) -> None:
     if solved and result.mode == "frozen":
         accuracy = solved.held_out_accuracy
         held_out = (
-            "" if accuracy is None else f"; {accuracy:.1%} of {solved.held_out:,} held-out images"
+            ""
+            if accuracy is None
+            else f"; {accuracy:.1%} of {solved.held_out:,} held-out images, which helped to tune it"
         )
         line("Training", f"{title}, head solved on {devices}{held_out}")
     else:
@@ -94,20 +103,52 @@ def evaluation(result: EvaluateResult) -> None:
         line("Score", f"{result.score:.1%} mean average precision ({interval}){guessing}")
     low, high = result.accuracy_interval
     interval = f"95% interval {low:.1%} to {high:.1%}"
+    interval += f", over {result.groups:,} groups" if result.groups else ""
     tested = f"{result.count:,} test images{' with every label right' * bool(ranking)}"
     line("Accuracy", f"{result.accuracy:.1%} of {tested} ({interval}){'' if ranking else guessing}")
     for title, text in weaknesses.lines(result).items():
         line(title, text)
+    for step in result.next_steps:
+        line("Try", f"{step.advice}:  {step.command}")
     line("Report", short_path(result.report))
 
 
 def evaluate(result: EvaluateResult) -> None:
     """The evaluate step alone."""
+    if result.source:
+        _on_source(result, result.source)
+        return
     evaluation(result)
     verdict = result.verdict
     line("Verdict", f"{'Passes' if verdict.promote else 'Does not pass'}. {verdict.reason}")
     if verdict.warning:
         line("Warning", verdict.warning, "yellow")
+
+
+def _on_source(result: EvaluateResult, source: SourceImages) -> None:
+    counts, left_out = source.counts, source.left_out
+    line("Model", result.model)
+    line(
+        "Images",
+        f"{counts.found:,} files = {result.count:,} scored + {left_out.seen:,} seen in training + "
+        f"{left_out.similar:,} copies of such + {counts.found - counts.written:,} others",
+    )
+    if counts.found > counts.written:
+        line("", f"The others are listed in {short_path(result.findings or '')}")
+    for note in source.notes:
+        line("Note", note, "yellow")
+    evaluation(result)
+
+
+def audit(result: AuditResult) -> None:
+    """The counts, and the first suspects."""
+    line("Labels", f"{result.likely_wrong:,} of {result.images:,} may be wrong")
+    for suspect in [suspect for suspect in result.suspects if suspect.likely][:_SKIPPED]:
+        line("", f"{suspect.path}: {suspect.label} → {suspect.suggested}")
+    line("Outliers", f"{result.outlier_count:,} images are unlike the rest")
+    line("Copies", f"{result.copy_count:,} held-out images repeat one in another split")
+    line("Gallery", short_path(result.report))
+    line("Table", short_path(result.table))
 
 
 def submission(result: Submission) -> None:

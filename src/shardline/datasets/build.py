@@ -109,7 +109,9 @@ def plan_round(
 
     examples = index.with_unreadable_rejected(listing.examples, images, problems)
     checks.require_few_rejected(examples, settings.data)
-    checks.require_trainable(examples, rows, task, listing.source)
+    checks.require_some(examples, rows, listing.source)
+    if listing.is_for_training:
+        checks.require_trainable(examples, rows, task, listing.source)
     if previous:
         checks.require_not_shrunk(examples, rows, task, previous.manifest, settings.data)
     kinds = labels.numbered(sorted(labels.counts(rows)))[images.rows]

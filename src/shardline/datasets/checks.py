@@ -32,8 +32,8 @@ def reasons(
     return counts
 
 
-def require_trainable(examples: Examples, rows: Rows, task: Task, source: str) -> None:
-    """A classifier needs training images, of at least two classes."""
+def require_some(examples: Examples, rows: Rows, source: str) -> None:
+    """Says why none of the files is a labelled image."""
     if not len(rows):
         causes = reasons(examples).most_common(3)
         found = ", ".join(f"{count:,} × {reason or 'label conflict'}" for reason, count in causes)
@@ -46,6 +46,10 @@ def require_trainable(examples: Examples, rows: Rows, task: Task, source: str) -
             f"{problem}\nExpected one folder of images per class, such as SOURCE/cat/1.jpg, "
             "or a label file with a path and a label in each row."
         )
+
+
+def require_trainable(examples: Examples, rows: Rows, task: Task, source: str) -> None:
+    """A classifier needs training images, of at least two classes."""
     labels = examples.coded("label")
     classes = task.class_counts(labels.counts(rows)).keys()
     if len(classes) < 2:

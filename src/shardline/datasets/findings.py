@@ -59,8 +59,7 @@ class Findings:
 
     def rows(self) -> Iterator[tuple[str, ...]]:
         """Of `findings.csv`."""
-        for outcome, files in self.left_out.items():
-            yield from ((outcome, e.path, e.label, e.split, why) for e, why in files.first())
+        yield from rows_of(self.left_out)
         for image, other in self.near_duplicates:
             detail = f"looks like {other.path} ({other.split})"
             yield "near duplicate", image.path, image.label, image.split, detail
@@ -92,6 +91,18 @@ class Findings:
             )
 
 
+def left_out(index: Examples) -> dict[Outcome, Selection]:
+    """The files that were not written, each with the reason."""
+    by_outcome = {outcome: index.take(index.where("outcome", outcome)) for outcome in _LEFT_OUT}
+    return {name: Selection(files, files.values("reason")) for name, files in by_outcome.items()}
+
+
+def rows_of(files_left_out: dict[Outcome, Selection]) -> Iterator[tuple[str, ...]]:
+    """Their rows of `findings.csv`."""
+    for outcome, files in files_left_out.items():
+        yield from ((outcome, e.path, e.label, e.split, why) for e, why in files.first())
+
+
 def collect(
     dataset: Dataset, index: Examples, notes: list[str], previous: Dataset | None
 ) -> Findings:
@@ -100,12 +111,11 @@ def collect(
         split: dict(zip(dataset.classes, numbers, strict=True))
         for split, numbers in dataset.manifest.class_counts.items()
     }
-    left_out = {outcome: index.take(index.where("outcome", outcome)) for outcome in _LEFT_OUT}
     changes = {}
     with contextlib.suppress(DamagedError):  # It must not block the very command that replaces it.
         changes = _changes(index, previous.index()) if previous else {}
     return Findings(
-        {outcome: Selection(files, files.values("reason")) for outcome, files in left_out.items()},
+        left_out(index),
         _across_splits(index),
         {name: count for name, count in counts["test"].items() if count < FEW_TEST_IMAGES},
         [name for name, count in counts["train"].items() if not count],

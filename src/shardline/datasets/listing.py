@@ -32,6 +32,7 @@ class Listing:
     task: Task
     pixel_format: PixelFormat | None
     """As an earlier dataset found it. A scan does not look, so that it need read no image."""
+    is_for_training: bool = True
 
     def preprocessing(self, settings: Data) -> Preprocessing:
         """How its images are to be stored."""
@@ -68,8 +69,22 @@ def scan(
     )
 
 
+def for_testing(source: str, root: str, settings: Data, scratch: str) -> Listing:
+    """`scan`, with every image in the test split, of however few classes."""
+    found = reading.read(source, root, settings, scratch)
+    all_test = Coded(np.zeros(len(found.examples), np.int8), ["test"])
+    found = found.having(found.examples.with_column("split", all_test))
+    kept_as_given = settings.model_copy(update={"ignore_splits": False})
+    return of_found(source, found, scratch, kept_as_given, is_for_training=False)
+
+
 def of_found(
-    source: str, found: Found, root: str, settings: Data, earlier: Manifest | None = None
+    source: str,
+    found: Found,
+    root: str,
+    settings: Data,
+    earlier: Manifest | None = None,
+    is_for_training: bool = True,
 ) -> Listing:
     """The part of `scan` that is the same for every kind of source."""
     was_multi_label = earlier is not None and earlier.task == "multi_label"
@@ -85,6 +100,9 @@ def of_found(
         examples = labelling.with_copies_merged(examples, images, task)
         images = Images.of(examples)
     examples, on_splits = splits.assigned(examples, images, settings)
+    checks.require_some(examples, images.usable_rows(), source)
+    if not is_for_training:
+        return Listing(source, base, notes, examples, images, layout, task, None, False)
     checks.require_trainable(examples, images.usable_rows(), task, source)
     files = earlier.pixel_format if earlier else None
     counts = task.class_counts(examples.coded("label").counts(images.usable_rows()))

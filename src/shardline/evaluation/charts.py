@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 WIDTH, HEIGHT = 440, 250
-_LEFT, _RIGHT, _TOP, _BOTTOM = 48, 12, 26, 38
+_LEFT, _RIGHT, _TOP, _BOTTOM = 48, 22, 26, 38
 _COLOURS = ("#2563eb", "#d97706")
 
 Point = tuple[float, float]
@@ -30,6 +30,7 @@ class Chart:
     ys: list[tuple[float, str]]
     diagonal: bool
     mark: float | None
+    level: float | None
     series: list[Series]
 
 
@@ -48,14 +49,19 @@ def lines(
     label: str,
     *,
     percent: bool = False,
+    shares: bool = False,
     diagonal: bool = False,
     mark: float | None = None,
+    level: float | None = None,
 ) -> Chart:
-    """`diagonal` makes both axes run from 0 to 100%; `mark` is an x to draw a rule at."""
+    """With `shares`, x runs from 0 to 100%, and with `diagonal` y too.
+
+    `mark` is an x to draw a rule at, and `level` a y.
+    """
     series = {name: points for name, points in series.items() if points}
     extent = [(0.0, 0.0), (1.0, 1.0)] if diagonal else [p for ps in series.values() for p in ps]
-    xs = _ticks([x for x, _ in extent], 0.2 if diagonal else 1)
-    ys = _ticks([y for _, y in extent], 0.01)
+    xs = _ticks([0, 1], 0.2) if shares else _ticks([x for x, _ in extent], 1)
+    ys = _ticks([*(y for _, y in extent), *filter(None, [level])], 0.01)
 
     def across(x: float) -> float:
         return round(_LEFT + (WIDTH - _LEFT - _RIGHT) * (x - xs[0]) / (xs[-1] - xs[0]), 1)
@@ -66,10 +72,11 @@ def lines(
     return Chart(
         size=(WIDTH, HEIGHT),
         label=label,
-        xs=[(across(x), f"{x:.0%}" if diagonal else f"{x:g}") for x in xs],
+        xs=[(across(x), f"{x:.0%}" if shares else f"{x:,.0f}") for x in xs],
         ys=[(down(y), f"{y:.0%}" if percent else f"{y:.3g}") for y in ys],
         diagonal=diagonal,
         mark=mark and across(mark),
+        level=level and down(level),
         series=[
             Series(name, colour, [(across(x), down(y)) for x, y in points])
             for (name, points), colour in zip(series.items(), _COLOURS, strict=False)

@@ -77,9 +77,20 @@ def _objections(
         ):
             yield f"{_scores(rival, whose)}, which is lower by more than gate.margin={gate.margin}."
     yield from _fallen_classes(champion, gate, task)
+    if gate.slices is True:
+        yield from _fallen_slices(champion, gate)
     p_value = overall.p_value
     if gate.only_if_better and not (overall.difference > 0 and p_value < gate.significance):
         yield f"{_scores(champion)}, which is not significantly better (p = {p_value:.2g})."
+
+
+def _fallen_slices(champion: Comparison, gate: Gate) -> Iterator[str]:
+    for name, tally, p in sorted(with_p_values(champion.by_slice), key=lambda row: row[2]):
+        if p < gate.significance:
+            yield (
+                f"Its score where {name} fell from {tally.rival:.1%} to {tally.challenger:.1%} on "
+                f"{tally.images:,} images, which is significant (p = {p:.2g})."
+            )
 
 
 def _fallen_classes(champion: Comparison, gate: Gate, task: Task) -> Iterator[str]:

@@ -1,44 +1,42 @@
 """The evaluation report, and each test image's prediction as CSV."""
 
-from collections.abc import Mapping
-
-from shardline import machine, pages, spreadsheet
-from shardline.evaluation import charts, weaknesses
+from shardline import machine, pages, spreadsheet, storage
+from shardline.datasets import stored_images
+from shardline.evaluation import plots, weaknesses
+from shardline.evaluation.assessment import Assessment
 from shardline.evaluation.comparison import Comparison
-from shardline.evaluation.holdout import Holdout
 from shardline.records.runs import EvaluateResult
 from shardline.registry.journal import Run
-from shardline.registry.models import Model
-from shardline.tasks import calibration
 from shardline.tasks.task import Answer
 
 _THUMBNAILS = 16
 _CLASSES = 40
+_SLICES = 12
+_COLUMNS = (
+    *("path", "id", "label", "predicted", "probability", "correct", "champion_predicted"),
+    *("needs_review", "reason"),
+)
 
 
-def render(
-    run: Run,
-    result: EvaluateResult,
-    model: Model,
-    holdout: Holdout,
-    answers: Mapping[str, Answer],
-    champion: Comparison | None,
-) -> bytes:
-    """One self-contained page, which opens with the verdict."""
+def write(run: Run, result: EvaluateResult, ours: Assessment, champion: Comparison | None) -> None:
+    """The two files that the result names."""
+    storage.write(storage.join(run.root, result.predictions), _predictions(ours, champion))
+    storage.write(storage.join(run.root, result.report), _page(run, result, ours, champion))
+
+
+def _page(run: Run, result: EvaluateResult, ours: Assessment, champion: Comparison | None) -> bytes:
+    """It is self-contained, and opens with the verdict."""
 
     def most_confident(chosen: list[Answer]) -> list[Answer]:
         return sorted(chosen, key=lambda answer: -answer.confidence)[:_THUMBNAILS]
 
-    mistakes = most_confident([answer for answer in answers.values() if not answer.correct])
+    model, holdout = ours.model, ours.holdout
+    mistakes = most_confident([a for a in ours.answers.by_id.values() if not a.correct])
     regressions = most_confident(champion.regressions) if champion else []
-    shown = {answer.image.id: answer.image for answer in mistakes + regressions}
-    images = holdout.images(holdout.dataset.preprocessing, shown) if shown else ()
+    shown = holdout.table.with_ids(answer.image.id for answer in mistakes + regressions)
     classes = list(result.per_class.items())
     if len(classes) > _CLASSES:
         classes = sorted(classes, key=lambda row: (not row[1].count, row[1].score))[:_CLASSES]
-    reliability = [
-        (part.confidence, part.accuracy) for part in calibration.pooled(result.reliability)
-    ]
     settings = {**model.card.settings, "gate": run.settings.gate.model_dump(mode="json")}
     return pages.render(
         "evaluation.html",
@@ -48,14 +46,18 @@ def render(
         dataset=holdout.dataset,
         weaknesses=weaknesses.lines(result),
         classes=classes,
+        slices={
+            column: sorted(values.items(), key=lambda item: item[1].interval[1])[:_SLICES]
+            for column, values in result.slices.items()
+        },
         mistakes=mistakes,
         regressions=regressions,
         regression_count=len(champion.regressions) if champion else 0,
-        thumbnails={image.id: pages.thumbnail(encoded) for image, encoded in images},
-        curves=_curves(model),
-        reliability=charts.lines(
-            {"this model": reliability}, "confidence", percent=True, diagonal=True
-        ),
+        thumbnails=stored_images.thumbnails(holdout.dataset, shown),
+        curves=plots.training(model),
+        reliability=plots.reliability(result),
+        coverage=plots.coverage(ours),
+        learning=plots.learning(result.audit),
         settings={
             section: {key: value for key, value in values.items() if value != ""}
             for section, values in settings.items()
@@ -64,38 +66,16 @@ def render(
     )
 
 
-def _curves(model: Model) -> dict[str, charts.Chart]:
-    """Of the last phase that had epochs. A solved head has none."""
-    if not model.card.history:
-        return {}
-    history = list(model.card.history.values())[-1]
-
-    def chart(key: str) -> charts.Chart:
-        series = {
-            name: [(e.epoch, value) for e in history if (value := getattr(e, column)) is not None]
-            for name, column in (("training", key), ("validation", f"validation_{key}"))
-        }
-        kept = model.card.training.best_epoch
-        return charts.lines(series, "epoch", percent=key == "accuracy", mark=kept)
-
-    return {"Loss": chart("loss"), "Accuracy": chart("accuracy")}
-
-
-def predictions(answers: Mapping[str, Answer], champion: Comparison | None) -> bytes:
-    """A CSV row for each test image."""
+def _predictions(ours: Assessment, champion: Comparison | None) -> bytes:
+    """A row for each test image, which ends with its slices."""
     theirs = champion.answers if champion else {}
-    return spreadsheet.encode(
-        ("path", "id", "label", "predicted", "probability", "correct", "champion_predicted"),
+    rows = (
         (
-            (
-                a.image.path,
-                id,
-                a.image.label,
-                a.predicted,
-                round(a.confidence, 6),
-                int(a.correct),
-                theirs.get(id),
-            )
-            for id, a in sorted(answers.items(), key=lambda item: item[1].image.path)
-        ),
+            *(a.image.path, id, a.image.label, a.predicted, round(a.confidence, 6), int(a.correct)),
+            *(theirs.get(id), int(bool(a.review)), a.review),
+            *(value_of[id] for value_of in ours.slicing.values()),
+        )
+        for id, a in sorted(ours.answers.by_id.items(), key=lambda item: item[1].image.path)
     )
+    titles = (f"user_{title}" if title in _COLUMNS else title for title in ours.slicing)
+    return spreadsheet.encode((*_COLUMNS, *titles), rows)

@@ -1,14 +1,12 @@
 """An exported model's answers on test images."""
 
-from collections.abc import Iterator, Mapping, Sequence
-
-import numpy as np
+import dataclasses
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from shardline import progress
+from shardline.auditing import embeddings
 from shardline.evaluation.holdout import Holdout
-from shardline.registry.features import FeatureStore
-from shardline.serving.saved_model import ExportedModel
-from shardline.sources import columnar
+from shardline.serving.saved_model import ExportedModel, Output
 from shardline.sources.example import Example
 from shardline.tasks.task import Answer, Probabilities
 
@@ -16,37 +14,27 @@ from shardline.tasks.task import Answer, Probabilities
 def score(
     exported: ExportedModel,
     holdout: Holdout,
-    wanted: Mapping[str, Example],
+    ids: Collection[str],
     subsets: Sequence[Sequence[str]] = (),
     title: str = "Evaluate",
 ) -> dict[str, Answer]:
     """By image id. `subsets` are sets of classes to choose among as well."""
-    model = exported.model
-    with progress.Bar(title, len(wanted)) as bar:
-        if key := model.card.features:
-            scored = _by_features(exported, FeatureStore(model.root, key), holdout, wanted, bar)
+    model, reviews = exported.model, {}
+
+    def noting(
+        outputs: Iterable[tuple[Example, Output]],
+    ) -> Iterator[tuple[Example, Probabilities]]:
+        for image, output in outputs:
+            reviews[image.id] = output.review
+            yield image, output.probabilities
+
+    with progress.Bar(title, len(ids)) as bar:
+        outputs: Iterable[tuple[Example, Output]]
+        if model.card.features:
+            wanted = holdout.table.with_ids(ids)
+            known = embeddings.exact(exported, holdout.dataset, wanted, holdout.budget_bytes, bar)
+            outputs = zip(known.images, exported.from_features(known.vectors), strict=True)
         else:
-            scored = bar.track(exported.classify(holdout.images(model.preprocessing, wanted)))
-        return model.task.answers(scored, model.classes, subsets)
-
-
-def _by_features(
-    exported: ExportedModel,
-    store: FeatureStore,
-    holdout: Holdout,
-    wanted: Mapping[str, Example],
-    bar: progress.Bar,
-) -> Iterator[tuple[Example, Probabilities]]:
-    """Models that share a frozen backbone share its pass over an image, tonight and later."""
-    images = [wanted[id] for id in sorted(wanted)]
-    ids = columnar.parse_ids([image.id for image in images])
-    vectors = np.empty((len(ids), exported.feature_width), np.float32)
-    is_known = store.fill(ids, vectors)
-    bar.advance(int(is_known.sum()))
-    new = {images[at].id: images[at] for at in np.flatnonzero(~is_known)}
-    embedded = exported.embed(holdout.images(exported.model.preprocessing, new))
-    batches = ((columnar.parse_ids([image.id for image in some]), rows) for some, rows in embedded)
-    for done, rows in store.adding(batches):
-        vectors[columnar.positions(ids, done)] = rows
-        bar.advance(len(done))
-    return zip(images, exported.from_features(vectors), strict=True)
+            outputs = bar.track(exported.classify(holdout.images(model.preprocessing, ids)))
+        answers = model.task.answers(noting(outputs), model.classes, subsets)
+    return {id: dataclasses.replace(answer, review=reviews[id]) for id, answer in answers.items()}

@@ -8,6 +8,7 @@ _CLASSES = 3
 def lines(metrics: Metrics) -> dict[str, str]:
     """By title. Those with nothing to say are left out."""
     found = {"Weakest": _weakest(metrics), "Confused": _confused(metrics)}
+    found |= {"Slices": _weak_slices(metrics), "Review": _review(metrics)}
     return {title: text for title, text in found.items() if text}
 
 
@@ -37,3 +38,29 @@ def _confused(metrics: Metrics) -> str:
     )
     count, true, said = max(mistakes, default=(0, "", ""))
     return f"{true!r} was taken for {said!r} {count:,} times" if count > 1 else ""
+
+
+def _weak_slices(metrics: Metrics) -> str:
+    """Those whose whole interval lies below the overall score."""
+    below = sorted(
+        (part.interval[1], f"{column}={value!r} scores {part.score:.1%} on {part.count:,} images")
+        for column, values in metrics.slices.items()
+        for value, part in values.items()
+        if part.interval[1] < metrics.score and part.count > 1
+    )
+    return ", ".join(text for _, text in below[:_CLASSES])
+
+
+def _review(metrics: Metrics) -> str:
+    review = metrics.review
+    if review is None:
+        return ""
+    target = f"review.precision={review.target:g}"
+    if review.least_confidence is None:
+        return f"{target} is out of reach on held-out images, so every answer needs review"
+    if not review.held_out and review.target:
+        return f"With no validation images, {target} has no threshold; raise data.validation"
+    given = f"{review.answered:,} of {metrics.count:,} answers need no review"
+    if review.precision is None:
+        return f"{given} ({target})"
+    return f"{given}, and {review.precision:.1%} of those are right ({target})"

@@ -12,6 +12,8 @@ from shardline.models import backbones, scratch, user_code
 from shardline.models.weights import origin
 from shardline.settings import Head, Model, catalog
 
+_WIDEST_FEATURES = 2048
+
 
 @dataclass(frozen=True)
 class Network:
@@ -21,6 +23,22 @@ class Network:
     backbone: Any = None
     head: Any = None
     """With a pretrained backbone, `whole` is the two in a row."""
+
+    def halves(self, side: int) -> tuple[Any, Any]:
+        """From pixels to features, and from those to logits. They share `whole`'s weights.
+
+        The features are what the last layer takes, or else the logits themselves.
+        """
+        if self.backbone:
+            return self.backbone, self.head
+        if outputs := getattr(self.whole, "outputs", None):  # A subclassed model has none.
+            last, node, _ = outputs[0]._keras_history
+            features, *others = last._inbound_nodes[node].input_tensors
+            is_vector = len(features.shape) == 2 and features.shape[1] <= _WIDEST_FEATURES
+            if is_vector and not others and isinstance(last, keras.Layer):
+                return keras.Model(self.whole.inputs[0], features), last
+        images = keras.Input((side, side, 3))
+        return keras.Model(images, self.whole(images)), layers.Identity(dtype="float32")
 
 
 def build(

@@ -28,6 +28,9 @@ class Prediction(Record):
     """With several labels per image: those that apply, likeliest first. `label` may not."""
     top: Annotated[list[Guess] | None, ONLY_IF_SET] = None
     error: Annotated[str | None, ONLY_IF_SET] = None
+    needs_review: bool = False
+    reason: Annotated[str | None, ONLY_IF_SET] = None
+    """Why it does."""
 
 
 class Overview(Record):

@@ -3,6 +3,7 @@
 from typing import Annotated
 
 from shardline.records.base import ONLY_IF_SET, Record
+from shardline.records.review import ReviewScore
 
 
 class ClassScore(Record):
@@ -36,15 +37,37 @@ class Confusion(Record):
     rows: list[list[int]]
 
 
-class Metrics(Record):
-    """The figures of one model on one test set. All are finite, whatever the model answered."""
+class Score(Record):
+    """How a model did on some images, with 95% intervals."""
 
     count: int
+    groups: Annotated[int | None, ONLY_IF_SET] = None
+    """If the images come in groups, the intervals and tests count those."""
     accuracy: float
     """With several labels per image, the share of images whose labels are all right."""
     accuracy_interval: list[float]
     mean_average_precision: Annotated[float | None, ONLY_IF_SET] = None
     mean_average_precision_interval: Annotated[list[float] | None, ONLY_IF_SET] = None
+
+    @property
+    def score(self) -> float:
+        """The figure that the gate goes by."""
+        return self.accuracy if self.mean_average_precision is None else self.mean_average_precision
+
+    @property
+    def interval(self) -> list[float]:
+        """Of `score`."""
+        return self.mean_average_precision_interval or self.accuracy_interval
+
+    @property
+    def units(self) -> int:
+        """The groups, or else the images."""
+        return self.groups or self.count
+
+
+class Metrics(Score):
+    """The figures of one model on one test set. All are finite, whatever the model answered."""
+
     guessing: float | None = None
     """The `score` of a model that does not look at the images."""
     top_k: int
@@ -55,15 +78,13 @@ class Metrics(Record):
     reliability: list[ConfidenceBin]
     per_class: dict[str, ClassScore]
     confusion: Confusion
-
-    @property
-    def score(self) -> float:
-        """The figure that the gate goes by."""
-        return self.accuracy if self.mean_average_precision is None else self.mean_average_precision
+    slices: dict[str, dict[str, Score]] = {}
+    """By column of the label file, and then by its value."""
+    review: ReviewScore | None = None
 
 
 class LeftOut(Record):
-    """The test images on which two models could not be compared fairly, by reason."""
+    """The test images on which models could not be judged fairly, by reason."""
 
     other_classes: int = 0
     seen: int = 0
@@ -76,6 +97,15 @@ class ClassComparison(Record):
     count: int
     recall: float
     challenger_recall: float
+    p_value: float
+
+
+class SliceComparison(Record):
+    """Each model's score on one slice. The p-value is that of a fall."""
+
+    count: int
+    score: float
+    challenger_score: float
     p_value: float
 
 
@@ -95,6 +125,14 @@ class ComparisonSummary(Record):
     lost: int
     p_value: float
     per_class: dict[str, ClassComparison]
+    slices: dict[str, dict[str, SliceComparison]] = {}
+
+
+class NextStep(Record):
+    """Something worth doing, the evidence for it, and the command."""
+
+    advice: str
+    command: str
 
 
 class Decision(Record):

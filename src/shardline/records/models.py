@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 from shardline.records.base import ONLY_IF_SET, Record, RootPath, SettingValues, Stored, Time
 from shardline.records.datasets import Classes, Preprocessing, TaskName
+from shardline.records.review import Review
 from shardline.settings import Augment, Head, View
 
 HardwareKind = Literal["cpu", "gpu", "tpu"]
@@ -126,6 +127,13 @@ class FineTuning(Record):
     frozen_accuracy: float
 
 
+class Estimate(Record):
+    """The task's score on so many images that the model was not fitted to."""
+
+    score: float
+    count: int
+
+
 class Training(Record):
     """What there is to say about how a model was trained."""
 
@@ -149,6 +157,10 @@ class Training(Record):
     choice: Choice | None = None
     solved_head: SolvedHead | None = None
     fine_tuning: FineTuning | None = None
+    validation: Estimate | None = None
+    """On the validation split."""
+    out_of_fold: Estimate | None = None
+    """Of a solved head, on all the images that it held out in turn."""
 
 
 class ModelCard(Stored):
@@ -162,13 +174,14 @@ class ModelCard(Stored):
     classes: Classes
     thresholds: Annotated[list[float] | None, ONLY_IF_SET] = None
     """With several labels per image: for each class, the probability from which it applies."""
+    review: Annotated[Review | None, ONLY_IF_SET] = None
     preprocessing: Preprocessing
     recipe: Recipe
     parent: str | None
     backbone: str
     """The key of the training that last changed the backbone; empty if none has."""
     features: str | None = None
-    """The key of its frozen backbone's features, if its SavedModel can take and give them."""
+    """The key of its features. The first release's SavedModels cannot take or give any."""
     trained_on_features: list[str] = []
     """The keys of the stored features that training read, and will want again."""
     settings: dict[str, SettingValues]

@@ -4,6 +4,7 @@ from typing import Annotated, Generic, Literal, Self, TypeVar
 
 from pydantic import model_validator
 
+from shardline.records.audits import AuditSummary
 from shardline.records.base import (
     ONLY_IF_SET,
     Failure,
@@ -15,13 +16,13 @@ from shardline.records.base import (
     Time,
 )
 from shardline.records.datasets import Counts, Outcome, Split, TaskName
-from shardline.records.evaluations import ComparisonSummary, Metrics, Verdict
+from shardline.records.evaluations import ComparisonSummary, LeftOut, Metrics, NextStep, Verdict
 from shardline.records.models import Hardware, Training
 
 Result = TypeVar("Result", bound=Record)
 
 StepName = Literal["scan", "shard", "train", "evaluate", "promote"]
-Command = Literal["run", "shard", "train", "evaluate", "promote"]
+Command = Literal["run", "shard", "train", "evaluate", "promote", "audit"]
 """`run` for the whole pipeline, otherwise the one step that was asked for."""
 Status = Literal["promoted", "kept", "unchanged", "done", "failed", "unfinished", "damaged"]
 Change = Literal["added", "removed", "relabelled", "renamed", "moved"]
@@ -135,18 +136,33 @@ class TrainResult(Training):
     reused: bool
 
 
+class SourceImages(Record):
+    """What became of the files of a source that a model was scored on."""
+
+    path: str
+    counts: Counts
+    left_out: LeftOut
+    notes: list[str]
+
+
 class EvaluateResult(Metrics):
     """A model's score, and the verdict on it."""
 
     model: str
     dataset: str
+    """Empty for a source that was scored alone."""
+    source: Annotated[SourceImages | None, ONLY_IF_SET] = None
     seen: int
     """How many of the test images the model was trained or validated on."""
     images_per_second: float
     comparisons: list[ComparisonSummary]
     verdict: Verdict
+    audit: AuditSummary | None = None
+    next_steps: list[NextStep] = []
     report: RootPath
     predictions: RootPath
+    findings: Annotated[OptionalRootPath, ONLY_IF_SET] = None
+    """For a source: the files that could not be used, and why."""
 
 
 class PromoteResult(Record):
@@ -168,6 +184,9 @@ class RunSummary(Record):
     source: str
     status: Status
     reason: str
+    settings: SettingValues = {}
+    """Those that the user gave, by dotted key."""
+    model_name: str | None = None
     started: Time
     ended: Time | None
     dataset: ShardResult | None

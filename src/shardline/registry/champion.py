@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from shardline.errors import DamagedError, ShardlineError, repair_advice
+from shardline.errors import DamagedError, InputError, ShardlineError, repair_advice
 from shardline.records import logs
 from shardline.records.history import ChampionEntry
 from shardline.registry import models
@@ -64,3 +64,15 @@ def model(root: str, id: str | None) -> models.Model | None:
             f"Champion {id} in {root} cannot be used: {error.file} {error.problem}.\n"
             f"Restore it from a backup; or {repair_advice(root)}"
         ) from error
+
+
+def or_named(root: str, typed_id: str | None) -> models.Model:
+    """The model that the user named, or else the champion. It is whole."""
+    if typed_id is not None:
+        return models.load(root, typed_id)
+    if found := model(root, current(root).model):
+        return found
+    raise InputError(
+        f"There is no champion in {root}. Make one with `shardline run SOURCE`, or name a "
+        "trained model with --model."
+    )

@@ -1,13 +1,15 @@
 """How runs ended, as put together from what their steps recorded."""
 
+import contextlib
 from typing import Any, TypeVar
 
 from shardline.errors import DamagedError, MissingError, ShardlineError
+from shardline.records.audits import AuditResult
 from shardline.records.base import Failure, Record, now
-from shardline.records.runs import RunSummary, Status, StepOutcome
-from shardline.registry import journal
+from shardline.records.runs import EvaluateResult, RunSummary, Status, StepOutcome, TrainResult
+from shardline.registry import journal, models
 from shardline.registry.journal import EVALUATE, PIPELINE, PROMOTE, SCAN, SHARD, TRAIN, StoredRun
-from shardline.settings import Settings
+from shardline.settings import Settings, parsing
 
 Kind = TypeVar("Kind", bound=Record)
 
@@ -35,8 +37,8 @@ def summary(run: StoredRun) -> RunSummary:
         if baseline := journal.find(run.root, scan.baseline):
             training, evaluation = baseline.result(TRAIN), baseline.result(EVALUATE)
             dataset = (sharded := baseline.result(SHARD)) and sharded.replace(decoded=0)
-    elif results.get(command):
-        status, reason = "done", f"Only the {command} step was asked for."
+    elif alone := results.get(command):
+        status, reason = "done", _what_it_found(alone)
     elif errors:
         status, reason = "failed", errors[0].message
     elif damaged:
@@ -52,6 +54,8 @@ def summary(run: StoredRun) -> RunSummary:
         source=run.request.source,
         status=status,
         reason=reason,
+        settings=dict(parsing.flatten(run.request.given)),
+        model_name=training.name if training else _name_of(run.root, evaluation),
         started=run.request.time,
         ended=None if status == "unfinished" else max(times),
         dataset=shown(dataset),
@@ -61,6 +65,27 @@ def summary(run: StoredRun) -> RunSummary:
         registered=(last := promotion or scan) and last.registered,
         warnings=promotion.warnings if promotion else [],
     )
+
+
+def _what_it_found(result: Record) -> str:
+    """For a step that was asked for alone."""
+    if isinstance(result, EvaluateResult):
+        verdict = result.verdict
+        passes = "" if result.source else "Passes. " if verdict.promote else "Does not pass. "
+        return passes + verdict.reason
+    if isinstance(result, TrainResult):
+        held_out = result.out_of_fold or result.validation
+        scores = f"It scores {held_out.score:.1%} on held-out images, and" if held_out else "It"
+        return f"{scores} was not judged in this run."
+    if isinstance(result, AuditResult):
+        return f"{result.likely_wrong:,} of {result.images:,} labels may be wrong."
+    return "Only this step was asked for."
+
+
+def _name_of(root: str, evaluation: EvaluateResult | None) -> str | None:
+    with contextlib.suppress(DamagedError):  # It may have been pruned.
+        return models.read(root, evaluation.model).card.recipe.model if evaluation else None
+    return None
 
 
 def _outcomes(run: StoredRun) -> tuple[dict[str, StepOutcome[Any]], list[str]]:

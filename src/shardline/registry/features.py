@@ -1,9 +1,10 @@
-"""A frozen backbone's features, kept by image id, so that each image goes through it only once."""
+"""A backbone's features, kept by image id, so that each image goes through it only once."""
 
 import contextlib
 import hashlib
+import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -31,17 +32,11 @@ class FeatureStore:
     root: str
     key: str
 
-    def fill(self, ids: Digests, vectors: Vectors) -> Mask:
-        """Copies in the rows that it has for these sorted ids, and says which those are."""
-        is_found = np.zeros(len(ids), bool)
+    def parts(self) -> Iterator[tuple[Digests, Vectors]]:
+        """All that it has."""
         files = layout.own_files(self.root, f"features/{self.key}", through_links=True)
-        parts = (file.name for file in files if file.name.endswith(".parquet"))
-        for part in filter(None, machine.in_threads(self._read, parts, 2)):
-            stored_ids, stored = part
-            places = columnar.positions(ids, stored_ids)
-            vectors[places[places >= 0]] = stored[places >= 0]
-            is_found[places[places >= 0]] = True
-        return is_found
+        names = (file.name for file in files if file.name.endswith(".parquet"))
+        return filter(None, machine.in_threads(self._read, names, 2))
 
     def _read(self, file: str) -> tuple[Digests, Vectors] | None:
         with contextlib.suppress(DamagedError):  # Its images then go through the backbone again.
@@ -79,6 +74,29 @@ class FeatureStore:
                 yield batch
         finally:
             flush()
+
+
+class FeatureTable:
+    """A row for each of some sorted ids. A temporary file holds them, so memory need not."""
+
+    def __init__(self, ids: Digests) -> None:
+        self.ids, self.is_known = ids, np.zeros(len(ids), bool)
+        self.vectors: Vectors = np.empty((len(ids), 0), np.float32)
+
+    def take_in(self, parts: Iterable[tuple[Digests, Vectors]]) -> Mask:
+        """Copies in the rows that it has a place for, and says which those were."""
+        is_found = np.zeros(len(self.ids), bool)
+        for ids, rows in parts:
+            if len(self.ids) and not self.vectors.size:
+                with tempfile.TemporaryFile(prefix="shardline-") as file:
+                    shape = len(self.ids), rows.shape[1]
+                    self.vectors = np.asarray(np.memmap(file, np.float32, "w+", shape=shape))
+            places = columnar.positions(self.ids, ids)
+            if (places >= 0).any():
+                self.vectors[places[places >= 0]] = rows[places >= 0]
+                is_found[places[places >= 0]] = True
+        self.is_known |= is_found
+        return is_found
 
 
 def read_part(root: str, file: str) -> tuple[Digests, Vectors]:

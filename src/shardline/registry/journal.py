@@ -16,6 +16,7 @@ from typing import Any, Concatenate, Generic, ParamSpec
 from shardline import keys, machine, progress, signals, storage
 from shardline.errors import DamagedError, InputError
 from shardline.records import store
+from shardline.records.audits import AuditResult
 from shardline.records.base import Failure, Record, now
 from shardline.records.runs import (
     Command,
@@ -50,11 +51,12 @@ SHARD = Step("shard", ShardResult)
 TRAIN = Step("train", TrainResult)
 EVALUATE = Step("evaluate", EvaluateResult)
 PROMOTE = Step("promote", PromoteResult)
+AUDIT = Step("audit", AuditResult)
 PIPELINE = Step("pipeline", Record)
 """Holds a failure that no step could record."""
 
 STEPS = tuple(step.name for step in (SCAN, SHARD, TRAIN, EVALUATE, PROMOTE))
-RECORDS: tuple[Step[Any], ...] = (SCAN, SHARD, TRAIN, EVALUATE, PROMOTE, PIPELINE)
+RECORDS: tuple[Step[Any], ...] = (SCAN, SHARD, TRAIN, EVALUATE, PROMOTE, AUDIT, PIPELINE)
 
 
 @dataclass(frozen=True)
@@ -235,7 +237,7 @@ def _from_its_steps(root: str, id: str) -> StoredRun | None:
     if not (steps or "run.json" in files):
         return None
     started = datetime.fromtimestamp(min(file.modified for file in files.values()), UTC)
-    alone = {"scan shard": "shard", "train": "train", "evaluate": "evaluate"}
+    alone = {"scan shard": "shard", "train": "train", "evaluate": "evaluate", "audit": "audit"}
     values = {
         "command": alone.get(" ".join(steps), "run"),
         "time": started.isoformat(timespec="milliseconds"),
@@ -254,6 +256,15 @@ def every(root: str) -> list[StoredRun]:
 
 
 def last_evaluation(root: str, model: str) -> EvaluateResult | None:
-    """The newest score of a model."""
-    results = (run.result(EVALUATE) for run in reversed(every(root)))
-    return next((result for result in results if result and result.model == model), None)
+    """The newest score of a model on a test split."""
+    results = filter(None, (run.result(EVALUATE) for run in reversed(every(root))))
+    return next((result for result in results if result.model == model and result.dataset), None)
+
+
+def data_settings(root: str, dataset: str) -> dict[str, object]:
+    """The data.* settings that were given to the last run that made this dataset."""
+    for run in reversed(every(root)):
+        if (sharded := run.result(SHARD)) and sharded.id == dataset:
+            given = parsing.flatten(run.request.given)
+            return {k: v for k, v in given if k.startswith("data.") and k in parsing.KEYS}
+    return {}

@@ -19,6 +19,7 @@ CARD = "model.json"
 SAVED_MODEL = "saved_model/1"
 KERAS_FILE = "model.keras"
 SEEN_FILE = "seen.parquet"
+SPREAD_FILE = "spread.npz"
 SEEN_COLUMNS = ("id", "split", "phash")
 
 
@@ -93,15 +94,16 @@ def is_whole(root: str, id: str) -> bool:
     return False
 
 
-def trained_as(root: str, key: str) -> Model | None:
-    """A whole model from the training that this key names."""
+def trained_as(root: str, key: str) -> list[Model]:
+    """The whole models from the training that this key names. They differ only in their review."""
+    found = []
     for id in (id for id in ids.stored(root, "model") if id.startswith(key[:10])):
         try:
             if (model := find(root, id)) and model.card.key == key:
-                return model.require_whole()
+                found.append(model.require_whole())
         except DamagedError as error:
             progress.say(f"Model {id} is not reused: {error.file} {error.problem}.")
-    return None
+    return found
 
 
 def load(root: str, typed_id: str | None = None) -> Model:

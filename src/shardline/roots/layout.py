@@ -24,7 +24,7 @@ _SAVED_MODEL = (
     r"saved_model/1/(?:saved_model\.pb|fingerprint\.pb"
     r"|variables/variables\.(?:index|data-[0-9]{5}-of-[0-9]{5}))"
 )
-_MODEL_FILE = rf"model\.json|model\.keras|seen\.parquet|{_SAVED_MODEL}"
+_MODEL_FILE = rf"model\.json|model\.keras|seen\.parquet|spread\.npz|{_SAVED_MODEL}"
 
 # For each area, the paths within it. The first group that matches names the unit that a file
 # belongs to: a model, a dataset, a shard with its receipt. A killed write leaves a staged file.

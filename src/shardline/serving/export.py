@@ -1,23 +1,31 @@
 """Writes a trained model's files: the SavedModel that serves, and the `.keras` file."""
 
+import math
 from pathlib import Path
 
 import tensorflow as tf
 
-from shardline import tasks
+from shardline import storage, tasks
 from shardline.imaging import in_graph
 from shardline.models.network import Network
+from shardline.models.novelty import Spread
 from shardline.records.models import ModelCard
+from shardline.records.review import UNFAMILIAR, UNSURE, Review
 from shardline.registry import models
+from shardline.serving import saved_model
 from shardline.tasks.task import Tensor
 
 _FILES = tf.TensorSpec([None], tf.string, "image_bytes")
 
 
-def write(network: Network, card: ModelCard, folder: Path) -> None:
-    """If the card has `features`, the two halves are offered too: `embed` and `from_features`."""
+def write(network: Network, card: ModelCard, review: Review, spread: Spread, folder: Path) -> None:
+    """Beside the whole, the SavedModel offers its two halves: `embed` and `from_features`."""
     task, size = tasks.named(card.task, card.thresholds), card.framing.side
-    first, second = (network.backbone, network.head) if card.features else (network.whole, None)
+    first, second = network.halves(size)
+    module = tf.Module()
+    module.model_variables = [variable.value for variable in network.whole.variables]
+    module.mean, module.whitening = map(tf.Variable, spread)
+    module.least_confidence = tf.Variable(_threshold(review))
 
     def first_half(image_bytes: Tensor) -> Tensor:
         images = tf.map_fn(
@@ -31,21 +39,32 @@ def write(network: Network, card: ModelCard, folder: Path) -> None:
     from_files = tf.function(first_half, [_FILES])  # Traced and stored once for both signatures.
 
     def answer(features: Tensor) -> dict[str, Tensor]:
-        return task.outputs(second(features, training=False) if second else features, card.classes)
+        outputs = task.outputs(second(features, training=False), card.classes)
+        distance = tf.norm((features - module.mean) @ module.whitening, axis=1)
+        reason = tf.where(outputs["confidence"] < module.least_confidence, UNSURE, "")
+        reason = tf.where(distance > (review.most_distance or math.inf), UNFAMILIAR, reason)
+        return outputs | {"needs_review": reason != "", "reason": reason}
 
+    rows = tf.TensorSpec(first.output_shape, tf.float32, "features")
+    module.serve = tf.function(lambda image_bytes: answer(from_files(image_bytes)), [_FILES])
     signatures = {
-        "serving_default": tf.function(
-            lambda image_bytes: answer(from_files(image_bytes)), [_FILES]
-        )
+        "serving_default": module.serve,
+        "from_features": tf.function(answer, [rows]),
+        "embed": tf.function(lambda image_bytes: {"features": from_files(image_bytes)}, [_FILES]),
     }
-    if second:
-        rows = tf.TensorSpec(second.input_shape, tf.float32, "features")
-        signatures["from_features"] = tf.function(answer, [rows])
-        signatures["embed"] = tf.function(
-            lambda image_bytes: {"features": from_files(image_bytes)}, [_FILES]
-        )
-    module = tf.Module()
-    module.model_variables = [variable.value for variable in network.whole.variables]
-    module.serve = signatures["serving_default"]
     tf.saved_model.save(module, str(folder / models.SAVED_MODEL), signatures)
     network.whole.save(folder / models.KERAS_FILE)
+    (folder / models.SPREAD_FILE).write_bytes(spread.encode())
+
+
+def copy(model: models.Model, review: Review, folder: Path) -> None:
+    """A stored model's files, with another threshold in its SavedModel."""
+    loaded = saved_model.load(model)
+    loaded.least_confidence.assign(_threshold(review))
+    tf.saved_model.save(loaded, str(folder / models.SAVED_MODEL), dict(loaded.signatures))
+    for name in (models.KERAS_FILE, models.SPREAD_FILE):
+        (folder / name).write_bytes(storage.read(model.path(name)))
+
+
+def _threshold(review: Review) -> float:
+    return math.inf if review.least_confidence is None else review.least_confidence

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -23,6 +23,14 @@ _CALLS_AT_ONCE = 2
 _FEATURE_BATCH = 1024
 
 
+class Output(NamedTuple):
+    """A model's word on one image."""
+
+    probabilities: Probabilities
+    review: str
+    """Why it needs one, if it does."""
+
+
 @contextlib.contextmanager
 def _plainly_named(model: models.Model) -> Iterator[Path]:
     """TensorFlow takes the path of a model's variables for a pattern, so `[v2]` would fail."""
@@ -35,61 +43,71 @@ def _plainly_named(model: models.Model) -> Iterator[Path]:
         yield link
 
 
+def load(model: models.Model) -> Any:
+    """What `tf.saved_model.load` gives."""
+    machine.prepare_tensorflow()
+    import tensorflow as tf
+
+    try:
+        with _plainly_named(model) as path:
+            return tf.saved_model.load(str(path))
+    except Exception as error:  # A damaged SavedModel fails in protobuf, C++ or Python.
+        raise ShardlineError(
+            f"Model {model.id} cannot be read from {model.path(models.SAVED_MODEL)}: "
+            f"{first_line(error)}"
+        ) from error
+
+
 class ExportedModel:
     """A stored model's SavedModel, loaded. It holds a few batches of images at a time."""
 
     def __init__(self, model: models.Model, batch_size: int | None = None) -> None:
-        machine.prepare_tensorflow()
-        import tensorflow as tf
-
-        self.model = model
+        self.model, self._loaded = model, load(model)
         size = model.card.framing.side
         self._batch_size = batch_size or max(1, min(256, _BATCH_PIXELS // size**2))
-        self._constant = tf.constant
-        with self._explaining_failure(), _plainly_named(model) as path:
-            self._loaded: Any = tf.saved_model.load(str(path))
-
-    @contextlib.contextmanager
-    def _explaining_failure(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:  # A damaged SavedModel fails in protobuf, C++ or Python.
-            raise ShardlineError(
-                f"Model {self.model.id} cannot be read from {self.model.path(models.SAVED_MODEL)}: "
-                f"{first_line(error)}"
-            ) from error
 
     @property
     def feature_width(self) -> int:
         """Only a model whose card has `features` has this, `embed` and `from_features`."""
         return int(self._loaded.signatures["embed"].structured_outputs["features"].shape[-1])
 
-    def classify(self, images: Iterable[tuple[Key, bytes]]) -> Iterator[tuple[Key, Probabilities]]:
-        """Each file's probabilities, with the key that it came with."""
-        for keys, rows in self._on_files("serving_default", "probabilities", images):
-            yield from zip(keys, rows, strict=True)
+    def classify(self, images: Iterable[tuple[Key, bytes]]) -> Iterator[tuple[Key, Output]]:
+        """Each file's output, with the key that it came with."""
+        for keys, answer in self._on_files("serving_default", images):
+            yield from zip(keys, self._outputs(answer), strict=True)
 
     def embed(self, images: Iterable[tuple[Key, bytes]]) -> Iterator[tuple[Sequence[Key], Vectors]]:
         """The first half of `classify`, a batch at a time."""
-        return self._on_files("embed", "features", images)
+        for keys, answer in self._on_files("embed", images):
+            yield keys, self._finite(answer["features"])
 
-    def from_features(self, vectors: Vectors) -> Iterator[Probabilities]:
+    def from_features(self, vectors: Vectors) -> Iterator[Output]:
         """The second half of `classify`."""
         for start in range(0, len(vectors), _FEATURE_BATCH):
-            batch = self._constant(vectors[start : start + _FEATURE_BATCH])
-            yield from self._call("from_features", "probabilities", features=batch)
+            batch = np.asarray(vectors[start : start + _FEATURE_BATCH])
+            yield from self._outputs(self._call("from_features", features=batch))
 
     def _on_files(
-        self, signature: str, output: str, images: Iterable[tuple[Key, bytes]]
-    ) -> Iterator[tuple[Sequence[Key], Vectors]]:
-        def answer(batch: list[tuple[Key, bytes]]) -> tuple[Sequence[Key], Vectors]:
+        self, signature: str, images: Iterable[tuple[Key, bytes]]
+    ) -> Iterator[tuple[Sequence[Key], Any]]:
+        def answer(batch: list[tuple[Key, bytes]]) -> tuple[Sequence[Key], Any]:
             keys, encoded = zip(*batch, strict=True)
-            return keys, self._call(signature, output, image_bytes=self._constant(encoded))
+            return keys, self._call(signature, image_bytes=encoded)
 
         return machine.in_threads(answer, machine.batched(images, self._batch_size), _CALLS_AT_ONCE)
 
-    def _call(self, signature: str, output: str, **inputs: Any) -> Vectors:
-        rows: Vectors = self._loaded.signatures[signature](**inputs)[output].numpy()
+    def _call(self, signature: str, **inputs: Any) -> Any:
+        import tensorflow as tf
+
+        return self._loaded.signatures[signature](**{n: tf.constant(v) for n, v in inputs.items()})
+
+    def _outputs(self, answer: Any) -> Iterator[Output]:
+        rows = self._finite(answer["probabilities"])
+        reasons = answer["reason"].numpy() if "reason" in answer else [b""] * len(rows)
+        return map(Output, rows, map(bytes.decode, reasons))
+
+    def _finite(self, tensor: Any) -> Vectors:
+        rows: Vectors = tensor.numpy()
         if not np.isfinite(rows).all():
             raise ShardlineError(f"Model {self.model.id} answers with NaN, and cannot be used.")
         return rows

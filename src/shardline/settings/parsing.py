@@ -14,7 +14,7 @@ from shardline.settings import Settings
 
 KEYS = list(Settings().by_key())
 
-_USERS_TEXT = ("exclude", "ignore_labels", "rename_labels")
+_USERS_TEXT = ("exclude", "ignore_labels", "rename_labels", "slices")
 """In these, `007` and `no` are names, whatever YAML would make of them."""
 
 # Each with the value that stands for "not given": Vertex AI mishandles None.
@@ -56,7 +56,7 @@ def from_command_line(
     file: str | None, assignments: Iterable[str] | None, base: Mapping[str, object] | None = None
 ) -> Settings:
     """The settings of `--config` and `--set`, over those in `base`."""
-    return build(base or {}, _read(file) if file else {}, *map(_assignment, assignments or ()))
+    return build(base or {}, _read(file) if file else {}, *map(assignment, assignments or ()))
 
 
 def from_parameters(values: Mapping[str, object]) -> dict[str, object]:
@@ -154,7 +154,8 @@ def _read(file: str) -> Mapping[str, object]:
     return content or {}
 
 
-def _assignment(text: str) -> dict[str, object]:
+def assignment(text: str) -> dict[str, object]:
+    """The setting in `key=value`."""
     key, equals, value = (part.strip() for part in text.partition("="))
     if not equals:
         raise InputError(f"--set expects key=value, such as train.epochs=5; got {text!r}.")

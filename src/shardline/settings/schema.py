@@ -123,6 +123,7 @@ class Data(Section):
     multi_label: Annotated[bool | Auto, SHARDS] = "auto"
     ignore_splits: Annotated[bool, SHARDS] = False
     bit_depth: Annotated[Annotated[Count, Field(ge=8, le=16)] | Auto, SHARDS] = "auto"
+    slices: Annotated[Texts, VERDICT] = []
     background: Annotated[Literal["white", "grey", "black"], SHARDS] = "white"
     decode_memory_mb: Annotated[Count | Auto, SHARDS] = "auto"
 
@@ -190,6 +191,13 @@ class Gate(Section):
     only_if_better: Annotated[bool, VERDICT] = False
     min_images: Annotated[Count, VERDICT] = 10
     exclude_similar: Annotated[bool, VERDICT] = True
+    slices: Annotated[bool | Auto, VERDICT] = "auto"
+
+
+class Review(Section):
+    """Which of a model's answers are marked for a person to check."""
+
+    precision: Annotated[Fraction, Field(lt=1), MODEL] = 0.95
 
 
 class Retention(Section):
@@ -283,6 +291,7 @@ class Settings(Section):
     model: Model = Model()
     train: Train = Train()
     gate: Gate = Gate()
+    review: Review = Review()
     retention: Retention = Retention()
     vertex: Vertex = Vertex()
     kubeflow: Kubeflow = Kubeflow()

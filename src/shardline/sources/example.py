@@ -43,6 +43,8 @@ class Example(NamedTuple):
     phash: int = 0
     given_split: Split | Literal[""] = ""
     """The split that the source named, if any."""
+    listed_as: str = ""
+    """How the label file names it, if not by `path`."""
     stamp: bytes = NO_STAMP
     """For a file that must be read to be identified: while this stays the same, so does its id."""
     user_values: tuple[str, ...] = ()

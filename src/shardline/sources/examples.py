@@ -68,7 +68,9 @@ class Examples:
             columns[name] = _joined(name, parts.pop(name))
             pa.default_memory_pool().release_unused()
         blank = Coded(np.zeros(len(columns["path"]), np.int8), [""])
-        return cls({"given_split": blank.to_arrow(pa.string())} | columns)
+        return cls(
+            dict.fromkeys(("given_split", "listed_as"), blank.to_arrow(pa.string())) | columns
+        )
 
     def encode(self, order: Rows | None = None) -> bytes:
         """The bytes of its Parquet file, with the rows in this order."""
@@ -96,6 +98,10 @@ class Examples:
         """A copy of some rows."""
         chosen = pa.array(np.flatnonzero(rows) if rows.dtype == bool else rows)
         return type(self)({name: column.take(chosen) for name, column in self.columns.items()})
+
+    def with_ids(self, ids: Iterable[str]) -> Self:
+        """A copy of the rows of these images."""
+        return self.take(np.isin(self.digests("id"), columnar.parse_ids(list(ids))))
 
     def by_id(self) -> Self:
         """A copy in order of id."""

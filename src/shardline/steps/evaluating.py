@@ -1,21 +1,22 @@
 """evaluate: score an exported model on the test images, and judge it against the champion."""
 
-import time
-
-from shardline import storage
+from shardline.auditing import audit as audits
+from shardline.auditing import embeddings
 from shardline.datasets import dataset as datasets
 from shardline.datasets import shards
+from shardline.datasets.dataset import Dataset
 from shardline.errors import InputError
-from shardline.evaluation import comparison, floor, gate, report
+from shardline.evaluation import assessment, next_steps, report
+from shardline.evaluation.contest import Contest
 from shardline.evaluation.holdout import Holdout
-from shardline.evaluation.scores import score
 from shardline.imaging import budget
-from shardline.records.evaluations import Decision, Verdict
+from shardline.records.datasets import SPLITS
 from shardline.records.runs import EvaluateResult
-from shardline.registry import champion, journal, models
+from shardline.registry import journal, models
 from shardline.registry.journal import Run
-from shardline.serving.saved_model import ExportedModel
-from shardline.tasks.task import Answers
+from shardline.registry.models import Model
+from shardline.settings import differences, parsing
+from shardline.steps import advice
 
 
 @journal.recorded(journal.EVALUATE)
@@ -23,8 +24,24 @@ def evaluate(
     run: Run, model_id: str | None = None, dataset_id: str | None = None
 ) -> EvaluateResult:
     """The newest model on the newest dataset, unless given others. It promotes nothing."""
-    root, rules = run.root, run.settings.gate
-    model, dataset = models.load(root, model_id), datasets.load(root, dataset_id)
+    model, dataset = models.load(run.root, model_id), datasets.load(run.root, dataset_id)
+    _require_testable(model, dataset)
+    holdout = Holdout(dataset, budget.in_bytes(run.settings.data.decode_memory_mb))
+    contest = Contest(model, run.settings)
+    ours = assessment.assess(model, holdout, holdout.examples, run.settings.data, contest.subsets)
+    audit = _audit(model, dataset)
+    comparisons = contest.compare(ours, audit.originals() if audit else {})
+    found, commands = audit.summary() if audit else None, commands_for(run, model, dataset)
+    result = ours.result(run, contest.verdict(ours, comparisons)).replace(
+        comparisons=[compared.summary() for compared in comparisons],
+        audit=found,
+        next_steps=next_steps.of(model, dataset, ours.metrics, found, commands),
+    )
+    report.write(run, result, ours, next(iter(comparisons), None))
+    return result
+
+
+def _require_testable(model: Model, dataset: Dataset) -> None:
     if not dataset.count("test"):
         raise InputError(
             f"Dataset {dataset.id} has no test images. Raise data.test and shard again."
@@ -34,65 +51,34 @@ def evaluate(
             f"Model {model.id} is for the task {model.card.task}, and dataset {dataset.id} for "
             f"{dataset.manifest.task}. Name another with --model or --dataset."
         )
-    shards.require_whole(root, dataset.shards("test"))
-    holdout = Holdout(dataset, budget.in_bytes(run.settings.data.decode_memory_mb))
-    current = champion.current(root)
-    rival_ids = [] if current.model == model.id else [current.model, champion.best_recent(root)]
-    rivals = [rival for id in rival_ids if id != model.id and (rival := champion.model(root, id))]
-    subsets = [comparison.shared_classes(model, rival) for rival in rivals]
+    shards.require_whole(dataset.root, dataset.shards("test"))
 
-    exported, started = ExportedModel(model), time.monotonic()
-    answers = score(exported, holdout, holdout.examples, subsets)
-    speed = len(answers) / (time.monotonic() - started)
-    task, ours = model.task, Answers(answers, model.classes)
-    guessing = task.guessing(ours)
-    metrics = task.metrics(ours, sorted({*dataset.classes, *model.classes}))
-    metrics = metrics.replace(guessing=guessing.score)
-    comparisons = []
-    for number, rival in enumerate(rivals):
-        fair, compared = comparison.fair_images(
-            model, rival, holdout.examples, rules.exclude_similar
-        )
-        if fair:
-            title = "Earlier best" if number else "Champion"
-            theirs = score(ExportedModel(rival), holdout, fair, [subsets[number]], title)
-            comparison.judge(compared, task, ours, number, Answers(theirs, rival.classes))
-        comparisons.append(compared)
 
-    if current.model == model.id:
-        decision = Decision(promote=False, reason="It is the champion already.")
-    elif model.id in champion.rolled_back(root):
-        reason = "It was rolled back, so only `shardline promote` can restore it."
-        decision = Decision(promote=False, reason=reason)
-    elif rivals and rivals[0].card.task != model.card.task:
-        reason = (
-            f"The champion is for the task {rivals[0].card.task}, so the two cannot be compared. "
-            f"`shardline promote {model.id}` replaces it."
-        )
-        decision = Decision(promote=False, reason=reason)
+def _audit(model: Model, dataset: Dataset) -> audits.Audit | None:
+    """By the features at hand, so that it costs no pass through the model."""
+    known = embeddings.stored(model, dataset, dataset.images(*SPLITS))
+    if len(known.rows("train")) < audits.FEWEST_IMAGES:
+        return None
+    return audits.of(known, model.card.training.mode == "frozen")
+
+
+def commands_for(run: Run, model: Model, dataset: Dataset) -> next_steps.Commands:
+    """With the settings that made this model and this dataset."""
+    root = run.root
+    trained_with = dict(parsing.flatten(parsing.from_stored(model.card.settings).changed()))
+    if run.request.command == "run":
+        given, chosen = dict(parsing.flatten(run.settings.changed())), []
     else:
-        decision = gate.decide(metrics, comparisons, rules, task)
-    if decision.promote and not comparisons:
-        objection, warning = floor.standing(metrics, guessing, rules)
-        decision = decision.replace(warning=warning or None)
-        if objection:
-            cause = floor.likely_cause(model, dataset, metrics, ours)
-            reason = f"{objection} {cause} gate.beat_guessing=false would let it pass."
-            decision = Decision(promote=False, reason=reason)
-    result = EvaluateResult(
-        **dict(metrics),
-        model=model.id,
-        dataset=dataset.id,
-        seen=len(answers.keys() & model.seen()["id"].to_pylist()),
-        images_per_second=round(speed, 1),
-        comparisons=[compared.summary() for compared in comparisons],
-        verdict=Verdict(**dict(decision), champion=current.model, champion_entry=current.number),
-        report=run.file("report.html"),
-        predictions=run.file("predictions.csv"),
+        given = trained_with | journal.data_settings(root, dataset.id)
+        chosen = ["--model", model.id, "--dataset", dataset.id]
+
+    def trying(key: str, values: str) -> str:
+        unwanted = (key, *differences.OF_HARDWARE, *["model.weights"] * (key == "model.name"))
+        kept = {k: v for k, v in trained_with.items() if not k.startswith(("data.", *unwanted))}
+        return advice.command("compare", "", root, kept, "--try", f"{key}={values}")
+
+    return next_steps.Commands(
+        advice.command("audit", "", root, {}, *chosen),
+        advice.command("run", dataset.manifest.source, root, given),
+        trying,
     )
-    against = next(iter(comparisons), None)
-    storage.write(run.path("predictions.csv"), report.predictions(answers, against))
-    storage.write(
-        run.path("report.html"), report.render(run, result, model, holdout, answers, against)
-    )
-    return result

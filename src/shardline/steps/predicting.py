@@ -6,7 +6,7 @@ from shardline import limits, machine, progress, storage
 from shardline.errors import InputError
 from shardline.imaging import budget, decoding
 from shardline.records.answers import Prediction
-from shardline.registry import champion, models
+from shardline.registry import champion
 from shardline.serving.saved_model import ExportedModel
 from shardline.sources import filenames
 
@@ -15,15 +15,7 @@ def predict(
     root: str, paths: list[str], model_id: str | None = None, top: int = 1
 ) -> list[Prediction]:
     """One result per file, in order. A bad file gets an `error` and does not stop the rest."""
-    if model_id is None:
-        model = champion.model(root, champion.current(root).model)
-    else:
-        model = models.load(root, model_id)
-    if model is None:
-        raise InputError(
-            f"There is no champion in {root}. Make one with `shardline run SOURCE`, or name a "
-            "trained model with --model."
-        )
+    model = champion.or_named(root, model_id)
     files = [file for path in paths for file in _files(path)]
     results = [Prediction(source=filenames.printable(file)) for file in files]
     budget_bytes = budget.in_bytes(model.card.settings["data"].get("decode_memory_mb"))
@@ -43,9 +35,11 @@ def predict(
     threads = machine.REMOTE_THREADS if any(map(storage.is_remote, paths)) else machine.cores()
     with progress.Bar("Predict", len(files)) as bar:
         prepared = bar.track(machine.in_threads(prepare, range(len(files)), threads))
-        for number, probabilities in exported.classify((n, data) for n, data in prepared if data):
+        for number, output in exported.classify((n, data) for n, data in prepared if data):
             source = results[number].source
-            results[number] = model.task.prediction(source, probabilities, model.classes, top)
+            answer = model.task.prediction(source, output.probabilities, model.classes, top)
+            reason = output.review or None
+            results[number] = answer.replace(needs_review=bool(reason), reason=reason)
     return results
 
 

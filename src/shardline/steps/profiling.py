@@ -29,7 +29,8 @@ def profile(
     from shardline.feed import caching, images
     from shardline.profiling.bench import Bench, Trial
     from shardline.training import strategies
-    from shardline.training.trainer import Trainer, explaining_errors
+    from shardline.training.failures import explaining_errors
+    from shardline.training.trainer import Trainer
 
     devices = strategies.connect(train)
     choice = choosing.choose(dataset, settings, devices.hardware, afresh=False)

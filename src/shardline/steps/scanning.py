@@ -4,7 +4,7 @@ import contextlib
 import tempfile
 
 from shardline import keys, progress
-from shardline.datasets import checks, images, index, overview
+from shardline.datasets import checks, images, index, overview, slices
 from shardline.datasets import dataset as datasets
 from shardline.datasets import listing as listings
 from shardline.datasets.listing import Listing
@@ -18,7 +18,7 @@ from shardline.records.runs import Fingerprint, ScanResult
 from shardline.registry import baseline, champion, journal
 from shardline.registry.journal import Run
 from shardline.roots import marker
-from shardline.settings import Settings
+from shardline.settings import Settings, differences
 from shardline.steps import advice, deploying
 from shardline.training import choosing, hardware, recipe
 
@@ -76,6 +76,8 @@ def _check(
         rows = listing.images.usable_rows()
         checks.require_not_shrunk(listing.examples, rows, listing.task, previous, settings.data)
     checks.require_few_rejected(listing.examples, settings.data)
+    if settings.data.slices:
+        slices.columns(listing.examples, settings.data)
     if is_whole_run:
         _require_testable(listing, settings)
 
@@ -146,7 +148,7 @@ def _hardware_that_will_train(basis: Basis, settings: Settings, expected: Hardwa
     """
     if basis.expected_hardware:
         return basis.trained_on if basis.expected_hardware == expected else expected
-    choices = ("train.accelerator", "train.replicas", "train.tpu")
+    choices = differences.OF_HARDWARE
     is_same = all(basis.settings.get(key) == settings.by_key()[key] for key in choices)
     return basis.trained_on if is_same else expected
 

@@ -1,5 +1,8 @@
 """train: fit a model to a dataset and export it, or reuse the one that already was."""
 
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import pyarrow as pa
@@ -13,16 +16,17 @@ from shardline.errors import InputError, ShardlineError
 from shardline.records import tables
 from shardline.records.base import now
 from shardline.records.models import Choice, ModelCard, Recipe
+from shardline.records.review import Review
 from shardline.records.runs import TrainResult
 from shardline.registry import champion, journal, models
 from shardline.registry.journal import Run
 from shardline.registry.models import Model
 from shardline.roots import layout
 from shardline.settings import Settings
+from shardline.tasks import coverage
 from shardline.training import choosing, hardware, recipe
 
 if TYPE_CHECKING:
-    from shardline.models.network import Network
     from shardline.training.trainer import Trainer
 
 _SAME_NETWORK = ("model", "weights", "code", "side", "head")
@@ -59,10 +63,7 @@ def train(run: Run, dataset_id: str | None = None) -> TrainResult:
         parent.id if parent else None,
         run.id if run.request.force else "",
     )
-    if model := models.trained_as(run.root, key):
-        progress.say(
-            f"Model {model.id} was trained on these images with these settings; reusing it."
-        )
+    if model := _reusable(run, key, devices.cluster.is_chief):
         result = _result(model)
         result = result.replace(reused=True, resumed_from_step=result.steps, embedded=0)
     else:
@@ -75,6 +76,32 @@ def train(run: Run, dataset_id: str | None = None) -> TrainResult:
         layout.clear(run.root, f"checkpoints/{key}")
     devices.wait_for_all_hosts()  # A host that left early would take the others down with it.
     return result if devices.cluster.is_chief else result.replace(model=None, saved_model=None)
+
+
+def _reusable(run: Run, key: str, writes: bool) -> Model | None:
+    """Another review.precision takes only a copy. A model from before that setting has none."""
+    wanted, stored = run.settings.review, models.trained_as(run.root, key)
+    for model in stored:
+        review = model.card.review
+        if review.precision == wanted.precision if review else not wanted.model_fields_set:
+            progress.say(
+                f"Model {model.id} was trained on these images with these settings; reusing it."
+            )
+            return model
+    for model in stored:
+        if review := model.card.review:
+            progress.say(f"Model {model.id} differs only in review.precision; copying it.")
+            return _aimed(run, model, coverage.aimed_at(review, wanted.precision), writes)
+    return None
+
+
+def _aimed(run: Run, model: Model, review: Review, writes: bool) -> Model:
+    from shardline.serving import export
+
+    settings = model.card.settings | {"review": run.settings.review.model_dump(mode="json")}
+    card = model.card.replace(run=run.id, review=review, settings=settings, created=now())
+    copy = Model(run.root, models.new_id(card.key), card)
+    return _stored(copy, partial(export.copy, model, review), model.seen()) if writes else copy
 
 
 def _note_unused(settings: Settings, resolved: Recipe) -> None:
@@ -102,6 +129,7 @@ def _parent(dataset: Dataset, planned: Recipe) -> Model | None:
 
 
 def _train_and_export(run: Run, trainer: "Trainer", choice: Choice | None) -> Model:
+    from shardline.serving import export
     from shardline.training.fit import Stopped
 
     try:
@@ -115,14 +143,15 @@ def _train_and_export(run: Run, trainer: "Trainer", choice: Choice | None) -> Mo
         dataset=dataset.id,
         task=dataset.task.name,
         classes=dataset.classes,
-        thresholds=trained.thresholds,
+        thresholds=trained.fitted.thresholds,
+        review=trained.fitted.review,
         preprocessing=dataset.preprocessing,
         recipe=trainer.recipe,
         parent=trainer.parent.id if trainer.parent else None,
         backbone=trainer.backbone_version if mode == "frozen" else trainer.key,
-        features=trainer.features_key("float32") if mode == "frozen" else None,
+        features=trained.features,
         trained_on_features=trained.feature_keys,
-        settings=run.settings.model_dump(mode="json", include={"data", "model", "train"}),
+        settings=run.settings.model_dump(mode="json", include={"data", "model", "train", "review"}),
         versions=machine.versions(),
         history=trained.history,
         training=trained.training.replace(choice=choice),
@@ -132,7 +161,10 @@ def _train_and_export(run: Run, trainer: "Trainer", choice: Choice | None) -> Mo
     model = Model(run.root, models.new_id(trainer.key), card)
     if not trainer.devices.cluster.is_chief:
         return model
-    return _exported(model, trained.network, _seen(dataset, trainer.parent))
+    write = partial(
+        export.write, trained.network, card, trained.fitted.review, trained.fitted.spread
+    )
+    return _stored(model, write, _seen(dataset, trainer.parent))
 
 
 def _seen(dataset: Dataset, parent: Model | None) -> pa.Table:
@@ -146,11 +178,9 @@ def _seen(dataset: Dataset, parent: Model | None) -> pa.Table:
     )
 
 
-def _exported(model: Model, network: "Network", seen: pa.Table) -> Model:
-    from shardline.serving import export
-
+def _stored(model: Model, write: Callable[[Path], None], seen: pa.Table) -> Model:
     with storage.staging(storage.join(model.root, "models")) as scratch:
-        export.write(network, model.card, scratch)
+        write(scratch)
         tables.write(str(scratch), models.SEEN_FILE, seen)
         checksums = storage.checksums(str(scratch))
         storage.publish(scratch, model.path(""))

@@ -9,7 +9,7 @@ from typing_extensions import override
 
 from shardline.records.answers import Prediction
 from shardline.records.datasets import TaskName
-from shardline.records.evaluations import Metrics
+from shardline.records.evaluations import Metrics, Score
 from shardline.sources.columnar import Coded
 from shardline.sources.example import Example
 from shardline.tasks.task import (
@@ -17,11 +17,13 @@ from shardline.tasks.task import (
     Answer,
     Answers,
     Guessing,
+    Marks,
     Probabilities,
     Targets,
     Task,
     Tensor,
     likeliest,
+    log_of,
     named_outputs,
 )
 
@@ -112,10 +114,32 @@ class MultiLabel(Task):
         applies = probabilities >= self._thresholds
         order = tf.argsort(tf.where(applies, -probabilities, 1.0), stable=True)
         labels = tf.gather(tf.where(applies, list(classes), ""), order, batch_dims=1)
-        return named_outputs(logits, probabilities, classes) | {"labels": labels}
+        confidence = tf.reduce_prod(tf.where(applies, probabilities, 1 - probabilities), -1)
+        return named_outputs(logits, probabilities, confidence, classes) | {"labels": labels}
+
+    @override
+    def marks(self, targets: Targets, classes: int) -> Marks:
+        return targets > 0
+
+    @override
+    def probabilities(self, logits: Probabilities) -> Probabilities:
+        return np.asarray((1 + np.tanh(logits / 2)) / 2)
+
+    @override
+    def decided(self, probabilities: Probabilities) -> Marks:
+        return probabilities >= self._thresholds
+
+    @override
+    def chance(self, probabilities: Probabilities, marks: Marks) -> Probabilities:
+        """It takes the classes to be independent."""
+        return np.asarray(np.where(marks, probabilities, 1 - probabilities).prod(-1))
+
+    @override
+    def surprise(self, probabilities: Probabilities, marks: Marks) -> float:
+        return -float(log_of(np.where(marks, probabilities, 1 - probabilities)).sum())
 
     def _applying(self, probabilities: Probabilities, classes: Sequence[str]) -> list[str]:
-        numbers = np.flatnonzero(probabilities >= self._thresholds)
+        numbers = np.flatnonzero(self.decided(probabilities))
         return [classes[n] for n in numbers[np.argsort(-probabilities[numbers], kind="stable")]]
 
     @override
@@ -134,11 +158,10 @@ class MultiLabel(Task):
         classes: Sequence[str],
         subsets: Sequence[Sequence[str]] = (),
     ) -> dict[str, Answer]:
-        """The probabilities of a whole set of labels take the classes to be independent."""
         answers, names = {}, np.array(classes, object)
 
         def chance(probabilities: Probabilities, labels: list[str]) -> float:
-            return float(np.where(np.isin(names, labels), probabilities, 1 - probabilities).prod())
+            return float(self.chance(probabilities, np.isin(names, labels)))
 
         for image, probabilities in scored:
             said, truth = self._applying(probabilities, classes), self.names(image.label)
@@ -159,6 +182,18 @@ class MultiLabel(Task):
         return bool(shared)
 
     # The module that these call imports SciPy and scikit-learn, which a scan can do without.
+
+    @override
+    def score_of(self, probabilities: Probabilities, marks: Marks) -> float:
+        from shardline.tasks import multi_label_metrics
+
+        return multi_label_metrics.mean_average_precision(probabilities, marks)
+
+    @override
+    def score(self, answers: Answers) -> Score:
+        from shardline.tasks import multi_label_metrics
+
+        return multi_label_metrics.score(self, answers)
 
     @override
     def metrics(self, answers: Answers, classes: Sequence[str]) -> Metrics:

@@ -4,12 +4,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
 from scipy import stats
+from typing_extensions import override
 
-from shardline.tasks import statistics
+from shardline.sources.columnar import Mask, Rows
+from shardline.tasks import groups, statistics
 
 
-@dataclass
+@dataclass(frozen=True)
 class Tally:
     """Counts of paired answers. `gained` and `lost` are from the side of the challenger."""
 
@@ -18,13 +21,6 @@ class Tally:
     """By the rival."""
     gained: int = 0
     lost: int = 0
-
-    def add(self, challenger: bool, rival: bool) -> None:
-        """Counts one image, by whether each model got it right."""
-        self.images += 1
-        self.right += rival
-        self.gained += challenger and not rival
-        self.lost += rival and not challenger
 
     @property
     def rival(self) -> float:
@@ -57,6 +53,45 @@ class Tally:
         return statistics.worse(self.gained, self.lost)
 
 
+@dataclass(frozen=True, kw_only=True)
+class GroupedTally(Tally):
+    """A `Tally` whose interval and tests count groups."""
+
+    changes: Rows
+    """For each image: 1 if gained, -1 if lost, else 0."""
+    group_numbers: Rows
+
+    @property
+    @override
+    def interval(self) -> list[float]:
+        count = groups.effective_count(self.changes, self.group_numbers)
+        worth = count / self.images
+        return statistics.difference_interval(self.gained * worth, self.lost * worth, count)
+
+    @property
+    @override
+    def p_value(self) -> float:
+        return min(1.0, 2 * self.p_value_of_fall, 2 * groups.chance_of_at_most(-self._nets))
+
+    @property
+    @override
+    def p_value_of_fall(self) -> float:
+        return groups.chance_of_at_most(self._nets)
+
+    @property
+    def _nets(self) -> Rows:
+        return np.bincount(self.group_numbers, self.changes).astype(np.int64)
+
+
+def tally(challenger: Mask, rival: Mask, group_numbers: Rows) -> Tally:
+    """From whether each model got each image right."""
+    changes = challenger.astype(np.int64) - rival
+    counts = len(rival), int(rival.sum()), int((changes > 0).sum()), int((changes < 0).sum())
+    if groups.count(group_numbers):
+        return GroupedTally(*counts, changes=changes, group_numbers=group_numbers)
+    return Tally(*counts)
+
+
 @dataclass(frozen=True)
 class Resampled:
     """`Tally` for a score that is no share of images, so that its spread comes from a bootstrap."""
@@ -66,6 +101,7 @@ class Resampled:
     challenger: float
     spread: float
     """The standard deviation of the difference."""
+    groups: int
     gained: int = 0
     lost: int = 0
 
@@ -87,9 +123,9 @@ class Resampled:
     @property
     def p_value_of_fall(self) -> float:
         """Student's, since a class may have only a few images."""
-        if self.images < 2:
+        if self.groups < 2:
             return 0.5
-        return float(stats.t.cdf(self.difference / max(self.spread, 1e-9), self.images - 1))
+        return float(stats.t.cdf(self.difference / max(self.spread, 1e-9), self.groups - 1))
 
 
 Difference = Tally | Resampled

@@ -8,7 +8,7 @@ from typing_extensions import override
 
 from shardline.records.answers import Prediction
 from shardline.records.datasets import TaskName
-from shardline.records.evaluations import Metrics
+from shardline.records.evaluations import Metrics, Score
 from shardline.sources.columnar import Coded
 from shardline.sources.example import Example
 from shardline.tasks.task import (
@@ -16,11 +16,13 @@ from shardline.tasks.task import (
     Answer,
     Answers,
     Guessing,
+    Marks,
     Probabilities,
     Targets,
     Task,
     Tensor,
     likeliest,
+    log_of,
     named_outputs,
 )
 
@@ -89,7 +91,33 @@ class SingleLabel(Task):
     def outputs(self, logits: Tensor, classes: Sequence[str]) -> dict[str, Tensor]:
         import tensorflow as tf
 
-        return named_outputs(logits, tf.nn.softmax(tf.cast(logits, tf.float32)), classes)
+        probabilities = tf.nn.softmax(tf.cast(logits, tf.float32))
+        return named_outputs(logits, probabilities, tf.reduce_max(probabilities, -1), classes)
+
+    @override
+    def marks(self, targets: Targets, classes: int) -> Marks:
+        return np.asarray(targets[:, None] == np.arange(classes))
+
+    @override
+    def probabilities(self, logits: Probabilities) -> Probabilities:
+        odds = np.exp(logits - logits.max(1, keepdims=True))
+        return np.asarray(odds / odds.sum(1, keepdims=True))
+
+    @override
+    def decided(self, probabilities: Probabilities) -> Marks:
+        return self.marks(probabilities.argmax(1), probabilities.shape[1])
+
+    @override
+    def chance(self, probabilities: Probabilities, marks: Marks) -> Probabilities:
+        return np.asarray((probabilities * marks).sum(1))
+
+    @override
+    def surprise(self, probabilities: Probabilities, marks: Marks) -> float:
+        return -float(log_of(probabilities[marks]).sum())
+
+    @override
+    def score_of(self, probabilities: Probabilities, marks: Marks) -> float:
+        return float((self.decided(probabilities) & marks).any(1).mean())
 
     @override
     def prediction(
@@ -132,6 +160,12 @@ class SingleLabel(Task):
         return label in shared and len(shared) > 1
 
     # The module that these call imports SciPy and scikit-learn, which a scan can do without.
+
+    @override
+    def score(self, answers: Answers) -> Score:
+        from shardline.tasks import single_label_metrics
+
+        return single_label_metrics.score(list(answers.by_id.values()))
 
     @override
     def metrics(self, answers: Answers, classes: Sequence[str]) -> Metrics:

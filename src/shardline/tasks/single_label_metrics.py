@@ -7,13 +7,25 @@ import numpy as np
 from scipy import stats
 from sklearn.metrics import precision_recall_fscore_support
 
-from shardline.records.evaluations import ClassScore, Confusion, Metrics
-from shardline.tasks import calibration, statistics
-from shardline.tasks.paired import Paired, Tally
+from shardline.records.evaluations import ClassScore, Confusion, Metrics, Score
+from shardline.tasks import calibration, groups, statistics
+from shardline.tasks.paired import Paired, tally
 from shardline.tasks.task import Answer, Answers, Guessing
 
 MATRIX_CLASSES = 30
 """More are unreadable, and from about 200 they overflow Vertex AI's metadata."""
+
+
+def score(answers: Sequence[Answer]) -> Score:
+    """The share of answers that are wholly right."""
+    is_right, numbers = [answer.correct for answer in answers], groups.numbered(answers)
+    accuracy, worth = sum(is_right) / len(answers), groups.effective_count(is_right, numbers)
+    return Score(
+        count=len(answers),
+        groups=groups.count(numbers),
+        accuracy=accuracy,
+        accuracy_interval=statistics.proportion_interval(accuracy * worth, worth),
+    )
 
 
 def compute(answers: Sequence[Answer], classes: Sequence[str]) -> Metrics:
@@ -24,16 +36,13 @@ def compute(answers: Sequence[Answer], classes: Sequence[str]) -> Metrics:
     precision, recall, f1, support = precision_recall_fscore_support(
         truth, predicted, labels=range(len(classes)), zero_division=0.0
     )
-    correct, count = sum(answer.correct for answer in answers), len(answers)
     top_k = max(1, min(5, len(classes) - 2))
     likelihoods = np.array([answer.true_probability for answer in answers])
     bins = calibration.bins([a.confidence for a in answers], [a.correct for a in answers])
     return Metrics(
-        count=count,
-        accuracy=correct / count,
-        accuracy_interval=statistics.proportion_interval(correct, count),
+        **dict(score(answers)),
         top_k=top_k,
-        top_k_accuracy=sum(0 < answer.rank <= top_k for answer in answers) / count,
+        top_k_accuracy=sum(0 < answer.rank <= top_k for answer in answers) / len(answers),
         macro_f1=float(np.mean(f1[sorted({*truth, *predicted})])),
         log_loss=calibration.log_loss(likelihoods),
         calibration_error=calibration.error(bins),
@@ -56,24 +65,29 @@ def guessing(answers: Answers) -> Guessing:
     labels = collections.Counter(answer.image.label for answer in answers.by_id.values())
     (name, most), count = labels.most_common(1)[0], labels.total()
 
+    is_it = [answer.image.label == name for answer in answers.by_id.values()]
+    worth = round(groups.effective_count(is_it, groups.numbered(answers.by_id.values())))
+
     def chance_of(accuracy: float) -> float:
-        return float(stats.binom.sf(round(accuracy * count) - 1, count, most / count))
+        return float(stats.binom.sf(round(accuracy * worth) - 1, worth, most / count))
 
     return Guessing(most / count, chance_of, f"always guessing {name!r}")
 
 
 def paired(challenger: Answers, subset: int, rival: Answers) -> Paired:
     """By the images that only one of the two gets right."""
-    overall = Tally()
-    by_class: dict[str, Tally] = collections.defaultdict(Tally)
-    unrestricted: dict[str, Tally] = collections.defaultdict(Tally)
-    for id, theirs in rival.by_id.items():
-        label, ours = theirs.image.label, challenger.by_id[id]
-        right, rival_right = ours.among[subset] == label, theirs.among[0] == label
-        overall.add(right, rival_right)
-        by_class[label].add(right, rival_right)
-        unrestricted[label].add(ours.correct, rival_right)
-    return Paired(overall, by_class, unrestricted)
+    theirs, ours = list(rival.by_id.values()), [challenger.by_id[id] for id in rival.by_id]
+    is_right = np.array([answer.among[subset] == answer.image.label for answer in ours])
+    was_right = np.array([answer.among[0] == answer.image.label for answer in theirs])
+    is_right_freely, numbers = np.array([a.correct for a in ours]), groups.numbered(theirs)
+    of_class = collections.defaultdict(list)
+    for at, answer in enumerate(theirs):
+        of_class[answer.image.label].append(at)
+    by_class, unrestricted = (
+        {name: tally(right[at], was_right[at], numbers[at]) for name, at in of_class.items()}
+        for right in (is_right, is_right_freely)
+    )
+    return Paired(tally(is_right, was_right, numbers), by_class, unrestricted)
 
 
 def confusion(answers: Sequence[Answer], classes: Sequence[str]) -> Confusion:

@@ -8,10 +8,15 @@ import math
 
 from scipy import stats
 
+_Z = float(stats.norm.ppf(0.975))
 
-def proportion_interval(successes: int, count: int) -> list[float]:
-    """Wilson's 95% interval."""
-    return [float(end) for end in stats.binomtest(successes, count).proportion_ci(method="wilson")]
+
+def proportion_interval(successes: float, count: float) -> list[float]:
+    """Wilson's 95% interval. With groups, the counts need not be whole."""
+    centre = successes + _Z**2 / 2
+    reach = _Z * math.sqrt(max(0, successes * (count - successes)) / count + _Z**2 / 4)
+    low, high = ((centre + sign * reach) / (count + _Z**2) for sign in (-1, 1))
+    return [low if successes else 0.0, high if successes < count else 1.0]
 
 
 def mcnemar(gained: int, lost: int) -> float:
@@ -24,7 +29,7 @@ def worse(gained: int, lost: int) -> float:
     return float(stats.binom.cdf(gained, gained + lost, 0.5))
 
 
-def difference_interval(gained: int, lost: int, count: int) -> list[float]:
+def difference_interval(gained: float, lost: float, count: float) -> list[float]:
     """Agresti and Min's 95% interval, which adds half an image to each cell of the 2 × 2 table."""
     total = count + 2
     difference = (gained - lost) / total
@@ -42,5 +47,5 @@ def holm(p_values: list[float]) -> list[float]:
 
 def normal_interval(centre: float, spread: float, lowest: float = 0.0) -> list[float]:
     """At 95%, for a figure that is at most 1."""
-    reach = float(stats.norm.ppf(0.975)) * spread
+    reach = _Z * spread
     return [max(lowest, centre - reach), min(1.0, centre + reach)]

@@ -10,7 +10,7 @@ import numpy.typing as npt
 
 from shardline.records.answers import Guess, Prediction
 from shardline.records.datasets import TaskName
-from shardline.records.evaluations import Metrics
+from shardline.records.evaluations import Metrics, Score
 from shardline.sources.columnar import Coded
 from shardline.sources.example import Example
 
@@ -21,6 +21,9 @@ Tensor = Any
 Probabilities = npt.NDArray[np.float32]
 Targets = npt.NDArray[np.integer[Any]]
 """Labels as a loss takes them. The first axis is the images."""
+
+Marks = npt.NDArray[np.bool_]
+"""Labels in the shape of probabilities: a row per image, and true where a class applies."""
 
 PADDING = -1
 """Fills the target of the blank examples that make up a last batch."""
@@ -42,6 +45,8 @@ class Answer:
     """The prediction within each of the subsets of classes that were asked for."""
     probabilities: Probabilities | None = field(default=None, compare=False)
     """Of every class of the model, for a task that is judged by ranking."""
+    review: str = ""
+    """Why the model marked it for review, if it did."""
 
 
 class Answers(NamedTuple):
@@ -109,7 +114,29 @@ class Task(Protocol):
         """For a model that gave these logits on held-out images."""
 
     def outputs(self, logits: Tensor, classes: Sequence[str]) -> dict[str, Tensor]:
-        """What the SavedModel answers. It has `probabilities`, with a column per class."""
+        """What the SavedModel answers. It has `probabilities` and their `confidence`."""
+
+    def marks(self, targets: Targets, classes: int) -> Marks:
+        """The same labels, with a column for each class."""
+
+    def probabilities(self, logits: Probabilities) -> Probabilities:
+        """As `outputs` gives them, without TensorFlow."""
+
+    def decided(self, probabilities: Probabilities) -> Marks:
+        """The answer for each image."""
+
+    def chance(self, probabilities: Probabilities, marks: Marks) -> Probabilities:
+        """For each image, how likely it is that exactly these are its labels."""
+
+    def confidence(self, probabilities: Probabilities) -> Probabilities:
+        """For each image, how likely its answer is to be right."""
+        return self.chance(probabilities, self.decided(probabilities))
+
+    def surprise(self, probabilities: Probabilities, marks: Marks) -> float:
+        """The summed loss, whose gradient by the logits is `probabilities - marks`."""
+
+    def score_of(self, probabilities: Probabilities, marks: Marks) -> float:
+        """The figure that `score_name` names."""
 
     def prediction(
         self, source: str, probabilities: Probabilities, classes: Sequence[str], top: int
@@ -124,6 +151,9 @@ class Task(Protocol):
     ) -> dict[str, Answer]:
         """Judges a model's outputs against the labels. By image id."""
 
+    def score(self, answers: Answers) -> Score:
+        """The part of `metrics` that is worth having for a few images."""
+
     def metrics(self, answers: Answers, classes: Sequence[str]) -> Metrics:
         """Of one model on one test set. `classes` are those of both together."""
 
@@ -137,6 +167,11 @@ class Task(Protocol):
         """On the rival's images. `subset` is the challenger's for it; the rival has only that."""
 
 
+def log_of(likelihoods: Probabilities) -> npt.NDArray[np.float64]:
+    """Finite, even for 0."""
+    return np.log(np.maximum(likelihoods, 1e-30, dtype=np.float64))
+
+
 def likeliest(probabilities: Probabilities, classes: Sequence[str], count: int) -> list[Guess]:
     """So many classes, the likeliest first."""
     return [
@@ -146,7 +181,7 @@ def likeliest(probabilities: Probabilities, classes: Sequence[str], count: int) 
 
 
 def named_outputs(
-    logits: Tensor, probabilities: Tensor, classes: Sequence[str]
+    logits: Tensor, probabilities: Tensor, confidence: Tensor, classes: Sequence[str]
 ) -> dict[str, Tensor]:
     """The outputs that the SavedModel of every task has."""
     import tensorflow as tf
@@ -155,6 +190,7 @@ def named_outputs(
     return {
         "label": tf.gather(names, tf.argmax(logits, -1)),
         "probabilities": probabilities,
+        "confidence": confidence,
         # Repeated for each image: TensorFlow Serving's row format splits every output by row.
         "classes": tf.tile(names[None], (tf.shape(logits)[0], 1)),
     }

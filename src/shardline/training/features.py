@@ -1,7 +1,6 @@
-"""Sends through a frozen backbone the images whose features the root does not yet have."""
+"""Sends through a backbone the images whose features the root does not yet have."""
 
 import statistics
-import tempfile
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,14 +10,14 @@ import numpy as np
 import tensorflow as tf
 
 from shardline import machine, progress, storage
-from shardline.datasets import shards
+from shardline.datasets import shards, stored_images
 from shardline.datasets.dataset import Dataset
 from shardline.feed import features as feature_feed
 from shardline.feed.stream import FileRange
 from shardline.imaging import crops
 from shardline.records.datasets import SPLITS, Split
 from shardline.records.models import Framing
-from shardline.registry.features import FeatureStore, Vectors
+from shardline.registry.features import FeatureStore, FeatureTable, Vectors
 from shardline.sources import columnar
 from shardline.sources.columnar import Digests, Mask
 from shardline.sources.examples import Examples
@@ -50,9 +49,13 @@ class Extraction:
     framing: Framing
     devices: Devices
     threads: int = 0
+    fitting_batch: int = 0
+    """A global batch that is known to fit in memory, if there is one."""
 
     @property
     def _batch_size(self) -> int:
+        if self.fitting_batch:
+            return self.fitting_batch
         each = _PER_REPLICA[self.devices.kind]
         return self.devices.hardware.replicas * max(
             each,
@@ -68,35 +71,28 @@ class Extraction:
             .only("id", "label", "group", "split", "shard")
             .by_id()
         )
-        ids, root = images.digests("id"), self.dataset.root
-        with tempfile.TemporaryFile(prefix="shardline-") as file:
-            vectors = np.memmap(file, np.float32, "w+", shape=(len(ids), backbone.output_shape[-1]))
+        table, root = FeatureTable(images.digests("id")), self.dataset.root
         exact, rough = FeatureStore(root, key), FeatureStore(root, eight_bit_key or "")
-        is_rough = rough.fill(ids, vectors) if eight_bit_key else np.zeros(len(ids), bool)
-        is_exact = exact.fill(ids, vectors)
+        is_rough = table.take_in(rough.parts() if eight_bit_key else ())
+        is_exact = table.take_in(exact.parts())
         is_missing, has_rough = ~is_exact & ~is_rough, bool((is_rough & ~is_exact).any())
         runtime = litert.NAMES[True] if has_rough else "TensorFlow"
-        if (
-            self.devices.cluster.hosts > 1
-        ):  # They may have seen another job's tables appear, or not.
+        if self.devices.cluster.hosts > 1:  # Only some may have seen another job's tables appear.
             is_missing = np.array(self.devices.maximum_over_hosts(*is_missing.astype(float)), bool)
         if count := int(is_missing.sum()):
             batches, extract = self._batches(images, is_missing), self._extractor(backbone)
             with progress.Bar("Features", count) as bar:
 
                 def run(store: FeatureStore, results: Iterator[tuple[Digests, Vectors]]) -> None:
-                    for done, rows in (
-                        store.adding(results) if self.devices.cluster.is_chief else results
-                    ):
-                        vectors[columnar.positions(ids, done)] = rows
-                        bar.advance(len(done))
+                    stored = store.adding(results) if self.devices.cluster.is_chief else results
+                    table.take_in(bar.track(stored, lambda batch: len(batch[0])))
 
                 race = _Race(backbone, extract, count / self._batch_size if eight_bit_key else 0)
                 run(exact, race.exact(batches))
                 if faster := race.winner:
                     run(rough if faster.in_eight_bits else exact, faster.stream(batches))
                     runtime = litert.NAMES[has_rough or faster.in_eight_bits]
-        return Features(images, vectors, count, runtime)
+        return Features(images, table.vectors, count, runtime)
 
     def outputs(self, network: Any, images: Examples) -> Vectors:
         """A network's outputs for these images, which are in order of id. Nothing is stored."""
@@ -128,7 +124,7 @@ class Extraction:
             with tf.device("CPU"):
                 return columnar.parse_ids(ids), decode(tf.constant(encoded))
 
-        stored = _stored_images(self.dataset, images, wanted)
+        stored = stored_images.read(self.dataset, images.only("id", "shard").take(wanted))
         batches = machine.batched(stored, batch_size)
         return machine.in_threads(decoded, batches, min(16, self.threads or machine.cores()))
 
@@ -156,15 +152,6 @@ class _Race:
                 )
                 if self.winner:
                     return
-
-
-def _stored_images(dataset: Dataset, images: Examples, wanted: Mask) -> Iterator[tuple[str, bytes]]:
-    """Reads only the shards that hold any of them."""
-    in_shard = images.coded("shard")
-    needed = in_shard.counts(wanted)
-    for shard in (shard for shard in dataset.shards() if shard.path in needed):
-        ids = set(images.only("id").take(wanted & in_shard.where(shard.path)).values("id"))
-        yield from ((r.id, r.encoded) for r in shards.read(dataset.root, shard) if r.id in ids)
 
 
 def extractor(backbone: Any, strategy: Any) -> Any:

@@ -1,7 +1,6 @@
 """A solved head: its penalty is chosen, and its probabilities calibrated, on held-out images."""
 
 import math
-import zlib
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -9,10 +8,12 @@ import numpy as np
 import tensorflow as tf
 from scipy import optimize
 
+from shardline.datasets.folds import lots
 from shardline.records.models import SolvedHead
 from shardline.registry.features import Vectors
 from shardline.sources.columnar import Rows
 from shardline.sources.examples import Examples
+from shardline.training.held_out import MOST, HeldOut
 from shardline.training.loop import Objective
 from shardline.training.solver import Problem, Solution, Solver, Weights
 
@@ -21,7 +22,7 @@ _FIRST_TRIED = 2
 _FOLDS = 5
 _CROSS_VALIDATED_UP_TO = 10_000
 """With more images one held-out part says enough, and the head can spare it."""
-_MOST_HELD_OUT, _MOST_FOR_CHOOSING = 20_000, 100_000
+_MOST_FOR_CHOOSING = 100_000
 _TEMPERATURES = (0.25, 8.0)
 
 
@@ -31,7 +32,6 @@ class Calibrated(NamedTuple):
     temperature: float
     loss: float
     accuracy: float
-    thresholds: list[float] | None
 
 
 @dataclass(frozen=True)
@@ -41,8 +41,7 @@ class Head:
     kernel: Weights
     bias: Weights
     summary: SolvedHead
-    thresholds: list[float] | None
-    """From the held-out images, for a task that has any."""
+    held_out: HeldOut
 
     def logits(self, vectors: Vectors) -> Vectors:
         """As the layer would give them."""
@@ -51,31 +50,32 @@ class Head:
 
 def fold_count(images: int) -> int:
     """More than the usual five where one of them would be more than needs holding out."""
-    return max(_FOLDS, images // _MOST_HELD_OUT)
+    return max(_FOLDS, images // MOST)
 
 
 def folds_of(images: Examples) -> Rows:
-    """A group stays in one fold, or the held-out score would flatter the weakest penalty."""
-    pairs = zip(images.values("group"), images.values("id"), strict=True)
-    folds = fold_count(len(images))
-    return np.array([zlib.crc32((group or id).encode()) % folds for group, id in pairs])
+    """The fold that each image is held out in."""
+    return lots(images) % fold_count(len(images))
 
 
 def solve(problem: Problem, objective: Objective, strategy: Any) -> Head:
     """Tries penalties on the held-out folds, and then fits all that it can spare."""
-    (vectors, rows, labels, folds, _), solver = problem, Solver(problem, objective, strategy)
+    (vectors, rows, labels, folds, classes), solver = problem, Solver(problem, objective, strategy)
     present = np.unique(folds).tolist()
     is_large = len(rows) > _CROSS_VALIDATED_UP_TO
     held_out = [] if len(present) < 2 else present[:1] if is_large else present
     places = {fold: np.flatnonzero(folds == fold) for fold in held_out}
+    judged = np.concatenate([np.empty(0, int), *places.values()])
     tried: dict[int, tuple[Calibrated, dict[int, Solution]]] = {}
 
-    def judge(fits: dict[int, Solution]) -> Calibrated:
+    def logits_of(fits: dict[int, Solution]) -> Vectors:
         logits = [
             vectors[rows[places[f]]] @ fit.weights[:-1] + fit.weights[-1] for f, fit in fits.items()
         ]
-        truth = np.concatenate([labels[places[fold]] for fold in fits])
-        return calibrate(np.concatenate(logits, dtype=np.float32), truth, objective)
+        return np.concatenate([np.empty((0, classes)), *logits], dtype=np.float32)
+
+    def judge(fits: dict[int, Solution]) -> Calibrated:
+        return calibrate(logits_of(fits), labels[judged], objective)
 
     def loss_at(index: int, near: int) -> float:
         if index not in tried:
@@ -101,18 +101,21 @@ def solve(problem: Problem, objective: Objective, strategy: Any) -> Head:
     score, fits = tried.get(best, (None, {}))
     spared = held_out[0] if is_large and held_out else -1
     final = solver.fit(_INVERSE_PENALTIES[best], spared, start=next(iter(fits.values()), None))
-    score = judge({spared: final}) if spared >= 0 else score
+    if spared >= 0:
+        fits = {spared: final}
+        score = judge(fits)
     temperature = score.temperature if score else 1.0
     summary = SolvedHead(
         inverse_penalty=_INVERSE_PENALTIES[best],
         temperature=temperature,
         iterations=final.iterations,
         converged=final.converged,
-        held_out=sum(map(len, places.values())),
+        held_out=len(judged),
         held_out_accuracy=score.accuracy if score else None,
     )
     weights = final.weights / temperature
-    return Head(weights[:-1], weights[-1], summary, score.thresholds if score else None)
+    answers = HeldOut(rows[judged], logits_of(fits) / np.float32(temperature))
+    return Head(weights[:-1], weights[-1], summary, answers)
 
 
 def calibrate(logits: Vectors, labels: Rows, objective: Objective) -> Calibrated:
@@ -126,6 +129,4 @@ def calibrate(logits: Vectors, labels: Rows, objective: Objective) -> Calibrated
     bounds = [math.log(limit) for limit in _TEMPERATURES]
     found = optimize.minimize_scalar(loss, bounds=bounds, method="bounded", options={"xatol": 1e-2})
     accuracy = float(np.mean(task.is_right(scores, truth)))
-    temperature = math.exp(found.x)
-    thresholds = task.fitted_thresholds(logits / np.float32(temperature), labels)
-    return Calibrated(temperature, float(found.fun), accuracy, thresholds)
+    return Calibrated(math.exp(found.x), float(found.fun), accuracy)

@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass, field
 
-from shardline.records.models import FineTuning, PhaseName, Recipe, SolvedHead, Training
+from shardline.records.models import FineTuning, Mode, PhaseName, Recipe, SolvedHead, Training
 from shardline.training.features import Features
 from shardline.training.fit import Fit
+from shardline.training.held_out import Fitted, HeldOut
 from shardline.training.strategies import Devices
 
 
@@ -17,9 +18,14 @@ class PhaseResults:
     feature_keys: list[str] = field(default_factory=list)
     solved_head: SolvedHead | None = None
     fine_tuning: FineTuning | None = None
-    thresholds: list[float] | None = None
+    out_of_fold: HeldOut | None = None
+    """If the model is a solved head on a frozen backbone."""
 
-    def summary(self, recipe: Recipe, devices: Devices, key: str) -> Training:
+    def mode(self, recipe: Recipe) -> Mode:
+        """Fine-tuning may have been dropped."""
+        return "frozen" if self.out_of_fold is not None else recipe.mode
+
+    def summary(self, recipe: Recipe, devices: Devices, key: str, fitted: Fitted) -> Training:
         """What the model's card says about its training."""
         solved, tuning = self.solved_head, self.fine_tuning
         summary = Training(
@@ -29,7 +35,7 @@ class PhaseResults:
             epochs=0,
             best_epoch=0,
             batch_size=recipe.batch_size,
-            mode="frozen" if solved and not (tuning and tuning.kept) else recipe.mode,
+            mode=self.mode(recipe),
             accelerator=devices.kind,
             replicas=devices.hardware.replicas,
             steps_per_execution=1,
@@ -41,6 +47,8 @@ class PhaseResults:
             backbone_runtime=self.features.runtime if self.features else None,
             solved_head=solved,
             fine_tuning=tuning,
+            validation=fitted.validation,
+            out_of_fold=None if self.out_of_fold is None else fitted.overall,
         )
         if not self.fits:
             return summary

@@ -1,9 +1,8 @@
 """Trains one model on one dataset: the head first where there is a backbone, then the rest."""
 
 import contextlib
-import re
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +12,6 @@ import tensorflow as tf
 
 from shardline import keys, progress, storage
 from shardline.datasets.dataset import Dataset
-from shardline.errors import LastingError, ShardlineError, repair_advice
 from shardline.feed import features as feature_feed
 from shardline.feed import images
 from shardline.feed.batches import Feed
@@ -33,8 +31,9 @@ from shardline.registry.models import Model
 from shardline.settings import Model as ModelSettings
 from shardline.settings import Settings
 from shardline.sources.columnar import Mask
-from shardline.training import features, head, litert, tensorboard, variables, warm_start
+from shardline.training import features, head, held_out, litert, tensorboard, variables, warm_start
 from shardline.training.checkpoints import Checkpoints
+from shardline.training.failures import explaining_errors
 from shardline.training.features import Extraction, Features
 from shardline.training.fit import Fit, Inputs, Phase
 from shardline.training.loop import Loop, Objective
@@ -50,9 +49,11 @@ class Trained:
     network: Network
     training: Training
     history: dict[PhaseName, list[Epoch]]
+    features: str
+    """The key of its features in float32."""
     feature_keys: list[str]
-    """Of the stored features that it may have learnt from."""
-    thresholds: list[float] | None
+    """Of the stored features that it may have learnt from, or that were made for it."""
+    fitted: held_out.Fitted
 
 
 @dataclass(frozen=True)
@@ -82,11 +83,10 @@ class Trainer:
     def _model(self) -> ModelSettings:
         return self.settings.model.named(self.recipe.model)
 
-    def features_key(self, policy: str) -> str:
-        """Of the backbone that it begins with, computed under this dtype policy."""
-        return keys.of_features(
-            self.recipe, self.backbone_version, self.dataset.preprocessing, policy
-        )
+    def features_key(self, policy: str, version: str = "") -> str:
+        """Under this dtype policy, of the backbone that it begins with unless given another."""
+        version = version or self.backbone_version
+        return keys.of_features(self.recipe, version, self.dataset.preprocessing, policy)
 
     @contextlib.contextmanager
     def pretrained_weights(self) -> Iterator[Path | None]:
@@ -128,28 +128,33 @@ class Trainer:
                     done.fits["head"] = self._train_head(built.head, computed)
                 if recipe.mode != "frozen":
                     done.fits["model"] = self._train_whole(built)
-                done.thresholds = self._thresholds(built, done.features)
+            is_frozen, key = done.mode(recipe) == "frozen", self.features_key("float32")
+            if not is_frozen:
+                computed, key = self._own_features(built, done.feature_keys)
+            answers = done.out_of_fold or held_out.of_validation(
+                built.halves(self.framing.side)[1], computed
+            )
+            target = self.settings.review.precision
+            fitted = held_out.fit(self.dataset, computed, answers, target, is_frozen)
             if devices.policy != "float32" or devices.hardware.replicas > 1:
                 trained = variables.read(built.whole.weights)
                 built = self.build(weights, "float32")
                 variables.assign(built.whole.weights, trained)
-        history = {name: list(fitted.position.history) for name, fitted in done.fits.items()}
-        summary = done.summary(recipe, devices, self.key)
-        return Trained(built, summary, history, done.feature_keys, done.thresholds)
+        history = {name: list(phase.position.history) for name, phase in done.fits.items()}
+        summary = done.summary(recipe, devices, self.key, fitted)
+        return Trained(built, summary, history, key, done.feature_keys, fitted)
 
-    def _thresholds(self, built: Network, computed: Features | None) -> list[float] | None:
-        """Of a model that was trained by steps, from the validation images."""
-        dataset = self.dataset
-        if not dataset.task.has_thresholds or not dataset.count("validation"):
-            return None
-        if computed and self.recipe.mode == "frozen":
-            is_validation = computed.images.where("split", "validation")
-            held_out = computed.images.take(is_validation)
-            logits = np.asarray(built.head(computed.vectors[is_validation], training=False))
-        else:
-            held_out = dataset.images("validation").by_id()
-            logits = self._extraction.outputs(built.whole, held_out)
-        return dataset.task.fitted_thresholds(logits, dataset.targets(held_out))
+    def _own_features(self, built: Network, used_keys: list[str]) -> tuple[Features, str]:
+        """Of a network that training has changed, and their key in float32.
+
+        Two attempts at one training need not end alike, so the weights themselves name them.
+        """
+        backbone, _ = built.halves(self.framing.side)
+        version = keys.of_weights(variables.read(backbone.weights))
+        stored, exact = (self.features_key(p, version) for p in (self.devices.policy, "float32"))
+        used_keys.append(stored)
+        extraction = replace(self._extraction, fitting_batch=self.recipe.batch_size)
+        return extraction.features(backbone, stored, None), exact
 
     @property
     def _extraction(self) -> Extraction:
@@ -170,17 +175,15 @@ class Trainer:
                 "There are no validation images to judge fine-tuning by, so it is left out."
             )
         elif self.recipe.mode == "fine_tune":
-            held_out, objective = computed.images.take(is_validation), self.objective(1, 0)
-            labels = self.dataset.targets(held_out)
+            judged, objective = computed.images.take(is_validation), self.objective(1, 0)
+            labels = self.dataset.targets(judged)
             start = self._solve(built, computed, ~is_validation)
             frozen = head.calibrate(
                 start.logits(computed.vectors[is_validation]), labels, objective
             )
             before = variables.read(built.backbone.weights)
             done.fits["model"] = self._train_whole(built)
-            tuned = head.calibrate(
-                self._extraction.outputs(built.whole, held_out), labels, objective
-            )
+            tuned = head.calibrate(self._extraction.outputs(built.whole, judged), labels, objective)
             # Accuracy would let common classes outvote the user's weights, and ignores ranking.
             kept = (
                 tuned.loss < frozen.loss
@@ -193,13 +196,13 @@ class Trainer:
                 kept=kept, accuracy=tuned.accuracy, frozen_accuracy=frozen.accuracy
             )
             if kept:
-                done.solved_head, done.thresholds = start.summary, tuned.thresholds
+                done.solved_head = start.summary
                 scaled = [array / tuned.temperature for array in variables.read(built.head.weights)]
                 variables.assign(built.head.weights, scaled)
                 return
             variables.assign(built.backbone.weights, before)
         solved = self._solve(built, computed, np.ones_like(is_validation))
-        done.solved_head, done.thresholds = solved.summary, solved.thresholds
+        done.solved_head, done.out_of_fold = solved.summary, solved.held_out
 
     def _solve(self, built: Network, computed: Features, chosen: Mask) -> head.Head:
         """Sets the network's head to the solution for the chosen images."""
@@ -280,28 +283,3 @@ class Trainer:
         fitted = Fit(phase, self.devices, self.settings.train)
         fitted.run()
         return fitted
-
-
-@contextlib.contextmanager
-def explaining_errors(root: str) -> Iterator[None]:
-    """Turns TensorFlow's errors about memory and about the shards into ours."""
-    try:
-        yield
-    except tf.errors.ResourceExhaustedError as error:
-        raise LastingError(
-            "Training ran out of memory. Lower train.batch_size or data.image_size."
-        ) from error
-    except tf.errors.UnknownError as error:  # From the Python that reads s3:// for the feed.
-        if cause := re.search(r"\[Errno \d+\] (.*)", error.message):
-            raise ShardlineError(f"The shards could not be read: {cause[1]}") from error
-        raise
-    except (tf.errors.DataLossError, tf.errors.FailedPreconditionError) as error:
-        if (
-            isinstance(error, tf.errors.FailedPreconditionError)
-            and "expected to contain" not in error.message
-        ):
-            raise
-        raise ShardlineError(
-            "The shards hold fewer whole records than the manifest promises.\n"
-            + repair_advice(root)
-        ) from error

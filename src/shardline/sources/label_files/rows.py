@@ -47,6 +47,7 @@ class LabelRow(NamedTuple):
         """The example for the file that this row names."""
         example = file._replace(
             row=self.number,
+            listed_as="" if self.path == file.path else filenames.printable(self.path),
             label=written_label(self.labels),
             split=self.split or file.split,
             group=self.group or file.group,

@@ -1,0 +1,1 @@
+"""What a model's features say about the images: wrong labels, outliers and copies."""

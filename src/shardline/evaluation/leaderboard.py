@@ -1,0 +1,90 @@
+"""Ranks models by their held-out scores, beside what each costs to serve."""
+
+import io
+import statistics
+import time
+
+import numpy as np
+from PIL import Image
+
+from shardline import progress, storage
+from shardline.records.base import SettingValues
+from shardline.records.comparisons import Entry, Leaderboard
+from shardline.records.models import Estimate
+from shardline.registry import champion, models
+from shardline.registry.models import Model
+from shardline.serving.saved_model import ExportedModel
+from shardline.settings import differences, parsing
+from shardline.tasks.statistics import proportion_interval
+
+_TIMED_CALLS = 7
+
+
+def of(root: str, candidates: list[Model]) -> Leaderboard:
+    """A solved head's folds cover more images, but count only if every model has them."""
+    has_folds = all(model.card.training.out_of_fold for model in candidates)
+    settings = differences.among([_settings(model) for model in candidates])
+    current, latencies, entries = champion.current(root).model, {}, []
+    with progress.Bar("Timing", len(candidates), "models") as bar:
+        for model, differing in bar.track(zip(candidates, settings, strict=True)):
+            recipe, training = model.card.recipe, model.card.training
+            network = (recipe.model, recipe.code, recipe.weights, model.card.framing)
+            if network not in latencies:
+                latencies[network] = _latency_ms(model)
+            estimate = training.out_of_fold if has_folds else _on_validation(model)
+            entry = Entry(
+                model=model.id,
+                name=recipe.model,
+                mode=training.mode,
+                dataset=model.card.dataset,
+                settings=differing,
+                validation_score=estimate.score if estimate else None,
+                validation_images=estimate.count if estimate else 0,
+                size_bytes=sum(file.size for file in storage.walk(model.path(models.SAVED_MODEL))),
+                latency_ms=latencies[network],
+                champion=model.id == current,
+            )
+            entries.append(entry)
+    entries.sort(key=lambda entry: (-(entry.validation_score or 0), entry.latency_ms))
+    scored_on = "out_of_fold" if has_folds else "validation"
+    return Leaderboard(models=entries, scored_on=scored_on, notes=_notes(candidates, entries))
+
+
+def _settings(model: Model) -> SettingValues:
+    given = parsing.from_stored(model.card.settings).by_key()
+    return given | {"data.image_size": model.preprocessing.image_size}
+
+
+def _on_validation(model: Model) -> Estimate | None:
+    """The first release kept only an accuracy."""
+    training = model.card.training
+    if model.card.review or model.card.task != "single_label":
+        return training.validation
+    count = model.seen()["split"].to_pylist().count("validation")
+    accuracy = training.validation_accuracy
+    return None if accuracy is None else Estimate(score=accuracy, count=count)
+
+
+def _latency_ms(model: Model) -> float:
+    """For one JPEG of the stored size, through the SavedModel, on this machine."""
+    side = model.preprocessing.short_side
+    pixels = np.random.default_rng(0).integers(0, 256, (side, side, 3), np.uint8)
+    Image.fromarray(pixels).save(file := io.BytesIO(), "JPEG")
+    exported, seconds = ExportedModel(model), []
+    for _ in range(_TIMED_CALLS):
+        started = time.perf_counter()
+        list(exported.classify([(0, file.getvalue())]))
+        seconds.append(time.perf_counter() - started)
+    return round(1000 * statistics.median(seconds), 1)
+
+
+def _notes(candidates: list[Model], entries: list[Entry]) -> list[str]:
+    notes = []
+    images = (model.seen()["id"].to_pylist() for model in candidates)
+    if len({hash(frozenset(ids)) for ids in images}) > 1:
+        notes.append("The models learnt from different images, and are scored on different ones.")
+    elif len(entries) > 1 and (count := entries[0].validation_images):
+        best, second = (entry.validation_score or 0 for entry in entries[:2])
+        if second >= proportion_interval(best * count, count)[0]:
+            notes.append(f"On {count:,} images, the gap between the first two may be chance.")
+    return notes

@@ -1,0 +1,52 @@
+"""Whether one picture is part of another, as a crop or a mirror image is."""
+
+import cv2
+import numpy as np
+import numpy.typing as npt
+
+Grey = npt.NDArray[np.float32]
+
+_SIDE = 56
+"""The longer side of the larger picture, while it is searched."""
+_SCALES = 0.965 ** np.arange(22)
+"""Down to a crop of under half of each side."""
+_MARGIN = 2
+_LEAST_CORRELATION = 0.88
+"""Crops of flower and clothing photos reach 0.9, and other garments on the same floor 0.84."""
+
+
+def grey(encoded: bytes) -> Grey:
+    """A stored image, small enough to hold thousands."""
+    decoded = cv2.imdecode(np.frombuffer(encoded, np.uint8), cv2.IMREAD_GRAYSCALE)
+    pixels = np.asarray(decoded, np.float32)
+    return _scaled(pixels, min(1.0, 2 * _SIDE / max(pixels.shape)))
+
+
+def is_copy(first: Grey, second: Grey) -> bool:
+    """Whether either lies within the other, mirrored or not."""
+    return max(correlation(first, second), correlation(second, first)) >= _LEAST_CORRELATION
+
+
+def correlation(part: Grey, whole: Grey) -> float:
+    """Of their detail, at the size and place where it is highest."""
+    searched = _detail(_scaled(whole, _SIDE / max(whole.shape)))
+    largest, best = float(np.divide(searched.shape, part.shape).min()), 0.0
+    for scale in largest * _SCALES:
+        inner = _detail(_scaled(part, scale))[_MARGIN:-_MARGIN, _MARGIN:-_MARGIN]
+        if min(inner.shape) < _SIDE // 4 or inner.std() < 1:  # Too little to tell by.
+            break
+        for template in (inner, inner[:, ::-1]):
+            found = cv2.matchTemplate(searched, template, cv2.TM_CCOEFF_NORMED)
+            best = max(best, float(found.max()))
+    return best
+
+
+def _scaled(pixels: Grey, scale: float) -> Grey:
+    height, width = (max(1, round(side * scale)) for side in pixels.shape)
+    return np.asarray(cv2.resize(pixels, (width, height), interpolation=cv2.INTER_AREA), np.float32)
+
+
+def _detail(pixels: Grey) -> Grey:
+    """Without the broad shapes, which any two shirts on a table share."""
+    fine, coarse = (cv2.GaussianBlur(pixels, (0, 0), sigma) for sigma in (0.8, 2.0))
+    return np.asarray(fine - coarse, np.float32)

@@ -1,0 +1,55 @@
+"""How far an image's features lie from those of the training images."""
+
+import io
+from typing import NamedTuple, Self
+
+import numpy as np
+import numpy.typing as npt
+
+from shardline.registry.features import Vectors
+
+FALSE_ALARMS = 0.02
+"""The share of ordinary images that lies beyond the limit."""
+MOST_FITTED = 20_000
+
+_NORMAL_QUANTILE = 2.054
+_SHRINKAGE = 0.1
+"""Of the mean variance, added in every direction, so that none seems to have no spread at all."""
+
+
+class Spread(NamedTuple):
+    """One Gaussian for all classes. It needs no labels, and beat the nearest training image."""
+
+    mean: Vectors
+    whitening: Vectors
+
+    @classmethod
+    def of(cls, vectors: Vectors) -> Self:
+        """From at most `MOST_FITTED` of them, which are in random order."""
+        sample = np.asarray(vectors[:MOST_FITTED], np.float64)
+        centred = sample - sample.mean(0)
+        covariance = centred.T @ centred / len(sample)
+        floor = _SHRINKAGE * np.diag(covariance).mean() + 1e-12
+        root = np.linalg.cholesky(covariance + floor * np.eye(len(covariance)))
+        return cls(*(np.array(a, np.float32) for a in (sample.mean(0), np.linalg.inv(root).T)))
+
+    def distances(self, vectors: Vectors) -> npt.NDArray[np.float32]:
+        """Mahalanobis's, for each row."""
+        return np.asarray(np.linalg.norm((vectors - self.mean) @ self.whitening, axis=1))
+
+    def encode(self) -> bytes:
+        """The bytes of its file."""
+        np.savez(file := io.BytesIO(), mean=self.mean, whitening=self.whitening)
+        return file.getvalue()
+
+    @classmethod
+    def decode(cls, data: bytes) -> Self:
+        """The inverse of `encode`."""
+        return cls(**np.load(io.BytesIO(data)))
+
+
+def limit(distances: npt.NDArray[np.float32]) -> float:
+    """From images that were held out. A few have no tail, so a log-normal one stands in for it."""
+    logarithms = np.log(np.maximum(distances, 1e-6))
+    modelled = logarithms.mean() + _NORMAL_QUANTILE * logarithms.std(ddof=1)
+    return float(np.exp(max(modelled, np.quantile(logarithms, 1 - FALSE_ALARMS))))

@@ -1,0 +1,40 @@
+"""audit: rank the images whose labels look wrong, and find outliers and copies."""
+
+from shardline import storage
+from shardline.auditing import audit as audits
+from shardline.auditing import embeddings, report
+from shardline.datasets import dataset as datasets
+from shardline.datasets import shards
+from shardline.errors import InputError
+from shardline.imaging import budget
+from shardline.records import logs
+from shardline.records.audits import AuditResult
+from shardline.records.datasets import SPLITS
+from shardline.registry import journal, models
+from shardline.registry.journal import Run
+from shardline.steps import advice
+
+
+@journal.recorded(journal.AUDIT)
+def audit(run: Run, model_id: str | None = None, dataset_id: str | None = None) -> AuditResult:
+    """The newest dataset by the newest model's features, unless given others."""
+    dataset = datasets.load(run.root, dataset_id)
+    if not (model_id or logs.models(run.root).last()):
+        raise InputError(
+            "An audit goes by a model's features, and there is no model yet. Train one:\n  "
+            + advice.command("train", "", run.root, {})
+        )
+    model, images = models.load(run.root, model_id), dataset.images(*SPLITS)
+    if len(images) < audits.FEWEST_IMAGES:
+        raise InputError(
+            f"An audit judges each image by the others, and needs {audits.FEWEST_IMAGES} or more. "
+            f"Dataset {dataset.id} has {len(images)}."
+        )
+    shards.require_whole(run.root, dataset.shards())
+    allowed = budget.in_bytes(run.settings.data.decode_memory_mb)
+    features = embeddings.complete(model, dataset, images, allowed)
+    found = audits.of(features, model.card.training.mode == "frozen")
+    result = report.result(run, found, model)
+    storage.write(storage.join(run.root, result.table), report.table(found))
+    storage.write(storage.join(run.root, result.report), report.render(found, result, model))
+    return result

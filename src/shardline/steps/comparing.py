@@ -1,0 +1,111 @@
+"""compare: a leaderboard of stored models, or of trials. It promotes nothing."""
+
+import itertools
+from collections.abc import Mapping
+
+import yaml
+
+from shardline import progress, storage
+from shardline.datasets import dataset as datasets
+from shardline.datasets.dataset import Dataset
+from shardline.errors import InputError, LastingError
+from shardline.evaluation import leaderboard
+from shardline.records.comparisons import FailedTrial, Leaderboard
+from shardline.registry import journal, models
+from shardline.registry.models import Model
+from shardline.roots import ids, marker
+from shardline.settings import Settings, differences, parsing
+from shardline.steps import advice, sharding, training
+
+Trial = dict[str, object]
+
+_MOST_TRIALS = 200
+
+
+def stored(root: str, typed_ids: list[str]) -> Leaderboard:
+    """These models, or else all that the root holds."""
+    marker.require(root)
+    if typed_ids:
+        found = [models.load(root, id) for id in typed_ids]
+    else:
+        found = [m for id in ids.stored(root, "model") if (m := models.find(root, id))]
+    chosen = [model.require_whole() for model in {model.id: model for model in found}.values()]
+    return leaderboard.of(root, chosen or [models.load(root)])
+
+
+def trials(choices: list[str], settings: Settings) -> list[Trial]:
+    """Every combination of the values in `key=a,b`. All are checked before any is trained."""
+    values: dict[str, list[object]] = {}
+    for text in choices:
+        key, equals, listed = (part.strip() for part in text.partition("="))
+        parts = dict.fromkeys(filter(None, map(str.strip, listed.split(","))))
+        if not (equals and parts):
+            raise InputError(f"--try expects key=a,b, such as train.epochs=5,20; got {text!r}.")
+        for part in parts:
+            checked = parsing.build(settings.changed(), parsing.assignment(f"{key}={part}"))
+            if not differences.shapes_a_model(key) or key in (
+                *differences.OF_HARDWARE,
+                "review.precision",
+            ):
+                raise InputError(
+                    f"{key} cannot be tried: trials share their images and their machine, and "
+                    "differ in model.*, train.* or data.image_size. Give one value with --set."
+                )
+            if (value := checked.by_key()[key]) not in values.setdefault(key, []):
+                values[key].append(value)
+    grid = [dict(zip(values, row, strict=True)) for row in itertools.product(*values.values())]
+    if len(grid) > _MOST_TRIALS:
+        raise InputError(f"That is {len(grid):,} trials, over the limit of {_MOST_TRIALS}.")
+    return grid
+
+
+def tried(
+    root: str, grid: list[Trial], settings: Settings, first_run: str, file: str | None = None
+) -> Leaderboard:
+    """Each trial is a run of `train`, so a finished one is reused and a killed one resumes."""
+    newest = datasets.load(root)
+    if not newest.count("validation"):
+        raise InputError(
+            f"Trials are judged on validation images, and dataset {newest.id} has none. Raise "
+            "data.validation, and shard again."
+        )
+    given = settings.model_dump(mode="json", exclude_unset=True)
+    base = journal.data_settings(root, newest.id) | dict(parsing.flatten(given))
+    trained: dict[str, tuple[Model, Trial]] = {}
+    failed = []
+    for number, trial in enumerate(grid, 1):
+        progress.say(f"Trial {number} of {len(grid)}: {differences.shown(trial)}")
+        try:
+            model = _train(newest, base | trial, trial, first_run if number == 1 else "")
+            trained.setdefault(model.id, (model, base | trial))
+        except LastingError as error:
+            progress.say(f"It failed: {error}")
+            failed.append(FailedTrial.model_validate({"settings": trial, "error": str(error)}))
+    if not trained:
+        raise InputError(f"Every trial failed. The first: {failed[0].error}")
+    board = leaderboard.of(root, [model for model, _ in trained.values()])
+    file = file or storage.join(root, "runs", first_run, "best.yaml")
+    best = parsing.build(trained[board.models[0].model][1])
+    chosen = dict(parsing.flatten(best.model_dump(mode="json", exclude_unset=True)))
+    storage.write(file, yaml.safe_dump(chosen, allow_unicode=True).encode())
+    alike = len(grid) - len(trained) - len(failed)
+    notes = [f"{alike} of the trials gave the same model as another."] * bool(alike)
+    return board.replace(failed=failed, settings_file=file, notes=[*board.notes, *notes])
+
+
+def _train(newest: Dataset, values: Mapping[str, object], trial: Trial, run_id: str) -> Model:
+    root, settings, dataset_id = newest.root, parsing.build(values), newest.id
+    if not trial.keys().isdisjoint(differences.OF_PIXELS):
+        run = journal.start(root, "shard", settings, source=newest.manifest.source)
+        try:
+            dataset_id = sharding.shard(run).id
+        finally:
+            newest.commit()  # Other commands go on with the dataset that they had.
+    result = training.train(journal.start(root, "train", settings, id=run_id), dataset_id)
+    return models.read(root, result.model or "")
+
+
+def command_for(board: Leaderboard, root: str) -> str:
+    """The run that would judge the winner of the trials, and may promote it."""
+    source = datasets.load(root).manifest.source
+    return advice.command("run", source, root, {}, "--config", str(board.settings_file))

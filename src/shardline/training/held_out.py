@@ -1,0 +1,97 @@
+"""What a trained model's answers on held-out images decide: its thresholds, and when to ask."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from shardline import tasks
+from shardline.datasets import folds
+from shardline.datasets.dataset import Dataset
+from shardline.models import novelty
+from shardline.models.novelty import Spread
+from shardline.records.models import Estimate
+from shardline.records.review import Review
+from shardline.registry.features import Vectors
+from shardline.sources.columnar import Mask, Rows
+from shardline.tasks import coverage
+from shardline.training.features import Features
+
+MOST = 20_000
+"""More held-out images would say no more."""
+_FEWEST_FOR_DISTANCE = 5
+
+
+class HeldOut(NamedTuple):
+    """Logits for some rows of the features, from a model that was not fitted to those."""
+
+    rows: Rows
+    logits: Vectors
+
+
+@dataclass(frozen=True)
+class Fitted:
+    """Nothing here has seen the test split."""
+
+    thresholds: list[float] | None
+    review: Review
+    spread: Spread
+    validation: Estimate | None
+    overall: Estimate | None
+
+
+def of_validation(head: Any, features: Features) -> HeldOut:
+    """For a model that was trained by steps."""
+    rows = np.flatnonzero(features.images.where("split", "validation"))[:MOST]
+    if not len(rows):
+        return HeldOut(rows, np.empty((0, 0), np.float32))
+    return HeldOut(rows, np.asarray(head(features.vectors[rows], training=False), np.float32))
+
+
+def fit(
+    dataset: Dataset, features: Features, held_out: HeldOut, precision: float, is_frozen: bool
+) -> Fitted:
+    """`precision` is the target for answers that are not marked."""
+    is_validation = features.images.where("split", "validation")
+    spread, most_distance = _familiarity(features, is_validation, is_frozen)
+    review = Review(
+        precision=precision, least_confidence=0.0, most_distance=most_distance, held_out=[]
+    )
+    if not len(held_out.rows):
+        return Fitted(None, review, spread, None, None)
+
+    targets = dataset.targets(features.images.take(held_out.rows))
+    thresholds = dataset.task.fitted_thresholds(held_out.logits, targets)
+    task = tasks.named(dataset.task.name, thresholds)
+    probabilities = task.probabilities(held_out.logits)
+    truth = task.marks(targets, len(dataset.classes))
+
+    def estimate(chosen: Mask) -> Estimate | None:
+        if not chosen.any():
+            return None
+        score = task.score_of(probabilities[chosen], truth[chosen])
+        return Estimate(score=score, count=int(chosen.sum()))
+
+    is_right = (task.decided(probabilities) == truth).all(1)
+    review = review.replace(held_out=coverage.curve(task.confidence(probabilities), is_right))
+    return Fitted(
+        thresholds,
+        coverage.aimed_at(review, precision),
+        spread,
+        estimate(is_validation[held_out.rows]),
+        estimate(np.ones_like(is_right)),
+    )
+
+
+def _familiarity(
+    features: Features, is_validation: Mask, is_frozen: bool
+) -> tuple[Spread, float | None]:
+    """A network draws its own training images together, so those would set the limit too low."""
+    is_apart = is_validation
+    if is_frozen or is_validation.sum() < _FEWEST_FOR_DISTANCE:
+        is_apart = is_validation | (folds.lots(features.images) % 5 == 0)
+    if min(is_apart.sum(), (~is_apart).sum()) < _FEWEST_FOR_DISTANCE:
+        return Spread.of(features.vectors), None
+    fitted, apart = (np.flatnonzero(chosen)[:MOST] for chosen in (~is_apart, is_apart))
+    spread = Spread.of(features.vectors[fitted])
+    return spread, novelty.limit(spread.distances(features.vectors[apart]))

@@ -1,0 +1,65 @@
+"""Advice follows from the evidence, and from nothing else."""
+
+from types import SimpleNamespace as Fields
+
+import pytest
+
+from shardline.evaluation import next_steps
+from shardline.records.audits import AuditSummary, CurvePoint
+from shardline.records.evaluations import ClassScore, Metrics
+from shardline.records.models import Epoch
+
+COMMANDS = next_steps.Commands("audit", "run", "{}={}".format)
+
+
+def advised(wrong=0, right=20, trained=100, scores=(0.99, 0.99), margin=0.01, mode="frozen"):
+    """`scores` are those of the curve's last points; or else on training and validation images."""
+    epoch = Epoch.model_construct(accuracy=scores[0], validation_accuracy=scores[1])
+    card = Fields(
+        training=Fields(mode=mode, best_epoch=1),
+        recipe=Fields(model="dinov2_small", epochs=5),
+        history={"model": [epoch]},
+    )
+    dataset = Fields(
+        classes=["glass", "trash"], manifest=Fields(class_counts={"train": [100, trained]})
+    )
+    per_class = {
+        name: ClassScore(precision=1, recall=hits / count, f1=1, count=count)
+        for name, hits, count in (("glass", 80, 80), ("trash", right, 20))
+    }
+    metrics = Metrics.model_construct(accuracy=(80 + right) / 100, per_class=per_class)
+    curve = [CurvePoint(images=1, score=score, margin=margin) for score in scores]
+    audit = AuditSummary(
+        images=200, likely_wrong=wrong, outlier_count=0, copy_count=0, learning_curve=curve
+    )
+    steps = next_steps.of(Fields(card=card), dataset, metrics, audit, COMMANDS)
+    return [(step.advice.partition(":")[0], step.command) for step in steps]
+
+
+MORE = ("More images would help", "run")
+
+
+@pytest.mark.parametrize(
+    ("evidence", "expected"),
+    [
+        ({}, []),
+        ({"right": 19, "trained": 10}, []),
+        ({"right": 0}, []),
+        ({"scores": (0.8, 0.84), "margin": 0.06}, []),
+        (
+            {"wrong": 3, "right": 0, "trained": 10, "scores": (0.8, 0.84)},
+            [("Check the labels", "audit"), ("Add images of 'trash'", "run"), MORE],
+        ),
+        (
+            {"scores": (0.8, 0.802)},
+            [("More of the same images would help little", "model.name=dinov2_small,dinov2_base")],
+        ),
+        ({"mode": "scratch", "scores": (0.99, 0.7)}, [MORE]),
+        (
+            {"mode": "scratch", "scores": (0.7, 0.7)},
+            [("Longer training may help more than more images", "train.epochs=5,15")],
+        ),
+    ],
+)
+def test_each_step_needs_its_evidence(evidence, expected):
+    assert advised(**evidence) == expected
