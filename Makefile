@@ -3,7 +3,8 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 COMPILE := $(BIN)/uv pip compile --quiet --no-header --no-annotate --python-version 3.11
-FOR_IMAGE := $(COMPILE) --python-platform x86_64-manylinux_2_36 -c requirements/dev.txt pyproject.toml requirements/image.in
+FOR_LINUX := $(COMPILE) --python-platform x86_64-manylinux_2_36 -c requirements/dev.txt
+FOR_IMAGE := $(FOR_LINUX) pyproject.toml requirements/image.in
 ENGINE ?= docker
 KINDS ?= cpu tpu dataflow serving
 TAG ?= latest
@@ -48,8 +49,9 @@ format: $(READY) ## Format the code and fix what ruff can
 	$(BIN)/ruff check --fix .
 
 pins: ## Rewrite requirements/*.txt; ARGS=--upgrade moves to newer versions
-	$(COMPILE) --universal pyproject.toml requirements/dev.in -o requirements/dev.txt $(ARGS)
+	$(COMPILE) --universal --extra onnx pyproject.toml requirements/dev.in -o requirements/dev.txt $(ARGS)
 	$(FOR_IMAGE) -o requirements/cpu.txt
+	$(FOR_LINUX) requirements/serving.in requirements/image.in -o requirements/serving.txt
 	$(FOR_IMAGE) requirements/gpu.in -o requirements/gpu.txt
 	$(FOR_IMAGE) requirements/tpu.in --override requirements/tpu-overrides.in -o requirements/tpu.txt
 
@@ -65,5 +67,5 @@ push: ## Build the images and push them to REGISTRY, with TAG
 	for kind in $(KINDS); do $(ENGINE) push $(REGISTRY)/shardline-$$kind:$(TAG) || exit; done
 	@for kind in $(KINDS); do echo "images.$$kind: $(REGISTRY)/shardline-$$kind:$(TAG)"; done
 
-check-images: $(READY) ## Build the CPU and TPU images with podman, and run the product in them
+check-images: $(READY) ## Build the CPU, TPU and serving images with podman, and run the product in them
 	SHARDLINE=$(abspath $(BIN))/shardline images/check.sh

@@ -48,7 +48,8 @@ def wrong_labels(setup: Setup) -> None:
             np.savez(file := setup.work / "features.npz", features=known.vectors, labels=labels)
             theirs = json.loads(measure(contender("cleanlab_ranks", file, python=python)).output)
             ranked |= {method: [paths[at] for at in order] for method, order in theirs.items()}
-            changed = {str(file) for file, label in images if given[file] != label} & set(paths)
+            stems = {file.stem for file, label in images if given[file] != label}
+            changed = {path for path in paths if Path(path).stem in stems}
             for method, order in ranked.items():
                 hits = len(changed.intersection(order[: len(changed)])) / len(changed)
                 found.setdefault(method, []).append(hits)

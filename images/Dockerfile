@@ -2,7 +2,6 @@
 # The base needs Python 3.11 with venv, and glibc 2.36 or later.
 ARG BASE_IMAGE=python:3.11.9-slim-bookworm
 ARG BEAM_IMAGE=apache/beam_python3.11_sdk:2.78.0
-ARG SERVING_IMAGE=tensorflow/serving:2.20.0
 
 FROM ${BASE_IMAGE} AS dependencies
 ARG KIND=cpu
@@ -55,6 +54,15 @@ ENV NVIDIA_VISIBLE_DEVICES=all NVIDIA_DRIVER_CAPABILITIES=compute,utility \
 COPY --from=code /code /opt/venv
 USER 1000:1000
 
-# Stock TensorFlow Serving. Vertex AI serves only images that are in your own registry.
-FROM ${SERVING_IMAGE} AS serving
+# `shardline serve`, with no TensorFlow. The installers stay behind.
+FROM dependencies AS serving-packages
+RUN /opt/venv/bin/pip uninstall --quiet --yes uv pip setuptools
+
+FROM ${BASE_IMAGE} AS serving
+COPY --from=serving-packages /opt/venv /opt/venv
+COPY --from=code /code /opt/venv
+COPY images/tensorflow_model_server /usr/bin/
+ENV PATH=/opt/venv/bin:$PATH PYTHONUNBUFFERED=1
 USER 1000:1000
+EXPOSE 8080
+ENTRYPOINT ["shardline", "serve", "--host", "0.0.0.0"]

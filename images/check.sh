@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Builds the CPU and TPU images with podman, and runs the product in them. Needs the superuser,
+# Builds the CPU, TPU and serving images with podman, and runs the product in them. Needs the superuser,
 # podman and runc. With OFFLINE=1 no image is pulled: debootstrap makes the base, and an empty
 # folder stands in for Beam's worker boot program.
 set -euo pipefail
@@ -26,9 +26,9 @@ if [ -n "${OFFLINE:-}" ]; then
     tar -C "$work/base" -c . | podman import --change "ENV SSL_CERT_FILE=$certificates" \
       --change "ENV PIP_CERT=$certificates" --change "ENV PATH=/usr/sbin:/usr/bin" - shardline-base
   fi
-  for name in BASE BEAM SERVING; do arguments+=" --build-arg ${name}_IMAGE=shardline-base"; done
+  for name in BASE BEAM; do arguments+=" --build-arg ${name}_IMAGE=shardline-base"; done
 fi
-make images ENGINE=podman KINDS="cpu dataflow tpu" TAG=check BUILD_ARGS="$arguments"
+make images ENGINE=podman KINDS="cpu dataflow tpu serving" TAG=check BUILD_ARGS="$arguments"
 
 echo "== The CPU image is not the superuser's, and a cluster's launcher can keep artifacts in it"
 podman run --rm --network=none --entrypoint sh shardline-cpu:check \
@@ -70,3 +70,26 @@ until [ -S "$work/podman.sock" ]; do sleep 0.2; done
 "$SHARDLINE" run "$work/my digits" --root "$work/root" --on docker --set images.cpu=localhost/shardline-own:check \
   --set model.name=my_models:small --set data.image_size=8 --set train.augment=none | tee "$work/summary"
 grep -q '^Promoted' "$work/summary"
+
+echo "== The serving image has no TensorFlow, and answers from a root and as Vertex AI starts it"
+chmod -R a+rX "$work"
+ask='
+import importlib.util, json, subprocess, sys, time, urllib.request
+assert not importlib.util.find_spec("tensorflow")
+server = subprocess.Popen(sys.argv[1:])
+for _ in range(100):
+    try:
+        reply = urllib.request.urlopen("http://127.0.0.1:8080/predict", open("/digits/7/0007.png", "rb").read())
+        break
+    except OSError:
+        time.sleep(0.2)
+assert json.load(reply)["predictions"][0]["label"] == "7"
+server.terminate()'
+answers() {
+  podman run --rm --network=none -v "$work/root:/model:ro" -v "$work/my digits:/digits:ro" \
+    --entrypoint python shardline-serving:check -c "$ask" "$@"
+}
+answers shardline serve --root /model
+answers tensorflow_model_server --model_name=classifier --rest_api_port=8080 \
+  "--model_base_path=/model/models/$(ls "$work/root/models")/saved_model"
+podman images --format '{{.Repository}} {{.Size}}' shardline-serving:check

@@ -113,8 +113,9 @@ def write(compilable: Any, path: str) -> None:
 
 
 def write_components(settings: Settings, folder: str) -> list[str]:
-    """Compiles each step on its own. Returns the paths."""
-    paths = [storage.join(folder, f"{name}.yaml") for name in STEPS]
-    for name, path in zip(STEPS, paths, strict=True):
+    """Compiles each component on its own. Returns the paths."""
+    names = (*STEPS, "predict", "drift")
+    paths = [storage.join(folder, f"{name}.yaml") for name in names]
+    for name, path in zip(names, paths, strict=True):
         write(Platform(settings).component(name), path)
     return paths

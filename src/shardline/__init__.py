@@ -3,6 +3,7 @@
 Importing this package imports neither TensorFlow nor Beam.
 """
 
+import importlib
 import os
 from typing import TYPE_CHECKING, Any
 
@@ -12,9 +13,84 @@ from shardline.errors import InputError, ShardlineError
 if TYPE_CHECKING:
     import tensorflow as tf
 
-__all__ = ["InputError", "ShardlineError", "info", "load"]
+    from shardline.commands import SettingsLike
+    from shardline.datasets.random_access import ImageDataset
+    from shardline.records.answers import Prediction
+    from shardline.records.runs import RunSummary, ShardResult
+    from shardline.serving.classifier import Classifier
+
+__all__ = [
+    "Classifier",
+    "ImageDataset",
+    "InputError",
+    "Prediction",
+    "RunSummary",
+    "ShardResult",
+    "ShardlineError",
+    "info",
+    "load",
+    "run",
+    "shard",
+]
+
+_HOMES = {
+    "Classifier": "serving.classifier",
+    "ImageDataset": "datasets.random_access",
+    "Prediction": "records.answers",
+    "RunSummary": "records.runs",
+    "ShardResult": "records.runs",
+}
 
 released.install()
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'shardline' has no attribute {name!r}")
+        return getattr(importlib.import_module(f"shardline.{_HOMES[name]}"), name)
+
+
+def run(
+    source: str | os.PathLike[str],
+    root: str | os.PathLike[str] = "./shardline-root",
+    settings: "SettingsLike" = None,
+    *,
+    force: bool = False,
+    verbose: bool = False,
+) -> "RunSummary":
+    """The whole pipeline on this machine, as `shardline run` does it.
+
+    Args:
+        source: The labelled images: a path, or a gs:// or s3:// URI.
+        root: Where datasets, models and history are kept.
+        settings: Such as `{"train.epochs": 5}`, with dotted or nested keys; or a YAML file's path.
+        force: Train afresh even if nothing has changed.
+        verbose: Print the progress to stderr.
+
+    Raises:
+        InputError: For bad data or settings.
+        ShardlineError: For any other failure.
+    """
+    from shardline import commands
+    from shardline.records.runs import RunSummary
+
+    flags = ["--force"] * force
+    return RunSummary.model_validate(commands.call("run", source, root, settings, verbose, *flags))
+
+
+def shard(
+    source: str | os.PathLike[str],
+    root: str | os.PathLike[str] = "./shardline-root",
+    settings: "SettingsLike" = None,
+    *,
+    verbose: bool = False,
+) -> "ShardResult":
+    """Only scans and shards, as `shardline shard` does. The arguments are those of `run`."""
+    from shardline import commands
+    from shardline.records.runs import ShardResult
+
+    return ShardResult.model_validate(commands.call("shard", source, root, settings, verbose))
 
 
 def load(

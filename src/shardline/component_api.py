@@ -13,6 +13,7 @@ from shardline.errors import LastingError
 from shardline.placeholders import unquote
 from shardline.records.runs import Command
 from shardline.registry import endings, journal
+from shardline.roots import marker
 from shardline.settings import parsing
 from shardline.steps import kfp_artifacts
 from shardline.steps.kfp_artifacts import Artifact
@@ -105,6 +106,41 @@ def promote(root: str, evaluation: Artifact, settings: Parameters, run_id: str) 
     return promoting.promote(
         run, kfp_artifacts.read_evaluation(kfp_artifacts.place_of(evaluation))
     ).status
+
+
+def predict(
+    root: str, source: str, table: str, model: str, top_k: int, settings: Parameters
+) -> int:
+    """Returns how many images were labelled."""
+    from shardline.steps import predicting
+
+    root, source, table = map(unquote, (root, source, table))
+    checked = parsing.build(unquote(settings))
+    return predicting.to_file(root, source, table, model or None, max(1, top_k), checked).labelled
+
+
+def drift(
+    root: str,
+    source: str,
+    metrics: Any,
+    report: Artifact,
+    model: str,
+    false_alarms: float,
+    fail: bool,
+) -> bool:
+    """Fills `metrics` and `report`, and returns whether the images have drifted."""
+    from shardline.steps import drifting
+
+    marker.require(storage.absolute(unquote(root)))
+    run = _join(root, "", "drift", {})
+    result = drifting.drift(run, [unquote(source)], model or None, false_alarms)
+    for test in result.tests:
+        metrics.log_metric(f"p_value/{test.name}", test.p_value)
+    metrics.log_metric("count", result.count)
+    kfp_artifacts.point(report, run, result.report)
+    if fail and result.drifted:
+        raise LastingError(f"{result.reason} See {run.path('drift.html')}")
+    return result.drifted
 
 
 def record_ending(root: str, status: Any, run_id: str, job: str, job_name: str = "") -> None:

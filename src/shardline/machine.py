@@ -87,16 +87,20 @@ def in_threads(
     """An ordered, parallel `map` that runs only a little ahead, so memory stays bounded."""
     with ThreadPoolExecutor(threads) as pool:
         pending: collections.deque[Future[Result]] = collections.deque()
-        for item in items:
-            pending.append(pool.submit(function, item))
-            if len(pending) >= 4 * threads:
+        try:
+            for item in items:
+                pending.append(pool.submit(function, item))
+                if len(pending) >= 4 * threads:
+                    yield pending.popleft().result()
+            while pending:
                 yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()
+        finally:
+            for unwanted in pending:
+                unwanted.cancel()
 
 
 def in_chunks(
-    function: Callable[[Item], Result], items: list[Item], threads: int, chunk: int
+    function: Callable[[Item], Result], items: Iterable[Item], threads: int, chunk: int
 ) -> Iterator[Result]:
     """`in_threads` for work so small that handing out one item at a time would cost as much."""
     chunks = batched(items, chunk)

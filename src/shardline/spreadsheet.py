@@ -4,15 +4,20 @@ import csv
 import io
 import re
 from collections.abc import Iterable, Sequence
+from typing import IO
 
 
 def encode(header: Sequence[str], rows: Iterable[Sequence[object]]) -> bytes:
+    """The bytes of the file."""
+    write(text := io.StringIO(), header, rows)
+    return text.getvalue().encode()
+
+
+def write(text: IO[str], header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """Short rows are filled up with empty cells."""
-    text = io.StringIO()
     writer = csv.writer(text)
     writer.writerow(map(_inert, header))
     writer.writerows([*map(_inert, row), *[""] * (len(header) - len(row))] for row in rows)
-    return text.getvalue().encode()
 
 
 def _inert(cell: object) -> object:

@@ -11,7 +11,7 @@ from shardline.datasets import dataset as datasets
 from shardline.evaluation.holdout import Holdout
 from shardline.evaluation.scores import score
 from shardline.registry import champion, models
-from shardline.serving.saved_model import ExportedModel
+from shardline.serving.saved_model import SavedModel
 from shardline.tasks import single_label_metrics as metrics
 from tests import helpers
 from tests.helpers import picture, put
@@ -63,14 +63,16 @@ def test_a_better_challenger_is_promoted_and_a_worse_one_is_kept_out(night, root
     assert champion.current(str(root)).model == better["training"]["model"]
 
     model, holdout = models.load(str(root)), Holdout(datasets.load(str(root)))
-    matrices = [
-        metrics.confusion(
-            list(score(ExportedModel(model, batch), holdout, holdout.examples).values()),
-            model.classes,
-        ).rows
-        for batch in (8, 16, 64)
-    ]
-    assert matrices[0] == matrices[1] == matrices[2] == [[12, 0, 0], [0, 0, 13], [0, 0, 12]]
+    answers = score(model, holdout, holdout.examples)
+    matrix = metrics.confusion(list(answers.values()), model.classes).rows
+    assert matrix == [[12, 0, 0], [0, 0, 13], [0, 0, 12]]
+    for batch in (8, 64):
+        saved = SavedModel(model.path(models.SAVED_MODEL), model.description, batch)
+        served = saved.classify(holdout.images(model.preprocessing, answers))
+        labels = {
+            image.id: model.classes[output.probabilities.argmax()] for image, output in served
+        }
+        assert labels == {id: answer.predicted for id, answer in answers.items()}
 
 
 def test_one_that_is_better_overall_but_collapses_a_class_is_kept_out(night):

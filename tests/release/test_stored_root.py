@@ -5,7 +5,10 @@ import json
 import pytest
 
 import shardline
-from tests.helpers import cli_json, flags, picture, put
+from shardline.registry import models
+from shardline.steps import deploying, drifting, exporting
+from tests.helpers import cli_json, flags, picture, put, start
+from tests.serving.server import PREDICT, serving
 
 ROOT = ("--root", "root")
 
@@ -110,3 +113,26 @@ def test_its_models_can_be_audited_compared_and_scored_on_new_images(release, fo
     put(folder / "week" / release["info"]["classes"][0] / "new.png", picture("new"))
     scored = cli_json("evaluate", "week", *ROOT)
     assert (scored["count"], scored["review"]) == (1, None)
+
+
+def test_its_champion_goes_by_every_route(release, folder):
+    expected = {a["source"]: a["label"] for a in release["printed"]["predict"] if a["label"]}
+    files, labels, root = list(expected), list(expected.values()), str(folder / "root")
+    for path, format in (("a.tflite", "litert"), ("a.onnx", "onnx"), ("saved", "saved_model")):
+        exporting.export(root, str(folder / path), format)
+        assert [a.label for a in shardline.Classifier.load(path).predict(files)] == labels
+    classifier = shardline.Classifier.load("root")
+    assert len(classifier.embed(files)) == len(files)
+    assert drifting.drift(start(root, "drift"), ["photos"]).count == len(files)
+    with serving(*ROOT, with_tensorflow=True) as client:
+        reply = client.post(PREDICT, content=(folder / files[0]).read_bytes())
+    assert reply.json()["predictions"][0]["label"] == labels[0]
+
+    model = models.read(root, classifier.id)
+    deploying.add_lite_files(model)
+    with serving(model.path("saved_model")) as client:
+        reply = client.post(PREDICT, content=(folder / files[-1]).read_bytes())
+    assert (reply.json()["predictions"][0]["label"], models.is_whole(root, model.id)) == (
+        labels[-1],
+        True,
+    )

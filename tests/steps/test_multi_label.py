@@ -9,9 +9,10 @@ import pytest
 
 import shardline
 from shardline.registry import models
-from shardline.steps import predicting, verifying
+from shardline.steps import exporting, predicting, verifying
 from tests import helpers
 from tests.helpers import picture, put
+from tests.serving.server import PREDICT, serving
 
 CLASSES = ["blue", "green", "red"]
 SETS = [set(names) for size in range(4) for names in itertools.combinations(CLASSES, size)]
@@ -46,6 +47,14 @@ def test_from_the_label_file_to_predict_and_a_paired_gate(tmp_path, root):
     served = helpers.serve(root / first["training"]["saved_model"], files)["labels"]
     assert [set(answer.labels) for answer in answers] == SETS
     assert [list(filter(None, names)) for names in served] == [answer.labels for answer in answers]
+    exported = exporting.export(str(root), str(tmp_path / "model.onnx"), "onnx").path
+    assert [a.labels for a in shardline.Classifier.load(exported).predict(files)] == [
+        a.labels for a in answers
+    ]
+    with serving("--root", root) as client:
+        (row,) = client.post(PREDICT, content=files[7].read_bytes()).json()["predictions"]
+    assert (row["labels"], row["needs_review"]) == (answers[7].labels, answers[7].needs_review)
+    assert shardline.ImageDataset(root)[0][1].shape == (3,)
     rows = csv.DictReader((root / score["predictions"]).read_text().splitlines())
     assert {row["path"]: set(json.loads(row["predicted"])) for row in rows}["7.png"] == SETS[7]
 

@@ -24,8 +24,8 @@ def test_new_answers_above_the_threshold_meet_the_target_on_average(count):
         answered = new[new >= (coverage.least_confidence(curve, 0.9) or 2)]
         precisions += [answered.mean()] if len(answered) else []
         shares.append(len(answered) / len(new))
-    assert 0.9 <= np.mean(precisions) < 0.93
-    assert np.mean(shares) > 0.45
+    assert 0.9 <= np.mean(precisions) < 0.94
+    assert np.mean(shares) > 0.35
 
 
 def test_a_target_that_only_a_lucky_few_meet_is_out_of_reach():

@@ -6,12 +6,13 @@ from functools import cached_property
 
 import numpy as np
 
-from shardline import keys, machine, progress
+from shardline import keys, progress
 from shardline.datasets import stored_images
 from shardline.datasets.dataset import Dataset
 from shardline.registry.features import FeatureStore, FeatureTable, Vectors
 from shardline.registry.models import Model
-from shardline.serving.saved_model import ExportedModel
+from shardline.serving import runtimes
+from shardline.serving.runtime import Runtime
 from shardline.sources import columnar
 from shardline.sources.columnar import Rows
 from shardline.sources.examples import Examples
@@ -65,24 +66,25 @@ def complete(model: Model, dataset: Dataset, images: Examples, budget_bytes: int
     images = images.by_id()
     table = _from_stores(dataset, images, _keys_of_any_precision(model))
     if missing := int((~table.is_known).sum()):
-        embed = ExportedModel(model).embed if model.card.features else _with_keras(model)
+        embed = runtimes.with_features(model).embed
         with progress.Bar("Features", missing) as bar:
             _add_missing(table, model, embed, dataset, images, budget_bytes, bar)
     return Embeddings(dataset, images, table.vectors)
 
 
 def exact(
-    exported: ExportedModel,
+    model: Model,
+    runtime: Runtime,
     dataset: Dataset,
     images: Examples,
-    budget_bytes: int,
     bar: progress.Bar,
+    budget_bytes: int = 0,
 ) -> Embeddings:
     """In float32 alone, as a score needs them. Models that share a frozen backbone share these."""
     images = images.by_id()
-    table = _from_stores(dataset, images, [_key(exported.model)])
+    table = _from_stores(dataset, images, [_key(model)])
     bar.advance(int(table.is_known.sum()))
-    _add_missing(table, exported.model, exported.embed, dataset, images, budget_bytes, bar)
+    _add_missing(table, model, runtime.embed, dataset, images, budget_bytes, bar)
     return Embeddings(dataset, images, table.vectors)
 
 
@@ -121,20 +123,3 @@ def _add_missing(
     batches = ((columnar.parse_ids(ids), rows) for ids, rows in embed(files))
     added = FeatureStore(dataset.root, _key(model)).adding(batches)
     table.take_in(bar.track(added, lambda batch: len(batch[0])))
-
-
-def _with_keras(model: Model) -> Embed:
-    """For a SavedModel that gives no features."""
-    machine.prepare_tensorflow()
-    from shardline.imaging import crops
-    from shardline.serving import keras_file
-
-    framing = model.card.framing
-    backbone, _ = keras_file.load(model).halves(framing.side)
-
-    def embed(files: Iterable[tuple[str, bytes]]) -> Iterator[tuple[Sequence[str], Vectors]]:
-        for batch in machine.batched(files, 32):
-            pixels = [crops.framed(crops.decode(encoded), framing) for _, encoded in batch]
-            yield [id for id, _ in batch], backbone.predict_on_batch(np.array(pixels, np.float32))
-
-    return embed

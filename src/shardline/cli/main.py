@@ -18,6 +18,7 @@ from shardline.cli import (
     pipeline,
     predict,
     preflight,
+    production,
     profile,
     schedule,
     steps,
@@ -33,6 +34,7 @@ app = typer.Typer(
 for command in (
     *(pipeline.demo, pipeline.run, steps.shard, steps.train, steps.evaluate),
     *(steps.audit, compare.compare, predict.predict),
+    *(production.export, production.serve, production.drift),
     *(history.status, history.promote, history.rollback, maintenance.verify, maintenance.prune),
     *(pipeline.compile, doctor.doctor, preflight.preflight, profile.profile),
 ):

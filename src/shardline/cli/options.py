@@ -28,3 +28,12 @@ DatasetId = Annotated[
 DryRun = Annotated[
     bool, typer.Option("--dry-run", help="Check and show what would be done, and do nothing.")
 ]
+
+
+Images = Annotated[
+    list[str],
+    typer.Argument(metavar="PATH...", help="Image files or folders, local or in a bucket."),
+]
+OtherModel = Annotated[
+    str | None, typer.Option("--model", metavar="ID", help="A model other than the champion.")
+]

@@ -1,85 +1,104 @@
 """The predict command."""
 
-import json
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Sequence
 from typing import Annotated
 
 import typer
 
-from shardline import spreadsheet, storage
+from shardline import storage
 from shardline.cli import output, session
-from shardline.cli.options import DEFAULT_ROOT, Json, Root
+from shardline.cli.options import DEFAULT_ROOT, Config, Images, Json, OtherModel, Root, Set
 from shardline.errors import InputError
 from shardline.records.answers import Guess, Prediction
+from shardline.settings import Settings, parsing
+
+_RESUMES = "Finished work is kept, and the same command goes on from there."
 
 
 def predict(
-    paths: Annotated[
-        list[str],
-        typer.Argument(metavar="PATH...", help="Image files or folders, local or in a bucket."),
-    ],
+    paths: Images,
     root: Root = DEFAULT_ROOT,
-    model: Annotated[
-        str | None, typer.Option(metavar="ID", help="A model other than the champion.")
-    ] = None,
+    model: OtherModel = None,
     top: Annotated[int, typer.Option("--top-k", min=1, help="How many labels per image.")] = 1,
     csv: Annotated[
-        str | None, typer.Option(metavar="FILE", help="Write the labels to a CSV file.")
+        str | None, typer.Option(metavar="FILE", help="Write to a CSV file; this can be resumed.")
     ] = None,
+    parquet: Annotated[str | None, typer.Option(metavar="FILE", help="Or to Parquet.")] = None,
+    pick: Annotated[
+        int | None,
+        typer.Option(metavar="N", min=1, help="List the N images most worth labelling instead."),
+    ] = None,
+    config: Config = None,
+    assignments: Set = None,
     as_json: Json = False,
 ) -> None:
-    """Label images with the champion."""
-    with session.quiet():
+    """Label images with the champion, or pick those most worth labelling."""
+    root, settings = storage.absolute(root), parsing.from_command_line(config, assignments)
+    if parquet and (csv or pick):
+        raise InputError("--parquet goes with neither --csv nor --pick.")
+    if (config or assignments) and (pick or not (csv or parquet)):
+        raise InputError("Settings say where a job with --csv or --parquet runs; this is none.")
+    if (file := csv or parquet) and storage.is_folder(storage.absolute(file)):
+        raise InputError(f"{file} is a folder. Name a file to write.")
+    if pick:
+        _pick(root, paths, model, pick, csv, as_json)
+    elif file:
+        _to_table(root, paths, model, top, (file, bool(parquet)), settings, as_json)
+    else:
+        with session.quiet(after_interrupt="With --csv or --parquet, finished work is kept."):
+            from shardline.steps import predicting
+
+            results = predicting.predict(root, paths, model, top)
+        output.show(results, as_json, _for_people)
+
+
+def _to_table(
+    root: str,
+    paths: list[str],
+    model: str | None,
+    top: int,
+    file: tuple[str, bool],
+    settings: Settings,
+    as_json: bool,
+) -> None:
+    with session.quiet(after_interrupt=_RESUMES):
+        from shardline.serving.prediction_tables import Table
         from shardline.steps import predicting
 
-        results = predicting.predict(storage.absolute(root), paths, model, top)
-    if all(result.error for result in results):
-        raise InputError("\n".join(f"{r.source}: {r.error}" for r in results[:5]))
+        table = Table(storage.absolute(file[0]), file[1])
+        with predicting.to_table(root, paths, model, top, table, settings) as (result, answers):
+            shown = list(answers) if as_json else []
+    counts = f"{result.labelled:,} labelled, {result.unreadable:,} unreadable"
+    text = f"{file[0]}: {counts}; {result.needs_review:,} need review"
+    output.show(shown, as_json, lambda _: output.line("Wrote", text))
+
+
+def _pick(
+    root: str, paths: list[str], model: str | None, count: int, csv: str | None, as_json: bool
+) -> None:
+    with session.quiet():
+        from shardline.steps import picking
+
+        if csv:
+            picking.require_nothing_filled_in(storage.absolute(csv))
+        picked = picking.pick(root, paths, model, count)
     if csv:
-        storage.write(storage.absolute(csv), _as_csv(results))
-    output.show(results, as_json, (lambda _: _wrote(results, csv)) if csv else _for_people)
+        storage.write(storage.absolute(csv), picking.label_file(picked))
+        text = (
+            f"{csv}: {len(picked):,} images. Fill in the labels, and add the rows to your source."
+        )
+        output.show(picked, as_json, lambda _: output.line("Wrote", text))
+    else:
+        output.show(picked, as_json, _print_label_file)
 
 
-def _as_csv(results: list[Prediction]) -> bytes:
-    if any(result.labels is not None for result in results):
-        return _lists_as_csv(results)
-    further = range(2, max(len(result.top or ()) for result in results) + 1)
-    header = ["source", "label", "probability", "error"]
-    header += [f"{key}_{rank}" for rank in further for key in ("label", "probability")]
+def _print_label_file(picked: list[Prediction]) -> None:
+    from shardline.steps import picking
 
-    def row(result: Prediction) -> list[object]:
-        others = [value for guess in (result.top or [])[1:] for _, value in guess]
-        others += [None] * (2 * len(further) - len(others))
-        return [result.source, result.label, result.probability, result.error, *others]
-
-    return _with_review(header, row, results)
-
-
-def _with_review(
-    header: list[str], row: Callable[[Prediction], list[object]], results: list[Prediction]
-) -> bytes:
-    rows = ([*row(r), None if r.error else int(r.needs_review), r.reason] for r in results)
-    return spreadsheet.encode([*header, "needs_review", "reason"], rows)
-
-
-def _lists_as_csv(results: list[Prediction]) -> bytes:
-    """With several labels per image. It can be read back as a label file."""
-
-    def row(result: Prediction) -> list[object]:
-        if result.labels is None:
-            return [result.source, None, None, result.error]
-        chances = {guess.label: round(guess.probability, 6) for guess in result.top or ()}
-        cells = (json.dumps(cell, ensure_ascii=False) for cell in (result.labels, chances))
-        return [result.source, *cells, None]
-
-    return _with_review(["source", "labels", "probabilities", "error"], row, results)
-
-
-def _wrote(results: list[Prediction], csv: str) -> None:
-    unreadable = sum(bool(result.error) for result in results)
-    marked = sum(result.needs_review for result in results)
-    labelled = f"{len(results) - unreadable:,} labelled"
-    output.line("Wrote", f"{csv}: {labelled}, {unreadable:,} unreadable; {marked:,} need review")
+    text = picking.label_file(picked).decode()
+    is_shown = sys.stdout.isatty()
+    sys.stdout.write(output.escape_controls(text.replace("\r\n", "\n")) if is_shown else text)
 
 
 def _for_people(results: list[Prediction]) -> None:

@@ -1,4 +1,4 @@
-"""The shard job on Dataflow: its options, its links, and cancelling it."""
+"""A job on Dataflow: its options, its links, and cancelling it."""
 
 import json
 import os
@@ -20,7 +20,7 @@ THREADS_PER_TASK = 2
 _POLL_SECONDS = 10
 
 
-def flags(folder: str, tasks: int, settings: Settings) -> list[str]:
+def flags(kind: str, folder: str, tasks: int, settings: Settings) -> list[str]:
     """Beam's options for a job of so many tasks, with this folder of its own."""
     vertex = settings.vertex
     needed = {
@@ -40,7 +40,7 @@ def flags(folder: str, tasks: int, settings: Settings) -> list[str]:
         "project": vertex.project,
         "region": vertex.region,
         # The folder is new for each attempt, so a retry never clashes with a job that still runs.
-        "job_name": f"{vertex.name}-shard-{posixpath.basename(folder)}",
+        "job_name": f"{vertex.name}-{kind}-{posixpath.basename(folder)}",
         "temp_location": storage.join(folder, "dataflow"),
         "sdk_container_image": images.for_dataflow(
             settings.images, images.UNPRIVILEGED_VARIABLE in os.environ
@@ -77,7 +77,9 @@ def run(pipeline: Any, settings: Settings) -> DataflowJob:
         while not PipelineState.is_terminal(state := result.state):
             if stop.wait(_POLL_SECONDS):
                 result.cancel()
-                raise ShardlineError("Stopped; the Dataflow job is cancelled. Its shards are kept.")
+                raise ShardlineError(
+                    "Stopped; the Dataflow job is cancelled. Its finished tasks are kept."
+                )
     if state != PipelineState.DONE:
         raise ShardlineError(f"The Dataflow job ended {state}. Its log is at {links.console}")
     return links

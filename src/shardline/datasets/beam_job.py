@@ -1,17 +1,17 @@
 """The Beam pipeline. Its graph is the same for ten images and for ten million."""
 
-import dataclasses
 import json
 import math
 import re
 from collections.abc import Iterable
+from typing import Any
 
 import apache_beam as beam
 from apache_beam.options.pipeline_options import PipelineOptions
 
 from shardline import machine, storage
 from shardline.cloud import dataflow
-from shardline.datasets import worker
+from shardline.datasets.runners import Job
 from shardline.errors import InputError, ShardlineError
 from shardline.records.base import Failure
 from shardline.records.runs import DataflowJob
@@ -30,16 +30,17 @@ def _numbers(lane: int, count: int) -> Iterable[int]:
     return range(lane, count, _LANES)
 
 
-def _run_task(task: int, job: worker.Job) -> None:
+def _run_task(task: int, job: Any) -> None:
+    """`job` is a `Job`, but Beam checks annotations and cannot check a protocol."""
     try:
-        worker.run_task(task, job)
+        job.run(task)
     except (OSError, ShardlineError) as error:
         # Runners pass on only an exception's text, inside their own. Hexadecimal survives that.
         packed = json.dumps(Failure.of(error).model_dump()).encode().hex()
         raise RuntimeError(f"{error} {_FAILURE}{packed}") from error
 
 
-def build(job: worker.Job, flags: list[str]) -> beam.Pipeline:
+def build(job: Job, flags: list[str]) -> beam.Pipeline:
     """The pipeline, not yet running."""
     try:
         pipeline = beam.Pipeline(options=PipelineOptions(flags))
@@ -50,24 +51,21 @@ def build(job: worker.Job, flags: list[str]) -> beam.Pipeline:
         | "Start" >> beam.Create(range(_LANES), reshuffle=False)
         | "List tasks" >> beam.FlatMap(_numbers, job.tasks)
         | "Spread tasks" >> beam.Reshuffle()
-        | "Write shards" >> beam.Map(_run_task, job)
+        | f"Run {job.kind} tasks" >> beam.Map(_run_task, job)
     )
     return pipeline
 
 
-def run(job: worker.Job, name: str, settings: Settings) -> list[DataflowJob]:
+def run(job: Job, name: str, settings: Settings) -> list[DataflowJob]:
     """Waits for the job. Returns the links to it, if it ran on Dataflow."""
     if name == "dataflow":
-        job = dataclasses.replace(job, threads=dataflow.THREADS_PER_TASK)
+        job = job.with_threads(dataflow.THREADS_PER_TASK)
         return [dataflow.run(build(job, dataflow_flags(job, settings)), settings)]
     flags = [f"--runner={_UNLISTED.get(name, name)}"]
     if name == "local":
-        # With tiny images nearly all the time is Python's, which pays for starting processes.
-        tiny = job.images > 20_000 and job.bytes < 8_000 * job.images
-        processes = min(
-            job.tasks, math.ceil(machine.cores() / (1 if tiny else _THREADS_PER_PROCESS))
-        )
-        job = dataclasses.replace(job, threads=math.ceil(machine.cores() / processes))
+        threads = 1 if job.is_mostly_python else _THREADS_PER_PROCESS
+        processes = min(job.tasks, math.ceil(machine.cores() / threads))
+        job = job.with_threads(math.ceil(machine.cores() / processes))
         flags = ["--runner=FnApiRunner"]  # DirectRunner would try to download the Prism binary.
         if processes > 1:
             flags += [f"--direct_num_workers={processes}", "--direct_running_mode=multi_processing"]
@@ -80,11 +78,11 @@ def run(job: worker.Job, name: str, settings: Settings) -> list[DataflowJob]:
     return []
 
 
-def dataflow_flags(job: worker.Job, settings: Settings) -> list[str]:
+def dataflow_flags(job: Job, settings: Settings) -> list[str]:
     """Beam's options for running this job on Dataflow."""
-    flags = dataflow.flags(storage.join(job.root, job.folder), job.tasks, settings)
-    if not (storage.is_on_google(job.root) and storage.is_on_google(job.base)):
+    flags = dataflow.flags(job.kind, storage.join(job.root, job.folder), job.tasks, settings)
+    if not all(map(storage.is_on_google, job.places)):
         raise InputError(
-            "Dataflow's workers cannot read this machine; use a gs:// source and root."
+            "Dataflow's workers cannot read this machine; give every path as a gs:// URI."
         )
     return flags

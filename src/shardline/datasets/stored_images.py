@@ -34,15 +34,17 @@ def read(dataset: Dataset, images: Examples) -> Iterator[tuple[str, bytes]]:
 def _picked(root: str, shard: Shard, ids: set[str]) -> Iterator[tfrecord.ImageRecord]:
     rows = shards.held(shards.read_receipt(root, shard.path))
     rows = rows.filter(pc.is_in(rows["id"], pa.array(ids)))
-
-    def one(place: tuple[int, int]) -> tfrecord.ImageRecord:
-        framed = storage.read(storage.join(root, shard.path), *place)
-        if framed != tfrecord.frame(framed[tfrecord.HEADER_BYTES : -4]):
-            raise DamagedError(root, shard.path, "has a damaged record")
-        return tfrecord.parse_framed(framed)
-
     places = zip(rows["offset"].to_pylist(), rows["size"].to_pylist(), strict=True)
-    return machine.in_threads(one, places, machine.REMOTE_THREADS if storage.is_remote(root) else 1)
+    threads = machine.REMOTE_THREADS if storage.is_remote(root) else 1
+    return machine.in_threads(lambda place: record_at(root, shard.path, *place), places, threads)
+
+
+def record_at(root: str, shard: str, offset: int, size: int) -> tfrecord.ImageRecord:
+    """One record, from where the shard's receipt says that it is."""
+    framed = storage.read(storage.join(root, shard), offset, size)
+    if framed != tfrecord.frame(framed[tfrecord.HEADER_BYTES : -4]):
+        raise DamagedError(root, shard, "has a damaged record")
+    return tfrecord.parse_framed(framed)
 
 
 def for_model(

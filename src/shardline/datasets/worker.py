@@ -1,7 +1,8 @@
 """The work of the Beam job: one task writes one shard. Only paths travel; pixels stay here."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import ClassVar, Self
 
 from shardline import machine, progress, storage, tasks
 from shardline.datasets import shards
@@ -40,6 +41,8 @@ class Job:
     is `rejected` is decoded for the verdict alone.
     """
 
+    kind: ClassVar[str] = "shard"
+
     root: str
     base: str
     preprocessing: Preprocessing
@@ -57,12 +60,25 @@ class Job:
         """The path of one of its files, relative to the root."""
         return f"{self.folder}/{name}"
 
+    @property
+    def places(self) -> tuple[str, ...]:
+        """The folders that its workers must reach."""
+        return self.root, self.base
 
-def run_task(task: int, job: Job) -> None:
-    """Writes the shard of a task's examples, and then the task's result."""
-    examples = list(Examples.read(job.root, job.file(f"{task}.parquet")))
-    classes = store.read(job.root, job.file("classes.json"), ClassList).classes
-    store.write(job.root, job.file(f"{task}.json"), write_shard(examples, classes, job))
+    @property
+    def is_mostly_python(self) -> bool:
+        """As with very many tiny images."""
+        return self.images > 20_000 and self.bytes < 8_000 * self.images
+
+    def with_threads(self, threads: int) -> Self:
+        """For each task."""
+        return replace(self, threads=threads)
+
+    def run(self, task: int) -> None:
+        """Writes the shard of a task's examples, and then the task's result."""
+        examples = list(Examples.read(self.root, self.file(f"{task}.parquet")))
+        classes = store.read(self.root, self.file("classes.json"), ClassList).classes
+        store.write(self.root, self.file(f"{task}.json"), write_shard(examples, classes, self))
 
 
 def write_shard(examples: list[Example], classes: list[str], job: Job) -> TaskResult:

@@ -14,7 +14,6 @@ from shardline.records.review import UNFAMILIAR, UNSURE, ReviewScore
 from shardline.records.runs import EvaluateResult
 from shardline.registry.journal import Run
 from shardline.registry.models import Model
-from shardline.serving.saved_model import ExportedModel
 from shardline.settings import Data
 from shardline.tasks.task import Answers, Guessing
 
@@ -83,6 +82,6 @@ def assess(
 ) -> Assessment:
     """Scores the exported model on these of the test images."""
     sliced = slicing.of(holdout.table, settings)
-    exported, started = ExportedModel(model), time.monotonic()
-    answers = Answers(score(exported, holdout, ids, subsets), model.classes)
+    started = time.monotonic()
+    answers = Answers(score(model, holdout, ids, subsets), model.classes)
     return Assessment(model, holdout, answers, sliced, len(ids) / (time.monotonic() - started))

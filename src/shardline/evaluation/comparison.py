@@ -16,7 +16,6 @@ from shardline.records.evaluations import (
     SliceComparison,
 )
 from shardline.registry.models import Model
-from shardline.serving.saved_model import ExportedModel
 from shardline.sources.example import Example
 from shardline.tasks import statistics
 from shardline.tasks.paired import NOTHING_COMPARED, Difference, Paired
@@ -121,7 +120,7 @@ def against(
         return Comparison(rival.id, new, removed, left_out)
 
     title = "Earlier best" if subset else "Champion"
-    answers = score(ExportedModel(rival), ours.holdout, fair, [sorted(shared)], title)
+    answers = score(rival, ours.holdout, fair, [sorted(shared)], title)
     theirs, mine = Answers(answers, rival.classes), ours.answers
     parts = slicing.parts(ours.slicing, theirs)
     return Comparison(

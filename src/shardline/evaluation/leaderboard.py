@@ -13,7 +13,7 @@ from shardline.records.comparisons import Entry, Leaderboard
 from shardline.records.models import Estimate
 from shardline.registry import champion, models
 from shardline.registry.models import Model
-from shardline.serving.saved_model import ExportedModel
+from shardline.serving import runtimes
 from shardline.settings import differences, parsing
 from shardline.tasks.statistics import proportion_interval
 
@@ -40,7 +40,7 @@ def of(root: str, candidates: list[Model]) -> Leaderboard:
                 settings=differing,
                 validation_score=estimate.score if estimate else None,
                 validation_images=estimate.count if estimate else 0,
-                size_bytes=sum(file.size for file in storage.walk(model.path(models.SAVED_MODEL))),
+                size_bytes=_size(model),
                 latency_ms=latencies[network],
                 champion=model.id == current,
             )
@@ -65,15 +65,21 @@ def _on_validation(model: Model) -> Estimate | None:
     return None if accuracy is None else Estimate(score=accuracy, count=count)
 
 
+def _size(model: Model) -> int:
+    """Of its SavedModel, without the second copy of the weights that is for LiteRT."""
+    files = storage.walk(model.path(models.SAVED_MODEL))
+    return sum(file.size for file in files if not file.name.startswith(models.LITE_FOLDER))
+
+
 def _latency_ms(model: Model) -> float:
-    """For one JPEG of the stored size, through the SavedModel, on this machine."""
+    """For one JPEG of the stored size, as the server runs it, on this machine."""
     side = model.preprocessing.short_side
     pixels = np.random.default_rng(0).integers(0, 256, (side, side, 3), np.uint8)
     Image.fromarray(pixels).save(file := io.BytesIO(), "JPEG")
-    exported, seconds = ExportedModel(model), []
+    runtime, seconds = runtimes.of(model), []
     for _ in range(_TIMED_CALLS):
         started = time.perf_counter()
-        list(exported.classify([(0, file.getvalue())]))
+        runtime.answer(file.getvalue())
         seconds.append(time.perf_counter() - started)
     return round(1000 * statistics.median(seconds), 1)
 

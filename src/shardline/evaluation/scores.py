@@ -1,4 +1,4 @@
-"""An exported model's answers on test images."""
+"""A stored model's answers on test images, run as the server runs it."""
 
 import dataclasses
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -6,20 +6,22 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from shardline import progress
 from shardline.auditing import embeddings
 from shardline.evaluation.holdout import Holdout
-from shardline.serving.saved_model import ExportedModel, Output
+from shardline.registry.models import Model
+from shardline.serving import runtimes
+from shardline.serving.runtime import Output
 from shardline.sources.example import Example
 from shardline.tasks.task import Answer, Probabilities
 
 
 def score(
-    exported: ExportedModel,
+    model: Model,
     holdout: Holdout,
     ids: Collection[str],
     subsets: Sequence[Sequence[str]] = (),
     title: str = "Evaluate",
 ) -> dict[str, Answer]:
     """By image id. `subsets` are sets of classes to choose among as well."""
-    model, reviews = exported.model, {}
+    runtime, reviews = runtimes.of(model), {}
 
     def noting(
         outputs: Iterable[tuple[Example, Output]],
@@ -32,9 +34,11 @@ def score(
         outputs: Iterable[tuple[Example, Output]]
         if model.card.features:
             wanted = holdout.table.with_ids(ids)
-            known = embeddings.exact(exported, holdout.dataset, wanted, holdout.budget_bytes, bar)
-            outputs = zip(known.images, exported.from_features(known.vectors), strict=True)
+            known = embeddings.exact(
+                model, runtime, holdout.dataset, wanted, bar, holdout.budget_bytes
+            )
+            outputs = zip(known.images, runtime.from_features(known.vectors), strict=True)
         else:
-            outputs = bar.track(exported.classify(holdout.images(model.preprocessing, ids)))
+            outputs = bar.track(runtime.classify(holdout.images(model.preprocessing, ids)))
         answers = model.task.answers(noting(outputs), model.classes, subsets)
     return {id: dataclasses.replace(answer, review=reviews[id]) for id, answer in answers.items()}

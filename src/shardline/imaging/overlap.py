@@ -8,8 +8,8 @@ Grey = npt.NDArray[np.float32]
 
 _SIDE = 56
 """The longer side of the larger picture, while it is searched."""
-_SCALES = 0.965 ** np.arange(22)
-"""Down to a crop of under half of each side."""
+_STEP, _STEPS = 0.965, 21
+"""The sizes that are tried, down to a crop of half of each side."""
 _MARGIN = 2
 _LEAST_CORRELATION = 0.88
 """Crops of flower and clothing photos reach 0.9, and other garments on the same floor 0.84."""
@@ -24,21 +24,24 @@ def grey(encoded: bytes) -> Grey:
 
 def is_copy(first: Grey, second: Grey) -> bool:
     """Whether either lies within the other, mirrored or not."""
-    return max(correlation(first, second), correlation(second, first)) >= _LEAST_CORRELATION
+    orders = ((first, second), (second, first))
+    return any(correlation(part, whole) >= _LEAST_CORRELATION for part, whole in orders)
 
 
 def correlation(part: Grey, whole: Grey) -> float:
     """Of their detail, at the size and place where it is highest."""
     searched = _detail(_scaled(whole, _SIDE / max(whole.shape)))
-    largest, best = float(np.divide(searched.shape, part.shape).min()), 0.0
-    for scale in largest * _SCALES:
-        inner = _detail(_scaled(part, scale))[_MARGIN:-_MARGIN, _MARGIN:-_MARGIN]
+    largest = float(np.divide(searched.shape, part.shape).min())
+
+    def at(step: int, direction: int) -> float:
+        inner = _detail(_scaled(part, largest * _STEP**step))[_MARGIN:-_MARGIN, _MARGIN:-_MARGIN]
         if min(inner.shape) < _SIDE // 4 or inner.std() < 1:  # Too little to tell by.
-            break
-        for template in (inner, inner[:, ::-1]):
-            found = cv2.matchTemplate(searched, template, cv2.TM_CCOEFF_NORMED)
-            best = max(best, float(found.max()))
-    return best
+            return 0.0
+        return float(cv2.matchTemplate(searched, inner[:, ::direction], cv2.TM_CCOEFF_NORMED).max())
+
+    rough = ((at(step, way), step, way) for step in range(1, _STEPS, 3) for way in (1, -1))
+    best, step, direction = max(rough)
+    return max(best, at(step - 1, direction), at(step + 1, direction))
 
 
 def _scaled(pixels: Grey, scale: float) -> Grey:

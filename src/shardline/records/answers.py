@@ -33,6 +33,18 @@ class Prediction(Record):
     """Why it does."""
 
 
+class BulkResult(Record):
+    """A table of predictions, in counts."""
+
+    path: str
+    model: str
+    labelled: int = 0
+    unreadable: int = 0
+    needs_review: int = 0
+    resumed: int = 0
+    """The images that an earlier attempt had finished."""
+
+
 class Overview(Record):
     """What a scan made of a source. No image has been decoded, so some may still be rejected."""
 

@@ -22,7 +22,7 @@ from shardline.records.models import Hardware, Training
 Result = TypeVar("Result", bound=Record)
 
 StepName = Literal["scan", "shard", "train", "evaluate", "promote"]
-Command = Literal["run", "shard", "train", "evaluate", "promote", "audit"]
+Command = Literal["run", "shard", "train", "evaluate", "promote", "audit", "drift"]
 """`run` for the whole pipeline, otherwise the one step that was asked for."""
 Status = Literal["promoted", "kept", "unchanged", "done", "failed", "unfinished", "damaged"]
 Change = Literal["added", "removed", "relabelled", "renamed", "moved"]

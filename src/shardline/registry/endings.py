@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 from shardline.errors import DamagedError, MissingError, ShardlineError
 from shardline.records.audits import AuditResult
 from shardline.records.base import Failure, Record, now
+from shardline.records.drift import DriftResult
 from shardline.records.runs import EvaluateResult, RunSummary, Status, StepOutcome, TrainResult
 from shardline.registry import journal, models
 from shardline.registry.journal import EVALUATE, PIPELINE, PROMOTE, SCAN, SHARD, TRAIN, StoredRun
@@ -79,6 +80,8 @@ def _what_it_found(result: Record) -> str:
         return f"{scores} was not judged in this run."
     if isinstance(result, AuditResult):
         return f"{result.likely_wrong:,} of {result.images:,} labels may be wrong."
+    if isinstance(result, DriftResult):
+        return result.reason
     return "Only this step was asked for."
 
 

@@ -18,6 +18,7 @@ from shardline.errors import DamagedError, InputError
 from shardline.records import store
 from shardline.records.audits import AuditResult
 from shardline.records.base import Failure, Record, now
+from shardline.records.drift import DriftResult
 from shardline.records.runs import (
     Command,
     EvaluateResult,
@@ -52,11 +53,12 @@ TRAIN = Step("train", TrainResult)
 EVALUATE = Step("evaluate", EvaluateResult)
 PROMOTE = Step("promote", PromoteResult)
 AUDIT = Step("audit", AuditResult)
+DRIFT = Step("drift", DriftResult)
 PIPELINE = Step("pipeline", Record)
 """Holds a failure that no step could record."""
 
 STEPS = tuple(step.name for step in (SCAN, SHARD, TRAIN, EVALUATE, PROMOTE))
-RECORDS: tuple[Step[Any], ...] = (SCAN, SHARD, TRAIN, EVALUATE, PROMOTE, AUDIT, PIPELINE)
+RECORDS: tuple[Step[Any], ...] = (SCAN, SHARD, TRAIN, EVALUATE, PROMOTE, AUDIT, DRIFT, PIPELINE)
 
 
 @dataclass(frozen=True)
@@ -237,7 +239,9 @@ def _from_its_steps(root: str, id: str) -> StoredRun | None:
     if not (steps or "run.json" in files):
         return None
     started = datetime.fromtimestamp(min(file.modified for file in files.values()), UTC)
-    alone = {"scan shard": "shard", "train": "train", "evaluate": "evaluate", "audit": "audit"}
+    alone = {"scan shard": "shard"} | {
+        step.name: step.name for step in (TRAIN, EVALUATE, AUDIT, DRIFT)
+    }
     values = {
         "command": alone.get(" ".join(steps), "run"),
         "time": started.isoformat(timespec="milliseconds"),

@@ -10,6 +10,7 @@ from shardline import progress, storage, tasks
 from shardline.errors import DamagedError, InputError, MissingError
 from shardline.records import logs, store, tables
 from shardline.records.datasets import Preprocessing
+from shardline.records.exports import Description
 from shardline.records.history import ModelEntry
 from shardline.records.models import ModelCard
 from shardline.roots import ids
@@ -20,6 +21,9 @@ SAVED_MODEL = "saved_model/1"
 KERAS_FILE = "model.keras"
 SEEN_FILE = "seen.parquet"
 SPREAD_FILE = "spread.npz"
+LITE_FOLDER = "assets.extra"
+"""Within the SavedModel, where TensorFlow leaves room for other programs' files."""
+BACKBONE_FILE, HEAD_FILE, DESCRIPTION_FILE = "backbone.tflite", "head.tflite", "description.json"
 SEEN_COLUMNS = ("id", "split", "phash")
 
 
@@ -46,6 +50,11 @@ class Model:
         """What its outputs mean."""
         return tasks.named(self.card.task, self.card.thresholds)
 
+    @property
+    def description(self) -> Description:
+        """What answering with it takes, beside its network."""
+        return Description.of(self.id, self.card)
+
     def file(self, name: str) -> str:
         """The path of one of its files, relative to the root."""
         return f"models/{self.id}/{name}"
@@ -53,6 +62,11 @@ class Model:
     def path(self, name: str) -> str:
         """The whole path of one of its files."""
         return storage.join(self.root, self.file(name))
+
+    def lite_file(self, name: str) -> str | None:
+        """The whole path of one of its files for LiteRT, if its card vouches for it."""
+        file = f"{SAVED_MODEL}/{LITE_FOLDER}/{name}"
+        return self.path(file) if file in self.card.crc32c else None
 
     def seen(self) -> pa.Table:
         """The images that it, or one of its ancestors, was trained or validated on."""

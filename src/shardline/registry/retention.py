@@ -85,5 +85,5 @@ def _add_run(found: Needed, run: StoredRun, is_running: bool) -> None:
         found.areas |= {"work", "scans"}
     if command in ("run", "train") and not training:
         found.areas |= {"checkpoints", "tensorboard", "features", "models"}
-    if command in ("evaluate", "audit"):
+    if command in ("evaluate", "audit", "drift"):
         found.areas |= {"features", "models"}

@@ -22,6 +22,7 @@ _SHARD = "(?:train|validation|test|none)-[0-9a-f]{20}"
 _PHASE = "(?:head|model)"
 _SAVED_MODEL = (
     r"saved_model/1/(?:saved_model\.pb|fingerprint\.pb"
+    rf"|assets\.extra/(?:backbone\.tflite|head\.tflite|description\.json|{_STAGED_FILE})"
     r"|variables/variables\.(?:index|data-[0-9]{5}-of-[0-9]{5}))"
 )
 _MODEL_FILE = rf"model\.json|model\.keras|seen\.parquet|spread\.npz|{_SAVED_MODEL}"

@@ -1,88 +1,82 @@
-"""An exported model, called as a server would call it."""
+"""A SavedModel, called as TensorFlow Serving would call it."""
 
 import contextlib
+import importlib.util
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, NamedTuple, TypeVar
+from typing import Any
 
 import numpy as np
+from typing_extensions import override
 
 from shardline import machine, storage
-from shardline.errors import ShardlineError, first_line
-from shardline.registry import models
+from shardline.errors import InputError, ShardlineError, first_line
+from shardline.records.exports import Description
 from shardline.registry.features import Vectors
-from shardline.tasks.task import Probabilities
+from shardline.serving.runtime import InHalves, Key, Output
 
-Key = TypeVar("Key")
-
-_BATCH_PIXELS = 8 * 224 * 224
-"""On two cores, larger batches are no faster for a transformer."""
+_IMAGES_PER_CALL = 8
+"""At 224 px. On two cores, larger batches are no faster for a transformer."""
 _CALLS_AT_ONCE = 2
 """One call leaves cores idle while it decodes, and between its operations."""
 _FEATURE_BATCH = 1024
 
 
-class Output(NamedTuple):
-    """A model's word on one image."""
-
-    probabilities: Probabilities
-    review: str
-    """Why it needs one, if it does."""
-
-
 @contextlib.contextmanager
-def _plainly_named(model: models.Model) -> Iterator[Path]:
+def _plainly_named(folder: str) -> Iterator[Path]:
     """TensorFlow takes the path of a model's variables for a pattern, so `[v2]` would fail."""
-    with (
-        storage.local_copy(model.path(models.SAVED_MODEL)) as path,
-        TemporaryDirectory() as scratch,
-    ):
+    with storage.local_copy(folder) as path, TemporaryDirectory() as scratch:
         link = Path(scratch, "model")
         link.symlink_to(path)
         yield link
 
 
-def load(model: models.Model) -> Any:
+def load(folder: str) -> Any:
     """What `tf.saved_model.load` gives."""
+    if not importlib.util.find_spec("tensorflow"):
+        raise InputError(
+            f"{folder} has no files for LiteRT, so it needs TensorFlow. Where that is installed, "
+            "`shardline export -o model.tflite` makes a file that `shardline serve` takes."
+        )
     machine.prepare_tensorflow()
     import tensorflow as tf
 
     try:
-        with _plainly_named(model) as path:
+        with _plainly_named(folder) as path:
             return tf.saved_model.load(str(path))
     except Exception as error:  # A damaged SavedModel fails in protobuf, C++ or Python.
-        raise ShardlineError(
-            f"Model {model.id} cannot be read from {model.path(models.SAVED_MODEL)}: "
-            f"{first_line(error)}"
-        ) from error
+        raise ShardlineError(f"The model {folder} cannot be read: {first_line(error)}") from error
 
 
-class ExportedModel:
-    """A stored model's SavedModel, loaded. It holds a few batches of images at a time."""
+class SavedModel(InHalves):
+    """Only one whose card has `features` can give and take those."""
 
-    def __init__(self, model: models.Model, batch_size: int | None = None) -> None:
-        self.model, self._loaded = model, load(model)
-        size = model.card.framing.side
-        self._batch_size = batch_size or max(1, min(256, _BATCH_PIXELS // size**2))
+    def __init__(self, folder: str, description: Description, images_per_call: int = 0) -> None:
+        super().__init__(description)
+        self._loaded = load(folder)
+        self._images_per_call = images_per_call or min(256, _IMAGES_PER_CALL * self.batch_size)
 
-    @property
-    def feature_width(self) -> int:
-        """Only a model whose card has `features` has this, `embed` and `from_features`."""
-        return int(self._loaded.signatures["embed"].structured_outputs["features"].shape[-1])
+    @override
+    def answer(self, stored: bytes) -> Output:
+        return next(self._outputs(self._call("serving_default", image_bytes=[stored])))
 
+    @override
+    def features(self, stored: bytes) -> Vectors:
+        return self._finite(self._call("embed", image_bytes=[stored])["features"].numpy()[0])
+
+    @override
     def classify(self, images: Iterable[tuple[Key, bytes]]) -> Iterator[tuple[Key, Output]]:
-        """Each file's output, with the key that it came with."""
         for keys, answer in self._on_files("serving_default", images):
             yield from zip(keys, self._outputs(answer), strict=True)
 
+    @override
     def embed(self, images: Iterable[tuple[Key, bytes]]) -> Iterator[tuple[Sequence[Key], Vectors]]:
-        """The first half of `classify`, a batch at a time."""
         for keys, answer in self._on_files("embed", images):
-            yield keys, self._finite(answer["features"])
+            yield keys, self._finite(answer["features"].numpy())
 
+    @override
     def from_features(self, vectors: Vectors) -> Iterator[Output]:
-        """The second half of `classify`."""
         for start in range(0, len(vectors), _FEATURE_BATCH):
             batch = np.asarray(vectors[start : start + _FEATURE_BATCH])
             yield from self._outputs(self._call("from_features", features=batch))
@@ -94,7 +88,8 @@ class ExportedModel:
             keys, encoded = zip(*batch, strict=True)
             return keys, self._call(signature, image_bytes=encoded)
 
-        return machine.in_threads(answer, machine.batched(images, self._batch_size), _CALLS_AT_ONCE)
+        batches = machine.batched(images, self._images_per_call)
+        return machine.in_threads(answer, batches, _CALLS_AT_ONCE)
 
     def _call(self, signature: str, **inputs: Any) -> Any:
         import tensorflow as tf
@@ -102,12 +97,6 @@ class ExportedModel:
         return self._loaded.signatures[signature](**{n: tf.constant(v) for n, v in inputs.items()})
 
     def _outputs(self, answer: Any) -> Iterator[Output]:
-        rows = self._finite(answer["probabilities"])
+        rows = self._finite(answer["probabilities"].numpy())
         reasons = answer["reason"].numpy() if "reason" in answer else [b""] * len(rows)
         return map(Output, rows, map(bytes.decode, reasons))
-
-    def _finite(self, tensor: Any) -> Vectors:
-        rows: Vectors = tensor.numpy()
-        if not np.isfinite(rows).all():
-            raise ShardlineError(f"Model {self.model.id} answers with NaN, and cannot be used.")
-        return rows

@@ -1,14 +1,18 @@
 """predict: labels for image files, read by the same code as training images."""
 
+import contextlib
 from collections.abc import Iterator
 
-from shardline import limits, machine, progress, storage
+from shardline import progress, storage
+from shardline.datasets import runners
 from shardline.errors import InputError
-from shardline.imaging import budget, decoding
-from shardline.records.answers import Prediction
+from shardline.records.answers import BulkResult, Prediction
 from shardline.registry import champion
-from shardline.serving.saved_model import ExportedModel
-from shardline.sources import filenames
+from shardline.serving import bulk, inputs, prediction_tables
+from shardline.serving.classifier import Classifier
+from shardline.settings import Settings
+
+_ERRORS_SHOWN = 5
 
 
 def predict(
@@ -16,50 +20,60 @@ def predict(
 ) -> list[Prediction]:
     """One result per file, in order. A bad file gets an `error` and does not stop the rest."""
     model = champion.or_named(root, model_id)
-    files = [file for path in paths for file in _files(path)]
-    results = [Prediction(source=filenames.printable(file)) for file in files]
-    budget_bytes = budget.in_bytes(model.card.settings["data"].get("decode_memory_mb"))
-
-    def prepare(number: int) -> tuple[int, bytes | None]:
-        try:
-            data = storage.read(storage.absolute(files[number]), 0, limits.FILE_BYTES + 1)
-            if len(data) > limits.FILE_BYTES:
-                raise decoding.UnreadableImage(f"over the limit of {limits.FILE_BYTES:,} bytes")
-            return number, decoding.prepare(data, model.preprocessing, budget_bytes).encoded
-        except (OSError, decoding.UnreadableImage) as error:
-            cause = getattr(error, "strerror", None) or str(error)
-            results[number] = results[number].replace(error=cause)
-            return number, None
-
-    exported = ExportedModel(model)
-    threads = machine.REMOTE_THREADS if any(map(storage.is_remote, paths)) else machine.cores()
-    with progress.Bar("Predict", len(files)) as bar:
-        prepared = bar.track(machine.in_threads(prepare, range(len(files)), threads))
-        for number, output in exported.classify((n, data) for n, data in prepared if data):
-            source = results[number].source
-            answer = model.task.prediction(source, output.probabilities, model.classes, top)
-            reason = output.review or None
-            results[number] = answer.replace(needs_review=bool(reason), reason=reason)
+    files = [file for path in paths for file in inputs.files(path)]
+    answers = Classifier.of(model).for_files(files, top)
+    with progress.Bar(bulk.BAR, len(files)) as bar:
+        results = list(bar.track(answers))
+    require_some_readable(iter(results))
     return results
 
 
-def _files(path: str) -> Iterator[str]:
-    """Named as the user named them. A file that was named and is missing gets its own error."""
-    folder = storage.absolute(path)
-    if not storage.is_folder(folder):
-        yield path
-        return
-    names = [file.name for file in storage.walk(folder) if _may_be_image(folder, file)]
-    if not names:
-        raise InputError(f"There are no images in {path}.")
-    yield from (storage.join(path, name) for name in names)
+def require_some_readable(results: Iterator[Prediction]) -> None:
+    """It reads no further than the first that is."""
+    errors: list[str] = []
+    for result in results:
+        if not result.error:
+            return
+        errors += [f"{result.source}: {result.error}"] * (len(errors) < _ERRORS_SHOWN)
+    raise InputError("\n".join(errors))
 
 
-def _may_be_image(folder: str, file: storage.FileInfo) -> bool:
-    if filenames.is_hidden(file.name):
-        return False
-    if (named := filenames.named_as_image(file.name)) is not None:
-        return named
-    return not file.problem and filenames.starts_as_image(
-        storage.read(storage.join(folder, file.name), 0, filenames.SIGNATURE_BYTES)
-    )
+@contextlib.contextmanager
+def to_table(
+    root: str,
+    paths: list[str],
+    model_id: str | None,
+    top: int,
+    table: prediction_tables.Table,
+    settings: Settings,
+) -> Iterator[tuple[BulkResult, Iterator[Prediction]]]:
+    """Writes the table, in flat memory. The answers can be read again within the block.
+
+    Until it is written, the finished parts lie beside it, and the same call goes on from them.
+    """
+    model = champion.or_named(root, model_id)
+    job, done = bulk.planned(model, paths, top, f"{table.path}.parts")
+    if done:
+        progress.say(f"{done:,} of {job.images:,} images were done by an earlier attempt.")
+    progress.Bar(bulk.BAR, job.images - done)
+    try:
+        runners.run(job, settings, is_light=True)
+    finally:
+        bulk.forget_model()
+    try:
+        require_some_readable(bulk.answers(job))
+    except InputError:
+        bulk.clear(job)
+        raise
+    result = prediction_tables.write(table, bulk.answers(job), model.description, top)
+    yield result.replace(resumed=done), bulk.answers(job)
+    bulk.clear(job)
+
+
+def to_file(
+    root: str, source: str, file: str, model_id: str | None, top: int, settings: Settings
+) -> BulkResult:
+    """`to_table`, as Parquet if the file is named so, and otherwise as CSV."""
+    table = prediction_tables.Table(storage.absolute(file), file.lower().endswith(".parquet"))
+    with to_table(storage.absolute(root), [source], model_id, top, table, settings) as (result, _):
+        return result

@@ -1,5 +1,6 @@
 """train: fit a model to a dataset and export it, or reuse the one that already was."""
 
+import contextlib
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -96,12 +97,16 @@ def _reusable(run: Run, key: str, writes: bool) -> Model | None:
 
 
 def _aimed(run: Run, model: Model, review: Review, writes: bool) -> Model:
-    from shardline.serving import export
+    from shardline.serving import model_files
 
     settings = model.card.settings | {"review": run.settings.review.model_dump(mode="json")}
     card = model.card.replace(run=run.id, review=review, settings=settings, created=now())
     copy = Model(run.root, models.new_id(card.key), card)
-    return _stored(copy, partial(export.copy, model, review), model.seen()) if writes else copy
+    return (
+        _stored(copy, partial(model_files.copy, model, copy.description), model.seen())
+        if writes
+        else copy
+    )
 
 
 def _note_unused(settings: Settings, resolved: Recipe) -> None:
@@ -129,7 +134,7 @@ def _parent(dataset: Dataset, planned: Recipe) -> Model | None:
 
 
 def _train_and_export(run: Run, trainer: "Trainer", choice: Choice | None) -> Model:
-    from shardline.serving import export
+    from shardline.serving import model_files
     from shardline.training.fit import Stopped
 
     try:
@@ -161,10 +166,20 @@ def _train_and_export(run: Run, trainer: "Trainer", choice: Choice | None) -> Mo
     model = Model(run.root, models.new_id(trainer.key), card)
     if not trainer.devices.cluster.is_chief:
         return model
+    backbone = trained.converted or _backbone_at_hand(run.root, trained.features)
     write = partial(
-        export.write, trained.network, card, trained.fitted.review, trained.fitted.spread
+        model_files.write, trained.network, model.description, trained.fitted.spread, backbone
     )
     return _stored(model, write, _seen(dataset, trainer.parent))
+
+
+def _backbone_at_hand(root: str, features: str) -> bytes | None:
+    """Converting a backbone takes seconds, and the newest model may have the same one."""
+    with contextlib.suppress(ShardlineError):
+        newest = models.load(root)
+        if newest.card.features == features and (file := newest.lite_file(models.BACKBONE_FILE)):
+            return storage.read(file)
+    return None
 
 
 def _seen(dataset: Dataset, parent: Model | None) -> pa.Table:

@@ -12,6 +12,8 @@ _POINTS = 200
 _FEWEST_ANSWERS = 10
 """So few can all be right by luck."""
 _EVEN = 0.5
+_STANDARD_ERRORS = 1.645
+"""For 95% confidence, on one side."""
 
 
 def curve(confidences: npt.ArrayLike, is_right: npt.ArrayLike) -> list[Coverage]:
@@ -36,7 +38,7 @@ def aimed_at(review: Review, precision: float) -> Review:
 def least_confidence(held_out: Sequence[Coverage], precision: float) -> float | None:
     """The threshold that answers most while it meets the target; None if none does.
 
-    It must meet it by one standard error, since the lowest of many thresholds is a lucky one.
+    It must meet it with room to spare, since the lowest of many thresholds is a lucky one.
     """
     if not held_out or not precision:
         return 0.0
@@ -44,6 +46,6 @@ def least_confidence(held_out: Sequence[Coverage], precision: float) -> float | 
         share = point.right / point.answered
         error = math.sqrt(share * (1 - share) / point.answered)
         is_enough = point.answered >= min(_FEWEST_ANSWERS, held_out[-1].answered)
-        if is_enough and share - error >= precision:
+        if is_enough and share - _STANDARD_ERRORS * error >= precision:
             return min(point.confidence, _EVEN) if point is held_out[-1] else point.confidence
     return None

@@ -39,6 +39,8 @@ class Features:
     embedded: int
     """How many had to go through the backbone."""
     runtime: str
+    converted: bytes | None = None
+    """The backbone for LiteRT in float32, if it was made on the way."""
 
 
 @dataclass(frozen=True)
@@ -79,6 +81,7 @@ class Extraction:
         runtime = litert.NAMES[True] if has_rough else "TensorFlow"
         if self.devices.cluster.hosts > 1:  # Only some may have seen another job's tables appear.
             is_missing = np.array(self.devices.maximum_over_hosts(*is_missing.astype(float)), bool)
+        converted = None
         if count := int(is_missing.sum()):
             batches, extract = self._batches(images, is_missing), self._extractor(backbone)
             with progress.Bar("Features", count) as bar:
@@ -92,7 +95,8 @@ class Extraction:
                 if faster := race.winner:
                     run(rough if faster.in_eight_bits else exact, faster.stream(batches))
                     runtime = litert.NAMES[has_rough or faster.in_eight_bits]
-        return Features(images, table.vectors, count, runtime)
+                    converted = None if faster.in_eight_bits else faster.interpreters.content
+        return Features(images, table.vectors, count, runtime, converted)
 
     def outputs(self, network: Any, images: Examples) -> Vectors:
         """A network's outputs for these images, which are in order of id. Nothing is stored."""

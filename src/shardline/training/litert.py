@@ -2,18 +2,17 @@
 
 import contextlib
 import platform
-import queue
 import time
-import warnings
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
 from shardline import machine, progress
 from shardline.errors import first_line
+from shardline.models import converting
+from shardline.models.interpreters import Interpreters
 from shardline.registry.features import Vectors
 from shardline.sources.columnar import Digests
 
@@ -28,56 +27,28 @@ _LEAST_GAIN = 1.05
 
 
 class Backbone:
-    """From a batch of uint8 pixels to features, with one single-threaded interpreter per core."""
+    """From batches of uint8 pixels to features."""
 
     def __init__(self, network: Any, in_eight_bits: bool) -> None:
         self.in_eight_bits = in_eight_bits
-        model = _converted(network, in_eight_bits)
-        self._idle: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        for _ in range(machine.cores()):
-            with warnings.catch_warnings(action="ignore"):  # It has moved to a package of its own.
-                interpreter = tf.lite.Interpreter(model_content=model, num_threads=1)
-            interpreter.allocate_tensors()
-            self._idle.put(interpreter)
+        self.interpreters = Interpreters(converting.backbone_to_litert(network, in_eight_bits))
 
     def __call__(self, pixels: Any) -> Vectors:
         """A row for each image."""
-        return np.stack(
-            list(machine.in_threads(self._one, np.asarray(pixels, np.float32), machine.cores()))
-        )
+        rows = machine.in_threads(self._one, np.asarray(pixels), self.interpreters.count)
+        return np.stack(list(rows))
 
     def stream(self, batches: Iterable[tuple[Digests, Any]]) -> Iterator[tuple[Digests, Vectors]]:
         """Ids and their rows. Each core takes a whole batch, so that none waits for another."""
 
         def rows(batch: tuple[Digests, Any]) -> tuple[Digests, Vectors]:
             ids, pixels = batch
-            images = np.asarray(pixels)[: len(ids)]
-            return ids, np.stack([self._one(image.astype(np.float32)) for image in images])
+            return ids, np.stack(list(map(self._one, np.asarray(pixels)[: len(ids)])))
 
-        return machine.in_threads(rows, batches, machine.cores())
+        return machine.in_threads(rows, batches, self.interpreters.count)
 
-    def _one(self, image: Any) -> Any:
-        interpreter = self._idle.get()
-        try:
-            interpreter.set_tensor(interpreter.get_input_details()[0]["index"], image[None])
-            interpreter.invoke()
-            return interpreter.get_tensor(interpreter.get_output_details()[0]["index"])[0]
-        finally:
-            self._idle.put(interpreter)
-
-
-def _converted(network: Any, in_eight_bits: bool) -> bytes:
-    """From a graph whose weights are constants. Freezing a function would take twice as long."""
-    kinds = network.trainable_variables, network.non_trainable_variables
-    weights = [[variable.numpy() for variable in kind] for kind in kinds]
-    with tf.Graph().as_default() as graph:
-        pixels = tf.compat.v1.placeholder(tf.float32, (1, *network.input_shape[1:]))
-        constants = tf.nest.map_structure(tf.constant, weights)
-        features, _ = network.stateless_call(*constants, pixels, training=False)
-    converter = tf.compat.v1.lite.TFLiteConverter(graph.as_graph_def(), [pixels], [features])
-    converter.optimizations = [tf.lite.Optimize.DEFAULT] if in_eight_bits else []
-    converter._experimental_use_buffer_offset = True  # Spares rewriting the result in Python.
-    return bytes(converter.convert())
+    def _one(self, image: Any) -> Vectors:
+        return self.interpreters(image)["features"]
 
 
 def multiplies_bytes(system: Path = Path("/")) -> bool:

@@ -54,6 +54,8 @@ class Trained:
     feature_keys: list[str]
     """Of the stored features that it may have learnt from, or that were made for it."""
     fitted: held_out.Fitted
+    converted: bytes | None
+    """Its backbone for LiteRT, if that is at hand."""
 
 
 @dataclass(frozen=True)
@@ -142,7 +144,7 @@ class Trainer:
                 variables.assign(built.whole.weights, trained)
         history = {name: list(phase.position.history) for name, phase in done.fits.items()}
         summary = done.summary(recipe, devices, self.key, fitted)
-        return Trained(built, summary, history, key, done.feature_keys, fitted)
+        return Trained(built, summary, history, key, done.feature_keys, fitted, computed.converted)
 
     def _own_features(self, built: Network, used_keys: list[str]) -> tuple[Features, str]:
         """Of a network that training has changed, and their key in float32.

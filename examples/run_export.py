@@ -1,0 +1,73 @@
+"""Runs an export with neither TensorFlow nor Shardline.
+
+pip install pillow ai-edge-litert  # or onnxruntime
+python examples/run_export.py model.tflite photo.jpg...
+"""
+
+import json
+import sys
+import zipfile
+
+import numpy as np
+from PIL import Image, ImageOps
+
+
+def load(path):
+    """The description, and a function from a batch of one image to the outputs by name."""
+    if path.endswith(".onnx"):
+        import onnxruntime
+
+        session = onnxruntime.InferenceSession(path)
+        names = [output.name for output in session.get_outputs()]
+        described = session.get_modelmeta().custom_metadata_map["shardline"]
+        return json.loads(described), lambda pixels: dict(
+            zip(names, session.run(names, {"pixels": pixels}), strict=True)
+        )
+
+    from ai_edge_litert.interpreter import Interpreter
+
+    interpreter = Interpreter(path)
+    interpreter.allocate_tensors()
+
+    def network(pixels):
+        interpreter.set_tensor(interpreter.get_input_details()[0]["index"], pixels)
+        interpreter.invoke()
+        return {
+            o["name"]: interpreter.get_tensor(o["index"]) for o in interpreter.get_output_details()
+        }
+
+    return json.loads(zipfile.ZipFile(path).read("description.json")), network
+
+
+def pixels_of(path, description):
+    """For ordinary 8-bit files. Shardline also applies colour profiles, and compresses again."""
+    preprocessing, framing = description["preprocessing"], description["framing"]
+    upright = ImageOps.exif_transpose(Image.open(path)).convert("RGBA")
+    behind = Image.new("RGBA", upright.size, (preprocessing["background"],) * 3)
+    image = Image.alpha_composite(behind, upright).convert("RGB")
+    scale = min(1, preprocessing["short_side"] / min(image.size))
+    image = image.resize([round(length * scale) for length in image.size], Image.BILINEAR)
+    if framing["view"] == "centre":
+        kept = min(framing["side"], *image.size)
+        left, top = ((length - kept) // 2 for length in image.size)
+        image = image.crop((left, top, left + kept, top + kept))
+    return np.float32(image.resize((framing["side"],) * 2, Image.BILINEAR))[None]
+
+
+def answer(outputs, description):
+    probabilities, classes = outputs["probabilities"][0], np.array(description["classes"])
+    if description["task"] == "multi_label":
+        applies = probabilities >= np.array(description["thresholds"] or 0.5)
+        confidence = np.where(applies, probabilities, 1 - probabilities).prod()
+    else:
+        applies, confidence = [probabilities.argmax()], probabilities.max()
+    least, most = description["least_confidence"], description["most_distance"] or np.inf
+    needs_review = least is None or confidence < least or outputs["distance"][0] > most
+    return {"labels": classes[applies].tolist(), "needs_review": bool(needs_review)}
+
+
+if __name__ == "__main__":
+    description, network = load(sys.argv[1])
+    for path in sys.argv[2:]:
+        outputs = network(pixels_of(path, description))
+        print(json.dumps({"source": path, **answer(outputs, description)}))

@@ -1,0 +1,124 @@
+"""The commands that take a model into production: export, serve and drift."""
+
+import contextlib
+import logging
+import os
+from typing import Annotated
+
+import typer
+
+from shardline import machine, storage
+from shardline.cli import output, session
+from shardline.cli.options import DEFAULT_ROOT, Images, Json, OtherModel, Root
+from shardline.errors import InputError
+from shardline.records.drift import FALSE_ALARMS, DriftResult
+from shardline.records.exports import ExportResult, Format
+from shardline.registry import journal
+from shardline.roots import marker
+from shardline.settings import Settings
+
+
+def export(
+    path: Annotated[
+        str, typer.Option("--output", "-o", metavar="PATH", help="The file or folder to write.")
+    ],
+    format: Annotated[
+        Format | None, typer.Option(help="By default onnx if PATH ends so, and otherwise litert.")
+    ] = None,
+    bits: Annotated[
+        int | None, typer.Option(metavar="8|32", help="Of LiteRT's weights; 8 by default.")
+    ] = None,
+    root: Root = DEFAULT_ROOT,
+    model: OtherModel = None,
+    as_json: Json = False,
+) -> None:
+    """Write the champion for LiteRT, ONNX or TensorFlow, and check it on the test images."""
+    format = format or ("onnx" if path.lower().endswith(".onnx") else "litert")
+    with session.quiet():
+        from shardline.steps import exporting
+
+        result = exporting.export(
+            storage.absolute(root), storage.absolute(path), format, model, bits
+        )
+    output.show(result, as_json, _exported)
+
+
+def _exported(result: ExportResult) -> None:
+    size = f"{result.bytes / 1e6:,.1f} MB, with {result.bits}-bit weights"
+    output.line("Wrote", f"{output.short_path(result.path)}: model {result.model}, {size}")
+    output.line(
+        "Agrees", f"with the SavedModel on {result.agreement:.1%} of {result.count:,} test images"
+    )
+
+
+def serve(
+    exported: Annotated[
+        str | None,
+        typer.Argument(metavar="[EXPORT]", help="What `export` wrote, in place of a root."),
+    ] = None,
+    root: Annotated[
+        str | None, typer.Option(metavar="PATH", help=f"{DEFAULT_ROOT} by default.")
+    ] = None,
+    model: OtherModel = None,
+    host: Annotated[str, typer.Option(help="0.0.0.0 lets other machines in.")] = "127.0.0.1",
+    port: Annotated[
+        int, typer.Option(min=0, max=65535, envvar="AIP_HTTP_PORT", help="0 takes a free one.")
+    ] = 8080,
+    max_body_mb: Annotated[float, typer.Option(min=0.001, help="A larger request gets 413.")] = 32,
+    max_requests: Annotated[
+        int | None,
+        typer.Option(
+            min=1, help="With more under way, a request gets 429. 16 per core by default."
+        ),
+    ] = None,
+) -> None:
+    """Serve the champion over HTTP, and follow it through promotions and rollbacks."""
+    if exported and (root or model):
+        raise InputError("Give an export, or --root and --model, not both.")
+    path = exported or root or os.environ.get("AIP_STORAGE_URI") or DEFAULT_ROOT
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("shardline").setLevel(logging.INFO)
+    from shardline.server import app, running
+
+    limits = app.Limits(round(max_body_mb * 1e6), max_requests or 16 * machine.cores())
+    with contextlib.suppress(KeyboardInterrupt):
+        running.serve(storage.absolute(path), model, host, port, limits)
+
+
+def drift(
+    paths: Images,
+    root: Root = DEFAULT_ROOT,
+    model: OtherModel = None,
+    false_alarms: Annotated[
+        float, typer.Option(min=0.002, max=0.5, help="How often like images may raise an alarm.")
+    ] = FALSE_ALARMS,
+    fail: Annotated[bool, typer.Option("--fail", help="Exit with 1 if they have drifted.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Say whether some images are like those that the champion learnt from."""
+    root, id = storage.absolute(root), journal.new_id()
+    marker.require(root)
+    with session.for_run(root, id, "", force=False):
+        from shardline.steps import drifting
+
+        run = journal.start(root, "drift", Settings(), id=id)
+        result = drifting.drift(run, paths, model, false_alarms).with_full_paths(root)
+    output.show(result, as_json, _drifted)
+    if fail and result.drifted:
+        raise typer.Exit(1)
+
+
+def _drifted(result: DriftResult) -> None:
+    sampled = f", drawn from {result.found:,}" * (result.found > result.count + result.unreadable)
+    output.line("Images", f"{result.count:,} compared{sampled}; {result.unreadable:,} unreadable")
+    for test in result.tests:
+        alarm = "alarm" if test.alarm else "no alarm"
+        output.line(test.name.capitalize(), f"{test.finding} (p = {test.p_value:.2g}, {alarm})")
+    output.line("Report", output.short_path(result.report))
+    output.line(
+        *(
+            ("Drifted", result.reason, "bold yellow")
+            if result.drifted
+            else ("Alike", result.reason, "bold green")
+        )
+    )

@@ -1,0 +1,1 @@
+"""`shardline serve`: a model over HTTP. It needs no TensorFlow."""

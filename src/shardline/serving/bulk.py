@@ -1,0 +1,116 @@
+"""Prediction in parts, each written whole, so that any worker can take one and a kill loses few."""
+
+import functools
+import itertools
+import json
+import os
+import re
+import secrets
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import ClassVar, Self
+
+from shardline import keys, progress, storage
+from shardline.records.answers import Prediction
+from shardline.registry import models
+from shardline.serving import inputs
+from shardline.serving.classifier import Classifier
+from shardline.sources import filenames
+
+BAR = "Predict"
+
+_FIRST_PART, _LARGEST_PART, _PARTS_PER_DOUBLING = 64, 4096, 32
+"""A short job loses little to a kill, and a long one has few files."""
+_OURS = re.compile(
+    r"[0-9]+\.json|[0-9a-f]{16}\.jsonl|\.staging-[0-9a-f]{16}|[0-9a-f]{8}/dataflow/.+"
+)
+
+
+@dataclass(frozen=True)
+class Job:
+    """Its `root` is the folder of parts: a list of files for each task, and then their answers."""
+
+    kind: ClassVar[str] = "predict"
+
+    root: str
+    folder: str
+    model_root: str
+    model: str
+    top: int
+    places: tuple[str, ...]
+    current_folder: str
+    tasks: int
+    images: int
+    is_mostly_python: bool = False
+
+    def with_threads(self, threads: int) -> Self:
+        """A model's runtime chooses its own."""
+        return self
+
+    def run(self, task: int) -> None:
+        """Answers for the task's files, unless that has been done."""
+        name, files = _read_task(self, task)
+        if storage.exists(target := storage.join(self.root, name)):
+            return
+        paths = [
+            f if storage.is_remote(f) else os.path.join(self.current_folder, os.path.expanduser(f))
+            for f in files
+        ]
+        answers = _loaded(self.model_root, self.model).for_files(paths, self.top)
+        with progress.Bar(BAR) as bar:
+            lines = [
+                answer.replace(source=filenames.printable(file)).model_dump_json()
+                for file, answer in zip(files, bar.track(answers), strict=True)
+            ]
+        storage.write(target, "\n".join(lines).encode())
+
+
+@functools.lru_cache(maxsize=1)
+def _loaded(root: str, id: str) -> Classifier:
+    return Classifier.of(models.read(root, id))
+
+
+def forget_model() -> None:
+    """Frees the model that this process's tasks shared."""
+    _loaded.cache_clear()
+
+
+def _read_task(job: Job, task: int) -> tuple[str, list[str]]:
+    name, files = json.loads(storage.read(storage.join(job.root, f"{task}.json")))
+    return name, files
+
+
+def planned(model: models.Model, paths: list[str], top: int, folder: str) -> tuple[Job, int]:
+    """Lists the files into tasks. Also returns how many images have their answers already."""
+    finished = {file.name for file in storage.files(folder)}
+    listed = itertools.chain.from_iterable(map(inputs.listed, paths))
+    images = done = 0
+    for task in itertools.count():
+        size = min(_LARGEST_PART, _FIRST_PART << min(16, task // _PARTS_PER_DOUBLING))
+        if not (part := list(itertools.islice(listed, size))):
+            break
+        name, files = f"{keys.digest(model.id, top, part)}.jsonl", [file for file, _ in part]
+        storage.write(storage.join(folder, f"{task}.json"), json.dumps([name, files]).encode())
+        images, done = images + len(part), done + len(part) * (name in finished)
+    places = (folder, model.root, *map(storage.absolute, paths[:100]))
+    job = Job(
+        folder, secrets.token_hex(4), model.root, model.id, top, places, os.getcwd(), task, images
+    )
+    return job, done
+
+
+def answers(job: Job) -> Iterator[Prediction]:
+    """Of a finished job, in order."""
+    for task in range(job.tasks):
+        name, _ = _read_task(job, task)
+        yield from map(
+            Prediction.model_validate_json, storage.read(storage.join(job.root, name)).splitlines()
+        )
+
+
+def clear(job: Job) -> None:
+    """Deletes the parts, of this attempt and of earlier ones."""
+    for file in list(storage.walk_without_links(job.root)):
+        if _OURS.fullmatch(file.name):
+            storage.delete(storage.join(job.root, file.name))
+    storage.delete_if_empty(job.root)

@@ -1,0 +1,115 @@
+"""A model that answers for images of any kind. Every way of predicting goes through it."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property
+from typing import Self, TypeVar
+
+import numpy as np
+
+from shardline import machine, storage
+from shardline.errors import InputError
+from shardline.imaging import budget, decoding
+from shardline.records.answers import Prediction
+from shardline.registry import champion
+from shardline.registry.features import Vectors
+from shardline.registry.models import Model
+from shardline.serving import inputs, runtimes
+from shardline.serving.inputs import ImageLike
+from shardline.serving.runtime import Output, Runtime
+
+Result = TypeVar("Result")
+
+
+class Classifier:
+    """A trained model, loaded. Threads may share it.
+
+    Images are paths or bucket URIs of files or folders, the bytes of files, Pillow images, or uint8
+    arrays of height × width × RGB.
+    """
+
+    def __init__(self, runtime: Runtime, stored: Model | None = None) -> None:
+        self.runtime, self._stored = runtime, stored
+        self._budget_bytes = budget.in_bytes(runtime.description.decode_memory_mb)
+
+    @classmethod
+    def load(cls, root_or_export: str | os.PathLike[str], model: str | None = None) -> Self:
+        """A root's champion, or its model with this id; or what `shardline export` wrote."""
+        path = storage.absolute(root_or_export)
+        if model is None and (exported := runtimes.of_export(path)):
+            return cls(exported)
+        return cls.of(champion.or_named(path, model))
+
+    @classmethod
+    def of(cls, model: Model) -> Self:
+        """For a stored model."""
+        return cls(runtimes.of(model), model)
+
+    @property
+    def id(self) -> str:
+        """The model's, as `shardline status` lists it."""
+        return self.runtime.description.model
+
+    @property
+    def classes(self) -> list[str]:
+        """All the labels that it knows."""
+        return self.runtime.description.classes
+
+    def __repr__(self) -> str:
+        return f"<Classifier {self.id} of {len(self.classes):,} classes>"
+
+    def predict(self, images: ImageLike | Iterable[ImageLike], top_k: int = 1) -> list[Prediction]:
+        """An answer for each image, in order. A bad one gets an `error`, and stops no other."""
+        if top_k < 1:
+            raise InputError(f"top_k must be 1 or more; got {top_k}.")
+        outputs = self.each(self.runtime.answer, inputs.each(images))
+        return [self.prediction(source, output, top_k) for source, output in outputs]
+
+    def for_files(self, files: list[str], top_k: int = 1) -> Iterator[Prediction]:
+        """`predict` for paths that have been listed already, a few at a time."""
+        outputs = self.each(self.runtime.answer, files, inputs.threads_for(files))
+        return (self.prediction(source, output, top_k) for source, output in outputs)
+
+    def embed(self, images: ImageLike | Iterable[ImageLike]) -> Vectors:
+        """A row of features for each image. A bad one raises InputError."""
+        rows = []
+        for source, row in self.each(self._with_features.features, inputs.each(images)):
+            if isinstance(row, str):
+                raise InputError(f"{source}: {row}")
+            rows.append(row)
+        return np.stack(rows) if rows else np.empty((0, 0), np.float32)
+
+    @cached_property
+    def _with_features(self) -> Runtime:
+        lacks_them = self._stored and not self._stored.card.features
+        return runtimes.with_features(self._stored) if self._stored and lacks_them else self.runtime
+
+    def prediction(self, source: str, output: Output | str, top_k: int = 1) -> Prediction:
+        """From what `one` gave."""
+        if isinstance(output, str):
+            return Prediction(source=source, error=output)
+        answer = self.runtime.task.prediction(source, output.probabilities, self.classes, top_k)
+        return answer.replace(needs_review=bool(output.review), reason=output.review or None)
+
+    def one(self, function: Callable[[bytes], Result], image: ImageLike) -> Result | str:
+        """What a function makes of the image as a shard would hold it; or why it is unreadable."""
+        preprocessing = self.runtime.description.preprocessing
+        try:
+            stored = decoding.prepare(inputs.as_file(image), preprocessing, self._budget_bytes)
+        except ConnectionError:  # An outage says nothing about the file.
+            raise
+        except (OSError, decoding.UnreadableImage) as error:
+            return getattr(error, "strerror", None) or str(error)
+        return function(stored.encoded)
+
+    def each(
+        self, function: Callable[[bytes], Result], images: Iterable[ImageLike], threads: int = 0
+    ) -> Iterator[tuple[str, Result | str]]:
+        """`one` for many images, in order, each with its name."""
+
+        def on_one(numbered: tuple[int, ImageLike]) -> tuple[str, Result | str]:
+            number, image = numbered
+            return inputs.name_of(image, number), self.one(function, image)
+
+        chunk = 1 if threads > machine.cores() else self.runtime.batch_size
+        return machine.in_chunks(on_one, enumerate(images), threads or machine.cores(), chunk)

@@ -1,0 +1,127 @@
+"""export: a model to take elsewhere, once its own runtime has shown it to be faithful."""
+
+import posixpath
+import shutil
+from pathlib import Path
+
+import numpy as np
+
+from shardline import machine, progress, storage
+from shardline.datasets import dataset as datasets
+from shardline.datasets import stored_images
+from shardline.datasets.dataset import Dataset
+from shardline.errors import InputError, ShardlineError, first_line
+from shardline.records import store
+from shardline.records.exports import ExportResult, Format
+from shardline.registry import champion, models
+from shardline.registry.models import Model
+from shardline.serving import single_files
+from shardline.serving.runtime import Runtime
+from shardline.serving.saved_model import SavedModel
+
+LEAST_AGREEMENT = 0.99
+_MOST_IMAGES = 5000
+
+
+def export(
+    root: str, path: str, format: Format, model_id: str | None = None, bits: int | None = None
+) -> ExportResult:
+    """Nothing appears at `path` unless it labels the test images as the SavedModel does."""
+    bits = bits or (8 if format == "litert" else 32)
+    if bits not in ((8, 32) if format == "litert" else (32,)):
+        raise InputError("--bits is 8 or 32 for LiteRT, and 32 for the other formats.")
+    _require_free(path, format)
+    if format == "onnx":
+        single_files.require_onnx("tf2onnx")
+    model = champion.or_named(root, model_id)
+    dataset = _with_test_images(model)
+    with storage.staging(posixpath.dirname(path)) as scratch:
+        staged = scratch / "export"
+        progress.begin("convert")
+        if format == "saved_model":
+            _copy_saved_model(model, staged)
+            exported: Runtime = SavedModel(str(staged), model.description)
+        else:
+            staged.write_bytes(_converted(model, format, bits))
+            exported = single_files.load(staged.read_bytes())
+        alike, count = _agreement(exported, model, dataset)
+        # One image is no evidence: on a few dozen, a single near tie would be over a hundredth.
+        if count - alike > max(count >= 20, (1 - LEAST_AGREEMENT) * count + 1e-9):
+            cure = " With --bits 32 it keeps the weights as they are." * (bits == 8)
+            raise ShardlineError(
+                f"The export labels only {alike:,} of {count:,} test images as the SavedModel "
+                f"does, so it was not written.{cure}"
+            )
+        size = sum(file.stat().st_size for file in (staged, *staged.rglob("*")) if file.is_file())
+        storage.publish(staged, path)
+    return ExportResult(
+        path=path,
+        format=format,
+        model=model.id,
+        bits=bits,
+        bytes=size,
+        agreement=alike / count,
+        count=count,
+    )
+
+
+def _require_free(path: str, format: Format) -> None:
+    if format != "saved_model" and storage.is_folder(path):
+        raise InputError(f"{path} is a folder. Name a file to write.")
+    if format == "saved_model" and (storage.exists(path) or storage.children(path)):
+        raise InputError(f"{path} is taken. A SavedModel needs a new folder, or an empty one.")
+
+
+def _with_test_images(model: Model) -> Dataset:
+    """No label is needed, so any dataset will do if its own has been pruned."""
+    for dataset in (datasets.find(model.root, model.card.dataset), datasets.previous(model.root)):
+        if dataset and dataset.count("test"):
+            return dataset
+    raise InputError(
+        f"{model.root} has no test images to check an export on. Raise data.test and shard again."
+    )
+
+
+def _copy_saved_model(model: Model, folder: Path) -> None:
+    with storage.local_copy(model.path(models.SAVED_MODEL)) as stored:
+        shutil.copytree(stored, folder)
+    store.write(str(folder / models.LITE_FOLDER), models.DESCRIPTION_FILE, model.description)
+
+
+def _converted(model: Model, format: Format, bits: int) -> bytes:
+    machine.prepare_tensorflow()
+    from shardline.models import converting
+    from shardline.serving import graphs
+
+    parts, description = graphs.Parts.of(model), model.description
+    try:
+        if format == "onnx":
+            content = single_files.described_onnx(
+                converting.to_onnx(parts.whole(None)), description
+            )
+        else:
+            plain = converting.to_litert(parts.whole(1), bits == 8, for_any_runtime=True)
+            content = single_files.described_litert(plain, description)
+        single_files.load(content)
+    except Exception as error:  # Converters and runtimes fail in many ways.
+        raise ShardlineError(
+            f"Model {model.id} cannot be converted to {format}: {first_line(error)}\n"
+            "--format saved_model takes any model."
+        ) from error
+    return content
+
+
+def _agreement(exported: Runtime, model: Model, dataset: Dataset) -> tuple[int, int]:
+    """How many of the test images get the same labels, and how many there are."""
+    images = dataset.images("test").by_id()
+    images = images.take(np.arange(min(len(images), _MOST_IMAGES)))
+
+    def labels(runtime: Runtime, title: str) -> dict[str, bytes]:
+        files = stored_images.for_model(dataset, images, model.preprocessing)
+        with progress.Bar(title, len(images)) as bar:
+            outputs = bar.track(runtime.classify(files))
+            return {id: model.task.decided(o.probabilities[None]).tobytes() for id, o in outputs}
+
+    theirs = labels(SavedModel(model.path(models.SAVED_MODEL), model.description), "SavedModel")
+    ours = labels(exported, "Export")
+    return sum(ours[id] == theirs[id] for id in theirs), len(theirs)

@@ -1,0 +1,40 @@
+"""`shardline serve` in a process of its own, on a free port of loopback."""
+
+import base64
+import contextlib
+import os
+import subprocess
+import sys
+
+import httpx
+
+WITHOUT_TENSORFLOW = """
+import sys
+sys.modules["tensorflow"] = sys.modules["keras"] = None
+from shardline.cli.main import main
+main()
+"""
+PREDICT = "/v1/models/classifier:predict"
+
+
+@contextlib.contextmanager
+def serving(*arguments, env=None, with_tensorflow=False):
+    """A client, whose `process` is the server."""
+    python = ["-m", "shardline.cli"] if with_tensorflow else ["-c", WITHOUT_TENSORFLOW]
+    command = [sys.executable, *python, "serve", *map(str, arguments)]
+    variables = os.environ | {"AIP_HTTP_PORT": "0"} | (env or {})
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=variables) as process:
+        try:
+            while not (line := process.stderr.readline()).startswith("Serving"):
+                assert line, "The server did not start"
+                print(line, end="")
+            url = line.split()[-1].removesuffix(PREDICT)
+            with httpx.Client(base_url=url, trust_env=False, timeout=60) as client:
+                client.process = process
+                yield client
+        finally:
+            process.terminate()
+
+
+def instance(data):
+    return {"image_bytes": {"b64": base64.b64encode(data).decode()}}

@@ -1,0 +1,78 @@
+"""Exports, each under its own runtime."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import shardline
+from shardline.registry import models
+from shardline.steps import exporting
+from tests import helpers
+from tests.helpers import COLOURS, put
+
+EXAMPLE = Path(__file__).parents[2] / "examples/run_export.py"
+ALONE = """
+import runpy, sys
+sys.modules["tensorflow"] = sys.modules["shardline"] = None
+del sys.argv[0]
+runpy.run_path(sys.argv[0], run_name="__main__")
+"""
+
+
+@pytest.mark.parametrize(
+    ("name", "format", "bits"), [("a.tflite", "litert", 8), ("a.onnx", "onnx", 32)]
+)
+def test_a_file_answers_as_the_root_does_and_needs_no_tensorflow_or_shardline(
+    promoted, photos, tmp_path, name, format, bits
+):
+    result = exporting.export(str(promoted), str(tmp_path / "out" / name), format)
+    tested = shardline.info(promoted)["splits"]["test"]
+    assert (result.bits, result.agreement, result.count) == (bits, 1, tested)
+    weights = Path(models.load(str(promoted)).lite_file(models.BACKBONE_FILE)).stat().st_size
+    assert Path(result.path).stat().st_size == result.bytes < weights * (0.4 if bits == 8 else 1.3)
+
+    noise = np.random.default_rng(0).choice(np.uint8([0, 255]), (16, 16, 3))
+    files = [*photos, put(tmp_path / "noise.png", helpers.encode(noise))]
+    ours, theirs = (
+        shardline.Classifier.load(path).predict(files) for path in (promoted, result.path)
+    )
+    assert [a.reason for a in theirs] == [a.reason for a in ours]
+    assert ours[-1].reason == "unlike the training images"
+    assert [a.probability for a in theirs[:3]] == pytest.approx(
+        [a.probability for a in ours[:3]], abs=0.01
+    )
+    printed = subprocess.check_output([sys.executable, "-c", ALONE, EXAMPLE, result.path, *files])
+    answers = list(map(json.loads, printed.splitlines()))
+    assert [answer["labels"] for answer in answers[:3]] == [[name] for name in COLOURS]
+    assert [answer["needs_review"] for answer in answers] == [a.needs_review for a in ours]
+
+
+def test_a_saved_model_goes_only_to_a_free_place(promoted, photos, tmp_path):
+    command = ["export", "--root", promoted, "--format", "saved_model", "-o", tmp_path / "saved"]
+    assert helpers.cli_json(*command)["agreement"] == 1
+    assert (tmp_path / "saved/saved_model.pb").is_file()
+    assert [a.label for a in shardline.Classifier.load(tmp_path / "saved").predict(photos)] == list(
+        COLOURS
+    )
+    assert "is taken" in helpers.cli(*command, status=2).stderr
+    with pytest.raises(shardline.InputError, match="cannot be used as a model"):
+        shardline.Classifier.load(photos[0])
+
+
+def test_an_unfaithful_export_fails_and_leaves_nothing_and_its_advice_works(
+    promoted, root, tmp_path
+):
+    helpers.run(
+        promoted.with_name("source"),
+        root,
+        {"model.name": "user_models:lopsided", "train.epochs": 8},
+    )
+    model, path = models.load(str(root)).id, tmp_path / "out/model.tflite"
+    with pytest.raises(shardline.ShardlineError, match=r"labels only .* With --bits 32"):
+        exporting.export(str(root), str(path), "litert", model)
+    assert list(path.parent.iterdir()) == []
+    assert exporting.export(str(root), str(path), "litert", model, bits=32).agreement == 1

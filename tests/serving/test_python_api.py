@@ -1,0 +1,113 @@
+"""Shardline from Python, as a notebook or a script uses it."""
+
+import io
+import pickle
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from PIL import Image
+
+import shardline
+from shardline.imaging import crops, framing
+from shardline.records.models import Framing
+from tests import helpers
+from tests.helpers import COLOURS, picture
+
+
+def test_run_and_shard_are_quiet_and_typed_and_raise_our_errors(source, promoted, root, capfd):
+    sharded = shardline.shard(source, root.with_name("new"), {"data": {"image_size": 8}})
+    assert (type(sharded), sharded.classes, sharded.counts.written) == (
+        shardline.ShardResult,
+        list(COLOURS),
+        120,
+    )
+    with pytest.raises(shardline.InputError, match="does not exist"):
+        shardline.shard(source / "nowhere", root)
+    with pytest.raises(shardline.InputError, match="Did you mean"):
+        shardline.run(source, root, {"train.epoch": 1})
+    assert capfd.readouterr() == ("", "")
+
+    given = helpers.SMALL | {"train.epochs": 12, "data.validation": 0.2}
+    ended = shardline.run(promoted.with_name("source"), root=root, settings=given, verbose=True)
+    assert (type(ended), ended.status, ended.evaluation.accuracy) == (
+        shardline.RunSummary,
+        "unchanged",
+        1,
+    )
+    assert "Nothing changed" in capfd.readouterr().err
+
+
+def test_every_form_of_an_image_gets_the_same_answer_and_a_bad_one_its_error(promoted, photos):
+    classifier, data = shardline.Classifier.load(promoted), photos[2].read_bytes()
+    image = Image.open(io.BytesIO(data))
+    forms = [photos[2], str(photos[2]), data, image, np.asarray(image), image.convert("RGBA")]
+    bad = [b"junk", "missing.png", np.zeros((3, 8, 8)), None]
+    answers = classifier.predict([*forms, *bad], top_k=2)
+    assert {(a.label, a.probability, len(a.top)) for a in answers[:6]} == {
+        ("red", answers[0].probability, 2)
+    }
+    assert [a.source for a in answers[1:3]] == [str(photos[2]), "#2"]
+    assert ["float64 of shape (3, 8, 8)" in a.error for a in answers[6:]] == [
+        False,
+        False,
+        True,
+        False,
+    ]
+    assert [a.label for a in classifier.predict(photos[0].parent)] == classifier.classes
+    assert len(classifier.predict(image)) == len(classifier.predict(np.asarray(image))) == 1
+    assert classifier.embed(np.stack([image] * 3)).shape == (3, 128)
+    with pytest.raises(shardline.InputError, match="#1: not an image"):
+        classifier.embed([data, b"junk"])
+
+
+def test_a_pillow_image_keeps_its_orientation(promoted):
+    upright = Image.open(io.BytesIO(picture(0, size=(30, 16))))
+    turned = helpers.oriented(upright, 6, "PNG")
+    plain, *others = shardline.Classifier.load(promoted).embed(
+        [upright, turned, Image.open(io.BytesIO(turned))]
+    )
+    np.testing.assert_array_equal(others, [plain, plain])
+
+
+def test_predicting_and_reading_the_shards_import_no_tensorflow_and_print_nothing(promoted, photos):
+    script = """
+import sys
+sys.modules["tensorflow"] = sys.modules["keras"] = sys.modules["apache_beam"] = None
+import shardline
+print(shardline.Classifier.load(sys.argv[1]).predict(sys.argv[2])[0].label)
+print(shardline.ImageDataset(sys.argv[1])[0][0].mode)
+"""
+    done = subprocess.run(
+        [sys.executable, "-c", script, promoted, photos[1]], capture_output=True, text=True
+    )
+    assert (done.stdout, done.stderr) == ("green\nRGB\n", "")
+
+
+def test_a_dataset_by_number_holds_what_the_shards_hold(promoted):
+    images = pickle.loads(pickle.dumps(shardline.ImageDataset(promoted, "test")))
+    records = helpers.records(promoted, "test")
+    assert [label for _, label in images] == [record.labels[0] for record in records]
+    np.testing.assert_array_equal(images[-1][0], helpers.decode(records[-1].encoded))
+
+
+@settings(max_examples=40)
+@given(
+    st.tuples(st.integers(1, 90), st.integers(1, 90)),
+    st.sampled_from(["centre", "whole"]),
+    st.sampled_from(["PNG", "JPEG"]),
+    st.sampled_from([1, 3]),
+)
+def test_the_model_s_input_is_the_same_without_tensorflow(shape, view, format, bands):
+    pixels = np.random.default_rng(shape).integers(0, 256, (*shape, bands), np.uint8)
+    stored = helpers.encode(pixels if bands == 3 else pixels[..., 0], format)
+    frame = Framing(view=view, side=28)
+    apart = (
+        framing.model_input(stored, frame).astype(int)
+        - crops.framed(crops.decode(stored), frame).numpy()
+    )
+    assert np.abs(apart).max() <= 1  # An exact half may be rounded either way.
+    assert np.abs(apart).mean() < 0.2

@@ -1,0 +1,182 @@
+"""The real server, asked as its clients ask it."""
+
+import json
+import shutil
+import signal
+import socket
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from shardline.registry import champion, models
+from shardline.steps import overruling
+from tests import helpers
+from tests.fakes.server import Reply, Server
+from tests.helpers import COLOURS, picture
+from tests.serving.server import PREDICT, instance, serving
+
+RED = picture(0, COLOURS["red"])
+
+
+@pytest.fixture(scope="module")
+def client(promoted):
+    with serving("--root", promoted, "--max-body-mb", 0.1, "--max-requests", 2) as client:
+        yield client
+
+
+def counted(client, name, **labels):
+    families = text_string_to_metric_families(client.get("/metrics").text)
+    return sum(s.value for f in families for s in f.samples if (s.name, s.labels) == (name, labels))
+
+
+def until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+def test_rows_and_columns_hold_what_the_saved_model_answers(client, promoted, photos):
+    served = helpers.serve(models.load(str(promoted)).path(models.SAVED_MODEL), photos)
+    instances = [instance(file.read_bytes()) for file in photos]
+    rows = client.post(PREDICT, json={"instances": instances}).json()["predictions"]
+    columnar = {"inputs": {"image_bytes": [one["image_bytes"] for one in instances]}}
+    columns = client.post(PREDICT, content=json.dumps(columnar)).json()["outputs"]
+    for name, values in served.items():
+        assert [row[name] for row in rows] == columns[name]
+        assert columns[name] == [pytest.approx(value, abs=1e-4) for value in values]
+    assert str(client.base_url).startswith("http://127.0.0.1:")
+
+
+def test_uploads_of_every_format_are_answered_and_a_bad_one_stops_no_other(client):
+    formats = ("JPEG", "WEBP", "AVIF", "HEIF", "TIFF", "BMP", "GIF", "JPEG2000", "PPM")
+    files = [("file", (name, picture(1, COLOURS["green"], format=name))) for name in formats]
+    before = counted(client, "shardline_images_total", outcome="unreadable")
+    bad, *good = client.post("/predict", files=[("a", ("<é>", b"junk")), *files]).json()[
+        "predictions"
+    ]
+    assert (bad["source"], bad["error"][:12]) == ("<é>", "not an image")
+    assert [(row["source"], row["label"]) for row in good] == [(name, "green") for name in formats]
+    assert client.post(PREDICT, content=RED).json()["predictions"][0]["label"] == "red"
+    assert counted(client, "shardline_images_total", outcome="unreadable") == before + 1
+
+
+class Photo(Server):
+    def answer(self, request):
+        return Reply(200, RED, {"Content-Type": "image/png"})
+
+
+def test_a_path_or_a_url_is_never_fetched(client, photos):
+    with Photo() as other:
+        named = [str(photos[0]), other.url, {"image_bytes": other.url}, {"url": other.url}]
+        instances = [*named, {"b64": "é"}, instance(str(photos[0]).encode()), instance(RED)]
+        *bad, good = client.post(PREDICT, json={"instances": instances}).json()["predictions"]
+    assert ([list(row) for row in bad], good["label"], other.requests) == (
+        [["error"]] * 6,
+        "red",
+        [],
+    )
+
+
+@pytest.mark.parametrize(
+    ("body", "status"),
+    [
+        (b"", 400),
+        (b"{", 400),
+        (b"[" * 50_000, 400),
+        (b'{"instances": []}', 400),
+        (b'{"instances": 1}', 400),
+        (b'{"instances": [1], "signature_name": "embed"}', 400),
+        (json.dumps({"instances": [1] * 257}).encode(), 413),
+        (bytes(100_001), 413),
+        ([bytes(60_000)] * 2, 413),
+    ],
+    ids=range(9),
+)
+def test_a_bad_request_gets_its_status_and_a_reason(client, body, status):
+    reply = client.post(PREDICT, content=body if isinstance(body, bytes) else iter(body))
+    assert (reply.status_code, list(reply.json())) == (status, ["error"])
+
+
+def test_size_and_overload_are_refused_before_the_body_while_health_still_answers(client):
+    def begun(size):
+        connection = socket.create_connection((client.base_url.host, client.base_url.port), 60)
+        connection.sendall(
+            f"POST /predict HTTP/1.1\r\nHost: a\r\nContent-Length: {size}\r\n\r\n".encode()
+        )
+        return connection
+
+    with begun(10**9) as huge:
+        assert huge.recv(12) == b"HTTP/1.1 413"
+    with begun(len(RED)) as first, begun(len(RED)):
+        until(lambda: counted(client, "shardline_requests_under_way") == 2)
+        with begun(len(RED)) as third:
+            assert third.recv(12) == b"HTTP/1.1 429"
+        assert client.get("/v1/models/classifier").json()["ready"]
+        first.sendall(RED)
+        assert first.recv(12) == b"HTTP/1.1 200"
+    until(lambda: counted(client, "shardline_requests_under_way") == 0)
+    assert client.get("/v1/models/other").status_code == 404
+
+
+def test_it_follows_the_champion_without_losing_a_request_and_outlasts_a_damaged_one(root):
+    earlier, later = (entry.model for entry in champion.history(str(root)))
+    is_over = threading.Event()
+    with serving("--root", root) as client, ThreadPoolExecutor(3) as pool:
+
+        def model():
+            return (
+                client.post(PREDICT, content=RED)
+                .raise_for_status()
+                .json()["predictions"][0]["model"]
+            )
+
+        load = [
+            pool.submit(lambda: {model() for _ in iter(is_over.is_set, True)}) for _ in range(3)
+        ]
+        try:
+            overruling.rollback(str(root))
+            until(lambda: model() == earlier)
+            overruling.promote(str(root), later)
+            until(lambda: model() == later)
+            client.process.send_signal(signal.SIGSTOP)
+            overruling.promote(str(root), earlier)
+            (root / "models" / earlier / "saved_model/1/assets.extra/head.tflite").write_bytes(
+                b"junk"
+            )
+            client.process.send_signal(signal.SIGCONT)
+            until(lambda: counted(client, "shardline_failed_model_changes_total"))
+        finally:
+            is_over.set()
+        assert set.union(*(future.result() for future in load)) == {earlier, later}
+        assert model() == later
+        assert (
+            "head.tflite fails its checksum"
+            in [client.process.stderr.readline() for _ in range(3)][-1]
+        )
+
+
+def test_as_vertex_ai_starts_it_and_its_own_client_asks_it(promoted, tmp_path, gcs):
+    from google.auth.credentials import AnonymousCredentials
+    from google.cloud.aiplatform_v1.services import prediction_service
+
+    folder = shutil.copytree(models.load(str(promoted)).path("saved_model"), tmp_path / "copied")
+    endpoint = "projects/1/locations/us-central1/endpoints/2"
+    variables = {
+        "AIP_STORAGE_URI": gcs.upload(folder, "artifacts"),
+        "AIP_HEALTH_ROUTE": "/v1/endpoints/2/deployedModels/3",
+        "AIP_PREDICT_ROUTE": f"/v1/{endpoint}:predict",
+    }
+    with serving(env=variables) as client:
+        assert client.get(variables["AIP_HEALTH_ROUTE"]).status_code == 200
+        transport = prediction_service.transports.PredictionServiceRestTransport(
+            host=client.base_url.netloc.decode(),
+            credentials=AnonymousCredentials(),
+            url_scheme="http",
+        )
+        vertex = prediction_service.PredictionServiceClient(transport=transport)
+        reply = vertex.predict(endpoint=endpoint, instances=[instance(RED), instance(b"junk")])
+    assert (reply.predictions[0]["label"], list(reply.predictions[1])) == ("red", ["error"])
