@@ -4,7 +4,7 @@ import argparse
 import os
 from pathlib import Path
 
-from benchmarks import accuracy, auditing, checks, feeding, sharding
+from benchmarks import accuracy, auditing, checks, feeding, serving, sharding
 from benchmarks.harness import Setup
 
 SECTIONS = {
@@ -13,7 +13,8 @@ SECTIONS = {
         *(sharding.flowers, sharding.phone, sharding.incremental),
         *(feeding.feed, feeding.remote, feeding.stores, feeding.steps),
         *(sharding.scale, sharding.planning, checks.verdicts, checks.memory_cap),
-        *(accuracy.five_folds, accuracy.agreement, accuracy.peers, accuracy.top_up),
+        *(accuracy.five_folds, accuracy.agreement, accuracy.peers, accuracy.fastai),
+        *(serving.routes, serving.server, serving.bulk, serving.drift, accuracy.top_up),
         *(accuracy.solver, auditing.wrong_labels, auditing.audit_cost, auditing.review),
     )
 }

@@ -71,6 +71,14 @@ def five_folds(setup: Setup) -> None:
 
 
 def peers(setup: Setup) -> None:
+    _against(setup, "transformers_script")
+
+
+def fastai(setup: Setup) -> None:
+    _against(setup, "fastai_fine_tune")
+
+
+def _against(setup: Setup, name: str) -> None:
     """From the folder of flowers to a scored model. The peers get Shardline's splits."""
     source, root, splits = setup.data / "flowers", setup.work / "scored", setup.work / "splits.json"
     python, accuracies = setup.peer("pytorch") / "python", {}
@@ -86,17 +94,15 @@ def peers(setup: Setup) -> None:
         accuracies["Shardline"] = ended["evaluation"]["accuracy"]
         return measured
 
-    def peer(name: str) -> Measured:
+    def peer() -> Measured:
         measured = measure(contender(name, source, splits, python=python))
         accuracies[name] = json.loads(measured.output.splitlines()[-1])["accuracy"]
         return measured
 
-    names = ("transformers_script", "fastai_fine_tune")
-    contenders = {"Shardline": shardline} | {name: lambda name=name: peer(name) for name in names}
+    contenders = {"Shardline": shardline, name: peer}
     seconds = race("1,448 flower photos", "s", setup.rounds, contenders)
     print({name: f"{accuracy:.1%}" for name, accuracy in accuracies.items()})
-    ratio("Against Transformers", seconds[names[0]] / seconds["Shardline"], 1)
-    ratio("Against fastai", seconds[names[1]] / seconds["Shardline"], 2)
+    print(f"Against {name}: {seconds[name] / seconds['Shardline']:.2f}×")
 
 
 def top_up(setup: Setup) -> None:

@@ -15,14 +15,14 @@ from shardline.records.datasets import SPLITS
 from shardline.registry import models
 
 
-def _with_features(setup: Setup, name: str) -> Path:
+def with_features(setup: Setup, name: str) -> Path:
     root = setup.work / f"{name}-folds"
     if not (root / "log/models").exists():
         next(fold_scores(setup, name))
     return root
 
 
-def _features(root: Path) -> embeddings.Embeddings:
+def features_in(root: Path) -> embeddings.Embeddings:
     dataset = datasets.load(str(root))
     return embeddings.complete(models.load(str(root)), dataset, dataset.images(*SPLITS), 0)
 
@@ -31,7 +31,7 @@ def wrong_labels(setup: Setup) -> None:
     """5% of the labels are changed at random; then as many top suspects are looked at."""
     python = setup.peer("cleanlab") / "python"
     for name, images in labelled(setup).items():
-        root, classes, found = _with_features(setup, name), sorted({c for _, c in images}), {}
+        root, classes, found = with_features(setup, name), sorted({c for _, c in images}), {}
         for seed in range(100, 100 + setup.rounds):
             dice, given = np.random.default_rng(seed), dict(images)
             for at in dice.choice(len(images), len(images) // 20, replace=False):
@@ -43,7 +43,7 @@ def wrong_labels(setup: Setup) -> None:
                 "Shardline": [s["path"] for s in command_json("audit", "--root", root)["suspects"]]
             }
 
-            known = _features(root)
+            known = features_in(root)
             paths, labels = known.images.values("path"), known.dataset.targets(known.images)
             np.savez(file := setup.work / "features.npz", features=known.vectors, labels=labels)
             theirs = json.loads(measure(contender("cleanlab_ranks", file, python=python)).output)
@@ -59,14 +59,20 @@ def wrong_labels(setup: Setup) -> None:
             print(f"| {method} | {middle:.1%} | {low:.1%} to {high:.1%} |", flush=True)
 
 
+def trained_on_tiles(setup: Setup, count: int) -> Path:
+    source = photos.tiles(setup.data, setup.work / f"tiles-{count}", count)
+    root = setup.sharded(source, "--set=data.image_size=32")
+    command_json("train", "--root", root, "--set=model.name=convnet", "--set=train.epochs=1")
+    return root
+
+
 def audit_cost(setup: Setup) -> None:
     """The whole command. The larger sets are tiles of photos, with a convnet's features."""
-    roots = {"1,448 flower photos": _with_features(setup, "flowers")}
+    roots = {"1,448 flower photos": with_features(setup, "flowers")}
     for count in (10_000, 100_000):
-        source = photos.tiles(setup.data, setup.work / f"tiles-{count}", count)
-        root = roots[f"{count:,} tiles"] = setup.sharded(source, "--set=data.image_size=32")
-        command_json("train", "--root", root, "--set=model.name=convnet", "--set=train.epochs=1")
-        command_json("evaluate", "--root", root)
+        root = roots[f"{count:,} tiles"] = trained_on_tiles(setup, count)
+        dataset = datasets.load(str(root))
+        embeddings.complete(models.load(str(root)), dataset, dataset.images("test"), 0)
     commands = {name: [*SHARDLINE, "audit", "--root", root] for name, root in roots.items()}
     contenders = {
         name: lambda command=command: measure(command) for name, command in commands.items()
@@ -78,7 +84,7 @@ def audit_cost(setup: Setup) -> None:
 def review(setup: Setup) -> None:
     """Five folds of the clothing photos; the flowers go to each fold's SavedModel as features."""
     flowers = setup.work / "flowers.npy"
-    np.save(flowers, _features(_with_features(setup, "flowers")).vectors)
+    np.save(flowers, features_in(with_features(setup, "flowers")).vectors)
     print("\n| Answered | Right | Flowers marked |\n|--:|--:|--:|")
     rows = []
     for score in fold_scores(setup, "clothing", "--set=review.precision=0.95"):

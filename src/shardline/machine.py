@@ -22,7 +22,7 @@ REMOTE_THREADS = 32
 
 _LIBRARIES = (
     *("shardline", "tensorflow", "tensorflow-tpu", "libtpu", "keras", "keras-hub"),
-    *("apache-beam", "kfp", "pillow", "numpy"),
+    *("ai-edge-litert", "apache-beam", "kfp", "pillow", "numpy"),
 )
 
 

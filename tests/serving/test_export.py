@@ -76,3 +76,13 @@ def test_an_unfaithful_export_fails_and_leaves_nothing_and_its_advice_works(
         exporting.export(str(root), str(path), "litert", model)
     assert list(path.parent.iterdir()) == []
     assert exporting.export(str(root), str(path), "litert", model, bits=32).agreement == 1
+
+
+def test_a_transformer_with_a_solved_head_runs_under_litert_and_onnx(
+    source, photos, tmp_path, tiny_dinov2
+):
+    helpers.run(source, root := tmp_path / "new", tiny_dinov2)
+    assert models.load(str(root)).lite_file(models.HEAD_FILE)
+    exported = exporting.export(str(root), str(tmp_path / "a.onnx"), "onnx").path
+    ours, theirs = (shardline.Classifier.load(path).embed(photos) for path in (root, exported))
+    np.testing.assert_allclose(theirs, ours, atol=1e-3)

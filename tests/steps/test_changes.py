@@ -23,6 +23,8 @@ from tests.helpers import QUICK, put
 BASE = {"model.name": "resnet18", "train.fine_tune": True}
 OTHER_VALUES = {
     "data.bit_depth": 12,
+    "data.slices": ["camera"],
+    "gate.slices": True,
     "kubeflow.volume": "claim:/mnt",
     **{f"kubeflow.{name}node_selector": {"a": "b"} for name in ("", "train_")},
     **{key: {"cpu": 3} for key in parsing.KEYS if key.startswith("resources.")},
@@ -63,8 +65,8 @@ def decided_by(settings):
     return planned, {
         Affects.SHARDS: (keys.of_pixels(preprocessing), settings.data.decode_memory_mb),
         Affects.FEATURES: keys.of_features(planned, "", preprocessing, "float32"),
-        Affects.MODEL: keys.of_training("", preprocessing, planned, None, ""),
-        Affects.VERDICT: settings.gate,
+        Affects.MODEL: (keys.of_training("", preprocessing, planned, None, ""), settings.review),
+        Affects.VERDICT: (settings.gate, settings.data.slices),
         Affects.DEPLOYMENT: keys.of_deployment(settings, "champion"),
     }
 

@@ -105,8 +105,10 @@ def test_a_frozen_backbone_stays_and_its_features_are_reused_and_fine_tuning_mov
     tuned = helpers.train(root, {**tiny_weights, "train.fine_tune": True})
     assert (tuned["mode"], tuned["steps"], tuned["head_steps"]) == ("fine_tune", 40, 300)
     assert not np.array_equal(first_kernel(tuned), published)
-    assert features
-    assert features == {path: path.stat().st_mtime_ns for path in root.glob("features/*/*")}
+    assert (bool(features), tuned["embedded"]) == (True, 0)
+    own = registry.load(str(root)).card.features
+    others = (path for path in root.glob("features/*/*") if path.parent.name != own)
+    assert features == {path: path.stat().st_mtime_ns for path in others}
 
 
 def test_squeezenet_learns(root):

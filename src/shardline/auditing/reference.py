@@ -42,10 +42,9 @@ def of(model: Model, runtime: InHalves) -> Reference:
             f"The images of model {model.id} have been pruned. Name a newer one with --model."
         )
     trained_on = dataset.images("train").by_id()
-    is_all_fitted = training.solved_head and training.mode == "frozen"
-    held_out = (
-        dataset.images("test") if is_all_fitted else dataset.images("test", "validation")
-    ).by_id()
+    held_out = dataset.images("test", "validation")
+    if training.solved_head and training.mode == "frozen":  # It learns from both other splits.
+        held_out = dataset.images("test")
     compared = held_out
     if training.mode == "frozen":  # Its features have learnt nothing from any of them.
         trained_on, compared = (trained_on.take(np.arange(n, len(trained_on), 2)) for n in (0, 1))
@@ -67,7 +66,8 @@ def of(model: Model, runtime: InHalves) -> Reference:
 
 
 def _first(images: Examples, most: int) -> Examples:
-    return images.take(np.arange(min(most, len(images))))
+    """A random draw, since an id is a hash."""
+    return images.by_id().take(np.arange(min(most, len(images))))
 
 
 def _predicted(runtime: InHalves, vectors: Vectors) -> Marks:

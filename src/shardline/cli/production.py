@@ -115,10 +115,5 @@ def _drifted(result: DriftResult) -> None:
         alarm = "alarm" if test.alarm else "no alarm"
         output.line(test.name.capitalize(), f"{test.finding} (p = {test.p_value:.2g}, {alarm})")
     output.line("Report", output.short_path(result.report))
-    output.line(
-        *(
-            ("Drifted", result.reason, "bold yellow")
-            if result.drifted
-            else ("Alike", result.reason, "bold green")
-        )
-    )
+    title, style = ("Drifted", "bold yellow") if result.drifted else ("Alike", "bold green")
+    output.line(title, result.reason, style)

@@ -11,6 +11,7 @@ _SIDE = 56
 _STEP, _STEPS = 0.965, 21
 """The sizes that are tried, down to a crop of half of each side."""
 _MARGIN = 2
+_PROMISING = 0.6
 _LEAST_CORRELATION = 0.88
 """Crops of flower and clothing photos reach 0.9, and other garments on the same floor 0.84."""
 
@@ -39,9 +40,11 @@ def correlation(part: Grey, whole: Grey) -> float:
             return 0.0
         return float(cv2.matchTemplate(searched, inner[:, ::direction], cv2.TM_CCOEFF_NORMED).max())
 
-    rough = ((at(step, way), step, way) for step in range(1, _STEPS, 3) for way in (1, -1))
-    best, step, direction = max(rough)
-    return max(best, at(step - 1, direction), at(step + 1, direction))
+    rough = sorted((at(step, way), step, way) for step in range(1, _STEPS, 3) for way in (1, -1))
+    near = (
+        at(step + off, way) for found, step, way in rough if found > _PROMISING for off in (-1, 1)
+    )
+    return max([rough[-1][0], *near])
 
 
 def _scaled(pixels: Grey, scale: float) -> Grey:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
 import tensorflow as tf
 
 from shardline.tasks.task import Tensor
@@ -68,5 +69,15 @@ def to_onnx(source: Graph) -> Any:
         output_names=others,
         tensors_to_rename=names,
         opset=17,
+        custom_op_handlers={"Erfc": (_erfc_as_erf, [])},
     )
     return model
+
+
+def _erfc_as_erf(onnx_graph: Any, node: Any, name: str, _: object) -> Any:
+    """GELU uses `1 - erf`, which ONNX has no operation for."""
+    one = onnx_graph.make_const(f"{name}/one", np.ones((), np.float32))
+    erf = onnx_graph.make_node("Erf", [node.input[0]])
+    node.type = "Sub"
+    onnx_graph.replace_inputs(node, [one.output[0], erf.output[0]])
+    return node

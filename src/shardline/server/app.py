@@ -145,16 +145,10 @@ def build(served: Served, limits: Limits, metrics: Metrics) -> Starlette:
         message = f"{error.detail}. POST images to /v1/models/{NAME}:predict."
         return JSONResponse({"error": message}, error.status_code, error.headers)
 
-    models, respond = (
-        (f"/v1/models/{NAME}", f"/v1/models/{NAME}/versions/1"),
-        _Predictions(served, limits, metrics).respond,
-    )
-    to_predict = (
-        "/predict",
-        *(f"{model}:predict" for model in models),
-        os.environ.get("AIP_PREDICT_ROUTE"),
-    )
-    for_health = ("/", "/health", "/healthz", *models, os.environ.get("AIP_HEALTH_ROUTE"))
+    respond, given = _Predictions(served, limits, metrics).respond, os.environ.get
+    models = (f"/v1/models/{NAME}", f"/v1/models/{NAME}/versions/1")
+    to_predict = ("/predict", *(f"{model}:predict" for model in models), given("AIP_PREDICT_ROUTE"))
+    for_health = ("/", "/health", "/healthz", *models, given("AIP_HEALTH_ROUTE"))
     routes = [
         *(Route(path, respond, methods=["POST"]) for path in to_predict if path),
         *(Route(path, status) for path in for_health if path),

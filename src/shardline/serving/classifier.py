@@ -93,13 +93,14 @@ class Classifier:
 
     def one(self, function: Callable[[bytes], Result], image: ImageLike) -> Result | str:
         """What a function makes of the image as a shard would hold it; or why it is unreadable."""
-        preprocessing = self.runtime.description.preprocessing
+        if isinstance(data := inputs.bytes_or_problem(image), str):
+            return data
         try:
-            stored = decoding.prepare(inputs.as_file(image), preprocessing, self._budget_bytes)
-        except ConnectionError:  # An outage says nothing about the file.
-            raise
-        except (OSError, decoding.UnreadableImage) as error:
-            return getattr(error, "strerror", None) or str(error)
+            stored = decoding.prepare(
+                data, self.runtime.description.preprocessing, self._budget_bytes
+            )
+        except decoding.UnreadableImage as error:
+            return str(error)
         return function(stored.encoded)
 
     def each(

@@ -51,13 +51,10 @@ class Parts:
             raise Unconvertible(f"LiteRT cannot run this network: {first_line(error)}") from error
         expected = np.asarray(self._backbone(np.float32(pixels[None]), training=False))
         logits = np.asarray(self._head(expected, training=False))
-        errors = (
-            np.linalg.norm(features - expected) / (np.linalg.norm(expected) + 1e-12),
-            np.abs(
-                converted.head(expected[0])["probabilities"] - converted.task.probabilities(logits)
-            ),
-        )
-        if not all(np.all(error < _TOLERANCE) for error in errors):
+        probabilities = converted.head(expected[0])["probabilities"]
+        is_alike = np.linalg.norm(features - expected) <= _TOLERANCE * np.linalg.norm(expected)
+        gaps = np.abs(probabilities - converted.task.probabilities(logits))
+        if not (is_alike and gaps.max() <= _TOLERANCE):
             raise Unconvertible("LiteRT does not answer as TensorFlow does for this network.")
         return converted
 

@@ -61,8 +61,17 @@ def name_of(image: ImageLike, number: int) -> str:
     return filenames.printable(image) if isinstance(image, str) else f"#{number}"
 
 
-def as_file(image: ImageLike) -> bytes:
-    """Raises OSError or UnreadableImage."""
+def bytes_or_problem(image: ImageLike) -> bytes | str:
+    """The image as a file; or why it cannot be had."""
+    try:
+        return _as_file(image)
+    except ConnectionError:  # An outage says nothing about the file.
+        raise
+    except (OSError, UnreadableImage) as error:
+        return getattr(error, "strerror", None) or str(error)
+
+
+def _as_file(image: ImageLike) -> bytes:
     if isinstance(image, bytes | bytearray):
         return bytes(image)
     if isinstance(image, str | os.PathLike):

@@ -39,6 +39,8 @@ def of_export(path: str) -> Runtime | None:
             raise
         except Exception as error:  # Each runtime has its own errors for a damaged file.
             raise InputError(f"{path} cannot be used as a model: {first_line(error)}") from error
+    if not storage.is_folder(path):
+        raise InputError(f"There is neither a root nor an export at {path}.")
     for folder in (path, storage.join(path, "1")):
         extras = storage.join(folder, models.LITE_FOLDER)
         if description := store.read_if_present(extras, models.DESCRIPTION_FILE, Description):

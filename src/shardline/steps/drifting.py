@@ -1,16 +1,18 @@
 """drift: are these images like the ones that the model learnt from?"""
 
-import heapq
 import itertools
 import random
+from typing import NamedTuple
 
 import numpy as np
 
 from shardline import pages, progress, storage
 from shardline.auditing import drift as tests
 from shardline.auditing import reference
+from shardline.auditing.drift import Sample
 from shardline.errors import InputError
-from shardline.records.drift import FALSE_ALARMS, ClassShare, DriftResult
+from shardline.models import novelty
+from shardline.records.drift import FALSE_ALARMS, ClassShare, DriftResult, DriftTest
 from shardline.registry import champion, journal
 from shardline.registry.features import Vectors
 from shardline.registry.journal import Run
@@ -21,6 +23,12 @@ _GALLERY = 48
 _CLASSES_SHOWN = 20
 
 
+class _Image(NamedTuple):
+    name: str
+    features: Vectors
+    stored: bytes
+
+
 @journal.recorded(journal.DRIFT)
 def drift(
     run: Run, paths: list[str], model_id: str | None = None, rate: float = FALSE_ALARMS
@@ -29,87 +37,72 @@ def drift(
     if not 0.002 <= rate <= 0.5:
         raise InputError(f"The rate of false alarms is from 0.002 to 0.5; got {rate}.")
     model = champion.or_named(run.root, model_id)
-    files, found = _drawn(paths)
+    files = [file for path in paths for file in inputs.files(path)]
+    drawn = sorted(random.Random(0).sample(files, min(len(files), reference.MOST_IMAGES)))
     runtime = runtimes.with_features(model)
+    images, errors = _embedded(Classifier(runtime), drawn)
     standard = reference.of(model, runtime)
-    names, vectors, stored, errors = _embedded(Classifier(runtime), files)
-    before, now = standard.sample, standard.sample_of(vectors)
+    before, now = standard.sample, standard.sample_of(np.stack([i.features for i in images]))
     results = tests.compare(before, now, model.classes, rate)
-
     strangest = np.argsort(-now.distances)[:_GALLERY].tolist()
-    shares = zip(
-        model.classes,
-        before.marks.sum(0) / max(1, len(before.marks)),
-        now.marks.mean(0),
-        strict=True,
-    )
-    alarms = [test.finding for test in results if test.alarm]
-    reason = (
-        f"They differ from the training images: {'; '.join(alarms)}."
-        if alarms
-        else (f"{len(names):,} images show no difference from the training images.")
-    )
     result = DriftResult(
-        drifted=bool(alarms),
-        reason=f"{reason} Like images raise an alarm at most {100 * rate:g}% of the time.",
+        drifted=any(test.alarm for test in results),
+        reason=_reason(results, len(images), rate),
         false_alarm_rate=rate,
         model=model.id,
-        found=found,
-        count=len(names),
+        found=len(files),
+        count=len(images),
         unreadable=len(errors),
         tests=results,
-        classes={name: ClassShare(before=old, now=new) for name, old, new in shares},
-        strangest=[names[at] for at in strangest],
+        classes=_shares(model.classes, before, now),
+        strangest=[images[at].name for at in strangest],
         report=run.file("drift.html"),
     )
-    usual = float(np.quantile(before.distances, 0.98))
+    is_far = now.distances > np.quantile(before.distances, 1 - novelty.FALSE_ALARMS)
+    by_change = sorted(result.classes.items(), key=lambda item: -abs(item[1].now - item[1].before))
     page = pages.render(
         "drift.html",
         result=result,
         model=model,
-        classes=sorted(result.classes.items(), key=lambda item: -abs(item[1].now - item[1].before))[
-            :_CLASSES_SHOWN
-        ],
-        gallery=[
-            (names[at], pages.thumbnail(stored[at]), now.distances[at] > usual) for at in strangest
-        ],
+        classes=by_change[:_CLASSES_SHOWN],
+        gallery=[(images[n].name, pages.thumbnail(images[n].stored), is_far[n]) for n in strangest],
         errors=errors,
     )
     storage.write(storage.join(run.root, result.report), page)
     return result
 
 
-def _drawn(paths: list[str]) -> tuple[list[str], int]:
-    """A random draw of the files, and how many there are."""
-    dice, counter = random.Random(0), itertools.count()
-    every = (file for path in paths for file in inputs.files(path))
-    drawn = heapq.nsmallest(
-        reference.MOST_IMAGES, zip(every, counter, strict=False), key=lambda _: dice.random()
-    )
-    return sorted(file for file, _ in drawn), next(counter)
+def _embedded(classifier: Classifier, files: list[str]) -> tuple[list[_Image], dict[str, str]]:
+    """The readable ones, and why each other is not."""
 
+    def with_features(stored: bytes) -> tuple[Vectors, bytes]:
+        return classifier.runtime.features(stored), stored
 
-def _embedded(
-    classifier: Classifier, files: list[str]
-) -> tuple[list[str], Vectors, list[bytes], dict[str, str]]:
-    """The readable files' names, features and stored forms; and why each other is not readable."""
-    readable, errors = [], {}
-    results = classifier.each(
-        lambda stored: (classifier.runtime.features(stored), stored),
-        files,
-        inputs.threads_for(files),
-    )
+    images, errors = [], {}
     with progress.Bar("Features", len(files)) as bar:
-        for name, result in bar.track(results):
+        for name, result in bar.track(
+            classifier.each(with_features, files, inputs.threads_for(files))
+        ):
             if isinstance(result, str):
                 errors[name] = result
             else:
-                readable.append((name, *result))
-    if len(readable) < tests.FEWEST_IMAGES:
+                images.append(_Image(name, *result))
+    if len(images) < tests.FEWEST_IMAGES:
         causes = "".join(f"\n{name}: {why}" for name, why in itertools.islice(errors.items(), 3))
         raise InputError(
-            f"Drift shows only in {tests.FEWEST_IMAGES} images or more, and {len(readable)} could "
+            f"Drift shows only in {tests.FEWEST_IMAGES} images or more, and {len(images)} could "
             f"be read. `shardline predict` marks single unfamiliar ones.{causes}"
         )
-    names, vectors, stored = zip(*readable, strict=True)
-    return list(names), np.stack(vectors), list(stored), errors
+    return images, errors
+
+
+def _reason(results: list[DriftTest], count: int, rate: float) -> str:
+    verdict = f"{count:,} images show no difference from the training images"
+    if alarms := [test.finding for test in results if test.alarm]:
+        verdict = f"They differ from the training images: {'; '.join(alarms)}"
+    return f"{verdict}. Like images raise an alarm at most {100 * rate:g}% of the time."
+
+
+def _shares(classes: list[str], before: Sample, now: Sample) -> dict[str, ClassShare]:
+    old, new = (sample.marks.sum(0) / max(1, len(sample.marks)) for sample in (before, now))
+    return {name: ClassShare(before=old[at], now=new[at]) for at, name in enumerate(classes)}

@@ -13,7 +13,6 @@ import numpy as np
 from shardline import machine, progress, spreadsheet, storage
 from shardline.datasets import dataset as datasets
 from shardline.errors import InputError
-from shardline.imaging.decoding import UnreadableImage
 from shardline.records.answers import Prediction
 from shardline.records.datasets import SPLITS
 from shardline.registry import champion
@@ -21,7 +20,7 @@ from shardline.registry.features import Vectors
 from shardline.registry.models import Model
 from shardline.serving import inputs, runtimes
 from shardline.serving.classifier import Classifier
-from shardline.serving.runtime import Output
+from shardline.sources import filenames
 from shardline.sources.example import content_id
 from shardline.steps import predicting
 
@@ -29,6 +28,7 @@ _CANDIDATES_PER_PICK = 5
 
 
 class _Candidate(NamedTuple):
+    id: str
     confidence: float
     answer: Prediction
     features: Vectors
@@ -49,42 +49,37 @@ def pick(root: str, paths: list[str], model_id: str | None, count: int) -> list[
 
 
 def _candidates(model: Model, files: list[str]) -> Iterator[_Candidate]:
+    """One for each readable image that the root does not have, however many files hold it."""
     runtime = runtimes.with_features(model)
     classifier, known = Classifier(runtime), set(model.seen()["id"].to_pylist())
     if dataset := datasets.previous(model.root):
         known |= set(dataset.images(*SPLITS).values("id"))
 
-    def scored(stored: bytes) -> tuple[Output, Vectors]:
-        features = runtime.features(stored)
-        return next(runtime.from_features(features[None])), features
-
-    def identified(file: str) -> tuple[str, str, tuple[Output, Vectors] | str | None]:
-        try:
-            data = inputs.as_file(file)
-        except (OSError, UnreadableImage):
-            return file, "", classifier.one(scored, file)
-        return file, (id := content_id(data)), None if id in known else classifier.one(scored, data)
+    def judged(file: str) -> _Candidate | Prediction | None:
+        source = filenames.printable(storage.absolute(file))
+        data = inputs.bytes_or_problem(file)
+        if isinstance(data, str):
+            return classifier.prediction(source, data)
+        if (id := content_id(data)) in known:
+            return None
+        if isinstance(features := classifier.one(runtime.features, data), str):
+            return classifier.prediction(source, features)
+        (output,) = runtime.from_features(features[None])
+        confidence = float(runtime.task.confidence(output.probabilities[None])[0])
+        return _Candidate(id, confidence, classifier.prediction(source, output), features)
 
     unreadable = []
     with progress.Bar("Predict", len(files)) as bar:
-        for file, id, result in bar.track(
-            machine.in_threads(identified, files, inputs.threads_for(files))
-        ):
-            source = inputs.name_of(storage.absolute(file), 0)
-            if isinstance(result, str):
-                unreadable.append(classifier.prediction(source, result))
-            elif result and id not in known:
-                known.add(id)
-                output, features = result
-                confidence = float(runtime.task.confidence(output.probabilities[None])[0])
-                yield _Candidate(confidence, classifier.prediction(source, output), features)
+        for result in bar.track(machine.in_threads(judged, files, inputs.threads_for(files))):
+            if isinstance(result, Prediction):
+                unreadable.append(result)
+            elif result and result.id not in known:
+                known.add(result.id)
+                yield result
     if len(unreadable) == len(files):
         predicting.require_some_readable(iter(unreadable))
-    if unreadable:
-        first = unreadable[0]
-        progress.say(
-            f"{len(unreadable):,} files are unreadable, such as {first.source}: {first.error}"
-        )
+    for first in unreadable[:1]:
+        progress.say(f"{len(unreadable):,} files are unreadable; {first.source}: {first.error}")
 
 
 def _varied(candidates: list[_Candidate], count: int) -> list[int]:
