@@ -15,6 +15,8 @@ _environment = jinja2.Environment(
 )
 _environment.filters["percent"] = "{:.1%}".format
 _environment.filters["number"] = "{:,.0f}".format
+# Long names often differ only at their end.
+_environment.filters["shortened"] = lambda name: f"{name[:12]}…{name[-11:]}" if name[24:] else name
 
 
 def thumbnail(encoded: bytes, side: int = 128) -> str:

@@ -81,7 +81,7 @@ class Subclassed(keras.Model):
 def lopsided(num_classes, image_size):
     """One huge and useless input leaves 8 bits no room for the others."""
     images = keras.Input((image_size, image_size, 3))
-    pixels = layers.Flatten()(layers.Rescaling(1 / 255)(images))
+    pixels = layers.Flatten()(layers.Normalization(mean=0.0, variance=255.0**2)(images))
     with_giant = keras.ops.concatenate([pixels, pixels[:, :1] + 1e5], 1)
     passing = layers.Dense(pixels.shape[1], kernel_initializer="identity", trainable=False)
     return keras.Model(images, layers.Dense(num_classes)(passing(with_giant)))

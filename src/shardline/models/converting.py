@@ -19,6 +19,10 @@ class Graph(NamedTuple):
 
 def frozen(network: Any) -> Callable[[Tensor], Tensor]:
     """For use in `graph`. Freezing a traced function instead would take twice as long."""
+    for layer in network._flatten_layers():
+        # Such as `Normalization`'s mean. A graph can take in an array, but not an eager tensor.
+        held = vars(layer).items()
+        vars(layer).update({name: v.numpy() for name, v in held if isinstance(v, tf.Tensor)})
     kinds = network.trainable_variables, network.non_trainable_variables
     weights = [[variable.numpy() for variable in kind] for kind in kinds]
 
