@@ -87,7 +87,7 @@ def review(setup: Setup) -> None:
     np.save(flowers, features_in(with_features(setup, "flowers")).vectors)
     print("\n| Answered | Right | Flowers marked |\n|--:|--:|--:|")
     rows = []
-    for score in fold_scores(setup, "clothing", "--set=review.precision=0.95"):
+    for score in fold_scores(setup, "clothing", "--set=review.precision=0.95", "--force"):
         model = models.load(str(setup.work / "clothing-folds")).path(models.SAVED_MODEL)
         marked = float(measure(contender("marked_share", model, flowers)).output)
         rows.append(

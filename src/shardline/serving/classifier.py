@@ -17,8 +17,11 @@ from shardline.registry.models import Model
 from shardline.serving import inputs, runtimes
 from shardline.serving.inputs import ImageLike
 from shardline.serving.runtime import Output, Runtime
+from shardline.serving.saved_model import SavedModel
 
 Result = TypeVar("Result")
+
+_HELD_FOR_TENSORFLOW = 512
 
 
 class Classifier:
@@ -62,13 +65,25 @@ class Classifier:
         """An answer for each image, in order. A bad one gets an `error`, and stops no other."""
         if top_k < 1:
             raise InputError(f"top_k must be 1 or more; got {top_k}.")
-        outputs = self.each(self.runtime.answer, inputs.each(images))
-        return [self.prediction(source, output, top_k) for source, output in outputs]
+        return list(self._predictions(inputs.each(images), top_k, machine.cores()))
 
     def for_files(self, files: list[str], top_k: int = 1) -> Iterator[Prediction]:
         """`predict` for paths that have been listed already, a few at a time."""
-        outputs = self.each(self.runtime.answer, files, inputs.threads_for(files))
-        return (self.prediction(source, output, top_k) for source, output in outputs)
+        return self._predictions(files, top_k, inputs.threads_for(files))
+
+    def _predictions(
+        self, images: Iterable[ImageLike], top_k: int, threads: int
+    ) -> Iterator[Prediction]:
+        if not isinstance(self.runtime, SavedModel):
+            outputs = self.each(self.runtime.answer, images, threads)
+            yield from (self.prediction(source, output, top_k) for source, output in outputs)
+            return
+        # A call of TensorFlow costs milliseconds, so there the images go in batches.
+        for batch in machine.batched(self.each(bytes, images, threads), _HELD_FOR_TENSORFLOW):
+            readable = ((at, data) for at, (_, data) in enumerate(batch) if isinstance(data, bytes))
+            answers = dict(self.runtime.classify(readable))
+            for at, (source, data) in enumerate(batch):
+                yield self.prediction(source, data if isinstance(data, str) else answers[at], top_k)
 
     def embed(self, images: ImageLike | Iterable[ImageLike]) -> Vectors:
         """A row of features for each image. A bad one raises InputError."""
