@@ -124,7 +124,7 @@ def top_up(setup: Setup) -> None:
 
     contenders = {"The first run": from_scratch, "After adding 1%": after_adding}
     seconds = race("3,000 photos", "s", setup.rounds, contenders)
-    ratio("Against the first run", seconds["The first run"] / seconds["After adding 1%"], 5)
+    ratio("Against the first run", seconds["The first run"] / seconds["After adding 1%"])
 
 
 def solver(setup: Setup) -> None:

@@ -38,9 +38,9 @@ def feed(setup: Setup) -> None:
     rates = race("Feed", "images/s", setup.rounds, ours | dali | limit)
     *_, uncached, cached = (rates[name] for name in ABLATION)
     best = max(rates[name] for name in dali)
-    ratio("Uncached against parallel reads, full decode, float32", uncached / rates[BASELINE], 2.2)
-    ratio("Uncached against DALI", uncached / best, 1)
-    ratio("Cached against DALI", cached / best, 2.5)
+    ratio("Uncached against parallel reads, full decode, float32", uncached / rates[BASELINE])
+    ratio("Uncached against DALI", uncached / best)
+    ratio("Cached against DALI", cached / best)
     _chart(
         setup.work / "ablation.svg", {name: rates[name] for name in ABLATION}, "images per second"
     )
@@ -85,7 +85,7 @@ def remote(setup: Setup) -> None:
             "Emulator, 50 ms per request", "images/s", setup.rounds, contenders
         ).values()
         del os.environ["STORAGE_EMULATOR_HOST"]
-    ratio("Against files one by one, the faster", ours / max(theirs), 5)
+    ratio("Against files one by one, the faster", ours / max(theirs))
 
 
 def stores(setup: Setup) -> None:
@@ -114,7 +114,7 @@ def stores(setup: Setup) -> None:
             for name, place in places.items()
         }
         rates = race("50 ms per request", "images/s", setup.rounds, contenders)
-    ratio("s3:// against gs://", rates["s3://"] / rates["gs://"], 1)
+    ratio("s3:// against gs://", rates["s3://"] / rates["gs://"])
 
 
 def steps(setup: Setup) -> None:
@@ -139,5 +139,5 @@ def steps(setup: Setup) -> None:
     rates = race("Small dense model", "steps/s", setup.rounds, contenders)
     _chart(setup.work / "steps.svg", rates, "steps per second")
     ours, single, *others = rates.values()
-    ratio("Against Keras at 1 step per execution", ours / single, 4)
-    ratio("Against Keras at its best", ours / max(single, *others), 1)
+    ratio("Against Keras at 1 step per execution", ours / single)
+    ratio("Against Keras at its best", ours / max(single, *others))

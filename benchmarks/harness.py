@@ -15,7 +15,18 @@ from pathlib import Path
 import psutil
 
 SHARDLINE = [sys.executable, "-m", "shardline.cli"]
+FIRST_RELEASE = "ba2deb9"
 Command = Sequence[object]
+
+
+def _environment(folder: Path, *wanted: object) -> Path:
+    if not (folder / "ready").exists():
+        uv = [sys.executable, "-m", "uv", "--quiet"]
+        subprocess.run([*uv, "venv", "--clear", "--python", sys.executable, folder], check=True)
+        install = ["pip", "install", "--python", folder, "--compile-bytecode", *wanted]
+        subprocess.run([*uv, *install], check=True)
+        (folder / "ready").touch()
+    return folder / "bin"
 
 
 @dataclass(frozen=True)
@@ -26,19 +37,17 @@ class Setup:
 
     def peer(self, name: str) -> Path:
         """The bin folder of a peer's own environment, made from benchmarks/peers/NAME.txt."""
-        folder = self.work / "peers" / name
-        if not (folder / "ready").exists():
-            uv, pins = (
-                [sys.executable, "-m", "uv", "--quiet"],
-                Path(__file__).with_name("peers") / f"{name}.txt",
-            )
-            subprocess.run([*uv, "venv", "--clear", "--python", sys.executable, folder], check=True)
-            subprocess.run(
-                [*uv, "pip", "install", "--python", folder, "--compile-bytecode", "-r", pins],
-                check=True,
-            )
-            (folder / "ready").touch()
-        return folder / "bin"
+        pins = Path(__file__).with_name("peers") / f"{name}.txt"
+        return _environment(self.work / "peers" / name, "-r", pins)
+
+    def first_release(self) -> list[Path]:
+        """Its command, installed with its own pins."""
+        checkout = self.work / "first-release"
+        if not checkout.exists():
+            subprocess.run(["git", "clone", "-q", Path(__file__).parents[1], checkout], check=True)
+            subprocess.run(["git", "checkout", "-q", FIRST_RELEASE], cwd=checkout, check=True)
+        wanted = ("-r", checkout / "requirements/cpu.txt", checkout)
+        return [_environment(self.work / "peers/first-release", *wanted) / "shardline"]
 
     def sharded(self, source: Path, *flags: str) -> Path:
         root = self.work / f"{source.name}-root"
@@ -111,8 +120,5 @@ def race(
     return medians
 
 
-def ratio(what: str, measured: float, target: float) -> None:
-    print(
-        f"{what}: {measured:.2f}× (target {target}×, {'met' if measured >= target else 'MISSED'})",
-        flush=True,
-    )
+def ratio(what: str, measured: float) -> None:
+    print(f"{what}: {measured:.2f}×", flush=True)

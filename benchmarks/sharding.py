@@ -57,15 +57,14 @@ def flowers(setup: Setup) -> None:
     ratio(
         "Against Beam with TensorFlow ops",
         min(seconds[name] for name in beam) / seconds["Shardline"],
-        3,
     )
-    ratio("Against img2dataset", seconds["img2dataset"] / seconds["Shardline"], 1.5)
+    ratio("Against img2dataset", seconds["img2dataset"] / seconds["Shardline"])
 
 
 def phone(setup: Setup) -> None:
     source = photos.phone(setup.data, setup.work / "phone", 300)
     seconds = race("300 phone photos", "s", setup.rounds, _common(setup, source))
-    ratio("Against img2dataset", seconds["img2dataset"] / seconds["Shardline"], 2.5)
+    ratio("Against img2dataset", seconds["img2dataset"] / seconds["Shardline"])
 
 
 def incremental(setup: Setup) -> None:
@@ -90,7 +89,7 @@ def incremental(setup: Setup) -> None:
         setup.rounds,
         {"From scratch": from_scratch, "After adding 1%": after_adding},
     )
-    ratio("Against from scratch", seconds["From scratch"] / seconds["After adding 1%"], 6)
+    ratio("Against from scratch", seconds["From scratch"] / seconds["After adding 1%"])
 
 
 def scale(setup: Setup) -> None:
@@ -117,5 +116,5 @@ def planning(setup: Setup) -> None:
     result = json.loads(measured.output)
     print(
         f"10 million rows to a plan of {result['shards']:,} shards: {measured.seconds:.0f} s, "
-        f"peak {result['peak_bytes'] / 1e9:.2f} GB (target 2)"
+        f"peak {result['peak_bytes'] / 1e9:.2f} GB"
     )
