@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 import numpy as np
 import numpy.typing as npt
-from scipy import stats
 
 from shardline.records.drift import DriftTest
 from shardline.registry.features import Vectors
@@ -49,6 +48,8 @@ def compare(before: Sample, now: Sample, classes: Sequence[str], rate: float) ->
 
 def _strangers(before: Figures, now: Figures) -> tuple[float, str]:
     """For a few images that are far off: how many of the farthest are new?"""
+    from scipy import stats  # Slow to import, and training needs this module too.
+
     total = len(before) + len(now)
     looked_at = min(total // 2, max(_FEWEST_STRANGEST, round(_STRANGEST_SHARE * total)))
     farthest = np.argsort(-np.r_[before, now], kind="stable")[:looked_at]

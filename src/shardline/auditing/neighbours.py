@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
-from sklearn.cluster import k_means
 
 from shardline.auditing.embeddings import Embeddings, chunks
 from shardline.registry.features import Vectors
@@ -61,6 +60,10 @@ def _in_parts(places: Rows) -> Iterator[Rows]:
 
 
 def _centres(sample: Vectors, cells: int) -> Vectors:
+    if cells == 1:
+        return sample[:1]
+    from sklearn.cluster import k_means  # Slow to import, and only a large audit needs it.
+
     with warnings.catch_warnings(action="ignore"):  # That some centres are alike does no harm.
         centres, *_ = k_means(sample, cells, init="random", n_init=1, max_iter=10, random_state=0)
     return np.asarray(centres / (np.linalg.norm(centres, axis=1, keepdims=True) + 1e-12))

@@ -4,9 +4,10 @@ from collections.abc import Iterable
 
 import numpy as np
 import numpy.typing as npt
-from scipy import stats
+from scipy import special
 
 from shardline.sources.columnar import Rows
+from shardline.tasks import statistics
 from shardline.tasks.task import Answer
 
 
@@ -35,7 +36,7 @@ def effective_count(values: npt.ArrayLike, groups: Rows) -> float:
     together = (np.bincount(groups, deviations) ** 2).sum() * distinct / (distinct - 1)
     if not alone:  # Nothing shows how alike a group's images are, so they count as one.
         return float(len(groups) ** 2 / (np.bincount(groups) ** 2).sum())
-    few_groups = (stats.norm.ppf(0.975) / stats.t.ppf(0.975, distinct - 1)) ** 2
+    few_groups = (statistics.Z / special.stdtrit(distinct - 1, 0.975)) ** 2
     return float(max(1, len(groups) * few_groups * alone / max(together, alone)))
 
 
@@ -43,7 +44,8 @@ def chance_of_at_most(nets: Rows) -> float:
     """Of a sum this low, if each group's net gain could as well have been a loss. It is exact."""
     sizes = np.abs(nets[nets != 0])
     ones = int((sizes == 1).sum())
-    chances = stats.binom.pmf(np.arange(ones + 1), ones, 0.5)  # Of each total of the gains.
+    # Of each total of the gains.
+    chances = np.diff(special.bdtr(np.arange(ones + 1), ones, 0.5), prepend=0)
     for size in sizes[sizes > 1]:
         chances = (np.pad(chances, (0, size)) + np.pad(chances, (size, 0))) / 2
     return min(1.0, float(chances[: nets[nets > 0].sum() + 1].sum()))

@@ -6,8 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 import numpy.typing as npt
-from scipy import stats
-from sklearn.metrics import precision_recall_fscore_support
+from scipy import special
 
 from shardline.records.evaluations import ClassScore, Confusion, Metrics, Score
 from shardline.sources.columnar import Coded, Rows
@@ -103,9 +102,8 @@ def compute(
     every: list[Answer] = list(answers.by_id.values())
     table, count = _table(task, answers, answers.by_id, classes), len(every)
     said = _targets(task, [answer.predicted for answer in every], classes)
-    precision, recall, f1, support = precision_recall_fscore_support(
-        table.truth, said, zero_division=0.0
-    )
+    right, support = (table.truth & said).sum(0), table.truth.sum(0)
+    precision, recall, f1 = statistics.precision_recall_f1(right, said.sum(0), support)
     figures = _with_resamples(table)
     likelihoods = np.where(table.truth, table.probabilities, 1 - table.probabilities)
     bins = calibration.bins(table.probabilities, table.truth)
@@ -147,7 +145,7 @@ def guessing(task: Task, answers: Answers) -> Guessing:
     worth = min((groups.effective_count(column, numbers) for column in truth.T), default=len(truth))
     spread *= math.sqrt(len(truth) / worth)
     return Guessing(
-        mean, lambda score: float(stats.norm.sf(score, mean, spread)), "guessing at random"
+        mean, lambda score: float(special.ndtr((mean - score) / spread)), "guessing at random"
     )
 
 

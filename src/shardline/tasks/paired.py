@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-from scipy import stats
+from scipy import special
 from typing_extensions import override
 
 from shardline.sources.columnar import Mask, Rows
@@ -125,7 +125,7 @@ class Resampled:
         """Student's, since a class may have only a few images."""
         if self.groups < 2:
             return 0.5
-        return float(stats.t.cdf(self.difference / max(self.spread, 1e-9), self.groups - 1))
+        return float(special.stdtr(self.groups - 1, self.difference / max(self.spread, 1e-9)))
 
 
 Difference = Tally | Resampled

@@ -4,8 +4,7 @@ import collections
 from collections.abc import Sequence
 
 import numpy as np
-from scipy import stats
-from sklearn.metrics import precision_recall_fscore_support
+from scipy import special
 
 from shardline.records.evaluations import ClassScore, Confusion, Metrics, Score
 from shardline.tasks import calibration, groups, statistics
@@ -33,9 +32,11 @@ def compute(answers: Sequence[Answer], classes: Sequence[str]) -> Metrics:
     numbers = {name: number for number, name in enumerate(classes)}
     truth = [numbers[answer.image.label] for answer in answers]
     predicted = [numbers[answer.predicted] for answer in answers]
-    precision, recall, f1, support = precision_recall_fscore_support(
-        truth, predicted, labels=range(len(classes)), zero_division=0.0
+    hits = [true for true, said in zip(truth, predicted, strict=True) if true == said]
+    right, said, support = (
+        np.bincount(n, minlength=len(classes)) for n in (hits, predicted, truth)
     )
+    precision, recall, f1 = statistics.precision_recall_f1(right, said, support)
     top_k = max(1, min(5, len(classes) - 2))
     likelihoods = np.array([answer.true_probability for answer in answers])
     bins = calibration.bins([a.confidence for a in answers], [a.correct for a in answers])
@@ -69,7 +70,7 @@ def guessing(answers: Answers) -> Guessing:
     worth = round(groups.effective_count(is_it, groups.numbered(answers.by_id.values())))
 
     def chance_of(accuracy: float) -> float:
-        return float(stats.binom.sf(round(accuracy * worth) - 1, worth, most / count))
+        return float(special.bdtrc(round(accuracy * worth) - 1, worth, most / count))
 
     return Guessing(most / count, chance_of, f"always guessing {name!r}")
 

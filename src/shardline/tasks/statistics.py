@@ -6,16 +6,18 @@ challenger and those `lost`.
 
 import math
 
-from scipy import stats
+import numpy as np
+import numpy.typing as npt
+from scipy import special  # scipy.stats takes five times as long to import, in every step.
 
-_Z = float(stats.norm.ppf(0.975))
+Z = float(special.ndtri(0.975))
 
 
 def proportion_interval(successes: float, count: float) -> list[float]:
     """Wilson's 95% interval. With groups, the counts need not be whole."""
-    centre = successes + _Z**2 / 2
-    reach = _Z * math.sqrt(max(0, successes * (count - successes)) / count + _Z**2 / 4)
-    low, high = ((centre + sign * reach) / (count + _Z**2) for sign in (-1, 1))
+    centre = successes + Z**2 / 2
+    reach = Z * math.sqrt(max(0, successes * (count - successes)) / count + Z**2 / 4)
+    low, high = ((centre + sign * reach) / (count + Z**2) for sign in (-1, 1))
     return [low if successes else 0.0, high if successes < count else 1.0]
 
 
@@ -26,7 +28,7 @@ def mcnemar(gained: int, lost: int) -> float:
 
 def worse(gained: int, lost: int) -> float:
     """The exact one-sided p-value for a loss at least this large."""
-    return float(stats.binom.cdf(gained, gained + lost, 0.5))
+    return float(special.bdtr(gained, gained + lost, 0.5))
 
 
 def difference_interval(gained: float, lost: float, count: float) -> list[float]:
@@ -47,5 +49,13 @@ def holm(p_values: list[float]) -> list[float]:
 
 def normal_interval(centre: float, spread: float, lowest: float = 0.0) -> list[float]:
     """At 95%, for a figure that is at most 1."""
-    reach = _Z * spread
+    reach = Z * spread
     return [max(lowest, centre - reach), min(1.0, centre + reach)]
+
+
+def precision_recall_f1(
+    right: npt.NDArray[np.int64], said: npt.NDArray[np.int64], true: npt.NDArray[np.int64]
+) -> list[npt.NDArray[np.float64]]:
+    """From each class's counts of images. A share of no images is 0."""
+    shares = (right, said), (right, true), (2 * right, said + true)
+    return [part / np.maximum(whole, 1) for part, whole in shares]
