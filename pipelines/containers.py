@@ -53,7 +53,7 @@ def run(request: Request, scratch: Path) -> RunSummary:
                 container.kill(int(signal.SIGINT))
 
     with signals.on_stop(stop):
-        return local.run(request, scratch, kfp_local.DockerRunner(**options))
+        return local.run_with(kfp_local.DockerRunner(**options), request, scratch)
 
 
 def folders_to_mount(request: Request) -> dict[str, bool]:

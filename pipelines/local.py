@@ -1,40 +1,42 @@
 """Runs the compiled pipeline on this machine, with `kfp.local`."""
 
 import contextlib
-import shlex
-import sys
 import warnings
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import kfp
-from kfp import local
-
-from shardline.pipelines import dag
+from shardline import machine
 from shardline.pipelines.request import Request
+from shardline.pipelines.standby import Standby
 from shardline.records.runs import RunSummary
 from shardline.registry import endings
 
 
-def run(request: Request, scratch: Path, runner: Any = None) -> RunSummary:
+def run(request: Request, scratch: Path) -> RunSummary:
+    """Each step in a process of its own."""
+    with Standby() as standby:
+        with machine.importing():  # Meanwhile the scan's process makes its own imports.
+            from kfp.local import SubprocessRunner, subprocess_task_handler
+
+        own = subprocess_task_handler.run_local_subprocess
+        subprocess_task_handler.run_local_subprocess = standby.run
+        try:
+            return run_with(SubprocessRunner(use_venv=False), request, scratch)
+        finally:
+            subprocess_task_handler.run_local_subprocess = own
+
+
+def run_with(runner: Any, request: Request, scratch: Path) -> RunSummary:
     """The result comes from what the steps recorded, never from KFP's word that all went well."""
+    from kfp import components, local
+
+    from shardline.pipelines import dag
+
     spec = str(scratch / "pipeline.yaml")
     dag.write(dag.build(dag.Platform(request.settings)), spec)
-    local.init(runner or local.SubprocessRunner(use_venv=False), pipeline_root=str(scratch))
+    local.init(runner, pipeline_root=str(scratch))
     warnings.filterwarnings("ignore", "You may be attemping to run a task that uses custom")
-    pipeline = kfp.components.load_component_from_file(spec)
-    with _quoted_python(), contextlib.suppress(RuntimeError):  # A failed step's record says why.
+    pipeline = components.load_component_from_file(spec)
+    with contextlib.suppress(RuntimeError):  # A failed step's record says why.
         pipeline(**request.parameters())
     return endings.require_ending(request.root, request.run_id)
-
-
-@contextlib.contextmanager
-def _quoted_python() -> Iterator[None]:
-    """KFP pastes `sys.executable` into a shell command, where a space in it would break."""
-    python = sys.executable
-    sys.executable = shlex.quote(python)
-    try:
-        yield
-    finally:
-        sys.executable = python

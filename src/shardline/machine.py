@@ -3,11 +3,13 @@
 import atexit
 import collections
 import contextlib
+import ctypes
 import gc
 import itertools
 import math
 import os
 import platform
+import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from importlib import metadata
@@ -20,6 +22,9 @@ Result = TypeVar("Result")
 REMOTE_THREADS = 32
 """Requests in flight to Cloud Storage, where latency is the cost and not the processor."""
 
+_SLOW_SECONDS = 80e-6
+"""Reading and hashing a cached file of 30 kB takes about this long."""
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _LIBRARIES = (
     *("shardline", "tensorflow", "tensorflow-tpu", "libtpu", "keras", "keras-hub"),
     *("ai-edge-litert", "apache-beam", "kfp", "pillow", "numpy"),
@@ -55,14 +60,30 @@ def memory_bytes(system: Path = Path("/")) -> int:
 
 
 @contextlib.contextmanager
-def importing() -> Iterator[None]:
-    """For a large library, whose objects the collector would scan again and again, and at exit."""
+def without_collecting() -> Iterator[None]:
+    """For making many objects that form no cycles, which the collector would scan in vain."""
+    was_on = gc.isenabled()
     gc.disable()
     try:
         yield
     finally:
+        if was_on:
+            gc.enable()
+
+
+@contextlib.contextmanager
+def importing() -> Iterator[None]:
+    """For a large library, whose objects the collector would scan again and again, and at exit."""
+    with without_collecting():
+        yield
         gc.freeze()
-        gc.enable()
+
+
+def keep_freed_memory() -> None:
+    """glibc hands an image's buffers back to the kernel, which must clear them for the next."""
+    with contextlib.suppress(AttributeError):  # Other C libraries have no such settings.
+        for parameter, size in ((_M_TRIM_THRESHOLD, 64 << 20), (_M_MMAP_THRESHOLD, 8 << 20)):
+            ctypes.CDLL(None).mallopt(parameter, size)
 
 
 def versions() -> dict[str, str]:
@@ -85,6 +106,9 @@ def in_threads(
     function: Callable[[Item], Result], items: Iterable[Item], threads: int
 ) -> Iterator[Result]:
     """An ordered, parallel `map` that runs only a little ahead, so memory stays bounded."""
+    if threads == 1:
+        yield from map(function, items)
+        return
     with ThreadPoolExecutor(threads) as pool:
         pending: collections.deque[Future[Result]] = collections.deque()
         try:
@@ -106,6 +130,15 @@ def in_chunks(
     chunks = batched(items, chunk)
     for results in in_threads(lambda part: [function(item) for item in part], chunks, threads):
         yield from results
+
+
+def in_threads_if_slow(function: Callable[[Item], Result], items: list[Item]) -> Iterator[Result]:
+    """Times the first few. On quick work, threads would only hand each other the GIL."""
+    started = time.perf_counter()
+    trial = [function(item) for item in items[:64]]
+    is_slow = time.perf_counter() - started > _SLOW_SECONDS * len(trial)
+    yield from trial
+    yield from in_chunks(function, items[64:], cores() if is_slow else 1, 64)
 
 
 def prepare_tensorflow() -> None:

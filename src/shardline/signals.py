@@ -12,15 +12,19 @@ COMMAND_VARIABLE = "SHARDLINE_COMMAND_PID"
 
 def stop_with_command() -> None:
     """Stops a step whose command was killed, so that it does not race that command's next try."""
-    command = os.getppid()
+    if os.environ.get(COMMAND_VARIABLE) == str(os.getppid()):
+        stop_with(os.getppid())
+
+
+def stop_with(parent: int) -> None:
+    """Sends this process SIGTERM once the process that started it is gone."""
 
     def watch() -> None:
-        while os.getppid() == command:
+        while os.getppid() == parent:
             time.sleep(0.2)
         os.kill(os.getpid(), signal.SIGTERM)
 
-    if os.environ.get(COMMAND_VARIABLE) == str(command):
-        threading.Thread(target=watch, daemon=True).start()
+    threading.Thread(target=watch, daemon=True).start()
 
 
 @contextlib.contextmanager

@@ -82,10 +82,10 @@ def run(
 
 
 def _run_here(request: Request, on: str = "local") -> RunSummary:
-    from shardline.pipelines import containers, local
-
+    module = "containers" if on == "docker" else "local"
+    runner = importlib.import_module(f"shardline.pipelines.{module}")
     with session.for_run(request.root, request.run_id, request.source, request.force) as scratch:
-        ended = containers.run(request, scratch) if on == "docker" else local.run(request, scratch)
+        ended: RunSummary = runner.run(request, scratch)
     return ended.replace(log=storage.join(request.root, "runs", request.run_id, "log.txt"))
 
 

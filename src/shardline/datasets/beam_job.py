@@ -1,7 +1,6 @@
 """The Beam pipeline. Its graph is the same for ten images and for ten million."""
 
 import json
-import math
 import re
 from collections.abc import Iterable
 from typing import Any
@@ -9,16 +8,14 @@ from typing import Any
 import apache_beam as beam
 from apache_beam.options.pipeline_options import PipelineOptions
 
-from shardline import machine, storage
+from shardline import storage
 from shardline.cloud import dataflow
-from shardline.datasets.runners import Job
+from shardline.datasets.jobs import Job
 from shardline.errors import InputError, ShardlineError
 from shardline.records.base import Failure
 from shardline.records.runs import DataflowJob
 from shardline.settings import Settings
 
-_THREADS_PER_PROCESS = 8
-"""The codecs release the GIL, but the Python between them does not."""
 _LANES = 64
 """Some runners, such as Dask, never have more partitions than the first step has elements."""
 _UNLISTED = {"DaskRunner": "apache_beam.runners.dask.dask_runner.DaskRunner"}
@@ -62,13 +59,8 @@ def run(job: Job, name: str, settings: Settings) -> list[DataflowJob]:
         job = job.with_threads(dataflow.THREADS_PER_TASK)
         return [dataflow.run(build(job, dataflow_flags(job, settings)), settings)]
     flags = [f"--runner={_UNLISTED.get(name, name)}"]
-    if name == "local":
-        threads = 1 if job.is_mostly_python else _THREADS_PER_PROCESS
-        processes = min(job.tasks, math.ceil(machine.cores() / threads))
-        job = job.with_threads(math.ceil(machine.cores() / processes))
+    if name in ("local", "DirectRunner"):
         flags = ["--runner=FnApiRunner"]  # DirectRunner would try to download the Prism binary.
-        if processes > 1:
-            flags += [f"--direct_num_workers={processes}", "--direct_running_mode=multi_processing"]
     try:
         build(job, [*flags, *settings.beam.options]).run().wait_until_finish()
     except RuntimeError as error:

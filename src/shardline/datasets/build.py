@@ -24,8 +24,6 @@ from shardline.sources.examples import Examples
 from shardline.tasks.task import Task
 
 _MOST_ROUNDS = 8
-_TOP_UP = 2000
-"""Beam takes about as long to start as this many photos take to shard."""
 
 
 @dataclass
@@ -171,8 +169,7 @@ def _run_job(listing: Listing, root: str, settings: Settings, planned: Round, wo
             table = _task_examples(listing, planned.inventory, numbers).encode()
             storage.write(storage.join(root, job.file(f"{task}.parquet")), table)
         progress.Bar(worker.BAR, job.images)
-        is_top_up = job.images <= _TOP_UP and planned.inventory.copy_from.any().item()
-        work.dataflow += runners.run(job, settings, is_light=is_top_up)
+        work.dataflow += runners.run(job, settings)
         for result in machine.in_threads(read_result, range(job.tasks), 8):
             work.decoded += result.decoded
             work.shards.append(result.shard)

@@ -83,9 +83,11 @@ def _read_ids(
     ids, problems, at = np.zeros(len(rows), "S16"), {}, 0
     with progress.Bar("Scan", len(rows), "files") as bar:
         for files in map(list, examples.batches(rows)):
-            remote = storage.is_remote(files[0].file(base, root))
-            threads, chunk = (machine.REMOTE_THREADS, 1) if remote else (machine.cores(), 64)
-            for id in bar.track(machine.in_chunks(read, files, threads, chunk)):
+            if storage.is_remote(files[0].file(base, root)):
+                results = machine.in_threads(read, files, machine.REMOTE_THREADS)
+            else:
+                results = machine.in_threads_if_slow(read, files)
+            for id in bar.track(results):
                 if isinstance(id, OSError):
                     problems[int(rows[at])] = f"unreadable: {id.strerror}"
                 else:

@@ -63,7 +63,7 @@ class Inventory:
             return None
 
     def _numbers(self, receipt: pa.Table) -> Rows:
-        return self._images.find(columnar.parse_ids(receipt["id"].to_pylist()))
+        return self._images.find(columnar.ids_of(receipt["id"]))
 
     def _add_verdicts(self, receipt: pa.Table, budget: int) -> None:
         numbers, needed = self._numbers(receipt), receipt["needed_bytes"].to_numpy()

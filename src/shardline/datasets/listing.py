@@ -33,6 +33,8 @@ class Listing:
     pixel_format: PixelFormat | None
     """As an earlier dataset found it. A scan does not look, so that it need read no image."""
     is_for_training: bool = True
+    state: str = ""
+    """`Found.state`. It is not stored."""
 
     def preprocessing(self, settings: Data) -> Preprocessing:
         """How its images are to be stored."""
@@ -90,6 +92,7 @@ def of_found(
     was_multi_label = earlier is not None and earlier.task == "multi_label"
     found, task = labelling.settled(found, settings, was_multi_label)
     base, layout, notes, examples = found.base, found.layout, found.notes, found.examples
+    state = found.state
     del found  # Its columns are about to be replaced, and are large.
     examples = identity.identified(examples, base, root)
     if settings.ignore_splits:
@@ -111,7 +114,7 @@ def of_found(
         *on_splits,
         *labelling.notes(counts, images),
     ]
-    return Listing(source, base, notes, examples, images, layout, task, files)
+    return Listing(source, base, notes, examples, images, layout, task, files, state=state)
 
 
 def read_stored(root: str, id: str) -> tuple[ListingHeader, bytes]:

@@ -1,46 +1,10 @@
-"""Where a job of numbered tasks runs: sharding, or predicting."""
-
-from typing import ClassVar, Protocol, Self
+"""Where a job runs: on this machine, or through Beam."""
 
 from shardline import machine
+from shardline.datasets import local_runner
+from shardline.datasets.jobs import Job
 from shardline.records.runs import DataflowJob
 from shardline.settings import Settings
-
-
-class Job(Protocol):
-    """Each task reads what it needs from files, so that only its number travels."""
-
-    kind: ClassVar[str]
-
-    @property
-    def root(self) -> str:
-        """Where it writes."""
-
-    @property
-    def folder(self) -> str:
-        """Of this attempt, relative to that."""
-
-    @property
-    def places(self) -> tuple[str, ...]:
-        """The folders that its workers must reach."""
-
-    @property
-    def tasks(self) -> int:
-        """How many there are."""
-
-    @property
-    def images(self) -> int:
-        """In all of them."""
-
-    @property
-    def is_mostly_python(self) -> bool:
-        """If so, processes pay where threads would not."""
-
-    def with_threads(self, threads: int) -> Self:
-        """For each task."""
-
-    def run(self, task: int) -> None:
-        """Does one task. Doing it twice is harmless."""
 
 
 def choose(job: Job, settings: Settings) -> str:
@@ -51,18 +15,14 @@ def choose(job: Job, settings: Settings) -> str:
     ):
         # Dataflow's workers take minutes to start.
         return "dataflow" if job.images >= settings.beam.min_images else "local"
-    return "local" if name in ("auto", "DirectRunner") else name
+    return "local" if name == "auto" else name
 
 
-def run(job: Job, settings: Settings, is_light: bool) -> list[DataflowJob]:
-    """Waits for the job. Returns the links to it, if it ran on Dataflow.
-
-    `is_light` if on one machine Beam would add nothing but the time that it takes to start.
-    """
+def run(job: Job, settings: Settings) -> list[DataflowJob]:
+    """Waits for the job. Returns the links to it, if it ran on Dataflow."""
     name = choose(job, settings)
-    if name == "local" and is_light and not settings.beam.options:
-        for task in range(job.tasks):
-            job.run(task)
+    if name == "local" and not settings.beam.options:
+        local_runner.run(job)
         return []
     with machine.importing():
         from shardline.datasets import beam_job

@@ -1,5 +1,6 @@
-"""The work of the Beam job: one task writes one shard. Only paths travel; pixels stay here."""
+"""The work of a sharding job: one task writes one shard. Only paths travel; pixels stay here."""
 
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import ClassVar, Self
@@ -16,6 +17,10 @@ from shardline.sources.examples import Examples
 from shardline.storage import tfrecord
 
 BAR = "Shard"
+
+_WORTH_PROCESSES = 5_000
+"""Fewer images are done by the time that a process has started and caught up."""
+_SMALL_FILE_BYTES = 200_000
 
 
 class ClassList(Stored):
@@ -66,9 +71,11 @@ class Job:
         return self.root, self.base
 
     @property
-    def is_mostly_python(self) -> bool:
-        """As with very many tiny images."""
-        return self.images > 20_000 and self.bytes < 8_000 * self.images
+    def most_threads(self) -> int:
+        """The codecs release the GIL, but the Python between them does not."""
+        if self.images < _WORTH_PROCESSES:
+            return sys.maxsize
+        return 1 if self.bytes < _SMALL_FILE_BYTES * self.images else 8
 
     def with_threads(self, threads: int) -> Self:
         """For each task."""
@@ -76,6 +83,7 @@ class Job:
 
     def run(self, task: int) -> None:
         """Writes the shard of a task's examples, and then the task's result."""
+        machine.keep_freed_memory()
         examples = list(Examples.read(self.root, self.file(f"{task}.parquet")))
         classes = store.read(self.root, self.file("classes.json"), ClassList).classes
         store.write(self.root, self.file(f"{task}.json"), write_shard(examples, classes, self))

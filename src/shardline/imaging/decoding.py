@@ -12,7 +12,7 @@ import simplejpeg
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from shardline import limits
-from shardline.imaging import budget, colour, phash, samples, stored_form
+from shardline.imaging import budget, colour, phash, plain_png, samples, stored_form
 from shardline.imaging.colour import Pixels
 from shardline.records.datasets import Preprocessing
 from shardline.sources import foreign
@@ -70,6 +70,10 @@ def prepare(data: bytes, preprocessing: Preprocessing, budget_bytes: int = 0) ->
 
     `budget_bytes` is for all threads together; 0 chooses. An image that needs more is refused.
     """
+    if (small := plain_png.pixels(data)) is not None:
+        size = small.shape[1::-1]
+        if preprocessing.stored_size(*size) == size:
+            return Prepared(_encode_png(small), "png", *size, *size, _likeness(small, size))
     budget_bytes = budget_bytes or _AUTOMATIC_BYTES
     try:
         with Image.open(io.BytesIO(data), formats=_FORMATS) as image:
@@ -167,9 +171,12 @@ def _prepare(image: Image.Image, data: bytes, preprocessing: Preprocessing) -> P
         encoded, format = _encode_png(pixels), "png"
     else:
         encoded, format = _encode_jpeg(pixels), "jpeg"
-    likeness = phash.of(pixels) if min(original) >= phash.SMALLEST else phash.NONE
     upright = original[::-1] if orientation >= 5 else original
-    return Prepared(encoded, format, width, height, *upright, likeness, bits)
+    return Prepared(encoded, format, width, height, *upright, _likeness(pixels, original), bits)
+
+
+def _likeness(pixels: Pixels, original_size: tuple[int, ...]) -> int:
+    return phash.of(pixels) if min(original_size) >= phash.SMALLEST else phash.NONE
 
 
 def _decode_jpeg(image: Image.Image, data: bytes, preprocessing: Preprocessing) -> Pixels | None:

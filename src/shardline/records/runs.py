@@ -68,6 +68,17 @@ class Fingerprint(Record):
     """`keys.of_images`."""
 
 
+class Glance(Stored):
+    """What a scan made of a source, which holds for as long as its files stay as they are."""
+
+    settings: str
+    """A digest of them, and of the release."""
+    state: str
+    fingerprint: Fingerprint
+    found: int
+    printed: list[str]
+
+
 class ScanResult(Record):
     """What a scan found. A scan for `shard` alone compares nothing, and counts as changed."""
 

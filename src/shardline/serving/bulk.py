@@ -6,6 +6,7 @@ import json
 import os
 import re
 import secrets
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import ClassVar, Self
@@ -41,7 +42,8 @@ class Job:
     current_folder: str
     tasks: int
     images: int
-    is_mostly_python: bool = False
+    most_threads: int = sys.maxsize
+    """One process holds the model, and its runtime releases the GIL."""
 
     def with_threads(self, threads: int) -> Self:
         """A model's runtime chooses its own."""

@@ -1,5 +1,6 @@
 """Compact Arrow columns, and their NumPy views."""
 
+import binascii
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -88,6 +89,15 @@ def from_digests(values: Digests) -> pa.Array:
 def parse_ids(ids: Sequence[str]) -> Digests:
     """From hexadecimal, or the empty string."""
     return np.frombuffer(bytes.fromhex("".join(id or _NO_ID for id in ids)), "S16")
+
+
+def ids_of(column: pa.Array | pa.ChunkedArray) -> Digests:
+    """`parse_ids` for a column of text."""
+    texts = pc.if_else(pc.equal(column, ""), _NO_ID, column).cast(pa.binary(32))
+    texts = texts.combine_chunks() if isinstance(texts, pa.ChunkedArray) else texts
+    start = 32 * texts.offset
+    digits = texts.buffers()[1][start : start + 32 * len(texts)] if len(texts) else b""
+    return np.frombuffer(binascii.unhexlify(digits), "S16")
 
 
 def format_ids(values: Digests) -> pa.Array:

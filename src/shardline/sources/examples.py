@@ -41,13 +41,14 @@ class Examples:
             *own, user_values = zip(*batch, strict=True) if batch else [()] * len(Example._fields)
             theirs = ([row[at] for row in user_values] for at in range(len(user_titles)))
             pairs = zip(names, (*own, *theirs), strict=True)
-            return pa.record_batch({name: pa.array(v, _stored_type(name)) for name, v in pairs})
+            return pa.record_batch({name: _as_array(name, values) for name, values in pairs})
 
         def batches() -> Iterator[pa.RecordBatch]:
             yield as_batch([])
             yield from map(as_batch, machine.batched(rows, tables.BATCH_ROWS))
 
-        return cls._from_batches(batches())
+        with machine.without_collecting():
+            return cls._from_batches(batches())
 
     @classmethod
     def read(cls, root: str, file: str, data: bytes | None = None) -> Self:
@@ -84,10 +85,10 @@ class Examples:
 
     def __iter__(self) -> Iterator[Example]:
         for part in self.batches():
-            own = (part.values(name) for name in _OWN if name in part.columns)
-            theirs = zip(*map(part.values, self.user_columns), strict=True)
-            for values in zip(*own, strict=True):
-                yield Example(*values, user_values=next(theirs, ()))  # type: ignore[misc]
+            defaults = Example._field_defaults
+            own = (part.values(n) if n in part.columns else [defaults[n]] * len(part) for n in _OWN)
+            theirs = list(zip(*map(part.values, self.user_columns), strict=True))
+            yield from map(Example._make, zip(*own, theirs or [()] * len(part), strict=True))
 
     @property
     def user_columns(self) -> list[str]:
@@ -130,7 +131,11 @@ class Examples:
 
     def values(self, name: str) -> list[Any]:
         """A column as Python objects."""
-        return list(self.plain(name).to_pylist())
+        column = self.columns[name]
+        if pa.types.is_dictionary(column.type) and len(column.dictionary) <= len(column):
+            codes, values = self.coded(name)
+            return list(map(values.__getitem__, codes.tolist()))
+        return list(self.plain(name).to_numpy(zero_copy_only=False).tolist())
 
     def digests(self, name: str) -> Digests:
         """The column `id` or `stamp`."""
@@ -199,6 +204,12 @@ def _stored_type(name: str) -> pa.DataType:
     return _STORED_TYPES.get(name, pa.string())
 
 
+def _as_array(name: str, values: Sequence[Any]) -> pa.Array:
+    if values and values[0] is values[-1] and values.count(values[0]) == len(values):
+        return pa.repeat(pa.scalar(values[0], _stored_type(name)), len(values))  # As most are.
+    return pa.array(values, _stored_type(name))
+
+
 def _free_names(titles: Sequence[str]) -> list[str]:
     """A user's column keeps its title, with `user_` before it if that is taken."""
     names: list[str] = []
@@ -211,7 +222,7 @@ def _free_names(titles: Sequence[str]) -> list[str]:
 
 def _compact(name: str, column: pa.Array) -> Any:
     if name == "id":
-        return columnar.from_digests(columnar.parse_ids(column.to_pylist()))
+        return columnar.from_digests(columnar.ids_of(column))
     if name in _NUMBERS:
         return columnar.narrow(column.to_numpy()).copy()
     return column if name == "stamp" else column.dictionary_encode()

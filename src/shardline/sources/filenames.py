@@ -1,6 +1,6 @@
 """What a file's name and first bytes say about it."""
 
-import posixpath
+import functools
 import re
 import unicodedata
 from typing import Literal
@@ -17,7 +17,7 @@ _SIGNATURE = re.compile(
     rb"|....ftyp(avi[fs]|hei[cxms]|hev[cx]|m[is]f1)|\0\0\0\x0cjP  ",
     re.DOTALL,
 )
-_SYSTEM = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin", "__pycache__"}
+_HIDDEN = re.compile(r"/(\.|(__macosx|thumbs\.db|desktop\.ini|@eadir|\$recycle\.bin|__pycache__)/)")
 _SPELLINGS: dict[Split, tuple[str, ...]] = {
     "train": ("train", "training"),
     "validation": ("validation", "val", "valid", "validate", "dev", "eval"),
@@ -32,12 +32,20 @@ TABLE_ENDING = r"\.(csv|tsv|tab|txt|jsonl?|ndjson|xls[xmb]?|ods)$"
 
 def is_hidden(path: str) -> bool:
     """Whether a path below the source is hidden, or is something an operating system left."""
-    return any(part.startswith(".") or part in _SYSTEM for part in path.lower().split("/"))
+    return _HIDDEN.search(f"/{path.lower()}/") is not None
 
 
 def named_as_image(path: str) -> bool | None:
     """None when the extension does not tell, and the first bytes must."""
-    extension = posixpath.splitext(path)[1].lower()
+    stem, _, ending = path.rpartition(".")
+    if "/" in ending or not stem.rpartition("/")[2].strip("."):
+        return None
+    return _ending_is_of_image(ending)
+
+
+@functools.lru_cache(maxsize=256)
+def _ending_is_of_image(ending: str) -> bool | None:
+    extension = f".{ending.lower()}"
     if _IMAGE.fullmatch(extension):
         return True
     return False if _NOT_IMAGE.fullmatch(extension) else None

@@ -38,6 +38,11 @@ def read(path: str, root: str, settings: Data, scratch: str = "") -> Found:
     raise InputError(f"{path} cannot be used as a source. Expected {_KINDS}.")
 
 
+def state(path: str, root: str, settings: Data) -> str:
+    """What `read` would give as `Found.state`. It only lists."""
+    return _open(path, root, settings).files.state()
+
+
 def places(source: str, settings: Data) -> list[str]:
     """The folders that reading a source needs, as far as can be told without reading it."""
     if storage.is_folder(source):

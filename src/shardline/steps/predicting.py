@@ -57,7 +57,7 @@ def to_table(
         progress.say(f"{done:,} of {job.images:,} images were done by an earlier attempt.")
     progress.Bar(bulk.BAR, job.images - done)
     try:
-        runners.run(job, settings, is_light=True)
+        runners.run(job, settings)
     finally:
         bulk.forget_model()
     try:

@@ -47,8 +47,9 @@ def train(run: Run, dataset_id: str | None = None) -> TrainResult:
     shards.require_whole(run.root, dataset.shards())
 
     hardware.prepare_environment(settings.train)
-    from shardline.training import strategies
-    from shardline.training.trainer import Trainer
+    with machine.importing():
+        from shardline.training import strategies
+        from shardline.training.trainer import Trainer
 
     devices = strategies.connect(settings.train)
     choice = choosing.choose(dataset, settings, devices.hardware, afresh=run.request.force)

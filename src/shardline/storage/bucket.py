@@ -10,7 +10,9 @@ from typing import Protocol
 from google.api_core.retry import Retry
 
 from shardline import machine
+from shardline.storage import bucket_listing
 from shardline.storage.backend import Backend, FileInfo
+from shardline.storage.bucket_listing import Page, Span
 
 
 def patient(retry: Retry) -> Retry:
@@ -45,23 +47,28 @@ def content_type(path: str) -> str:
 class Bucket(Backend, Protocol):
     """A `Backend` with no links and no empty folders, whose files can be downloaded."""
 
-    def listing(self, folder: str, is_deep: bool) -> Iterator[FileInfo | str]:
-        """The objects below a folder; unless `is_deep`, those in it and its folders' names."""
+    def pages(self, folder: str, is_deep: bool, span: Span) -> Iterator[Page]:
+        """The objects below a folder; unless `is_deep`, those in it and its folders' names.
+
+        It may list more than the span.
+        """
 
     def fetch(self, path: str, target: Path) -> None:
         """Copies one object to a local file."""
 
     def walk(self, folder: str) -> Iterator[FileInfo]:
-        return (entry for entry in self.listing(folder, True) if isinstance(entry, FileInfo))
+        return bucket_listing.walk(self.pages, folder)
 
     def walk_without_links(self, folder: str) -> Iterator[FileInfo]:
         return self.walk(folder)
 
     def files(self, folder: str) -> Iterator[FileInfo]:
-        return (entry for entry in self.listing(folder, False) if isinstance(entry, FileInfo))
+        return (file for page in self.pages(folder, False, Span()) for file in page.files)
 
     def children(self, folder: str) -> set[str]:
-        return {e if isinstance(e, str) else e.name for e in self.listing(folder, False)}
+        pages = list(self.pages(folder, False, Span()))
+        folders = {name.rstrip("/") for page in pages for name in page.folders}
+        return folders | {file.name for page in pages for file in page.files}
 
     def move(self, path: str, target: str) -> None:
         with tempfile.TemporaryDirectory(prefix="shardline-") as scratch:

@@ -1,6 +1,7 @@
 """Cloud Storage as a storage back end, through google-cloud-storage."""
 
 import base64
+import binascii
 import contextlib
 import errno
 import functools
@@ -8,6 +9,7 @@ import os
 import secrets
 import threading
 from collections.abc import Iterator
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -21,8 +23,10 @@ from google.cloud.storage.exceptions import DataCorruption, InvalidResponse
 from google.cloud.storage.retry import DEFAULT_RETRY
 
 from shardline import machine
+from shardline.errors import first_line
 from shardline.storage import bucket
 from shardline.storage.backend import FileInfo
+from shardline.storage.bucket_listing import Page, Span
 from shardline.storage.local import LocalBackend
 
 _RETRY = bucket.patient(DEFAULT_RETRY)
@@ -79,15 +83,14 @@ class _GcsBackend(bucket.Bucket):
             DataCorruption,
             InvalidResponse,
         ) as error:
-            cause = str(getattr(error, "cause", None) or error).strip().splitlines()[0][:300]
+            cause = first_line(getattr(error, "cause", None) or error)
             raise ConnectionError(errno.EIO, f"Cloud Storage failed ({cause})", path) from error
 
-    def _list(self, folder: str, **options: Any) -> tuple[str, Any]:
-        prefix = bucket.prefix_of(folder)
-        blobs = self._client.list_blobs(
-            bucket.split(folder)[0], prefix=prefix, fields=_FIELDS, retry=_RETRY, **options
+    def _list(self, folder: str, **options: Any) -> Any:
+        holder, prefix = bucket.split(folder)[0], bucket.prefix_of(folder)
+        return self._client.list_blobs(
+            holder, prefix=prefix, fields=_FIELDS, retry=_RETRY, **options
         )
-        return prefix, blobs
 
     def _metadata(self, path: str) -> Any:
         blob = self._blob(path)
@@ -106,22 +109,34 @@ class _GcsBackend(bucket.Bucket):
         if not bucket.split(path)[1]:
             return None
         try:
-            return _describe(path.rpartition("/")[2], self._metadata(path))
+            return _describe(path.rpartition("/")[2], self._metadata(path)._properties)
         except FileNotFoundError:
             return None
 
     def is_folder(self, path: str) -> bool:
         with contextlib.suppress(FileNotFoundError), self._as_os_error(path):
-            return any(True for _ in self._list(path, max_results=1)[1])
+            return any(True for _ in self._list(path, max_results=1))
         return False
 
-    def listing(self, folder: str, is_deep: bool) -> Iterator[FileInfo | str]:
+    def pages(self, folder: str, is_deep: bool, span: Span) -> Iterator[Page]:
+        prefix = bucket.prefix_of(folder)
         with self._as_os_error(folder):
-            prefix, blobs = self._list(folder, delimiter=None if is_deep else "/", page_size=1000)
-            for blob in blobs:
-                if not bucket.is_marker(blob.name, blob.size):
-                    yield _describe(blob.name.removeprefix(prefix), blob)
-        yield from (name.removeprefix(prefix).rstrip("/") for name in blobs.prefixes)
+            listed = self._list(
+                folder,
+                delimiter=None if is_deep else "/",
+                page_size=1000,
+                start_offset=prefix + span.after if span.after else None,
+                end_offset=f"{prefix}{span.until}!" if span.until else None,  # It is exclusive.
+            )
+            listed.item_to_value = lambda _, item: item  # A `Blob` takes ten times as long to make.
+            for page in listed.pages:
+                files = [
+                    _describe(item["name"].removeprefix(prefix), item)
+                    for item in page
+                    if not bucket.is_marker(item["name"], int(item["size"]))
+                ]
+                folders = [name.removeprefix(prefix) for name in page.prefixes]
+                yield Page(files, folders, not listed.next_page_token)
 
     def crc32c(self, path: str) -> int:
         return int.from_bytes(base64.b64decode(self._metadata(path).crc32c))
@@ -163,8 +178,9 @@ class _GcsBackend(bucket.Bucket):
             self._blob(path).download_to_filename(str(target), retry=_RETRY)
 
 
-def _describe(name: str, blob: Any) -> FileInfo:
+def _describe(name: str, item: dict[str, Any]) -> FileInfo:
     # A composite object has no MD5, and a gzipped one has that of the compressed bytes.
-    listed = blob.md5_hash and blob.content_encoding != "gzip"
-    md5 = base64.b64decode(blob.md5_hash).hex() if listed else ""
-    return FileInfo(name, blob.size, blob.updated.timestamp(), str(blob.generation), md5)
+    is_listed = item.get("md5Hash") and item.get("contentEncoding") != "gzip"
+    md5 = binascii.a2b_base64(item["md5Hash"]).hex() if is_listed else ""
+    modified = datetime.fromisoformat(item["updated"]).timestamp()
+    return FileInfo(name, int(item["size"]), modified, str(item["generation"]), md5)

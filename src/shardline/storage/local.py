@@ -17,10 +17,10 @@ class LocalBackend:
     """The `Backend` for local paths."""
 
     def read(self, path: str, offset: int, size: int | None) -> bytes:
-        with open(path, "rb") as file:
+        with open(path, "rb", buffering=0 if size is None else -1) as file:
             if offset:
                 file.seek(offset)
-            return file.read(size)
+            return file.read(-1 if size is None else size)
 
     def stat(self, path: str) -> FileInfo | None:
         try:

@@ -24,8 +24,10 @@ from google.api_core.exceptions import RetryError
 from google.api_core.retry import Retry
 
 from shardline import machine
+from shardline.errors import first_line
 from shardline.storage import bucket
 from shardline.storage.backend import FileInfo
+from shardline.storage.bucket_listing import Page, Span
 from shardline.storage.local import LocalBackend
 
 Result = TypeVar("Result")
@@ -98,7 +100,7 @@ class _S3Backend(bucket.Bucket):
         except exceptions.ClientError as error:
             raise self._as_os_error(error, path) from error
         except (RetryError, exceptions.BotoCoreError) as error:
-            cause = str(getattr(error, "cause", None) or error).strip().splitlines()[0][:300]
+            cause = first_line(getattr(error, "cause", None) or error)
             raise ConnectionError(errno.EIO, f"S3 failed ({cause})", path) from error
 
     def _as_os_error(self, error: Any, path: str) -> OSError:
@@ -151,15 +153,18 @@ class _S3Backend(bucket.Bucket):
             return bool(self._page(path, MaxKeys=1).get("Contents"))
         return False
 
-    def listing(self, folder: str, is_deep: bool) -> Iterator[FileInfo | str]:
+    def pages(self, folder: str, is_deep: bool, span: Span) -> Iterator[Page]:
         prefix, options = bucket.prefix_of(folder), {} if is_deep else {"Delimiter": "/"}
+        options |= {"StartAfter": prefix + span.after} if span.after else {}
         while True:
             page = self._page(folder, **options)
-            for item in page.get("Contents", ()):
-                if not bucket.is_marker(item["Key"], item["Size"]):
-                    yield _describe(item["Key"].removeprefix(prefix), item["Size"], item)
-            for item in page.get("CommonPrefixes", ()):
-                yield item["Prefix"].removeprefix(prefix).rstrip("/")
+            files = [
+                _describe(item["Key"].removeprefix(prefix), item["Size"], item)
+                for item in page.get("Contents", ())
+                if not bucket.is_marker(item["Key"], item["Size"])
+            ]
+            folders = [one["Prefix"].removeprefix(prefix) for one in page.get("CommonPrefixes", ())]
+            yield Page(files, folders, not page["IsTruncated"])
             if not page["IsTruncated"]:
                 return
             options["ContinuationToken"] = page["NextContinuationToken"]

@@ -68,18 +68,21 @@ _KEYS = (
     *("image/encoded", "image/format", "image/height", "image/width"),
     *("image/class/label", "image/class/text", "image/filename", "image/id"),
 )
-_NUMBERS = ("image/height", "image/width", "image/class/label")
 
 
 def serialize(record: ImageRecord) -> bytes:
     """The same record always gives the same bytes."""
     example = Example()
     features = example.features.feature
-    for key, value in zip(_KEYS, record, strict=True):
-        values = value if isinstance(value, tuple) else (value,)
-        held = features[key].int64_list if key in _NUMBERS else features[key].bytes_list
-        held.SetInParent()  # So that an empty list has its type.
-        held.value.extend(one.encode() if isinstance(one, str) else one for one in values)
+    encoded, format, height, width, label, text, filename, id = map(features.__getitem__, _KEYS)
+    encoded.bytes_list.value.append(record.encoded)
+    format.bytes_list.value.append(record.format.encode())
+    height.int64_list.value.append(record.height)
+    width.int64_list.value.append(record.width)
+    label.int64_list.value.extend(record.labels)  # Even an empty list gets its type.
+    text.bytes_list.value.extend([name.encode() for name in record.texts])
+    filename.bytes_list.value.append(record.filename.encode())
+    id.bytes_list.value.append(record.id.encode())
     return bytes(example.SerializeToString(deterministic=True))
 
 

@@ -11,6 +11,7 @@ from shardline.errors import DamagedError, MissingError
 from shardline.records import store, tables
 from shardline.records.history import DEPLOYMENT_FILE, Deployment
 from shardline.records.models import CheckpointHeader, WeightsHeader
+from shardline.records.runs import Glance
 from shardline.registry import features, journal
 from shardline.registry.damage.finding import FROM_SPARE, Finding, Quarantine, check, setting_aside
 from shardline.roots import layout
@@ -38,6 +39,8 @@ def find(root: str) -> Iterator[Finding]:
         yield from check(partial(features.read_part, root, name), setting_aside(_AGAIN, name))
     for name in _matching(root, "cache", rf"ids-{layout.KEY}\.parquet"):
         yield from check(partial(tables.read, root, name, ()), setting_aside(_AGAIN, name))
+    for name in _matching(root, "cache", rf"scan-{layout.KEY}\.json"):
+        yield from check(partial(store.read, root, name, Glance), setting_aside(_AGAIN, name))
     for name in _matching(root, "weights", rf"{layout.KEY}\.json"):
         yield from check(partial(_read_weights, root, name), partial(_drop_weights, name))
     for name in _matching(root, "registry", rf"{layout.KEY}\.json"):

@@ -1,0 +1,70 @@
+"""Starts each step's process early, so that it imports while the step before it works.
+
+The process then does what the component's shell command would: it gives KFP's executor the
+component's text and arguments.
+"""
+
+import contextlib
+import importlib
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from shardline import machine
+
+_STEPS = ("scanning", "sharding", "training", "evaluating", "promoting")
+"""Modules of `shardline.steps`, in the order that they run."""
+
+
+class Standby(contextlib.AbstractContextManager["Standby"]):
+    """Keeps one process ready, for the step that comes next."""
+
+    def __init__(self) -> None:
+        self._steps = iter(_STEPS)
+        self._ready = self._start_next()
+
+    def _start_next(self) -> subprocess.Popen[bytes] | None:
+        if (step := next(self._steps, None)) is None:
+            return None
+        return subprocess.Popen(
+            [sys.executable, "-m", __name__, f"shardline.steps.{step}"],
+            stdin=subprocess.PIPE,
+            env=os.environ | {"_KFP_RUNTIME": "true"},
+        )
+
+    def run(self, full_command: list[str], env_vars: object = None) -> int:
+        """Stands in for KFP's `run_local_subprocess`, and returns the exit status."""
+        _shell, _flags, _script, *text_and_arguments = full_command
+        process, self._ready = self._ready, self._start_next()
+        assert process is not None
+        assert not env_vars
+        with process:
+            process.communicate(json.dumps(text_and_arguments).encode())
+        return process.returncode
+
+    def __exit__(self, *_: object) -> None:
+        if self._ready:
+            with self._ready:
+                self._ready.kill()
+
+
+def _wait_and_execute(step: str) -> None:
+    with machine.importing():
+        from kfp.dsl import executor_main
+
+        for module in ("shardline.component_api", step):
+            importlib.import_module(module)
+    if not (given := sys.stdin.buffer.read()):  # The command has ended.
+        return
+    text, *arguments = json.loads(given)
+    with tempfile.TemporaryDirectory(prefix="shardline-") as scratch:
+        (file := Path(scratch, "ephemeral_component.py")).write_text(text)
+        sys.argv[1:] = ["--component_module_path", str(file), *arguments]
+        executor_main.executor_main()
+
+
+if __name__ == "__main__":
+    _wait_and_execute(sys.argv[1])

@@ -1,0 +1,31 @@
+"""Small PNG files that hold nothing but 8-bit pixels. Pillow would spend ten times as long."""
+
+import struct
+
+import cv2
+import numpy as np
+
+from shardline.imaging.colour import Pixels
+
+_START = b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR"
+_END = b"\0\0\0\0IEND\xaeB`\x82"
+_HEADER = struct.Struct(">16xII5s4xI4s")
+"""Up to the content of the second chunk."""
+_GREY, _COLOUR = b"\x08\0\0\0\0", b"\x08\x02\0\0\0"
+_CHECKSUM_BYTES = 4
+_LONGEST_SIDE = 256
+
+
+def pixels(data: bytes) -> Pixels | None:
+    """None for any other file, and for a damaged one."""
+    if not data.startswith(_START) or not data.endswith(_END) or len(data) < _HEADER.size:
+        return None
+    width, height, kind, length, chunk = _HEADER.unpack_from(data)
+    is_only_chunk = len(data) == _HEADER.size + length + _CHECKSUM_BYTES + len(_END)
+    if chunk != b"IDAT" or not is_only_chunk or kind not in (_GREY, _COLOUR):
+        return None
+    if max(width, height) > _LONGEST_SIDE:
+        return None
+    flag = cv2.IMREAD_GRAYSCALE if kind == _GREY else cv2.IMREAD_COLOR_RGB
+    decoded = cv2.imdecode(np.frombuffer(data, np.uint8), flag)
+    return None if decoded is None else np.asarray(decoded)
