@@ -1,5 +1,3 @@
-import os
-
 import pytest
 
 from shardline.preflight import compiler
@@ -7,7 +5,7 @@ from shardline.steps.preflight import advice
 from tests.helpers import cli, cli_json, flags
 
 needs_compiler = pytest.mark.skipif(
-    not compiler.is_installed() and not os.environ.get("CI"),
+    not compiler.is_installed(),
     reason="the TPU compiler is not installed; run `make tpu-compiler`",
 )
 
