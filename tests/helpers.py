@@ -3,6 +3,7 @@
 Results come as the commands print them with `--json`.
 """
 
+import contextlib
 import glob
 import hashlib
 import io
@@ -16,6 +17,7 @@ from pathlib import Path
 
 import numpy as np
 import pillow_heif
+import psutil
 from PIL import Image, ImageOps
 
 from shardline.datasets import dataset as datasets
@@ -199,3 +201,16 @@ def age(folder, days=30):
 def matching(folder, pattern):
     """For a folder that a process is writing to: `Path.glob` fails if a subfolder vanishes."""
     return {Path(folder, name) for name in glob.glob(pattern, root_dir=folder, include_hidden=True)}
+
+
+def still_running(processes):
+    """Those that do not end. In a container, nothing may collect one that has lost its parent."""
+
+    def runs(process):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            return process.status() != psutil.STATUS_ZOMBIE
+
+    deadline = time.monotonic() + 60
+    while (running := list(filter(runs, processes))) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    return running

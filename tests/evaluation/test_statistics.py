@@ -155,3 +155,10 @@ def test_each_rule_decides_and_gives_one_sentence(tallies, rules, promote, words
     assert (decided.promote, words in decided.reason) == (promote, True), decided.reason
     assert decided.reason.endswith(".")
     assert ". " not in decided.reason
+
+
+@given(st.integers(0, 3_000_000), st.integers(-4000, 4000))
+def test_the_exact_test_is_scipy_s_at_any_size(gained, more):
+    lost = max(0, gained + more)
+    expected = stats.binom.cdf(gained, gained + lost, 0.5)
+    assert statistics.worse(gained, lost) == pytest.approx(expected, rel=1e-6)

@@ -1,7 +1,7 @@
 """Cloud Storage: gcp-storage-emulator, behind a front that adds what it lacks.
 
-That is paging, generation preconditions, latency, faults, and a TLS proxy for TensorFlow, whose
-own client has Google's addresses built in.
+That is paging, offsets, generation preconditions, latency, faults, and a TLS proxy for TensorFlow,
+whose own client has Google's addresses built in.
 """
 
 import datetime
@@ -90,6 +90,8 @@ class FakeStorage(Server):
             **dict.fromkeys(listing["prefixes"]),
         }
         names = sorted(name for name in named if name > query["pageToken"].removeprefix("after:"))
+        start, end = query.get("startOffset", ""), query.get("endOffset")
+        names = [name for name in names if start <= name and (end is None or name < end)]
         page = names[: min(self.page_size, int(query.get("maxResults", 1000)))]
         return as_json(
             {

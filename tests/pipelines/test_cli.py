@@ -47,8 +47,8 @@ def test_steps_run_one_at_a_time(source, root):
     assert dataset["counts"]["written"] == dataset["decoded"] == 120
     assert Path(dataset["manifest"]).is_file()
     while_sharding = imported(next(root.glob("runs/*/log.txt")).read_text())
-    assert "apache_beam" in while_sharding
-    assert "tensorflow" not in while_sharding
+    assert "simplejpeg" in while_sharding
+    assert not while_sharding & {"tensorflow", "apache_beam"}
 
     training = cli_json("train", "--root", root, *flags(SMALL))
     assert training["steps"] == 4 * (dataset["splits"]["train"] // 8)

@@ -36,7 +36,7 @@ def test_after_a_kill_only_what_was_unfinished_or_has_changed_is_done(promoted, 
     assert (table.exists(), "Finished work is kept" in said) == (False, number == signal.SIGTERM)
     pipe.unlink()
     put(photos / "blue/0.png", picture("another", COLOURS["red"]))
-    notes = put(tmp_path / "out/labels.csv.parts/notes.txt", b"mine")
+    notes = put(tmp_path / "out/labels.csv.parts/12.json", b"mine")
 
     assert "64 of 151 images were done" in cli(*command).stderr
     *rows, missing = rows_of(table)
@@ -105,3 +105,16 @@ def test_picks_are_unsure_varied_and_new_and_once_filled_in_are_a_source(promote
     sharded = helpers.shard(file, tmp_path / "next", {"data.test": 0, "data.validation": 0})
     assert (sharded["classes"], sharded["counts"]["written"]) == (["a", "b"], 6)
     assert "filled in" in cli(*command, "--csv", file, status=2).stderr
+
+
+def test_an_outage_is_a_file_s_error_but_is_kept_out_of_a_table(
+    promoted, photos, gcs, monkeypatch, tmp_path
+):
+    monkeypatch.setenv("SHARDLINE_RETRY_SECONDS", "0.5")
+    uri = gcs.upload(photos[0].parent, "photos")
+    gcs.fault = lambda request: 503 if request.path.endswith("red.png") else None
+    command = ["predict", uri, "--root", promoted]
+    blue, _, red = helpers.cli_json(*command)
+    assert (blue["label"], "Cloud Storage failed" in red["error"]) == ("blue", True)
+    assert "Cloud Storage failed" in cli(*command, "--csv", tmp_path / "a.csv", status=1).stderr
+    assert not (tmp_path / "a.csv").exists()

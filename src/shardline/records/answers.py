@@ -41,8 +41,6 @@ class BulkResult(Record):
     labelled: int = 0
     unreadable: int = 0
     needs_review: int = 0
-    resumed: int = 0
-    """The images that an earlier attempt had finished."""
 
 
 class Overview(Record):

@@ -23,7 +23,7 @@ BAR = "Predict"
 _FIRST_PART, _LARGEST_PART, _PARTS_PER_DOUBLING = 64, 4096, 32
 """A short job loses little to a kill, and a long one has few files."""
 _OURS = re.compile(
-    r"[0-9]+\.json|[0-9a-f]{16}\.jsonl|\.staging-[0-9a-f]{16}|[0-9a-f]{8}/dataflow/.+"
+    r"task-[0-9]+\.json|[0-9a-f]{16}\.jsonl|\.staging-[0-9a-f]{16}|[0-9a-f]{8}/dataflow/.+"
 )
 
 
@@ -58,7 +58,9 @@ class Job:
             f if storage.is_remote(f) else os.path.join(self.current_folder, os.path.expanduser(f))
             for f in files
         ]
-        answers = _loaded(self.model_root, self.model).for_files(paths, self.top)
+        answers = _loaded(self.model_root, self.model).for_files(
+            paths, self.top, stop_at_outage=True
+        )
         with progress.Bar(BAR) as bar:
             lines = [
                 answer.replace(source=filenames.printable(file)).model_dump_json()
@@ -77,8 +79,12 @@ def forget_model() -> None:
     _loaded.cache_clear()
 
 
+def _task_file(folder: str, task: int) -> str:
+    return storage.join(folder, f"task-{task}.json")
+
+
 def _read_task(job: Job, task: int) -> tuple[str, list[str]]:
-    name, files = json.loads(storage.read(storage.join(job.root, f"{task}.json")))
+    name, files = json.loads(storage.read(_task_file(job.root, task)))
     return name, files
 
 
@@ -92,7 +98,7 @@ def planned(model: models.Model, paths: list[str], top: int, folder: str) -> tup
         if not (part := list(itertools.islice(listed, size))):
             break
         name, files = f"{keys.digest(model.id, top, part)}.jsonl", [file for file, _ in part]
-        storage.write(storage.join(folder, f"{task}.json"), json.dumps([name, files]).encode())
+        storage.write(_task_file(folder, task), json.dumps([name, files]).encode())
         images, done = images + len(part), done + len(part) * (name in finished)
     places = (folder, model.root, *map(storage.absolute, paths[:100]))
     job = Job(

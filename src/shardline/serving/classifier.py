@@ -67,19 +67,22 @@ class Classifier:
             raise InputError(f"top_k must be 1 or more; got {top_k}.")
         return list(self._predictions(inputs.each(images), top_k, machine.cores()))
 
-    def for_files(self, files: list[str], top_k: int = 1) -> Iterator[Prediction]:
+    def for_files(
+        self, files: list[str], top_k: int = 1, stop_at_outage: bool = False
+    ) -> Iterator[Prediction]:
         """`predict` for paths that have been listed already, a few at a time."""
-        return self._predictions(files, top_k, inputs.threads_for(files))
+        return self._predictions(files, top_k, inputs.threads_for(files), stop_at_outage)
 
     def _predictions(
-        self, images: Iterable[ImageLike], top_k: int, threads: int
+        self, images: Iterable[ImageLike], top_k: int, threads: int, stop_at_outage: bool = False
     ) -> Iterator[Prediction]:
         if not isinstance(self.runtime, SavedModel):
-            outputs = self.each(self.runtime.answer, images, threads)
+            outputs = self.each(self.runtime.answer, images, threads, stop_at_outage)
             yield from (self.prediction(source, output, top_k) for source, output in outputs)
             return
         # A call of TensorFlow costs milliseconds, so there the images go in batches.
-        for batch in machine.batched(self.each(bytes, images, threads), _HELD_FOR_TENSORFLOW):
+        stored = self.each(bytes, images, threads, stop_at_outage)
+        for batch in machine.batched(stored, _HELD_FOR_TENSORFLOW):
             readable = ((at, data) for at, (_, data) in enumerate(batch) if isinstance(data, bytes))
             answers = dict(self.runtime.classify(readable))
             for at, (source, data) in enumerate(batch):
@@ -119,13 +122,26 @@ class Classifier:
         return function(stored.encoded)
 
     def each(
-        self, function: Callable[[bytes], Result], images: Iterable[ImageLike], threads: int = 0
+        self,
+        function: Callable[[bytes], Result],
+        images: Iterable[ImageLike],
+        threads: int = 0,
+        stop_at_outage: bool = True,
     ) -> Iterator[tuple[str, Result | str]]:
-        """`one` for many images, in order, each with its name."""
+        """`one` for many images, in order, each with its name.
+
+        A bucket that cannot be reached says nothing about a file, so by default that raises.
+        """
 
         def on_one(numbered: tuple[int, ImageLike]) -> tuple[str, Result | str]:
             number, image = numbered
-            return inputs.name_of(image, number), self.one(function, image)
+            name = inputs.name_of(image, number)
+            try:
+                return name, self.one(function, image)
+            except ConnectionError as error:
+                if stop_at_outage:
+                    raise
+                return name, str(error.strerror)
 
         chunk = 1 if threads > machine.cores() else self.runtime.batch_size
         return machine.in_chunks(on_one, enumerate(images), threads or machine.cores(), chunk)

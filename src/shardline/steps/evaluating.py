@@ -59,6 +59,7 @@ def _audit(model: Model, dataset: Dataset) -> audits.Audit | None:
     known = embeddings.stored(model, dataset, dataset.images(*SPLITS))
     if len(known.rows("train")) < audits.FEWEST_IMAGES:
         return None
+    shards.require_whole(dataset.root, dataset.shards("train") + dataset.shards("validation"))
     return audits.of(known, model.card.training.mode == "frozen")
 
 

@@ -66,7 +66,7 @@ def to_table(
         bulk.clear(job)
         raise
     result = prediction_tables.write(table, bulk.answers(job), model.description, top)
-    yield result.replace(resumed=done), bulk.answers(job)
+    yield result, bulk.answers(job)
     bulk.clear(job)
 
 

@@ -45,7 +45,7 @@ def chance_of_at_most(nets: Rows) -> float:
     sizes = np.abs(nets[nets != 0])
     ones = int((sizes == 1).sum())
     # Of each total of the gains.
-    chances = np.diff(special.bdtr(np.arange(ones + 1), ones, 0.5), prepend=0)
+    chances = np.diff(statistics.binomial_at_most(np.arange(ones + 1), ones, 0.5), prepend=0)
     for size in sizes[sizes > 1]:
         chances = (np.pad(chances, (0, size)) + np.pad(chances, (size, 0))) / 2
     return min(1.0, float(chances[: nets[nets > 0].sum() + 1].sum()))

@@ -4,7 +4,6 @@ import collections
 from collections.abc import Sequence
 
 import numpy as np
-from scipy import special
 
 from shardline.records.evaluations import ClassScore, Confusion, Metrics, Score
 from shardline.tasks import calibration, groups, statistics
@@ -70,7 +69,8 @@ def guessing(answers: Answers) -> Guessing:
     worth = round(groups.effective_count(is_it, groups.numbered(answers.by_id.values())))
 
     def chance_of(accuracy: float) -> float:
-        return float(special.bdtrc(round(accuracy * worth) - 1, worth, most / count))
+        wrong = worth - round(accuracy * worth)
+        return float(statistics.binomial_at_most(wrong, worth, 1 - most / count))
 
     return Guessing(most / count, chance_of, f"always guessing {name!r}")
 

@@ -21,6 +21,14 @@ def proportion_interval(successes: float, count: float) -> list[float]:
     return [low if successes else 0.0, high if successes < count else 1.0]
 
 
+def binomial_at_most(
+    successes: int | npt.NDArray[np.int64], trials: int, chance: float
+) -> npt.NDArray[np.float64]:
+    """The chance of no more successes than these. `special.bdtr` loses digits on many trials."""
+    failures = trials - successes
+    return np.where(failures > 0, special.betaincc(successes + 1, failures, chance), 1.0)
+
+
 def mcnemar(gained: int, lost: int) -> float:
     """The exact two-sided p-value."""
     return min(1.0, 2 * worse(min(gained, lost), max(gained, lost)))
@@ -28,7 +36,7 @@ def mcnemar(gained: int, lost: int) -> float:
 
 def worse(gained: int, lost: int) -> float:
     """The exact one-sided p-value for a loss at least this large."""
-    return float(special.bdtr(gained, gained + lost, 0.5))
+    return float(binomial_at_most(gained, gained + lost, 0.5))
 
 
 def difference_interval(gained: float, lost: float, count: float) -> list[float]:

@@ -1,0 +1,58 @@
+"""A large job on one machine runs in several processes, without Beam."""
+
+import multiprocessing
+import subprocess
+import sys
+import time
+
+import numpy as np
+import psutil
+import pytest
+from user_jobs import Chores
+
+from shardline import InputError, ShardlineError, machine
+from shardline.datasets import local_runner
+from tests import helpers
+
+pytestmark = pytest.mark.skipif(machine.cores() < 2, reason="one core runs one process")
+
+
+def test_processes_write_the_dataset_that_beam_does(tmp_path):
+    dice, source = np.random.default_rng(0), tmp_path / "source"
+    for number in range(5_000):
+        pixels = dice.integers(256, size=(4, 4), dtype=np.uint8)
+        helpers.put(source / f"{number % 3}/{number}.png", helpers.encode(pixels))
+    helpers.put(source / "0/half.png", helpers.picture(0)[:80])
+    ours = helpers.shard(source, tmp_path / "a")
+    by_beam = helpers.shard(source, tmp_path / "b", {"beam.runner": "DirectRunner"})
+    assert (ours["counts"]["written"], ours["counts"]["rejected"]) == (5_000, 1)
+    shards = [
+        {file.name: file.read_bytes() for file in (tmp_path / name).glob("shards/*/*.tfrecord")}
+        for name in "ab"
+    ]
+    assert (ours["id"], len(shards[0]) > 2, shards[0]) == (by_beam["id"], True, shards[1])
+
+
+@pytest.mark.parametrize(
+    ("behaviour", "error", "message"),
+    [("fail", InputError, "first task cannot"), ("die", ShardlineError, "chores job was killed")],
+)
+def test_a_task_that_fails_or_dies_ends_the_others(tmp_path, behaviour, error, message):
+    with pytest.raises(error, match=message):
+        local_runner.run(Chores(str(tmp_path), behaviour))
+    assert multiprocessing.active_children() == []
+
+
+def test_workers_do_not_outlive_a_killed_command(tmp_path):
+    script = f"""
+from shardline.datasets import local_runner
+from user_jobs import Chores
+local_runner.run(Chores({str(tmp_path)!r}))
+"""
+    with subprocess.Popen([sys.executable, "-c", script], stderr=subprocess.DEVNULL) as command:
+        while len(begun := list(tmp_path.iterdir())) < 2:
+            assert command.poll() is None
+            time.sleep(0.05)
+        workers = [psutil.Process(int(file.name.partition("-")[2])) for file in begun]
+        command.kill()
+    assert helpers.still_running(workers) == []

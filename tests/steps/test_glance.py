@@ -1,0 +1,86 @@
+"""A night with nothing new ends from a glance at the listing, which must miss no change."""
+
+import os
+import shutil
+
+import pytest
+
+from shardline.datasets import dataset as datasets
+from shardline.steps import glancing, scanning
+from tests import helpers
+from tests.helpers import COLOURS, LINEAR, picture, put
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("trained")
+    source = helpers.make_source(folder / "source")
+    helpers.run(source, folder / "root", LINEAR)
+    return folder, shutil.copytree(folder, tmp_path_factory.mktemp("kept") / "copy")
+
+
+@pytest.fixture
+def source(trained):
+    folder, kept = trained
+    shutil.rmtree(folder)
+    return shutil.copytree(kept, folder) / "source"
+
+
+@pytest.fixture
+def root(source):
+    return source.with_name("root")
+
+
+@pytest.fixture
+def night(source, root):
+    """The last night was quiet. Returns a function that starts the next."""
+
+    def start(settings=None, **options):
+        return helpers.start(root, "run", source, LINEAR | (settings or {}), **options)
+
+    assert not scanning.scan(start()).changed
+    return start
+
+
+def glance(run):
+    return glancing.if_unchanged(run, run.request.source, datasets.previous(run.root))
+
+
+def test_it_says_and_returns_what_a_whole_scan_does(night, root, capsys):
+    assert glance(night()) is not None
+    capsys.readouterr()
+    short = scanning.scan(night()), capsys.readouterr()
+    for file in root.glob("cache/scan-*.json"):
+        file.write_text("{")
+    assert glance(night()) is None
+    assert (scanning.scan(night()), capsys.readouterr()) == short
+    assert "Classes" in short[1].err
+
+
+def rewrite_and_keep_the_time(source):
+    before = (file := source / "red/0.png").stat()
+    file.write_bytes(picture("other", COLOURS["red"]).ljust(before.st_size, b"\0"))
+    os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda source: put(source / "red/new.png", picture("new")),
+        lambda source: (source / "red/0.png").unlink(),
+        lambda source: (source / "red/0.png").rename(source / "green/moved.png"),
+        rewrite_and_keep_the_time,
+    ],
+)
+def test_any_change_of_a_file_is_seen(night, source, change):
+    change(source)
+    assert scanning.scan(night()).changed
+
+
+def test_settings_force_and_a_missing_shard_are_seen(night, root):
+    assert scanning.scan(night(force=True)).changed
+    assert scanning.scan(night({"data.exclude": "red/1*"})).changed
+    assert not scanning.scan(night()).changed
+    for shard in root.glob("shards/*/*.tfrecord"):
+        shard.unlink()
+    assert scanning.scan(night()).changed
