@@ -12,6 +12,7 @@ import typer
 from shardline.cli import (
     compare,
     doctor,
+    guidance,
     history,
     maintenance,
     output,
@@ -38,7 +39,7 @@ for command in (
     *(history.status, history.promote, history.rollback, maintenance.verify, maintenance.prune),
     *(pipeline.compile, doctor.doctor, preflight.preflight, profile.profile),
 ):
-    app.command(short_help=command.__doc__)(command)
+    app.command(short_help=command.__doc__, epilog=guidance.of(command.__name__))(command)
 app.add_typer(schedule.app, name="schedule")
 
 
@@ -54,7 +55,11 @@ def shardline(
         bool, typer.Option("--version", callback=_print_version, help="Show the version and exit.")
     ] = False,
 ) -> None:
-    """Labelled images in; a tested, servable classifier out. Start with `shardline demo`."""
+    """Labelled images in; a tested, servable classifier out. Start with `shardline demo`.
+
+    `shardline COMMAND --help` has examples. The exit status is 2 for bad input, and 1 for any
+    other failure.
+    """
 
 
 def main() -> None:

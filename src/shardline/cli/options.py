@@ -13,7 +13,12 @@ Source = Annotated[
 Root = Annotated[
     str, typer.Option(metavar="PATH", help="Where datasets, models and history are kept.")
 ]
-Config = Annotated[str | None, typer.Option(metavar="FILE", help="A YAML file of settings.")]
+Config = Annotated[
+    str | None,
+    typer.Option(
+        metavar="FILE", help="A YAML file of settings, with lines such as `train.epochs: 5`."
+    ),
+]
 Set = Annotated[
     list[str] | None,
     typer.Option(

@@ -24,7 +24,9 @@ def predict(
     csv: Annotated[
         str | None, typer.Option(metavar="FILE", help="Write to a CSV file; this can be resumed.")
     ] = None,
-    parquet: Annotated[str | None, typer.Option(metavar="FILE", help="Or to Parquet.")] = None,
+    parquet: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Write to a Parquet file instead.")
+    ] = None,
     pick: Annotated[
         int | None,
         typer.Option(metavar="N", min=1, help="List the N images most worth labelling instead."),

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 import typer
 
 from shardline import storage
-from shardline.cli import output, session
+from shardline.cli import guidance, output, session
 from shardline.cli.options import DEFAULT_ROOT, Config, DryRun, Json, Root, Set, Source
 from shardline.pipelines.request import Request
 from shardline.pipelines.scheduling import SchedulePlan, Scheduler, ScheduleSummary
@@ -50,7 +50,7 @@ def _described(request: Request, on: str, *timing: str) -> tuple[Any, dict[str, 
         return (schedule := schedules.describe(request, *timing)), jobs.as_json(schedule)
 
 
-@app.command()
+@app.command(epilog=guidance.of("schedule apply"))
 def apply(
     source: Source,
     cron: Annotated[str, typer.Option(metavar="EXPRESSION", help="Such as '0 2 * * *'.")],
@@ -78,7 +78,7 @@ def apply(
     output.show(result, as_json, _show)
 
 
-@app.command("list")
+@app.command("list", epilog=guidance.of("schedule list"))
 def every(
     on: On = "vertex", config: Config = None, assignments: Set = None, as_json: Json = False
 ) -> None:
@@ -92,7 +92,7 @@ def every(
     output.show({"schedules": found}, as_json, lambda _: output.table(headers, rows))
 
 
-@app.command()
+@app.command(epilog=guidance.of("schedule pause"))
 def pause(
     on: On = "vertex", config: Config = None, assignments: Set = None, as_json: Json = False
 ) -> None:
@@ -102,7 +102,7 @@ def pause(
     output.show(result, as_json, _show)
 
 
-@app.command()
+@app.command(epilog=guidance.of("schedule resume"))
 def resume(
     on: On = "vertex", config: Config = None, assignments: Set = None, as_json: Json = False
 ) -> None:
@@ -112,7 +112,7 @@ def resume(
     output.show(result, as_json, _show)
 
 
-@app.command()
+@app.command(epilog=guidance.of("schedule delete"))
 def delete(
     on: On = "vertex", config: Config = None, assignments: Set = None, as_json: Json = False
 ) -> None:
