@@ -9,7 +9,7 @@ ENGINE ?= docker
 KINDS ?= cpu tpu dataflow serving
 TAG ?= latest
 
-.PHONY: help install demo test tpu-compiler lint bench format pins images push check-images
+.PHONY: help install demo test tpu-compiler lint bench format pins dist check-wheel images push check-images
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  %-14s %s\n", $$1, $$2}' Makefile
@@ -50,10 +50,19 @@ format: $(READY) ## Format the code and fix what ruff can
 
 pins: ## Rewrite requirements/*.txt; ARGS=--upgrade moves to newer versions
 	$(COMPILE) --universal --extra onnx pyproject.toml requirements/dev.in -o requirements/dev.txt $(ARGS)
-	$(FOR_IMAGE) -o requirements/cpu.txt
+	$(FOR_IMAGE) requirements/cpu.in --override requirements/overrides.in -o requirements/cpu.txt
 	$(FOR_LINUX) requirements/serving.in requirements/image.in -o requirements/serving.txt
 	$(FOR_IMAGE) requirements/gpu.in -o requirements/gpu.txt
-	$(FOR_IMAGE) requirements/tpu.in --override requirements/tpu-overrides.in -o requirements/tpu.txt
+	$(FOR_IMAGE) requirements/tpu.in --override requirements/overrides.in -o requirements/tpu.txt
+
+dist: $(READY) ## Build the source archive, and the wheel from that, into dist/
+	rm -rf dist && $(BIN)/python -m build --installer uv --quiet
+
+check-wheel: dist ## Install the wheel with the CPU image's pins, and run the demo outside the checkout
+	work=$$(mktemp -d) && trap 'rm -rf "$$work"' EXIT && \
+	$(BIN)/uv venv --quiet --python $(BIN)/python "$$work/venv" && \
+	$(BIN)/uv pip install --quiet --python "$$work/venv" --no-deps -r requirements/cpu.txt dist/*.whl && \
+	cd "$$work" && venv/bin/shardline demo > summary && cat summary && grep -q '^Promoted' summary
 
 images: ## Build the images named in KINDS (cpu tpu gpu dataflow serving)
 	for kind in $(KINDS); do \

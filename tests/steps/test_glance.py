@@ -49,12 +49,17 @@ def glance(run):
 def test_it_says_and_returns_what_a_whole_scan_does(night, root, capsys):
     assert glance(night()) is not None
     capsys.readouterr()
-    short = scanning.scan(night()), capsys.readouterr()
+
+    def scanned():
+        result, lines = scanning.scan(night()), capsys.readouterr().err.splitlines()
+        return result, [line for line in lines if '"say"' in line]
+
+    short = scanned()
     for file in root.glob("cache/scan-*.json"):
         file.write_text("{")
     assert glance(night()) is None
-    assert (scanning.scan(night()), capsys.readouterr()) == short
-    assert "Classes" in short[1].err
+    assert scanned() == short
+    assert "Classes" in short[1][1]
 
 
 def rewrite_and_keep_the_time(source):
