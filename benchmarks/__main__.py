@@ -4,12 +4,13 @@ import argparse
 import os
 from pathlib import Path
 
-from benchmarks import accuracy, auditing, checks, feeding, serving, sharding
+from benchmarks import accuracy, auditing, checks, feeding, installing, nights, serving, sharding
 from benchmarks.harness import Setup
 
 SECTIONS = {
     section.__name__: section
     for section in (
+        *(nights.start_up, nights.bucket_scan, nights.quiet_night, installing.installs),
         *(sharding.flowers, sharding.phone, sharding.incremental),
         *(feeding.feed, feeding.remote, feeding.stores, feeding.steps),
         *(sharding.scale, sharding.planning, checks.verdicts, checks.memory_cap),

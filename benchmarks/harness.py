@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import shutil
 import statistics
 import subprocess
 import sys
@@ -96,6 +97,11 @@ def measure(command: Command, environment: dict[str, str] | None = None) -> Meas
         if status:
             raise RuntimeError(f"{command} ended with {status}:\n{errors.read()[-2000:]}")
         return Measured(seconds, peak, out.read())
+
+
+def afresh(output: Path, command: Command) -> Measured:
+    shutil.rmtree(output, ignore_errors=True)
+    return measure(command, {"NO_ALBUMENTATIONS_UPDATE": "1"})
 
 
 def race(

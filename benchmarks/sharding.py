@@ -7,15 +7,29 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks import photos
-from benchmarks.harness import SHARDLINE, Command, Measured, Setup, contender, measure, race, ratio
+from benchmarks.harness import (
+    SHARDLINE,
+    Command,
+    Measured,
+    Setup,
+    afresh,
+    contender,
+    measure,
+    race,
+    ratio,
+)
 from shardline import machine
 
 CORES = machine.cores()
+FIRST, LIMIT = "The first release", "Limit: scaled decoding alone"
 
 
-def _afresh(output: Path, command: Command) -> Measured:
-    shutil.rmtree(output, ignore_errors=True)
-    return measure(command, {"NO_ALBUMENTATIONS_UPDATE": "1"})
+def _sharding(program: Command, source: Path, root: Path) -> Callable[[], Measured]:
+    return partial(afresh, root, [*program, "shard", source, "--root", root])
+
+
+def _decoding(source: Path) -> Callable[[], Measured]:
+    return partial(measure, contender("decode_only", source, CORES))
 
 
 def _common(setup: Setup, source: Path) -> dict[str, Callable[[], Measured]]:
@@ -39,9 +53,9 @@ def _common(setup: Setup, source: Path) -> dict[str, Callable[[], Measured]]:
         *(f"--{k}={v}" for k, v in options.items()),
     ]
     return {
-        "Shardline": partial(_afresh, output, [*SHARDLINE, "shard", source, "--root", output]),
-        "img2dataset": partial(_afresh, output, img2dataset),
-        "Limit: scaled decoding alone": partial(measure, contender("decode_only", source, CORES)),
+        "Shardline": _sharding(SHARDLINE, source, output),
+        "img2dataset": partial(afresh, output, img2dataset),
+        LIMIT: _decoding(source),
     }
 
 
@@ -49,11 +63,13 @@ def flowers(setup: Setup) -> None:
     source, output = photos.flowers(setup.data, setup.work / "flowers", 3600), setup.work / "output"
     beam = {
         f"Beam with TensorFlow ops, {mode}": partial(
-            _afresh, output, contender("beam_tensorflow", source, output, mode, CORES)
+            afresh, output, contender("beam_tensorflow", source, output, mode, CORES)
         )
         for mode in ("multi_threading", "multi_processing")
     }
-    seconds = race("3,600 flower photos", "s", setup.rounds, _common(setup, source) | beam)
+    first = {FIRST: _sharding(setup.first_release(), source, output)}
+    seconds = race("3,600 flower photos", "s", setup.rounds, _common(setup, source) | first | beam)
+    ratio("Against the first release", seconds[FIRST] / seconds["Shardline"])
     ratio(
         "Against Beam with TensorFlow ops",
         min(seconds[name] for name in beam) / seconds["Shardline"],
@@ -75,7 +91,7 @@ def incremental(setup: Setup) -> None:
     def from_scratch() -> Measured:
         for file in extra.glob("*/*"):
             (source / file.relative_to(extra)).unlink(missing_ok=True)
-        return _afresh(root, command)
+        return afresh(root, command)
 
     def after_adding() -> Measured:
         shutil.copytree(extra, source, dirs_exist_ok=True)
@@ -87,32 +103,26 @@ def incremental(setup: Setup) -> None:
         "20,000 photos",
         "s",
         setup.rounds,
-        {"From scratch": from_scratch, "After adding 1%": after_adding},
+        {"From scratch": from_scratch, LIMIT: _decoding(source), "After adding 1%": after_adding},
     )
+    ratio("Times as long as decoding alone", seconds["From scratch"] / seconds[LIMIT])
     ratio("Against from scratch", seconds["From scratch"] / seconds["After adding 1%"])
 
 
 def scale(setup: Setup) -> None:
     root = setup.work / "output"
-    contenders = {
-        f"{70_000 * copies:,} files": partial(
-            _afresh,
-            root,
-            [
-                *SHARDLINE,
-                "shard",
-                photos.mnist(setup.data, setup.work / f"mnist{copies}", copies),
-                "--root",
-                root,
-            ],
-        )
-        for copies in (1, 10)
-    }
-    race("MNIST-size images, one run", "s", 1, contenders)
+    for copies in (1, 10):
+        source = photos.mnist(setup.data, setup.work / f"mnist{copies}", copies)
+        measure(contender("listing", "read", source))  # So that neither meets a cold disk.
+        programs = {"Shardline": SHARDLINE, FIRST: setup.first_release()}
+        contenders = {name: _sharding(program, source, root) for name, program in programs.items()}
+        rounds = setup.rounds if copies == 1 else min(2, setup.rounds)
+        ours, theirs = race(f"{70_000 * copies:,} small files", "s", rounds, contenders).values()
+        ratio("Against the first release", theirs / ours)
 
 
 def planning(setup: Setup) -> None:
-    measured = _afresh(root := setup.work / "output", contender("planning", root, 10_000_000))
+    measured = afresh(root := setup.work / "output", contender("planning", root, 10_000_000))
     result = json.loads(measured.output)
     print(
         f"10 million rows to a plan of {result['shards']:,} shards: {measured.seconds:.0f} s, "
