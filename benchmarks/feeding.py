@@ -11,7 +11,7 @@ from benchmarks import photos
 from benchmarks.harness import Setup, contender, measure, race, ratio
 from shardline import machine, storage
 
-BASELINE = "+ parallel map"
+BASELINE, LIMIT = "+ parallel map", "Limit: decoding alone"
 ABLATION = {
     "Naive: one record at a time, full decode, float32": "0",
     "+ prefetch": "1",
@@ -34,11 +34,12 @@ def feed(setup: Setup) -> None:
         )
         for threads in (machine.cores(), 2 * machine.cores())
     }
-    limit = {"Limit: decoding alone": partial(measure, contender("feeds", "decode", root))}
+    limit = {LIMIT: partial(measure, contender("feeds", "decode", root))}
     rates = race("Feed", "images/s", setup.rounds, ours | dali | limit)
     *_, uncached, cached = (rates[name] for name in ABLATION)
     best = max(rates[name] for name in dali)
     ratio("Uncached against parallel reads, full decode, float32", uncached / rates[BASELINE])
+    ratio("Uncached against decoding alone", uncached / rates[LIMIT])
     ratio("Uncached against DALI", uncached / best)
     ratio("Cached against DALI", cached / best)
     _chart(

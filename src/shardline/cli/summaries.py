@@ -145,8 +145,8 @@ def audit(result: AuditResult) -> None:
     line("Labels", f"{result.likely_wrong:,} of {result.images:,} may be wrong")
     for suspect in [suspect for suspect in result.suspects if suspect.likely][:_SKIPPED]:
         line("", f"{suspect.path}: {suspect.label} → {suspect.suggested}")
-    line("Outliers", f"{result.outlier_count:,} images are unlike the rest")
-    line("Copies", f"{result.copy_count:,} held-out images repeat one in another split")
+    line("Outliers", f"{result.outlier_count:,} unlike the rest")
+    line("Copies", f"{result.copy_count:,} held out, but with a twin in another split")
     line("Gallery", short_path(result.report))
     line("Table", short_path(result.table))
 

@@ -16,8 +16,7 @@ _FEWEST_LEVELS = 24
 def note(dataset: Dataset) -> str:
     """A warning if most of a sample are nearly of one shade; otherwise the empty string."""
     records = shards.first_records(dataset.root, dataset.shards("train")[0], _SAMPLE)
-    spans = [np.ptp(np.asarray(Image.open(io.BytesIO(r.encoded))), (0, 1)).max() for r in records]
-    if np.median(spans) >= _FEWEST_LEVELS:
+    if np.median([_span(record.encoded) for record in records]) >= _FEWEST_LEVELS:
         return ""
     is_deep = (files := dataset.manifest.pixel_format) and files.bit_depth
     return (
@@ -28,3 +27,9 @@ def note(dataset: Dataset) -> str:
             else "If they are drawn on transparency, change data.background."
         )
     )
+
+
+def _span(encoded: bytes) -> int:
+    """Of the colour that varies most."""
+    extremes = np.reshape(Image.open(io.BytesIO(encoded)).getextrema(), (-1, 2))
+    return int(np.ptp(extremes, axis=1).max())
