@@ -21,6 +21,7 @@ $(READY): requirements/dev.txt pyproject.toml setup.py
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet $$(grep -o '^uv==[^ ]*' requirements/dev.txt)
 	$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode -r requirements/dev.txt -e .
+	$(BIN)/python -m compileall -q src components pipelines
 	touch $@
 
 demo: $(READY) ## Run the whole pipeline on handwritten digits

@@ -9,6 +9,7 @@ import itertools
 import math
 import os
 import platform
+import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -77,6 +78,19 @@ def importing() -> Iterator[None]:
     with without_collecting():
         yield
         gc.freeze()
+
+
+@contextlib.contextmanager
+def hiding(package: str) -> Iterator[None]:
+    """From a library that imports it if it can. One that is already imported stays."""
+    if package in sys.modules:
+        yield
+        return
+    sys.modules[package] = None  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        del sys.modules[package]
 
 
 def keep_freed_memory() -> None:

@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import keras
 import numpy as np
 import pytest
@@ -140,3 +143,15 @@ def test_any_file_of_the_user_s_package_counts_as_model_code(tmp_path, monkeypat
     before = user_code.identity("my_nets.main:build")
     helpers.put(tmp_path / "my_nets/blocks.py", b"WIDTH = 2")
     assert user_code.identity("my_nets.main:build") != before
+
+
+def test_training_spares_keras_the_import_of_scikit_learn_and_leaves_it_importable(source, root):
+    script = f"""
+import sys
+from tests import helpers
+helpers.shard({str(source)!r}, {str(root)!r})
+helpers.train({str(root)!r}, helpers.LINEAR)
+assert "keras" in sys.modules and "sklearn" not in sys.modules
+import sklearn.cluster
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)

@@ -7,7 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from shardline import machine
-from shardline.feed.stream import Stream, with_draws
+from shardline.feed.stream import Stream, as_written, with_draws
 from shardline.tasks.task import PADDING
 
 
@@ -28,7 +28,7 @@ class Feed:
     ) -> tf.data.Dataset:
         if function is None:
             return elements
-        return elements.map(function, self.parallelism, deterministic=True)
+        return elements.map(as_written(function), self.parallelism, deterministic=True)
 
     def _shuffled(self, seed: Any, fresh: bool = False) -> tf.data.Dataset:
         elements = self.stream.shuffled(seed)
@@ -72,15 +72,12 @@ class Feed:
         A batch depends only on the seed and its number, so a resumed run sees what an unbroken
         one would have.
         """
+
+        @as_written
+        def shuffled(epoch: Any) -> tf.data.Dataset:
+            return self._shuffled(seed * 1_000_003 + epoch + 1).take(batches * batch_size)
+
         epoch, done = divmod(first_batch, batches)
-        elements = (
-            tf.data.Dataset.counter(epoch)
-            .flat_map(
-                lambda epoch: self._shuffled(seed * 1_000_003 + epoch + 1).take(
-                    batches * batch_size
-                )
-            )
-            .skip(done * batch_size)
-        )
+        elements = tf.data.Dataset.counter(epoch).flat_map(shuffled).skip(done * batch_size)
         examples = self._map(elements, self.augmented or self.plain)
         return self._finish(examples.batch(batch_size, drop_remainder=True), batch_size)

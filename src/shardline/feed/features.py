@@ -24,6 +24,7 @@ def feed(
     first = math.prod(target_shape)
     size = 4 * (first + width)
 
+    @stream.as_written
     def parse(rows: Any) -> tuple[Any, Any]:
         values = tf.reshape(tf.io.decode_raw(rows, tf.float32), (-1, first + width))
         targets = tf.reshape(values[:, :first], (-1, *target_shape))

@@ -9,7 +9,7 @@ from shardline import machine, storage
 from shardline.datasets.dataset import Dataset
 from shardline.feed import caching, files, stream
 from shardline.feed.batches import Feed
-from shardline.feed.stream import FileRange, Stream
+from shardline.feed.stream import FileRange, Stream, as_written
 from shardline.imaging import crops
 from shardline.records.datasets import SPLITS, Shard
 from shardline.records.models import Framing
@@ -72,6 +72,9 @@ def feed(dataset: Dataset, shards: list[Shard], options: Options) -> Feed:
     def from_pixels(pixels: Any, label: Any, draw: Any) -> Any:
         return crops.framed(pixels, framing, draw), label
 
+    def whole(encoded: Any, _height: Any, _width: Any, label: Any) -> Any:
+        return crops.at_least(crops.decode(encoded), size), label
+
     def augmented(element: Any, draw: Any) -> Any:
         convert: Any = from_pixels if mode == "pixels" else from_bytes
         image, label = convert(*element, draw)
@@ -79,15 +82,12 @@ def feed(dataset: Dataset, shards: list[Shard], options: Options) -> Feed:
 
     def prepare(records: tf.data.Dataset) -> tf.data.Dataset:
         together = max(1, min(256, int(_PARSE_BYTES / record_bytes)))
-        parsed = records.batch(together).map(lambda batch: _parse(batch, dataset)).unbatch()
+        parse = as_written(lambda batch: _parse(batch, dataset))
+        parsed = records.batch(together).map(parse).unbatch()
         if mode != "pixels":
             return parsed
-        if options.augment == "none":  # The crop never changes, so it is what we cache.
-            return parsed.map(from_bytes, threads)
-        return parsed.map(
-            lambda encoded, _, __, label: (crops.at_least(crops.decode(encoded), size), label),
-            threads,
-        )
+        # Without augmentation the crop never changes, so it is what we cache.
+        return parsed.map(as_written(from_bytes if options.augment == "none" else whole), threads)
 
     pieces = [
         FileRange(storage.join(dataset.root, shard.path), 0, shard.records) for shard in shards

@@ -12,6 +12,9 @@ from shardline import machine
 _FILES_AT_ONCE = 16
 _SHUFFLE_BYTES = 512 << 20
 
+as_written: Callable[[Callable[..., Any]], Any] = tf.autograph.experimental.do_not_convert
+"""For a function that is a graph already. Rewriting the feed's would cost a process two seconds."""
+
 
 class FileRange(NamedTuple):
     """A run of records in one file."""
@@ -63,7 +66,7 @@ class Stream:
         if shuffled:
             files = files.shuffle(max(1, len(self.pieces)), seed)
         return files.interleave(
-            lambda path, skip, take: self.open_file(path).skip(skip).take(take),
+            as_written(lambda path, skip, take: self.open_file(path).skip(skip).take(take)),
             cycle_length=width,
             block_length=16,
             num_parallel_calls=width,

@@ -47,7 +47,8 @@ def train(run: Run, dataset_id: str | None = None) -> TrainResult:
     shards.require_whole(run.root, dataset.shards())
 
     hardware.prepare_environment(settings.train)
-    with machine.importing():
+    # Keras would spend over a second on scikit-learn, for wrappers that training never uses.
+    with machine.importing(), machine.hiding("sklearn"):
         from shardline.training import strategies
         from shardline.training.trainer import Trainer
 

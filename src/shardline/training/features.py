@@ -121,7 +121,7 @@ class Extraction:
             )
             return tf.pad(pixels, [(0, batch_size - tf.shape(pixels)[0]), (0, 0), (0, 0), (0, 0)])
 
-        decode = tf.function(to_batch, [tf.TensorSpec([None], tf.string)])
+        decode = tf.function(to_batch, [tf.TensorSpec([None], tf.string)], autograph=False)
 
         def decoded(batch: list[tuple[str, bytes]]) -> tuple[Digests, Any]:
             ids, encoded = zip(*batch, strict=True)
