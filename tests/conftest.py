@@ -14,6 +14,7 @@ TESTS = Path(__file__).parent
 os.environ["NO_GCE_CHECK"] = "true"
 os.environ["KERAS_BACKEND"] = "tensorflow"
 os.environ["TF_ENABLE_ONEDNN_OPTS"] = "1"
+os.environ["OPENBLAS_NUM_THREADS"] = "1"  # Its threads spin while another test has their core.
 os.environ["PYTHONPATH"] = os.pathsep.join(
     filter(None, [str(TESTS.parent), str(TESTS / "own_code"), os.environ.get("PYTHONPATH")])
 )

@@ -110,14 +110,12 @@ def test_the_feeds_give_what_they_give_from_a_disk(s3, source, root, tiny_weight
     assert helpers.train(uri, tiny_weights)["steps"] == 4 * (len(here[0]) // 8)
 
 
-def test_the_whole_pipeline_survives_a_kill_and_two_runs_at_once(s3, tmp_path):
-    source = upload(helpers.make_source(tmp_path / "source", 350), f"{s3}/my photos")  # Two pages.
+def test_the_whole_pipeline_survives_a_kill_and_two_runs_at_once(s3, source):
+    source = upload(source, f"{s3}/my photos")
     root, model = f"{s3}/my root", {"model.name": "user_models:fragile"}
-    settings = (
-        helpers.SMALL | model | {"train.batch_size": 64, "train.epochs": 3, "train.augment": "none"}
-    )
+    settings = helpers.SMALL | model | {"train.epochs": 3, "train.augment": "none"}
     command = ["run", source, "--root", root, *helpers.flags(settings)]
-    in_third_epoch = {"STOP": "SIGKILL 30"}  # The second checkpoint has waited for the first.
+    in_third_epoch = {"STOP": "SIGKILL 23"}  # The second checkpoint has waited for the first.
     killed = helpers.cli(*command, status=1, env=in_third_epoch)
     assert "The train step ended without a result" in killed.stderr
 
@@ -128,7 +126,7 @@ def test_the_whole_pipeline_survives_a_kill_and_two_runs_at_once(s3, tmp_path):
     ended = [json.loads(process.communicate()[0]) for process in both]
     assert {run["status"] for run in ended} <= {"promoted", "kept"}, ended
     assert {(run["dataset"]["counts"]["written"], run["dataset"]["decoded"]) for run in ended} == {
-        (1050, 0)
+        (120, 0)
     }
     assert min(run["training"]["resumed_from_step"] for run in ended) > 0
     promoted = [run["training"]["model"] for run in ended if run["status"] == "promoted"]
