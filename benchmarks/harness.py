@@ -80,6 +80,7 @@ def measure(command: Command, environment: dict[str, str] | None = None) -> Meas
         "NO_GCE_CHECK": "true",
         **(environment or {}),
     }
+    os.sync()  # Or this process would wait for what the last one left unwritten.
     with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as errors:
         started, peak = time.perf_counter(), 0
         process = psutil.Popen(list(map(str, command)), stdout=out, stderr=errors, env=variables)
