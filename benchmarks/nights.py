@@ -59,16 +59,16 @@ def bucket_scan(setup: Setup) -> None:
 
 
 def quiet_night(setup: Setup) -> None:
+    """Every file is listed and compared. Only a hundredth are trained on, to spare an hour."""
     source, root = photos.mnist(setup.data, setup.work / "mnist10", 10), setup.work / "night-root"
     small = [
         *_SMALL,
         "--set=data.image_size=8",
         "--set=train.epochs=1",
-        "--set=train.batch_size=512",
+        '--set=data.exclude=["*-[1-9].png", "*[1-9]-0.png"]',
     ]
     command = [*SHARDLINE, "run", source, "--root", root, *small, "--json"]
-    first = measure(command)
-    print(f"The run before: {first.seconds:.0f} s, peak {first.peak_bytes / 1e6:,.0f} MB")
+    measure(command)
 
     def night() -> Measured:
         measured = measure(command)
