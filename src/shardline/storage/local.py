@@ -105,20 +105,23 @@ def _walk(folder: str, prefix: str, above: set[tuple[int, int]] | None) -> Itera
 
     With None for that, it enters no folder.
     """
-    with os.scandir(folder) as listing:
-        entries = sorted(listing, key=lambda entry: entry.name)
-    for entry in entries:
-        name = prefix + entry.name
-        try:
-            status = entry.stat()
-            if not S_ISDIR(status.st_mode):
-                yield _describe(name, status)
-            elif above is None:
-                continue
-            elif (inode := (status.st_dev, status.st_ino)) in above:
-                yield FileInfo(name, problem="a link back to a folder above it")
-            else:
-                yield from _walk(entry.path, f"{name}/", above | {inode})
-        except OSError as error:
-            broken = entry.is_symlink() and isinstance(error, FileNotFoundError)
-            yield FileInfo(name, problem="a broken link" if broken else str(error.strerror))
+    opened = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)  # Spares each stat the path to here.
+    try:
+        for entry in sorted(os.listdir(opened)):
+            name = prefix + entry
+            try:
+                status = os.stat(entry, dir_fd=opened)
+                if not S_ISDIR(status.st_mode):
+                    yield _describe(name, status)
+                elif above is None:
+                    continue
+                elif (inode := (status.st_dev, status.st_ino)) in above:
+                    yield FileInfo(name, problem="a link back to a folder above it")
+                else:
+                    yield from _walk(os.path.join(folder, entry), f"{name}/", above | {inode})
+            except OSError as error:
+                is_link = os.path.islink(os.path.join(folder, entry))
+                broken = is_link and isinstance(error, FileNotFoundError)
+                yield FileInfo(name, problem="a broken link" if broken else str(error.strerror))
+    finally:
+        os.close(opened)
