@@ -9,22 +9,25 @@ from typing import Annotated
 
 import typer
 
-from shardline.cli import (
-    compare,
-    doctor,
-    guidance,
-    history,
-    maintenance,
-    output,
-    pipeline,
-    predict,
-    preflight,
-    production,
-    profile,
-    schedule,
-    steps,
-)
-from shardline.records.base import Failure
+from shardline import machine
+
+with machine.importing():
+    from shardline.cli import (
+        compare,
+        doctor,
+        guidance,
+        history,
+        maintenance,
+        output,
+        pipeline,
+        predict,
+        preflight,
+        production,
+        profile,
+        schedule,
+        steps,
+    )
+    from shardline.records.base import Failure
 
 app = typer.Typer(
     add_completion=False,
