@@ -109,13 +109,21 @@ def incremental(setup: Setup) -> None:
     ratio("Against from scratch", seconds["From scratch"] / seconds["After adding 1%"])
 
 
+def _with_warm_files(source: Path, run: Callable[[], Measured]) -> Measured:
+    """Reads them first, untimed, so that no contender meets a cold disk."""
+    measure(contender("listing", "read", source))
+    return run()
+
+
 def scale(setup: Setup) -> None:
     root = setup.work / "output"
     for copies in (1, 10):
         source = photos.mnist(setup.data, setup.work / f"mnist{copies}", copies)
-        measure(contender("listing", "read", source))  # So that neither meets a cold disk.
         programs = {"Shardline": SHARDLINE, FIRST: setup.first_release()}
-        contenders = {name: _sharding(program, source, root) for name, program in programs.items()}
+        contenders = {
+            name: partial(_with_warm_files, source, _sharding(program, source, root))
+            for name, program in programs.items()
+        }
         rounds = setup.rounds if copies == 1 else min(2, setup.rounds)
         ours, theirs = race(f"{70_000 * copies:,} small files", "s", rounds, contenders).values()
         ratio("Against the first release", theirs / ours)
