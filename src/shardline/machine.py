@@ -146,13 +146,16 @@ def in_chunks(
         yield from results
 
 
-def in_threads_if_slow(function: Callable[[Item], Result], items: list[Item]) -> Iterator[Result]:
+def in_threads_if_slow(
+    function: Callable[[Item], Result], items: Iterator[Item]
+) -> Iterator[Result]:
     """Times the first few. On quick work, threads would only hand each other the GIL."""
+    first = list(itertools.islice(items, 64))
     started = time.perf_counter()
-    trial = [function(item) for item in items[:64]]
+    trial = [function(item) for item in first]
     is_slow = time.perf_counter() - started > _SLOW_SECONDS * len(trial)
     yield from trial
-    yield from in_chunks(function, items[64:], cores() if is_slow else 1, 64)
+    yield from in_chunks(function, items, cores() if is_slow else 1, 64)
 
 
 def prepare_tensorflow() -> None:

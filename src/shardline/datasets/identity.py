@@ -12,6 +12,7 @@ from shardline.sources import columnar, filenames
 from shardline.sources.columnar import Digests, Rows
 from shardline.sources.example import Example, content_id
 from shardline.sources.examples import Examples
+from shardline.storage import read_ahead
 
 _NOT_AN_IMAGE = b"\xff" * 16
 
@@ -86,7 +87,8 @@ def _read_ids(
             if storage.is_remote(files[0].file(base, root)):
                 results = machine.in_threads(read, files, machine.REMOTE_THREADS)
             else:
-                results = machine.in_threads_if_slow(read, files)
+                ahead = read_ahead.in_order(files, lambda file: file.file(base, root))
+                results = machine.in_threads_if_slow(read, ahead)
             for id in bar.track(results):
                 if isinstance(id, OSError):
                     problems[int(rows[at])] = f"unreadable: {id.strerror}"

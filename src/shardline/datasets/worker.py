@@ -14,7 +14,7 @@ from shardline.records.base import Stored
 from shardline.records.datasets import Preprocessing, TaskName
 from shardline.sources.example import Example
 from shardline.sources.examples import Examples
-from shardline.storage import tfrecord
+from shardline.storage import read_ahead, tfrecord
 
 BAR = "Shard"
 
@@ -106,6 +106,9 @@ def write_shard(examples: list[Example], classes: list[str], job: Job) -> TaskRe
             unavailable[example.id] = str(error.strerror)
             return None
 
+    def own_file(example: Example) -> str | None:
+        return None if example.shard or example.offset >= 0 else example.file(job.base, job.root)
+
     def convert(example: Example, data: bytes | None) -> tuple[ReceiptRow, bytes | None] | None:
         return None if data is None else _convert(example, data, numbers, job)
 
@@ -117,7 +120,8 @@ def write_shard(examples: list[Example], classes: list[str], job: Job) -> TaskRe
     else:
         typical = sum(example.size for example in examples) // len(examples)
         chunk = max(1, min(64, 500_000 // (typical + 1)))
-        results = machine.in_chunks(lambda e: convert(e, fetch(e)), examples, threads, chunk)
+        ahead = read_ahead.in_order(examples, own_file)
+        results = machine.in_chunks(lambda e: convert(e, fetch(e)), ahead, threads, chunk)
 
     with progress.Bar(BAR) as bar:
         path = shards.write(job.root, job.preprocessing, filter(None, bar.track(results)))
