@@ -22,7 +22,9 @@ def imported(text):
 
 def test_the_demo_promotes_a_good_model_and_then_has_nothing_to_do(tmp_path):
     done = cli("demo", cwd=tmp_path)
-    assert len(done.stdout.splitlines()) < 15
+    advice = done.stdout.count("\nTry ")  # It depends on the model, and so on the processor.
+    assert advice <= 3
+    assert len(done.stdout.splitlines()) - advice < 15
     assert len(done.stderr.splitlines()) < 20  # A slow machine reports its progress more often.
     lines = dict(line.split(maxsplit=1) for line in done.stdout.splitlines() if line[:1].isalpha())
     assert float(lines["Accuracy"].partition("%")[0]) >= 95
