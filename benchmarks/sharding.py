@@ -124,8 +124,8 @@ def scale(setup: Setup) -> None:
             name: partial(_with_warm_files, source, _sharding(program, source, root))
             for name, program in programs.items()
         }
-        rounds = setup.rounds if copies == 1 else min(2, setup.rounds)
-        ours, theirs = race(f"{70_000 * copies:,} small files", "s", rounds, contenders).values()
+        title = f"{70_000 * copies:,} small files"
+        ours, theirs = race(title, "s", setup.rounds, contenders).values()
         ratio("Against the first release", theirs / ours)
 
 
