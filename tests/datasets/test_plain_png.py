@@ -1,7 +1,12 @@
 """The short way through a small PNG file must give what the long way does."""
 
+import contextlib
+import struct
+import zlib
+
 import numpy as np
 import pytest
+import tensorflow as tf
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import PngImagePlugin
@@ -23,7 +28,44 @@ def test_a_comment_in_the_file_changes_nothing(height, width, kind, seed):
     plain, commented = encode(pixels), encode(pixels, pnginfo=text)
     assert np.array_equal(plain_png.pixels(plain), pixels)
     assert plain_png.pixels(commented) is None
-    assert decoding.prepare(plain, PREPROCESSING) == decoding.prepare(commented, PREPROCESSING)
+    short, long = (decoding.prepare(file, PREPROCESSING) for file in (plain, commented))
+    assert short._replace(encoded=b"") == long._replace(encoded=b"")
+    assert np.array_equal(*(tf.io.decode_image(way.encoded) for way in (short, long)))
+
+
+def chunk(kind, content):
+    return struct.pack(">I", len(content)) + kind + content + zlib.crc32(kind + content).to_bytes(4)
+
+
+GREY = np.random.default_rng(0).integers(4, size=(12, 12), dtype=np.uint8)
+ROWS = np.pad(GREY, ((0, 0), (1, 0))).tobytes()
+STREAM = zlib.compress(ROWS)
+
+
+def with_stream(stream):
+    return encode(GREY)[:33] + chunk(b"IDAT", stream) + chunk(b"IEND", b"")
+
+
+def test_a_sound_file_keeps_its_bytes():
+    assert decoding.prepare(with_stream(STREAM), PREPROCESSING).encoded == with_stream(STREAM)
+
+
+@pytest.mark.parametrize(
+    "stream",
+    [
+        STREAM + b"left over",
+        STREAM[:-4],
+        STREAM[:-4] + bytes(4),
+        zlib.compress(ROWS + bytes(10**5)),
+        STREAM[:2] + b"\0\0\0\xff\xff" * 10**4 + STREAM[2:],
+    ],
+    ids=["bytes after it", "no checksum", "wrong checksum", "too many rows", "padded"],
+)
+def test_an_odd_stream_never_reaches_a_shard(stream):
+    with contextlib.suppress(decoding.UnreadableImage):
+        stored = decoding.prepare(with_stream(stream), PREPROCESSING).encoded
+        assert stored != with_stream(stream)
+        assert np.array_equal(tf.io.decode_png(stored)[..., 0], GREY)
 
 
 @pytest.mark.parametrize("at", [18, 30, 50, 120, -20])

@@ -73,7 +73,7 @@ def prepare(data: bytes, preprocessing: Preprocessing, budget_bytes: int = 0) ->
     if (small := plain_png.pixels(data)) is not None:
         size = small.shape[1::-1]
         if preprocessing.stored_size(*size) == size:
-            return Prepared(_encode_png(small), "png", *size, *size, _likeness(small, size))
+            return Prepared(data, "png", *size, *size, _likeness(small, size))
     budget_bytes = budget_bytes or _AUTOMATIC_BYTES
     try:
         with Image.open(io.BytesIO(data), formats=_FORMATS) as image:
