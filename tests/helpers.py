@@ -9,6 +9,7 @@ import hashlib
 import io
 import json
 import os
+import struct
 import subprocess
 import sys
 import time
@@ -45,6 +46,15 @@ CLOUD = {
     "images.gpu": "registry.example/images/shardline-gpu:v1",
 }
 COMMAND = [sys.executable, "-m", "shardline.cli"]
+
+
+def png_around(stream, width, height, colour_type):
+    """An 8-bit PNG file with this compressed stream, whatever it holds."""
+    header = struct.pack(">IIBBBBB", width, height, 8, colour_type, 0, 0, 0)
+    return b"\x89PNG\r\n\x1a\n" + b"".join(
+        struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
+        for kind, data in ((b"IHDR", header), (b"IDAT", stream), (b"IEND", b""))
+    )
 
 
 def encode(image, format="PNG", **options):

@@ -25,18 +25,9 @@ ON_GREY = Preprocessing.of(Data(background="grey"))
 
 def blank_png(width, height, colour_type=6):
     """Written a row at a time, so that the test itself needs no memory."""
-
-    def chunk(kind, data):
-        return (
-            struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
-        )
-
     packer, row = zlib.compressobj(1), bytes(1 + width * {0: 1, 6: 4}[colour_type])
     body = b"".join([*(packer.compress(row) for _ in range(height)), packer.flush()])
-    header = struct.pack(">IIBBBBB", width, height, 8, colour_type, 0, 0, 0)
-    return (
-        b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", header) + chunk(b"IDAT", body) + chunk(b"IEND", b"")
-    )
+    return helpers.png_around(body, width, height, colour_type)
 
 
 def test_a_sparse_tar_is_refused_by_what_it_expands_to_and_leaves_nothing(tmp_path, root):

@@ -1,7 +1,5 @@
 """The short way through a small PNG file must give what the long way does."""
 
-import contextlib
-import struct
 import zlib
 
 import numpy as np
@@ -14,7 +12,7 @@ from PIL import PngImagePlugin
 from shardline.imaging import decoding, plain_png
 from shardline.records.datasets import Preprocessing
 from shardline.settings import Data
-from tests.helpers import encode
+from tests.helpers import encode, png_around
 
 PREPROCESSING = Preprocessing.of(Data(image_size=32))
 SIDES = st.integers(1, 60)
@@ -33,17 +31,13 @@ def test_a_comment_in_the_file_changes_nothing(height, width, kind, seed):
     assert np.array_equal(*(tf.io.decode_image(way.encoded) for way in (short, long)))
 
 
-def chunk(kind, content):
-    return struct.pack(">I", len(content)) + kind + content + zlib.crc32(kind + content).to_bytes(4)
-
-
 GREY = np.random.default_rng(0).integers(4, size=(12, 12), dtype=np.uint8)
 ROWS = np.pad(GREY, ((0, 0), (1, 0))).tobytes()
 STREAM = zlib.compress(ROWS)
 
 
 def with_stream(stream):
-    return encode(GREY)[:33] + chunk(b"IDAT", stream) + chunk(b"IEND", b"")
+    return png_around(stream, *GREY.shape, colour_type=0)
 
 
 def test_a_sound_file_keeps_its_bytes():
@@ -55,17 +49,20 @@ def test_a_sound_file_keeps_its_bytes():
     [
         STREAM + b"left over",
         STREAM[:-4],
-        STREAM[:-4] + bytes(4),
         zlib.compress(ROWS + bytes(10**5)),
         STREAM[:2] + b"\0\0\0\xff\xff" * 10**4 + STREAM[2:],
     ],
-    ids=["bytes after it", "no checksum", "wrong checksum", "too many rows", "padded"],
+    ids=["bytes after it", "no checksum", "too many rows", "padded"],
 )
 def test_an_odd_stream_never_reaches_a_shard(stream):
-    with contextlib.suppress(decoding.UnreadableImage):
-        stored = decoding.prepare(with_stream(stream), PREPROCESSING).encoded
-        assert stored != with_stream(stream)
-        assert np.array_equal(tf.io.decode_png(stored)[..., 0], GREY)
+    stored = decoding.prepare(with_stream(stream), PREPROCESSING).encoded
+    assert stored != with_stream(stream)
+    assert np.array_equal(tf.io.decode_png(stored)[..., 0], GREY)
+
+
+def test_a_stream_with_a_wrong_checksum_is_refused():
+    with pytest.raises(decoding.UnreadableImage):
+        decoding.prepare(with_stream(STREAM[:-4] + bytes(4)), PREPROCESSING)
 
 
 @pytest.mark.parametrize("at", [18, 30, 50, 120, -20])
