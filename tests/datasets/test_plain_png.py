@@ -15,6 +15,7 @@ from shardline.settings import Data
 from tests.helpers import encode, png_around
 
 PREPROCESSING = Preprocessing.of(Data(image_size=32))
+UNSHRUNK = Preprocessing.of(Data(image_size=64))
 SIDES = st.integers(1, 60)
 
 
@@ -24,8 +25,8 @@ def test_a_comment_in_the_file_changes_nothing(height, width, kind, seed):
     pixels = {"grey": pixels[..., 0], "grey in colour": pixels[..., [0, 0, 0]]}.get(kind, pixels)
     (text := PngImagePlugin.PngInfo()).add_text("Comment", "This leaves it to Pillow.")
     plain, commented = encode(pixels), encode(pixels, pnginfo=text)
-    assert np.array_equal(plain_png.pixels(plain), pixels)
-    assert plain_png.pixels(commented) is None
+    assert np.array_equal(plain_png.pixels(plain, UNSHRUNK), pixels)
+    assert plain_png.pixels(commented, UNSHRUNK) is None
     short, long = (decoding.prepare(file, PREPROCESSING) for file in (plain, commented))
     assert short._replace(encoded=b"") == long._replace(encoded=b"")
     assert np.array_equal(*(tf.io.decode_image(way.encoded) for way in (short, long)))
@@ -58,6 +59,12 @@ def test_an_odd_stream_never_reaches_a_shard(stream):
     stored = decoding.prepare(with_stream(stream), PREPROCESSING).encoded
     assert stored != with_stream(stream)
     assert np.array_equal(tf.io.decode_png(stored)[..., 0], GREY)
+
+
+@pytest.mark.parametrize("size", [(0, 12), (12, 0)])
+def test_a_side_of_no_pixels_is_refused(size):
+    with pytest.raises(decoding.UnreadableImage):
+        decoding.prepare(png_around(STREAM, *size, colour_type=0), PREPROCESSING)
 
 
 def test_a_stream_with_a_wrong_checksum_is_refused():

@@ -70,10 +70,9 @@ def prepare(data: bytes, preprocessing: Preprocessing, budget_bytes: int = 0) ->
 
     `budget_bytes` is for all threads together; 0 chooses. An image that needs more is refused.
     """
-    if (small := plain_png.pixels(data)) is not None:
-        size = small.shape[1::-1]
-        if preprocessing.stored_size(*size) == size:
-            return Prepared(data, "png", *size, *size, _likeness(small, size))
+    if (small := plain_png.pixels(data, preprocessing)) is not None:
+        size = (small.shape[1], small.shape[0])
+        return Prepared(data, "png", *size, *size, _likeness(small, size))
     budget_bytes = budget_bytes or _AUTOMATIC_BYTES
     try:
         with Image.open(io.BytesIO(data), formats=_FORMATS) as image:

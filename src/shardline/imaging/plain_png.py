@@ -10,6 +10,7 @@ import cv2
 import numpy as np
 
 from shardline.imaging.colour import Pixels
+from shardline.records.datasets import Preprocessing
 
 _START = b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR"
 _END = b"\0\0\0\0IEND\xaeB`\x82"
@@ -21,17 +22,20 @@ _DEFLATE_OVERHEAD_BYTES = 256
 _LONGEST_SIDE = 256
 
 
-def pixels(data: bytes) -> Pixels | None:
-    """None for any other file, and for a damaged one."""
+def pixels(data: bytes, preprocessing: Preprocessing) -> Pixels | None:
+    """None for any other file, for a damaged one, and for one that must be shrunk."""
     if not data.startswith(_START) or not data.endswith(_END) or len(data) < _HEADER.size:
         return None
     width, height, kind, length, chunk = _HEADER.unpack_from(data)
     is_only_chunk = len(data) == _HEADER.size + length + _CHECKSUM_BYTES + len(_END)
     if chunk != b"IDAT" or not is_only_chunk or kind not in (_GREY, _COLOUR):
         return None
+    size = (width, height)
+    if 0 in size or max(size) > _LONGEST_SIDE or preprocessing.stored_size(*size) != size:
+        return None
     rows_bytes = height * (1 + width * (1 if kind == _GREY else 3))
     stream = data[_HEADER.size : _HEADER.size + length]
-    if max(width, height) > _LONGEST_SIDE or not _holds_exactly(stream, rows_bytes):
+    if not _holds_exactly(stream, rows_bytes):
         return None
     flag = cv2.IMREAD_GRAYSCALE if kind == _GREY else cv2.IMREAD_COLOR_RGB
     decoded = cv2.imdecode(np.frombuffer(data, np.uint8), flag)
