@@ -14,7 +14,7 @@ from shardline.registry import endings
 
 def run(request: Request, scratch: Path) -> RunSummary:
     """Each step in a process of its own."""
-    with Standby() as standby:
+    with Standby(request.root, request.run_id) as standby:
         with machine.importing():  # Meanwhile the scan's process makes its own imports.
             from kfp.local import SubprocessRunner, subprocess_task_handler
 

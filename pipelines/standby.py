@@ -15,22 +15,28 @@ from pathlib import Path
 
 from shardline import machine
 
-_STEPS = ("scanning", "sharding", "training", "evaluating", "promoting")
-"""Modules of `shardline.steps`, in the order that they run."""
+_STEPS = {
+    "scan": "scanning",
+    "shard": "sharding",
+    "train": "training",
+    "evaluate": "evaluating",
+    "promote": "promoting",
+}
+"""With their modules in `shardline.steps`, in the order that they run."""
 
 
 class Standby(contextlib.AbstractContextManager["Standby"]):
     """Keeps one process ready, for the step that comes next."""
 
-    def __init__(self) -> None:
-        self._steps = iter(_STEPS)
+    def __init__(self, root: str, run_id: str) -> None:
+        self._root, self._run_id, self._steps = root, run_id, iter(_STEPS)
         self._ready = self._start_next()
 
     def _start_next(self) -> subprocess.Popen[bytes] | None:
         if (step := next(self._steps, None)) is None:
             return None
         return subprocess.Popen(
-            [sys.executable, "-m", __name__, f"shardline.steps.{step}"],
+            [sys.executable, "-m", __name__, step, self._root, self._run_id],
             stdin=subprocess.PIPE,
             env=os.environ | {"_KFP_RUNTIME": "true"},
         )
@@ -51,12 +57,17 @@ class Standby(contextlib.AbstractContextManager["Standby"]):
                 self._ready.kill()
 
 
-def _wait_and_execute(step: str) -> None:
-    with machine.importing():
-        from kfp.dsl import executor_main
+def _wait_and_execute(step: str, root: str, run_id: str) -> None:
+    try:
+        with machine.importing():
+            from kfp.dsl import executor_main
 
-        for module in ("shardline.component_api", step):
-            importlib.import_module(module)
+            for module in ("component_api", f"steps.{_STEPS[step]}"):
+                importlib.import_module(f"shardline.{module}")
+    except Exception as error:
+        if sys.stdin.buffer.read():  # It is no failure until the run needs this step.
+            _record_that_it_cannot_start(step, root, run_id, error)
+        raise
     if not (given := sys.stdin.buffer.read()):  # The command has ended.
         return
     text, *arguments = json.loads(given)
@@ -66,5 +77,13 @@ def _wait_and_execute(step: str) -> None:
         executor_main.executor_main()
 
 
+def _record_that_it_cannot_start(step: str, root: str, run_id: str, error: Exception) -> None:
+    from shardline.records.base import Failure
+    from shardline.registry import endings
+
+    message = f"The {step} step could not start: {Failure.of(error).message}"
+    endings.record_failure(root, run_id, message)
+
+
 if __name__ == "__main__":
-    _wait_and_execute(sys.argv[1])
+    _wait_and_execute(*sys.argv[1:])

@@ -1,4 +1,4 @@
-"""The process that waits for the next step must end when no step is coming."""
+"""The process that waits for the next step ends when none is coming, and says why it fails."""
 
 import subprocess
 import sys
@@ -6,20 +6,21 @@ import sys
 import psutil
 
 from shardline.pipelines.standby import Standby
+from shardline.registry import endings, journal
 from tests import helpers
 
 
-def test_it_ends_with_a_pipeline_that_stops_early():
+def test_it_ends_with_a_pipeline_that_stops_early(root):
     others = set(psutil.Process().children())
-    with Standby():
+    with Standby(str(root), "a-run"):
         (waiting,) = set(psutil.Process().children()) - others
     assert not waiting.is_running()
 
 
-def test_it_ends_quietly_with_a_killed_command():
-    script = """
+def test_it_ends_quietly_with_a_killed_command(root):
+    script = f"""
 from shardline.pipelines.standby import Standby
-with Standby():
+with Standby({str(root)!r}, "a-run"):
     print(flush=True)
     input()
 """
@@ -30,3 +31,14 @@ with Standby():
         command.kill()
         assert helpers.still_running([waiting]) == []
         assert command.stderr.read() == b""
+
+
+def test_a_library_that_cannot_be_imported_is_named(source, root, tmp_path):
+    helpers.put(tmp_path / "broken/cv2.py", b"raise ImportError('libGL.so.1: cannot open')")
+    env = {"PYTHONPATH": str(tmp_path / "broken")}
+    failed = helpers.cli("run", source, "--root", root, env=env, status=1)
+    (run,) = journal.every(str(root))
+    for message in (failed.stderr, endings.summary(run).reason):
+        assert "The shard step could not start" in message
+        assert "libGL.so.1: cannot open" in message
+        assert "memory" not in message
