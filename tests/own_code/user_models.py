@@ -2,6 +2,7 @@
 
 import os
 import signal
+import types
 
 import keras
 import tensorflow as tf
@@ -66,7 +67,7 @@ def sorting(num_classes, image_size):
     return keras.Model(images, layers.Dense(num_classes, kernel_initializer="zeros")(features))
 
 
-class Subclassed(keras.Model):
+class WithoutConfig(keras.Model):
     def __init__(self, num_classes, image_size):
         super().__init__()
         self.inner = linear(num_classes, image_size)
@@ -74,8 +75,15 @@ class Subclassed(keras.Model):
     def call(self, images):
         return self.inner(images)
 
+
+class Subclassed(WithoutConfig):
     def get_config(self):
         return {}
+
+
+def with_closure(num_classes, image_size):
+    options = types.SimpleNamespace(scale=2.0)
+    return linear(num_classes, image_size, layers.Lambda(lambda x: x * options.scale))
 
 
 def lopsided(num_classes, image_size):

@@ -127,6 +127,8 @@ def test_squeezenet_learns(root):
         ("with_softmax", "ends in a softmax"),
         ("wrong_width", r"shape \(None, 4\)"),
         ("absent", "cannot be loaded"),
+        ("WithoutConfig", r"(?s)could not be saved.*WithoutConfig.*get_config"),
+        ("with_closure", r"(?s)could not be saved.*SimpleNamespace.*get_config"),
     ],
 )
 def test_a_user_model_that_breaks_the_contract_is_explained(function, message):

@@ -101,4 +101,14 @@ def _from_user(name: str, size: int, classes: int) -> Any:
         or getattr(last, "activation", None) is keras.activations.softmax
     ):
         raise InputError(f"model.name={name} ends in a softmax; leave that out.\n{expected}")
+    _require_saveable(name, model)
     return model
+
+
+def _require_saveable(name: str, model: Any) -> None:
+    """Saving comes only after training, whose time a failure there would waste."""
+    try:
+        keras.saving.serialize_keras_object(model)
+    except (NotImplementedError, TypeError) as error:
+        reason = " ".join(str(error).partition("Example:")[0].split())[:400]
+        raise InputError(f"model.name={name} could not be saved once trained. {reason}") from error
