@@ -4,7 +4,18 @@ import argparse
 import os
 from pathlib import Path
 
-from benchmarks import accuracy, auditing, checks, feeding, installing, nights, serving, sharding
+from benchmarks import (
+    accuracy,
+    auditing,
+    checks,
+    confidence,
+    feeding,
+    installing,
+    nights,
+    promotions,
+    serving,
+    sharding,
+)
 from benchmarks.harness import Setup
 
 SECTIONS = {
@@ -17,6 +28,7 @@ SECTIONS = {
         *(accuracy.five_folds, accuracy.agreement, accuracy.peers, accuracy.fastai),
         *(serving.routes, serving.server, serving.bulk, serving.drift, accuracy.top_up),
         *(accuracy.solver, auditing.wrong_labels, auditing.audit_cost, auditing.review),
+        *(promotions.a_year, confidence.confidence),
     )
 }
 

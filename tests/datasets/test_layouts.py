@@ -236,9 +236,14 @@ def test_a_group_column_is_used_or_suggested_and_a_lopsided_split_is_pointed_out
 
     assert read("Subject", lambda n: n // 4).images["9.jpg"].group == "2"
     assert read("Subject", pet).images["9.jpg"].group == ""
-    suggested = read("sender_id", lambda n: n // 4)
-    assert (suggested.images["9.jpg"].group, suggested.columns) == ("", ["sender_id"])
-    assert "data.group_column=sender_id" in suggested.notes
+    found = read("sender_id", lambda n: n // 4)
+    assert found.images["9.jpg"].group == "2"
+    assert found.columns == ["sender_id"]
+    assert read("sender_id", lambda n: n // 4, group_column="none").images["9.jpg"].group == ""
+    for title, each in (("sender_id", 10), ("camera_id", 4)):
+        suggested = read(title, lambda n, each=each: n // each)
+        assert suggested.images["9.jpg"].group == ""
+        assert f"data.group_column={title}" in suggested.notes
     notes = [
         read(
             "sender_id", lambda n, big=big: big if n < 30 else n, group_column="sender_id", test=0.4
@@ -297,7 +302,7 @@ def test_the_real_label_files(real_data, root):
         ["desert", "mountains", "sea", "sunset", "trees"],
     )
     assert lists.class_counts == marks.class_counts == both.class_counts
-    assert "data.group_column=sender_id" in " ".join(preview("clothing").notes)
+    assert "share a 'sender_id' are taken for relatives" in " ".join(preview("clothing").notes)
     grouped = preview(
         "clothing/images.csv", group_column="sender_id", ignore_labels="Not sure,Skip"
     )

@@ -6,7 +6,7 @@ import shutil
 import pytest
 from PIL import Image
 
-from shardline import ShardlineError
+from shardline import InputError, ShardlineError
 from shardline.datasets import dataset as datasets
 from shardline.evaluation.holdout import Holdout
 from shardline.evaluation.scores import score
@@ -14,6 +14,7 @@ from shardline.registry import champion, models
 from shardline.serving.saved_model import SavedModel
 from shardline.tasks import single_label_metrics as metrics
 from tests import helpers
+from tests.evaluation.nights import advised_settings
 from tests.helpers import picture, put
 
 COLOURS = {**helpers.COLOURS, "yellow": (220, 220, 40)}
@@ -42,7 +43,10 @@ def night(tmp_path, root):
                     source / "train" / ("red" if name in blind else name) / f"{name}{number}.png",
                     data,
                 )
-        return helpers.run(source, root, {**SETTINGS, **(settings or {})})
+        try:
+            return helpers.run(source, root, {**SETTINGS, **(settings or {})})
+        except InputError as refusal:  # The change is accepted, so that the gate gets to judge.
+            return helpers.run(source, root, advised_settings(refusal))
 
     night.source = source
     return night
@@ -84,14 +88,14 @@ def test_one_that_is_better_overall_but_collapses_a_class_is_kept_out(night):
 
 
 def test_small_losses_do_not_add_up(night):
-    test, settings = {"red": 42, "green": 4, "blue": 4}, {"gate.margin": 0.1}
-    best = night(test, settings=settings)["training"]["model"]
-    assert night(test, ["green"], settings)["status"] == "promoted"
+    test = {"red": 46, "green": 2, "blue": 2}
+    best = night(test)["training"]["model"]
+    assert night(test, ["green"])["status"] == "promoted"
     put(night.source / "test/red/extra.png", picture("extra", COLOURS["red"]))
-    assert night(test, ["green"], settings)["evaluation"]["verdict"]["best"] == best
-    third = night({**test, "yellow": 0}, ["green", "blue"], settings)
-    assert (third["status"], f"earlier champion {best}'s" in third["reason"]) == ("kept", True)
-    assert third["evaluation"]["comparisons"][0]["difference"] > -0.1
+    assert night(test, ["green"])["evaluation"]["verdict"]["best"] == best
+    third = night({**test, "yellow": 0}, ["green", "blue"])
+    assert third["status"] == "kept"
+    assert third["evaluation"]["comparisons"][0]["lost"] == 2
 
 
 def test_after_a_class_is_added_models_are_compared_by_name_on_the_classes_both_know(night):
@@ -107,8 +111,10 @@ def test_after_a_class_is_added_models_are_compared_by_name_on_the_classes_both_
 def test_a_new_class_that_swallows_an_old_one_is_kept_out(night, root):
     night(THREE)
     helpers.make_source(night.source / "train", 90, {"lime": COLOURS["green"]})
-    ended = helpers.run(night.source, root, SETTINGS)
-    assert (ended["status"], "take over 'green'" in ended["reason"]) == ("kept", True)
+    ended = helpers.run(night.source, root, SETTINGS | {"train.class_weights": "none"})
+    assert ended["status"] == "kept"
+    assert "'green' fell" in ended["reason"]
+    assert "can also answer 'lime'" in ended["reason"]
 
 
 def test_seen_images_and_their_copies_are_left_out_and_each_model_gets_its_own_size(night, root):

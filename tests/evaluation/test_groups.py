@@ -19,7 +19,7 @@ def answered(task, probabilities, labels, copies, grouped):
         for n, (row, label) in enumerate(zip(probabilities, labels, strict=True))
         for copy in range(copies)
     ]
-    return Answers(task.answers(scored, ["a", "b"], [["a", "b"]]), ["a", "b"])
+    return Answers(task.answers(scored, ["a", "b"]), ["a", "b"])
 
 
 @pytest.mark.parametrize("name", ["single_label", "multi_label"])
@@ -34,7 +34,7 @@ def test_ten_copies_of_each_image_in_its_group_add_no_certainty(name):
 
     def certainty(copies, grouped):
         both = [answered(task, p, labels, copies, grouped) for p in (ours, theirs)]
-        difference, guessing = task.paired(both[0], 0, both[1]).overall, task.guessing(both[0])
+        difference, guessing = task.paired(both[0], both[1]).overall, task.guessing(both[0])
         widths = np.ptp(task.score(both[0]).interval), np.ptp(difference.interval)
         return *widths, difference.p_value, guessing.chance_of(guessing.score + 0.1)
 

@@ -78,7 +78,7 @@ def test_the_tests_rarely_see_a_difference_that_is_not_there_and_do_see_one_that
         for dice in map(np.random.default_rng, range(60)):
             truth = truth_of(dice, 80)
             ours, theirs = (answered(truth, noisy(dice, truth, s)) for s in (our_signal, 0.8))
-            overall = TASK.paired(ours, 0, theirs).overall
+            overall = TASK.paired(ours, theirs).overall
             falls += overall.p_value_of_fall < 0.05
             lucky += TASK.guessing(ours).chance_of(overall.challenger) < 0.05
         return falls, lucky

@@ -8,6 +8,7 @@ from shardline.evaluation import next_steps
 from shardline.records.audits import AuditSummary, CurvePoint
 from shardline.records.evaluations import ClassScore, Metrics
 from shardline.records.models import Epoch
+from shardline.tasks.statistics import proportion_interval
 
 COMMANDS = next_steps.Commands("audit", "run", "{}={}".format)
 
@@ -24,7 +25,13 @@ def advised(wrong=0, right=20, trained=100, scores=(0.99, 0.99), margin=0.01, mo
         classes=["glass", "trash"], manifest=Fields(class_counts={"train": [100, trained]})
     )
     per_class = {
-        name: ClassScore(precision=1, recall=hits / count, f1=1, count=count)
+        name: ClassScore(
+            precision=1,
+            recall=hits / count,
+            f1=1,
+            count=count,
+            interval=proportion_interval(hits, count),
+        )
         for name, hits, count in (("glass", 80, 80), ("trash", right, 20))
     }
     metrics = Metrics.model_construct(accuracy=(80 + right) / 100, per_class=per_class)

@@ -23,8 +23,7 @@ def ended(tmp_path_factory):
     )
     helpers.run(source, folder / "root", helpers.LINEAR)
     helpers.put(source / "plain/<img src=x onerror=alert(1)>.png", b"junk")
-    for file in sorted(source.glob("<*/*"))[:30]:
-        file.rename(source / "plain" / f"moved {file.name}")
+    helpers.make_source(source, 60, {"plain": (200, 40, 40)}, start=40)
     return helpers.run(
         source, folder / "root", {**helpers.LINEAR, "train.learning_rate": 1e-9, "train.seed": 2}
     )

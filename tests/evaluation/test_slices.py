@@ -1,15 +1,14 @@
 """Scores by the user's own columns, and the gate's refusal of a fall in one."""
 
 import csv
-import shlex
 from pathlib import Path
 
 import pytest
 
 from shardline import InputError
-from shardline.settings import parsing
 from shardline.steps import evaluating
 from tests import helpers
+from tests.evaluation.nights import advised_settings
 from tests.helpers import picture, put
 
 BY_DAY = {"red": (200, 40, 40), "blue": (40, 40, 200)}
@@ -32,21 +31,25 @@ def source_with(folder, nights_swapped):
     return folder / "labels.csv"
 
 
-def test_a_fall_in_a_slice_is_shown_always_and_refused_where_the_column_is_named(tmp_path, root):
+def test_a_fall_in_a_slice_is_shown_always_and_refused_unless_that_is_turned_off(tmp_path, root):
     helpers.run(source_with(tmp_path / "data", False), root, LENIENT)
     source = source_with(tmp_path / "data", True)
-    settings = LENIENT | {"train.epochs": 30, "train.learning_rate": 0.01}
+    with pytest.raises(InputError) as caught:
+        helpers.run(source, root, LENIENT)
+    settings = advised_settings(caught.value) | {"train.epochs": 30, "train.learning_rate": 0.01}
     ended = helpers.run(source, root, settings | {"data.slices": "=light,size"})
     assert ended["status"] == "kept"
-    assert "where =light='night' fell from 100.0% to 0.0% on 12 images" in ended["reason"]
+    assert "where =light='night' fell from 100.0% to 0.0% on 12 test images" in ended["reason"]
     assert list(ended["evaluation"]["slices"]) == ["=light", "size"]
 
+    settings |= {"gate.slices": False}
     result = evaluating.evaluate(helpers.start(root, "evaluate", settings=settings))
     result = result.with_full_paths(str(root))
-    assert (result.verdict.promote, list(result.slices)) == (True, ["=light"])
+    assert "=light" not in result.verdict.reason
+    assert list(result.slices) == ["=light"]
     day, night = result.slices["=light"].values()
     assert (day.count, day.accuracy, night.count, night.accuracy) == (40, 1, 12, 0)
-    assert night.accuracy_interval == pytest.approx([0, 0.2425], abs=1e-4)
+    assert night.accuracy_interval == pytest.approx([0, 0.2646], abs=1e-4)
     assert result.comparisons[0].slices["=light"]["night"].p_value == pytest.approx(2 / 2**12)
     rows = list(csv.DictReader(Path(result.predictions).read_text().splitlines()))
     assert all(row["path"].startswith(row["'=light"]) for row in rows)
@@ -58,6 +61,4 @@ def test_an_unknown_column_is_refused_before_any_work(tmp_path, root):
     with pytest.raises(InputError, match=r"names 'camera'.*'=light', 'serial'") as caught:
         helpers.run(source, root, {"data.slices": ["camera", "serial"]})
     assert not (root / "shards").exists()
-    words = shlex.split(str(caught.value).splitlines()[-1])
-    advised = parsing.from_command_line(None, words[words.index("--set") + 1 :: 2])
-    assert advised.data.slices == ["serial"]
+    assert advised_settings(caught.value)["data.slices"] == ["serial"]

@@ -43,6 +43,8 @@ def test_the_metrics_are_scikit_learn_s(seed):
 
     json.dumps(ours, allow_nan=False)
     assert ours["accuracy"] == sk.accuracy_score(truth, predicted)
+    recalls = sk.recall_score(truth, predicted, labels=range(7), average=None)
+    assert ours["mean_recall"] == pytest.approx(recalls.mean())
     assert ours["top_k_accuracy"] == sk.top_k_accuracy_score(
         truth, probabilities, k=5, labels=range(8)
     )
@@ -57,7 +59,9 @@ def test_the_metrics_are_scikit_learn_s(seed):
         "precision": 0,
         "recall": 0,
         "f1": 0,
-        "count": np.sum(truth == 0),
+        "count": (count := np.sum(truth == 0)),
+        "worth": count,
+        "interval": pytest.approx(stats.binomtest(0, count).proportion_ci()),
     }
     accuracy, mean = calibration.calibration_curve(predicted == truth, confidence, n_bins=10)
     counts = np.histogram(confidence, 10, (0, 1))[0]
@@ -75,9 +79,14 @@ def test_the_exact_tests_are_scipy_s(gained, lost):
     assert statistics.worse(gained, lost) == pytest.approx(expected)
 
 
+@given(st.integers(0, 300), st.integers(0, 300))
+def test_the_interval_of_a_share_is_scipy_s(right, wrong):
+    expected = stats.binomtest(right, right + wrong + 1).proportion_ci()
+    assert statistics.proportion_interval(right, right + wrong + 1) == pytest.approx(expected)
+
+
 def test_known_values():
     assert statistics.mcnemar(0, 0) == 1
-    assert statistics.proportion_interval(81, 263) == pytest.approx([0.2553, 0.3662], abs=1e-4)
     assert statistics.holm([0.01, 0.04, 0.03, 0.5]) == pytest.approx([0.04, 0.09, 0.09, 0.5])
 
 
@@ -120,7 +129,7 @@ def verdict(tallies, **rules):
     )
     return gate.decide(
         figures,
-        [Comparison("old", [], [], LeftOut(), Paired(overall, by_class, by_class))],
+        [Comparison("old", "test", [], [], LeftOut(), Paired(overall, by_class))],
         Gate(**rules),
     )
 
@@ -128,13 +137,18 @@ def verdict(tallies, **rules):
 @pytest.mark.parametrize(
     ("tallies", "rules", "promote", "words"),
     [
-        ([(50, 45, 0, 1), (50, 45, 0, 0)], {}, True, "within the margin"),
-        ([(50, 45, 0, 1), (50, 45, 0, 1)], {}, False, "gate.margin"),
-        ([(50, 45, 0, 6), (50, 30, 9, 0)], {}, False, "'c0' fell from 90.0% to 78.0%"),
-        ([(50, 45, 0, 6), *[(50, 30, 1, 0)] * 99], {}, True, "no class fell significantly"),
+        ([(50, 45, 0, 1), (50, 45, 0, 1)], {}, True, "88.0% against the champion's 90.0%"),
+        ([(50, 45, 0, 2), (50, 45, 0, 1)], {}, False, "gate.margin"),
+        ([(50, 45, 0, 1), (50, 45, 0, 0)], {"margin": 0}, False, "gate.margin"),
+        ([(5000, 4500, 0, 45), (5000, 4500, 0, 45)], {}, True, "89.1% against"),
+        ([(5000, 4500, 0, 55), (5000, 4500, 0, 55)], {}, False, "gate.margin"),
+        ([(500, 490, 0, 0), (12, 12, 0, 3)], {}, False, "'c1' fell from 100.0% to 75.0%"),
+        ([(50, 45, 0, 9), (50, 30, 15, 0)], {}, False, "'c0' fell from 90.0% to 72.0%"),
+        ([(50, 45, 0, 6), *[(50, 30, 3, 3)] * 99], {}, True, "no class fell"),
+        ([(50, 45, 0, 0), (2, 2, 0, 0)], {}, True, "leave 'c1' not compared"),
         (
-            [(50, 45, 0, 3), (50, 30, 9, 0)],
-            {"max_recall_drop": 0.05},
+            [(50, 45, 0, 2), (50, 30, 9, 0)],
+            {"max_recall_drop": 0.03},
             False,
             "gate.max_recall_drop",
         ),

@@ -24,7 +24,9 @@ def test_the_classes_that_fail_on_most_evidence_come_first_with_the_commonest_mi
     counts = {("paper", "paper"): 40, ("card", "paper"): 1, ("glass", "metal"): 9}
     counts |= {("glass", "paper"): 3, ("metal", "metal"): 4, ("metal", "never tested"): 4}
     assert weaknesses.lines(metrics_of(counts)) == {
-        "Weakest": "'glass' 0 right of 12, 'card' 0 right of 1, 'metal' 4 right of 8",
+        "Weakest": "'glass' 0 right of 12 (0% to 26%), 'metal' 4 right of 8 (16% to 84%), "
+        "'card' 0 right of 1 (0% to 98%)",
+        "Untested": "too few images to score 'card', 'never tested'",
         "Confused": "'glass' was taken for 'metal' 9 times",
     }
 
@@ -32,7 +34,9 @@ def test_the_classes_that_fail_on_most_evidence_come_first_with_the_commonest_mi
 def test_a_faultless_model_has_no_weakness_and_one_mistake_is_no_pattern():
     counts = {("a", "a"): 5, ("b", "b"): 5}
     assert weaknesses.lines(metrics_of(counts)) == {}
-    assert weaknesses.lines(metrics_of(counts | {("a", "b"): 1})) == {"Weakest": "'a' 5 right of 6"}
+    assert weaknesses.lines(metrics_of(counts | {("a", "b"): 1})) == {
+        "Weakest": "'a' 5 right of 6 (36% to 100%)"
+    }
 
 
 def test_the_rest_of_a_large_matrix_is_not_named_as_a_class():

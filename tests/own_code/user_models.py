@@ -93,3 +93,15 @@ def lopsided(num_classes, image_size):
     with_giant = keras.ops.concatenate([pixels, pixels[:, :1] + 1e5], 1)
     passing = layers.Dense(pixels.shape[1], kernel_initializer="identity", trainable=False)
     return keras.Model(images, layers.Dense(num_classes)(passing(with_giant)))
+
+
+def centred(num_classes, image_size):
+    """A linear model that starts from nothing, and learns in a few steps."""
+    return keras.Sequential(
+        [
+            keras.Input((image_size, image_size, 3)),
+            layers.Rescaling(1 / 127.5, -1),
+            layers.Flatten(),
+            layers.Dense(num_classes, kernel_initializer="zeros"),
+        ]
+    )

@@ -31,8 +31,8 @@ OTHER_VALUES = {
     "data.background": "black",
     "model.name": "xception",
     "model.weights": "none",
-    "model.view": "whole",
-    "model.head": "solved",
+    "model.view": "centre",
+    "model.head": "trained",
     "train.augment": "crop",
     "train.cache": "none",
     "train.accelerator": "gpu",
@@ -182,7 +182,7 @@ def test_after_relabelling_or_adding_a_class_no_old_image_is_decoded_or_embedded
         120 - first["evaluation"]["count"],
         120,
     )
-    for file in sorted(source.glob("red/*"))[:6]:
+    for file in sorted(source.glob("red/*"))[:2]:
         file.rename(source / "blue" / f"was red {file.name}")
     second = helpers.run(source, root, tiny_weights)
     assert (second["dataset"]["decoded"], second["training"]["embedded"]) == (0, 0)

@@ -1,5 +1,4 @@
 import json
-import random
 import signal
 
 import pytest
@@ -34,18 +33,13 @@ def test_five_nights(tmp_path, root):
     assert (more["dataset"]["decoded"], second != first) == (30, True)
     assert state() == (second, ["promoted", "unchanged", "promoted"])
 
-    files, dice = sorted(source.glob("train/*/*")), random.Random(0)
-    scrambled = [
-        file.rename(
-            source / "train" / dice.choice(list(helpers.COLOURS)) / f"{number}{file.name}x.png"
-        )
-        for number, file in enumerate(files)
-    ]
+    for name, colour in zip(["green", "red", "blue"], helpers.COLOURS.values(), strict=True):
+        helpers.make_source(source / "train", 100, {name: colour}, start=1000)
     helpers.run(source, root, SETTINGS)
     assert state() == (second, ["promoted", "unchanged", "promoted", "kept"])
 
-    for moved, file in zip(scrambled, files, strict=True):
-        moved.rename(file)
+    for mislabelled in source.glob("train/*/1???.*"):
+        mislabelled.unlink()
     helpers.make_source(source / "train", 5, start=40)
     command = ["run", source, "--root", root, *flags(SETTINGS)]
     crashed = cli(*command, env={"STOP": f"{signal.SIGKILL.name} 45"}, status=1)

@@ -67,16 +67,23 @@ def test_the_choice_is_said_and_kept_from_night_to_night(tmp_path, capsys):
     assert afresh.model == "dinov2_small"
 
 
-@pytest.mark.parametrize("name", ["resnet18", "convnet", "xception", "hf://facebook/dinov2-small"])
-def test_a_model_that_the_first_release_could_name_keeps_its_recipe(name):
+@pytest.mark.parametrize("options", [{}, {"side": 32}, {"colours": GREYS, "side": 28}])
+def test_naming_the_model_that_would_be_chosen_changes_nothing(tmp_path, options):
+    dataset = sharded(tmp_path, **options)
+
+    def planned(name):
+        settings = parsing.build({"train.batch_size": 4, "model.name": name})
+        choice = choosing.choose(dataset, settings, CPU, False)
+        return recipe.for_dataset(dataset, settings, CPU, choice)
+
+    assert planned(planned("auto").model) == planned("auto")
+
+
+@pytest.mark.parametrize("name", ["resnet18", "xception", "hf://facebook/dinov2-small"])
+def test_every_backbone_gets_the_same_view_and_head(name):
     planned = recipe.resolve(parsing.build({"model.name": name}), TPU, 10_000)
-    assert (planned.view, planned.side, planned.head, planned.layer_decay) == (
-        "centre",
-        0,
-        "trained",
-        1,
-    )
-    assert planned.augment == "crop_flip"
+    assert planned.view == "whole"
+    assert planned.head == "solved"
 
 
 def test_weights_without_a_name_are_dinov2_s_or_else_resnet_s(tiny_dinov2, tiny_weights):

@@ -2,7 +2,6 @@
 
 import keras
 import numpy as np
-import pyarrow.parquet as pq
 import pytest
 import tensorflow as tf
 from scipy import special
@@ -10,7 +9,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.preprocessing import StandardScaler
 
 import shardline
-from shardline import tasks
+from shardline import Classifier, tasks
 from shardline.models import backbones, network
 from shardline.registry import models
 from shardline.settings import Model
@@ -155,41 +154,24 @@ def test_a_transformer_takes_any_image_size(tiny_dinov2, size):
     assert backbone(np.zeros((1, size, size, 3))).shape == (1, 32)
 
 
-@pytest.mark.parametrize("in_eight_bits", [False, True])
-def test_litert_is_used_only_if_it_is_faster_and_gives_the_same_features(
-    tiny_dinov2, in_eight_bits
-):
+def test_litert_gives_the_network_s_features_for_whole_and_padded_batches(tiny_dinov2):
     backbone = built(tiny_dinov2).backbone
     pixels = np.random.default_rng(0).integers(0, 256, (4, 28, 28, 3), np.uint8)
-    exact = backbone(np.float32(pixels)).numpy()
-
-    def race(features=exact, seconds=900, batches_ahead=5):
-        return litert.if_faster(backbone, in_eight_bits, pixels, features, seconds, batches_ahead)
-
-    assert race(seconds=1) is race(exact[::-1]) is race(seconds=1e-9, batches_ahead=1e12) is None
-    winner, ids = race(), np.arange(7)
-    (first, whole), (second, padded) = winner.stream([(ids[:4], pixels), (ids[4:], pixels[::-1])])
+    exact, ids = backbone(np.float32(pixels)).numpy(), np.arange(7)
+    batches = [(ids[:4], pixels), (ids[4:], pixels[::-1])]
+    (first, whole), (second, padded) = litert.converted(backbone).stream(batches)
     assert [*first, *second] == [*ids]
-    error = np.abs(np.concatenate([whole, padded]) - exact[[0, 1, 2, 3, 3, 2, 1]]).max()
-    assert 1e-4 < error < 0.1 if in_eight_bits else error < 1e-4
+    assert np.abs(np.concatenate([whole, padded]) - exact[[0, 1, 2, 3, 3, 2, 1]]).max() < 1e-4
 
 
-def test_eight_bit_features_train_a_head_but_never_score_a_model(source, tmp_path, tiny_dinov2):
-    root = tmp_path / "new"
-    first = helpers.run(source, root, tiny_dinov2)
-    card = models.load(str(root)).card
-    exact, rough = (root / "features" / key for key in card.trained_on_features)
-    assert exact.name == card.features
-    exact.rename(rough)
-    second = helpers.run(source, root, tiny_dinov2 | {"train.seed": 1})
-    assert (second["training"]["embedded"], second["training"]["backbone_runtime"]) == (
-        0,
-        litert.NAMES[True],
-    )
-    assert sum(len(pq.read_table(file)) for file in exact.iterdir()) == first["evaluation"]["count"]
-
-
-@pytest.mark.parametrize(("flags", "expected"), [("sse avx2", False), ("avx2 avx512_vnni", True)])
-def test_the_processor_s_flags_say_whether_it_multiplies_bytes(tmp_path, flags, expected):
-    helpers.put(tmp_path / "proc/cpuinfo", f"flags : {flags}\n".encode())
-    assert litert.multiplies_bytes(tmp_path) is expected
+def test_the_same_images_give_the_same_model_whether_they_came_at_once_or_not(
+    tmp_path, tiny_dinov2
+):
+    source = helpers.make_source(tmp_path / "source", 30)
+    helpers.run(source, tmp_path / "in turn", tiny_dinov2)
+    helpers.make_source(source, 40)
+    files, answers = [str(file) for file in sorted(source.glob("*/1?.*"))], []
+    for root in (tmp_path / "in turn", tmp_path / "at once"):
+        model = helpers.run(source, root, tiny_dinov2)["training"]["model"]
+        answers.append(Classifier.load(root, model).predict(files, top_k=3))
+    assert answers[0] == answers[1]

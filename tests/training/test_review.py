@@ -28,6 +28,13 @@ def test_new_answers_above_the_threshold_meet_the_target_on_average(count):
     assert np.mean(shares) > 0.35
 
 
+@pytest.mark.parametrize(("count", "is_shown"), [(100, False), (298, False), (299, True)])
+def test_faultless_answers_show_a_target_only_if_they_are_enough(count, is_shown):
+    curve = coverage.curve(np.linspace(1, 0.9, count), [1] * count)
+    assert (coverage.least_confidence(curve, 0.99) is not None) == is_shown
+    assert coverage.least_confidence(curve, 0.99, worth_each=0.5) is None
+
+
 def test_a_target_that_only_a_lucky_few_meet_is_out_of_reach():
     curve = coverage.curve(np.linspace(1, 0.5, 100), [1] * 5 + [0, 1] * 47 + [0])
     assert coverage.least_confidence(curve, 0.95) is None
@@ -61,7 +68,7 @@ def trained(tmp_path_factory):
     return source, folder / "root", [*files, put(folder / "noise.png", helpers.encode(noise))]
 
 
-SETTINGS = {**helpers.QUICK, "data.validation": 0.3}
+SETTINGS = {**helpers.QUICK, "data.validation": 0.3, "review.precision": 0.8}
 
 
 def test_predict_and_the_saved_model_mark_the_same_answers(trained, tmp_path):
@@ -98,4 +105,4 @@ def test_out_of_reach_every_answer_is_marked_and_the_report_says_so(tmp_path):
     evaluation = helpers.run(source, tmp_path / "new", settings)["evaluation"]
     assert (evaluation["review"]["least_confidence"], evaluation["review"]["answered"]) == (None, 0)
     with open(evaluation["report"]) as page:
-        assert "review.precision=0.95 is out of reach" in page.read()
+        assert "review.precision=0.8 is out of reach" in page.read()

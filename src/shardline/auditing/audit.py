@@ -46,8 +46,10 @@ class Audit:
         return np.argsort(-self.strangeness)[: int((self.strangeness > _OUTLYING).sum())]
 
     def originals(self) -> dict[str, str]:
-        """`copies`, by id."""
-        return copies.by_id(self.copies, self.embeddings, self.embeddings)
+        """`copies`, by id. A look-alike with another label gives away no answer, and is none."""
+        labels = self.embeddings.images.coded("label").codes
+        alike = {row: other for row, other in self.copies.items() if labels[row] == labels[other]}
+        return copies.by_id(alike, self.embeddings, self.embeddings)
 
     def summary(self) -> AuditSummary:
         """In counts."""

@@ -94,7 +94,7 @@ def _row(run: RunSummary, settings: SettingValues) -> list[str]:
         f"{dataset.counts.written:,}" if dataset else "",
         (used.model or "") if used else "",
         run.model_name or "",
-        f"{run.evaluation.score:.1%}" if run.evaluation else "",
+        f"{run.evaluation.headline:.1%}" if run.evaluation else "",
         f"[{differences.shown(settings)}] " * bool(settings) + run.reason.partition("\n")[0],
     ]
 

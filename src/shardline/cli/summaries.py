@@ -98,14 +98,17 @@ def training(result: TrainResult) -> None:
 def evaluation(result: EvaluateResult) -> None:
     """The score, and where the model fails."""
     guessing = "" if result.guessing is None else f"; guessing scores {result.guessing:.1%}"
-    if ranking := result.mean_average_precision_interval:
-        interval = f"95% interval {ranking[0]:.1%} to {ranking[1]:.1%}"
-        line("Score", f"{result.score:.1%} mean average precision ({interval}){guessing}")
-    low, high = result.accuracy_interval
-    interval = f"95% interval {low:.1%} to {high:.1%}"
-    interval += f", over {result.groups:,} groups" if result.groups else ""
-    tested = f"{result.count:,} test images{' with every label right' * bool(ranking)}"
-    line("Accuracy", f"{result.accuracy:.1%} of {tested} ({interval}){'' if ranking else guessing}")
+    headline = "95% interval {:.1%} to {:.1%}".format(*result.headline_interval)
+    accuracy = "95% interval {:.1%} to {:.1%}".format(*result.accuracy_interval)
+    accuracy += f", over {result.groups:,} groups" if result.groups else ""
+    tested = f"{result.accuracy:.1%} of {result.count:,} test images"
+    if result.mean_recall is None:
+        line("Score", f"{result.headline:.1%} mean average precision ({headline}){guessing}")
+        line("Accuracy", f"{tested} with every label right ({accuracy})")
+    else:
+        classes = sum(row.count > 0 for row in result.per_class.values())
+        line("Score", f"{result.headline:.1%} mean recall over {classes:,} classes ({headline})")
+        line("Accuracy", f"{tested} ({accuracy}){guessing}")
     for title, text in weaknesses.lines(result).items():
         line(title, text)
     for step in result.next_steps:

@@ -11,6 +11,7 @@ from shardline.datasets import checks, index, pixel_format, plan, runners, shard
 from shardline.datasets.dataset import Dataset
 from shardline.datasets.inventory import Inventory
 from shardline.datasets.listing import Listing
+from shardline.datasets.placing import Placing
 from shardline.errors import ShardlineError
 from shardline.imaging import budget, samples
 from shardline.records import store
@@ -23,7 +24,7 @@ from shardline.sources.columnar import Coded, Rows
 from shardline.sources.examples import Examples
 from shardline.tasks.task import Task
 
-_MOST_ROUNDS = 8
+_MOST_ROUNDS = 10
 
 
 @dataclass
@@ -54,8 +55,11 @@ def build(
 ) -> tuple[Dataset, Examples, Work]:
     """Returns the dataset, which is still to be committed, and its index."""
     work, listing = Work(), pixel_format.with_it_known(listing, root, settings.data)
-    # A job writes wrong class numbers if it finds that a whole class is unreadable. The next round
-    # then corrects them by copying.
+    placing = Placing(listing, previous, settings.data)
+    examples, on_places = placing.placed()
+    listing = dataclasses.replace(listing, examples=examples)
+    # A job writes wrong class numbers if it finds that a whole class is unreadable, and wrong
+    # splits for copies. The next round then corrects them by copying.
     for _ in range(_MOST_ROUNDS):
         planned = plan_round(listing, root, settings, previous, work)
         bits = samples.depth_for(int(planned.inventory.bits.max(initial=0)))
@@ -66,7 +70,12 @@ def build(
             deeper = (listing.pixel_format or PixelFormat()).replace(bit_depth=bits)
             listing = dataclasses.replace(listing, pixel_format=deeper)
             continue
+        if not planned.plan.to_write and placing.finds_new_copies(root, planned.inventory):
+            examples, on_places = placing.placed()
+            listing = dataclasses.replace(listing, examples=examples)
+            continue
         if not planned.plan.to_write:
+            work.notes += on_places
             work.notes += pixel_format.notes(
                 listing.pixel_format, settings.data, planned.inventory.bits
             )
@@ -112,8 +121,6 @@ def plan_round(
     checks.require_some(examples, rows, listing.source)
     if listing.is_for_training:
         checks.require_trainable(examples, rows, task, listing.source)
-    if previous:
-        checks.require_not_shrunk(examples, rows, task, previous.manifest, settings.data)
     kinds = labels.numbered(sorted(labels.counts(rows)))[images.rows]
     made = plan.make(examples, images, is_wanted, kinds, inventory, preprocessing)
     # An unreadable file is reported as that, and not as a label conflict, so those are decoded.

@@ -10,7 +10,7 @@ import numpy as np
 from shardline import limits, storage
 from shardline.datasets import labelling
 from shardline.errors import InputError, NeedsChoice, first_few
-from shardline.records.datasets import SPLITS, Manifest, Split
+from shardline.records.datasets import SPLITS, Split
 from shardline.settings import Data
 from shardline.sources.columnar import Mask, Rows
 from shardline.sources.example import NO_LABEL
@@ -138,22 +138,3 @@ def require_few_rejected(examples: Examples, settings: Data) -> None:
         raise InputError(f"{problem}{cure}.")
     allowed = {"data.max_rejected": math.ceil(100 * share + 0.5) / 100}
     raise NeedsChoice(f"{problem}{cure}; or go on without them:", allowed)
-
-
-def require_not_shrunk(
-    examples: Examples, rows: Rows, task: Task, previous: Manifest, settings: Data
-) -> None:
-    """Stops a half-synced source from becoming the next dataset."""
-    before, problems = previous.counts.written, []
-    expected = set(previous.classes) - {*settings.ignore_labels, *settings.rename_labels}
-    if vanished := sorted(
-        expected - task.class_counts(examples.coded("label").counts(rows)).keys()
-    ):
-        problems.append(f"these classes have vanished: {first_few(vanished)}")
-    if 5 * len(rows) < 4 * before:
-        problems.append(f"the data has shrunk from {before:,} images to {len(rows):,}")
-    if problems and not settings.allow_shrink:
-        raise InputError(
-            f"Since dataset {previous.id}, {', and '.join(problems)}.\n"
-            "The source may be only half synced. If this is intended, set data.allow_shrink=true."
-        )

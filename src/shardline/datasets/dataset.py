@@ -89,13 +89,13 @@ class Dataset:
             counts=self.manifest.counts,
         )
 
-    def commit(self) -> None:
+    def commit(self, accepted_at: int | None = None) -> None:
         """Makes it the root's newest dataset. An existing one keeps its manifest, if whole."""
         try:
             read(self.root, self.id)
         except DamagedError:
             store.write(self.root, self.file(MANIFEST), self.manifest, spare=True)
-        logs.datasets(self.root).append(DatasetEntry(dataset=self.id))
+        logs.datasets(self.root).append(DatasetEntry(dataset=self.id, accepted_at=accepted_at))
 
 
 def stage(root: str, manifest: Manifest, index: bytes) -> Dataset:

@@ -13,8 +13,7 @@ from shardline.datasets.dataset import Dataset
 from shardline.datasets.images import Images
 from shardline.datasets.index import in_path_order
 from shardline.errors import DamagedError, first_few
-from shardline.imaging import near_duplicates
-from shardline.records.datasets import Outcome
+from shardline.records.datasets import SPLITS, Outcome
 from shardline.records.runs import Change
 from shardline.sources.columnar import Mask, Rows
 from shardline.sources.example import Example
@@ -127,14 +126,13 @@ def collect(
 
 
 def _across_splits(index: Examples) -> list[tuple[Example, Example]]:
-    is_written, hashes = index.where("outcome", "written"), index.numbers("phash")
-    pairs: list[tuple[Example, Example]] = []
-    for split, others in (("test", ("train", "validation")), ("validation", ("train",))):
-        held_out = np.flatnonzero(is_written & index.where("split", split))
-        rest = np.flatnonzero(is_written & index.where("split", *others))
-        matches = near_duplicates.find(hashes[held_out], hashes[rest])
-        copies, originals = held_out[list(matches)], rest[list(matches.values())]
-        pairs += zip(index.take(copies), index.take(originals), strict=True)
+    copies = index.take(index.where("outcome", "written") & ~index.where("copy_group", ""))
+    originals: dict[str, Example] = {}
+    pairs = []
+    for image in sorted(copies, key=lambda image: SPLITS.index(image.split or "train")):
+        original = originals.setdefault(image.copy_group, image)
+        if original.split != image.split:
+            pairs.append((image, original))
     return pairs
 
 

@@ -78,6 +78,17 @@ def count_changed(now: Examples, before: Examples) -> int:
     return len(new) + len(old) - 2 * len(shared) + int(differing.sum())
 
 
+def with_other(images: Examples, elsewhere: Examples, name: str) -> Mask:
+    """The rows of `images` that are also `elsewhere`, with another text in a column."""
+    elsewhere = elsewhere.only("id", name).by_id()
+    places = columnar.positions(elsewhere.digests("id"), images.digests("id"))
+    is_other = places >= 0
+    is_other[is_other] = differs(
+        images, np.flatnonzero(is_other), elsewhere, places[is_other], name
+    )
+    return is_other
+
+
 def differs(ours: Examples, our_rows: Rows, theirs: Examples, their_rows: Rows, name: str) -> Mask:
     """For pairs of rows from two tables, whether a column of repeated text differs."""
     own = ours.coded(name)

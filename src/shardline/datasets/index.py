@@ -89,6 +89,7 @@ def stage(
         source=listing.source,
         base=listing.base,
         content=images.key(examples, written),
+        knows_copies=True,
         unpacked=sorted(
             p.removeprefix(IN_ROOT).decode() for p in locations if p.startswith(IN_ROOT)
         ),

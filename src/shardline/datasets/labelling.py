@@ -19,6 +19,9 @@ from shardline.sources.found import Found
 from shardline.tasks.task import Task
 
 SEVERAL, NONE_APPLIES = "multi-label", "no label applies"
+_FOLDER_COPY = re.compile(
+    r"(?i)^copy of |(?<=\S)(\s*\(\d+\)|[\s._-]+\(?(copy|new|old|bak|backup|tmp)\)?[\s_]*\d*)+$"
+)
 
 
 def settled(found: Found, settings: Data, was_multi_label: bool) -> tuple[Found, Task]:
@@ -103,13 +106,26 @@ def with_copies_merged(examples: Examples, images: Images, task: Task) -> Exampl
     return examples.with_text("label", rows, [task.label_of(list(merged[n])) for n in numbers])
 
 
+def _plain(name: str) -> str:
+    return re.sub(r"[\s_]+|[.。]+\s*$", "", unicodedata.normalize("NFKC", name).casefold())
+
+
 def lookalikes(classes: Iterable[str]) -> list[list[str]]:
     """Sets of classes that are probably one."""
     spellings = collections.defaultdict(list)
     for name in classes:
-        plain = unicodedata.normalize("NFKC", name).casefold()
-        spellings[re.sub(r"[\s_]+|[.。]+\s*$", "", plain)].append(name)
+        spellings[_plain(name)].append(name)
     return [names for names in spellings.values() if len(names) > 1]
+
+
+def twin(name: str, classes: Iterable[str]) -> str | None:
+    """The class that a new one is probably another spelling of, or a stray copy of a folder of."""
+
+    def stem(text: str) -> str:
+        plain = re.sub(r"(?<=\D)-(?=\w)", "", _plain(_FOLDER_COPY.sub("", text)))
+        return plain.lstrip("0") if plain.isdigit() else re.sub(r"(?<=\D{3})s$", "", plain)
+
+    return next((other for other in sorted(classes) if stem(other) == stem(name)), None)
 
 
 def notes(counts: dict[str, int], images: Images) -> Iterator[str]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from shardline import keys, storage, tasks
-from shardline.datasets import checks, identity, labelling, splits
+from shardline.datasets import checks, identity, labelling, relatives, splits
 from shardline.datasets.images import Images
 from shardline.errors import DamagedError
 from shardline.records import store
@@ -102,6 +102,7 @@ def of_found(
     if task.name == "multi_label" and images.is_conflicted.any():
         examples = labelling.with_copies_merged(examples, images, task)
         images = Images.of(examples)
+    examples, on_groups = relatives.grouped(examples, settings)
     examples, on_splits = splits.assigned(examples, images, settings)
     checks.require_some(examples, images.usable_rows(), source)
     if not is_for_training:
@@ -109,11 +110,7 @@ def of_found(
     checks.require_trainable(examples, images.usable_rows(), task, source)
     files = earlier.pixel_format if earlier else None
     counts = task.class_counts(examples.coded("label").counts(images.usable_rows()))
-    notes = [
-        *notes,
-        *on_splits,
-        *labelling.notes(counts, images),
-    ]
+    notes = [*notes, *on_groups, *on_splits, *labelling.notes(counts, images)]
     return Listing(source, base, notes, examples, images, layout, task, files, state=state)
 
 

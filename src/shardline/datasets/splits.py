@@ -22,6 +22,12 @@ def position(key: str) -> float:
     return (int.from_bytes(hashlib.sha256(key.encode()).digest()[:8]) >> 11) / 2**53
 
 
+def keys(examples: Examples) -> list[str]:
+    """For each row, what its `position` is drawn from."""
+    columns = map(examples.values, ("placed_by", "group", "id"))
+    return [placed_by or group or id for placed_by, group, id in zip(*columns, strict=True)]
+
+
 def by_position(points: npt.NDArray[np.float64], validation: float, test: float) -> Rows:
     """For each point, the place of its split in `SPLITS`."""
     return np.where(points < test, _TEST, np.where(points >= 1 - validation, _VALIDATION, _TRAIN))
@@ -97,8 +103,7 @@ def _strictest(owners: Rows, splits: Rows, count: int) -> Rows:
 
 def _by_hash(examples: Examples, rows: Rows, validation: float, test: float) -> Rows:
     parts = [np.empty(0, np.int8)]
-    for part in examples.only("id", "group").batches(rows):
-        pairs = zip(part.values("group"), part.values("id"), strict=True)
-        points = np.array([position(group or id) for group, id in pairs])
+    for part in examples.only("id", "group", "placed_by").batches(rows):
+        points = np.array(list(map(position, keys(part))))
         parts.append(by_position(points, validation, test).astype(np.int8))
     return np.concatenate(parts)

@@ -9,7 +9,9 @@ from shardline.errors import first_few
 from shardline.records.evaluations import Metrics
 from shardline.registry.models import Model
 from shardline.settings import Gate
-from shardline.tasks.task import Answers, Guessing
+from shardline.tasks.task import Answers, Task
+
+Scored = tuple[Answers, Metrics]
 
 
 class Standing(NamedTuple):
@@ -19,26 +21,36 @@ class Standing(NamedTuple):
     warning: str = ""
 
 
-def standing(metrics: Metrics, guessing: Guessing, gate: Gate) -> Standing:
-    """Where even a good model could not have shown it, that is no fault of this one."""
+def standing(task: Task, tested: Scored, pooled: Scored, gate: Gate) -> Standing:
+    """`pooled` adds the held-out images, which count unless the test images contradict them."""
+    if not gate.beat_guessing:
+        return Standing()
+    (answers, metrics), (_, on_test) = pooled, tested
+    if metrics.headline > on_test.headline_interval[1]:
+        answers, metrics = tested
+    guessing, score = task.guessing(answers), metrics.headline
 
     def is_clear(score: float) -> bool:
         return guessing.chance_of(score) < gate.significance
 
-    if not gate.beat_guessing or is_clear(metrics.score):
+    if is_clear(score):
+        if names := task.classes_not_found(metrics, gate.significance):
+            row = metrics.per_class[names[0]]
+            return Standing(
+                f"It finds {first_few(names, 3)} less often than guessing would: its recall for "
+                f"{names[0]!r} is {row.recall:.1%} on {row.count:,} images."
+            )
         return Standing()
-    scores = f"{metrics.score:.1%}, where {guessing.how} scores {guessing.score:.1%}"
+    scores = f"its {task.headline_name} is {score:.1%}, where guessing gets {guessing.score:.1%}"
     half_its_errors = (1 + guessing.score) / 2
-    if (
-        metrics.count < gate.min_images
-        or not is_clear(1.0)
-        or (metrics.score > guessing.score and not is_clear(half_its_errors))
+    if metrics.count < gate.min_images or (
+        score > guessing.score and not is_clear(half_its_errors)
     ):
         return Standing(
-            warning=f"{metrics.count:,} test images are too few to tell whether it beats guessing: "
-            f"it scores {scores}. Add images, or raise data.test."
+            warning=f"{on_test.count:,} test images are too few to tell whether it beats guessing: "
+            f"{scores}. Add images, or raise data.test."
         )
-    return Standing(f"It is not clearly better than guessing: it scores {scores}.")
+    return Standing(f"It is not clearly better than guessing: {scores}.")
 
 
 def likely_cause(model: Model, dataset: Dataset, metrics: Metrics, answers: Answers) -> str:

@@ -1,114 +1,158 @@
 """Decides whether a challenger may replace the champion, and says why in one sentence."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from shardline import tasks
 from shardline.errors import first_few
-from shardline.evaluation.comparison import Comparison, with_p_values
-from shardline.records.evaluations import Decision, Metrics
+from shardline.evaluation import falls
+from shardline.evaluation.comparison import Comparison
+from shardline.evaluation.falls import Fall
+from shardline.records.evaluations import Decision, Evidence, Metrics, Shortfall
 from shardline.settings import Gate
 from shardline.tasks.task import Task
 
+IMAGES: dict[Evidence, str] = {
+    "test": "test images",
+    "accepted": "test images that the champion was accepted on",
+    "held_out": "test and held-out images",
+    "seen": "images that it may have learnt from",
+}
 _ROUNDING = 1e-9
 
 
+class Standing(NamedTuple):
+    """What the champion's promotion handed on."""
+
+    shortfalls: Mapping[str, Shortfall] = {}
+    best: str | None = None
+
+
 def decide(
-    metrics: Metrics, comparisons: list[Comparison], gate: Gate, task: Task = tasks.SINGLE_LABEL
+    metrics: Metrics,
+    comparisons: list[Comparison],
+    gate: Gate,
+    task: Task = tasks.SINGLE_LABEL,
+    standing: Standing = Standing(),  # noqa: B008 - It cannot be changed.
 ) -> Decision:
-    """The first comparison is with the champion; a second is with the best recent one."""
-    if objection := next(_objections(metrics, comparisons, gate, task), None):
+    """The first comparison is on tonight's test images. A first model has none."""
+    if objection := next(_below_floors(metrics, gate), None):
         return Decision(promote=False, reason=objection)
     if not comparisons:
         few = "only " if metrics.count < gate.min_images else ""
         return Decision(
             promote=True,
-            reason=f"It is the first model, and scores {metrics.score:.1%} on "
-            f"{few}{metrics.count:,} test images.",
+            reason=f"It is the first model, and its {task.headline_name} is "
+            f"{metrics.headline:.1%} on {few}{metrics.count:,} test images.",
         )
-    against = comparisons[0]
-    changes = [
-        f"; it {verb} {first_few(names, 3)}"
-        for verb, names in (("adds", against.new_classes), ("drops", against.removed_classes))
-        if names
+
+    tonight = comparisons[0]
+    old_classes = [name for name in metrics.per_class if name not in tonight.new_classes]
+    lacking = falls.not_compared(set(old_classes) - {*tonight.removed_classes}, comparisons)
+    measured = [
+        (compared.evidence, fall)
+        for compared in comparisons
+        for fall in falls.measured(compared, standing.shortfalls, gate, task)
     ]
-    usable = [rival for rival in comparisons if rival.overall.images >= gate.min_images]
-    hardest = min(usable, key=lambda rival: rival.overall.difference)
-    is_behind = against.overall.difference < 0
+    if objection := next(_objections(metrics, tonight, lacking, measured, gate), None):
+        return Decision(promote=False, reason=objection, not_compared=lacking)
+
+    shortfalls = {**standing.shortfalls, **{fall.key: fall.shortfall for _, fall in measured}}
+    whole = measured[0][1]
     return Decision(
         promote=True,
-        reason=f"{_scores(against)}, {'which is within the margin, and' if is_behind else 'and'} "
-        f"no class fell significantly{''.join(changes)}.",
-        best=hardest.rival if hardest.overall.difference < 0 else None,
+        reason=_why_it_passes(tonight, lacking),
+        best=(standing.best or tonight.rival) if whole.shortfall.share > _ROUNDING else None,
+        shortfalls={key: shortfall for key, shortfall in shortfalls.items() if shortfall.share},
+        not_compared=lacking,
     )
 
 
-def _scores(comparison: Comparison, rival: str = "the champion's") -> str:
+def _why_it_passes(tonight: Comparison, lacking: list[str]) -> str:
+    which = "no class that could be compared" if lacking else "no class"
+    parts = [f"{_scores(tonight)}, and {which} fell by more than luck explains"]
+    if lacking:
+        parts.append(f"too few unseen images leave {first_few(lacking)} not compared")
+    if tonight.new_classes:
+        parts.append(f"it adds {first_few(tonight.new_classes, 3)}")
+    if tonight.removed_classes:
+        parts.append(f"it drops {first_few(tonight.removed_classes, 3)}")
+    return "; ".join(parts) + "."
+
+
+def _scores(comparison: Comparison) -> str:
     tally = comparison.overall
     return (
-        f"It scores {tally.challenger:.1%} against {rival} {tally.rival:.1%} on the same "
+        f"It scores {tally.challenger:.1%} against the champion's {tally.rival:.1%} on the same "
         f"{tally.images:,} images"
     )
 
 
-def _objections(
-    metrics: Metrics, comparisons: list[Comparison], gate: Gate, task: Task
-) -> Iterator[str]:
+def _below_floors(metrics: Metrics, gate: Gate) -> Iterator[str]:
     if metrics.score < gate.min_accuracy:
         yield f"It scores {metrics.score:.1%}, below gate.min_accuracy={gate.min_accuracy}."
-    recall, name = min(
-        ((row.recall, n) for n, row in metrics.per_class.items() if row.count), default=(1.0, "")
-    )
-    if recall < gate.min_recall:
-        yield f"Its recall of {recall:.1%} for {name!r} is below gate.min_recall={gate.min_recall}."
-    if not comparisons:
-        return
+    for name, row in metrics.per_class.items():
+        tested = row if row.count else row.best_estimate
+        if tested.count and tested.recall < gate.min_recall:
+            yield (
+                f"Its recall of {tested.recall:.1%} for {name!r} is below "
+                f"gate.min_recall={gate.min_recall}."
+            )
 
-    champion, overall = comparisons[0], comparisons[0].overall
+
+def _objections(
+    metrics: Metrics,
+    tonight: Comparison,
+    lacking: list[str],
+    measured: Sequence[tuple[Evidence, Fall]],
+    gate: Gate,
+) -> Iterator[str]:
+    overall = tonight.overall
     if overall.images < gate.min_images:
         yield (
             f"Only {overall.images:,} test images are of classes that both models know and new to "
             f"both, fewer than gate.min_images={gate.min_images}, so the champion stays."
         )
-    for rival in comparisons:
-        whose = "the champion's" if rival is champion else f"earlier champion {rival.rival}'s"
-        if (
-            rival.overall.images >= gate.min_images
-            and rival.overall.difference < -gate.margin - _ROUNDING
-        ):
-            yield f"{_scores(rival, whose)}, which is lower by more than gate.margin={gate.margin}."
-    yield from _fallen_classes(champion, gate, task)
-    if gate.slices is True:
-        yield from _fallen_slices(champion, gate)
+    if names := _wholly_left_out(metrics, tonight, lacking):
+        yield (
+            f"Every test image of {first_few(names)} was left out, as one that a model has seen or "
+            "a copy of one, so that was not compared and does not count as safe."
+        )
+    too_far = [(evidence, fall) for evidence, fall in measured if fall.is_too_far]
+    if too_far:
+        evidence, worst = max(too_far, key=lambda item: item[1].before - item[1].after)
+        yield _fell(worst, evidence, tonight.new_classes)
+    for name, tally in tonight.paired.by_class.items():
+        if -tally.difference > gate.max_recall_drop + _ROUNDING:
+            yield (
+                f"Its score for {name!r} fell from {tally.rival:.1%} to {tally.challenger:.1%}, by "
+                f"more than gate.max_recall_drop={gate.max_recall_drop}."
+            )
     p_value = overall.p_value
     if gate.only_if_better and not (overall.difference > 0 and p_value < gate.significance):
-        yield f"{_scores(champion)}, which is not significantly better (p = {p_value:.2g})."
+        yield f"{_scores(tonight)}, which is not significantly better (p = {p_value:.2g})."
 
 
-def _fallen_slices(champion: Comparison, gate: Gate) -> Iterator[str]:
-    for name, tally, p in sorted(with_p_values(champion.by_slice), key=lambda row: row[2]):
-        if p < gate.significance:
-            yield (
-                f"Its score where {name} fell from {tally.rival:.1%} to {tally.challenger:.1%} on "
-                f"{tally.images:,} images, which is significant (p = {p:.2g})."
-            )
+def _wholly_left_out(metrics: Metrics, tonight: Comparison, lacking: list[str]) -> list[str]:
+    """Other evidence makes up for one or two test images, and no more."""
+    return [
+        name
+        for name, row in metrics.per_class.items()
+        if name not in (*tonight.paired.by_class, *tonight.new_classes, *tonight.removed_classes)
+        and row.count > (0 if name in lacking else falls.STEPS_OF_LUCK)
+    ]
 
 
-def _fallen_classes(champion: Comparison, gate: Gate, task: Task) -> Iterator[str]:
-    for name, tally, p in sorted(
-        with_p_values(champion.paired.by_class), key=lambda row: row[1].difference
-    ):
-        fell = (
-            f"Its {task.class_score_name} for {name!r} fell from {tally.rival:.1%} to "
-            f"{tally.challenger:.1%}"
+def _fell(fall: Fall, evidence: Evidence, new_classes: list[str]) -> str:
+    sentence = (
+        f"Its {fall.score_name} fell from {fall.before:.1%} to {fall.after:.1%} on "
+        f"{fall.images:,} {IMAGES[evidence]}"
+    )
+    if new_classes:
+        sentence += f", now that it can also answer {first_few(new_classes, 3)}"
+    allowed = f"where gate.margin and luck allow {100 * fall.allowed:.1f} points"
+    if fall.earlier > _ROUNDING:
+        return (
+            f"{sentence}, and by {100 * fall.total:.1f} with earlier champions' falls, {allowed}."
         )
-        if p < gate.significance:
-            yield f"{fell} on {tally.images:,} images, which is significant (p = {p:.2g})."
-        if -tally.difference > gate.max_recall_drop + _ROUNDING:
-            yield f"{fell}, by more than gate.max_recall_drop={gate.max_recall_drop}."
-    # The fair comparison cannot see a new class swallowing an old one.
-    for name, tally, p in with_p_values(champion.paired.unrestricted):
-        if p < gate.significance and tally.challenger < tally.rival / 2:
-            yield (
-                f"Its new classes take over {name!r}, whose recall fell from {tally.rival:.1%} to "
-                f"{tally.challenger:.1%}."
-            )
+    return f"{sentence}, {allowed}."

@@ -7,14 +7,17 @@ from shardline.datasets import stored_images
 from shardline.datasets.dataset import Dataset
 from shardline.records.datasets import Preprocessing
 from shardline.sources.example import Example
+from shardline.sources.examples import Examples
 
 
 class Holdout:
-    """A dataset's test split."""
+    """Some of a dataset's images: its test split, unless given others."""
 
-    def __init__(self, dataset: Dataset, budget_bytes: int = 0) -> None:
+    def __init__(
+        self, dataset: Dataset, budget_bytes: int = 0, table: Examples | None = None
+    ) -> None:
         self.dataset, self.budget_bytes = dataset, budget_bytes
-        self.table = dataset.images("test")
+        self.table = dataset.images("test") if table is None else table
 
     @cached_property
     def examples(self) -> dict[str, Example]:

@@ -8,7 +8,6 @@ from shardline.datasets.dataset import Dataset
 from shardline.records.audits import AuditSummary
 from shardline.records.evaluations import Metrics, NextStep
 from shardline.registry.models import Model
-from shardline.tasks.statistics import proportion_interval
 
 _WORTH_HAVING = 0.01
 _SCARCE = 0.75
@@ -52,16 +51,17 @@ def _weak_class(dataset: Dataset, metrics: Metrics, commands: Commands) -> NextS
     counts = dict(zip(dataset.classes, dataset.manifest.class_counts["train"], strict=True))
     usual = statistics.mean(counts.values())
     bounds = (
-        (proportion_interval(row.score * row.count, row.count)[1], name)
+        (row.best_estimate.interval[1], name)
         for name, row in metrics.per_class.items()
-        if row.count > 1 and counts.get(name, 0) <= _SCARCE * usual
+        if row.best_estimate.count > 1 and counts.get(name, 0) <= _SCARCE * usual
     )
     at_best, name = min(bounds, default=(1.0, ""))
     if at_best >= metrics.score:
         return None
+    score = metrics.per_class[name].best_estimate.score
     advice = (
-        f"Add images of {name!r}: it scores {metrics.per_class[name].score:.0%}, with "
-        f"{counts.get(name, 0):,} to learn from where classes have {usual:,.0f} on average"
+        f"Add images of {name!r}: it scores {score:.0%}, with {counts.get(name, 0):,} to learn "
+        f"from where classes have {usual:,.0f} on average"
     )
     return NextStep(advice=advice, command=commands.run_again)
 

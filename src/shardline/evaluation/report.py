@@ -2,7 +2,7 @@
 
 from shardline import machine, pages, spreadsheet, storage
 from shardline.datasets import stored_images
-from shardline.evaluation import plots, weaknesses
+from shardline.evaluation import gate, plots, weaknesses
 from shardline.evaluation.assessment import Assessment
 from shardline.evaluation.comparison import Comparison
 from shardline.records.runs import EvaluateResult
@@ -45,6 +45,7 @@ def _page(run: Run, result: EvaluateResult, ours: Assessment, champion: Comparis
         model=model,
         dataset=holdout.dataset,
         weaknesses=weaknesses.lines(result),
+        evidence=gate.IMAGES,
         classes=classes,
         slices={
             column: sorted(values.items(), key=lambda item: item[1].interval[1])[:_SLICES]

@@ -1,7 +1,7 @@
-"""A stored model's answers on test images, run as the server runs it."""
+"""A stored model's answers on test images, run as the server runs it, and on held-out ones."""
 
 import dataclasses
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator
 
 from shardline import progress
 from shardline.auditing import embeddings
@@ -14,13 +14,11 @@ from shardline.tasks.task import Answer, Probabilities
 
 
 def score(
-    model: Model,
-    holdout: Holdout,
-    ids: Collection[str],
-    subsets: Sequence[Sequence[str]] = (),
-    title: str = "Evaluate",
+    model: Model, holdout: Holdout, ids: Collection[str], title: str = "Evaluate"
 ) -> dict[str, Answer]:
-    """By image id. `subsets` are sets of classes to choose among as well."""
+    """By image id."""
+    if not ids:
+        return {}
     runtime, reviews = runtimes.of(model), {}
 
     def noting(
@@ -40,5 +38,12 @@ def score(
             outputs = zip(known.images, runtime.from_features(known.vectors), strict=True)
         else:
             outputs = bar.track(runtime.classify(holdout.images(model.preprocessing, ids)))
-        answers = model.task.answers(noting(outputs), model.classes, subsets)
+        answers = model.task.answers(noting(outputs), model.classes)
     return {id: dataclasses.replace(answer, review=reviews[id]) for id, answer in answers.items()}
+
+
+def held_out(model: Model, images: Iterable[Example]) -> dict[str, Answer]:
+    """Its answers on those of the images that training held out, as training noted them."""
+    known = model.held_out
+    scored = ((image, known[image.id]) for image in images if image.id in known)
+    return model.task.answers(scored, model.classes)

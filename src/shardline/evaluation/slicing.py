@@ -4,9 +4,7 @@ import collections
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from shardline.datasets import slices
 from shardline.records.evaluations import Score
-from shardline.settings import Data
 from shardline.sources.examples import Examples
 from shardline.tasks.task import Answer, Answers, Task
 
@@ -24,12 +22,13 @@ class Slice(NamedTuple):
         return f"{self.column}={self.value!r}"
 
 
-def of(images: Examples, settings: Data) -> Slicing:
-    """By the columns that `datasets.slices` chooses."""
+def of(images: Examples, columns: Mapping[str, str]) -> Slicing:
+    """By those of the columns, as `datasets.slices` chooses them, that these images have."""
     ids = images.values("id")
     return {
         title: dict(zip(ids, images.values(name), strict=True))
-        for title, name in slices.columns(images, settings).items()
+        for title, name in columns.items()
+        if name in images.columns
     }
 
 

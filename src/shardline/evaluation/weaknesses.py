@@ -1,30 +1,43 @@
 """Where a model fails, in the few words that the terminal and the top of the report share."""
 
-from shardline.records.evaluations import ClassScore, Metrics
+from shardline.errors import first_few
+from shardline.records.evaluations import Metrics
 
 _CLASSES = 3
+_SAYS_SOMETHING = 3
 
 
 def lines(metrics: Metrics) -> dict[str, str]:
     """By title. Those with nothing to say are left out."""
-    found = {"Weakest": _weakest(metrics), "Confused": _confused(metrics)}
-    found |= {"Slices": _weak_slices(metrics), "Review": _review(metrics)}
+    found = {
+        "Weakest": _weakest(metrics),
+        "Untested": _untested(metrics),
+        "Confused": _confused(metrics),
+        "Slices": _weak_slices(metrics),
+        "Review": _review(metrics),
+    }
     return {title: text for title, text in found.items() if text}
 
 
 def _weakest(metrics: Metrics) -> str:
-    def evidence(row: ClassScore) -> float:
-        """Laplace's rule: none right of twelve says more than none of one."""
-        return (row.score * row.count + 1) / (row.count + 2)
+    rows = ((name, row.best_estimate) for name, row in metrics.per_class.items())
+    whole = round(metrics.score, 3)
+    below = [(name, row) for name, row in rows if row.count and round(row.score, 3) < whole]
+    parts = []
+    for name, row in sorted(below, key=lambda item: item[1].interval[1])[:_CLASSES]:
+        figure = f"{round(row.recall * row.count):,} right of {row.count:,}"
+        if row.average_precision is not None:
+            figure = f"{row.score:.1%} average precision"
+        parts.append(f"{name!r} {figure} ({row.interval[0]:.0%} to {row.interval[1]:.0%})")
+    is_pooled = any(metrics.per_class[name].with_held_out for name, _ in below)
+    return ", ".join(parts) + ("; with held-out images" if is_pooled else "")
 
-    tested = ((name, row) for name, row in metrics.per_class.items() if row.count)
-    below = [(name, row) for name, row in tested if round(row.score, 3) < round(metrics.score, 3)]
-    weakest = sorted(below, key=lambda item: evidence(item[1]))[:_CLASSES]
-    if metrics.mean_average_precision is None:
-        parts = [f"{n!r} {round(r.recall * r.count):,} right of {r.count:,}" for n, r in weakest]
-        return ", ".join(parts)
-    parts = [f"{name!r} {row.score:.1%}" for name, row in weakest]
-    return f"{', '.join(parts)} average precision" if parts else ""
+
+def _untested(metrics: Metrics) -> str:
+    """Classes whose score says next to nothing, however high it is."""
+    rows = metrics.per_class.items()
+    names = [name for name, row in rows if row.best_estimate.count < _SAYS_SOMETHING]
+    return f"too few images to score {first_few(sorted(names))}" if names else ""
 
 
 def _confused(metrics: Metrics) -> str:
@@ -56,6 +69,11 @@ def _review(metrics: Metrics) -> str:
     if review is None:
         return ""
     target = f"review.precision={review.target:g}"
+    if review.least_confidence is None and review.held_out < review.held_out_needed:
+        return (
+            f"{target} takes {review.held_out_needed:,} held-out images to show, and there are "
+            f"{review.held_out:,}, so every answer needs review"
+        )
     if review.least_confidence is None:
         return f"{target} is out of reach on held-out images, so every answer needs review"
     if not review.held_out and review.target:

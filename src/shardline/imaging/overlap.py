@@ -1,4 +1,4 @@
-"""Whether one picture is part of another, as a crop or a mirror image is."""
+"""Whether two images show one picture: as a whole, or as a crop or a mirror image does."""
 
 import cv2
 import numpy as np
@@ -14,6 +14,8 @@ _MARGIN = 2
 _PROMISING = 0.6
 _LEAST_CORRELATION = 0.88
 """Crops of flower and clothing photos reach 0.9, and other garments on the same floor 0.84."""
+_OUTLINE_SIDE, _SAME_OUTLINE = 32, 0.95
+"""Photos at JPEG quality 30, or at a third of their size, reach 0.98."""
 
 
 def grey(encoded: bytes) -> Grey:
@@ -21,6 +23,19 @@ def grey(encoded: bytes) -> Grey:
     decoded = cv2.imdecode(np.frombuffer(encoded, np.uint8), cv2.IMREAD_GRAYSCALE)
     pixels = np.asarray(decoded, np.float32)
     return _scaled(pixels, min(1.0, 2 * _SIDE / max(pixels.shape)))
+
+
+def outline(encoded: bytes) -> Grey:
+    """The detail of a stored image, as a vector of length 1."""
+    small = cv2.resize(grey(encoded), (_OUTLINE_SIDE, _OUTLINE_SIDE), interpolation=cv2.INTER_AREA)
+    detail = _detail(np.asarray(small, np.float32)).ravel()
+    detail -= detail.mean()
+    return np.asarray(detail / max(1.0, float(np.linalg.norm(detail))), np.float32)
+
+
+def is_same(first: Grey, second: Grey) -> bool:
+    """Whether two outlines differ only as re-encoding, resizing or another exposure makes them."""
+    return float(first @ second) >= _SAME_OUTLINE
 
 
 def is_copy(first: Grey, second: Grey) -> bool:

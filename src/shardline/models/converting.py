@@ -53,12 +53,10 @@ def to_litert(source: Graph, in_eight_bits: bool = False, for_any_runtime: bool 
     return bytes(converter.convert())
 
 
-def backbone_to_litert(network: Any, in_eight_bits: bool = False) -> bytes:
+def backbone_to_litert(network: Any) -> bytes:
     """From one image's `pixels` to its `features`."""
     call, shape = frozen(network), (1, *network.input_shape[1:])
-    return to_litert(
-        graph(lambda pixels: {"features": call(pixels)}, "pixels", shape), in_eight_bits
-    )
+    return to_litert(graph(lambda pixels: {"features": call(pixels)}, "pixels", shape))
 
 
 def to_onnx(source: Graph) -> Any:

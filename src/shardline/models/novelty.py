@@ -12,7 +12,6 @@ FALSE_ALARMS = 0.02
 """The share of ordinary images that lies beyond the limit."""
 MOST_FITTED = 20_000
 
-_NORMAL_QUANTILE = 2.054
 _SHRINKAGE = 0.1
 """Of the mean variance, added in every direction, so that none seems to have no spread at all."""
 
@@ -50,6 +49,9 @@ class Spread(NamedTuple):
 
 def limit(distances: npt.NDArray[np.float32]) -> float:
     """From images that were held out. A few have no tail, so a log-normal one stands in for it."""
-    logarithms = np.log(np.maximum(distances, 1e-6))
-    modelled = logarithms.mean() + _NORMAL_QUANTILE * logarithms.std(ddof=1)
+    from scipy import special  # Only training needs it, and the serving install lacks it.
+
+    logarithms, count = np.log(np.maximum(distances, 1e-6)), len(distances)
+    deviations = special.stdtrit(count - 1, 1 - FALSE_ALARMS) * (1 + 1 / count) ** 0.5
+    modelled = logarithms.mean() + deviations * logarithms.std(ddof=1)
     return float(np.exp(max(modelled, np.quantile(logarithms, 1 - FALSE_ALARMS))))

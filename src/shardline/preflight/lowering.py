@@ -35,7 +35,8 @@ class Step:
         network = networks.build(model, weights, size, classes, devices.policy, recipe.head)
         if recipe.mode == "frozen":  # Its two parts, as one: features, and then the head's step.
             network.backbone.trainable = False
-        objective = Objective.of(task, recipe, 1000, recipe.learning_rate, [1] * classes, classes)
+        class_weights = () if recipe.class_weights == "none" else (1.0,) * classes
+        objective = Objective.of(task, recipe, 1000, recipe.learning_rate, class_weights)
         self.parameters = int(network.whole.count_params())
         self._size, self._target_shape = size, task.target_shape(classes)
         self._step = tf.function(

@@ -117,6 +117,8 @@ class Manifest(Stored):
     """The folder that the index's paths start from."""
     content: str
     """`keys.of_images` for the images that were written."""
+    knows_copies: bool = False
+    """Whether its index says which images are copies."""
     unpacked: list[str]
     counts: Counts
     class_counts: dict[Split, list[int]]

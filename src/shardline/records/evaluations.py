@@ -1,9 +1,12 @@
 """The records of a model's score, and of the verdict on it."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from shardline.records.base import ONLY_IF_SET, Record
 from shardline.records.review import ReviewScore
+
+Evidence = Literal["test", "accepted", "held_out", "seen"]
+"""What two models are compared on. `evaluation/evidence.py` says which images each stands for."""
 
 
 class ClassScore(Record):
@@ -13,13 +16,24 @@ class ClassScore(Record):
     recall: float
     f1: float
     count: int
+    worth: float = 0.0
+    """How many independent images would say as much."""
+    interval: list[float] = [0.0, 1.0]
+    """Of `score`, at 95%."""
     average_precision: Annotated[float | None, ONLY_IF_SET] = None
     threshold: Annotated[float | None, ONLY_IF_SET] = None
+    with_held_out: Annotated["ClassScore | None", ONLY_IF_SET] = None
+    """With few test images: on those and the images that training held out."""
 
     @property
     def score(self) -> float:
         """The figure that the gate goes by."""
         return self.recall if self.average_precision is None else self.average_precision
+
+    @property
+    def best_estimate(self) -> "ClassScore":
+        """On as many images as it takes."""
+        return self.with_held_out or self
 
 
 class ConfidenceBin(Record):
@@ -68,6 +82,9 @@ class Score(Record):
 class Metrics(Score):
     """The figures of one model on one test set. All are finite, whatever the model answered."""
 
+    mean_recall: Annotated[float | None, ONLY_IF_SET] = None
+    """With one label per image: over the classes that have test images."""
+    mean_recall_interval: Annotated[list[float] | None, ONLY_IF_SET] = None
     guessing: float | None = None
     """The `score` of a model that does not look at the images."""
     top_k: int
@@ -81,6 +98,16 @@ class Metrics(Score):
     slices: dict[str, dict[str, Score]] = {}
     """By column of the label file, and then by its value."""
     review: ReviewScore | None = None
+
+    @property
+    def headline(self) -> float:
+        """The score in which every class counts the same."""
+        return self.score if self.mean_recall is None else self.mean_recall
+
+    @property
+    def headline_interval(self) -> list[float]:
+        """Of `headline`."""
+        return self.mean_recall_interval or self.interval
 
 
 class LeftOut(Record):
@@ -113,6 +140,7 @@ class ComparisonSummary(Record):
     """A challenger against the rival `model`, on the same images. "Accuracy" is their `score`."""
 
     model: str
+    evidence: Evidence = "test"
     count: int
     left_out: LeftOut
     new_classes: list[str]
@@ -135,13 +163,26 @@ class NextStep(Record):
     command: str
 
 
+class Shortfall(Record):
+    """How far a champion is below the best that its line has shown, in one score."""
+
+    share: float
+    """Negative for a lead that may yet be luck."""
+    images: int
+    """That it was last measured on."""
+
+
 class Decision(Record):
     """Whether a model passes the gate, and why in one sentence."""
 
     promote: bool
     reason: str
     best: str | None = None
-    """An earlier champion that did better than this model, which the next must then live up to."""
+    """An earlier champion that did better than this model on the test images."""
+    shortfalls: dict[str, Shortfall] = {}
+    """By score, for the next challenger to be held to."""
+    not_compared: list[str] = []
+    """The champion's classes that had too few images that were new to both models."""
     warning: Annotated[str | None, ONLY_IF_SET] = None
 
 
@@ -150,3 +191,5 @@ class Verdict(Decision):
 
     champion: str | None
     champion_entry: int
+    lost_images: dict[str, int] = {}
+    """`ChampionEntry.lost_images`, should the model be promoted."""

@@ -1,12 +1,13 @@
 """The entries of a root's logs, and its note of what Vertex AI holds."""
 
 import posixpath
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, Field
 
 from shardline.records.base import Record, SettingValues, Stored, Time, now
 from shardline.records.datasets import Preprocessing
+from shardline.records.evaluations import Shortfall, Verdict
 from shardline.records.models import Hardware, Recipe
 from shardline.records.runs import Fingerprint
 
@@ -34,6 +35,8 @@ class DatasetEntry(Entry):
     """Names the newest dataset."""
 
     dataset: str
+    accepted_at: int | None = None
+    """If a person accepted its change: the number of the champion log's last entry just then."""
 
 
 class ModelEntry(Entry):
@@ -52,6 +55,15 @@ class ChampionEntry(Entry):
     reason: str
     best: LoggedId | None = None
     replaces: LoggedId | None = None
+    shortfalls: dict[str, Shortfall] = {}
+    lost_images: dict[str, int] = {}
+    """By class, what was removed or relabelled, less what was added, since a person decided."""
+
+    @classmethod
+    def of_verdict(cls, verdict: Verdict, model: str, run: str) -> Self:
+        """The promotion that a verdict allows."""
+        carried = verdict.model_dump(include={"reason", "best", "shortfalls", "lost_images"})
+        return cls(action="promote", model=model, run=run, **carried)
 
 
 class Basis(Record):
@@ -62,6 +74,8 @@ class Basis(Record):
     preprocessing: Preprocessing
     recipe: Recipe
     train_images: int
+    is_uneven: bool = False
+    """Whether its classes called for weights."""
     trained_on: Hardware
     expected_hardware: Hardware | None
     """What its scan took the train step to have. The first release did not say."""

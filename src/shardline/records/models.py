@@ -38,7 +38,7 @@ class Choice(Record):
 
 
 class Recipe(Record):
-    """Everything besides the images that decides what training produces, with no `auto` left."""
+    """Everything besides the images that decides what training produces, with `auto` resolved."""
 
     model: str
     weights: str
@@ -54,7 +54,8 @@ class Recipe(Record):
     head_learning_rate: float
     weight_decay: float
     label_smoothing: float
-    class_weights: Literal["none", "balanced"]
+    class_weights: Literal["none", "balanced", "auto"]
+    """`auto` stays only where the classes are uneven. The weights then follow from their sizes."""
     patience: int
     augment: Augment
     seed: int

@@ -28,6 +28,8 @@ class Review(Record):
     """From the training images. None if there were too few to tell."""
     held_out: list[Coverage]
     """From the surest answers to all of them. Another target needs nothing else."""
+    worth_each: float = 1.0
+    """How much of an independent image each of those is worth, given their groups."""
 
 
 class ReviewScore(Record):
@@ -37,6 +39,8 @@ class ReviewScore(Record):
     least_confidence: float | None
     held_out: int
     """The images that the threshold was fitted on. With none, no answer is marked as unsure."""
+    held_out_needed: int = 0
+    """Fewer could not show that the target is met."""
     answered: int
     """Not marked."""
     precision: float | None

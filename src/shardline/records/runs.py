@@ -167,6 +167,9 @@ class EvaluateResult(Metrics):
     """How many of the test images the model was trained or validated on."""
     images_per_second: float
     comparisons: list[ComparisonSummary]
+    """With the champion, on the test images."""
+    other_comparisons: list[ComparisonSummary] = []
+    """With the champion, on other evidence."""
     verdict: Verdict
     audit: AuditSummary | None = None
     next_steps: list[NextStep] = []

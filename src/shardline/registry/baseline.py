@@ -3,7 +3,7 @@
 import contextlib
 
 from shardline.datasets import dataset as datasets
-from shardline.datasets import shards
+from shardline.datasets import shards, weighting
 from shardline.errors import DamagedError
 from shardline.records import logs
 from shardline.records.history import BaselineEntry, Basis
@@ -42,6 +42,7 @@ def _entry(run: StoredRun) -> BaselineEntry | None:
         preprocessing=card.preprocessing,
         recipe=card.recipe,
         train_images=shard.splits["train"],
+        is_uneven=weighting.is_uneven(datasets.read(run.root, shard.id)),
         trained_on=Hardware(kind=card.training.accelerator, replicas=card.training.replicas),
         expected_hardware=scan.hardware,
     )

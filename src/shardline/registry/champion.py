@@ -36,8 +36,6 @@ def succession(root: str) -> list[ChampionEntry]:
             standing.append(entry)
         else:
             standing = [earlier for earlier in standing if earlier.model != entry.replaces]
-        if entry.action == "withdraw":
-            standing = [e.replace(best=None) if e.best == entry.replaces else e for e in standing]
     return standing
 
 
@@ -46,13 +44,10 @@ def rolled_back(root: str) -> set[str | None]:
     return {entry.replaces for entry in history(root) if entry.action == "rollback"}
 
 
-def best_recent(root: str) -> str | None:
-    """The earlier champion that the present one fell short of, within the margin, if any.
-
-    Each promotion hands this on until a model matches it, so small losses cannot add up.
-    """
+def promotion(root: str) -> ChampionEntry:
+    """The one that made the champion, which has what it hands on. There must be a champion."""
     standing = succession(root)
-    return standing[-1].best if standing else None
+    return standing[-1] if standing else history(root)[-1]
 
 
 def model(root: str, id: str | None) -> models.Model | None:

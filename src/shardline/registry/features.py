@@ -45,10 +45,8 @@ class FeatureStore:
 
     def add(self, ids: Digests, vectors: Vectors) -> None:
         """Writes one more table."""
-        rows = pa.FixedSizeListArray.from_arrays(vectors.ravel(), vectors.shape[1])
         name = hashlib.sha256(ids.tobytes()).hexdigest()[:20]
-        table = pa.table({"id": columnar.from_digests(ids), "features": rows})
-        tables.write(self.root, f"features/{self.key}/{name}.parquet", table)
+        write_part(self.root, f"features/{self.key}/{name}.parquet", ids, vectors)
 
     def adding(
         self, batches: Iterator[tuple[Digests, Vectors]]
@@ -99,8 +97,14 @@ class FeatureTable:
         return is_found
 
 
+def write_part(root: str, file: str, ids: Digests, vectors: Vectors) -> None:
+    """A table with a vector for each image."""
+    rows = pa.FixedSizeListArray.from_arrays(vectors.ravel(), vectors.shape[1])
+    tables.write(root, file, pa.table({"id": columnar.from_digests(ids), "features": rows}))
+
+
 def read_part(root: str, file: str) -> tuple[Digests, Vectors]:
-    """One of a store's tables."""
+    """The inverse of `write_part`."""
     table = tables.read(root, file, ("id", "features"))
     ids, rows = (table[name].combine_chunks() for name in ("id", "features"))
     return columnar.digests(ids), rows.flatten().to_numpy().reshape(len(ids), -1)

@@ -3,6 +3,7 @@
 import contextlib
 import secrets
 from dataclasses import dataclass
+from functools import cached_property
 
 import pyarrow as pa
 
@@ -13,8 +14,10 @@ from shardline.records.datasets import Preprocessing
 from shardline.records.exports import Description
 from shardline.records.history import ModelEntry
 from shardline.records.models import ModelCard
+from shardline.registry import features
 from shardline.roots import ids
-from shardline.tasks.task import Task
+from shardline.sources import columnar
+from shardline.tasks.task import Probabilities, Task
 
 CARD = "model.json"
 SAVED_MODEL = "saved_model/1"
@@ -24,7 +27,8 @@ SPREAD_FILE = "spread.npz"
 LITE_FOLDER = "assets.extra"
 """Within the SavedModel, where TensorFlow leaves room for other programs' files."""
 BACKBONE_FILE, HEAD_FILE, DESCRIPTION_FILE = "backbone.tflite", "head.tflite", "description.json"
-SEEN_COLUMNS = ("id", "split", "phash")
+HELD_OUT_FILE = "held_out.parquet"
+SEEN_COLUMNS = ("id", "split", "phash", "copy_group")
 
 
 @dataclass(frozen=True)
@@ -70,7 +74,18 @@ class Model:
 
     def seen(self) -> pa.Table:
         """The images that it, or one of its ancestors, was trained or validated on."""
-        return tables.read(self.root, self.file(SEEN_FILE), SEEN_COLUMNS)
+        table = tables.read(self.root, self.file(SEEN_FILE), SEEN_COLUMNS[:-1])
+        if "copy_group" not in table.column_names:
+            table = table.append_column("copy_group", pa.repeat("", len(table)))
+        return table
+
+    @cached_property
+    def held_out(self) -> dict[str, Probabilities]:
+        """By id, its probabilities for images while training held them out, if it has them."""
+        if HELD_OUT_FILE not in self.card.crc32c:
+            return {}
+        ids, rows = features.read_part(self.root, self.file(HELD_OUT_FILE))
+        return dict(zip(columnar.format_ids(ids).to_pylist(), rows, strict=True))
 
     def require_whole(self) -> "Model":
         """Raises DamagedError for a file that is not as it was written."""

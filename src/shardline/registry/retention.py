@@ -6,7 +6,7 @@ from datetime import UTC, datetime, timedelta
 
 from shardline.datasets import dataset as datasets
 from shardline.records import logs
-from shardline.registry import baseline, champion, endings, journal, models
+from shardline.registry import accepted, baseline, champion, endings, journal, models
 from shardline.registry.journal import EVALUATE, SCAN, SHARD, TRAIN, StoredRun
 from shardline.roots import layout
 from shardline.settings import Retention
@@ -33,12 +33,14 @@ def needed(root: str, settings: Retention) -> Needed:
     found = Needed()
     units = found.units
     for entry in champion.succession(root)[-1 - settings.predecessors :]:
-        units["models"] |= {entry.model, entry.best}
+        units["models"].add(entry.model)
     units["models"].add(champion.current(root).model)
     if newest_model := logs.models(root).last():
         units["models"].add(newest_model.model)
     if newest_dataset := logs.datasets(root).last():
         units["datasets"].add(newest_dataset.dataset)
+    if data := accepted.find(root):
+        units["datasets"].add(data.dataset.id)
     if last := baseline.last(root):
         units["datasets"].add(last.dataset)
         units["models"].add(last.model)

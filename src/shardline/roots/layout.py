@@ -25,7 +25,7 @@ _SAVED_MODEL = (
     rf"|assets\.extra/(?:backbone\.tflite|head\.tflite|description\.json|{_STAGED_FILE})"
     r"|variables/variables\.(?:index|data-[0-9]{5}-of-[0-9]{5}))"
 )
-_MODEL_FILE = rf"model\.json|model\.keras|seen\.parquet|spread\.npz|{_SAVED_MODEL}"
+_MODEL_FILE = rf"model\.json|model\.keras|(?:seen|held_out)\.parquet|spread\.npz|{_SAVED_MODEL}"
 
 # For each area, the paths within it. The first group that matches names the unit that a file
 # belongs to: a model, a dataset, a shard with its receipt. A killed write leaves a staged file.

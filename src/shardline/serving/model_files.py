@@ -76,7 +76,9 @@ def copy(model: models.Model, description: Description, folder: Path) -> None:
     loaded = saved_model.load(stored)
     loaded.least_confidence.assign(_threshold(description))
     tf.saved_model.save(loaded, saved, dict(loaded.signatures))
-    for name in (models.KERAS_FILE, models.SPREAD_FILE):
+    for name in {models.KERAS_FILE, models.SPREAD_FILE, models.HELD_OUT_FILE} & {
+        *model.card.crc32c
+    }:
         (folder / name).write_bytes(storage.read(model.path(name)))
     if model.lite_file(models.HEAD_FILE):
         halves = LiteModel.read(stored)

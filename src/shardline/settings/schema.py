@@ -107,6 +107,7 @@ class Data(Section):
     max_rejected: Annotated[Fraction, NOTHING] = 0.05
     min_changed: Annotated[Count, NOTHING] = 1
     allow_shrink: Annotated[bool, NOTHING] = False
+    accept_change: Annotated[str, NOTHING] = ""
     image_folder: Annotated[str, SHARDS] = ""
     path_column: Annotated[str, SHARDS] = ""
     label_column: Annotated[str, SHARDS] = ""
@@ -173,7 +174,7 @@ class Train(Section):
     head_epochs: Annotated[Count, MODEL] = 30
     weight_decay: Annotated[float, Field(ge=0), MODEL] = 0.01
     label_smoothing: Annotated[Fraction, Field(lt=1), MODEL] = 0.0
-    class_weights: Annotated[Literal["none", "balanced"], MODEL] = "none"
+    class_weights: Annotated[Literal["auto", "none", "balanced"], MODEL] = "auto"
     warm_start: Annotated[bool, MODEL] = False
     patience: Annotated[Natural, MODEL] = 0
     checkpoint_seconds: Annotated[Positive, NOTHING] = 600
@@ -203,7 +204,7 @@ class Review(Section):
 class Retention(Section):
     """What pruning keeps."""
 
-    auto: Annotated[bool, NOTHING] = False
+    auto: Annotated[bool, NOTHING] = True
     days: Annotated[float, Field(ge=0), NOTHING] = 7
     predecessors: Annotated[Natural, NOTHING] = 2
 

@@ -45,6 +45,10 @@ class Example(NamedTuple):
     """The split that the source named, if any."""
     listed_as: str = ""
     """How the label file names it, if not by `path`."""
+    placed_by: str = ""
+    """What its split is drawn from, if not its id or a group that the source gave."""
+    copy_group: str = ""
+    """The same for images that show one picture."""
     stamp: bytes = NO_STAMP
     """For a file that must be read to be identified: while this stays the same, so does its id."""
     user_values: tuple[str, ...] = ()

@@ -22,6 +22,7 @@ from shardline.sources.example import Example, with_row
 
 _OWN = Example._fields[:-1]
 _REQUIRED = _OWN[: _OWN.index("given_split")]
+_OPTIONAL = _OWN[len(_REQUIRED) : _OWN.index("stamp")]
 _NUMBERS = ("size", "offset", "row", "width", "height", "phash")
 _STORED_TYPES = {"location": pa.binary(), "stamp": DIGEST, **dict.fromkeys(_NUMBERS, pa.int64())}
 
@@ -69,9 +70,7 @@ class Examples:
             columns[name] = _joined(name, parts.pop(name))
             pa.default_memory_pool().release_unused()
         blank = Coded(np.zeros(len(columns["path"]), np.int8), [""])
-        return cls(
-            dict.fromkeys(("given_split", "listed_as"), blank.to_arrow(pa.string())) | columns
-        )
+        return cls(dict.fromkeys(_OPTIONAL, blank.to_arrow(pa.string())) | columns)
 
     def encode(self, order: Rows | None = None) -> bytes:
         """The bytes of its Parquet file, with the rows in this order."""

@@ -28,12 +28,13 @@ def evaluate(
     _require_testable(model, dataset)
     holdout = Holdout(dataset, budget.in_bytes(run.settings.data.decode_memory_mb))
     contest = Contest(model, run.settings)
-    ours = assessment.assess(model, holdout, holdout.examples, run.settings.data, contest.subsets)
+    ours = assessment.assess(model, holdout, holdout.examples, run.settings.data)
     audit = _audit(model, dataset)
     comparisons = contest.compare(ours, audit.originals() if audit else {})
     found, commands = audit.summary() if audit else None, commands_for(run, model, dataset)
     result = ours.result(run, contest.verdict(ours, comparisons)).replace(
-        comparisons=[compared.summary() for compared in comparisons],
+        comparisons=[compared.summary() for compared in comparisons[:1]],
+        other_comparisons=[compared.summary() for compared in comparisons[1:]],
         audit=found,
         next_steps=next_steps.of(model, dataset, ours.metrics, found, commands),
     )

@@ -10,7 +10,7 @@ from shardline.datasets import dataset as datasets
 from shardline.datasets import listing as listings
 from shardline.datasets.dataset import Dataset
 from shardline.errors import InputError, first_few
-from shardline.evaluation import assessment, comparison, report
+from shardline.evaluation import assessment, evidence, report
 from shardline.evaluation.assessment import Assessment
 from shardline.evaluation.holdout import Holdout
 from shardline.imaging import budget
@@ -94,11 +94,11 @@ def _assessed(model: Model, dataset: Dataset, settings: Settings) -> tuple[Asses
         )
     holdout = Holdout(dataset, budget.in_bytes(settings.data.decode_memory_mb))
     images, by_likeness = list(holdout.examples.values()), settings.gate.exclude_similar
-    fair, left_out = comparison.unseen(images, [model], {} if by_likeness else None)
+    fair, left_out = evidence.unseen(images, [model], {} if by_likeness else None)
     if fair:
         ours = assessment.assess(model, holdout, fair, settings.data)
         if by_likeness:
-            fair, left_out = comparison.unseen(images, [model], _originals(model, holdout))
+            fair, left_out = evidence.unseen(images, [model], _originals(model, holdout))
     if not fair:
         raise InputError(
             f"Model {model.id} was trained or validated on all {len(images):,} images of {source}, "

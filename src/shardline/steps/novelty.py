@@ -68,9 +68,11 @@ def _since(
     if last.basis is None:
         return True, f"What run {last.run} was given can no longer be read."
     trains_on = _hardware_that_will_train(last.basis, settings, expected)
-    is_named = choosing.named_by(settings.model)
-    choice = None if is_named else choosing.kept(run.root, settings.data.image_size, trains_on)
-    planned = recipe.resolve(settings, trains_on, last.basis.train_images, choice)
+    kept = choosing.kept(run.root, settings.data.image_size, trains_on)
+    choice = choosing.if_it_applies(kept, settings.model)
+    planned = recipe.resolve(
+        settings, trains_on, last.basis.train_images, choice, last.basis.is_uneven
+    )
     has_other_images = fingerprint != last.fingerprint
     if named := keys.changes(last.basis, settings, planned, preprocessing):
         what = "images and settings" if has_other_images else "settings"

@@ -73,7 +73,8 @@ def prune_if_automatic(run: Run) -> list[str]:
     """Returns warnings. The run's own work is done, and the next one prunes again."""
     if run.settings.retention.auto:
         try:
-            progress.say(f"Pruned {prune(run.root, run.settings.retention).bytes:,} bytes.")
+            if freed := prune(run.root, run.settings.retention).bytes:
+                progress.say(f"Pruned {freed:,} bytes.")
         except Exception as error:  # noqa: BLE001 - No failure here may undo a promotion.
             return [f"Could not prune. {Failure.of(error).message}"]
     return []

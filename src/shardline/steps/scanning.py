@@ -12,7 +12,7 @@ from shardline.models import weights
 from shardline.records.answers import Overview
 from shardline.records.datasets import Manifest
 from shardline.records.runs import ScanResult
-from shardline.registry import champion, journal
+from shardline.registry import accepted, champion, journal
 from shardline.registry.journal import Run
 from shardline.roots import marker
 from shardline.settings import Settings
@@ -48,7 +48,7 @@ def _scan_whole(run: Run, source: str, previous: Manifest | None) -> ScanResult:
     lines = [f"{title:<10}{text}" for title, text in overview.lines(overview.of(listing))]
     for line in lines:
         progress.say(line)
-    _check(listing, previous, run.settings, is_whole_run)
+    _check(listing, run.root, run.settings, is_whole_run)
     result = ScanResult(found=len(listing.examples), changed=True)
     if is_whole_run:
         result = novelty.of_listing(run, listing)
@@ -71,19 +71,16 @@ def preview(source: str, root: str, settings: Settings) -> Overview:
         previous = datasets.previous(root)
         manifest = previous.manifest if previous else None
         listing = listings.scan(source, root, settings.data, manifest, scratch)
-        _check(listing, manifest, settings, is_whole_run=True)
+        _check(listing, root, settings, is_whole_run=True)
         files = pixel_format.with_it_known(listing, scratch, settings.data).pixel_format
     notes = [*listing.notes, *pixel_format.notes(files, settings.data)]
     return overview.of(listing).replace(notes=notes)
 
 
-def _check(
-    listing: Listing, previous: Manifest | None, settings: Settings, is_whole_run: bool
-) -> None:
-    if previous:
-        rows = listing.images.usable_rows()
-        checks.require_not_shrunk(listing.examples, rows, listing.task, previous, settings.data)
+def _check(listing: Listing, root: str, settings: Settings, is_whole_run: bool) -> None:
     checks.require_few_rejected(listing.examples, settings.data)
+    if change := accepted.change_to(root, listing.examples, listing.task, settings.data):
+        change.require_ordinary()
     if settings.data.slices:
         slices.columns(listing.examples, settings.data)
     if is_whole_run:

@@ -9,7 +9,7 @@ from shardline.errors import InputError
 from shardline.models import weights
 from shardline.records.models import Hardware
 from shardline.records.runs import ShardResult, SkippedFile
-from shardline.registry import journal
+from shardline.registry import accepted, champion, journal
 from shardline.registry.journal import Run
 from shardline.steps import advice
 from shardline.steps.scanning import scan
@@ -28,12 +28,15 @@ def shard(run: Run) -> ShardResult:
     listing, previous = listings.load(run.root, scanned.listing), datasets.previous(run.root)
     with advice.as_command(run.request.command, listing.source, run.root, run.settings):
         dataset, index, work = build.build(listing, run.root, run.settings, previous)
+        # Files may have become unreadable since the scan.
+        change = accepted.change_to(run.root, index, listing.task, run.settings.data)
+        is_accepted = change is not None and change.require_ordinary()
     found = findings.collect(dataset, index, listing.notes + work.notes, previous)
     for note in found.notes[len(listing.notes) :] if run.request.command == "run" else ():
         progress.say(f"{'Note':<10}{note}")
     storage.write(run.path("data.html"), report.render(dataset, index, found))
     storage.write(run.path("findings.csv"), spreadsheet.encode(findings.COLUMNS, found.rows()))
-    dataset.commit()
+    dataset.commit(champion.current(run.root).number if is_accepted else None)
     if scanned.hardware:  # A whole run. Fetching here spares the train step's costly machine.
         _fetch_chosen_weights(run, dataset, scanned.hardware)
     return ShardResult(

@@ -1,6 +1,5 @@
 """train: fit a model to a dataset and export it, or reuse the one that already was."""
 
-import contextlib
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -19,7 +18,7 @@ from shardline.records.base import now
 from shardline.records.models import Choice, ModelCard, Recipe
 from shardline.records.review import Review
 from shardline.records.runs import TrainResult
-from shardline.registry import champion, journal, models
+from shardline.registry import champion, features, journal, models
 from shardline.registry.journal import Run
 from shardline.registry.models import Model
 from shardline.roots import layout
@@ -55,7 +54,7 @@ def train(run: Run, dataset_id: str | None = None) -> TrainResult:
     devices = strategies.connect(settings.train)
     choice = choosing.choose(dataset, settings, devices.hardware, afresh=run.request.force)
     resolved = recipe.for_dataset(dataset, settings, devices.hardware, choice)
-    if choice:
+    if choice and not choosing.named_by(settings.model):
         progress.say(f"Model: {choice.model}, because {choice.reason}.")
     _note_unused(settings, resolved)
     parent = _parent(dataset, resolved) if resolved.warm_start else None
@@ -86,14 +85,18 @@ def _reusable(run: Run, key: str, writes: bool) -> Model | None:
     wanted, stored = run.settings.review, models.trained_as(run.root, key)
     for model in stored:
         review = model.card.review
-        if review.precision == wanted.precision if review else not wanted.model_fields_set:
+        if (
+            review == coverage.aimed_at(review, wanted.precision)
+            if review
+            else not wanted.model_fields_set
+        ):
             progress.say(
                 f"Model {model.id} was trained on these images with these settings; reusing it."
             )
             return model
     for model in stored:
         if review := model.card.review:
-            progress.say(f"Model {model.id} differs only in review.precision; copying it.")
+            progress.say(f"Model {model.id} differs only in its threshold for review; copying it.")
             return _aimed(run, model, coverage.aimed_at(review, wanted.precision), writes)
     return None
 
@@ -168,20 +171,16 @@ def _train_and_export(run: Run, trainer: "Trainer", choice: Choice | None) -> Mo
     model = Model(run.root, models.new_id(trainer.key), card)
     if not trainer.devices.cluster.is_chief:
         return model
-    backbone = trained.converted or _backbone_at_hand(run.root, trained.features)
-    write = partial(
-        model_files.write, trained.network, model.description, trained.fitted.spread, backbone
-    )
+
+    def write(folder: Path) -> None:
+        fitted = trained.fitted
+        model_files.write(
+            trained.network, model.description, fitted.spread, trained.converted, folder
+        )
+        if fitted.answers:
+            features.write_part(str(folder), models.HELD_OUT_FILE, *fitted.answers)
+
     return _stored(model, write, _seen(dataset, trainer.parent))
-
-
-def _backbone_at_hand(root: str, features: str) -> bytes | None:
-    """Converting a backbone takes seconds, and the newest model may have the same one."""
-    with contextlib.suppress(ShardlineError):
-        newest = models.load(root)
-        if newest.card.features == features and (file := newest.lite_file(models.BACKBONE_FILE)):
-            return storage.read(file)
-    return None
 
 
 def _seen(dataset: Dataset, parent: Model | None) -> pa.Table:

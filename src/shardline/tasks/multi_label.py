@@ -43,6 +43,7 @@ class MultiLabel(Task):
 
     name: TaskName = "multi_label"
     score_name, class_score_name = "mean average precision", "average precision"
+    headline_name = score_name
     has_thresholds = True
 
     def __init__(self, thresholds: Sequence[float] | None = None) -> None:
@@ -153,10 +154,7 @@ class MultiLabel(Task):
 
     @override
     def answers(
-        self,
-        scored: Iterable[tuple[Example, Probabilities]],
-        classes: Sequence[str],
-        subsets: Sequence[Sequence[str]] = (),
+        self, scored: Iterable[tuple[Example, Probabilities]], classes: Sequence[str]
     ) -> dict[str, Answer]:
         answers, names = {}, np.array(classes, object)
 
@@ -176,6 +174,11 @@ class MultiLabel(Task):
                 probabilities=probabilities,
             )
         return answers
+
+    @override
+    def classes_not_found(self, metrics: Metrics, significance: float) -> list[str]:
+        """None: a ranking that has learnt nothing is as good as guessing, and no worse."""
+        return []
 
     @override
     def is_comparable(self, label: str, shared: set[str]) -> bool:
@@ -208,7 +211,7 @@ class MultiLabel(Task):
         return multi_label_metrics.guessing(self, answers)
 
     @override
-    def paired(self, challenger: Answers, subset: int, rival: Answers) -> "Paired":
+    def paired(self, challenger: Answers, rival: Answers) -> "Paired":
         from shardline.tasks import multi_label_metrics
 
         return multi_label_metrics.paired(self, challenger, rival)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -78,20 +79,40 @@ def mean_average_precision(probabilities: Probabilities, marks: Marks) -> float:
 def score(task: Task, answers: Answers) -> Score:
     """Over the classes that these images have."""
     table = _table(task, answers, answers.by_id, _classes_of(task, answers) or answers.classes)
-    return _score(answers, _with_resamples(table))
+    return _score(answers, table, _with_resamples(table))
 
 
 def _classes_of(task: Task, answers: Answers) -> list[str]:
     return list(task.class_counts({a.image.label: 1 for a in answers.by_id.values()}))
 
 
-def _score(answers: Answers, figures: Figures) -> Score:
-    means = _mean_over_classes(figures)
-    whole_answers = single_label_metrics.score(list(answers.by_id.values()))
-    interval = statistics.normal_interval(float(means[0]), float(means[1:].std()))
-    return whole_answers.replace(
-        mean_average_precision=float(means[0]),
-        mean_average_precision_interval=[0.0, 1.0] if whole_answers.units == 1 else interval,
+def _worths(table: _Table, figures: Figures) -> list[float]:
+    """For each class, on how many images a plain share would be as sure as its score.
+
+    That is the groups that have it, or fewer if the bootstrap says so. The bootstrap alone is far
+    too sure of a few images, and wholly sure of a perfect ranking.
+    """
+    worths = []
+    for has_it, (score, *resampled) in zip(table.truth.T > 0, figures.T, strict=True):
+        worth = float(len(np.unique(table.groups[has_it])))
+        if worth and (variance := np.var(resampled)) > 1e-12:
+            worth = min(worth, max(1, score * (1 - score) / variance))
+        worths.append(worth)
+    return worths
+
+
+def _score(answers: Answers, table: _Table, figures: Figures) -> Score:
+    means, worths = _mean_over_classes(figures), np.array(_worths(table, figures))
+    mean, interval = float(means[0]), [0.0, 1.0]
+    if worths.any():
+        scores, worths = figures[0, worths > 0], worths[worths > 0]
+        low, high = statistics.mean_interval(scores.tolist(), worths.tolist())
+        # A few images flatter each class, by about one image's share, and no mean evens that out.
+        flattery = float(np.mean((1 - scores) / (1 + worths)))
+        together = statistics.normal_interval(mean, float(means[1:].std()))
+        interval = [max(0.0, min(low, together[0]) - flattery), max(high, together[1])]
+    return single_label_metrics.score(list(answers.by_id.values())).replace(
+        mean_average_precision=mean, mean_average_precision_interval=interval
     )
 
 
@@ -105,12 +126,14 @@ def compute(
     right, support = (table.truth & said).sum(0), table.truth.sum(0)
     precision, recall, f1 = statistics.precision_recall_f1(right, said.sum(0), support)
     figures = _with_resamples(table)
+    scores, worths = np.nan_to_num(figures[0]), _worths(table, figures)
     likelihoods = np.where(table.truth, table.probabilities, 1 - table.probabilities)
     bins = calibration.bins(table.probabilities, table.truth)
     limits = np.broadcast_to(thresholds, len(answers.classes)).tolist()
     threshold_of = dict(zip(answers.classes, limits, strict=True))
     return Metrics(
-        **dict(_score(answers, figures)),
+        **dict(_score(answers, table, figures)),
+        guessing=guessing(task, answers).score,
         top_k=1,
         top_k_accuracy=sum(answer.rank == 1 for answer in every) / count,
         macro_f1=float(f1.sum() / max(1, (table.truth | said).any(0).sum())),
@@ -123,6 +146,8 @@ def compute(
                 recall=float(recall[number]),
                 f1=float(f1[number]),
                 count=int(support[number]),
+                worth=(worth := worths[number]),
+                interval=statistics.proportion_interval(scores[number] * worth, worth),
                 average_precision=float(figures[0, number]) if support[number] else None,
                 threshold=threshold_of.get(name),
             )
@@ -143,10 +168,14 @@ def guessing(task: Task, answers: Answers) -> Guessing:
     mean, spread = float(scores.mean()), max(float(scores.std()), 1e-9)
     numbers = groups.numbered(answers.by_id.values())
     worth = min((groups.effective_count(column, numbers) for column in truth.T), default=len(truth))
-    spread *= math.sqrt(len(truth) / worth)
-    return Guessing(
-        mean, lambda score: float(special.ndtr((mean - score) / spread)), "guessing at random"
-    )
+    widening = math.sqrt(len(truth) / worth)
+
+    def chance_of(score: float) -> float:
+        """On a few images the scores have a longer tail than a normal curve."""
+        lead = (score - mean) / widening
+        return max(float(special.ndtr(-lead / spread)), float(np.mean(scores - mean >= lead)))
+
+    return Guessing(mean, chance_of)
 
 
 def paired(task: Task, challenger: Answers, rival: Answers) -> Paired:
@@ -157,17 +186,17 @@ def paired(task: Task, challenger: Answers, rival: Answers) -> Paired:
         return NOTHING_COMPARED
     ours, theirs = _with_resamples(our_table), _with_resamples(their_table)
 
-    def difference(members: Rows, our: Figures, their: Figures, *changed: int) -> Resampled:
-        spread, distinct = float((our - their)[1:].std()), len(np.unique(members))
-        return Resampled(len(members), float(their[0]), float(our[0]), spread, distinct, *changed)
+    def difference(images: int, worth: float, our: Figures, their: Figures) -> Resampled:
+        spread = float((our - their)[1:].std())
+        return Resampled(images, float(their[0]), float(our[0]), spread, worth)
 
-    by_class = {
-        name: difference(our_table.groups[has_it > 0], ours[:, number], theirs[:, number])
-        for number, (name, has_it) in enumerate(zip(shared, our_table.truth.T, strict=True))
-        if has_it.any()
-    }
-    changes = [challenger.by_id[id].correct - answer.correct for id, answer in rival.by_id.items()]
+    by_class = {}
+    for number, (name, has_it) in enumerate(zip(shared, our_table.truth.T > 0, strict=True)):
+        if has_it.any():
+            counts = int(has_it.sum()), len(np.unique(our_table.groups[has_it]))
+            by_class[name] = difference(*counts, ours[:, number], theirs[:, number])
+    worth = len(by_class) / math.hypot(*(1 / part.groups for part in by_class.values()))
     means = _mean_over_classes(ours), _mean_over_classes(theirs)
-    return Paired(
-        difference(our_table.groups, *means, changes.count(1), changes.count(-1)), by_class, {}
-    )
+    overall = difference(len(rival.by_id), min(worth, len(np.unique(our_table.groups))), *means)
+    changes = [challenger.by_id[id].correct - answer.correct for id, answer in rival.by_id.items()]
+    return Paired(replace(overall, gained=changes.count(1), lost=changes.count(-1)), by_class)

@@ -1,5 +1,6 @@
 """Two models' scores on the same images, and how sure the difference is."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -10,6 +11,9 @@ from typing_extensions import override
 
 from shardline.sources.columnar import Mask, Rows
 from shardline.tasks import groups, statistics
+
+_LARGEST_STEP = 1 / 8
+"""However few the groups, a fall in a large part of the images is not put down to one of them."""
 
 
 @dataclass(frozen=True)
@@ -52,6 +56,25 @@ class Tally:
         """Of the challenger being this far behind."""
         return statistics.worse(self.gained, self.lost)
 
+    @property
+    def churn(self) -> float:
+        """The share of images that changed by luck: what was gained, and as much of the loss."""
+        return (2 * min(self.gained, self.lost) + bool(self.gained)) / max(1, self.images)
+
+    @property
+    def step(self) -> float:
+        """How far the score moves when one answer changes."""
+        return 1 / max(1, self.images)
+
+    def luck(self, whole: "Difference") -> float:
+        """The standard deviation of the difference between two equally good models.
+
+        A few images show little of their own churn. So they are given at least that of the `whole`
+        that they are part of, and more if they are harder.
+        """
+        usual = whole.churn * max(1.0, _unsettled(self) / max(_unsettled(whole), 0.01))
+        return math.sqrt(max(self.churn, usual) * self.step)
+
 
 @dataclass(frozen=True, kw_only=True)
 class GroupedTally(Tally):
@@ -79,8 +102,20 @@ class GroupedTally(Tally):
         return groups.chance_of_at_most(self._nets)
 
     @property
+    @override
+    def step(self) -> float:
+        """Answers that change together are one step."""
+        together = (self._nets**2).sum() / max(1, self.gained + self.lost)
+        return max(1 / self.images, min(float(together) / self.images, _LARGEST_STEP))
+
+    @property
     def _nets(self) -> Rows:
         return np.bincount(self.group_numbers, self.changes).astype(np.int64)
+
+
+def _unsettled(tally: "Difference") -> float:
+    """The variance of one of the rival's answers."""
+    return tally.rival * (1 - tally.rival)
 
 
 def tally(challenger: Mask, rival: Mask, group_numbers: Rows) -> Tally:
@@ -101,9 +136,11 @@ class Resampled:
     challenger: float
     spread: float
     """The standard deviation of the difference."""
-    groups: int
+    groups: float
+    """How many independent images the score rests on."""
     gained: int = 0
     lost: int = 0
+    churn: float = 0.0
 
     @property
     def difference(self) -> float:
@@ -111,9 +148,19 @@ class Resampled:
         return self.challenger - self.rival
 
     @property
+    def step(self) -> float:
+        """About how far the score moves when one answer changes."""
+        return max(1 / self.images, min(1 / self.groups, _LARGEST_STEP))
+
+    def luck(self, whole: "Difference") -> float:
+        """As for a `Tally`. The bootstrap has measured it."""
+        return self.spread
+
+    @property
     def interval(self) -> list[float]:
         """Of the difference, at 95%."""
-        return statistics.normal_interval(self.difference, self.spread, -1.0)
+        spread = math.hypot(self.spread, 1 / (self.groups + 1))  # A few hide much of it.
+        return statistics.normal_interval(self.difference, spread, -1.0)
 
     @property
     def p_value(self) -> float:
@@ -132,12 +179,10 @@ Difference = Tally | Resampled
 
 
 class Paired(NamedTuple):
-    """Overall and by class, where both models choose among the classes that both know."""
+    """Over the classes that both models know, each answering as it would be served."""
 
     overall: Difference
     by_class: Mapping[str, Difference]
-    unrestricted: Mapping[str, Difference]
-    """By class, with the challenger free to answer with its new classes, as it is in production."""
 
 
-NOTHING_COMPARED = Paired(Tally(), {}, {})
+NOTHING_COMPARED = Paired(Tally(), {})

@@ -34,7 +34,7 @@ class SingleLabel(Task):
     """A softmax over the classes, trained by cross-entropy and judged by accuracy."""
 
     name: TaskName = "single_label"
-    score_name, class_score_name = "accuracy", "recall"
+    score_name, class_score_name, headline_name = "accuracy", "recall", "mean recall"
     has_thresholds = False
 
     @override
@@ -128,13 +128,9 @@ class SingleLabel(Task):
 
     @override
     def answers(
-        self,
-        scored: Iterable[tuple[Example, Probabilities]],
-        classes: Sequence[str],
-        subsets: Sequence[Sequence[str]] = (),
+        self, scored: Iterable[tuple[Example, Probabilities]], classes: Sequence[str]
     ) -> dict[str, Answer]:
         numbers = {name: number for number, name in enumerate(classes)}
-        columns = [np.array([numbers[name] for name in subset], int) for subset in subsets]
         answers = {}
         for image, probabilities in scored:
             best, true = int(probabilities.argmax()), numbers.get(image.label)
@@ -143,21 +139,14 @@ class SingleLabel(Task):
                 likelihood = float(probabilities[true])
                 ties = (probabilities[:true] == likelihood).sum()
                 rank = 1 + int((probabilities > likelihood).sum() + ties)
-            among = tuple(classes[c[probabilities[c].argmax()]] if c.size else "" for c in columns)
             answers[image.id] = Answer(
-                image,
-                classes[best],
-                best == true,
-                float(probabilities[best]),
-                likelihood,
-                rank,
-                among,
+                image, classes[best], best == true, float(probabilities[best]), likelihood, rank
             )
         return answers
 
     @override
     def is_comparable(self, label: str, shared: set[str]) -> bool:
-        return label in shared and len(shared) > 1
+        return label in shared
 
     # The module that these call imports SciPy and scikit-learn, which a scan can do without.
 
@@ -180,7 +169,13 @@ class SingleLabel(Task):
         return single_label_metrics.guessing(answers)
 
     @override
-    def paired(self, challenger: Answers, subset: int, rival: Answers) -> "Paired":
+    def classes_not_found(self, metrics: Metrics, significance: float) -> list[str]:
         from shardline.tasks import single_label_metrics
 
-        return single_label_metrics.paired(challenger, subset, rival)
+        return single_label_metrics.classes_not_found(metrics, significance)
+
+    @override
+    def paired(self, challenger: Answers, rival: Answers) -> "Paired":
+        from shardline.tasks import single_label_metrics
+
+        return single_label_metrics.paired(challenger, rival)

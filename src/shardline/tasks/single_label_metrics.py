@@ -2,6 +2,7 @@
 
 import collections
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -39,8 +40,13 @@ def compute(answers: Sequence[Answer], classes: Sequence[str]) -> Metrics:
     top_k = max(1, min(5, len(classes) - 2))
     likelihoods = np.array([answer.true_probability for answer in answers])
     bins = calibration.bins([a.confidence for a in answers], [a.correct for a in answers])
+    recalls = _recalls(answers)
+    worth_of = {name: recall.worth for name, recall in recalls.items()}
     return Metrics(
         **dict(score(answers)),
+        mean_recall=float(recall[support > 0].mean()),
+        mean_recall_interval=_mean_recall_interval(answers, recalls),
+        guessing=int(support.max()) / len(answers),
         top_k=top_k,
         top_k_accuracy=sum(0 < answer.rank <= top_k for answer in answers) / len(answers),
         macro_f1=float(np.mean(f1[sorted({*truth, *predicted})])),
@@ -53,6 +59,8 @@ def compute(answers: Sequence[Answer], classes: Sequence[str]) -> Metrics:
                 recall=float(recall[number]),
                 f1=float(f1[number]),
                 count=int(support[number]),
+                worth=(worth := worth_of.get(name, 0)),
+                interval=statistics.proportion_interval(recall[number] * worth, worth),
             )
             for name, number in numbers.items()
         },
@@ -60,35 +68,82 @@ def compute(answers: Sequence[Answer], classes: Sequence[str]) -> Metrics:
     )
 
 
+class _Recall(NamedTuple):
+    share: float
+    worth: float
+    """How many independent images would say as much."""
+
+
+def _recalls(answers: Sequence[Answer]) -> dict[str, _Recall]:
+    """Of each class that has images."""
+    is_right, numbers = np.array([a.correct for a in answers]), groups.numbered(answers)
+    return {
+        name: _Recall(float(is_right[at].mean()), groups.effective_count(is_right[at], numbers[at]))
+        for name, at in _places_by_class(answers).items()
+    }
+
+
+def _places_by_class(answers: Sequence[Answer]) -> dict[str, list[int]]:
+    places = collections.defaultdict(list)
+    for at, answer in enumerate(answers):
+        places[answer.image.label].append(at)
+    return places
+
+
+def _mean_recall_interval(answers: Sequence[Answer], recalls: dict[str, _Recall]) -> list[float]:
+    """A group with images of several classes ties their recalls together, which widens it."""
+    counts = collections.Counter(answer.image.label for answer in answers)
+    deviations = [
+        (a.correct - recalls[a.image.label].share) / counts[a.image.label] for a in answers
+    ]
+    numbers = groups.numbered(answers)
+    worth_each = groups.effective_count(deviations, numbers) / len(answers)
+    worths = [min(recall.worth, counts[name] * worth_each) for name, recall in recalls.items()]
+    return statistics.mean_interval([recall.share for recall in recalls.values()], worths)
+
+
 def guessing(answers: Answers) -> Guessing:
-    """The commonest class of the test images is the best that a blind model can answer."""
-    labels = collections.Counter(answer.image.label for answer in answers.by_id.values())
-    (name, most), count = labels.most_common(1)[0], labels.total()
+    """Whatever a blind model answers, its mean recall is one in the number of classes."""
+    every = list(answers.by_id.values())
+    recalls, said = _recalls(every), collections.Counter(answer.predicted for answer in every)
+    classes = max(2, len(recalls))
+    blind = 1 / classes
+    evenly = sum(blind * (1 - blind) / recall.worth for recall in recalls.values())
+    shares = {name: said[name] / len(every) for name in recalls}
+    as_this_model = sum(q * (1 - q) / recalls[name].worth for name, q in shares.items())
+    # The number of images on which a plain share would vary as much.
+    worth = max(1, round(blind * (1 - blind) * len(recalls) ** 2 / max(evenly, as_this_model)))
 
-    is_it = [answer.image.label == name for answer in answers.by_id.values()]
-    worth = round(groups.effective_count(is_it, groups.numbered(answers.by_id.values())))
+    def chance_of(mean_recall: float) -> float:
+        wrong = worth - round(mean_recall * worth)
+        return float(statistics.binomial_at_most(wrong, worth, 1 - blind))
 
-    def chance_of(accuracy: float) -> float:
-        wrong = worth - round(accuracy * worth)
-        return float(statistics.binomial_at_most(wrong, worth, 1 - most / count))
-
-    return Guessing(most / count, chance_of, f"always guessing {name!r}")
+    return Guessing(blind, chance_of)
 
 
-def paired(challenger: Answers, subset: int, rival: Answers) -> Paired:
+def classes_not_found(metrics: Metrics, significance: float) -> list[str]:
+    """By an exact test of each class, corrected for their number."""
+    rows = metrics.per_class
+    tested = {name: row for name, row in rows.items() if row.count}
+    p_values = []
+    for row in tested.values():
+        worth = round(row.worth)
+        right = round(row.score * worth)
+        p_values.append(float(statistics.binomial_at_most(right, worth, 1 / len(rows))))
+    adjusted = statistics.holm(p_values)
+    return [name for name, p in zip(tested, adjusted, strict=True) if p < significance]
+
+
+def paired(challenger: Answers, rival: Answers) -> Paired:
     """By the images that only one of the two gets right."""
-    theirs, ours = list(rival.by_id.values()), [challenger.by_id[id] for id in rival.by_id]
-    is_right = np.array([answer.among[subset] == answer.image.label for answer in ours])
-    was_right = np.array([answer.among[0] == answer.image.label for answer in theirs])
-    is_right_freely, numbers = np.array([a.correct for a in ours]), groups.numbered(theirs)
-    of_class = collections.defaultdict(list)
-    for at, answer in enumerate(theirs):
-        of_class[answer.image.label].append(at)
-    by_class, unrestricted = (
-        {name: tally(right[at], was_right[at], numbers[at]) for name, at in of_class.items()}
-        for right in (is_right, is_right_freely)
-    )
-    return Paired(tally(is_right, was_right, numbers), by_class, unrestricted)
+    theirs = list(rival.by_id.values())
+    is_right = np.array([challenger.by_id[id].correct for id in rival.by_id])
+    was_right, numbers = np.array([answer.correct for answer in theirs]), groups.numbered(theirs)
+    by_class = {
+        name: tally(is_right[at], was_right[at], numbers[at])
+        for name, at in _places_by_class(theirs).items()
+    }
+    return Paired(tally(is_right, was_right, numbers), by_class)
 
 
 def confusion(answers: Sequence[Answer], classes: Sequence[str]) -> Confusion:

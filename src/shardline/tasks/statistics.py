@@ -5,6 +5,7 @@ challenger and those `lost`.
 """
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 import numpy.typing as npt
@@ -13,12 +14,32 @@ from scipy import special  # scipy.stats takes five times as long to import, in 
 Z = float(special.ndtri(0.975))
 
 
+def least_share(successes: float, count: float, risk: float) -> float:
+    """Clopper and Pearson's lower bound, which is too high with at most this chance.
+
+    With groups, the counts need not be whole.
+    """
+    if successes <= 0:
+        return 0.0
+    return float(special.betaincinv(successes, max(0, count - successes) + 1, risk))
+
+
 def proportion_interval(successes: float, count: float) -> list[float]:
-    """Wilson's 95% interval. With groups, the counts need not be whole."""
-    centre = successes + Z**2 / 2
-    reach = Z * math.sqrt(max(0, successes * (count - successes)) / count + Z**2 / 4)
-    low, high = ((centre + sign * reach) / (count + Z**2) for sign in (-1, 1))
-    return [low if successes else 0.0, high if successes < count else 1.0]
+    """The exact 95% interval. Wilson's covers as little as 84% for a nearly perfect model."""
+    return [least_share(successes, count, 0.025), 1 - least_share(count - successes, count, 0.025)]
+
+
+def mean_interval(shares: Sequence[float], counts: Sequence[float]) -> list[float]:
+    """At 95%, for the mean of independent shares.
+
+    Zou and Donner's is too narrow for many small counts, and that of one pooled share is where the
+    shares differ much. This spans both.
+    """
+    intervals = [proportion_interval(s * n, n) for s, n in zip(shares, counts, strict=True)]
+    below, above = np.linalg.norm(np.transpose(intervals) - shares, axis=1) / len(shares)
+    mean, worth = float(np.mean(shares)), len(shares) ** 2 / sum(1 / count for count in counts)
+    low, high = proportion_interval(mean * worth, worth)
+    return [max(0.0, min(low, float(mean - below))), min(1.0, max(high, float(mean + above)))]
 
 
 def binomial_at_most(

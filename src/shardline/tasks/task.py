@@ -41,8 +41,6 @@ class Answer:
     true_probability: float
     rank: int
     """Of the true class, from 1; 0 if the model does not know that class."""
-    among: tuple[str, ...] = ()
-    """The prediction within each of the subsets of classes that were asked for."""
     probabilities: Probabilities | None = field(default=None, compare=False)
     """Of every class of the model, for a task that is judged by ranking."""
     review: str = ""
@@ -57,12 +55,11 @@ class Answers(NamedTuple):
 
 
 class Guessing(NamedTuple):
-    """How a model that does not look at the images would score on a test set."""
+    """What a model that does not look at the images would get as its `Metrics.headline`."""
 
     score: float
     chance_of: Callable[[float], float]
     """That it scores at least so much."""
-    how: str
 
 
 class Task(Protocol):
@@ -71,6 +68,7 @@ class Task(Protocol):
     name: TaskName
     score_name: str
     class_score_name: str
+    headline_name: str
     has_thresholds: bool
 
     def label_of(self, names: Sequence[str]) -> str:
@@ -144,10 +142,7 @@ class Task(Protocol):
         """What `predict` says of one image."""
 
     def answers(
-        self,
-        scored: Iterable[tuple[Example, Probabilities]],
-        classes: Sequence[str],
-        subsets: Sequence[Sequence[str]] = (),
+        self, scored: Iterable[tuple[Example, Probabilities]], classes: Sequence[str]
     ) -> dict[str, Answer]:
         """Judges a model's outputs against the labels. By image id."""
 
@@ -160,11 +155,14 @@ class Task(Protocol):
     def guessing(self, answers: Answers) -> Guessing:
         """On the images of these answers."""
 
+    def classes_not_found(self, metrics: Metrics, significance: float) -> list[str]:
+        """Those in which the model does significantly worse than guessing."""
+
     def is_comparable(self, label: str, shared: set[str]) -> bool:
         """Whether two models that share these classes can be compared on such an image."""
 
-    def paired(self, challenger: Answers, subset: int, rival: Answers) -> "Paired":
-        """On the rival's images. `subset` is the challenger's for it; the rival has only that."""
+    def paired(self, challenger: Answers, rival: Answers) -> "Paired":
+        """On the rival's images."""
 
 
 def log_of(likelihoods: Probabilities) -> npt.NDArray[np.float64]:

@@ -35,9 +35,16 @@ class _Sample(NamedTuple):
 
 
 def choose(dataset: Dataset, settings: Settings, hardware: Hardware, afresh: bool) -> Choice | None:
-    """None if the settings name a model. Unless `afresh`, an earlier choice stands."""
-    if named_by(settings.model):
-        return None
+    """Unless `afresh`, an earlier choice stands. None if the settings name another model."""
+    return if_it_applies(_automatic(dataset, hardware, afresh), settings.model)
+
+
+def if_it_applies(choice: Choice | None, model: Model) -> Choice | None:
+    """Naming the model that would be chosen changes nothing."""
+    return choice if choice and named_by(model) in (None, choice.model) else None
+
+
+def _automatic(dataset: Dataset, hardware: Hardware, afresh: bool) -> Choice:
     size = dataset.preprocessing.image_size
     if not afresh and (earlier := kept(dataset.root, size, hardware)):
         return earlier

@@ -1,7 +1,5 @@
 """Sends through a backbone the images whose features the root does not yet have."""
 
-import statistics
-import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -25,8 +23,6 @@ from shardline.training import litert
 from shardline.training.strategies import Devices
 
 _PER_REPLICA = {"cpu": 8, "gpu": 64, "tpu": 128}
-_BATCHES_BEFORE_RACE = 4
-"""The first traces; the others give TensorFlow's time."""
 
 
 @dataclass(frozen=True)
@@ -40,7 +36,7 @@ class Features:
     """How many had to go through the backbone."""
     runtime: str
     converted: bytes | None = None
-    """The backbone for LiteRT in float32, if it was made on the way."""
+    """The backbone for LiteRT, if it is at hand."""
 
 
 @dataclass(frozen=True)
@@ -66,48 +62,44 @@ class Extraction:
             else 0,
         )
 
-    def features(self, backbone: Any, key: str, eight_bit_key: str | None) -> Features:
-        """The keys are `keys.of_features`. With the second, LiteRT may do the work."""
+    def features(self, backbone: Any, key: str, under_litert: bool = False) -> Features:
+        """`key` is `keys.of_features`. No timing decides what computes them."""
         images = (
             self.dataset.images("train", "validation")
             .only("id", "label", "group", "split", "shard")
             .by_id()
         )
-        table, root = FeatureTable(images.digests("id")), self.dataset.root
-        exact, rough = FeatureStore(root, key), FeatureStore(root, eight_bit_key or "")
-        is_rough = table.take_in(rough.parts() if eight_bit_key else ())
-        is_exact = table.take_in(exact.parts())
-        is_missing, has_rough = ~is_exact & ~is_rough, bool((is_rough & ~is_exact).any())
-        runtime = litert.NAMES[True] if has_rough else "TensorFlow"
+        table, store = FeatureTable(images.digests("id")), FeatureStore(self.dataset.root, key)
+        is_missing = ~table.take_in(store.parts())
         if self.devices.cluster.hosts > 1:  # Only some may have seen another job's tables appear.
             is_missing = np.array(self.devices.maximum_over_hosts(*is_missing.astype(float)), bool)
-        converted = None
+        content, lite = litert.at_hand(store.root, key), None
+        if under_litert:
+            lite = litert.Backbone(content) if content else litert.converted(backbone)
         if count := int(is_missing.sum()):
-            batches, extract = self._batches(images, is_missing), self._extractor(backbone)
+            batches = self._batches(images, is_missing)
+            results = lite.stream(batches) if lite else self._under_tensorflow(backbone, batches)
+            stored = store.adding(results) if self.devices.cluster.is_chief else results
             with progress.Bar("Features", count) as bar:
-
-                def run(store: FeatureStore, results: Iterator[tuple[Digests, Vectors]]) -> None:
-                    stored = store.adding(results) if self.devices.cluster.is_chief else results
-                    table.take_in(bar.track(stored, lambda batch: len(batch[0])))
-
-                race = _Race(backbone, extract, count / self._batch_size if eight_bit_key else 0)
-                run(exact, race.exact(batches))
-                if faster := race.winner:
-                    run(rough if faster.in_eight_bits else exact, faster.stream(batches))
-                    runtime = litert.NAMES[has_rough or faster.in_eight_bits]
-                    converted = None if faster.in_eight_bits else faster.interpreters.content
-        return Features(images, table.vectors, count, runtime, converted)
+                table.take_in(bar.track(stored, lambda batch: len(batch[0])))
+        if lite:
+            return Features(images, table.vectors, count, "LiteRT", lite.interpreters.content)
+        return Features(images, table.vectors, count, "TensorFlow", content)
 
     def outputs(self, network: Any, images: Examples) -> Vectors:
         """A network's outputs for these images, which are in order of id. Nothing is stored."""
-        ids, extract = images.digests("id"), self._extractor(network)
+        ids = images.digests("id")
         outputs = np.empty((len(ids), network.output_shape[-1]), np.float32)
-        for done, pixels in self._batches(images, np.ones(len(ids), bool)):
-            outputs[columnar.positions(ids, done)] = extract(pixels).numpy()[: len(done)]
+        batches = self._batches(images, np.ones(len(ids), bool))
+        for done, rows in self._under_tensorflow(network, batches):
+            outputs[columnar.positions(ids, done)] = rows
         return outputs
 
-    def _extractor(self, network: Any) -> Any:
-        return extractor(network, self.devices.strategy)
+    def _under_tensorflow(
+        self, network: Any, batches: Iterator[tuple[Digests, Any]]
+    ) -> Iterator[tuple[Digests, Vectors]]:
+        extract = extractor(network, self.devices.strategy)
+        return ((ids, extract(pixels).numpy()[: len(ids)]) for ids, pixels in batches)
 
     def _batches(self, images: Examples, wanted: Mask) -> Iterator[tuple[Digests, Any]]:
         """Ids, and their pixels filled up to a whole batch."""
@@ -131,31 +123,6 @@ class Extraction:
         stored = stored_images.read(self.dataset, images.only("id", "shard").take(wanted))
         batches = machine.batched(stored, batch_size)
         return machine.in_threads(decoded, batches, min(16, self.threads or machine.cores()))
-
-
-@dataclass
-class _Race:
-    """Goes through batches with TensorFlow, until LiteRT has proved faster, if it does."""
-
-    backbone: Any
-    extract: Any
-    batches_ahead: float
-    winner: litert.Backbone | None = None
-
-    def exact(self, batches: Iterator[tuple[Digests, Any]]) -> Iterator[tuple[Digests, Vectors]]:
-        times = []
-        for number, (ids, pixels) in enumerate(batches, 1):
-            started = time.monotonic()
-            rows = self.extract(pixels).numpy()
-            times.append(time.monotonic() - started)
-            yield ids, rows[: len(ids)]
-            if number == _BATCHES_BEFORE_RACE:
-                timing = statistics.median(times[1:]), self.batches_ahead - number
-                self.winner = litert.if_faster(
-                    self.backbone, litert.multiplies_bytes(), pixels, rows, *timing
-                )
-                if self.winner:
-                    return
 
 
 def extractor(backbone: Any, strategy: Any) -> Any:

@@ -13,13 +13,16 @@ from shardline.models.novelty import Spread
 from shardline.records.models import Estimate
 from shardline.records.review import Review
 from shardline.registry.features import Vectors
-from shardline.sources.columnar import Mask, Rows
-from shardline.tasks import coverage
+from shardline.sources.columnar import Digests, Mask, Rows
+from shardline.sources.examples import Examples
+from shardline.tasks import coverage, groups
 from shardline.training.features import Features
 
 MOST = 20_000
 """More held-out images would say no more."""
 _FEWEST_FOR_DISTANCE = 5
+_NEGLIGIBLE = 1e-5
+"""A smaller probability is stored as 0, which takes no room."""
 
 
 class HeldOut(NamedTuple):
@@ -38,6 +41,8 @@ class Fitted:
     spread: Spread
     validation: Estimate | None
     overall: Estimate | None
+    answers: tuple[Digests, Vectors] | None = None
+    """The held-out images' ids and probabilities."""
 
 
 def of_validation(head: Any, features: Features) -> HeldOut:
@@ -60,7 +65,8 @@ def fit(
     if not len(held_out.rows):
         return Fitted(None, review, spread, None, None)
 
-    targets = dataset.targets(features.images.take(held_out.rows))
+    images = features.images.take(held_out.rows)
+    targets = dataset.targets(images)
     thresholds = dataset.task.fitted_thresholds(held_out.logits, targets)
     task = tasks.named(dataset.task.name, thresholds)
     probabilities = task.probabilities(held_out.logits)
@@ -73,14 +79,23 @@ def fit(
         return Estimate(score=score, count=int(chosen.sum()))
 
     is_right = (task.decided(probabilities) == truth).all(1)
-    review = review.replace(held_out=coverage.curve(task.confidence(probabilities), is_right))
+    review = review.replace(
+        held_out=coverage.curve(task.confidence(probabilities), is_right),
+        worth_each=groups.effective_count(is_right, _group_numbers(images)) / len(images),
+    )
     return Fitted(
         thresholds,
         coverage.aimed_at(review, precision),
         spread,
         estimate(is_validation[held_out.rows]),
         estimate(np.ones_like(is_right)),
+        (images.digests("id"), np.where(probabilities < _NEGLIGIBLE, 0, probabilities)),
     )
+
+
+def _group_numbers(images: Examples) -> Rows:
+    names = zip(images.values("group"), images.values("id"), strict=True)
+    return np.unique([group or id for group, id in names], return_inverse=True)[1]
 
 
 def _familiarity(

@@ -4,7 +4,6 @@ Keras's `fit` is not used. With `steps_per_execution` above 1 it crashes on two 
 runs past the end of an epoch that is not a multiple of it.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
@@ -33,12 +32,9 @@ class Objective:
 
     @classmethod
     def of(
-        cls, task: Task, recipe: Recipe, steps: int, rate: float, counts: Sequence[int], images: int
+        cls, task: Task, recipe: Recipe, steps: int, rate: float, weights: tuple[float, ...]
     ) -> Self:
-        """`counts` are each class's share of the training `images`."""
-        weights = (
-            task.balancing_weights(counts, images) if recipe.class_weights == "balanced" else ()
-        )
+        """With these `weights` for the classes."""
         regularisation = recipe.weight_decay, recipe.label_smoothing
         return cls(
             task, recipe.batch_size, steps, rate, *regularisation, weights, recipe.layer_decay

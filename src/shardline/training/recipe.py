@@ -2,6 +2,7 @@
 
 import math
 
+from shardline.datasets import weighting
 from shardline.datasets.dataset import Dataset
 from shardline.errors import InputError
 from shardline.models import user_code, weights
@@ -25,7 +26,11 @@ _TINY_IMAGES_SEEN, _FEWEST_EPOCHS, _MANY_TINY_IMAGES = 400_000, 6, 16_000
 
 
 def resolve(
-    settings: Settings, hardware: Hardware, images: int, choice: Choice | None = None
+    settings: Settings,
+    hardware: Hardware,
+    images: int,
+    choice: Choice | None = None,
+    is_uneven: bool = False,
 ) -> Recipe:
     """For so many training images, on this hardware. `choice` is that of `model.name=auto`."""
     train, size = settings.train, settings.data.image_size
@@ -46,9 +51,11 @@ def resolve(
     batch = batch if train.batch_size == "auto" else train.batch_size
     rates = _LEARNING_RATES | ({"fine_tune": _TRANSFORMER_RATE} if is_transformer else {})
     rates = {kind: rate * math.sqrt(batch / 32) for kind, rate in rates.items()}
-    # A model that the first release could name keeps that release's view and head.
-    view: View = "whole" if choice or is_transformer else "centre"
-    head: Head = "solved" if choice or is_transformer else "trained"
+    # The user's own code may bring a head of its own, and may count on unsqueezed pixels.
+    is_ours = catalog.kind(name) != "user"
+    view: View = "whole" if is_ours else "centre"
+    head: Head = "solved" if is_ours else "trained"
+    is_unweighted = train.class_weights == "auto" and not is_uneven
     return Recipe(
         model=name,
         weights=weights.identity(model),
@@ -61,7 +68,7 @@ def resolve(
         head_learning_rate=rates["frozen"] if mode == "fine_tune" else 0.0,
         weight_decay=train.weight_decay,
         label_smoothing=train.label_smoothing,
-        class_weights=train.class_weights,
+        class_weights="none" if is_unweighted else train.class_weights,
         patience=train.patience,
         # A mirrored digit or letter is another one, or none.
         augment=("none" if is_tiny else "crop_flip") if train.augment == "auto" else train.augment,
@@ -76,10 +83,14 @@ def resolve(
 
 
 def resolve_and_check(
-    settings: Settings, hardware: Hardware, images: int, choice: Choice | None = None
+    settings: Settings,
+    hardware: Hardware,
+    images: int,
+    choice: Choice | None = None,
+    is_uneven: bool = False,
 ) -> Recipe:
     """`resolve`, but it refuses a batch that the images or the replicas cannot fill."""
-    resolved = resolve(settings, hardware, images, choice)
+    resolved = resolve(settings, hardware, images, choice, is_uneven)
     if (resolved.mode, resolved.head) != ("frozen", "solved"):  # That takes no batches.
         check_batch(resolved.batch_size, hardware.replicas, images)
     return resolved
@@ -90,7 +101,8 @@ def for_dataset(
 ) -> Recipe:
     """`resolve_and_check` for the image size that a dataset has, whatever the settings say."""
     sized = with_image_size(settings, dataset.preprocessing.image_size)
-    return resolve_and_check(sized, hardware, dataset.count("train"), choice)
+    is_uneven = weighting.is_uneven(dataset)
+    return resolve_and_check(sized, hardware, dataset.count("train"), choice, is_uneven)
 
 
 def with_image_size(settings: Settings, size: int) -> Settings:

@@ -11,6 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from shardline import keys, progress, storage
+from shardline.datasets import weighting
 from shardline.datasets.dataset import Dataset
 from shardline.feed import features as feature_feed
 from shardline.feed import images
@@ -31,7 +32,7 @@ from shardline.registry.models import Model
 from shardline.settings import Model as ModelSettings
 from shardline.settings import Settings
 from shardline.sources.columnar import Mask
-from shardline.training import features, head, held_out, litert, tensorboard, variables, warm_start
+from shardline.training import features, head, held_out, tensorboard, variables, warm_start
 from shardline.training.checkpoints import Checkpoints
 from shardline.training.failures import explaining_errors
 from shardline.training.features import Extraction, Features
@@ -156,18 +157,16 @@ class Trainer:
         stored, exact = (self.features_key(p, version) for p in (self.devices.policy, "float32"))
         used_keys.append(stored)
         extraction = replace(self._extraction, fitting_batch=self.recipe.batch_size)
-        return extraction.features(backbone, stored, None), exact
+        return extraction.features(backbone, stored), exact
 
     @property
     def _extraction(self) -> Extraction:
         return Extraction(self.dataset, self.framing, self.devices, self._threads)
 
     def _features(self, built: Network, used_keys: list[str]) -> Features:
-        exact, rough = self.features_key(self.devices.policy), None
-        if self.recipe.head == "solved" and self.devices.hardware == Hardware():
-            rough = self.features_key(litert.EIGHT_BITS)
-        used_keys += filter(None, (exact, rough))
-        return self._extraction.features(built.backbone, exact, rough)
+        used_keys.append(key := self.features_key(self.devices.policy))
+        on_one_cpu = self.devices.hardware == Hardware()
+        return self._extraction.features(built.backbone, key, under_litert=on_one_cpu)
 
     def _solve_and_fine_tune(self, built: Network, computed: Features, done: PhaseResults) -> None:
         """Fine-tuning is kept only if it beats the frozen backbone on the validation images."""
@@ -251,8 +250,8 @@ class Trainer:
 
     def objective(self, steps: int, learning_rate: float) -> Objective:
         """For a phase of so many steps."""
-        counts = self.dataset.manifest.class_counts["train"], self.dataset.count("train")
-        return Objective.of(self.dataset.task, self.recipe, steps, learning_rate, *counts)
+        weights = weighting.weights(self.dataset, self.recipe.class_weights)
+        return Objective.of(self.dataset.task, self.recipe, steps, learning_rate, weights)
 
     def _train_head(self, layer: Any, computed: Features) -> Fit:
         recipe, width = self.recipe, computed.vectors.shape[1]

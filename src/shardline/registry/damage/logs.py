@@ -36,14 +36,9 @@ def _promotions(root: str) -> dict[int, ChampionEntry]:
         ending, evaluation = run.result(journal.PROMOTE), run.result(journal.EVALUATE)
         if ending and ending.status == "promoted" and evaluation and _is_sealed_well(run):
             number = evaluation.verdict.champion_entry + 1
-            entries[number] = ChampionEntry(
-                action="promote",
-                model=ending.model,
-                run=run.id,
-                reason=ending.reason,
-                best=evaluation.verdict.best,
-                number=number,
-                time=run.read_outcome(journal.PROMOTE).time,
+            entry = ChampionEntry.of_verdict(evaluation.verdict, ending.model, run.id)
+            entries[number] = entry.replace(
+                number=number, time=run.read_outcome(journal.PROMOTE).time
             )
     return entries
 

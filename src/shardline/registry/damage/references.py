@@ -20,8 +20,6 @@ def find(root: str) -> Iterator[Finding]:
     with contextlib.suppress(DamagedError):
         if id := champion.current(root).model:
             yield from check(partial(models.read, root, id), partial(_withdraw, id), [id])
-        if id := champion.best_recent(root):
-            yield from check(partial(models.read, root, id), partial(_withdraw, id), [id])
     with contextlib.suppress(DamagedError):
         yield from _in_newest(logs.datasets(root), lambda entry: datasets.read(root, entry.dataset))
     with contextlib.suppress(DamagedError):

@@ -33,10 +33,10 @@ _OFTEN_GROUPS = re.compile(
     r"|sequence|seq|slide|specimen|group)(s|ids?|uid|no|nr|number|name|code)?"
 )
 """Taken for the group only if the column also looks like one: `subject` may be what is shown."""
-_SOMETIMES_GROUPS = re.compile(
-    r".+ids?|sender|author|user|owner|photographer|camera|device|site|location|batch|lot|album"
-)
-_FEWEST_GROUPS = 10
+_SOMETIMES_GROUPS = re.compile(r".+ids?|sender|author|user|owner|photographer|album")
+_EQUIPMENT = re.compile(r"(camera|device|site|location|batch|lot|line|machine|station)(ids?)?")
+"""The model will mostly meet the same ones again, so holding some out is for the user to choose."""
+FEWEST_GROUPS = 10
 _FLAGS = {"true": True, "false": False, "yes": True, "no": False}
 
 
@@ -56,6 +56,18 @@ def flag(cell: str) -> bool | None:
 def is_label_title(title: str) -> bool:
     """Whether it is one of the usual names of a label column."""
     return plain(title) in _USUAL["label"].split()
+
+
+def is_word_for_a_group(name: str) -> bool:
+    """Such as `patient` and `video_id`."""
+    return bool(_OFTEN_GROUPS.fullmatch(plain(name)))
+
+
+def may_name_groups(title: str) -> bool:
+    """Whether a column with enough values that recur is taken for groups, such as `sender_id`."""
+    return bool(
+        _SOMETIMES_GROUPS.fullmatch(plain(title)) and not _EQUIPMENT.fullmatch(plain(title))
+    )
 
 
 def by_title(header: list[str], settings: Data) -> dict[Role, int]:
@@ -94,7 +106,7 @@ class Roles:
         if self.of.get("split") in self.split_flags:
             del self.of["split"]
         if "group" not in self.of and not self.settings.group_column:
-            for at in self._possible_groups(_OFTEN_GROUPS, _FEWEST_GROUPS)[:1]:
+            for at in self._possible_groups(_OFTEN_GROUPS, FEWEST_GROUPS)[:1]:
                 self.of["group"] = at
 
     @property
@@ -174,12 +186,14 @@ class Roles:
         if settings.group_column:
             return
         if "group" not in self.of:
-            likely = re.compile(f"{_OFTEN_GROUPS.pattern}|{_SOMETIMES_GROUPS.pattern}")
-            for at in self._possible_groups(likely, 3)[:2]:
-                yield (
-                    f"{header[at]!r} looks like a group, with {len(set(self.cells(at))):,} values. "
-                    "If images that share one are alike, the score will be too high; "
-                    f"data.group_column={header[at]} keeps them in one split."
-                )
+            kinds = (_OFTEN_GROUPS, _SOMETIMES_GROUPS, _EQUIPMENT)
+            for at in self._possible_groups(re.compile("|".join(k.pattern for k in kinds)), 3)[:2]:
+                values = len(set(self.cells(at)))
+                if values < FEWEST_GROUPS or not may_name_groups(header[at]):
+                    yield (
+                        f"{header[at]!r} looks like a group, with {values:,} values. If images "
+                        "that share one are alike, the score will be too high; "
+                        f"data.group_column={header[at]} keeps them in one split."
+                    )
         elif plain(title := header[self.of["group"]]) != "group":
             yield f"Images that share a {title!r} stay in one split."
