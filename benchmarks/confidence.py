@@ -17,6 +17,7 @@ from shardline.tasks import coverage, groups, multi_label_metrics, paired, stati
 from shardline.tasks.task import Answer, Answers
 
 SINGLE, MULTI = tasks.named("single_label"), tasks.named("multi_label")
+_ROUNDS = 1000
 _ALIKE = 0.5
 """The share of the variance that the images of a group have in common."""
 
@@ -233,8 +234,8 @@ def held(trial: Trial, rounds: int) -> float:
     return float(np.mean([trial(dice) for _ in range(rounds)]))
 
 
-def confidence(setup: Setup | None = None, rounds: int = 1000) -> None:
+def confidence(setup: Setup) -> None:
     print("\n| Statement | Cases | True in the worst | In the median |\n|---|--:|--:|--:|")
     for name, trials in statements():
-        rates = [held(trial, rounds) for trial in trials]
+        rates = [held(trial, _ROUNDS) for trial in trials]
         print(f"| {name} | {len(rates)} | {min(rates):.1%} | {np.median(rates):.1%} |", flush=True)

@@ -16,9 +16,9 @@ from shardline.evaluation import gate
 from shardline.evaluation.comparison import Comparison
 from shardline.records.evaluations import ClassScore, LeftOut, Metrics
 from shardline.settings import Gate
-from shardline.tasks.paired import Paired, tally
+from shardline.tasks.paired import Paired, Tally
 
-NIGHTS, YEARS, SIZES = 365, 40, (100, 300, 3000)
+NIGHTS, YEARS, SIZES = 365, 20, (100, 300, 3000)
 SHARES = np.array([0.3, 0.2, 0.15, 0.15, 0.1, 0.1])
 RECALLS = np.array([0.96, 0.93, 0.9, 0.9, 0.85, 0.74])
 """Of the first model. Its accuracy is 90%."""
@@ -41,7 +41,6 @@ class Year:
     promoted: list[bool] = field(default_factory=list)
     served: list[np.ndarray] = field(default_factory=list)
     """Each night's true recalls."""
-    probes: list[list[bool]] = field(default_factory=list)
 
     def deepest_fall(self, weights: np.ndarray) -> float:
         scores = np.array(self.served) @ weights
@@ -78,11 +77,11 @@ class Line:
         is_test = np.arange(len(ours)) < self.images
 
         def compared(evidence: str, chosen: np.ndarray) -> Comparison:
-            def on(rows: np.ndarray):
-                return tally(ours[rows], theirs[rows], np.flatnonzero(rows))
-
-            by_class = {str(c): on(chosen & (self.classes == c)) for c in set(self.classes[chosen])}
-            return Comparison("", evidence, [], [], LeftOut(), Paired(on(chosen), by_class))
+            kinds = (chosen, chosen & theirs, chosen & ours & ~theirs, chosen & theirs & ~ours)
+            counts = np.array([np.bincount(self.classes[k], minlength=len(SHARES)) for k in kinds])
+            by_class = {str(c): Tally(*row) for c, row in enumerate(counts.T.tolist()) if row[0]}
+            overall = Tally(*counts.sum(1).tolist())
+            return Comparison("", evidence, [], [], LeftOut(), Paired(overall, by_class))
 
         comparisons = [compared("test", is_test), compared("accepted", is_test & self.is_old)]
         if not is_test.all():
@@ -134,14 +133,14 @@ def passing(line: Line, change: float, tries: int = 25) -> float:
     return float(np.mean([line.decision(model).promote for model in models]))
 
 
-def a_year(setup: Setup | None = None, years: int = YEARS) -> None:
+def a_year(setup: Setup) -> None:
     cases = [(images, held_out) for held_out in (1, 9) for images in SIZES]
     changes = (-0.1, -0.05, -0.02, 0.0, 0.02)
     titles = "".join(f" {100 * change:+.0f} points |" for change in changes)
     print(f"\n| Test images | Held out | Equal, all year |{titles}\n|--:|--:|--:|{'--:|' * 5}")
     for images, held_out in cases:
         rates = []
-        for seed in range(years):
+        for seed in range(YEARS):
             lived = year(line := Line(images, seed, held_out), equal)
             rates.append([np.mean(lived.promoted), *(passing(line, c) for c in changes)])
         cells = "".join(f" {rate:.0%} |" for rate in np.mean(rates, 0))
@@ -159,7 +158,7 @@ def a_year(setup: Setup | None = None, years: int = YEARS) -> None:
                     (one_class_sliding, np.arange(6) == 4),
                 )
             ]
-            for seed in range(years)
+            for seed in range(YEARS)
         ]
         pairs = zip(np.median(deepest, 0), np.max(deepest, 0), strict=True)
         cells = "".join(f" {100 * usual:.0f} ({100 * worst:.0f}) |" for usual, worst in pairs)

@@ -74,7 +74,8 @@ _NOTES = {
     "run": [
         _LAYOUTS,
         "A run ends promoted, kept (the champion stays) or unchanged, all with exit status 0. "
-        "After a kill, the same command goes on where it was.",
+        "After a kill, the same command goes on where it was. A suspicious change in the data "
+        "stops it, with the command that accepts that change.",
         _CLOUD,
         _DATA_SETTINGS,
         _MODEL_SETTINGS,
