@@ -23,6 +23,7 @@ def thumbnail(encoded: bytes, side: int = 128) -> str:
     """A stored image as a data URI, so that a page needs no other file."""
     with Image.open(io.BytesIO(encoded)) as image:
         image.thumbnail((side, side))
+        image.info.clear()  # Pillow would pass on a comment or a profile.
         small, format = io.BytesIO(), "PNG" if max(image.size) <= 64 else "JPEG"
         image.save(small, format, quality=80)
     return f"data:image/{format.lower()};base64,{base64.b64encode(small.getvalue()).decode()}"

@@ -27,6 +27,7 @@ with machine.importing():
         schedule,
         steps,
     )
+    from shardline.imaging import libraries
     from shardline.records.base import Failure
 
 app = typer.Typer(
@@ -67,6 +68,7 @@ def shardline(
 
 def main() -> None:
     """Runs the command, and exits with its status."""
+    libraries.claim_process()
     if isinstance(sys.stdout, io.TextIOWrapper):  # A terminal may lack the letters of a label.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

@@ -33,8 +33,8 @@ class Inventory:
         self._examples = examples.only("label", "split")
         self._is_claimed = images.is_conflicted.copy()
         self.whole: dict[Shard, Kept] = {}
-        self.damaged: list[Rows] = []
-        """The images of shards that would be exact if their file were whole."""
+        self.damaged: dict[str, Rows] = {}
+        """By path, the images of shards that would be exact if their file were whole."""
         self.is_judged = np.zeros(len(images), bool)
         """Whether an image has been through the decoder."""
         self.problems: dict[int, str] = {}
@@ -92,7 +92,7 @@ class Inventory:
         if is_exact and (is_preferred or not is_damaged):
             self._is_claimed[numbers] = True
             if is_damaged:
-                self.damaged.append(numbers)
+                self.damaged[path] = numbers
             else:
                 self.whole[shard] = Kept(
                     columnar.narrow(numbers), int(held["pixels"].to_numpy().sum())

@@ -38,7 +38,7 @@ def make(
 ) -> Plan:
     """`is_wanted` and `kinds` are by image number. Images with one label have one kind, from 0."""
     # Writing the same records in the same order restores a damaged file for older datasets too.
-    kept, to_write = dict(inventory.whole), list(inventory.damaged)
+    kept, to_write = dict(inventory.whole), list(inventory.damaged.values())
     is_loose = is_wanted.copy()
     for placed in (*to_write, *(shard.images for shard in kept.values())):
         is_loose[placed] = False

@@ -17,7 +17,7 @@ def shard_from_source(dataset: Dataset, shard: Shard) -> bool:
     job = worker.Job(
         root, base, dataset.preprocessing, "", 1, len(originals), task=dataset.manifest.task
     )
-    worker.write_shard(originals, dataset.classes, job)
+    worker.write_shard(originals, dataset.classes, job, shard.path)
     return not shards.damage(root, shard)
 
 

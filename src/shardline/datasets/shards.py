@@ -99,9 +99,15 @@ def describe(path: str, rows: pa.Table) -> Shard:
 
 
 def write(
-    root: str, preprocessing: Preprocessing, contents: Iterable[tuple[ReceiptRow, bytes | None]]
+    root: str,
+    preprocessing: Preprocessing,
+    contents: Iterable[tuple[ReceiptRow, bytes | None]],
+    only_as: str = "",
 ) -> str:
-    """Writes each row's serialized record, if it has one, and then the receipt."""
+    """Writes each row's serialized record, if it has one, and then the receipt.
+
+    Returns the shard's path. If that is another than `only_as`, nothing has been written.
+    """
     rows, name, offset, checksum = [], hashlib.sha256(), 0, 0
     with storage.staging(storage.join(root, folder(preprocessing))) as scratch:
         with open(scratch / "shard", "wb") as file:
@@ -118,6 +124,8 @@ def write(
         name.update(b"" if offset else "".join(row.id for row in rows).encode())
         split = next((row.split for row in rows if row.size), "none")
         path = f"{folder(preprocessing)}/{split}-{name.hexdigest()[:20]}{SUFFIX}"
+        if only_as and path != only_as:
+            return path
         if offset:
             storage.publish(scratch / "shard", storage.join(root, path))
     tables.write(root, receipt_of(path), tables.from_rows(ReceiptRow, rows))

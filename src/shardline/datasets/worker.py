@@ -8,7 +8,7 @@ from typing import ClassVar, Self
 from shardline import machine, progress, storage, tasks
 from shardline.datasets import shards
 from shardline.datasets.shards import ReceiptRow
-from shardline.imaging import decoding
+from shardline.imaging import decoding, jpeg_metadata, libraries
 from shardline.records import store
 from shardline.records.base import Stored
 from shardline.records.datasets import Preprocessing, TaskName
@@ -60,6 +60,8 @@ class Job:
     budget_bytes: int = 0
     threads: int = 0
     """Per task; 0 uses every core of the worker."""
+    restores: tuple[str, ...] = ()
+    """The damaged shards that its first tasks write again."""
 
     def file(self, name: str) -> str:
         """The path of one of its files, relative to the root."""
@@ -83,14 +85,31 @@ class Job:
 
     def run(self, task: int) -> None:
         """Writes the shard of a task's examples, and then the task's result."""
+        libraries.claim_process()
         machine.keep_freed_memory()
         examples = list(Examples.read(self.root, self.file(f"{task}.parquet")))
         classes = store.read(self.root, self.file("classes.json"), ClassList).classes
-        store.write(self.root, self.file(f"{task}.json"), write_shard(examples, classes, self))
+        damaged = self.restores[task] if task < len(self.restores) else ""
+        result = write_shard(examples, classes, self, damaged)
+        store.write(self.root, self.file(f"{task}.json"), result)
 
 
-def write_shard(examples: list[Example], classes: list[str], job: Job) -> TaskResult:
-    """Reads, decodes and writes at once, in bounded memory."""
+def write_shard(
+    examples: list[Example], classes: list[str], job: Job, damaged: str = ""
+) -> TaskResult:
+    """Reads, decodes and writes at once, in bounded memory.
+
+    Datasets name a shard by its bytes, and earlier releases stored small JPEG files whole. So a
+    `damaged` one gets their metadata back, but only if that makes it the very same file.
+    """
+    if damaged and (result := _write(examples, classes, job, damaged)).shard == damaged:
+        return result
+    return _write(examples, classes, job)
+
+
+def _write(
+    examples: list[Example], classes: list[str], job: Job, with_metadata_as: str = ""
+) -> TaskResult:
     numbers = {name: number for number, name in enumerate(classes)}
     unavailable: dict[str, str] = {}
 
@@ -110,7 +129,9 @@ def write_shard(examples: list[Example], classes: list[str], job: Job) -> TaskRe
         return None if example.shard or example.offset >= 0 else example.file(job.base, job.root)
 
     def convert(example: Example, data: bytes | None) -> tuple[ReceiptRow, bytes | None] | None:
-        return None if data is None else _convert(example, data, numbers, job)
+        if data is None:
+            return None
+        return _convert(example, data, numbers, job, keeps_metadata=bool(with_metadata_as))
 
     threads = job.threads or machine.cores()
     if storage.is_remote(job.root) or storage.is_remote(examples[0].file(job.base, "")):
@@ -124,7 +145,8 @@ def write_shard(examples: list[Example], classes: list[str], job: Job) -> TaskRe
         results = machine.in_chunks(lambda e: convert(e, fetch(e)), ahead, threads, chunk)
 
     with progress.Bar(BAR) as bar:
-        path = shards.write(job.root, job.preprocessing, filter(None, bar.track(results)))
+        contents = filter(None, bar.track(results))
+        path = shards.write(job.root, job.preprocessing, contents, only_as=with_metadata_as)
     decoded = sum(not example.shard for example in examples) - len(unavailable)
     return TaskResult(shard=path, decoded=decoded, unavailable=unavailable)
 
@@ -146,12 +168,13 @@ def receipt_row(example: Example, record: tfrecord.ImageRecord, size: int) -> Re
 
 
 def _convert(
-    example: Example, data: bytes, numbers: Mapping[str, int], job: Job
+    example: Example, data: bytes, numbers: Mapping[str, int], job: Job, *, keeps_metadata: bool
 ) -> tuple[ReceiptRow, bytes | None]:
     names, bits = tuple(tasks.named(job.task).names(example.label)), 0
     class_numbers = (-1,) if example.outcome else tuple(numbers[name] for name in names)
     if example.shard:
         encoded, format, height, width, *_ = tfrecord.parse_framed(data)
+        encoded = encoded if keeps_metadata else jpeg_metadata.stripped(encoded)
     else:
         try:
             prepared = decoding.prepare(data, job.preprocessing, job.budget_bytes)
@@ -161,6 +184,8 @@ def _convert(
             row = ReceiptRow(example.id, example.path, example.label, number, example.split)
             return row._replace(problem=str(error), needed_bytes=needed), None
         encoded, format, width, height = prepared[:4]
+        if keeps_metadata and encoded == jpeg_metadata.stripped(data):
+            encoded = data
         bits = prepared.bits
         example = example._replace(
             width=prepared.original_width, height=prepared.original_height, phash=prepared.phash

@@ -1,30 +1,31 @@
-"""Turns any ordinary image file into a small, upright, 8-bit sRGB JPEG or PNG."""
+"""Turns any ordinary image file into a small, upright, 8-bit sRGB JPEG or PNG, without metadata."""
 
-import io
 import math
-import warnings
 from typing import NamedTuple
 
 import cv2
 import numpy as np
-import pillow_heif
 import simplejpeg
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from shardline import limits
-from shardline.imaging import budget, colour, phash, plain_png, samples, stored_form
+from shardline.imaging import (
+    budget,
+    colour,
+    jpeg_metadata,
+    libraries,
+    opening,
+    phash,
+    plain_png,
+    samples,
+    stored_form,
+)
 from shardline.imaging.colour import Pixels
 from shardline.records.datasets import Preprocessing
 from shardline.sources import foreign
 
-pillow_heif.register_heif_opener(thumbnails=False)
-cv2.setNumThreads(0)  # We run one image per thread.
-Image.MAX_IMAGE_PIXELS = limits.PIXELS
-# Pillow warns of junk EXIF and of large images; we tolerate the first and refuse the second.
-warnings.filterwarnings("ignore", module=r"PIL\.")
+libraries.set_up_if_ours()
 
-# A fixed list keeps out formats such as EPS, which Pillow would hand to an interpreter.
-_FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "HEIF", "TIFF", "BMP", "GIF", "JPEG2000", "PPM", "ICO")
 _LOSSY = ("JPEG", "MPO", "AVIF", "HEIF")
 _DAMAGE = ("premature end", "bad huffman", "bad arithmetic", "instead of rst")
 """libjpeg's warnings that mean lost pixels. Pillow would fill those with grey and say nothing."""
@@ -75,7 +76,7 @@ def prepare(data: bytes, preprocessing: Preprocessing, budget_bytes: int = 0) ->
         return Prepared(data, "png", *size, *size, _likeness(small, size))
     budget_bytes = budget_bytes or _AUTOMATIC_BYTES
     try:
-        with Image.open(io.BytesIO(data), formats=_FORMATS) as image:
+        with opening.open_image(data) as image:
             if image.width * image.height > limits.PIXELS:
                 raise Image.DecompressionBombError
             if max(preprocessing.stored_size(*image.size)) > limits.STORED_SIDE:
@@ -93,11 +94,16 @@ def prepare(data: bytes, preprocessing: Preprocessing, budget_bytes: int = 0) ->
     except UnidentifiedImageError:
         raise UnreadableImage(_what_it_is(data)) from None
     except Image.DecompressionBombError:
-        raise UnreadableImage(f"claims more than the limit of {limits.PIXELS:,} pixels") from None
+        raise UnreadableImage(f"claims more than the limit of {_most_pixels():,} pixels") from None
     except (MemoryError, UnreadableImage):
         raise
     except Exception as error:  # Codecs raise every kind of exception on damaged input.
         raise UnreadableImage(f"cannot be decoded: {str(error).strip()}") from error
+
+
+def _most_pixels() -> int:
+    """A few of Pillow's decoders refuse twice the limit that a host program has left it with."""
+    return min(limits.PIXELS, 2 * (Image.MAX_IMAGE_PIXELS or limits.PIXELS))
 
 
 def _bytes_to_decode(image: Image.Image, data: bytes, preprocessing: Preprocessing) -> int:
@@ -161,7 +167,7 @@ def _prepare(image: Image.Image, data: bytes, preprocessing: Preprocessing) -> P
         and size == original
         and len(data) < pixels.size + stored_form.METADATA_BYTES
     ):
-        encoded, format = data, "jpeg"
+        encoded, format = jpeg_metadata.stripped(data), "jpeg"
     elif (
         (size == original and not _is_lossy(image, data))
         or min(size) <= stored_form.ALWAYS_PNG_UP_TO

@@ -5,7 +5,7 @@ ALWAYS_PNG_UP_TO = 64
 """At this short side JPEG's blocks are a visible part of the picture, and PNG costs little."""
 JPEG_MAX_SIDE = 65_500
 METADATA_BYTES = 4096
-"""A small JPEG is stored as it is, unless it is larger than its pixels by this much."""
+"""A small JPEG is not encoded again, unless it is larger than its pixels by this much."""
 AREA_ABOVE = 2
 """Shrinking by more than this ratio averages areas; by less, it blurs and then samples."""
 

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import ClassVar, Self
 
 from shardline import keys, progress, storage
+from shardline.imaging import libraries
 from shardline.records.answers import Prediction
 from shardline.registry import models
 from shardline.serving import inputs
@@ -51,6 +52,7 @@ class Job:
 
     def run(self, task: int) -> None:
         """Answers for the task's files, unless that has been done."""
+        libraries.claim_process()
         name, files = _read_task(self, task)
         if storage.exists(target := storage.join(self.root, name)):
             return
