@@ -16,7 +16,7 @@ from shardline.cli.display import Display
 from shardline.cli.output import plain_console
 from shardline.errors import InputError, ShardlineError
 from shardline.registry import journal
-from shardline.roots import marker
+from shardline.roots import marker, privacy
 
 
 @contextlib.contextmanager
@@ -25,6 +25,7 @@ def for_run(root: str, id: str, source: str, force: bool, *, logs: bool = True) 
     marker.check_usable(root, source)
     log = storage.join(root, "runs", id, "log.txt") if logs else None
     with quiet(log, journal.what_a_retry_does(force)) as scratch:
+        privacy.match_source(root, source)  # A step in a container sees no folder above that.
         yield scratch
 
 
@@ -35,7 +36,7 @@ def quiet(log: str | None = None, after_interrupt: str = "") -> Iterator[Path]:
         is_local = log is not None and not storage.is_remote(log)
         local_log = Path(log if log and is_local else f"{scratch}/log.txt")
         try:
-            local_log.parent.mkdir(parents=True, exist_ok=True)
+            storage.write(str(local_log), b"")
         except OSError as error:
             raise InputError(
                 f"Cannot write to the root: {error.strerror}: {error.filename}"

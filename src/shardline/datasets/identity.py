@@ -8,6 +8,7 @@ import pyarrow as pa
 from shardline import keys, limits, machine, progress, storage
 from shardline.errors import DamagedError
 from shardline.records import tables
+from shardline.roots import privacy
 from shardline.sources import columnar, filenames
 from shardline.sources.columnar import Digests, Rows
 from shardline.sources.example import Example, content_id
@@ -19,6 +20,7 @@ _NOT_AN_IMAGE = b"\xff" * 16
 
 def identified(examples: Examples, base: str, root: str) -> Examples:
     """Every file has its id, or its outcome where it is no image or cannot be read."""
+    privacy.match_listing(root, examples, base)  # Before the root holds so much as their names.
     large = np.flatnonzero(
         examples.where("outcome", "") & (examples.numbers("size") > limits.FILE_BYTES)
     )

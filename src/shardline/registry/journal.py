@@ -15,6 +15,7 @@ from typing import Any, Concatenate, Generic, ParamSpec
 
 from shardline import keys, machine, progress, signals, storage
 from shardline.errors import DamagedError, InputError
+from shardline.imaging import libraries
 from shardline.records import store
 from shardline.records.audits import AuditResult
 from shardline.records.base import Failure, Record, now
@@ -30,7 +31,7 @@ from shardline.records.runs import (
     StepOutcome,
     TrainResult,
 )
-from shardline.roots import marker
+from shardline.roots import marker, privacy
 from shardline.settings import Settings, parsing
 
 Arguments = ParamSpec("Arguments")
@@ -137,6 +138,7 @@ def recorded(
         def call(run: Run, /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
             progress.begin(step.name)
             signals.stop_with_command()
+            libraries.claim_process()
             started = time.monotonic()
             with run.recording_errors(step):
                 result = function(run, *args, **kwargs)
@@ -205,6 +207,7 @@ def start(
     run = Run(root, id or new_id(), request, settings, writes)
     if writes:
         marker.mark(root)
+        privacy.match_source(root, source)
         store.write(root, run.file("run.json"), request)
     return run
 

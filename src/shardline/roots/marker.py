@@ -12,7 +12,7 @@ from shardline.records.runs import RunRequest
 from shardline.roots import layout
 from shardline.sources import filenames, globs
 
-FILE = "shardline-root.json"
+FILE = storage.ROOT_MARKER
 
 
 class Marker(Stored):

@@ -16,6 +16,7 @@ from shardline.records.drift import FALSE_ALARMS, ClassShare, DriftResult, Drift
 from shardline.registry import champion, journal
 from shardline.registry.features import Vectors
 from shardline.registry.journal import Run
+from shardline.roots import privacy
 from shardline.serving import inputs, runtimes
 from shardline.serving.classifier import Classifier
 
@@ -39,6 +40,7 @@ def drift(
     model = champion.or_named(run.root, model_id)
     files = [file for path in paths for file in inputs.files(path)]
     drawn = sorted(random.Random(0).sample(files, min(len(files), reference.MOST_IMAGES)))
+    privacy.match(run.root, map(storage.absolute, [*paths, *drawn]))
     runtime = runtimes.with_features(model)
     images, errors = _embedded(Classifier(runtime), drawn)
     standard = reference.of(model, runtime)

@@ -13,12 +13,12 @@ from typing import TYPE_CHECKING
 
 from shardline.errors import InputError
 from shardline.storage.backend import Backend, FileInfo
-from shardline.storage.local import LocalBackend
+from shardline.storage.local import ROOT_MARKER, LocalBackend, make_folder
 
 if TYPE_CHECKING:
     from shardline.storage.bucket import Bucket
 
-__all__ = ["FileInfo"]
+__all__ = ["ROOT_MARKER", "FileInfo"]
 
 SCHEMES = ("gs://", "s3://")
 
@@ -146,7 +146,7 @@ def staging(folder: str) -> Iterator[Path]:
     """A local scratch folder, whose files `publish` moves cheaply into `folder`."""
     parent = None if is_remote(folder) else folder
     if parent:
-        os.makedirs(parent, exist_ok=True)
+        make_folder(Path(parent))
     with tempfile.TemporaryDirectory(prefix=".staging-", dir=parent) as scratch:
         yield Path(scratch)
 

@@ -6,11 +6,14 @@ import secrets
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
-from stat import S_ISDIR, S_ISREG
+from stat import S_IMODE, S_IRGRP, S_IROTH, S_IRWXG, S_IRWXO, S_ISDIR, S_ISREG
 
 import google_crc32c
 
 from shardline.storage.backend import FileInfo
+
+ROOT_MARKER = "shardline-root.json"
+"""Whoever cannot read this file can read nothing that is written beside or below it."""
 
 
 class LocalBackend:
@@ -60,9 +63,10 @@ class LocalBackend:
 
     def write(self, path: str, data: bytes, *, replace: bool) -> None:
         target = Path(path)
-        target.parent.mkdir(parents=True, exist_ok=True)
+        closed = make_folder(target.parent)
         staged = target.with_name(f".staging-{secrets.token_hex(8)}")
         try:
+            staged.touch(0o666 & ~closed)
             staged.write_bytes(data)
             _flush(staged)
             # A hard link fails when the name is taken, where a rename would replace the file.
@@ -71,7 +75,8 @@ class LocalBackend:
             staged.unlink(missing_ok=True)
 
     def publish(self, staged: Path, path: str) -> None:
-        os.makedirs(os.path.dirname(path), exist_ok=True)
+        if closed := make_folder(Path(path).parent):
+            staged.chmod(S_IMODE(staged.stat().st_mode) & ~closed)
         _flush(staged)
         os.replace(staged, path)
 
@@ -79,12 +84,29 @@ class LocalBackend:
         Path(path).unlink(missing_ok=True)
 
     def move(self, path: str, target: str) -> None:
-        os.makedirs(os.path.dirname(target), exist_ok=True)
+        make_folder(Path(target).parent)
         shutil.move(path, target)
 
     def delete_if_empty(self, folder: str) -> None:
         with contextlib.suppress(OSError):
             os.rmdir(folder)
+
+
+def make_folder(folder: Path) -> int:
+    """With those above it. Returns the permissions that a new file in it must not have."""
+    closed = _closed_by_marker(folder)
+    if not folder.parent.exists():
+        make_folder(folder.parent)
+    folder.mkdir(0o777 & ~closed, exist_ok=True)
+    return closed
+
+
+def _closed_by_marker(folder: Path) -> int:
+    for above in (folder, *folder.parents):
+        with contextlib.suppress(OSError):
+            mode = os.stat(above / ROOT_MARKER).st_mode
+            return (0 if mode & S_IRGRP else S_IRWXG) | (0 if mode & S_IROTH else S_IRWXO)
+    return 0
 
 
 def _flush(path: Path) -> None:

@@ -11,7 +11,7 @@ from shardline.records.runs import RunRequest
 from shardline.registry import journal
 from shardline.registry.damage.finding import Finding, Quarantine, check
 from shardline.registry.journal import Step, StoredRun
-from shardline.roots import marker
+from shardline.roots import marker, privacy
 
 
 def find(root: str) -> Iterator[Finding]:
@@ -57,6 +57,8 @@ def _has_ended(run: StoredRun, step: Step[Any]) -> bool:
 def _mark_again(quarantine: Quarantine) -> str:
     quarantine.take(marker.FILE)
     marker.mark(quarantine.root)
+    # The marker also says how private the root is, and the runs have been closed as far.
+    privacy.match_source(quarantine.root, storage.join(quarantine.root, "runs"))
     return "Written again."
 
 
