@@ -1,6 +1,7 @@
 """A label file as a source: each row names an image, which is looked up in its folder's listing."""
 
 import collections
+import contextlib
 import posixpath
 
 from shardline import machine, storage
@@ -10,7 +11,7 @@ from shardline.sources import filenames, foreign, screening
 from shardline.sources.example import Example
 from shardline.sources.examples import Examples
 from shardline.sources.found import Found, Source
-from shardline.sources.label_files import formats, locating
+from shardline.sources.label_files import formats, locating, own_tables
 from shardline.sources.label_files.rows import LabelRow, LabelTable
 from shardline.sources.trees import masks
 
@@ -71,13 +72,15 @@ def image_folder(source: str, settings: Data) -> str:
 
 
 def read(source: Source) -> Found | None:
-    """Takes a file that is named as a table, a workbook or JSON."""
-    name, settings = source.single_file.name if source.single_file else "", source.settings
+    """Takes a file that is named as a table, a workbook or JSON; and `predict`'s Parquet."""
+    if source.single_file is None:
+        return None
+    name, size, settings = source.single_file.name, source.single_file.size, source.settings
     if name.lower().endswith(".numbers"):
         raise InputError(f"{source.path} is a Numbers file. Export it as CSV or for Excel.")
-    if not filenames.named_as_table(name):
+    if not (filenames.named_as_table(name) or own_tables.is_own_parquet(source.path, size)):
         return None
-    table, folders = formats.parse(storage.read(source.path), name, settings), _Folders()
+    table, folders = _parsed(source, name), _Folders()
     home = image_folder(source.path, settings) if settings.image_folder else source.base
     bases = [home] if settings.image_folder else _likely_folders(source.path, table.rows, folders)
     found = _in_folder(bases[0], table, name, folders)
@@ -99,6 +102,24 @@ def read(source: Source) -> Found | None:
             f"{first.path!r}.\nSet data.image_folder to the folder that holds them."
         )
     return found
+
+
+def _parsed(source: Source, name: str) -> LabelTable:
+    data = storage.read(source.path)
+    try:
+        return formats.parse(data, name, source.settings)
+    except own_tables.OwnTable as refusal:
+        # `predict` names images from the current folder, wherever it writes its table.
+        chosen = {key.removeprefix("data."): value for key, value in refusal.settings.items()}
+        with contextlib.suppress(InputError):
+            row = formats.parse(data, name, source.settings.model_copy(update=chosen)).rows[0]
+            here = storage.absolute(".")
+            is_beside, is_here = (
+                storage.exists(_resolve(f, row.path)) for f in (source.base, here)
+            )
+            if is_here and not (is_beside or source.settings.image_folder):
+                refusal.settings["data.image_folder"] = here
+        raise
 
 
 def _files_by_row(found: Found) -> set[tuple[int, str]]:

@@ -15,17 +15,17 @@ from shardline.sources.containers import described
 from shardline.sources.containers.packs import Contents, Member
 from shardline.sources.found import Found, Source
 from shardline.sources.label_files import roles
+from shardline.sources.label_files.own_tables import PARQUET_ENDINGS
 from shardline.sources.label_files.rows import ForAnotherJob
 
-_ENDINGS = (".parquet", ".pq")
 _BATCH_ROWS = 64
 
 
 def read(source: Source) -> Found | None:
     """Takes files that are named as Parquet, unless they are mostly image files."""
-    if not described.outnumbering_images(source, _ENDINGS):
+    if not described.outnumbering_images(source, PARQUET_ENDINGS):
         return None
-    return described.read(source, _ENDINGS, _contents, "Parquet files")
+    return described.read(source, PARQUET_ENDINGS, _contents, "Parquet files")
 
 
 def _contents(path: str, _file: storage.FileInfo) -> Contents:

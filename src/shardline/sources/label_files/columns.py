@@ -6,7 +6,7 @@ from typing import Literal
 from shardline.errors import InputError, first_few
 from shardline.records.datasets import Split
 from shardline.settings import Data
-from shardline.sources.label_files import cell_lists
+from shardline.sources.label_files import cell_lists, own_tables
 from shardline.sources.label_files.roles import Roles, flag, plain
 from shardline.sources.label_files.rows import (
     Cells,
@@ -22,9 +22,13 @@ _BOXES = {"xmin", "bbox", "boxes", "objects", "encodedpixels", "rle", "mask", "m
 
 
 def read(header: list[str], cells: Iterable[Cells], name: str, settings: Data) -> LabelTable:
-    """Raises NoLabels unless there is a column of paths, and one or several of labels."""
+    """Raises NoLabels unless there is a column of paths, and one or several of labels.
+
+    Raises OwnTable for a table that Shardline wrote.
+    """
     # A repeated header is what joining two files leaves.
     rows = [(n, row + [""] * (len(header) - len(row))) for n, row in cells if row != header]
+    own_tables.refuse_unless_chosen(header, rows, name, settings)
     roles = Roles(name, header, rows, settings)
     one_hot = [] if "label" in roles.of or settings.label_column else _one_hot_columns(roles)
     if "path" not in roles.of or not ("label" in roles.of or one_hot):

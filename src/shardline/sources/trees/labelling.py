@@ -6,6 +6,7 @@ from shardline.errors import InputError, first_few
 from shardline.sources import filenames, foreign, screening
 from shardline.sources.columnar import Mask
 from shardline.sources.found import Found, Source
+from shardline.sources.label_files import own_tables
 from shardline.sources.trees import folder_names, levels, masks, patterns, tables
 
 
@@ -58,13 +59,17 @@ def _without_strays(found: Found, reason: str, is_outside: Mask | None = None) -
     if not (images := list(filter(filenames.named_as_image, strays))):
         return found.having(examples)
     if is_blank.all():
-        unread = examples.only().take(examples.matching(filenames.TABLE_ENDING)).values("path")
+        is_ours = examples.where("reason", own_tables.REASON)
+        ours = examples.only().take(is_ours).values("path")
+        is_unread = examples.matching(filenames.TABLE_ENDING) & ~is_ours
+        unread = examples.only().take(is_unread).values("path")
         raise InputError(
             f"{found.base} has {len(images):,} images ({first_few(images, 2)}) but no class "
             f"folders.\n{levels.EXPECTED} If this is one class's folder, give the folder above it. "
             "If the labels are in the file names, set data.pattern."
             + f" If the labels are in {first_few(unread, 3)}, give that file as the source."
             * bool(unread)
+            + f" {own_tables.passed_over(ours)}" * bool(ours)
         )
     note = f"{len(images):,} images have no label and were ignored: {first_few(images, 3)}."
     return found.having(examples, note)

@@ -1,6 +1,7 @@
 """Label tables that lie among the images, and whether they or the folders give the labels."""
 
 import collections
+import itertools
 import posixpath
 import re
 from collections.abc import Iterator
@@ -11,11 +12,13 @@ import numpy as np
 from shardline import limits
 from shardline.errors import InputError, NeedsChoice, first_few
 from shardline.records.datasets import Split
+from shardline.settings import Data
 from shardline.sources import filenames, screening
 from shardline.sources.example import Example, written_label, written_names
 from shardline.sources.examples import Examples
 from shardline.sources.found import Found, Source
-from shardline.sources.label_files import formats, locating
+from shardline.sources.label_files import formats, locating, own_tables
+from shardline.sources.label_files.own_tables import OwnTable
 from shardline.sources.label_files.rows import (
     ForAnotherJob,
     LabelRow,
@@ -23,10 +26,12 @@ from shardline.sources.label_files.rows import (
     NoLabels,
     UnnamedLabels,
 )
-from shardline.sources.trees import folder_names
+from shardline.sources.trees import folder_names, patterns
 from shardline.sources.trees.levels import Reading
 
-_NO_LABELS = re.compile(r"submission|prediction|readme|licen[cs]e|credit|^~\$|^findings\.csv$")
+_NO_LABELS = re.compile(r"submission|readme|licen[cs]e|credit|^~\$")
+_LAST_RESORT = re.compile(r"prediction[^/]*$", re.IGNORECASE)
+"""Named as some other model's answers, so it gives the labels only where nothing else does."""
 _MOST_OF_A_KIND = 100
 """More files with one extension, and other names, are each about one image."""
 _COVERS = 0.9
@@ -45,7 +50,12 @@ def labelled(by_folders: Reading, source: Source) -> tuple[Found, bool]:
     found = by_folders.found
     if source.settings.label_column == "none":
         return found, False
-    tables, problems = _read_all(found, source)
+    tables, problems, ours = _read_all(found, source)
+    found = _passing_over(found, [*ours, *_own_parquet_files(found, source)])
+    others = [table for table in tables if not _LAST_RESORT.search(table.path)]
+    if tables and (others or by_folders.makes_sense or patterns.from_file_names(found)):
+        tables = others
+    problems = [(path, error) for path, error in problems if not _LAST_RESORT.search(path)]
     tables, rivals = _without_repeats(tables)
     if not by_folders.makes_sense:
         _refuse_if_unclear(tables, rivals, problems)
@@ -106,7 +116,7 @@ def _files(found: Found) -> Iterator[Example]:
     for file in examples.take(named):
         name = posixpath.basename(file.path).lower()
         if not filenames.is_hidden(file.path) and not _NO_LABELS.search(name):
-            kinds[posixpath.splitext(name)[1]].append(file)
+            kinds[posixpath.splitext(name)[1], bool(_LAST_RESORT.search(name))].append(file)
     for files in kinds.values():
         is_per_image = len({posixpath.basename(file.path) for file in files}) > _MOST_OF_A_KIND
         for file in files:
@@ -116,12 +126,48 @@ def _files(found: Found) -> Iterator[Example]:
                 yield file
 
 
-def _read_all(found: Found, source: Source) -> tuple[list[_Table], list[tuple[str, InputError]]]:
-    """The tables that label some of the images, and why others could not be read."""
-    tables, problems, locator = [], [], None
+def _own_parquet_files(found: Found, source: Source) -> list[str]:
+    examples = found.examples
+    files = examples.take(examples.matching(r"\.(parquet|pq)$"))
+    return [
+        file.path
+        for file in itertools.islice(files, _MOST_OF_A_KIND)
+        if not file.outcome
+        and own_tables.is_own_parquet(file.file(found.base, source.root), file.size)
+    ]
+
+
+def _passing_over(found: Found, ours: list[str]) -> Found:
+    """Sets aside the tables that Shardline wrote."""
+    if not ours:
+        return found
+    rows = np.flatnonzero(found.examples.by_path(set(ours).__contains__).where(True))
+    examples = found.examples.settled(rows, "ignored", own_tables.REASON)
+    return found.having(examples, own_tables.passed_over(ours))
+
+
+def _parsed(data: bytes, path: str, settings: Data) -> LabelTable:
+    """Raises OwnTable whatever `data.label_column` says, which is meant for the user's table."""
+    if settings.label_column:
+        try:
+            formats.parse(data, path, Data())
+        except InputError as error:
+            if isinstance(error, OwnTable):
+                raise
+    return formats.parse(data, path, settings)
+
+
+def _read_all(
+    found: Found, source: Source
+) -> tuple[list[_Table], list[tuple[str, InputError]], list[str]]:
+    """The tables that label some of the images, why others could not be read, and our own."""
+    tables, problems, ours, locator = [], [], [], None
     for file in _files(found):
         try:
-            content = formats.parse(file.read(found.base, source.root), file.path, source.settings)
+            content = _parsed(file.read(found.base, source.root), file.path, source.settings)
+        except OwnTable:
+            ours.append(file.path)
+            continue
         except InputError as error:
             # Text and JSON are often something else altogether.
             if isinstance(error, NoLabels) or not file.path.lower().endswith((".txt", ".json")):
@@ -143,7 +189,7 @@ def _read_all(found: Found, source: Source) -> tuple[list[_Table], list[tuple[st
         )
         if labels and not are_captions and not are_fillers:
             tables.append(_Table(file.path, content, candidates, labels))
-    return tables, problems
+    return tables, problems, ours
 
 
 def _without_repeats(tables: list[_Table]) -> tuple[list[_Table], list[_Table]]:
