@@ -33,6 +33,8 @@ def match_source(root: str, source: str) -> None:
 
 def match_listing(root: str, examples: Examples, base: str) -> None:
     """`match`, for a source's images and tables. Of very many, an even sample stands for all."""
+    if not os.path.exists(os.path.join(root, marker.FILE)):  # A bucket, or a scratch folder.
+        return
     rows = np.flatnonzero(examples.where("outcome", "") | examples.matching(filenames.TABLE_ENDING))
     sample = examples.take(rows[:: max(1, math.ceil(len(rows) / _MOST_FILES))])
     # The path of an image that was unpacked leads through its container.
