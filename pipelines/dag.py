@@ -7,7 +7,7 @@ from typing import Any
 
 from kfp import compiler, dsl
 
-from shardline import components, placeholders, storage
+from shardline import components, outputs, placeholders, storage
 from shardline.registry.journal import STEPS
 from shardline.settings import Settings, parsing
 from shardline.training import hardware
@@ -109,13 +109,9 @@ def write(compilable: Any, path: str) -> None:
     with storage.staging(folder) as scratch:
         staged = Path(scratch, "spec.json" if name.endswith(".json") else "spec.yaml")
         compiler.Compiler().compile(compilable, str(staged))
-        storage.publish(staged, path)
+        outputs.publish(staged, path, "compile")
 
 
-def write_components(settings: Settings, folder: str) -> list[str]:
-    """Compiles each component on its own. Returns the paths."""
-    names = (*STEPS, "predict", "drift")
-    paths = [storage.join(folder, f"{name}.yaml") for name in names]
-    for name, path in zip(names, paths, strict=True):
-        write(Platform(settings).component(name), path)
-    return paths
+def component_files(folder: str) -> dict[str, str]:
+    """By name, where each component goes when it is compiled on its own."""
+    return {name: storage.join(folder, f"{name}.yaml") for name in (*STEPS, "predict", "drift")}

@@ -73,7 +73,8 @@ def test_two_dask_workers_write_the_parquet_that_one_process_does(promoted, tmp_
     assert [count > 0 for count in executed.values()] == [True, True]
     assert spread == table("b.parquet", Settings())
     assert (spread[-1]["top"][0]["label"], len(spread[-1]["top"])) == ("red", 2)
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["a.parquet", "b.parquet", "photos"]
+    left = {path.name for path in tmp_path.iterdir() if path.suffix != ".shardline"}
+    assert left == {"a.parquet", "b.parquet", "photos"}
 
 
 def test_dataflow_refuses_local_paths(promoted, photos, tmp_path):
@@ -104,7 +105,7 @@ def test_picks_are_unsure_varied_and_new_and_once_filled_in_are_a_source(promote
         csv.writer(text).writerows([rows[0], *filled])
     sharded = helpers.shard(file, tmp_path / "next", {"data.test": 0, "data.validation": 0})
     assert (sharded["classes"], sharded["counts"]["written"]) == (["a", "b"], 6)
-    assert "filled in" in cli(*command, "--csv", file, status=2).stderr
+    assert "has been edited" in cli(*command, "--csv", file, status=2).stderr
 
 
 def test_an_outage_is_a_file_s_error_but_is_kept_out_of_a_table(

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from shardline import storage
+from shardline import outputs, storage
 from shardline.cli import output, session
 from shardline.cli.options import DEFAULT_ROOT, Config, Json, Root, Set
 from shardline.errors import InputError
@@ -40,12 +40,14 @@ def compare(
         raise InputError("--output, --config and --set go with --try.")
     root, settings = storage.absolute(root), parsing.from_command_line(config, assignments)
     marker.require(root)
+    if file := file and storage.absolute(file):
+        outputs.require_free(file, "compare")
     from shardline.steps import comparing
 
     if choices:
         grid, id = comparing.trials(choices, settings), journal.new_id()
         with session.for_run(root, id, "", force=False):
-            board = comparing.tried(root, grid, settings, id, file and storage.absolute(file))
+            board = comparing.tried(root, grid, settings, id, file)
     else:
         with session.quiet():
             board = comparing.stored(root, ids or [])

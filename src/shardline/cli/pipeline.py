@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from shardline import progress, storage
+from shardline import outputs, progress, storage
 from shardline.cli import output, session, summaries
 from shardline.cli.options import (
     DEFAULT_ROOT,
@@ -126,6 +126,10 @@ def compile(
     from shardline.pipelines import dag
 
     spec = file and storage.absolute(file)
+    parts = dag.component_files(storage.absolute(components)) if components else {}
+    paths = list(filter(None, [spec, *parts.values()]))
+    for path in paths:
+        outputs.require_free(path, "compile")
     request = Request(source and storage.absolute(source), storage.absolute(root), settings)
     if spec and on in ("vertex", "kubeflow"):
         build = importlib.import_module(f"shardline.pipelines.{on}.spec").build
@@ -135,10 +139,11 @@ def compile(
         )
     elif spec:
         dag.write(dag.build(dag.Platform(settings), request.source, request.root), spec)
-    written = dag.write_components(settings, storage.absolute(components)) if components else []
+    for name, path in parts.items():
+        dag.write(dag.Platform(settings).component(name), path)
 
     def for_people(_: object) -> None:
-        for path in filter(None, [spec, *written]):
+        for path in paths:
             output.line("Wrote", output.short_path(path))
 
-    output.show({"spec": spec, "components": written}, as_json, for_people)
+    output.show({"spec": spec, "components": list(parts.values())}, as_json, for_people)

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from shardline import storage
+from shardline import outputs, storage
 from shardline.cli import output, session
 from shardline.cli.options import DEFAULT_ROOT, Config, Images, Json, OtherModel, Root, Set
 from shardline.errors import InputError
@@ -41,11 +41,9 @@ def predict(
         raise InputError("--parquet goes with neither --csv nor --pick.")
     if (config or assignments) and (pick or not (csv or parquet)):
         raise InputError("Settings say where a job with --csv or --parquet runs; this is none.")
-    if (file := csv or parquet) and storage.is_folder(storage.absolute(file)):
-        raise InputError(f"{file} is a folder. Name a file to write.")
     if pick:
         _pick(root, paths, model, pick, csv, as_json)
-    elif file:
+    elif file := csv or parquet:
         _to_table(root, paths, model, top, (file, bool(parquet)), settings, as_json)
     else:
         with session.quiet(after_interrupt="With --csv or --parquet, finished work is kept."):
@@ -79,14 +77,14 @@ def _to_table(
 def _pick(
     root: str, paths: list[str], model: str | None, count: int, csv: str | None, as_json: bool
 ) -> None:
+    if csv:
+        outputs.require_free(storage.absolute(csv), "predict --pick")
     with session.quiet():
         from shardline.steps import picking
 
-        if csv:
-            picking.require_nothing_filled_in(storage.absolute(csv))
         picked = picking.pick(root, paths, model, count)
     if csv:
-        storage.write(storage.absolute(csv), picking.label_file(picked))
+        outputs.write(storage.absolute(csv), picking.label_file(picked), "predict --pick")
         text = (
             f"{csv}: {len(picked):,} images. Fill in the labels, and add the rows to your source."
         )

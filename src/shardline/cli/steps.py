@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from shardline import storage
+from shardline import outputs, storage
 from shardline.cli import output, session, summaries
 from shardline.cli.options import (
     DEFAULT_ROOT,
@@ -114,11 +114,13 @@ def audit(
     as_json: Json = False,
 ) -> None:
     """Find likely wrong labels, outliers, and copies across splits. It changes no label."""
+    if table := csv and storage.absolute(csv):
+        outputs.require_free(table, "audit")
     with _alone("audit", root, Settings()) as run:
         from shardline.steps import auditing
 
         result = auditing.audit(run, model, dataset).with_full_paths(run.root)
-    if csv:
-        storage.write(table := storage.absolute(csv), storage.read(result.table))
+    if table:
+        outputs.write(table, storage.read(result.table), "audit")
         result = result.replace(table=table)
     output.show(result, as_json, summaries.audit)

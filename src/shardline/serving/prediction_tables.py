@@ -10,7 +10,7 @@ from typing import NamedTuple
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from shardline import machine, spreadsheet, storage
+from shardline import machine, outputs, spreadsheet, storage
 from shardline.records.answers import BulkResult, Prediction
 from shardline.records.exports import Description
 
@@ -52,7 +52,7 @@ def write(table: Table, answers: Iterable[Prediction], model: Description, top: 
             _write_parquet(scratch / "table", batches())
         else:
             _write_csv(scratch / "table", batches(), model, min(top, len(model.classes)))
-        storage.publish(scratch / "table", table.path)
+        outputs.publish(scratch / "table", table.path, "predict")
     return BulkResult(path=table.path, model=model.model, **counts)
 
 
@@ -65,7 +65,6 @@ def _write_parquet(file: Path, batches: Iterator[list[Prediction]]) -> None:
 def _write_csv(
     file: Path, batches: Iterator[list[Prediction]], model: Description, top: int
 ) -> None:
-    """With several labels per image, it can be read back as a label file."""
     further = [f"{key}_{rank}" for rank in range(2, top + 1) for key in ("label", "probability")]
     header = ["label", "probability", "error", *further]
     if is_multi_label := model.task == "multi_label":

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 import yaml
 
-from shardline import progress, storage
+from shardline import outputs, progress, storage
 from shardline.datasets import dataset as datasets
 from shardline.datasets.dataset import Dataset
 from shardline.errors import InputError, LastingError
@@ -84,10 +84,13 @@ def tried(
     if not trained:
         raise InputError(f"Every trial failed. The first: {failed[0].error}")
     board = leaderboard.of(root, [model for model, _ in trained.values()])
-    file = file or storage.join(root, "runs", first_run, "best.yaml")
     best = parsing.build(trained[board.models[0].model][1])
     chosen = dict(parsing.flatten(best.model_dump(mode="json", exclude_unset=True)))
-    storage.write(file, yaml.safe_dump(chosen, allow_unicode=True).encode())
+    content = yaml.safe_dump(chosen, allow_unicode=True).encode()
+    if file:
+        outputs.write(file, content, "compare")
+    else:
+        storage.write(file := storage.join(root, "runs", first_run, "best.yaml"), content)
     alike = len(grid) - len(trained) - len(failed)
     notes = [f"{alike} of the trials gave the same model as another."] * bool(alike)
     return board.replace(failed=failed, settings_file=file, notes=[*board.notes, *notes])

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from shardline import machine, progress, storage
+from shardline import machine, outputs, progress, storage
 from shardline.datasets import dataset as datasets
 from shardline.datasets import stored_images
 from shardline.datasets.dataset import Dataset
@@ -53,7 +53,11 @@ def export(
                 f"does, so it was not written.{cure}"
             )
         size = sum(file.stat().st_size for file in (staged, *staged.rglob("*")) if file.is_file())
-        storage.publish(staged, path)
+        if format == "saved_model":
+            _require_free(path, format)
+            storage.publish(staged, path)
+        else:
+            outputs.publish(staged, path, "export")
     return ExportResult(
         path=path,
         format=format,
@@ -66,9 +70,9 @@ def export(
 
 
 def _require_free(path: str, format: Format) -> None:
-    if format != "saved_model" and storage.is_folder(path):
-        raise InputError(f"{path} is a folder. Name a file to write.")
-    if format == "saved_model" and (storage.exists(path) or storage.children(path)):
+    if format != "saved_model":
+        outputs.require_free(path, "export")
+    elif storage.exists(path) or storage.children(path):
         raise InputError(f"{path} is taken. A SavedModel needs a new folder, or an empty one.")
 
 

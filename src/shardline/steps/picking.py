@@ -1,8 +1,6 @@
 """predict --pick: the images most worth labelling, as a label file to fill in."""
 
-import csv
 import heapq
-import io
 import itertools
 import warnings
 from collections.abc import Iterator
@@ -99,14 +97,3 @@ def label_file(picked: list[Prediction]) -> bytes:
     title = "label" if picked[0].labels is None else "labels"
     rows = ((a.source, None, a.label if a.labels is None else ", ".join(a.labels)) for a in picked)
     return spreadsheet.encode(("path", title, "suggestion"), rows)
-
-
-def require_nothing_filled_in(file: str) -> None:
-    """Somebody's labelling is never overwritten."""
-    if not storage.exists(file):
-        return
-    rows = list(csv.reader(io.StringIO(storage.read(file).decode(errors="replace"), newline="")))
-    if rows and (rows[0][2:] != ["suggestion"] or any(any(row[1:2]) for row in rows[1:])):
-        raise InputError(
-            f"{file} may hold labels that somebody has filled in. Give --csv a new name."
-        )

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 
-from shardline import progress, storage
+from shardline import outputs, progress, storage
 from shardline.datasets import runners
 from shardline.errors import InputError
 from shardline.records.answers import BulkResult, Prediction
@@ -51,6 +51,7 @@ def to_table(
 
     Until it is written, the finished parts lie beside it, and the same call goes on from them.
     """
+    outputs.require_free(table.path, "predict")
     model = champion.or_named(root, model_id)
     job, done = bulk.planned(model, paths, top, f"{table.path}.parts")
     if done:
