@@ -162,7 +162,7 @@ def test_another_program_s_predictions_yield_to_a_label_file(flat):
 
 def test_and_to_labels_in_the_files_names(flat):
     table(flat / "predictions.csv", "path,label", "fox")
-    for number in range(200):
+    for number in range(260):
         name = ("hen", "owl")[number % 2]
         put(flat / f"{name}.{number}.png", helpers.picture((name, number)))
     assert preview(flat).classes == ["hen", "owl"]
