@@ -143,3 +143,9 @@ def test_a_repair_restores_an_earlier_shard_as_it_was(earlier_root):
     file, content = lose_a_shard(earlier_root)
     assert verifying.repair(str(earlier_root)).ok
     assert file.read_bytes() == content
+
+
+def test_sharding_again_restores_an_earlier_shard_as_it_was(earlier_root, photos):
+    file, content = lose_a_shard(earlier_root)
+    helpers.shard(photos, earlier_root, AS_THEY_ARE)
+    assert file.read_bytes() == content

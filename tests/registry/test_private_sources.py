@@ -6,7 +6,7 @@ import stat
 
 import pytest
 
-from shardline.steps import drifting, verifying
+from shardline.steps import drifting, evaluating_source, verifying
 from tests import helpers
 from tests.helpers import make_source, put
 
@@ -119,4 +119,13 @@ def test_drift_s_gallery_is_as_private_as_its_images(source, root, tmp_path):
     helpers.run(make_source(source), root, helpers.QUICK)
     (week := make_source(tmp_path / "week", 12)).chmod(0o700)
     drifting.drift(helpers.start(root, "drift"), [str(week)])
+    assert open_to_others(root) == []
+
+
+@pytest.mark.parametrize("closed", [".", "red"])
+def test_a_report_on_other_images_is_as_private_as_they_are(source, root, tmp_path, closed):
+    helpers.run(make_source(source), root, helpers.QUICK)
+    week = make_source(tmp_path / "week", 4)
+    (week / closed).chmod(0o700)
+    evaluating_source.evaluate(helpers.start(root, "evaluate", week))
     assert open_to_others(root) == []
