@@ -14,6 +14,7 @@ from tests.evaluation import nights
 from tests.evaluation.nights import SETTINGS, add, files, move, served_recall
 
 CLASSES = ("one", "two", "three", "four", "five", "six")
+UNTRAINED = {**helpers.LINEAR, "train.learning_rate": 1e-9}
 
 
 class Plant:
@@ -103,9 +104,10 @@ def test_a_new_class_that_takes_nearly_half_of_each_old_one(plant):
 def test_a_new_class_of_new_images_that_look_like_the_old_ones(plant):
     for name in CLASSES:
         add(plant.source / "misc", name, range(1000, 1000 + plant.each))
-    ended = plant.night()
-    assert ended["status"] == "kept"
-    assert "now that it can also answer 'misc'" in ended["reason"]
+    unweighted = plant.night({"train.class_weights": "none"})
+    assert unweighted["status"] == "kept"
+    assert "now that it can also answer 'misc'" in unweighted["reason"]
+    plant.night()
     assert plant.least_recall() >= 0.9
 
 
@@ -157,15 +159,15 @@ def test_the_printed_command_accepts_that_change_and_no_other(plant):
         helpers.run(plant.source, plant.root, accepting)
 
 
-def test_an_accepted_change_stays_accepted_until_the_champion_changes(first_night, plant):
-    if plant.each > 40:
-        pytest.skip("the smaller source shows it")
+@pytest.mark.parametrize("first_night", [40], indirect=True)
+def test_an_accepted_change_stays_accepted_until_the_champion_changes(plant):
     first = champion.current(str(plant.root)).model
     plant.remove("three", 0.5)
-    accepting = nights.advised_settings(plant.refusal()) | {"train.learning_rate": 1e-9}
+    accepting = nights.advised_settings(plant.refusal()) | UNTRAINED
     assert helpers.run(plant.source, plant.root, accepting)["status"] == "kept"
     assert plant.night()["status"] == "promoted"
     assert overruling.rollback(str(plant.root)).champion == first
+    add(plant.source / "six", "six", [1000])
     plant.refusal()
 
 

@@ -93,7 +93,7 @@ def test_small_losses_do_not_add_up(night):
     assert night(test, ["green"])["status"] == "promoted"
     put(night.source / "test/red/extra.png", picture("extra", COLOURS["red"]))
     assert night(test, ["green"])["evaluation"]["verdict"]["best"] == best
-    third = night({**test, "yellow": 0}, ["green", "blue"])
+    third = night(test, ["green", "blue"])
     assert third["status"] == "kept"
     assert third["evaluation"]["comparisons"][0]["lost"] == 2
 

@@ -165,6 +165,7 @@ def _run_job(listing: Listing, root: str, settings: Settings, planned: Round, wo
         bytes=sum(int(sizes[listing.images.rows[numbers]].sum()) for numbers in to_write),
         task=listing.task.name,
         budget_bytes=budget.in_bytes(settings.data.decode_memory_mb),
+        restores=tuple(planned.inventory.damaged),
     )
 
     def read_result(task: int) -> worker.TaskResult:

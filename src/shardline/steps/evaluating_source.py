@@ -20,6 +20,7 @@ from shardline.records.runs import EvaluateResult, SourceImages
 from shardline.registry import champion, journal
 from shardline.registry.journal import Run
 from shardline.registry.models import Model
+from shardline.roots import privacy
 from shardline.settings import Settings, parsing
 from shardline.steps import advice, evaluating
 from shardline.tasks.task import Answers
@@ -71,6 +72,7 @@ def _settings_for(model: Model, run: Run) -> Settings:
 
 def _sharded(run: Run, settings: Settings, scratch: str) -> tuple[Dataset, list[str]]:
     listing = listings.for_testing(run.request.source, run.root, settings.data, scratch)
+    privacy.match_listing(run.root, listing.examples, listing.base)
     dataset, index, work = build.build(listing, scratch, settings, None)
     rows = findings.rows_of(findings.left_out(index))
     storage.write(run.path("findings.csv"), spreadsheet.encode(findings.COLUMNS, rows))
