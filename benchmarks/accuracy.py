@@ -147,9 +147,8 @@ def agreement(setup: Setup) -> None:
             a["label"]
             for a in command_json("predict", *files, "--root", root, "--model", model["model"])
         ]
-        served = json.loads(
-            measure(contender("served_labels", model["saved_model"], *files)).output
-        )
+        saved = command_json("export", "--root", root, "--model", model["model"])["saved_model"]
+        served = json.loads(measure(contender("served_labels", saved, *files)).output)
         alike = sum(
             row["predicted"] == p == s for row, p, s in zip(rows, predicted, served, strict=True)
         )

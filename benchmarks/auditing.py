@@ -88,7 +88,8 @@ def review(setup: Setup) -> None:
     print("\n| Answered | Right | Flowers marked |\n|--:|--:|--:|")
     rows = []
     for score in fold_scores(setup, "clothing", "--set=review.precision=0.95", "--force"):
-        model = models.load(str(setup.work / "clothing-folds")).path(models.SAVED_MODEL)
+        root = setup.work / "clothing-folds"
+        model = command_json("export", "--root", root, "--model", score["model"])["saved_model"]
         marked = float(measure(contender("marked_share", model, flowers)).output)
         rows.append(
             (score["review"]["answered"] / score["count"], score["review"]["precision"], marked)

@@ -65,7 +65,7 @@ def _started(command, photo: bytes):
 def routes(setup: Setup) -> None:
     """Each against the SavedModel, from the original files."""
     root, files = _promoted(setup)
-    saved = champion.or_named(str(root), None).path(models.SAVED_MODEL)
+    saved = command_json("export", "--root", root)["saved_model"]
     expected = json.loads(measure(contender("served_labels", saved, *files)).output)
 
     def show(route: str, labels: list[str]) -> None:
@@ -93,7 +93,7 @@ def server(setup: Setup) -> None:
     """Eight clients upload one photo at a time. They share the cores with the server."""
     root, files = _promoted(setup)
     bodies = [file.read_bytes() for file in files[:REQUESTS]]
-    saved = champion.or_named(str(root), None).path(models.SAVED_MODEL)
+    saved = command_json("export", "--root", root)["saved_model"]
     commands = {
         "shardline serve": [*SHARDLINE, "serve", "--root", root],
         "FastAPI round the SavedModel": contender("fastapi_wrapper", saved),

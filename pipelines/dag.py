@@ -96,7 +96,8 @@ def build(platform: Platform, source: str = "", root: str = "") -> Any:
             run = {"root": root, "run_id": scan.outputs["Output"]}
             with dsl.If(run["run_id"] != "", name="changed"):
                 dataset = platform.task("shard", **run).outputs["dataset"]
-                model = platform.task("train", **run, dataset=dataset).outputs["model"]
+                train = platform.task("train", **run, dataset=dataset, saved_model=False)
+                model = train.outputs["model"]
                 evaluate = platform.task("evaluate", **run, dataset=dataset, model=model)
                 platform.task("promote", **run, evaluation=evaluate.outputs["evaluation"])
 

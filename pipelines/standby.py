@@ -81,7 +81,7 @@ def _record_that_it_cannot_start(step: str, root: str, run_id: str, error: Excep
     from shardline.records.base import Failure
     from shardline.registry import endings
 
-    message = f"The {step} step could not start: {Failure.of(error).message}"
+    message = f"The {step} step could not start: {Failure.from_error(error).message}"
     endings.record_failure(root, run_id, message)
 
 

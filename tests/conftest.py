@@ -109,7 +109,7 @@ def tiny_weights(tmp_path_factory):
         [64], [3], [64, 16], [1, 1], [1, 2], "basic_block"
     ).save_to_preset(folder)
     keras_hub.layers.ResNetImageConverter(scale=1 / 127.5, offset=-1.0).save_to_preset(folder)
-    return {"model.name": "preset:tiny", "model.weights": folder, "model.head": "trained"}
+    return {"model.name": "preset:tiny", "model.weights": folder}
 
 
 @pytest.fixture(scope="session")

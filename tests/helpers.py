@@ -12,6 +12,7 @@ import os
 import struct
 import subprocess
 import sys
+import tempfile
 import time
 import zlib
 from pathlib import Path
@@ -23,7 +24,7 @@ from PIL import Image, ImageOps
 
 from shardline.datasets import dataset as datasets
 from shardline.datasets import shards
-from shardline.registry import journal
+from shardline.registry import journal, models
 from shardline.settings import parsing
 
 pillow_heif.register_heif_opener()
@@ -166,8 +167,16 @@ def cli_json(*arguments, **options):
     return json.loads(cli(*arguments, "--json", **options).stdout)
 
 
-def serve(saved_model, files):
-    """The SavedModel's answer in a fresh process, which has TensorFlow alone."""
+def keras_model(root, id=None):
+    from shardline.serving import model_files
+
+    return model_files.network(models.load(str(root), id)).whole
+
+
+def serve(root, files, id=None):
+    """The answer of a model's SavedModel in a fresh process, which has TensorFlow alone."""
+    from shardline.serving import model_files
+
     script = """
 import json, sys
 sys.modules["shardline"] = sys.modules["keras_hub"] = None
@@ -178,15 +187,17 @@ assert answer["probabilities"].dtype == tf.float32
 answer = {key: value.numpy().tolist() for key, value in answer.items()}
 print(json.dumps(answer, default=bytes.decode))
 """
-    command = [sys.executable, "-c", script, saved_model, *files]
-    return json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
+    with tempfile.TemporaryDirectory() as folder:
+        model_files.write_saved_model(models.load(str(root), id), saved := Path(folder, "1"))
+        command = [sys.executable, "-c", script, saved, *files]
+        return json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
 
 
 def stored_files(root):
     """A hash of every dataset, model and log entry, to show that something left them alone."""
     return {
         path: hashlib.md5(path.read_bytes()).hexdigest()
-        for folder in ("datasets", "models", "log")
+        for folder in ("datasets", "models", "backbones", "log")
         for path in Path(root, folder).rglob("*")
         if path.is_file()
     }

@@ -40,8 +40,8 @@ def submit(request: Request, dry_run: bool) -> Submission:
                 request.parameters(),
                 service_account=settings.service_account or None,
             )
-    link = cluster.link(settings, "runs", run.run_id)
-    return Submission(status="submitted", id=request.run_id, job=run.run_id, console=link)
+    page = cluster.link(settings, "runs", run.run_id)
+    return Submission(status="submitted", id=request.run_id, job=run.run_id, console=page)
 
 
 def follow(request: Request, job: str) -> RunSummary | None:

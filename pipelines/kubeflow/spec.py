@@ -58,7 +58,7 @@ class Platform(dag.Platform):
             task.set_env_variable("GOOGLE_APPLICATION_CREDENTIALS", "/".join(_GOOGLE_KEY))
 
     def _give_resources(self, task: Any, step: str) -> None:
-        cluster, size = self.settings.kubeflow, self.settings.resources.of(step)
+        cluster, size = self.settings.kubeflow, self.settings.resources.for_step(step)
         cpus, gigabytes = _CPUS_AND_GIGABYTES[step]
         task.set_cpu_request(f"{math.ceil(1000 * (cpus if size.cpu == 'auto' else size.cpu))}m")
         # The limit is also what the steps size their caches by.

@@ -38,7 +38,7 @@ _DISK_GB = range(100, 64_001)
 
 def for_step(step: str, settings: Settings) -> dict[str, str | int]:
     """Its `machineSpec`, where it is a CustomJob. It refuses a size that is not offered."""
-    size = settings.resources.of(step)
+    size = settings.resources.for_step(step)
     if size.disk_gb != "auto" and size.disk_gb not in _DISK_GB:
         raise InputError(f"On Vertex AI, resources.{step}.disk_gb is from 100 to 64,000.")
     is_fixed = settings.vertex.machine_type or hardware.requested(settings.train).kind != "cpu"

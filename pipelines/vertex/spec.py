@@ -27,7 +27,7 @@ class Platform(dag.Platform):
 
     @override
     def task(self, step: str, **arguments: Any) -> Any:
-        size = self.settings.resources.of(step)
+        size = self.settings.resources.for_step(step)
         if step == "train":
             task = self._custom_job(step, **arguments, fail_later=True)
         elif size.disk_gb != "auto":  # An ordinary step has no setting for that.
@@ -43,7 +43,7 @@ class Platform(dag.Platform):
 
     def _custom_job(self, step: str, **arguments: Any) -> Any:
         vertex, machine = self.settings.vertex, machines.for_step(step, self.settings)
-        disk = self.settings.resources.of(step).disk_gb
+        disk = self.settings.resources.for_step(step).disk_gb
         wrapped = create_custom_training_job_from_component(
             self.component(step),
             display_name=f"{vertex.name}-{step}",

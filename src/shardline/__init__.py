@@ -7,7 +7,6 @@ import importlib
 import os
 from typing import TYPE_CHECKING, Any
 
-from shardline import released
 from shardline.errors import InputError, ShardlineError
 
 if TYPE_CHECKING:
@@ -41,7 +40,6 @@ _HOMES = {
     "ShardResult": "records.runs",
 }
 
-released.install()
 
 if not TYPE_CHECKING:
 
@@ -75,7 +73,7 @@ def run(
     from shardline import commands
     from shardline.records.runs import RunSummary
 
-    flags = ["--force"] * force
+    flags = ["--force"] if force else []
     return RunSummary.model_validate(commands.call("run", source, root, settings, verbose, *flags))
 
 

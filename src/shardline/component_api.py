@@ -12,7 +12,7 @@ from shardline import storage
 from shardline.errors import LastingError
 from shardline.placeholders import unquote
 from shardline.records.runs import Command
-from shardline.registry import endings, journal
+from shardline.registry import endings, journal, models
 from shardline.roots import marker
 from shardline.settings import parsing
 from shardline.steps import kfp_artifacts
@@ -60,9 +60,10 @@ def train(
     settings: Parameters,
     run_id: str,
     fail_later: bool = False,
+    saved_model: bool = True,
 ) -> None:
     """Fills `model`."""
-    from shardline.steps import training
+    from shardline.steps import exporting, training
 
     run = _join(root, run_id, "train", settings)
     try:
@@ -71,6 +72,9 @@ def train(
         if fail_later and run.failure(journal.TRAIN):
             return
         raise
+    if saved_model and not result.saved_model:
+        exporting.unpack(trained := models.load(run.root, result.model))
+        result = result.replace(saved_model=trained.file(models.SAVED_MODEL))
     kfp_artifacts.fill_model(model, run, result)
 
 

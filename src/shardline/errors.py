@@ -1,8 +1,16 @@
 """Failures that we expect. They are shown as a few lines, with no traceback."""
 
+import functools
+import importlib.util
 import json
 import shlex
 from collections.abc import Iterable, Mapping
+
+_EXTRAS = {
+    "onnx": ("onnxruntime", "tf2onnx"),
+    "s3": ("boto3",),
+    "vertex": ("google_cloud_pipeline_components", "google.cloud.aiplatform", "apitools"),
+}
 
 
 class ShardlineError(Exception):
@@ -59,6 +67,17 @@ def repair_advice(root: str) -> str:
         f"`shardline verify --repair --root {shlex.quote(root)}` sets damaged files aside and "
         "restores what it can."
     )
+
+
+@functools.cache
+def require_extra(name: str, *modules: str) -> None:
+    """Names the extra to install, unless its modules, or only these of them, are there."""
+    for module in modules or _EXTRAS[name]:
+        if not importlib.util.find_spec(module):
+            raise InputError(
+                f"This needs {module}, which comes with Shardline's extra `{name}`. In a checkout: "
+                f"pip install '.[{name}]'"
+            )
 
 
 def set_flags(settings: Mapping[str, object]) -> str:

@@ -9,6 +9,7 @@ import json
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from shardline.records import migrations
 from shardline.records.base import Record
 from shardline.records.datasets import FULL_DEPTH, Preprocessing
 from shardline.records.history import Basis
@@ -58,7 +59,8 @@ def of_training(
     images: str, preprocessing: Preprocessing, recipe: Recipe, parent: str | None, forced_by: str
 ) -> str:
     """Names a training, its checkpoints and its model. `forced_by` is a forced run's id."""
-    chosen = recipe.model_dump(exclude_defaults=True)  # Fields with defaults came later.
+    # Without defaults, so that a new field changes no key.
+    chosen = migrations.recipe_as_hashed(recipe.model_dump(exclude_defaults=True))
     return digest(images, of_pixels(preprocessing), digest(chosen), parent, forced_by)
 
 

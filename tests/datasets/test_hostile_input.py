@@ -20,7 +20,7 @@ from shardline.storage import tfrecord
 from tests import helpers
 from tests.helpers import LINEAR, SMALL, cli, cli_json, flags, picture, put
 
-ON_GREY = Preprocessing.of(Data(background="grey"))
+ON_GREY = Preprocessing.from_settings(Data(background="grey"))
 
 
 def blank_png(width, height, colour_type=6):

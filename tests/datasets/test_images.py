@@ -13,8 +13,8 @@ from shardline.records.datasets import Preprocessing
 from shardline.settings import Data
 from tests.helpers import decode, encode, exif, oriented, picture
 
-DEFAULT = Preprocessing.of(Data())
-FULL_SIZE = Preprocessing.of(Data(image_size=2048))
+DEFAULT = Preprocessing.from_settings(Data())
+FULL_SIZE = Preprocessing.from_settings(Data(image_size=2048))
 RED = Image.new("RGB", (400, 300), (255, 0, 0))
 
 
@@ -50,7 +50,8 @@ def test_a_black_shape_on_transparent_black_is_visible(format, background, level
     shape = Image.new("RGBA", (32, 32))
     shape.paste((0, 0, 0, 255), (8, 8, 24, 24))
     seen = pixels(
-        encode(shape, format, lossless=True), Preprocessing.of(Data(background=background))
+        encode(shape, format, lossless=True),
+        Preprocessing.from_settings(Data(background=background)),
     )
     assert (list(seen[0, 0]), list(seen[16, 16])) == ([level] * 3, [0] * 3)
 

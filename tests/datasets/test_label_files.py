@@ -230,7 +230,7 @@ def test_problems_carry_their_row_number(scan):
 @pytest.mark.parametrize(
     ("content", "settings", "message"),
     [
-        (CLEAN + "img/5.png,NA,holdout\n", {}, "row 6: 'holdout' is not a split"),
+        (CLEAN + "img/5.png,NA,test_set\n", {}, "row 6: 'test_set' is not a split"),
         (CLEAN.replace("NA", '"NA'), {}, "row 2: .* quote left open"),
         (CLEAN.encode() + "img/5.png,é,\n".encode("cp1252"), {}, "row 6: not valid text"),
         (

@@ -19,7 +19,7 @@ from tests import helpers
 from tests.helpers import COLOURS, encode, picture, put
 
 SECRET = b"12 Acacia Avenue"
-DEFAULT = Preprocessing.of(Data())
+DEFAULT = Preprocessing.from_settings(Data())
 PHOTO = Image.open(io.BytesIO(picture(1, size=(96, 80))))
 PLAIN = encode(PHOTO, "JPEG")
 AS_THEY_ARE = {"data.image_size": 32}

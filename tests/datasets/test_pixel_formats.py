@@ -82,7 +82,9 @@ def test_a_fourth_band_is_transparency_only_if_it_is_declared(tmp_path, root):
     assert "fourth band" in " ".join(helpers.shard(tmp_path / "aerial", root)["notes"])
     np.testing.assert_array_equal(stored(root)["1/1"], expected["1/1"])
     declared = helpers.encode(np.zeros((*SMALL, 4), np.uint8), "TIFF")
-    assert decode(decoding.prepare(declared, Preprocessing.of(Data())).encoded).min() == 255
+    assert (
+        decode(decoding.prepare(declared, Preprocessing.from_settings(Data())).encoded).min() == 255
+    )
 
 
 def test_a_tiff_of_many_bands_is_named(tmp_path, root):

@@ -14,8 +14,8 @@ from shardline.records.datasets import Preprocessing
 from shardline.settings import Data
 from tests.helpers import encode, png_around
 
-PREPROCESSING = Preprocessing.of(Data(image_size=32))
-UNSHRUNK = Preprocessing.of(Data(image_size=64))
+PREPROCESSING = Preprocessing.from_settings(Data(image_size=32))
+UNSHRUNK = Preprocessing.from_settings(Data(image_size=64))
 SIDES = st.integers(1, 60)
 
 

@@ -20,7 +20,7 @@ from tests.helpers import CLOUD
 JOB = worker.Job(
     "gs://bucket/root",
     "gs://bucket/photos",
-    Preprocessing.of(Data()),
+    Preprocessing.from_settings(Data()),
     "work/0a1b",
     10,
     9000,

@@ -45,7 +45,7 @@ def test_an_image_given_in_two_splits_stays_in_test_or_else_validation(order, co
         Example(f"{split}/a.jpg", content_id(b"same"), "cat", given_split=split)
         for split in order[:copies]
     )
-    distinct = Images.of(given)
+    distinct = Images.among(given)
     images = list(splits.assigned(given, distinct, Data(validation=0.45, test=0.45))[0])
     expected = "test" if "test" in order[:copies] else "validation"
     assert {image.split for image in images} == {expected}

@@ -8,10 +8,11 @@ from PIL import Image
 
 from shardline import InputError, ShardlineError
 from shardline.datasets import dataset as datasets
-from shardline.evaluation.holdout import Holdout
+from shardline.evaluation.holdout import ImageSet
 from shardline.evaluation.scores import score
 from shardline.registry import champion, models
 from shardline.serving.saved_model import SavedModel
+from shardline.steps import exporting
 from shardline.tasks import single_label_metrics as metrics
 from tests import helpers
 from tests.evaluation.nights import advised_settings
@@ -59,20 +60,21 @@ def test_a_better_challenger_is_promoted_and_a_worse_one_is_kept_out(night, root
     assert night(THREE, settings=UNTRAINED)["status"] == "promoted"
     better = night(THREE)
     (against,) = better["evaluation"]["comparisons"]
-    assert (better["status"], against["challenger_accuracy"], against["lost"]) == ("promoted", 1, 0)
+    assert (better["status"], against["challenger_score"], against["lost"]) == ("promoted", 1, 0)
     assert against["p_value"] < 0.001
     assert 0 < against["difference_interval"][0] < against["difference"]
     worse = night(THREE, blind=["green"])
     assert (worse["status"], "gate.margin" in worse["reason"]) == ("kept", True)
     assert champion.current(str(root)).model == better["training"]["model"]
 
-    model, holdout = models.load(str(root)), Holdout(datasets.load(str(root)))
-    answers = score(model, holdout, holdout.examples)
+    model, test_set = models.load(str(root)), ImageSet(datasets.load(str(root)))
+    answers = score(model, test_set, test_set.examples)
     matrix = metrics.confusion(list(answers.values()), model.classes).rows
     assert matrix == [[12, 0, 0], [0, 0, 13], [0, 0, 12]]
+    exporting.unpack(model)
     for batch in (8, 64):
         saved = SavedModel(model.path(models.SAVED_MODEL), model.description, batch)
-        served = saved.classify(holdout.images(model.preprocessing, answers))
+        served = saved.classify(test_set.images(model.preprocessing, answers))
         labels = {
             image.id: model.classes[output.probabilities.argmax()] for image, output in served
         }
@@ -103,7 +105,7 @@ def test_after_a_class_is_added_models_are_compared_by_name_on_the_classes_both_
     added = night(THREE)  # Blue sorts first, so every class's number changes.
     (against,) = added["evaluation"]["comparisons"]
     assert (added["status"], added["evaluation"]["count"]) == ("promoted", 37)
-    assert (against["count"], against["accuracy"], against["difference"]) == (25, 1, 0)
+    assert (against["count"], against["score"], against["difference"]) == (25, 1, 0)
     assert (against["new_classes"], against["left_out"]["other_classes"]) == (["blue"], 12)
     assert "it adds 'blue'" in added["reason"]
 
@@ -128,13 +130,13 @@ def test_seen_images_and_their_copies_are_left_out_and_each_model_gets_its_own_s
         "comparisons"
     ]
     assert against["left_out"] == {"other_classes": 0, "seen": 1, "similar": 1}
-    assert (against["count"], against["accuracy"]) == (37, 1)
+    assert (against["count"], against["score"]) == (37, 1)
 
 
 def test_an_unreadable_champion_is_an_error_and_never_a_free_pass(night, root):
     first = night(THREE)["training"]["model"]
-    (root / "models" / first / "saved_model/1/saved_model.pb").write_bytes(b"junk")
-    with pytest.raises(ShardlineError, match=r"saved_model\.pb fails its checksum"):
+    (root / "models" / first / "head.tflite").write_bytes(b"junk")
+    with pytest.raises(ShardlineError, match=r"head\.tflite fails its checksum"):
         night(THREE, settings={"train.seed": 1})
     shutil.rmtree(root / "models" / first)
     with pytest.raises(ShardlineError, match="is missing"):
@@ -153,7 +155,7 @@ def test_a_warm_start_keeps_what_the_champion_knew_and_saw_when_a_class_is_added
     helpers.make_source(night.source / "train", 20, {"blue": COLOURS["blue"]})
     child = helpers.run(night.source, root, {**SETTINGS, **UNTRAINED, "train.warm_start": True})
     assert (parent["parent"], child["training"]["parent"]) == (None, parent["model"])
-    assert child["evaluation"]["comparisons"][0]["challenger_accuracy"] == 1, (
+    assert child["evaluation"]["comparisons"][0]["challenger_score"] == 1, (
         "it learnt nothing itself"
     )
     assert forgotten in models.load(str(root)).seen()["id"].to_pylist()

@@ -105,3 +105,10 @@ def centred(num_classes, image_size):
             layers.Dense(num_classes, kernel_initializer="zeros"),
         ]
     )
+
+
+def beyond_litert(num_classes, image_size):
+    """LiteRT has no inverse error function."""
+    images = keras.Input((image_size, image_size, 3))
+    pixels = keras.ops.erfinv(layers.Flatten()(layers.Rescaling(1 / 160, -0.8)(images)))
+    return keras.Model(images, layers.Dense(num_classes)(pixels))

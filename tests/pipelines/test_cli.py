@@ -30,7 +30,7 @@ def test_the_demo_promotes_a_good_model_and_then_has_nothing_to_do(tmp_path):
     assert float(lines["Accuracy"].partition("%")[0]) >= 95
     assert "guessing scores 1" in lines["Accuracy"]
     assert " right of " in lines["Weakest"]
-    assert (tmp_path / lines["Model"] / "saved_model.pb").is_file()
+    assert (tmp_path / lines["Model"] / "model.json").is_file()
     assert "Confusion matrix" in (tmp_path / lines["Report"]).read_text()
     assert "7 " in cli(*lines["Next"].split()[1:], cwd=tmp_path).stdout.splitlines()[1]
 
@@ -158,7 +158,7 @@ def test_the_flowers_with_the_default_model(real_data, root):
     surest = max(rows, key=lambda row: float(row["probability"]))
     photo = Image.open(real_data / "flowers" / surest["path"])
     turned = [helpers.put(root / f"{n}.jpg", helpers.oriented(photo, n)) for n in range(1, 9)]
-    labels = helpers.serve(ended["training"]["saved_model"], originals + turned)["label"]
+    labels = helpers.serve(root, originals + turned)["label"]
     agreeing = sum(label == row["predicted"] for label, row in zip(labels, rows, strict=False))
     assert agreeing >= 0.99 * len(rows)
     assert labels[-8:] == [surest["predicted"]] * 8

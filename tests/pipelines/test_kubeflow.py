@@ -60,7 +60,7 @@ def test_a_recurring_run_trains_on_the_first_night_and_ends_early_on_the_next(
     assert len(shown["confusion"]["metadata"]["confusionMatrix"]["rows"]) == 3
     assert "Passes the gate" in cluster.stored(shown["report"]).read_text()
     assert "120 images" in cluster.stored(cluster.artifacts["shard"]["report"]).read_text()
-    assert (cluster.stored(cluster.artifacts["train"]["model"]) / "1/saved_model.pb").is_file()
+    assert (cluster.stored(cluster.artifacts["train"]["model"]) / "model.json").is_file()
     assert night() == ["scan"]
     history = [endings.summary(run) for run in journal.every(str(tmp_path / "claim/root"))]
     assert [(run.status, run.id[:10]) for run in history] == [

@@ -74,7 +74,7 @@ def test_the_tpu_step_s_payload_renders_and_its_command_runs_on_a_cpu(source, tm
     written = (tmp_path / "outputs/executor_output.json").read_text()
     rules.check_outputs(written)
     (model,) = json.loads(written)["artifacts"]["model"]["artifacts"]
-    assert Path(model["uri"], "1/saved_model.pb").is_file()
+    assert Path(model["uri"], "model.json").is_file()
     assert model["metadata"]["id"] == run.result(journal.TRAIN).model
     assert "exec python3" in container.command[2], "SIGTERM must reach Python"
 

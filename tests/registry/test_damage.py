@@ -8,9 +8,12 @@ import shutil
 import signal
 import tarfile
 
+import pyarrow.parquet as pq
 import pytest
 
 from shardline import ShardlineError
+from shardline.records import store
+from shardline.records.runs import RunRequest
 from shardline.registry import champion, endings, journal
 from shardline.settings import Retention
 from shardline.steps import overruling
@@ -18,7 +21,7 @@ from shardline.steps.pruning import prune
 from shardline.steps.verifying import repair, verify
 from tests import helpers
 from tests.helpers import QUICK, SMALL, cli, cli_json, contents, flags, put
-from tests.release.conftest import FIXTURE
+from tests.release.conftest import FIXTURES
 
 
 def cut(file, dice=None):
@@ -121,6 +124,29 @@ def test_after_any_one_file_is_harmed_and_repaired_a_run_works(varied, root, see
     assert mine.items() <= contents(root).items()
 
 
+def unseal(file):
+    if file.suffix == ".json":
+        record = json.loads(file.read_text())
+        del record["checksum"]
+        file.write_text(json.dumps(record, indent=1))
+    else:
+        table = pq.read_table(file)
+        pq.write_table(table.replace_schema_metadata({"format": "1"}), file)
+
+
+def test_a_record_whose_checksum_was_removed_is_damaged(varied, root):
+    shutil.copytree(varied[0], root)
+    sealed = [
+        name for name in varied[2] if re.fullmatch(r"(?!cache|unpacked).*\.(json|parquet)", name)
+    ]
+    for name, *_ in kinds(sealed):
+        whole = (root / name).read_bytes()
+        unseal(root / name)
+        assert name in damaged(root)
+        (root / name).write_bytes(whole)
+    assert len(kinds(sealed)) > 20
+
+
 def test_a_deleted_champion_is_named_and_the_printed_advice_restores_the_one_before(used):
     shutil.rmtree(used.root / "models" / used.models[1])
     assert damaged(used.root) == [f"models/{used.models[1]}/model.json"]
@@ -176,11 +202,10 @@ def test_an_old_run_s_damage_blocks_nothing(used, record):
 
 
 def test_settings_that_are_not_today_s_stop_neither_status_nor_prune(used):
-    file = used.root / "runs" / used.runs[0] / "run.json"
-    request = json.loads(file.read_text())
-    del request["checksum"]
-    request["given"]["train"]["momentum"] = request["settings"]["train"]["momentum"] = 0.9
-    file.write_text(json.dumps(request))
+    file = f"runs/{used.runs[0]}/run.json"
+    request = store.read(str(used.root), file, RunRequest)
+    request.given["train"]["momentum"] = request.settings["train"]["momentum"] = 0.9
+    store.write(str(used.root), file, request)
     assert [endings.summary(run).status for run in journal.every(str(used.root))] == [
         "promoted"
     ] * 2
@@ -209,7 +234,7 @@ def test_a_damaged_model_is_trained_again_and_cannot_be_promoted(used):
     ],
 )
 def test_a_root_of_the_first_release_is_repaired_without_seals_or_spares(tmp_path, pattern, harm):
-    with tarfile.open(FIXTURE) as archive:
+    with tarfile.open(FIXTURES["ba2deb9"]) as archive:
         archive.extractall(tmp_path, filter="data")
     root = tmp_path / "root"
     before, file = champion.succession(str(root)), sorted(root.glob(pattern))[0]

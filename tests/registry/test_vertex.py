@@ -18,7 +18,8 @@ SETTINGS = {
 def test_the_default_version_and_the_endpoint_follow_the_champion(vertex, source, root):
     first = helpers.run(source, root, SETTINGS)["training"]
     (version,) = vertex.versions
-    assert f"{version.artifact_uri}/1" == first["saved_model"]
+    assert version.artifact_uri == f"{first['folder']}/saved_model"
+    assert (root / first["folder"] / "saved_model/1/saved_model.pb").is_file()
     assert version.container_spec.image_uri == "registry.example/images/shardline-serving:v1"
     assert version.container_spec.predict_route == "/v1/models/classifier:predict"
 

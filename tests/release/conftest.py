@@ -4,20 +4,21 @@ from pathlib import Path
 
 import pytest
 
-FIXTURE = Path(__file__).with_name("format1.tar.xz")
+CHANGELOG = Path(__file__).parents[2] / "CHANGELOG.md"
+FIXTURES = {name: Path(__file__).with_name(f"{name}.tar.xz") for name in ("ba2deb9", "fda193f")}
 
 
-@pytest.fixture(scope="session")
-def release():
-    """What the release printed and offered; make_fixture.py says how it was recorded."""
-    with tarfile.open(FIXTURE) as archive:
-        return json.load(archive.extractfile("release.json"))
+@pytest.fixture(scope="session", params=FIXTURES)
+def release(request):
+    """What a release printed and offered; make_fixture.py says how it was recorded."""
+    with tarfile.open(FIXTURES[request.param]) as archive:
+        return json.load(archive.extractfile("release.json")) | {"name": request.param}
 
 
 @pytest.fixture
-def folder(tmp_path, monkeypatch):
+def folder(release, tmp_path, monkeypatch):
     """The current folder, with the release's `root`, its `photos`, its model code and its specs."""
-    with tarfile.open(FIXTURE) as archive:
+    with tarfile.open(FIXTURES[release["name"]]) as archive:
         archive.extractall(tmp_path, filter="data")
     monkeypatch.chdir(tmp_path)
     return tmp_path

@@ -2,7 +2,7 @@
 
 Run it with that release installed, as a user who may create /fixture:
 
-    python tests/release/make_fixture.py tests/release/format1.tar.xz
+    python tests/release/make_fixture.py tests/release/COMMIT.tar.xz
 
 A root stores its source's path, so the fixture is made in a folder that names no machine.
 """
@@ -23,8 +23,8 @@ from PIL import Image
 
 import shardline
 from shardline import components
-from shardline.config import Settings
-from shardline.pipelines.cli.main import app
+from shardline.cli.main import app
+from shardline.settings import Settings
 
 FOLDER = Path("/fixture")
 COLOURS = {"blue": (40, 40, 200), "green": (40, 200, 40), "red": (200, 40, 40)}
@@ -69,7 +69,7 @@ def build(num_classes, image_size):
     dropout.call = counting
     front = [keras.Input((image_size, image_size, 3)), layers.Rescaling(1 / 255), layers.Flatten()]
     norm = layers.BatchNormalization(momentum=0.5)
-    return keras.Sequential([*front, norm, dropout, layers.Dense(num_classes)])
+    return keras.Sequential([*front, norm, dropout, layers.Dense(8), layers.Dense(num_classes)])
 '''
 
 
@@ -84,7 +84,7 @@ def add_photos(numbers):
 def command(*arguments, settings=None, **environment):
     flags = [f"--set={key}={value}" for key, value in (settings or {}).items()]
     done = subprocess.run(
-        [sys.executable, "-m", "shardline.pipelines.cli", *arguments, *flags, "--json"],
+        [sys.executable, "-m", "shardline.cli", *arguments, *flags, "--json"],
         cwd=FOLDER,
         env=os.environ | environment,
         stdout=subprocess.PIPE,
@@ -175,8 +175,8 @@ def main(output):
     }
     (FOLDER / "release.json").write_text(json.dumps(release, indent=1))
     shutil.rmtree(FOLDER / "scratch")
-    with tarfile.open(output, "w:xz") as archive:
-        for file in sorted(FOLDER.rglob("*")):
+    with tarfile.open(output, "w:xz", preset=9) as archive:
+        for file in sorted(FOLDER.rglob("*"), key=lambda path: path.name):
             if file.is_file() and file.name != "log.txt" and file.suffix != ".pyc":
                 member = tarfile.TarInfo(str(file.relative_to(FOLDER)))
                 member.size, member.mtime = file.stat().st_size, int(file.stat().st_mtime)

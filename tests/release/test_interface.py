@@ -1,4 +1,4 @@
-"""Programs and specs that were written against the release still run."""
+"""Programs and specs for a release still run, or the changelog has the step."""
 
 import importlib
 import inspect
@@ -7,13 +7,18 @@ import operator
 import subprocess
 import sys
 from importlib import metadata
+from pathlib import Path
 
+import pytest
 import typer
 import yaml
 
 import shardline
-from shardline.settings import Settings
+from shardline.settings import parsing
 from tests.helpers import cli, cli_json
+from tests.release.conftest import CHANGELOG
+
+with_the_last_release = pytest.mark.parametrize("release", ["fda193f"], indirect=True)
 
 
 def test_every_command_has_its_arguments_in_order_and_its_flags(release):
@@ -36,9 +41,11 @@ def test_every_command_has_its_arguments_in_order_and_its_flags(release):
 
 
 def test_every_setting_takes_its_released_value(release):
-    now = Settings.model_validate(release["settings"]).model_dump(mode="json")
-    for section, values in release["settings"].items():
-        assert values.items() <= now[section].items()
+    given = dict(parsing.flatten(release["settings"]))
+    for key in given.keys() - set(parsing.KEYS):
+        assert f"`{key}`" in CHANGELOG.read_text()
+        del given[key]
+    assert given.items() <= parsing.build(given).by_key().items()
 
 
 def test_the_python_functions_keep_their_parameters(release):
@@ -66,6 +73,7 @@ def test_the_pipeline_and_its_components_keep_their_signatures(folder):
                 assert all(new[name].get("isOptional") for name in added)
 
 
+@with_the_last_release
 def test_a_spec_that_the_release_compiled_runs(folder):
     script = """
 import os, kfp, kfp.local
@@ -78,11 +86,13 @@ for _ in range(2):
     trained, again = cli_json("status", "--root", "root")["runs"][-2:]
     assert (trained["status"], trained["training"]["epochs"]) == ("promoted", 5)
     assert again["status"] == "unchanged"
+    assert Path(trained["training"]["folder"], "saved_model/1/saved_model.pb").is_file()
     written = next(folder.glob("outputs/*/evaluate/executor_output.json")).read_text()
     (metrics,) = json.loads(written)["artifacts"]["metrics"]["artifacts"]
     assert metrics["metadata"]["accuracy"] == trained["evaluation"]["accuracy"]
 
 
+@with_the_last_release
 def test_the_exit_handler_of_its_vertex_spec_runs(folder):
     executors = yaml.safe_load((folder / "vertex.yaml").read_text())["deploymentSpec"]["executors"]
     body = executors["exec-record-ending"]["container"]["command"][-1]

@@ -1,4 +1,4 @@
-"""A root that the release made opens whole, and its commands' JSON keeps every key."""
+"""A root that a release made opens whole, and its commands' JSON keeps its keys."""
 
 import json
 
@@ -6,11 +6,26 @@ import pytest
 
 import shardline
 from shardline.registry import models
-from shardline.steps import deploying, drifting, exporting
+from shardline.steps import drifting, exporting
 from tests.helpers import cli_json, flags, picture, put, start
 from tests.serving.server import PREDICT, serving
 
 ROOT = ("--root", "root")
+RENAMED = {"challenger_accuracy": "accuracy", "challenger_recall": "recall"}
+
+
+def as_the_changelog_says(values):
+    """Of one object of a release's JSON."""
+    values.pop("head_steps", None)
+    for challengers, champions in RENAMED.items():
+        if challengers in values:
+            values |= {"score": values.pop(champions), "challenger_score": values.pop(challengers)}
+    return values
+
+
+@pytest.fixture
+def printed(release):
+    return json.loads(json.dumps(release["printed"]), object_hook=as_the_changelog_says)
 
 
 def lost(before, now, compare=False, path=""):
@@ -37,8 +52,8 @@ def run(release, settings=None):
     return cli_json("run", "photos", *ROOT, *flags(release["run_settings"] | (settings or {})))
 
 
-def test_status_verify_and_load_say_what_they_said(release, folder):
-    printed = moved_to(folder, release["printed"])
+def test_status_verify_and_load_say_what_they_said(release, printed, folder):
+    printed = moved_to(folder, printed)
     status = cli_json("status", *ROOT, "--max-age", "9999d")
     assert lost(printed["status"], status, compare=True) == []
     assert lost(printed["verify"], cli_json("verify", *ROOT), compare=True) == []
@@ -54,8 +69,7 @@ def test_predict_gives_the_same_labels(release, folder):
         assert [a[key] for a in now] == pytest.approx([a[key] for a in before], abs=1e-5)
 
 
-def test_rollback_promote_and_prune(release, folder):
-    printed = release["printed"]
+def test_rollback_promote_and_prune(release, printed, folder):
     first, second, third = (entry["model"] for entry in printed["status"]["champions"][:3])
     rolled_back = cli_json("rollback", *ROOT)
     assert (rolled_back["champion"], rolled_back["previous"]) == (first, second)
@@ -70,7 +84,7 @@ def test_rollback_promote_and_prune(release, folder):
     assert run(release, {"train.learning_rate": 1e-9})["status"] == "unchanged"
 
 
-def test_an_unchanged_run_a_resumed_one_and_a_new_one(release, folder):
+def test_an_unchanged_run_a_resumed_one_and_a_new_one(release, printed, folder):
     assert run(release, {"train.learning_rate": 1e-9})["status"] == "unchanged"
 
     resumed = run(release, {"train.seed": 2})
@@ -84,12 +98,12 @@ def test_an_unchanged_run_a_resumed_one_and_a_new_one(release, folder):
     put(folder / "photos/red/new.png", picture("new", (200, 40, 40)))
     new = run(release)
     assert (new["status"], new["dataset"]["decoded"]) == ("promoted", 1)
-    assert lost(release["printed"]["run"], new) == []
+    assert lost(printed["run"], new) == []
     assert cli_json("verify", *ROOT)["ok"]
 
 
-def test_single_steps_reuse_its_work_and_keep_their_keys(release, folder):
-    printed, settings = release["printed"], flags(release["run_settings"])
+def test_single_steps_reuse_its_work_and_keep_their_keys(release, printed, folder):
+    settings = flags(release["run_settings"])
     now = {
         "shard": cli_json("shard", "photos", *ROOT, *settings),
         "train": cli_json("train", *ROOT, *settings, "--set", "train.seed=1"),
@@ -112,7 +126,8 @@ def test_its_models_can_be_audited_compared_and_scored_on_new_images(release, fo
     assert all(entry["validation_score"] is not None for entry in board)
     put(folder / "week" / release["info"]["classes"][0] / "new.png", picture("new"))
     scored = cli_json("evaluate", "week", *ROOT)
-    assert (scored["count"], scored["review"]) == (1, None)
+    assert scored["count"] == 1
+    assert (scored["review"]["held_out"] > 0) == (release["name"] != "ba2deb9")
 
 
 def test_its_champion_goes_by_every_route(release, folder):
@@ -129,7 +144,7 @@ def test_its_champion_goes_by_every_route(release, folder):
     assert reply.json()["predictions"][0]["label"] == labels[0]
 
     model = models.read(root, classifier.id)
-    deploying.add_lite_files(model)
+    exporting.unpack(model)
     with serving(model.path("saved_model")) as client:
         reply = client.post(PREDICT, content=(folder / files[-1]).read_bytes())
     assert (reply.json()["predictions"][0]["label"], models.is_whole(root, model.id)) == (

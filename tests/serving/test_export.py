@@ -32,7 +32,7 @@ def test_a_file_answers_as_the_root_does_and_needs_no_tensorflow_or_shardline(
     result = exporting.export(str(promoted), str(tmp_path / "out" / name), format)
     tested = shardline.info(promoted)["splits"]["test"]
     assert (result.bits, result.agreement, result.count) == (bits, 1, tested)
-    weights = Path(models.load(str(promoted)).lite_file(models.BACKBONE_FILE)).stat().st_size
+    weights = Path(models.load(str(promoted)).find(models.BACKBONE_FILE)).stat().st_size
     assert Path(result.path).stat().st_size == result.bytes < weights * (0.4 if bits == 8 else 1.3)
 
     noise = np.random.default_rng(0).choice(np.uint8([0, 255]), (16, 16, 3))
@@ -82,7 +82,7 @@ def test_a_transformer_with_a_solved_head_runs_under_litert_and_onnx(
     source, photos, tmp_path, tiny_dinov2
 ):
     helpers.run(source, root := tmp_path / "new", tiny_dinov2)
-    assert models.load(str(root)).lite_file(models.HEAD_FILE)
+    assert models.load(str(root)).lite_files()
     exported = exporting.export(str(root), str(tmp_path / "a.onnx"), "onnx").path
     ours, theirs = (shardline.Classifier.load(path).embed(photos) for path in (root, exported))
     np.testing.assert_allclose(theirs, ours, atol=1e-3)

@@ -1,18 +1,18 @@
 """The real server, asked as its clients ask it."""
 
 import json
-import shutil
 import signal
 import socket
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from shardline.registry import champion, models
-from shardline.steps import overruling
+from shardline.steps import exporting, overruling
 from tests import helpers
 from tests.fakes.server import Reply, Server
 from tests.helpers import COLOURS, picture
@@ -40,7 +40,7 @@ def until(condition):
 
 
 def test_rows_and_columns_hold_what_the_saved_model_answers(client, promoted, photos):
-    served = helpers.serve(models.load(str(promoted)).path(models.SAVED_MODEL), photos)
+    served = helpers.serve(promoted, photos)
     instances = [instance(file.read_bytes()) for file in photos]
     rows = client.post(PREDICT, json={"instances": instances}).json()["predictions"]
     columnar = {"inputs": {"image_bytes": [one["image_bytes"] for one in instances]}}
@@ -144,9 +144,7 @@ def test_it_follows_the_champion_without_losing_a_request_and_outlasts_a_damaged
             until(lambda: model() == later)
             client.process.send_signal(signal.SIGSTOP)
             overruling.promote(str(root), earlier)
-            (root / "models" / earlier / "saved_model/1/assets.extra/head.tflite").write_bytes(
-                b"junk"
-            )
+            (root / "models" / earlier / "head.tflite").write_bytes(b"junk")
             client.process.send_signal(signal.SIGCONT)
             until(lambda: counted(client, "shardline_failed_model_changes_total"))
         finally:
@@ -159,11 +157,12 @@ def test_it_follows_the_champion_without_losing_a_request_and_outlasts_a_damaged
         )
 
 
-def test_as_vertex_ai_starts_it_and_its_own_client_asks_it(promoted, tmp_path, gcs):
+def test_as_vertex_ai_starts_it_and_its_own_client_asks_it(root, gcs):
     from google.auth.credentials import AnonymousCredentials
     from google.cloud.aiplatform_v1.services import prediction_service
 
-    folder = shutil.copytree(models.load(str(promoted)).path("saved_model"), tmp_path / "copied")
+    exporting.unpack(model := models.load(str(root)))
+    folder = Path(model.path("saved_model"))
     endpoint = "projects/1/locations/us-central1/endpoints/2"
     variables = {
         "AIP_STORAGE_URI": gcs.upload(folder, "artifacts"),

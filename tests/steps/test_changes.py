@@ -32,7 +32,6 @@ OTHER_VALUES = {
     "model.name": "xception",
     "model.weights": "none",
     "model.view": "centre",
-    "model.head": "trained",
     "train.augment": "crop",
     "train.cache": "none",
     "train.accelerator": "gpu",
@@ -61,7 +60,7 @@ def test_every_setting_declares_what_it_affects_and_the_manual_says_the_same():
 
 def decided_by(settings):
     planned = recipe.resolve(settings, hardware.expected(settings.train, "/nowhere"), 10_000)
-    preprocessing = Preprocessing.of(settings.data)
+    preprocessing = Preprocessing.from_settings(settings.data)
     return planned, {
         Affects.SHARDS: (keys.of_pixels(preprocessing), settings.data.decode_memory_mb),
         Affects.FEATURES: keys.of_features(planned, "", preprocessing, "float32"),
@@ -83,7 +82,7 @@ def test_a_setting_changes_first_what_it_declares_and_a_run_then_names_it(key):
 
     basis = Basis(
         settings=before.by_key(),
-        preprocessing=Preprocessing.of(before.data),
+        preprocessing=Preprocessing.from_settings(before.data),
         recipe=old_recipe,
         train_images=10_000,
         trained_on=Hardware(),
@@ -91,7 +90,7 @@ def test_a_setting_changes_first_what_it_declares_and_a_run_then_names_it(key):
     )
     named = [
         text.split()[0]
-        for text in keys.changes(basis, after, new_recipe, Preprocessing.of(after.data))
+        for text in keys.changes(basis, after, new_recipe, Preprocessing.from_settings(after.data))
     ]
     assert named == ([] if schema.affects(key) in ("deployment", "nothing") else [key])
 
@@ -121,7 +120,6 @@ def test_defaults_are_resolved_for_the_hardware_that_trained_and_not_for_the_sca
     for key, value in {
         "train.fine_tune": False,
         "train.epochs": 30,
-        "train.head_epochs": 5,
     }.items():
         result = scan(source, root, automatic | {key: value})
         assert (result.changed, f"{key} from" in result.reason) == (True, True)

@@ -44,7 +44,7 @@ def test_from_the_label_file_to_predict_and_a_paired_gate(tmp_path, root):
 
     files = [tmp_path / f"source/{number}.png" for number in range(8)]
     answers = predicting.predict(str(root), list(map(str, files)))
-    served = helpers.serve(root / first["training"]["saved_model"], files)["labels"]
+    served = helpers.serve(root, files)["labels"]
     assert [set(answer.labels) for answer in answers] == SETS
     assert [list(filter(None, names)) for names in served] == [answer.labels for answer in answers]
     exported = exporting.export(str(root), str(tmp_path / "model.onnx"), "onnx").path
@@ -96,10 +96,8 @@ def test_load_gives_a_mark_for_each_class_also_after_a_class_is_added_or_a_shard
 
 
 @pytest.mark.parametrize("weights", ["tiny_dinov2", "tiny_weights"])
-def test_a_solved_and_a_trained_head_get_thresholds_from_held_out_images(
-    tmp_path, root, request, weights
-):
-    settings = {**request.getfixturevalue(weights), "train.epochs": 30, "data.validation": 0.2}
+def test_a_solved_head_gets_thresholds_from_held_out_images(tmp_path, root, request, weights):
+    settings = {**request.getfixturevalue(weights), "data.validation": 0.2}
     result = helpers.run(
         label_file(tmp_path / "source"), root, settings | {"train.class_weights": "balanced"}
     )

@@ -58,7 +58,7 @@ def transformer(dataset, settings, devices):
     trainer = Trainer(dataset, settings, planned, devices, "described")
     with devices.strategy.scope():
         whole = trainer.build(settings.model.weights, devices.policy).whole
-    objective, rows = trainer.objective(100, 1e-3), np.arange(64)
+    objective, rows = trainer.objective(100), np.arange(64)
     loop = Loop(devices, whole, objective)
     solver = Solver(
         Problem(np.eye(64, dtype="float32"), rows, rows % 3, rows % 5, 3),
@@ -90,7 +90,7 @@ def main(root, cores, dinov2_weights):
     with devices.strategy.scope():
         network = trainer.build(None, devices.policy)
         convnet = networks.build(Model(name="convnet"), None, 16, 3, devices.policy).whole
-    objective, inputs = trainer.objective(100, 1e-3), trainer.image_inputs()
+    objective, inputs = trainer.objective(100), trainer.image_inputs()
     loop, head = Loop(devices, network.whole, objective), Loop(devices, network.head, objective)
     rows = tf.data.Dataset.from_tensors((tf.zeros((8, 512)), tf.zeros(8, tf.int32))).repeat()
     several = dataclasses.replace(objective, task=tasks.named("multi_label"))
@@ -111,7 +111,7 @@ def main(root, cores, dinov2_weights):
             .average_statistics.get_concrete_function()
             .graph.as_graph_def()
         ).count('op: "CrossReplicaSum"'),
-        "features": features.extractor(network.backbone, devices.strategy)
+        "features": features.on_replicas(network.backbone, devices.strategy)
         .get_concrete_function(tf.TensorSpec((64, 16, 16, 3), tf.uint8))
         .output_shapes.as_list(),
         "gradients": len(network.whole.trainable_variables),

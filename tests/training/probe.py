@@ -30,7 +30,7 @@ def fit(root, settings, checkpoints):
     with devices.strategy.scope():
         model = trainer.build(None, devices.policy).whole
     inputs = trainer.image_inputs()
-    objective = trainer.objective(planned.epochs * inputs.steps_per_epoch, planned.learning_rate)
+    objective = trainer.objective(planned.epochs * inputs.steps_per_epoch)
     loop = Loop(devices, model, objective)
     saver = Checkpoints(str(checkpoints), f"checkpoints/{'0' * 16}/model", devices.cluster.is_chief)
     fitted = Fit(

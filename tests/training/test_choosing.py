@@ -111,7 +111,7 @@ def test_a_mark_at_the_edge_is_seen_in_the_whole_view_and_not_in_the_centre(tmp_
     assert whole["evaluation"]["accuracy"] > 0.9
     assert centre["evaluation"]["accuracy"] < 0.75
     files = sorted(tmp_path.glob("source/*/1?.png"))
-    served = helpers.serve(whole["training"]["saved_model"], files)["label"]
+    served = helpers.serve(tmp_path / "auto", files)["label"]
     assert (
         np.mean([label == file.parent.name for label, file in zip(served, files, strict=True)])
         > 0.8

@@ -10,10 +10,11 @@ from sklearn.preprocessing import StandardScaler
 
 import shardline
 from shardline import Classifier, tasks
-from shardline.models import backbones, network
-from shardline.registry import models
+from shardline.models import backbones, converting, network
+from shardline.records.models import Framing
+from shardline.serving.lite import Extractor
 from shardline.settings import Model
-from shardline.training import head, litert
+from shardline.training import head
 from shardline.training.hardware import Cluster
 from shardline.training.loop import Loop, Objective
 from shardline.training.solver import Problem, Solver
@@ -85,7 +86,7 @@ def test_the_penalty_follows_the_data():
 
 
 def backbone_of(root, result):
-    model = keras.saving.load_model(models.load(str(root), result["model"]).path(models.KERAS_FILE))
+    model = helpers.keras_model(root, result["model"])
     return np.concatenate([array.ravel() for array in model.get_layer("backbone").get_weights()])
 
 
@@ -115,14 +116,14 @@ def test_fine_tuning_that_helps_is_kept_and_stored(tmp_path, tiny_dinov2):
     tuning = ended["training"]["fine_tuning"]
     assert (ended["training"]["mode"], tuning["kept"]) == ("fine_tune", True)
     images, labels = next(iter(shardline.load(tmp_path / "new", "validation", 700)))
-    stored = keras.saving.load_model(models.load(str(tmp_path / "new")).path(models.KERAS_FILE))
+    stored = helpers.keras_model(tmp_path / "new")
     assert np.mean(np.argmax(stored(images), 1) == labels) == tuning["accuracy"]
     assert tuning["accuracy"] > tuning["frozen_accuracy"]
 
 
 def built(tiny_dinov2, size=28, name="dinov2_small"):
     model = Model(name=name, weights=tiny_dinov2["model.weights"])
-    return network.build(model, model.weights, size, 3, "float32", "solved")
+    return network.build(model, model.weights, size, 3, "float32")
 
 
 def test_each_lower_block_learns_more_slowly(tiny_dinov2):
@@ -154,14 +155,12 @@ def test_a_transformer_takes_any_image_size(tiny_dinov2, size):
     assert backbone(np.zeros((1, size, size, 3))).shape == (1, 32)
 
 
-def test_litert_gives_the_network_s_features_for_whole_and_padded_batches(tiny_dinov2):
+def test_the_extractor_gives_the_network_s_features(tiny_dinov2):
     backbone = built(tiny_dinov2).backbone
     pixels = np.random.default_rng(0).integers(0, 256, (4, 28, 28, 3), np.uint8)
-    exact, ids = backbone(np.float32(pixels)).numpy(), np.arange(7)
-    batches = [(ids[:4], pixels), (ids[4:], pixels[::-1])]
-    (first, whole), (second, padded) = litert.converted(backbone).stream(batches)
-    assert [*first, *second] == [*ids]
-    assert np.abs(np.concatenate([whole, padded]) - exact[[0, 1, 2, 3, 3, 2, 1]]).max() < 1e-4
+    extractor = Extractor(converting.backbone_to_litert(backbone), Framing(view="whole", side=28))
+    features = [extractor(helpers.encode(image)) for image in pixels]
+    np.testing.assert_allclose(features, backbone(np.float32(pixels)), atol=1e-4)
 
 
 def test_the_same_images_give_the_same_model_whether_they_came_at_once_or_not(

@@ -10,7 +10,6 @@ from shardline.models import backbones, user_code, weights
 from shardline.models import network as networks
 from shardline.preflight import lowering
 from shardline.records.models import Hardware
-from shardline.registry import models as registry
 from shardline.settings import Model, catalog, parsing
 from shardline.training import recipe
 from tests import helpers
@@ -72,8 +71,8 @@ def test_resnet18_scales_as_its_preset_says_and_needs_the_hub_only_once(root, mo
     offline = {"HF_HUB_OFFLINE": "1", "HF_HOME": str(root / "empty")}
     settings = {**helpers.SMALL, "model.name": "resnet18"}
     assert (
-        helpers.cli_json("train", "--root", root, *helpers.flags(settings), env=offline)["steps"]
-        == 40
+        helpers.cli_json("train", "--root", root, *helpers.flags(settings), env=offline)["embedded"]
+        == 99
     )
 
 
@@ -87,13 +86,9 @@ def test_a_transformers_backbone_scales_as_its_preprocessor_says(tmp_path):
     assert np.array([0, 255, 51]) * scale + offset == pytest.approx([-1, 3, 0.2])
 
 
-def test_a_frozen_backbone_stays_and_its_features_are_reused_and_fine_tuning_moves_it(
-    root, tiny_weights
-):
+def test_a_frozen_backbone_stays_and_its_features_are_reused(root, tiny_weights):
     def first_kernel(result):
-        model = registry.load(str(root), result["model"])
-        backbone = keras.saving.load_model(model.path(registry.KERAS_FILE)).get_layer("backbone")
-        return backbone.get_weights()[0]
+        return helpers.keras_model(root, result["model"]).get_layer("backbone").get_weights()[0]
 
     import keras_hub
 
@@ -101,17 +96,15 @@ def test_a_frozen_backbone_stays_and_its_features_are_reused_and_fine_tuning_mov
         0
     ]
     frozen = helpers.train(root, tiny_weights)
-    assert (frozen["mode"], frozen["steps"], frozen["head_steps"]) == ("frozen", 40, 0)
+    assert (frozen["mode"], frozen["steps"]) == ("frozen", 0)
     np.testing.assert_array_equal(first_kernel(frozen), published)
 
     features = {path: path.stat().st_mtime_ns for path in root.glob("features/*/*")}
     tuned = helpers.train(root, {**tiny_weights, "train.fine_tune": True})
-    assert (tuned["mode"], tuned["steps"], tuned["head_steps"]) == ("fine_tune", 40, 300)
-    assert not np.array_equal(first_kernel(tuned), published)
+    assert (tuned["steps"], tuned["fine_tuning"]["kept"]) == (40, False), "nothing beats 100%"
+    np.testing.assert_array_equal(first_kernel(tuned), published)
     assert (bool(features), tuned["embedded"]) == (True, 0)
-    own = registry.load(str(root)).card.features
-    others = (path for path in root.glob("features/*/*") if path.parent.name != own)
-    assert features == {path: path.stat().st_mtime_ns for path in others}
+    assert features == {path: path.stat().st_mtime_ns for path in root.glob("features/*/*")}
 
 
 def test_squeezenet_learns(root):

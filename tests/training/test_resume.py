@@ -5,7 +5,6 @@ import signal
 import subprocess
 import time
 
-import keras
 import numpy as np
 import psutil
 import pytest
@@ -23,7 +22,7 @@ SETTINGS = {
 
 
 def weights(root):
-    model = keras.saving.load_model(models.load(str(root)).path(models.KERAS_FILE))
+    model = helpers.keras_model(root)
     return np.concatenate([array.ravel() for array in model.get_weights()])
 
 
@@ -136,7 +135,6 @@ def test_a_checkpoint_of_another_network_is_dropped_with_a_note(root, tmp_path, 
 
 def test_fine_tuning_that_is_stopped_ends_as_an_unbroken_run(root, tmp_path, tiny_weights):
     settings = SMALL | tiny_weights | {"train.fine_tune": True, "train.epochs": 40}
-    settings |= {"train.head_epochs": 2}
     unbroken = shutil.copytree(root, tmp_path / "unbroken")
     command = [*helpers.COMMAND, "train", "--root", root, *flags(settings)]
     with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
@@ -145,6 +143,8 @@ def test_fine_tuning_that_is_stopped_ends_as_an_unbroken_run(root, tmp_path, tin
         process.kill()
     resumed = helpers.train(root, settings)
     assert 0 < resumed["resumed_from_step"] < resumed["steps"] == 400
-    assert (resumed["head_steps"], resumed["embedded"]) == (20, 0)
+    assert resumed["embedded"] == 0
     helpers.train(unbroken, settings)
+    histories = [models.load(str(folder)).card.history["model"] for folder in (root, unbroken)]
+    assert [epoch.loss for epoch in histories[0]] == [epoch.loss for epoch in histories[1]]
     np.testing.assert_array_equal(weights(root), weights(unbroken))

@@ -46,7 +46,7 @@ def test_a_target_that_only_a_lucky_few_meet_is_out_of_reach():
 def test_the_distance_limit_lets_ordinary_features_pass_and_stops_others(held_out):
     dice, alarms = np.random.default_rng(0), []
     mixing = dice.normal(size=(6, 32))
-    spread = novelty.Spread.of(np.float32(dice.normal(size=(500, 6)) @ mixing))
+    spread = novelty.Spread.fit(np.float32(dice.normal(size=(500, 6)) @ mixing))
     for _ in range(50):
         distances = spread.distances(dice.normal(size=(held_out + 200, 6)) @ mixing)
         alarms.append(
@@ -76,7 +76,7 @@ def test_predict_and_the_saved_model_mark_the_same_answers(trained, tmp_path):
     answers = helpers.cli_json("predict", *files, "--root", root, "--csv", tmp_path / "out.csv")
     marks = [(answer["needs_review"], answer.get("reason", "")) for answer in answers]
     assert marks == [(False, ""), (True, UNSURE), (True, UNFAMILIAR)]
-    served = helpers.serve(models.load(str(root)).path(models.SAVED_MODEL), files)
+    served = helpers.serve(root, files)
     assert list(zip(served["needs_review"], served["reason"], strict=True)) == marks
     rows = csv.DictReader((tmp_path / "out.csv").read_text().splitlines())
     assert [(row["needs_review"] == "1", row["reason"]) for row in rows] == marks

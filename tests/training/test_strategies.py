@@ -120,16 +120,10 @@ def test_on_two_hosts_only_the_chief_writes(root, tiny_weights):
         **tiny_weights,
         "train.fine_tune": True,
         "train.epochs": 1,
-        "train.head_epochs": 2,
     }
     command = [*helpers.COMMAND, "train", "--root", root, "--json", *flags(settings)]
     chief, other = map(json.loads, on_hosts([command, command]))
-    assert (chief["steps"], other["steps"], chief["head_steps"], chief["replicas"]) == (
-        10,
-        10,
-        20,
-        2,
-    )
+    assert (chief["steps"], other["steps"], chief["replicas"]) == (10, 10, 2)
     assert (other["model"], [path.name for path in root.glob("models/*")]) == (
         None,
         [chief["model"]],

@@ -60,7 +60,7 @@ def of(model: Model, runtime: InHalves) -> Reference:
             return embeddings.exact(model, runtime, dataset, chosen, bar).vectors
 
     fitted = embeddings.complete(model, dataset, _first(trained_on, novelty.MOST_FITTED), 0)
-    spread, vectors = Spread.of(fitted.vectors), exact(compared)
+    spread, vectors = Spread.fit(fitted.vectors), exact(compared)
     marks = _predicted(runtime, exact(held_out))
     return Reference(runtime, spread, Sample(vectors, spread.distances(vectors), marks))
 

@@ -70,8 +70,8 @@ def _for_people(board: Leaderboard) -> None:
 
 def _row(entry: Entry) -> list[str]:
     return [
-        entry.model + " (champion)" * entry.champion,
-        entry.name + ", fine-tuned" * (entry.mode == "fine_tune"),
+        f"{entry.model} (champion)" if entry.champion else entry.model,
+        f"{entry.name}, fine-tuned" if entry.mode == "fine_tune" else entry.name,
         "" if entry.validation_score is None else f"{entry.validation_score:.1%}",
         f"{entry.validation_images:,}",
         f"{entry.size_bytes / 1e6:,.1f} MB",

@@ -44,7 +44,7 @@ EXAMPLES = {
         "predict gs://BUCKET/photos --parquet labels.parquet",
         "predict unlabelled/ --pick 200 --csv to-label.csv",
     ],
-    "export": ["export -o model.tflite", "export -o model/ --format saved_model"],
+    "export": ["export -o model.tflite", "export -o model/ --format saved_model", "export"],
     "serve": ["serve", "serve model.tflite --host 0.0.0.0 --port 9000"],
     "drift": ["drift this-week/ --fail"],
     "status": ["status", "status --max-age 26h"],
@@ -92,7 +92,10 @@ _NOTES = {
         "A file that cannot be read gets an error, and stops no other. An answer that is unsure, "
         "or for an unfamiliar image, is marked for review."
     ],
-    "export": ["ONNX needs the extra `onnx`. `shardline serve` takes any of the three."],
+    "export": [
+        "ONNX needs the extra `onnx`. `shardline serve` takes any of the three. Without -o, it "
+        "writes saved_model/1 and model.keras into the model's own folder."
+    ],
     "serve": [
         "\b\nThen:\n  curl -F file=@photo.jpg localhost:8080/predict\n  curl localhost:8080/health",
         "It has no authentication and no TLS, so put a proxy before it.",

@@ -87,6 +87,7 @@ def _status(result: RootStatus, last: int) -> None:
 
 def _row(run: RunSummary, settings: SettingValues) -> list[str]:
     dataset, used = run.dataset, run.training or run.evaluation
+    reason = run.reason.partition("\n")[0]
     return [
         run.started,
         f"{run.command} {run.status}" if run.command != "run" else run.status,
@@ -95,7 +96,7 @@ def _row(run: RunSummary, settings: SettingValues) -> list[str]:
         (used.model or "") if used else "",
         run.model_name or "",
         f"{run.evaluation.headline:.1%}" if run.evaluation else "",
-        f"[{differences.shown(settings)}] " * bool(settings) + run.reason.partition("\n")[0],
+        f"[{differences.shown(settings)}] {reason}" if settings else reason,
     ]
 
 

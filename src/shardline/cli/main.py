@@ -83,7 +83,7 @@ def _report(error: BaseException) -> int:
         described = Failure(kind="input", message=error.format_message())
         error.show()
     else:
-        described = Failure.of(error)
+        described = Failure.from_error(error)
         if described.kind == "crash" and not notes:
             traceback.print_exception(error)
         print(

@@ -13,15 +13,16 @@ from shardline.cli.options import DEFAULT_ROOT, Images, Json, OtherModel, Root
 from shardline.errors import InputError
 from shardline.records.drift import FALSE_ALARMS, DriftResult
 from shardline.records.exports import ExportResult, Format
-from shardline.registry import journal
+from shardline.registry import champion, journal, models
 from shardline.roots import marker
 from shardline.settings import Settings
 
 
 def export(
     path: Annotated[
-        str, typer.Option("--output", "-o", metavar="PATH", help="The file or folder to write.")
-    ],
+        str | None,
+        typer.Option("--output", "-o", metavar="PATH", help="The file or folder to write."),
+    ] = None,
     format: Annotated[
         Format | None, typer.Option(help="By default onnx if PATH ends so, and otherwise litert.")
     ] = None,
@@ -33,6 +34,11 @@ def export(
     as_json: Json = False,
 ) -> None:
     """Write the champion for LiteRT, ONNX or TensorFlow, and check it on the test images."""
+    if path is None:
+        if format not in (None, "saved_model") or bits:
+            raise InputError("Say where to write it, with -o PATH.")
+        _unpack(storage.absolute(root), model, as_json)
+        return
     format = format or ("onnx" if path.lower().endswith(".onnx") else "litert")
     with session.quiet():
         from shardline.steps import exporting
@@ -43,11 +49,21 @@ def export(
     output.show(result, as_json, _exported)
 
 
+def _unpack(root: str, model_id: str | None, as_json: bool) -> None:
+    with session.quiet():
+        from shardline.steps import exporting
+
+        exporting.unpack(model := champion.or_named(root, model_id), with_keras_file=True)
+    paths = {"saved_model": model.path(models.SAVED_MODEL), "keras": model.path(models.KERAS_FILE)}
+    written = " and ".join(map(output.short_path, paths.values()))
+    output.show(paths, as_json, lambda _: output.line("Wrote", written))
+
+
 def _exported(result: ExportResult) -> None:
     size = f"{result.bytes / 1e6:,.1f} MB, with {result.bits}-bit weights"
     output.line("Wrote", f"{output.short_path(result.path)}: model {result.model}, {size}")
     output.line(
-        "Agrees", f"with the SavedModel on {result.agreement:.1%} of {result.count:,} test images"
+        "Agrees", f"with the stored model on {result.agreement:.1%} of {result.count:,} test images"
     )
 
 
@@ -109,7 +125,8 @@ def drift(
 
 
 def _drifted(result: DriftResult) -> None:
-    sampled = f", drawn from {result.found:,}" * (result.found > result.count + result.unreadable)
+    is_sampled = result.found > result.count + result.unreadable
+    sampled = f", drawn from {result.found:,}" if is_sampled else ""
     output.line("Images", f"{result.count:,} compared{sampled}; {result.unreadable:,} unreadable")
     for test in result.tests:
         alarm = "alarm" if test.alarm else "no alarm"

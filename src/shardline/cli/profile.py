@@ -44,7 +44,7 @@ def profile(
 
 def _chart(title: str, rates: dict[str, float], full: float) -> None:
     def bar(rate: float) -> str:
-        return "█" * max(1, round(_BAR * min(1, rate / full))) + "»" * (rate > full)
+        return "█" * _BAR + "»" if rate > full else "█" * max(1, round(_BAR * rate / full))
 
     print()
     output.table(

@@ -62,7 +62,7 @@ def train(
     assignments: Set = None,
     as_json: Json = False,
 ) -> None:
-    """Train and export a model on the newest dataset, resuming if that was cut short."""
+    """Train a model on the newest dataset, resuming if that was cut short."""
     settings = parsing.from_command_line(config, assignments)
     with _alone("train", root, settings, force=force) as run:
         from shardline.steps import training

@@ -51,7 +51,7 @@ def shard(result: ShardResult) -> None:
 
 def training(result: TrainResult) -> None:
     """What was trained, and where it is."""
-    if result.saved_model is None:
+    if result.folder is None:
         line("Training", f"{result.steps:,} steps done; the chief saves the model.")
         return
     mode = {"frozen": "frozen backbone", "fine_tune": "fine-tuned", "scratch": "from scratch"}
@@ -92,7 +92,7 @@ def training(result: TrainResult) -> None:
             "",
             f"{result.images_per_second:,.0f} images/s, {share:.0%} of the time on input{hint}",
         )
-    line("Model", short_path(result.saved_model))
+    line("Model", short_path(result.folder))
 
 
 def evaluation(result: EvaluateResult) -> None:

@@ -11,7 +11,7 @@ from apache_beam.options.pipeline_options import PipelineOptions
 from shardline import storage
 from shardline.cloud import dataflow
 from shardline.datasets.jobs import Job
-from shardline.errors import InputError, ShardlineError
+from shardline.errors import InputError, ShardlineError, require_extra
 from shardline.records.base import Failure
 from shardline.records.runs import DataflowJob
 from shardline.settings import Settings
@@ -33,7 +33,7 @@ def _run_task(task: int, job: Any) -> None:
         job.run(task)
     except (OSError, ShardlineError) as error:
         # Runners pass on only an exception's text, inside their own. Hexadecimal survives that.
-        packed = json.dumps(Failure.of(error).model_dump()).encode().hex()
+        packed = json.dumps(Failure.from_error(error).model_dump()).encode().hex()
         raise RuntimeError(f"{error} {_FAILURE}{packed}") from error
 
 
@@ -56,6 +56,7 @@ def build(job: Job, flags: list[str]) -> beam.Pipeline:
 def run(job: Job, name: str, settings: Settings) -> list[DataflowJob]:
     """Waits for the job. Returns the links to it, if it ran on Dataflow."""
     if name == "dataflow":
+        require_extra("vertex")
         job = job.with_threads(dataflow.THREADS_PER_TASK)
         return [dataflow.run(build(job, dataflow_flags(job, settings)), settings)]
     flags = [f"--runner={_UNLISTED.get(name, name)}"]

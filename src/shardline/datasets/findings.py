@@ -137,7 +137,7 @@ def _across_splits(index: Examples) -> list[tuple[Example, Example]]:
 
 
 def _changes(now: Examples, before: Examples) -> dict[Change, Selection]:
-    new, old = Images.of(now), Images.of(before)
+    new, old = Images.among(now), Images.among(before)
     places = old.find(new.ids)
     ours, theirs = new.rows[places >= 0], old.rows[places[places >= 0]]
     relabelled, moved = (images.differs(now, ours, before, theirs, n) for n in ("label", "split"))

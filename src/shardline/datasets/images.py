@@ -26,7 +26,7 @@ class Images:
     """By row of the table: its image, or -1 for a row whose fate is already decided."""
 
     @classmethod
-    def of(cls, examples: Examples) -> Self:
+    def among(cls, examples: Examples) -> Self:
         """Of the rows that have no outcome yet, or were written."""
         rows = columnar.narrow(np.flatnonzero(examples.where("outcome", "", "written")))
         rows = rows[np.argsort(-examples.coded("given_split").numbered(SPLITS)[rows], stable=True)]
@@ -69,7 +69,7 @@ def key(examples: Examples, rows: Rows) -> str:
 
 def count_changed(now: Examples, before: Examples) -> int:
     """How many images were added, removed, relabelled or moved to another split."""
-    new, old = (Images.of(table).usable_rows() for table in (now, before))
+    new, old = (Images.among(table).usable_rows() for table in (now, before))
     places = columnar.positions(before.digests("id")[old], now.digests("id")[new])
     shared, theirs = new[places >= 0], old[places[places >= 0]]
     differing = differs(now, shared, before, theirs, "label") | differs(

@@ -16,38 +16,40 @@ from shardline.sources.example import IN_ROOT, Example
 from shardline.sources.examples import Examples
 
 
-def with_unreadable_rejected(examples: Examples, of: Images, problems: dict[int, str]) -> Examples:
+def with_unreadable_rejected(
+    examples: Examples, found: Images, problems: dict[int, str]
+) -> Examples:
     """Rejects every copy of the images that have a problem, which are given by number."""
-    is_bad = np.zeros(len(of), bool)
+    is_bad = np.zeros(len(found), bool)
     is_bad[list(problems)] = True
-    rows = of.rows_of(is_bad)
-    reasons = [f"unreadable: {problems[number]}" for number in of.of_row[rows].tolist()]
+    rows = found.rows_of(is_bad)
+    reasons = [f"unreadable: {problems[number]}" for number in found.of_row[rows].tolist()]
     return examples.settled(rows, "rejected", reasons)
 
 
-def completed(examples: Examples, of: Images, inventory: Inventory, plan: Plan) -> Examples:
+def completed(examples: Examples, found: Images, inventory: Inventory, plan: Plan) -> Examples:
     """Settles what is not yet: label conflicts, then duplicates, and the rest is written."""
     is_open = examples.where("outcome", "")
-    conflicted = of.rows_of(of.is_conflicted)
+    conflicted = found.rows_of(found.is_conflicted)
     conflicted = conflicted[is_open[conflicted]]
     reasons = _conflicts(list(examples.take(conflicted)))
     examples = examples.settled(conflicted, "rejected", reasons)
 
     is_open[conflicted] = False
-    written = of.rows[is_open[of.rows]]
+    written = found.rows[is_open[found.rows]]
     is_open[written] = False
     copies = np.flatnonzero(is_open)
-    kept = examples.only().take(of.rows[of.of_row[copies]]).values("path")
+    kept = examples.only().take(found.rows[found.of_row[copies]]).values("path")
     examples = examples.settled(copies, "duplicate", [f"same image as {path}" for path in kept])
     examples = examples.with_text("outcome", written, "written")
 
     in_shard = np.zeros(len(examples), np.int32)
     for code, shard in enumerate(plan.kept.values(), 1):
-        in_shard[of.rows[shard.images]] = code
+        in_shard[found.rows[shard.images]] = code
     examples = examples.with_column("shard", Coded(in_shard, ["", *(s.path for s in plan.kept)]))
     for name, values in inventory.measures.items():
         column = np.zeros(len(examples), np.int64)
-        column[of.rows] = values
+        column[found.rows] = values
         examples = examples.with_column(name, column)
     return examples
 

@@ -84,7 +84,8 @@ def _without_blanks(examples: Examples, is_blank: Mask) -> tuple[Examples, list[
         return examples, []
     is_open = examples.where("outcome", "")
     has_validation = (is_open & ~is_blank & examples.where("split", "validation")).any()
-    is_expected = examples.where("split", "test", *["validation"] * (not has_validation))
+    may_be_blank = ["test"] if has_validation else ["test", "validation"]
+    is_expected = examples.where("split", *may_be_blank)
     expected, mistakes = (
         np.flatnonzero(is_open & is_blank & m) for m in (is_expected, ~is_expected)
     )
@@ -92,7 +93,7 @@ def _without_blanks(examples: Examples, is_blank: Mask) -> tuple[Examples, list[
         mistakes, "rejected", NO_LABEL
     )
     note = f"{len(expected):,} held-out images have no label, and were set aside."
-    return examples, [note] * bool(len(expected))
+    return examples, [note] if len(expected) else []
 
 
 def with_copies_merged(examples: Examples, images: Images, task: Task) -> Examples:

@@ -38,7 +38,7 @@ class Listing:
 
     def preprocessing(self, settings: Data) -> Preprocessing:
         """How its images are to be stored."""
-        return Preprocessing.of(settings, self.pixel_format)
+        return Preprocessing.from_settings(settings, self.pixel_format)
 
     def commit(self, root: str) -> str:
         """Stores it, and returns its id."""
@@ -98,10 +98,10 @@ def of_found(
     if settings.ignore_splits:
         examples = examples.with_column("split", Coded(np.zeros(len(examples), np.int8), [""]))
     examples = examples.with_column("given_split", examples.coded("split"))
-    images = Images.of(examples)
+    images = Images.among(examples)
     if task.name == "multi_label" and images.is_conflicted.any():
         examples = labelling.with_copies_merged(examples, images, task)
-        images = Images.of(examples)
+        images = Images.among(examples)
     examples, on_groups = relatives.grouped(examples, settings)
     examples, on_splits = splits.assigned(examples, images, settings)
     checks.require_some(examples, images.usable_rows(), source)
@@ -133,7 +133,7 @@ def load(root: str, id: str) -> Listing:
         header.base,
         header.notes,
         examples,
-        Images.of(examples),
+        Images.among(examples),
         header.layout,
         tasks.named(header.task),
         header.pixel_format,
@@ -141,5 +141,6 @@ def load(root: str, id: str) -> Listing:
 
 
 def _id(header: ListingHeader, table: bytes) -> str:
-    values = header.model_dump(exclude={"format"}, exclude_defaults=True)  # Those came later.
+    # Without defaults, so that a new field changes no id.
+    values = header.model_dump(exclude={"format"}, exclude_defaults=True)
     return keys.digest(values, hashlib.sha256(table).hexdigest())

@@ -45,5 +45,5 @@ def _run_task(job: Job, task: int) -> Failure | None:
     try:
         job.run(task)
     except (OSError, ShardlineError) as error:
-        return Failure.of(error)
+        return Failure.from_error(error)
     return None

@@ -69,14 +69,16 @@ def lines(overview: Overview) -> Iterator[tuple[str, str]]:
         more = f" and {len(counts) - most:,} more" if len(counts) > most else ""
         return ", ".join(f"{name} ({count:,})" for name, count in counts[:most]) + more
 
-    several = "; any number of labels per image" * (overview.task == "multi_label")
+    several = "; any number of labels per image" if overview.task == "multi_label" else ""
     images = sum(overview.splits.values())
     yield "Source", f"{images:,} images; {overview.layout}{several}"
     largest = sorted(overview.class_counts.items(), key=lambda item: -item[1])
     yield "Classes", f"{len(largest):,}: {first(largest, _CLASSES)}"
     origins = overview.splits_from
-    is_alike = len(set(origins.values())) == 1
-    sizes = (f"{n:,} {s}" + f" ({origins[s]})" * (not is_alike) for s, n in overview.splits.items())
-    yield "Splits", ", ".join(sizes) + f"; {origins['train']}" * is_alike
+    sizes = {split: f"{count:,} {split}" for split, count in overview.splits.items()}
+    if len(set(origins.values())) == 1:
+        yield "Splits", f"{', '.join(sizes.values())}; {origins['train']}"
+    else:
+        yield "Splits", ", ".join(f"{size} ({origins[split]})" for split, size in sizes.items())
     if overview.left_out:
         yield "Left out", first(list(overview.left_out.items()), _REASONS)

@@ -44,7 +44,7 @@ def _of_file(data: bytes, settings: Data) -> PixelFormat:
         found = PixelFormat(has_fourth_band=samples.has_fourth_band(image))
         if not samples.is_deep(image, data):
             return found
-    measuring = Preprocessing.of(Data(image_size=8, bit_depth=8))
+    measuring = Preprocessing.from_settings(Data(image_size=8, bit_depth=8))
     bits = decoding.prepare(data, measuring, budget.in_bytes(settings.decode_memory_mb)).bits
     return found.replace(bit_depth=samples.depth_for(bits))
 
@@ -61,7 +61,9 @@ def notes(files: PixelFormat | None, settings: Data, bits: Rows | None = None) -
         yield "The files have a fourth band that is not declared as transparency. It is left out."
     if bits is None or not bits.any():
         return
-    if clipped := (bits > (Preprocessing.of(settings, files).bit_depth or FULL_DEPTH)).sum():
+    if clipped := (
+        bits > (Preprocessing.from_settings(settings, files).bit_depth or FULL_DEPTH)
+    ).sum():
         yield f"{clipped:,} images have values above data.bit_depth, which became white."
     if is_automatic and not files.bit_depth and (depth := samples.depth_for(bits.max())) < 14:
         yield (

@@ -53,9 +53,6 @@ class ReceiptRow(NamedTuple):
     """In use, if it was decoded now and is a 16-bit file."""
 
 
-_ADDED_LATER = ("needed_bytes", "bits")
-
-
 def number_of(class_numbers: Sequence[int]) -> int:
     """One number that changes whenever a record's do. For one class, it is that class's."""
     if len(class_numbers) == 1:
@@ -80,10 +77,7 @@ def receipt_of(path: str) -> str:
 
 def read_receipt(root: str, path: str) -> pa.Table:
     """A column for each field of `ReceiptRow`."""
-    receipt = tables.read(root, receipt_of(path), ReceiptRow._fields[: -len(_ADDED_LATER)])
-    for name in (name for name in _ADDED_LATER if name not in receipt.column_names):
-        receipt = receipt.append_column(name, pa.repeat(0, len(receipt)))
-    return receipt
+    return tables.read(root, receipt_of(path), ReceiptRow._fields)
 
 
 def held(receipt: pa.Table) -> pa.Table:

@@ -99,7 +99,7 @@ def write_shard(
 ) -> TaskResult:
     """Reads, decodes and writes at once, in bounded memory.
 
-    Datasets name a shard by its bytes, and earlier releases stored small JPEG files whole. So a
+    Datasets name a shard by its bytes, and a stored one may hold small JPEG files whole. So a
     `damaged` one gets their metadata back, but only if that makes it the very same file.
     """
     if damaged and (result := _write(examples, classes, job, damaged)).shard == damaged:

@@ -97,7 +97,8 @@ def _of(who: Principal, member: str, api: rest.Api, request: Request) -> Iterato
     own = (need for need in needs.NEEDS if need.who == who and need.on in targets)
     for resource, group in itertools.groupby(own, lambda need: need.on):
         name, target = f"{who}'s permissions on the {resource}", targets[resource]
-        name += "'s account" * (target.service == "iam")
+        if target.service == "iam":
+            name += "'s account"
         if not (wanted := [need for need in group if need.role not in needs.OPTIONAL_ROLES]):
             continue
         try:

@@ -8,7 +8,7 @@ from functools import cached_property
 
 from shardline.datasets import slices
 from shardline.evaluation import scores, slicing
-from shardline.evaluation.holdout import Holdout
+from shardline.evaluation.holdout import ImageSet
 from shardline.evaluation.slicing import Slicing
 from shardline.records.evaluations import Metrics, Verdict
 from shardline.records.review import UNFAMILIAR, UNSURE, ReviewScore
@@ -27,7 +27,7 @@ class Assessment:
     """`speed` is in images per second."""
 
     model: Model
-    holdout: Holdout
+    test_set: ImageSet
     answers: Answers
     slice_columns: Mapping[str, str]
     speed: float
@@ -35,12 +35,12 @@ class Assessment:
     @cached_property
     def slicing(self) -> Slicing:
         """Of the test images."""
-        return slicing.of(self.holdout.table, self.slice_columns)
+        return slicing.of(self.test_set.table, self.slice_columns)
 
     @cached_property
     def held_out(self) -> dict[str, Answer]:
         """The model's answers on the dataset's other images, where training held them out."""
-        others = self.holdout.dataset.images("train", "validation")
+        others = self.test_set.dataset.images("train", "validation")
         return scores.held_out(self.model, others.with_ids(self.model.held_out))
 
     @cached_property
@@ -48,7 +48,7 @@ class Assessment:
         return self._metrics(self.answers)
 
     def _metrics(self, answers: Answers) -> Metrics:
-        classes = sorted({*self.holdout.dataset.classes, *self.model.classes})
+        classes = sorted({*self.test_set.dataset.classes, *self.model.classes})
         return self.model.task.metrics(answers, classes)
 
     @cached_property
@@ -77,9 +77,8 @@ class Assessment:
             review=self._review(),
         )
 
-    def _review(self) -> ReviewScore | None:
-        if (review := self.model.card.review) is None:
-            return None
+    def _review(self) -> ReviewScore:
+        review = self.model.card.review
         answers = self.answers.by_id.values()
         reasons = collections.Counter(answer.review for answer in answers)
         right = sum(answer.correct for answer in answers if not answer.review)
@@ -98,7 +97,7 @@ class Assessment:
         return EvaluateResult(
             **dict(self.metrics),
             model=self.model.id,
-            dataset=self.holdout.dataset.id,
+            dataset=self.test_set.dataset.id,
             seen=len(self.answers.by_id.keys() & self.model.seen()["id"].to_pylist()),
             images_per_second=round(self.speed, 1),
             comparisons=[],
@@ -108,9 +107,9 @@ class Assessment:
         )
 
 
-def assess(model: Model, holdout: Holdout, ids: Collection[str], settings: Data) -> Assessment:
+def assess(model: Model, test_set: ImageSet, ids: Collection[str], settings: Data) -> Assessment:
     """Scores the exported model on these of the test images."""
-    columns = slices.columns(holdout.table, settings)
+    columns = slices.columns(test_set.table, settings)
     started = time.monotonic()
-    answers = Answers(scores.score(model, holdout, ids), model.classes)
-    return Assessment(model, holdout, answers, columns, len(ids) / (time.monotonic() - started))
+    answers = Answers(scores.score(model, test_set, ids), model.classes)
+    return Assessment(model, test_set, answers, columns, len(ids) / (time.monotonic() - started))

@@ -6,13 +6,7 @@ from typing import TypeVar
 
 from shardline.evaluation import slicing
 from shardline.evaluation.slicing import Slice, Slicing
-from shardline.records.evaluations import (
-    ClassComparison,
-    ComparisonSummary,
-    Evidence,
-    LeftOut,
-    SliceComparison,
-)
+from shardline.records.evaluations import ComparisonSummary, Evidence, LeftOut, PartComparison
 from shardline.registry.models import Model
 from shardline.tasks import statistics
 from shardline.tasks.paired import NOTHING_COMPARED, Difference, Paired
@@ -44,11 +38,9 @@ class Comparison:
     def summary(self) -> ComparisonSummary:
         """With its intervals and tests."""
         overall = self.overall
-        slices: dict[str, dict[str, SliceComparison]] = {}
-        for (column, value), t, p in with_p_values(self.by_slice):
-            slices.setdefault(column, {})[value] = SliceComparison(
-                count=t.images, score=t.rival, challenger_score=t.challenger, p_value=p
-            )
+        slices: dict[str, dict[str, PartComparison]] = {}
+        for (column, value), compared in _with_p_values(self.by_slice).items():
+            slices.setdefault(column, {})[value] = compared
         return ComparisonSummary(
             model=self.rival,
             evidence=self.evidence,
@@ -56,28 +48,28 @@ class Comparison:
             left_out=self.left_out,
             new_classes=self.new_classes,
             removed_classes=self.removed_classes,
-            accuracy=overall.rival,
-            challenger_accuracy=overall.challenger,
+            score=overall.rival,
+            challenger_score=overall.challenger,
             difference=overall.difference,
             difference_interval=overall.interval,
             gained=overall.gained,
             lost=overall.lost,
             p_value=overall.p_value,
-            per_class={
-                name: ClassComparison(
-                    count=t.images, recall=t.rival, challenger_recall=t.challenger, p_value=p
-                )
-                for name, t, p in with_p_values(self.paired.by_class)
-            },
+            per_class=_with_p_values(self.paired.by_class),
             slices=slices,
         )
 
 
-def with_p_values(tallies: Mapping[Name, Difference]) -> list[tuple[Name, Difference, float]]:
-    """For a fall in the score of each class or slice, corrected for their number."""
-    names = sorted(tallies)
-    p_values = statistics.holm([tallies[n].p_value_of_fall for n in names])
-    return [(name, tallies[name], p) for name, p in zip(names, p_values, strict=True)]
+def _with_p_values(tallies: Mapping[Name, Difference]) -> dict[Name, PartComparison]:
+    """They are corrected for the number of classes or slices."""
+    ordered = sorted(tallies.items())
+    p_values = statistics.holm([tally.p_value_of_fall for _, tally in ordered])
+    return {
+        name: PartComparison(
+            count=tally.images, score=tally.rival, challenger_score=tally.challenger, p_value=p
+        )
+        for (name, tally), p in zip(ordered, p_values, strict=True)
+    }
 
 
 def between(

@@ -39,7 +39,7 @@ class Contest:
 
     def verdict(self, ours: Assessment, comparisons: list[Comparison]) -> Verdict:
         """On the model, and on the data that it was tested on."""
-        dataset, change = ours.holdout.dataset, None
+        dataset, change = ours.test_set.dataset, None
         if self._accepted:
             change = accepted.Change(self._accepted, dataset.index(), dataset.task, self._data)
         if obstacle := self._obstacle(change):
@@ -92,6 +92,6 @@ class Contest:
         objection, warning = floor.standing(task, tested, ours.with_held_out, self._rules)
         if not objection:
             return decision.replace(warning=warning or None)
-        cause = floor.likely_cause(self._model, ours.holdout.dataset, ours.metrics, ours.answers)
+        cause = floor.likely_cause(self._model, ours.test_set.dataset, ours.metrics, ours.answers)
         reason = f"{objection} {cause} gate.beat_guessing=false would let it pass."
         return Decision(promote=False, reason=reason)

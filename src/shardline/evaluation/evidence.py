@@ -15,7 +15,7 @@ from shardline.datasets.dataset import Dataset
 from shardline.evaluation import comparison, falls, scores, slicing
 from shardline.evaluation.assessment import Assessment
 from shardline.evaluation.comparison import Comparison
-from shardline.evaluation.holdout import Holdout
+from shardline.evaluation.holdout import ImageSet
 from shardline.imaging import near_duplicates
 from shardline.records.datasets import SPLITS
 from shardline.records.evaluations import Evidence, LeftOut
@@ -72,7 +72,7 @@ class Bench:
 
     @cached_property
     def _tonight(self) -> Examples:
-        return self.ours.holdout.dataset.images(*SPLITS)
+        return self.ours.test_set.dataset.images(*SPLITS)
 
     def _of_shared_classes(self, images: Iterable[Example]) -> list[Example]:
         task = self.champion.task
@@ -86,8 +86,8 @@ class Bench:
     @cached_property
     def _tested(self) -> tuple[ById, LeftOut]:
         """The champion's answers on tonight's test images."""
-        fair, left_out = self._fair(self.ours.holdout.table)
-        return scores.score(self.champion, self.ours.holdout, fair, "Champion"), left_out
+        fair, left_out = self._fair(self.ours.test_set.table)
+        return scores.score(self.champion, self.ours.test_set, fair, "Champion"), left_out
 
     def _compared(
         self, evidence: Evidence, theirs: ById, ours: ById, images: Examples
@@ -102,7 +102,7 @@ class Bench:
 
     def _on_test(self) -> Comparison:
         theirs, left_out = self._tested
-        compared = self._compared("test", theirs, {}, self.ours.holdout.table)
+        compared = self._compared("test", theirs, {}, self.ours.test_set.table)
         compared.left_out = left_out
         return compared
 
@@ -113,9 +113,9 @@ class Bench:
         """
         if self.accepted is None:
             return None
-        holdout = Holdout(self.accepted, self.ours.holdout.budget_bytes)
-        disputed = distinct.with_other(holdout.table, self._tonight, "label")
-        fair, left_out = self._fair(holdout.table.take(~disputed))
+        test_set = ImageSet(self.accepted, self.ours.test_set.budget_bytes)
+        disputed = distinct.with_other(test_set.table, self._tonight, "label")
+        fair, left_out = self._fair(test_set.table.take(~disputed))
         theirs = {id: answer for id, answer in self._tested[0].items() if id in fair}
         ours: ById = {}
         gone = fair.keys() - theirs.keys()
@@ -124,9 +124,9 @@ class Bench:
             self.accepted.preprocessing
         ):
             shards.require_whole(self.accepted.root, self.accepted.shards("test"))
-            theirs |= scores.score(self.champion, holdout, gone, "Champion")
-            ours = scores.score(self.ours.model, holdout, gone)
-        compared = self._compared("accepted", theirs, ours, holdout.table)
+            theirs |= scores.score(self.champion, test_set, gone, "Champion")
+            ours = scores.score(self.ours.model, test_set, gone)
+        compared = self._compared("accepted", theirs, ours, test_set.table)
         compared.left_out = left_out
         return compared
 
@@ -149,8 +149,8 @@ class Bench:
         for name in classes:
             has_it = labels.where(*(label for label in labels.values if name in task.names(label)))
             chosen[np.flatnonzero(has_it)[:_SEEN_PER_CLASS]] = True
-        tonight = self.ours.holdout
-        holdout = Holdout(tonight.dataset, tonight.budget_bytes, self._tonight.take(chosen))
-        theirs = scores.score(self.champion, holdout, holdout.examples, "Champion")
-        ours = scores.score(self.ours.model, holdout, holdout.examples)
-        return self._compared("seen", theirs, ours, holdout.table)
+        tonight = self.ours.test_set
+        test_set = ImageSet(tonight.dataset, tonight.budget_bytes, self._tonight.take(chosen))
+        theirs = scores.score(self.champion, test_set, test_set.examples, "Champion")
+        ours = scores.score(self.ours.model, test_set, test_set.examples)
+        return self._compared("seen", theirs, ours, test_set.table)

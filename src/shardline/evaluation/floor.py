@@ -72,9 +72,9 @@ def likely_cause(model: Model, dataset: Dataset, metrics: Metrics, answers: Answ
         )
     said = collections.Counter(answer.predicted for answer in answers.by_id.values())
     (commonest, count), *_ = said.most_common(1)
-    habit = f"It answers {model.task.shown(commonest)!r} nearly always. " * (
-        count > 0.95 * metrics.count
-    )
+    habit = ""
+    if count > 0.95 * metrics.count:
+        habit = f"It answers {model.task.shown(commonest)!r} nearly always. "
     if card.recipe.mode == "scratch":
         return (
             f"{habit}It was trained from scratch, for {training.steps:,} steps: it may need more "

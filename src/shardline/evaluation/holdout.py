@@ -10,7 +10,7 @@ from shardline.sources.example import Example
 from shardline.sources.examples import Examples
 
 
-class Holdout:
+class ImageSet:
     """Some of a dataset's images: its test split, unless given others."""
 
     def __init__(

@@ -10,7 +10,6 @@ from PIL import Image
 from shardline import progress, storage
 from shardline.records.base import SettingValues
 from shardline.records.comparisons import Entry, Leaderboard
-from shardline.records.models import Estimate
 from shardline.registry import champion, models
 from shardline.registry.models import Model
 from shardline.serving import runtimes
@@ -31,7 +30,7 @@ def of(root: str, candidates: list[Model]) -> Leaderboard:
             network = (recipe.model, recipe.code, recipe.weights, model.card.framing)
             if network not in latencies:
                 latencies[network] = _latency_ms(model)
-            estimate = training.out_of_fold if has_folds else _on_validation(model)
+            estimate = training.out_of_fold if has_folds else training.validation
             entry = Entry(
                 model=model.id,
                 name=recipe.model,
@@ -55,20 +54,11 @@ def _settings(model: Model) -> SettingValues:
     return given | {"data.image_size": model.preprocessing.image_size}
 
 
-def _on_validation(model: Model) -> Estimate | None:
-    """The first release kept only an accuracy."""
-    training = model.card.training
-    if model.card.review or model.card.task != "single_label":
-        return training.validation
-    count = model.seen()["split"].to_pylist().count("validation")
-    accuracy = training.validation_accuracy
-    return None if accuracy is None else Estimate(score=accuracy, count=count)
-
-
 def _size(model: Model) -> int:
-    """Of its SavedModel, without the second copy of the weights that is for LiteRT."""
-    files = storage.walk(model.path(models.SAVED_MODEL))
-    return sum(file.size for file in files if not file.name.startswith(models.LITE_FOLDER))
+    """Of what is loaded to answer."""
+    if halves := model.lite_files():
+        return sum(file.size for file in map(storage.stat, halves) if file)
+    return sum(file.size for file in storage.walk(model.path(models.SAVED_MODEL)))
 
 
 def _latency_ms(model: Model) -> float:

@@ -40,10 +40,9 @@ def reliability(metrics: Metrics) -> Chart:
     )
 
 
-def coverage(ours: Assessment) -> Chart | None:
+def coverage(ours: Assessment) -> Chart:
     """Precision against the share of images that are answered, the surest first."""
-    if (review := ours.model.card.review) is None:
-        return None
+    review = ours.model.card.review
 
     def points(steps: Sequence[Coverage]) -> list[Point]:
         shown = [step for step in steps if step.answered >= _FEWEST_ANSWERS] or steps[-1:]

@@ -30,10 +30,10 @@ def _page(run: Run, result: EvaluateResult, ours: Assessment, champion: Comparis
     def most_confident(chosen: list[Answer]) -> list[Answer]:
         return sorted(chosen, key=lambda answer: -answer.confidence)[:_THUMBNAILS]
 
-    model, holdout = ours.model, ours.holdout
+    model, test_set = ours.model, ours.test_set
     mistakes = most_confident([a for a in ours.answers.by_id.values() if not a.correct])
     regressions = most_confident(champion.regressions) if champion else []
-    shown = holdout.table.with_ids(answer.image.id for answer in mistakes + regressions)
+    shown = test_set.table.with_ids(answer.image.id for answer in mistakes + regressions)
     classes = list(result.per_class.items())
     if len(classes) > _CLASSES:
         classes = sorted(classes, key=lambda row: (not row[1].count, row[1].score))[:_CLASSES]
@@ -43,7 +43,7 @@ def _page(run: Run, result: EvaluateResult, ours: Assessment, champion: Comparis
         run=run,
         result=result,
         model=model,
-        dataset=holdout.dataset,
+        dataset=test_set.dataset,
         weaknesses=weaknesses.lines(result),
         evidence=gate.IMAGES,
         classes=classes,
@@ -54,7 +54,7 @@ def _page(run: Run, result: EvaluateResult, ours: Assessment, champion: Comparis
         mistakes=mistakes,
         regressions=regressions,
         regression_count=len(champion.regressions) if champion else 0,
-        thumbnails=stored_images.thumbnails(holdout.dataset, shown),
+        thumbnails=stored_images.thumbnails(test_set.dataset, shown),
         curves=plots.training(model),
         reliability=plots.reliability(result),
         coverage=plots.coverage(ours),

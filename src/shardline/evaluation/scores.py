@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Iterator
 
 from shardline import progress
 from shardline.auditing import embeddings
-from shardline.evaluation.holdout import Holdout
+from shardline.evaluation.holdout import ImageSet
 from shardline.registry.models import Model
 from shardline.serving import runtimes
 from shardline.serving.runtime import Output
@@ -14,7 +14,7 @@ from shardline.tasks.task import Answer, Probabilities
 
 
 def score(
-    model: Model, holdout: Holdout, ids: Collection[str], title: str = "Evaluate"
+    model: Model, test_set: ImageSet, ids: Collection[str], title: str = "Evaluate"
 ) -> dict[str, Answer]:
     """By image id."""
     if not ids:
@@ -31,13 +31,13 @@ def score(
     with progress.Bar(title, len(ids)) as bar:
         outputs: Iterable[tuple[Example, Output]]
         if model.card.features:
-            wanted = holdout.table.with_ids(ids)
+            wanted = test_set.table.with_ids(ids)
             known = embeddings.exact(
-                model, runtime, holdout.dataset, wanted, bar, holdout.budget_bytes
+                model, runtime, test_set.dataset, wanted, bar, test_set.budget_bytes
             )
             outputs = zip(known.images, runtime.from_features(known.vectors), strict=True)
         else:
-            outputs = bar.track(runtime.classify(holdout.images(model.preprocessing, ids)))
+            outputs = bar.track(runtime.classify(test_set.images(model.preprocessing, ids)))
         answers = model.task.answers(noting(outputs), model.classes)
     return {id: dataclasses.replace(answer, review=reviews[id]) for id, answer in answers.items()}
 

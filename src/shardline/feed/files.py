@@ -3,7 +3,7 @@
 import contextlib
 import io
 from collections.abc import Callable, Iterator
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -20,28 +20,15 @@ def _request_bytes() -> int:
     return min(8 << 20, machine.memory_bytes() // 512)
 
 
-def _needs_our_client(root: str) -> bool:
-    return storage.is_remote(root) and not storage.is_on_google(root)
-
-
 def of_tfrecords(root: str, record_bytes: float) -> Opener:
     """For shards in this root, whose records have about this size."""
-    if _needs_our_client(root):
-        return _through_storage(tfrecord.payloads, record_bytes)
+    if storage.is_remote(root) and not storage.is_on_google(root):
+        return _through_storage(record_bytes)
     buffer = _request_bytes() if storage.is_remote(root) else None
     return lambda path: tf.data.TFRecordDataset(path, buffer_size=buffer)
 
 
-def of_rows(root: str, size: int) -> Opener:
-    """For files in this root whose records all have this size."""
-    if _needs_our_client(root):
-        return _through_storage(lambda file: iter(lambda: file.read(size), b""), size)
-    return lambda path: tf.data.FixedLengthRecordDataset(path, size, buffer_size=1 << 20)
-
-
-def _through_storage(
-    records: Callable[[IO[bytes]], Iterator[bytes]], record_bytes: float
-) -> Opener:
+def _through_storage(record_bytes: float) -> Opener:
     """Python hands over a request's worth at a time, while the next request is under way."""
     together = max(1, int(_request_bytes() / record_bytes))
 
@@ -49,7 +36,8 @@ def _through_storage(
         file = io.BufferedReader(_RangedFile(path.decode()), _request_bytes())
         # Damage ends the file early, which the stream reports as missing records.
         with contextlib.suppress(tfrecord.DamagedRecord):
-            yield from (np.array(b, object) for b in machine.batched(records(file), together))
+            for batch in machine.batched(tfrecord.payloads(file), together):
+                yield np.array(batch, object)
 
     def open_file(path: Any) -> tf.data.Dataset:
         spec = tf.TensorSpec([None], tf.string)

@@ -13,6 +13,7 @@ from shardline.feed.stream import FileRange, Stream, as_written
 from shardline.imaging import crops
 from shardline.records.datasets import SPLITS, Shard
 from shardline.records.models import Framing
+from shardline.training import losses
 
 _FEATURES = {
     "image/encoded": tf.io.FixedLenFeature((), tf.string),
@@ -51,7 +52,7 @@ def sizes(dataset: Dataset, hosts: int, side: int = 0) -> caching.Sizes:
 
 def _parse(records: Any, dataset: Dataset) -> tuple[Any, ...]:
     encoded, *sides, numbers = map(tf.io.parse_example(records, _FEATURES).get, _FEATURES)
-    targets = dataset.task.targets_of_records(numbers, len(dataset.classes))
+    targets = losses.targets_of_records(dataset.task, numbers, len(dataset.classes))
     return encoded, *(tf.cast(side, tf.int32) for side in sides), targets
 
 

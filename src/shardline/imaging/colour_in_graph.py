@@ -40,8 +40,8 @@ def in_png(data: Any) -> Any:
     return tf.cond(is_zlib, lambda: tf.io.decode_compressed(packed, "ZLIB"), lambda: b"")
 
 
-def to_srgb(pixels: Any, profile: Any) -> tuple[Any, Any]:
-    """The pixels, and whether they were converted. With no profile that it knows, they are not."""
+def to_srgb(pixels: Any, profile: Any) -> Any:
+    """With no profile that it knows, the pixels stay as they are."""
     data = tf.cast(tf.io.decode_raw(profile + b"\0", tf.uint8), tf.int64)
     entries = 132 + 12 * tf.range(tf.clip_by_value(_numbers(data, 128, 4), 1, _MOST_TAGS))
     is_tag = _numbers(data, entries, 4) == tf.constant(
@@ -56,7 +56,7 @@ def to_srgb(pixels: Any, profile: Any) -> tuple[Any, Any]:
         & tf.reduce_all((starts[:6] > 0) & (starts + sizes < tf.size(data, tf.int64))[:6])
         & ~_says_srgb(data, starts[6], sizes[6])
     )
-    return tf.cond(applies, lambda: _converted(pixels, data, starts), lambda: pixels), applies
+    return tf.cond(applies, lambda: _converted(pixels, data, starts), lambda: pixels)
 
 
 def _numbers(data: Any, starts: Any, size: int) -> Any:

@@ -18,7 +18,6 @@ from shardline.imaging import (
     phash,
     plain_png,
     samples,
-    stored_form,
 )
 from shardline.imaging.colour import Pixels
 from shardline.records.datasets import Preprocessing
@@ -26,6 +25,11 @@ from shardline.sources import foreign
 
 libraries.set_up_if_ours()
 
+_JPEG_QUALITY, _JPEG_MAX_SIDE = 90, 65_500
+_ALWAYS_PNG_UP_TO = 64
+"""At this short side JPEG's blocks are a visible part of the picture, and PNG costs little."""
+_METADATA_BYTES = 4096
+"""A small JPEG is not encoded again, unless it is larger than its pixels by this much."""
 _LOSSY = ("JPEG", "MPO", "AVIF", "HEIF")
 _DAMAGE = ("premature end", "bad huffman", "bad arithmetic", "instead of rst")
 """libjpeg's warnings that mean lost pixels. Pillow would fill those with grey and say nothing."""
@@ -78,7 +82,7 @@ def prepare(data: bytes, preprocessing: Preprocessing, budget_bytes: int = 0) ->
     try:
         with opening.open_image(data) as image:
             if image.width * image.height > limits.PIXELS:
-                raise Image.DecompressionBombError
+                raise UnreadableImage(f"claims more than the limit of {limits.PIXELS:,} pixels")
             if max(preprocessing.stored_size(*image.size)) > limits.STORED_SIDE:
                 raise UnreadableImage(
                     f"{image.width:,} × {image.height:,} pixels is too long and thin: a stored "
@@ -165,13 +169,13 @@ def _prepare(image: Image.Image, data: bytes, preprocessing: Preprocessing) -> P
         plain_jpeg
         and pixels is decoded
         and size == original
-        and len(data) < pixels.size + stored_form.METADATA_BYTES
+        and len(data) < pixels.size + _METADATA_BYTES
     ):
         encoded, format = jpeg_metadata.stripped(data), "jpeg"
     elif (
         (size == original and not _is_lossy(image, data))
-        or min(size) <= stored_form.ALWAYS_PNG_UP_TO
-        or max(size) > stored_form.JPEG_MAX_SIDE
+        or min(size) <= _ALWAYS_PNG_UP_TO
+        or max(size) > _JPEG_MAX_SIDE
     ):
         encoded, format = _encode_png(pixels), "png"
     else:
@@ -208,9 +212,10 @@ def _resize(pixels: Pixels, size: tuple[int, int]) -> Pixels:
     if pixels.shape[1::-1] == size:
         return pixels
     ratio = pixels.shape[1] / size[0]
-    if ratio > stored_form.AREA_ABOVE:
+    if ratio > 2:
         return np.asarray(cv2.resize(pixels, size, interpolation=cv2.INTER_AREA))
-    side = max(0.0, stored_form.blur_weight(ratio))  # This way costs a third of INTER_AREA.
+    # Three taps widen bilinear sampling to a triangle filter, at a third of INTER_AREA's cost.
+    side = max(0.0, (ratio**2 - 1) / 12)
     taps = np.array([side, 1 - 2 * side, side], np.float32)
     return np.asarray(cv2.resize(cv2.sepFilter2D(pixels, -1, taps, taps), size))
 
@@ -239,8 +244,7 @@ def _encode_png(pixels: Pixels) -> bytes:
 
 
 def _encode_jpeg(pixels: Pixels) -> bytes:
-    """simplejpeg 1.9 takes the fast transform whatever it is told, and `jpeg_in_graph` follows."""
     planes, *layout = (
         (pixels[:, :, None], "GRAY", "Gray") if pixels.ndim == 2 else (pixels, "RGB", "420")
     )
-    return bytes(simplejpeg.encode_jpeg(planes, stored_form.JPEG_QUALITY, *layout, fastdct=True))
+    return bytes(simplejpeg.encode_jpeg(planes, _JPEG_QUALITY, *layout, fastdct=True))

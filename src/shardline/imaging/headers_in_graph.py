@@ -45,15 +45,6 @@ def jpeg_segment(data: Any, is_wanted: Any) -> Any:
     return first(2, go_on, following)
 
 
-def is_progressive(jpeg: Any) -> Any:
-    """Whether a JPEG file's frame is of the progressive kind."""
-
-    def is_its_frame(at: Any) -> Any:
-        return piece(jpeg, at, 2) == b"\xff\xc2"
-
-    return is_its_frame(jpeg_segment(jpeg, is_its_frame))
-
-
 def png_chunk(data: Any, name: bytes) -> Any:
     """Where the content of the first chunk with this name starts, or 0."""
     at = first(

@@ -10,9 +10,6 @@ from shardline.imaging import (
     crops,
     exif_in_graph,
     headers_in_graph,
-    jpeg_in_graph,
-    resize_in_graph,
-    stored_form,
 )
 from shardline.records.datasets import FULL_DEPTH, Preprocessing
 from shardline.records.models import Framing
@@ -31,53 +28,40 @@ def traced(preprocessing: Preprocessing, framing: Framing) -> Any:
 def prepare(encoded: Any, preprocessing: Preprocessing, framing: Framing) -> Any:
     """From the bytes of a JPEG, PNG, GIF or BMP file to the model's uint8 input.
 
-    The image is shrunk and compressed just as it would be for a shard, so the model sees the pixels
-    that it was trained and scored on. A shard's own image passes through unchanged.
+    It is shrunk as for a shard, but not compressed again. A shard's own image passes unchanged.
     """
     kinds = {
         b"\xff\xd8": lambda: _jpeg(encoded, preprocessing),
         b"\x89P": lambda: _png(encoded, preprocessing),
-        b"BM": lambda: _lossless(_bmp(encoded)),
+        b"BM": lambda: _whole(_bmp(encoded)),
     }
     start = tf.strings.substr(encoded + b"  ", 0, 2)
-    pixels, original, is_lossy, can_pass, profile = tf.case(
+    pixels, original, profile = tf.case(
         [(start == signature, decode) for signature, decode in kinds.items()],
-        lambda: _lossless(tf.io.decode_image(encoded, 3, expand_animations=False)),
+        lambda: _whole(tf.io.decode_image(encoded, 3, expand_animations=False)),
     )
     pixels = tf.ensure_shape(pixels, (None, None, 3))
     sides = tf.cast(original, tf.float64)
     scale = tf.minimum(preprocessing.short_side / tf.reduce_min(sides), 1)
     size = tf.cast(tf.round(sides * scale), tf.int32)
-    has_its_size = tf.reduce_all(tf.shape(pixels)[:2] == size)
-    shrunk = tf.cond(has_its_size, lambda: pixels, lambda: resize_in_graph.resize(pixels, size))
-    shrunk, is_converted = colour_in_graph.to_srgb(shrunk, profile)
 
-    orientation = exif_in_graph.orientation_of(encoded)
-    upright, is_shrunk = exif_in_graph.upright(shrunk, orientation), tf.reduce_any(size != original)
-    is_passed = can_pass & ~is_shrunk & ~is_converted & ((orientation < 2) | (orientation > 8))
-    suits_jpeg = (tf.reduce_min(size) > stored_form.ALWAYS_PNG_UP_TO) & (
-        tf.reduce_max(size) <= stored_form.JPEG_MAX_SIDE
-    )
-    stored = tf.cond(
-        ~is_passed & (is_shrunk | is_lossy) & suits_jpeg,
-        lambda: jpeg_in_graph.round_trip(upright),
-        lambda: upright,
-    )
-    return crops.framed(tf.ensure_shape(stored, (None, None, 3)), framing)
+    def resized() -> Any:
+        return tf.saturate_cast(tf.image.resize(pixels, size, antialias=True) + 0.5, tf.uint8)
+
+    shrunk = tf.cond(tf.reduce_all(tf.shape(pixels)[:2] == size), lambda: pixels, resized)
+    shrunk = colour_in_graph.to_srgb(shrunk, profile)
+    turned = exif_in_graph.upright(shrunk, exif_in_graph.orientation_of(encoded))
+    return crops.framed(tf.ensure_shape(turned, (None, None, 3)), framing)
 
 
 class _Decoded(NamedTuple):
     pixels: Any
     original_size: Any
-    is_lossy: Any
-    can_pass: Any
-    """Whether the file itself would be stored, if it needed no shrinking or turning."""
     profile: Any
 
 
-def _lossless(pixels: Any, profile: Any = b"") -> _Decoded:
-    no = tf.constant(False)
-    return _Decoded(pixels, tf.shape(pixels)[:2], no, no, tf.convert_to_tensor(profile))
+def _whole(pixels: Any, profile: Any = b"") -> _Decoded:
+    return _Decoded(pixels, tf.shape(pixels)[:2], tf.convert_to_tensor(profile))
 
 
 def _jpeg(encoded: Any, preprocessing: Preprocessing) -> _Decoded:
@@ -88,11 +72,8 @@ def _jpeg(encoded: Any, preprocessing: Preprocessing) -> _Decoded:
         tf.reduce_sum(tf.cast(spare >= [2, 4, 8], tf.int32)),
         [lambda ratio=ratio: crops.decode(encoded, ratio) for ratio in (1, 2, 4, 8)],
     )
-    most_bytes = tf.reduce_prod(tf.cast(shape, tf.int64)) + stored_form.METADATA_BYTES
-    is_lean = tf.cast(tf.strings.length(encoded), tf.int64) < most_bytes
-    is_plain = (shape[2] < 4) & ~headers_in_graph.is_progressive(encoded)
     profile = tf.where(shape[2] == 3, colour_in_graph.in_jpeg(encoded), b"")
-    return _Decoded(pixels, shape[:2], tf.constant(True), is_plain & is_lean, profile)
+    return _Decoded(pixels, shape[:2], profile)
 
 
 def _png(encoded: Any, preprocessing: Preprocessing) -> _Decoded:
@@ -119,7 +100,7 @@ def _png(encoded: Any, preprocessing: Preprocessing) -> _Decoded:
 
     opaque = tf.cond(tf.reduce_min(pixels[..., 3]) == 255, lambda: pixels[..., :3], composited)
     is_grey = headers_in_graph.number(encoded, 25, 1) == 0
-    return _lossless(opaque, tf.where(is_grey, b"", colour_in_graph.in_png(encoded)))
+    return _whole(opaque, tf.where(is_grey, b"", colour_in_graph.in_png(encoded)))
 
 
 def _bmp(encoded: Any) -> Any:

@@ -6,7 +6,21 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from shardline.tasks.task import Tensor
+from shardline import tasks
+from shardline.errors import ShardlineError, first_line
+from shardline.models.interpreters import Interpreters
+from shardline.models.network import Network
+from shardline.models.novelty import Spread
+from shardline.records.exports import Description
+from shardline.serving.lite import LiteModel
+from shardline.training import losses
+from shardline.training.losses import Tensor
+
+_TOLERANCE = 2e-3
+
+
+class Unconvertible(ShardlineError):
+    """The network has operations that LiteRT lacks, or does otherwise."""
 
 
 class Graph(NamedTuple):
@@ -53,10 +67,81 @@ def to_litert(source: Graph, in_eight_bits: bool = False, for_any_runtime: bool 
     return bytes(converter.convert())
 
 
-def backbone_to_litert(network: Any) -> bytes:
-    """From one image's `pixels` to its `features`."""
-    call, shape = frozen(network), (1, *network.input_shape[1:])
-    return to_litert(graph(lambda pixels: {"features": call(pixels)}, "pixels", shape))
+def _checked(source: Callable[[], Graph], sample: Any, name: str, expected: Any) -> bytes:
+    """A graph for LiteRT, if it gives the expected output of this name for the sample."""
+    try:
+        content = to_litert(source())
+        output = Interpreters(content)(sample)[name]
+    except Exception as error:  # The converter fails in many ways.
+        raise Unconvertible(f"LiteRT cannot run this network: {first_line(error)}") from error
+    # A sigmoid's probabilities may all be nearly 0.
+    if not np.linalg.norm(output - expected) <= _TOLERANCE * np.linalg.norm(expected) + 1e-5:
+        raise Unconvertible("LiteRT does not answer as TensorFlow does for this network.")
+    return content
+
+
+def _noise(backbone: Any) -> Any:
+    return np.random.default_rng(0).integers(0, 256, backbone.input_shape[1:]).astype(np.float32)
+
+
+def backbone_to_litert(backbone: Any) -> bytes:
+    """From one image's `pixels` to its `features`. Raises Unconvertible."""
+    pixels = _noise(backbone)
+
+    def source() -> Graph:
+        call = frozen(backbone)
+        return graph(lambda given: {"features": call(given)}, "pixels", (1, *pixels.shape))
+
+    expected = np.asarray(backbone(pixels[None], training=False))[0]
+    return _checked(source, pixels, "features", expected)
+
+
+class Parts:
+    """A trained network's two halves, and the spread of its features if it has one."""
+
+    def __init__(self, network: Network, description: Description, spread: Spread | None) -> None:
+        self.network, self.description, self.spread = network, description, spread
+        self.backbone, self.head = network.halves(description.framing.side)
+        self.task = tasks.named(description.task, description.thresholds)
+
+    def under_litert(self, backbone: bytes | None = None) -> LiteModel:
+        """`backbone` may have been converted already. Raises Unconvertible."""
+        backbone = backbone or backbone_to_litert(self.backbone)
+        features = Interpreters(backbone)(_noise(self.backbone))["features"]
+        logits = np.asarray(self.head(features[None], training=False))
+        head = _checked(
+            lambda: graph(self._second_half(), "vector", (1, len(features))),
+            features,
+            "probabilities",
+            self.task.probabilities(logits)[0],
+        )
+        return LiteModel(self.description, backbone, head)
+
+    def whole(self, batch_size: int | None) -> Graph:
+        """From `pixels` to `probabilities`, `distance` and `features`."""
+        first, second = frozen(self.backbone), self._second_half()
+
+        def outputs(pixels: Tensor) -> dict[str, Tensor]:
+            features = first(pixels)
+            return second(features) | {"features": features}
+
+        return graph(outputs, "pixels", (batch_size, *self.backbone.input_shape[1:]))
+
+    def _second_half(self) -> Callable[[Tensor], dict[str, Tensor]]:
+        head = frozen(self.head)
+
+        def outputs(features: Tensor) -> dict[str, Tensor]:
+            answer = losses.outputs(self.task, head(features), self.description.classes)
+            return {"probabilities": answer["probabilities"], "distance": self.distance(features)}
+
+        return outputs
+
+    def distance(self, features: Tensor) -> Tensor:
+        """Of each row, from the training images."""
+        if self.spread is None:
+            return 0 * features[:, 0]
+        whitened = (features - self.spread.mean) @ self.spread.whitening
+        return tf.sqrt(tf.reduce_sum(whitened * whitened, 1))
 
 
 def to_onnx(source: Graph) -> Any:

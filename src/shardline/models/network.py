@@ -10,7 +10,7 @@ from keras import layers
 from shardline.errors import InputError
 from shardline.models import backbones, scratch, user_code
 from shardline.models.weights import origin
-from shardline.settings import Head, Model, catalog
+from shardline.settings import Model, catalog
 
 _WIDEST_FEATURES = 2048
 
@@ -41,18 +41,16 @@ class Network:
         return keras.Model(images, self.whole(images)), layers.Identity(dtype="float32")
 
 
-def build(
-    model: Model, weights: Path | None, size: int, classes: int, policy: str, head: Head = "trained"
-) -> Network:
+def build(model: Model, weights: Path | None, size: int, classes: int, policy: str) -> Network:
     """In the current strategy's scope. Without a local copy of `weights`, they are random."""
     keras.config.set_dtype_policy(policy)
     try:
-        return _build(model, weights, size, classes, head)
+        return _build(model, weights, size, classes)
     finally:
         keras.config.set_dtype_policy("float32")
 
 
-def _build(model: Model, weights: Path | None, size: int, classes: int, head_kind: Head) -> Network:
+def _build(model: Model, weights: Path | None, size: int, classes: int) -> Network:
     kind = catalog.kind(model.name)
     if kind == "user":
         return Network(_from_user(model.name, size, classes))
@@ -70,15 +68,14 @@ def _build(model: Model, weights: Path | None, size: int, classes: int, head_kin
     for layer in backbone._flatten_layers():
         if isinstance(layer, layers.BatchNormalization):
             layer.trainable = False
-    parts = [keras.Input(features.shape[1:])]
-    if head_kind == "trained":  # A solved head has its scaling and its penalty in its weights.
-        # Backbones differ in the scale of their features; one learning rate must fit all.
-        parts.append(
-            layers.LayerNormalization(center=False, scale=False, epsilon=1e-6, dtype="float32")
-        )
-        parts.append(layers.Dropout(0.3, dtype="float32"))
-    parts.append(layers.Dense(classes, kernel_initializer="zeros", dtype="float32", name="logits"))
-    head = keras.Sequential(parts, name="head")
+    return with_head(backbone, classes)
+
+
+def with_head(backbone: Any, classes: int) -> Network:
+    """A linear one. Solving it puts the features' scale and the temperature into its weights."""
+    layer = layers.Dense(classes, kernel_initializer="zeros", dtype="float32", name="logits")
+    head = keras.Sequential([keras.Input(backbone.output_shape[1:]), layer], name="head")
+    images = keras.Input(backbone.input_shape[1:], name="images")
     return Network(keras.Model(images, head(backbone(images)), name="classifier"), backbone, head)
 
 

@@ -23,22 +23,24 @@ class Spread(NamedTuple):
     whitening: Vectors
 
     @classmethod
-    def of(cls, vectors: Vectors) -> Self:
+    def fit(cls, vectors: Vectors) -> Self:
         """From at most `MOST_FITTED` of them, which are in random order."""
         sample = np.asarray(vectors[:MOST_FITTED], np.float64)
         centred = sample - sample.mean(0)
         covariance = centred.T @ centred / len(sample)
         floor = _SHRINKAGE * np.diag(covariance).mean() + 1e-12
         root = np.linalg.cholesky(covariance + floor * np.eye(len(covariance)))
-        return cls(*(np.array(a, np.float32) for a in (sample.mean(0), np.linalg.inv(root).T)))
+        return cls(
+            *(np.array(a, np.float32) for a in (sample.mean(0), np.triu(np.linalg.inv(root).T)))
+        )
 
     def distances(self, vectors: Vectors) -> npt.NDArray[np.float32]:
         """Mahalanobis's, for each row."""
         return np.asarray(np.linalg.norm((vectors - self.mean) @ self.whitening, axis=1))
 
     def encode(self) -> bytes:
-        """The bytes of its file."""
-        np.savez(file := io.BytesIO(), mean=self.mean, whitening=self.whitening)
+        """The bytes of its file. Half of the matrix is zeros."""
+        np.savez_compressed(file := io.BytesIO(), mean=self.mean, whitening=self.whitening)
         return file.getvalue()
 
     @classmethod

@@ -10,7 +10,7 @@ from shardline.records.models import Recipe
 from shardline.settings import Model
 from shardline.tasks.task import Task
 from shardline.training.hardware import Cluster
-from shardline.training.loop import Loop, Objective
+from shardline.training.loop import Loop, objective_for
 from shardline.training.strategies import Devices
 
 
@@ -32,11 +32,11 @@ class Step:
     ) -> None:
         devices = Devices(tf.distribute.get_strategy(), "tpu", Cluster())
         size = recipe.side or size
-        network = networks.build(model, weights, size, classes, devices.policy, recipe.head)
+        network = networks.build(model, weights, size, classes, devices.policy)
         if recipe.mode == "frozen":  # Its two parts, as one: features, and then the head's step.
             network.backbone.trainable = False
         class_weights = () if recipe.class_weights == "none" else (1.0,) * classes
-        objective = Objective.of(task, recipe, 1000, recipe.learning_rate, class_weights)
+        objective = objective_for(task, recipe, 1000, class_weights)
         self.parameters = int(network.whole.count_params())
         self._size, self._target_shape = size, task.target_shape(classes)
         self._step = tf.function(

@@ -37,7 +37,7 @@ class Bench:
             network = trainer.build(weights, devices.policy)
         if recipe.mode == "frozen":  # Images then pass through the backbone only forwards.
             network.backbone.trainable = False
-        self._loop = Loop(devices, network.whole, trainer.objective(10**6, recipe.learning_rate))
+        self._loop = Loop(devices, network.whole, trainer.objective(10**6))
         self.steps_per_epoch = trainer.dataset.count("train") // self._batch
 
     def _shards(self, cache: str) -> list[Shard]:

@@ -70,7 +70,7 @@ class Failure(Record):
     step: Annotated[str | None, ONLY_IF_SET] = None
 
     @classmethod
-    def of(cls, error: BaseException) -> Self:
+    def from_error(cls, error: BaseException) -> Self:
         """Puts an exception into the user's terms."""
         if isinstance(error, ShardlineError):
             return cls(kind="input" if error.exit_status == 2 else "failure", message=str(error))

@@ -15,10 +15,10 @@ SPLITS: tuple[Split, ...] = get_args(Split)
 OUTCOMES: tuple[Outcome, ...] = get_args(Outcome)
 
 PREPROCESSING_VERSION = 1
-"""Raise this when the same file would give other pixels, so that old records are not reused."""
+"""Raise this by two when the same file would give other pixels, so that old records are not reused.
 
-_WITHOUT_FOURTH_BAND = 2
-"""The version for sources with such files, whose band the first release took for transparency."""
+A source with a fourth band has the number after it.
+"""
 FULL_DEPTH = 16
 
 _BACKGROUNDS = {"white": 255, "grey": 128, "black": 0}
@@ -54,7 +54,7 @@ class Preprocessing(Record):
     """The bits that span black to white in a 16-bit file, where that is not all of them."""
 
     @classmethod
-    def of(cls, settings: Data, files: PixelFormat | None = None) -> Self:
+    def from_settings(cls, settings: Data, files: PixelFormat | None = None) -> Self:
         """As these settings ask for, for such files."""
         files = files or PixelFormat()
         depth = files.bit_depth if settings.bit_depth == "auto" else settings.bit_depth
@@ -62,7 +62,7 @@ class Preprocessing(Record):
             image_size=settings.image_size,
             short_side=round(settings.image_size * 8 / 7),
             background=_BACKGROUNDS[settings.background],
-            version=_WITHOUT_FOURTH_BAND if files.has_fourth_band else PREPROCESSING_VERSION,
+            version=PREPROCESSING_VERSION + (1 if files.has_fourth_band else 0),
             bit_depth=None if depth == FULL_DEPTH else depth,
         )
 
@@ -111,7 +111,7 @@ class Manifest(Stored):
     classes: Classes
     preprocessing: Preprocessing
     pixel_format: PixelFormat | None = None
-    """The first release did not look."""
+    """None until its files have been looked at."""
     source: str
     base: str
     """The folder that the index's paths start from."""

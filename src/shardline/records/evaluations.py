@@ -118,17 +118,8 @@ class LeftOut(Record):
     similar: int = 0
 
 
-class ClassComparison(Record):
-    """One class's recall under each model; with several labels per image, its average precision."""
-
-    count: int
-    recall: float
-    challenger_recall: float
-    p_value: float
-
-
-class SliceComparison(Record):
-    """Each model's score on one slice. The p-value is that of a fall."""
+class PartComparison(Record):
+    """Each model's score on one class or slice. The p-value is that of a fall."""
 
     count: int
     score: float
@@ -137,7 +128,7 @@ class SliceComparison(Record):
 
 
 class ComparisonSummary(Record):
-    """A challenger against the rival `model`, on the same images. "Accuracy" is their `score`."""
+    """A challenger against the rival `model`, on the same images."""
 
     model: str
     evidence: Evidence = "test"
@@ -145,15 +136,15 @@ class ComparisonSummary(Record):
     left_out: LeftOut
     new_classes: list[str]
     removed_classes: list[str]
-    accuracy: float
-    challenger_accuracy: float
+    score: float
+    challenger_score: float
     difference: float
     difference_interval: list[float]
     gained: int
     lost: int
     p_value: float
-    per_class: dict[str, ClassComparison]
-    slices: dict[str, dict[str, SliceComparison]] = {}
+    per_class: dict[str, PartComparison]
+    slices: dict[str, dict[str, PartComparison]] = {}
 
 
 class NextStep(Record):

@@ -26,7 +26,7 @@ class Description(Stored):
     decode_memory_mb: int | None = None
 
     @classmethod
-    def of(cls, id: str, card: ModelCard) -> Self:
+    def from_card(cls, id: str, card: ModelCard) -> Self:
         """For a stored model."""
         review, memory = card.review, card.settings["data"].get("decode_memory_mb")
         return cls(
@@ -36,8 +36,8 @@ class Description(Stored):
             thresholds=card.thresholds,
             preprocessing=card.preprocessing,
             framing=card.framing,
-            least_confidence=review.least_confidence if review else 0.0,
-            most_distance=review.most_distance if review else None,
+            least_confidence=review.least_confidence,
+            most_distance=review.most_distance,
             decode_memory_mb=memory if isinstance(memory, int) else None,
         )
 
@@ -57,5 +57,5 @@ class ExportResult(Record):
     bits: int
     bytes: int
     agreement: float
-    """The share of the test images that it labels as the SavedModel does."""
+    """The share of the test images that it labels as the stored model does."""
     count: int

@@ -1,19 +1,14 @@
 """The entries of a root's logs, and its note of what Vertex AI holds."""
 
-import posixpath
-from typing import Annotated, Literal, Self
+from typing import Literal, Self
 
-from pydantic import AfterValidator, Field
+from pydantic import Field
 
 from shardline.records.base import Record, SettingValues, Stored, Time, now
 from shardline.records.datasets import Preprocessing
 from shardline.records.evaluations import Shortfall, Verdict
 from shardline.records.models import Hardware, Recipe
 from shardline.records.runs import Fingerprint
-
-# The first release logged an id as it was typed, such as `ID/`.
-LoggedId = Annotated[str, AfterValidator(lambda id: posixpath.basename(posixpath.normpath(id)))]
-
 
 DEPLOYMENT_FILE = "registry/settings.json"
 
@@ -50,17 +45,17 @@ class ChampionEntry(Entry):
 
     action: Literal["promote", "rollback", "withdraw"]
     """A repair withdraws a model that is damaged, which may leave no champion."""
-    model: LoggedId | None
+    model: str | None
     run: str | None
     reason: str
-    best: LoggedId | None = None
-    replaces: LoggedId | None = None
+    best: str | None = None
+    replaces: str | None = None
     shortfalls: dict[str, Shortfall] = {}
     lost_images: dict[str, int] = {}
     """By class, what was removed or relabelled, less what was added, since a person decided."""
 
     @classmethod
-    def of_verdict(cls, verdict: Verdict, model: str, run: str) -> Self:
+    def from_verdict(cls, verdict: Verdict, model: str, run: str) -> Self:
         """The promotion that a verdict allows."""
         carried = verdict.model_dump(include={"reason", "best", "shortfalls", "lost_images"})
         return cls(action="promote", model=model, run=run, **carried)
@@ -77,8 +72,8 @@ class Basis(Record):
     is_uneven: bool = False
     """Whether its classes called for weights."""
     trained_on: Hardware
-    expected_hardware: Hardware | None
-    """What its scan took the train step to have. The first release did not say."""
+    expected_hardware: Hardware
+    """What its scan took the train step to have."""
 
 
 class BaselineEntry(Entry):
@@ -90,7 +85,7 @@ class BaselineEntry(Entry):
     fingerprint: Fingerprint
     model: str | None = None
     basis: Basis | None = None
-    """The first release stored neither this nor the model; they follow from the run's records."""
+    """None, like the model, if it is lost."""
 
 
 class Deployment(Stored):

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from shardline.records.base import ONLY_IF_SET, Record, RootPath, SettingValues, Stored, Time
 from shardline.records.datasets import Classes, Preprocessing, TaskName
 from shardline.records.review import Review
-from shardline.settings import Augment, Head, View
+from shardline.settings import Augment, View
 
 HardwareKind = Literal["cpu", "gpu", "tpu"]
 Mode = Literal["frozen", "fine_tune", "scratch"]
@@ -46,12 +46,10 @@ class Recipe(Record):
     code: str
     """A hash of the user's own model code; empty for ours."""
     mode: Mode
-    """`frozen` trains a head on a backbone's features, `fine_tune` then trains everything."""
+    """`frozen` solves a head on a backbone's features, and `fine_tune` then trains everything."""
     epochs: int
     batch_size: int
     learning_rate: float
-    head_epochs: int
-    head_learning_rate: float
     weight_decay: float
     label_smoothing: float
     class_weights: Literal["none", "balanced", "auto"]
@@ -64,7 +62,8 @@ class Recipe(Record):
     view: View = "centre"
     side: int = 0
     """Of the model's input, where that is not the dataset's `image_size`."""
-    head: Head = "trained"
+    head: Literal["trained", "solved"] = "trained"
+    """A network without a pretrained backbone trains its last layer with the rest."""
     layer_decay: float = 1.0
     """When fine-tuning, each block's learning rate as a share of that of the block above it."""
 
@@ -105,7 +104,7 @@ class CheckpointHeader(Stored):
     variables: int
     crc32c: int
     names: list[str] | None = None
-    """Of the variables. The first release stored none."""
+    """Of the variables."""
 
 
 class SolvedHead(Record):
@@ -138,18 +137,18 @@ class Estimate(Record):
 class Training(Record):
     """What there is to say about how a model was trained."""
 
-    steps: int
-    head_steps: int
-    resumed_from_step: int
-    epochs: int
-    best_epoch: int
+    steps: int = 0
+    """Of the loop. A solved head has its own `iterations`."""
+    resumed_from_step: int = 0
+    epochs: int = 0
+    best_epoch: int = 0
     batch_size: int
     mode: Mode
     accelerator: HardwareKind
     replicas: int
-    steps_per_execution: int
-    images_per_second: float
-    input_bound: float | None
+    steps_per_execution: int = 1
+    images_per_second: float = 0.0
+    input_bound: float | None = None
     validation_accuracy: float | None
     tensorboard: RootPath
     embedded: int = 0
@@ -175,14 +174,14 @@ class ModelCard(Stored):
     classes: Classes
     thresholds: Annotated[list[float] | None, ONLY_IF_SET] = None
     """With several labels per image: for each class, the probability from which it applies."""
-    review: Annotated[Review | None, ONLY_IF_SET] = None
+    review: Review
     preprocessing: Preprocessing
     recipe: Recipe
     parent: str | None
     backbone: str
     """The key of the training that last changed the backbone; empty if none has."""
     features: str | None = None
-    """The key of its features. The first release's SavedModels cannot take or give any."""
+    """The key of its features. None if it is run as a SavedModel that gives none."""
     trained_on_features: list[str] = []
     """The keys of the stored features that training read, and will want again."""
     settings: dict[str, SettingValues]
@@ -190,6 +189,9 @@ class ModelCard(Stored):
     history: dict[PhaseName, list[Epoch]]
     training: Training
     crc32c: dict[str, int]
+    """Of the files in its folder."""
+    backbone_crc32c: dict[str, int] = {}
+    """Of its backbone's files, which other models may share. Their paths start from the root."""
     created: Time
 
     @property

@@ -38,7 +38,7 @@ class RunRequest(Stored):
     """The settings that the user gave."""
     settings: dict[str, SettingValues]
     time: Time
-    recorded: list[str] | None = None
+    recorded: list[str]
     """The steps that have left a record, so that a deleted one is missed."""
     lost: list[str] = []
     """The steps whose records were damaged, and have been set aside."""
@@ -141,7 +141,9 @@ class TrainResult(Training):
 
     model: str | None
     name: str
+    folder: OptionalRootPath = None
     saved_model: OptionalRootPath
+    """None until something has asked for it."""
     dataset: str
     parent: str | None
     reused: bool

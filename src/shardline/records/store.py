@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import re
 from collections.abc import Mapping
 from typing import TypeVar
 
@@ -10,6 +9,7 @@ import pydantic
 
 from shardline import storage
 from shardline.errors import DamagedError, InputError, MissingError
+from shardline.records import migrations
 from shardline.records.base import FORMAT, Stored
 from shardline.storage import seals
 
@@ -17,8 +17,6 @@ Kind = TypeVar("Kind", bound=Stored)
 
 SPARES = "cache/spares"
 """Holds a second copy of each small record that nothing else could rebuild."""
-
-_SEALED_END = re.compile(rb'crc32:[0-9a-f]{8}"\s*}\s*\Z')
 
 
 def check_format(version: object, root: str, file: str) -> None:
@@ -49,18 +47,19 @@ def read_json(root: str, file: str, *, check_seal: bool = True) -> dict[str, pyd
         raise DamagedError(root, file, "is cut short, or is not JSON") from None
     if not isinstance(values, dict):
         raise DamagedError(root, file, "is not a record")
-    # The first release sealed nothing. One changed byte cannot hide both the key and its value.
-    is_sealed = values.pop("checksum", None) is not None or _SEALED_END.search(data[-100:])
-    if check_seal and is_sealed and not seals.is_intact(data):
-        raise DamagedError(root, file, "fails its checksum")
+    if check_seal and not seals.is_intact(data):
+        spare = storage.join(root, spare_of(file))
+        if not migrations.record_predates_seals(file, values, spare):
+            raise DamagedError(root, file, "fails its checksum")
+    values.pop("checksum", None)
     check_format(values.get("format"), root, file)
     return values
 
 
-def parse(values: object, kind: type[Kind], root: str, file: str) -> Kind:
+def parse(values: migrations.Values, kind: type[Kind], root: str, file: str) -> Kind:
     """Checks what `read_json` gave against a schema."""
     try:
-        return kind.model_validate(values)
+        return kind.model_validate(migrations.upgraded(kind.__name__, values, root, file))
     except pydantic.ValidationError as error:
         first = error.errors()[0]
         where, why = ".".join(map(str, first["loc"])), first["msg"].removeprefix("Value error, ")

@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 
 from shardline import machine, storage
 from shardline.errors import DamagedError, first_line
-from shardline.records import store
+from shardline.records import migrations, store
 from shardline.records.base import FORMAT
 from shardline.storage import seals
 
@@ -19,7 +19,6 @@ BATCH_ROWS = 65_536
 """Rows become Python objects only this many at a time."""
 
 _TYPES = {str: pa.string(), int: pa.int64(), bytes: pa.binary()}
-_UNSEALED_KEYS = {b"format", b"ARROW:schema"}
 
 
 def encode(schema: pa.Schema, batches: Iterable[pa.Table]) -> bytes:
@@ -42,16 +41,24 @@ def batches(
     data = store.read_bytes(root, file) if data is None else data
     try:
         table = pq.ParquetFile(pa.BufferReader(data))
-        marks = table.metadata.metadata or {}
-        if marks.keys() - _UNSEALED_KEYS and not seals.is_intact(data):
+        marks, names = table.metadata.metadata or {}, table.schema_arrow.names
+        is_sealed = marks.keys() - {b"format", b"ARROW:schema"}
+        if not seals.is_intact(data) and (
+            is_sealed or not migrations.table_predates_seals(file, names)
+        ):
             raise DamagedError(root, file, "fails its checksum")
         store.check_format(int(marks.get(b"format", 0)), root, file)
-        if lacking := sorted(set(required) - set(table.schema_arrow.names)):
-            raise DamagedError(root, file, f"has no column {lacking[0]!r}")
+        lacking = [name for name in required if name not in names]
+        if lost := set(lacking) - migrations.ADDED_COLUMNS.keys():
+            raise DamagedError(root, file, f"has no column {min(lost)!r}")
+        stored = [pa.RecordBatch.from_pylist([], table.schema_arrow)]
         if table.metadata.num_rows:
-            yield from table.iter_batches(BATCH_ROWS, use_threads=False)
-        else:
-            yield pa.RecordBatch.from_pylist([], table.schema_arrow)
+            stored = table.iter_batches(BATCH_ROWS, use_threads=False)
+        for batch in stored:
+            for name in lacking:
+                default = migrations.ADDED_COLUMNS[name]
+                batch = batch.append_column(name, pa.repeat(default, len(batch)))
+            yield batch
     except (pa.ArrowException, OSError, ValueError) as error:
         raise DamagedError(root, file, f"is not a whole table ({first_line(error)})") from None
 
@@ -77,11 +84,7 @@ def from_rows(kind: Any, rows: Iterable[NamedTuple]) -> pa.Table:
 
 
 def read_rows(root: str, file: str, kind: type[Row]) -> Iterator[Row]:
-    """The inverse of `from_rows` and `write`. A column that the file lacks takes its default."""
-    defaults = kind._field_defaults
-    for batch in batches(root, file, (name for name in kind._fields if name not in defaults)):
-        columns = [
-            batch[name].to_pylist() if name in batch.schema.names else [defaults[name]] * len(batch)
-            for name in kind._fields
-        ]
+    """The inverse of `from_rows` and `write`."""
+    for batch in batches(root, file, kind._fields):
+        columns = [batch[name].to_pylist() for name in kind._fields]
         yield from map(kind._make, zip(*columns, strict=True))

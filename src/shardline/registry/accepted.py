@@ -87,7 +87,7 @@ class Change:
     def __init__(self, accepted: Accepted, examples: Examples, task: Task, settings: Data) -> None:
         self._accepted, self._task, self._settings = accepted, task, settings
         self._old = accepted.dataset.images(*SPLITS).only("id", "label").by_id()
-        new = examples.only("id", "label").take(Images.of(examples).usable_rows())
+        new = examples.only("id", "label").take(Images.among(examples).usable_rows())
         places = columnar.positions(new.digests("id"), self._old.digests("id"))
         self._was, self._now = self._old.coded("label"), new.coded("label")
         self._codes_now = np.append(self._now.codes, -1)[places]

@@ -1,7 +1,5 @@
 """What the last finished pipeline run rested on, so that a run with nothing new can be skipped."""
 
-import contextlib
-
 from shardline.datasets import dataset as datasets
 from shardline.datasets import shards, weighting
 from shardline.errors import DamagedError
@@ -13,29 +11,15 @@ from shardline.registry.journal import StoredRun
 from shardline.settings import parsing
 
 
-def last(root: str) -> BaselineEntry | None:
-    """It lacks a `basis` only if the first release wrote it, and its run is damaged."""
-    entry = logs.baselines(root).last()
-    if entry and entry.basis is None and (run := journal.find(root, entry.run)):
-        with contextlib.suppress(DamagedError):
-            return _entry(run) or entry
-    return entry
-
-
 def set_to(run: StoredRun) -> None:
-    """For a run that has scanned, sharded and trained, and whose verdict is current."""
-    if entry := _entry(run):
-        logs.baselines(run.root).append(entry)
-
-
-def _entry(run: StoredRun) -> BaselineEntry | None:
+    """Makes a run the baseline, if it has scanned, sharded and trained. Its verdict is current."""
     scan, shard = run.result(journal.SCAN), run.result(journal.SHARD)
     outcome = run.result(journal.TRAIN) or run.result(journal.EVALUATE)
+    if not (scan and scan.fingerprint and scan.listing and scan.hardware and shard):
+        return
     # Images that vanished during the run may be back tomorrow, with the same fingerprint.
-    if not (scan and scan.fingerprint and scan.listing and shard) or shard.unavailable:
-        return None
-    if not (outcome and outcome.model and run.request.settings):
-        return None
+    if shard.unavailable or not (outcome and outcome.model and run.request.settings):
+        return
     card = models.read(run.root, outcome.model).card
     basis = Basis(
         settings=dict(parsing.flatten(run.request.settings)),
@@ -46,7 +30,7 @@ def _entry(run: StoredRun) -> BaselineEntry | None:
         trained_on=Hardware(kind=card.training.accelerator, replicas=card.training.replicas),
         expected_hardware=scan.hardware,
     )
-    return BaselineEntry(
+    entry = BaselineEntry(
         run=run.id,
         dataset=shard.id,
         listing=scan.listing,
@@ -54,6 +38,7 @@ def _entry(run: StoredRun) -> BaselineEntry | None:
         model=outcome.model,
         basis=basis,
     )
+    logs.baselines(run.root).append(entry)
 
 
 def what_is_gone(root: str, entry: BaselineEntry) -> str | None:

@@ -98,7 +98,7 @@ def _outcomes(run: StoredRun) -> tuple[dict[str, StepOutcome[Any]], list[str]]:
         try:
             outcomes[step.name] = run.read_outcome(step)
         except DamagedError as error:
-            if not isinstance(error, MissingError) or step.name in (run.request.recorded or ()):
+            if not isinstance(error, MissingError) or step.name in run.request.recorded:
                 damaged.append(step.name)
     return outcomes, damaged
 

@@ -100,7 +100,7 @@ class StoredRun:
         store.write(self.root, self.file(f"{step.name}.json"), outcome)
         with contextlib.suppress(OSError, DamagedError):  # The step's own record is committed.
             request = store.read(self.root, self.file("run.json"), RunRequest)
-            recorded = sorted({*(request.recorded or ()), step.name})
+            recorded = sorted({*request.recorded, step.name})
             store.write(self.root, self.file("run.json"), request.replace(recorded=recorded))
 
 
@@ -120,7 +120,7 @@ class Run(StoredRun):
         except BaseException as error:
             if self.writes:
                 with contextlib.suppress(OSError):  # The error may be that the disk is full.
-                    self.record(step, StepOutcome(error=Failure.of(error), time=now()))
+                    self.record(step, StepOutcome(error=Failure.from_error(error), time=now()))
             raise
 
 

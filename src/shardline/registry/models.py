@@ -20,14 +20,18 @@ from shardline.sources import columnar
 from shardline.tasks.task import Probabilities, Task
 
 CARD = "model.json"
-SAVED_MODEL = "saved_model/1"
+BACKBONE_FILE, HEAD_FILE = "backbone.tflite", "head.tflite"
+KERAS_BACKBONE_FILE, HEAD_WEIGHTS_FILE = "backbone.keras", "head.npz"
 KERAS_FILE = "model.keras"
-SEEN_FILE = "seen.parquet"
-SPREAD_FILE = "spread.npz"
+"""The whole network. One with a pretrained backbone has the two files above instead."""
+SAVED_MODEL = "saved_model/1"
+"""Stored only for a network that LiteRT cannot run, and otherwise made when it is asked for."""
 LITE_FOLDER = "assets.extra"
 """Within the SavedModel, where TensorFlow leaves room for other programs' files."""
-BACKBONE_FILE, HEAD_FILE, DESCRIPTION_FILE = "backbone.tflite", "head.tflite", "description.json"
+DESCRIPTION_FILE = "description.json"
+SPREAD_FILE = "spread.npz"
 HELD_OUT_FILE = "held_out.parquet"
+SEEN_FILE = "seen.parquet"
 SEEN_COLUMNS = ("id", "split", "phash", "copy_group")
 
 
@@ -57,7 +61,7 @@ class Model:
     @property
     def description(self) -> Description:
         """What answering with it takes, beside its network."""
-        return Description.of(self.id, self.card)
+        return Description.from_card(self.id, self.card)
 
     def file(self, name: str) -> str:
         """The path of one of its files, relative to the root."""
@@ -67,17 +71,30 @@ class Model:
         """The whole path of one of its files."""
         return storage.join(self.root, self.file(name))
 
-    def lite_file(self, name: str) -> str | None:
-        """The whole path of one of its files for LiteRT, if its card vouches for it."""
-        file = f"{SAVED_MODEL}/{LITE_FOLDER}/{name}"
-        return self.path(file) if file in self.card.crc32c else None
+    @property
+    def checksums(self) -> dict[str, int]:
+        """Of its own files and its backbone's, by their paths relative to the root."""
+        own = {self.file(name): checksum for name, checksum in self.card.crc32c.items()}
+        return own | self.card.backbone_crc32c
+
+    def find(self, name: str) -> str | None:
+        """The whole path of its file with this name, if its card vouches for one."""
+        files = (file for file in self.checksums if file.endswith(f"/{name}"))
+        return next((storage.join(self.root, file) for file in files), None)
+
+    def lite_files(self) -> tuple[str, str] | None:
+        """The whole paths of its backbone and its head for LiteRT, if it has those."""
+        backbone, head = self.find(BACKBONE_FILE), self.find(HEAD_FILE)
+        return (backbone, head) if backbone and head else None
+
+    @property
+    def is_unpacked(self) -> bool:
+        """Whether its folder holds a SavedModel that any server can be given."""
+        return storage.exists(self.path(f"{SAVED_MODEL}/{LITE_FOLDER}/{DESCRIPTION_FILE}"))
 
     def seen(self) -> pa.Table:
         """The images that it, or one of its ancestors, was trained or validated on."""
-        table = tables.read(self.root, self.file(SEEN_FILE), SEEN_COLUMNS[:-1])
-        if "copy_group" not in table.column_names:
-            table = table.append_column("copy_group", pa.repeat("", len(table)))
-        return table
+        return tables.read(self.root, self.file(SEEN_FILE), SEEN_COLUMNS)
 
     @cached_property
     def held_out(self) -> dict[str, Probabilities]:
@@ -89,7 +106,7 @@ class Model:
 
     def require_whole(self) -> "Model":
         """Raises DamagedError for a file that is not as it was written."""
-        store.require_checksums(self.root, {self.file(n): c for n, c in self.card.crc32c.items()})
+        store.require_checksums(self.root, self.checksums)
         return self
 
     def commit(self) -> None:
@@ -133,6 +150,17 @@ def trained_as(root: str, key: str) -> list[Model]:
         except DamagedError as error:
             progress.say(f"Model {id} is not reused: {error.file} {error.problem}.")
     return found
+
+
+def with_backbone(root: str, features: str | None) -> Model | None:
+    """A model whose backbone gives the features with this key, and is stored whole."""
+    for id in ids.stored(root, "model"):
+        with contextlib.suppress(DamagedError):
+            model = read(root, id)
+            if model.card.features == features and model.card.backbone_crc32c:
+                store.require_checksums(root, model.card.backbone_crc32c)
+                return model
+    return None
 
 
 def load(root: str, typed_id: str | None = None) -> Model:

@@ -6,7 +6,7 @@ from datetime import UTC, datetime, timedelta
 
 from shardline.datasets import dataset as datasets
 from shardline.records import logs
-from shardline.registry import accepted, baseline, champion, endings, journal, models
+from shardline.registry import accepted, champion, endings, journal, models
 from shardline.registry.journal import EVALUATE, SCAN, SHARD, TRAIN, StoredRun
 from shardline.roots import layout
 from shardline.settings import Retention
@@ -41,7 +41,7 @@ def needed(root: str, settings: Retention) -> Needed:
         units["datasets"].add(newest_dataset.dataset)
     if data := accepted.find(root):
         units["datasets"].add(data.dataset.id)
-    if last := baseline.last(root):
+    if last := logs.baselines(root).last():
         units["datasets"].add(last.dataset)
         units["models"].add(last.model)
         units["scans"].add(last.listing)
@@ -53,6 +53,7 @@ def needed(root: str, settings: Retention) -> Needed:
 
     for id in units["models"]:
         if model := id and models.find(root, id):
+            units["backbones"] |= set(map(layout.unit_of, model.card.backbone_crc32c))
             units["tensorboard"].add(model.card.key)
             units["features"] |= {model.card.features, *model.card.trained_on_features}
             units["datasets"].add(model.card.dataset)
@@ -86,6 +87,6 @@ def _add_run(found: Needed, run: StoredRun, is_running: bool) -> None:
     if command in ("run", "shard") and not shard:
         found.areas |= {"work", "scans"}
     if command in ("run", "train") and not training:
-        found.areas |= {"checkpoints", "tensorboard", "features", "models"}
+        found.areas |= {"checkpoints", "tensorboard", "features", "models", "backbones"}
     if command in ("evaluate", "audit", "drift"):
-        found.areas |= {"features", "models"}
+        found.areas |= {"features", "models", "backbones"}

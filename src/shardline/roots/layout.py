@@ -25,12 +25,19 @@ _SAVED_MODEL = (
     rf"|assets\.extra/(?:backbone\.tflite|head\.tflite|description\.json|{_STAGED_FILE})"
     r"|variables/variables\.(?:index|data-[0-9]{5}-of-[0-9]{5}))"
 )
-_MODEL_FILE = rf"model\.json|model\.keras|(?:seen|held_out)\.parquet|spread\.npz|{_SAVED_MODEL}"
+_MODEL_FILE = (
+    r"model\.(?:json|keras)|head\.(?:tflite|npz)|spread\.npz|(?:seen|held_out)\.parquet"
+    rf"|{_SAVED_MODEL}"
+)
 
 # For each area, the paths within it. The first group that matches names the unit that a file
 # belongs to: a model, a dataset, a shard with its receipt. A killed write leaves a staged file.
 _PATHS = {
-    "models": [rf"({MODEL_ID})/(?:{_MODEL_FILE}|{PRUNED}|{_STAGED_FILE})"],
+    "models": [
+        rf"({MODEL_ID})/(?:{_MODEL_FILE}|{PRUNED}|{_STAGED_FILE})",
+        rf"({_STAGED_FOLDER})/(?:{_MODEL_FILE})",
+    ],
+    "backbones": [rf"({MODEL_ID}|{_STAGED_FOLDER})/backbone\.(?:tflite|keras)"],
     "datasets": [rf"({KEY})/(?:manifest\.json|index\.parquet|{PRUNED}|{_STAGED_FILE})"],
     "scans": [rf"({KEY})/(?:scan\.json|listing\.parquet|{_STAGED_FILE})"],
     "tensorboard": [rf"({KEY})/{_PHASE}/(?:events\.out\.tfevents\.shardline|{_STAGED_FILE})"],
@@ -43,15 +50,17 @@ _PATHS = {
     "features": [
         rf"({KEY})/(?:[0-9a-f]{{20}}\.parquet|{_SHARD}\.tfrecord\.f32|{_STAGED_FILE})",
     ],
-    "unpacked": [rf"({KEY})\.pack(?:\.parquet)?", rf"({_STAGED_FILE})"],
+    "unpacked": [
+        rf"({KEY})\.pack(?:\.parquet)?",
+        rf"({_STAGED_FILE})",
+        rf"({_STAGED_FOLDER})/pack",
+    ],
     "shards": [
         rf"([0-9]+px-[0-9a-f]{{8}}/{_SHARD})\.(?:tfrecord|parquet)",
         rf"([0-9]+px-[0-9a-f]{{8}}/{_STAGED_FILE})",
         rf"([0-9]+px-[0-9a-f]{{8}}/{_STAGED_FOLDER})/shard",
     ],
 }
-_PATHS["models"].append(rf"({_STAGED_FOLDER})/(?:{_MODEL_FILE})")
-_PATHS["unpacked"].append(rf"({_STAGED_FOLDER})/pack")
 _PATTERNS = {area: re.compile("|".join(paths)) for area, paths in _PATHS.items()}
 
 PRUNABLE = tuple(_PATHS)

@@ -38,7 +38,7 @@ def require(root: str) -> None:
 
 
 def _has_our_records(root: str) -> bool:
-    """The first release left no marker."""
+    """For a root that has no marker."""
     for id in storage.children(storage.join(root, "runs")):
         with contextlib.suppress(DamagedError, InputError):
             return bool(store.read(root, f"runs/{id}/run.json", RunRequest))

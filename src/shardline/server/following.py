@@ -49,7 +49,7 @@ class Served:
                     and is_due
                     and (model := champion.model(root, wanted))
                 ):
-                    self._adopt(Classifier.of(model))
+                    self._adopt(Classifier.from_model(model))
                     failed, complaint = None, ""
                     _log.info("Now serving model %s.", wanted)
             except Exception as error:  # noqa: BLE001 - Nothing that a root holds may stop serving.

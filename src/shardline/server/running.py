@@ -20,7 +20,11 @@ _log = logging.getLogger("shardline")
 def serve(path: str, model_id: str | None, host: str, port: int, limits: app.Limits) -> None:
     """`path` is an export, or a root. It follows the root's champion unless given a model."""
     exported, metrics = None if model_id else runtimes.of_export(path), Metrics()
-    first = Classifier(exported) if exported else Classifier.of(champion.or_named(path, model_id))
+    first = (
+        Classifier(exported)
+        if exported
+        else Classifier.from_model(champion.or_named(path, model_id))
+    )
     served = Served(first, metrics)
     del first
     if not (exported or model_id):

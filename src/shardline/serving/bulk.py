@@ -73,7 +73,7 @@ class Job:
 
 @functools.lru_cache(maxsize=1)
 def _loaded(root: str, id: str) -> Classifier:
-    return Classifier.of(models.read(root, id))
+    return Classifier.from_model(models.read(root, id))
 
 
 def forget_model() -> None:
@@ -101,7 +101,9 @@ def planned(model: models.Model, paths: list[str], top: int, folder: str) -> tup
             break
         name, files = f"{keys.digest(model.id, top, part)}.jsonl", [file for file, _ in part]
         storage.write(_task_file(folder, task), json.dumps([name, files]).encode())
-        images, done = images + len(part), done + len(part) * (name in finished)
+        images += len(part)
+        if name in finished:
+            done += len(part)
     places = (folder, model.root, *map(storage.absolute, paths[:100]))
     job = Job(
         folder, secrets.token_hex(4), model.root, model.id, top, places, os.getcwd(), task, images

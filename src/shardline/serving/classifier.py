@@ -16,12 +16,11 @@ from shardline.registry.features import Vectors
 from shardline.registry.models import Model
 from shardline.serving import inputs, runtimes
 from shardline.serving.inputs import ImageLike
-from shardline.serving.runtime import Output, Runtime
-from shardline.serving.saved_model import SavedModel
+from shardline.serving.runtime import Output, Runtime, batch_size
 
 Result = TypeVar("Result")
 
-_HELD_FOR_TENSORFLOW = 512
+_HELD_FOR_A_BATCH = 512
 
 
 class Classifier:
@@ -41,10 +40,10 @@ class Classifier:
         path = storage.absolute(root_or_export)
         if model is None and (exported := runtimes.of_export(path)):
             return cls(exported)
-        return cls.of(champion.or_named(path, model))
+        return cls.from_model(champion.or_named(path, model))
 
     @classmethod
-    def of(cls, model: Model) -> Self:
+    def from_model(cls, model: Model) -> Self:
         """For a stored model."""
         return cls(runtimes.of(model), model)
 
@@ -76,13 +75,12 @@ class Classifier:
     def _predictions(
         self, images: Iterable[ImageLike], top_k: int, threads: int, stop_at_outage: bool = False
     ) -> Iterator[Prediction]:
-        if not isinstance(self.runtime, SavedModel):
+        if not self.runtime.prefers_batches:
             outputs = self.each(self.runtime.answer, images, threads, stop_at_outage)
             yield from (self.prediction(source, output, top_k) for source, output in outputs)
             return
-        # A call of TensorFlow costs milliseconds, so there the images go in batches.
         stored = self.each(bytes, images, threads, stop_at_outage)
-        for batch in machine.batched(stored, _HELD_FOR_TENSORFLOW):
+        for batch in machine.batched(stored, _HELD_FOR_A_BATCH):
             readable = ((at, data) for at, (_, data) in enumerate(batch) if isinstance(data, bytes))
             answers = dict(self.runtime.classify(readable))
             for at, (source, data) in enumerate(batch):
@@ -143,5 +141,5 @@ class Classifier:
                     raise
                 return name, str(error.strerror)
 
-        chunk = 1 if threads > machine.cores() else self.runtime.batch_size
+        chunk = 1 if threads > machine.cores() else batch_size(self.runtime.description.framing)
         return machine.in_chunks(on_one, enumerate(images), threads or machine.cores(), chunk)

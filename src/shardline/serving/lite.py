@@ -1,42 +1,43 @@
 """A stored model under LiteRT."""
 
 from collections.abc import Iterator
-from typing import Self
 
 from typing_extensions import override
 
 from shardline import storage
 from shardline.imaging import framing
 from shardline.models.interpreters import Interpreters
-from shardline.records import store
 from shardline.records.exports import Description
+from shardline.records.models import Framing
 from shardline.registry import models
 from shardline.registry.features import Vectors
 from shardline.serving.runtime import InHalves, Output
 
-_HALVES = (models.BACKBONE_FILE, models.HEAD_FILE)
+
+class Extractor:
+    """A backbone under LiteRT, in float32. Training, evaluation and serving get features here."""
+
+    def __init__(self, content: bytes, view: Framing) -> None:
+        self.content, self._view = content, view
+        self._backbone = Interpreters(content)
+
+    def __call__(self, stored: bytes) -> Vectors:
+        """The features of one stored image."""
+        return self._backbone(framing.model_input(stored, self._view))["features"]
 
 
 class LiteModel(InHalves):
-    """In float32, so it answers as the SavedModel does."""
+    """A backbone and a head under LiteRT."""
 
     def __init__(self, description: Description, backbone: bytes, head: bytes) -> None:
         super().__init__(description)
-        self.backbone, self.head = Interpreters(backbone), Interpreters(head)
+        self.extractor = Extractor(backbone, description.framing)
+        self.head = Interpreters(head)
 
-    @classmethod
-    def read(cls, saved_model: str) -> Self:
-        """From the files within a SavedModel's folder."""
-        folder = storage.join(saved_model, models.LITE_FOLDER)
-        halves = (storage.read(storage.join(folder, name)) for name in _HALVES)
-        return cls(store.read(folder, models.DESCRIPTION_FILE, Description), *halves)
-
-    def write(self, saved_model: str) -> None:
-        """The inverse of `read`. The description comes last, and commits them."""
-        folder = storage.join(saved_model, models.LITE_FOLDER)
-        for name, half in zip(_HALVES, (self.backbone, self.head), strict=True):
-            storage.write(storage.join(folder, name), half.content)
-        store.write(folder, models.DESCRIPTION_FILE, self.description)
+    def write(self, folder: str) -> None:
+        """Its files, as a SavedModel's folder holds them for a server without TensorFlow."""
+        storage.write(storage.join(folder, models.BACKBONE_FILE), self.extractor.content)
+        storage.write(storage.join(folder, models.HEAD_FILE), self.head.content)
 
     @override
     def answer(self, stored: bytes) -> Output:
@@ -44,8 +45,7 @@ class LiteModel(InHalves):
 
     @override
     def features(self, stored: bytes) -> Vectors:
-        pixels = framing.model_input(stored, self.description.framing)
-        return self._finite(self.backbone(pixels)["features"])
+        return self._finite(self.extractor(stored))
 
     @override
     def from_features(self, vectors: Vectors) -> Iterator[Output]:

@@ -1,46 +1,141 @@
-"""Writes a trained model's files: the SavedModel, its halves for LiteRT, and the `.keras` file."""
+"""A trained network as the files of a stored model, and those as a network or a SavedModel."""
 
+import contextlib
+import io
 import math
+import shutil
 from pathlib import Path
+from typing import Any
 
+import keras
+import numpy as np
 import tensorflow as tf
 
-from shardline import progress, storage, tasks
+from shardline import progress, storage
+from shardline.errors import ShardlineError, first_line
 from shardline.imaging import in_graph
+from shardline.models import network as networks
+from shardline.models.converting import Parts, Unconvertible
 from shardline.models.network import Network
 from shardline.models.novelty import Spread
-from shardline.records.exports import Description
+from shardline.records import store
 from shardline.records.review import UNFAMILIAR, UNSURE
 from shardline.registry import models
-from shardline.serving import graphs, saved_model
+from shardline.registry.models import Model
+from shardline.serving import runtimes
 from shardline.serving.lite import LiteModel
-from shardline.tasks.task import Tensor
+from shardline.settings import Model as ModelSettings
+from shardline.settings import catalog
+from shardline.training import losses
+from shardline.training.losses import Tensor
 
 _FILES = tf.TensorSpec([None], tf.string, "image_bytes")
 
 
-def write(
-    network: Network, description: Description, spread: Spread, backbone: bytes | None, folder: Path
-) -> None:
-    """`backbone` is the network's own for LiteRT, if that is at hand."""
-    saved = str(folder / models.SAVED_MODEL)
-    _write_saved_model(network, description, spread, saved)
-    network.whole.save(folder / models.KERAS_FILE)
-    (folder / models.SPREAD_FILE).write_bytes(spread.encode())
+def write(model: Model, trained: Parts, converted: bytes | None, folder: Path) -> dict[str, int]:
+    """Its own files go into `folder`, and its backbone into the root, unless that has it.
+
+    `converted` is the backbone for LiteRT, if that is at hand. Returns the backbone's checksums.
+    """
+    if trained.spread:
+        (folder / models.SPREAD_FILE).write_bytes(trained.spread.encode())
+    if trained.network.backbone:
+        np.savez(folder / models.HEAD_WEIGHTS_FILE, *trained.head.get_weights())
+    else:
+        trained.network.whole.save(folder / models.KERAS_FILE)
+    twin = models.with_backbone(model.root, model.card.features)
+    if not converted and twin and (stored := twin.find(models.BACKBONE_FILE)):
+        converted = storage.read(stored)
     try:
-        graphs.Parts(network, description, spread).in_halves(backbone).write(saved)
-    except graphs.Unconvertible as error:
+        lite = trained.under_litert(converted)
+        (folder / models.HEAD_FILE).write_bytes(lite.head.content)
+        converted = lite.extractor.content
+    except Unconvertible as error:
         progress.say(f"{error} Predicting and serving will need TensorFlow.")
+        _trace_saved_model(trained, folder / models.SAVED_MODEL)
+    return twin.card.backbone_crc32c if twin else _store_backbone(model, trained, converted)
 
 
-def _write_saved_model(network: Network, model: Description, spread: Spread, folder: str) -> None:
+def _store_backbone(model: Model, trained: Parts, converted: bytes | None) -> dict[str, int]:
+    """Its folder is named for the first model that has it, so that two jobs never share one."""
+    folder = f"backbones/{model.id}"
+    with storage.staging(storage.join(model.root, "backbones")) as scratch:
+        if trained.network.backbone:
+            trained.backbone.save(scratch / models.KERAS_BACKBONE_FILE)
+        if converted:
+            (scratch / models.BACKBONE_FILE).write_bytes(converted)
+        checksums = storage.checksums(str(scratch))
+        storage.publish(scratch, storage.join(model.root, folder))
+    return {f"{folder}/{name}": checksum for name, checksum in checksums.items()}
+
+
+def network(model: Model) -> Network:
+    """A stored model in Keras. A user's own layers need the user's own code."""
+    if backbone := model.find(models.KERAS_BACKBONE_FILE):
+        built = networks.with_head(_read_keras(model, backbone), len(model.classes))
+        arrays = np.load(io.BytesIO(storage.read(model.path(models.HEAD_WEIGHTS_FILE))))
+        built.head.set_weights(list(arrays.values()))
+        return built
+    whole = _read_keras(model, model.path(models.KERAS_FILE))
+    if model.card.recipe.mode == "scratch":
+        return Network(whole)
+    return Network(whole, whole.get_layer("backbone"), whole.get_layer("head"))
+
+
+def _read_keras(model: Model, file: str) -> Any:
+    recipe = model.card.recipe
+    if catalog.kind(recipe.model) == "hub":
+        import keras_hub  # noqa: F401 - It registers its layers.
+    with storage.local_copy(file) as path:
+        try:
+            return keras.saving.load_model(path, compile=False)
+        except (TypeError, ValueError) as error:
+            if catalog.kind(recipe.model) != "user":
+                raise ShardlineError(f"{file} cannot be read: {first_line(error)}") from error
+        shape = model.card.framing.side, len(model.classes)
+        whole = networks.build(ModelSettings(name=recipe.model), None, *shape, "float32").whole
+        whole.load_weights(path)
+        return whole
+
+
+def parts(model: Model) -> Parts:
+    """A stored model, to be converted."""
+    file = model.find(models.SPREAD_FILE)
+    spread = Spread.decode(storage.read(file)) if file else None
+    return Parts(network(model), model.description, spread)
+
+
+def write_saved_model(model: Model, folder: Path) -> None:
+    """With its description, and its halves for LiteRT if it has or can be given those."""
+    if model.find("saved_model.pb"):
+        with storage.local_copy(model.path(models.SAVED_MODEL)) as stored:
+            shutil.copytree(stored, folder)
+    else:
+        _trace_saved_model(parts(model), folder)
+    extras = str(folder / models.LITE_FOLDER)
+    with contextlib.suppress(ShardlineError):  # It then needs TensorFlow, as it does in the root.
+        if isinstance(runtime := runtimes.with_features(model), LiteModel):
+            runtime.write(extras)
+    store.write(extras, models.DESCRIPTION_FILE, model.description)
+
+
+def unpack(model: Model, with_keras_file: bool = False) -> None:
+    """Adds the SavedModel to a model's own folder. Its description comes last, and commits it."""
+    with storage.staging(storage.join(model.root, "models")) as scratch:
+        write_saved_model(model, scratch / models.SAVED_MODEL)
+        if with_keras_file and not model.find(models.KERAS_FILE):
+            network(model).whole.save(scratch / models.KERAS_FILE)
+        names = {file.name for file in storage.walk(str(scratch))} - model.card.crc32c.keys()
+        for name in sorted(names, key=lambda name: name.endswith(models.DESCRIPTION_FILE)):
+            storage.publish(scratch / name, model.path(name))
+
+
+def _trace_saved_model(trained: Parts, folder: Path) -> None:
     """Beside the whole, it offers its two halves: `embed` and `from_features`."""
-    task, size = tasks.named(model.task, model.thresholds), model.framing.side
-    first, second = network.halves(size)
+    model, size = trained.description, trained.description.framing.side
+    least_confidence = math.inf if model.least_confidence is None else model.least_confidence
     module = tf.Module()
-    module.model_variables = [variable.value for variable in network.whole.variables]
-    module.mean, module.whitening = map(tf.Variable, spread)
-    module.least_confidence = tf.Variable(_threshold(model))
+    module.model_variables = [variable.value for variable in trained.network.whole.variables]
 
     def first_half(image_bytes: Tensor) -> Tensor:
         images = tf.map_fn(
@@ -49,42 +144,24 @@ def _write_saved_model(network: Network, model: Description, spread: Spread, fol
             fn_output_signature=tf.TensorSpec((size, size, 3), tf.uint8),
             parallel_iterations=8,
         )
-        return first(tf.cast(images, tf.float32), training=False)
+        return trained.backbone(tf.cast(images, tf.float32), training=False)
 
-    from_files = tf.function(first_half, [_FILES])  # Traced and stored once for both signatures.
-
-    def answer(features: Tensor) -> dict[str, Tensor]:
-        outputs = task.outputs(second(features, training=False), model.classes)
-        distance = tf.norm((features - module.mean) @ module.whitening, axis=1)
-        reason = tf.where(outputs["confidence"] < module.least_confidence, UNSURE, "")
-        reason = tf.where(distance > (model.most_distance or math.inf), UNFAMILIAR, reason)
+    def second_half(features: Tensor) -> dict[str, Tensor]:
+        logits = trained.head(features, training=False)
+        outputs = losses.outputs(trained.task, logits, model.classes)
+        is_far = trained.distance(features) > (model.most_distance or math.inf)
+        reason = tf.where(outputs["confidence"] < least_confidence, UNSURE, "")
+        reason = tf.where(is_far, UNFAMILIAR, reason)
         return outputs | {"needs_review": reason != "", "reason": reason}
 
-    rows = tf.TensorSpec(first.output_shape, tf.float32, "features")
-    module.serve = tf.function(lambda image_bytes: answer(from_files(image_bytes)), [_FILES])
+    # Each half is traced and stored once, for both of its signatures.
+    embed = tf.function(first_half, [_FILES])
+    rows = tf.TensorSpec(trained.backbone.output_shape, tf.float32, "features")
+    answer = tf.function(second_half, [rows])
+    module.serve = tf.function(lambda image_bytes: answer(embed(image_bytes)), [_FILES])
     signatures = {
         "serving_default": module.serve,
-        "from_features": tf.function(answer, [rows]),
-        "embed": tf.function(lambda image_bytes: {"features": from_files(image_bytes)}, [_FILES]),
+        "from_features": answer,
+        "embed": tf.function(lambda image_bytes: {"features": embed(image_bytes)}, [_FILES]),
     }
-    tf.saved_model.save(module, folder, signatures)
-
-
-def copy(model: models.Model, description: Description, folder: Path) -> None:
-    """A stored model's files, with another threshold for review."""
-    stored, saved = model.path(models.SAVED_MODEL), str(folder / models.SAVED_MODEL)
-    loaded = saved_model.load(stored)
-    loaded.least_confidence.assign(_threshold(description))
-    tf.saved_model.save(loaded, saved, dict(loaded.signatures))
-    for name in {models.KERAS_FILE, models.SPREAD_FILE, models.HELD_OUT_FILE} & {
-        *model.card.crc32c
-    }:
-        (folder / name).write_bytes(storage.read(model.path(name)))
-    if model.lite_file(models.HEAD_FILE):
-        halves = LiteModel.read(stored)
-        halves.description = description
-        halves.write(saved)
-
-
-def _threshold(model: Description) -> float:
-    return math.inf if model.least_confidence is None else model.least_confidence
+    tf.saved_model.save(module, str(folder), signatures)

@@ -9,6 +9,7 @@ import numpy as np
 from shardline import machine, tasks
 from shardline.errors import ShardlineError
 from shardline.records.exports import Description
+from shardline.records.models import Framing
 from shardline.registry.features import Vectors
 from shardline.tasks.task import Probabilities
 
@@ -26,8 +27,28 @@ class Output(NamedTuple):
     """Why it needs one, if it does."""
 
 
+def batch_size(framing: Framing) -> int:
+    """Small images go to a thread many at a time."""
+    return max(1, min(64, _PIXELS_AT_A_TIME // framing.side**2))
+
+
+def in_batches(
+    function: Callable[[bytes], Result], images: Iterable[tuple[Key, bytes]], framing: Framing
+) -> Iterator[tuple[list[Key], list[Result]]]:
+    """What a function makes of stored images, on every core, with the keys that they came with."""
+
+    def on_batch(batch: list[tuple[Key, bytes]]) -> tuple[list[Key], list[Result]]:
+        return [key for key, _ in batch], [function(stored) for _, stored in batch]
+
+    batches = machine.batched(images, batch_size(framing))
+    return machine.in_threads(on_batch, batches, machine.cores())
+
+
 class Runtime(abc.ABC):
     """A loaded model. Any number of threads may call it."""
+
+    prefers_batches = False
+    """Whether one call of `classify` is much quicker than many of `answer`."""
 
     def __init__(self, description: Description) -> None:
         self.description = description
@@ -41,28 +62,15 @@ class Runtime(abc.ABC):
     def features(self, stored: bytes) -> Vectors:
         """Of one image."""
 
-    @property
-    def batch_size(self) -> int:
-        """Small images go to a thread many at a time."""
-        return max(1, min(64, _PIXELS_AT_A_TIME // self.description.framing.side**2))
-
     def classify(self, images: Iterable[tuple[Key, bytes]]) -> Iterator[tuple[Key, Output]]:
         """Each image's output, with the key that it came with."""
-        for keys, outputs in self._in_batches(self.answer, images):
+        for keys, outputs in in_batches(self.answer, images, self.description.framing):
             yield from zip(keys, outputs, strict=True)
 
     def embed(self, images: Iterable[tuple[Key, bytes]]) -> Iterator[tuple[Sequence[Key], Vectors]]:
         """Their features, a batch at a time."""
-        return ((keys, np.stack(rows)) for keys, rows in self._in_batches(self.features, images))
-
-    def _in_batches(
-        self, function: Callable[[bytes], Result], images: Iterable[tuple[Key, bytes]]
-    ) -> Iterator[tuple[list[Key], list[Result]]]:
-        def on_batch(batch: list[tuple[Key, bytes]]) -> tuple[list[Key], list[Result]]:
-            return [key for key, _ in batch], [function(stored) for _, stored in batch]
-
-        batches = machine.batched(images, self.batch_size)
-        return machine.in_threads(on_batch, batches, machine.cores())
+        batches = in_batches(self.features, images, self.description.framing)
+        return ((keys, np.stack(rows)) for keys, rows in batches)
 
     def _output(self, outputs: dict[str, Vectors]) -> Output:
         """From those of a converted graph."""

@@ -1,5 +1,7 @@
 """Chooses how to run a model: under LiteRT where it can, and otherwise as a SavedModel."""
 
+import importlib.util
+
 from shardline import machine, storage
 from shardline.errors import InputError, ShardlineError, first_line
 from shardline.records import store
@@ -9,15 +11,13 @@ from shardline.registry.models import Model
 from shardline.serving import single_files
 from shardline.serving.lite import LiteModel
 from shardline.serving.runtime import InHalves, Runtime
-from shardline.serving.saved_model import SavedModel
 
 
 def of(model: Model) -> InHalves:
     """It can give and take features only if the model's card has `features`."""
-    folder = model.path(models.SAVED_MODEL)
-    if model.lite_file(models.HEAD_FILE):
-        return LiteModel.read(folder)
-    return SavedModel(folder, model.description)
+    if halves := model.lite_files():
+        return LiteModel(model.description, *map(storage.read, halves))
+    return _under_tensorflow(model.path(models.SAVED_MODEL), model.description)
 
 
 def with_features(model: Model) -> InHalves:
@@ -25,9 +25,21 @@ def with_features(model: Model) -> InHalves:
     if model.card.features:
         return of(model)
     machine.prepare_tensorflow()
-    from shardline.serving import graphs
+    from shardline.serving import model_files
 
-    return graphs.Parts.of(model).in_halves()
+    return model_files.parts(model).under_litert()
+
+
+def _under_tensorflow(folder: str, description: Description) -> InHalves:
+    if not importlib.util.find_spec("tensorflow"):
+        raise InputError(
+            f"{folder} has no files for LiteRT, so it needs TensorFlow. Where that is installed, "
+            "`shardline export -o model.tflite` makes a file that `shardline serve` takes."
+        )
+    machine.prepare_tensorflow()
+    from shardline.serving.saved_model import SavedModel
+
+    return SavedModel(folder, description)
 
 
 def of_export(path: str) -> Runtime | None:
@@ -44,6 +56,8 @@ def of_export(path: str) -> Runtime | None:
     for folder in (path, storage.join(path, "1")):
         extras = storage.join(folder, models.LITE_FOLDER)
         if description := store.read_if_present(extras, models.DESCRIPTION_FILE, Description):
-            is_lite = storage.exists(storage.join(extras, models.HEAD_FILE))
-            return LiteModel.read(folder) if is_lite else SavedModel(folder, description)
+            halves = [storage.join(extras, n) for n in (models.BACKBONE_FILE, models.HEAD_FILE)]
+            if all(map(storage.exists, halves)):
+                return LiteModel(description, *map(storage.read, halves))
+            return _under_tensorflow(folder, description)
     return None

@@ -1,20 +1,19 @@
 """A SavedModel, called as TensorFlow Serving would call it."""
 
-import contextlib
-import importlib.util
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
+import tensorflow as tf
 from typing_extensions import override
 
 from shardline import machine, storage
-from shardline.errors import InputError, ShardlineError, first_line
+from shardline.errors import ShardlineError, first_line
 from shardline.records.exports import Description
 from shardline.registry.features import Vectors
-from shardline.serving.runtime import InHalves, Key, Output
+from shardline.serving.runtime import InHalves, Key, Output, batch_size
 
 _IMAGES_PER_CALL = 8
 """At 224 px. On two cores, larger batches are no faster for a transformer."""
@@ -23,28 +22,12 @@ _CALLS_AT_ONCE = 2
 _FEATURE_BATCH = 1024
 
 
-@contextlib.contextmanager
-def _plainly_named(folder: str) -> Iterator[Path]:
-    """TensorFlow takes the path of a model's variables for a pattern, so `[v2]` would fail."""
-    with storage.local_copy(folder) as path, TemporaryDirectory() as scratch:
-        link = Path(scratch, "model")
-        link.symlink_to(path)
-        yield link
-
-
-def load(folder: str) -> Any:
-    """What `tf.saved_model.load` gives."""
-    if not importlib.util.find_spec("tensorflow"):
-        raise InputError(
-            f"{folder} has no files for LiteRT, so it needs TensorFlow. Where that is installed, "
-            "`shardline export -o model.tflite` makes a file that `shardline serve` takes."
-        )
-    machine.prepare_tensorflow()
-    import tensorflow as tf
-
+def _load(folder: str) -> Any:
     try:
-        with _plainly_named(folder) as path:
-            return tf.saved_model.load(str(path))
+        with storage.local_copy(folder) as path, TemporaryDirectory() as scratch:
+            # TensorFlow takes the path of a model's variables for a pattern, so `[v2]` would fail.
+            (link := Path(scratch, "model")).symlink_to(path)
+            return tf.saved_model.load(str(link))
     except Exception as error:  # A damaged SavedModel fails in protobuf, C++ or Python.
         raise ShardlineError(f"The model {folder} cannot be read: {first_line(error)}") from error
 
@@ -52,10 +35,13 @@ def load(folder: str) -> Any:
 class SavedModel(InHalves):
     """Only one whose card has `features` can give and take those."""
 
+    prefers_batches = True
+
     def __init__(self, folder: str, description: Description, images_per_call: int = 0) -> None:
         super().__init__(description)
-        self._loaded = load(folder)
-        self._images_per_call = images_per_call or min(256, _IMAGES_PER_CALL * self.batch_size)
+        self._loaded = _load(folder)
+        usual = min(256, _IMAGES_PER_CALL * batch_size(description.framing))
+        self._images_per_call = images_per_call or usual
 
     @override
     def answer(self, stored: bytes) -> Output:
@@ -92,8 +78,6 @@ class SavedModel(InHalves):
         return machine.in_threads(answer, batches, _CALLS_AT_ONCE)
 
     def _call(self, signature: str, **inputs: Any) -> Any:
-        import tensorflow as tf
-
         return self._loaded.signatures[signature](**{n: tf.constant(v) for n, v in inputs.items()})
 
     def _outputs(self, answer: Any) -> Iterator[Output]:

@@ -1,6 +1,5 @@
 """A model as one LiteRT or ONNX file, which holds its description too."""
 
-import importlib.util
 import io
 import zipfile
 from collections.abc import Callable
@@ -9,7 +8,7 @@ from typing import Any
 import numpy as np
 from typing_extensions import override
 
-from shardline.errors import InputError
+from shardline.errors import require_extra
 from shardline.imaging import framing
 from shardline.imaging.colour import Pixels
 from shardline.models.interpreters import Interpreters
@@ -65,7 +64,7 @@ def load(content: bytes) -> SingleFile:
         return SingleFile(description, Interpreters(content))
     if _ONNX_KEY.encode() not in content:
         raise ValueError("it is neither a LiteRT nor an ONNX file that `shardline export` wrote")
-    require_onnx()
+    require_extra("onnx", "onnxruntime")
     import onnxruntime
 
     onnxruntime.disable_telemetry_events()
@@ -78,9 +77,3 @@ def load(content: bytes) -> SingleFile:
 
     described = session.get_modelmeta().custom_metadata_map[_ONNX_KEY]
     return SingleFile(Description.model_validate_json(described), network)
-
-
-def require_onnx(*modules: str) -> None:
-    """ONNX is an extra."""
-    if not all(map(importlib.util.find_spec, ("onnxruntime", *modules))):
-        raise InputError("ONNX needs two more packages: pip install onnxruntime tf2onnx")

@@ -60,7 +60,6 @@ Name = Annotated[str, Field(pattern=r"^[a-z]([a-z0-9-]{0,38}[a-z0-9])?$")]
 Texts = Annotated[list[str], BeforeValidator(_at_commas)]
 Augment = Literal["none", "crop", "crop_flip"]
 View = Literal["centre", "whole"]
-Head = Literal["trained", "solved"]
 Cache = Literal["auto", "pixels", "bytes", "disk", "none"]
 
 
@@ -149,7 +148,6 @@ class Model(Section):
     name: Annotated[str, AfterValidator(catalog.check_name), FEATURES] = "auto"
     weights: Annotated[str, FEATURES] = "auto"
     view: Annotated[View | Auto, FEATURES] = "auto"
-    head: Annotated[Head | Auto, MODEL] = "auto"
 
     def named(self, name: str) -> Self:
         """The same settings, with the name that `auto` stood for."""
@@ -171,7 +169,6 @@ class Train(Section):
     replicas: Annotated[Count | Auto, MODEL] = "auto"
     tpu: Annotated[str, MODEL] = "local"
     fine_tune: Annotated[bool | Auto, MODEL] = "auto"
-    head_epochs: Annotated[Count, MODEL] = 30
     weight_decay: Annotated[float, Field(ge=0), MODEL] = 0.01
     label_smoothing: Annotated[Fraction, Field(lt=1), MODEL] = 0.0
     class_weights: Annotated[Literal["auto", "none", "balanced"], MODEL] = "auto"
@@ -268,7 +265,7 @@ class Resources(Section):
     evaluate: Annotated[Size, NOTHING] = Size()
     promote: Annotated[Size, NOTHING] = Size()
 
-    def of(self, step: str) -> Size:
+    def for_step(self, step: str) -> Size:
         """An exit handler asks for nothing."""
         size: Size = getattr(self, step, Size())
         return size

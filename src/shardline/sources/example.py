@@ -55,7 +55,7 @@ class Example(NamedTuple):
     """Of the label file's other columns."""
 
     @classmethod
-    def of_file(cls, file: storage.FileInfo, base: str, row: int = 0) -> "Example":
+    def from_file(cls, file: storage.FileInfo, base: str, row: int = 0) -> "Example":
         """For a file whose name is relative to `base`, or else is a whole path."""
         path, location = filenames.printable(file.name), b""
         if file.name.startswith(("/", *storage.SCHEMES)):

@@ -21,8 +21,7 @@ from shardline.sources.columnar import DIGEST, Coded, Digests, Mask, Rows
 from shardline.sources.example import Example, with_row
 
 _OWN = Example._fields[:-1]
-_REQUIRED = _OWN[: _OWN.index("given_split")]
-_OPTIONAL = _OWN[len(_REQUIRED) : _OWN.index("stamp")]
+_STORED = [name for name in _OWN if name != "stamp"]
 _NUMBERS = ("size", "offset", "row", "width", "height", "phash")
 _STORED_TYPES = {"location": pa.binary(), "stamp": DIGEST, **dict.fromkeys(_NUMBERS, pa.int64())}
 
@@ -53,8 +52,8 @@ class Examples:
 
     @classmethod
     def read(cls, root: str, file: str, data: bytes | None = None) -> Self:
-        """A stored table. A column that an earlier release lacked takes its default."""
-        return cls._from_batches(tables.batches(root, file, _REQUIRED, data))
+        """A stored table."""
+        return cls._from_batches(tables.batches(root, file, _STORED, data))
 
     @classmethod
     def _from_batches(cls, batches: Iterable[pa.RecordBatch]) -> Self:
@@ -69,12 +68,11 @@ class Examples:
         for name in list(parts):  # One at a time, so that only one is ever held twice.
             columns[name] = _joined(name, parts.pop(name))
             pa.default_memory_pool().release_unused()
-        blank = Coded(np.zeros(len(columns["path"]), np.int8), [""])
-        return cls(dict.fromkeys(_OPTIONAL, blank.to_arrow(pa.string())) | columns)
+        return cls(columns)
 
     def encode(self, order: Rows | None = None) -> bytes:
         """The bytes of its Parquet file, with the rows in this order."""
-        names = [name for name in (*_OWN, *self.user_columns) if name != "stamp"]
+        names = [*_STORED, *self.user_columns]
         schema = pa.schema([(name, _stored_type(name)) for name in names])
         parts = (pa.table([part.plain(n) for n in names], schema) for part in self.batches(order))
         return tables.encode(schema, parts)

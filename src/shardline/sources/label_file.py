@@ -140,7 +140,7 @@ def _in_folder(base: str, table: LabelTable, name: str, folders: _Folders) -> Fo
         (file,) = files
         relative = f"{path.rpartition('/')[0]}/{file.name}".removeprefix(f"{base}/")
         present.add(relative)
-        found = Example.of_file(file._replace(name=relative), base, row.number)
+        found = Example.from_file(file._replace(name=relative), base, row.number)
         if file.problem:
             found = found.settled("rejected", f"unreadable: {file.problem}")
         return row.applied_to(found)

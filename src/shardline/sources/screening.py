@@ -18,7 +18,7 @@ EXCLUDED = "matches data.exclude"
 
 def listed(files: Iterable[storage.FileInfo], base: str) -> Examples:
     """A row for each file of a folder."""
-    return Examples.collect(screened(Example.of_file(file, base), file.problem) for file in files)
+    return Examples.collect(screened(Example.from_file(file, base), file.problem) for file in files)
 
 
 def screened(example: Example, problem: str) -> Example:

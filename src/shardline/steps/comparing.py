@@ -91,9 +91,10 @@ def tried(
         outputs.write(file, content, "compare")
     else:
         storage.write(file := storage.join(root, "runs", first_run, "best.yaml"), content)
-    alike = len(grid) - len(trained) - len(failed)
-    notes = [f"{alike} of the trials gave the same model as another."] * bool(alike)
-    return board.replace(failed=failed, settings_file=file, notes=[*board.notes, *notes])
+    notes = list(board.notes)
+    if alike := len(grid) - len(trained) - len(failed):
+        notes.append(f"{alike} of the trials gave the same model as another.")
+    return board.replace(failed=failed, settings_file=file, notes=notes)
 
 
 def _train(newest: Dataset, values: Mapping[str, object], trial: Trial, run_id: str) -> Model:

@@ -1,13 +1,10 @@
 """Makes the Vertex AI Model Registry, and an endpoint, follow the champion."""
 
-import os
-import subprocess
-import sys
-
-from shardline import keys, progress, storage
+from shardline import keys
+from shardline.errors import require_extra
 from shardline.records import store
 from shardline.records.history import DEPLOYMENT_FILE, Deployment
-from shardline.registry import champion, journal, models
+from shardline.registry import champion, journal
 from shardline.settings import Settings
 
 
@@ -32,7 +29,9 @@ def catch_up(root: str, settings: Settings) -> str | None:
 
 def follow_champion(root: str, settings: Settings) -> str | None:
     """Returns the champion's version, as a resource name."""
+    require_extra("vertex")
     from shardline.cloud import endpoint, model_registry, vertex  # The SDK takes seconds to import.
+    from shardline.steps import exporting
 
     cloud = {key: value for key, value in settings.changed().items() if key in ("vertex", "images")}
     deployment = Deployment(root=root, settings=cloud)
@@ -40,7 +39,8 @@ def follow_champion(root: str, settings: Settings) -> str | None:
     with vertex.explaining_errors():
         while model := champion.model(root, (current := champion.current(root)).model):
             evaluation = journal.last_evaluation(root, model.id)
-            add_lite_files(model)
+            if not model.is_unpacked:  # Vertex AI copies one folder.
+                exporting.unpack(model)
             described = model_registry.Version(
                 root, model.id, model.card.dataset, model.path("saved_model"), evaluation
             )
@@ -52,19 +52,3 @@ def follow_champion(root: str, settings: Settings) -> str | None:
                 store.write(root, DEPLOYMENT_FILE, deployment.replace(done=done), spare=True)
                 return version
     return None
-
-
-def add_lite_files(model: models.Model) -> None:
-    """The serving image needs them, and a model from before it has none.
-
-    Converting takes TensorFlow, which stays out of this process.
-    """
-    last = f"{models.SAVED_MODEL}/{models.LITE_FOLDER}/{models.DESCRIPTION_FILE}"
-    if storage.exists(model.path(last)):
-        return
-    command = [sys.executable, "-m", "shardline.serving.graphs", model.root, model.id]
-    if subprocess.run(command, env=os.environ | {"KERAS_BACKEND": "tensorflow"}).returncode:
-        progress.say(
-            f"Model {model.id} could not be converted for LiteRT. To deploy it, set images.serving "
-            "to a TensorFlow Serving image."
-        )

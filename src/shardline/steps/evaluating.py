@@ -8,7 +8,7 @@ from shardline.datasets.dataset import Dataset
 from shardline.errors import InputError
 from shardline.evaluation import assessment, next_steps, report
 from shardline.evaluation.contest import Contest
-from shardline.evaluation.holdout import Holdout
+from shardline.evaluation.holdout import ImageSet
 from shardline.imaging import budget
 from shardline.records.datasets import SPLITS
 from shardline.records.runs import EvaluateResult
@@ -26,9 +26,9 @@ def evaluate(
     """The newest model on the newest dataset, unless given others. It promotes nothing."""
     model, dataset = models.load(run.root, model_id), datasets.load(run.root, dataset_id)
     _require_testable(model, dataset)
-    holdout = Holdout(dataset, budget.in_bytes(run.settings.data.decode_memory_mb))
+    test_set = ImageSet(dataset, budget.in_bytes(run.settings.data.decode_memory_mb))
     contest = Contest(model, run.settings)
-    ours = assessment.assess(model, holdout, holdout.examples, run.settings.data)
+    ours = assessment.assess(model, test_set, test_set.examples, run.settings.data)
     audit = _audit(model, dataset)
     comparisons = contest.compare(ours, audit.originals() if audit else {})
     found, commands = audit.summary() if audit else None, commands_for(run, model, dataset)
@@ -75,7 +75,9 @@ def commands_for(run: Run, model: Model, dataset: Dataset) -> next_steps.Command
         chosen = ["--model", model.id, "--dataset", dataset.id]
 
     def trying(key: str, values: str) -> str:
-        unwanted = (key, *differences.OF_HARDWARE, *["model.weights"] * (key == "model.name"))
+        unwanted = [key, *differences.OF_HARDWARE]
+        if key == "model.name":
+            unwanted.append("model.weights")
         kept = {k: v for k, v in trained_with.items() if not k.startswith(("data.", *unwanted))}
         return advice.command("compare", "", root, kept, "--try", f"{key}={values}")
 

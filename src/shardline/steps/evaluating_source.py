@@ -12,7 +12,7 @@ from shardline.datasets.dataset import Dataset
 from shardline.errors import InputError, first_few
 from shardline.evaluation import assessment, evidence, report
 from shardline.evaluation.assessment import Assessment
-from shardline.evaluation.holdout import Holdout
+from shardline.evaluation.holdout import ImageSet
 from shardline.imaging import budget
 from shardline.records.datasets import FULL_DEPTH
 from shardline.records.evaluations import LeftOut, NextStep, Verdict
@@ -44,7 +44,8 @@ def evaluate(run: Run, model_id: str | None = None) -> EvaluateResult:
         verdict = Verdict(
             promote=False, reason=reason, champion=current.model, champion_entry=current.number
         )
-        notes += _on_classes(model, dataset)
+        if unknown := sorted(set(dataset.classes) - set(model.classes)):
+            notes.append(f"The model does not know {first_few(unknown)}, so those count as wrong.")
         counts = dataset.manifest.counts
         result = ours.result(run, verdict).replace(
             dataset="",
@@ -63,7 +64,7 @@ def _settings_for(model: Model, run: Run) -> Settings:
         "data.image_size": model.preprocessing.image_size,
         "data.bit_depth": model.preprocessing.bit_depth or FULL_DEPTH,
         "data.multi_label": model.card.task == "multi_label",
-        "beam.runner": "DirectRunner",  # The shards go to a local folder.
+        "beam.runner": "local",  # The shards go to a folder of this machine.
         "beam.options": [],
     }
     inherited = {key: trained_with[key] for key in _INHERITED if key in trained_with}
@@ -79,13 +80,6 @@ def _sharded(run: Run, settings: Settings, scratch: str) -> tuple[Dataset, list[
     return dataset, [*listing.notes, *work.notes]
 
 
-def _on_classes(model: Model, dataset: Dataset) -> list[str]:
-    unknown = sorted(set(dataset.classes) - set(model.classes))
-    return [f"The model does not know {first_few(unknown)}, so those count as wrong."] * bool(
-        unknown
-    )
-
-
 def _assessed(model: Model, dataset: Dataset, settings: Settings) -> tuple[Assessment, LeftOut]:
     """Crops and mirror images show only once the model has given their features."""
     source = dataset.manifest.source
@@ -94,13 +88,13 @@ def _assessed(model: Model, dataset: Dataset, settings: Settings) -> tuple[Asses
             f"{source} has the labels {first_few(dataset.classes, 3)}, and model {model.id} knows "
             f"{first_few(model.classes, 3)}. If those are other spellings, set data.rename_labels."
         )
-    holdout = Holdout(dataset, budget.in_bytes(settings.data.decode_memory_mb))
-    images, by_likeness = list(holdout.examples.values()), settings.gate.exclude_similar
+    test_set = ImageSet(dataset, budget.in_bytes(settings.data.decode_memory_mb))
+    images, by_likeness = list(test_set.examples.values()), settings.gate.exclude_similar
     fair, left_out = evidence.unseen(images, [model], {} if by_likeness else None)
     if fair:
-        ours = assessment.assess(model, holdout, fair, settings.data)
+        ours = assessment.assess(model, test_set, fair, settings.data)
         if by_likeness:
-            fair, left_out = evidence.unseen(images, [model], _originals(model, holdout))
+            fair, left_out = evidence.unseen(images, [model], _originals(model, test_set))
     if not fair:
         raise InputError(
             f"Model {model.id} was trained or validated on all {len(images):,} images of {source}, "
@@ -110,11 +104,11 @@ def _assessed(model: Model, dataset: Dataset, settings: Settings) -> tuple[Asses
     return dataclasses.replace(ours, answers=answers), left_out
 
 
-def _originals(model: Model, holdout: Holdout) -> dict[str, str]:
+def _originals(model: Model, test_set: ImageSet) -> dict[str, str]:
     trained_on = datasets.find(model.root, model.card.dataset)
     if trained_on is None:
         return {}
-    new = embeddings.stored(model, holdout.dataset, holdout.table)
+    new = embeddings.stored(model, test_set.dataset, test_set.table)
     known = embeddings.stored(model, trained_on, trained_on.images("train", "validation"))
     rows = copies.find(new, new.rows("test"), known, known.rows("train", "validation"))
     return copies.by_id(rows, new, known)

@@ -1,7 +1,6 @@
 """export: a model to take elsewhere, once its own runtime has shown it to be faithful."""
 
 import posixpath
-import shutil
 from pathlib import Path
 
 import numpy as np
@@ -10,14 +9,12 @@ from shardline import machine, outputs, progress, storage
 from shardline.datasets import dataset as datasets
 from shardline.datasets import stored_images
 from shardline.datasets.dataset import Dataset
-from shardline.errors import InputError, ShardlineError, first_line
-from shardline.records import store
+from shardline.errors import InputError, ShardlineError, first_line, require_extra
 from shardline.records.exports import ExportResult, Format
-from shardline.registry import champion, models
+from shardline.registry import champion
 from shardline.registry.models import Model
-from shardline.serving import single_files
+from shardline.serving import runtimes, single_files
 from shardline.serving.runtime import Runtime
-from shardline.serving.saved_model import SavedModel
 
 LEAST_AGREEMENT = 0.99
 _MOST_IMAGES = 5000
@@ -26,30 +23,29 @@ _MOST_IMAGES = 5000
 def export(
     root: str, path: str, format: Format, model_id: str | None = None, bits: int | None = None
 ) -> ExportResult:
-    """Nothing appears at `path` unless it labels the test images as the SavedModel does."""
+    """Nothing appears at `path` unless it labels the test images as the stored model does."""
     bits = bits or (8 if format == "litert" else 32)
     if bits not in ((8, 32) if format == "litert" else (32,)):
         raise InputError("--bits is 8 or 32 for LiteRT, and 32 for the other formats.")
     _require_free(path, format)
     if format == "onnx":
-        single_files.require_onnx("tf2onnx")
+        require_extra("onnx")
     model = champion.or_named(root, model_id)
     dataset = _with_test_images(model)
     with storage.staging(posixpath.dirname(path)) as scratch:
         staged = scratch / "export"
         progress.begin("convert")
         if format == "saved_model":
-            _copy_saved_model(model, staged)
-            exported: Runtime = SavedModel(str(staged), model.description)
+            exported = _as_saved_model(model, staged)
         else:
             staged.write_bytes(_converted(model, format, bits))
             exported = single_files.load(staged.read_bytes())
         alike, count = _agreement(exported, model, dataset)
         # One image is no evidence: on a few dozen, a single near tie would be over a hundredth.
         if count - alike > max(count >= 20, (1 - LEAST_AGREEMENT) * count + 1e-9):
-            cure = " With --bits 32 it keeps the weights as they are." * (bits == 8)
+            cure = " With --bits 32 it keeps the weights as they are." if bits == 8 else ""
             raise ShardlineError(
-                f"The export labels only {alike:,} of {count:,} test images as the SavedModel "
+                f"The export labels only {alike:,} of {count:,} test images as the stored model "
                 f"does, so it was not written.{cure}"
             )
         size = sum(file.stat().st_size for file in (staged, *staged.rglob("*")) if file.is_file())
@@ -86,18 +82,29 @@ def _with_test_images(model: Model) -> Dataset:
     )
 
 
-def _copy_saved_model(model: Model, folder: Path) -> None:
-    with storage.local_copy(model.path(models.SAVED_MODEL)) as stored:
-        shutil.copytree(stored, folder)
-    store.write(str(folder / models.LITE_FOLDER), models.DESCRIPTION_FILE, model.description)
+def unpack(model: Model, with_keras_file: bool = False) -> None:
+    """Adds the SavedModel to a model's own folder, and on request `model.keras`."""
+    machine.prepare_tensorflow()
+    from shardline.serving import model_files
+
+    model_files.unpack(model, with_keras_file)
+
+
+def _as_saved_model(model: Model, folder: Path) -> Runtime:
+    machine.prepare_tensorflow()
+    from shardline.serving import model_files
+    from shardline.serving.saved_model import SavedModel
+
+    model_files.write_saved_model(model, folder)
+    return SavedModel(str(folder), model.description)
 
 
 def _converted(model: Model, format: Format, bits: int) -> bytes:
     machine.prepare_tensorflow()
     from shardline.models import converting
-    from shardline.serving import graphs
+    from shardline.serving import model_files
 
-    parts, description = graphs.Parts.of(model), model.description
+    parts, description = model_files.parts(model), model.description
     try:
         if format == "onnx":
             content = single_files.described_onnx(
@@ -126,6 +133,6 @@ def _agreement(exported: Runtime, model: Model, dataset: Dataset) -> tuple[int, 
             outputs = bar.track(runtime.classify(files))
             return {id: model.task.decided(o.probabilities[None]).tobytes() for id, o in outputs}
 
-    theirs = labels(SavedModel(model.path(models.SAVED_MODEL), model.description), "SavedModel")
+    theirs = labels(runtimes.of(model), "Model")
     ours = labels(exported, "Export")
     return sum(ours[id] == theirs[id] for id in theirs), len(theirs)

@@ -7,10 +7,9 @@ from shardline import keys, progress
 from shardline.datasets.dataset import Dataset
 from shardline.datasets.listing import Listing
 from shardline.errors import DamagedError
-from shardline.records import store
+from shardline.records import logs, store
 from shardline.records.datasets import Preprocessing
 from shardline.records.runs import Glance, ScanResult
-from shardline.registry import baseline
 from shardline.registry.journal import Run
 from shardline.sources import reading
 from shardline.steps import novelty
@@ -34,7 +33,7 @@ def remember(run: Run, listing: Listing, result: ScanResult, printed: list[str])
 
 def if_unchanged(run: Run, source: str, newest: Dataset | None) -> ScanResult | None:
     """What a whole scan would say and return, or None if it takes one to tell."""
-    glance, last = None, baseline.last(run.root)
+    glance, last = None, logs.baselines(run.root).last()
     with contextlib.suppress(DamagedError):  # Only a cache.
         glance = store.read(run.root, _file(source), Glance)
     if not (glance and last and newest and newest.manifest.source == source):
@@ -45,7 +44,7 @@ def if_unchanged(run: Run, source: str, newest: Dataset | None) -> ScanResult | 
         last.dataset,
     ):
         return None
-    preprocessing = Preprocessing.of(run.settings.data, newest.manifest.pixel_format)
+    preprocessing = Preprocessing.from_settings(run.settings.data, newest.manifest.pixel_format)
     result = novelty.of(run, last, glance.found, glance.fingerprint, preprocessing)
     if result.changed or reading.state(source, run.root, run.settings.data) != glance.state:
         return None

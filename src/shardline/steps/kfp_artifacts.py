@@ -17,7 +17,7 @@ from shardline.errors import InputError
 from shardline.records import store
 from shardline.records.evaluations import Metrics
 from shardline.records.runs import EvaluateResult, ShardResult, StepOutcome, TrainResult
-from shardline.registry import journal
+from shardline.registry import journal, models
 from shardline.registry.journal import Run
 from shardline.roots import layout
 
@@ -86,8 +86,11 @@ def gcp_resources(result: ShardResult) -> str:
 
 
 def fill_model(artifact: Artifact, run: Run, result: TrainResult) -> None:
-    """The artifact is the folder that holds the numbered SavedModel."""
-    point(artifact, run, posixpath.dirname(result.saved_model or ""))
+    """The artifact is the folder that holds the numbered SavedModel, or else the model's card."""
+    if result.saved_model:
+        point(artifact, run, posixpath.dirname(result.saved_model))
+    else:
+        point(artifact, run, result.folder or "", only=models.CARD)
     shown = {"name", "steps", "replicas", "steps_per_execution", "images_per_second"}
     artifact.metadata |= placeholders.quote(
         {"id": result.model, **result.model_dump(include=shown)}

@@ -8,20 +8,20 @@ from shardline.datasets import dataset as datasets
 from shardline.datasets import listing as listings
 from shardline.datasets.listing import Listing
 from shardline.errors import DamagedError
+from shardline.records import logs
 from shardline.records.datasets import Preprocessing
-from shardline.records.history import BaselineEntry, Basis
+from shardline.records.history import BaselineEntry
 from shardline.records.models import Hardware
 from shardline.records.runs import Fingerprint, ScanResult
 from shardline.registry import baseline
 from shardline.registry.journal import Run
-from shardline.settings import Settings, differences
 from shardline.training import choosing, hardware, recipe
 
 
 def of_listing(run: Run, listing: Listing) -> ScanResult:
     """A scan's result, but for where the listing is stored."""
     fingerprint = Fingerprint(images=images.key(listing.examples, listing.images.usable_rows()))
-    data, last = run.settings.data, baseline.last(run.root)
+    data, last = run.settings.data, logs.baselines(run.root).last()
     is_counted = data.min_changed > 1 and not run.request.force
     count = None
     if last and is_counted and fingerprint != last.fingerprint:
@@ -67,7 +67,9 @@ def _since(
     settings, since = run.settings, f"since run {last.run}"
     if last.basis is None:
         return True, f"What run {last.run} was given can no longer be read."
-    trains_on = _hardware_that_will_train(last.basis, settings, expected)
+    # The train step may run elsewhere, and see other devices than a scan does. So while a scan
+    # expects what it expected last time, training has what it had last time.
+    trains_on = last.basis.trained_on if last.basis.expected_hardware == expected else expected
     kept = choosing.kept(run.root, settings.data.image_size, trains_on)
     choice = choosing.if_it_applies(kept, settings.model)
     planned = recipe.resolve(
@@ -88,18 +90,6 @@ def _since(
     if gone := baseline.what_is_gone(run.root, last):
         return True, f"Missing or damaged {since}, and to be made again: {gone}."
     return False, reason
-
-
-def _hardware_that_will_train(basis: Basis, settings: Settings, expected: Hardware) -> Hardware:
-    """The train step may run elsewhere, and see other devices than a scan does.
-
-    So while a scan expects what it expected last time, training has what it had last time.
-    """
-    if basis.expected_hardware:
-        return basis.trained_on if basis.expected_hardware == expected else expected
-    choices = differences.OF_HARDWARE
-    is_same = all(basis.settings.get(key) == settings.by_key()[key] for key in choices)
-    return basis.trained_on if is_same else expected
 
 
 def _count_changed(run: Run, listing: Listing, last: BaselineEntry) -> int | None:

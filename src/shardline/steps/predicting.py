@@ -21,7 +21,7 @@ def predict(
     """One result per file, in order. A bad file gets an `error` and does not stop the rest."""
     model = champion.or_named(root, model_id)
     files = [file for path in paths for file in inputs.files(path)]
-    answers = Classifier.of(model).for_files(files, top)
+    answers = Classifier.from_model(model).for_files(files, top)
     with progress.Bar(bulk.BAR, len(files)) as bar:
         results = list(bar.track(answers))
     require_some_readable(iter(results))
@@ -34,7 +34,8 @@ def require_some_readable(results: Iterator[Prediction]) -> None:
     for result in results:
         if not result.error:
             return
-        errors += [f"{result.source}: {result.error}"] * (len(errors) < _ERRORS_SHOWN)
+        if len(errors) < _ERRORS_SHOWN:
+            errors.append(f"{result.source}: {result.error}")
     raise InputError("\n".join(errors))
 
 

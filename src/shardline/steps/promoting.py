@@ -15,7 +15,7 @@ def promote(run: Run, evaluation: EvaluateResult) -> PromoteResult:
     log, judged_against = logs.champions(run.root), verdict.champion_entry
     if verdict.promote:
         models.read(run.root, model).require_whole()
-        log.append_after(judged_against, ChampionEntry.of_verdict(verdict, model, run.id))
+        log.append_after(judged_against, ChampionEntry.from_verdict(verdict, model, run.id))
     # Read back, so that a retry recognises the entry of its first attempt.
     following = log.read(judged_against + 1) if log.length() > judged_against else None
     promoted = isinstance(following, ChampionEntry) and (following.model, following.run) == (

@@ -76,5 +76,5 @@ def prune_if_automatic(run: Run) -> list[str]:
             if freed := prune(run.root, run.settings.retention).bytes:
                 progress.say(f"Pruned {freed:,} bytes.")
         except Exception as error:  # noqa: BLE001 - No failure here may undo a promotion.
-            return [f"Could not prune. {Failure.of(error).message}"]
+            return [f"Could not prune. {Failure.from_error(error).message}"]
     return []

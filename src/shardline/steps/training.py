@@ -1,7 +1,6 @@
-"""train: fit a model to a dataset and export it, or reuse the one that already was."""
+"""train: fit a model to a dataset and store it, or reuse the one that already was."""
 
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -16,7 +15,6 @@ from shardline.errors import InputError, ShardlineError
 from shardline.records import tables
 from shardline.records.base import now
 from shardline.records.models import Choice, ModelCard, Recipe
-from shardline.records.review import Review
 from shardline.records.runs import TrainResult
 from shardline.registry import champion, features, journal, models
 from shardline.registry.journal import Run
@@ -69,7 +67,7 @@ def train(run: Run, dataset_id: str | None = None) -> TrainResult:
         result = _result(model)
         result = result.replace(reused=True, resumed_from_step=result.steps, embedded=0)
     else:
-        model = _train_and_export(
+        model = _train_and_store(
             run, Trainer(dataset, settings, resolved, devices, key, parent), choice
         )
         result = _result(model)
@@ -77,49 +75,48 @@ def train(run: Run, dataset_id: str | None = None) -> TrainResult:
         model.commit()
         layout.clear(run.root, f"checkpoints/{key}")
     devices.wait_for_all_hosts()  # A host that left early would take the others down with it.
-    return result if devices.cluster.is_chief else result.replace(model=None, saved_model=None)
+    return result if devices.cluster.is_chief else result.replace(model=None, folder=None)
 
 
 def _reusable(run: Run, key: str, writes: bool) -> Model | None:
-    """Another review.precision takes only a copy. A model from before that setting has none."""
-    wanted, stored = run.settings.review, models.trained_as(run.root, key)
+    """Another review.precision takes only a copy, of a model that kept its held-out answers."""
+    wanted, stored = run.settings.review.precision, models.trained_as(run.root, key)
     for model in stored:
-        review = model.card.review
-        if (
-            review == coverage.aimed_at(review, wanted.precision)
-            if review
-            else not wanted.model_fields_set
-        ):
+        if model.card.review == coverage.aimed_at(model.card.review, wanted):
             progress.say(
                 f"Model {model.id} was trained on these images with these settings; reusing it."
             )
             return model
     for model in stored:
-        if review := model.card.review:
+        if model.card.review.held_out:
             progress.say(f"Model {model.id} differs only in its threshold for review; copying it.")
-            return _aimed(run, model, coverage.aimed_at(review, wanted.precision), writes)
+            return _aimed(run, model, writes)
     return None
 
 
-def _aimed(run: Run, model: Model, review: Review, writes: bool) -> Model:
+def _aimed(run: Run, model: Model, writes: bool) -> Model:
     from shardline.serving import model_files
 
     settings = model.card.settings | {"review": run.settings.review.model_dump(mode="json")}
+    review = coverage.aimed_at(model.card.review, run.settings.review.precision)
     card = model.card.replace(run=run.id, review=review, settings=settings, created=now())
     copy = Model(run.root, models.new_id(card.key), card)
-    return (
-        _stored(copy, partial(model_files.copy, model, copy.description), model.seen())
-        if writes
-        else copy
-    )
+
+    def write(folder: Path) -> dict[str, int]:
+        if answers := model.find(models.HELD_OUT_FILE):
+            (folder / models.HELD_OUT_FILE).write_bytes(storage.read(answers))
+        parts = model_files.parts(model)
+        parts.description = copy.description
+        return model_files.write(copy, parts, None, folder)
+
+    return _stored(copy, write, model.seen()) if writes else copy
 
 
 def _note_unused(settings: Settings, resolved: Recipe) -> None:
-    unused = ["head_epochs"] if resolved.head == "solved" else []
-    if unused and resolved.mode == "frozen":
-        unused += ["epochs", "learning_rate", "weight_decay", "patience"]
-    if given := [f"train.{name}" for name in unused if name in settings.train.model_fields_set]:
-        progress.say(f"A solved head has no use for {', '.join(given)}; model.head=trained has.")
+    of_the_loop = ("epochs", "learning_rate", "weight_decay", "patience")
+    given = [f"train.{name}" for name in of_the_loop if name in settings.train.model_fields_set]
+    if given and resolved.mode == "frozen":
+        progress.say(f"A solved head has no use for {', '.join(given)}; train.fine_tune=true has.")
 
 
 def _parent(dataset: Dataset, planned: Recipe) -> Model | None:
@@ -138,7 +135,8 @@ def _parent(dataset: Dataset, planned: Recipe) -> Model | None:
     return None
 
 
-def _train_and_export(run: Run, trainer: "Trainer", choice: Choice | None) -> Model:
+def _train_and_store(run: Run, trainer: "Trainer", choice: Choice | None) -> Model:
+    from shardline.models.converting import Parts
     from shardline.serving import model_files
     from shardline.training.fit import Stopped
 
@@ -172,13 +170,11 @@ def _train_and_export(run: Run, trainer: "Trainer", choice: Choice | None) -> Mo
     if not trainer.devices.cluster.is_chief:
         return model
 
-    def write(folder: Path) -> None:
-        fitted = trained.fitted
-        model_files.write(
-            trained.network, model.description, fitted.spread, trained.converted, folder
-        )
-        if fitted.answers:
-            features.write_part(str(folder), models.HELD_OUT_FILE, *fitted.answers)
+    def write(folder: Path) -> dict[str, int]:
+        if answers := trained.fitted.answers:
+            features.write_part(str(folder), models.HELD_OUT_FILE, *answers)
+        parts = Parts(trained.network, model.description, trained.fitted.spread)
+        return model_files.write(model, parts, trained.converted, folder)
 
     return _stored(model, write, _seen(dataset, trainer.parent))
 
@@ -194,21 +190,25 @@ def _seen(dataset: Dataset, parent: Model | None) -> pa.Table:
     )
 
 
-def _stored(model: Model, write: Callable[[Path], None], seen: pa.Table) -> Model:
+def _stored(model: Model, write: Callable[[Path], dict[str, int]], seen: pa.Table) -> Model:
+    """`write` fills the model's folder, and returns the checksums of its backbone."""
     with storage.staging(storage.join(model.root, "models")) as scratch:
-        write(scratch)
+        backbone = write(scratch)
         tables.write(str(scratch), models.SEEN_FILE, seen)
         checksums = storage.checksums(str(scratch))
         storage.publish(scratch, model.path(""))
-    return Model(model.root, model.id, model.card.replace(crc32c=checksums))
+    card = model.card.replace(crc32c=checksums, backbone_crc32c=backbone)
+    return Model(model.root, model.id, card)
 
 
 def _result(model: Model) -> TrainResult:
+    has_saved_model = model.find("saved_model.pb") or model.is_unpacked
     return TrainResult(
         **dict(model.card.training),
         model=model.id,
         name=model.card.recipe.model,
-        saved_model=model.file(models.SAVED_MODEL),
+        folder=f"models/{model.id}",
+        saved_model=model.file(models.SAVED_MODEL) if has_saved_model else None,
         dataset=model.card.dataset,
         parent=model.card.parent,
         reused=False,

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from shardline.errors import InputError
+from shardline.errors import InputError, require_extra
 from shardline.storage.backend import Backend, FileInfo
 from shardline.storage.local import ROOT_MARKER, LocalBackend, make_folder
 
@@ -45,6 +45,7 @@ def _bucket(path: str) -> "Bucket":
         from shardline.storage import gcs
 
         return gcs.backend()
+    require_extra("s3")
     from shardline.storage import s3
 
     return s3.backend()

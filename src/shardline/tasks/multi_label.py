@@ -13,7 +13,6 @@ from shardline.records.evaluations import Metrics, Score
 from shardline.sources.columnar import Coded
 from shardline.sources.example import Example
 from shardline.tasks.task import (
-    PADDING,
     Answer,
     Answers,
     Guessing,
@@ -21,10 +20,8 @@ from shardline.tasks.task import (
     Probabilities,
     Targets,
     Task,
-    Tensor,
     likeliest,
     log_of,
-    named_outputs,
 )
 
 if TYPE_CHECKING:
@@ -47,7 +44,7 @@ class MultiLabel(Task):
     has_thresholds = True
 
     def __init__(self, thresholds: Sequence[float] | None = None) -> None:
-        self._thresholds = np.array(_EVEN if thresholds is None else thresholds, np.float32)
+        self.thresholds = np.array(_EVEN if thresholds is None else thresholds, np.float32)
 
     @override
     def label_of(self, names: Sequence[str]) -> str:
@@ -70,53 +67,15 @@ class MultiLabel(Task):
         return table[labels.codes]
 
     @override
-    def targets_of_records(self, numbers: Tensor, classes: int) -> Tensor:
-        import tensorflow as tf
-
-        places = tf.stack([numbers.indices[:, 0], numbers.values], 1)
-        ones = tf.ones_like(numbers.values, tf.int32)
-        marks = tf.scatter_nd(places, ones, (numbers.dense_shape[0], classes))
-        return tf.ensure_shape(marks, (None, classes))
-
-    @override
     def balancing_weights(self, counts: Sequence[int], images: int) -> tuple[float, ...]:
         """Of the images that have a class, against those that lack it."""
         return tuple(max(1, images - count) / max(1, count) for count in counts)
-
-    @override
-    def losses(
-        self, logits: Tensor, labels: Tensor, smoothing: float, class_weights: Sequence[float]
-    ) -> Tensor:
-        import tensorflow as tf
-
-        targets = tf.cast(labels > 0, tf.float32) * (1 - smoothing) + smoothing / 2
-        losses = tf.nn.sigmoid_cross_entropy_with_logits(targets, logits)
-        if class_weights:
-            losses *= tf.where(labels > 0, list(class_weights), 1.0)
-        return tf.reduce_sum(tf.where(labels == PADDING, 0.0, losses), -1)
-
-    @override
-    def is_right(self, logits: Tensor, labels: Tensor) -> Tensor:
-        import tensorflow as tf
-
-        return tf.reduce_all(tf.cast(logits > 0, tf.int32) == labels, -1)
 
     @override
     def fitted_thresholds(self, logits: Probabilities, labels: Targets) -> list[float]:
         return [
             _with_best_f1(column, truth) for column, truth in zip(logits.T, labels.T, strict=True)
         ]
-
-    @override
-    def outputs(self, logits: Tensor, classes: Sequence[str]) -> dict[str, Tensor]:
-        import tensorflow as tf
-
-        probabilities = tf.sigmoid(tf.cast(logits, tf.float32))
-        applies = probabilities >= self._thresholds
-        order = tf.argsort(tf.where(applies, -probabilities, 1.0), stable=True)
-        labels = tf.gather(tf.where(applies, list(classes), ""), order, batch_dims=1)
-        confidence = tf.reduce_prod(tf.where(applies, probabilities, 1 - probabilities), -1)
-        return named_outputs(logits, probabilities, confidence, classes) | {"labels": labels}
 
     @override
     def marks(self, targets: Targets, classes: int) -> Marks:
@@ -128,7 +87,7 @@ class MultiLabel(Task):
 
     @override
     def decided(self, probabilities: Probabilities) -> Marks:
-        return probabilities >= self._thresholds
+        return probabilities >= self.thresholds
 
     @override
     def chance(self, probabilities: Probabilities, marks: Marks) -> Probabilities:
@@ -202,7 +161,7 @@ class MultiLabel(Task):
     def metrics(self, answers: Answers, classes: Sequence[str]) -> Metrics:
         from shardline.tasks import multi_label_metrics
 
-        return multi_label_metrics.compute(self, answers, classes, self._thresholds)
+        return multi_label_metrics.compute(self, answers, classes, self.thresholds)
 
     @override
     def guessing(self, answers: Answers) -> Guessing:

@@ -12,7 +12,6 @@ from shardline.records.evaluations import Metrics, Score
 from shardline.sources.columnar import Coded
 from shardline.sources.example import Example
 from shardline.tasks.task import (
-    PADDING,
     Answer,
     Answers,
     Guessing,
@@ -20,10 +19,8 @@ from shardline.tasks.task import (
     Probabilities,
     Targets,
     Task,
-    Tensor,
     likeliest,
     log_of,
-    named_outputs,
 )
 
 if TYPE_CHECKING:
@@ -55,44 +52,12 @@ class SingleLabel(Task):
         return labels.numbered(classes)
 
     @override
-    def targets_of_records(self, numbers: Tensor, classes: int) -> Tensor:
-        import tensorflow as tf
-
-        return tf.cast(numbers.values, tf.int32)
-
-    @override
     def balancing_weights(self, counts: Sequence[int], images: int) -> tuple[float, ...]:
         return tuple(images / (len(counts) * max(1, count)) for count in counts)
 
     @override
-    def losses(
-        self, logits: Tensor, labels: Tensor, smoothing: float, class_weights: Sequence[float]
-    ) -> Tensor:
-        import tensorflow as tf
-
-        count = logits.shape[-1]
-        targets = tf.one_hot(labels, count, 1 - smoothing + smoothing / count, smoothing / count)
-        losses = tf.raw_ops.SoftmaxCrossEntropyWithLogits(features=logits, labels=targets).loss
-        if class_weights:
-            losses *= tf.gather(class_weights, tf.maximum(labels, 0))
-        return tf.where(labels == PADDING, 0.0, losses)
-
-    @override
-    def is_right(self, logits: Tensor, labels: Tensor) -> Tensor:
-        import tensorflow as tf
-
-        return tf.argmax(logits, -1, tf.int32) == labels
-
-    @override
     def fitted_thresholds(self, logits: Probabilities, labels: Targets) -> None:
         return None
-
-    @override
-    def outputs(self, logits: Tensor, classes: Sequence[str]) -> dict[str, Tensor]:
-        import tensorflow as tf
-
-        probabilities = tf.nn.softmax(tf.cast(logits, tf.float32))
-        return named_outputs(logits, probabilities, tf.reduce_max(probabilities, -1), classes)
 
     @override
     def marks(self, targets: Targets, classes: int) -> Marks:

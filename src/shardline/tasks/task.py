@@ -17,7 +17,6 @@ from shardline.sources.example import Example
 if TYPE_CHECKING:
     from shardline.tasks.paired import Paired
 
-Tensor = Any
 Probabilities = npt.NDArray[np.float32]
 Targets = npt.NDArray[np.integer[Any]]
 """Labels as a loss takes them. The first axis is the images."""
@@ -63,7 +62,7 @@ class Guessing(NamedTuple):
 
 
 class Task(Protocol):
-    """Methods on tensors import TensorFlow when they are called, so that a scan never does."""
+    """All in NumPy. `training.losses` has what is done with tensors."""
 
     name: TaskName
     score_name: str
@@ -94,31 +93,17 @@ class Task(Protocol):
     def targets(self, labels: Coded, classes: Sequence[str]) -> Targets:
         """For a column of labels."""
 
-    def targets_of_records(self, numbers: Tensor, classes: int) -> Tensor:
-        """The same in int32, from a sparse batch of the records' class numbers."""
-
     def balancing_weights(self, counts: Sequence[int], images: int) -> tuple[float, ...]:
         """For `train.class_weights=balanced`, from each class's number of training images."""
 
-    def losses(
-        self, logits: Tensor, labels: Tensor, smoothing: float, class_weights: Sequence[float]
-    ) -> Tensor:
-        """One per image. No weights count as all ones; the loss of padding is 0."""
-
-    def is_right(self, logits: Tensor, labels: Tensor) -> Tensor:
-        """One boolean per image; false for padding."""
-
     def fitted_thresholds(self, logits: Probabilities, labels: Targets) -> list[float] | None:
         """For a model that gave these logits on held-out images."""
-
-    def outputs(self, logits: Tensor, classes: Sequence[str]) -> dict[str, Tensor]:
-        """What the SavedModel answers. It has `probabilities` and their `confidence`."""
 
     def marks(self, targets: Targets, classes: int) -> Marks:
         """The same labels, with a column for each class."""
 
     def probabilities(self, logits: Probabilities) -> Probabilities:
-        """As `outputs` gives them, without TensorFlow."""
+        """For each image and class."""
 
     def decided(self, probabilities: Probabilities) -> Marks:
         """The answer for each image."""
@@ -176,19 +161,3 @@ def likeliest(probabilities: Probabilities, classes: Sequence[str], count: int) 
         Guess(label=classes[number], probability=float(probabilities[number]))
         for number in np.argsort(-probabilities, kind="stable")[:count]
     ]
-
-
-def named_outputs(
-    logits: Tensor, probabilities: Tensor, confidence: Tensor, classes: Sequence[str]
-) -> dict[str, Tensor]:
-    """The outputs that the SavedModel of every task has."""
-    import tensorflow as tf
-
-    names = tf.constant(classes)
-    return {
-        "label": tf.gather(names, tf.argmax(logits, -1)),
-        "probabilities": probabilities,
-        "confidence": confidence,
-        # Repeated for each image: TensorFlow Serving's row format splits every output by row.
-        "classes": tf.tile(names[None], (tf.shape(logits)[0], 1)),
-    }

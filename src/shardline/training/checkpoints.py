@@ -13,7 +13,7 @@ import numpy as np
 
 from shardline import progress, storage
 from shardline.errors import DamagedError
-from shardline.records import store
+from shardline.records import migrations, store
 from shardline.records.models import CheckpointHeader, Position
 from shardline.roots import layout
 from shardline.training import variables
@@ -41,7 +41,7 @@ class Checkpoint:
 
     def restore_into(self, state: Mapping[str, Any]) -> None:
         """By name. Loss scaling, which only float16 has, is dropped or left as it starts."""
-        names = self.names or _names_in_first_release(list(state), len(self.arrays))
+        names = self.names or migrations.checkpoint_names(list(state), len(self.arrays), LOSS_SCALE)
         stored = dict(zip(names, self.arrays, strict=False))
         for name in sorted({*state, *stored}):
             ours, theirs = (tuple(s[name].shape) if name in s else "none" for s in (state, stored))
@@ -49,15 +49,6 @@ class Checkpoint:
                 raise DoesNotFit(f"{name} has shape {theirs} there, and {ours} here")
         shared = [name for name in state if name in stored]
         variables.assign((state[name] for name in shared), [stored[name] for name in shared])
-
-
-def _names_in_first_release(now: list[str], count: int) -> list[str]:
-    """It stored today's order with no names. Any loss scaling came before the optimiser's step."""
-    if count == len(now):
-        return now
-    plain = [name for name in now if not name.startswith(LOSS_SCALE)]
-    at = plain.index("step")
-    return plain[:at] + [f"{LOSS_SCALE}{n}" for n in range(count - len(plain))] + plain[at:]
 
 
 class Checkpoints:

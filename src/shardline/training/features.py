@@ -1,6 +1,7 @@
 """Sends through a backbone the images whose features the root does not yet have."""
 
-from collections.abc import Iterator
+import contextlib
+from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,18 +9,18 @@ import numpy as np
 import tensorflow as tf
 
 from shardline import machine, progress, storage
-from shardline.datasets import shards, stored_images
+from shardline.datasets import stored_images
 from shardline.datasets.dataset import Dataset
-from shardline.feed import features as feature_feed
-from shardline.feed.stream import FileRange
 from shardline.imaging import crops
-from shardline.records.datasets import SPLITS, Split
-from shardline.records.models import Framing
+from shardline.models import converting
+from shardline.records.models import Framing, Hardware
+from shardline.registry import models
 from shardline.registry.features import FeatureStore, FeatureTable, Vectors
+from shardline.serving.lite import Extractor
+from shardline.serving.runtime import in_batches
 from shardline.sources import columnar
-from shardline.sources.columnar import Digests, Mask
+from shardline.sources.columnar import Digests
 from shardline.sources.examples import Examples
-from shardline.training import litert
 from shardline.training.strategies import Devices
 
 _PER_REPLICA = {"cpu": 8, "gpu": 64, "tpu": 128}
@@ -34,9 +35,8 @@ class Features:
     """Backed by a temporary file, so they need not fit in memory."""
     embedded: int
     """How many had to go through the backbone."""
-    runtime: str
-    converted: bytes | None = None
-    """The backbone for LiteRT, if it is at hand."""
+    converted: bytes | None
+    """The backbone for LiteRT, if that gave them."""
 
 
 @dataclass(frozen=True)
@@ -55,15 +55,12 @@ class Extraction:
         if self.fitting_batch:
             return self.fitting_batch
         each = _PER_REPLICA[self.devices.kind]
-        return self.devices.hardware.replicas * max(
-            each,
-            machine.cores()
-            if self.devices.kind == "cpu" and self.devices.cluster.hosts == 1
-            else 0,
-        )
+        if self.devices.kind == "cpu" and self.devices.cluster.hosts == 1:
+            each = max(each, machine.cores())
+        return each * self.devices.hardware.replicas
 
-    def features(self, backbone: Any, key: str, under_litert: bool = False) -> Features:
-        """`key` is `keys.of_features`. No timing decides what computes them."""
+    def features(self, backbone: Any, key: str) -> Features:
+        """`key` is `keys.of_features`. One CPU runs the extractor that will serve the model."""
         images = (
             self.dataset.images("train", "validation")
             .only("id", "label", "group", "split", "shard")
@@ -73,36 +70,41 @@ class Extraction:
         is_missing = ~table.take_in(store.parts())
         if self.devices.cluster.hosts > 1:  # Only some may have seen another job's tables appear.
             is_missing = np.array(self.devices.maximum_over_hosts(*is_missing.astype(float)), bool)
-        content, lite = litert.at_hand(store.root, key), None
-        if under_litert:
-            lite = litert.Backbone(content) if content else litert.converted(backbone)
+        is_one_cpu = self.devices.hardware == Hardware()
+        lite = self._extractor(backbone, key) if is_one_cpu else None
         if count := int(is_missing.sum()):
-            batches = self._batches(images, is_missing)
-            results = lite.stream(batches) if lite else self._under_tensorflow(backbone, batches)
-            stored = store.adding(results) if self.devices.cluster.is_chief else results
+            stored = stored_images.read(self.dataset, images.take(is_missing))
+            if lite:
+                batches = in_batches(lite, stored, self.framing)
+                results = ((columnar.parse_ids(ids), np.stack(rows)) for ids, rows in batches)
+            else:
+                results = self._under_tensorflow(backbone, stored)
+            added = store.adding(results) if self.devices.cluster.is_chief else results
             with progress.Bar("Features", count) as bar:
-                table.take_in(bar.track(stored, lambda batch: len(batch[0])))
-        if lite:
-            return Features(images, table.vectors, count, "LiteRT", lite.interpreters.content)
-        return Features(images, table.vectors, count, "TensorFlow", content)
+                table.take_in(bar.track(added, lambda batch: len(batch[0])))
+        return Features(images, table.vectors, count, lite.content if lite else None)
+
+    def _extractor(self, backbone: Any, key: str) -> Extractor | None:
+        """Converting a backbone takes seconds, so one that the root has is taken."""
+        twin = models.with_backbone(self.dataset.root, key)
+        if twin and (stored := twin.find(models.BACKBONE_FILE)):
+            return Extractor(storage.read(stored), self.framing)
+        with contextlib.suppress(converting.Unconvertible):  # Storing the model will say so.
+            return Extractor(converting.backbone_to_litert(backbone), self.framing)
+        return None
 
     def outputs(self, network: Any, images: Examples) -> Vectors:
         """A network's outputs for these images, which are in order of id. Nothing is stored."""
         ids = images.digests("id")
         outputs = np.empty((len(ids), network.output_shape[-1]), np.float32)
-        batches = self._batches(images, np.ones(len(ids), bool))
-        for done, rows in self._under_tensorflow(network, batches):
+        for done, rows in self._under_tensorflow(network, stored_images.read(self.dataset, images)):
             outputs[columnar.positions(ids, done)] = rows
         return outputs
 
     def _under_tensorflow(
-        self, network: Any, batches: Iterator[tuple[Digests, Any]]
-    ) -> Iterator[tuple[Digests, Vectors]]:
-        extract = extractor(network, self.devices.strategy)
-        return ((ids, extract(pixels).numpy()[: len(ids)]) for ids, pixels in batches)
-
-    def _batches(self, images: Examples, wanted: Mask) -> Iterator[tuple[Digests, Any]]:
-        """Ids, and their pixels filled up to a whole batch."""
+        self, network: Any, stored: Iterator[tuple[str, bytes]]
+    ) -> Generator[tuple[Digests, Vectors], None, None]:
+        """On all replicas, in batches that are filled up to one size."""
         side, batch_size = self.framing.side, self._batch_size
 
         def to_batch(encoded: Any) -> Any:
@@ -120,12 +122,15 @@ class Extraction:
             with tf.device("CPU"):
                 return columnar.parse_ids(ids), decode(tf.constant(encoded))
 
-        stored = stored_images.read(self.dataset, images.only("id", "shard").take(wanted))
-        batches = machine.batched(stored, batch_size)
-        return machine.in_threads(decoded, batches, min(16, self.threads or machine.cores()))
+        extract = on_replicas(network, self.devices.strategy)
+        threads = min(16, self.threads or machine.cores())
+        for ids, pixels in machine.in_threads(
+            decoded, machine.batched(stored, batch_size), threads
+        ):
+            yield ids, extract(pixels).numpy()[: len(ids)]
 
 
-def extractor(backbone: Any, strategy: Any) -> Any:
+def on_replicas(backbone: Any, strategy: Any) -> Any:
     """A function from a global batch of pixels to its features, computed by all replicas."""
 
     def forward(pixels: Any) -> Any:
@@ -139,23 +144,3 @@ def extractor(backbone: Any, strategy: Any) -> Any:
         return strategy.gather(strategy.run(forward, (spread,)), axis=0)
 
     return tf.function(extract)
-
-
-def write_for_feed(
-    features: Features, dataset: Dataset, devices: Devices, folder: str
-) -> dict[Split, list[FileRange]]:
-    """A file of labelled rows for each shard, in a folder of the root that every host can read."""
-    labels, in_shard = (
-        dataset.targets(features.images),
-        features.images.coded("shard"),
-    )
-    files: dict[Split, list[FileRange]] = {split: [] for split in SPLITS[:2]}
-    for split, ranges in files.items():
-        for shard in dataset.shards(split):
-            path = storage.join(dataset.root, folder, f"{shards.name_of(shard)}.f32")
-            ranges.append(FileRange(path, 0, shard.records))
-            if devices.cluster.is_chief:
-                rows = in_shard.where(shard.path)
-                storage.write(path, feature_feed.encode(features.vectors[rows], labels[rows]))
-    devices.wait_for_all_hosts()
-    return files

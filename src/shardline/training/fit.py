@@ -67,7 +67,7 @@ class Inputs:
 
 @dataclass(frozen=True)
 class Phase:
-    """One stretch of training: the head, or the whole model."""
+    """A network's training by steps."""
 
     title: str
     loop: Loop

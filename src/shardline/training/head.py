@@ -13,6 +13,7 @@ from shardline.records.models import SolvedHead
 from shardline.registry.features import Vectors
 from shardline.sources.columnar import Rows
 from shardline.sources.examples import Examples
+from shardline.training import losses
 from shardline.training.held_out import MOST, HeldOut
 from shardline.training.loop import Objective
 from shardline.training.solver import Problem, Solution, Solver, Weights
@@ -120,13 +121,13 @@ def solve(problem: Problem, objective: Objective, strategy: Any) -> Head:
 
 def calibrate(logits: Vectors, labels: Rows, objective: Objective) -> Calibrated:
     """Temperature scaling, which changes no answer."""
-    task, scores, truth = objective.task, tf.constant(logits), tf.constant(labels, tf.int32)
+    scores, truth = tf.constant(logits), tf.constant(labels, tf.int32)
 
     def loss(log_temperature: float) -> float:
         scaled = scores / math.exp(log_temperature)
-        return float(tf.reduce_mean(task.losses(scaled, truth, 0.0, objective.class_weights)))
+        return float(tf.reduce_mean(objective.losses(scaled, truth, is_smoothed=False)))
 
     bounds = [math.log(limit) for limit in _TEMPERATURES]
     found = optimize.minimize_scalar(loss, bounds=bounds, method="bounded", options={"xatol": 1e-2})
-    accuracy = float(np.mean(task.is_right(scores, truth)))
+    accuracy = float(np.mean(losses.is_right(objective.task, scores, truth)))
     return Calibrated(math.exp(found.x), float(found.fun), accuracy)

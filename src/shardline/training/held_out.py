@@ -106,7 +106,7 @@ def _familiarity(
     if is_frozen or is_validation.sum() < _FEWEST_FOR_DISTANCE:
         is_apart = is_validation | (folds.lots(features.images) % 5 == 0)
     if min(is_apart.sum(), (~is_apart).sum()) < _FEWEST_FOR_DISTANCE:
-        return Spread.of(features.vectors), None
+        return Spread.fit(features.vectors), None
     fitted, apart = (np.flatnonzero(chosen)[:MOST] for chosen in (~is_apart, is_apart))
-    spread = Spread.of(features.vectors[fitted])
+    spread = Spread.fit(features.vectors[fitted])
     return spread, novelty.limit(spread.distances(features.vectors[apart]))

@@ -5,7 +5,7 @@ runs past the end of an epoch that is not a multiple of it.
 """
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import keras
 import tensorflow as tf
@@ -13,13 +13,13 @@ import tensorflow as tf
 from shardline.models import backbones
 from shardline.records.models import Recipe
 from shardline.tasks.task import PADDING, Task
-from shardline.training import optimizer, variables
+from shardline.training import losses, optimizer, variables
 from shardline.training.strategies import Devices
 
 
 @dataclass(frozen=True)
 class Objective:
-    """What a phase of training minimises, and how."""
+    """What training minimises, and how."""
 
     task: Task
     batch_size: int
@@ -30,15 +30,24 @@ class Objective:
     class_weights: tuple[float, ...] = ()
     layer_decay: float = 1.0
 
-    @classmethod
-    def of(
-        cls, task: Task, recipe: Recipe, steps: int, rate: float, weights: tuple[float, ...]
-    ) -> Self:
-        """With these `weights` for the classes."""
-        regularisation = recipe.weight_decay, recipe.label_smoothing
-        return cls(
-            task, recipe.batch_size, steps, rate, *regularisation, weights, recipe.layer_decay
-        )
+    def losses(self, logits: Any, labels: Any, is_smoothed: bool = True) -> Any:
+        """One per image. Validation goes without smoothing, and classes weigh as in training."""
+        smoothing = self.label_smoothing if is_smoothed else 0.0
+        return losses.per_image(self.task, logits, labels, smoothing, self.class_weights)
+
+
+def objective_for(task: Task, recipe: Recipe, steps: int, weights: tuple[float, ...]) -> Objective:
+    """For so many steps, with these `weights` for the classes."""
+    return Objective(
+        task,
+        recipe.batch_size,
+        steps,
+        recipe.learning_rate,
+        recipe.weight_decay,
+        recipe.label_smoothing,
+        weights,
+        recipe.layer_decay,
+    )
 
 
 class Totals(NamedTuple):
@@ -117,9 +126,9 @@ class Loop:
         objective = self._objective
         with tf.GradientTape() as tape:
             logits = self._logits(inputs, training=True)
-            losses = self._losses(logits, labels, objective.label_smoothing)
+            each = objective.losses(logits, labels)
             # Optimisers sum the replicas' gradients, so each divides by the global batch.
-            loss = tf.reduce_sum(losses) / objective.batch_size
+            loss = tf.reduce_sum(each) / objective.batch_size
             if self.model.losses:
                 penalties = [tf.reduce_sum(tf.cast(term, tf.float32)) for term in self.model.losses]
                 loss += tf.nn.scale_regularization_loss(tf.add_n(penalties))
@@ -130,23 +139,19 @@ class Loop:
             for gradient, variable in zip(tape.gradient(scaled, trainable), trainable, strict=True)
         ]
         self.optimizer.apply(gradients, trainable)
-        self._add(losses, logits, labels)
+        self._add(each, logits, labels)
 
     def validation_step(self, inputs: Any, labels: Any) -> None:
-        """Adds one replica's batch to the totals. Classes weigh as they do in training."""
+        """Adds one replica's batch to the totals."""
         logits = self._logits(inputs, training=False)
-        self._add(self._losses(logits, labels, 0.0), logits, labels)
-
-    def _losses(self, logits: Any, labels: Any, smoothing: float) -> Any:
-        return self._objective.task.losses(logits, labels, smoothing, self._objective.class_weights)
+        self._add(self._objective.losses(logits, labels, is_smoothed=False), logits, labels)
 
     def _logits(self, inputs: Any, training: bool) -> Any:
         return tf.cast(self.model(tf.cast(inputs, tf.float32), training=training), tf.float32)
 
-    def _add(self, losses: Any, logits: Any, labels: Any) -> None:
-        task = self._objective.task
+    def _add(self, each_loss: Any, logits: Any, labels: Any) -> None:
         is_real = (labels if labels.shape.rank == 1 else labels[:, 0]) != PADDING
-        columns = (losses, task.is_right(logits, labels), is_real)
+        columns = (each_loss, losses.is_right(self._objective.task, logits, labels), is_real)
         self._totals.assign_add(
             tf.reduce_sum([tf.cast(column, tf.float32) for column in columns], 1)
         )

@@ -7,7 +7,7 @@ from shardline.datasets.dataset import Dataset
 from shardline.errors import InputError
 from shardline.models import user_code, weights
 from shardline.records.models import Choice, Hardware, Mode, Recipe
-from shardline.settings import Head, Settings, View, catalog
+from shardline.settings import Settings, View, catalog
 from shardline.training import choosing
 
 VERSION = 1
@@ -49,12 +49,10 @@ def resolve(
         batch = max(batch, 128 * hardware.replicas) if images >= _MANY_TINY_IMAGES else batch
         epochs = min(epochs, max(_FEWEST_EPOCHS, round(_TINY_IMAGES_SEEN / images)))
     batch = batch if train.batch_size == "auto" else train.batch_size
-    rates = _LEARNING_RATES | ({"fine_tune": _TRANSFORMER_RATE} if is_transformer else {})
-    rates = {kind: rate * math.sqrt(batch / 32) for kind, rate in rates.items()}
-    # The user's own code may bring a head of its own, and may count on unsqueezed pixels.
-    is_ours = catalog.kind(name) != "user"
-    view: View = "whole" if is_ours else "centre"
-    head: Head = "solved" if is_ours else "trained"
+    rate = _TRANSFORMER_RATE if is_transformer and mode == "fine_tune" else _LEARNING_RATES[mode]
+    rate *= math.sqrt(batch / 32)
+    # The user's own code may count on unsqueezed pixels.
+    view: View = "centre" if catalog.kind(name) == "user" else "whole"
     is_unweighted = train.class_weights == "auto" and not is_uneven
     return Recipe(
         model=name,
@@ -63,9 +61,7 @@ def resolve(
         mode=mode,
         epochs=epochs if train.epochs == "auto" else train.epochs,
         batch_size=batch,
-        learning_rate=rates[mode] if train.learning_rate == "auto" else train.learning_rate,
-        head_epochs=train.head_epochs if mode == "fine_tune" else 0,
-        head_learning_rate=rates["frozen"] if mode == "fine_tune" else 0.0,
+        learning_rate=rate if train.learning_rate == "auto" else train.learning_rate,
         weight_decay=train.weight_decay,
         label_smoothing=train.label_smoothing,
         class_weights="none" if is_unweighted else train.class_weights,
@@ -77,7 +73,7 @@ def resolve(
         version=VERSION,
         view=view if model.view == "auto" else model.view,
         side=_side(name, choice.framing.side if choice else size, size),
-        head="trained" if mode == "scratch" else head if model.head == "auto" else model.head,
+        head="trained" if mode == "scratch" else "solved",
         layer_decay=_LAYER_DECAY if is_transformer and mode == "fine_tune" else 1.0,
     )
 
@@ -91,7 +87,7 @@ def resolve_and_check(
 ) -> Recipe:
     """`resolve`, but it refuses a batch that the images or the replicas cannot fill."""
     resolved = resolve(settings, hardware, images, choice, is_uneven)
-    if (resolved.mode, resolved.head) != ("frozen", "solved"):  # That takes no batches.
+    if resolved.mode != "frozen":  # A solved head takes no batches.
         check_batch(resolved.batch_size, hardware.replicas, images)
     return resolved
 

@@ -148,14 +148,10 @@ class Solver:
         return [strategy.reduce("SUM", result, axis=None) for result in results]
 
     def _sums(self, weights: Any, features: Any, labels: Any) -> tuple[Any, Any]:
-        objective = self._objective
         with tf.GradientTape() as tape:
             tape.watch(weights)
             logits = features @ weights[:-1] + weights[-1]
-            losses = objective.task.losses(
-                logits, labels, objective.label_smoothing, objective.class_weights
-            )
-            loss = tf.reduce_sum(losses)
+            loss = tf.reduce_sum(self._objective.losses(logits, labels))
         return loss, tape.gradient(loss, weights)
 
 

@@ -1,10 +1,9 @@
 """Trains one model on one dataset: the head first where there is a backbone, then the rest."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
 import keras
 import numpy as np
@@ -13,7 +12,6 @@ import tensorflow as tf
 from shardline import keys, progress, storage
 from shardline.datasets import weighting
 from shardline.datasets.dataset import Dataset
-from shardline.feed import features as feature_feed
 from shardline.feed import images
 from shardline.feed.batches import Feed
 from shardline.models import backbones, network
@@ -23,22 +21,21 @@ from shardline.records.models import (
     Epoch,
     FineTuning,
     Framing,
-    Hardware,
     PhaseName,
     Recipe,
+    SolvedHead,
     Training,
 )
 from shardline.registry.models import Model
 from shardline.settings import Model as ModelSettings
 from shardline.settings import Settings
 from shardline.sources.columnar import Mask
-from shardline.training import features, head, held_out, tensorboard, variables, warm_start
+from shardline.training import head, held_out, tensorboard, variables, warm_start
 from shardline.training.checkpoints import Checkpoints
 from shardline.training.failures import explaining_errors
 from shardline.training.features import Extraction, Features
 from shardline.training.fit import Fit, Inputs, Phase
-from shardline.training.loop import Loop, Objective
-from shardline.training.phase_results import PhaseResults
+from shardline.training.loop import Loop, Objective, objective_for
 from shardline.training.solver import Problem
 from shardline.training.strategies import Devices
 
@@ -57,6 +54,19 @@ class Trained:
     fitted: held_out.Fitted
     converted: bytes | None
     """Its backbone for LiteRT, if that is at hand."""
+
+
+@dataclass
+class _Progress:
+    """Filled in as training goes; a part that did not run leaves its default."""
+
+    feature_keys: list[str] = field(default_factory=list)
+    frozen_features: Features | None = None
+    solved_head: SolvedHead | None = None
+    out_of_fold: held_out.HeldOut | None = None
+    """Set if the backbone stays frozen."""
+    fit: Fit | None = None
+    fine_tuning: FineTuning | None = None
 
 
 @dataclass(frozen=True)
@@ -107,11 +117,11 @@ class Trainer:
         size, classes = self.framing.side, classes or len(self.dataset.classes)
         # tf.data cannot take a tensor for a seed while the global seed is 0.
         keras.utils.set_random_seed(self.recipe.seed + 1)
-        return network.build(self._model, weights, size, classes, policy, self.recipe.head)
+        return network.build(self._model, weights, size, classes, policy)
 
     def train(self) -> Trained:
-        """Runs every phase, each from its newest checkpoint."""
-        recipe, devices, done = self.recipe, self.devices, PhaseResults()
+        """It goes on from the newest checkpoint."""
+        devices, done = self.devices, _Progress()
         with self.pretrained_weights() as weights, explaining_errors(self.dataset.root):
             with devices.strategy.scope():
                 built = self.build(weights, devices.policy)
@@ -122,30 +132,60 @@ class Trainer:
                     self.dataset.classes,
                     lambda classes: self.build(None, "float32", classes).whole,
                 )
-            if recipe.mode != "scratch":
-                computed = done.features = self._features(built, done.feature_keys)
-            if recipe.head == "solved":
-                self._solve_and_fine_tune(built, computed, done)
+            if self.recipe.mode == "scratch":
+                done.fit = self._fit(built)
             else:
-                if recipe.mode != "scratch":
-                    done.fits["head"] = self._train_head(built.head, computed)
-                if recipe.mode != "frozen":
-                    done.fits["model"] = self._train_whole(built)
-            is_frozen, key = done.mode(recipe) == "frozen", self.features_key("float32")
-            if not is_frozen:
+                self._solve_and_fine_tune(built, done)
+            if done.frozen_features and done.out_of_fold:
+                computed, key = done.frozen_features, self.features_key("float32")
+                answers = done.out_of_fold
+            else:
                 computed, key = self._own_features(built, done.feature_keys)
-            answers = done.out_of_fold or held_out.of_validation(
-                built.halves(self.framing.side)[1], computed
-            )
-            target = self.settings.review.precision
+                answers = held_out.of_validation(built.halves(self.framing.side)[1], computed)
+            target, is_frozen = self.settings.review.precision, done.out_of_fold is not None
             fitted = held_out.fit(self.dataset, computed, answers, target, is_frozen)
             if devices.policy != "float32" or devices.hardware.replicas > 1:
                 trained = variables.read(built.whole.weights)
                 built = self.build(weights, "float32")
                 variables.assign(built.whole.weights, trained)
-        history = {name: list(phase.position.history) for name, phase in done.fits.items()}
-        summary = done.summary(recipe, devices, self.key, fitted)
+        history: dict[PhaseName, list[Epoch]] = {}
+        if done.fit:
+            history["model"] = list(done.fit.position.history)
+        summary = self._summary(done, fitted)
         return Trained(built, summary, history, key, done.feature_keys, fitted, computed.converted)
+
+    def _summary(self, done: _Progress, fitted: held_out.Fitted) -> Training:
+        solved, tuning, computed = done.solved_head, done.fine_tuning, done.frozen_features
+        summary = Training(
+            batch_size=self.recipe.batch_size,
+            mode="frozen" if done.out_of_fold else self.recipe.mode,
+            accelerator=self.devices.kind,
+            replicas=self.devices.hardware.replicas,
+            validation_accuracy=solved.held_out_accuracy if solved else None,
+            tensorboard=f"tensorboard/{self.key}",
+            solved_head=solved,
+            fine_tuning=tuning,
+            validation=fitted.validation,
+            out_of_fold=fitted.overall if done.out_of_fold else None,
+        )
+        if computed:
+            runtime = "LiteRT" if computed.converted else "TensorFlow"
+            summary = summary.replace(embedded=computed.embedded, backbone_runtime=runtime)
+        if not done.fit:
+            return summary
+        position = done.fit.position
+        images_seen = position.timed_steps * self.recipe.batch_size
+        accuracy = position.history[position.best_epoch - 1].validation_accuracy
+        return summary.replace(
+            steps=position.step,
+            resumed_from_step=done.fit.resumed_from_step,
+            epochs=len(position.history),
+            best_epoch=position.best_epoch,
+            steps_per_execution=done.fit.pacer.steps,
+            images_per_second=round(images_seen / position.seconds, 1) if images_seen else 0.0,
+            input_bound=done.fit.input_bound,
+            validation_accuracy=tuning.frozen_accuracy if tuning and not tuning.kept else accuracy,
+        )
 
     def _own_features(self, built: Network, used_keys: list[str]) -> tuple[Features, str]:
         """Of a network that training has changed, and their key in float32.
@@ -163,27 +203,24 @@ class Trainer:
     def _extraction(self) -> Extraction:
         return Extraction(self.dataset, self.framing, self.devices, self._threads)
 
-    def _features(self, built: Network, used_keys: list[str]) -> Features:
-        used_keys.append(key := self.features_key(self.devices.policy))
-        on_one_cpu = self.devices.hardware == Hardware()
-        return self._extraction.features(built.backbone, key, under_litert=on_one_cpu)
-
-    def _solve_and_fine_tune(self, built: Network, computed: Features, done: PhaseResults) -> None:
+    def _solve_and_fine_tune(self, built: Network, done: _Progress) -> None:
         """Fine-tuning is kept only if it beats the frozen backbone on the validation images."""
+        done.feature_keys.append(key := self.features_key(self.devices.policy))
+        computed = done.frozen_features = self._extraction.features(built.backbone, key)
         is_validation = computed.images.where("split", "validation")
         if self.recipe.mode == "fine_tune" and not is_validation.any():
             progress.say(
                 "There are no validation images to judge fine-tuning by, so it is left out."
             )
         elif self.recipe.mode == "fine_tune":
-            judged, objective = computed.images.take(is_validation), self.objective(1, 0)
+            judged, objective = computed.images.take(is_validation), self.objective(1)
             labels = self.dataset.targets(judged)
             start = self._solve(built, computed, ~is_validation)
             frozen = head.calibrate(
                 start.logits(computed.vectors[is_validation]), labels, objective
             )
             before = variables.read(built.backbone.weights)
-            done.fits["model"] = self._train_whole(built)
+            done.fit = self._fit(built)
             tuned = head.calibrate(self._extraction.outputs(built.whole, judged), labels, objective)
             # Accuracy would let common classes outvote the user's weights, and ignores ranking.
             kept = (
@@ -214,7 +251,7 @@ class Trainer:
         rows, targets = np.flatnonzero(chosen), self.dataset.targets(images)
         solved = head.solve(
             Problem(computed.vectors, rows, targets, head.folds_of(images), len(classes)),
-            self.objective(1, 0),
+            self.objective(1),
             self.devices.strategy if is_alone else tf.distribute.get_strategy(),
         )
         variables.assign(
@@ -222,19 +259,9 @@ class Trainer:
         )
         return solved
 
-    def _train_whole(self, built: Network) -> Fit:
-        return self._fit(
-            "model", built.whole, self.image_inputs(), self.recipe.epochs, self.recipe.learning_rate
-        )
-
     @property
     def _threads(self) -> int:
         return 0 if self.settings.train.parallelism == "auto" else self.settings.train.parallelism
-
-    def _inputs(self, feed: Callable[[Split, int, int], Feed]) -> Inputs:
-        dataset, recipe = self.dataset, self.recipe
-        counts = dataset.count("train"), dataset.count("validation")
-        return Inputs(feed, *counts, recipe.batch_size, recipe.seed)
 
     def image_inputs(self) -> Inputs:
         """The dataset's images, augmented for training."""
@@ -246,41 +273,25 @@ class Trainer:
             )
             return images.feed(self.dataset, self.dataset.shards(split), options)
 
-        return self._inputs(feed)
+        counts = self.dataset.count("train"), self.dataset.count("validation")
+        return Inputs(feed, *counts, self.recipe.batch_size, self.recipe.seed)
 
-    def objective(self, steps: int, learning_rate: float) -> Objective:
-        """For a phase of so many steps."""
+    def objective(self, steps: int) -> Objective:
+        """For a training of so many steps."""
         weights = weighting.weights(self.dataset, self.recipe.class_weights)
-        return Objective.of(self.dataset.task, self.recipe, steps, learning_rate, weights)
+        return objective_for(self.dataset.task, self.recipe, steps, weights)
 
-    def _train_head(self, layer: Any, computed: Features) -> Fit:
-        recipe, width = self.recipe, computed.vectors.shape[1]
-        files = features.write_for_feed(
-            computed, self.dataset, self.devices, f"checkpoints/{self.key}/features"
-        )
-        shape = self.dataset.task.target_shape(len(self.dataset.classes))
-        inputs = self._inputs(
-            lambda split, *host: feature_feed.feed(files[split], width, shape, *host)
-        )
-        if recipe.mode == "frozen":
-            return self._fit("head", layer, inputs, recipe.epochs, recipe.learning_rate)
-        return self._fit("head", layer, inputs, recipe.head_epochs, recipe.head_learning_rate)
-
-    def _fit(self, name: PhaseName, model: Any, inputs: Inputs, epochs: int, rate: float) -> Fit:
+    def _fit(self, built: Network) -> Fit:
         root, writes = self.dataset.root, self.devices.cluster.is_chief
 
         def after_epoch(history: Sequence[Epoch]) -> None:
             if writes:
-                tensorboard.write(storage.join(root, "tensorboard", self.key, name), history)
+                tensorboard.write(storage.join(root, "tensorboard", self.key, "model"), history)
 
-        phase = Phase(
-            f"Train {name}",
-            Loop(self.devices, model, self.objective(epochs * inputs.steps_per_epoch, rate)),
-            inputs,
-            epochs,
-            Checkpoints(root, f"checkpoints/{self.key}/{name}", writes),
-            after_epoch,
-        )
+        inputs, epochs = self.image_inputs(), self.recipe.epochs
+        loop = Loop(self.devices, built.whole, self.objective(epochs * inputs.steps_per_epoch))
+        checkpoints = Checkpoints(root, f"checkpoints/{self.key}/model", writes)
+        phase = Phase("Train model", loop, inputs, epochs, checkpoints, after_epoch)
         fitted = Fit(phase, self.devices, self.settings.train)
         fitted.run()
         return fitted

@@ -61,7 +61,7 @@ def main(accelerator: str, result: str) -> None:
     try:
         report(did=_steps(Train(accelerator=accelerator)))
     except Exception as error:
-        report(error=Failure.of(error).message)
+        report(error=Failure.from_error(error).message)
         raise
 
 

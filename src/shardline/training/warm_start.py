@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from shardline import storage
 from shardline.registry import models
+from shardline.serving import model_files
 from shardline.training import variables
 
 
@@ -12,10 +12,7 @@ def carry_over(
     parent: models.Model, child: Any, classes: list[str], build: Callable[[int], Any]
 ) -> None:
     """`build` makes the same network for a given number of classes. New classes start afresh."""
-    donor = build(len(parent.classes))
-    with storage.local_copy(parent.path(models.KERAS_FILE)) as path:
-        donor.load_weights(path)
-    arrays = variables.read(donor.weights)
+    arrays = variables.read(model_files.network(parent).whole.weights)
     if classes != parent.classes:
         # What differs in a network with one more class belongs to the classes, in any model.
         wider, fresh = build(len(parent.classes) + 1).weights, variables.read(child.weights)

@@ -36,7 +36,7 @@ def _promotions(root: str) -> dict[int, ChampionEntry]:
         ending, evaluation = run.result(journal.PROMOTE), run.result(journal.EVALUATE)
         if ending and ending.status == "promoted" and evaluation and _is_sealed_well(run):
             number = evaluation.verdict.champion_entry + 1
-            entry = ChampionEntry.of_verdict(evaluation.verdict, ending.model, run.id)
+            entry = ChampionEntry.from_verdict(evaluation.verdict, ending.model, run.id)
             entries[number] = entry.replace(
                 number=number, time=run.read_outcome(journal.PROMOTE).time
             )

@@ -6,7 +6,7 @@ from typing import Any
 
 from shardline import storage
 from shardline.errors import MissingError
-from shardline.records import store
+from shardline.records import migrations, store
 from shardline.records.runs import RunRequest
 from shardline.registry import journal
 from shardline.registry.damage.finding import Finding, Quarantine, check
@@ -16,11 +16,9 @@ from shardline.roots import marker, privacy
 
 def find(root: str) -> Iterator[Finding]:
     """Every record and report of every run."""
-    runs = journal.every(root)
-    is_marked = any(run.request.recorded is not None and not run.request.lost for run in runs)
-    if is_marked or storage.exists(storage.join(root, marker.FILE)):
+    if storage.exists(storage.join(root, marker.FILE)) or not migrations.predates_marker(root):
         yield from check(partial(store.read, root, marker.FILE, marker.Marker), _mark_again)
-    for run in runs:
+    for run in journal.every(root):
         read = partial(store.read, root, run.file("run.json"), RunRequest)
         yield from check(read, partial(_replace_request, run), [run.id])
         for step in journal.RECORDS:
@@ -32,7 +30,7 @@ def _in_step(run: StoredRun, step: Step[Any]) -> Iterator[Finding]:
         try:
             run.read_outcome(step, check_seal=True)
         except MissingError:
-            if _has_ended(run, step):
+            if step.name in run.request.recorded:
                 raise
 
     if findings := check(read, partial(_give_up_step, run, step), [run.id]):
@@ -41,17 +39,6 @@ def _in_step(run: StoredRun, step: Step[Any]) -> Iterator[Finding]:
         for file, checksum in run.read_outcome(step).crc32c.items():
             verify = partial(store.require_checksums, run.root, {file: checksum})
             yield from check(verify, partial(_give_up_report, run, step, file), [run.id])
-
-
-def _has_ended(run: StoredRun, step: Step[Any]) -> bool:
-    request = run.request
-    if request.recorded is not None or step.name in request.lost:
-        return step.name in (request.recorded or ())
-    # The first release kept no such list, but each step of a pipeline needs the one before.
-    later = (
-        journal.STEPS[journal.STEPS.index(step.name) + 1 :] if step.name in journal.STEPS else ()
-    )
-    return request.command == "run" and any(storage.exists(run.path(f"{n}.json")) for n in later)
 
 
 def _mark_again(quarantine: Quarantine) -> str:
@@ -71,7 +58,7 @@ def _replace_request(run: StoredRun, quarantine: Quarantine) -> str:
 def _give_up_step(run: StoredRun, step: Step[Any], quarantine: Quarantine) -> str:
     quarantine.take(run.file(f"{step.name}.json"))
     request = store.read(run.root, run.file("run.json"), RunRequest)
-    recorded = request.recorded and [name for name in request.recorded if name != step.name]
+    recorded = [name for name in request.recorded if name != step.name]
     changed = request.replace(recorded=recorded, lost=[*request.lost, step.name])
     store.write(run.root, run.file("run.json"), changed)
     return "Set aside; the run stays in the history without it."

@@ -38,10 +38,12 @@ def read(
     for file in source.files:
         path = storage.join(source.base, file.name)
         if screening.globs_matching(file.name, source.settings):
-            others.append(Example.of_file(file, source.base).settled("ignored", screening.EXCLUDED))
+            others.append(
+                Example.from_file(file, source.base).settled("ignored", screening.EXCLUDED)
+            )
         elif filenames.is_hidden(file.name) or not file.name.lower().endswith(endings):
             others.append(
-                Example.of_file(file, source.base).settled("ignored", f"no part of the {layout}")
+                Example.from_file(file, source.base).settled("ignored", f"no part of the {layout}")
             )
         else:
             name, split = filenames.printable(file.name), filenames.split_of_path(file.name)

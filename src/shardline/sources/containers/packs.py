@@ -52,8 +52,8 @@ def unpack(
 ) -> Iterator[tuple[Member, Example]]:
     """Reads the container only if this version of it has not been read before.
 
-    A pack never changes, so one from the first release in which a member `is_lacking` what is read
-    today is left as it is, and a second is made.
+    A pack never changes, so one in which a member `is_lacking` what is read today is left as it
+    is, and a second is made.
     """
     pack = f"unpacked/{keys.digest(path, file.version)}.pack"
     members = _stored_members(root, pack)

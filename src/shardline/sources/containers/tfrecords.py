@@ -48,7 +48,7 @@ def read(source: Source) -> Found | None:
             if chosen:
                 yield from _examples(source, file, class_names)
             else:
-                yield Example.of_file(file, source.base).settled("ignored", "not a TFRecord file")
+                yield Example.from_file(file, source.base).settled("ignored", "not a TFRecord file")
 
     return Found(source.base, Examples.collect(rows()), "TFRecords")
 

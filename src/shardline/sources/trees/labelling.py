@@ -43,7 +43,7 @@ def _with_warning_about_packing(found: Found, classes: list[str]) -> Found:
         f"The classes are {first_few(classes, 3)}, which sound like parts of a download. If the "
         "labels are in a file, give that as the source; if they are in the paths, set data.pattern."
     )
-    return found.having(found.examples, *[note] * (len(classes) > 1))
+    return found.having(found.examples, note) if len(classes) > 1 else found
 
 
 def _without_strays(found: Found, reason: str, is_outside: Mask | None = None) -> Found:
@@ -63,13 +63,16 @@ def _without_strays(found: Found, reason: str, is_outside: Mask | None = None) -
         ours = examples.only().take(is_ours).values("path")
         is_unread = examples.matching(filenames.TABLE_ENDING) & ~is_ours
         unread = examples.only().take(is_unread).values("path")
-        raise InputError(
+        message = (
             f"{found.base} has {len(images):,} images ({first_few(images, 2)}) but no class "
             f"folders.\n{levels.EXPECTED} If this is one class's folder, give the folder above it. "
             "If the labels are in the file names, set data.pattern."
-            + f" If the labels are in {first_few(unread, 3)}, give that file as the source."
-            * bool(unread)
-            + f" {own_tables.passed_over(ours)}" * bool(ours)
         )
+        if unread:
+            names = first_few(unread, 3)
+            message += f" If the labels are in {names}, give that file as the source."
+        if ours:
+            message += f" {own_tables.passed_over(ours)}"
+        raise InputError(message)
     note = f"{len(images):,} images have no label and were ignored: {first_few(images, 3)}."
     return found.having(examples, note)

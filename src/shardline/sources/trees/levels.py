@@ -68,7 +68,7 @@ def read(found: Found, root: str, skip: int) -> Reading:
     labels = _without_unlabelled_splits(labels, places)
     examples = examples.with_column("label", Coded(codes, labels))
     examples = examples.with_column("split", Coded(codes, [place.split for place in places]))
-    description = "class folders" + " inside split folders" * bool(splits)
+    description = "class folders inside split folders" if splits else "class folders"
     if upper:
         description = f"class folders inside the {upper} {first_few(sorted(inside), 3)}"
         notes.append(

@@ -254,7 +254,8 @@ def _joined(found: Found, tables: list[_Table], spelling: dict[str, str] | None)
     notes = list(dict.fromkeys(note for table in tables for note in table.content.notes))
     examples = Examples.collect(rows, titles)
     if spelling is not None:
-        notes += [f"{absent:,} rows of {names} name no single file."] * bool(absent)
+        if absent:
+            notes.append(f"{absent:,} rows of {names} name no single file.")
         return found.having(examples, *notes, layout=f"{found.layout}, with {names}")
     is_unlisted = ~examples.where("outcome", "ignored") & (np.arange(len(rows)) < len(files))
     is_unlisted[list(listed)] = False

@@ -1,0 +1,161 @@
+"""Brings what an earlier release stored into today's form, as it is read. No file is changed.
+
+Only this module knows of releases. The first, ba2deb9, sealed nothing, kept no spare copies and
+left no marker; the second, fda193f, added those.
+"""
+
+import contextlib
+import json
+import math
+import posixpath
+from collections.abc import Callable, Collection
+from typing import Any
+
+from shardline import storage
+
+Values = dict[str, Any]
+
+ADDED_COLUMNS: Values = {
+    **dict.fromkeys(("needed_bytes", "bits"), 0),
+    **dict.fromkeys(("given_split", "listed_as", "placed_by", "copy_group", "cells"), ""),
+}
+"""What a table holds in a column that it was written without."""
+
+_FIRST_KEYS = {
+    "checkpoints": "crc32c position variables",
+    "datasets": "base class_counts classes content counts created id pixels preprocessing shards "
+    "source unpacked",
+    "log": "action best dataset fingerprint listing model number reason replaces run time",
+    "models": "backbone classes crc32c created dataset history key parent preprocessing recipe run "
+    "settings training versions",
+    "registry": "operation root settings",
+    "runs": "command error force given result seconds settings source time",
+    "scans": "base notes source",
+    "weights": "model origin",
+}
+_STEPS = ("scan", "shard", "train", "evaluate", "promote")
+
+
+def record_predates_seals(file: str, keys: Collection[str], spare: str) -> bool:
+    """A later record has further keys, or a `spare` copy. Without its checksum it is damaged."""
+    first_keys = _FIRST_KEYS.get(file.partition("/")[0], "").split()
+    return set(keys) <= {"format", *first_keys} and not storage.exists(spare)
+
+
+def table_predates_seals(file: str, columns: Collection[str]) -> bool:
+    """The same for a table. An index, a listing and a model's tables are also hashed elsewhere."""
+    if file.startswith("shards/"):
+        return "bits" not in columns
+    return not file.startswith(("features/", "work/"))
+
+
+def predates_marker(root: str) -> bool:
+    """Whether no run here is by a release that marks its roots."""
+    ids = storage.children(storage.join(root, "runs"))
+    requests = (_read(root, f"runs/{id}/run.json") for id in ids)
+    return not any("recorded" in request and not request.get("lost") for request in requests)
+
+
+def upgraded(kind: str, values: Values, root: str, file: str) -> Values:
+    """The values of a record, by the name of its class. What is amiss is left for its schema."""
+    with contextlib.suppress(KeyError, TypeError, AttributeError):
+        return _UPGRADES[kind](values, root, file)
+    return values
+
+
+def _read(root: str, file: str) -> Values:
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError, ValueError, TypeError):
+        return dict(json.loads(storage.read(storage.join(root, file))))
+    return {}
+
+
+def _champion_entry(entry: Values, root: str, file: str) -> Values:
+    """An id was logged as it was typed, such as `ID/`."""
+    typed = (key for key in ("model", "best", "replaces") if entry.get(key))
+    return entry | {key: posixpath.basename(posixpath.normpath(entry[key])) for key in typed}
+
+
+def _baseline_entry(entry: Values, root: str, file: str) -> Values:
+    """It had neither a model nor a basis. Both follow from the records of its run."""
+    if entry.get("basis"):
+        expected = entry["basis"]["expected_hardware"] or entry["basis"]["trained_on"]
+        return entry | {"basis": entry["basis"] | {"expected_hardware": expected}}
+    run = f"runs/{entry['run']}"
+    outcome = _read(root, f"{run}/train.json") or _read(root, f"{run}/evaluate.json")
+    model = outcome["result"]["model"]
+    card = _read(root, f"models/{model}/model.json")
+    hardware = {"kind": card["training"]["accelerator"], "replicas": card["training"]["replicas"]}
+    sections = _read(root, f"{run}/run.json")["settings"].items()
+    basis = {
+        "settings": {f"{name}.{k}": v for name, section in sections for k, v in section.items()},
+        "preprocessing": card["preprocessing"],
+        "recipe": card["recipe"],
+        "train_images": _read(root, f"{run}/shard.json")["result"]["splits"]["train"],
+        "trained_on": hardware,
+        "expected_hardware": hardware,
+    }
+    return entry | {"model": model, "basis": basis}
+
+
+def _run_request(request: Values, root: str, file: str) -> Values:
+    """It did not list its steps, but each step of a pipeline needs the one before."""
+    if request.get("recorded") is not None:
+        return request
+    names = storage.children(storage.join(root, posixpath.dirname(file)))
+    steps = [step for step in _STEPS if f"{step}.json" in names]
+    if steps and request["command"] == "run":
+        steps = list(_STEPS[: _STEPS.index(steps[-1]) + 1])
+    return request | {"recorded": [step for step in steps if step not in request.get("lost", ())]}
+
+
+def _model_card(card: Values, root: str, file: str) -> Values:
+    """It marked no answer for review, and kept only an accuracy of its validation."""
+    if card.get("review"):
+        return card
+    review: Values = {"precision": 0.95, "least_confidence": 0.0, "most_distance": None}
+    training = card["training"]
+    if (accuracy := training["validation_accuracy"]) is not None:
+        manifest = _read(root, f"datasets/{card['dataset']}/manifest.json")
+        count = sum(manifest["class_counts"]["validation"]) if manifest else 0
+        training = training | {"validation": {"score": accuracy, "count": count}}
+    return card | {"review": review | {"held_out": []}, "training": training}
+
+
+def _evaluation(outcome: Values, root: str, file: str) -> Values:
+    """A comparison called its scores accuracy and recall, also if they were average precisions."""
+
+    def renamed(scores: Values, old: str) -> Values:
+        return scores | {"score": scores[old], "challenger_score": scores[f"challenger_{old}"]}
+
+    comparisons = [
+        renamed(compared, "accuracy")
+        | {"per_class": {n: renamed(row, "recall") for n, row in compared["per_class"].items()}}
+        for compared in outcome["result"]["comparisons"]
+    ]
+    return outcome | {"result": outcome["result"] | {"comparisons": comparisons}}
+
+
+_UPGRADES: dict[str, Callable[[Values, str, str], Values]] = {
+    "BaselineEntry": _baseline_entry,
+    "ChampionEntry": _champion_entry,
+    "ModelCard": _model_card,
+    "RunRequest": _run_request,
+    "StepOutcome[EvaluateResult]": _evaluation,
+}
+
+
+def recipe_as_hashed(recipe: Values) -> Values:
+    """With the two fields of the head that was trained by steps, which stored keys include."""
+    if recipe["mode"] != "fine_tune":
+        return recipe | {"head_epochs": 0, "head_learning_rate": 0.0}
+    rate = 1e-3 * math.sqrt(recipe["batch_size"] / 32)
+    return recipe | {"head_epochs": 30, "head_learning_rate": rate}
+
+
+def checkpoint_names(now: list[str], count: int, loss_scale: str) -> list[str]:
+    """For arrays that were stored without names, in today's order but for any loss scaling."""
+    if count == len(now):
+        return now
+    plain = [name for name in now if not name.startswith(loss_scale)]
+    at = plain.index("step")
+    return plain[:at] + [f"{loss_scale}{n}" for n in range(count - len(plain))] + plain[at:]

@@ -1,0 +1,67 @@
+"""What depends on the task, as TensorFlow operations: targets, losses and a model's outputs."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from shardline.tasks.multi_label import MultiLabel
+from shardline.tasks.task import PADDING, Task
+
+Tensor = Any
+
+
+def targets_of_records(task: Task, numbers: Tensor, classes: int) -> Tensor:
+    """`Task.targets` in int32, from a sparse batch of the records' class numbers."""
+    if task.name == "single_label":
+        return tf.cast(numbers.values, tf.int32)
+    places = tf.stack([numbers.indices[:, 0], numbers.values], 1)
+    ones = tf.ones_like(numbers.values, tf.int32)
+    marks = tf.scatter_nd(places, ones, (numbers.dense_shape[0], classes))
+    return tf.ensure_shape(marks, (None, classes))
+
+
+def per_image(
+    task: Task, logits: Tensor, labels: Tensor, smoothing: float, class_weights: Sequence[float]
+) -> Tensor:
+    """The losses. No weights count as all ones; the loss of padding is 0."""
+    if task.name == "single_label":
+        count = logits.shape[-1]
+        targets = tf.one_hot(labels, count, 1 - smoothing + smoothing / count, smoothing / count)
+        losses = tf.raw_ops.SoftmaxCrossEntropyWithLogits(features=logits, labels=targets).loss
+        if class_weights:
+            losses *= tf.gather(class_weights, tf.maximum(labels, 0))
+        return tf.where(labels == PADDING, 0.0, losses)
+    targets = tf.cast(labels > 0, tf.float32) * (1 - smoothing) + smoothing / 2
+    losses = tf.nn.sigmoid_cross_entropy_with_logits(targets, logits)
+    if class_weights:
+        losses *= tf.where(labels > 0, list(class_weights), 1.0)
+    return tf.reduce_sum(tf.where(labels == PADDING, 0.0, losses), -1)
+
+
+def is_right(task: Task, logits: Tensor, labels: Tensor) -> Tensor:
+    """One boolean per image; false for padding."""
+    if task.name == "single_label":
+        return tf.argmax(logits, -1, tf.int32) == labels
+    return tf.reduce_all(tf.cast(logits > 0, tf.int32) == labels, -1)
+
+
+def outputs(task: Task, logits: Tensor, classes: Sequence[str]) -> dict[str, Tensor]:
+    """What the SavedModel answers, besides the marks for review."""
+    names, logits = tf.constant(classes), tf.cast(logits, tf.float32)
+    named = {
+        "label": tf.gather(names, tf.argmax(logits, -1)),
+        # Repeated for each image: TensorFlow Serving's row format splits every output by row.
+        "classes": tf.tile(names[None], (tf.shape(logits)[0], 1)),
+    }
+    if not isinstance(task, MultiLabel):
+        chances = tf.nn.softmax(logits)
+        return named | {"probabilities": chances, "confidence": tf.reduce_max(chances, -1)}
+    chances = tf.sigmoid(logits)
+    applies = chances >= task.thresholds
+    order = tf.argsort(tf.where(applies, -chances, 1.0), stable=True)
+    return named | {
+        "probabilities": chances,
+        "confidence": tf.reduce_prod(tf.where(applies, chances, 1 - chances), -1),
+        "labels": tf.gather(tf.where(applies, list(classes), ""), order, batch_dims=1),
+    }
