@@ -31,7 +31,7 @@ test: $(READY) ## Run the tests; SHARDLINE_TEST_DATA adds those on real photos
 	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
 
 tpu-compiler: $(READY) ## Install the TPU compiler that preflight and its tests use
-	$(BIN)/python -c 'from shardline.preflight import compiler as c; c.is_installed() or c.install()'
+	$(BIN)/python -c 'from shardline.training import tpu_compiler as c; c.is_installed() or c.install()'
 
 # mypy and import-linter cannot follow setup.py's mapping, so they get the package as installed.
 lint: $(READY) ## Check style, types and the direction of imports

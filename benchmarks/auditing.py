@@ -9,8 +9,8 @@ import numpy as np
 from benchmarks import photos
 from benchmarks.accuracy import command_json, fold_scores, labelled, write_labels
 from benchmarks.harness import SHARDLINE, Setup, contender, measure, race
-from shardline.auditing import embeddings
 from shardline.datasets import dataset as datasets
+from shardline.evaluation import embeddings
 from shardline.records.datasets import SPLITS
 from shardline.registry import models
 

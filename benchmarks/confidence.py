@@ -11,9 +11,9 @@ from scipy import special
 
 from benchmarks.harness import Setup
 from shardline import tasks
-from shardline.models import novelty
-from shardline.sources.example import Example
-from shardline.tasks import coverage, groups, multi_label_metrics, paired, statistics
+from shardline.serving import familiarity
+from shardline.table.examples import Example
+from shardline.tasks import multi_label_metrics, paired, statistics
 from shardline.tasks.task import Answer, Answers
 
 SINGLE, MULTI = tasks.named("single_label"), tasks.named("multi_label")
@@ -48,7 +48,7 @@ def share(count: int, true: float, size: int, dice) -> bool:
     """Accuracy, a slice's, and a class's recall."""
     numbers = _groups(dice, count, size)
     is_right = _luck(dice, numbers) < special.ndtri(true)
-    worth = groups.effective_count(is_right, numbers)
+    worth = statistics.effective_count(is_right, numbers)
     low, high = statistics.proportion_interval(is_right.mean() * worth, worth)
     return low <= true <= high
 
@@ -141,8 +141,10 @@ def review(count: int, target: float, slope: float, size: int, dice) -> bool:
     numbers = _groups(dice, count, size)
     confidence, surest = dice.random(count), (1 - target) * (0.5 if slope else 1.05)
     is_right = special.ndtr(_luck(dice, numbers)) > surest + slope * (1 - confidence)
-    worth_each = groups.effective_count(is_right, numbers) / count
-    threshold = coverage.least_confidence(coverage.curve(confidence, is_right), target, worth_each)
+    worth_each = statistics.effective_count(is_right, numbers) / count
+    threshold = statistics.least_confidence(
+        statistics.coverage_curve(confidence, is_right), target, worth_each
+    )
     return threshold is None or 1 - surest - slope * (1 - threshold) / 2 >= target
 
 
@@ -151,7 +153,7 @@ def familiar(count: int, dice) -> bool:
     *held_out, new = np.float32(
         np.sqrt(dice.chisquare(20, count + 1)) * dice.lognormal(0, 0.2, count + 1)
     )
-    return new <= novelty.limit(np.array(held_out))
+    return new <= familiarity.limit(np.array(held_out))
 
 
 def statements(large: int = 2000) -> Iterator[tuple[str, list[Trial]]]:

@@ -9,7 +9,8 @@ from pathlib import Path
 
 from benchmarks import photos
 from benchmarks.harness import Setup, contender, measure, race, ratio
-from shardline import machine, storage
+from shardline import storage
+from shardline.base import machine
 
 BASELINE, LIMIT = "+ parallel map", "Limit: decoding alone"
 ABLATION = {

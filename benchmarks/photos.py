@@ -11,7 +11,7 @@ import numpy as np
 import simplejpeg
 from PIL import Image, JpegImagePlugin
 
-from shardline import machine
+from shardline.base import machine
 
 
 def _fill(

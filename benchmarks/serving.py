@@ -21,12 +21,11 @@ from benchmarks import photos
 from benchmarks.accuracy import command_json, labelled, write_labels
 from benchmarks.auditing import features_in, trained_on_tiles, with_features
 from benchmarks.harness import SHARDLINE, Setup, contender, measure
-from shardline.auditing import drift as drift_tests
-from shardline.auditing import reference
-from shardline.records.drift import FALSE_ALARMS
+from shardline.evaluation.drift import compare_samples, reference_for
+from shardline.records.evaluations import DRIFT_FALSE_ALARMS
 from shardline.registry import champion, models
 from shardline.serving import runtimes
-from shardline.steps import overruling
+from shardline.steps import promoting
 
 CLIENTS, REQUESTS = 8, 120
 
@@ -130,7 +129,7 @@ def _champion_changes(root: Path, bodies: list[bytes]) -> None:
 
         load = [pool.submit(ask) for _ in range(4)]
         for model in [other, first] * 10:
-            overruling.promote(str(root), model)
+            promoting.promote_by_hand(str(root), model)
             while client.get("/health").json()["model"] != model:
                 time.sleep(0.1)
         is_over.set()
@@ -173,15 +172,15 @@ def drift(setup: Setup) -> None:
         table = write_labels(setup.work / f"{name}.csv", ("path", "label"), kept)
         command_json("shard", table, "--root", root, "--set=data.allow_shrink=true")
         model = models.load(str(root), command_json("train", "--root", root)["model"])
-        standard = reference.of(model, runtimes.of(model))
+        standard = reference_for(model, runtimes.for_model(model))
         known = features_in(root).images.digests("id")
         unseen = every[name].vectors[~np.isin(every[name].images.digests("id"), known)]
         alarms = dict.fromkeys((0, 10), 0)
         for foreign, _ in itertools.product(alarms, range(100)):
             parts = ((unseen, 100 - foreign), (every[other].vectors, foreign))
             vectors = np.concatenate([dice.choice(rows, n, replace=False) for rows, n in parts])
-            tests = drift_tests.compare(
-                standard.sample, standard.sample_of(vectors), model.classes, FALSE_ALARMS
+            tests = compare_samples(
+                standard.sample, standard.sample_of(vectors), model.classes, DRIFT_FALSE_ALARMS
             )
             alarms[foreign] += any(test.alarm for test in tests)
         print(f"| {name} | {alarms[0]} of 100 | {alarms[10]} of 100 |", flush=True)

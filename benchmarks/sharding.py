@@ -18,7 +18,7 @@ from benchmarks.harness import (
     race,
     ratio,
 )
-from shardline import machine
+from shardline.base import machine
 
 CORES = machine.cores()
 FIRST, LIMIT = "The first release", "Limit: scaled decoding alone"

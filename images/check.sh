@@ -42,12 +42,11 @@ from importlib import metadata
 from shardline import InputError
 from shardline.settings import Model
 from shardline.settings import Train
-from shardline.training import hardware
+from shardline.recipes import hardware
 
 settings = Train(accelerator="v5e-4")
 hardware.prepare_environment(settings)
-from shardline.models import network
-from shardline.training import strategies
+from shardline.training import networks, strategies
 
 assert "tensorflow" not in {package.name for package in metadata.distributions()}
 try:
@@ -56,7 +55,7 @@ except InputError as error:
     print(error)
 else:
     raise SystemExit("A TPU was found where there is none.")
-parameters = network.build(Model(name="resnet18"), None, 224, 5, "mixed_bfloat16").whole.count_params()
+parameters = networks.build(Model(name="resnet18"), None, 224, 5, "mixed_bfloat16").whole.count_params()
 print(f"resnet18 has {parameters:,} parameters under libtpu {metadata.version('libtpu')}")
 EOF
 
@@ -66,12 +65,13 @@ export DOCKER_HOST="unix://$work/podman.sock"
 podman system service --time=0 "$DOCKER_HOST" &
 service=$!
 until [ -S "$work/podman.sock" ]; do sleep 0.2; done
-"$(dirname "$SHARDLINE")/python" -c 'import sys; from shardline.cli import digits; digits.write(sys.argv[1])' "$work/my digits"
+"$(dirname "$SHARDLINE")/python" -c 'import sys; from shardline.cli import pipeline; pipeline.write_digits(sys.argv[1])' "$work/my digits"
 "$SHARDLINE" run "$work/my digits" --root "$work/root" --on docker --set images.cpu=localhost/shardline-own:check \
   --set model.name=my_models:small --set data.image_size=8 --set train.augment=none | tee "$work/summary"
 grep -q '^Promoted' "$work/summary"
 
 echo "== The serving image has no TensorFlow, and answers from a root and as Vertex AI starts it"
+"$SHARDLINE" export --root "$work/root"
 chmod -R a+rX "$work"
 ask='
 import importlib.util, json, subprocess, sys, time, urllib.request

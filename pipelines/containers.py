@@ -9,11 +9,12 @@ from typing import Any
 import docker
 from kfp import local as kfp_local
 
-from shardline import components, progress, signals, storage
-from shardline.errors import InputError
-from shardline.models import weights
+from shardline import components, storage
+from shardline.base import progress, signals
+from shardline.base.errors import InputError
 from shardline.pipelines import local
 from shardline.pipelines.request import Request
+from shardline.recipes import weights
 from shardline.records.runs import RunSummary
 from shardline.settings import Settings
 from shardline.sources import reading

@@ -7,10 +7,12 @@ from typing import Any
 
 from kfp import compiler, dsl
 
-from shardline import components, outputs, placeholders, storage
+from shardline import components, storage
+from shardline.base import placeholders
+from shardline.recipes import hardware
+from shardline.records import outputs
 from shardline.registry.journal import STEPS
 from shardline.settings import Settings, parsing
-from shardline.training import hardware
 
 
 class Platform:

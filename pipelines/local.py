@@ -5,7 +5,7 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from shardline import machine
+from shardline.base import machine
 from shardline.pipelines.request import Request
 from shardline.pipelines.standby import Standby
 from shardline.records.runs import RunSummary

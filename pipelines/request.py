@@ -1,9 +1,13 @@
-"""What the user asked a pipeline run for."""
+"""What the user asked a pipeline run for, and following it on a service."""
 
+import time
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any, Literal, NamedTuple
 
-from shardline import placeholders
+from shardline.base import placeholders, progress
+from shardline.records.base import ONLY_IF_SET, Record
+from shardline.registry import journal
 from shardline.settings import Settings
 
 
@@ -25,3 +29,48 @@ class Request:
             "run_id": self.run_id,
             "force": self.force,
         }
+
+
+class Submission(Record):
+    """A job that was sent, or the request that would have been.
+
+    It has `succeeded` if it ended well in a root that cannot be read from here.
+    """
+
+    status: Literal["submitted", "dry-run", "succeeded"]
+    id: Annotated[str | None, ONLY_IF_SET] = None
+    job: Annotated[str | None, ONLY_IF_SET] = None
+    console: Annotated[str | None, ONLY_IF_SET] = None
+    request: Annotated[dict[str, Any] | None, ONLY_IF_SET] = None
+
+
+class State(NamedTuple):
+    """Of a job, in the service's own words."""
+
+    ending: str
+    """Empty while it runs."""
+    error: str
+    steps: Mapping[str, str]
+    errors: Mapping[str, str]
+    """By step."""
+
+    @property
+    def failure(self) -> str:
+        """For a job that has ended without a result."""
+        named = (f"The {step} step failed: {error}" for step, error in self.errors.items())
+        return next(named, f"The job ended {self.ending} with no result. {self.error}".strip())
+
+
+def until_ended(look: Callable[[], State]) -> State:
+    """Says each change in a step's state."""
+    shown: dict[str, str] = {}
+    pause = 0.05
+    while True:
+        state = look()
+        for step in journal.STEPS:
+            if step in state.steps and shown.get(step) != state.steps[step]:
+                shown[step] = state.steps[step]
+                progress.say(f"{step}: {shown[step].lower().replace('_', ' ')}")
+        if state.ending:
+            return state
+        time.sleep(pause := min(15, 2 * pause))

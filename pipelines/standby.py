@@ -13,7 +13,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from shardline import machine
+from shardline.base import machine
 
 _STEPS = {
     "scan": "scanning",
@@ -62,8 +62,8 @@ def _wait_and_execute(step: str, root: str, run_id: str) -> None:
         with machine.importing():
             from kfp.dsl import executor_main
 
-            for module in ("component_api", f"steps.{_STEPS[step]}"):
-                importlib.import_module(f"shardline.{module}")
+            for module in ("component_api", _STEPS[step]):
+                importlib.import_module(f"shardline.steps.{module}")
     except Exception as error:
         if sys.stdin.buffer.read():  # It is no failure until the run needs this step.
             _record_that_it_cannot_start(step, root, run_id, error)

@@ -26,6 +26,7 @@ from shardline.datasets import dataset as datasets
 from shardline.datasets import shards
 from shardline.registry import journal, models
 from shardline.settings import parsing
+from tests import forked
 
 pillow_heif.register_heif_opener()
 
@@ -111,15 +112,15 @@ def start(root, command, source="", settings=None, **options):
 
 
 def shard(source, root, settings=None):
-    from shardline.steps.sharding import shard
+    from shardline.steps import sharding
 
-    return shard(start(root, "shard", source, settings)).model_dump()
+    return sharding.shard(start(root, "shard", source, settings)).model_dump()
 
 
 def train(root, settings=None, **options):
-    from shardline.steps.training import train
+    from shardline.steps import training
 
-    return train(start(root, "train", settings=settings, **options)).model_dump()
+    return training.train(start(root, "train", settings=settings, **options)).model_dump()
 
 
 def run(source, root, settings=None, **options):
@@ -150,14 +151,13 @@ def flags(settings):
 
 
 def cli(*arguments, status=0, env=None, cwd=None):
-    done = subprocess.run(
-        [*COMMAND, *map(str, arguments)],
-        capture_output=True,
-        text=True,
-        env={**os.environ, **(env or {})},
-        cwd=cwd,
-        check=False,
-    )
+    """Libraries read variables while they are imported, so `env` means a wholly new process."""
+    words, variables = list(map(str, arguments)), os.environ | (env or {})
+    if env and env.keys() != {"STOP"}:
+        options = {"capture_output": True, "text": True, "env": variables, "cwd": cwd}
+        done = subprocess.run([*COMMAND, *words], check=False, **options)
+    else:
+        done = forked.run(words, dict(variables), cwd or os.getcwd())
     assert done.returncode == status, done.stdout + done.stderr
     assert "Traceback" not in done.stderr
     return done
@@ -168,14 +168,14 @@ def cli_json(*arguments, **options):
 
 
 def keras_model(root, id=None):
-    from shardline.serving import model_files
+    from shardline.training import model_files
 
     return model_files.network(models.load(str(root), id)).whole
 
 
 def serve(root, files, id=None):
     """The answer of a model's SavedModel in a fresh process, which has TensorFlow alone."""
-    from shardline.serving import model_files
+    from shardline.training import model_files
 
     script = """
 import json, sys

@@ -60,11 +60,9 @@ def test_set_wins_over_the_file_whose_keys_may_be_nested_or_dotted(tmp_path, enc
         "train:\r\n  epochs: 3\r\n  learning_rate: 1e-3\r\ndata.test: 0.2\r\n", encoding
     )
     settings = parsing.from_command_line(str(file), ["train.epochs = 7"])
-    assert (settings.train.epochs, settings.train.learning_rate, settings.data.test) == (
-        7,
-        1e-3,
-        0.2,
-    )
+    assert settings.train.epochs == 7
+    assert settings.train.learning_rate == 1e-3
+    assert settings.data.test == 0.2
 
 
 @pytest.mark.parametrize(

@@ -6,10 +6,12 @@ import resource
 import sys
 
 from shardline import storage
-from shardline.datasets import build, images, listing
+from shardline.datasets import build
+from shardline.datasets import listing as listings
 from shardline.settings import Settings
 from shardline.sources import folders
 from shardline.sources.found import Files, Source
+from shardline.table import images as distinct
 
 
 def listed(count: int):
@@ -22,14 +24,14 @@ def listed(count: int):
 
 def scan(root: str, count: int, settings: Settings) -> str:
     source = Source("photos", "photos", Files(listed(count)), None, root, settings.data)
-    found = listing.of_found("photos", folders.read(source), root, settings.data)
-    images.key(found.examples, found.images.usable_rows())
+    found = listings.of_found("photos", folders.read(source), root, settings.data)
+    distinct.key(found.examples, found.images.usable_rows())
     return found.commit(root)
 
 
 if __name__ == "__main__":
     root, count, settings = sys.argv[1], int(sys.argv[2]), Settings()
-    loaded = listing.load(root, scan(root, count, settings))
+    loaded = listings.load(root, scan(root, count, settings))
     plan = build.plan_round(loaded, root, settings, None, build.Work()).plan
     assert sum(map(len, plan.to_write)) == count - count // 1000
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024

@@ -8,9 +8,9 @@ import numpy as np
 import tensorflow as tf
 
 from shardline import tasks
-from shardline.training import head
+from shardline.training import head as heads
+from shardline.training.head import Problem
 from shardline.training.loop import Objective
-from shardline.training.solver import Problem
 
 WIDTH = 768
 
@@ -22,8 +22,8 @@ for start in range(0, count, 10_000):
     features[start : start + 10_000] += centres[labels[start : start + 10_000]]
 rows, objective = np.arange(count), Objective(tasks.SINGLE_LABEL, 1, 1, 0)
 started = time.monotonic()
-solved = head.solve(
-    Problem(features, rows, labels, rows % head.fold_count(count), classes),
+solved = heads.solve(
+    Problem(features, rows, labels, rows % heads.fold_count(count), classes),
     objective,
     tf.distribute.get_strategy(),
 )

@@ -1,46 +1,105 @@
-"""Submits the pipeline to a cluster, and follows it."""
+"""Submits the pipeline to a cluster's Kubeflow Pipelines, and follows it."""
 
 import contextlib
+import os
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
+import kfp
+import kfp_server_api
+import urllib3
 import yaml
 from google.api_core.retry import Retry
 
-from shardline.errors import ShardlineError
-from shardline.pipelines.kubeflow import cluster
-from shardline.pipelines.request import Request
-from shardline.pipelines.submission import State, Submission, until_ended
+from shardline.base.errors import InputError, ShardlineError, first_line
+from shardline.pipelines import dag
+from shardline.pipelines.kubeflow import spec
+from shardline.pipelines.request import Request, State, Submission, until_ended
 from shardline.records.runs import RunSummary
 from shardline.registry import endings, journal
+from shardline.settings.schema import Kubeflow
+
+TOKEN_VARIABLE = "SHARDLINE_KUBEFLOW_TOKEN"
+FAILURES = (kfp_server_api.ApiException, urllib3.exceptions.HTTPError)
 
 _ENDED = ("SUCCEEDED", "FAILED", "CANCELED", "SKIPPED")
 _RETRY = Retry(
-    lambda error: isinstance(error, cluster.FAILURES) and getattr(error, "status", 500) >= 500,
+    lambda error: isinstance(error, FAILURES) and getattr(error, "status", 500) >= 500,
     initial=0.5,
     timeout=300,
 )
 
 
+def client(settings: Kubeflow) -> Any:
+    """Only for a host that the user named: without one, KFP's client would go looking."""
+    if not settings.host:
+        raise InputError(
+            "Set kubeflow.host to the address of Kubeflow Pipelines. After `kubectl port-forward "
+            "-n kubeflow svc/ml-pipeline-ui 8080:80` that is http://localhost:8080."
+        )
+    return kfp.Client(settings.host, existing_token=os.environ.get(TOKEN_VARIABLE))
+
+
+def experiment(api: Any, settings: Kubeflow) -> str:
+    """The id of the one that is named `kubeflow.name`, which is made if need be."""
+    return str(api.create_experiment(settings.name, namespace=settings.namespace).experiment_id)
+
+
+def link(settings: Kubeflow, page: str, id: str) -> str:
+    """To the page of a run or a recurring run."""
+    return f"{settings.host.rstrip('/')}/#/{page}/details/{id}"
+
+
+@contextlib.contextmanager
+def compiled(request: Request) -> Iterator[str]:
+    """The path of its spec, which KFP's client takes only from a file."""
+    with tempfile.TemporaryDirectory(prefix="shardline-") as scratch:
+        dag.write(spec.build(request), path := f"{scratch}/pipeline.yaml")
+        yield path
+
+
+@contextlib.contextmanager
+def explaining_errors(settings: Kubeflow) -> Iterator[None]:
+    """Turns the client library's errors into ours."""
+    try:
+        yield
+    except kfp_server_api.ApiException as error:
+        hint = ""
+        if error.status in (401, 403):
+            hint = f"\nCheck kubeflow.namespace, and put a token in {TOKEN_VARIABLE}."
+        elif "namespace" in str(error.body).lower() and not settings.namespace:
+            hint = "\nSet kubeflow.namespace."
+        answer = " ".join(str(error.body or error.reason).split())[:400]
+        raise ShardlineError(f"Kubeflow answered {error.status}: {answer}{hint}") from error
+    except (urllib3.exceptions.HTTPError, TimeoutError) as error:
+        raise ShardlineError(
+            f"Nothing answers as Kubeflow Pipelines at kubeflow.host={settings.host}: "
+            f"{first_line(getattr(error, 'reason', None) or error)}"
+        ) from error
+
+
 def submit(request: Request, dry_run: bool) -> Submission:
     """Creates the run, and does not wait for it."""
     settings = request.settings.kubeflow
-    with cluster.compiled(request) as path:
+    with compiled(request) as path:
         if dry_run:
             sent = {"display_name": request.run_id, "parameters": request.parameters()}
             documents = list(yaml.safe_load_all(Path(path).read_text()))
             return Submission(
                 status="dry-run", id=request.run_id, request=sent | {"spec": documents}
             )
-        with cluster.explaining_errors(settings):
-            api = cluster.client(settings)
+        with explaining_errors(settings):
+            api = client(settings)
             run = api.run_pipeline(
-                cluster.experiment(api, settings),
+                experiment(api, settings),
                 request.run_id,
                 path,
                 request.parameters(),
                 service_account=settings.service_account or None,
             )
-    page = cluster.link(settings, "runs", run.run_id)
+    page = link(settings, "runs", run.run_id)
     return Submission(status="submitted", id=request.run_id, job=run.run_id, console=page)
 
 
@@ -62,16 +121,14 @@ def follow(request: Request, job: str) -> RunSummary | None:
             },
         )
 
-    with cluster.explaining_errors(request.settings.kubeflow):
-        api = cluster.client(request.settings.kubeflow)
+    with explaining_errors(request.settings.kubeflow):
+        api = client(request.settings.kubeflow)
         ended = until_ended(look)
     if _is_in_reach(request):
         endings.record_failure(request.root, request.run_id, ended.failure)
         return endings.require_ending(request.root, request.run_id)
     if ended.ending != "SUCCEEDED":
-        raise ShardlineError(
-            f"{ended.failure}\n{cluster.link(request.settings.kubeflow, 'runs', job)}"
-        )
+        raise ShardlineError(f"{ended.failure}\n{link(request.settings.kubeflow, 'runs', job)}")
     return None
 
 

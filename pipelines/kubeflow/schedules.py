@@ -9,12 +9,13 @@ import kfp_server_api
 from cronsim import CronSim
 from typing_extensions import override
 
-from shardline import keys, placeholders
-from shardline.errors import InputError
-from shardline.pipelines import cron
-from shardline.pipelines.kubeflow import cluster
+from shardline.base import placeholders
+from shardline.base.errors import InputError
+from shardline.pipelines import scheduling
+from shardline.pipelines.kubeflow import runs
 from shardline.pipelines.request import Request
 from shardline.pipelines.scheduling import Existing, Scheduler, ScheduleSummary
+from shardline.records import keys
 from shardline.settings.schema import Kubeflow
 
 _MARK = "Made by Shardline: "
@@ -45,7 +46,7 @@ def describe(request: Request, expression: str, timezone: str) -> Wanted:
         days = CronSim(expression, datetime.now(UTC)).weekdays
         weekdays = ",".join(sorted({str(day % 7) for day in days if isinstance(day, int)}))
     timing = " ".join(["0", *others, weekdays])
-    with cluster.compiled(request) as path:
+    with runs.compiled(request) as path:
         version = keys.digest(Path(path).read_text(), request.parameters(), timing)
     return Wanted(request, timing, _MARK + version)
 
@@ -53,11 +54,11 @@ def describe(request: Request, expression: str, timezone: str) -> Wanted:
 class Schedules(Scheduler):
     """Those of a namespace."""
 
-    failures = cluster.FAILURES
+    failures = runs.FAILURES
 
     def __init__(self, settings: Kubeflow) -> None:
         self.name, self.place, self._settings = settings.name, settings.host, settings
-        self._api = cluster.client(settings)
+        self._api = runs.client(settings)
 
     @override
     def _list(self, name: str | None) -> list[Existing]:
@@ -90,8 +91,8 @@ class Schedules(Scheduler):
             timezone="UTC",
             source=placeholders.unquote(values.get("source")),
             root=placeholders.unquote(values.get("root")),
-            next_runs=cron.next_times(expression, "UTC") if is_active else [],
-            console=cluster.link(self._settings, "recurringrun", run.recurring_run_id),
+            next_runs=scheduling.next_times(expression, "UTC") if is_active else [],
+            console=runs.link(self._settings, "recurringrun", run.recurring_run_id),
         )
 
     @override
@@ -100,9 +101,9 @@ class Schedules(Scheduler):
 
     @override
     def _create(self, wanted: Wanted) -> None:
-        with cluster.compiled(wanted.request) as path:
+        with runs.compiled(wanted.request) as path:
             self._api.create_recurring_run(
-                cluster.experiment(self._api, self._settings),
+                runs.experiment(self._api, self._settings),
                 self.name,
                 wanted.description,
                 cron_expression=wanted.cron,

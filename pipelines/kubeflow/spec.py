@@ -8,12 +8,11 @@ from kfp import dsl, kubernetes
 from typing_extensions import override
 
 from shardline import storage
-from shardline.errors import InputError
-from shardline.models import weights
+from shardline.base.errors import InputError
 from shardline.pipelines import dag
 from shardline.pipelines.request import Request
+from shardline.recipes import hardware, weights
 from shardline.settings import Settings
-from shardline.training import hardware
 
 SECRET_KEYS = (
     *("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "AWS_ENDPOINT_URL"),

@@ -1,5 +1,5 @@
 """The pipeline on Vertex AI: its spec, its jobs and its schedule."""
 
-from shardline.errors import require_extra
+from shardline.base.errors import require_extra
 
 require_extra("vertex")

@@ -3,17 +3,48 @@
 import re
 from collections.abc import Iterator
 
-from shardline import placeholders, storage
-from shardline.errors import InputError
-from shardline.models import weights
+from shardline import storage
+from shardline.base import placeholders
+from shardline.base.errors import InputError
 from shardline.pipelines.request import Request
-from shardline.pipelines.vertex import machines
+from shardline.recipes import hardware, weights
 from shardline.registry import journal
+from shardline.settings import Settings
 from shardline.settings.schema import Vertex
-from shardline.training import hardware
 
 _RESERVED_LABEL = "vertex-ai-pipelines-run-billing-id"
 _MOST_EMAILS = 3
+
+# One host only: TensorFlow on several needs a base image whose Python is too old for Keras 3.
+_TPUS: dict[str, dict[str, str | int]] = {
+    "v5e-1": {"machine_type": "ct5lp-hightpu-1t", "tpu_topology": "1x1"},
+    "v5e-4": {"machine_type": "ct5lp-hightpu-4t", "tpu_topology": "2x2"},
+    "v5e-8": {"machine_type": "ct5lp-hightpu-8t", "tpu_topology": "2x4"},
+    "v2-8": {"machine_type": "cloud-tpu", "accelerator_type": "TPU_V2", "accelerator_count": 8},
+    "v3-8": {"machine_type": "cloud-tpu", "accelerator_type": "TPU_V3", "accelerator_count": 8},
+}
+_TPU_REGIONS = {
+    "v2": ("us-central1", "europe-west4", "asia-east1"),
+    "v3": ("us-central1", "europe-west4"),
+    "v5e": ("us-central1", "us-east1", "us-west1", "us-west4"),
+}
+_GPU_MACHINES = {
+    "NVIDIA_L4": {
+        1: "g2-standard-12",
+        2: "g2-standard-24",
+        4: "g2-standard-48",
+        8: "g2-standard-96",
+    },
+    "NVIDIA_TESLA_T4": {1: "n1-standard-8", 2: "n1-standard-16", 4: "n1-standard-32"},
+    "NVIDIA_TESLA_A100": {count: f"a2-highgpu-{count}g" for count in (1, 2, 4, 8)},
+}
+_CPU_MACHINES = sorted(
+    (cores, cores * gigabytes, f"n1-{family}-{cores}")
+    for family, gigabytes in (("standard", 3.75), ("highmem", 6.5))
+    for cores in (4, 8, 16, 32, 64, 96)
+)
+_TRAINING_CORES = 8
+_DISK_GB = range(100, 64_001)
 
 
 def check(request: Request) -> None:
@@ -31,7 +62,7 @@ def check(request: Request) -> None:
     else:
         for step in journal.STEPS:
             try:
-                machines.for_step(step, settings)
+                machine_for(step, settings)
             except InputError as error:
                 problems.append(str(error))
     problems += _about_reaching(vertex)
@@ -96,3 +127,64 @@ def _about_reaching(vertex: Vertex) -> Iterator[str]:
 
 def _is_label(text: str) -> bool:
     return re.fullmatch(r"[\w-]{0,63}", text) is not None and text == text.lower()
+
+
+def machine_for(step: str, settings: Settings) -> dict[str, str | int]:
+    """Its `machineSpec`, where it is a CustomJob. It refuses a size that is not offered."""
+    size = settings.resources.for_step(step)
+    if size.disk_gb != "auto" and size.disk_gb not in _DISK_GB:
+        raise InputError(f"On Vertex AI, resources.{step}.disk_gb is from 100 to 64,000.")
+    is_fixed = settings.vertex.machine_type or hardware.requested(settings.train).kind != "cpu"
+    if step == "train" and is_fixed:
+        if (size.cpu, size.memory_gb) != ("auto", "auto"):
+            raise InputError(
+                "The machine for training follows from train.accelerator or vertex.machine_type, "
+                "so leave out resources.train.cpu and resources.train.memory_gb."
+            )
+        return _for_training(settings)
+    cores = (_TRAINING_CORES if step == "train" else 0) if size.cpu == "auto" else size.cpu
+    memory = 0 if size.memory_gb == "auto" else size.memory_gb
+    for its_cores, its_memory, name in _CPU_MACHINES:
+        if its_cores >= cores and its_memory >= memory:
+            return {"machine_type": name}
+    raise InputError(f"On Vertex AI, resources.{step} is at most 96 CPUs and 624 GB.")
+
+
+def smallest_tpu(region: str) -> str:
+    """As a value of `train.accelerator`. For a region that has none, one that will be refused."""
+    offered = (name for name in _TPUS if region in _TPU_REGIONS[name.partition("-")[0]])
+    return next(offered, "v5e-1")
+
+
+def _for_training(settings: Settings) -> dict[str, str | int]:
+    vertex, wanted = settings.vertex, hardware.requested(settings.train)
+    if wanted.kind == "cpu":
+        return {"machine_type": vertex.machine_type}
+    if wanted.kind == "gpu":
+        machine = vertex.machine_type or _GPU_MACHINES.get(vertex.gpu_type, {}).get(wanted.replicas)
+        if not machine:
+            known = "; ".join(f"{name} × {list(counts)}" for name, counts in _GPU_MACHINES.items())
+            raise InputError(
+                f"No machine is known for {wanted.replicas} × {vertex.gpu_type}. Set "
+                f"vertex.machine_type, or choose from {known}."
+            )
+        return {
+            "machine_type": machine,
+            "accelerator_type": vertex.gpu_type,
+            "accelerator_count": wanted.replicas,
+        }
+
+    name = settings.train.accelerator
+    if name not in _TPUS:
+        raise InputError(
+            f"On Vertex AI a TPU is one of {', '.join(_TPUS)}; got train.accelerator={name}."
+        )
+    if vertex.machine_type not in ("", _TPUS[name]["machine_type"]):
+        raise InputError(f"A {name} is a {_TPUS[name]['machine_type']}; unset vertex.machine_type.")
+    regions = _TPU_REGIONS[name.partition("-")[0]]
+    if vertex.region not in regions:
+        raise InputError(
+            f"Vertex AI does not train on a {name} in {vertex.region}. Set vertex.region to one of "
+            f"{', '.join(regions)}."
+        )
+    return _TPUS[name]

@@ -16,7 +16,7 @@ from typing_extensions import override
 
 from shardline.pipelines import dag
 from shardline.pipelines.request import Request
-from shardline.pipelines.vertex import checks, machines
+from shardline.pipelines.vertex import checks
 from shardline.settings import parsing
 
 _PIPELINE_ACCOUNT = "{{$.pipeline_service_account}}"
@@ -42,7 +42,7 @@ class Platform(dag.Platform):
         return task.set_retry(self.settings.vertex.retries, "60s").set_display_name(step)
 
     def _custom_job(self, step: str, **arguments: Any) -> Any:
-        vertex, machine = self.settings.vertex, machines.for_step(step, self.settings)
+        vertex, machine = self.settings.vertex, checks.machine_for(step, self.settings)
         disk = self.settings.resources.for_step(step).disk_gb
         wrapped = create_custom_training_job_from_component(
             self.component(step),

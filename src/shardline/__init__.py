@@ -7,16 +7,18 @@ import importlib
 import os
 from typing import TYPE_CHECKING, Any
 
-from shardline.errors import InputError, ShardlineError
+from shardline.base.errors import InputError, ShardlineError
 
 if TYPE_CHECKING:
     import tensorflow as tf
 
-    from shardline.commands import SettingsLike
-    from shardline.datasets.random_access import ImageDataset
+    from shardline.base import placeholders
+    from shardline.cli.from_python import SettingsLike
+    from shardline.datasets.stored_images import ImageDataset
     from shardline.records.answers import Prediction
     from shardline.records.runs import RunSummary, ShardResult
     from shardline.serving.classifier import Classifier
+    from shardline.steps import component_api
 
 __all__ = [
     "Classifier",
@@ -26,24 +28,29 @@ __all__ = [
     "RunSummary",
     "ShardResult",
     "ShardlineError",
+    "component_api",
     "info",
     "load",
+    "placeholders",
     "run",
     "shard",
 ]
 
 _HOMES = {
     "Classifier": "serving.classifier",
-    "ImageDataset": "datasets.random_access",
+    "ImageDataset": "datasets.stored_images",
     "Prediction": "records.answers",
     "RunSummary": "records.runs",
     "ShardResult": "records.runs",
 }
+_MODULES = {"component_api": "steps.component_api", "placeholders": "base.placeholders"}
 
 
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
+        if name in _MODULES:
+            return importlib.import_module(f"shardline.{_MODULES[name]}")
         if name not in _HOMES:
             raise AttributeError(f"module 'shardline' has no attribute {name!r}")
         return getattr(importlib.import_module(f"shardline.{_HOMES[name]}"), name)
@@ -70,11 +77,13 @@ def run(
         InputError: For bad data or settings.
         ShardlineError: For any other failure.
     """
-    from shardline import commands
+    from shardline.cli import from_python
     from shardline.records.runs import RunSummary
 
     flags = ["--force"] if force else []
-    return RunSummary.model_validate(commands.call("run", source, root, settings, verbose, *flags))
+    return RunSummary.model_validate(
+        from_python.call("run", source, root, settings, verbose, *flags)
+    )
 
 
 def shard(
@@ -85,10 +94,10 @@ def shard(
     verbose: bool = False,
 ) -> "ShardResult":
     """Only scans and shards, as `shardline shard` does. The arguments are those of `run`."""
-    from shardline import commands
+    from shardline.cli import from_python
     from shardline.records.runs import ShardResult
 
-    return ShardResult.model_validate(commands.call("shard", source, root, settings, verbose))
+    return ShardResult.model_validate(from_python.call("shard", source, root, settings, verbose))
 
 
 def load(
@@ -122,7 +131,7 @@ def load(
     """
     from shardline import storage
     from shardline.datasets.dataset import load as load_dataset
-    from shardline.feed.public import one_pass
+    from shardline.training.feed import one_pass
 
     return one_pass(
         load_dataset(storage.absolute(root), dataset),

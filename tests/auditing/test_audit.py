@@ -93,7 +93,9 @@ def test_the_run_advises_the_audit_with_a_command_that_works(audited):
     assert advice.startswith(f"Check the labels: {audited['likely_wrong']} of 153")
     assert "red-3.png: blue → red" in cli(*shlex.split(command)[1:]).stdout
     last = cli_json("status", "--root", audited["root"])["runs"][-1]
-    assert (last["command"], last["status"], "of 153" in last["reason"]) == ("audit", "done", True)
+    assert last["command"] == "audit"
+    assert last["status"] == "done"
+    assert "of 153" in last["reason"]
     assert cli_json("verify", "--root", audited["root"])["ok"]
 
 
@@ -103,7 +105,8 @@ def test_crops_and_mirror_images_are_found_and_the_gate_leaves_them_out(audited)
     assert audited["ended"]["dataset"]["near_duplicates"] == 0
     ended = helpers.run(audited["source"], audited["root"], audited["settings"] | {"train.seed": 1})
     (against,) = ended["evaluation"]["comparisons"]
-    assert (against["left_out"]["similar"], against["count"]) == (2, 30)
+    assert against["left_out"]["similar"] == 2
+    assert against["count"] == 30
 
 
 def test_with_no_model_the_advice_is_to_train_one(source, root):

@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 
 from shardline import tasks
-from shardline.auditing import audit, neighbours
-from shardline.auditing.embeddings import Embeddings
 from shardline.datasets.dataset import Dataset
-from shardline.imaging import overlap
+from shardline.evaluation import audit as audits
+from shardline.evaluation import copies
+from shardline.evaluation.embeddings import Embeddings
+from shardline.imaging import likeness
 from shardline.records.datasets import Manifest
-from shardline.sources.example import Example
-from shardline.sources.examples import Examples
+from shardline.table.examples import Example, Examples
 from tests.helpers import picture
 
 CLASSES = list("abcd")
@@ -42,7 +42,7 @@ def test_changed_labels_are_ranked_first_and_given_back(name, seed):
         [task.label_of(np.array(CLASSES)[m].tolist()) for m in t] for t in (truth, given)
     )
     vectors = truth @ dice.normal(0, 2, (4, 48)) + dice.normal(size=(600, 48))
-    found = audit.of(embedded(vectors, written, name), is_frozen=True)
+    found = audits.examine(embedded(vectors, written, name), is_frozen=True)
     assert set(found.suspects[:20]) == set(range(20))
     assert [found.suggestions[row] for row in range(20)] == true[:20]
     assert not found.is_likely_wrong[20:].any()
@@ -52,10 +52,11 @@ def test_no_image_vouches_for_itself_or_its_group():
     dice = np.random.default_rng(0)
     vectors, labels = dice.normal(size=(60, 256)).repeat(5, 0), dice.choice(CLASSES, 60).repeat(5)
     leaky, honest = (
-        audit.of(embedded(vectors, labels, groups=groups), is_frozen=True)
+        audits.examine(embedded(vectors, labels, groups=groups), is_frozen=True)
         for groups in (None, np.arange(60).repeat(5))
     )
-    assert (leaky.learning_curve[-1].score > 0.9, honest.learning_curve[-1].score < 0.45) == (1, 1)
+    assert (leaky.learning_curve[-1].score > 0.9) == 1
+    assert (honest.learning_curve[-1].score < 0.45) == 1
     assert not honest.is_likely_wrong.any()
 
 
@@ -64,8 +65,11 @@ def test_the_learning_curve_rises_only_while_images_are_scarce(signal, rises):
     dice = np.random.default_rng(0)
     numbers = dice.integers(4, size=800)
     vectors = dice.normal(0, signal, (4, 256))[numbers] + dice.normal(size=(800, 256))
-    half, whole = audit.of(embedded(vectors, np.array(CLASSES)[numbers]), True).learning_curve[-2:]
-    assert (whole.images, whole.score - half.score > whole.margin) == (800, rises)
+    half, whole = audits.examine(
+        embedded(vectors, np.array(CLASSES)[numbers]), True
+    ).learning_curve[-2:]
+    assert whole.images == 800
+    assert (whole.score - half.score > whole.margin) == rises
 
 
 @pytest.mark.parametrize("count", [300, 12_000])
@@ -76,17 +80,17 @@ def test_a_near_twin_is_found_among_few_images_and_among_many(count):
     twins = dice.choice(np.arange(100, count), 100, replace=False)
     vectors[:100] = vectors[twins] + dice.normal(0, 0.05, (100, 24))
     known = embedded(vectors, ["a"] * count)
-    rows, distances = neighbours.nearest(known, np.arange(100), known, np.arange(100, count), 8)
+    rows, distances = copies.nearest(known, np.arange(100), known, np.arange(100, count), 8)
     assert rows[:, 0].tolist() == twins.tolist()
     assert (np.diff(distances) >= 0).all()
 
 
 @pytest.mark.parametrize("seed", range(8))
 def test_a_part_of_a_picture_is_its_copy_and_another_picture_is_not(seed):
-    whole, other = (overlap.grey(picture((seed, n), size=(112, 90))) for n in range(2))
+    whole, other = (likeness.grey(picture((seed, n), size=(112, 90))) for n in range(2))
     top, left = np.random.default_rng(seed).integers(0, 20, 2)
     part = whole[top : top + 66, left : left + 85][:, :: (-1) ** seed]
-    assert overlap.is_copy(part, whole)
-    assert overlap.is_copy(whole, part)
-    assert not overlap.is_copy(part, other)
-    assert not overlap.is_copy(np.full_like(part, 9), np.full_like(whole, 9))
+    assert likeness.is_copy(part, whole)
+    assert likeness.is_copy(whole, part)
+    assert not likeness.is_copy(part, other)
+    assert not likeness.is_copy(np.full_like(part, 9), np.full_like(whole, 9))

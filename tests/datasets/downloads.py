@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 from shardline import InputError
-from shardline.datasets import listing, overview
+from shardline.datasets import listing as listings
 from shardline.settings import Data, parsing
 from shardline.steps import scanning
 from tests import helpers
@@ -41,8 +41,8 @@ class Read:
 
     def __init__(self, source, **settings):
         root = source.parent / ".root"
-        scanned = listing.scan(str(source), str(root), Data(**settings))
-        self.overview, self.notes = overview.of(scanned), " ".join(scanned.notes)
+        scanned = listings.scan(str(source), str(root), Data(**settings))
+        self.overview, self.notes = listings.overview(scanned), " ".join(scanned.notes)
         self.images = {e.path: e for e in scanned.examples if not e.outcome}
         self.classes, self.columns = self.overview.class_counts, scanned.examples.user_columns
         assert sum(self.overview.splits.values()) + sum(self.overview.left_out.values()) == len(
@@ -63,7 +63,9 @@ def after_following_the_advice(source, root, words):
     program, command, advised, _, same_root, *flags = shlex.split(
         str(refusal.value).splitlines()[-1]
     )
-    assert (program, command, same_root) == ("shardline", "run", str(root))
+    assert program == "shardline"
+    assert command == "run"
+    assert same_root == str(root)
     changed = parsing.from_command_line(None, flags[1::2])
     assert changed.train.epochs == helpers.SMALL["train.epochs"]
     return scanning.preview(advised, same_root, changed)

@@ -48,7 +48,8 @@ def test_plain_tensorflow_reads_the_shards_of_a_moved_root(tmp_path, root):
     result = helpers.shard(source, root, {"data.image_size": 70})
     moved = shutil.move(root, tmp_path / "moved")
     manifest = json.loads((moved / result["manifest"]).read_text())
-    assert (manifest["format"], manifest["classes"]) == (1, ["blue", "green", "red"])
+    assert manifest["format"] == 1
+    assert manifest["classes"] == ["blue", "green", "red"]
     for listed in manifest["shards"]:
         assert (moved / listed["path"]).stat().st_size == listed["bytes"]
         payloads = list(tf.data.TFRecordDataset(str(moved / listed["path"])).as_numpy_iterator())
@@ -59,7 +60,9 @@ def test_plain_tensorflow_reads_the_shards_of_a_moved_root(tmp_path, root):
                 for key, feature in tf.train.Example.FromString(payload).features.feature.items()
             }
             assert tf.io.decode_jpeg(value["encoded"]).shape == (80, 107, 3)
-            assert (value["height"], value["width"], value["format"]) == (80, 107, b"jpeg")
+            assert value["height"] == 80
+            assert value["width"] == 107
+            assert value["format"] == b"jpeg"
             assert manifest["classes"][value["class/label"]] == value["class/text"].decode()
             assert value["filename"].startswith(value["class/text"] + b"/")
             assert len(value["id"]) == 32
@@ -78,7 +81,8 @@ def test_classes_are_mixed_across_and_within_shards(tmp_path, root):
 def test_a_class_that_is_wholly_unreadable_leaves_no_gap_in_the_labels(source, root):
     helpers.put(source / "amber/bad.jpg", b"")
     result = helpers.shard(source, root)
-    assert (result["classes"], result["decoded"]) == (["blue", "green", "red"], 121)
+    assert result["classes"] == ["blue", "green", "red"]
+    assert result["decoded"] == 121
     numbers = {(record.texts[0], record.labels[0]) for record in helpers.records(root)}
     assert numbers == {("blue", 0), ("green", 1), ("red", 2)}
 

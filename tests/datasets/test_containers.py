@@ -34,13 +34,12 @@ def test_hugging_face_s_parquet_has_its_class_names_splits_and_other_columns(fol
         file = folder / f"data/{split}-00000-of-00001.parquet"
         pq.write_table(pa.Table.from_pylist(rows, metadata=described), file)
     read = Read(folder)
-    assert (read.classes, read.columns, read.overview.left_out) == (
-        HALVES,
-        ["farm"],
-        {"no label": 5},
-    )
+    assert read.classes == HALVES
+    assert read.columns == ["farm"]
+    assert read.overview.left_out == {"no label": 5}
     first = read.images["data/validation-00000-of-00001.parquet/1/0.png"]
-    assert (first.label, first.split) == ("dog", "validation")
+    assert first.label == "dog"
+    assert first.split == "validation"
     assert helpers.shard(folder, folder.parent / "root")["counts"]["written"] == 40
     file.write_bytes(file.read_bytes()[:-9])
     with pytest.raises(InputError, match="is not a whole Parquet file"):
@@ -60,6 +59,7 @@ def test_webdataset(folder, ending, said):
                     (info := tarfile.TarInfo(f"{n:05}.{suffix}")).size = len(data)
                     tar.addfile(info, io.BytesIO(data))
     read = Read(folder)
-    assert (read.classes, read.overview.splits["test"]) == (HALVES, 10)
+    assert read.classes == HALVES
+    assert read.overview.splits["test"] == 10
     assert read.images["train-000.tar/00001.png"].label == "dog"
     assert Read(folder / "train-000.tar").classes == {"cat": 15, "dog": 15}

@@ -1,10 +1,9 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shardline.records import tables
+from shardline.records import store
 from shardline.records.datasets import SPLITS
-from shardline.sources.example import Example, content_id
-from shardline.sources.examples import Examples
+from shardline.table.examples import Example, Examples, content_id
 
 NUMBERS = st.integers(-(2**63), 2**63 - 1) | st.sampled_from([-129, -128, 127, 128, 32768])
 ROWS = st.builds(
@@ -28,7 +27,7 @@ def test_rows_come_back_as_they_went_in_also_from_the_stored_table(rows):
 
 
 def test_a_table_of_several_batches_keeps_its_rows_together():
-    count = tables.BATCH_ROWS + 300
+    count = store.BATCH_ROWS + 300
     table = Examples.collect(Example(str(n), label=str(n // 200), size=n) for n in range(count))
     stored = Examples.read("root", "file", table.encode(table.numbers("size")[::-1]))
     assert [(row.path, row.label, row.size) for row in stored] == [

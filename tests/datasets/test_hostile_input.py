@@ -12,7 +12,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from shardline import InputError, placeholders
+from shardline import InputError
+from shardline.base import placeholders
 from shardline.imaging import colour
 from shardline.records.datasets import Preprocessing
 from shardline.settings import Data
@@ -63,7 +64,8 @@ def test_the_budget_that_a_rejection_names_is_enough(source, root):
     assert helpers.shard(source, root, tight)["decoded"] == 0
     key, _, value = skipped["reason"].split()[-1].partition("=")
     result = helpers.shard(source, root, {key: value})
-    assert (result["decoded"], result["counts"]["written"]) == (1, 121)
+    assert result["decoded"] == 1
+    assert result["counts"]["written"] == 121
 
 
 @pytest.mark.parametrize("mode", ["RGBA", "P", "L", "I;16", "CMYK"])

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image, ImageCms, ImageOps
 
-from shardline.imaging import decoding, near_duplicates
+from shardline.imaging import decoding, likeness
 from shardline.records.datasets import Preprocessing
 from shardline.settings import Data
 from tests.helpers import decode, encode, exif, oriented, picture
@@ -27,7 +27,8 @@ def pixels(data, preprocessing=DEFAULT):
 def test_every_orientation_comes_out_upright(format, orientation):
     upright = Image.open(io.BytesIO(picture(1, size=(96, 64))))
     prepared = decoding.prepare(oriented(upright, orientation, format), DEFAULT)
-    assert (prepared.original_width, prepared.original_height) == (96, 64)
+    assert prepared.original_width == 96
+    assert prepared.original_height == 64
     assert np.abs(decode(prepared.encoded) - np.asarray(upright)).mean() < 3
 
 
@@ -53,7 +54,8 @@ def test_a_black_shape_on_transparent_black_is_visible(format, background, level
         encode(shape, format, lossless=True),
         Preprocessing.from_settings(Data(background=background)),
     )
-    assert (list(seen[0, 0]), list(seen[16, 16])) == ([level] * 3, [0] * 3)
+    assert list(seen[0, 0]) == [level] * 3
+    assert list(seen[16, 16]) == [0] * 3
 
 
 @pytest.mark.parametrize(
@@ -144,7 +146,7 @@ def test_a_bad_file_is_refused_with_its_reason(data, reason):
     st.integers(1, 255),
 )
 def test_whatever_damage_does_tensorflow_can_decode_what_was_accepted(format, place, change):
-    from shardline.imaging import crops
+    from shardline.training import crops
 
     data = bytearray(picture(1, size=(40, 30), format=format))
     data[place % len(data)] ^= change
@@ -163,10 +165,10 @@ def test_copies_are_found_by_hash_as_comparing_all_pairs_would():
         sum(1 << int(bit) for bit in rng.choice(63, count % 8, replace=False))
         for count in range(400)
     ]
-    found = near_duplicates.find(known[:400] ^ flips, known)
-    assert found == {at: at for at in range(400) if at % 8 <= near_duplicates.MAX_DISTANCE}
-    assert near_duplicates.find([7], [7] * 50) == {}, "one of many that look alike is no copy"
-    assert near_duplicates.find([], []) == near_duplicates.find([1], []) == {}
+    found = likeness.find_copies(known[:400] ^ flips, known)
+    assert found == {at: at for at in range(400) if at % 8 <= likeness.MAX_DISTANCE}
+    assert likeness.find_copies([7], [7] * 50) == {}, "one of many that look alike is no copy"
+    assert likeness.find_copies([], []) == likeness.find_copies([1], []) == {}
 
 
 def test_every_public_format_file_is_read_as_pillow_sees_it(real_data):

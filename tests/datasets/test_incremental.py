@@ -19,7 +19,7 @@ from PIL import Image
 from shardline import InputError, ShardlineError
 from shardline.datasets import dataset as datasets
 from shardline.datasets import shards
-from shardline.steps.verifying import verify
+from shardline.steps.maintaining import verify
 from tests import helpers
 from tests.helpers import SMALL, flags, picture, put
 
@@ -86,7 +86,8 @@ def test_an_addition_decodes_only_itself_and_shares_the_other_shards(source, roo
     helpers.make_source(source, each=100, start=40)
     first, before = helpers.shard(source, root), paths(root)
     again = helpers.shard(source, root)
-    assert (again["id"], again["decoded"]) == (first["id"], 0)
+    assert again["id"] == first["id"]
+    assert again["decoded"] == 0
     put(source / "red/new.png", picture("new"))
     assert helpers.shard(source, root)["decoded"] == 1
     assert len(before - paths(root)) == 1
@@ -160,7 +161,8 @@ def test_a_re_encoded_copy_across_splits_is_in_the_findings(tmp_path, root):
     result = helpers.shard(source, root, {"data.image_size": 64})
     rows = csv.DictReader(io.StringIO((root / result["findings"]).read_text()))
     (row,) = (row for row in rows if row["finding"] == "near duplicate")
-    assert (row["path"], row["detail"].split()[2]) == ("test/red/copy.jpg", "train/red/0.png")
+    assert row["path"] == "test/red/copy.jpg"
+    assert row["detail"].split()[2] == "train/red/0.png"
 
 
 def test_damage_is_named_before_training_and_by_verify_and_shard_repairs_it(source, root):
@@ -184,7 +186,8 @@ def test_damage_is_named_before_training_and_by_verify_and_shard_repairs_it(sour
     result = helpers.cli_json("verify", "--root", root, status=1)
     assert [root / file["path"] for file in result["damaged"]] == [cut, boundary, flipped, gone]
     repaired = helpers.shard(source, root)
-    assert (repaired["id"], verify(str(root)).ok) == (first, True)
+    assert repaired["id"] == first
+    assert verify(str(root)).ok
     assert 0 < repaired["decoded"] < 120
 
 
@@ -213,10 +216,8 @@ def test_kill_9_at_random_moments_keeps_the_previous_dataset_and_the_finished_sh
         assert verify(str(root)).ok
     assert datasets.load(str(root)).id == previous
     result = helpers.shard(source, root)
-    assert (result["counts"]["written"], len({record.id for record in helpers.records(root)})) == (
-        1320,
-        1320,
-    )
+    assert result["counts"]["written"] == 1320
+    assert len({record.id for record in helpers.records(root)}) == 1320
     assert 0 < result["decoded"] < 1200
 
 
@@ -241,7 +242,8 @@ def test_a_full_disk_leaves_the_previous_dataset_whole_and_a_rerun_finishes(
     filler = put(small_disk / "filler", bytes(shutil.disk_usage(small_disk).free - free))
     done = helpers.cli("shard", source, "--root", root, *flags(SMALL), status=1)
     assert "No space left" in done.stderr
-    assert (datasets.load(str(root)).id, verify(str(root)).ok) == (previous, True)
+    assert datasets.load(str(root)).id == previous
+    assert verify(str(root)).ok
     filler.unlink()
     assert helpers.shard(source, root)["counts"]["written"] == 420
 

@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from shardline import InputError
-from shardline.datasets import listing
+from shardline.datasets import listing as listings
 from shardline.settings import Data, parsing
 from tests import helpers
 from tests.helpers import picture, put
@@ -33,7 +33,7 @@ def scan(tmp_path, root):
         file = put(
             tmp_path / "data" / name, content.encode() if isinstance(content, str) else content
         )
-        found = listing.scan(str(file), str(root), Data(validation=0, test=0, **settings))
+        found = listings.scan(str(file), str(root), Data(validation=0, test=0, **settings))
         scan.notes = found.notes
         return {e.path: e.reason if e.outcome else (e.label, e.split) for e in found.examples}
 

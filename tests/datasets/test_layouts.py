@@ -13,7 +13,7 @@ from PIL import Image
 
 from shardline import InputError
 from shardline.settings import Data, parsing
-from shardline.sources import screening
+from shardline.sources.found import globs_matching
 from shardline.steps import scanning
 from tests import helpers
 from tests.datasets.downloads import (
@@ -35,7 +35,8 @@ def test_a_table_that_covers_the_images_wins_over_their_folders(folder, part, zi
     if zipped:
         shutil.make_archive(folder, "zip", folder)
     read = Read(folder.with_suffix(".zip") if zipped else folder)
-    assert (read.classes, read.columns) == (HALVES, ["age"])
+    assert read.classes == HALVES
+    assert read.columns == ["age"]
     assert "meta.csv" in read.overview.layout
 
 
@@ -46,10 +47,8 @@ def test_a_competition_s_test_images_and_sample_answers_are_set_aside(folder):
         table(folder / name, "id,label", lambda n: (n, "cat"), range(12))
     table(folder / "train.csv", "id,label", lambda n: (n, pet(n)))
     read = Read(folder)
-    assert (read.classes, {path.split("/")[0] for path in read.images}) == (
-        HALVES,
-        {"train_images"},
-    )
+    assert read.classes == HALVES
+    assert {path.split("/")[0] for path in read.images} == {"train_images"}
     assert "12 images are not in 'train.csv'" in read.notes
     (folder / "train_images/3.jpg").unlink()
     assert "test_images/3.jpg" not in Read(folder).images
@@ -61,7 +60,8 @@ def test_a_table_in_each_split_s_folder_gives_that_split(folder):
         rows = ({"file_name": f"{split}{n}.jpg", "label": pet(n)} for n in range(count))
         put(folder / split / "metadata.jsonl", "\n".join(map(json.dumps, rows)).encode())
     read = Read(folder)
-    assert (read.classes, read.overview.splits["test"]) == (HALVES, 10)
+    assert read.classes == HALVES
+    assert read.overview.splits["test"] == 10
     assert read.overview.splits_from == {
         "train": "as given",
         "validation": "drawn by content from the given train",
@@ -77,7 +77,8 @@ def test_a_table_labels_a_flat_split_beside_class_folders(folder):
         "".join(f"v{n}.jpg\t{pet(n)}\t0\t0\t9\t9\n" for n in range(10)).encode(),
     )
     read = Read(folder)
-    assert (read.classes, read.overview.splits["validation"]) == (HALVES, 10)
+    assert read.classes == HALVES
+    assert read.overview.splits["validation"] == 10
 
 
 @pytest.mark.parametrize(
@@ -94,7 +95,8 @@ def test_class_folders_stay_the_labels_beside_other_tables(folder, header, row_o
     table(folder / "about.csv", header, lambda n: (f"{pet(n)}/{n}.jpg", row_of(n)), range(2, 44))
     put(folder / "LICENSE.txt", "".join(f"{pet(n)}/{n}.jpg CC0\n" for n in range(40)).encode())
     read = Read(folder)
-    assert (read.classes, "give that file as the source" in read.notes) == (HALVES, warns)
+    assert read.classes == HALVES
+    assert ("give that file as the source" in read.notes) == warns
     assert set(read.overview.left_out) == {"not an image"}
 
 
@@ -135,7 +137,8 @@ def test_labels_in_names_and_below_folds_are_found_and_test_images_set_aside(fol
     if "train" in path_of(0):
         images(folder, lambda n: f"test1/{n}.jpg", 7)
     read = Read(folder)
-    assert (read.classes, read.overview.left_out.get("label conflict")) == (HALVES, None)
+    assert read.classes == HALVES
+    assert read.overview.left_out.get("label conflict") is None
     assert all(image.label in path for path, image in read.images.items())
 
 
@@ -190,12 +193,14 @@ def test_masks_are_set_aside(folder, image, its_mask):
     for number in range(40):
         put(folder / its_mask.format(pet(number), number), mask(number))
     read = Read(folder)
-    assert (read.classes, read.overview.left_out) == (HALVES, {"a mask of another image": 40})
+    assert read.classes == HALVES
+    assert read.overview.left_out == {"a mask of another image": 40}
 
 
 def test_photos_that_are_only_named_as_masks_stay_and_can_be_excluded(folder):
     images(folder, lambda n: f"{('gloves', 'masks')[n % 2]}/{n // 2}.jpg")
-    assert (Read(folder).classes, Read(folder).notes) == ({"gloves": 20, "masks": 20}, "")
+    assert Read(folder).classes == {"gloves": 20, "masks": 20}
+    assert Read(folder).notes == ""
     images(folder, lambda n: f"gloves/{n}_mask.jpg", 5)
     assert "data.exclude='*_mask*'" in Read(folder).notes
     assert Read(folder, exclude="*_mask*").overview.left_out == {"matches data.exclude": 5}
@@ -205,8 +210,8 @@ def test_photos_that_are_only_named_as_masks_stay_and_can_be_excluded(folder):
     "glob", ["old", "old/", "*/old/*", "**/old/**", "cat/old", "*.PNG", "cat\\old\\*", "a[1].png"]
 )
 def test_a_glob_excludes_files_and_folders_at_any_depth(glob):
-    assert screening.globs_matching("cat/old/a[1].png", Data(exclude=[glob]))
-    assert not screening.globs_matching("cat/golden/a1.jpg", Data(exclude=[glob]))
+    assert globs_matching("cat/old/a[1].png", Data(exclude=[glob]))
+    assert not globs_matching("cat/golden/a1.jpg", Data(exclude=[glob]))
 
 
 @pytest.mark.parametrize(
@@ -219,7 +224,8 @@ def test_augmented_copies_stay_in_one_split(folder, copy):
     images(folder, path_of, 90)
     original = {path_of(number): number // 3 for number in range(90)}
     splits = Read(folder, test=0.3).splits_by(original.get)
-    assert ({len(s) for s in splits.values()}, len(set.union(*splits.values()))) == ({1}, 3)
+    assert {len(s) for s in splits.values()} == {1}
+    assert len(set.union(*splits.values())) == 3
 
 
 def test_pictures_that_all_had_one_name_are_not_one_group(folder):
@@ -297,13 +303,12 @@ def test_the_real_label_files(real_data, root):
         return scanning.preview(str(real_data / name), str(root), parsing.build({"data": changes}))
 
     lists, marks, both = map(preview, ("scenes/lists.csv", "scenes/one_hot.csv", "scenes"))
-    assert (lists.task, lists.classes) == (
-        "multi_label",
-        ["desert", "mountains", "sea", "sunset", "trees"],
-    )
+    assert lists.task == "multi_label"
+    assert lists.classes == ["desert", "mountains", "sea", "sunset", "trees"]
     assert lists.class_counts == marks.class_counts == both.class_counts
     assert "share a 'sender_id' are taken for relatives" in " ".join(preview("clothing").notes)
     grouped = preview(
         "clothing/images.csv", group_column="sender_id", ignore_labels="Not sure,Skip"
     )
-    assert (len(grouped.classes), grouped.splits_from["test"]) == (18, "drawn by group")
+    assert len(grouped.classes) == 18
+    assert grouped.splits_from["test"] == "drawn by group"

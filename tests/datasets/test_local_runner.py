@@ -10,8 +10,9 @@ import psutil
 import pytest
 from user_jobs import Chores
 
-from shardline import InputError, ShardlineError, machine
-from shardline.datasets import local_runner
+from shardline import InputError, ShardlineError
+from shardline.base import machine
+from shardline.datasets import jobs
 from tests import helpers
 
 pytestmark = pytest.mark.skipif(machine.cores() < 2, reason="one core runs one process")
@@ -25,12 +26,15 @@ def test_processes_write_the_dataset_that_beam_does(tmp_path):
     helpers.put(source / "0/half.png", helpers.picture(0)[:80])
     ours = helpers.shard(source, tmp_path / "a")
     by_beam = helpers.shard(source, tmp_path / "b", {"beam.runner": "DirectRunner"})
-    assert (ours["counts"]["written"], ours["counts"]["rejected"]) == (5_000, 1)
+    assert ours["counts"]["written"] == 5_000
+    assert ours["counts"]["rejected"] == 1
     shards = [
         {file.name: file.read_bytes() for file in (tmp_path / name).glob("shards/*/*.tfrecord")}
         for name in "ab"
     ]
-    assert (ours["id"], len(shards[0]) > 2, shards[0]) == (by_beam["id"], True, shards[1])
+    assert ours["id"] == by_beam["id"]
+    assert len(shards[0]) > 2
+    assert shards[0] == shards[1]
 
 
 @pytest.mark.parametrize(
@@ -39,7 +43,7 @@ def test_processes_write_the_dataset_that_beam_does(tmp_path):
 )
 def test_a_task_that_fails_or_dies_ends_the_others(tmp_path, behaviour, error, message):
     with pytest.raises(error, match=message):
-        local_runner.run(Chores(str(tmp_path), behaviour))
+        jobs.run_here(Chores(str(tmp_path), behaviour))
     assert multiprocessing.active_children() == []
 
 

@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 from PIL import Image, PngImagePlugin
 
-from shardline import pages
+from shardline.base import pages
 from shardline.datasets import dataset as datasets
 from shardline.datasets import shards, worker
 from shardline.imaging import decoding, framing
 from shardline.records.datasets import Preprocessing
 from shardline.settings import Data
-from shardline.steps import verifying
+from shardline.steps import maintaining
 from shardline.storage import tfrecord
 from tests import helpers
 from tests.helpers import COLOURS, encode, picture, put
@@ -127,7 +127,7 @@ def lose_a_shard(root):
 def test_shards_hold_no_metadata_and_a_repair_brings_none(photos, root):
     helpers.shard(photos, root, AS_THEY_ARE)
     lose_a_shard(root)
-    assert verifying.repair(str(root)).ok
+    assert maintaining.repair(str(root)).ok
     assert [path for path, data in helpers.contents(root).items() if SECRET in data] == []
 
 
@@ -141,7 +141,7 @@ def test_records_that_are_copied_from_an_earlier_shard_lose_their_metadata(earli
 
 def test_a_repair_restores_an_earlier_shard_as_it_was(earlier_root):
     file, content = lose_a_shard(earlier_root)
-    assert verifying.repair(str(earlier_root)).ok
+    assert maintaining.repair(str(earlier_root)).ok
     assert file.read_bytes() == content
 
 

@@ -9,9 +9,10 @@ import openpyxl
 import pytest
 
 import shardline
-from shardline import InputError, spreadsheet
+from shardline import InputError
+from shardline.base import spreadsheet
 from shardline.settings import Settings, parsing
-from shardline.steps import auditing, picking, predicting, scanning
+from shardline.steps import auditing, predicting, scanning
 from tests import helpers
 from tests.helpers import COLOURS, make_source, put
 
@@ -174,8 +175,8 @@ def test_a_label_file_may_share_some_of_our_titles(flat):
 
 
 def test_the_suggestions_of_a_pick_are_no_labels(written, flat):
-    picked = picking.pick(str(written / "root"), [str(flat)], None, 12)
-    put(flat / "to-label.csv", picking.label_file(picked))
+    picked = predicting.pick(str(written / "root"), [str(flat)], None, 12)
+    put(flat / "to-label.csv", predicting.label_file(picked))
     with pytest.raises(InputError, match="no class folders"):
         preview(flat)
     with pytest.raises(InputError, match="no label"):

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import PngImagePlugin
 
-from shardline.imaging import decoding, plain_png
+from shardline.imaging import decoding, plain_files
 from shardline.records.datasets import Preprocessing
 from shardline.settings import Data
 from tests.helpers import encode, png_around
@@ -25,8 +25,8 @@ def test_a_comment_in_the_file_changes_nothing(height, width, kind, seed):
     pixels = {"grey": pixels[..., 0], "grey in colour": pixels[..., [0, 0, 0]]}.get(kind, pixels)
     (text := PngImagePlugin.PngInfo()).add_text("Comment", "This leaves it to Pillow.")
     plain, commented = encode(pixels), encode(pixels, pnginfo=text)
-    assert np.array_equal(plain_png.pixels(plain, UNSHRUNK), pixels)
-    assert plain_png.pixels(commented, UNSHRUNK) is None
+    assert np.array_equal(plain_files.png_pixels(plain, UNSHRUNK), pixels)
+    assert plain_files.png_pixels(commented, UNSHRUNK) is None
     short, long = (decoding.prepare(file, PREPROCESSING) for file in (plain, commented))
     assert short._replace(encoded=b"") == long._replace(encoded=b"")
     assert np.array_equal(*(tf.io.decode_image(way.encoded) for way in (short, long)))

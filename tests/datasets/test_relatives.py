@@ -7,8 +7,8 @@ import pytest
 from PIL import Image
 
 from shardline.datasets import dataset as datasets
-from shardline.datasets import folds
-from shardline.imaging import near_duplicates
+from shardline.imaging import likeness
+from shardline.table import images as distinct
 from tests import helpers
 from tests.evaluation import nights
 from tests.helpers import put
@@ -50,7 +50,7 @@ def test_the_copies_of_a_picture_share_a_split_a_fold_and_a_group(tmp_path, root
     assert f"{40 * len(qualities)} images are copies of 40 pictures" in " ".join(result["notes"])
     images = datasets.load(str(root)).images("train", "validation", "test")
     assert len(set(images.values("group"))) == 40
-    assert len(set(folds.lots(images))) == 40
+    assert len(set(distinct.lots(images))) == 40
 
 
 def test_the_score_counts_pictures_and_the_next_night_is_not_locked_out(tmp_path, root):
@@ -85,8 +85,8 @@ def test_every_leak_across_given_splits_is_found_however_many_copies(tmp_path, r
 
 
 def test_known_copies_are_no_crowd():
-    assert near_duplicates.find([7], [7] * 8) == {}
-    assert list(near_duplicates.find([7], [7] * 8, ["one picture"] * 8)) == [0]
+    assert likeness.find_copies([7], [7] * 8) == {}
+    assert list(likeness.find_copies([7], [7] * 8, ["one picture"] * 8)) == [0]
 
 
 @pytest.mark.parametrize("each", [15, 60])

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from shardline import InputError
-from shardline.datasets import beam_job, runners, worker
+from shardline.datasets import beam_job, jobs, worker
 from shardline.datasets import dataset as datasets
 from shardline.records.datasets import Preprocessing
 from shardline.settings import Data, parsing
@@ -61,7 +61,9 @@ def test_beam_s_own_runner_builds_the_dataflow_request(gcs, monkeypatch):
     assert [image.container_image for image in pool.sdk_harness_container_images] == [
         CLOUD["images.cpu"]
     ]
-    assert (pool.network, pool.machine_type, pool.disk_size_gb) == ("private", "c3-standard-8", 50)
+    assert pool.network == "private"
+    assert pool.machine_type == "c3-standard-8"
+    assert pool.disk_size_gb == 50
     assert pool.autoscaling_settings.max_num_workers == 10
     assert large.proto_pipeline.ByteSize() == pytest.approx(
         small.proto_pipeline.ByteSize(), abs=200
@@ -94,7 +96,7 @@ def test_workers_get_their_subnetwork_disk_and_an_image_that_runs_as_the_superus
 )
 def test_only_a_large_enough_change_goes_to_dataflow(settings, images, expected):
     job = dataclasses.replace(JOB, images=images)
-    assert runners.choose(job, parsing.build(CLOUD, settings)) == expected
+    assert jobs.choose_runner(job, parsing.build(CLOUD, settings)) == expected
 
 
 def test_dataflow_refuses_local_paths_and_an_unknown_runner_is_named(source, root):
@@ -151,7 +153,8 @@ def test_sigterm_cancels_the_dataflow_job(gcs, tmp_path):
             process.send_signal(signal.SIGTERM)
             printed = process.communicate()[1]
     assert "dataflow/jobs/us-central1/job-1?project=my-project" in printed
-    assert (process.returncode, fake.state) == (1, "JOB_STATE_CANCELLED")
+    assert process.returncode == 1
+    assert fake.state == "JOB_STATE_CANCELLED"
     assert datasets.previous("gs://bucket/root") is None
 
 

@@ -11,7 +11,7 @@ import zipfile
 import pytest
 
 from shardline import InputError
-from shardline.datasets import listing
+from shardline.datasets import listing as listings
 from shardline.settings import Data
 from tests import helpers
 from tests.helpers import picture, put
@@ -25,7 +25,7 @@ def tree(folder, *paths):
 
 def scanned(source, root, **settings):
     """Each file's label and given split, or why it is left out."""
-    found = listing.scan(str(source), str(root), Data(validation=0, test=0, **settings))
+    found = listings.scan(str(source), str(root), Data(validation=0, test=0, **settings))
     return {e.path: e.reason if e.outcome else (e.label, e.split) for e in found.examples}
 
 
@@ -69,11 +69,9 @@ def test_junk_is_ignored_and_counted_also_under_a_hidden_folder(tmp_path):
     ]
     source = tree(helpers.make_source(tmp_path / ".cache/source"), *junk)
     result = helpers.shard(source, tmp_path / ".cache/root")
-    assert (result["classes"], result["counts"]["ignored"], result["counts"]["rejected"]) == (
-        list(helpers.COLOURS),
-        5,
-        0,
-    )
+    assert result["classes"] == list(helpers.COLOURS)
+    assert result["counts"]["ignored"] == 5
+    assert result["counts"]["rejected"] == 0
 
 
 def test_content_decides_what_is_an_image(source, root):
@@ -89,7 +87,9 @@ def test_content_decides_what_is_an_image(source, root):
         put(source / "red" / name, picture(name, format=format))
     put(source / "red/h.dat", b"something else entirely")
     counts = helpers.shard(source, root)["counts"]
-    assert (counts["written"], counts["ignored"], counts["rejected"]) == (127, 1, 0)
+    assert counts["written"] == 127
+    assert counts["ignored"] == 1
+    assert counts["rejected"] == 0
 
 
 def test_names_are_literal_and_both_unicode_forms_are_one_class(tmp_path):
@@ -167,10 +167,8 @@ def test_an_archive_gives_the_dataset_of_its_folder(source, tmp_path, format):
     assert packed == loose
     (pack,) = tmp_path.glob("a/unpacked/*.pack")
     written = pack.stat().st_mtime_ns
-    assert (helpers.shard(archive, tmp_path / "a")["id"], pack.stat().st_mtime_ns) == (
-        result["id"],
-        written,
-    )
+    assert helpers.shard(archive, tmp_path / "a")["id"] == result["id"]
+    assert pack.stat().st_mtime_ns == written
 
 
 def test_no_entry_or_label_writes_outside_the_root(tmp_path):
@@ -310,10 +308,8 @@ def test_a_split_of_records_without_labels_is_set_aside_and_not_rejected(tmp_pat
 
 def test_real_tfrecords(real_data, root):
     result = helpers.shard(real_data / "tfrecords/tfx_cifar10", root)
-    assert (result["classes"][0], result["splits"]["test"], result["counts"]["written"]) == (
-        "airplane",
-        128,
-        256,
-    )
+    assert result["classes"][0] == "airplane"
+    assert result["splits"]["test"] == 128
+    assert result["counts"]["written"] == 256
     with pytest.raises(InputError, match="raw pixels"):
         helpers.shard(real_data / "tfrecords/tfx_mnist", root)

@@ -7,11 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from shardline.datasets import splits
-from shardline.datasets.images import Images
 from shardline.records.datasets import SPLITS
 from shardline.settings import Data
-from shardline.sources.example import Example, content_id
-from shardline.sources.examples import Examples
+from shardline.table.examples import Example, Examples, content_id
+from shardline.table.images import Images
 from tests import helpers
 
 
@@ -61,7 +60,8 @@ def test_no_image_changes_split_when_data_is_added_renamed_and_moved(tmp_path):
     (moved / "red/0.png").rename(moved / "red/renamed.png")
     helpers.shard(moved, tmp_path / "second")
     after = {entry.id: entry.split for entry in helpers.index(tmp_path / "second").values()}
-    assert (len(before), len(after)) == (501, 603)
+    assert len(before) == 501
+    assert len(after) == 603
     assert before.items() <= after.items()
 
 

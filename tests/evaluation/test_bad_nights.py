@@ -8,7 +8,7 @@ import pytest
 
 from shardline import InputError
 from shardline.registry import champion
-from shardline.steps import evaluating, overruling, training
+from shardline.steps import evaluating, promoting, training
 from tests import helpers
 from tests.evaluation import nights
 from tests.evaluation.nights import SETTINGS, add, files, move, served_recall
@@ -166,7 +166,7 @@ def test_an_accepted_change_stays_accepted_until_the_champion_changes(plant):
     accepting = nights.advised_settings(plant.refusal()) | UNTRAINED
     assert helpers.run(plant.source, plant.root, accepting)["status"] == "kept"
     assert plant.night()["status"] == "promoted"
-    assert overruling.rollback(str(plant.root)).champion == first
+    assert promoting.rollback(str(plant.root)).champion == first
     add(plant.source / "six", "six", [1000])
     plant.refusal()
 
@@ -185,7 +185,7 @@ def test_the_steps_alone_do_not_get_round_the_guard(tmp_path):
     good = helpers.train(plant.root, SETTINGS)["model"]
     plant.swap()
     helpers.shard(plant.source, plant.root, SETTINGS)
-    overruling.promote(str(plant.root), good)
+    promoting.promote_by_hand(str(plant.root), good)
     training.train(helpers.start(plant.root, "train", settings=SETTINGS))
     verdict = evaluating.evaluate(helpers.start(plant.root, "evaluate", settings=SETTINGS)).verdict
     assert not verdict.promote

@@ -4,9 +4,9 @@ import shutil
 
 import pytest
 
-from shardline.evaluation import floor
+from shardline.evaluation import contest
 from shardline.settings import Gate
-from shardline.sources.example import Example
+from shardline.table.examples import Example
 from shardline.tasks import SINGLE_LABEL
 from shardline.tasks.task import Answer, Answers
 from tests import helpers
@@ -24,7 +24,9 @@ def scored(counts, start=0):
 
 
 def standing(tested, pooled=None, **rules):
-    found = floor.standing(SINGLE_LABEL, scored(tested), scored(pooled or tested), Gate(**rules))
+    found = contest.against_guessing(
+        SINGLE_LABEL, scored(tested), scored(pooled or tested), Gate(**rules)
+    )
     return "objection" if found.objection else "warning" if found.warning else "passes"
 
 
@@ -66,7 +68,8 @@ def test_a_test_split_that_is_labelled_otherwise_is_kept_out_with_its_cause(tmp_
     shifted = dict(zip(["green", "red", "blue"], helpers.COLOURS.values(), strict=True))
     helpers.make_source(source / "test", 8, shifted)
     kept = helpers.run(source, root, helpers.QUICK)
-    assert (kept["status"], kept["evaluation"]["accuracy"]) == ("kept", 0)
+    assert kept["status"] == "kept"
+    assert kept["evaluation"]["accuracy"] == 0
     assert "where guessing gets 33.3%" in kept["reason"]
     assert "the test images are probably labelled differently" in kept["reason"]
 
@@ -76,7 +79,5 @@ def test_a_test_split_that_is_labelled_otherwise_is_kept_out_with_its_cause(tmp_
         == "promoted"
     )
     few = helpers.run(source, root, helpers.QUICK | {"gate.min_images": 30})
-    assert (few["status"], "24 test images are too few to tell" in few["warnings"][0]) == (
-        "promoted",
-        True,
-    )
+    assert few["status"] == "promoted"
+    assert "24 test images are too few to tell" in few["warnings"][0]

@@ -8,12 +8,11 @@ from PIL import Image
 
 from shardline import InputError, ShardlineError
 from shardline.datasets import dataset as datasets
-from shardline.evaluation.holdout import ImageSet
-from shardline.evaluation.scores import score
+from shardline.evaluation.assessment import ImageSet, answers_on
 from shardline.registry import champion, models
-from shardline.serving.saved_model import SavedModel
 from shardline.steps import exporting
 from shardline.tasks import single_label_metrics as metrics
+from shardline.training.model_files import SavedModel
 from tests import helpers
 from tests.evaluation.nights import advised_settings
 from tests.helpers import picture, put
@@ -60,15 +59,18 @@ def test_a_better_challenger_is_promoted_and_a_worse_one_is_kept_out(night, root
     assert night(THREE, settings=UNTRAINED)["status"] == "promoted"
     better = night(THREE)
     (against,) = better["evaluation"]["comparisons"]
-    assert (better["status"], against["challenger_score"], against["lost"]) == ("promoted", 1, 0)
+    assert better["status"] == "promoted"
+    assert against["challenger_score"] == 1
+    assert against["lost"] == 0
     assert against["p_value"] < 0.001
     assert 0 < against["difference_interval"][0] < against["difference"]
     worse = night(THREE, blind=["green"])
-    assert (worse["status"], "gate.margin" in worse["reason"]) == ("kept", True)
+    assert worse["status"] == "kept"
+    assert "gate.margin" in worse["reason"]
     assert champion.current(str(root)).model == better["training"]["model"]
 
     model, test_set = models.load(str(root)), ImageSet(datasets.load(str(root)))
-    answers = score(model, test_set, test_set.examples)
+    answers = answers_on(model, test_set, test_set.examples)
     matrix = metrics.confusion(list(answers.values()), model.classes).rows
     assert matrix == [[12, 0, 0], [0, 0, 13], [0, 0, 12]]
     exporting.unpack(model)
@@ -104,9 +106,13 @@ def test_after_a_class_is_added_models_are_compared_by_name_on_the_classes_both_
     night({"red": 12, "green": 13})
     added = night(THREE)  # Blue sorts first, so every class's number changes.
     (against,) = added["evaluation"]["comparisons"]
-    assert (added["status"], added["evaluation"]["count"]) == ("promoted", 37)
-    assert (against["count"], against["score"], against["difference"]) == (25, 1, 0)
-    assert (against["new_classes"], against["left_out"]["other_classes"]) == (["blue"], 12)
+    assert added["status"] == "promoted"
+    assert added["evaluation"]["count"] == 37
+    assert against["count"] == 25
+    assert against["score"] == 1
+    assert against["difference"] == 0
+    assert against["new_classes"] == ["blue"]
+    assert against["left_out"]["other_classes"] == 12
     assert "it adds 'blue'" in added["reason"]
 
 
@@ -130,7 +136,8 @@ def test_seen_images_and_their_copies_are_left_out_and_each_model_gets_its_own_s
         "comparisons"
     ]
     assert against["left_out"] == {"other_classes": 0, "seen": 1, "similar": 1}
-    assert (against["count"], against["score"]) == (37, 1)
+    assert against["count"] == 37
+    assert against["score"] == 1
 
 
 def test_an_unreadable_champion_is_an_error_and_never_a_free_pass(night, root):
@@ -154,7 +161,8 @@ def test_a_warm_start_keeps_what_the_champion_knew_and_saw_when_a_class_is_added
     (night.source / "train/red/red0.png").unlink()
     helpers.make_source(night.source / "train", 20, {"blue": COLOURS["blue"]})
     child = helpers.run(night.source, root, {**SETTINGS, **UNTRAINED, "train.warm_start": True})
-    assert (parent["parent"], child["training"]["parent"]) == (None, parent["model"])
+    assert parent["parent"] is None
+    assert child["training"]["parent"] == parent["model"]
     assert child["evaluation"]["comparisons"][0]["challenger_score"] == 1, (
         "it learnt nothing itself"
     )

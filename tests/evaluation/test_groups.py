@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from shardline import tasks
-from shardline.sources.example import Example
-from shardline.tasks import groups, paired, statistics
+from shardline.table.examples import Example
+from shardline.tasks import paired, statistics
 from shardline.tasks.task import Answers
 
 
@@ -47,7 +47,7 @@ def test_ten_copies_of_each_image_in_its_group_add_no_certainty(name):
 def test_the_chance_of_a_fall_is_that_of_trying_every_sign(nets):
     signs = itertools.product((-1, 1), repeat=len(nets))
     expected = np.mean([np.dot(some, nets) <= sum(nets) for some in signs])
-    assert groups.chance_of_at_most(np.array(nets, int)) == pytest.approx(expected)
+    assert statistics.chance_of_at_most(np.array(nets, int)) == pytest.approx(expected)
 
 
 def test_one_group_that_fails_wholly_is_not_a_significant_fall():
@@ -62,7 +62,7 @@ def test_the_interval_covers_the_truth_when_groups_differ():
     for _ in range(400):
         numbers = np.arange(20).repeat(dice.integers(2, 30, 20))
         is_right = dice.random(len(numbers)) < dice.beta(3, 1, 20)[numbers]
-        counts = groups.effective_count(is_right, numbers), len(numbers)
+        counts = statistics.effective_count(is_right, numbers), len(numbers)
         intervals = [statistics.proportion_interval(is_right.mean() * n, n) for n in counts]
         covered.append([low <= 0.75 <= high for low, high in intervals])
     by_groups, by_images = np.mean(covered, 0)

@@ -10,7 +10,7 @@ from scipy import special
 from sklearn import metrics as sk
 
 from shardline import tasks
-from shardline.sources.example import Example
+from shardline.table.examples import Example
 from shardline.tasks.task import PADDING, Answers
 
 CLASSES = ["a", "b", "c"]

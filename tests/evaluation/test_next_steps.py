@@ -4,13 +4,12 @@ from types import SimpleNamespace as Fields
 
 import pytest
 
-from shardline.evaluation import next_steps
-from shardline.records.audits import AuditSummary, CurvePoint
-from shardline.records.evaluations import ClassScore, Metrics
+from shardline.evaluation import weaknesses
+from shardline.records.evaluations import AuditSummary, ClassScore, CurvePoint, Metrics
 from shardline.records.models import Epoch
 from shardline.tasks.statistics import proportion_interval
 
-COMMANDS = next_steps.Commands("audit", "run", "{}={}".format)
+COMMANDS = weaknesses.Commands("audit", "run", "{}={}".format)
 
 
 def advised(wrong=0, right=20, trained=100, scores=(0.99, 0.99), margin=0.01, mode="frozen"):
@@ -39,7 +38,7 @@ def advised(wrong=0, right=20, trained=100, scores=(0.99, 0.99), margin=0.01, mo
     audit = AuditSummary(
         images=200, likely_wrong=wrong, outlier_count=0, copy_count=0, learning_curve=curve
     )
-    steps = next_steps.of(Fields(card=card), dataset, metrics, audit, COMMANDS)
+    steps = weaknesses.next_steps(Fields(card=card), dataset, metrics, audit, COMMANDS)
     return [(step.advice.partition(":")[0], step.command) for step in steps]
 
 

@@ -48,7 +48,10 @@ def test_a_fall_in_a_slice_is_shown_always_and_refused_unless_that_is_turned_off
     assert "=light" not in result.verdict.reason
     assert list(result.slices) == ["=light"]
     day, night = result.slices["=light"].values()
-    assert (day.count, day.accuracy, night.count, night.accuracy) == (40, 1, 12, 0)
+    assert day.count == 40
+    assert day.accuracy == 1
+    assert night.count == 12
+    assert night.accuracy == 0
     assert night.accuracy_interval == pytest.approx([0, 0.2646], abs=1e-4)
     assert result.comparisons[0].slices["=light"]["night"].p_value == pytest.approx(2 / 2**12)
     rows = list(csv.DictReader(Path(result.predictions).read_text().splitlines()))

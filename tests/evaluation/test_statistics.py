@@ -14,8 +14,8 @@ from shardline.evaluation import gate
 from shardline.evaluation.comparison import Comparison
 from shardline.records.evaluations import ClassScore, LeftOut, Metrics
 from shardline.settings import Gate
-from shardline.sources.example import Example
-from shardline.steps import kfp_artifacts
+from shardline.steps import component_api
+from shardline.table.examples import Example
 from shardline.tasks import SINGLE_LABEL as TASK
 from shardline.tasks import statistics
 from shardline.tasks.paired import Paired, Tally
@@ -105,7 +105,7 @@ def test_with_a_thousand_long_named_classes_the_metadata_fits_vertex_ai():
         answers_from(rng.dirichlet([0.1] * 1000, 3000), np.arange(3000) % 1000, classes), classes
     )
     figures, confusion = dsl.Metrics(), dsl.ClassificationMetrics()
-    kfp_artifacts.fill_metrics(figures, confusion, result)
+    component_api.fill_metrics(figures, confusion, result)
     written = {
         name: {"artifacts": [{"metadata": a.metadata}]}
         for name, a in (("m", figures), ("c", confusion))
@@ -166,7 +166,8 @@ def verdict(tallies, **rules):
 )
 def test_each_rule_decides_and_gives_one_sentence(tallies, rules, promote, words):
     decided = verdict(tallies, **rules)
-    assert (decided.promote, words in decided.reason) == (promote, True), decided.reason
+    assert decided.promote == promote, decided.reason
+    assert words in decided.reason, decided.reason
     assert decided.reason.endswith(".")
     assert ". " not in decided.reason
 

@@ -4,8 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from shardline.evaluation import weaknesses
-from shardline.sources.example import Example
-from shardline.tasks import SINGLE_LABEL, calibration
+from shardline.table.examples import Example
+from shardline.tasks import SINGLE_LABEL, statistics
 from shardline.tasks.task import Answers
 
 
@@ -47,7 +47,7 @@ def test_the_rest_of_a_large_matrix_is_not_named_as_a_class():
 @given(st.lists(st.tuples(st.floats(0, 1), st.booleans()), min_size=1, max_size=200))
 def test_pooled_bins_hold_every_answer_and_none_is_small(answers):
     said, right = zip(*answers, strict=True)
-    bins = calibration.pooled(calibration.bins(said, right), least=8)
+    bins = statistics.pooled_bins(statistics.confidence_bins(said, right), least=8)
     assert sum(part.count for part in bins) == len(answers)
     assert min(part.count for part in bins) >= min(8, len(answers))
     assert sum(part.count * part.accuracy for part in bins) == pytest.approx(sum(right))
@@ -55,5 +55,5 @@ def test_pooled_bins_hold_every_answer_and_none_is_small(answers):
 
 
 def test_bins_that_are_large_enough_stay_apart():
-    bins = calibration.bins([0.15] * 20 + [0.55] * 20 + [0.95] * 3, [True] * 43)
-    assert [part.count for part in calibration.pooled(bins)] == [20, 23]
+    bins = statistics.confidence_bins([0.15] * 20 + [0.55] * 20 + [0.95] * 3, [True] * 43)
+    assert [part.count for part in statistics.pooled_bins(bins)] == [20, 23]

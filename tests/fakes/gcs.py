@@ -17,7 +17,8 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from gcp_storage_emulator.server import create_server
 
-from shardline import machine, storage
+from shardline import storage
+from shardline.base import machine
 from tests.fakes.server import Reply, Server, as_json, error
 
 BUCKET = "bucket"

@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 
 import shardline
 from shardline.datasets import dataset as datasets
-from shardline.feed import images, stream
-from shardline.feed.stream import FileRange
-from shardline.imaging import crops
+from shardline.training import crops, streams
+from shardline.training import feed as feeds
+from shardline.training.streams import FileRange
 from tests import helpers
 
 MODES = ["pixels", "bytes", "disk", "none"]
@@ -71,7 +71,7 @@ def test_a_batch_depends_only_on_the_seed_and_its_number(root, cache):
     dataset = datasets.load(str(root))
 
     def batches(seed, first, count):
-        feed = images.feed(dataset, dataset.shards("train"), images.Options(cache, "crop_flip"))
+        feed = feeds.image_feed(dataset, dataset.shards("train"), feeds.Options(cache, "crop_flip"))
         return everything(feed.epochs(16, 7, seed, first).take(count))[0]
 
     whole = batches(0, 0, 18)
@@ -101,7 +101,7 @@ def test_shares_cover_every_record_once_and_evenly(sizes, hosts):
     def spell(pieces):
         return [(piece.path, piece.skip + at) for piece in pieces for at in range(piece.take)]
 
-    shares = [spell(stream.share_of_host(pieces, host, hosts)) for host in range(hosts)]
+    shares = [spell(streams.share_of_host(pieces, host, hosts)) for host in range(hosts)]
     assert list(itertools.chain(*shares)) == spell(pieces)
     assert max(map(len, shares)) - min(map(len, shares)) <= 1
 

@@ -54,11 +54,13 @@ def test_steps_run_one_at_a_time(source, root):
 
     training = cli_json("train", "--root", root, *flags(SMALL))
     assert training["steps"] == 4 * (dataset["splits"]["train"] // 8)
-    assert (training["resumed_from_step"], training["replicas"]) == (0, 1)
+    assert training["resumed_from_step"] == 0
+    assert training["replicas"] == 1
     assert training["images_per_second"] > 0
 
     evaluation = cli_json("evaluate", "--root", root)
-    assert (evaluation["count"], evaluation["accuracy"]) == (dataset["splits"]["test"], 1)
+    assert evaluation["count"] == dataset["splits"]["test"]
+    assert evaluation["accuracy"] == 1
     assert "no champion" in cli("predict", source, "--root", root, status=2).stderr
     answers = cli_json("predict", source / "red", "--root", root, "--model", training["model"])
     assert [answer["label"] for answer in answers] == ["red"] * 40
@@ -69,12 +71,12 @@ def test_steps_run_one_at_a_time(source, root):
     files = ["=half.jpg", "phone", "absent.png"]
     cli("predict", *files, "--root", root, "--top-k", 2, "--csv", "out.csv", cwd=source)
     half, phone, absent = csv.DictReader((source / "out.csv").read_text().splitlines())
-    assert (half["source"], half["label"], absent["error"]) == (
-        "'=half.jpg",
-        "",
-        "No such file or directory",
-    )
-    assert (phone["label"], phone["error"], absent["probability_2"]) == ("blue", "", "")
+    assert half["source"] == "'=half.jpg"
+    assert half["label"] == ""
+    assert absent["error"] == "No such file or directory"
+    assert phone["label"] == "blue"
+    assert phone["error"] == ""
+    assert absent["probability_2"] == ""
     assert float(phone["probability"]) > float(phone["probability_2"]) > 0
 
 
@@ -129,7 +131,8 @@ kfp.components.load_component_from_file("pipeline.yaml")(source={str(source)!r},
 """
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True, capture_output=True)
     (run,) = cli_json("status", "--root", root)["runs"]
-    assert (run["status"], run["training"]["epochs"]) == ("promoted", 3)
+    assert run["status"] == "promoted"
+    assert run["training"]["epochs"] == 3
 
     written = next(tmp_path.glob("outputs/*/evaluate/executor_output.json")).read_text()
     outputs = {
@@ -147,7 +150,8 @@ kfp.components.load_component_from_file("pipeline.yaml")(source={str(source)!r},
 def test_the_flowers_with_the_default_model(real_data, root):
     """At half the side, which is a quarter of the work. The benchmarks score the full size."""
     ended = cli_json("run", real_data / "flowers", "--root", root, "--set", "data.image_size=112")
-    assert (ended["status"], ended["training"]["name"]) == ("promoted", "dinov2_small")
+    assert ended["status"] == "promoted"
+    assert ended["training"]["name"] == "dinov2_small"
     assert ended["dataset"]["counts"] == {
         "found": 1449, "written": 1444, "duplicate": 2, "rejected": 2, "ignored": 1,
     }  # fmt: skip

@@ -9,7 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from shardline.doctor import needs, registry
+from shardline.pipelines.doctor import VERSION_LABEL
+from shardline.pipelines.vertex import doctor
 from shardline.settings import parsing
 from tests.pipelines import terraform
 
@@ -32,8 +33,8 @@ def test_the_module_is_valid_under_google_s_provider(tmp_path):
 
 
 def test_the_module_grants_the_roles_that_doctor_names_and_no_others():
-    assert terraform.grants() == {(need.who, need.on, need.role) for need in needs.NEEDS}
-    assert terraform.apis() > set(needs.APIS)
+    assert terraform.grants() == {(need.who, need.on, need.role) for need in doctor.NEEDS}
+    assert terraform.apis() > set(doctor.APIS)
 
 
 def test_its_output_has_only_real_settings_and_its_alert_only_failed_runs():
@@ -49,9 +50,11 @@ def test_its_output_has_only_real_settings_and_its_alert_only_failed_runs():
 
 def test_the_images_name_this_version_and_those_for_a_cluster_are_not_the_superuser_s():
     text = (terraform.FOLDER.parent / "images/Dockerfile").read_text()
-    assert f"LABEL {registry.VERSION_LABEL}={metadata.version('shardline')}\n" in text
+    assert f"LABEL {VERSION_LABEL}={metadata.version('shardline')}\n" in text
     users = {
         re.search(r" AS (\w+)", stage)[1]: re.findall(r"^USER (\d+)", stage, re.M)
         for stage in text.split("\nFROM ")[1:]
     }
-    assert (users["cpu"], users["gpu"], users["dataflow"]) == (["1000"], ["1000"], ["0"])
+    assert users["cpu"] == ["1000"]
+    assert users["gpu"] == ["1000"]
+    assert users["dataflow"] == ["0"]

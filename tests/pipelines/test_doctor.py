@@ -8,8 +8,9 @@ import pytest
 from google.cloud.aiplatform_v1 import JobState
 
 from shardline import storage
-from shardline.doctor import needs, on_kubeflow, on_vertex, tpu_trial
+from shardline.pipelines.kubeflow.doctor import checks
 from shardline.pipelines.request import Request
+from shardline.pipelines.vertex import doctor, tpu_trial
 from shardline.settings import parsing
 from tests import helpers
 from tests.fakes.kubeflow import NAMESPACE
@@ -48,18 +49,17 @@ def request(source="gs://bucket/photos", root=ROOT, **changes):
 
 
 def found(status="failed", **changes):
-    return {c.name: c for c in on_vertex.checks(request(**changes)) if c.status == status}
+    return {c.name: c for c in doctor.checks(request(**changes)) if c.status == status}
 
 
 def test_a_project_that_the_module_set_up_passes_and_what_cannot_be_checked_is_said(project):
     command = ["doctor", "gs://bucket/photos", "--root", ROOT, *helpers.flags(SETTINGS)]
     result = helpers.cli_json(*command)
     others = {c["name"]: c["status"] for c in result["checks"] if c["status"] != "ok"}
-    assert (result["ok"], others) == (
-        True,
-        dict.fromkeys(("quota", "policies", "TPU trial"), "unchecked"),
-    ), result
-    assert (project.custom_jobs, list(storage.walk(ROOT))) == ({}, [])
+    assert result["ok"], result
+    assert others == dict.fromkeys(("quota", "policies", "TPU trial"), "unchecked"), result
+    assert project.custom_jobs == {}
+    assert list(storage.walk(ROOT)) == []
 
     project.apis.remove("dataflow")
     shown = helpers.cli(*command, "--try-tpu", status=1).stdout
@@ -68,20 +68,18 @@ def test_a_project_that_the_module_set_up_passes_and_what_cannot_be_checked_is_s
 
 
 def test_each_role_is_missed_and_granting_what_the_fix_names_mends_it(project):
-    for need in needs.NEEDS:
+    for need in doctor.NEEDS:
         assert ROLES[need.role.removeprefix("roles/")] >= set(need.permissions)
-    for who, resource, role in (g for g in sorted(GRANTS) if g[2] not in needs.OPTIONAL_ROLES):
+    for who, resource, role in (g for g in sorted(GRANTS) if g[2] not in doctor.OPTIONAL_ROLES):
         project.grants = GRANTS - {(who, resource, role)}
         failures = found(source="gs://photos/all")
         (failure,) = (check for name, check in failures.items() if "permissions" in name)
         assert failure.name.startswith(f"{who}'s permissions on the {resource}")
         assert failure.fix.endswith(f"--role={role}")
         assert "\n" not in failure.fix
-    project.grants = {grant for grant in GRANTS if grant[2] not in needs.OPTIONAL_ROLES}
-    assert (found(), "TokenCreator" in found("unchecked")["pipeline's permissions"].fix) == (
-        {},
-        True,
-    )
+    project.grants = {grant for grant in GRANTS if grant[2] not in doctor.OPTIONAL_ROLES}
+    assert found() == {}
+    assert "TokenCreator" in found("unchecked")["pipeline's permissions"].fix
 
 
 @pytest.mark.parametrize(
@@ -103,11 +101,9 @@ def test_a_wrong_image_is_named(project, image, changes, words):
             **{"version": VERSION, "user": "1000" * (image == "cpu")} | changes,
         )
     ((name, failure),) = found().items()
-    assert (name, words in failure.detail, "make push" in failure.fix) == (
-        f"{image} image",
-        True,
-        True,
-    )
+    assert name == f"{image} image"
+    assert words in failure.detail
+    assert "make push" in failure.fix
 
 
 def test_a_wrong_bucket_source_or_setting_is_named(project):
@@ -145,23 +141,20 @@ def test_the_trial_asks_for_the_smallest_tpu_and_reports_what_its_command_did(
 
     project.on_poll = run_here
     result = tpu_trial.run(request())
-    assert (result.status, words in result.detail, "tensorflow 2." in result.detail) == (
-        status,
-        True,
-        True,
-    )
+    assert result.status == status
+    assert words in result.detail
+    assert "tensorflow 2." in result.detail
     (job,) = (job.job_spec for job in project.custom_jobs.values())
     assert job.worker_pool_specs[0].machine_spec.machine_type == "ct5lp-hightpu-1t"
-    assert (job.service_account, job.scheduling.timeout.seconds) == (PIPELINE, 900)
+    assert job.service_account == PIPELINE
+    assert job.scheduling.timeout.seconds == 900
 
 
 def test_a_cluster(project, kubeflow):
     def statuses(**own):
         cluster = {"host": kubeflow.url, "namespace": NAMESPACE, "volume": "photos:/mnt"} | own
         asked = request("/mnt/photos", "/mnt/root", kubeflow=cluster, train={"accelerator": "cpu"})
-        return {
-            c.name: c.fix if c.status == "failed" else c.status for c in on_kubeflow.checks(asked)
-        }
+        return {c.name: c.fix if c.status == "failed" else c.status for c in checks(asked)}
 
     assert statuses() == {
         **dict.fromkeys(("settings", "Kubeflow Pipelines", "cpu image"), "ok"),

@@ -110,40 +110,28 @@ def test_a_run_carries_its_secret_resources_gpus_and_nodes(kubeflow):
     }
     sent = runs.submit(request(kubeflow, changes, "gs://bucket/photos", "s3://bucket/root"), False)
     run = kubeflow.stored["runs"][sent.job]
-    assert (run["service_account"], sent.console) == (
-        "runner",
-        f"{kubeflow.url}/#/runs/details/{sent.job}",
-    )
+    assert run["service_account"] == "runner"
+    assert sent.console == f"{kubeflow.url}/#/runs/details/{sent.job}"
     spec, platform = documents(run)
     configs = platform["platforms"]["kubernetes"]["deploymentSpec"]["executors"]
     train, scan = configs["exec-train"], configs["exec-scan"]
-    assert (train["nodeSelector"]["labels"], scan["nodeSelector"]["labels"]) == (
-        {"pool": "gpu", "zone": "a"},
-        {"pool": "batch", "zone": "a"},
-    )
-    assert (train["emptyDirMounts"][0]["sizeLimit"], train["tolerations"][0]["key"]) == (
-        "200G",
-        "nvidia.com/gpu",
-    )
+    assert train["nodeSelector"]["labels"] == {"pool": "gpu", "zone": "a"}
+    assert scan["nodeSelector"]["labels"] == {"pool": "batch", "zone": "a"}
+    assert train["emptyDirMounts"][0]["sizeLimit"] == "200G"
+    assert train["tolerations"][0]["key"] == "nvidia.com/gpu"
     for config in configs.values():
         assert {"secretKey": "AWS_ENDPOINT_URL", "envVar": "AWS_ENDPOINT_URL"} in config[
             "secretAsEnv"
         ][0]["keyToEnv"]
-        assert (
-            config["secretAsVolume"][0]["secretName"],
-            config["imagePullSecret"][0]["secretName"],
-        ) == ("keys", "registry")
+        assert config["secretAsVolume"][0]["secretName"] == "keys"
+        assert config["imagePullSecret"][0]["secretName"] == "registry"
     container = spec["deploymentSpec"]["executors"]["exec-train"]["container"]
     resources, gpus = container["resources"], container["resources"]["accelerator"]
-    assert (resources["resourceCpuRequest"], resources["resourceMemoryLimit"]) == (
-        "6000m",
-        "24500M",
-    )
-    assert (container["image"], gpus["resourceType"], gpus["resourceCount"]) == (
-        IMAGES["images.gpu"],
-        "nvidia.com/gpu",
-        "2",
-    )
+    assert resources["resourceCpuRequest"] == "6000m"
+    assert resources["resourceMemoryLimit"] == "24500M"
+    assert container["image"] == IMAGES["images.gpu"]
+    assert gpus["resourceType"] == "nvidia.com/gpu"
+    assert gpus["resourceCount"] == "2"
 
 
 @pytest.mark.parametrize(
@@ -178,7 +166,8 @@ def test_following_never_claims_a_result_that_it_cannot_read(kubeflow, tmp_path)
     done = helpers.cli(
         "run", mount / "photos", "--root", mount / "root", "--on", "kubeflow", *flags
     )
-    assert ("train: succeeded" in done.stderr, "out of reach" in done.stdout) == (True, True)
+    assert "train: succeeded" in done.stderr
+    assert "out of reach" in done.stdout
     assert not mount.exists()
 
     ends("FAILED", "FAILED")
@@ -196,10 +185,8 @@ def test_recurring_runs_are_replaced_only_when_they_differ_and_stay_paused(kubef
 
     assert [apply().action, apply().action] == ["created", "unchanged"]
     (stored,) = kubeflow.stored["recurringruns"].values()
-    assert (stored["trigger"]["cron_schedule"]["cron"], stored["no_catchup"]) == (
-        "0 30 2 * * 0,5,6",
-        True,
-    )
+    assert stored["trigger"]["cron_schedule"]["cron"] == "0 30 2 * * 0,5,6"
+    assert stored["no_catchup"]
     api = schedules.Schedules(request(kubeflow).settings.kubeflow)
     api.set_state("paused")
     assert apply(train={"epochs": 3}).action == "replaced"
@@ -209,6 +196,7 @@ def test_recurring_runs_are_replaced_only_when_they_differ_and_stay_paused(kubef
         ("other", "active"),
     ]
     assert len(api.set_state("active").next_runs) == 3
-    assert (api.delete().state, [one.name for one in api.every()]) == ("deleted", ["other"])
+    assert api.delete().state == "deleted"
+    assert [one.name for one in api.every()] == ["other"]
     with pytest.raises(InputError, match="one time zone"):
         schedules.describe(request(kubeflow), "0 2 * * *", "Europe/Paris")

@@ -5,9 +5,9 @@ from google.api_core import exceptions
 from google.protobuf import json_format
 
 from shardline import InputError
-from shardline.pipelines import cron
+from shardline.pipelines import scheduling
 from shardline.pipelines.request import Request
-from shardline.pipelines.vertex import schedules
+from shardline.pipelines.vertex import jobs
 from shardline.settings import parsing
 from tests.fakes import vertex_rules as rules
 from tests.helpers import CLOUD, cli, cli_json, flags
@@ -15,10 +15,10 @@ from tests.helpers import CLOUD, cli, cli_json, flags
 
 def apply(settings=(), expression="0 2 * * *"):
     checked = parsing.build(CLOUD, dict(settings))
-    wanted = schedules.describe(
+    wanted = jobs.describe_schedule(
         Request("gs://bucket/photos", "gs://bucket/root", checked), expression, "UTC"
     )
-    return schedules.Schedules(checked.vertex).apply(wanted)
+    return jobs.Schedules(checked.vertex).apply(wanted)
 
 
 def spec_of_only(vertex):
@@ -48,9 +48,11 @@ def test_the_commands_from_apply_to_delete(vertex):
     ]
     created = schedule(*arguments)
     assert [time[11:] for time in created["next_runs"]] == ["02:30:00+09:00"] * 3
-    assert (created["action"], schedule(*arguments)["action"]) == ("created", "unchanged")
+    assert created["action"] == "created"
+    assert schedule(*arguments)["action"] == "unchanged"
     (stored,) = vertex.schedules.values()
-    assert (stored.cron, stored.max_concurrent_active_run_count) == ("TZ=Asia/Tokyo 30 2 * * *", 1)
+    assert stored.cron == "TZ=Asia/Tokyo 30 2 * * *"
+    assert stored.max_concurrent_active_run_count == 1
     assert not any(
         task.get("cachingOptions") for task in rules.tasks(spec_of_only(vertex)).values()
     )
@@ -58,14 +60,18 @@ def test_the_commands_from_apply_to_delete(vertex):
     assert schedule("pause")["state"] == "paused"
     assert "paused" in cli("schedule", "list", *flags(CLOUD)).stdout
     assert schedule("resume")["state"] == "active"
-    assert (schedule("delete")["state"], vertex.schedules) == ("deleted", {})
+    assert schedule("delete")["state"] == "deleted"
+    assert vertex.schedules == {}
 
 
 def test_applied_twice_and_then_with_a_new_spec_there_is_one_active_schedule_with_that_spec(vertex):
     actions = [apply({"train.epochs": count}).action for count in (3, 3, 5)]
-    assert (actions, epochs(vertex)) == (["created", "unchanged", "replaced"], 5)
+    assert actions == ["created", "unchanged", "replaced"]
+    assert epochs(vertex) == 5
     result = apply({"train.epochs": 5}, "0 3 * * *")
-    assert (result.action, result.state, len(vertex.schedules)) == ("replaced", "active", 1)
+    assert result.action == "replaced"
+    assert result.state == "active"
+    assert len(vertex.schedules) == 1
 
 
 @pytest.mark.parametrize(("method", "fault"), [("POST", 403), ("DELETE", 403)])
@@ -89,7 +95,7 @@ def test_a_lost_answer_makes_no_second_schedule_and_leftovers_are_cleared(vertex
 
 def test_a_paused_schedule_stays_paused_and_another_name_is_another_schedule(vertex):
     apply()
-    api = schedules.Schedules(parsing.build(CLOUD).vertex)
+    api = jobs.Schedules(parsing.build(CLOUD).vertex)
     api.set_state("paused")
     apply({"train.epochs": 5})
     apply({"vertex.name": "other"})
@@ -100,7 +106,9 @@ def test_a_paused_schedule_stays_paused_and_another_name_is_another_schedule(ver
 
 
 def test_next_runs_follow_the_zone_across_a_clock_change():
-    times = cron.next_times("0 4 * jul,mar *", "Europe/Paris", 2, datetime(2027, 3, 27, tzinfo=UTC))
+    times = scheduling.next_times(
+        "0 4 * jul,mar *", "Europe/Paris", 2, datetime(2027, 3, 27, tzinfo=UTC)
+    )
     assert times == ["2027-03-27T04:00:00+01:00", "2027-03-28T04:00:00+02:00"]
 
 
@@ -116,4 +124,4 @@ def test_next_runs_follow_the_zone_across_a_clock_change():
 )
 def test_a_bad_cron_or_zone_is_refused_here(expression, zone, message):
     with pytest.raises(InputError, match=message):
-        cron.next_times(expression, zone)
+        scheduling.next_times(expression, zone)

@@ -11,12 +11,12 @@ from google.cloud.aiplatform_v1 import PipelineState, PipelineTaskDetail
 from google.protobuf import json_format
 from kfp import dsl, local
 
-from shardline import InputError, ShardlineError, component_api, components
+from shardline import InputError, ShardlineError, components
 from shardline.pipelines.request import Request
 from shardline.pipelines.vertex import jobs
 from shardline.registry import endings, journal
 from shardline.settings import parsing
-from shardline.steps import kfp_artifacts, scanning, sharding
+from shardline.steps import component_api, scanning, sharding
 from tests import helpers
 from tests.fakes import vertex_rules as rules
 from tests.helpers import CLOUD, cli, cli_json, flags
@@ -90,19 +90,16 @@ def test_training_runs_as_the_pipeline_s_account_and_each_step_gets_its_resource
     train = custom_job(spec).job_spec
     assert train.service_account == rules.PIPELINE_ACCOUNT
     (pool,) = train.worker_pool_specs
-    assert (pool.machine_spec.machine_type, pool.disk_spec.boot_disk_size_gb) == (
-        "n1-highmem-16",
-        300,
-    )
+    assert pool.machine_spec.machine_type == "n1-highmem-16"
+    assert pool.disk_spec.boot_disk_size_gb == 300
     limits = spec["deploymentSpec"]["executors"]["exec-shard"]["container"]["resources"]
-    assert (limits["resourceCpuLimit"], limits["resourceMemoryLimit"]) == ("8", "30G")
+    assert limits["resourceCpuLimit"] == "8"
+    assert limits["resourceMemoryLimit"] == "30G"
     (pool,) = rules.tasks(spec)["scan"]["inputs"]["parameters"]["worker_pool_specs"][
         "runtimeValue"
     ]["constant"]
-    assert (pool["machine_spec"], pool["disk_spec"]["boot_disk_size_gb"]) == (
-        {"machine_type": "n1-highmem-4"},
-        500,
-    )
+    assert pool["machine_spec"] == {"machine_type": "n1-highmem-4"}
+    assert pool["disk_spec"]["boot_disk_size_gb"] == 500
 
 
 def test_bad_input_ends_the_tpu_s_job_well_and_fails_the_next_step(source, root):
@@ -123,7 +120,7 @@ def test_a_model_is_found_though_the_platform_kept_neither_its_uri_nor_its_metad
     ended = helpers.run(source, root, helpers.QUICK)
     assigned = dsl.Model(uri="gs://bucket/models/root/vertex/123/train_456/model")
     run = helpers.rejoin(root, ended["id"])
-    assert kfp_artifacts.id_of(assigned, "models", run) == ended["training"]["model"]
+    assert component_api.id_of(assigned, "models", run) == ended["training"]["model"]
 
 
 def test_a_submitted_job_is_uncached_and_carries_what_the_user_set(vertex):
@@ -154,24 +151,16 @@ def test_a_submitted_job_is_uncached_and_carries_what_the_user_set(vertex):
     for name in ("record-ending", "vertex-pipelines-notification-email"):
         assert tasks[name]["triggerPolicy"]["strategy"] == "ALL_UPSTREAM_TASKS_COMPLETED"
     parameters = spec["root"]["inputDefinitions"]["parameters"]
-    assert (parameters["epochs"]["parameterType"], parameters["epochs"]["defaultValue"]) == (
-        "NUMBER_INTEGER",
-        3,
-    )
+    assert parameters["epochs"]["parameterType"] == "NUMBER_INTEGER"
+    assert parameters["epochs"]["defaultValue"] == 3
     assert parsing.build(parameters["settings"]["defaultValue"]).vertex.enabled
     for resource, inner in ((job, job), (train, train.job_spec)):
-        assert (inner.service_account, inner.network) == (
-            settings["vertex.service_account"],
-            settings["vertex.network"],
-        )
-        assert (dict(resource.labels), resource.encryption_spec.kms_key_name) == (
-            {"team": "vision"},
-            "projects/1/keys/k",
-        )
-    assert (train.job_spec.scheduling.strategy.name, train.job_spec.scheduling.timeout.seconds) == (
-        "SPOT",
-        7200,
-    )
+        assert inner.service_account == settings["vertex.service_account"]
+        assert inner.network == settings["vertex.network"]
+        assert dict(resource.labels) == {"team": "vision"}
+        assert resource.encryption_spec.kms_key_name == "projects/1/keys/k"
+    assert train.job_spec.scheduling.strategy.name == "SPOT"
+    assert train.job_spec.scheduling.timeout.seconds == 7200
 
 
 def test_a_dry_run_and_compiling_send_nothing(vertex, tmp_path):
@@ -277,5 +266,6 @@ def test_the_exit_handler_records_a_step_that_died_without_a_word(root, tmp_path
     )
     night(root=str(root))
     (ended,) = map(endings.summary, journal.every(str(root)))
-    assert (ended.id, ended.status) == (journal.id_for("Nightly Job 1234"), "failed")
+    assert ended.id == journal.id_for("Nightly Job 1234")
+    assert ended.status == "failed"
     assert "FAILED" in ended.reason

@@ -16,9 +16,8 @@ from shardline.records import store
 from shardline.records.runs import RunRequest
 from shardline.registry import champion, endings, journal
 from shardline.settings import Retention
-from shardline.steps import overruling
-from shardline.steps.pruning import prune
-from shardline.steps.verifying import repair, verify
+from shardline.steps import promoting
+from shardline.steps.maintaining import prune, repair, verify
 from tests import helpers
 from tests.helpers import QUICK, SMALL, cli, cli_json, contents, flags, put
 from tests.release.conftest import FIXTURES
@@ -118,7 +117,8 @@ def test_after_any_one_file_is_harmed_and_repaired_a_run_works(varied, root, see
         varied, root, dice.choice(dice.choice(kinds(names))), dice.choice([*HARMS]), dice
     )
     ended = helpers.run(varied[1], root, QUICK | {"retention.auto": True, "retention.days": 0})
-    assert (ended["status"] in endings.FINISHED, ended["warnings"]) == (True, [])
+    assert ended["status"] in endings.FINISHED
+    assert ended["warnings"] == []
     assert champion.model(str(root), champion.current(str(root)).model)
     assert verify(str(root)).ok
     assert mine.items() <= contents(root).items()
@@ -155,7 +155,8 @@ def test_a_deleted_champion_is_named_and_the_printed_advice_restores_the_one_bef
     advice = shlex.split(re.search("`shardline (.*)`", str(refusal.value))[1])
     assert f"the champion is {used.models[0]}" in cli(*advice).stdout
     ended = helpers.run(used.source, used.root, QUICK)
-    assert (ended["status"], ended["training"]["reused"]) == ("promoted", False)
+    assert ended["status"] == "promoted"
+    assert ended["training"]["reused"] is False
 
 
 @pytest.mark.parametrize("harm", [cut, swap_classes, lambda file: file.unlink()])
@@ -167,7 +168,8 @@ def test_a_manifest_comes_back_from_its_spare_copy(used, harm):
     with pytest.raises(ShardlineError, match="verify --repair"):
         helpers.train(used.root, QUICK)
     (done,) = cli_json("verify", "--repair", "--root", used.root)["repaired"]
-    assert (done["action"], file.read_bytes()) == ("Restored from its spare copy.", before)
+    assert done["action"] == "Restored from its spare copy."
+    assert file.read_bytes() == before
 
 
 @pytest.mark.parametrize("gone", [["datasets", "shards"], ["shards"]])
@@ -175,7 +177,8 @@ def test_a_run_rebuilds_what_is_gone_and_does_not_train_again(used, gone):
     for area in gone:
         shutil.rmtree(used.root / area)
     ended = helpers.run(used.source, used.root, QUICK)
-    assert (ended["dataset"]["decoded"], ended["training"]["reused"]) == (126, True)
+    assert ended["dataset"]["decoded"] == 126
+    assert ended["training"]["reused"]
     assert helpers.run(used.source, used.root, QUICK)["status"] == "unchanged"
 
 
@@ -185,7 +188,8 @@ def test_a_shard_whose_images_have_left_the_source_takes_its_datasets_aside(sour
     cut(shard)
     moved = shutil.move(source, source.with_name("moved"))
     result = repair(str(root))
-    assert (result.ok, list(root.glob("datasets/*"))) == (True, [])
+    assert result.ok
+    assert list(root.glob("datasets/*")) == []
     assert (root / result.set_aside / "datasets" / first / "manifest.json").exists()
     assert 0 < helpers.shard(moved, root)["decoded"] < 120
 
@@ -218,9 +222,10 @@ def test_a_damaged_model_is_trained_again_and_cannot_be_promoted(used):
     first = helpers.run(used.source, used.root, worse)["training"]["model"]
     cut(used.root / "models" / first / "model.keras")
     with pytest.raises(ShardlineError, match="fails its checksum"):
-        overruling.promote(str(used.root), first)
+        promoting.promote_by_hand(str(used.root), first)
     again = helpers.run(used.source, used.root, worse)["training"]
-    assert (again["reused"], again["model"] != first) == (False, True)
+    assert again["reused"] is False
+    assert again["model"] != first
 
 
 @pytest.mark.parametrize(
@@ -249,10 +254,8 @@ def test_a_root_in_a_bucket_is_repaired_and_pruned_too(used, gcs):
     cut(used.root / "models" / used.models[0] / "model.keras")
     root = gcs.upload(used.root, "root")
     result = repair(root)
-    assert (result.ok, len(result.repaired), champion.current(root).model) == (
-        True,
-        2,
-        used.models[1],
-    )
+    assert result.ok
+    assert len(result.repaired) == 2
+    assert champion.current(root).model == used.models[1]
     assert prune(root, Retention(days=0)).removed["datasets"] == [used.datasets[0]]
     assert verify(root).ok

@@ -6,7 +6,7 @@ import stat
 
 import pytest
 
-from shardline.steps import drifting, evaluating_source, verifying
+from shardline.steps import drifting, evaluating, maintaining
 from tests import helpers
 from tests.helpers import make_source, put
 
@@ -111,7 +111,7 @@ def test_later_commands_write_in_private_too(source, root):
     helpers.cli("train", "--root", root, *helpers.flags(helpers.SMALL | helpers.LINEAR))
     next(root.glob("shards/*/*.tfrecord")).unlink()
     (root / "shardline-root.json").write_text("damaged")
-    assert verifying.repair(str(root)).ok
+    assert maintaining.repair(str(root)).ok
     assert open_to_others(root) == []
 
 
@@ -127,5 +127,5 @@ def test_a_report_on_other_images_is_as_private_as_they_are(source, root, tmp_pa
     helpers.run(make_source(source), root, helpers.QUICK)
     week = make_source(tmp_path / "week", 4)
     (week / closed).chmod(0o700)
-    evaluating_source.evaluate(helpers.start(root, "evaluate", week))
+    evaluating.evaluate_source(helpers.start(root, "evaluate", week))
     assert open_to_others(root) == []

@@ -10,9 +10,8 @@ from shardline.datasets import build
 from shardline.datasets import listing as listings
 from shardline.registry import champion
 from shardline.settings import Retention
-from shardline.steps import overruling, scanning
-from shardline.steps.pruning import prune
-from shardline.steps.verifying import verify
+from shardline.steps import promoting, scanning
+from shardline.steps.maintaining import prune, verify
 from tests import helpers
 from tests.helpers import QUICK, SMALL, age, cli, cli_json, contents, flags, put
 
@@ -73,13 +72,15 @@ def test_links_are_never_followed_and_a_user_s_file_outlives_the_model_beside_it
     note = put(used.root / "models" / used.models[0] / "notes.txt", b"mine")
     before = contents(outside)
     assert prune(str(used.root), AT_ONCE).removed["models"] == [used.models[0]]
-    assert (contents(outside), list(note.parent.iterdir())) == (before, [note])
+    assert contents(outside) == before
+    assert list(note.parent.iterdir()) == [note]
 
 
 @pytest.mark.parametrize("typed", ["{}/", "{:.8}"])
 def test_an_id_with_a_slash_or_cut_short_is_promoted_as_the_id_itself(used, typed):
     assert (
-        overruling.promote(str(used.root), typed.format(used.models[0])).champion == used.models[0]
+        promoting.promote_by_hand(str(used.root), typed.format(used.models[0])).champion
+        == used.models[0]
     )
     prune(str(used.root), AT_ONCE)
     assert (used.root / "models" / used.models[0] / "model.keras").exists()
@@ -96,14 +97,15 @@ def test_an_id_that_the_first_release_logged_with_its_slash_still_protects_the_c
 @pytest.mark.parametrize("typed", ["", "/", ".", "../../x", "../models/{}", "ffffffff"])
 def test_anything_else_is_an_unknown_id(used, typed):
     with pytest.raises(InputError, match="There is no model"):
-        overruling.promote(str(used.root), typed.format(used.models[0]))
+        promoting.promote_by_hand(str(used.root), typed.format(used.models[0]))
     assert champion.current(str(used.root)).number == 2
 
 
 def test_the_short_ids_that_status_prints_work(used):
     row = cli("status", "--root", used.root).stdout.splitlines()[2].split()
     result = cli_json("evaluate", "--root", used.root, "--dataset", row[3], "--model", row[5][:6])
-    assert (result["dataset"], result["model"]) == (used.datasets[0], used.models[0])
+    assert result["dataset"] == used.datasets[0]
+    assert result["model"] == used.models[0]
 
 
 @pytest.mark.parametrize("lost", ["models/{}/model.json", "log/champion/00000002.json"])

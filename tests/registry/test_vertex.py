@@ -4,7 +4,7 @@ import pytest
 
 from shardline import ShardlineError
 from shardline.registry import champion, journal
-from shardline.steps import overruling, promoting
+from shardline.steps import promoting
 from tests import helpers
 
 SETTINGS = {
@@ -28,11 +28,9 @@ def test_the_default_version_and_the_endpoint_follow_the_champion(vertex, source
         helpers.rejoin(root, run.id), run.result(journal.EVALUATE)
     ).registered.endswith("/shardline@1")
     assert helpers.run(source, root, {**SETTINGS, "train.learning_rate": 1e-9})["status"] == "kept"
-    assert (len(vertex.versions), len(vertex.evaluations["1"]), vertex.serving()) == (
-        1,
-        1,
-        {"1": 100},
-    )
+    assert len(vertex.versions) == 1
+    assert len(vertex.evaluations["1"]) == 1
+    assert vertex.serving() == {"1": 100}
 
     second = helpers.run(source, root, {**SETTINGS, "train.seed": 1})["training"]
     assert set(vertex.version("shardline").version_aliases) == {
@@ -42,10 +40,11 @@ def test_the_default_version_and_the_endpoint_follow_the_champion(vertex, source
     assert vertex.serving() == {"2": 100}
     assert len(vertex.evaluations["2"][0].metrics.struct_value["confusionMatrix"]["rows"]) == 3
 
-    overruling.rollback(str(shutil.copytree(root, root.with_name("copy"))))
+    promoting.rollback(str(shutil.copytree(root, root.with_name("copy"))))
     assert vertex.serving() == {"2": 100}, "a copy of the root steers nothing"
-    assert overruling.rollback(str(root)).registered.endswith("/shardline@1")
-    assert (vertex.version("shardline").version_id, vertex.serving()) == ("1", {"1": 100})
+    assert promoting.rollback(str(root)).registered.endswith("/shardline@1")
+    assert vertex.version("shardline").version_id == "1"
+    assert vertex.serving() == {"1": 100}
     assert len(vertex.versions) == 2
 
 
@@ -58,7 +57,8 @@ def test_the_next_night_finishes_a_registration_that_failed_without_repeating_it
         helpers.run(source, root, SETTINGS)
     assert helpers.run(source, root, SETTINGS)["status"] == "kept"
     assert [method for method, path in vertex.requests if path.endswith(":upload")] == ["POST"]
-    assert (champion.current(str(root)).number, vertex.serving()) == (1, {"1": 100})
+    assert champion.current(str(root)).number == 1
+    assert vertex.serving() == {"1": 100}
 
 
 def test_an_operation_s_own_error_is_reported_and_the_endpoint_has_its_own_account(
@@ -90,10 +90,13 @@ def test_with_no_new_data_enabling_vertex_ai_or_an_endpoint_deploys_the_champion
         return ended["status"], len(vertex.versions), len(list(root.glob("models/*")))
 
     assert night(enabled=False) == ("promoted", 0, 1)
-    assert (night(endpoint=""), vertex.endpoints) == (("unchanged", 1, 1), {})
-    assert (night(), vertex.serving()) == (("unchanged", 1, 1), {"1": 100})
+    assert night(endpoint="") == ("unchanged", 1, 1)
+    assert vertex.endpoints == {}
+    assert night() == ("unchanged", 1, 1)
+    assert vertex.serving() == {"1": 100}
     vertex.requests.clear()
-    assert (night(), vertex.requests) == (("unchanged", 1, 1), [])
+    assert night() == ("unchanged", 1, 1)
+    assert vertex.requests == []
     night(endpoint_machine="n1-standard-4")
     (endpoint,) = vertex.endpoints.values()
     (deployed,) = endpoint.deployed_models

@@ -84,7 +84,8 @@ for _ in range(2):
 """
     subprocess.run([sys.executable, "-c", script], check=True, capture_output=True)
     trained, again = cli_json("status", "--root", "root")["runs"][-2:]
-    assert (trained["status"], trained["training"]["epochs"]) == ("promoted", 5)
+    assert trained["status"] == "promoted"
+    assert trained["training"]["epochs"] == 5
     assert again["status"] == "unchanged"
     assert Path(trained["training"]["folder"], "saved_model/1/saved_model.pb").is_file()
     written = next(folder.glob("outputs/*/evaluate/executor_output.json")).read_text()
@@ -102,4 +103,5 @@ record_ending("root", types.SimpleNamespace(state="FAILED", error_message="No qu
 """
     subprocess.run([sys.executable, "-c", body + call], check=True)
     ended = cli_json("status", "--root", "root")["runs"][-1]
-    assert (ended["status"], ended["reason"].endswith("No quota.")) == ("failed", True)
+    assert ended["status"] == "failed"
+    assert ended["reason"].endswith("No quota.")

@@ -72,7 +72,8 @@ def test_predict_gives_the_same_labels(release, folder):
 def test_rollback_promote_and_prune(release, printed, folder):
     first, second, third = (entry["model"] for entry in printed["status"]["champions"][:3])
     rolled_back = cli_json("rollback", *ROOT)
-    assert (rolled_back["champion"], rolled_back["previous"]) == (first, second)
+    assert rolled_back["champion"] == first
+    assert rolled_back["previous"] == second
     assert lost(printed["rollback"], rolled_back) == []
     assert lost(printed["promote"], cli_json("promote", second, *ROOT)) == []
 
@@ -88,7 +89,8 @@ def test_an_unchanged_run_a_resumed_one_and_a_new_one(release, printed, folder):
     assert run(release, {"train.learning_rate": 1e-9})["status"] == "unchanged"
 
     resumed = run(release, {"train.seed": 2})
-    assert (resumed["training"]["resumed_from_step"], resumed["dataset"]["decoded"]) == (15, 0)
+    assert resumed["training"]["resumed_from_step"] == 15
+    assert resumed["dataset"]["decoded"] == 0
     card = json.loads(
         (folder / "root/models" / resumed["training"]["model"] / "model.json").read_text()
     )
@@ -97,7 +99,8 @@ def test_an_unchanged_run_a_resumed_one_and_a_new_one(release, printed, folder):
 
     put(folder / "photos/red/new.png", picture("new", (200, 40, 40)))
     new = run(release)
-    assert (new["status"], new["dataset"]["decoded"]) == ("promoted", 1)
+    assert new["status"] == "promoted"
+    assert new["dataset"]["decoded"] == 1
     assert lost(printed["run"], new) == []
     assert cli_json("verify", *ROOT)["ok"]
 
@@ -112,7 +115,8 @@ def test_single_steps_reuse_its_work_and_keep_their_keys(release, printed, folde
         "failure": cli_json("run", "missing", *ROOT, status=2),
         "compile": cli_json("compile", "-o", "new.yaml", "--components", "new"),
     }
-    assert (now["shard"]["decoded"], now["train"]["reused"]) == (0, True)
+    assert now["shard"]["decoded"] == 0
+    assert now["train"]["reused"]
     assert "rolled back" in now["evaluate"]["verdict"]["reason"]
     now["profile"]["recommended"] = printed["profile"]["recommended"]  # It depends on timings.
     assert [path for name in now for path in lost(printed[name], now[name], path=name)] == []
@@ -147,7 +151,5 @@ def test_its_champion_goes_by_every_route(release, folder):
     exporting.unpack(model)
     with serving(model.path("saved_model")) as client:
         reply = client.post(PREDICT, content=(folder / files[-1]).read_bytes())
-    assert (reply.json()["predictions"][0]["label"], models.is_whole(root, model.id)) == (
-        labels[-1],
-        True,
-    )
+    assert reply.json()["predictions"][0]["label"] == labels[-1]
+    assert models.is_whole(root, model.id)

@@ -11,7 +11,7 @@ import pytest
 
 import shardline
 from shardline.settings import Settings, parsing
-from shardline.steps import picking, predicting
+from shardline.steps import predicting
 from tests import helpers
 from tests.helpers import COLOURS, cli, make_source, picture, put
 
@@ -33,7 +33,8 @@ def test_after_a_kill_only_what_was_unfinished_or_has_changed_is_done(promoted, 
             process.send_signal(number)
             time.sleep(0.2)
         said = process.communicate()[1]
-    assert (table.exists(), "Finished work is kept" in said) == (False, number == signal.SIGTERM)
+    assert not table.exists()
+    assert ("Finished work is kept" in said) == (number == signal.SIGTERM)
     pipe.unlink()
     put(photos / "blue/0.png", picture("another", COLOURS["red"]))
     notes = put(tmp_path / "out/labels.csv.parts/12.json", b"mine")
@@ -43,8 +44,10 @@ def test_after_a_kill_only_what_was_unfinished_or_has_changed_is_done(promoted, 
     expected = {str(file): file.parent.name for file in photos.glob("*/*")} | {
         str(photos / "blue/0.png"): "red"
     }
-    assert (len(rows), {row["source"]: row["label"] for row in rows}) == (150, expected)
-    assert (missing["error"], missing["needs_review"]) == ("No such file or directory", "")
+    assert len(rows) == 150
+    assert {row["source"]: row["label"] for row in rows} == expected
+    assert missing["error"] == "No such file or directory"
+    assert missing["needs_review"] == ""
     assert list(notes.parent.iterdir()) == [notes]
 
 
@@ -58,7 +61,8 @@ def test_two_dask_workers_write_the_parquet_that_one_process_does(promoted, tmp_
         result = predicting.to_file(
             str(promoted), str(photos), str(tmp_path / name), None, 2, settings
         )
-        assert (result.labelled, result.unreadable) == (270, 1)
+        assert result.labelled == 270
+        assert result.unreadable == 1
         return pq.read_table(result.path).to_pylist()
 
     with LocalCluster(
@@ -72,7 +76,8 @@ def test_two_dask_workers_write_the_parquet_that_one_process_does(promoted, tmp_
             executed = client.run(lambda dask_worker: dask_worker.state.executed_count)
     assert [count > 0 for count in executed.values()] == [True, True]
     assert spread == table("b.parquet", Settings())
-    assert (spread[-1]["top"][0]["label"], len(spread[-1]["top"])) == ("red", 2)
+    assert spread[-1]["top"][0]["label"] == "red"
+    assert len(spread[-1]["top"]) == 2
     left = {path.name for path in tmp_path.iterdir() if path.suffix != ".shardline"}
     assert left == {"a.parquet", "b.parquet", "photos"}
 
@@ -91,7 +96,7 @@ def test_picks_are_unsure_varied_and_new_and_once_filled_in_are_a_source(promote
     make_source(pool, 12, blends)
     put(pool / "known.png", (promoted.with_name("source") / "red/0.png").read_bytes())
     put(pool / "twin.png", (pool / "teal/0.png").read_bytes())
-    assert len(picking.pick(str(promoted), [str(pool)], None, 1000)) == 96
+    assert len(predicting.pick(str(promoted), [str(pool)], None, 1000)) == 96
 
     command = ["predict", pool, "--root", promoted, "--pick", 6]
     cli(*command, "--csv", file)
@@ -104,7 +109,8 @@ def test_picks_are_unsure_varied_and_new_and_once_filled_in_are_a_source(promote
         filled = [(row["path"], "ab"[at % 2], row["suggestion"]) for at, row in enumerate(rows)]
         csv.writer(text).writerows([rows[0], *filled])
     sharded = helpers.shard(file, tmp_path / "next", {"data.test": 0, "data.validation": 0})
-    assert (sharded["classes"], sharded["counts"]["written"]) == (["a", "b"], 6)
+    assert sharded["classes"] == ["a", "b"]
+    assert sharded["counts"]["written"] == 6
     assert "has been edited" in cli(*command, "--csv", file, status=2).stderr
 
 
@@ -116,6 +122,7 @@ def test_an_outage_is_a_file_s_error_but_is_kept_out_of_a_table(
     gcs.fault = lambda request: 503 if request.path.endswith("red.png") else None
     command = ["predict", uri, "--root", promoted]
     blue, _, red = helpers.cli_json(*command)
-    assert (blue["label"], "Cloud Storage failed" in red["error"]) == ("blue", True)
+    assert blue["label"] == "blue"
+    assert "Cloud Storage failed" in red["error"]
     assert "Cloud Storage failed" in cli(*command, "--csv", tmp_path / "a.csv", status=1).stderr
     assert not (tmp_path / "a.csv").exists()

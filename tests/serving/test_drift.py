@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from shardline import InputError
-from shardline.auditing import drift
+from shardline.evaluation import drift
 from shardline.steps import drifting
 from tests import helpers
 from tests.helpers import COLOURS, make_source
@@ -26,7 +26,9 @@ def alarms(seed, foreign=0, shift=0.0, shares=None):
         marks = np.eye(3, dtype=bool)[dice.choice(3, len(vectors), p=shares)]
         return drift.Sample(vectors, np.linalg.norm(vectors, axis=1), marks)
 
-    tests = drift.compare(sample(old, None), sample(new, shares), "abc", 0.1 if seed else 0.01)
+    tests = drift.compare_samples(
+        sample(old, None), sample(new, shares), "abc", 0.1 if seed else 0.01
+    )
     return {test.name for test in tests if test.alarm}
 
 
@@ -47,7 +49,9 @@ def test_the_command_shows_what_is_new_and_changes_no_model(root, tmp_path):
     make_source(week, 12, {"<grey>": (230, 230, 230)})
     helpers.put(week / "bad.jpg", b"junk")
     result = helpers.cli_json("drift", week, "--root", root, "--fail", status=1)
-    assert (result["drifted"], result["count"], result["unreadable"]) == (True, 57, 1)
+    assert result["drifted"]
+    assert result["count"] == 57
+    assert result["unreadable"] == 1
     assert {Path(name).parent.name for name in result["strangest"][:12]} == {"<grey>"}
     assert html.escape(result["strangest"][0]) in Path(result["report"]).read_text()
     assert helpers.stored_files(root) == before

@@ -31,7 +31,9 @@ def test_a_file_answers_as_the_root_does_and_needs_no_tensorflow_or_shardline(
 ):
     result = exporting.export(str(promoted), str(tmp_path / "out" / name), format)
     tested = shardline.info(promoted)["splits"]["test"]
-    assert (result.bits, result.agreement, result.count) == (bits, 1, tested)
+    assert result.bits == bits
+    assert result.agreement == 1
+    assert result.count == tested
     weights = Path(models.load(str(promoted)).find(models.BACKBONE_FILE)).stat().st_size
     assert Path(result.path).stat().st_size == result.bytes < weights * (0.4 if bits == 8 else 1.3)
 

@@ -5,9 +5,10 @@ import threading
 
 import pytest
 
-from shardline import InputError, component_api, outputs, storage
+from shardline import InputError, storage
+from shardline.records import outputs
 from shardline.settings import Settings
-from shardline.steps import predicting
+from shardline.steps import component_api, predicting
 from tests import helpers
 from tests.helpers import cli, put
 

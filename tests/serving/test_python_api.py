@@ -12,19 +12,18 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import shardline
-from shardline.imaging import crops, framing
+from shardline.imaging import framing
 from shardline.records.models import Framing
+from shardline.training import crops
 from tests import helpers
 from tests.helpers import COLOURS, picture
 
 
 def test_run_and_shard_are_quiet_and_typed_and_raise_our_errors(source, promoted, root, capfd):
     sharded = shardline.shard(source, root.with_name("new"), {"data": {"image_size": 8}})
-    assert (type(sharded), sharded.classes, sharded.counts.written) == (
-        shardline.ShardResult,
-        list(COLOURS),
-        120,
-    )
+    assert isinstance(sharded, shardline.ShardResult)
+    assert sharded.classes == list(COLOURS)
+    assert sharded.counts.written == 120
     with pytest.raises(shardline.InputError, match="does not exist"):
         shardline.shard(source / "nowhere", root)
     with pytest.raises(shardline.InputError, match="Did you mean"):
@@ -33,11 +32,9 @@ def test_run_and_shard_are_quiet_and_typed_and_raise_our_errors(source, promoted
 
     given = helpers.SMALL | {"train.epochs": 12, "data.validation": 0.2}
     ended = shardline.run(promoted.with_name("source"), root=root, settings=given, verbose=True)
-    assert (type(ended), ended.status, ended.evaluation.accuracy) == (
-        shardline.RunSummary,
-        "unchanged",
-        1,
-    )
+    assert isinstance(ended, shardline.RunSummary)
+    assert ended.status == "unchanged"
+    assert ended.evaluation.accuracy == 1
     assert "Nothing changed" in capfd.readouterr().err
 
 
@@ -84,7 +81,8 @@ print(shardline.ImageDataset(sys.argv[1])[0][0].mode)
     done = subprocess.run(
         [sys.executable, "-c", script, promoted, photos[1]], capture_output=True, text=True
     )
-    assert (done.stdout, done.stderr) == ("green\nRGB\n", "")
+    assert done.stdout == "green\nRGB\n"
+    assert done.stderr == ""
 
 
 def test_a_dataset_by_number_holds_what_the_shards_hold(promoted):

@@ -12,7 +12,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from shardline.registry import champion, models
-from shardline.steps import exporting, overruling
+from shardline.steps import exporting, promoting
 from tests import helpers
 from tests.fakes.server import Reply, Server
 from tests.helpers import COLOURS, picture
@@ -58,7 +58,8 @@ def test_uploads_of_every_format_are_answered_and_a_bad_one_stops_no_other(clien
     bad, *good = client.post("/predict", files=[("a", ("<é>", b"junk")), *files]).json()[
         "predictions"
     ]
-    assert (bad["source"], bad["error"][:12]) == ("<é>", "not an image")
+    assert bad["source"] == "<é>"
+    assert bad["error"][:12] == "not an image"
     assert [(row["source"], row["label"]) for row in good] == [(name, "green") for name in formats]
     assert client.post(PREDICT, content=RED).json()["predictions"][0]["label"] == "red"
     assert counted(client, "shardline_images_total", outcome="unreadable") == before + 1
@@ -74,11 +75,9 @@ def test_a_path_or_a_url_is_never_fetched(client, photos):
         named = [str(photos[0]), other.url, {"image_bytes": other.url}, {"url": other.url}]
         instances = [*named, {"b64": "é"}, instance(str(photos[0]).encode()), instance(RED)]
         *bad, good = client.post(PREDICT, json={"instances": instances}).json()["predictions"]
-    assert ([list(row) for row in bad], good["label"], other.requests) == (
-        [["error"]] * 6,
-        "red",
-        [],
-    )
+    assert [list(row) for row in bad] == [["error"]] * 6
+    assert good["label"] == "red"
+    assert other.requests == []
 
 
 @pytest.mark.parametrize(
@@ -98,7 +97,8 @@ def test_a_path_or_a_url_is_never_fetched(client, photos):
 )
 def test_a_bad_request_gets_its_status_and_a_reason(client, body, status):
     reply = client.post(PREDICT, content=body if isinstance(body, bytes) else iter(body))
-    assert (reply.status_code, list(reply.json())) == (status, ["error"])
+    assert reply.status_code == status
+    assert list(reply.json()) == ["error"]
 
 
 def test_size_and_overload_are_refused_before_the_body_while_health_still_answers(client):
@@ -138,12 +138,12 @@ def test_it_follows_the_champion_without_losing_a_request_and_outlasts_a_damaged
             pool.submit(lambda: {model() for _ in iter(is_over.is_set, True)}) for _ in range(3)
         ]
         try:
-            overruling.rollback(str(root))
+            promoting.rollback(str(root))
             until(lambda: model() == earlier)
-            overruling.promote(str(root), later)
+            promoting.promote_by_hand(str(root), later)
             until(lambda: model() == later)
             client.process.send_signal(signal.SIGSTOP)
-            overruling.promote(str(root), earlier)
+            promoting.promote_by_hand(str(root), earlier)
             (root / "models" / earlier / "head.tflite").write_bytes(b"junk")
             client.process.send_signal(signal.SIGCONT)
             until(lambda: counted(client, "shardline_failed_model_changes_total"))
@@ -178,4 +178,5 @@ def test_as_vertex_ai_starts_it_and_its_own_client_asks_it(root, gcs):
         )
         vertex = prediction_service.PredictionServiceClient(transport=transport)
         reply = vertex.predict(endpoint=endpoint, instances=[instance(RED), instance(b"junk")])
-    assert (reply.predictions[0]["label"], list(reply.predictions[1])) == ("red", ["error"])
+    assert reply.predictions[0]["label"] == "red"
+    assert list(reply.predictions[1]) == ["error"]

@@ -10,13 +10,15 @@ from pathlib import Path
 import pyarrow.parquet as pq
 import pytest
 
-from shardline import InputError, keys
+from shardline import InputError
+from shardline.recipes import hardware
+from shardline.recipes import recipe as recipes
+from shardline.records import keys
 from shardline.records.datasets import Preprocessing
-from shardline.records.history import Basis
+from shardline.records.logs import Basis
 from shardline.records.models import Hardware
 from shardline.settings import Affects, Settings, parsing, schema
 from shardline.steps import predicting, scanning
-from shardline.training import hardware, recipe
 from tests import helpers
 from tests.helpers import QUICK, put
 
@@ -59,7 +61,7 @@ def test_every_setting_declares_what_it_affects_and_the_manual_says_the_same():
 
 
 def decided_by(settings):
-    planned = recipe.resolve(settings, hardware.expected(settings.train, "/nowhere"), 10_000)
+    planned = recipes.resolve(settings, hardware.expected(settings.train, "/nowhere"), 10_000)
     preprocessing = Preprocessing.from_settings(settings.data)
     return planned, {
         Affects.SHARDS: (keys.of_pixels(preprocessing), settings.data.decode_memory_mb),
@@ -122,7 +124,8 @@ def test_defaults_are_resolved_for_the_hardware_that_trained_and_not_for_the_sca
         "train.epochs": 30,
     }.items():
         result = scan(source, root, automatic | {key: value})
-        assert (result.changed, f"{key} from" in result.reason) == (True, True)
+        assert result.changed
+        assert f"{key} from" in result.reason
     assert not scan(source, root, automatic | {"train.epochs": 8}).changed, "a GPU's default"
 
 
@@ -176,21 +179,22 @@ def test_after_relabelling_or_adding_a_class_no_old_image_is_decoded_or_embedded
         return sum(len(pq.read_table(file)) for file in root.glob("features/*/*"))
 
     first = helpers.run(source, root, tiny_weights)
-    assert (first["training"]["embedded"], stored_features()) == (
-        120 - first["evaluation"]["count"],
-        120,
-    )
+    assert first["training"]["embedded"] == 120 - first["evaluation"]["count"]
+    assert stored_features() == 120
     for file in sorted(source.glob("red/*"))[:2]:
         file.rename(source / "blue" / f"was red {file.name}")
     second = helpers.run(source, root, tiny_weights)
-    assert (second["dataset"]["decoded"], second["training"]["embedded"]) == (0, 0)
-    assert (second["training"]["reused"], stored_features()) == (False, 120)
+    assert second["dataset"]["decoded"] == 0
+    assert second["training"]["embedded"] == 0
+    assert second["training"]["reused"] is False
+    assert stored_features() == 120
 
     helpers.make_source(source, 20, {"amber": (220, 160, 20)})
     third = helpers.run(source, root, tiny_weights | {"data.test": 0.2})
     new = [record for record in helpers.records(root) if record.texts[0] == "amber"]
     tested = sum(record.texts[0] == "amber" for record in helpers.records(root, "test"))
-    assert (third["dataset"]["decoded"], third["training"]["embedded"]) == (20, len(new) - tested)
+    assert third["dataset"]["decoded"] == 20
+    assert third["training"]["embedded"] == len(new) - tested
     assert stored_features() == 140
 
     rows = csv.DictReader(Path(third["evaluation"]["predictions"]).read_text().splitlines())

@@ -28,15 +28,18 @@ def test_killed_trials_resume_and_the_winners_file_trains_nothing_again(source, 
     assert status["champion"] is None
     assert not list(root.glob("runs/*/evaluate.json"))
     scores = [entry["validation_score"] for entry in board["models"]]
-    assert (scores, scores[0] > scores[-1]) == (sorted(scores, reverse=True), True)
+    assert scores == sorted(scores, reverse=True)
+    assert scores[0] > scores[-1]
     best = board["models"][0]
     assert best["settings"].keys() == {"train.epochs", "train.learning_rate"}
-    assert (best["name"], best["settings"]["train.learning_rate"]) == (settings["model.name"], 0.01)
+    assert best["name"] == settings["model.name"]
+    assert best["settings"]["train.learning_rate"] == 0.01
     assert min(best["size_bytes"], best["latency_ms"]) > 0
 
     winner = parsing.from_command_line(board["settings_file"], None)
     ended = helpers.run(source, root, winner.changed())
-    assert (ended["training"]["model"], ended["training"]["reused"]) == (best["model"], True)
+    assert ended["training"]["model"] == best["model"]
+    assert ended["training"]["reused"]
     assert "user_models:fragile" in (table := cli("status", "--root", root).stdout)
     assert "[train.epochs=1 train.learning_rate=0.01] It scores" in table
     listed = comparing.stored(str(root), [entry["model"] for entry in board["models"][::-3]])

@@ -8,7 +8,7 @@ import pytest
 
 from shardline import InputError
 from shardline.registry import journal
-from shardline.steps import evaluating_source
+from shardline.steps import evaluating
 from tests import helpers
 from tests.helpers import COLOURS, make_source
 
@@ -23,7 +23,7 @@ def trained(tmp_path_factory):
 
 
 def scored(root, source):
-    return evaluating_source.evaluate(helpers.start(root, "evaluate", source))
+    return evaluating.evaluate_source(helpers.start(root, "evaluate", source))
 
 
 def test_only_new_images_count_every_file_is_accounted_for_and_the_root_stays(trained, tmp_path):
@@ -38,12 +38,15 @@ def test_only_new_images_count_every_file_is_accounted_for_and_the_root_stays(tr
     before = helpers.contents(root)
 
     result = helpers.cli_json("evaluate", week, "--root", root)
-    assert (result["count"], result["accuracy"], result["seen"]) == (20, 0.75, 0)
+    assert result["count"] == 20
+    assert result["accuracy"] == 0.75
+    assert result["seen"] == 0
     assert result["source"]["left_out"] == {"other_classes": 0, "seen": 1, "similar": 1}
     assert "does not know 'grey'" in result["source"]["notes"][-1]
     assert result["model"] == helpers.cli_json("status", "--root", root)["champion"]
     (broken,) = csv.DictReader(Path(result["findings"]).read_text().splitlines())
-    assert (broken["finding"], broken["path"]) == ("rejected", "green/broken.jpg")
+    assert broken["finding"] == "rejected"
+    assert broken["path"] == "green/broken.jpg"
     assert "Scored on new images" in Path(result["report"]).read_text()
     after = helpers.contents(root)
     assert {p: after[p] for p in after if p.parent != Path(result["report"]).parent} == before
@@ -53,7 +56,8 @@ def test_only_new_images_count_every_file_is_accounted_for_and_the_root_stays(tr
 def test_one_class_is_enough_and_a_fall_brings_advice(trained, tmp_path):
     week = make_source(tmp_path / "week", 12, {"red": COLOURS["blue"]})
     result = scored(trained[1], week)
-    assert (result.count, result.accuracy) == (12, 0)
+    assert result.count == 12
+    assert result.accuracy == 0
     assert result.next_steps[0].command.startswith(f"shardline run {trained[0]} --root")
 
 

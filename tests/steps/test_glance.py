@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from shardline.datasets import dataset as datasets
-from shardline.steps import glancing, scanning
+from shardline.steps import scanning
 from tests import helpers
 from tests.helpers import COLOURS, LINEAR, picture, put
 
@@ -43,7 +43,7 @@ def night(source, root):
 
 
 def glance(run):
-    return glancing.if_unchanged(run, run.request.source, datasets.previous(run.root))
+    return scanning.glance_if_unchanged(run, run.request.source, datasets.previous(run.root))
 
 
 def test_it_says_and_returns_what_a_whole_scan_does(night, root, capsys):

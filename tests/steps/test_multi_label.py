@@ -9,7 +9,7 @@ import pytest
 
 import shardline
 from shardline.registry import models
-from shardline.steps import exporting, predicting, verifying
+from shardline.steps import exporting, maintaining, predicting
 from tests import helpers
 from tests.helpers import picture, put
 from tests.serving.server import PREDICT, serving
@@ -35,7 +35,8 @@ def test_from_the_label_file_to_predict_and_a_paired_gate(tmp_path, root):
     file = label_file(tmp_path / "source")
     first = helpers.run(file, root, SETTINGS)
     score = first["evaluation"]
-    assert (first["status"], first["dataset"]["classes"]) == ("promoted", CLASSES)
+    assert first["status"] == "promoted"
+    assert first["dataset"]["classes"] == CLASSES
     assert score["mean_average_precision"] > 0.99 > 0.6 > score["guessing"]
     assert "mean average precision" in (root / score["report"]).read_text()
     thresholds = models.load(str(root)).card.thresholds
@@ -53,7 +54,8 @@ def test_from_the_label_file_to_predict_and_a_paired_gate(tmp_path, root):
     ]
     with serving("--root", root) as client:
         (row,) = client.post(PREDICT, content=files[7].read_bytes()).json()["predictions"]
-    assert (row["labels"], row["needs_review"]) == (answers[7].labels, answers[7].needs_review)
+    assert row["labels"] == answers[7].labels
+    assert row["needs_review"] == answers[7].needs_review
     assert shardline.ImageDataset(root)[0][1].shape == (3,)
     rows = csv.DictReader((root / score["predictions"]).read_text().splitlines())
     assert {row["path"]: set(json.loads(row["predicted"])) for row in rows}["7.png"] == SETS[7]
@@ -65,7 +67,8 @@ def test_from_the_label_file_to_predict_and_a_paired_gate(tmp_path, root):
         label_file(tmp_path / "source", careless), root, SETTINGS | {"gate.margin": 1}
     )
     (against,) = worse["evaluation"]["comparisons"]
-    assert (worse["status"], worse["dataset"]["decoded"]) == ("kept", 0)
+    assert worse["status"] == "kept"
+    assert worse["dataset"]["decoded"] == 0
     assert "Its average precision for 'green' fell" in worse["reason"]
     assert against["difference_interval"][1] < 0
 
@@ -91,7 +94,7 @@ def test_load_gives_a_mark_for_each_class_also_after_a_class_is_added_or_a_shard
     shard = root / manifest["shards"][0]["path"]
     whole = shard.read_bytes()
     shard.write_bytes(whole[:-5])
-    assert verifying.repair(str(root)).ok
+    assert maintaining.repair(str(root)).ok
     assert shard.read_bytes() == whole
 
 
@@ -114,7 +117,8 @@ def test_one_global_batch_gives_the_same_weights_on_one_and_two_replicas(tmp_pat
     )
     two = helpers.cli_json("train", "--root", root, "--force", *flags)
     cards = [models.load(str(root), result["model"]).card for result in (one, two)]
-    assert (one["replicas"], two["replicas"]) == (1, 2)
+    assert one["replicas"] == 1
+    assert two["replicas"] == 2
     for key in ("loss", "validation_loss"):
         first, second = (getattr(card.history["model"][-1], key) for card in cards)
         assert first == pytest.approx(second, rel=1e-4)

@@ -5,7 +5,7 @@ import pytest
 
 from shardline import InputError
 from shardline.registry import champion, endings, journal
-from shardline.steps import overruling
+from shardline.steps import promoting
 from tests import helpers
 from tests.helpers import SMALL, cli, cli_json, flags
 
@@ -30,7 +30,8 @@ def test_five_nights(tmp_path, root):
     helpers.make_source(source / "train", 10, start=30)
     more = helpers.run(source, root, SETTINGS)
     second = more["training"]["model"]
-    assert (more["dataset"]["decoded"], second != first) == (30, True)
+    assert more["dataset"]["decoded"] == 30
+    assert second != first
     assert state() == (second, ["promoted", "unchanged", "promoted"])
 
     for name, colour in zip(["green", "red", "blue"], helpers.COLOURS.values(), strict=True):
@@ -46,10 +47,8 @@ def test_five_nights(tmp_path, root):
     assert "train step ended without a result" in crashed.stderr
     assert state() == (second, ["promoted", "unchanged", "promoted", "kept", "failed"])
     retried = helpers.run(source, root, SETTINGS)
-    assert (retried["dataset"]["decoded"], retried["training"]["resumed_from_step"] > 0) == (
-        0,
-        True,
-    )
+    assert retried["dataset"]["decoded"] == 0
+    assert retried["training"]["resumed_from_step"] > 0
     assert state() == (
         retried["training"]["model"],
         ["promoted", "unchanged", "promoted", "kept", "failed", "promoted"],
@@ -57,12 +56,13 @@ def test_five_nights(tmp_path, root):
 
     table = cli("status", "--root", root, "--max-age", "26h").stdout.splitlines()
     assert [line.split()[2] for line in table[2:]] == state()[1]
-    assert ("100.0%" in table[2], "gate.margin" in table[5]) == (True, True)
+    assert "100.0%" in table[2]
+    assert "gate.margin" in table[5]
 
 
 def test_rollback_holds_until_a_new_model_or_a_person_says_otherwise(source, root):
     with pytest.raises(InputError, match="no earlier champion"):
-        overruling.rollback(str(root))
+        promoting.rollback(str(root))
     first, second, third = (
         helpers.run(source, root, {**helpers.LINEAR, "train.seed": seed})["training"]["model"]
         for seed in range(3)
@@ -74,10 +74,11 @@ def test_rollback_holds_until_a_new_model_or_a_person_says_otherwise(source, roo
     }
     assert helpers.run(source, root, {**helpers.LINEAR, "train.seed": 2})["status"] == "unchanged"
     rejudged = helpers.run(source, root, {**helpers.LINEAR, "train.seed": 2, "gate.margin": 0.5})
-    assert (rejudged["status"], "rolled back" in rejudged["reason"]) == ("kept", True)
-    assert overruling.rollback(str(root)).champion == first
-    assert overruling.promote(str(root), third).champion == third
-    assert overruling.rollback(str(root)).champion == first
+    assert rejudged["status"] == "kept"
+    assert "rolled back" in rejudged["reason"]
+    assert promoting.rollback(str(root)).champion == first
+    assert promoting.promote_by_hand(str(root), third).champion == third
+    assert promoting.rollback(str(root)).champion == first
     assert "no model 'nonesuch'" in cli("promote", "nonesuch", "--root", root, status=2).stderr
     assert len(cli_json("status", "--root", root)["champions"]) == 7
 

@@ -1,11 +1,11 @@
 import pytest
 
-from shardline.preflight import compiler
 from shardline.steps.preflight import advice
+from shardline.training import tpu_compiler
 from tests.helpers import cli, cli_json, flags
 
 needs_compiler = pytest.mark.skipif(
-    not compiler.is_installed(),
+    not tpu_compiler.is_installed(),
     reason="the TPU compiler is not installed; run `make tpu-compiler`",
 )
 
@@ -17,8 +17,12 @@ def test_the_step_compiles_for_v5e_with_no_download(root, tiny_dinov2, name, mod
     settings |= tiny_dinov2 if name == "auto" else {}  # Twelve blocks would take minutes.
     offline = {"HF_HUB_OFFLINE": "1", "HF_HOME": str(root)}
     result = cli_json("preflight", "--root", root, "--classes", 5, *flags(settings), env=offline)
-    assert (result["mode"], result["batch_size"], result["per_core_batch"]) == (mode, 512, 128)
-    assert (result["compiles"], result["fits"], result["advice"]) == (True, True, None)
+    assert result["mode"] == mode
+    assert result["batch_size"] == 512
+    assert result["per_core_batch"] == 128
+    assert result["compiles"]
+    assert result["fits"]
+    assert result["advice"] is None
     # Weights and Adam's two moments, in float32.
     assert 12 * result["parameters"] < result["memory_bytes"] < result["core_memory_bytes"]
     assert result["flops_per_step"] > 512 * result["parameters"]
@@ -28,13 +32,14 @@ def test_the_step_compiles_for_v5e_with_no_download(root, tiny_dinov2, name, mod
 def test_a_batch_that_cannot_fit_is_refused_with_one_that_does(root):
     settings = {"model.name": "user_models:linear", "train.batch_size": 800_000}
     result = cli_json("preflight", "--root", root, "--classes", 2, *flags(settings), status=2)
-    assert (result["compiles"], result["fits"]) == (True, False)
+    assert result["compiles"]
+    assert result["fits"] is False
     assert result["memory_bytes"] > result["core_memory_bytes"]
     assert 512 <= result["suggested_batch_size"] / 4 < result["core_memory_bytes"] / (224 * 224 * 3)
 
 
 def test_without_the_compiler_the_command_says_how_to_get_it(root):
-    done = cli("preflight", "--root", root, status=2, env={compiler.VARIABLE: str(root)})
+    done = cli("preflight", "--root", root, status=2, env={tpu_compiler.VARIABLE: str(root)})
     assert "shardline preflight --install" in done.stderr
 
 

@@ -2,16 +2,16 @@
 
 import pytest
 
-from shardline import machine
-from shardline.feed import caching
-from shardline.profiling import diagnosis
+from shardline.base import machine
+from shardline.steps import profiling
+from shardline.training import streams
 from tests import helpers
 
 
 def test_the_input_share_follows_the_rates_and_cannot_come_from_noise_alone():
-    assert diagnosis.input_share(feed=1000, step=9000, together=990) == pytest.approx(0.89)
-    assert diagnosis.input_share(feed=9000, step=50, together=30) < 0.01
-    assert diagnosis.input_share(feed=9000, step=50, together=55) == 0
+    assert profiling.input_share(feed=1000, step=9000, together=990) == pytest.approx(0.89)
+    assert profiling.input_share(feed=9000, step=50, together=30) < 0.01
+    assert profiling.input_share(feed=9000, step=50, together=55) == 0
 
 
 @pytest.mark.parametrize(
@@ -25,20 +25,21 @@ def test_the_input_share_follows_the_rates_and_cannot_come_from_noise_alone():
     ],
 )
 def test_the_stage_to_blame(rates, cache, stage):
-    shares = diagnosis.stage_shares(*rates, cache)
-    assert (max(shares, key=shares.get), sum(shares.values())) == (stage, pytest.approx(1))
+    shares = profiling.stage_shares(*rates, cache)
+    assert max(shares, key=shares.get) == stage
+    assert sum(shares.values()) == pytest.approx(1)
 
 
 def test_only_what_wins_twice_is_recommended():
     rates = {"now": [100, 100], "slower": [80], "lucky": [150, 101], "faster": [140, 130]}
-    found = diagnosis.better(
+    found = profiling.better(
         "now", 100, ["slower", "lucky", "faster"], lambda name: rates[name].pop(0)
     )
     assert found == ("faster", 130)
 
 
 def test_a_feed_that_seems_to_beat_the_step_alone_is_not_recommended():
-    assert diagnosis.better("now", 100, ["lucky"], {"now": 100, "lucky": 130}.get, 102)[0] == "now"
+    assert profiling.better("now", 100, ["lucky"], {"now": 100, "lucky": 130}.get, 102)[0] == "now"
 
 
 @pytest.mark.parametrize(
@@ -52,7 +53,7 @@ def test_a_feed_that_seems_to_beat_the_step_alone_is_not_recommended():
     ],
 )
 def test_the_cache_follows_the_size_of_the_data(memory, disk, remote, mode):
-    assert caching.choices(caching.Sizes(900, 100, remote), memory, disk)[0] == mode
+    assert streams.cache_choices(streams.CacheSizes(900, 100, remote), memory, disk)[0] == mode
 
 
 @pytest.mark.parametrize(

@@ -6,8 +6,7 @@ from shardline import InputError
 from shardline.datasets import dataset as datasets
 from shardline.settings import Retention
 from shardline.steps import scanning
-from shardline.steps.pruning import prune
-from shardline.steps.verifying import verify
+from shardline.steps.maintaining import prune, verify
 from tests import helpers
 
 LINEAR = {**helpers.LINEAR, "train.epochs": 8}
@@ -46,7 +45,8 @@ def test_prune_keeps_the_champion_its_predecessors_and_all_they_need(nights, roo
     assert sorted(root.rglob("*")) == before
     assert helpers.cli_json("prune", *options) == {**planned, "dry_run": False}
 
-    assert (names(root / "models"), names(root / "datasets")) == (set(models[2:]), set(ids[2:]))
+    assert names(root / "models") == set(models[2:])
+    assert names(root / "datasets") == set(ids[2:])
     used = {root / shard.path for id in ids[2:] for shard in datasets.load(str(root), id).shards()}
     assert set(root.glob("shards/*/*.tfrecord")) == used
     assert verify(str(root)).ok
@@ -58,11 +58,9 @@ def test_a_running_job_keeps_the_shards_that_it_may_be_reusing(nights, root):
     running = helpers.start(root, "run", nights[0] / "source", {"train.seed": 5})
     scanning.scan(running)
     result = prune(str(root), Retention(days=0, predecessors=0))
-    assert (result.running, result.removed["shards"], result.removed["scans"]) == (
-        [running.id],
-        [],
-        [],
-    )
+    assert result.running == [running.id]
+    assert result.removed["shards"] == []
+    assert result.removed["scans"] == []
 
 
 def test_retention_can_prune_after_each_run(nights, root):
@@ -80,10 +78,8 @@ def test_retention_can_prune_after_each_run(nights, root):
 def test_verify_names_a_damaged_model_file(nights, root):
     (root / "models" / nights[1][0] / "model.keras").write_bytes(b"gone")
     (damaged,) = verify(str(root)).damaged
-    assert (damaged.path, damaged.problem) == (
-        f"models/{nights[1][0]}/model.keras",
-        "fails its checksum",
-    )
+    assert damaged.path == f"models/{nights[1][0]}/model.keras"
+    assert damaged.problem == "fails its checksum"
 
 
 def test_a_folder_that_is_no_root_is_left_alone(tmp_path):

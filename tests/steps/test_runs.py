@@ -64,7 +64,8 @@ def test_force_trains_a_new_model(source, root):
     first = champion.current(str(root)).model
     forced = helpers.run(source, root, force=True)["training"]
     assert forced["model"] != first
-    assert (forced["reused"], forced["resumed_from_step"]) == (False, 0)
+    assert forced["reused"] is False
+    assert forced["resumed_from_step"] == 0
 
 
 def test_a_run_that_failed_after_sharding_sets_no_baseline(source, root):
@@ -88,9 +89,11 @@ def test_a_verdict_against_a_former_champion_promotes_nothing_and_is_judged_agai
     quick = helpers.run(source, root, {"train.seed": 2})
 
     ended = promoting.promote(slow, evaluation)
-    assert (ended.status, ended.champion) == ("kept", quick["training"]["model"])
+    assert ended.status == "kept"
+    assert ended.champion == quick["training"]["model"]
     again = helpers.run(source, root, {"train.seed": 1})
-    assert (again["status"], again["training"]["reused"]) == ("promoted", True)
+    assert again["status"] == "promoted"
+    assert again["training"]["reused"]
 
 
 def test_a_retried_promote_step_recognises_its_own_entry(root):
@@ -105,7 +108,8 @@ def test_a_retried_promote_step_recognises_its_own_entry(root):
 def test_a_worse_challenger_is_kept_out(source, root):
     first = champion.current(str(root)).model
     ended = helpers.run(source, root, {"train.learning_rate": 1e-9})
-    assert (ended["status"], champion.current(str(root)).model) == ("kept", first)
+    assert ended["status"] == "kept"
+    assert champion.current(str(root)).model == first
     assert not changed(source, root, {"train.learning_rate": 1e-9})
 
 

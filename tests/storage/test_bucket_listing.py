@@ -6,9 +6,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from shardline import machine, storage
-from shardline.storage import FileInfo, bucket_listing
-from shardline.storage.bucket_listing import Page
+from shardline import storage
+from shardline.base import machine
+from shardline.storage import FileInfo, bucket
+from shardline.storage.bucket import Page
 
 PARTS = st.text("ab!- 0~é", min_size=1, max_size=2)
 NAMES = st.sets(st.lists(PARTS, min_size=1, max_size=4).map("/".join), max_size=120)
@@ -33,7 +34,7 @@ def listing_of(names, page_size):
 @settings(max_examples=150)
 @given(NAMES, st.integers(1, 9))
 def test_every_object_comes_once_and_in_order(names, page_size):
-    listed = bucket_listing.walk(listing_of(names, page_size), "top")
+    listed = bucket.walk_in_spans(listing_of(names, page_size), "top")
     assert [file.name for file in listed] == sorted(names)
 
 

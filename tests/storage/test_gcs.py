@@ -7,7 +7,7 @@ import pytest
 from shardline import storage
 from shardline.datasets import dataset as datasets
 from shardline.records import logs
-from shardline.records.history import ModelEntry
+from shardline.records.logs import ModelEntry
 from shardline.registry import champion, endings, journal
 from shardline.steps import evaluating, promoting, scanning, sharding, training
 from tests import helpers
@@ -34,7 +34,8 @@ def test_the_back_ends_keep_one_contract(folder):
     ]
     assert storage.children(folder) == ["a[1].jpg", "b"]
     assert storage.read(f"{folder}/{names[1]}", 2, 4) == b"100%"
-    assert (storage.is_folder(f"{folder}/b"), storage.exists(f"{folder}/b")) == (True, False)
+    assert storage.is_folder(f"{folder}/b")
+    assert not storage.exists(f"{folder}/b")
     with pytest.raises(FileExistsError):
         storage.create(f"{folder}/{names[0]}", b"second")
     with pytest.raises(FileNotFoundError):
@@ -68,7 +69,9 @@ def test_a_scan_takes_ids_from_the_listing_and_they_equal_local_ones(gcs, source
         "/storage/v1/b/bucket/o/photos",
     }
     remote, local = helpers.shard(uri, root), helpers.shard(source, root)
-    assert (remote["counts"]["found"], remote["decoded"], local["decoded"]) == (120, 120, 0)
+    assert remote["counts"]["found"] == 120
+    assert remote["decoded"] == 120
+    assert local["decoded"] == 0
 
 
 def test_a_log_entry_whose_answer_was_lost_still_counts_as_won(gcs):
@@ -88,7 +91,8 @@ def test_the_whole_pipeline_survives_paging_throttling_and_cut_connections(gcs, 
 
     gcs.page_size, gcs.fault = 50, fault
     ended = cli_json("run", uri, "--root", ROOT, *flags(SMALL))
-    assert (ended["status"], ended["evaluation"]["accuracy"]) == ("promoted", 1)
+    assert ended["status"] == "promoted"
+    assert ended["evaluation"]["accuracy"] == 1
     assert ended["dataset"]["counts"]["written"] == 120
     assert {429, 503, "cut", "lost"} <= set(injected)
     assert any(path.startswith("/bucket/my root/shards/") for _, path in gcs.requests), (

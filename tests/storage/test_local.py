@@ -7,7 +7,7 @@ import pytest
 from shardline import InputError, ShardlineError, storage
 from shardline.records import logs, store
 from shardline.records.base import FORMAT, Stored
-from shardline.records.history import ModelEntry
+from shardline.records.logs import ModelEntry
 
 
 def test_of_racing_writers_exactly_one_gets_each_log_entry(root):

@@ -3,7 +3,7 @@ import resource
 
 import pytest
 
-from shardline.storage import read_ahead
+from shardline.storage import local
 
 SIZE = 4096
 
@@ -31,7 +31,7 @@ def cold_files(tmp_path):
 
 
 def test_a_cold_disk_is_asked_for_a_bounded_number_of_files_before_they_are_read(cold_files):
-    files = read_ahead.in_order(cold_files, str)
+    files = local.reading_ahead(cold_files, str)
     for _ in range(256):
         next(files).read_bytes()
     before = bytes_from_disk()
@@ -45,7 +45,7 @@ def test_files_that_have_vanished_or_become_pipes_are_left_to_their_reader(cold_
     os.mkfifo(cold_files[301])
     cold_files[302].mkdir()
     seen = []
-    for file in read_ahead.in_order(cold_files, str):
+    for file in local.reading_ahead(cold_files, str):
         seen.append(file)
         if file.is_file():
             file.read_bytes()

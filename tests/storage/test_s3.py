@@ -9,11 +9,12 @@ import numpy as np
 import pytest
 
 import shardline
-from shardline import machine, storage
-from shardline.datasets import listing
+from shardline import storage
+from shardline.base import machine
+from shardline.datasets import listing as listings
 from shardline.registry import champion
 from shardline.settings import Data
-from shardline.steps import verifying
+from shardline.steps import maintaining
 from tests import helpers
 from tests.fakes import minio as fake
 
@@ -76,7 +77,7 @@ def test_ids_and_checksums_follow_the_bytes_whatever_the_etag(s3, minio, root):
     storage.write(f"{s3}/labels.csv", b"file,label\ncat/1.png,a\n./dog/1.png,b")
 
     def ids(source):
-        found = listing.scan(source, str(root), Data(test=0, validation=0)).examples
+        found = listings.scan(source, str(root), Data(test=0, validation=0)).examples
         return {e.path: e.id for e in found if not e.outcome}
 
     expected = {key: hashlib.md5(data).hexdigest() for key, data in pictures.items()}
@@ -131,5 +132,5 @@ def test_the_whole_pipeline_survives_a_kill_and_two_runs_at_once(s3, source):
     assert min(run["training"]["resumed_from_step"] for run in ended) > 0
     promoted = [run["training"]["model"] for run in ended if run["status"] == "promoted"]
     assert sorted(entry.model for entry in champion.history(root)) == sorted(promoted) != []
-    assert verifying.verify(root).ok
+    assert maintaining.verify(root).ok
     assert helpers.run(source, root, settings)["status"] == "unchanged"

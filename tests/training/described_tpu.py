@@ -14,12 +14,12 @@ from tensorflow.python.client.session import _DeviceAttributes
 
 from shardline import tasks
 from shardline.datasets import dataset as datasets
-from shardline.models import network as networks
+from shardline.recipes import recipe as recipes
+from shardline.recipes.hardware import Cluster
 from shardline.settings import Model, parsing
-from shardline.training import features, recipe
-from shardline.training.hardware import Cluster
+from shardline.training import features, networks
+from shardline.training.head import Problem, Solver
 from shardline.training.loop import Loop
-from shardline.training.solver import Problem, Solver
 from shardline.training.strategies import Devices
 from shardline.training.trainer import Trainer
 
@@ -54,7 +54,7 @@ def operations(function, iterator):
 
 def transformer(dataset, settings, devices):
     """DINOv2's fine-tuning step, and the pass that its head is solved with."""
-    planned = recipe.for_dataset(dataset, settings, devices.hardware, None)
+    planned = recipes.for_dataset(dataset, settings, devices.hardware, None)
     trainer = Trainer(dataset, settings, planned, devices, "described")
     with devices.strategy.scope():
         whole = trainer.build(settings.model.weights, devices.policy).whole
@@ -85,7 +85,7 @@ def main(root, cores, dinov2_weights):
         {"model.name": "resnet18", "train.class_weights": "balanced", "train.label_smoothing": 0.1}
     )
     dataset = datasets.load(root)
-    planned = recipe.resolve_and_check(settings, devices.hardware, dataset.count("train"))
+    planned = recipes.resolve_and_check(settings, devices.hardware, dataset.count("train"))
     trainer = Trainer(dataset, settings, planned, devices, "described")
     with devices.strategy.scope():
         network = trainer.build(None, devices.policy)

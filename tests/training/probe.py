@@ -11,8 +11,9 @@ import sys
 from pathlib import Path
 
 from shardline.datasets import dataset as datasets
+from shardline.recipes import recipe as recipes
 from shardline.settings import parsing
-from shardline.training import recipe, strategies
+from shardline.training import strategies
 from shardline.training.checkpoints import Checkpoints
 from shardline.training.fit import Fit, Phase
 from shardline.training.loop import Loop
@@ -25,7 +26,7 @@ def fit(root, settings, checkpoints):
     dataset, devices = datasets.load(str(root)), strategies.connect(checked.train)
     if os.environ.get("AS_GPUS"):  # float16 and loss scaling, on whatever devices there are.
         devices = dataclasses.replace(devices, kind="gpu")
-    planned = recipe.resolve_and_check(checked, devices.hardware, dataset.count("train"))
+    planned = recipes.resolve_and_check(checked, devices.hardware, dataset.count("train"))
     trainer = Trainer(dataset, checked, planned, devices, "probe")
     with devices.strategy.scope():
         model = trainer.build(None, devices.policy).whole

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from shardline.datasets import dataset as datasets
+from shardline.recipes import recipe as recipes
 from shardline.records.models import Hardware
 from shardline.settings import parsing
-from shardline.training import choosing, recipe
 from tests import helpers
 
 CPU, TPU = Hardware(), Hardware(kind="tpu", replicas=4)
@@ -34,10 +34,11 @@ def sharded(tmp_path, image_size=224, colours=helpers.COLOURS, side=300):
 )
 def test_the_model_and_its_input_suit_the_images(tmp_path, options, model, side):
     dataset, settings = sharded(tmp_path, **options), parsing.build({"train.batch_size": 4})
-    planned = recipe.for_dataset(
-        dataset, settings, CPU, choosing.choose(dataset, settings, CPU, False)
+    planned = recipes.for_dataset(
+        dataset, settings, CPU, recipes.choose_model(dataset, settings, CPU, False)
     )
-    assert (planned.model, planned.framing(dataset.preprocessing).side) == (model, side)
+    assert planned.model == model
+    assert planned.framing(dataset.preprocessing).side == side
     expected = ("none", "trained") if model == "convnet" else ("crop_flip", "solved")
     assert (planned.view, planned.augment, planned.head) == ("whole", *expected)
 
@@ -46,8 +47,9 @@ def test_very_many_photos_get_a_faster_backbone_on_a_cpu_only(tmp_path):
     dataset = sharded(tmp_path)
     counts = dataset.manifest.counts.replace(written=10**8)
     huge = datasets.Dataset(dataset.root, dataset.manifest.replace(counts=counts))
-    on_cpu, on_tpu = (choosing.choose(huge, parsing.build(), on, False) for on in (CPU, TPU))
-    assert (on_cpu.model, on_tpu.model) == ("resnet18", "dinov2_small")
+    on_cpu, on_tpu = (recipes.choose_model(huge, parsing.build(), on, False) for on in (CPU, TPU))
+    assert on_cpu.model == "resnet18"
+    assert on_tpu.model == "dinov2_small"
     assert "hours for 100,000,000 images" in on_cpu.reason
 
 
@@ -63,7 +65,7 @@ def test_the_choice_is_said_and_kept_from_night_to_night(tmp_path, capsys):
     helpers.make_source(source, 40, size=(60, 60))
     assert helpers.run(source, root, settings)["training"]["choice"] == first["choice"]
     assert helpers.run(source, root, settings)["status"] == "unchanged"
-    afresh = choosing.choose(datasets.load(str(root)), parsing.build(), CPU, afresh=True)
+    afresh = recipes.choose_model(datasets.load(str(root)), parsing.build(), CPU, afresh=True)
     assert afresh.model == "dinov2_small"
 
 
@@ -73,15 +75,15 @@ def test_naming_the_model_that_would_be_chosen_changes_nothing(tmp_path, options
 
     def planned(name):
         settings = parsing.build({"train.batch_size": 4, "model.name": name})
-        choice = choosing.choose(dataset, settings, CPU, False)
-        return recipe.for_dataset(dataset, settings, CPU, choice)
+        choice = recipes.choose_model(dataset, settings, CPU, False)
+        return recipes.for_dataset(dataset, settings, CPU, choice)
 
     assert planned(planned("auto").model) == planned("auto")
 
 
 @pytest.mark.parametrize("name", ["resnet18", "xception", "hf://facebook/dinov2-small"])
 def test_every_backbone_gets_the_same_view_and_head(name):
-    planned = recipe.resolve(parsing.build({"model.name": name}), TPU, 10_000)
+    planned = recipes.resolve(parsing.build({"model.name": name}), TPU, 10_000)
     assert planned.view == "whole"
     assert planned.head == "solved"
 
@@ -93,7 +95,7 @@ def test_weights_without_a_name_are_dinov2_s_or_else_resnet_s(tiny_dinov2, tiny_
         tiny_weights["model.weights"],
         "none",
     ]
-    names = [choosing.named_by(parsing.build({"model.weights": w}).model) for w in given]
+    names = [recipes.named_model(parsing.build({"model.weights": w}).model) for w in given]
     assert names == ["dinov2_small", "dinov2_base", "resnet18", "resnet18"]
 
 

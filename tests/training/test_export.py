@@ -10,15 +10,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
-from shardline.imaging import crops, decoding, in_graph
+from shardline.imaging import decoding
 from shardline.records.datasets import Preprocessing
 from shardline.records.models import Framing
 from shardline.registry import models
 from shardline.settings import Data
+from shardline.training import crops, decoding_in_graph
 from tests import helpers
 
 PREPROCESSING = Preprocessing.from_settings(Data(image_size=64))
-as_served = in_graph.traced(PREPROCESSING, Framing(view="centre", side=64))
+as_served = decoding_in_graph.traced(PREPROCESSING, Framing(view="centre", side=64))
 
 
 def through_shards(data):
@@ -127,7 +128,7 @@ def test_serving_scales_by_the_bits_that_the_model_was_trained_with(bands):
         expected = helpers.decode(decoding.prepare(data, twelve).encoded)
         assert expected.mean() > 100
         np.testing.assert_array_equal(
-            in_graph.prepare(tf.constant(data), twelve, framing), expected
+            decoding_in_graph.prepare(tf.constant(data), twelve, framing), expected
         )
 
 

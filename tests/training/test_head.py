@@ -10,14 +10,14 @@ from sklearn.preprocessing import StandardScaler
 
 import shardline
 from shardline import Classifier, tasks
-from shardline.models import backbones, converting, network
+from shardline.recipes.hardware import Cluster
 from shardline.records.models import Framing
-from shardline.serving.lite import Extractor
+from shardline.serving.runtimes import Extractor
 from shardline.settings import Model
-from shardline.training import head
-from shardline.training.hardware import Cluster
+from shardline.training import converting, networks
+from shardline.training import head as heads
+from shardline.training.head import Problem, Solver
 from shardline.training.loop import Loop, Objective
-from shardline.training.solver import Problem, Solver
 from shardline.training.strategies import Devices
 from tests import helpers
 
@@ -53,13 +53,14 @@ def test_the_solver_converges_to_scikit_learn_s_solution(count, weights):
     )
     expected = reference.fit(scaled[folds != 4], labels[folds != 4]).predict_proba(scaled)
     ours = special.softmax(features @ solution.weights[:-1] + solution.weights[-1], 1)
-    assert (solution.converged, np.abs(ours - expected).max() < 0.01) == (True, True)
+    assert solution.converged
+    assert np.abs(ours - expected).max() < 0.01
 
 
 @pytest.mark.parametrize(("count", "held_out"), [(400, 400), (12_000, 2400)])
 def test_its_probabilities_are_calibrated_on_images_that_it_never_saw(count, held_out):
     features, labels = blobs(count + 8000, width=200, signal=0.15)
-    solved = head.solve(
+    solved = heads.solve(
         Problem(features, np.arange(count), labels[:count], np.arange(count) % 5, 5),
         PLAIN,
         ONE_DEVICE,
@@ -78,7 +79,7 @@ def test_the_penalty_follows_the_data():
         20 * dice.normal(size=(500, 1)) + labels[:, None] * [1, -1] + dice.normal(0, 0.5, (500, 2))
     )
     features = np.float32(np.hstack([hidden, dice.normal(size=(500, 8))]))
-    solved = head.solve(
+    solved = heads.solve(
         Problem(features, np.arange(500), labels, np.arange(500) % 5, 2), PLAIN, ONE_DEVICE
     )
     assert solved.summary.inverse_penalty >= 1
@@ -92,11 +93,16 @@ def backbone_of(root, result):
 
 def test_fine_tuning_that_does_not_help_leaves_the_frozen_model(root, tiny_dinov2):
     frozen = helpers.train(root, tiny_dinov2)
-    assert (frozen["name"], frozen["mode"], frozen["embedded"]) == ("dinov2_small", "frozen", 99)
+    assert frozen["name"] == "dinov2_small"
+    assert frozen["mode"] == "frozen"
+    assert frozen["embedded"] == 99
     harmful = {"train.fine_tune": True, "train.learning_rate": 0.5, "train.epochs": 1}
     tried = helpers.train(root, tiny_dinov2 | harmful)
-    assert (tried["mode"], tried["steps"], tried["fine_tuning"]["kept"]) == ("frozen", 10, False)
-    assert (tried["solved_head"], tried["embedded"]) == (frozen["solved_head"], 0)
+    assert tried["mode"] == "frozen"
+    assert tried["steps"] == 10
+    assert tried["fine_tuning"]["kept"] is False
+    assert tried["solved_head"] == frozen["solved_head"]
+    assert tried["embedded"] == 0
     np.testing.assert_array_equal(backbone_of(root, tried), backbone_of(root, frozen))
 
 
@@ -114,7 +120,8 @@ def test_fine_tuning_that_helps_is_kept_and_stored(tmp_path, tiny_dinov2):
         tmp_path / "source", tmp_path / "new", tiny_dinov2 | settings | {"train.augment": "none"}
     )
     tuning = ended["training"]["fine_tuning"]
-    assert (ended["training"]["mode"], tuning["kept"]) == ("fine_tune", True)
+    assert ended["training"]["mode"] == "fine_tune"
+    assert tuning["kept"]
     images, labels = next(iter(shardline.load(tmp_path / "new", "validation", 700)))
     stored = helpers.keras_model(tmp_path / "new")
     assert np.mean(np.argmax(stored(images), 1) == labels) == tuning["accuracy"]
@@ -123,7 +130,7 @@ def test_fine_tuning_that_helps_is_kept_and_stored(tmp_path, tiny_dinov2):
 
 def built(tiny_dinov2, size=28, name="dinov2_small"):
     model = Model(name=name, weights=tiny_dinov2["model.weights"])
-    return network.build(model, model.weights, size, 3, "float32")
+    return networks.build(model, model.weights, size, 3, "float32")
 
 
 def test_each_lower_block_learns_more_slowly(tiny_dinov2):
@@ -146,7 +153,7 @@ def test_each_lower_block_learns_more_slowly(tiny_dinov2):
         for v, b in zip(kernels, before, strict=True)
     ]
     assert moved == [0.25, *[0.5] * 6, *[1] * 7]
-    assert backbones.depth_from_top(keras.Sequential([keras.layers.Dense(1)])) == {}
+    assert networks.depth_from_top(keras.Sequential([keras.layers.Dense(1)])) == {}
 
 
 @pytest.mark.parametrize("size", [8, 50, 56])

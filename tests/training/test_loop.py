@@ -10,13 +10,13 @@ from hypothesis import strategies as st
 
 from shardline import InputError, ShardlineError, tasks
 from shardline.datasets import dataset as datasets
+from shardline.recipes import recipe as recipes
+from shardline.recipes.hardware import Cluster
 from shardline.records.models import Hardware
 from shardline.registry import champion, models
 from shardline.settings import parsing
-from shardline.training import recipe
-from shardline.training.hardware import Cluster
+from shardline.training.fit import Pacer
 from shardline.training.loop import Loop, Objective
-from shardline.training.pacing import Pacer
 from shardline.training.strategies import Devices
 from tests import helpers
 from tests.helpers import LINEAR
@@ -31,7 +31,8 @@ def test_steps_per_execution_changes_neither_the_updates_nor_the_result(root, tm
     ]
     for result in results:
         assert [epoch["step"] for epoch in result["history"]] == [10, 20, 30]
-        assert (result["updates"], result["traces"]) == (30, 1)
+        assert result["updates"] == 30
+        assert result["traces"] == 1
         assert result["weights"] == results[0]["weights"]
 
 
@@ -79,7 +80,9 @@ def test_early_stopping_ends_training_and_the_best_weights_are_kept(tmp_path):
     helpers.make_source(tmp_path / "source/validation", 4, colours)  # Learning only hurts here.
     helpers.shard(tmp_path / "source", tmp_path / "root", {"data.test": 0})
     result = helpers.train(tmp_path / "root", {**LINEAR, "train.epochs": 9, "train.patience": 2})
-    assert (result["best_epoch"], result["epochs"], result["steps"]) == (1, 3, 18)
+    assert result["best_epoch"] == 1
+    assert result["epochs"] == 3
+    assert result["steps"] == 18
 
     import keras
 
@@ -151,8 +154,9 @@ def test_a_manifest_that_promises_too_many_records_is_never_a_short_epoch(root, 
     ],
 )
 def test_defaults_follow_the_hardware(hardware, images, batch, mode):
-    planned = recipe.resolve_and_check(parsing.build({"model.name": "resnet18"}), hardware, images)
-    assert (planned.batch_size, planned.mode) == (batch, mode)
+    planned = recipes.resolve_and_check(parsing.build({"model.name": "resnet18"}), hardware, images)
+    assert planned.batch_size == batch
+    assert planned.mode == mode
     base = 1e-3 if mode == "frozen" else 1e-4
     assert planned.learning_rate == pytest.approx(base * (batch / 32) ** 0.5)
 
@@ -167,7 +171,7 @@ def test_defaults_follow_the_hardware(hardware, images, batch, mode):
 )
 def test_an_impossible_batch_is_refused(batch, replicas, images, message):
     with pytest.raises(InputError, match=message):
-        recipe.resolve_and_check(
+        recipes.resolve_and_check(
             parsing.build({"model.name": "resnet18", "train.batch_size": batch}),
             Hardware(kind="cpu", replicas=replicas),
             images,

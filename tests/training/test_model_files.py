@@ -10,7 +10,7 @@ import tensorflow as tf
 from shardline import Classifier, ShardlineError
 from shardline.registry import models
 from shardline.settings import Retention
-from shardline.steps import pruning, verifying
+from shardline.steps import maintaining
 from tests import helpers
 
 
@@ -41,20 +41,20 @@ def test_a_second_night_stores_no_second_backbone(root):
 
 def test_pruning_keeps_a_backbone_while_any_model_has_it(two_nights, root):
     at_once = Retention(days=0, predecessors=0)
-    removed = pruning.prune(str(root), at_once).removed
+    removed = maintaining.prune(str(root), at_once).removed
     assert len(removed["models"]) == 1
     assert removed["backbones"] == []
-    assert verifying.verify(str(root)).ok
+    assert maintaining.verify(str(root)).ok
 
     helpers.run(two_nights / "source", root, helpers.QUICK | {"retention.auto": False})
-    assert pruning.prune(str(root), at_once).removed["backbones"] == removed["models"]
+    assert maintaining.prune(str(root), at_once).removed["backbones"] == removed["models"]
 
 
 def test_a_damaged_backbone_is_never_served_or_reused(two_nights, root, tiny_dinov2):
     next(root.glob("backbones/*/backbone.tflite")).write_bytes(b"junk")
     with pytest.raises(ShardlineError, match=r"backbone\.tflite fails its checksum"):
         Classifier.load(root)
-    assert verifying.repair(str(root)).ok
+    assert maintaining.repair(str(root)).ok
     assert helpers.run(two_nights / "source", root, tiny_dinov2)["status"] == "promoted"
     assert Classifier.load(root).predict(two_nights / "source/red/0.png")[0].label == "red"
 
@@ -71,7 +71,7 @@ def test_one_command_makes_the_saved_model_and_the_keras_file(root):
     side = model.card.framing.side
     logits = keras.saving.load_model(paths["keras"])(np.full((1, side, side, 3), (200.0, 40, 40)))
     assert model.classes[np.argmax(logits)] == "red"
-    assert verifying.verify(str(root)).ok
+    assert maintaining.verify(str(root)).ok
 
 
 def test_a_warm_start_reads_the_shared_backbone(two_nights, root, tiny_dinov2):

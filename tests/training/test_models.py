@@ -6,12 +6,11 @@ import numpy as np
 import pytest
 
 from shardline import InputError, tasks
-from shardline.models import backbones, user_code, weights
-from shardline.models import network as networks
-from shardline.preflight import lowering
+from shardline.recipes import recipe as recipes
+from shardline.recipes import user_code, weights
 from shardline.records.models import Hardware
 from shardline.settings import Model, catalog, parsing
-from shardline.training import recipe
+from shardline.training import lowering, networks
 from tests import helpers
 
 
@@ -19,7 +18,7 @@ from tests import helpers
 @pytest.mark.parametrize("name", [n for n in catalog.BUILT_IN if n != "dinov2_base"])
 def test_every_built_in_model_s_step_lowers_to_xla(name):
     settings = parsing.build({"model.name": name})
-    planned = recipe.resolve_and_check(settings, Hardware(kind="tpu", replicas=1), 1000)
+    planned = recipes.resolve_and_check(settings, Hardware(kind="tpu", replicas=1), 1000)
     text = lowering.Step(settings.model, None, planned, 72, 3, tasks.SINGLE_LABEL).stablehlo(8)
     assert "stablehlo.convolution" in text
     assert "xbf16>" in text
@@ -78,11 +77,11 @@ def test_resnet18_scales_as_its_preset_says_and_needs_the_hub_only_once(root, mo
 
 def test_a_transformers_backbone_scales_as_its_preprocessor_says(tmp_path):
     (tmp_path / "config.json").write_text('{"model_type": "vit"}')
-    assert backbones._scaling(str(tmp_path), pretrained=True) is None
+    assert networks._scaling(str(tmp_path), pretrained=True) is None
     (tmp_path / "preprocessor_config.json").write_text(
         '{"image_mean": [0.5, 0.4, 0], "image_std": [0.5, 0.2, 1]}'
     )
-    scale, offset = backbones._scaling(str(tmp_path), pretrained=True)
+    scale, offset = networks._scaling(str(tmp_path), pretrained=True)
     assert np.array([0, 255, 51]) * scale + offset == pytest.approx([-1, 3, 0.2])
 
 
@@ -96,14 +95,17 @@ def test_a_frozen_backbone_stays_and_its_features_are_reused(root, tiny_weights)
         0
     ]
     frozen = helpers.train(root, tiny_weights)
-    assert (frozen["mode"], frozen["steps"]) == ("frozen", 0)
+    assert frozen["mode"] == "frozen"
+    assert frozen["steps"] == 0
     np.testing.assert_array_equal(first_kernel(frozen), published)
 
     features = {path: path.stat().st_mtime_ns for path in root.glob("features/*/*")}
     tuned = helpers.train(root, {**tiny_weights, "train.fine_tune": True})
-    assert (tuned["steps"], tuned["fine_tuning"]["kept"]) == (40, False), "nothing beats 100%"
+    assert tuned["steps"] == 40, "nothing beats 100%"
+    assert tuned["fine_tuning"]["kept"] is False, "nothing beats 100%"
     np.testing.assert_array_equal(first_kernel(tuned), published)
-    assert (bool(features), tuned["embedded"]) == (True, 0)
+    assert bool(features)
+    assert tuned["embedded"] == 0
     assert features == {path: path.stat().st_mtime_ns for path in root.glob("features/*/*")}
 
 

@@ -5,7 +5,7 @@ import pytest
 
 from shardline import Classifier
 from shardline.datasets import dataset as datasets
-from shardline.datasets import weighting
+from shardline.recipes import recipe as recipes
 from shardline.records.datasets import Manifest
 from shardline.registry import models
 from tests import helpers
@@ -46,7 +46,7 @@ def test_with_one_bad_part_in_twenty_most_are_found_and_the_headline_says_how_ma
 
 def weights(*counts):
     manifest = Manifest.model_construct(class_counts={"train": list(counts)}, task="single_label")
-    return weighting.weights(datasets.Dataset("", manifest), "auto")
+    return recipes.class_weights(datasets.Dataset("", manifest), "auto")
 
 
 @pytest.mark.parametrize(

@@ -48,7 +48,8 @@ def test_after_kill_9_in_mid_epoch_the_same_command_ends_as_an_unbroken_run(root
     assert len(committed(root)) <= 3
 
     result = cli_json(*command)
-    assert (result["resumed_from_step"], result["steps"]) == (last, 40)
+    assert result["resumed_from_step"] == last
+    assert result["steps"] == 40
     np.testing.assert_array_equal(weights(root), unbroken)
     assert list(root.glob("checkpoints/*")) == []
 
@@ -84,7 +85,8 @@ def test_a_failure_between_training_and_export_repeats_no_step(root, unbroken):
         helpers.train(root, SETTINGS)
     blocker.unlink()
     result = helpers.train(root, SETTINGS)
-    assert (result["resumed_from_step"], result["reused"]) == (40, False)
+    assert result["resumed_from_step"] == 40
+    assert result["reused"] is False
     np.testing.assert_array_equal(weights(root), unbroken)
 
 
@@ -103,13 +105,15 @@ def test_a_step_whose_command_is_killed_saves_and_stops(source, tmp_path, number
     for step in alive:
         step.kill()
     (run,) = cli_json("status", "--root", root)["runs"]
-    assert (run["status"], "with a checkpoint at step" in run["reason"]) == ("failed", True)
+    assert run["status"] == "failed"
+    assert "with a checkpoint at step" in run["reason"]
 
 
 def test_a_forced_run_that_is_stopped_does_not_promise_to_resume(root):
     command = ["train", "--root", root, "--force", *flags(SETTINGS)]
     done = cli(*command, env={"STOP": "SIGTERM 25"}, status=1)
-    assert ("resumes" in done.stderr, "from the start each time" in done.stderr) == (False, True)
+    assert "resumes" not in done.stderr
+    assert "from the start each time" in done.stderr
     assert helpers.train(root, SETTINGS, force=True)["resumed_from_step"] == 0
 
 
@@ -120,7 +124,8 @@ def test_a_run_resumes_by_name_under_another_precision(root, tmp_path, monkeypat
     first = probe.fit(root, settings, tmp_path / "checkpoints")
     monkeypatch.setenv("AS_GPUS", "" if first_as_gpus else "1")
     second = probe.fit(root, settings | {"train.epochs": 3}, tmp_path / "checkpoints")
-    assert (second["resumed_from_step"], second["history"][:2]) == (20, first["history"])
+    assert second["resumed_from_step"] == 20
+    assert second["history"][:2] == first["history"]
     assert second["updates"] > first["updates"]
     assert second["history"][2]["loss"] < first["history"][0]["loss"] / 2
 
@@ -128,7 +133,8 @@ def test_a_run_resumes_by_name_under_another_precision(root, tmp_path, monkeypat
 def test_a_checkpoint_of_another_network_is_dropped_with_a_note(root, tmp_path, capsys):
     probe.fit(root, {"model.name": "user_models:with_dropout"}, tmp_path / "saved")
     result = probe.fit(root, helpers.LINEAR | {"train.epochs": 1}, tmp_path / "saved")
-    assert (result["resumed_from_step"], result["updates"]) == (0, 10)
+    assert result["resumed_from_step"] == 0
+    assert result["updates"] == 10
     assert "starting afresh, as the checkpoint does not fit" in capsys.readouterr().err
     assert [int(path.stem) for path in committed(tmp_path / "saved")] == [10]
 

@@ -6,11 +6,11 @@ import shutil
 import numpy as np
 import pytest
 
-from shardline.models import novelty
-from shardline.records.review import UNFAMILIAR, UNSURE
+from shardline.records.models import UNFAMILIAR, UNSURE
 from shardline.registry import models
+from shardline.serving import familiarity
 from shardline.steps import predicting
-from shardline.tasks import coverage
+from shardline.tasks import statistics
 from tests import helpers
 from tests.helpers import picture, put
 
@@ -20,8 +20,8 @@ def test_new_answers_above_the_threshold_meet_the_target_on_average(count):
     dice, precisions, shares = np.random.default_rng(count), [], []
     for _ in range(100):
         held_out, new = dice.beta(4, 1, count), dice.beta(4, 1, 5000)
-        curve = coverage.curve(held_out, dice.random(count) < held_out)
-        answered = new[new >= (coverage.least_confidence(curve, 0.9) or 2)]
+        curve = statistics.coverage_curve(held_out, dice.random(count) < held_out)
+        answered = new[new >= (statistics.least_confidence(curve, 0.9) or 2)]
         precisions += [answered.mean()] if len(answered) else []
         shares.append(len(answered) / len(new))
     assert 0.9 <= np.mean(precisions) < 0.94
@@ -30,29 +30,32 @@ def test_new_answers_above_the_threshold_meet_the_target_on_average(count):
 
 @pytest.mark.parametrize(("count", "is_shown"), [(100, False), (298, False), (299, True)])
 def test_faultless_answers_show_a_target_only_if_they_are_enough(count, is_shown):
-    curve = coverage.curve(np.linspace(1, 0.9, count), [1] * count)
-    assert (coverage.least_confidence(curve, 0.99) is not None) == is_shown
-    assert coverage.least_confidence(curve, 0.99, worth_each=0.5) is None
+    curve = statistics.coverage_curve(np.linspace(1, 0.9, count), [1] * count)
+    assert (statistics.least_confidence(curve, 0.99) is not None) == is_shown
+    assert statistics.least_confidence(curve, 0.99, worth_each=0.5) is None
 
 
 def test_a_target_that_only_a_lucky_few_meet_is_out_of_reach():
-    curve = coverage.curve(np.linspace(1, 0.5, 100), [1] * 5 + [0, 1] * 47 + [0])
-    assert coverage.least_confidence(curve, 0.95) is None
-    assert coverage.least_confidence(curve, 0) == 0
-    assert coverage.least_confidence(coverage.curve([1.0] * 40, [1] * 30 + [0] * 10), 0.9) is None
+    curve = statistics.coverage_curve(np.linspace(1, 0.5, 100), [1] * 5 + [0, 1] * 47 + [0])
+    assert statistics.least_confidence(curve, 0.95) is None
+    assert statistics.least_confidence(curve, 0) == 0
+    assert (
+        statistics.least_confidence(statistics.coverage_curve([1.0] * 40, [1] * 30 + [0] * 10), 0.9)
+        is None
+    )
 
 
 @pytest.mark.parametrize("held_out", [15, 1000])
 def test_the_distance_limit_lets_ordinary_features_pass_and_stops_others(held_out):
     dice, alarms = np.random.default_rng(0), []
     mixing = dice.normal(size=(6, 32))
-    spread = novelty.Spread.fit(np.float32(dice.normal(size=(500, 6)) @ mixing))
+    spread = familiarity.Spread.fit(np.float32(dice.normal(size=(500, 6)) @ mixing))
     for _ in range(50):
         distances = spread.distances(dice.normal(size=(held_out + 200, 6)) @ mixing)
         alarms.append(
-            (distances[held_out:] > (limit := novelty.limit(distances[:held_out]))).mean()
+            (distances[held_out:] > (limit := familiarity.limit(distances[:held_out]))).mean()
         )
-    assert np.mean(alarms) < 1.5 * novelty.FALSE_ALARMS
+    assert np.mean(alarms) < 1.5 * familiarity.FALSE_ALARMS
     assert (spread.distances(dice.normal(0, 2, size=(100, 32))) > limit).all()
 
 
@@ -88,7 +91,8 @@ def test_another_target_needs_no_training_and_no_pass_through_the_network(traine
     first, features = models.load(str(root)), helpers.contents(root / "features")
     settings = SETTINGS | {"review.precision": 0, "gate.only_if_better": True}
     ended = helpers.run(source, root, settings)
-    assert (ended["status"], ended["training"]["reused"]) == ("promoted", True)
+    assert ended["status"] == "promoted"
+    assert ended["training"]["reused"]
     assert ended["training"]["model"] != first.id
     assert helpers.contents(root / "features") == features
     reasons = [answer.reason for answer in predicting.predict(str(root), list(map(str, files)))]
@@ -103,6 +107,7 @@ def test_out_of_reach_every_answer_is_marked_and_the_report_says_so(tmp_path):
     source = helpers.make_source(tmp_path / "alike", 60, {"a": (9, 99, 9), "b": (9, 99, 9)})
     settings = SETTINGS | {"model.name": "user_models:Subclassed", "train.epochs": 1}
     evaluation = helpers.run(source, tmp_path / "new", settings)["evaluation"]
-    assert (evaluation["review"]["least_confidence"], evaluation["review"]["answered"]) == (None, 0)
+    assert evaluation["review"]["least_confidence"] is None
+    assert evaluation["review"]["answered"] == 0
     with open(evaluation["report"]) as page:
         assert "review.precision=0.8 is out of reach" in page.read()

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from shardline import InputError
+from shardline.recipes import hardware
 from shardline.settings import parsing
-from shardline.training import hardware
 from tests import helpers
 from tests.helpers import LINEAR, SMALL, cli, flags
 
@@ -108,7 +108,9 @@ def test_batch_norm_statistics_are_averaged_over_the_replicas_before_a_checkpoin
 
 def test_two_workers_read_disjoint_records_and_end_with_equal_weights(root, tmp_path):
     first, second = probe(root, tmp_path / "out", SEVENS, hosts=2)
-    assert (first["updates"], second["updates"], first["replicas"]) == (30, 30, 2)
+    assert first["updates"] == 30
+    assert second["updates"] == 30
+    assert first["replicas"] == 2
     assert len(first["read"]) == len(second["read"]) == 40
     assert len({*first["read"], *second["read"]}) == 80
     assert first["weights"] == second["weights"]
@@ -123,11 +125,11 @@ def test_on_two_hosts_only_the_chief_writes(root, tiny_weights):
     }
     command = [*helpers.COMMAND, "train", "--root", root, "--json", *flags(settings)]
     chief, other = map(json.loads, on_hosts([command, command]))
-    assert (chief["steps"], other["steps"], chief["replicas"]) == (10, 10, 2)
-    assert (other["model"], [path.name for path in root.glob("models/*")]) == (
-        None,
-        [chief["model"]],
-    )
+    assert chief["steps"] == 10
+    assert other["steps"] == 10
+    assert chief["replicas"] == 2
+    assert other["model"] is None
+    assert [path.name for path in root.glob("models/*")] == [chief["model"]]
     assert len(list(root.glob("runs/*/train.json"))) == 1
 
 
@@ -135,14 +137,18 @@ def test_a_head_is_solved_and_a_transformer_fine_tuned_on_two_replicas(root, tin
     settings = SMALL | tiny_dinov2 | {"train.fine_tune": True, "train.epochs": 1}
     alone = helpers.train(root, tiny_dinov2)["solved_head"]
     both = helpers.cli_json("train", "--root", root, *flags(settings | {"train.replicas": 2}))
-    assert (both["replicas"], both["steps"], both["fine_tuning"]["frozen_accuracy"]) == (2, 10, 1)
+    assert both["replicas"] == 2
+    assert both["steps"] == 10
+    assert both["fine_tuning"]["frozen_accuracy"] == 1
     assert both["solved_head"] == pytest.approx(alone, rel=0.2)
 
 
 def test_two_logical_cpus_train_and_export_through_the_command(root):
     settings = {**SMALL, **SEVENS, "train.accelerator": "cpu", "train.replicas": 2}
     result = helpers.cli_json("train", "--root", root, *flags(settings))
-    assert (result["steps"], result["replicas"], result["steps_per_execution"]) == (30, 2, 7)
+    assert result["steps"] == 30
+    assert result["replicas"] == 2
+    assert result["steps_per_execution"] == 7
     assert helpers.cli_json("evaluate", "--root", root)["accuracy"] == 1
 
 
@@ -161,10 +167,12 @@ def test_training_and_validation_trace_under_a_real_tpu_strategy(root, cores, ti
         ]
     )
     traced = json.loads(printed.splitlines()[-1])
-    assert (traced["strategy"], traced["replicas"]) == ("TPUStrategyV2", cores)
+    assert traced["strategy"] == "TPUStrategyV2"
+    assert traced["replicas"] == cores
     assert traced["train"]["CrossReplicaSum"] >= traced["gradients"] > 20
     for function in (traced["train"], traced["validation"]):
-        assert (function["TPUReplicateMetadata"], function["While"]) == (1, 1)
+        assert function["TPUReplicateMetadata"] == 1
+        assert function["While"] == 1
         assert function["Conv2D"] == function["Conv2D in bfloat16"] == 20
         assert "dynamic shape" not in function
     assert traced["averaging"] == 2 * 5, "a mean and a variance for each of convnet's batch norms"
@@ -174,10 +182,8 @@ def test_training_and_validation_trace_under_a_real_tpu_strategy(root, cores, ti
     assert traced["several labels"]["CrossReplicaSum"] >= 2
     assert "dynamic shape" not in traced["several labels"]
     transformer = traced["transformer"]
-    assert (transformer["recipe"], transformer["solver"]) == (
-        ["dinov2_small", "fine_tune", 0.75],
-        1,
-    )
+    assert transformer["recipe"] == ["dinov2_small", "fine_tune", 0.75]
+    assert transformer["solver"] == 1
     assert transformer["train"]["CrossReplicaSum"] >= transformer["gradients"] > 30
     assert transformer["train"]["Einsum"] == transformer["train"]["Einsum in bfloat16"]
     assert "dynamic shape" not in transformer["train"]

@@ -12,13 +12,12 @@ import numpy as np
 import tensorflow as tf
 
 from shardline import tasks
-from shardline.feed.batches import Feed
-from shardline.feed.stream import FileRange, Stream
 from shardline.settings import Train
 from shardline.training import strategies
 from shardline.training.checkpoints import Checkpoints
 from shardline.training.fit import Fit, Inputs, Phase
 from shardline.training.loop import Loop, Objective
+from shardline.training.streams import Feed, FileRange, Stream
 
 DEVICES = strategies.connect(Train(accelerator="cpu", replicas=2))
 STRATEGY = DEVICES.strategy

@@ -117,7 +117,7 @@ _NOTES = {
 }
 
 
-def of(command: str) -> str:
+def epilog(command: str) -> str:
     """A paragraph that starts with a backspace keeps its line breaks."""
     examples = "".join(f"\n  shardline {example}" for example in EXAMPLES[command])
     notes = _NOTES.get(command, [_OF_SCHEDULE])

@@ -1,4 +1,4 @@
-"""The commands for a root's history and champion: status, promote and rollback."""
+"""The commands that look after a root: status, promote, rollback, verify and prune."""
 
 import re
 import sys
@@ -6,16 +6,18 @@ from datetime import UTC, datetime, timedelta
 from typing import Annotated
 
 import typer
+from rich.filesize import decimal
 
-from shardline import machine, storage
+from shardline import storage
+from shardline.base import machine
+from shardline.base.errors import InputError, repair_advice
 from shardline.cli import output, session
-from shardline.cli.options import DEFAULT_ROOT, Json, Root
-from shardline.errors import InputError
-from shardline.records.answers import ChampionChange, RootStatus
+from shardline.cli.options import DEFAULT_ROOT, Config, DryRun, Json, Root, Set
+from shardline.records.answers import ChampionChange, Pruning, RootStatus, Verification
 from shardline.records.base import SettingValues
 from shardline.records.runs import RunSummary
 from shardline.registry import endings, journal
-from shardline.settings import differences
+from shardline.settings import differences, parsing
 
 _UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "": "hours", "d": "days"}
 
@@ -107,18 +109,18 @@ def promote(
 ) -> None:
     """Make a model the champion, whatever the gate said."""
     with session.quiet():
-        from shardline.steps import overruling
+        from shardline.steps import promoting
 
-        result = overruling.promote(storage.absolute(root), model)
+        result = promoting.promote_by_hand(storage.absolute(root), model)
     output.show(result, as_json, _changed)
 
 
 def rollback(root: Root = DEFAULT_ROOT, as_json: Json = False) -> None:
     """Go back to the previous champion, also on Vertex AI if this root registers there."""
     with session.quiet():
-        from shardline.steps import overruling
+        from shardline.steps import promoting
 
-        result = overruling.rollback(storage.absolute(root))
+        result = promoting.rollback(storage.absolute(root))
     output.show(result, as_json, _changed)
 
 
@@ -126,3 +128,67 @@ def _changed(result: ChampionChange) -> None:
     output.line("Champion", f"{result.champion} (was {result.previous or 'none'})")
     if result.registered:
         output.line("Default", result.registered)
+
+
+def verify(
+    root: Root = DEFAULT_ROOT,
+    repair: Annotated[
+        bool,
+        typer.Option(
+            "--repair", help="Set damaged files aside, and restore what can be. Deletes nothing."
+        ),
+    ] = False,
+    as_json: Json = False,
+) -> None:
+    """Check every record, shard and model, and that what they name is there."""
+    root = storage.absolute(root)
+    with session.quiet():
+        from shardline.steps import maintaining
+
+        result = maintaining.repair(root) if repair else maintaining.verify(root)
+    output.show(result, as_json, lambda _: _verified(result, root))
+    raise typer.Exit(0 if result.ok else 1)
+
+
+def _verified(result: Verification, root: str) -> None:
+    for repaired in result.repaired or ():
+        output.line("Repaired", f"{repaired.path} {repaired.problem}. {repaired.action}", "yellow")
+    if result.set_aside:
+        output.line("Kept in", output.short_path(result.set_aside))
+    output.line("Checked", f"{result.shards:,} shards with {result.records:,} records")
+    for file in result.damaged:
+        users = f" (in {', '.join(file.used_by)})" if file.used_by else ""
+        output.line("Damaged", f"{file.path} {file.problem}{users}", "bold red")
+    if result.ok:
+        output.line("Whole", "Nothing is damaged.", "bold green")
+    else:
+        output.line("Next", repair_advice(output.short_path(root)))
+
+
+def prune(
+    root: Root = DEFAULT_ROOT,
+    dry_run: DryRun = False,
+    config: Config = None,
+    assignments: Set = None,
+    as_json: Json = False,
+) -> None:
+    """Free the datasets, models and working files that are no longer needed."""
+    settings = parsing.from_command_line(config, assignments)
+    from shardline.steps import maintaining
+
+    output.show(
+        maintaining.prune(storage.absolute(root), settings.retention, dry_run), as_json, _pruned
+    )
+
+
+def _pruned(result: Pruning) -> None:
+    output.line("To free" if result.dry_run else "Freed", decimal(result.bytes))
+    for area, names in result.removed.items():
+        if names:
+            output.line(
+                "", f"{area}: {', '.join(names) if area in ('models', 'datasets') else len(names)}"
+            )
+    if not result.bytes:
+        output.line("", "All is needed, or younger than retention.days.")
+    if result.running:
+        output.line("Note", f"Kept what these unfinished runs may use: {', '.join(result.running)}")

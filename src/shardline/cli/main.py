@@ -9,21 +9,16 @@ from typing import Annotated
 
 import typer
 
-from shardline import machine
+from shardline.base import machine
 
 with machine.importing():
     from shardline.cli import (
-        compare,
-        doctor,
+        checks,
         guidance,
         history,
-        maintenance,
         output,
         pipeline,
-        predict,
-        preflight,
         production,
-        profile,
         schedule,
         steps,
     )
@@ -38,12 +33,12 @@ app = typer.Typer(
 )
 for command in (
     *(pipeline.demo, pipeline.run, steps.shard, steps.train, steps.evaluate),
-    *(steps.audit, compare.compare, predict.predict),
+    *(steps.audit, steps.compare, production.predict),
     *(production.export, production.serve, production.drift),
-    *(history.status, history.promote, history.rollback, maintenance.verify, maintenance.prune),
-    *(pipeline.compile, doctor.doctor, preflight.preflight, profile.profile),
+    *(history.status, history.promote, history.rollback, history.verify, history.prune),
+    *(pipeline.compile, checks.doctor, checks.preflight, checks.profile),
 ):
-    app.command(short_help=command.__doc__, epilog=guidance.of(command.__name__))(command)
+    app.command(short_help=command.__doc__, epilog=guidance.epilog(command.__name__))(command)
 app.add_typer(schedule.app, name="schedule")
 
 

@@ -2,30 +2,33 @@
 
 import dataclasses
 import importlib
+import io
 import shlex
 from typing import Annotated, Literal
 
+import numpy as np
 import typer
 
-from shardline import outputs, progress, storage
+from shardline import storage
+from shardline.base import progress
+from shardline.base.errors import InputError
 from shardline.cli import output, session, summaries
-from shardline.cli.options import (
-    DEFAULT_ROOT,
-    Config,
-    DryRun,
-    Force,
-    Json,
-    Root,
-    Set,
-    Source,
-)
-from shardline.errors import InputError
+from shardline.cli.options import DEFAULT_ROOT, Config, DryRun, Force, Json, Root, Set, Source
 from shardline.pipelines.request import Request
+from shardline.records import outputs
 from shardline.records.runs import RunSummary
 from shardline.registry import journal
 from shardline.settings import parsing
 
 Place = Literal["local", "docker", "vertex", "kubeflow"]
+
+DIGITS_SETTINGS = {
+    "model.name": "convnet",
+    "data.image_size": 8,
+    "data.test": 0.2,
+    "train.augment": "none",
+    "train.epochs": 15,
+}
 
 
 def demo(
@@ -36,11 +39,10 @@ def demo(
     as_json: Json = False,
 ) -> None:
     """Run the whole pipeline on handwritten digits that come with the install."""
-    from shardline.cli import digits
 
-    settings = parsing.from_command_line(config, assignments, digits.SETTINGS)
+    settings = parsing.from_command_line(config, assignments, DIGITS_SETTINGS)
     source = storage.join(storage.absolute(root), "digits")
-    digits.write(source)
+    write_digits(source)
     request = Request(source, storage.absolute(root), settings, journal.new_id(), force)
     output.show(_run_here(request), as_json, summaries.run)
     if not as_json:
@@ -147,3 +149,17 @@ def compile(
             output.line("Wrote", output.short_path(path))
 
     output.show({"spec": spec, "components": list(parts.values())}, as_json, for_people)
+
+
+def write_digits(folder: str) -> None:
+    """The demo's 1,797 UCI digits (Alpaydin and Kaynak) from scikit-learn, in class folders."""
+    from PIL import Image
+    from sklearn.datasets import load_digits
+
+    digits = load_digits()
+    present = {file.name for file in storage.walk(folder)}
+    for number, (ink, label) in enumerate(zip(digits.images, digits.target, strict=True)):
+        if (name := f"{label}/{number:04}.png") not in present:
+            encoded = io.BytesIO()
+            Image.fromarray(np.uint8(255 - ink * 255 / 16)).save(encoded, "PNG")
+            storage.write(storage.join(folder, name), encoded.getvalue())

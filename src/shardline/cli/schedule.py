@@ -25,17 +25,17 @@ On = Annotated[Literal["vertex", "kubeflow"], typer.Option(help="Where the sched
 def _schedules(settings: Settings, on: str) -> Iterator[Scheduler]:
     with session.quiet():
         if on == "kubeflow":
-            from shardline.pipelines.kubeflow import cluster
+            from shardline.pipelines.kubeflow import runs
             from shardline.pipelines.kubeflow import schedules as on_cluster
 
-            with cluster.explaining_errors(settings.kubeflow):
+            with runs.explaining_errors(settings.kubeflow):
                 yield on_cluster.Schedules(settings.kubeflow)
         else:
             from shardline.cloud import vertex
-            from shardline.pipelines.vertex import schedules
+            from shardline.pipelines.vertex import jobs
 
             with vertex.explaining_errors():
-                yield schedules.Schedules(settings.vertex)
+                yield jobs.Schedules(settings.vertex)
 
 
 def _described(request: Request, on: str, *timing: str) -> tuple[Any, dict[str, Any]]:
@@ -45,12 +45,12 @@ def _described(request: Request, on: str, *timing: str) -> tuple[Any, dict[str, 
             from shardline.pipelines.kubeflow import schedules as on_cluster
 
             return (recurring := on_cluster.describe(request, *timing)), recurring.as_json()
-        from shardline.pipelines.vertex import jobs, schedules
+        from shardline.pipelines.vertex import jobs
 
-        return (schedule := schedules.describe(request, *timing)), jobs.as_json(schedule)
+        return (schedule := jobs.describe_schedule(request, *timing)), jobs.as_json(schedule)
 
 
-@app.command(epilog=guidance.of("schedule apply"))
+@app.command(epilog=guidance.epilog("schedule apply"))
 def apply(
     source: Source,
     cron: Annotated[str, typer.Option(metavar="EXPRESSION", help="Such as '0 2 * * *'.")],
@@ -63,7 +63,7 @@ def apply(
     as_json: Json = False,
 ) -> None:
     """Create the schedule, or bring it up to date."""
-    from shardline.pipelines.cron import next_times
+    from shardline.pipelines.scheduling import next_times
 
     settings = parsing.from_command_line(config, assignments)
     times = next_times(cron, timezone)
@@ -78,7 +78,7 @@ def apply(
     output.show(result, as_json, _show)
 
 
-@app.command("list", epilog=guidance.of("schedule list"))
+@app.command("list", epilog=guidance.epilog("schedule list"))
 def every(
     on: On = "vertex", config: Config = None, assignments: Set = None, as_json: Json = False
 ) -> None:
@@ -92,7 +92,7 @@ def every(
     output.show({"schedules": found}, as_json, lambda _: output.table(headers, rows))
 
 
-@app.command(epilog=guidance.of("schedule pause"))
+@app.command(epilog=guidance.epilog("schedule pause"))
 def pause(
     on: On = "vertex", config: Config = None, assignments: Set = None, as_json: Json = False
 ) -> None:
@@ -102,7 +102,7 @@ def pause(
     output.show(result, as_json, _show)
 
 
-@app.command(epilog=guidance.of("schedule resume"))
+@app.command(epilog=guidance.epilog("schedule resume"))
 def resume(
     on: On = "vertex", config: Config = None, assignments: Set = None, as_json: Json = False
 ) -> None:
@@ -112,7 +112,7 @@ def resume(
     output.show(result, as_json, _show)
 
 
-@app.command(epilog=guidance.of("schedule delete"))
+@app.command(epilog=guidance.epilog("schedule delete"))
 def delete(
     on: On = "vertex", config: Config = None, assignments: Set = None, as_json: Json = False
 ) -> None:

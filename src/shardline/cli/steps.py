@@ -1,4 +1,4 @@
-"""The commands for one step: shard, train, evaluate and audit."""
+"""The commands for one step, and for trying several: shard, train, evaluate, audit and compare."""
 
 import contextlib
 from collections.abc import Iterator
@@ -6,23 +6,16 @@ from typing import Annotated
 
 import typer
 
-from shardline import outputs, storage
+from shardline import storage
+from shardline.base.errors import InputError
 from shardline.cli import output, session, summaries
-from shardline.cli.options import (
-    DEFAULT_ROOT,
-    Config,
-    DatasetId,
-    Force,
-    Json,
-    Root,
-    Set,
-    Source,
-)
-from shardline.errors import InputError
+from shardline.cli.options import DEFAULT_ROOT, Config, DatasetId, Force, Json, Root, Set, Source
+from shardline.recipes import hardware
+from shardline.records import outputs, roots
+from shardline.records.answers import Leaderboard, RankedModel
 from shardline.records.runs import Command
 from shardline.registry import journal
-from shardline.settings import Settings, parsing
-from shardline.training import hardware
+from shardline.settings import Settings, differences, parsing
 
 
 @contextlib.contextmanager
@@ -47,10 +40,10 @@ def shard(
 ) -> None:
     """Scan a source and write it as TFRecord shards, decoding only what is new."""
     with _alone("shard", root, parsing.from_command_line(config, assignments), source) as run:
-        from shardline.steps import pruning, sharding
+        from shardline.steps import maintaining, sharding
 
         result = sharding.shard(run)
-        result = result.replace(notes=result.notes + pruning.prune_if_automatic(run))
+        result = result.replace(notes=result.notes + maintaining.prune_if_automatic(run))
     output.show(result.with_full_paths(run.root), as_json, summaries.shard)
 
 
@@ -92,10 +85,10 @@ def evaluate(
     if source and dataset:
         raise InputError("Give a source or --dataset, not both.")
     with _alone("evaluate", root, parsing.from_command_line(config, assignments), source) as run:
-        from shardline.steps import evaluating, evaluating_source
+        from shardline.steps import evaluating
 
         if source:
-            result = evaluating_source.evaluate(run, model)
+            result = evaluating.evaluate_source(run, model)
         else:
             result = evaluating.evaluate(run, model, dataset)
     output.show(result.with_full_paths(run.root), as_json, summaries.evaluate)
@@ -124,3 +117,69 @@ def audit(
         outputs.write(table, storage.read(result.table), "audit")
         result = result.replace(table=table)
     output.show(result, as_json, summaries.audit)
+
+
+def compare(
+    ids: Annotated[
+        list[str] | None, typer.Argument(metavar="[ID...]", help="Models; all by default.")
+    ] = None,
+    choices: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--try", metavar="KEY=A,B", help="Train with each value. Repeat it for a grid."
+        ),
+    ] = None,
+    file: Annotated[
+        str | None,
+        typer.Option("--output", "-o", metavar="FILE", help="Where the winner's settings go."),
+    ] = None,
+    root: Root = DEFAULT_ROOT,
+    config: Config = None,
+    assignments: Set = None,
+    as_json: Json = False,
+) -> None:
+    """Rank stored models, or train and rank some settings. It promotes nothing."""
+    if choices and ids:
+        raise InputError("Give models' ids or --try, not both.")
+    if not choices and (file or config or assignments):
+        raise InputError("--output, --config and --set go with --try.")
+    root, settings = storage.absolute(root), parsing.from_command_line(config, assignments)
+    roots.require(root)
+    if file := file and storage.absolute(file):
+        outputs.require_free(file, "compare")
+    from shardline.steps import comparing
+
+    if choices:
+        grid, id = comparing.trials(choices, settings), journal.new_id()
+        with session.for_run(root, id, "", force=False):
+            board = comparing.tried(root, grid, settings, id, file)
+    else:
+        with session.quiet():
+            board = comparing.stored(root, ids or [])
+    output.show(board, as_json, _leaderboard)
+    if choices and not as_json:
+        output.line("Next", comparing.command_for(board, root))
+
+
+def _leaderboard(board: Leaderboard) -> None:
+    scored_on = "Validation" if board.scored_on == "validation" else "Out of fold"
+    headers = ["Model", "Network", scored_on, "Images", "Size", "Latency", "Settings"]
+    output.table(headers, map(_leaderboard_row, board.models))
+    for trial in board.failed:
+        output.line("Failed", f"{differences.shown(trial.settings)}: {trial.error}", "yellow")
+    for note in board.notes:
+        output.line("Note", note, "yellow")
+    if board.settings_file:
+        output.line("Winner", output.short_path(board.settings_file))
+
+
+def _leaderboard_row(entry: RankedModel) -> list[str]:
+    return [
+        f"{entry.model} (champion)" if entry.champion else entry.model,
+        f"{entry.name}, fine-tuned" if entry.mode == "fine_tune" else entry.name,
+        "" if entry.validation_score is None else f"{entry.validation_score:.1%}",
+        f"{entry.validation_images:,}",
+        f"{entry.size_bytes / 1e6:,.1f} MB",
+        f"{entry.latency_ms:,.1f} ms",
+        differences.shown(entry.settings),
+    ]

@@ -2,9 +2,9 @@
 
 from shardline.cli.output import line, short_path
 from shardline.evaluation import weaknesses
-from shardline.pipelines.submission import Submission
+from shardline.pipelines.request import Submission
 from shardline.records.answers import Overview
-from shardline.records.audits import AuditResult
+from shardline.records.evaluations import AuditResult
 from shardline.records.runs import (
     EvaluateResult,
     RunSummary,
@@ -34,9 +34,9 @@ def dataset(result: ShardResult) -> None:
 
 def dry_run(result: Overview) -> None:
     """What a run would be given."""
-    from shardline.datasets import overview
+    from shardline.datasets import listing as listings
 
-    for title, text in overview.lines(result):
+    for title, text in listings.overview_lines(result):
         line(title, text)
     for note in result.notes:
         line("Note", note, "yellow")

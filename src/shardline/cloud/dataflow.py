@@ -8,9 +8,10 @@ from typing import Any
 
 from apache_beam.runners.runner import PipelineState
 
-from shardline import progress, signals, storage
-from shardline.cloud import images
-from shardline.errors import InputError, ShardlineError
+from shardline import storage
+from shardline.base import progress, signals
+from shardline.base.errors import InputError, ShardlineError
+from shardline.cloud.vertex import UNPRIVILEGED_VARIABLE, dataflow_image
 from shardline.records.runs import DataflowJob
 from shardline.settings import Settings
 
@@ -42,9 +43,7 @@ def flags(kind: str, folder: str, tasks: int, settings: Settings) -> list[str]:
         # The folder is new for each attempt, so a retry never clashes with a job that still runs.
         "job_name": f"{vertex.name}-{kind}-{posixpath.basename(folder)}",
         "temp_location": storage.join(folder, "dataflow"),
-        "sdk_container_image": images.for_dataflow(
-            settings.images, images.UNPRIVILEGED_VARIABLE in os.environ
-        ),
+        "sdk_container_image": dataflow_image(settings.images, UNPRIVILEGED_VARIABLE in os.environ),
         "sdk_location": "container",
         "experiments": "enable_portable_runner",
         "disk_size_gb": 50 if disk == "auto" else disk,

@@ -1,1 +1,1 @@
-"""From a table of examples to shards: identity, splits, planning and the Beam job."""
+"""From the examples table to shards: identity, splits, planning and the job."""

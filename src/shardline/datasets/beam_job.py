@@ -9,9 +9,9 @@ import apache_beam as beam
 from apache_beam.options.pipeline_options import PipelineOptions
 
 from shardline import storage
+from shardline.base.errors import InputError, ShardlineError, require_extra
 from shardline.cloud import dataflow
 from shardline.datasets.jobs import Job
-from shardline.errors import InputError, ShardlineError, require_extra
 from shardline.records.base import Failure
 from shardline.records.runs import DataflowJob
 from shardline.settings import Settings

@@ -1,30 +1,38 @@
 """Builds a dataset from a listing, decoding only the images that no earlier job has."""
 
+import contextlib
 import dataclasses
+import io
 import secrets
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
+from PIL import Image
 
-from shardline import machine, progress, storage
-from shardline.datasets import checks, index, pixel_format, plan, runners, shards, worker
+from shardline import storage
+from shardline.base import machine, progress
+from shardline.base.errors import ShardlineError
+from shardline.datasets import checks, jobs, shards, worker
+from shardline.datasets import plan as planning
 from shardline.datasets.dataset import Dataset
-from shardline.datasets.inventory import Inventory
 from shardline.datasets.listing import Listing
 from shardline.datasets.placing import Placing
-from shardline.errors import ShardlineError
-from shardline.imaging import budget, samples
-from shardline.records import store
-from shardline.records.datasets import FULL_DEPTH, PixelFormat
+from shardline.datasets.plan import Inventory
+from shardline.imaging import colour, decoding
+from shardline.records import layout, store
+from shardline.records.datasets import FULL_DEPTH, PixelFormat, Preprocessing
 from shardline.records.runs import DataflowJob
-from shardline.roots import layout
-from shardline.settings import Settings
-from shardline.sources import columnar
-from shardline.sources.columnar import Coded, Rows
-from shardline.sources.examples import Examples
+from shardline.settings import Data, Settings
+from shardline.table import columnar
+from shardline.table.columnar import Coded, Rows
+from shardline.table.examples import Example, Examples
 from shardline.tasks.task import Task
 
 _MOST_ROUNDS = 10
+
+_SAMPLE = 24
+_NEVER_DEEP = r"\.(jpe?g|jfif|webp|gif|bmp|hei[cf]|avif)$"
 
 
 @dataclass
@@ -47,14 +55,14 @@ class Round:
     """With the files that are known to be unreadable rejected."""
     classes: list[str]
     inventory: Inventory
-    plan: plan.Plan
+    plan: planning.Plan
 
 
 def build(
     listing: Listing, root: str, settings: Settings, previous: Dataset | None
 ) -> tuple[Dataset, Examples, Work]:
     """Returns the dataset, which is still to be committed, and its index."""
-    work, listing = Work(), pixel_format.with_it_known(listing, root, settings.data)
+    work, listing = Work(), with_pixel_format(listing, root, settings.data)
     placing = Placing(listing, previous, settings.data)
     examples, on_places = placing.placed()
     listing = dataclasses.replace(listing, examples=examples)
@@ -62,7 +70,7 @@ def build(
     # splits for copies. The next round then corrects them by copying.
     for _ in range(_MOST_ROUNDS):
         planned = plan_round(listing, root, settings, previous, work)
-        bits = samples.depth_for(int(planned.inventory.bits.max(initial=0)))
+        bits = colour.depth_for(int(planned.inventory.bits.max(initial=0)))
         preprocessing = listing.preprocessing(settings.data)
         is_too_shallow = bits > (preprocessing.bit_depth or FULL_DEPTH)
         if is_too_shallow and settings.data.bit_depth == "auto":
@@ -76,14 +84,16 @@ def build(
             continue
         if not planned.plan.to_write:
             work.notes += on_places
-            work.notes += pixel_format.notes(
+            work.notes += pixel_format_notes(
                 listing.pixel_format, settings.data, planned.inventory.bits
             )
-            examples = index.completed(
+            examples = planning.completed_index(
                 planned.examples, listing.images, planned.inventory, planned.plan
             )
             return (
-                index.stage(root, listing, examples, planned.classes, planned.plan, preprocessing),
+                planning.stage_dataset(
+                    root, listing, examples, planned.classes, planned.plan, preprocessing
+                ),
                 examples,
                 work,
             )
@@ -106,7 +116,7 @@ def plan_round(
         class_numbers = _receipt_numbers(labels, task, classes)[images.rows]
         inventory = Inventory(root, listing.examples, images, class_numbers)
         inventory.add_stored(
-            preprocessing, preferred, budget.in_bytes(settings.data.decode_memory_mb)
+            preprocessing, preferred, decoding.budget_in_bytes(settings.data.decode_memory_mb)
         )
         gone = images.find(columnar.parse_ids(list(work.unavailable))).tolist()
         problems = inventory.problems | dict(zip(gone, work.unavailable.values(), strict=True))
@@ -116,18 +126,18 @@ def plan_round(
         if classes == (classes := list(task.class_counts(labels.counts(rows)))):
             break
 
-    examples = index.with_unreadable_rejected(listing.examples, images, problems)
+    examples = planning.with_unreadable_rejected(listing.examples, images, problems)
     checks.require_few_rejected(examples, settings.data)
     checks.require_some(examples, rows, listing.source)
     if listing.is_for_training:
         checks.require_trainable(examples, rows, task, listing.source)
     kinds = labels.numbered(sorted(labels.counts(rows)))[images.rows]
-    made = plan.make(examples, images, is_wanted, kinds, inventory, preprocessing)
+    made = planning.make_plan(examples, images, is_wanted, kinds, inventory, preprocessing)
     # An unreadable file is reported as that, and not as a label conflict, so those are decoded.
     is_unjudged = images.is_conflicted & ~inventory.is_judged
     is_unjudged[gone] = False
     to_judge = [np.flatnonzero(is_unjudged)] if is_unjudged.any() else []
-    return Round(examples, classes, inventory, plan.Plan(made.kept, made.to_write + to_judge))
+    return Round(examples, classes, inventory, planning.Plan(made.kept, made.to_write + to_judge))
 
 
 def _receipt_numbers(labels: Coded, task: Task, classes: list[str]) -> Rows:
@@ -164,7 +174,7 @@ def _run_job(listing: Listing, root: str, settings: Settings, planned: Round, wo
         images=sum(map(len, to_write)),
         bytes=sum(int(sizes[listing.images.rows[numbers]].sum()) for numbers in to_write),
         task=listing.task.name,
-        budget_bytes=budget.in_bytes(settings.data.decode_memory_mb),
+        budget_bytes=decoding.budget_in_bytes(settings.data.decode_memory_mb),
         restores=tuple(planned.inventory.damaged),
     )
 
@@ -177,10 +187,67 @@ def _run_job(listing: Listing, root: str, settings: Settings, planned: Round, wo
             table = _task_examples(listing, planned.inventory, numbers).encode()
             storage.write(storage.join(root, job.file(f"{task}.parquet")), table)
         progress.Bar(worker.BAR, job.images)
-        work.dataflow += runners.run(job, settings)
+        work.dataflow += jobs.run(job, settings)
         for result in machine.in_threads(read_result, range(job.tasks), 8):
             work.decoded += result.decoded
             work.shards.append(result.shard)
             work.unavailable |= result.unavailable
     finally:
         layout.clear(root, job.folder)
+
+
+def with_pixel_format(listing: Listing, root: str, settings: Data) -> Listing:
+    """Looks once for a source. Building a dataset raises the depth if some image needs that."""
+    if listing.pixel_format:
+        return listing
+    examples, rows = listing.examples, listing.images.rows  # In order of id, which is random.
+    sample = examples.take(rows[~examples.matching(_NEVER_DEEP)[rows]][:_SAMPLE])
+
+    def look(file: Example) -> PixelFormat:
+        with contextlib.suppress(Exception):  # Damage is reported when it is decoded for good.
+            return _pixel_format(file.read(listing.base, root), settings)
+        return PixelFormat()
+
+    seen = list(machine.in_threads(look, sample, 4))
+    found = PixelFormat(
+        bit_depth=max((file.bit_depth or 0 for file in seen), default=0) or None,
+        has_fourth_band=any(file.has_fourth_band for file in seen),
+    )
+    return dataclasses.replace(listing, pixel_format=found)
+
+
+def _pixel_format(data: bytes, settings: Data) -> PixelFormat:
+    with Image.open(io.BytesIO(data), formats=("PNG", "TIFF", "PPM", "JPEG2000")) as image:
+        found = PixelFormat(has_fourth_band=colour.has_fourth_band(image))
+        if not colour.is_deep(image, data):
+            return found
+    measuring = Preprocessing.from_settings(Data(image_size=8, bit_depth=8))
+    bits = decoding.prepare(
+        data, measuring, decoding.budget_in_bytes(settings.decode_memory_mb)
+    ).bits
+    return found.replace(bit_depth=colour.depth_for(bits))
+
+
+def pixel_format_notes(
+    files: PixelFormat | None, settings: Data, bits: Rows | None = None
+) -> Iterator[str]:
+    """On how they are read. `bits` are those in use in each image, where that is known."""
+    files, is_automatic = files or PixelFormat(), settings.bit_depth == "auto"
+    if is_automatic and files.bit_depth not in (None, FULL_DEPTH):
+        yield (
+            f"The 16-bit files use {files.bit_depth} bits, and are scaled by that; "
+            "data.bit_depth chooses."
+        )
+    if files.has_fourth_band:
+        yield "The files have a fourth band that is not declared as transparency. It is left out."
+    if bits is None or not bits.any():
+        return
+    if clipped := (
+        bits > (Preprocessing.from_settings(settings, files).bit_depth or FULL_DEPTH)
+    ).sum():
+        yield f"{clipped:,} images have values above data.bit_depth, which became white."
+    if is_automatic and not files.bit_depth and (depth := colour.depth_for(bits.max())) < 14:
+        yield (
+            f"{(bits > 0).sum():,} 16-bit files use at most {depth} bits, and are stored dark. "
+            f"data.bit_depth={depth} scales them by that."
+        )

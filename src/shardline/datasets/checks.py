@@ -7,19 +7,21 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from shardline import limits, storage
+from shardline import storage
+from shardline.base import limits
+from shardline.base.errors import InputError, NeedsChoice, first_few
 from shardline.datasets import labelling
-from shardline.errors import InputError, NeedsChoice, first_few
 from shardline.records.datasets import SPLITS, Split
 from shardline.settings import Data
-from shardline.sources.columnar import Mask, Rows
-from shardline.sources.example import NO_LABEL
-from shardline.sources.examples import Examples
+from shardline.table.columnar import Mask, Rows
+from shardline.table.examples import NO_LABEL, Examples
 from shardline.tasks.task import Task
 
 _SPLIT_AFRESH = {"data.ignore_splits": True}
 _FEWEST_TO_JUDGE = 5
 _MOST_WORTH_SKIPPING = 1 / 3
+
+_FEW_VALUES = 12
 
 
 def reasons(
@@ -138,3 +140,25 @@ def require_few_rejected(examples: Examples, settings: Data) -> None:
         raise InputError(f"{problem}{cure}.")
     allowed = {"data.max_rejected": math.ceil(100 * share + 0.5) / 100}
     raise NeedsChoice(f"{problem}{cure}; or go on without them:", allowed)
+
+
+def slice_columns(images: Examples, settings: Data) -> dict[str, str]:
+    """For each title, the table's column: those in data.slices, or else those with few values."""
+    theirs = images.user_columns
+    if not settings.slices:
+        return {
+            name: name for name in theirs if 1 < len(images.coded(name).counts()) <= _FEW_VALUES
+        }
+    known = {name: name for name in theirs} | {name.removeprefix("user_"): name for name in theirs}
+    if not images.where("group", "").all():
+        known = {"group": "group", settings.group_column: "group"} | known
+    if missing := [title for title in settings.slices if title not in known]:
+        others = (
+            f"The other columns are {first_few(theirs, 10)}." if theirs else "It has no others."
+        )
+        raise NeedsChoice(
+            f"data.slices names {first_few(missing)}, which the source does not have beside its "
+            f"paths, labels, splits and groups. {others} To go on without:",
+            {"data.slices": [title for title in settings.slices if title in known]},
+        )
+    return {title: known[title] for title in settings.slices}

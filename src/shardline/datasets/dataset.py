@@ -4,14 +4,13 @@ import contextlib
 import hashlib
 from dataclasses import dataclass
 
-from shardline import keys, storage, tasks
-from shardline.errors import DamagedError, InputError, MissingError
-from shardline.records import logs, store
+from shardline import storage, tasks
+from shardline.base.errors import DamagedError, InputError, MissingError
+from shardline.records import keys, layout, logs, store
 from shardline.records.datasets import SPLITS, Manifest, Preprocessing, Shard, Split
-from shardline.records.history import DatasetEntry
+from shardline.records.logs import DatasetEntry
 from shardline.records.runs import DatasetSummary
-from shardline.roots import ids
-from shardline.sources.examples import Examples
+from shardline.table.examples import Examples
 from shardline.tasks.task import Targets, Task
 
 MANIFEST, INDEX = "manifest.json", "index.parquet"
@@ -136,9 +135,9 @@ def previous(root: str) -> Dataset | None:
 def load(root: str, typed_id: str | None = None) -> Dataset:
     """The dataset that the user named, or else the newest."""
     if typed_id is not None:
-        if dataset := find(root, ids.resolve(root, "dataset", typed_id)):
+        if dataset := find(root, layout.resolve_id(root, "dataset", typed_id)):
             return dataset
-        raise ids.unknown(root, "dataset", typed_id)
+        raise layout.unknown_id(root, "dataset", typed_id)
     if entry := logs.datasets(root).last():
         return read(root, entry.dataset)
     raise InputError(f"There is no dataset in {root}. Make one with `shardline shard SOURCE`.")

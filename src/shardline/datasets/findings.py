@@ -1,6 +1,8 @@
-"""What the user should know about a dataset: what was left out, what is suspect, what changed."""
+"""The data report: what was left out of a dataset, what is suspect, and what changed."""
 
+import collections
 import contextlib
+import functools
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -8,21 +10,28 @@ from dataclasses import dataclass, field
 import numpy as np
 import pyarrow.compute as pc
 
-from shardline.datasets import blankness, images, labelling
+from shardline import storage
+from shardline.base import machine, pages
+from shardline.base.errors import DamagedError, first_few
+from shardline.datasets import labelling, shards, stored_images
 from shardline.datasets.dataset import Dataset
-from shardline.datasets.images import Images
-from shardline.datasets.index import in_path_order
-from shardline.errors import DamagedError, first_few
+from shardline.datasets.plan import in_path_order
 from shardline.records.datasets import SPLITS, Outcome
 from shardline.records.runs import Change
-from shardline.sources.columnar import Mask, Rows
-from shardline.sources.example import Example
-from shardline.sources.examples import Examples
+from shardline.storage import tfrecord
+from shardline.table import images as distinct
+from shardline.table.columnar import Mask, Rows
+from shardline.table.examples import Example, Examples
+from shardline.table.images import Images
 
 FEW_TEST_IMAGES = 10
 COLUMNS = ("finding", "path", "label", "split", "detail")
 
 _LEFT_OUT: tuple[Outcome, ...] = ("rejected", "duplicate", "ignored")
+
+_ROWS = 100
+"""Per table. The CSV has them all."""
+_SAMPLED_CLASSES, _SAMPLES, _PAIRS = 12, 8, 8
 
 
 @dataclass(frozen=True)
@@ -119,7 +128,7 @@ def collect(
         {name: count for name, count in counts["test"].items() if count < FEW_TEST_IMAGES},
         [name for name, count in counts["train"].items() if not count],
         labelling.lookalikes(dataset.classes),
-        [*notes, *filter(None, [blankness.note(dataset)])],
+        [*notes, *filter(None, [stored_images.blankness_note(dataset)])],
         previous.id if previous and changes else None,
         changes,
     )
@@ -140,7 +149,7 @@ def _changes(now: Examples, before: Examples) -> dict[Change, Selection]:
     new, old = Images.among(now), Images.among(before)
     places = old.find(new.ids)
     ours, theirs = new.rows[places >= 0], old.rows[places[places >= 0]]
-    relabelled, moved = (images.differs(now, ours, before, theirs, n) for n in ("label", "split"))
+    relabelled, moved = (distinct.differs(now, ours, before, theirs, n) for n in ("label", "split"))
     paths = now.columns["path"].take(ours), before.columns["path"].take(theirs)
     renamed = np.asarray(pc.not_equal(*paths)) & ~relabelled
 
@@ -157,3 +166,51 @@ def _changes(now: Examples, before: Examples) -> dict[Change, Selection]:
         "renamed": with_earlier("path", renamed),
         "moved": with_earlier("split", moved),
     }
+
+
+def render_report(dataset: Dataset, index: Examples, found: Findings) -> bytes:
+    """One self-contained page."""
+    # From one shard, which is mixed, so that only one receipt has to be read.
+    samples: dict[str, list[Example]] = collections.defaultdict(list)
+    for image in index.take(index.where("shard", dataset.shards("train")[0].path)):
+        for name in dataset.task.names(image.label):
+            if len(samples[name]) < _SAMPLES:
+                samples[name].append(image)
+    shown = dict(sorted(samples.items())[:_SAMPLED_CLASSES])
+    pairs = found.near_duplicates[:_PAIRS]
+    counts, is_written = dataset.manifest.class_counts, index.where("outcome", "written")
+    width, height, size = (index.numbers(name)[is_written] for name in ("width", "height", "size"))
+    short_side = np.minimum(width, height)
+    sizes = {"Short side": short_side, "Long side": np.maximum(width, height), "Bytes": size}
+    return pages.render(
+        "data.html",
+        dataset=dataset,
+        summary=dataset.summary(),
+        found=found,
+        most=_ROWS,
+        few=FEW_TEST_IMAGES,
+        classes=list(zip(dataset.classes, *(counts[split] for split in SPLITS), strict=True)),
+        samples=shown,
+        pairs=pairs,
+        thumbnails=_thumbnails(dataset, list(itertools.chain(*shown.values(), *pairs))),
+        sizes={name: np.percentile(values, [0, 5, 50, 95, 100]) for name, values in sizes.items()},
+        enlarged=int((short_side < dataset.preprocessing.image_size).sum()),
+    )
+
+
+def _thumbnails(dataset: Dataset, images: list[Example]) -> dict[str, str]:
+    ids = {image.id for image in images}
+
+    @functools.cache
+    def places(shard: str) -> dict[str, tuple[int, int]]:
+        receipt = shards.read_receipt(dataset.root, shard)
+        rows = zip(*(receipt[name].to_pylist() for name in ("id", "offset", "size")), strict=True)
+        return {id: (offset, size) for id, offset, size in rows if id in ids}
+
+    def thumbnail(job: tuple[Example, tuple[int, int]]) -> tuple[str, str]:
+        image, place = job
+        framed = storage.read(storage.join(dataset.root, image.shard), *place)
+        return image.id, pages.thumbnail(tfrecord.parse_framed(framed).encoded)
+
+    jobs = ((image, places(image.shard)[image.id]) for image in images)
+    return dict(machine.in_threads(thumbnail, jobs, 8))

@@ -8,14 +8,13 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from shardline import tasks
-from shardline.datasets.images import Images
-from shardline.errors import first_few, set_flags
+from shardline.base.errors import first_few, set_flags
 from shardline.settings import Data
-from shardline.sources import filenames
-from shardline.sources.columnar import Coded, Mask
-from shardline.sources.example import NO_LABEL, written_names
-from shardline.sources.examples import Examples
 from shardline.sources.found import Found
+from shardline.table import filenames
+from shardline.table.columnar import Coded, Mask
+from shardline.table.examples import NO_LABEL, Examples, written_names
+from shardline.table.images import Images
 from shardline.tasks.task import Task
 
 SEVERAL, NONE_APPLIES = "multi-label", "no label applies"

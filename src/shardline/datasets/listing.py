@@ -1,22 +1,44 @@
-"""A scan's listing: every file of a source, identified and placed in a split."""
+"""A scan's listing: every file of a source, identified by its content and placed in a split."""
 
+import contextlib
 import hashlib
+import math
+import os
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
+import pyarrow as pa
 
-from shardline import keys, storage, tasks
-from shardline.datasets import checks, identity, labelling, relatives, splits
-from shardline.datasets.images import Images
-from shardline.errors import DamagedError
-from shardline.records import store
-from shardline.records.datasets import ListingHeader, Manifest, PixelFormat, Preprocessing
+from shardline import storage, tasks
+from shardline.base import limits, machine, progress
+from shardline.base.errors import DamagedError
+from shardline.datasets import checks, labelling, splits
+from shardline.records import keys, roots, store
+from shardline.records.answers import Overview
+from shardline.records.datasets import (
+    SPLITS,
+    ListingHeader,
+    Manifest,
+    PixelFormat,
+    Preprocessing,
+    Split,
+)
 from shardline.settings import Data
 from shardline.sources import reading
-from shardline.sources.columnar import Coded
-from shardline.sources.examples import Examples
 from shardline.sources.found import Found
+from shardline.storage import local
+from shardline.table import columnar, filenames
+from shardline.table.columnar import Coded, Digests, Rows
+from shardline.table.examples import IN_ROOT, Example, Examples, content_id
+from shardline.table.images import Images
 from shardline.tasks.task import Task
+
+_MOST_FILES_FOR_PRIVACY = 10_000
+
+_NOT_AN_IMAGE = b"\xff" * 16
+
+_CLASSES, _REASONS = 20, 4
 
 
 @dataclass(frozen=True)
@@ -94,7 +116,7 @@ def of_found(
     base, layout, notes, examples = found.base, found.layout, found.notes, found.examples
     state = found.state
     del found  # Its columns are about to be replaced, and are large.
-    examples = identity.identified(examples, base, root)
+    examples = _identified(examples, base, root)
     if settings.ignore_splits:
         examples = examples.with_column("split", Coded(np.zeros(len(examples), np.int8), [""]))
     examples = examples.with_column("given_split", examples.coded("split"))
@@ -102,7 +124,7 @@ def of_found(
     if task.name == "multi_label" and images.is_conflicted.any():
         examples = labelling.with_copies_merged(examples, images, task)
         images = Images.among(examples)
-    examples, on_groups = relatives.grouped(examples, settings)
+    examples, on_groups = splits.with_relatives_grouped(examples, settings)
     examples, on_splits = splits.assigned(examples, images, settings)
     checks.require_some(examples, images.usable_rows(), source)
     if not is_for_training:
@@ -144,3 +166,185 @@ def _id(header: ListingHeader, table: bytes) -> str:
     # Without defaults, so that a new field changes no id.
     values = header.model_dump(exclude={"format"}, exclude_defaults=True)
     return keys.digest(values, hashlib.sha256(table).hexdigest())
+
+
+def _identified(examples: Examples, base: str, root: str) -> Examples:
+    """Every file has its id, or its outcome where it is no image or cannot be read."""
+    match_privacy(root, examples, base)  # Before the root holds so much as their names.
+    large = np.flatnonzero(
+        examples.where("outcome", "") & (examples.numbers("size") > limits.FILE_BYTES)
+    )
+    large = large[np.array([file.must_be_image() for file in examples.take(large)], bool)]
+    sizes = examples.numbers("size")[large].tolist()
+    examples = examples.settled(
+        large, "rejected", [f"unreadable: {limits.too_big(n)}" for n in sizes]
+    )
+
+    stamps = examples.digests("stamp")
+    wanted = np.flatnonzero(examples.where("outcome", "") & (stamps != b""))
+    if not len(wanted):
+        return examples.without("stamp")
+    cache = f"cache/ids-{keys.digest(base)}.parquet"
+    found = _remembered(root, cache, stamps[wanted])
+    problems: dict[int, str] = {}
+    if len(unknown := np.flatnonzero(found == b"")):
+        found[unknown], problems = _read_ids(examples, wanted[unknown], base, root)
+        _remember(root, cache, stamps[wanted], found)
+
+    others = wanted[found == _NOT_AN_IMAGE]
+    ids = examples.digests("id").copy()
+    ids[wanted], ids[others] = found, b""
+    return (
+        examples.without("stamp")
+        .with_column("id", ids)
+        .with_text("label", others, "")
+        .with_text("split", others, "")
+        .settled(others, "ignored", "not an image")
+        .settled(np.array(list(problems), int), "rejected", list(problems.values()))
+    )
+
+
+def _remembered(root: str, cache: str, stamps: Digests) -> Digests:
+    ids = np.zeros(len(stamps), "S16")
+    with contextlib.suppress(DamagedError):  # Only a cache: without it, files are read again.
+        table = store.read_table(root, cache, ("stamp", "id"))
+        known, their_ids = (columnar.digests(table[n].combine_chunks()) for n in ("stamp", "id"))
+        places = columnar.positions(known, stamps)
+        ids[places >= 0] = their_ids[places[places >= 0]]
+    return ids
+
+
+def _remember(root: str, cache: str, stamps: Digests, ids: Digests) -> None:
+    order = columnar.sorting_order(stamps)
+    columns = {"stamp": stamps[order], "id": ids[order]}
+    store.write_table(
+        root, cache, pa.table({n: columnar.from_digests(v) for n, v in columns.items()})
+    )
+
+
+def _read_ids(
+    examples: Examples, rows: Rows, base: str, root: str
+) -> tuple[Digests, dict[int, str]]:
+    """The ids of these rows, and by row why some could not be read."""
+
+    def read(file: Example) -> bytes | OSError:
+        try:
+            return _read_id(file, file.file(base, root))
+        except ConnectionError:  # An outage says nothing about the file.
+            raise
+        except OSError as error:
+            return error
+
+    ids, problems, at = np.zeros(len(rows), "S16"), {}, 0
+    with progress.Bar("Scan", len(rows), "files") as bar:
+        for files in map(list, examples.batches(rows)):
+            if storage.is_remote(files[0].file(base, root)):
+                results = machine.in_threads(read, files, machine.REMOTE_THREADS)
+            else:
+                ahead = local.reading_ahead(files, lambda file: file.file(base, root))
+                results = machine.in_threads_if_slow(read, ahead)
+            for id in bar.track(results):
+                if isinstance(id, OSError):
+                    problems[int(rows[at])] = f"unreadable: {id.strerror}"
+                else:
+                    ids[at] = id
+                at += 1
+    return ids, problems
+
+
+def _read_id(example: Example, file: str) -> bytes:
+    if not example.must_be_image():
+        start = storage.read(file, 0, filenames.SIGNATURE_BYTES)
+        if example.size < filenames.SIGNATURE_BYTES or not filenames.starts_as_image(start):
+            return _NOT_AN_IMAGE
+        if example.size > limits.FILE_BYTES:
+            raise OSError(0, limits.too_big(example.size))
+    return bytes.fromhex(example.id or content_id(storage.read(file)))
+
+
+def given_class_counts(listing: Listing) -> dict[Split, dict[str, int]]:
+    """The images of each class in the training split, and in those that the source holds out."""
+    examples, rows = listing.examples, listing.images.usable_rows()
+    members = {
+        s: examples.where("split" if s == "train" else "given_split", s)[rows] for s in SPLITS
+    }
+    labels = examples.coded("label")
+    return {
+        s: listing.task.class_counts(labels.counts(rows[chosen])) for s, chosen in members.items()
+    }
+
+
+def overview(listing: Listing) -> Overview:
+    """Its counts add up to the files that were found."""
+    examples, rows = listing.examples, listing.images.usable_rows()
+    counts = listing.task.class_counts(examples.coded("label").counts(rows))
+    in_split = {split: rows[examples.where("split", split)[rows]] for split in SPLITS}
+    left_out = checks.reasons(examples, ~examples.where("outcome", ""))
+    left_out["label conflict"] = len(listing.images.rows_of(listing.images.is_conflicted))
+    left_out["duplicate"] = len(examples) - len(rows) - left_out.total()
+    return Overview(
+        source=listing.source,
+        layout=listing.layout,
+        task=listing.task.name,
+        classes=list(counts),
+        class_counts=counts,
+        splits={split: len(members) for split, members in in_split.items()},
+        splits_from={
+            split: _origin(listing, split, members) for split, members in in_split.items()
+        },
+        found=len(examples),
+        left_out=dict((+left_out).most_common()),
+        notes=listing.notes,
+    )
+
+
+def _origin(listing: Listing, split: Split, rows: Rows) -> str:
+    examples = listing.examples
+    is_given = examples.where("given_split", split)[rows]
+    if len(rows) and is_given.all():
+        return "as given"
+    by = "drawn by group" if np.any(~examples.where("group", "")[rows]) else "drawn by content"
+    if is_given.any():
+        return f"{is_given.sum():,} as given, the rest {by}"
+    return (
+        f"{by} from the given train" if examples.where("given_split", "train")[rows].any() else by
+    )
+
+
+def overview_lines(overview: Overview) -> Iterator[tuple[str, str]]:
+    """Each with its title."""
+
+    def first(counts: list[tuple[str, int]], most: int) -> str:
+        more = f" and {len(counts) - most:,} more" if len(counts) > most else ""
+        return ", ".join(f"{name} ({count:,})" for name, count in counts[:most]) + more
+
+    several = "; any number of labels per image" if overview.task == "multi_label" else ""
+    images = sum(overview.splits.values())
+    yield "Source", f"{images:,} images; {overview.layout}{several}"
+    largest = sorted(overview.class_counts.items(), key=lambda item: -item[1])
+    yield "Classes", f"{len(largest):,}: {first(largest, _CLASSES)}"
+    origins = overview.splits_from
+    sizes = {split: f"{count:,} {split}" for split, count in overview.splits.items()}
+    if len(set(origins.values())) == 1:
+        yield "Splits", f"{', '.join(sizes.values())}; {origins['train']}"
+    else:
+        yield "Splits", ", ".join(f"{size} ({origins[split]})" for split, size in sizes.items())
+    if overview.left_out:
+        yield "Left out", first(list(overview.left_out.items()), _REASONS)
+
+
+def match_privacy(root: str, examples: Examples, base: str) -> None:
+    """`match`, for a source's images and tables. Of very many, an even sample stands for all."""
+    if not os.path.exists(os.path.join(root, roots.MARKER_FILE)):  # A bucket, or a scratch folder.
+        return
+    rows = np.flatnonzero(examples.where("outcome", "") | examples.matching(filenames.TABLE_ENDING))
+    sample = examples.take(rows[:: max(1, math.ceil(len(rows) / _MOST_FILES_FOR_PRIVACY))])
+    # The path of an image that was unpacked leads through its container.
+    files = (
+        storage.join(base, file.path)
+        if file.location.startswith(IN_ROOT)
+        else file.file(base, root)
+        for file in sample
+        if not (file.outcome and filenames.is_hidden(file.path))
+    )
+    roots.match_privacy(root, files)

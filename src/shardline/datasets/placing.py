@@ -10,18 +10,19 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from shardline import machine, storage
+from shardline import storage
+from shardline.base import machine
+from shardline.base.errors import DamagedError
 from shardline.datasets import splits, stored_images
 from shardline.datasets.dataset import Dataset
-from shardline.datasets.inventory import Inventory
 from shardline.datasets.listing import Listing
-from shardline.errors import DamagedError
-from shardline.imaging import near_duplicates, overlap
+from shardline.datasets.plan import Inventory
+from shardline.imaging import likeness
 from shardline.records.datasets import SPLITS
 from shardline.settings import Data
-from shardline.sources import columnar
-from shardline.sources.columnar import Mask, Rows
-from shardline.sources.examples import Examples
+from shardline.table import columnar
+from shardline.table.columnar import Mask, Rows
+from shardline.table.examples import Examples
 
 _HASH_DISTANCE = 8
 """Wider than for hashes alone, since the pixels decide."""
@@ -67,21 +68,21 @@ class Placing:
         hashes = np.where(inventory.copy_from > 0, inventory.measures["phash"], 0)
         new = np.flatnonzero(~self._was_searched)
         self._was_searched[:] = True
-        queries, others = near_duplicates.pairs(hashes[new], hashes, _HASH_DISTANCE)
+        queries, others = likeness.close_pairs(hashes[new], hashes, _HASH_DISTANCE)
         ends = np.sort(np.stack([new[queries], others], 1))
         proposed = np.unique(ends[ends[:, 0] != ends[:, 1]], axis=0).tolist()
 
-        def outline(number: int) -> overlap.Grey:
+        def outline(number: int) -> likeness.Grey:
             shard = inventory.shard_paths[inventory.copy_from[number]]
             place = int(inventory.offsets[number]), int(inventory.sizes[number])
-            return overlap.outline(stored_images.record_at(root, shard, *place).encoded)
+            return likeness.outline(stored_images.record_at(root, shard, *place).encoded)
 
         threads = machine.REMOTE_THREADS if storage.is_remote(root) else machine.cores()
         known = len(self._links)
         for pairs in machine.batched(proposed, _PAIRS_AT_ONCE):
             numbers = np.unique(pairs).tolist()
             drawn = dict(zip(numbers, machine.in_threads(outline, numbers, threads), strict=True))
-            self._links += [(a, b) for a, b in pairs if overlap.is_same(drawn[a], drawn[b])]
+            self._links += [(a, b) for a, b in pairs if likeness.is_same(drawn[a], drawn[b])]
         return len(self._links) > known
 
     def placed(self) -> tuple[Examples, list[str]]:
@@ -145,7 +146,7 @@ class Placing:
         order = np.argsort(pictures, stable=True)
         for members in np.split(numbers[order], np.flatnonzero(np.diff(pictures[order])) + 1):
             kinds, counts = np.unique(labels[members], return_counts=True)
-            if 1 < len(members) < near_duplicates.MOST_COPIES and (counts <= most[kinds]).all():
+            if 1 < len(members) < likeness.MOST_COPIES and (counts <= most[kinds]).all():
                 yield members.tolist()
 
     def _with_copies_joined(self, examples: Examples) -> tuple[Examples, list[str]]:

@@ -1,15 +1,40 @@
-"""Decides which shards a dataset can keep, and what goes into each one that must be written."""
+"""From a listing to a dataset's index: which shards the root can keep, which must be written, and
+what becomes of every file.
+"""
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
-from shardline.datasets.images import Images
-from shardline.datasets.inventory import Inventory, Kept
-from shardline.records.datasets import SPLITS, Preprocessing, Shard, Split
-from shardline.sources.columnar import Mask, Rows, narrow
-from shardline.sources.examples import Examples
+from shardline import storage
+from shardline.base import machine
+from shardline.base.errors import DamagedError
+from shardline.datasets import dataset as datasets
+from shardline.datasets import shards
+from shardline.datasets.dataset import Dataset
+from shardline.datasets.listing import Listing
+from shardline.records.base import now
+from shardline.records.datasets import (
+    OUTCOMES,
+    SPLITS,
+    Counts,
+    Manifest,
+    Preprocessing,
+    Shard,
+    Split,
+)
+from shardline.table import columnar
+from shardline.table import images as distinct
+from shardline.table.columnar import Coded, Mask, Rows, narrow
+from shardline.table.examples import IN_ROOT, Example, Examples
+from shardline.table.images import Images
+
+MEASURES = ("width", "height", "phash")
+"""The columns of the examples that only decoding can fill."""
 
 TARGET_BYTES = 100_000_000
 _MOST_RECORDS = 50_000
@@ -20,6 +45,112 @@ _SKEW = 0.25
 """A class may take this much more of a new shard than it has of the whole split."""
 
 
+class Kept(NamedTuple):
+    """A shard in which every record is still exact."""
+
+    images: Rows
+    pixels: int
+
+
+class Inventory:
+    """Arrays are by image number. Where shards overlap, the first that is added wins."""
+
+    def __init__(self, root: str, examples: Examples, images: Images, class_numbers: Rows) -> None:
+        self._root, self._images, self._class_numbers = root, images, class_numbers
+        self._examples = examples.only("label", "split")
+        self._is_claimed = images.is_conflicted.copy()
+        self.whole: dict[Shard, Kept] = {}
+        self.damaged: dict[str, Rows] = {}
+        """By path, the images of shards that would be exact if their file were whole."""
+        self.is_judged = np.zeros(len(images), bool)
+        """Whether an image has been through the decoder."""
+        self.problems: dict[int, str] = {}
+        """Why those failed that did."""
+        self.measures = {name: np.zeros(len(images), np.int64) for name in MEASURES}
+        self.bits = np.zeros(len(images), np.int8)
+        """In use in each 16-bit file, where a receipt says."""
+        self.shard_paths = [""]
+        self.copy_from = np.zeros(len(images), np.int32)
+        """The place in `shard_paths` of a shard that holds the image's record; 0 if none does."""
+        self.offsets = np.zeros(len(images), np.int64)
+        self.sizes = np.zeros(len(images), np.int32)
+
+    def add_stored(self, preprocessing: Preprocessing, preferred: list[str], budget: int) -> None:
+        """Adds the shards in `preferred`, and then the others, newest first."""
+        paths = _committed(self._root, preprocessing, preferred)
+        for path, receipt in zip(paths, machine.in_threads(self._read, paths, 2), strict=True):
+            if receipt is not None:
+                self._add_verdicts(receipt, budget)
+                self._add_records(path, shards.held(receipt), path in preferred)
+
+    def _read(self, path: str) -> pa.Table | None:
+        try:
+            return shards.read_receipt(self._root, path)
+        except DamagedError:  # Its images are then decoded again.
+            return None
+
+    def _numbers(self, receipt: pa.Table) -> Rows:
+        return self._images.find(columnar.ids_of(receipt["id"]))
+
+    def _add_verdicts(self, receipt: pa.Table, budget: int) -> None:
+        numbers, needed = self._numbers(receipt), receipt["needed_bytes"].to_numpy()
+        is_final = (needed == 0) | (needed > budget)
+        problems = np.array(receipt["problem"].to_pylist(), object)
+        # That an image once fitted the budget outweighs that it once did not.
+        for at in np.flatnonzero((numbers >= 0) & is_final & (problems != "")):
+            if not self.is_judged[numbers[at]]:
+                self.problems[int(numbers[at])] = problems[at]
+        is_good = (numbers >= 0) & (problems == "")
+        for number in self.problems.keys() & set(numbers[is_good].tolist()):
+            del self.problems[number]
+        self.is_judged[numbers[(numbers >= 0) & is_final]] = True
+        np.maximum.at(self.bits, numbers[is_good], np.int8(receipt["bits"].to_numpy()[is_good]))
+        for name, values in self.measures.items():
+            values[numbers[is_good]] = receipt[name].to_numpy()[is_good]
+
+    def _add_records(self, path: str, held: pa.Table, is_preferred: bool) -> None:
+        numbers = self._numbers(held)
+        is_new = (numbers >= 0) & (self.copy_from[numbers] == 0)
+        is_exact = self._is_exact(held, numbers)
+        if not is_exact and not is_new.any():
+            return
+        shard = shards.describe(path, held)
+        is_damaged = bool(shards.damage(self._root, shard))
+        if is_exact and (is_preferred or not is_damaged):
+            self._is_claimed[numbers] = True
+            if is_damaged:
+                self.damaged[path] = numbers
+            else:
+                self.whole[shard] = Kept(
+                    columnar.narrow(numbers), int(held["pixels"].to_numpy().sum())
+                )
+        if not is_damaged:
+            self.copy_from[numbers[is_new]] = len(self.shard_paths)
+            self.offsets[numbers[is_new]] = held["offset"].to_numpy()[is_new]
+            self.sizes[numbers[is_new]] = held["size"].to_numpy()[is_new]
+            self.shard_paths.append(path)
+
+    def _is_exact(self, held: pa.Table, numbers: Rows) -> bool:
+        if not len(numbers) or (numbers < 0).any() or self._is_claimed[numbers].any():
+            return False
+        now = self._examples.take(self._images.rows[numbers])
+        return np.array_equal(held["number"].to_numpy(), self._class_numbers[numbers]) and all(
+            held[name].combine_chunks().equals(now.plain(name))
+            for name in ("path", "label", "split")
+        )
+
+
+def _committed(root: str, preprocessing: Preprocessing, preferred: list[str]) -> list[str]:
+    folder = shards.folder(preprocessing)
+    written = {
+        f"{folder}/{file.name.removesuffix(shards.RECEIPT_SUFFIX)}{shards.SUFFIX}": file.modified
+        for file in storage.walk(storage.join(root, folder))
+        if file.name.endswith(shards.RECEIPT_SUFFIX)
+    }
+    others = sorted(written, key=lambda path: (-written[path], path))
+    return [path for path in dict.fromkeys([*preferred, *others]) if path in written]
+
+
 @dataclass(frozen=True)
 class Plan:
     """The shards that stay, and the images of each shard to write, in the order of its records."""
@@ -28,7 +159,7 @@ class Plan:
     to_write: list[Rows]
 
 
-def make(
+def make_plan(
     examples: Examples,
     images: Images,
     is_wanted: Mask,
@@ -85,3 +216,97 @@ def _mixed(numbers: Rows, kinds: Rows, count: int) -> list[Rows]:
     """Spreads each class evenly over the shards. Ids are hashes, so their order is a shuffle."""
     by_class = numbers[np.argsort(kinds[numbers], stable=True)]
     return [np.sort(by_class[start::count]) for start in range(count)]
+
+
+def with_unreadable_rejected(
+    examples: Examples, found: Images, problems: dict[int, str]
+) -> Examples:
+    """Rejects every copy of the images that have a problem, which are given by number."""
+    is_bad = np.zeros(len(found), bool)
+    is_bad[list(problems)] = True
+    rows = found.rows_of(is_bad)
+    reasons = [f"unreadable: {problems[number]}" for number in found.of_row[rows].tolist()]
+    return examples.settled(rows, "rejected", reasons)
+
+
+def completed_index(
+    examples: Examples, found: Images, inventory: Inventory, plan: Plan
+) -> Examples:
+    """Settles what is not yet: label conflicts, then duplicates, and the rest is written."""
+    is_open = examples.where("outcome", "")
+    conflicted = found.rows_of(found.is_conflicted)
+    conflicted = conflicted[is_open[conflicted]]
+    reasons = _conflicts(list(examples.take(conflicted)))
+    examples = examples.settled(conflicted, "rejected", reasons)
+
+    is_open[conflicted] = False
+    written = found.rows[is_open[found.rows]]
+    is_open[written] = False
+    copies = np.flatnonzero(is_open)
+    kept = examples.only().take(found.rows[found.of_row[copies]]).values("path")
+    examples = examples.settled(copies, "duplicate", [f"same image as {path}" for path in kept])
+    examples = examples.with_text("outcome", written, "written")
+
+    in_shard = np.zeros(len(examples), np.int32)
+    for code, shard in enumerate(plan.kept.values(), 1):
+        in_shard[found.rows[shard.images]] = code
+    examples = examples.with_column("shard", Coded(in_shard, ["", *(s.path for s in plan.kept)]))
+    for name, values in inventory.measures.items():
+        column = np.zeros(len(examples), np.int64)
+        column[found.rows] = values
+        examples = examples.with_column(name, column)
+    return examples
+
+
+def _conflicts(files: list[Example]) -> list[str]:
+    first_by_label: dict[str, dict[str, Example]] = {}
+    for file in files:
+        first_by_label.setdefault(file.id, {}).setdefault(file.label, file)
+    others = (next(o for o in first_by_label[f.id].values() if o.label != f.label) for f in files)
+    return [f"label conflict: same image as {other.path} ({other.label})" for other in others]
+
+
+def in_path_order(examples: Examples) -> Rows:
+    """The rows in the order that people expect them in. The sort is stable."""
+    return np.asarray(pc.sort_indices(examples.columns["path"])).view(np.int64)
+
+
+def stage_dataset(
+    root: str,
+    listing: Listing,
+    examples: Examples,
+    classes: list[str],
+    plan: Plan,
+    preprocessing: Preprocessing,
+) -> Dataset:
+    """Writes a `completed` index, and returns the dataset that it belongs to."""
+    written = listing.images.rows[examples.where("outcome", "written")[listing.images.rows]]
+    outcomes, labels = examples.coded("outcome").counts(), examples.coded("label")
+    per_class = {
+        s: listing.task.class_counts(labels.counts(written[examples.where("split", s)[written]]))
+        for s in SPLITS
+    }
+    locations = examples.coded("location").counts(written)
+    manifest = Manifest(
+        task=listing.task.name,
+        classes=classes,
+        preprocessing=preprocessing,
+        pixel_format=listing.pixel_format,
+        source=listing.source,
+        base=listing.base,
+        content=distinct.key(examples, written),
+        knows_copies=True,
+        unpacked=sorted(
+            p.removeprefix(IN_ROOT).decode() for p in locations if p.startswith(IN_ROOT)
+        ),
+        counts=Counts(found=len(examples), **{str(n): outcomes.get(n, 0) for n in OUTCOMES}),
+        class_counts={s: [per_class[s].get(name, 0) for name in classes] for s in SPLITS},
+        pixels={
+            split: sum(kept.pixels for shard, kept in plan.kept.items() if shard.split == split)
+            for split in SPLITS
+        },
+        shards=sorted(plan.kept, key=lambda shard: (SPLITS.index(shard.split), shard.path)),
+        id="",
+        created=now(),
+    )
+    return datasets.stage(root, manifest, examples.encode(in_path_order(examples)))

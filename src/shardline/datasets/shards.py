@@ -17,9 +17,10 @@ import google_crc32c
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shardline import keys, machine, storage
-from shardline.errors import ShardlineError, repair_advice
-from shardline.records import tables
+from shardline import storage
+from shardline.base import machine
+from shardline.base.errors import ShardlineError, repair_advice
+from shardline.records import keys, store
 from shardline.records.datasets import Preprocessing, Shard
 from shardline.storage import tfrecord
 
@@ -77,7 +78,7 @@ def receipt_of(path: str) -> str:
 
 def read_receipt(root: str, path: str) -> pa.Table:
     """A column for each field of `ReceiptRow`."""
-    return tables.read(root, receipt_of(path), ReceiptRow._fields)
+    return store.read_table(root, receipt_of(path), ReceiptRow._fields)
 
 
 def held(receipt: pa.Table) -> pa.Table:
@@ -122,7 +123,7 @@ def write(
             return path
         if offset:
             storage.publish(scratch / "shard", storage.join(root, path))
-    tables.write(root, receipt_of(path), tables.from_rows(ReceiptRow, rows))
+    store.write_table(root, receipt_of(path), store.table_of_rows(ReceiptRow, rows))
     return path
 
 

@@ -1,21 +1,31 @@
-"""Reads chosen images back from a dataset's shards."""
+"""Reads images back from a dataset's shards. It needs no TensorFlow."""
 
+import io
+import os
 from collections.abc import Iterator
+from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from PIL import Image
 
-from shardline import machine, pages, storage
+from shardline import storage
+from shardline.base import machine, pages
+from shardline.base.errors import DamagedError, InputError, ShardlineError
+from shardline.datasets import dataset as datasets
 from shardline.datasets import shards
 from shardline.datasets.dataset import Dataset
-from shardline.errors import DamagedError, ShardlineError
-from shardline.imaging import decoding
-from shardline.records.datasets import Preprocessing, Shard
-from shardline.sources.example import Example
-from shardline.sources.examples import Examples
+from shardline.imaging import decoding, framing
+from shardline.records.datasets import SPLITS, Preprocessing, Shard
 from shardline.storage import tfrecord
+from shardline.table.examples import Example, Examples
 
 _SHARE_WORTH_A_WHOLE_READ = 0.1
+
+_BLANKNESS_SAMPLE = 32
+_FEWEST_LEVELS = 24
+"""Between the darkest and the lightest pixel. 12 bits that were taken for 16 span 16."""
 
 
 def read(dataset: Dataset, images: Examples) -> Iterator[tuple[str, bytes]]:
@@ -73,3 +83,58 @@ def for_model(
 def thumbnails(dataset: Dataset, images: Examples) -> dict[str, str]:
     """By id, for a page."""
     return {id: pages.thumbnail(encoded) for id, encoded in read(dataset, images)}
+
+
+class ImageDataset:
+    """A sequence of `(RGB Pillow image, label)`, which PyTorch's `DataLoader` takes as it is.
+
+    A label is a number in `classes`; with several labels per image, a 0 or a 1 for each class.
+    """
+
+    def __init__(
+        self, root: str | os.PathLike[str], split: str = "train", *, dataset: str | None = None
+    ) -> None:
+        if split not in SPLITS:
+            raise InputError(f"split must be train, validation or test; got {split!r}.")
+        found = datasets.load(storage.absolute(root), dataset)
+        self.classes, self._root = found.classes, found.root
+        self._is_multi_label = found.task.has_thresholds
+        self._shards = [shard.path for shard in found.shards() if shard.split == split]
+        receipts = [shards.held(shards.read_receipt(found.root, path)) for path in self._shards]
+        self._starts = np.cumsum([0, *map(len, receipts)])
+        self._places = [np.stack([rows["offset"], rows["size"]], 1) for rows in receipts]
+
+    def __len__(self) -> int:
+        return int(self._starts[-1])
+
+    def __getitem__(self, number: int) -> tuple[Image.Image, Any]:
+        number = range(len(self))[number]
+        shard = int(np.searchsorted(self._starts, number, "right")) - 1
+        offset, size = self._places[shard][number - self._starts[shard]].tolist()
+        record = record_at(self._root, self._shards[shard], offset, size)
+        image = Image.fromarray(framing.decode(record.encoded))
+        if self._is_multi_label:
+            return image, np.isin(np.arange(len(self.classes)), record.labels).astype(np.float32)
+        return image, record.labels[0]
+
+
+def blankness_note(dataset: Dataset) -> str:
+    """A warning if most of a sample are nearly of one shade; otherwise the empty string."""
+    records = shards.first_records(dataset.root, dataset.shards("train")[0], _BLANKNESS_SAMPLE)
+    if np.median([_span(record.encoded) for record in records]) >= _FEWEST_LEVELS:
+        return ""
+    is_deep = (files := dataset.manifest.pixel_format) and files.bit_depth
+    return (
+        f"The stored images are nearly blank: most span under {_FEWEST_LEVELS} of 256 levels. "
+        + (
+            "Lower data.bit_depth to the bits that the camera uses."
+            if is_deep
+            else "If they are drawn on transparency, change data.background."
+        )
+    )
+
+
+def _span(encoded: bytes) -> int:
+    """Of the colour that varies most."""
+    extremes = np.reshape(Image.open(io.BytesIO(encoded)).getextrema(), (-1, 2))
+    return int(np.ptp(extremes, axis=1).max())

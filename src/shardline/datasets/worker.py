@@ -5,16 +5,17 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import ClassVar, Self
 
-from shardline import machine, progress, storage, tasks
+from shardline import storage, tasks
+from shardline.base import machine, progress
 from shardline.datasets import shards
+from shardline.datasets.dataset import Dataset
 from shardline.datasets.shards import ReceiptRow
-from shardline.imaging import decoding, jpeg_metadata, libraries
+from shardline.imaging import decoding, libraries, plain_files
 from shardline.records import store
 from shardline.records.base import Stored
-from shardline.records.datasets import Preprocessing, TaskName
-from shardline.sources.example import Example
-from shardline.sources.examples import Examples
-from shardline.storage import read_ahead, tfrecord
+from shardline.records.datasets import Preprocessing, Shard, TaskName
+from shardline.storage import local, tfrecord
+from shardline.table.examples import Example, Examples
 
 BAR = "Shard"
 
@@ -141,7 +142,7 @@ def _write(
     else:
         typical = sum(example.size for example in examples) // len(examples)
         chunk = max(1, min(64, 500_000 // (typical + 1)))
-        ahead = read_ahead.in_order(examples, own_file)
+        ahead = local.reading_ahead(examples, own_file)
         results = machine.in_chunks(lambda e: convert(e, fetch(e)), ahead, threads, chunk)
 
     with progress.Bar(BAR) as bar:
@@ -174,7 +175,7 @@ def _convert(
     class_numbers = (-1,) if example.outcome else tuple(numbers[name] for name in names)
     if example.shard:
         encoded, format, height, width, *_ = tfrecord.parse_framed(data)
-        encoded = encoded if keeps_metadata else jpeg_metadata.stripped(encoded)
+        encoded = encoded if keeps_metadata else plain_files.without_metadata(encoded)
     else:
         try:
             prepared = decoding.prepare(data, job.preprocessing, job.budget_bytes)
@@ -184,7 +185,7 @@ def _convert(
             row = ReceiptRow(example.id, example.path, example.label, number, example.split)
             return row._replace(problem=str(error), needed_bytes=needed), None
         encoded, format, width, height = prepared[:4]
-        if keeps_metadata and encoded == jpeg_metadata.stripped(data):
+        if keeps_metadata and encoded == plain_files.without_metadata(data):
             encoded = data
         bits = prepared.bits
         example = example._replace(
@@ -195,3 +196,28 @@ def _convert(
     )
     row = receipt_row(example, record, job.preprocessing.image_size)._replace(bits=bits)
     return row, None if example.outcome else tfrecord.serialize(record)
+
+
+def restore_shard(dataset: Dataset, shard: Shard) -> bool:
+    """False if the source no longer has all of its images."""
+    originals = [example._replace(shard="", outcome="") for example in _examples(dataset, shard)]
+    root, base = dataset.root, dataset.manifest.base
+    if not all(storage.exists(file) for file in {image.file(base, root) for image in originals}):
+        return False
+    job = Job(root, base, dataset.preprocessing, "", 1, len(originals), task=dataset.manifest.task)
+    write_shard(originals, dataset.classes, job, shard.path)
+    return not shards.damage(root, shard)
+
+
+def restore_receipt(dataset: Dataset, shard: Shard) -> None:
+    """The shard's own file must be whole."""
+    size = dataset.preprocessing.image_size
+    pairs = zip(_examples(dataset, shard), shards.read(dataset.root, shard), strict=True)
+    contents = ((receipt_row(e, r, size), tfrecord.serialize(r)) for e, r in pairs)
+    shards.write(dataset.root, dataset.preprocessing, contents)
+
+
+def _examples(dataset: Dataset, shard: Shard) -> list[Example]:
+    """In the order of the shard's records."""
+    index = dataset.index()
+    return sorted(index.take(index.where("shard", shard.path)), key=lambda example: example.id)

@@ -1,1 +1,1 @@
-"""Scoring exported models, the promotion gate and the report."""
+"""Judging a model and its data: scores, the gate, the audit, drift and the reports."""

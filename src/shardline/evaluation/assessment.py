@@ -1,25 +1,131 @@
 """One model's answers on test images, and the figures that follow from them."""
 
 import collections
+import dataclasses
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
-from shardline.datasets import slices
-from shardline.evaluation import scores, slicing
-from shardline.evaluation.holdout import ImageSet
-from shardline.evaluation.slicing import Slicing
-from shardline.records.evaluations import Metrics, Verdict
-from shardline.records.review import UNFAMILIAR, UNSURE, ReviewScore
+from shardline.base import progress
+from shardline.datasets import checks, stored_images
+from shardline.datasets.dataset import Dataset
+from shardline.evaluation import embeddings
+from shardline.records.datasets import Preprocessing
+from shardline.records.evaluations import Metrics, Score, Verdict
+from shardline.records.models import UNFAMILIAR, UNSURE, ReviewScore
 from shardline.records.runs import EvaluateResult
 from shardline.registry.journal import Run
 from shardline.registry.models import Model
+from shardline.serving import runtimes
+from shardline.serving.runtimes import Output
 from shardline.settings import Data
-from shardline.tasks import coverage
-from shardline.tasks.task import Answer, Answers
+from shardline.table.examples import Example, Examples
+from shardline.tasks import statistics
+from shardline.tasks.task import Answer, Answers, Probabilities, Task
+
+Slicing = Mapping[str, Mapping[str, str]]
+"""For each column, the value of each image by id."""
 
 _ENOUGH_FOR_A_CLASS = 30
+
+
+class ImageSet:
+    """Some of a dataset's images: its test split, unless given others."""
+
+    def __init__(
+        self, dataset: Dataset, budget_bytes: int = 0, table: Examples | None = None
+    ) -> None:
+        self.dataset, self.budget_bytes = dataset, budget_bytes
+        self.table = dataset.images("test") if table is None else table
+
+    @cached_property
+    def examples(self) -> dict[str, Example]:
+        """By id."""
+        return {example.id: example for example in self.table}
+
+    def images(
+        self, preprocessing: Preprocessing, ids: Iterable[str]
+    ) -> Iterator[tuple[Example, bytes]]:
+        """Each prepared as a given model expects."""
+        wanted = self.table.with_ids(ids)
+        files = stored_images.for_model(self.dataset, wanted, preprocessing, self.budget_bytes)
+        return ((self.examples[id], encoded) for id, encoded in files)
+
+
+class Slice(NamedTuple):
+    """The images in which a column has a value."""
+
+    column: str
+    value: str
+
+    def __str__(self) -> str:
+        return f"{self.column}={self.value!r}"
+
+
+def sliced_by(images: Examples, columns: Mapping[str, str]) -> Slicing:
+    """By those of the columns, as `datasets.slices` chooses them, that these images have."""
+    ids = images.values("id")
+    return {
+        title: dict(zip(ids, images.values(name), strict=True))
+        for title, name in columns.items()
+        if name in images.columns
+    }
+
+
+def slice_answers(slicing: Slicing, answers: Answers) -> Iterator[tuple[Slice, Answers]]:
+    """Each slice that has any of these answers."""
+    for column, value_of in slicing.items():
+        by_value: dict[str, dict[str, Answer]] = collections.defaultdict(dict)
+        for id, answer in answers.by_id.items():
+            by_value[value_of[id]][id] = answer
+        for value in sorted(by_value):
+            yield Slice(column, value), Answers(by_value[value], answers.classes)
+
+
+def _slice_scores(slicing: Slicing, task: Task, answers: Answers) -> dict[str, dict[str, Score]]:
+    """By column, and then by value."""
+    found: dict[str, dict[str, Score]] = {column: {} for column in slicing}
+    for (column, value), part in slice_answers(slicing, answers):
+        found[column][value] = task.score(part)
+    return found
+
+
+def answers_on(
+    model: Model, test_set: ImageSet, ids: Collection[str], title: str = "Evaluate"
+) -> dict[str, Answer]:
+    """By image id."""
+    if not ids:
+        return {}
+    runtime, reviews = runtimes.for_model(model), {}
+
+    def noting(
+        outputs: Iterable[tuple[Example, Output]],
+    ) -> Iterator[tuple[Example, Probabilities]]:
+        for image, output in outputs:
+            reviews[image.id] = output.review
+            yield image, output.probabilities
+
+    with progress.Bar(title, len(ids)) as bar:
+        outputs: Iterable[tuple[Example, Output]]
+        if model.card.features:
+            wanted = test_set.table.with_ids(ids)
+            known = embeddings.exact(
+                model, runtime, test_set.dataset, wanted, bar, test_set.budget_bytes
+            )
+            outputs = zip(known.images, runtime.from_features(known.vectors), strict=True)
+        else:
+            outputs = bar.track(runtime.classify(test_set.images(model.preprocessing, ids)))
+        answers = model.task.answers(noting(outputs), model.classes)
+    return {id: dataclasses.replace(answer, review=reviews[id]) for id, answer in answers.items()}
+
+
+def held_out_answers(model: Model, images: Iterable[Example]) -> dict[str, Answer]:
+    """Its answers on those of the images that training held out, as training noted them."""
+    known = model.held_out
+    scored = ((image, known[image.id]) for image in images if image.id in known)
+    return model.task.answers(scored, model.classes)
 
 
 @dataclass(frozen=True)
@@ -35,13 +141,13 @@ class Assessment:
     @cached_property
     def slicing(self) -> Slicing:
         """Of the test images."""
-        return slicing.of(self.test_set.table, self.slice_columns)
+        return sliced_by(self.test_set.table, self.slice_columns)
 
     @cached_property
     def held_out(self) -> dict[str, Answer]:
         """The model's answers on the dataset's other images, where training held them out."""
         others = self.test_set.dataset.images("train", "validation")
-        return scores.held_out(self.model, others.with_ids(self.model.held_out))
+        return held_out_answers(self.model, others.with_ids(self.model.held_out))
 
     @cached_property
     def _on_test_images(self) -> Metrics:
@@ -73,7 +179,7 @@ class Assessment:
                 per_class[name] = per_class[name].replace(with_held_out=pooled.per_class[name])
         return self._on_test_images.replace(
             per_class=per_class,
-            slices=slicing.scores(self.slicing, self.model.task, self.answers),
+            slices=_slice_scores(self.slicing, self.model.task, self.answers),
             review=self._review(),
         )
 
@@ -86,7 +192,7 @@ class Assessment:
             target=review.precision,
             least_confidence=review.least_confidence,
             held_out=review.held_out[-1].answered if review.held_out else 0,
-            held_out_needed=coverage.held_out_needed(review),
+            held_out_needed=statistics.held_out_needed(review),
             answered=reasons[""],
             precision=right / reasons[""] if reasons[""] else None,
             marked={reason: reasons[reason] for reason in (UNSURE, UNFAMILIAR)},
@@ -109,7 +215,7 @@ class Assessment:
 
 def assess(model: Model, test_set: ImageSet, ids: Collection[str], settings: Data) -> Assessment:
     """Scores the exported model on these of the test images."""
-    columns = slices.columns(test_set.table, settings)
+    columns = checks.slice_columns(test_set.table, settings)
     started = time.monotonic()
-    answers = Answers(scores.score(model, test_set, ids), model.classes)
+    answers = Answers(answers_on(model, test_set, ids), model.classes)
     return Assessment(model, test_set, answers, columns, len(ids) / (time.monotonic() - started))

@@ -1,13 +1,30 @@
-"""The evaluation report, and each test image's prediction as CSV."""
+"""The evaluation report with its charts, and each test image's prediction as CSV."""
 
-from shardline import machine, pages, spreadsheet, storage
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from shardline import storage
+from shardline.base import machine, pages, spreadsheet
 from shardline.datasets import stored_images
-from shardline.evaluation import gate, plots, weaknesses
+from shardline.evaluation import gate, weaknesses
 from shardline.evaluation.assessment import Assessment
 from shardline.evaluation.comparison import Comparison
+from shardline.records.evaluations import AuditSummary, Metrics
+from shardline.records.models import Coverage
 from shardline.records.runs import EvaluateResult
 from shardline.registry.journal import Run
+from shardline.registry.models import Model
+from shardline.tasks import statistics
+from shardline.tasks.statistics import coverage_curve
 from shardline.tasks.task import Answer
+
+WIDTH, HEIGHT = 440, 250
+_LEFT, _RIGHT, _TOP, _BOTTOM = 48, 22, 26, 38
+_COLOURS = ("#2563eb", "#d97706")
+
+Point = tuple[float, float]
 
 _THUMBNAILS = 16
 _CLASSES = 40
@@ -16,6 +33,80 @@ _COLUMNS = (
     *("path", "id", "label", "predicted", "probability", "correct", "champion_predicted"),
     *("needs_review", "reason"),
 )
+
+_FEWEST_ANSWERS = 10
+
+
+class Series(NamedTuple):
+    """One line, in the picture's coordinates."""
+
+    name: str
+    colour: str
+    points: list[Point]
+
+
+@dataclass(frozen=True)
+class Chart:
+    """`xs` and `ys` are the ticks: where each is, and what it says."""
+
+    size: tuple[int, int]
+    label: str
+    xs: list[tuple[float, str]]
+    ys: list[tuple[float, str]]
+    diagonal: bool
+    mark: float | None
+    level: float | None
+    series: list[Series]
+
+
+def _ticks(values: Sequence[float], least_step: float) -> list[float]:
+    """About five round numbers that enclose the values."""
+    low, high = min(values), max(values)
+    rough = max((high - low) / 5, least_step)
+    power = 10.0 ** math.floor(math.log10(rough))
+    step = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= rough * 0.999)
+    last = math.ceil(high / step - 1e-9)
+    return [step * n for n in range(min(math.floor(low / step + 1e-9), last - 1), last + 1)]
+
+
+def line_chart(
+    series: Mapping[str, Sequence[Point]],
+    label: str,
+    *,
+    percent: bool = False,
+    shares: bool = False,
+    diagonal: bool = False,
+    mark: float | None = None,
+    level: float | None = None,
+) -> Chart:
+    """With `shares`, x runs from 0 to 100%, and with `diagonal` y too.
+
+    `mark` is an x to draw a rule at, and `level` a y.
+    """
+    series = {name: points for name, points in series.items() if points}
+    extent = [(0.0, 0.0), (1.0, 1.0)] if diagonal else [p for ps in series.values() for p in ps]
+    xs = _ticks([0, 1], 0.2) if shares else _ticks([x for x, _ in extent], 1)
+    ys = _ticks([*(y for _, y in extent), *filter(None, [level])], 0.01)
+
+    def across(x: float) -> float:
+        return round(_LEFT + (WIDTH - _LEFT - _RIGHT) * (x - xs[0]) / (xs[-1] - xs[0]), 1)
+
+    def down(y: float) -> float:
+        return round(_TOP + (HEIGHT - _TOP - _BOTTOM) * (ys[-1] - y) / (ys[-1] - ys[0]), 1)
+
+    return Chart(
+        size=(WIDTH, HEIGHT),
+        label=label,
+        xs=[(across(x), f"{x:.0%}" if shares else f"{x:,.0f}") for x in xs],
+        ys=[(down(y), f"{y:.0%}" if percent else f"{y:.3g}") for y in ys],
+        diagonal=diagonal,
+        mark=mark and across(mark),
+        level=level and down(level),
+        series=[
+            Series(name, colour, [(across(x), down(y)) for x, y in points])
+            for (name, points), colour in zip(series.items(), _COLOURS, strict=False)
+        ],
+    )
 
 
 def write(run: Run, result: EvaluateResult, ours: Assessment, champion: Comparison | None) -> None:
@@ -55,10 +146,10 @@ def _page(run: Run, result: EvaluateResult, ours: Assessment, champion: Comparis
         regressions=regressions,
         regression_count=len(champion.regressions) if champion else 0,
         thumbnails=stored_images.thumbnails(test_set.dataset, shown),
-        curves=plots.training(model),
-        reliability=plots.reliability(result),
-        coverage=plots.coverage(ours),
-        learning=plots.learning(result.audit),
+        curves=_training_charts(model),
+        reliability=_reliability_chart(result),
+        coverage=_coverage_chart(ours),
+        learning=_learning_chart(result.audit),
         settings={
             section: {key: value for key, value in values.items() if value != ""}
             for section, values in settings.items()
@@ -80,3 +171,53 @@ def _predictions(ours: Assessment, champion: Comparison | None) -> bytes:
     )
     titles = (f"user_{title}" if title in _COLUMNS else title for title in ours.slicing)
     return spreadsheet.encode((*_COLUMNS, *titles), rows)
+
+
+def _training_charts(model: Model) -> dict[str, Chart]:
+    """Of the last phase that had epochs. A solved head has none."""
+    if not model.card.history:
+        return {}
+    history = list(model.card.history.values())[-1]
+
+    def chart(key: str) -> Chart:
+        series = {
+            name: [(e.epoch, value) for e in history if (value := getattr(e, column)) is not None]
+            for name, column in (("training", key), ("validation", f"validation_{key}"))
+        }
+        kept = model.card.training.best_epoch
+        return line_chart(series, "epoch", percent=key == "accuracy", mark=kept)
+
+    return {"Loss": chart("loss"), "Accuracy": chart("accuracy")}
+
+
+def _reliability_chart(metrics: Metrics) -> Chart:
+    """Accuracy against confidence."""
+    points = [
+        (part.confidence, part.accuracy) for part in statistics.pooled_bins(metrics.reliability)
+    ]
+    return line_chart({"accuracy": points}, "confidence", percent=True, shares=True, diagonal=True)
+
+
+def _coverage_chart(ours: Assessment) -> Chart:
+    """Precision against the share of images that are answered, the surest first."""
+    review = ours.model.card.review
+
+    def points(steps: Sequence[Coverage]) -> list[Point]:
+        shown = [step for step in steps if step.answered >= _FEWEST_ANSWERS] or steps[-1:]
+        return [(step.answered / steps[-1].answered, step.right / step.answered) for step in shown]
+
+    answers = ours.answers.by_id.values()
+    series = {
+        "test": points(
+            coverage_curve([a.confidence for a in answers], [a.correct for a in answers])
+        ),
+        "held out": points(review.held_out),
+    }
+    target = review.precision or None
+    return line_chart(series, "answered", percent=True, shares=True, level=target)
+
+
+def _learning_chart(audit: AuditSummary | None) -> Chart | None:
+    """The score against the number of images."""
+    points = [(point.images, point.score) for point in audit.learning_curve] if audit else []
+    return line_chart({"score": points}, "images", percent=True) if points else None

@@ -1,27 +1,29 @@
 """Turns any ordinary image file into a small, upright, 8-bit sRGB JPEG or PNG, without metadata."""
 
+import contextlib
+import io
 import math
+import resource
+import struct
+import threading
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import cv2
 import numpy as np
+import pillow_heif
 import simplejpeg
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 
-from shardline import limits
-from shardline.imaging import (
-    budget,
-    colour,
-    jpeg_metadata,
-    libraries,
-    opening,
-    phash,
-    plain_png,
-    samples,
-)
+from shardline.base import limits, machine
+from shardline.imaging import colour, libraries, likeness, plain_files
 from shardline.imaging.colour import Pixels
 from shardline.records.datasets import Preprocessing
-from shardline.sources import foreign
+from shardline.table import filenames
+
+# A fixed list keeps out formats such as EPS, which Pillow would hand to an interpreter.
+_FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "HEIF", "TIFF", "BMP", "GIF", "JPEG2000", "PPM", "ICO")
+_SIGNATURE_BYTES = 16
 
 libraries.set_up_if_ours()
 
@@ -38,7 +40,69 @@ _PLAIN_BYTES_PER_PIXEL = 8
 _BYTES_PER_PIXEL = {"WEBP": 17, "AVIF": 14, "HEIF": 12, "JPEG2000": 21}
 """These codecs hold further copies of their own."""
 _DEEP_COLOUR_BYTES_PER_PIXEL = 48
-_BUDGET, _AUTOMATIC_BYTES = budget.Budget(), budget.automatic_bytes()
+
+
+def _automatic_bytes() -> int:
+    """The default budget: a quarter of what this process may use, up to a fixed limit."""
+    address_space, _ = resource.getrlimit(resource.RLIMIT_AS)
+    shares = [machine.memory_bytes() // 4, *([address_space // 8] if address_space > 0 else [])]
+    return min(limits.DECODE_BYTES, *shares)
+
+
+def budget_in_bytes(megabytes: object) -> int:
+    """What a value of `data.decode_memory_mb` allows."""
+    return megabytes * 10**6 if isinstance(megabytes, int) else _automatic_bytes()
+
+
+class _Budget:
+    """The bytes that the threads of one process hold."""
+
+    def __init__(self) -> None:
+        self._held = 0
+        self._freed = threading.Condition()
+
+    @contextlib.contextmanager
+    def holding(self, needed: int, most: int) -> Iterator[None]:
+        """Waits until so many bytes are free of `most`."""
+        with self._freed:
+            self._freed.wait_for(lambda: not self._held or self._held + needed <= most)
+            self._held += needed
+        try:
+            yield
+        finally:
+            with self._freed:
+                self._held -= needed
+                self._freed.notify_all()
+
+
+class _WholeHeif(pillow_heif.HeifImageFile):  # type: ignore[misc]
+    def draft(self, mode: str | None, size: tuple[int, int] | None) -> None:
+        """The plugin's own would decode an embedded thumbnail in place of the image."""
+
+
+def open_image(data: bytes) -> ImageFile.ImageFile:
+    """`Image.open`, which needs no HEIF plugin registered and leaves the size to the caller."""
+    Image.preinit()
+    for format in _FORMATS:
+        with contextlib.suppress(SyntaxError, IndexError, TypeError, struct.error):  # As Pillow.
+            if image := _open_as(format, data):
+                return image
+    raise UnidentifiedImageError
+
+
+def _open_as(format: str, data: bytes) -> ImageFile.ImageFile | None:
+    start = data[:_SIGNATURE_BYTES]
+    if format == "HEIF":
+        is_heif = pillow_heif.get_file_mimetype(start).startswith("image/hei")
+        return _WholeHeif(io.BytesIO(data)) if is_heif else None
+    if format not in Image.OPEN:
+        Image.init()
+    factory, accepts = Image.OPEN[format]
+    verdict = not accepts or accepts(start)  # A text says that Pillow was built without the codec.
+    return factory(io.BytesIO(data), "") if verdict and not isinstance(verdict, str) else None
+
+
+_BUDGET, _AUTOMATIC_BYTES = _Budget(), _automatic_bytes()
 
 
 class UnreadableImage(Exception):
@@ -75,12 +139,12 @@ def prepare(data: bytes, preprocessing: Preprocessing, budget_bytes: int = 0) ->
 
     `budget_bytes` is for all threads together; 0 chooses. An image that needs more is refused.
     """
-    if (small := plain_png.pixels(data, preprocessing)) is not None:
+    if (small := plain_files.png_pixels(data, preprocessing)) is not None:
         size = (small.shape[1], small.shape[0])
         return Prepared(data, "png", *size, *size, _likeness(small, size))
     budget_bytes = budget_bytes or _AUTOMATIC_BYTES
     try:
-        with opening.open_image(data) as image:
+        with open_image(data) as image:
             if image.width * image.height > limits.PIXELS:
                 raise UnreadableImage(f"claims more than the limit of {limits.PIXELS:,} pixels")
             if max(preprocessing.stored_size(*image.size)) > limits.STORED_SIDE:
@@ -113,7 +177,7 @@ def _most_pixels() -> int:
 def _bytes_to_decode(image: Image.Image, data: bytes, preprocessing: Preprocessing) -> int:
     """The peak, from the header alone."""
     pixels = image.width * image.height
-    if preprocessing.bit_depth and image.mode.startswith("RGB") and samples.is_deep(image, data):
+    if preprocessing.bit_depth and image.mode.startswith("RGB") and colour.is_deep(image, data):
         return pixels * _DEEP_COLOUR_BYTES_PER_PIXEL
     if image.format not in ("JPEG", "MPO"):
         return pixels * _BYTES_PER_PIXEL.get(image.format or "", _PLAIN_BYTES_PER_PIXEL)
@@ -135,12 +199,15 @@ def _what_it_is(data: bytes) -> str:
         return "a web page, not an image"
     if data.startswith(b"version https://git-lfs"):
         return "a Git LFS pointer, not an image; run git lfs pull"
-    if (bands := samples.bands_of_tiff(data)) > 1:
+    if (bands := colour.bands_of_tiff(data)) > 1:
         return (
             f"a TIFF file of {bands} bands that are not marked as colours. Choose three, as with "
             "`gdal_translate -b 3 -b 2 -b 1 -co PHOTOMETRIC=RGB IN.tif OUT.tif`"
         )
-    return foreign.by_content(data) or "not an image in a known format, or its header is damaged"
+    return (
+        filenames.foreign_by_content(data)
+        or "not an image in a known format, or its header is damaged"
+    )
 
 
 def _prepare(image: Image.Image, data: bytes, preprocessing: Preprocessing) -> Prepared:
@@ -153,7 +220,7 @@ def _prepare(image: Image.Image, data: bytes, preprocessing: Preprocessing) -> P
     bits = 0
     if pixels is None:
         image.draft(None, size)
-        plain, bits = samples.interpreted(image, data, preprocessing.bit_depth)
+        plain, bits = colour.interpreted(image, data, preprocessing.bit_depth)
         pixels, profile = colour.to_pixels(plain, preprocessing)
     else:
         profile = image.info.get("icc_profile")
@@ -171,7 +238,7 @@ def _prepare(image: Image.Image, data: bytes, preprocessing: Preprocessing) -> P
         and size == original
         and len(data) < pixels.size + _METADATA_BYTES
     ):
-        encoded, format = jpeg_metadata.stripped(data), "jpeg"
+        encoded, format = plain_files.without_metadata(data), "jpeg"
     elif (
         (size == original and not _is_lossy(image, data))
         or min(size) <= _ALWAYS_PNG_UP_TO
@@ -185,7 +252,11 @@ def _prepare(image: Image.Image, data: bytes, preprocessing: Preprocessing) -> P
 
 
 def _likeness(pixels: Pixels, original_size: tuple[int, ...]) -> int:
-    return phash.of(pixels) if min(original_size) >= phash.SMALLEST else phash.NONE
+    return (
+        likeness.perceptual_hash(pixels)
+        if min(original_size) >= likeness.SMALLEST_HASHED
+        else likeness.NO_HASH
+    )
 
 
 def _decode_jpeg(image: Image.Image, data: bytes, preprocessing: Preprocessing) -> Pixels | None:

@@ -5,7 +5,7 @@ program that only imports Shardline.
 import sys
 import warnings
 
-from shardline import limits
+from shardline.base import limits
 
 _is_our_process = False
 

@@ -2,9 +2,9 @@
 
 from typing import Annotated, Literal
 
-from shardline.records.base import ONLY_IF_SET, Record, Time
+from shardline.records.base import ONLY_IF_SET, Record, SettingValues, Time
 from shardline.records.datasets import Split, TaskName
-from shardline.records.history import ChampionEntry
+from shardline.records.logs import ChampionEntry
 from shardline.records.models import Mode
 from shardline.records.runs import RunSummary
 
@@ -160,3 +160,54 @@ class Profile(Record):
     recommended: dict[str, str | int]
     speedup: float
     trace: str | None
+
+
+class RankedModel(Record):
+    """One model. No figure here comes from the test split."""
+
+    model: str
+    name: str
+    """Of its backbone or network."""
+    mode: str
+    dataset: str
+    settings: SettingValues
+    """Those that differ among the models."""
+    validation_score: float | None
+    validation_images: int
+    size_bytes: int
+    latency_ms: float
+    champion: bool
+
+
+class FailedTrial(Record):
+    """Settings that gave no model."""
+
+    settings: SettingValues
+    error: str
+
+
+class Leaderboard(Record):
+    """The best first."""
+
+    models: list[RankedModel]
+    scored_on: Literal["validation", "out_of_fold"]
+    notes: list[str] = []
+    failed: list[FailedTrial] = []
+    settings_file: Annotated[str | None, ONLY_IF_SET] = None
+    """The winner's, after trials."""
+
+
+class Check(Record):
+    """`fix` is for a failure; for what is unchecked, it says how to find out."""
+
+    name: str
+    status: Literal["ok", "failed", "unchecked"]
+    detail: str
+    fix: str = ""
+
+
+class Diagnosis(Record):
+    """It is `ok` if nothing failed, though some things may be unchecked."""
+
+    ok: bool
+    checks: list[Check]

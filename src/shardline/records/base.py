@@ -7,7 +7,7 @@ from typing import Annotated, Literal, Self
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, JsonValue
 
 from shardline import storage
-from shardline.errors import InputError, ShardlineError
+from shardline.base.errors import InputError, ShardlineError
 
 FORMAT = 1
 

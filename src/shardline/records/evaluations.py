@@ -1,12 +1,14 @@
-"""The records of a model's score, and of the verdict on it."""
+"""The records of a model's score and the verdict on it, of an audit, and of drift."""
 
 from typing import Annotated, Literal
 
-from shardline.records.base import ONLY_IF_SET, Record
-from shardline.records.review import ReviewScore
+from shardline.records.base import ONLY_IF_SET, Record, RootPath
+from shardline.records.models import ReviewScore
 
 Evidence = Literal["test", "accepted", "held_out", "seen"]
 """What two models are compared on. `evaluation/evidence.py` says which images each stands for."""
+
+DRIFT_FALSE_ALARMS = 0.01
 
 
 class ClassScore(Record):
@@ -184,3 +186,99 @@ class Verdict(Decision):
     champion_entry: int
     lost_images: dict[str, int] = {}
     """`ChampionEntry.lost_images`, should the model be promoted."""
+
+
+class CurvePoint(Record):
+    """How a linear probe that learnt from so many images did on others."""
+
+    images: int
+    score: float
+    margin: float
+    """Two standard errors of the change from the point before."""
+
+
+class AuditSummary(Record):
+    """In counts."""
+
+    images: int
+    likely_wrong: int
+    outlier_count: int
+    copy_count: int
+    learning_curve: list[CurvePoint]
+    """Only for a frozen backbone. Other features have learnt from all the images already."""
+
+
+class Suspect(Record):
+    """An image for which the other images suggest another label."""
+
+    path: str
+    label: str
+    suggested: str
+    score: float
+    """From 0 to 1; the higher, the likelier that the label is wrong."""
+    likely: bool
+    split: str
+
+
+class Outlier(Record):
+    """An image unlike the others."""
+
+    path: str
+    label: str
+    score: float
+    """Robust standard deviations beyond the usual distance."""
+    split: str
+
+
+class Copy(Record):
+    """A held-out image that is a crop, a mirror image or a copy of one in another split."""
+
+    path: str
+    split: str
+    original: str
+    original_split: str
+
+
+class AuditResult(AuditSummary):
+    """Each list has the likeliest first, and is cut off at 10,000. The table has every image."""
+
+    model: str
+    dataset: str
+    suspects: list[Suspect]
+    outliers: list[Outlier]
+    copies: list[Copy]
+    report: RootPath
+    table: RootPath
+
+
+class DriftTest(Record):
+    """One way in which the images could differ."""
+
+    name: Literal["strangers", "features", "classes"]
+    finding: str
+    p_value: float
+    alarm: bool
+
+
+class ClassShare(Record):
+    """How often a class is predicted."""
+
+    before: float
+    now: float
+
+
+class DriftResult(Record):
+    """`drifted` if any test raised an alarm."""
+
+    drifted: bool
+    reason: str
+    false_alarm_rate: float
+    model: str
+    found: int
+    count: int
+    """The images that were compared: a random draw, if many were found."""
+    unreadable: int
+    tests: list[DriftTest]
+    classes: dict[str, ClassShare]
+    strangest: list[str]
+    report: RootPath

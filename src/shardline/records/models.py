@@ -1,15 +1,59 @@
-"""The records of training and of trained models."""
+"""The records of training, of trained models, and of a model that leaves its root."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
 from shardline.records.base import ONLY_IF_SET, Record, RootPath, SettingValues, Stored, Time
 from shardline.records.datasets import Classes, Preprocessing, TaskName
-from shardline.records.review import Review
 from shardline.settings import Augment, View
+
+Reason = Literal["low confidence", "unlike the training images"]
+UNSURE: Reason = "low confidence"
+UNFAMILIAR: Reason = "unlike the training images"
 
 HardwareKind = Literal["cpu", "gpu", "tpu"]
 Mode = Literal["frozen", "fine_tune", "scratch"]
 PhaseName = Literal["head", "model"]
+
+Format = Literal["litert", "onnx", "saved_model"]
+
+
+class Coverage(Record):
+    """The answers that were given with at least this confidence."""
+
+    confidence: float
+    answered: int
+    right: int
+
+
+class Review(Record):
+    """Which answers a model marks as `needs_review`."""
+
+    precision: float
+    """The target."""
+    least_confidence: float | None
+    """None if the target is out of reach, so that every answer is marked."""
+    most_distance: float | None
+    """From the training images. None if there were too few to tell."""
+    held_out: list[Coverage]
+    """From the surest answers to all of them. Another target needs nothing else."""
+    worth_each: float = 1.0
+    """How much of an independent image each of those is worth, given their groups."""
+
+
+class ReviewScore(Record):
+    """What `Review` made of some labelled images."""
+
+    target: float
+    least_confidence: float | None
+    held_out: int
+    """The images that the threshold was fitted on. With none, no answer is marked as unsure."""
+    held_out_needed: int = 0
+    """Fewer could not show that the target is met."""
+    answered: int
+    """Not marked."""
+    precision: float | None
+    """The share of those that was right."""
+    marked: dict[Reason, int]
 
 
 class Hardware(Record):
@@ -206,3 +250,54 @@ class WeightsHeader(Stored):
     model: str
     origin: str
     crc32c: dict[str, int] = {}
+
+
+class Description(Stored):
+    """All that answering takes beside the network. It travels with every export."""
+
+    model: str
+    task: TaskName
+    classes: list[str]
+    thresholds: list[float] | None
+    preprocessing: Preprocessing
+    framing: Framing
+    least_confidence: float | None
+    """Below it an answer needs review. With None, every answer does."""
+    most_distance: float | None
+    """Beyond it an answer needs review."""
+    decode_memory_mb: int | None = None
+
+    @classmethod
+    def from_card(cls, id: str, card: ModelCard) -> Self:
+        """For a stored model."""
+        review, memory = card.review, card.settings["data"].get("decode_memory_mb")
+        return cls(
+            model=id,
+            task=card.task,
+            classes=card.classes,
+            thresholds=card.thresholds,
+            preprocessing=card.preprocessing,
+            framing=card.framing,
+            least_confidence=review.least_confidence,
+            most_distance=review.most_distance,
+            decode_memory_mb=memory if isinstance(memory, int) else None,
+        )
+
+    def reason_for_review(self, confidence: float, distance: float) -> str:
+        """Empty if there is none."""
+        if self.most_distance is not None and distance > self.most_distance:
+            return UNFAMILIAR
+        return UNSURE if self.least_confidence is None or confidence < self.least_confidence else ""
+
+
+class ExportResult(Record):
+    """An export, and how it fared under its own runtime."""
+
+    path: str
+    format: Format
+    model: str
+    bits: int
+    bytes: int
+    agreement: float
+    """The share of the test images that it labels as the stored model does."""
+    count: int

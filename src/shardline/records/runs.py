@@ -4,7 +4,6 @@ from typing import Annotated, Generic, Literal, Self, TypeVar
 
 from pydantic import model_validator
 
-from shardline.records.audits import AuditSummary
 from shardline.records.base import (
     ONLY_IF_SET,
     Failure,
@@ -16,7 +15,14 @@ from shardline.records.base import (
     Time,
 )
 from shardline.records.datasets import Counts, Outcome, Split, TaskName
-from shardline.records.evaluations import ComparisonSummary, LeftOut, Metrics, NextStep, Verdict
+from shardline.records.evaluations import (
+    AuditSummary,
+    ComparisonSummary,
+    LeftOut,
+    Metrics,
+    NextStep,
+    Verdict,
+)
 from shardline.records.models import Hardware, Training
 
 Result = TypeVar("Result", bound=Record)

@@ -1,22 +1,65 @@
-"""Reads and writes records as JSON files of a root. A file's name is relative to the root."""
+"""Reads and writes a root's JSON records and Parquet tables, by names relative to the root.
+
+Each is sealed: it carries a checksum within itself, so that any changed byte is noticed.
+"""
 
 import contextlib
+import io
 import json
-from collections.abc import Mapping
-from typing import TypeVar
+import re
+import zlib
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple, TypeVar
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pydantic
 
 from shardline import storage
-from shardline.errors import DamagedError, InputError, MissingError
+from shardline.base import machine
+from shardline.base.errors import DamagedError, InputError, MissingError, first_line
 from shardline.records import migrations
 from shardline.records.base import FORMAT, Stored
-from shardline.storage import seals
+
+_BLANK_SEAL = "crc32:00000000"
+"""Stands near a file's end until `seal` fills it in."""
+
+_SEAL = re.compile(rb"crc32:([0-9a-f]{8})")
+_TAIL = 1 << 20
 
 Kind = TypeVar("Kind", bound=Stored)
 
 SPARES = "cache/spares"
 """Holds a second copy of each small record that nothing else could rebuild."""
+
+Row = TypeVar("Row", bound=NamedTuple)
+
+BATCH_ROWS = 65_536
+"""Rows become Python objects only this many at a time."""
+
+_TYPES = {str: pa.string(), int: pa.int64(), bytes: pa.binary()}
+
+
+def _seal(data: memoryview) -> None:
+    """Replaces the last `BLANK` with the checksum of all the other bytes."""
+    start, end = _last_seal(data)
+    data[start:end] = _checksum(data, start, end)
+
+
+def _is_intact(data: bytes) -> bool:
+    """Whether the bytes hold a seal, and are as they were when it was made."""
+    view = memoryview(data)
+    start, end = _last_seal(view)
+    return start < end and view[start:end] == _checksum(view, start, end)
+
+
+def _last_seal(data: memoryview) -> tuple[int, int]:
+    spans = [match.span(1) for match in _SEAL.finditer(data, max(0, len(data) - _TAIL))]
+    return spans[-1] if spans else (0, 0)
+
+
+def _checksum(data: memoryview, start: int, end: int) -> bytes:
+    return b"%08x" % zlib.crc32(data[end:], zlib.crc32(data[:start]))
 
 
 def check_format(version: object, root: str, file: str) -> None:
@@ -47,7 +90,7 @@ def read_json(root: str, file: str, *, check_seal: bool = True) -> dict[str, pyd
         raise DamagedError(root, file, "is cut short, or is not JSON") from None
     if not isinstance(values, dict):
         raise DamagedError(root, file, "is not a record")
-    if check_seal and not seals.is_intact(data):
+    if check_seal and not _is_intact(data):
         spare = storage.join(root, spare_of(file))
         if not migrations.record_predates_seals(file, values, spare):
             raise DamagedError(root, file, "fails its checksum")
@@ -81,9 +124,9 @@ def read_if_present(root: str, file: str, kind: type[Kind]) -> Kind | None:
 
 def write(root: str, file: str, record: Stored, *, spare: bool = False, new: bool = False) -> None:
     """With `new`, all but one of racing writers get FileExistsError."""
-    text = json.dumps({**record.model_dump(), "checksum": seals.BLANK}, indent=1, allow_nan=False)
+    text = json.dumps({**record.model_dump(), "checksum": _BLANK_SEAL}, indent=1, allow_nan=False)
     data = bytearray(text.encode())
-    seals.seal(memoryview(data))
+    _seal(memoryview(data))
     (storage.create if new else storage.write)(storage.join(root, file), bytes(data))
     if spare:
         with contextlib.suppress(OSError):  # The record itself is committed.
@@ -102,3 +145,70 @@ def require_checksums(root: str, checksums: Mapping[str, int]) -> None:
             raise MissingError(root, file)
         if storage.crc32c(storage.join(root, file)) != checksum:
             raise DamagedError(root, file, "fails its checksum")
+
+
+def encode_table(schema: pa.Schema, batches: Iterable[pa.Table]) -> bytes:
+    """The bytes of a table's file."""
+    sink = io.BytesIO()
+    marked = schema.with_metadata({"format": str(FORMAT)})
+    with pq.ParquetWriter(sink, marked, compression="zstd") as writer:
+        for batch in batches:
+            writer.write_table(batch)
+        writer.add_key_value_metadata({"checksum": _BLANK_SEAL})
+    with sink.getbuffer() as data:
+        _seal(data)
+    return sink.getvalue()
+
+
+def table_batches(
+    root: str, file: str, required: Iterable[str], data: bytes | None = None
+) -> Iterator[pa.RecordBatch]:
+    """Raises DamagedError unless the table is whole and has the required columns."""
+    data = read_bytes(root, file) if data is None else data
+    try:
+        table = pq.ParquetFile(pa.BufferReader(data))
+        marks, names = table.metadata.metadata or {}, table.schema_arrow.names
+        is_sealed = marks.keys() - {b"format", b"ARROW:schema"}
+        if not _is_intact(data) and (is_sealed or not migrations.table_predates_seals(file, names)):
+            raise DamagedError(root, file, "fails its checksum")
+        check_format(int(marks.get(b"format", 0)), root, file)
+        lacking = [name for name in required if name not in names]
+        if lost := set(lacking) - migrations.ADDED_COLUMNS.keys():
+            raise DamagedError(root, file, f"has no column {min(lost)!r}")
+        stored = [pa.RecordBatch.from_pylist([], table.schema_arrow)]
+        if table.metadata.num_rows:
+            stored = table.iter_batches(BATCH_ROWS, use_threads=False)
+        for batch in stored:
+            for name in lacking:
+                default = migrations.ADDED_COLUMNS[name]
+                batch = batch.append_column(name, pa.repeat(default, len(batch)))
+            yield batch
+    except (pa.ArrowException, OSError, ValueError) as error:
+        raise DamagedError(root, file, f"is not a whole table ({first_line(error)})") from None
+
+
+def read_table(root: str, file: str, required: Iterable[str]) -> pa.Table:
+    """A table that is small enough to hold as it is stored."""
+    return pa.Table.from_batches(list(table_batches(root, file, required)))
+
+
+def write_table(root: str, file: str, table: pa.Table) -> None:
+    """Writes or replaces a table."""
+    storage.write(storage.join(root, file), encode_table(table.schema, [table]))
+
+
+def table_of_rows(kind: Any, rows: Iterable[NamedTuple]) -> pa.Table:
+    """A table with a column for each field of the named tuple `kind`."""
+    schema = pa.schema([(name, _TYPES[type]) for name, type in kind.__annotations__.items()])
+    parts = [
+        pa.table([*map(list, zip(*part, strict=True))], schema)
+        for part in machine.batched(rows, BATCH_ROWS)
+    ]
+    return pa.concat_tables(parts) if parts else schema.empty_table()
+
+
+def read_rows(root: str, file: str, kind: type[Row]) -> Iterator[Row]:
+    """The inverse of `from_rows` and `write`."""
+    for batch in table_batches(root, file, kind._fields):
+        columns = [batch[name].to_pylist() for name in kind._fields]
+        yield from map(kind._make, zip(*columns, strict=True))

@@ -9,18 +9,18 @@ from typing import NamedTuple
 
 import numpy as np
 
+from shardline.base.errors import DamagedError, NeedsChoice, first_few
 from shardline.datasets import dataset as datasets
 from shardline.datasets import labelling
 from shardline.datasets.dataset import Dataset
-from shardline.datasets.images import Images
-from shardline.errors import DamagedError, NeedsChoice, first_few
 from shardline.records import logs
 from shardline.records.datasets import SPLITS
 from shardline.registry import champion, models
 from shardline.settings import Data
-from shardline.sources import columnar, filenames
-from shardline.sources.columnar import Mask
-from shardline.sources.examples import Examples
+from shardline.table import columnar, filenames
+from shardline.table.columnar import Mask
+from shardline.table.examples import Examples
+from shardline.table.images import Images
 from shardline.tasks.task import Task
 
 _ORDINARY = 0.05

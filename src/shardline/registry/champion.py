@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
-from shardline.errors import DamagedError, InputError, ShardlineError, repair_advice
+from shardline.base.errors import DamagedError, InputError, ShardlineError, repair_advice
 from shardline.records import logs
-from shardline.records.history import ChampionEntry
+from shardline.records.logs import ChampionEntry
 from shardline.registry import models
 
 

@@ -3,10 +3,9 @@
 import contextlib
 from typing import Any, TypeVar
 
-from shardline.errors import DamagedError, MissingError, ShardlineError
-from shardline.records.audits import AuditResult
+from shardline.base.errors import DamagedError, MissingError, ShardlineError
 from shardline.records.base import Failure, Record, now
-from shardline.records.drift import DriftResult
+from shardline.records.evaluations import AuditResult, DriftResult
 from shardline.records.runs import EvaluateResult, RunSummary, Status, StepOutcome, TrainResult
 from shardline.registry import journal, models
 from shardline.registry.journal import EVALUATE, PIPELINE, PROMOTE, SCAN, SHARD, TRAIN, StoredRun

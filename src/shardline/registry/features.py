@@ -11,12 +11,11 @@ import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
 
-from shardline import machine
-from shardline.errors import DamagedError
-from shardline.records import tables
-from shardline.roots import layout
-from shardline.sources import columnar
-from shardline.sources.columnar import Digests, Mask
+from shardline.base import machine
+from shardline.base.errors import DamagedError
+from shardline.records import layout, store
+from shardline.table import columnar
+from shardline.table.columnar import Digests, Mask
 
 Vectors = npt.NDArray[np.float32]
 """A row per image."""
@@ -100,11 +99,11 @@ class FeatureTable:
 def write_part(root: str, file: str, ids: Digests, vectors: Vectors) -> None:
     """A table with a vector for each image."""
     rows = pa.FixedSizeListArray.from_arrays(vectors.ravel(), vectors.shape[1])
-    tables.write(root, file, pa.table({"id": columnar.from_digests(ids), "features": rows}))
+    store.write_table(root, file, pa.table({"id": columnar.from_digests(ids), "features": rows}))
 
 
 def read_part(root: str, file: str) -> tuple[Digests, Vectors]:
     """The inverse of `write_part`."""
-    table = tables.read(root, file, ("id", "features"))
+    table = store.read_table(root, file, ("id", "features"))
     ids, rows = (table[name].combine_chunks() for name in ("id", "features"))
     return columnar.digests(ids), rows.flatten().to_numpy().reshape(len(ids), -1)

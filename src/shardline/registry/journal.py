@@ -5,6 +5,8 @@ Reading here is forgiving, so that damage to one run blocks no other. `verify` i
 
 import contextlib
 import functools
+import os
+import posixpath
 import re
 import secrets
 import time
@@ -13,13 +15,13 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any, Concatenate, Generic, ParamSpec
 
-from shardline import keys, machine, progress, signals, storage
-from shardline.errors import DamagedError, InputError
+from shardline import storage
+from shardline.base import machine, progress, signals
+from shardline.base.errors import DamagedError, InputError
 from shardline.imaging import libraries
-from shardline.records import store
-from shardline.records.audits import AuditResult
+from shardline.records import keys, layout, roots, store
 from shardline.records.base import Failure, Record, now
-from shardline.records.drift import DriftResult
+from shardline.records.evaluations import AuditResult, DriftResult
 from shardline.records.runs import (
     Command,
     EvaluateResult,
@@ -31,8 +33,9 @@ from shardline.records.runs import (
     StepOutcome,
     TrainResult,
 )
-from shardline.roots import marker, privacy
 from shardline.settings import Settings, parsing
+from shardline.storage import globs
+from shardline.table import filenames
 
 Arguments = ParamSpec("Arguments")
 
@@ -194,7 +197,7 @@ def start(
     if not re.fullmatch(r"\w[\w.-]*|", id):
         raise InputError(f"A run's id holds letters, digits, '.', '_' and '-'; got {id!r}.")
     root, source = storage.absolute(root), source and storage.absolute(source)
-    marker.check_usable(root, source)
+    require_usable_root(root, source)
     request = RunRequest(
         command=command,
         source=source,
@@ -206,8 +209,8 @@ def start(
     )
     run = Run(root, id or new_id(), request, settings, writes)
     if writes:
-        marker.mark(root)
-        privacy.match_source(root, source)
+        roots.mark(root)
+        roots.match_privacy_of_source(root, source)
         store.write(root, run.file("run.json"), request)
     return run
 
@@ -275,3 +278,39 @@ def data_settings(root: str, dataset: str) -> dict[str, object]:
             given = parsing.flatten(run.request.given)
             return {k: v for k, v in given if k.startswith("data.") and k in parsing.KEYS}
     return {}
+
+
+def require_usable_root(root: str, source: str = "") -> None:
+    """Refuses a root that could not work, before anything is written to it."""
+    if filenames.printable(root) != root:
+        raise InputError(
+            f"The path of the root, {filenames.printable(root)}, is not UTF-8, which TensorFlow "
+            "needs. Rename that folder, or give another --root."
+        )
+    if source and (overlap := _overlap(root, source)):
+        raise InputError(f"{overlap}. Give --root a folder of its own.")
+
+
+def _overlap(root: str, source: str) -> str | None:
+    if not storage.is_folder(source):
+        if storage.exists(source) or not globs.is_pattern(source):
+            return None
+        source = globs.split(source)[0]
+    root, source = (p if storage.is_remote(p) else os.path.realpath(p) for p in (root, source))
+    if root == source:
+        return f"The source and --root are both {root}"
+    if posixpath.dirname(source) == root and posixpath.basename(source) in layout.AREAS:
+        return f"The source {source} is one of the folders that the root writes to"
+    if not root.startswith(storage.join(source, "")):
+        return None
+    # A root beside the class folders, or beside the splits' class folders, hides nothing.
+    parts = root.removeprefix(storage.join(source, "")).split("/")
+    depth = 2 if len(parts) > 1 and filenames.split_within(parts[0]) else 1
+    folder = storage.join(source, *parts[:depth])
+    if not filenames.is_hidden(parts[0]) and any(map(_is_image, storage.walk(folder))):
+        return f"The root {root} overlaps {folder}, which holds images of the source"
+    return None
+
+
+def _is_image(file: storage.FileInfo) -> bool:
+    return bool(filenames.named_as_image(file.name)) and not filenames.is_hidden(file.name)

@@ -7,16 +7,15 @@ from functools import cached_property
 
 import pyarrow as pa
 
-from shardline import progress, storage, tasks
-from shardline.errors import DamagedError, InputError, MissingError
-from shardline.records import logs, store, tables
+from shardline import storage, tasks
+from shardline.base import progress
+from shardline.base.errors import DamagedError, InputError, MissingError
+from shardline.records import layout, logs, store
 from shardline.records.datasets import Preprocessing
-from shardline.records.exports import Description
-from shardline.records.history import ModelEntry
-from shardline.records.models import ModelCard
+from shardline.records.logs import ModelEntry
+from shardline.records.models import Description, ModelCard
 from shardline.registry import features
-from shardline.roots import ids
-from shardline.sources import columnar
+from shardline.table import columnar
 from shardline.tasks.task import Probabilities, Task
 
 CARD = "model.json"
@@ -94,7 +93,7 @@ class Model:
 
     def seen(self) -> pa.Table:
         """The images that it, or one of its ancestors, was trained or validated on."""
-        return tables.read(self.root, self.file(SEEN_FILE), SEEN_COLUMNS)
+        return store.read_table(self.root, self.file(SEEN_FILE), SEEN_COLUMNS)
 
     @cached_property
     def held_out(self) -> dict[str, Probabilities]:
@@ -143,7 +142,7 @@ def is_whole(root: str, id: str) -> bool:
 def trained_as(root: str, key: str) -> list[Model]:
     """The whole models from the training that this key names. They differ only in their review."""
     found = []
-    for id in (id for id in ids.stored(root, "model") if id.startswith(key[:10])):
+    for id in (id for id in layout.stored_ids(root, "model") if id.startswith(key[:10])):
         try:
             if (model := find(root, id)) and model.card.key == key:
                 found.append(model.require_whole())
@@ -154,7 +153,7 @@ def trained_as(root: str, key: str) -> list[Model]:
 
 def with_backbone(root: str, features: str | None) -> Model | None:
     """A model whose backbone gives the features with this key, and is stored whole."""
-    for id in ids.stored(root, "model"):
+    for id in layout.stored_ids(root, "model"):
         with contextlib.suppress(DamagedError):
             model = read(root, id)
             if model.card.features == features and model.card.backbone_crc32c:
@@ -166,9 +165,9 @@ def with_backbone(root: str, features: str | None) -> Model | None:
 def load(root: str, typed_id: str | None = None) -> Model:
     """The model that the user named, or else the newest. It is whole."""
     if typed_id is not None:
-        if model := find(root, ids.resolve(root, "model", typed_id)):
+        if model := find(root, layout.resolve_id(root, "model", typed_id)):
             return model.require_whole()
-        raise ids.unknown(root, "model", typed_id)
+        raise layout.unknown_id(root, "model", typed_id)
     if entry := logs.models(root).last():
         return read(root, entry.model).require_whole()
     raise InputError(f"There is no model in {root}. Train one with `shardline run SOURCE`.")

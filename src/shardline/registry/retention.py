@@ -5,10 +5,9 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 
 from shardline.datasets import dataset as datasets
-from shardline.records import logs
+from shardline.records import layout, logs
 from shardline.registry import accepted, champion, endings, journal, models
 from shardline.registry.journal import EVALUATE, SCAN, SHARD, TRAIN, StoredRun
-from shardline.roots import layout
 from shardline.settings import Retention
 
 _RUNNING_FOR = timedelta(days=7)

@@ -1,1 +1,1 @@
-"""Exporting a model, and calling the export as a server would."""
+"""Running a stored or exported model: the extractor, `Classifier`, bulk prediction and HTTP."""

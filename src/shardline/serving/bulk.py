@@ -1,23 +1,31 @@
-"""Prediction in parts, each written whole, so that any worker can take one and a kill loses few."""
+"""Predictions into a table, in parts that any worker can take and that survive a kill."""
 
+import collections
 import functools
 import itertools
 import json
 import os
+import posixpath
 import re
 import secrets
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import ClassVar, Self
+from pathlib import Path
+from typing import ClassVar, NamedTuple, Self
 
-from shardline import keys, progress, storage
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from shardline import storage
+from shardline.base import machine, progress, spreadsheet
 from shardline.imaging import libraries
-from shardline.records.answers import Prediction
+from shardline.records import keys, outputs
+from shardline.records.answers import BulkResult, Prediction
+from shardline.records.models import Description
 from shardline.registry import models
-from shardline.serving import inputs
-from shardline.serving.classifier import Classifier
-from shardline.sources import filenames
+from shardline.serving.classifier import Classifier, versioned_image_files
+from shardline.table import filenames
 
 BAR = "Predict"
 
@@ -25,6 +33,21 @@ _FIRST_PART, _LARGEST_PART, _PARTS_PER_DOUBLING = 64, 4096, 32
 """A short job loses little to a kill, and a long one has few files."""
 _OURS = re.compile(
     r"task-[0-9]+\.json|[0-9a-f]{16}\.jsonl|\.staging-[0-9a-f]{16}|[0-9a-f]{8}/dataflow/.+"
+)
+
+_BATCH_ROWS = 4096
+_GUESS = pa.struct([("label", pa.string()), ("probability", pa.float64())])
+_SCHEMA = pa.schema(
+    {
+        "source": pa.string(),
+        "label": pa.string(),
+        "probability": pa.float64(),
+        "labels": pa.list_(pa.string()),
+        "top": pa.list_(_GUESS),
+        "error": pa.string(),
+        "needs_review": pa.bool_(),
+        "reason": pa.string(),
+    }
 )
 
 
@@ -93,7 +116,7 @@ def _read_task(job: Job, task: int) -> tuple[str, list[str]]:
 def planned(model: models.Model, paths: list[str], top: int, folder: str) -> tuple[Job, int]:
     """Lists the files into tasks. Also returns how many images have their answers already."""
     finished = {file.name for file in storage.files(folder)}
-    listed = itertools.chain.from_iterable(map(inputs.listed, paths))
+    listed = itertools.chain.from_iterable(map(versioned_image_files, paths))
     images = done = 0
     for task in itertools.count():
         size = min(_LARGEST_PART, _FIRST_PART << min(16, task // _PARTS_PER_DOUBLING))
@@ -126,3 +149,61 @@ def clear(job: Job) -> None:
         if _OURS.fullmatch(file.name):
             storage.delete(storage.join(job.root, file.name))
     storage.delete_if_empty(job.root)
+
+
+class Table(NamedTuple):
+    """Where the answers go."""
+
+    path: str
+    is_parquet: bool
+
+
+def write_table(
+    table: Table, answers: Iterable[Prediction], model: Description, top: int
+) -> BulkResult:
+    """The file appears whole, or not at all."""
+    counts = collections.Counter[str]()
+
+    def batches() -> Iterator[list[Prediction]]:
+        for batch in machine.batched(answers, _BATCH_ROWS):
+            counts.update("unreadable" if answer.error else "labelled" for answer in batch)
+            counts["needs_review"] += sum(answer.needs_review for answer in batch)
+            yield batch
+
+    with storage.staging(posixpath.dirname(table.path)) as scratch:
+        if table.is_parquet:
+            _write_parquet(scratch / "table", batches())
+        else:
+            _write_csv(scratch / "table", batches(), model, min(top, len(model.classes)))
+        outputs.publish(scratch / "table", table.path, "predict")
+    return BulkResult(path=table.path, model=model.model, **counts)
+
+
+def _write_parquet(file: Path, batches: Iterator[list[Prediction]]) -> None:
+    with pq.ParquetWriter(file, _SCHEMA, compression="zstd") as writer:
+        for batch in batches:
+            writer.write_table(pa.Table.from_pylist([a.model_dump() for a in batch], _SCHEMA))
+
+
+def _write_csv(
+    file: Path, batches: Iterator[list[Prediction]], model: Description, top: int
+) -> None:
+    further = [f"{key}_{rank}" for rank in range(2, top + 1) for key in ("label", "probability")]
+    header = ["label", "probability", "error", *further]
+    if is_multi_label := model.task == "multi_label":
+        header = ["labels", "probabilities", "error"]
+
+    def row(answer: Prediction) -> list[object]:
+        if answer.error:
+            return [answer.source, None, None, answer.error]
+        cells: list[object] = [answer.label, answer.probability, None]
+        if is_multi_label:
+            chances = {guess.label: round(guess.probability, 6) for guess in answer.top or ()}
+            cells[:2] = (json.dumps(cell, ensure_ascii=False) for cell in (answer.labels, chances))
+        else:
+            cells += [value for guess in (answer.top or [])[1:] for _, value in guess]
+        return [answer.source, *cells, int(answer.needs_review), answer.reason]
+
+    with open(file, "w", encoding="utf-8", newline="") as text:
+        rows = (row(answer) for batch in batches for answer in batch)
+        spreadsheet.write(text, ["source", *header, "needs_review", "reason"], rows)

@@ -1,19 +1,265 @@
-"""Chooses how to run a model: under LiteRT where it can, and otherwise as a SavedModel."""
+"""The ways to run a model: a backbone and a head under LiteRT, one exported file, or a SavedModel.
 
+Images come in their stored form.
+"""
+
+import abc
+import contextlib
 import importlib.util
+import io
+import os
+import queue
+import threading
+import zipfile
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar
 
-from shardline import machine, storage
-from shardline.errors import InputError, ShardlineError, first_line
+import numpy as np
+import numpy.typing as npt
+from ai_edge_litert.interpreter import Interpreter
+from typing_extensions import override
+
+from shardline import storage, tasks
+from shardline.base import machine
+from shardline.base.errors import InputError, ShardlineError, first_line, require_extra
+from shardline.imaging import framing
+from shardline.imaging.colour import Pixels
 from shardline.records import store
-from shardline.records.exports import Description
+from shardline.records.models import Description, Framing
 from shardline.registry import models
-from shardline.registry.models import Model
-from shardline.serving import single_files
-from shardline.serving.lite import LiteModel
-from shardline.serving.runtime import InHalves, Runtime
+from shardline.registry.features import Vectors
+from shardline.registry.models import DESCRIPTION_FILE, Model
+from shardline.tasks.task import Probabilities
+
+_MOST = 8
+"""Each holds a copy of the weights, so further cores become threads of these."""
+_FIRST_START = threading.Lock()
+
+Key = TypeVar("Key")
+Result = TypeVar("Result")
+
+_PIXELS_AT_A_TIME = 224 * 224
+
+_ONNX_KEY = "shardline"
 
 
-def of(model: Model) -> InHalves:
+class Interpreters:
+    """An image to a core is faster than all cores on one image. Each starts when first needed."""
+
+    def __init__(self, content: bytes) -> None:
+        self.content, self.count = content, min(_MOST, machine.cores())
+        self._idle: queue.LifoQueue[Any] = queue.LifoQueue()
+        for _ in range(self.count - 1):
+            self._idle.put(None)
+        self._idle.put(first := self._started())
+        self._input = first.get_input_details()[0]["index"]
+        self._outputs = {detail["name"]: detail["index"] for detail in first.get_output_details()}
+
+    def __call__(self, one: npt.ArrayLike) -> dict[str, Vectors]:
+        """The outputs by name, for an input with no batch axis."""
+        interpreter = self._idle.get()
+        try:
+            interpreter = interpreter or self._started()
+            interpreter.set_tensor(self._input, np.asarray(one, np.float32)[None])
+            interpreter.invoke()
+            return {name: interpreter.get_tensor(at)[0] for name, at in self._outputs.items()}
+        finally:
+            self._idle.put(interpreter)
+
+    def _started(self) -> Any:
+        interpreter = Interpreter(
+            model_content=self.content, num_threads=machine.cores() // self.count
+        )
+        is_first = _FIRST_START.acquire(blocking=False)
+        with _muted() if is_first else contextlib.nullcontext():
+            interpreter.allocate_tensors()
+        return interpreter
+
+
+@contextlib.contextmanager
+def _muted() -> Iterator[None]:
+    """The first interpreter of a process announces itself on stderr, from C++."""
+    with open(os.devnull, "wb") as nowhere, open(os.dup(2), "wb") as stderr:
+        os.dup2(nowhere.fileno(), 2)
+        try:
+            yield
+        finally:
+            os.dup2(stderr.fileno(), 2)
+
+
+class Output(NamedTuple):
+    """A model's word on one image."""
+
+    probabilities: Probabilities
+    review: str
+    """Why it needs one, if it does."""
+
+
+def batch_size(framing: Framing) -> int:
+    """Small images go to a thread many at a time."""
+    return max(1, min(64, _PIXELS_AT_A_TIME // framing.side**2))
+
+
+def in_batches(
+    function: Callable[[bytes], Result], images: Iterable[tuple[Key, bytes]], framing: Framing
+) -> Iterator[tuple[list[Key], list[Result]]]:
+    """What a function makes of stored images, on every core, with the keys that they came with."""
+
+    def on_batch(batch: list[tuple[Key, bytes]]) -> tuple[list[Key], list[Result]]:
+        return [key for key, _ in batch], [function(stored) for _, stored in batch]
+
+    batches = machine.batched(images, batch_size(framing))
+    return machine.in_threads(on_batch, batches, machine.cores())
+
+
+class Runtime(abc.ABC):
+    """A loaded model. Any number of threads may call it."""
+
+    prefers_batches = False
+    """Whether one call of `classify` is much quicker than many of `answer`."""
+
+    def __init__(self, description: Description) -> None:
+        self.description = description
+        self.task = tasks.named(description.task, description.thresholds)
+
+    @abc.abstractmethod
+    def answer(self, stored: bytes) -> Output:
+        """For one image."""
+
+    @abc.abstractmethod
+    def features(self, stored: bytes) -> Vectors:
+        """Of one image."""
+
+    def classify(self, images: Iterable[tuple[Key, bytes]]) -> Iterator[tuple[Key, Output]]:
+        """Each image's output, with the key that it came with."""
+        for keys, outputs in in_batches(self.answer, images, self.description.framing):
+            yield from zip(keys, outputs, strict=True)
+
+    def embed(self, images: Iterable[tuple[Key, bytes]]) -> Iterator[tuple[Sequence[Key], Vectors]]:
+        """Their features, a batch at a time."""
+        batches = in_batches(self.features, images, self.description.framing)
+        return ((keys, np.stack(rows)) for keys, rows in batches)
+
+    def _output(self, outputs: dict[str, Vectors]) -> Output:
+        """From those of a converted graph."""
+        probabilities = self._finite(outputs["probabilities"])
+        confidence = float(self.task.confidence(probabilities[None])[0])
+        reason = self.description.reason_for_review(confidence, float(outputs["distance"]))
+        return Output(probabilities, reason)
+
+    def _finite(self, values: Vectors) -> Vectors:
+        if not np.isfinite(values).all():
+            model = self.description.model
+            raise ShardlineError(f"Model {model} answers with NaN, and cannot be used.")
+        return values
+
+
+class InHalves(Runtime):
+    """A runtime that can go on from stored features."""
+
+    @abc.abstractmethod
+    def from_features(self, vectors: Vectors) -> Iterator[Output]:
+        """The second half of `classify`."""
+
+
+class Extractor:
+    """A backbone under LiteRT, in float32. Training, evaluation and serving get features here."""
+
+    def __init__(self, content: bytes, view: Framing) -> None:
+        self.content, self._view = content, view
+        self._backbone = Interpreters(content)
+
+    def __call__(self, stored: bytes) -> Vectors:
+        """The features of one stored image."""
+        return self._backbone(framing.model_input(stored, self._view))["features"]
+
+
+class LiteModel(InHalves):
+    """A backbone and a head under LiteRT."""
+
+    def __init__(self, description: Description, backbone: bytes, head: bytes) -> None:
+        super().__init__(description)
+        self.extractor = Extractor(backbone, description.framing)
+        self.head = Interpreters(head)
+
+    def write(self, folder: str) -> None:
+        """Its files, as a SavedModel's folder holds them for a server without TensorFlow."""
+        storage.write(storage.join(folder, models.BACKBONE_FILE), self.extractor.content)
+        storage.write(storage.join(folder, models.HEAD_FILE), self.head.content)
+
+    @override
+    def answer(self, stored: bytes) -> Output:
+        return self._output(self.head(self.features(stored)))
+
+    @override
+    def features(self, stored: bytes) -> Vectors:
+        return self._finite(self.extractor(stored))
+
+    @override
+    def from_features(self, vectors: Vectors) -> Iterator[Output]:
+        return (self._output(self.head(row)) for row in vectors)
+
+
+class SingleFile(Runtime):
+    """`network` gives the outputs for one image's pixels."""
+
+    def __init__(
+        self, description: Description, network: Callable[[Pixels], dict[str, Vectors]]
+    ) -> None:
+        super().__init__(description)
+        self._network = network
+
+    @override
+    def answer(self, stored: bytes) -> Output:
+        return self._output(self._outputs(stored))
+
+    @override
+    def features(self, stored: bytes) -> Vectors:
+        return self._outputs(stored)["features"]
+
+    def _outputs(self, stored: bytes) -> dict[str, Vectors]:
+        return self._network(framing.model_input(stored, self.description.framing))
+
+
+def described_litert(content: bytes, description: Description) -> bytes:
+    """LiteRT's own way to attach files is a zip archive at the end."""
+    file = io.BytesIO(content)
+    with zipfile.ZipFile(file, "a") as archive:
+        archive.writestr(zipfile.ZipInfo(DESCRIPTION_FILE), description.model_dump_json(indent=1))
+        archive.writestr(zipfile.ZipInfo("labels.txt"), "\n".join(description.classes) + "\n")
+    return file.getvalue()
+
+
+def described_onnx(model: Any, description: Description) -> bytes:
+    """`model` is an `onnx.ModelProto`."""
+    model.metadata_props.add(key=_ONNX_KEY, value=description.model_dump_json())
+    return bytes(model.SerializeToString())
+
+
+def load_single_file(content: bytes) -> SingleFile:
+    """Either format, told by the content."""
+    if content[4:8] == b"TFL3":
+        with zipfile.ZipFile(io.BytesIO(content)) as archive:
+            description = Description.model_validate_json(archive.read(DESCRIPTION_FILE))
+        return SingleFile(description, Interpreters(content))
+    if _ONNX_KEY.encode() not in content:
+        raise ValueError("it is neither a LiteRT nor an ONNX file that `shardline export` wrote")
+    require_extra("onnx", "onnxruntime")
+    import onnxruntime
+
+    onnxruntime.disable_telemetry_events()
+    session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
+    names = [output.name for output in session.get_outputs()]
+
+    def network(pixels: Pixels) -> dict[str, Vectors]:
+        results = session.run(names, {"pixels": pixels[None].astype(np.float32)})
+        return {name: result[0] for name, result in zip(names, results, strict=True)}
+
+    described = session.get_modelmeta().custom_metadata_map[_ONNX_KEY]
+    return SingleFile(Description.model_validate_json(described), network)
+
+
+def for_model(model: Model) -> InHalves:
     """It can give and take features only if the model's card has `features`."""
     if halves := model.lite_files():
         return LiteModel(model.description, *map(storage.read, halves))
@@ -23,9 +269,9 @@ def of(model: Model) -> InHalves:
 def with_features(model: Model) -> InHalves:
     """A model whose SavedModel gives none is converted on the spot."""
     if model.card.features:
-        return of(model)
+        return for_model(model)
     machine.prepare_tensorflow()
-    from shardline.serving import model_files
+    from shardline.training import model_files
 
     return model_files.parts(model).under_litert()
 
@@ -37,16 +283,16 @@ def _under_tensorflow(folder: str, description: Description) -> InHalves:
             "`shardline export -o model.tflite` makes a file that `shardline serve` takes."
         )
     machine.prepare_tensorflow()
-    from shardline.serving.saved_model import SavedModel
+    from shardline.training.model_files import SavedModel
 
     return SavedModel(folder, description)
 
 
-def of_export(path: str) -> Runtime | None:
+def for_export(path: str) -> Runtime | None:
     """For a file or a folder that `export` wrote, or a model's `saved_model`; else None."""
     if storage.exists(path):
         try:
-            return single_files.load(storage.read(path))
+            return load_single_file(storage.read(path))
         except (ShardlineError, OSError):
             raise
         except Exception as error:  # Each runtime has its own errors for a damaged file.

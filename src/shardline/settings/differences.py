@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from pydantic import JsonValue
 
-from shardline.errors import set_flags
+from shardline.base.errors import set_flags
 from shardline.settings.schema import Affects, Settings, affects
 
 OF_PIXELS = ("data.image_size", "data.background", "data.bit_depth")

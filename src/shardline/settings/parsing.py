@@ -9,7 +9,7 @@ import pydantic
 import yaml
 
 from shardline import storage
-from shardline.errors import InputError
+from shardline.base.errors import InputError
 from shardline.settings import Settings
 
 KEYS = list(Settings().by_key())

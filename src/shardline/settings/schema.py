@@ -311,5 +311,5 @@ class Settings(Section):
 def affects(key: str) -> Affects | None:
     """What a setting is declared to affect."""
     section, _, name = key.partition(".")
-    field = type(getattr(Settings(), section)).model_fields[name]
+    field = type(Settings.model_fields[section].default).model_fields[name]
     return next((mark for mark in field.metadata if isinstance(mark, Affects)), None)

@@ -1,1 +1,1 @@
-"""Recognises the layout of a source, and yields its table of examples. `reading` lists them."""
+"""From a user's files to the examples table. `reading` lists the readers."""

@@ -1,15 +1,95 @@
-"""A folder or a pattern as a source."""
+"""Labels the files of a folder or an archive: by a pattern, tables, folders or file names."""
 
 from dataclasses import replace
 
-from shardline.sources import screening
-from shardline.sources.found import Found, Source
-from shardline.sources.trees import labelling
+import numpy as np
+
+from shardline.base.errors import InputError, first_few
+from shardline.sources import folder_tables, levels, roles, twins
+from shardline.sources.found import (
+    Found,
+    Source,
+    for_another_job,
+    refuse_annotations,
+    refuse_foreign_files,
+    screened_files,
+    without_excluded,
+)
+from shardline.table import filenames
+from shardline.table.columnar import Mask
 
 
 def read(source: Source) -> Found | None:
     """Takes any folder or pattern."""
     if source.single_file:
         return None
-    found = Found(source.base, screening.listed(source.files, source.base))
-    return replace(labelling.labelled(found, source), state=source.files.state())
+    found = Found(source.base, screened_files(source.files, source.base))
+    return replace(labelled(found, source), state=source.files.state())
+
+
+def labelled(found: Found, source: Source, skip: int = 0) -> Found:
+    """The first `skip` folders enclose everything, and mean nothing."""
+    settings = source.settings
+    refuse_foreign_files(found, source.root)
+    found = twins.without_masks(without_excluded(found, settings), source.root)
+    by_folders = levels.read(found, source.root, skip)
+    if settings.pattern:
+        found = found.having(by_folders.found.examples)
+        found = levels.labelled_by_pattern(found, settings.pattern, "labels found by data.pattern")
+        return _without_strays(found, "does not match data.pattern")
+
+    found, is_settled = folder_tables.labelled(by_folders, source)
+    if is_settled:
+        return found
+    if not by_folders.makes_sense and all(map(levels.is_packing, by_folders.classes)):
+        refuse_annotations(found)
+        if from_names := levels.from_file_names(found):
+            return _without_strays(from_names, "no label in its name")
+        found = _with_warning_about_packing(found, by_folders.classes)
+    if by_folders.refusal:
+        raise by_folders.refusal
+    return _without_strays(found, "not inside a class folder", by_folders.is_outside)
+
+
+def _with_warning_about_packing(found: Found, classes: list[str]) -> Found:
+    if len(classes) < 2 and found.examples.where("reason", twins.MASK).any():
+        is_flat = not found.examples.matching(r"/.*/")[found.examples.where("outcome", "")].any()
+        if is_flat or not found.examples.where("split", "").all():
+            raise InputError(for_another_job(found.base, "images and their masks"))
+    note = (
+        f"The classes are {first_few(classes, 3)}, which sound like parts of a download. If the "
+        "labels are in a file, give that as the source; if they are in the paths, set data.pattern."
+    )
+    return found.having(found.examples, note) if len(classes) > 1 else found
+
+
+def _without_strays(found: Found, reason: str, is_outside: Mask | None = None) -> Found:
+    """Sets aside and counts the files that have no label."""
+    examples = found.examples
+    is_blank = examples.where("label", "")
+    is_outside = np.zeros_like(is_blank) if is_outside is None else is_outside & is_blank
+    # One that is already rejected may be a class folder that cannot be opened.
+    is_stray = is_blank & ~is_outside & examples.where("outcome", "")
+    examples = examples.settled(np.flatnonzero(is_outside), "ignored", "outside the split folders")
+    examples = examples.settled(np.flatnonzero(is_stray), "ignored", reason)
+    strays = examples.only().take(is_outside | is_stray).values("path")
+    if not (images := list(filter(filenames.named_as_image, strays))):
+        return found.having(examples)
+    if is_blank.all():
+        is_ours = examples.where("reason", roles.OWN_TABLE)
+        ours = examples.only().take(is_ours).values("path")
+        is_unread = examples.matching(filenames.TABLE_ENDING) & ~is_ours
+        unread = examples.only().take(is_unread).values("path")
+        message = (
+            f"{found.base} has {len(images):,} images ({first_few(images, 2)}) but no class "
+            f"folders.\n{levels.EXPECTED} If this is one class's folder, give the folder above it. "
+            "If the labels are in the file names, set data.pattern."
+        )
+        if unread:
+            names = first_few(unread, 3)
+            message += f" If the labels are in {names}, give that file as the source."
+        if ours:
+            message += f" {roles.on_own_tables(ours)}"
+        raise InputError(message)
+    note = f"{len(images):,} images have no label and were ignored: {first_few(images, 3)}."
+    return found.having(examples, note)

@@ -3,20 +3,130 @@
 import collections
 import contextlib
 import posixpath
+import re
+import urllib.parse
+from collections.abc import Callable, Sequence
+from functools import cached_property
 
-from shardline import machine, storage
-from shardline.errors import InputError, NeedsChoice, first_few
+import numpy as np
+
+from shardline import storage
+from shardline.base import machine
+from shardline.base.errors import InputError, NeedsChoice, first_few
 from shardline.settings import Data
-from shardline.sources import filenames, foreign, screening
-from shardline.sources.example import Example
-from shardline.sources.examples import Examples
-from shardline.sources.found import Found, Source
-from shardline.sources.label_files import formats, locating, own_tables
-from shardline.sources.label_files.rows import LabelRow, LabelTable
-from shardline.sources.trees import masks
+from shardline.sources import formats, roles, twins
+from shardline.sources.found import (
+    Found,
+    Source,
+    refuse_foreign_files,
+    screened_files,
+    without_excluded,
+)
+from shardline.sources.roles import LabelRow, LabelTable
+from shardline.table import filenames
+from shardline.table.examples import Example, Examples
+
+Candidates = list[int]
+"""Rows of the listing. A table's row has found its file if it has exactly one."""
+
+_UPLOAD_PREFIX = re.compile(r"^[0-9a-f]{8}-")
+"""Label Studio puts this before the name of each file."""
+_NEARLY_ALL = 0.9
 
 _MAY_BE_MISSING = 0.02
 """With more rows' files missing than this, the whole folder is searched."""
+
+
+def not_found(row: LabelRow, names: Sequence[str]) -> Example:
+    """The example for a row that has no file, or could have any of these."""
+    reason = f"could be any of {first_few(names)}" if names else "no such file"
+    return row.applied_to(Example(row.path, row=row.number).settled("rejected", reason))
+
+
+class Locator:
+    """For the files of one listing."""
+
+    def __init__(self, examples: Examples) -> None:
+        self.paths: list[str] = examples.values("path")
+        self._is_ignored = examples.where("outcome", "ignored")
+        self._is_image = examples.matching(filenames.IMAGE_ENDING)
+        self._exact = {path: at for at, path in enumerate(self.paths)}
+
+    @cached_property
+    def _by_ending(self) -> dict[str, Candidates]:
+        """Under its name, with and without the extension, and with and without its folder."""
+        found = collections.defaultdict(list)
+        for at in np.flatnonzero(self._is_image | ~self._is_ignored).tolist():
+            ending = "/".join(filenames.loose(self.paths[at]).split("/")[-2:])
+            forms = {ending, posixpath.splitext(ending)[0] if self._is_image[at] else ending}
+            for key in forms | {posixpath.basename(form) for form in forms}:
+                found[key].append(at)
+        return found
+
+    def find(self, table: str, rows: Sequence[LabelRow]) -> list[Candidates]:
+        """For each row of the table at this path in the listing.
+
+        Names alone count only if no row is found by its path: a missing `cat/1.jpg` is not
+        `dog/1.jpg`.
+        """
+        home, split = posixpath.dirname(table), filenames.split_of_path(table)
+        for search in (self._by_path, self._by_name):
+            found = [self._narrowed(search(row.path, home), row, home, split) for row in rows]
+            if any(found):
+                break
+        return self._without_strays(found) if split else found
+
+    def _by_path(self, written: str, home: str) -> Candidates:
+        path = posixpath.normpath(written.replace("\\", "/"))
+        for whole in (posixpath.normpath(posixpath.join(home, path)), path):
+            if whole in self._exact:
+                return [self._exact[whole]]
+        *folders, name = filenames.loose(path).replace("../", "").split("/")
+
+        def agrees(at: int) -> bool:
+            theirs = filenames.loose(self.paths[at]).split("/")[:-1]
+            return all(a == b for a, b in zip(folders[::-1], theirs[::-1], strict=False))
+
+        return list(filter(agrees, self._by_ending.get("/".join([*folders[-1:], name]), ())))
+
+    def _by_name(self, written: str, _home: str) -> Candidates:
+        """As a labelling tool or another machine may have written it."""
+        name = filenames.loose(re.split(r"[/\\]|\?d=", urllib.parse.unquote(written))[-1])
+        name = name if filenames.named_as_image(name) else name.partition("?")[0]
+        plain = _UPLOAD_PREFIX.sub("", name)
+        stem = posixpath.splitext(plain)[0] if filenames.named_as_image(plain) else plain
+        return next(filter(None, map(self._by_ending.get, (name, plain, stem))), [])
+
+    def _narrowed(self, found: Candidates, row: LabelRow, home: str, split: str) -> Candidates:
+        if len(found) < 2:
+            return found
+        hints: list[Callable[[int], object]] = [
+            lambda at: not self._is_ignored[at],
+            lambda at: self.paths[at].startswith(f"{home}/"),
+            lambda at: self._split_of(at) == (row.split or split or None),
+            lambda at: set(row.labels or ()) & set(self.paths[at].split("/")[:-1]),
+        ]
+        for hint in hints:
+            found = list(filter(hint, found)) or found
+        return found
+
+    def _split_of(self, at: int) -> str:
+        return filenames.split_of_path(posixpath.dirname(self.paths[at]))
+
+    def _without_strays(self, found: list[Candidates]) -> list[Candidates]:
+        """A file that is missing from `train/` is not its namesake in `test/`."""
+        folders = [posixpath.dirname(self.paths[f[0]]) if len(f) == 1 else None for f in found]
+        split_of = {
+            name: filenames.split_of_path(name) for name in set(folders) if name is not None
+        }
+        counts = collections.Counter(split_of[name] for name in folders if name is not None)
+        for usual, count in counts.most_common(1):
+            if usual and count >= _NEARLY_ALL * counts.total():
+                pairs = zip(found, folders, strict=True)
+                return [
+                    f if name is None or split_of[name] in (usual, "") else [] for f, name in pairs
+                ]
+        return found
 
 
 class _Folders:
@@ -78,7 +188,7 @@ def read(source: Source) -> Found | None:
     name, size, settings = source.single_file.name, source.single_file.size, source.settings
     if name.lower().endswith(".numbers"):
         raise InputError(f"{source.path} is a Numbers file. Export it as CSV or for Excel.")
-    if not (filenames.named_as_table(name) or own_tables.is_own_parquet(source.path, size)):
+    if not (filenames.named_as_table(name) or roles.is_own_parquet(source.path, size)):
         return None
     table, folders = _parsed(source, name), _Folders()
     home = image_folder(source.path, settings) if settings.image_folder else source.base
@@ -108,7 +218,7 @@ def _parsed(source: Source, name: str) -> LabelTable:
     data = storage.read(source.path)
     try:
         return formats.parse(data, name, source.settings)
-    except own_tables.OwnTable as refusal:
+    except roles.OwnTable as refusal:
         # `predict` names images from the current folder, wherever it writes its table.
         chosen = {key.removeprefix("data."): value for key, value in refusal.settings.items()}
         with contextlib.suppress(InputError):
@@ -136,7 +246,7 @@ def _in_folder(base: str, table: LabelTable, name: str, folders: _Folders) -> Fo
     def example(row: LabelRow, path: str) -> Example:
         files = folders.find(path) if row.path else []
         if len(files) != 1:
-            return locating.not_found(row, [file.name for file in files])
+            return not_found(row, [file.name for file in files])
         (file,) = files
         relative = f"{path.rpartition('/')[0]}/{file.name}".removeprefix(f"{base}/")
         present.add(relative)
@@ -152,15 +262,15 @@ def _in_folder(base: str, table: LabelTable, name: str, folders: _Folders) -> Fo
 
 
 def _anywhere_below(home: str, table: LabelTable, name: str, source: Source) -> Found:
-    listed = Found(home, screening.listed(storage.walk(home), home))
-    foreign.require_readable(listed, source.root)
-    listed = masks.set_aside(screening.without_excluded(listed, source.settings), source.root)
-    files, locator = list(listed.examples), locating.Locator(listed.examples)
+    listed = Found(home, screened_files(storage.walk(home), home))
+    refuse_foreign_files(listed, source.root)
+    listed = twins.without_masks(without_excluded(listed, source.settings), source.root)
+    files, locator = list(listed.examples), Locator(listed.examples)
     candidates = locator.find(name, table.rows)
     rows = (
         row.applied_to(files[found[0]])
         if len(found) == 1
-        else locating.not_found(row, [locator.paths[at] for at in found])
+        else not_found(row, [locator.paths[at] for at in found])
         for row, found in zip(table.rows, candidates, strict=True)
     )
     examples, notes = Examples.collect(rows, table.user_titles), list(table.notes)

@@ -5,17 +5,25 @@ import posixpath
 from collections.abc import Callable, Iterable
 
 from shardline import storage
-from shardline.errors import InputError
+from shardline.base.errors import InputError
 from shardline.settings import Data
-from shardline.sources import copies, folders, foreign, globs, label_file, screening
-from shardline.sources.containers import archives, parquet, tfrecords, webdataset
-from shardline.sources.found import Files, Found, Source
+from shardline.sources import archives, containers, folders, label_file, twins
+from shardline.sources.found import (
+    Files,
+    Found,
+    Source,
+    notes_on_foreign_files,
+    refuse_foreign_files,
+    screened_files,
+    without_excluded,
+)
+from shardline.storage import globs
 
 READERS: tuple[Callable[[Source], Found | None], ...] = (
     label_file.read,
-    parquet.read,
-    webdataset.read,
-    tfrecords.read,
+    containers.read_parquet,
+    containers.read_webdataset,
+    containers.read_tfrecords,
     archives.read,
     folders.read,
 )
@@ -32,9 +40,9 @@ def read(path: str, root: str, settings: Data, scratch: str = "") -> Found:
     source = dataclasses.replace(_open(path, root, settings), root=scratch or root)
     for reader in READERS:
         if found := reader(source):
-            found = found.having(found.examples, *foreign.notes(found))
-            return copies.grouped(screening.without_excluded(found, settings))
-    foreign.require_readable(Found(source.base, screening.listed(source.files, source.base)), root)
+            found = found.having(found.examples, *notes_on_foreign_files(found))
+            return twins.with_copies_grouped(without_excluded(found, settings))
+    refuse_foreign_files(Found(source.base, screened_files(source.files, source.base)), root)
     raise InputError(f"{path} cannot be used as a source. Expected {_KINDS}.")
 
 

@@ -5,7 +5,7 @@ import os
 import shlex
 from collections.abc import Iterator, Mapping
 
-from shardline.errors import InputError, NeedsChoice, set_flags
+from shardline.base.errors import InputError, NeedsChoice, set_flags
 from shardline.settings import Settings, parsing
 
 

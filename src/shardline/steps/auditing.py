@@ -1,15 +1,15 @@
 """audit: rank the images whose labels look wrong, and find outliers and copies."""
 
 from shardline import storage
-from shardline.auditing import audit as audits
-from shardline.auditing import embeddings, report
+from shardline.base.errors import InputError
 from shardline.datasets import dataset as datasets
 from shardline.datasets import shards
-from shardline.errors import InputError
-from shardline.imaging import budget
+from shardline.evaluation import audit as audits
+from shardline.evaluation import embeddings
+from shardline.imaging import decoding
 from shardline.records import logs
-from shardline.records.audits import AuditResult
 from shardline.records.datasets import SPLITS
+from shardline.records.evaluations import AuditResult
 from shardline.registry import journal, models
 from shardline.registry.journal import Run
 from shardline.steps import advice
@@ -31,10 +31,10 @@ def audit(run: Run, model_id: str | None = None, dataset_id: str | None = None) 
             f"Dataset {dataset.id} has {len(images)}."
         )
     shards.require_whole(run.root, dataset.shards())
-    allowed = budget.in_bytes(run.settings.data.decode_memory_mb)
+    allowed = decoding.budget_in_bytes(run.settings.data.decode_memory_mb)
     features = embeddings.complete(model, dataset, images, allowed)
-    found = audits.of(features, model.card.training.mode == "frozen")
-    result = report.result(run, found, model)
-    storage.write(storage.join(run.root, result.table), report.table(found))
-    storage.write(storage.join(run.root, result.report), report.render(found, result, model))
+    found = audits.examine(features, model.card.training.mode == "frozen")
+    result = audits.as_result(run, found, model)
+    storage.write(storage.join(run.root, result.table), audits.as_table(found))
+    storage.write(storage.join(run.root, result.report), audits.as_page(found, result, model))
     return result

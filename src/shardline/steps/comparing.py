@@ -1,36 +1,46 @@
 """compare: a leaderboard of stored models, or of trials. It promotes nothing."""
 
+import io
 import itertools
+import statistics
+import time
 from collections.abc import Mapping
 
+import numpy as np
 import yaml
+from PIL import Image
 
-from shardline import outputs, progress, storage
+from shardline import storage
+from shardline.base import progress
+from shardline.base.errors import InputError, LastingError
 from shardline.datasets import dataset as datasets
 from shardline.datasets.dataset import Dataset
-from shardline.errors import InputError, LastingError
-from shardline.evaluation import leaderboard
-from shardline.records.comparisons import FailedTrial, Leaderboard
-from shardline.registry import journal, models
+from shardline.records import layout, outputs, roots
+from shardline.records.answers import FailedTrial, Leaderboard, RankedModel
+from shardline.records.base import SettingValues
+from shardline.registry import champion, journal, models
 from shardline.registry.models import Model
-from shardline.roots import ids, marker
+from shardline.serving import runtimes
 from shardline.settings import Settings, differences, parsing
 from shardline.steps import advice, sharding, training
+from shardline.tasks.statistics import proportion_interval
 
 Trial = dict[str, object]
 
 _MOST_TRIALS = 200
 
+_TIMED_CALLS = 7
+
 
 def stored(root: str, typed_ids: list[str]) -> Leaderboard:
     """These models, or else all that the root holds."""
-    marker.require(root)
+    roots.require(root)
     if typed_ids:
         found = [models.load(root, id) for id in typed_ids]
     else:
-        found = [m for id in ids.stored(root, "model") if (m := models.find(root, id))]
+        found = [m for id in layout.stored_ids(root, "model") if (m := models.find(root, id))]
     chosen = [model.require_whole() for model in {model.id: model for model in found}.values()]
-    return leaderboard.of(root, chosen or [models.load(root)])
+    return _leaderboard(root, chosen or [models.load(root)])
 
 
 def trials(choices: list[str], settings: Settings) -> list[Trial]:
@@ -83,7 +93,7 @@ def tried(
             failed.append(FailedTrial.model_validate({"settings": trial, "error": str(error)}))
     if not trained:
         raise InputError(f"Every trial failed. The first: {failed[0].error}")
-    board = leaderboard.of(root, [model for model, _ in trained.values()])
+    board = _leaderboard(root, [model for model, _ in trained.values()])
     best = parsing.build(trained[board.models[0].model][1])
     chosen = dict(parsing.flatten(best.model_dump(mode="json", exclude_unset=True)))
     content = yaml.safe_dump(chosen, allow_unicode=True).encode()
@@ -113,3 +123,70 @@ def command_for(board: Leaderboard, root: str) -> str:
     """The run that would judge the winner of the trials, and may promote it."""
     source = datasets.load(root).manifest.source
     return advice.command("run", source, root, {}, "--config", str(board.settings_file))
+
+
+def _leaderboard(root: str, candidates: list[Model]) -> Leaderboard:
+    """A solved head's folds cover more images, but count only if every model has them."""
+    has_folds = all(model.card.training.out_of_fold for model in candidates)
+    settings = differences.among([_settings(model) for model in candidates])
+    current, latencies, entries = champion.current(root).model, {}, []
+    with progress.Bar("Timing", len(candidates), "models") as bar:
+        for model, differing in bar.track(zip(candidates, settings, strict=True)):
+            recipe, training = model.card.recipe, model.card.training
+            network = (recipe.model, recipe.code, recipe.weights, model.card.framing)
+            if network not in latencies:
+                latencies[network] = _latency_ms(model)
+            estimate = training.out_of_fold if has_folds else training.validation
+            entry = RankedModel(
+                model=model.id,
+                name=recipe.model,
+                mode=training.mode,
+                dataset=model.card.dataset,
+                settings=differing,
+                validation_score=estimate.score if estimate else None,
+                validation_images=estimate.count if estimate else 0,
+                size_bytes=_size(model),
+                latency_ms=latencies[network],
+                champion=model.id == current,
+            )
+            entries.append(entry)
+    entries.sort(key=lambda entry: (-(entry.validation_score or 0), entry.latency_ms))
+    scored_on = "out_of_fold" if has_folds else "validation"
+    return Leaderboard(models=entries, scored_on=scored_on, notes=_notes(candidates, entries))
+
+
+def _settings(model: Model) -> SettingValues:
+    given = parsing.from_stored(model.card.settings).by_key()
+    return given | {"data.image_size": model.preprocessing.image_size}
+
+
+def _size(model: Model) -> int:
+    """Of what is loaded to answer."""
+    if halves := model.lite_files():
+        return sum(file.size for file in map(storage.stat, halves) if file)
+    return sum(file.size for file in storage.walk(model.path(models.SAVED_MODEL)))
+
+
+def _latency_ms(model: Model) -> float:
+    """For one JPEG of the stored size, as the server runs it, on this machine."""
+    side = model.preprocessing.short_side
+    pixels = np.random.default_rng(0).integers(0, 256, (side, side, 3), np.uint8)
+    Image.fromarray(pixels).save(file := io.BytesIO(), "JPEG")
+    runtime, seconds = runtimes.for_model(model), []
+    for _ in range(_TIMED_CALLS):
+        started = time.perf_counter()
+        runtime.answer(file.getvalue())
+        seconds.append(time.perf_counter() - started)
+    return round(1000 * statistics.median(seconds), 1)
+
+
+def _notes(candidates: list[Model], entries: list[RankedModel]) -> list[str]:
+    notes = []
+    images = (model.seen()["id"].to_pylist() for model in candidates)
+    if len({hash(frozenset(ids)) for ids in images}) > 1:
+        notes.append("The models learnt from different images, and are scored on different ones.")
+    elif len(entries) > 1 and (count := entries[0].validation_images):
+        best, second = (entry.validation_score or 0 for entry in entries[:2])
+        if second >= proportion_interval(best * count, count)[0]:
+            notes.append(f"On {count:,} images, the gap between the first two may be chance.")
+    return notes

@@ -6,19 +6,23 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardline import pages, progress, storage
-from shardline.auditing import drift as tests
-from shardline.auditing import reference
-from shardline.auditing.drift import Sample
-from shardline.errors import InputError
-from shardline.models import novelty
-from shardline.records.drift import FALSE_ALARMS, ClassShare, DriftResult, DriftTest
+from shardline import storage
+from shardline.base import pages, progress
+from shardline.base.errors import InputError
+from shardline.evaluation.drift import (
+    FEWEST_IMAGES,
+    MOST_IMAGES,
+    Sample,
+    compare_samples,
+    reference_for,
+)
+from shardline.records import roots
+from shardline.records.evaluations import DRIFT_FALSE_ALARMS, ClassShare, DriftResult, DriftTest
 from shardline.registry import champion, journal
 from shardline.registry.features import Vectors
 from shardline.registry.journal import Run
-from shardline.roots import privacy
-from shardline.serving import inputs, runtimes
-from shardline.serving.classifier import Classifier
+from shardline.serving import familiarity, runtimes
+from shardline.serving.classifier import Classifier, image_files, threads_for
 
 _GALLERY = 48
 _CLASSES_SHOWN = 20
@@ -32,20 +36,20 @@ class _Image(NamedTuple):
 
 @journal.recorded(journal.DRIFT)
 def drift(
-    run: Run, paths: list[str], model_id: str | None = None, rate: float = FALSE_ALARMS
+    run: Run, paths: list[str], model_id: str | None = None, rate: float = DRIFT_FALSE_ALARMS
 ) -> DriftResult:
     """For the champion, unless given another model. `rate` is that of false alarms."""
     if not 0.002 <= rate <= 0.5:
         raise InputError(f"The rate of false alarms is from 0.002 to 0.5; got {rate}.")
     model = champion.or_named(run.root, model_id)
-    files = [file for path in paths for file in inputs.files(path)]
-    drawn = sorted(random.Random(0).sample(files, min(len(files), reference.MOST_IMAGES)))
-    privacy.match(run.root, map(storage.absolute, [*paths, *drawn]))
+    files = [file for path in paths for file in image_files(path)]
+    drawn = sorted(random.Random(0).sample(files, min(len(files), MOST_IMAGES)))
+    roots.match_privacy(run.root, map(storage.absolute, [*paths, *drawn]))
     runtime = runtimes.with_features(model)
     images, errors = _embedded(Classifier(runtime), drawn)
-    standard = reference.of(model, runtime)
+    standard = reference_for(model, runtime)
     before, now = standard.sample, standard.sample_of(np.stack([i.features for i in images]))
-    results = tests.compare(before, now, model.classes, rate)
+    results = compare_samples(before, now, model.classes, rate)
     strangest = np.argsort(-now.distances)[:_GALLERY].tolist()
     result = DriftResult(
         drifted=any(test.alarm for test in results),
@@ -60,7 +64,7 @@ def drift(
         strangest=[images[at].name for at in strangest],
         report=run.file("drift.html"),
     )
-    is_far = now.distances > np.quantile(before.distances, 1 - novelty.FALSE_ALARMS)
+    is_far = now.distances > np.quantile(before.distances, 1 - familiarity.FALSE_ALARMS)
     by_change = sorted(result.classes.items(), key=lambda item: -abs(item[1].now - item[1].before))
     page = pages.render(
         "drift.html",
@@ -82,17 +86,15 @@ def _embedded(classifier: Classifier, files: list[str]) -> tuple[list[_Image], d
 
     images, errors = [], {}
     with progress.Bar("Features", len(files)) as bar:
-        for name, result in bar.track(
-            classifier.each(with_features, files, inputs.threads_for(files))
-        ):
+        for name, result in bar.track(classifier.each(with_features, files, threads_for(files))):
             if isinstance(result, str):
                 errors[name] = result
             else:
                 images.append(_Image(name, *result))
-    if len(images) < tests.FEWEST_IMAGES:
+    if len(images) < FEWEST_IMAGES:
         causes = "".join(f"\n{name}: {why}" for name, why in itertools.islice(errors.items(), 3))
         raise InputError(
-            f"Drift shows only in {tests.FEWEST_IMAGES} images or more, and {len(images)} could "
+            f"Drift shows only in {FEWEST_IMAGES} images or more, and {len(images)} could "
             f"be read. `shardline predict` marks single unfamiliar ones.{causes}"
         )
     return images, errors

@@ -5,16 +5,18 @@ from pathlib import Path
 
 import numpy as np
 
-from shardline import machine, outputs, progress, storage
+from shardline import storage
+from shardline.base import machine, progress
+from shardline.base.errors import InputError, ShardlineError, first_line, require_extra
 from shardline.datasets import dataset as datasets
 from shardline.datasets import stored_images
 from shardline.datasets.dataset import Dataset
-from shardline.errors import InputError, ShardlineError, first_line, require_extra
-from shardline.records.exports import ExportResult, Format
+from shardline.records import outputs
+from shardline.records.models import ExportResult, Format
 from shardline.registry import champion
 from shardline.registry.models import Model
-from shardline.serving import runtimes, single_files
-from shardline.serving.runtime import Runtime
+from shardline.serving import runtimes
+from shardline.serving.runtimes import Runtime
 
 LEAST_AGREEMENT = 0.99
 _MOST_IMAGES = 5000
@@ -39,7 +41,7 @@ def export(
             exported = _as_saved_model(model, staged)
         else:
             staged.write_bytes(_converted(model, format, bits))
-            exported = single_files.load(staged.read_bytes())
+            exported = runtimes.load_single_file(staged.read_bytes())
         alike, count = _agreement(exported, model, dataset)
         # One image is no evidence: on a few dozen, a single near tie would be over a hundredth.
         if count - alike > max(count >= 20, (1 - LEAST_AGREEMENT) * count + 1e-9):
@@ -85,15 +87,15 @@ def _with_test_images(model: Model) -> Dataset:
 def unpack(model: Model, with_keras_file: bool = False) -> None:
     """Adds the SavedModel to a model's own folder, and on request `model.keras`."""
     machine.prepare_tensorflow()
-    from shardline.serving import model_files
+    from shardline.training import model_files
 
     model_files.unpack(model, with_keras_file)
 
 
 def _as_saved_model(model: Model, folder: Path) -> Runtime:
     machine.prepare_tensorflow()
-    from shardline.serving import model_files
-    from shardline.serving.saved_model import SavedModel
+    from shardline.training import model_files
+    from shardline.training.model_files import SavedModel
 
     model_files.write_saved_model(model, folder)
     return SavedModel(str(folder), model.description)
@@ -101,19 +103,16 @@ def _as_saved_model(model: Model, folder: Path) -> Runtime:
 
 def _converted(model: Model, format: Format, bits: int) -> bytes:
     machine.prepare_tensorflow()
-    from shardline.models import converting
-    from shardline.serving import model_files
+    from shardline.training import converting, model_files
 
     parts, description = model_files.parts(model), model.description
     try:
         if format == "onnx":
-            content = single_files.described_onnx(
-                converting.to_onnx(parts.whole(None)), description
-            )
+            content = runtimes.described_onnx(converting.to_onnx(parts.whole(None)), description)
         else:
             plain = converting.to_litert(parts.whole(1), bits == 8, for_any_runtime=True)
-            content = single_files.described_litert(plain, description)
-        single_files.load(content)
+            content = runtimes.described_litert(plain, description)
+        runtimes.load_single_file(content)
     except Exception as error:  # Converters and runtimes fail in many ways.
         raise ShardlineError(
             f"Model {model.id} cannot be converted to {format}: {first_line(error)}\n"
@@ -133,6 +132,6 @@ def _agreement(exported: Runtime, model: Model, dataset: Dataset) -> tuple[int, 
             outputs = bar.track(runtime.classify(files))
             return {id: model.task.decided(o.probabilities[None]).tobytes() for id, o in outputs}
 
-    theirs = labels(runtimes.of(model), "Model")
+    theirs = labels(runtimes.for_model(model), "Model")
     ours = labels(exported, "Export")
     return sum(ours[id] == theirs[id] for id in theirs), len(theirs)

@@ -1,18 +1,34 @@
-"""predict: labels for image files, read by the same code as training images."""
+"""predict: labels for image files, or the images most worth labelling."""
 
 import contextlib
+import heapq
+import itertools
+import warnings
 from collections.abc import Iterator
+from typing import NamedTuple
 
-from shardline import outputs, progress, storage
-from shardline.datasets import runners
-from shardline.errors import InputError
+import numpy as np
+
+from shardline import storage
+from shardline.base import machine, progress, spreadsheet
+from shardline.base.errors import InputError
+from shardline.datasets import dataset as datasets
+from shardline.datasets import jobs
+from shardline.records import outputs
 from shardline.records.answers import BulkResult, Prediction
+from shardline.records.datasets import SPLITS
 from shardline.registry import champion
-from shardline.serving import bulk, inputs, prediction_tables
-from shardline.serving.classifier import Classifier
+from shardline.registry.features import Vectors
+from shardline.registry.models import Model
+from shardline.serving import bulk, runtimes
+from shardline.serving.classifier import Classifier, bytes_or_problem, image_files, threads_for
 from shardline.settings import Settings
+from shardline.table import filenames
+from shardline.table.examples import content_id
 
 _ERRORS_SHOWN = 5
+
+_CANDIDATES_PER_PICK = 5
 
 
 def predict(
@@ -20,7 +36,7 @@ def predict(
 ) -> list[Prediction]:
     """One result per file, in order. A bad file gets an `error` and does not stop the rest."""
     model = champion.or_named(root, model_id)
-    files = [file for path in paths for file in inputs.files(path)]
+    files = [file for path in paths for file in image_files(path)]
     answers = Classifier.from_model(model).for_files(files, top)
     with progress.Bar(bulk.BAR, len(files)) as bar:
         results = list(bar.track(answers))
@@ -45,7 +61,7 @@ def to_table(
     paths: list[str],
     model_id: str | None,
     top: int,
-    table: prediction_tables.Table,
+    table: bulk.Table,
     settings: Settings,
 ) -> Iterator[tuple[BulkResult, Iterator[Prediction]]]:
     """Writes the table, in flat memory. The answers can be read again within the block.
@@ -59,7 +75,7 @@ def to_table(
         progress.say(f"{done:,} of {job.images:,} images were done by an earlier attempt.")
     progress.Bar(bulk.BAR, job.images - done)
     try:
-        runners.run(job, settings)
+        jobs.run(job, settings)
     finally:
         bulk.forget_model()
     try:
@@ -67,7 +83,7 @@ def to_table(
     except InputError:
         bulk.clear(job)
         raise
-    result = prediction_tables.write(table, bulk.answers(job), model.description, top)
+    result = bulk.write_table(table, bulk.answers(job), model.description, top)
     yield result, bulk.answers(job)
     bulk.clear(job)
 
@@ -76,6 +92,80 @@ def to_file(
     root: str, source: str, file: str, model_id: str | None, top: int, settings: Settings
 ) -> BulkResult:
     """`to_table`, as Parquet if the file is named so, and otherwise as CSV."""
-    table = prediction_tables.Table(storage.absolute(file), file.lower().endswith(".parquet"))
+    table = bulk.Table(storage.absolute(file), file.lower().endswith(".parquet"))
     with to_table(storage.absolute(root), [source], model_id, top, table, settings) as (result, _):
         return result
+
+
+class _Candidate(NamedTuple):
+    id: str
+    confidence: float
+    answer: Prediction
+    features: Vectors
+
+
+def pick(root: str, paths: list[str], model_id: str | None, count: int) -> list[Prediction]:
+    """From the least sure, one of each kind. Images that have a label in the root are left out."""
+    model = champion.or_named(root, model_id)
+    files = [file for path in paths for file in image_files(path)]
+    candidates = heapq.nsmallest(
+        _CANDIDATES_PER_PICK * count, _candidates(model, files), key=lambda one: one.confidence
+    )
+    if not candidates:
+        raise InputError(f"Each of the {len(files):,} images has a label in {root} already.")
+    if len(candidates) <= count:
+        return [candidate.answer for candidate in candidates]
+    return [candidates[at].answer for at in _varied(candidates, count)]
+
+
+def _candidates(model: Model, files: list[str]) -> Iterator[_Candidate]:
+    """One for each readable image that the root does not have, however many files hold it."""
+    runtime = runtimes.with_features(model)
+    classifier, known = Classifier(runtime), set(model.seen()["id"].to_pylist())
+    if dataset := datasets.previous(model.root):
+        known |= set(dataset.images(*SPLITS).values("id"))
+
+    def judged(file: str) -> _Candidate | Prediction | None:
+        source = filenames.printable(storage.absolute(file))
+        data = bytes_or_problem(file)
+        if isinstance(data, str):
+            return classifier.prediction(source, data)
+        if (id := content_id(data)) in known:
+            return None
+        if isinstance(features := classifier.one(runtime.features, data), str):
+            return classifier.prediction(source, features)
+        (output,) = runtime.from_features(features[None])
+        confidence = float(runtime.task.confidence(output.probabilities[None])[0])
+        return _Candidate(id, confidence, classifier.prediction(source, output), features)
+
+    unreadable = []
+    with progress.Bar("Predict", len(files)) as bar:
+        for result in bar.track(machine.in_threads(judged, files, threads_for(files))):
+            if isinstance(result, Prediction):
+                unreadable.append(result)
+            elif result and result.id not in known:
+                known.add(result.id)
+                yield result
+    if len(unreadable) == len(files):
+        require_some_readable(iter(unreadable))
+    for first in unreadable[:1]:
+        progress.say(f"{len(unreadable):,} files are unreadable; {first.source}: {first.error}")
+
+
+def _varied(candidates: list[_Candidate], count: int) -> list[int]:
+    """The least sure of each of so many clusters. The candidates come least sure first."""
+    from sklearn.cluster import k_means
+
+    vectors = np.stack([candidate.features for candidate in candidates])
+    doubts = np.array([1.001 - candidate.confidence for candidate in candidates])
+    with warnings.catch_warnings(action="ignore"):  # Some clusters may stay empty.
+        _, clusters, _ = k_means(vectors, count, sample_weight=doubts, n_init=1, random_state=0)
+    firsts = sorted(np.unique(clusters, return_index=True)[1].tolist())
+    return sorted(list(dict.fromkeys(itertools.chain(firsts, range(len(candidates)))))[:count])
+
+
+def label_file(picked: list[Prediction]) -> bytes:
+    """Its labels are left empty: a suggestion that stood there would be accepted unseen."""
+    title = "label" if picked[0].labels is None else "labels"
+    rows = ((a.source, None, a.label if a.labels is None else ", ".join(a.labels)) for a in picked)
+    return spreadsheet.encode(("path", title, "suggestion"), rows)

@@ -4,15 +4,16 @@ import contextlib
 import sys
 from collections.abc import Callable
 
-from shardline import machine, progress, storage, tasks
+from shardline import storage, tasks
+from shardline.base import machine, progress
+from shardline.base.errors import InputError
 from shardline.datasets import dataset as datasets
-from shardline.errors import InputError
-from shardline.models import weights
-from shardline.preflight import compiler
-from shardline.preflight.compiler import Compiled
+from shardline.recipes import hardware, weights
+from shardline.recipes import recipe as recipes
 from shardline.records.answers import Preflight
 from shardline.settings import Model, Settings, catalog
-from shardline.training import choosing, hardware, recipe
+from shardline.training import tpu_compiler
+from shardline.training.tpu_compiler import Compiled
 
 _DEFAULT_TPU = "v5e-4"
 _DEFAULT_CLASSES = 1000
@@ -36,20 +37,22 @@ def preflight(root: str, settings: Settings, classes: int | None = None) -> Pref
     if dataset and train.batch_size == "auto":
         images = dataset.count("train")
     classes = classes or (len(dataset.classes) if dataset else _DEFAULT_CLASSES)
-    settings = recipe.with_image_size(settings, size)
+    settings = recipes.with_image_size(settings, size)
     is_sharded = dataset and dataset.preprocessing.image_size == size
     choice = (
-        choosing.choose(dataset, settings, chips, afresh=False) if dataset and is_sharded else None
+        recipes.choose_model(dataset, settings, chips, afresh=False)
+        if dataset and is_sharded
+        else None
     )
-    planned = recipe.resolve_and_check(settings, chips, images, choice)
+    planned = recipes.resolve_and_check(settings, chips, images, choice)
     model = settings.model.named(planned.model)
     per_core = planned.batch_size // chips.replicas
     path = _architecture(root, model)
-    compiler.require()
+    tpu_compiler.require()
 
     progress.begin("compile")
     machine.prepare_tensorflow()
-    from shardline.preflight import lowering
+    from shardline.training import lowering
 
     with storage.local_copy(path) if path else contextlib.nullcontext() as local:
         has_several = settings.data.multi_label is True
@@ -63,11 +66,11 @@ def preflight(root: str, settings: Settings, classes: int | None = None) -> Pref
     def compile(batch: int) -> Compiled:
         progress.say(f"Compiling {planned.model} for {generation} at {batch:,} images per core.")
         try:
-            return compiler.compile_for(generation, step.stablehlo(batch))
+            return tpu_compiler.compile_for(generation, step.stablehlo(batch))
         except lowering.NotCompilable as error:
             return Compiled(error=str(error))
 
-    compiled, capacity = compile(per_core), compiler.CORE_MEMORY[generation]
+    compiled, capacity = compile(per_core), tpu_compiler.CORE_MEMORY[generation]
     smaller = (
         None if compiled.fits or compiled.error else _fitting(per_core, compiled, capacity, compile)
     )

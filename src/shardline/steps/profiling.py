@@ -2,15 +2,24 @@
 
 import math
 import statistics
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
 
-from shardline import machine, progress, storage
+from shardline import storage
+from shardline.base import machine, progress
+from shardline.base.errors import InputError
 from shardline.datasets import dataset as datasets
-from shardline.errors import InputError
-from shardline.profiling import diagnosis
-from shardline.records.answers import Profile, TrialRate
+from shardline.recipes import hardware
+from shardline.recipes import recipe as recipes
+from shardline.records.answers import Profile, Stage, TrialRate
 from shardline.settings import Settings
-from shardline.training import choosing, hardware, recipe
+
+Candidate = TypeVar("Candidate")
+
+INPUT_BOUND = 0.2
+"""The share of time spent on input from which we say that training waits for it."""
+GAIN = 1.1
+"""A smaller gain could be noise."""
 
 
 def profile(
@@ -26,18 +35,18 @@ def profile(
         raise InputError("profile measures one host. Unset TF_CONFIG.")
     progress.begin("profile")
     hardware.prepare_environment(train)
-    from shardline.feed import caching, images
-    from shardline.profiling.bench import Bench, Trial
-    from shardline.training import strategies
-    from shardline.training.failures import explaining_errors
+    from shardline.training import feed as feeds
+    from shardline.training import strategies, streams
+    from shardline.training.bench import Bench, Trial
+    from shardline.training.fit import explaining_errors
     from shardline.training.trainer import Trainer
 
     devices = strategies.connect(train)
-    choice = choosing.choose(dataset, settings, devices.hardware, afresh=False)
-    planned = recipe.for_dataset(dataset, settings, devices.hardware, choice)
-    recipe.check_batch(planned.batch_size, devices.hardware.replicas, dataset.count("train"))
+    choice = recipes.choose_model(dataset, settings, devices.hardware, afresh=False)
+    planned = recipes.for_dataset(dataset, settings, devices.hardware, choice)
+    recipes.check_batch(planned.batch_size, devices.hardware.replicas, dataset.count("train"))
     sizes, frozen, cores = (
-        images.sizes(dataset, 1, planned.side),
+        feeds.cache_sizes(dataset, 1, planned.side),
         planned.mode == "frozen",
         machine.cores(),
     )
@@ -50,7 +59,7 @@ def profile(
 
     with explaining_errors(root):
         bench = Bench(Trainer(dataset, settings, planned, devices, "profile"), seconds)
-        cache = "none" if frozen else caching.resolve(train.cache, sizes)
+        cache = "none" if frozen else streams.resolve_cache(train.cache, sizes)
         threads = 2 * cores if train.parallelism == "auto" else train.parallelism
         steps = train.steps_per_execution
         automatic = bench.automatic_steps(Trial(cache, threads, 1))
@@ -62,7 +71,7 @@ def profile(
 
         # A frozen backbone sees each image once, so no cache can help it.
         choices: dict[str, list[Any]] = {
-            "cache": [] if frozen else caching.fitting(sizes),
+            "cache": [] if frozen else streams.fitting_caches(sizes),
             "parallelism": [2 * cores, cores, 4 * cores],
             "steps_per_execution": [automatic, min(4 * automatic, bench.steps_per_epoch), 1],
         }
@@ -73,15 +82,15 @@ def profile(
             ]
             # No feed can make training faster than the step alone.
             ceiling = math.inf if key == "steps_per_execution" else step
-            best, rate = diagnosis.better(best, rate, others, measure, ceiling)
+            best, rate = better(best, rate, others, measure, ceiling)
         if trace:
             with storage.staging(trace) as scratch:
                 bench.trace(current, str(scratch))
                 storage.publish(scratch, trace)
 
-    share = diagnosis.input_share(feed, step, together)
-    stages = diagnosis.stage_shares(read, decoded, feed, uncached, cache)
-    input_bound = share >= diagnosis.INPUT_BOUND
+    share = input_share(feed, step, together)
+    stages = stage_shares(read, decoded, feed, uncached, cache)
+    input_bound = share >= INPUT_BOUND
     return Profile(
         dataset=dataset.id,
         model=planned.model,
@@ -109,3 +118,43 @@ def profile(
         speedup=1.0 if best == current else rate / statistics.median(measured[current]),
         trace=trace,
     )
+
+
+def input_share(feed: float, step: float, together: float) -> float:
+    """At most what feed and step would cost strictly in turn; more than that is noise."""
+    return max(0.0, min(1 - together / step, step / (feed + step)))
+
+
+def stage_shares(
+    read: float, decoded: float, feed: float, uncached: float, cache: str
+) -> dict[Stage, float]:
+    """Each stage's share of the feed's time. `decoded` and `uncached` include the stages before."""
+    if cache == "pixels":
+        return {"read": 0.0, "decode": 0.0, "augment": 1.0}
+    reading = min(1 / read, 1 / feed) if cache == "none" else 0.0
+    augmenting = max(0.0, 1 / uncached - 1 / decoded)
+    seconds: dict[Stage, float] = {
+        "read": reading,
+        "decode": max(0.0, 1 / feed - reading - augmenting),
+        "augment": augmenting,
+    }
+    return {stage: spent / sum(seconds.values()) for stage, spent in seconds.items()}
+
+
+def better(
+    best: Candidate,
+    rate: float,
+    others: Iterable[Candidate],
+    measure: Callable[[Candidate], float],
+    ceiling: float = math.inf,
+) -> tuple[Candidate, float]:
+    """Moves to another trial only if it wins clearly, and then again in a second, paired run.
+
+    Whatever a trial measures above `ceiling` is taken for noise.
+    """
+    for other in others:
+        if min(measure(other), ceiling) > GAIN * rate:
+            rate, again = measure(best), measure(other)
+            if again > GAIN * rate:
+                best, rate = other, again
+    return best, rate

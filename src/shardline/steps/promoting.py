@@ -1,11 +1,17 @@
-"""promote: end the run, making its model the champion if the verdict allows."""
+"""promote: change the champion, on a run's verdict or by hand, and have Vertex AI follow it."""
 
-from shardline.records import logs
-from shardline.records.history import ChampionEntry
+from shardline.base.errors import InputError, ShardlineError, require_extra
+from shardline.datasets import dataset as datasets
+from shardline.recipes import recipe as recipes
+from shardline.records import keys, logs, store
+from shardline.records.answers import ChampionChange
+from shardline.records.logs import DEPLOYMENT_FILE, BaselineEntry, Basis, ChampionEntry, Deployment
+from shardline.records.models import Hardware
 from shardline.records.runs import EvaluateResult, PromoteResult
-from shardline.registry import baseline, champion, journal, models
-from shardline.registry.journal import Run
-from shardline.steps import deploying, pruning
+from shardline.registry import champion, journal, models
+from shardline.registry.journal import Run, StoredRun
+from shardline.settings import Settings, parsing
+from shardline.steps import maintaining
 
 
 @journal.recorded(journal.PROMOTE)
@@ -25,10 +31,10 @@ def promote(run: Run, evaluation: EvaluateResult) -> PromoteResult:
     is_current = promoted or following is None
 
     # Also when the model is kept out: that completes what a failed night left undone.
-    is_deployed = deploying.is_wanted(run.settings)
-    version = deploying.follow_champion(run.root, run.settings) if is_deployed else None
+    is_deployed = _is_deployed(run.settings)
+    version = follow_champion(run.root, run.settings) if is_deployed else None
     if is_current:
-        baseline.set_to(run)
+        _set_baseline(run)
     stale = "The champion changed while this model was being judged; the next run compares again."
     return PromoteResult(
         status="promoted" if promoted else "kept",
@@ -36,5 +42,140 @@ def promote(run: Run, evaluation: EvaluateResult) -> PromoteResult:
         model=model,
         registered=version,
         champion=champion.current(run.root).model,
-        warnings=[*filter(None, [verdict.warning]), *pruning.prune_if_automatic(run)],
+        warnings=[*filter(None, [verdict.warning]), *maintaining.prune_if_automatic(run)],
     )
+
+
+def promote_by_hand(root: str, typed_id: str) -> ChampionChange:
+    """Naming the champion itself changes nothing, but brings Vertex AI back in line with it."""
+    last, id = champion.current(root), models.load(root, typed_id).id
+    if id != last.model:
+        _append(
+            root,
+            last,
+            ChampionEntry(action="promote", model=id, run=None, reason="Promoted by hand."),
+        )
+    return _follow(root, id, last.model)
+
+
+def rollback(root: str) -> ChampionChange:
+    """Goes back to the champion before this one."""
+    last = champion.current(root)
+    earlier = [e.model for e in champion.succession(root) if e.model and e.model != last.model]
+    if not earlier:
+        raise InputError(f"{root} has no earlier champion to go back to.")
+    if (model := models.find(root, earlier[-1])) is None:
+        raise InputError(
+            f"The previous champion, {earlier[-1]}, has been pruned or set aside. "
+            "`shardline promote ID` names another."
+        )
+    model.require_whole()
+    reason = f"Rolled back from {last.model}."
+    _append(
+        root,
+        last,
+        ChampionEntry(
+            action="rollback", model=model.id, replaces=last.model, run=None, reason=reason
+        ),
+    )
+    return _follow(root, model.id, last.model)
+
+
+def _append(root: str, last: champion.Current, entry: ChampionEntry) -> None:
+    if not logs.champions(root).append_after(last.number, entry):
+        raise ShardlineError(
+            "The champion changed just now. Look at `shardline status`, and try again."
+        )
+
+
+def _follow(root: str, model: str, previous: str | None) -> ChampionChange:
+    version = None
+    try:
+        if deployment := _stored_deployment(root):
+            version = follow_champion(root, parsing.from_stored(deployment.settings))
+    except ShardlineError as error:
+        raise ShardlineError(
+            f"{model} is now the champion, but Vertex AI does not follow it yet. {error}\n"
+            f"`shardline promote {model}` tries again."
+        ) from error
+    return ChampionChange(champion=model, previous=previous, registered=version)
+
+
+def _is_deployed(settings: Settings) -> bool:
+    """Only this makes a run talk to the Model Registry."""
+    return settings.vertex.enabled and settings.vertex.register_model
+
+
+def _stored_deployment(root: str) -> Deployment | None:
+    """None for a copy of a root too, which must not steer the original's endpoint."""
+    deployment = store.read_if_present(root, DEPLOYMENT_FILE, Deployment)
+    return deployment if deployment and deployment.root == root else None
+
+
+def catch_up(root: str, settings: Settings) -> str | None:
+    """`follow_champion`, unless it is not wanted or has been done with these settings."""
+    if not _is_deployed(settings):
+        return None
+    last, wanted = (
+        _stored_deployment(root),
+        keys.of_deployment(settings, champion.current(root).model),
+    )
+    return None if last and last.done == wanted else follow_champion(root, settings)
+
+
+def follow_champion(root: str, settings: Settings) -> str | None:
+    """Returns the champion's version, as a resource name."""
+    require_extra("vertex")
+    from shardline.cloud import vertex
+    from shardline.cloud.deployment import Endpoint, ModelRegistry, Version
+    from shardline.steps import exporting
+
+    cloud = {key: value for key, value in settings.changed().items() if key in ("vertex", "images")}
+    deployment = Deployment(root=root, settings=cloud)
+    store.write(root, DEPLOYMENT_FILE, deployment, spare=True)
+    with vertex.explaining_errors():
+        while model := champion.model(root, (current := champion.current(root)).model):
+            evaluation = journal.last_evaluation(root, model.id)
+            if not model.is_unpacked:  # Vertex AI copies one folder.
+                exporting.unpack(model)
+            described = Version(
+                root, model.id, model.card.dataset, model.path("saved_model"), evaluation
+            )
+            version = ModelRegistry(settings).make_default(described)
+            if settings.vertex.endpoint:
+                Endpoint(settings.vertex).serve(version)
+            if champion.current(root) == current:  # Or another run has moved on.
+                done = keys.of_deployment(settings, model.id)
+                store.write(root, DEPLOYMENT_FILE, deployment.replace(done=done), spare=True)
+                return version
+    return None
+
+
+def _set_baseline(run: StoredRun) -> None:
+    """Makes a run the baseline, if it has scanned, sharded and trained. Its verdict is current."""
+    scan, shard = run.result(journal.SCAN), run.result(journal.SHARD)
+    outcome = run.result(journal.TRAIN) or run.result(journal.EVALUATE)
+    if not (scan and scan.fingerprint and scan.listing and scan.hardware and shard):
+        return
+    # Images that vanished during the run may be back tomorrow, with the same fingerprint.
+    if shard.unavailable or not (outcome and outcome.model and run.request.settings):
+        return
+    card = models.read(run.root, outcome.model).card
+    basis = Basis(
+        settings=dict(parsing.flatten(run.request.settings)),
+        preprocessing=card.preprocessing,
+        recipe=card.recipe,
+        train_images=shard.splits["train"],
+        is_uneven=recipes.has_uneven_classes(datasets.read(run.root, shard.id)),
+        trained_on=Hardware(kind=card.training.accelerator, replicas=card.training.replicas),
+        expected_hardware=scan.hardware,
+    )
+    entry = BaselineEntry(
+        run=run.id,
+        dataset=shard.id,
+        listing=scan.listing,
+        fingerprint=scan.fingerprint,
+        model=outcome.model,
+        basis=basis,
+    )
+    logs.baselines(run.root).append(entry)

@@ -1,23 +1,31 @@
 """scan: list and identify the source, and say whether there is anything new to train on."""
 
+import contextlib
 import tempfile
+from importlib import metadata
 
-from shardline import progress
-from shardline.datasets import checks, overview, slices
+from shardline.base import progress
+from shardline.base.errors import DamagedError, InputError
+from shardline.datasets import checks, shards
 from shardline.datasets import dataset as datasets
 from shardline.datasets import listing as listings
+from shardline.datasets import plan as planning
+from shardline.datasets.dataset import Dataset
 from shardline.datasets.listing import Listing
-from shardline.errors import InputError
-from shardline.models import weights
+from shardline.recipes import hardware, weights
+from shardline.recipes import recipe as recipes
+from shardline.records import keys, logs, store
 from shardline.records.answers import Overview
-from shardline.records.datasets import Manifest
-from shardline.records.runs import ScanResult
-from shardline.registry import accepted, champion, journal
+from shardline.records.datasets import Manifest, Preprocessing
+from shardline.records.logs import BaselineEntry
+from shardline.records.models import Hardware
+from shardline.records.runs import Fingerprint, Glance, ScanResult
+from shardline.registry import accepted, champion, journal, models
 from shardline.registry.journal import Run
-from shardline.roots import marker
 from shardline.settings import Settings
-from shardline.steps import advice, deploying, glancing, novelty
-from shardline.training import choosing, hardware, recipe
+from shardline.sources import reading
+from shardline.steps import advice, promoting
+from shardline.table import images as distinct
 
 
 @journal.recorded(journal.SCAN)
@@ -31,13 +39,13 @@ def scan(run: Run) -> ScanResult:
         previous = datasets.previous(root)
         if is_whole_run:
             champion.model(root, champion.current(root).model)  # A damaged one fails the run now.
-        result = glancing.if_unchanged(run, source, previous) if is_whole_run else None
+        result = glance_if_unchanged(run, source, previous) if is_whole_run else None
         if result is None:
             result = _scan_whole(run, source, previous.manifest if previous else None)
     progress.say(f"Found {result.found:,} files. {result.reason}".strip())
     if not result.changed:
-        return result.replace(registered=deploying.catch_up(root, settings))
-    if is_whole_run and (name := choosing.named_by(settings.model)):
+        return result.replace(registered=promoting.catch_up(root, settings))
+    if is_whole_run and (name := recipes.named_model(settings.model)):
         weights.fetch_without_keras(root, settings.model.named(name))
     return result
 
@@ -45,25 +53,27 @@ def scan(run: Run) -> ScanResult:
 def _scan_whole(run: Run, source: str, previous: Manifest | None) -> ScanResult:
     is_whole_run = run.request.command == "run"
     listing = listings.scan(source, run.root, run.settings.data, previous)
-    lines = [f"{title:<10}{text}" for title, text in overview.lines(overview.of(listing))]
+    lines = [
+        f"{title:<10}{text}" for title, text in listings.overview_lines(listings.overview(listing))
+    ]
     for line in lines:
         progress.say(line)
     _check(listing, run.root, run.settings, is_whole_run)
     result = ScanResult(found=len(listing.examples), changed=True)
     if is_whole_run:
-        result = novelty.of_listing(run, listing)
+        result = _result_for_listing(run, listing)
         notes = [f"{'Note':<10}{note}" for note in listing.notes]
         for note in notes:
             progress.say(note)
-        glancing.remember(run, listing, result, [*lines, *notes])
+        _remember_glance(run, listing, result, [*lines, *notes])
     return result.replace(listing=listing.commit(run.root)) if result.changed else result
 
 
 def preview(source: str, root: str, settings: Settings) -> Overview:
     """What a run's scan would find or refuse. It writes only to a temporary folder."""
-    from shardline.datasets import pixel_format  # It imports the decoders.
+    from shardline.datasets import build  # It imports the decoders.
 
-    marker.check_usable(root, source)
+    journal.require_usable_root(root, source)
     with (
         tempfile.TemporaryDirectory(prefix="shardline-") as scratch,
         advice.as_command("run", source, root, settings, "--dry-run"),
@@ -72,9 +82,9 @@ def preview(source: str, root: str, settings: Settings) -> Overview:
         manifest = previous.manifest if previous else None
         listing = listings.scan(source, root, settings.data, manifest, scratch)
         _check(listing, root, settings, is_whole_run=True)
-        files = pixel_format.with_it_known(listing, scratch, settings.data).pixel_format
-    notes = [*listing.notes, *pixel_format.notes(files, settings.data)]
-    return overview.of(listing).replace(notes=notes)
+        files = build.with_pixel_format(listing, scratch, settings.data).pixel_format
+    notes = [*listing.notes, *build.pixel_format_notes(files, settings.data)]
+    return listings.overview(listing).replace(notes=notes)
 
 
 def _check(listing: Listing, root: str, settings: Settings, is_whole_run: bool) -> None:
@@ -82,7 +92,7 @@ def _check(listing: Listing, root: str, settings: Settings, is_whole_run: bool) 
     if change := accepted.change_to(root, listing.examples, listing.task, settings.data):
         change.require_ordinary()
     if settings.data.slices:
-        slices.columns(listing.examples, settings.data)
+        checks.slice_columns(listing.examples, settings.data)
     if is_whole_run:
         _require_testable(listing, settings)
 
@@ -91,10 +101,165 @@ def _require_testable(listing: Listing, settings: Settings) -> None:
     """Refuses, before any dataset is touched, a run that could not end with a tested model."""
     rows = listing.images.usable_rows()
     counts = listing.examples.coded("split").counts(rows)
-    recipe.resolve_and_check(settings, hardware.requested(settings.train), counts["train"])
+    recipes.resolve_and_check(settings, hardware.requested(settings.train), counts["train"])
     if "test" not in counts:
         raise InputError(
             f"None of the {len(rows):,} images is in the test split, so a model could not be "
             f"judged.\nAdd images, or raise data.test from {settings.data.test}."
         )
-    checks.require_shared_classes(overview.given_class_counts(listing))
+    checks.require_shared_classes(listings.given_class_counts(listing))
+
+
+def _result_for_listing(run: Run, listing: Listing) -> ScanResult:
+    """A scan's result, but for where the listing is stored."""
+    fingerprint = Fingerprint(images=distinct.key(listing.examples, listing.images.usable_rows()))
+    data, last = run.settings.data, logs.baselines(run.root).last()
+    is_counted = data.min_changed > 1 and not run.request.force
+    count = None
+    if last and is_counted and fingerprint != last.fingerprint:
+        count = _count_changed(run, listing, last)
+    result = _result(
+        run, last, len(listing.examples), fingerprint, listing.preprocessing(data), count
+    )
+    if last and not result.changed:
+        _require_few_unreadable(listing, last, run)
+    return result
+
+
+def _result(
+    run: Run,
+    last: BaselineEntry | None,
+    found: int,
+    fingerprint: Fingerprint,
+    preprocessing: Preprocessing,
+    changed_images: int | None = None,
+) -> ScanResult:
+    """`of_listing`, from the little of a listing that matters."""
+    expected = hardware.expected(run.settings.train)
+    changed, reason = True, "No run has finished here yet."
+    if last:
+        changed, reason = _since(last, run, fingerprint, preprocessing, expected, changed_images)
+    return ScanResult(
+        found=found,
+        changed=changed,
+        reason=reason,
+        fingerprint=fingerprint,
+        baseline=last and last.run,
+        hardware=expected,
+    )
+
+
+def _since(
+    last: BaselineEntry,
+    run: Run,
+    fingerprint: Fingerprint,
+    preprocessing: Preprocessing,
+    expected: Hardware,
+    count: int | None,
+) -> tuple[bool, str]:
+    """Whether to go on, and why."""
+    settings, since = run.settings, f"since run {last.run}"
+    if last.basis is None:
+        return True, f"What run {last.run} was given can no longer be read."
+    # The train step may run elsewhere, and see other devices than a scan does. So while a scan
+    # expects what it expected last time, training has what it had last time.
+    trains_on = last.basis.trained_on if last.basis.expected_hardware == expected else expected
+    kept = recipes.kept_choice(run.root, settings.data.image_size, trains_on)
+    choice = recipes.choice_if_it_applies(kept, settings.model)
+    planned = recipes.resolve(
+        settings, trains_on, last.basis.train_images, choice, last.basis.is_uneven
+    )
+    has_other_images = fingerprint != last.fingerprint
+    if named := keys.changes(last.basis, settings, planned, preprocessing):
+        what = "images and settings" if has_other_images else "settings"
+        return True, f"The {what} changed {since}: {'; '.join(named)}."
+
+    reason, least = f"Nothing changed {since}.", settings.data.min_changed
+    if has_other_images:
+        if count is None or count >= least:
+            return True, f"The images changed {since}."
+        reason = f"{count:,} images changed {since}, fewer than data.min_changed={least}."
+    if run.request.force:
+        return True, "Nothing changed, but training is forced."
+    if gone := _what_is_gone(run.root, last):
+        return True, f"Missing or damaged {since}, and to be made again: {gone}."
+    return False, reason
+
+
+def _count_changed(run: Run, listing: Listing, last: BaselineEntry) -> int | None:
+    with contextlib.suppress(DamagedError):
+        return distinct.count_changed(
+            listing.examples, listings.load(run.root, last.listing).examples
+        )
+    return None
+
+
+def _require_few_unreadable(listing: Listing, last: BaselineEntry, run: Run) -> None:
+    """The shard step will not run, so its check is made here, on what it found last time."""
+    dataset = datasets.read(run.root, last.dataset)
+    if dataset.manifest.counts.rejected:
+        before = dataset.index()
+        rejected = before.take(before.where("outcome", "rejected"))
+        numbers = listing.images.find(rejected.digests("id")).tolist()
+        causes = (reason.partition("unreadable: ")[2] for reason in rejected.values("reason"))
+        problems = {n: cause for n, cause in zip(numbers, causes, strict=True) if n >= 0 and cause}
+        examples = planning.with_unreadable_rejected(listing.examples, listing.images, problems)
+        checks.require_few_rejected(examples, run.settings.data)
+
+
+def _remember_glance(run: Run, listing: Listing, result: ScanResult, printed: list[str]) -> None:
+    """For a scan that passed its checks."""
+    examples = listing.examples
+    reasons = examples.take(examples.where("outcome", "rejected")).values("reason")
+    could_mend_unseen = any(reason.startswith("unreadable") for reason in reasons)
+    if listing.state and result.fingerprint and not could_mend_unseen:
+        glance = Glance(
+            settings=_glance_key(run),
+            state=listing.state,
+            fingerprint=result.fingerprint,
+            found=result.found,
+            printed=printed,
+        )
+        store.write(run.root, _glance_file(listing.source), glance)
+
+
+def glance_if_unchanged(run: Run, source: str, newest: Dataset | None) -> ScanResult | None:
+    """What a whole scan would say and return, or None if it takes one to tell."""
+    glance, last = None, logs.baselines(run.root).last()
+    with contextlib.suppress(DamagedError):  # Only a cache.
+        glance = store.read(run.root, _glance_file(source), Glance)
+    if not (glance and last and newest and newest.manifest.source == source):
+        return None
+    if (glance.settings, glance.fingerprint, newest.id) != (
+        _glance_key(run),
+        last.fingerprint,
+        last.dataset,
+    ):
+        return None
+    preprocessing = Preprocessing.from_settings(run.settings.data, newest.manifest.pixel_format)
+    result = _result(run, last, glance.found, glance.fingerprint, preprocessing)
+    if result.changed or reading.state(source, run.root, run.settings.data) != glance.state:
+        return None
+    for line in glance.printed:
+        progress.say(line)
+    return result
+
+
+def _glance_file(source: str) -> str:
+    return f"cache/scan-{keys.digest(source)}.json"
+
+
+def _glance_key(run: Run) -> str:
+    return keys.digest(run.settings.model_dump(mode="json"), metadata.version("shardline"))
+
+
+def _what_is_gone(root: str, entry: BaselineEntry) -> str | None:
+    """Names its dataset or model, if that is no longer whole. Shards are judged by size alone."""
+    try:
+        dataset = datasets.read(root, entry.dataset)
+        dataset.read_index()
+        if shards.damaged(root, dataset.shards(), by_size_only=True):
+            return f"shards of dataset {entry.dataset}"
+    except DamagedError:
+        return f"dataset {entry.dataset}"
+    return None if entry.model and models.is_whole(root, entry.model) else f"model {entry.model}"

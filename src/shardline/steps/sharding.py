@@ -1,19 +1,20 @@
 """shard: write the scanned images as TFRecords, and commit them as a dataset."""
 
-from shardline import progress, spreadsheet, storage
-from shardline.datasets import build, findings, report
+from shardline import storage
+from shardline.base import progress, spreadsheet
+from shardline.base.errors import InputError
+from shardline.datasets import build, findings
 from shardline.datasets import dataset as datasets
 from shardline.datasets import listing as listings
 from shardline.datasets.dataset import Dataset
-from shardline.errors import InputError
-from shardline.models import weights
+from shardline.recipes import recipe as recipes
+from shardline.recipes import weights
 from shardline.records.models import Hardware
 from shardline.records.runs import ShardResult, SkippedFile
 from shardline.registry import accepted, champion, journal
 from shardline.registry.journal import Run
 from shardline.steps import advice
 from shardline.steps.scanning import scan
-from shardline.training import choosing
 
 _SKIPPED = 20
 """Named in the result. findings.csv has them all."""
@@ -34,7 +35,7 @@ def shard(run: Run) -> ShardResult:
     found = findings.collect(dataset, index, listing.notes + work.notes, previous)
     for note in found.notes[len(listing.notes) :] if run.request.command == "run" else ():
         progress.say(f"{'Note':<10}{note}")
-    storage.write(run.path("data.html"), report.render(dataset, index, found))
+    storage.write(run.path("data.html"), findings.render_report(dataset, index, found))
     storage.write(run.path("findings.csv"), spreadsheet.encode(findings.COLUMNS, found.rows()))
     dataset.commit(champion.current(run.root).number if is_accepted else None)
     if scanned.hardware:  # A whole run. Fetching here spares the train step's costly machine.
@@ -60,5 +61,5 @@ def shard(run: Run) -> ShardResult:
 
 
 def _fetch_chosen_weights(run: Run, dataset: Dataset, hardware: Hardware) -> None:
-    if choice := choosing.choose(dataset, run.settings, hardware, afresh=run.request.force):
+    if choice := recipes.choose_model(dataset, run.settings, hardware, afresh=run.request.force):
         weights.fetch_without_keras(run.root, run.settings.model.named(choice.model))

@@ -7,22 +7,23 @@ from typing import TYPE_CHECKING
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shardline import keys, machine, progress, storage
+from shardline import storage
+from shardline.base import machine, progress
+from shardline.base.errors import InputError, ShardlineError
 from shardline.datasets import dataset as datasets
 from shardline.datasets import shards
 from shardline.datasets.dataset import Dataset
-from shardline.errors import InputError, ShardlineError
-from shardline.records import tables
+from shardline.recipes import hardware
+from shardline.recipes import recipe as recipes
+from shardline.records import keys, layout, store
 from shardline.records.base import now
 from shardline.records.models import Choice, ModelCard, Recipe
 from shardline.records.runs import TrainResult
 from shardline.registry import champion, features, journal, models
 from shardline.registry.journal import Run
 from shardline.registry.models import Model
-from shardline.roots import layout
 from shardline.settings import Settings
-from shardline.tasks import coverage
-from shardline.training import choosing, hardware, recipe
+from shardline.tasks import statistics
 
 if TYPE_CHECKING:
     from shardline.training.trainer import Trainer
@@ -50,9 +51,9 @@ def train(run: Run, dataset_id: str | None = None) -> TrainResult:
         from shardline.training.trainer import Trainer
 
     devices = strategies.connect(settings.train)
-    choice = choosing.choose(dataset, settings, devices.hardware, afresh=run.request.force)
-    resolved = recipe.for_dataset(dataset, settings, devices.hardware, choice)
-    if choice and not choosing.named_by(settings.model):
+    choice = recipes.choose_model(dataset, settings, devices.hardware, afresh=run.request.force)
+    resolved = recipes.for_dataset(dataset, settings, devices.hardware, choice)
+    if choice and not recipes.named_model(settings.model):
         progress.say(f"Model: {choice.model}, because {choice.reason}.")
     _note_unused(settings, resolved)
     parent = _parent(dataset, resolved) if resolved.warm_start else None
@@ -82,7 +83,7 @@ def _reusable(run: Run, key: str, writes: bool) -> Model | None:
     """Another review.precision takes only a copy, of a model that kept its held-out answers."""
     wanted, stored = run.settings.review.precision, models.trained_as(run.root, key)
     for model in stored:
-        if model.card.review == coverage.aimed_at(model.card.review, wanted):
+        if model.card.review == statistics.review_aimed_at(model.card.review, wanted):
             progress.say(
                 f"Model {model.id} was trained on these images with these settings; reusing it."
             )
@@ -95,10 +96,10 @@ def _reusable(run: Run, key: str, writes: bool) -> Model | None:
 
 
 def _aimed(run: Run, model: Model, writes: bool) -> Model:
-    from shardline.serving import model_files
+    from shardline.training import model_files
 
     settings = model.card.settings | {"review": run.settings.review.model_dump(mode="json")}
-    review = coverage.aimed_at(model.card.review, run.settings.review.precision)
+    review = statistics.review_aimed_at(model.card.review, run.settings.review.precision)
     card = model.card.replace(run=run.id, review=review, settings=settings, created=now())
     copy = Model(run.root, models.new_id(card.key), card)
 
@@ -136,8 +137,8 @@ def _parent(dataset: Dataset, planned: Recipe) -> Model | None:
 
 
 def _train_and_store(run: Run, trainer: "Trainer", choice: Choice | None) -> Model:
-    from shardline.models.converting import Parts
-    from shardline.serving import model_files
+    from shardline.training import model_files
+    from shardline.training.converting import Parts
     from shardline.training.fit import Stopped
 
     try:
@@ -194,7 +195,7 @@ def _stored(model: Model, write: Callable[[Path], dict[str, int]], seen: pa.Tabl
     """`write` fills the model's folder, and returns the checksums of its backbone."""
     with storage.staging(storage.join(model.root, "models")) as scratch:
         backbone = write(scratch)
-        tables.write(str(scratch), models.SEEN_FILE, seen)
+        store.write_table(str(scratch), models.SEEN_FILE, seen)
         checksums = storage.checksums(str(scratch))
         storage.publish(scratch, model.path(""))
     card = model.card.replace(crc32c=checksums, backbone_crc32c=backbone)

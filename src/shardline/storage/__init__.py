@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from shardline.errors import InputError, require_extra
+from shardline.base.errors import InputError, require_extra
 from shardline.storage.backend import Backend, FileInfo
 from shardline.storage.local import ROOT_MARKER, LocalBackend, make_folder
 

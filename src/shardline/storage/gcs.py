@@ -22,11 +22,11 @@ from google.cloud.storage import Client
 from google.cloud.storage.exceptions import DataCorruption, InvalidResponse
 from google.cloud.storage.retry import DEFAULT_RETRY
 
-from shardline import machine
-from shardline.errors import first_line
+from shardline.base import machine
+from shardline.base.errors import first_line
 from shardline.storage import bucket
 from shardline.storage.backend import FileInfo
-from shardline.storage.bucket_listing import Page, Span
+from shardline.storage.bucket import Page, Span
 from shardline.storage.local import LocalBackend
 
 _RETRY = bucket.patient(DEFAULT_RETRY)

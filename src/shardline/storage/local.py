@@ -2,18 +2,27 @@
 
 import contextlib
 import os
+import resource
 import secrets
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from stat import S_IMODE, S_IRGRP, S_IROTH, S_IRWXG, S_IRWXO, S_ISDIR, S_ISREG
+from typing import TypeVar
 
 import google_crc32c
 
+from shardline.base import machine
 from shardline.storage.backend import FileInfo
 
 ROOT_MARKER = "shardline-root.json"
 """Whoever cannot read this file can read nothing that is written beside or below it."""
+
+Item = TypeVar("Item")
+
+_FILES_AHEAD = 256
+_BYTES_PER_FILE = 256 << 10
+"""Past this, the kernel reads ahead by itself."""
 
 
 class LocalBackend:
@@ -147,3 +156,28 @@ def _walk(folder: str, prefix: str, above: set[tuple[int, int]] | None) -> Itera
                 yield FileInfo(name, problem="a broken link" if broken else str(error.strerror))
     finally:
         os.close(opened)
+
+
+def reading_ahead(items: Iterable[Item], file_of: Callable[[Item], str | None]) -> Iterator[Item]:
+    """The same items. While the disk is in use, it is asked for their files a batch at a time."""
+    blocks = _blocks_read()
+    for batch in machine.batched(items, _FILES_AHEAD):
+        before, blocks = blocks, _blocks_read()
+        # Asking for a file that is in the page cache costs half as much as reading it.
+        if blocks > before and hasattr(os, "posix_fadvise"):
+            for file in filter(None, map(file_of, batch)):
+                _ask_for(file)
+        yield from batch
+
+
+def _blocks_read() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_inblock
+
+
+def _ask_for(file: str) -> None:
+    with contextlib.suppress(OSError):  # Its reader will meet the same error, and report it.
+        descriptor = os.open(file, os.O_RDONLY | os.O_NONBLOCK)
+        try:
+            os.posix_fadvise(descriptor, 0, _BYTES_PER_FILE, os.POSIX_FADV_WILLNEED)
+        finally:
+            os.close(descriptor)

@@ -23,11 +23,11 @@ from botocore.config import Config
 from google.api_core.exceptions import RetryError
 from google.api_core.retry import Retry
 
-from shardline import machine
-from shardline.errors import first_line
+from shardline.base import machine
+from shardline.base.errors import first_line
 from shardline.storage import bucket
 from shardline.storage.backend import FileInfo
-from shardline.storage.bucket_listing import Page, Span
+from shardline.storage.bucket import Page, Span
 from shardline.storage.local import LocalBackend
 
 Result = TypeVar("Result")

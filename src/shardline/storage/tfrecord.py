@@ -7,7 +7,7 @@ from typing import IO, Any, NamedTuple
 import google_crc32c
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, text_format
 
-from shardline import limits
+from shardline.base import limits
 
 # The wire format of tf.train.Example, in a pool of its own so as not to clash with TensorFlow's.
 _SCHEMA = """

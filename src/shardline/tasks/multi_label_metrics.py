@@ -10,8 +10,8 @@ import numpy.typing as npt
 from scipy import special
 
 from shardline.records.evaluations import ClassScore, Confusion, Metrics, Score
-from shardline.sources.columnar import Coded, Rows
-from shardline.tasks import calibration, groups, single_label_metrics, statistics
+from shardline.table.columnar import Coded, Rows
+from shardline.tasks import single_label_metrics, statistics
 from shardline.tasks.paired import NOTHING_COMPARED, Paired, Resampled
 from shardline.tasks.task import Answer, Answers, Guessing, Marks, Probabilities, Targets, Task
 
@@ -33,7 +33,7 @@ def _table(task: Task, answers: Answers, ids: Iterable[str], classes: Sequence[s
     known = np.pad(np.array([answer.probabilities for answer in chosen]), [(0, 0), (0, 1)])
     columns = Coded(np.arange(len(classes)), list(classes)).numbered(answers.classes)
     truth = _targets(task, [answer.image.label for answer in chosen], classes)
-    return _Table(known[:, columns], truth, groups.numbered(chosen))
+    return _Table(known[:, columns], truth, statistics.group_numbers(chosen))
 
 
 def _targets(task: Task, labels: list[str], classes: Sequence[str]) -> Targets:
@@ -128,7 +128,7 @@ def compute(
     figures = _with_resamples(table)
     scores, worths = np.nan_to_num(figures[0]), _worths(table, figures)
     likelihoods = np.where(table.truth, table.probabilities, 1 - table.probabilities)
-    bins = calibration.bins(table.probabilities, table.truth)
+    bins = statistics.confidence_bins(table.probabilities, table.truth)
     limits = np.broadcast_to(thresholds, len(answers.classes)).tolist()
     threshold_of = dict(zip(answers.classes, limits, strict=True))
     return Metrics(
@@ -137,8 +137,8 @@ def compute(
         top_k=1,
         top_k_accuracy=sum(answer.rank == 1 for answer in every) / count,
         macro_f1=float(f1.sum() / max(1, (table.truth | said).any(0).sum())),
-        log_loss=calibration.log_loss(likelihoods),
-        calibration_error=calibration.error(bins),
+        log_loss=statistics.log_loss(likelihoods),
+        calibration_error=statistics.calibration_error(bins),
         reliability=bins,
         per_class={
             name: ClassScore(
@@ -166,8 +166,10 @@ def guessing(task: Task, answers: Answers) -> Guessing:
     by_class = [(t * t.cumsum(0) / ranks).sum(0) / truth.sum(0) for t in shuffled]
     scores = _mean_over_classes(np.array(by_class))
     mean, spread = float(scores.mean()), max(float(scores.std()), 1e-9)
-    numbers = groups.numbered(answers.by_id.values())
-    worth = min((groups.effective_count(column, numbers) for column in truth.T), default=len(truth))
+    numbers = statistics.group_numbers(answers.by_id.values())
+    worth = min(
+        (statistics.effective_count(column, numbers) for column in truth.T), default=len(truth)
+    )
     widening = math.sqrt(len(truth) / worth)
 
     def chance_of(score: float) -> float:

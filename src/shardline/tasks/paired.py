@@ -9,8 +9,8 @@ import numpy as np
 from scipy import special
 from typing_extensions import override
 
-from shardline.sources.columnar import Mask, Rows
-from shardline.tasks import groups, statistics
+from shardline.table.columnar import Mask, Rows
+from shardline.tasks import statistics
 
 _LARGEST_STEP = 1 / 8
 """However few the groups, a fall in a large part of the images is not put down to one of them."""
@@ -87,19 +87,19 @@ class GroupedTally(Tally):
     @property
     @override
     def interval(self) -> list[float]:
-        count = groups.effective_count(self.changes, self.group_numbers)
+        count = statistics.effective_count(self.changes, self.group_numbers)
         worth = count / self.images
         return statistics.difference_interval(self.gained * worth, self.lost * worth, count)
 
     @property
     @override
     def p_value(self) -> float:
-        return min(1.0, 2 * self.p_value_of_fall, 2 * groups.chance_of_at_most(-self._nets))
+        return min(1.0, 2 * self.p_value_of_fall, 2 * statistics.chance_of_at_most(-self._nets))
 
     @property
     @override
     def p_value_of_fall(self) -> float:
-        return groups.chance_of_at_most(self._nets)
+        return statistics.chance_of_at_most(self._nets)
 
     @property
     @override
@@ -122,7 +122,7 @@ def tally(challenger: Mask, rival: Mask, group_numbers: Rows) -> Tally:
     """From whether each model got each image right."""
     changes = challenger.astype(np.int64) - rival
     counts = len(rival), int(rival.sum()), int((changes > 0).sum()), int((changes < 0).sum())
-    if groups.count(group_numbers):
+    if statistics.group_count(group_numbers):
         return GroupedTally(*counts, changes=changes, group_numbers=group_numbers)
     return Tally(*counts)
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from shardline.records.evaluations import ClassScore, Confusion, Metrics, Score
-from shardline.tasks import calibration, groups, statistics
+from shardline.tasks import statistics
 from shardline.tasks.paired import Paired, tally
 from shardline.tasks.task import Answer, Answers, Guessing
 
@@ -17,11 +17,11 @@ MATRIX_CLASSES = 30
 
 def score(answers: Sequence[Answer]) -> Score:
     """The share of answers that are wholly right."""
-    is_right, numbers = [answer.correct for answer in answers], groups.numbered(answers)
-    accuracy, worth = sum(is_right) / len(answers), groups.effective_count(is_right, numbers)
+    is_right, numbers = [answer.correct for answer in answers], statistics.group_numbers(answers)
+    accuracy, worth = sum(is_right) / len(answers), statistics.effective_count(is_right, numbers)
     return Score(
         count=len(answers),
-        groups=groups.count(numbers),
+        groups=statistics.group_count(numbers),
         accuracy=accuracy,
         accuracy_interval=statistics.proportion_interval(accuracy * worth, worth),
     )
@@ -39,7 +39,7 @@ def compute(answers: Sequence[Answer], classes: Sequence[str]) -> Metrics:
     precision, recall, f1 = statistics.precision_recall_f1(right, said, support)
     top_k = max(1, min(5, len(classes) - 2))
     likelihoods = np.array([answer.true_probability for answer in answers])
-    bins = calibration.bins([a.confidence for a in answers], [a.correct for a in answers])
+    bins = statistics.confidence_bins([a.confidence for a in answers], [a.correct for a in answers])
     recalls = _recalls(answers)
     worth_of = {name: recall.worth for name, recall in recalls.items()}
     return Metrics(
@@ -50,8 +50,8 @@ def compute(answers: Sequence[Answer], classes: Sequence[str]) -> Metrics:
         top_k=top_k,
         top_k_accuracy=sum(0 < answer.rank <= top_k for answer in answers) / len(answers),
         macro_f1=float(np.mean(f1[sorted({*truth, *predicted})])),
-        log_loss=calibration.log_loss(likelihoods),
-        calibration_error=calibration.error(bins),
+        log_loss=statistics.log_loss(likelihoods),
+        calibration_error=statistics.calibration_error(bins),
         reliability=bins,
         per_class={
             name: ClassScore(
@@ -76,9 +76,11 @@ class _Recall(NamedTuple):
 
 def _recalls(answers: Sequence[Answer]) -> dict[str, _Recall]:
     """Of each class that has images."""
-    is_right, numbers = np.array([a.correct for a in answers]), groups.numbered(answers)
+    is_right, numbers = np.array([a.correct for a in answers]), statistics.group_numbers(answers)
     return {
-        name: _Recall(float(is_right[at].mean()), groups.effective_count(is_right[at], numbers[at]))
+        name: _Recall(
+            float(is_right[at].mean()), statistics.effective_count(is_right[at], numbers[at])
+        )
         for name, at in _places_by_class(answers).items()
     }
 
@@ -96,8 +98,8 @@ def _mean_recall_interval(answers: Sequence[Answer], recalls: dict[str, _Recall]
     deviations = [
         (a.correct - recalls[a.image.label].share) / counts[a.image.label] for a in answers
     ]
-    numbers = groups.numbered(answers)
-    worth_each = groups.effective_count(deviations, numbers) / len(answers)
+    numbers = statistics.group_numbers(answers)
+    worth_each = statistics.effective_count(deviations, numbers) / len(answers)
     worths = [min(recall.worth, counts[name] * worth_each) for name, recall in recalls.items()]
     return statistics.mean_interval([recall.share for recall in recalls.values()], worths)
 
@@ -138,7 +140,10 @@ def paired(challenger: Answers, rival: Answers) -> Paired:
     """By the images that only one of the two gets right."""
     theirs = list(rival.by_id.values())
     is_right = np.array([challenger.by_id[id].correct for id in rival.by_id])
-    was_right, numbers = np.array([answer.correct for answer in theirs]), groups.numbered(theirs)
+    was_right, numbers = (
+        np.array([answer.correct for answer in theirs]),
+        statistics.group_numbers(theirs),
+    )
     by_class = {
         name: tally(is_right[at], was_right[at], numbers[at])
         for name, at in _places_by_class(theirs).items()

@@ -1,17 +1,25 @@
-"""Intervals and tests.
+"""Intervals, tests and calibration, and the threshold from which answers can be trusted."""
 
-In a paired comparison only the images on which two models differ count: those `gained` by the
-challenger and those `lost`.
-"""
-
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import numpy.typing as npt
 from scipy import special  # scipy.stats takes five times as long to import, in every step.
 
+from shardline.records.evaluations import ConfidenceBin
+from shardline.records.models import Coverage, Review
+from shardline.table.columnar import Rows
+from shardline.tasks.task import Answer
+
 Z = float(special.ndtri(0.975))
+
+_POINTS = 200
+_EVEN = 0.5
+_RISK = 0.05
+"""That a threshold does not meet its target."""
+_MOST_STARTS = 4
 
 
 def least_share(successes: float, count: float, risk: float) -> float:
@@ -88,3 +96,150 @@ def precision_recall_f1(
     """From each class's counts of images. A share of no images is 0."""
     shares = (right, said), (right, true), (2 * right, said + true)
     return [part / np.maximum(whole, 1) for part, whole in shares]
+
+
+def group_numbers(answers: Iterable[Answer]) -> Rows:
+    """Each image's group, from 0. An image with none is a group of its own."""
+    numbers: dict[str | int, int] = {}
+    names = (answer.image.group or at for at, answer in enumerate(answers))
+    return np.array([numbers.setdefault(name, len(numbers)) for name in names], np.int64)
+
+
+def group_count(groups: Rows) -> int | None:
+    """None if every image stands alone."""
+    distinct = len(np.unique(groups))
+    return distinct if distinct < len(groups) else None
+
+
+def effective_count(values: npt.ArrayLike, groups: Rows) -> float:
+    """How many independent images would pin down the mean of these values as well.
+
+    It is Korn and Graubard's, which also allows for the spread being taken from few groups.
+    """
+    if (distinct := group_count(groups)) is None or distinct == 1:
+        return distinct or len(groups)
+    deviations = np.asarray(values, float) - np.mean(np.asarray(values, float))
+    alone = (deviations**2).sum()
+    together = (np.bincount(groups, deviations) ** 2).sum() * distinct / (distinct - 1)
+    if not alone:  # Nothing shows how alike a group's images are, so they count as one.
+        return float(len(groups) ** 2 / (np.bincount(groups) ** 2).sum())
+    few_groups = (Z / special.stdtrit(distinct - 1, 0.975)) ** 2
+    return float(max(1, len(groups) * few_groups * alone / max(together, alone)))
+
+
+def chance_of_at_most(nets: Rows) -> float:
+    """Of a sum this low, if each group's net gain could as well have been a loss. It is exact."""
+    sizes = np.abs(nets[nets != 0])
+    ones = int((sizes == 1).sum())
+    # Of each total of the gains.
+    chances = np.diff(binomial_at_most(np.arange(ones + 1), ones, 0.5), prepend=0)
+    for size in sizes[sizes > 1]:
+        chances = (np.pad(chances, (0, size)) + np.pad(chances, (size, 0))) / 2
+    return min(1.0, float(chances[: nets[nets > 0].sum() + 1].sum()))
+
+
+def confidence_bins(confidences: npt.ArrayLike, outcomes: npt.ArrayLike) -> list[ConfidenceBin]:
+    """Accuracy against confidence, in ten bins of equal width. Empty ones are left out."""
+    said, was_right = np.ravel(confidences).astype(float), np.ravel(outcomes)
+    numbers = np.minimum(9, (10 * said).astype(int))
+    return [
+        ConfidenceBin(
+            confidence=float(said[members].mean()),
+            accuracy=float(was_right[members].mean()),
+            count=int(members.sum()),
+        )
+        for members in (numbers == number for number in np.unique(numbers))
+    ]
+
+
+def calibration_error(parts: Sequence[ConfidenceBin]) -> float:
+    """The mean gap between the two."""
+    gaps = sum(part.count * abs(part.accuracy - part.confidence) for part in parts)
+    return gaps / sum(part.count for part in parts)
+
+
+def pooled_bins(parts: Sequence[ConfidenceBin], least: int = 20) -> list[ConfidenceBin]:
+    """Joins neighbours until each has `least` answers. The accuracy of a few is mostly chance."""
+    groups: list[list[ConfidenceBin]] = [[]]
+    for part in parts:
+        groups[-1].append(part)
+        if sum(member.count for member in groups[-1]) >= least:
+            groups.append([])
+    if len(groups) > 1:
+        too_few = groups.pop()
+        groups[-1] += too_few
+    return [_joined(group) for group in groups if group]
+
+
+def _joined(parts: Sequence[ConfidenceBin]) -> ConfidenceBin:
+    count = sum(part.count for part in parts)
+    return ConfidenceBin(
+        confidence=sum(part.count * part.confidence for part in parts) / count,
+        accuracy=sum(part.count * part.accuracy for part in parts) / count,
+        count=count,
+    )
+
+
+def log_loss(likelihoods: npt.ArrayLike) -> float:
+    """From the probabilities that were given to the truth. It is finite even if one is 0."""
+    return float(-np.log(np.maximum(likelihoods, np.finfo(np.float32).eps)).mean())
+
+
+def coverage_curve(confidences: npt.ArrayLike, is_right: npt.ArrayLike) -> list[Coverage]:
+    """From the surest answers to all of them. Equally sure ones are never parted."""
+    order = np.argsort(-np.asarray(confidences), kind="stable")
+    ranked, right = np.asarray(confidences)[order], np.cumsum(np.asarray(is_right)[order])
+    ends = np.flatnonzero(np.diff(ranked, append=-1))
+    if len(ends) > _POINTS:
+        ends = ends[np.linspace(0, len(ends) - 1, _POINTS).round().astype(int)]
+    return [
+        Coverage(confidence=float(ranked[end]), answered=int(end) + 1, right=int(right[end]))
+        for end in ends
+    ]
+
+
+def review_aimed_at(review: Review, precision: float) -> Review:
+    """With this target, and the threshold for it."""
+    threshold = least_confidence(review.held_out, precision, review.worth_each)
+    return review.replace(precision=precision, least_confidence=threshold)
+
+
+def fewest_to_show(precision: float, risk: float = _RISK) -> int:
+    """Fewer independent answers could all be right by luck, though this target is not met."""
+    return math.ceil(math.log(risk) / math.log(precision))
+
+
+def held_out_needed(review: Review) -> int:
+    """Of images in such groups as the review's, for its target."""
+    return (
+        math.ceil(fewest_to_show(review.precision) / review.worth_each) if review.precision else 0
+    )
+
+
+def least_confidence(
+    held_out: Sequence[Coverage], precision: float, worth_each: float = 1.0
+) -> float | None:
+    """A threshold that meets the target with 95% confidence; None if none can be shown to.
+
+    The lowest of all thresholds that pass a test would be a lucky one. So from each of a few
+    starts, which share the risk, it is lowered only until a test first fails.
+    """
+    if not held_out or not precision:
+        return 0.0
+    total = held_out[-1].answered
+    starts = int(np.clip(total * worth_each // (2 * fewest_to_show(precision)), 1, _MOST_STARTS))
+    risk = _RISK / starts
+    fewest = fewest_to_show(precision, risk) / worth_each
+
+    def passes(point: Coverage) -> bool:
+        counts = point.right * worth_each, point.answered * worth_each
+        return least_share(*counts, risk) >= precision
+
+    passed: list[Coverage] = []
+    for start in range(starts):
+        first = max(fewest, total * (start + 0.5) / starts)
+        passed += itertools.takewhile(passes, (p for p in held_out if p.answered >= first))
+    if not passed:
+        return None
+    lowest = min(point.confidence for point in passed)
+    return min(lowest, _EVEN) if held_out[-1] in passed else lowest

@@ -1,1 +1,1 @@
-"""Hardware, the training loop and checkpoints."""
+"""Everything that imports TensorFlow: networks, the feed, the loop, and converting a model."""

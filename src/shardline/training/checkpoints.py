@@ -11,13 +11,13 @@ from typing import Any
 import google_crc32c
 import numpy as np
 
-from shardline import progress, storage
-from shardline.errors import DamagedError
-from shardline.records import migrations, store
+from shardline import storage
+from shardline.base import progress
+from shardline.base.errors import DamagedError
+from shardline.records import layout, migrations, store
 from shardline.records.models import CheckpointHeader, Position
-from shardline.roots import layout
 from shardline.training import variables
-from shardline.training.optimizer import LOSS_SCALE
+from shardline.training.loop import LOSS_SCALE
 from shardline.training.variables import Arrays
 
 _KEPT = 2

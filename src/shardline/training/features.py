@@ -8,19 +8,18 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from shardline import machine, progress, storage
+from shardline import storage
+from shardline.base import machine, progress
 from shardline.datasets import stored_images
 from shardline.datasets.dataset import Dataset
-from shardline.imaging import crops
-from shardline.models import converting
 from shardline.records.models import Framing, Hardware
 from shardline.registry import models
 from shardline.registry.features import FeatureStore, FeatureTable, Vectors
-from shardline.serving.lite import Extractor
-from shardline.serving.runtime import in_batches
-from shardline.sources import columnar
-from shardline.sources.columnar import Digests
-from shardline.sources.examples import Examples
+from shardline.serving.runtimes import Extractor, in_batches
+from shardline.table import columnar
+from shardline.table.columnar import Digests
+from shardline.table.examples import Examples
+from shardline.training import converting, crops
 from shardline.training.strategies import Devices
 
 _PER_REPLICA = {"cpu": 8, "gpu": 64, "tpu": 128}

@@ -1,27 +1,54 @@
-"""Runs a loop for its epochs: validation, best weights, early stopping and resuming."""
+"""How many steps to make in one call."""
 
+import contextlib
 import math
+import re
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from shardline import progress, signals
-from shardline.errors import LastingError, ShardlineError
-from shardline.feed.batches import Feed
+from shardline import storage
+from shardline.base import progress, signals
+from shardline.base.errors import LastingError, ShardlineError, repair_advice
 from shardline.records.datasets import Split
 from shardline.records.models import Epoch, Position
 from shardline.settings import Train
+from shardline.storage import tfrecord
 from shardline.training import variables
 from shardline.training.checkpoints import Checkpoint, Checkpoints, DoesNotFit
 from shardline.training.loop import Loop, Totals
-from shardline.training.pacing import Pacer
 from shardline.training.strategies import Devices
+from shardline.training.streams import Feed
 from shardline.training.variables import Arrays
+
+_CALL_SECONDS = 0.5
+"""Long enough that Python's share of a call vanishes; short enough to answer SIGTERM promptly."""
+_MOST_STEPS_PER_CALL = 4096
+
+_TAGS = {"loss", "accuracy", "validation_loss", "validation_accuracy"}
+
+
+class Pacer:
+    """With `auto`, calls start at one step and grow until they are long enough, then stay."""
+
+    def __init__(self, setting: int | str, steps_per_epoch: int) -> None:
+        self._most = min(_MOST_STEPS_PER_CALL, steps_per_epoch)
+        self.settled = isinstance(setting, int)
+        self.steps = setting if isinstance(setting, int) else 1
+
+    def observe(self, steps: int, seconds: float) -> None:
+        """Takes the timing of a call that did not have to trace."""
+        if self.settled or steps < self.steps:
+            return
+        enough = max(1, min(self._most, round(_CALL_SECONDS * steps / max(seconds, 1e-9))))
+        # A short call is mostly overhead and says little, so grow by stages and look again.
+        self.settled = enough <= 1.5 * steps
+        self.steps = min(enough, 8 * steps)
 
 
 class Stopped(ShardlineError):
@@ -238,3 +265,39 @@ def one_batch_repeated(strategy: Any, batches: Any) -> Any:
             lambda _: tf.data.Dataset.from_tensors(batch).repeat()
         )
     )
+
+
+def write_tensorboard_events(folder: str, history: Sequence[Epoch]) -> None:
+    """Writes the whole file anew, so a resumed run shows no epoch twice."""
+    events = [tf.compat.v1.Event(wall_time=history[0].time, file_version="brain.Event:2")]
+    for epoch in history:
+        events.append(tf.compat.v1.Event(wall_time=epoch.time, step=epoch.step))
+        for tag, value in epoch.model_dump(include=_TAGS).items():
+            events[-1].summary.value.add(tag=tag, simple_value=value)
+    data = b"".join(tfrecord.frame(event.SerializeToString()) for event in events)
+    storage.write(storage.join(folder, "events.out.tfevents.shardline"), data)
+
+
+@contextlib.contextmanager
+def explaining_errors(root: str) -> Iterator[None]:
+    """Turns TensorFlow's errors about memory and about the shards into ours."""
+    try:
+        yield
+    except tf.errors.ResourceExhaustedError as error:
+        raise LastingError(
+            "Training ran out of memory. Lower train.batch_size or data.image_size."
+        ) from error
+    except tf.errors.UnknownError as error:  # From the Python that reads s3:// for the feed.
+        if cause := re.search(r"\[Errno \d+\] (.*)", error.message):
+            raise ShardlineError(f"The shards could not be read: {cause[1]}") from error
+        raise
+    except (tf.errors.DataLossError, tf.errors.FailedPreconditionError) as error:
+        if (
+            isinstance(error, tf.errors.FailedPreconditionError)
+            and "expected to contain" not in error.message
+        ):
+            raise
+        raise ShardlineError(
+            "The shards hold fewer whole records than the manifest promises.\n"
+            + repair_advice(root)
+        ) from error

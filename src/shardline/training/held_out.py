@@ -6,16 +6,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shardline import tasks
-from shardline.datasets import folds
 from shardline.datasets.dataset import Dataset
-from shardline.models import novelty
-from shardline.models.novelty import Spread
-from shardline.records.models import Estimate
-from shardline.records.review import Review
+from shardline.records.models import Estimate, Review
 from shardline.registry.features import Vectors
-from shardline.sources.columnar import Digests, Mask, Rows
-from shardline.sources.examples import Examples
-from shardline.tasks import coverage, groups
+from shardline.serving import familiarity
+from shardline.serving.familiarity import Spread
+from shardline.table import images as distinct
+from shardline.table.columnar import Digests, Mask, Rows
+from shardline.table.examples import Examples
+from shardline.tasks import statistics
 from shardline.training.features import Features
 
 MOST = 20_000
@@ -80,12 +79,12 @@ def fit(
 
     is_right = (task.decided(probabilities) == truth).all(1)
     review = review.replace(
-        held_out=coverage.curve(task.confidence(probabilities), is_right),
-        worth_each=groups.effective_count(is_right, _group_numbers(images)) / len(images),
+        held_out=statistics.coverage_curve(task.confidence(probabilities), is_right),
+        worth_each=statistics.effective_count(is_right, _group_numbers(images)) / len(images),
     )
     return Fitted(
         thresholds,
-        coverage.aimed_at(review, precision),
+        statistics.review_aimed_at(review, precision),
         spread,
         estimate(is_validation[held_out.rows]),
         estimate(np.ones_like(is_right)),
@@ -104,9 +103,9 @@ def _familiarity(
     """A network draws its own training images together, so those would set the limit too low."""
     is_apart = is_validation
     if is_frozen or is_validation.sum() < _FEWEST_FOR_DISTANCE:
-        is_apart = is_validation | (folds.lots(features.images) % 5 == 0)
+        is_apart = is_validation | (distinct.lots(features.images) % 5 == 0)
     if min(is_apart.sum(), (~is_apart).sum()) < _FEWEST_FOR_DISTANCE:
         return Spread.fit(features.vectors), None
     fitted, apart = (np.flatnonzero(chosen)[:MOST] for chosen in (~is_apart, is_apart))
     spread = Spread.fit(features.vectors[fitted])
-    return spread, novelty.limit(spread.distances(features.vectors[apart]))
+    return spread, familiarity.limit(spread.distances(features.vectors[apart]))

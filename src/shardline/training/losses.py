@@ -5,8 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from shardline.tasks.multi_label import MultiLabel
-from shardline.tasks.task import PADDING, Task
+from shardline.tasks.task import PADDING, MultiLabel, Task
 
 Tensor = Any
 

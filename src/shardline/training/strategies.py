@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from shardline.errors import InputError
+from shardline.base.errors import InputError
+from shardline.recipes import hardware
+from shardline.recipes.hardware import Cluster
 from shardline.records.models import Hardware, HardwareKind
 from shardline.settings import Train
-from shardline.training import hardware
-from shardline.training.hardware import Cluster
 
 POLICIES = {"cpu": "float32", "gpu": "mixed_float16", "tpu": "mixed_bfloat16"}
 

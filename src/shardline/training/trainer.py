@@ -1,21 +1,20 @@
 """Trains one model on one dataset: the head first where there is a backbone, then the rest."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from shardline import keys, progress, storage
-from shardline.datasets import weighting
+from shardline import storage
+from shardline.base import progress
 from shardline.datasets.dataset import Dataset
-from shardline.feed import images
-from shardline.feed.batches import Feed
-from shardline.models import backbones, network
-from shardline.models.network import Network
+from shardline.recipes import recipe as recipes
+from shardline.records import keys
 from shardline.records.datasets import Split
 from shardline.records.models import (
     Epoch,
@@ -26,18 +25,23 @@ from shardline.records.models import (
     SolvedHead,
     Training,
 )
+from shardline.registry import models
 from shardline.registry.models import Model
 from shardline.settings import Model as ModelSettings
 from shardline.settings import Settings
-from shardline.sources.columnar import Mask
-from shardline.training import head, held_out, tensorboard, variables, warm_start
+from shardline.table.columnar import Mask
+from shardline.training import feed as feeds
+from shardline.training import fit as fitting
+from shardline.training import head as heads
+from shardline.training import held_out, model_files, networks, variables
 from shardline.training.checkpoints import Checkpoints
-from shardline.training.failures import explaining_errors
 from shardline.training.features import Extraction, Features
-from shardline.training.fit import Fit, Inputs, Phase
+from shardline.training.fit import Fit, Inputs, Phase, explaining_errors
+from shardline.training.head import Problem
 from shardline.training.loop import Loop, Objective, objective_for
-from shardline.training.solver import Problem
+from shardline.training.networks import Network
 from shardline.training.strategies import Devices
+from shardline.training.streams import Feed
 
 
 @dataclass(frozen=True)
@@ -106,9 +110,9 @@ class Trainer:
         """A local copy, or None for a model that has none."""
         root, model = self.dataset.root, self._model
         if self.devices.cluster.is_chief:
-            backbones.fetch(root, model)
+            networks.fetch_weights(root, model)
         self.devices.wait_for_all_hosts()  # The others use the chief's copy.
-        path = backbones.fetch(root, model)
+        path = networks.fetch_weights(root, model)
         with storage.local_copy(path) if path else contextlib.nullcontext() as local:
             yield local
 
@@ -117,7 +121,7 @@ class Trainer:
         size, classes = self.framing.side, classes or len(self.dataset.classes)
         # tf.data cannot take a tensor for a seed while the global seed is 0.
         keras.utils.set_random_seed(self.recipe.seed + 1)
-        return network.build(self._model, weights, size, classes, policy)
+        return networks.build(self._model, weights, size, classes, policy)
 
     def train(self) -> Trained:
         """It goes on from the newest checkpoint."""
@@ -126,7 +130,7 @@ class Trainer:
             with devices.strategy.scope():
                 built = self.build(weights, devices.policy)
             if self.parent:
-                warm_start.carry_over(
+                _carry_over(
                     self.parent,
                     built.whole,
                     self.dataset.classes,
@@ -216,12 +220,14 @@ class Trainer:
             judged, objective = computed.images.take(is_validation), self.objective(1)
             labels = self.dataset.targets(judged)
             start = self._solve(built, computed, ~is_validation)
-            frozen = head.calibrate(
+            frozen = heads.calibrate(
                 start.logits(computed.vectors[is_validation]), labels, objective
             )
             before = variables.read(built.backbone.weights)
             done.fit = self._fit(built)
-            tuned = head.calibrate(self._extraction.outputs(built.whole, judged), labels, objective)
+            tuned = heads.calibrate(
+                self._extraction.outputs(built.whole, judged), labels, objective
+            )
             # Accuracy would let common classes outvote the user's weights, and ignores ranking.
             kept = (
                 tuned.loss < frozen.loss
@@ -242,15 +248,15 @@ class Trainer:
         solved = self._solve(built, computed, np.ones_like(is_validation))
         done.solved_head, done.out_of_fold = solved.summary, solved.held_out
 
-    def _solve(self, built: Network, computed: Features, chosen: Mask) -> head.Head:
+    def _solve(self, built: Network, computed: Features, chosen: Mask) -> heads.Head:
         """Sets the network's head to the solution for the chosen images."""
         progress.begin("solve")
         images, classes = computed.images.take(chosen), self.dataset.classes
         # Each host has all the features. Solving together, they would have to take the same steps.
         is_alone = self.devices.cluster.hosts == 1
         rows, targets = np.flatnonzero(chosen), self.dataset.targets(images)
-        solved = head.solve(
-            Problem(computed.vectors, rows, targets, head.folds_of(images), len(classes)),
+        solved = heads.solve(
+            Problem(computed.vectors, rows, targets, heads.folds_of(images), len(classes)),
             self.objective(1),
             self.devices.strategy if is_alone else tf.distribute.get_strategy(),
         )
@@ -268,17 +274,17 @@ class Trainer:
 
         def feed(split: Split, host: int, hosts: int) -> Feed:
             augment = self.recipe.augment if split == "train" else "none"
-            options = images.Options(
+            options = feeds.Options(
                 self.settings.train.cache, augment, self._threads, host, hosts, self.framing
             )
-            return images.feed(self.dataset, self.dataset.shards(split), options)
+            return feeds.image_feed(self.dataset, self.dataset.shards(split), options)
 
         counts = self.dataset.count("train"), self.dataset.count("validation")
         return Inputs(feed, *counts, self.recipe.batch_size, self.recipe.seed)
 
     def objective(self, steps: int) -> Objective:
         """For a training of so many steps."""
-        weights = weighting.weights(self.dataset, self.recipe.class_weights)
+        weights = recipes.class_weights(self.dataset, self.recipe.class_weights)
         return objective_for(self.dataset.task, self.recipe, steps, weights)
 
     def _fit(self, built: Network) -> Fit:
@@ -286,7 +292,9 @@ class Trainer:
 
         def after_epoch(history: Sequence[Epoch]) -> None:
             if writes:
-                tensorboard.write(storage.join(root, "tensorboard", self.key, "model"), history)
+                fitting.write_tensorboard_events(
+                    storage.join(root, "tensorboard", self.key, "model"), history
+                )
 
         inputs, epochs = self.image_inputs(), self.recipe.epochs
         loop = Loop(self.devices, built.whole, self.objective(epochs * inputs.steps_per_epoch))
@@ -295,3 +303,23 @@ class Trainer:
         fitted = Fit(phase, self.devices, self.settings.train)
         fitted.run()
         return fitted
+
+
+def _carry_over(
+    parent: models.Model, child: Any, classes: list[str], build: Callable[[int], Any]
+) -> None:
+    """`build` makes the same network for a given number of classes. New classes start afresh."""
+    arrays = variables.read(model_files.network(parent).whole.weights)
+    if classes != parent.classes:
+        # What differs in a network with one more class belongs to the classes, in any model.
+        wider, fresh = build(len(parent.classes) + 1).weights, variables.read(child.weights)
+        before = {name: number for number, name in enumerate(parent.classes)}
+        kept = [number for number, name in enumerate(classes) if name in before]
+        for at, (array, other) in enumerate(zip(arrays, wider, strict=True)):
+            axes = [axis for axis, size in enumerate(array.shape) if size != other.shape[axis]]
+            if axes:
+                arrays[at] = fresh[at]
+            if len(axes) == 1 and array.shape[axes[0]] == len(parent.classes):
+                rows = array.swapaxes(0, axes[0])[[before[classes[number]] for number in kept]]
+                arrays[at].swapaxes(0, axes[0])[kept] = rows
+    variables.assign(child.weights, arrays)

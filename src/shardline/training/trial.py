@@ -8,11 +8,12 @@ import math
 import sys
 from typing import Any
 
-from shardline import machine, storage, tasks
-from shardline.errors import ShardlineError
+from shardline import storage, tasks
+from shardline.base import machine
+from shardline.base.errors import ShardlineError
+from shardline.recipes import hardware
 from shardline.records.base import Failure
 from shardline.settings import Model, Train
-from shardline.training import hardware
 
 _STEPS, _PER_REPLICA, _SIDE = 20, 16, 32
 
@@ -21,13 +22,12 @@ def _steps(settings: Train) -> str:
     hardware.prepare_environment(settings)
     import tensorflow as tf
 
-    from shardline.models import network
-    from shardline.training import strategies
+    from shardline.training import networks, strategies
     from shardline.training.loop import Loop, Objective
 
     devices = strategies.connect(settings)
     with devices.strategy.scope():
-        model = network.build(Model(name="convnet"), None, _SIDE, 2, devices.policy).whole
+        model = networks.build(Model(name="convnet"), None, _SIDE, 2, devices.policy).whole
     batch = _PER_REPLICA * devices.hardware.replicas
     loop = Loop(devices, model, Objective(tasks.SINGLE_LABEL, batch, 2 * _STEPS, 0.002))
 

@@ -1,0 +1,95 @@
+"""A job of a few minutes on the smallest TPU, to find out cheaply whether training works there."""
+
+import contextlib
+import json
+import secrets
+from typing import Any
+
+from google.cloud import aiplatform_v1
+
+from shardline import storage
+from shardline.base import progress
+from shardline.base.errors import InputError
+from shardline.cloud import vertex
+from shardline.pipelines import doctor
+from shardline.pipelines.request import Request, State, until_ended
+from shardline.pipelines.vertex import checks
+from shardline.records.answers import Check
+from shardline.settings import parsing
+
+NAME = "TPU trial"
+
+_SECONDS = 900
+_ENDED = ("SUCCEEDED", "FAILED", "CANCELLED", "EXPIRED")
+
+
+def run(request: Request) -> Check:
+    """As the pipeline's account, in the TPU image, writing its result into the root."""
+    if not request.root:
+        raise InputError("--try-tpu needs --root, where the job leaves its result.")
+    accelerator = checks.smallest_tpu(request.settings.vertex.region)
+    smallest = {
+        "train.accelerator": accelerator,
+        "train.replicas": "auto",
+        "vertex.machine_type": "",
+    }
+    settings = parsing.build(request.settings.model_dump(exclude={"resources"}), smallest)
+    request = Request(request.source, request.root, settings)
+    checks.check(request)
+    result = storage.join(request.root, "vertex", f"trial-{secrets.token_hex(8)}.json")
+    with vertex.explaining_errors():
+        ended = _submit_and_follow(_describe(request, result), request)
+    with contextlib.suppress(FileNotFoundError):
+        report = json.loads(storage.read(result))
+        storage.delete(result)
+        versions = ", ".join(map(" ".join, report["versions"].items()))
+        if "error" not in report:
+            return doctor.ok(NAME, f"{report['did']} With {versions}.")
+        return doctor.failed(NAME, f"{report['error']} With {versions}.", _fix(request))
+    return doctor.failed(NAME, ended.failure, _fix(request))
+
+
+def _fix(request: Request) -> str:
+    settings = request.settings.vertex
+    page = f"https://console.cloud.google.com/vertex-ai/training/custom-jobs?project={settings.project}"
+    return f"Read the job's log at {page}. Until it is mended, train.accelerator=gpu needs no TPU."
+
+
+def _describe(request: Request, result: str) -> dict[str, Any]:
+    settings, own = request.settings, request.settings.vertex
+    command = ["python", "-m", "shardline.training.trial", settings.train.accelerator, result]
+    pool = {
+        "machine_spec": checks.machine_for("train", settings),
+        "replica_count": 1,
+        "container_spec": {"image_uri": settings.images.tpu, "command": command},
+    }
+    return {
+        "display_name": f"{own.name}-trial",
+        "labels": own.labels,
+        "encryption_spec": vertex.encryption(own),
+        "job_spec": {
+            "worker_pool_specs": [pool],
+            "scheduling": {"timeout": {"seconds": _SECONDS}, "disable_retries": True},
+            "service_account": own.service_account,
+            "network": own.network,
+        },
+    }
+
+
+def _submit_and_follow(job: dict[str, Any], request: Request) -> State:
+    def look() -> State:
+        latest = api.get_custom_job(name=name, retry=vertex.RETRY)
+        state = latest.state.name.removeprefix("JOB_STATE_")
+        return State(state if state in _ENDED else "", latest.error.message, {"train": state}, {})
+
+    api = vertex.client(aiplatform_v1.JobServiceClient, request.settings.vertex)
+    name = api.create_custom_job(parent=vertex.parent(request.settings.vertex), custom_job=job).name
+    progress.say(
+        f"Trying a {request.settings.train.accelerator}, for at most {_SECONDS // 60} minutes. "
+        "A job that stays queued lacks quota; Ctrl-C cancels it."
+    )
+    try:
+        return until_ended(look)
+    except KeyboardInterrupt:
+        api.cancel_custom_job(name=name, retry=vertex.RETRY)
+        raise

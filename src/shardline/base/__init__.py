@@ -1,0 +1,1 @@
+"""What any program needs: errors, limits, progress, the machine, and safe pages and CSV."""

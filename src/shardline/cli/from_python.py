@@ -1,0 +1,74 @@
+"""The commands, called from Python.
+
+Each runs in a process of its own, so that it leaves the caller's signals, streams and TensorFlow
+as they were, as a notebook needs.
+"""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from shardline import storage
+from shardline.base.errors import ShardlineError
+from shardline.records.base import Failure
+from shardline.settings import parsing
+
+PathLike = str | os.PathLike[str]
+SettingsLike = Mapping[str, object] | PathLike | None
+
+
+def call(
+    name: str, source: PathLike, root: PathLike, settings: SettingsLike, verbose: bool, *flags: str
+) -> Any:
+    """What the command prints with `--json`. Its failure is raised here."""
+    if isinstance(settings, str | os.PathLike):
+        checked = parsing.from_command_line(os.fspath(settings), None)
+    else:
+        checked = parsing.build(settings or {})
+    with tempfile.TemporaryDirectory(prefix="shardline-") as scratch:
+        config = Path(scratch, "settings.yaml")
+        config.write_text(yaml.safe_dump(checked.model_dump(mode="json", exclude_unset=True)))
+        places = (storage.absolute(source), "--root", storage.absolute(root))
+        command = [sys.executable, "-m", "shardline.cli", name, *places, "--config", str(config)]
+        status, last_words = _wait([*command, "--json", *flags], Path(scratch, "out"), verbose)
+        try:
+            printed = json.loads(Path(scratch, "out").read_text())
+        except ValueError:
+            raise ShardlineError(f"`shardline {name}` ended with {status}. {last_words}") from None
+    if status:
+        raise Failure.model_validate(printed["error"]).as_error()
+    return printed
+
+
+def _wait(command: list[str], out: Path, verbose: bool) -> tuple[int, str]:
+    """The exit status, and the last line of progress. A user's model code stays importable."""
+    path = os.pathsep.join(os.path.abspath(folder) for folder in sys.path)
+    line = ""
+    with (
+        open(out, "wb") as file,
+        subprocess.Popen(
+            command,
+            stdout=file,
+            stderr=subprocess.PIPE,
+            text=True,
+            errors="replace",
+            env=os.environ | {"PYTHONPATH": path},
+        ) as process,
+    ):
+        try:
+            for line in process.stderr or ():
+                if verbose:
+                    sys.stderr.write(line)
+        except KeyboardInterrupt:
+            process.send_signal(signal.SIGTERM)  # It saves its work first.
+            process.communicate()
+            raise
+    return process.returncode, line.strip()

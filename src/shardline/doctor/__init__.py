@@ -1,1 +1,0 @@
-"""Checks a cloud or a cluster before money is spent there."""

@@ -1,0 +1,308 @@
+"""Scores every image: is its label wrong, is it unlike the rest, is it a copy?"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import numpy.typing as npt
+from scipy import linalg, optimize
+
+from shardline.base import pages, spreadsheet
+from shardline.datasets import stored_images
+from shardline.evaluation import copies
+from shardline.evaluation.embeddings import Embeddings, chunks
+from shardline.records.evaluations import (
+    AuditResult,
+    AuditSummary,
+    Copy,
+    CurvePoint,
+    Outlier,
+    Suspect,
+)
+from shardline.registry.features import Vectors
+from shardline.registry.journal import Run
+from shardline.registry.models import Model
+from shardline.serving import familiarity
+from shardline.table import columnar
+from shardline.table import images as distinct
+from shardline.table.columnar import Mask, Rows
+from shardline.table.examples import Example
+from shardline.tasks.task import Marks, Probabilities
+
+_FOLDS = 10
+_PENALTY = 2.5
+"""Per feature. So strong a one keeps a wrong label from teaching the probe to agree with it."""
+_CLASS_SLOPE_PENALTY, _OFFSET_PENALTY = 50.0, 0.1
+_SAMPLE_CELLS, _SAMPLE_IMAGES = 1_000_000, (2_000, 20_000)
+_CURVE_SHARES = (8, 4, 2)
+_FEWEST_FOR_A_POINT = 25
+
+Scores = npt.NDArray[np.float64]
+
+FEWEST_IMAGES = 20
+_LIKELY_SCORE, _LIKELY_CONFIDENCE = 0.9, 0.75
+_OUTLYING = 3.5
+"""Robust standard deviations, as Iglewicz and Hoaglin advise."""
+
+_LISTED = 10_000
+_SHOWN_SUSPECTS, _SHOWN_OTHERS = 96, 24
+_COLUMNS = (
+    *("path", "listed_as", "row", "split", "label", "suggested", "score", "likely_wrong"),
+    *("outlier_score", "outlier", "copy_of"),
+)
+
+
+class Probe:
+    """With `one_in`, it learns from only that share of the groups."""
+
+    def __init__(self, embeddings: Embeddings, one_in: int = 1) -> None:
+        self._embeddings, dataset = embeddings, embeddings.dataset
+        self._task, self._classes = dataset.task, len(dataset.classes)
+        self._targets = dataset.targets(embeddings.images)
+        draws, self._folds = np.divmod(distinct.lots(embeddings.images), _FOLDS)
+        learnt_from = np.flatnonzero(draws % one_in == 0)
+        self.images = len(learnt_from)
+        size = int(np.clip(_SAMPLE_CELLS // self._classes, *_SAMPLE_IMAGES))
+        self.sample = np.arange(min(size, len(self._folds)))
+        self._weights = list(self._fitted(learnt_from))
+        self._slopes, self._offsets = self._calibration()
+
+    def marks(self, rows: Rows) -> Marks:
+        """The labels as they were given."""
+        return self._task.marks(self._targets[rows], self._classes)
+
+    def probabilities(self, rows: Rows) -> Probabilities:
+        """Each from the fold that did not see it, nor its group."""
+        return self._task.probabilities(self._scores(rows) * self._slopes + self._offsets)
+
+    def _inputs(self, rows: Rows) -> Vectors:
+        standardised = self._embeddings.standardised(self._embeddings.vectors[rows])
+        return np.pad(standardised, [(0, 0), (0, 1)], constant_values=1)
+
+    def _fitted(self, rows: Rows) -> Iterator[Vectors]:
+        width = self._embeddings.vectors.shape[1]
+        squares = np.zeros((_FOLDS, width + 1, width + 1), np.float32)
+        products = np.zeros((_FOLDS, width + 1, self._classes), np.float32)
+        for fold in range(_FOLDS):
+            for some in chunks(rows[self._folds[rows] == fold]):
+                inputs = self._inputs(some)
+                squares[fold] += inputs.T @ inputs
+                products[fold] += inputs.T @ self.marks(some).astype(np.float32)
+        penalised = squares.sum(0, float) + np.diag([*[_PENALTY * width] * width, 1])
+        for own_squares, own_products in zip(squares, products, strict=True):
+            factor = linalg.cho_factor(penalised - own_squares, check_finite=False)
+            yield linalg.cho_solve(factor, products.sum(0) - own_products).astype(np.float32)
+
+    def _scores(self, rows: Rows) -> Vectors:
+        scores = np.empty((len(rows), self._classes), np.float32)
+        for fold, weights in enumerate(self._weights):
+            is_its = self._folds[rows] == fold
+            scores[is_its] = self._inputs(rows[is_its]) @ weights
+        return scores
+
+    def _calibration(self) -> tuple[Vectors, Vectors]:
+        """A slope and an offset for each class, since ridge regression slights the rare ones."""
+        scores, marks = self._scores(self.sample), self.marks(self.sample)
+        mean, spread = scores.mean(0), scores.std(0) + 1e-6
+        standardised = (scores - mean) / spread.astype(float)
+
+        def loss(point: npt.NDArray[np.float64]) -> tuple[float, npt.NDArray[np.float64]]:
+            shared, (own, offsets) = point[0], point[1:].reshape(2, -1)
+            probabilities = self._task.probabilities(standardised * shared * (1 + own) + offsets)
+            errors = probabilities - marks
+            by_slope = (errors * standardised).sum(0)
+            pulls = np.r_[0, _CLASS_SLOPE_PENALTY * own, _OFFSET_PENALTY * offsets]
+            gradient = np.r_[by_slope @ (1 + own), shared * by_slope, errors.sum(0)] + pulls
+            return self._task.surprise(probabilities, marks) + pulls @ point / 2, gradient
+
+        start = np.r_[1.0, np.zeros(2 * self._classes)]
+        # A fold that has much of a class leaves the others less, which a negative slope would use.
+        bounds = [(0, None), *[(-1, None)] * self._classes, *[(None, None)] * self._classes]
+        options = {"maxiter": 60, "ftol": 1e-6}
+        point = optimize.minimize(loss, start, jac=True, bounds=bounds, options=options).x
+        own, offsets = point[1:].reshape(2, -1)
+        slopes = point[0] * (1 + own) / spread
+        return slopes.astype(np.float32), (offsets - mean * slopes).astype(np.float32)
+
+
+def _learning_curve(embeddings: Embeddings, whole: Probe) -> list[CurvePoint]:
+    """With an eighth, a quarter, a half and all of the images, each scored on the same ones."""
+    task, truth = embeddings.dataset.task, whole.marks(whole.sample)
+    shares = (one_in for one_in in _CURVE_SHARES if whole.images >= one_in * _FEWEST_FOR_A_POINT)
+    points, before = [], None
+    for probe in (*(Probe(embeddings, one_in) for one_in in shares), whole):
+        probabilities = probe.probabilities(whole.sample)
+        is_right = (task.decided(probabilities) == truth).all(1)
+        changed = 0 if before is None else int((is_right != before).sum())
+        score, margin = task.score_of(probabilities, truth), 2 * changed**0.5 / len(truth)
+        points.append(CurvePoint(images=probe.images, score=score, margin=margin))
+        before = is_right
+    return points if len(points) > 1 else []
+
+
+@dataclass(frozen=True)
+class Audit:
+    """Each array has a value for each row of the embeddings."""
+
+    embeddings: Embeddings
+    doubt: Scores
+    """From 0 to 1: how little the other images bear out its label."""
+    suggestions: dict[int, str]
+    """By row, where they would give it another."""
+    is_likely_wrong: Mask
+    strangeness: Scores
+    copies: dict[int, int]
+    learning_curve: list[CurvePoint]
+
+    @property
+    def suspects(self) -> Rows:
+        """The rows that have a suggestion, the likeliest first."""
+        rows = np.array(list(self.suggestions), np.int64)
+        return rows[np.argsort(-self.doubt[rows], kind="stable")]
+
+    @property
+    def outliers(self) -> Rows:
+        """The strangest first."""
+        return np.argsort(-self.strangeness)[: int((self.strangeness > _OUTLYING).sum())]
+
+    def originals(self) -> dict[str, str]:
+        """`copies`, by id. A look-alike with another label gives away no answer, and is none."""
+        labels = self.embeddings.images.coded("label").codes
+        alike = {row: other for row, other in self.copies.items() if labels[row] == labels[other]}
+        return copies.by_id(alike, self.embeddings, self.embeddings)
+
+    def summary(self) -> AuditSummary:
+        """In counts."""
+        return AuditSummary(
+            images=len(self.doubt),
+            likely_wrong=int(self.is_likely_wrong.sum()),
+            outlier_count=len(self.outliers),
+            copy_count=len(self.copies),
+            learning_curve=self.learning_curve,
+        )
+
+
+def examine(embeddings: Embeddings, is_frozen: bool) -> Audit:
+    """`is_frozen` if the features have learnt nothing from these images."""
+    dataset, probe = embeddings.dataset, Probe(embeddings)
+    task, classes = dataset.task, np.array(dataset.classes, object)
+    chance, confidence = np.empty((2, len(embeddings.images)))
+    suggestions = {}
+    for rows in chunks(np.arange(len(chance))):
+        probabilities, given = probe.probabilities(rows), probe.marks(rows)
+        chance[rows] = task.chance(probabilities, given)
+        confidence[rows], decided = task.confidence(probabilities), task.decided(probabilities)
+        for at in np.flatnonzero((decided != given).any(1)):
+            suggestions[int(rows[at])] = task.label_of(classes[decided[at]].tolist())
+
+    # A rare label is never likely, even where it is right, so it is doubted less.
+    labels = embeddings.images.coded("label").codes
+    frequency = np.bincount(labels) / np.bincount(labels).max()
+    doubt = 1 - np.minimum(1, chance / np.sqrt(frequency[labels]))
+    is_likely_wrong = (doubt > _LIKELY_SCORE) & (confidence > _LIKELY_CONFIDENCE)
+    return Audit(
+        embeddings,
+        doubt,
+        suggestions,
+        is_likely_wrong,
+        _strangeness(embeddings),
+        copies.across_splits(embeddings),
+        _learning_curve(embeddings, probe) if is_frozen else [],
+    )
+
+
+def _strangeness(embeddings: Embeddings) -> Scores:
+    """Each half of the images is measured against the other."""
+    vectors, scores = embeddings.vectors, np.empty(len(embeddings.vectors))
+    for half in (0, 1):
+        spread, rows = (
+            familiarity.Spread.fit(vectors[1 - half :: 2]),
+            np.arange(half, len(vectors), 2),
+        )
+        distances = np.concatenate([spread.distances(vectors[some]) for some in chunks(rows)])
+        beyond = np.log(distances + 1e-6) - np.median(np.log(distances + 1e-6))
+        scores[rows] = 0.6745 * beyond / (np.median(np.abs(beyond)) + 1e-6)
+    return scores
+
+
+def _images(audit: Audit, rows: Rows | Sequence[int]) -> list[Example]:
+    return list(audit.embeddings.images.take(np.array(rows, np.int64)))
+
+
+def _copies(audit: Audit, most: int) -> list[tuple[Example, Example]]:
+    sides = list(audit.copies)[:most], list(audit.copies.values())[:most]
+    return list(zip(*(_images(audit, rows) for rows in sides), strict=True))
+
+
+def as_result(run: Run, audit: Audit, model: Model) -> AuditResult:
+    """What the command prints."""
+    suspects, outliers = audit.suspects[:_LISTED], audit.outliers[:_LISTED]
+    return AuditResult(
+        **dict(audit.summary()),
+        model=model.id,
+        dataset=audit.embeddings.dataset.id,
+        suspects=[
+            Suspect(
+                path=image.path,
+                label=image.label,
+                suggested=audit.suggestions[row],
+                score=round(audit.doubt[row], 6),
+                likely=bool(audit.is_likely_wrong[row]),
+                split=image.split,
+            )
+            for row, image in zip(suspects, _images(audit, suspects), strict=True)
+        ],
+        outliers=[
+            Outlier(path=image.path, label=image.label, score=round(score, 2), split=image.split)
+            for score, image in zip(
+                audit.strangeness[outliers], _images(audit, outliers), strict=True
+            )
+        ],
+        copies=[
+            Copy(path=copy.path, split=copy.split, original=first.path, original_split=first.split)
+            for copy, first in _copies(audit, _LISTED)
+        ],
+        report=run.file("audit.html"),
+        table=run.file("audit.csv"),
+    )
+
+
+def as_page(audit: Audit, found: AuditResult, model: Model) -> bytes:
+    """One self-contained page."""
+    dataset = audit.embeddings.dataset
+    ranked = audit.suspects[:_LISTED]
+    places = np.argsort(~audit.is_likely_wrong[ranked], kind="stable")[:_SHOWN_SUSPECTS]
+    suspects = _images(audit, ranked[places])
+    outliers, copies = _images(audit, audit.outliers[:_SHOWN_OTHERS]), _copies(audit, _SHOWN_OTHERS)
+    shown = {image.id for images in (suspects, outliers, *copies) for image in images}
+    return pages.render(
+        "audit.html",
+        result=found,
+        model=model,
+        dataset=dataset,
+        suspects=[(image, found.suspects[at]) for image, at in zip(suspects, places, strict=True)],
+        outliers=outliers,
+        copies=copies,
+        thumbnails=stored_images.thumbnails(dataset, audit.embeddings.images.with_ids(shown)),
+    )
+
+
+def as_table(audit: Audit) -> bytes:
+    """A row for each file of each image, the most doubtful label first."""
+    index, images = audit.embeddings.dataset.index(), audit.embeddings.images
+    files = index.take(index.where("outcome", "written", "duplicate"))
+    rows = columnar.positions(images.digests("id"), files.digests("id"))
+    order = np.argsort(-audit.doubt[rows], kind="stable")
+    originals = {copy.id: first.path for copy, first in _copies(audit, len(audit.copies))}
+    outliers = set(audit.outliers.tolist())
+
+    def lines() -> Iterator[tuple[object, ...]]:
+        for file, row in zip(files.take(order), rows[order].tolist(), strict=True):
+            yield (
+                *(file.path, file.listed_as or file.path, file.row or None, file.split, file.label),
+                *(audit.suggestions.get(row), round(audit.doubt[row], 6)),
+                *(int(audit.is_likely_wrong[row]), round(audit.strangeness[row], 2)),
+                *(int(row in outliers), originals.get(file.id)),
+            )
+
+    return spreadsheet.encode(_COLUMNS, lines())

@@ -1,1 +1,0 @@
-"""tf.data readers of a dataset's shards."""

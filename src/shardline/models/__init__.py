@@ -1,1 +1,0 @@
-"""What `model.name` names: backbones and their weights, networks from scratch, users' own code."""

@@ -1,1 +1,0 @@
-"""Compiles the training step with the real TPU compiler, on a machine with no TPU."""

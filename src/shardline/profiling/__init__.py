@@ -1,1 +1,0 @@
-"""Finds out whether training waits for data, and which setting would help."""

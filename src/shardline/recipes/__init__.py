@@ -1,0 +1,1 @@
+"""What to train, and on what, as data. Nothing here imports TensorFlow."""

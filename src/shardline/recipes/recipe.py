@@ -1,0 +1,289 @@
+"""Resolves each `auto` of the settings into a recipe: the model, the class weights, the rest."""
+
+import contextlib
+import io
+import json
+import math
+from typing import NamedTuple
+
+import numpy as np
+from PIL import Image
+
+from shardline import storage
+from shardline.base import machine
+from shardline.base.errors import DamagedError, InputError
+from shardline.datasets import shards
+from shardline.datasets.dataset import Dataset
+from shardline.recipes import user_code, weights
+from shardline.records import logs
+from shardline.records.models import Choice, Framing, Hardware, Mode, Recipe
+from shardline.registry import models
+from shardline.settings import Model, Settings, View, catalog
+
+VERSION = 1
+"""Raise this when training changes, so that the next run trains again."""
+
+_PER_REPLICA = {"cpu": (32, 32), "gpu": (64, 32), "tpu": (128, 8)}
+"""The default batch per replica, and how far it is halved to keep some steps in an epoch."""
+_FEWEST_STEPS = 16
+_EPOCHS = {"frozen": 30, "fine_tune": 8, "scratch": 30}
+_LEARNING_RATES = {"frozen": 1e-3, "fine_tune": 1e-4, "scratch": 2e-3}
+"""For AdamW at a batch of 32. They grow with the square root of the batch."""
+_TRANSFORMER_RATE, _LAYER_DECAY = 5e-5, 0.75
+"""The top block's rate, and each lower one's share of the one above, as is usual for a ViT."""
+_TINY_IMAGES_SEEN, _FEWEST_EPOCHS, _MANY_TINY_IMAGES = 400_000, 6, 16_000
+"""A chosen network from scratch sees about so many images; many of them come in larger batches."""
+
+_FOR_PHOTOS, _FOR_MANY_PHOTOS, _FOR_TINY_IMAGES = "dinov2_small", "resnet18", "convnet"
+_SMALLEST_PHOTO, _LARGEST_GLYPH = 32, 64
+"""Colour images count as photos from CIFAR's size up. Small grey ones are digits and the like."""
+_SMALLEST_SIDE = 112
+"""DINOv2 needs some patches to work with, so smaller photos are enlarged to this."""
+_PER_CORE_HOUR = 18_000
+"""Images of 224 px through DINOv2-small, with AVX2 alone. ResNet-18 is four times as fast."""
+_MOST_HOURS = 4
+_SAMPLE = 64
+
+_NEARLY_EVEN, _UNEVEN = 2.0, 8.0
+"""Of the largest class to the smallest. Between them the weights rise gradually, so that no one
+night's images turn the model into another."""
+_FEWEST_PER_CLASS = 10
+"""A smaller class counts as this many, or its few images would each outweigh hundreds."""
+
+
+def resolve(
+    settings: Settings,
+    hardware: Hardware,
+    images: int,
+    choice: Choice | None = None,
+    is_uneven: bool = False,
+) -> Recipe:
+    """For so many training images, on this hardware. `choice` is that of `model.name=auto`."""
+    train, size = settings.train, settings.data.image_size
+    if not (name := named_model(settings.model)):
+        choice = choice or choice_for_photos(size, hardware)
+        name = choice.model
+    model = settings.model.named(name)
+    fine_tune = hardware.kind != "cpu" if train.fine_tune == "auto" else train.fine_tune
+    mode: Mode = "scratch"
+    if weights.origin(model):
+        mode = "fine_tune" if fine_tune else "frozen"
+    is_tiny, is_transformer = bool(choice) and mode == "scratch", name in catalog.DINOV2
+
+    batch, epochs = _default_batch(hardware, images), _EPOCHS[mode]
+    if is_tiny:
+        batch = max(batch, 128 * hardware.replicas) if images >= _MANY_TINY_IMAGES else batch
+        epochs = min(epochs, max(_FEWEST_EPOCHS, round(_TINY_IMAGES_SEEN / images)))
+    batch = batch if train.batch_size == "auto" else train.batch_size
+    rate = _TRANSFORMER_RATE if is_transformer and mode == "fine_tune" else _LEARNING_RATES[mode]
+    rate *= math.sqrt(batch / 32)
+    # The user's own code may count on unsqueezed pixels.
+    view: View = "centre" if catalog.kind(name) == "user" else "whole"
+    is_unweighted = train.class_weights == "auto" and not is_uneven
+    return Recipe(
+        model=name,
+        weights=weights.identity(model),
+        code=user_code.identity(name),
+        mode=mode,
+        epochs=epochs if train.epochs == "auto" else train.epochs,
+        batch_size=batch,
+        learning_rate=rate if train.learning_rate == "auto" else train.learning_rate,
+        weight_decay=train.weight_decay,
+        label_smoothing=train.label_smoothing,
+        class_weights="none" if is_unweighted else train.class_weights,
+        patience=train.patience,
+        # A mirrored digit or letter is another one, or none.
+        augment=("none" if is_tiny else "crop_flip") if train.augment == "auto" else train.augment,
+        seed=train.seed,
+        warm_start=train.warm_start,
+        version=VERSION,
+        view=view if model.view == "auto" else model.view,
+        side=_side(name, choice.framing.side if choice else size, size),
+        head="trained" if mode == "scratch" else "solved",
+        layer_decay=_LAYER_DECAY if is_transformer and mode == "fine_tune" else 1.0,
+    )
+
+
+def resolve_and_check(
+    settings: Settings,
+    hardware: Hardware,
+    images: int,
+    choice: Choice | None = None,
+    is_uneven: bool = False,
+) -> Recipe:
+    """`resolve`, but it refuses a batch that the images or the replicas cannot fill."""
+    resolved = resolve(settings, hardware, images, choice, is_uneven)
+    if resolved.mode != "frozen":  # A solved head takes no batches.
+        check_batch(resolved.batch_size, hardware.replicas, images)
+    return resolved
+
+
+def for_dataset(
+    dataset: Dataset, settings: Settings, hardware: Hardware, choice: Choice | None
+) -> Recipe:
+    """`resolve_and_check` for the image size that a dataset has, whatever the settings say."""
+    sized = with_image_size(settings, dataset.preprocessing.image_size)
+    is_uneven = has_uneven_classes(dataset)
+    return resolve_and_check(sized, hardware, dataset.count("train"), choice, is_uneven)
+
+
+def with_image_size(settings: Settings, size: int) -> Settings:
+    """The same settings, for images that were stored for this size."""
+    return settings.model_copy(
+        update={"data": settings.data.model_copy(update={"image_size": size})}
+    )
+
+
+def _side(name: str, wanted: int, image_size: int) -> int:
+    if name in catalog.DINOV2:  # It would not see what is left over beside its last patch.
+        wanted = catalog.DINOV2_PATCH * max(1, round(wanted / catalog.DINOV2_PATCH))
+    return 0 if wanted == image_size else wanted
+
+
+def _default_batch(hardware: Hardware, images: int) -> int:
+    each, least = _PER_REPLICA[hardware.kind]
+    while each > least and images < _FEWEST_STEPS * each * hardware.replicas:
+        each //= 2
+    return each * hardware.replicas
+
+
+def check_batch(batch: int, replicas: int, images: int) -> None:
+    """Refuses a batch that the images or the replicas cannot fill."""
+    if batch % replicas:
+        nearest = max(1, int(batch / replicas + 0.5)) * replicas
+        raise InputError(
+            f"train.batch_size={batch} does not divide among {replicas} replicas. "
+            f"The nearest that does is {nearest}."
+        )
+    if images < batch:
+        most = images // replicas * replicas
+        raise InputError(
+            f"There are {images} training images, fewer than one batch of {batch}.\nAdd images"
+            + (f", or set train.batch_size to {most} or less." if most else ".")
+        )
+
+
+class _Sample(NamedTuple):
+    short_side: int
+    is_grey: bool
+
+
+def choose_model(
+    dataset: Dataset, settings: Settings, hardware: Hardware, afresh: bool
+) -> Choice | None:
+    """Unless `afresh`, an earlier choice stands. None if the settings name another model."""
+    return choice_if_it_applies(_automatic(dataset, hardware, afresh), settings.model)
+
+
+def choice_if_it_applies(choice: Choice | None, model: Model) -> Choice | None:
+    """Naming the model that would be chosen changes nothing."""
+    return choice if choice and named_model(model) in (None, choice.model) else None
+
+
+def _automatic(dataset: Dataset, hardware: Hardware, afresh: bool) -> Choice:
+    size = dataset.preprocessing.image_size
+    if not afresh and (earlier := kept_choice(dataset.root, size, hardware)):
+        return earlier
+    sample, count = _look_at(dataset), dataset.manifest.counts.written
+    side = min(size, sample.short_side)
+    if side < _SMALLEST_PHOTO or (sample.is_grey and side <= _LARGEST_GLYPH):
+        kind = "grey images" if sample.is_grey else "images"
+        reason = f"{kind} of {side} px are too small for a backbone that learnt from photos"
+        return _choice(_FOR_TINY_IMAGES, max(8, side), reason, size, hardware)
+
+    # Enlarging a photo more than this only costs time.
+    side = max(_SMALLEST_SIDE, min(size, round(3.5 * sample.short_side)))
+    hours = count * (side / 224) ** 2 / (_PER_CORE_HOUR * machine.cores())
+    if hardware.kind == "cpu" and hours > _MOST_HOURS:
+        reason = f"DINOv2 would take about {hours:.0f} hours for {count:,} images on this CPU"
+        return _choice(_FOR_MANY_PHOTOS, side, reason, size, hardware)
+    return choice_for_photos(size, hardware, side)
+
+
+def choice_for_photos(image_size: int, hardware: Hardware, side: int = 0) -> Choice:
+    """The usual choice, which also stands in where there are no images to look at yet."""
+    side, reason = side or max(_SMALLEST_SIDE, image_size), "it is the most accurate on photos"
+    return _choice(_FOR_PHOTOS, side, reason, image_size, hardware)
+
+
+def kept_choice(root: str, image_size: int, hardware: Hardware) -> Choice | None:
+    """The root's latest choice for this image size and kind of machine."""
+    for entry in logs.models(root).newest_first():
+        with contextlib.suppress(DamagedError):
+            choice = models.read(root, entry.model).card.training.choice
+            if choice and (choice.image_size, choice.on_accelerator) == (
+                image_size,
+                hardware.kind != "cpu",
+            ):
+                return choice
+    return None
+
+
+def named_model(model: Model) -> str | None:
+    """The model that the settings decide. Weights without a name are DINOv2's or ResNet-18's."""
+    if model.name != "auto":
+        return model.name
+    if model.weights == "auto":
+        return None
+    names = {catalog.PRESETS[name]: name for name in catalog.DINOV2}
+    if not weights.is_path(model):
+        return names.get(model.weights, "resnet18")
+    with contextlib.suppress(OSError, ValueError):
+        config = json.loads(
+            storage.read(storage.join(storage.absolute(model.weights), "config.json"))
+        )
+        if config.get("model_type") == "dinov2":
+            is_small = config.get("hidden_size", 0) <= catalog.DINOV2["dinov2_small"]
+            return "dinov2_small" if is_small else "dinov2_base"
+    return "resnet18"
+
+
+def _choice(model: str, side: int, reason: str, image_size: int, hardware: Hardware) -> Choice:
+    return Choice(
+        model=model,
+        reason=reason,
+        framing=Framing(view="whole", side=side),
+        image_size=image_size,
+        on_accelerator=hardware.kind != "cpu",
+    )
+
+
+def _look_at(dataset: Dataset) -> _Sample:
+    """At the start of one shard, which is a random draw from the training images."""
+    records = shards.first_records(dataset.root, dataset.shards("train")[0], _SAMPLE)
+    pictures = (np.asarray(Image.open(io.BytesIO(r.encoded)).convert("RGB")) for r in records)
+    return _Sample(
+        int(np.median([min(record.width, record.height) for record in records])),
+        all(np.ptp(pixels, axis=2).max() <= 2 for pixels in pictures),
+    )
+
+
+def _class_sizes(dataset: Dataset) -> list[int]:
+    counts = dataset.manifest.class_counts["train"]
+    return [max(count, _FEWEST_PER_CLASS) for count in counts]
+
+
+def _weighting_strength(dataset: Dataset) -> float:
+    """From 0 for no weights to 1 for balanced ones. Ranking several labels needs none."""
+    if dataset.task.has_thresholds:
+        return 0.0
+    counts = _class_sizes(dataset)
+    ratio = max(counts) / min(counts)
+    return float(np.interp(np.log(ratio), np.log([_NEARLY_EVEN, _UNEVEN]), [0, 1]))
+
+
+def has_uneven_classes(dataset: Dataset) -> bool:
+    """Whether `train.class_weights=auto` weights its classes."""
+    return _weighting_strength(dataset) > 0
+
+
+def class_weights(dataset: Dataset, kind: str) -> tuple[float, ...]:
+    """For a recipe's `class_weights`; empty for none."""
+    if kind == "none":
+        return ()
+    if kind == "balanced":
+        counts = dataset.manifest.class_counts["train"]
+        return dataset.task.balancing_weights(counts, dataset.count("train"))
+    sizes = np.array(_class_sizes(dataset), float)
+    relative = sizes ** -_weighting_strength(dataset)
+    return tuple((relative / np.average(relative, weights=sizes)).tolist())

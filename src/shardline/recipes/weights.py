@@ -1,0 +1,125 @@
+"""Pretrained weights, copied into the root once so that later runs need no model hub."""
+
+import contextlib
+import shutil
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from shardline import storage
+from shardline.base import machine, progress
+from shardline.base.errors import DamagedError, InputError, first_line
+from shardline.records import keys, store
+from shardline.records.models import WeightsHeader
+from shardline.settings import Model, catalog
+
+_HUB_FILES = ("preprocessor_config.json", "image_converter.json", "metadata.json")
+
+
+def origin(model: Model) -> str:
+    """Where the weights come from: a preset, `imagenet`, a path, or nowhere (the empty string)."""
+    kind = catalog.kind(model.name)
+    if kind in ("scratch", "user") and model.weights not in ("auto", "none"):
+        raise InputError(f"model.weights does not apply to {model.name}, which has no backbone.")
+    if kind in ("scratch", "user") or model.weights == "none":
+        return ""
+    if model.weights != "auto":
+        return model.weights
+    return catalog.preset(model.name) if kind == "hub" else "imagenet"
+
+
+def is_path(model: Model) -> bool:
+    """Whether `model.weights` names the user's own files."""
+    return model.weights not in ("auto", "none") and not model.weights.startswith("hf://")
+
+
+def identity(model: Model) -> str:
+    """Names the weights: a user's files by their content, and published ones by their name."""
+    if not is_path(model):
+        return origin(model) and keys.digest(model.name, origin(model))
+    path = storage.absolute(origin(model))
+    if storage.exists(path):
+        return keys.digest(storage.crc32c(path))
+    names = sorted(file.name for file in storage.walk(path) if not file.name.startswith("."))
+    if not names:
+        raise InputError(f"model.weights: there is nothing at {path}.")
+    if catalog.kind(model.name) == "hub" and "config.json" not in names:
+        raise InputError(f"model.weights: {path} has no config.json beside its weights.")
+    sums = machine.in_threads(lambda name: storage.crc32c(storage.join(path, name)), names, 4)
+    return keys.digest(names, list(sums))
+
+
+def _folder(model: Model) -> str:
+    return f"weights/{keys.digest(model.name, origin(model))}"
+
+
+def kept(root: str, model: Model) -> str | None:
+    """The weights' path, if nothing has to be downloaded. A damaged copy has to be."""
+    if is_path(model):
+        return storage.absolute(origin(model))
+    folder = _folder(model)
+    with contextlib.suppress(DamagedError):
+        checksums = store.read(root, f"{folder}.json", WeightsHeader).crc32c
+        store.require_checksums(root, {f"{folder}/{n}": crc for n, crc in checksums.items()})
+        return storage.join(root, folder)
+    return None
+
+
+def keep(root: str, model: Model, download: Callable[[Path], None]) -> str:
+    """The root's folder for published weights, which `download` fills if it is not yet there."""
+    folder = storage.join(root, _folder(model))
+    if kept(root, model) is None:
+        progress.say(f"Fetching the weights of {model.name}, once.")
+        with storage.staging(storage.join(root, "weights")) as scratch:
+            with explaining_failure(model):
+                download(scratch)
+            checksums = storage.checksums(str(scratch))
+            storage.publish(scratch, folder)
+        header = WeightsHeader(model=model.name, origin=origin(model), crc32c=checksums)
+        store.write(root, f"{_folder(model)}.json", header)
+    return folder
+
+
+@contextlib.contextmanager
+def explaining_failure(model: Model) -> Iterator[None]:
+    """Any failure in the block becomes a message about the weights."""
+    try:
+        yield
+    except Exception as error:  # Hubs and loaders share no exception type.
+        raise InputError(
+            f"Cannot get the weights of {model.name} from {origin(model) or 'its preset'}: "
+            f"{first_line(error)}\n"
+            f"{_how_to_supply(model)}, or train from scratch with model.name=convnet."
+        ) from error
+
+
+def _how_to_supply(model: Model) -> str:
+    if is_path(model) or not origin(model).startswith("hf://"):
+        return "Point model.weights at a local copy"
+    repository = origin(model).removeprefix("hf://")
+    return (
+        f"Run `hf download {repository} --local-dir DIR` where the hub can be reached, "
+        "and set model.weights=DIR"
+    )
+
+
+def fetch_without_keras(root: str, model: Model) -> str | None:
+    """The weights' path, where getting them needs no TensorFlow; a scan can then fail early."""
+    if is_path(model):
+        return kept(root, model)
+    if not origin(model).startswith("hf://"):
+        return None
+    return keep(root, model, lambda folder: _download(origin(model).removeprefix("hf://"), folder))
+
+
+def _download(repository: str, folder: Path) -> None:
+    from huggingface_hub import errors, hf_hub_download
+
+    def get(name: str) -> None:
+        shutil.copyfile(hf_hub_download(repository, name), folder / name)
+
+    get("config.json")
+    config = (folder / "config.json").read_text()
+    get("model.weights.h5" if '"registered_name"' in config else "model.safetensors")
+    for name in () if '"pretrained_cfg"' in config else _HUB_FILES:
+        with contextlib.suppress(errors.EntryNotFoundError):
+            get(name)

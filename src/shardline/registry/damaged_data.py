@@ -1,0 +1,256 @@
+"""Damage to models, datasets, shards and whatever a run can make again, and its repair."""
+
+import collections
+import contextlib
+import re
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Literal
+
+from shardline import storage
+from shardline.base import machine, progress
+from shardline.base.errors import DamagedError, MissingError
+from shardline.datasets import dataset as datasets
+from shardline.datasets import listing as listings
+from shardline.datasets import shards
+from shardline.datasets.dataset import Dataset
+from shardline.records import layout, logs, store
+from shardline.records.answers import Damage
+from shardline.records.base import Stored
+from shardline.records.datasets import Manifest, Shard
+from shardline.records.logs import DEPLOYMENT_FILE, Deployment
+from shardline.records.models import CheckpointHeader, ModelCard, WeightsHeader
+from shardline.records.runs import Glance
+from shardline.registry import champion, features, journal, models
+from shardline.registry.quarantine import FROM_SPARE, Finding, Quarantine, check, setting_aside
+from shardline.sources import archives
+from shardline.storage import tfrecord
+from shardline.table.examples import content_id
+
+_AGAIN = "the next run that needs it makes it again"
+
+
+def find_in_models(root: str) -> Iterator[Finding]:
+    """Each card, and each file that it lists."""
+    logged = set()
+    with contextlib.suppress(DamagedError):  # That is a finding of its own.
+        logged |= {entry.model for entry in champion.history(root)}
+    with contextlib.suppress(DamagedError):
+        logged |= {entry.model for entry in logs.models(root).newest_first()}
+
+    def read(id: str) -> None:
+        models.read(root, id).require_whole()
+
+    yield from _in_units(root, "model", models.CARD, ModelCard, logged, read)
+
+
+def find_in_datasets(root: str) -> Iterator[Finding]:
+    """Each manifest, and its index."""
+    logged: set[str | None] = set()
+    with contextlib.suppress(DamagedError):
+        logged |= {entry.dataset for entry in logs.datasets(root).newest_first()}
+
+    def read(id: str) -> None:
+        datasets.read(root, id).read_index()
+
+    yield from _in_units(root, "dataset", datasets.MANIFEST, Manifest, logged, read)
+
+
+def _in_units(
+    root: str,
+    kind: Literal["dataset", "model"],
+    name: str,
+    record: type[Stored],
+    logged: set[str | None],
+    read: Callable[[str], None],
+) -> Iterator[Finding]:
+    """`name` is the record that commits a unit. A folder that never had one is work under way."""
+
+    def repair(id: str, quarantine: Quarantine) -> str:
+        if quarantine.restore_from_spare(f"{kind}s/{id}/{name}", record):
+            with contextlib.suppress(DamagedError):
+                read(id)
+                return FROM_SPARE
+        quarantine.take_unit(f"{kind}s/{id}")
+        return f"Set aside with the rest of {kind} {id}; a run that needs it makes it again."
+
+    for id in layout.stored_ids(root, kind):
+        folder = f"{kind}s/{id}"
+        names = {
+            f.name.rpartition("/")[2] for f in layout.own_files(root, folder, through_links=True)
+        }
+        was_committed = id in logged or storage.exists(
+            storage.join(root, store.spare_of(f"{folder}/{name}"))
+        )
+        if name in names or (was_committed and names and layout.PRUNED not in names):
+            yield from check(partial(read, id), partial(repair, id), [id])
+
+
+def shard_users(root: str) -> dict[Shard, list[Dataset]]:
+    """Each shard that a readable manifest lists, with the datasets that have it."""
+    users = collections.defaultdict(list)
+    for id in layout.stored_ids(root, "dataset"):
+        with contextlib.suppress(DamagedError):
+            dataset = datasets.read(root, id)
+            for shard in dataset.shards():
+                users[shard].append(dataset)
+    return users
+
+
+def find_cut_shards(root: str) -> Iterator[Finding]:
+    """The quick part of `find_in_shards`."""
+    users = shard_users(root)
+    for shard, problem in shards.damaged(root, list(users), by_size_only=True).items():
+        yield _of_shard(shard, problem, users[shard])
+
+
+def find_in_shards(root: str) -> Iterator[Finding]:
+    """Every record of every dataset's shards, and every receipt."""
+    users = shard_users(root)
+    with progress.Bar("Verify", sum(shard.records for shard in users)) as bar:
+        problems = {}
+        checked = machine.in_threads(partial(_problem, root), users, machine.cores())
+        for shard, problem in zip(users, checked, strict=True):
+            bar.advance(shard.records)
+            problems[shard] = problem
+    for shard, problem in problems.items():
+        if problem:
+            yield _of_shard(shard, problem, users[shard])
+        else:
+            repair = partial(_repair_receipt, shard, users[shard])
+            read = partial(_read_receipt, root, shard.path, shard)
+            yield from check(read, repair, [dataset.id for dataset in users[shard]])
+
+    # What a killed job finished, which the next job will trust.
+    listed = {shards.receipt_of(shard.path) for shard in users}
+    for file in layout.own_files(root, "shards", through_links=True):
+        if file.name.endswith(shards.RECEIPT_SUFFIX) and file.name not in listed:
+            path = file.name.removesuffix(shards.RECEIPT_SUFFIX) + shards.SUFFIX
+            aside = setting_aside("no dataset uses it", file.name, path)
+            yield from check(partial(_read_receipt, root, path, None), aside)
+
+
+def _problem(root: str, shard: Shard) -> str:
+    if damage := shards.damage(root, shard):
+        return damage
+    try:
+        count = sum(1 for _ in shards.read(root, shard))
+    except tfrecord.DamagedRecord as error:
+        return str(error)
+    return "" if count == shard.records else f"has {count:,} records instead of {shard.records:,}"
+
+
+def _read_receipt(root: str, path: str, listed: Shard | None) -> None:
+    held = shards.held(shards.read_receipt(root, path))
+    described = shards.describe(path, held) if len(held) else None
+    if listed and described != listed:
+        raise DamagedError(root, shards.receipt_of(path), "does not match its shard")
+    if not listed and described and (problem := shards.damage(root, described)):
+        raise DamagedError(root, path, problem)
+
+
+def _of_shard(shard: Shard, problem: str, users: list[Dataset]) -> Finding:
+    damage = Damage(path=shard.path, problem=problem, used_by=[dataset.id for dataset in users])
+    return Finding(damage, partial(_repair_shard, shard, users))
+
+
+def _repair_shard(shard: Shard, users: list[Dataset], quarantine: Quarantine) -> str:
+    from shardline.datasets import worker  # It imports the codecs.
+
+    quarantine.take(shard.path, shards.receipt_of(shard.path))
+    for dataset in users:
+        with contextlib.suppress(DamagedError):  # An earlier repair may have set it aside.
+            if worker.restore_shard(dataset, shard):
+                return "Written again from the source."
+    for dataset in users:
+        quarantine.take_unit(f"datasets/{dataset.id}")
+    named = ", ".join(dataset.id for dataset in users)
+    return f"Set aside with dataset {named}, since the source no longer has all of its images."
+
+
+def _repair_receipt(shard: Shard, users: list[Dataset], quarantine: Quarantine) -> str:
+    from shardline.datasets import worker
+
+    quarantine.take(shards.receipt_of(shard.path))
+    for dataset in users:
+        with contextlib.suppress(DamagedError):
+            worker.restore_receipt(dataset, shard)
+            return "Written again from its shard."
+    return "Set aside; no dataset uses it any more."
+
+
+def find_in_caches(root: str) -> Iterator[Finding]:
+    """What is wholly absent here may have been pruned, and is no damage."""
+    scanned = {scan.listing for run in journal.every(root) if (scan := run.result(journal.SCAN))}
+    for id, files in layout.units(root, "scans", through_links=True).items():
+        names = [file.name for file in files]
+        if id in scanned or f"scans/{id}/scan.json" in names:
+            yield from check(partial(listings.read_stored, root, id), setting_aside(_AGAIN, *names))
+    for name in _names(root, "checkpoints", ".json"):
+        arrays = name.removesuffix(".json") + ".npz"
+        aside = setting_aside("training resumes from the one before, if any", name, arrays)
+        yield from check(partial(_read_checkpoint, root, name, arrays), aside)
+    for name in _names(root, "unpacked", ".parquet"):
+        pack = name.removesuffix(".parquet")
+        yield from check(partial(_read_pack, root, pack), setting_aside(_AGAIN, name, pack))
+    for name in _names(root, "features", ".parquet"):
+        yield from check(partial(features.read_part, root, name), setting_aside(_AGAIN, name))
+    for name in _matching(root, "cache", rf"ids-{layout.KEY}\.parquet"):
+        yield from check(partial(store.read_table, root, name, ()), setting_aside(_AGAIN, name))
+    for name in _matching(root, "cache", rf"scan-{layout.KEY}\.json"):
+        yield from check(partial(store.read, root, name, Glance), setting_aside(_AGAIN, name))
+    for name in _matching(root, "weights", rf"{layout.KEY}\.json"):
+        yield from check(partial(_read_weights, root, name), partial(_drop_weights, name))
+    for name in _matching(root, "registry", rf"{layout.KEY}\.json"):
+        yield from check(partial(store.read_json, root, name), setting_aside(_AGAIN, name))
+    if any(
+        storage.exists(storage.join(root, f))
+        for f in (DEPLOYMENT_FILE, store.spare_of(DEPLOYMENT_FILE))
+    ):
+        yield from check(partial(store.read, root, DEPLOYMENT_FILE, Deployment), _repair_deployment)
+
+
+def _names(root: str, area: str, suffix: str) -> list[str]:
+    files = layout.own_files(root, area, through_links=True)
+    return [file.name for file in files if file.name.endswith(suffix)]
+
+
+def _matching(root: str, area: str, pattern: str) -> list[str]:
+    names = storage.children(storage.join(root, area))
+    return [f"{area}/{name}" for name in names if re.fullmatch(pattern, name)]
+
+
+def _read_checkpoint(root: str, header: str, arrays: str) -> None:
+    try:
+        store.require_checksums(root, {arrays: store.read(root, header, CheckpointHeader).crc32c})
+    except (MissingError, FileNotFoundError):
+        if storage.exists(storage.join(root, header)):  # Or training has just replaced it.
+            raise
+
+
+def _read_pack(root: str, pack: str) -> None:
+    members = archives.read_members(root, pack)
+    with storage.local_copy(storage.join(root, pack)) as path, open(path, "rb") as file:
+        if any(content_id(file.read(member.size)) != member.id for member in members if member.id):
+            raise DamagedError(root, pack, "fails its checksum")
+
+
+def _read_weights(root: str, header: str) -> None:
+    checksums = store.read(root, header, WeightsHeader).crc32c
+    folder = header.removesuffix(".json")
+    store.require_checksums(root, {f"{folder}/{name}": crc for name, crc in checksums.items()})
+
+
+def _drop_weights(header: str, quarantine: Quarantine) -> str:
+    with contextlib.suppress(DamagedError):
+        names = store.read(quarantine.root, header, WeightsHeader).crc32c
+        quarantine.take(*(f"{header.removesuffix('.json')}/{name}" for name in names))
+    quarantine.take(header)
+    return "Set aside; the next run that needs these weights fetches them again."
+
+
+def _repair_deployment(quarantine: Quarantine) -> str:
+    if quarantine.restore_from_spare(DEPLOYMENT_FILE, Deployment):
+        return FROM_SPARE
+    quarantine.take(DEPLOYMENT_FILE, store.spare_of(DEPLOYMENT_FILE))
+    return "Set aside; the next run with Vertex AI enabled writes it again."

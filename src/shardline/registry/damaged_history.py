@@ -1,0 +1,208 @@
+"""Damage to the journals of runs and to the logs, and its repair."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import pydantic
+import pydantic_core
+
+from shardline import storage
+from shardline.base.errors import DamagedError, MissingError
+from shardline.datasets import dataset as datasets
+from shardline.datasets import listing as listings
+from shardline.records import logs, migrations, roots, store
+from shardline.records.logs import ChampionEntry, Entry, Gap, Log
+from shardline.records.runs import RunRequest
+from shardline.registry import champion, journal, models
+from shardline.registry.journal import Step, StoredRun
+from shardline.registry.quarantine import FROM_SPARE, Finding, Quarantine, check
+
+
+def find_in_runs(root: str) -> Iterator[Finding]:
+    """Every record and report of every run."""
+    if storage.exists(storage.join(root, roots.MARKER_FILE)) or not migrations.predates_marker(
+        root
+    ):
+        yield from check(partial(store.read, root, roots.MARKER_FILE, roots.Marker), _mark_again)
+    for run in journal.every(root):
+        read = partial(store.read, root, run.file("run.json"), RunRequest)
+        yield from check(read, partial(_replace_request, run), [run.id])
+        for step in journal.RECORDS:
+            yield from _in_step(run, step)
+
+
+def _in_step(run: StoredRun, step: Step[Any]) -> Iterator[Finding]:
+    def read() -> None:
+        try:
+            run.read_outcome(step, check_seal=True)
+        except MissingError:
+            if step.name in run.request.recorded:
+                raise
+
+    if findings := check(read, partial(_give_up_step, run, step), [run.id]):
+        yield from findings
+    elif run.result(step):
+        for file, checksum in run.read_outcome(step).crc32c.items():
+            verify = partial(store.require_checksums, run.root, {file: checksum})
+            yield from check(verify, partial(_give_up_report, run, step, file), [run.id])
+
+
+def _mark_again(quarantine: Quarantine) -> str:
+    quarantine.take(roots.MARKER_FILE)
+    roots.mark(quarantine.root)
+    # The marker also says how private the root is, and the runs have been closed as far.
+    roots.match_privacy_of_source(quarantine.root, storage.join(quarantine.root, "runs"))
+    return "Written again."
+
+
+def _replace_request(run: StoredRun, quarantine: Quarantine) -> str:
+    quarantine.take(run.file("run.json"))
+    store.write(run.root, run.file("run.json"), run.request)
+    return "Set aside, and written again from what could be read; its settings may be lost."
+
+
+def _give_up_step(run: StoredRun, step: Step[Any], quarantine: Quarantine) -> str:
+    quarantine.take(run.file(f"{step.name}.json"))
+    request = store.read(run.root, run.file("run.json"), RunRequest)
+    recorded = [name for name in request.recorded if name != step.name]
+    changed = request.replace(recorded=recorded, lost=[*request.lost, step.name])
+    store.write(run.root, run.file("run.json"), changed)
+    return "Set aside; the run stays in the history without it."
+
+
+def _give_up_report(run: StoredRun, step: Step[Any], file: str, quarantine: Quarantine) -> str:
+    quarantine.take(file)
+    outcome = run.read_outcome(step)
+    others = {name: checksum for name, checksum in outcome.crc32c.items() if name != file}
+    run.record(step, outcome.replace(crc32c=others))
+    return f"Set aside; `shardline {step.name}` writes a new report."
+
+
+def find_in_logs(root: str) -> Iterator[Finding]:
+    """Every number up to each log's last."""
+    champions, promotions = logs.champions(root), _promotions(root)
+    for number in range(1, max([champions.length(), *promotions]) + 1):
+        repair = partial(_repair_champion_entry, champions, number, promotions.get(number))
+        yield from check(partial(champions.read, number), repair)
+    others: tuple[Log[Any], ...] = (logs.baselines(root), logs.datasets(root), logs.models(root))
+    for log in others:
+        for number in range(1, log.length() + 1):
+            yield from check(partial(log.read, number), partial(_repair_entry, log, number))
+
+
+def _promotions(root: str) -> dict[int, ChampionEntry]:
+    """The entries that runs say they wrote."""
+    entries = {}
+    for run in journal.every(root):
+        ending, evaluation = run.result(journal.PROMOTE), run.result(journal.EVALUATE)
+        if ending and ending.status == "promoted" and evaluation and _is_sealed_well(run):
+            number = evaluation.verdict.champion_entry + 1
+            entry = ChampionEntry.from_verdict(evaluation.verdict, ending.model, run.id)
+            entries[number] = entry.replace(
+                number=number, time=run.read_outcome(journal.PROMOTE).time
+            )
+    return entries
+
+
+def _is_sealed_well(run: journal.StoredRun) -> bool:
+    with contextlib.suppress(DamagedError):
+        run.read_outcome(journal.EVALUATE, check_seal=True)
+        return bool(run.read_outcome(journal.PROMOTE, check_seal=True))
+    return False
+
+
+def _repair_entry(log: Log[Any], number: int, quarantine: Quarantine) -> str:
+    if quarantine.restore_from_spare(log.file(number), Entry):
+        return FROM_SPARE
+    quarantine.take(log.file(number))
+    log.put(Gap(gap="lost", number=number))
+    return "Set aside; the log goes on without it."
+
+
+def _repair_champion_entry(
+    log: Log[ChampionEntry], number: int, from_run: ChampionEntry | None, quarantine: Quarantine
+) -> str:
+    if quarantine.restore_from_spare(log.file(number), Entry):
+        return FROM_SPARE
+    if entry := from_run or _from_its_start(log, number):
+        quarantine.take(log.file(number))
+        log.put(entry)
+        return f"Restored from {f'run {entry.run}' if from_run else 'the part that was left'}."
+    advice = "Check the champion with `shardline status`; `shardline promote ID` changes it."
+    return f"{_repair_entry(log, number, quarantine)} {advice}"
+
+
+def _from_its_start(log: Log[ChampionEntry], number: int) -> ChampionEntry | None:
+    """An entry that is cut short may still name its action and its models, which come first."""
+    with contextlib.suppress(FileNotFoundError, ValueError, TypeError, pydantic.ValidationError):
+        data = storage.read(storage.join(log.root, log.file(number)))
+        left = pydantic_core.from_json(data, allow_partial=True)
+        defaults = {"run": None, "reason": "Restored by a repair."}
+        entry = ChampionEntry.model_validate(defaults | left | {"number": number})
+        is_complete = entry.action == "promote" or entry.replaces
+        if is_complete and entry.model and models.is_whole(log.root, entry.model):
+            return entry
+    return None
+
+
+def find_in_references(root: str) -> Iterator[Finding]:
+    """Older entries may name what has been pruned. A log that cannot be read is passed over."""
+    with contextlib.suppress(DamagedError):
+        if id := champion.current(root).model:
+            yield from check(partial(models.read, root, id), partial(_withdraw, id), [id])
+    with contextlib.suppress(DamagedError):
+        yield from _in_newest(logs.datasets(root), lambda entry: datasets.read(root, entry.dataset))
+    with contextlib.suppress(DamagedError):
+        yield from _in_newest(logs.models(root), lambda entry: models.read(root, entry.model))
+    with contextlib.suppress(DamagedError):
+        if last := logs.baselines(root).last():
+
+            def read() -> None:
+                datasets.read(root, last.dataset)
+                listings.read_stored(root, last.listing)
+
+            yield from check(read, _forget_baseline, [last.run])
+
+
+def _in_newest(log: Log[Any], read: Callable[[Any], object]) -> Iterator[Finding]:
+    def repair(_: Quarantine) -> str:
+        for entry in log.newest_first():
+            with contextlib.suppress(DamagedError):
+                read(entry)
+                log.append(entry)
+                return f"The newest of the {log.name} that are left takes its place."
+        log.append(Gap(gap="voids_earlier"))
+        return f"There are no {log.name} left; the next run makes one."
+
+    if newest := log.last():
+        yield from check(partial(read, newest), repair)
+
+
+def _withdraw(id: str, quarantine: Quarantine) -> str:
+    root = quarantine.root
+    current, log = champion.current(root), logs.champions(root)
+    candidates = [current.model, *(entry.model for entry in reversed(champion.succession(root)))]
+    lost, successor = [id], None
+    for candidate in dict.fromkeys(filter(None, candidates)):
+        if models.is_whole(root, candidate):
+            successor = candidate
+            break
+        lost.append(candidate)
+    for model in dict.fromkeys(lost):
+        reason = f"Model {model} is damaged or gone."
+        log.append(
+            ChampionEntry(
+                action="withdraw", model=successor, replaces=model, run=None, reason=reason
+            )
+        )
+    _forget_baseline(quarantine)
+    outcome = f"the champion is {successor}" if successor else "there is no champion"
+    return f"Model {id} is withdrawn, and {outcome}. The next run trains or judges again."
+
+
+def _forget_baseline(quarantine: Quarantine) -> str:
+    if logs.baselines(quarantine.root).last():
+        logs.baselines(quarantine.root).append(Gap(gap="voids_earlier"))
+    return 'The next run will not end "unchanged", and makes again what is gone.'

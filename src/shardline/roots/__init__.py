@@ -1,1 +1,0 @@
-"""The folder that Shardline keeps its work in: which files there are ours, and their ids."""

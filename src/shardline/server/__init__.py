@@ -1,1 +1,0 @@
-"""`shardline serve`: a model over HTTP. It needs no TensorFlow."""

@@ -1,0 +1,115 @@
+"""TensorFlow Serving's REST protocol, which KServe's v1 and Vertex AI's containers share."""
+
+import base64
+import json
+from typing import Any, NamedTuple
+
+from shardline.serving.classifier import Classifier
+from shardline.serving.runtimes import Output
+
+NAME = "classifier"
+MOST_IMAGES = 256
+
+_EXPECTED = 'expected {"image_bytes": {"b64": "..."}}; paths and URLs are never fetched'
+
+
+class Refusal(Exception):
+    """A request that is not answered at all."""
+
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class Upload(NamedTuple):
+    """One image of a request."""
+
+    data: bytes
+    problem: str = ""
+    name: str = ""
+
+
+class Question(NamedTuple):
+    """A request's images."""
+
+    images: list[Upload]
+    is_columnar: bool = False
+
+
+def require_count(images: int) -> None:
+    """Refuses a request with too few, or too many."""
+    if not images:
+        raise Refusal(400, "The request holds no image.")
+    if images > MOST_IMAGES:
+        raise Refusal(413, f"{images:,} images are over the limit of {MOST_IMAGES} per request.")
+
+
+def from_json(body: bytes) -> Question:
+    """The row form, `instances`, or the columnar form, `inputs`."""
+    try:
+        document = json.loads(body)
+    except (ValueError, RecursionError) as error:
+        raise Refusal(400, f"The body is not JSON: {error}") from None
+    if not isinstance(document, dict) or ("instances" in document) == ("inputs" in document):
+        raise Refusal(400, 'The body needs either "instances" or "inputs".')
+    if document.get("signature_name") not in (None, "", "serving_default"):
+        raise Refusal(400, 'The only signature is "serving_default".')
+    items = _unwrapped(document.get("instances", document.get("inputs")))
+    if not isinstance(items, list):
+        raise Refusal(400, f"The images must be a list, and of each is {_EXPECTED}.")
+    require_count(len(items))
+    return Question([_decoded(_unwrapped(item)) for item in items], "inputs" in document)
+
+
+def _unwrapped(value: Any) -> Any:
+    return value.get("image_bytes", value) if isinstance(value, dict) else value
+
+
+def _decoded(item: Any) -> Upload:
+    if not isinstance(item, dict) or not isinstance(text := item.get("b64"), str):
+        return Upload(b"", _EXPECTED)
+    try:
+        return Upload(base64.urlsafe_b64decode(text + "=="))  # It takes the standard alphabet too.
+    except ValueError:
+        return Upload(b"", "not base64")
+
+
+def row(classifier: Classifier, upload: Upload, output: Output | str) -> dict[str, object]:
+    """The SavedModel's outputs for one image, or its `error`."""
+    named = {"source": upload.name} if upload.name else {}
+    if isinstance(output, str):
+        return {**named, "error": output}
+    answer, probabilities = classifier.prediction("", output), output.probabilities
+    return {
+        **named,
+        **answer.model_dump(include={"label", "probability", "labels", "needs_review"}),
+        "reason": output.review,
+        "confidence": float(classifier.runtime.task.confidence(probabilities[None])[0]),
+        "probabilities": probabilities.tolist(),
+        "classes": classifier.classes,
+        "model": classifier.id,
+    }
+
+
+def reply(asked: Question, rows: list[dict[str, object]]) -> dict[str, object]:
+    """In the form that was asked in."""
+    if not asked.is_columnar:
+        return {"predictions": rows}
+    names = dict.fromkeys(name for one in rows for name in one)
+    return {"outputs": {name: [one.get(name) for one in rows] for name in names}}
+
+
+def status(classifier: Classifier) -> dict[str, object]:
+    """With the keys of TensorFlow Serving and those of KServe."""
+    version = {
+        "version": "1",
+        "state": "AVAILABLE",
+        "status": {"error_code": "OK", "error_message": ""},
+    }
+    return {"name": NAME, "ready": True, "model": classifier.id, "model_version_status": [version]}
+
+
+def metadata(classifier: Classifier) -> dict[str, object]:
+    """The model's description: its classes, preprocessing and thresholds."""
+    spec = {"name": NAME, "signature_name": "", "version": "1"}
+    return {"model_spec": spec, "metadata": classifier.runtime.description.model_dump()}

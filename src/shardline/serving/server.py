@@ -1,0 +1,279 @@
+"""`shardline serve`: a model over HTTP, replaced when the champion changes."""
+
+import asyncio
+import logging
+import os
+import socket
+import threading
+import time
+from collections.abc import AsyncGenerator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import numpy as np
+import prometheus_client
+import uvicorn
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Info, ProcessCollector
+from starlette.applications import Starlette
+from starlette.datastructures import Headers, UploadFile
+from starlette.exceptions import HTTPException
+from starlette.formparsers import MultiPartException, MultiPartParser
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import JSONResponse, Response
+from starlette.routing import Route
+
+from shardline import storage
+from shardline.base import machine
+from shardline.base.errors import InputError, first_line
+from shardline.registry import champion
+from shardline.serving import protocol, runtimes
+from shardline.serving.classifier import Classifier
+from shardline.serving.protocol import NAME, Question, Refusal, Upload
+
+_POLL_SECONDS = {False: 0.5, True: 10.0}
+"""On a disk, and in a bucket."""
+_RETRY_SECONDS = 30
+
+_log = logging.getLogger("shardline")
+
+_BODY_SECONDS = 30
+"""A client that sends more slowly would hold its place for nothing."""
+
+
+class Metrics:
+    """No label's value comes from a request, so a client cannot make them grow."""
+
+    def __init__(self) -> None:
+        self.registry = kept = CollectorRegistry()
+        ProcessCollector(registry=kept)
+        self.requests = Counter("shardline_requests", "For predictions.", ["status"], registry=kept)
+        self.seconds = Histogram("shardline_request_seconds", "Of those answered.", registry=kept)
+        self.under_way = Gauge("shardline_requests_under_way", "Admitted.", registry=kept)
+        self.images = Counter("shardline_images", "In requests.", ["outcome"], registry=kept)
+        self.labels = Counter("shardline_labels", "The likeliest.", ["label"], registry=kept)
+        self.failed_changes = Counter(
+            "shardline_failed_model_changes", "Attempts to load a new champion.", registry=kept
+        )
+        self._model = Info("shardline_model", "The one being served.", registry=kept)
+
+    def now_serving(self, model: str) -> None:
+        """Names the model."""
+        self._model.info({"model": model})
+
+    def count(self, row: dict[str, object]) -> None:
+        """One image's row of a reply."""
+        if "error" in row:
+            self.images.labels("unreadable").inc()
+        else:
+            self.images.labels("needs_review" if row["needs_review"] else "answered").inc()
+            self.labels.labels(row["label"]).inc()
+
+
+class Served:
+    """A request takes `classifier` once, and finishes with it whatever happens meanwhile."""
+
+    def __init__(self, classifier: Classifier, metrics: Metrics) -> None:
+        self._metrics = metrics
+        self._adopt(classifier)
+
+    def follow(self, root: str) -> None:
+        """From now on, in a thread of its own."""
+        threading.Thread(target=self._follow, args=(root,), daemon=True).start()
+
+    def _adopt(self, classifier: Classifier) -> None:
+        """It has answered once before any request sees it."""
+        classifier.predict(np.zeros((32, 32, 3), np.uint8))
+        self.classifier = classifier
+        self._metrics.now_serving(classifier.id)
+
+    def _follow(self, root: str) -> None:
+        failed, failed_at, complaint = None, 0.0, ""
+        while True:
+            time.sleep(_POLL_SECONDS[storage.is_remote(root)])
+            wanted = None
+            try:
+                wanted = champion.current(root).model
+                is_due = wanted != failed or time.monotonic() - failed_at > _RETRY_SECONDS
+                if (
+                    wanted != self.classifier.id
+                    and is_due
+                    and (model := champion.model(root, wanted))
+                ):
+                    self._adopt(Classifier.from_model(model))
+                    failed, complaint = None, ""
+                    _log.info("Now serving model %s.", wanted)
+            except Exception as error:  # noqa: BLE001 - Nothing that a root holds may stop serving.
+                failed, failed_at = wanted, time.monotonic()
+                self._metrics.failed_changes.inc()
+                if complaint != (complaint := first_line(error)):
+                    _log.error("Still serving model %s: %s", self.classifier.id, complaint)
+
+
+@dataclass(frozen=True)
+class Limits:
+    """Past these a request is refused before its body is read."""
+
+    body_bytes: int
+    requests: int
+
+
+class _Predictions:
+    def __init__(self, served: Served, limits: Limits, metrics: Metrics) -> None:
+        self._served, self._limits, self._metrics = served, limits, metrics
+        self._workers, self._under_way = ThreadPoolExecutor(machine.cores()), 0
+        metrics.under_way.set_function(lambda: self._under_way)
+
+    async def respond(self, request: Request) -> Response:
+        started = time.monotonic()
+        try:
+            response = await self._admitted(request)
+            self._metrics.seconds.observe(time.monotonic() - started)
+        except Refusal as refusal:
+            wait = {"Retry-After": "1"} if refusal.status == 429 else None
+            response = JSONResponse({"error": str(refusal)}, refusal.status, wait)
+        except Exception:
+            self._metrics.requests.labels(500).inc()
+            raise
+        self._metrics.requests.labels(response.status_code).inc()
+        return response
+
+    async def _admitted(self, request: Request) -> Response:
+        self._require_size(int(request.headers.get("content-length", 0)))
+        if self._under_way >= self._limits.requests:
+            raise Refusal(429, f"{self._under_way:,} requests are under way already. Try again.")
+        self._under_way += 1
+        try:
+            asked = await _question(request.headers, await self._body(request))
+            classifier, run = self._served.classifier, asyncio.get_running_loop().run_in_executor
+            rows = await asyncio.gather(
+                *(run(self._workers, self._row, classifier, image) for image in asked.images)
+            )
+        finally:
+            self._under_way -= 1
+        return JSONResponse(protocol.reply(asked, rows))
+
+    async def _body(self, request: Request) -> bytes:
+        body = bytearray()
+        try:
+            async with asyncio.timeout(_BODY_SECONDS):
+                async for chunk in request.stream():
+                    body += chunk
+                    self._require_size(len(body))
+        except (TimeoutError, ClientDisconnect):
+            raise Refusal(408, f"The body did not arrive within {_BODY_SECONDS} s.") from None
+        return bytes(body)
+
+    def _require_size(self, size: int) -> None:
+        if size > self._limits.body_bytes:
+            raise Refusal(413, f"The body is over the limit of {self._limits.body_bytes:,} bytes.")
+
+    def _row(self, classifier: Classifier, image: Upload) -> dict[str, object]:
+        if image.problem:
+            row = protocol.row(classifier, image, image.problem)
+        else:
+            output = classifier.one(classifier.runtime.answer, image.data)
+            row = protocol.row(classifier, image, output)
+        self._metrics.count(row)
+        return row
+
+
+async def _question(headers: Headers, body: bytes) -> Question:
+    """`curl -d` calls whatever it sends a form, so the body itself says what it is."""
+    kind = headers.get("content-type", "").lower()
+    if kind.startswith("multipart/form-data"):
+        images = await _files_of_form(headers, body)
+    elif kind.startswith("application/json") or body[:256].lstrip()[:1] in (b"{", b"["):
+        return await asyncio.to_thread(protocol.from_json, body)
+    else:
+        images = [Upload(body)] if body else []
+    protocol.require_count(len(images))
+    return Question(images)
+
+
+async def _files_of_form(headers: Headers, body: bytes) -> list[Upload]:
+    async def whole() -> AsyncGenerator[bytes, None]:
+        yield body
+
+    try:
+        form = await MultiPartParser(headers, whole()).parse()
+    except (MultiPartException, ValueError) as error:
+        raise Refusal(400, f"The form cannot be read: {first_line(error)}") from None
+    files = [value for _, value in form.multi_items() if isinstance(value, UploadFile)]
+    images = [Upload(await file.read(), name=file.filename or "") for file in files]
+    await form.close()
+    return images
+
+
+def _application(served: Served, limits: Limits, metrics: Metrics) -> Starlette:
+    """It also answers on the routes that Vertex AI names in the environment."""
+
+    async def status(_: Request) -> Response:
+        return JSONResponse({"status": "alive", **protocol.status(served.classifier)})
+
+    async def metadata(_: Request) -> Response:
+        return JSONResponse(protocol.metadata(served.classifier))
+
+    async def listing(_: Request) -> Response:
+        return JSONResponse({"models": [NAME]})
+
+    async def counts(_: Request) -> Response:
+        text = prometheus_client.generate_latest(metrics.registry)
+        return Response(text, media_type=prometheus_client.CONTENT_TYPE_PLAIN_0_0_4)
+
+    async def failure(request: Request, error: Exception) -> Response:
+        if not isinstance(error, HTTPException):
+            return JSONResponse({"error": first_line(error)}, 500)
+        message = f"{error.detail}. POST images to /v1/models/{NAME}:predict."
+        return JSONResponse({"error": message}, error.status_code, error.headers)
+
+    respond, given = _Predictions(served, limits, metrics).respond, os.environ.get
+    models = (f"/v1/models/{NAME}", f"/v1/models/{NAME}/versions/1")
+    to_predict = ("/predict", *(f"{model}:predict" for model in models), given("AIP_PREDICT_ROUTE"))
+    for_health = ("/", "/health", "/healthz", *models, given("AIP_HEALTH_ROUTE"))
+    routes = [
+        *(Route(path, respond, methods=["POST"]) for path in to_predict if path),
+        *(Route(path, status) for path in for_health if path),
+        *(Route(f"{model}/metadata", metadata) for model in models),
+        Route("/v1/models", listing),
+        Route("/metrics", counts),
+    ]
+    return Starlette(routes=routes, exception_handlers={HTTPException: failure, Exception: failure})
+
+
+def serve(path: str, model_id: str | None, host: str, port: int, limits: Limits) -> None:
+    """`path` is an export, or a root. It follows the root's champion unless given a model."""
+    exported, metrics = None if model_id else runtimes.for_export(path), Metrics()
+    first = (
+        Classifier(exported)
+        if exported
+        else Classifier.from_model(champion.or_named(path, model_id))
+    )
+    served = Served(first, metrics)
+    del first
+    if not (exported or model_id):
+        served.follow(path)
+    listener = _listening(host, port)
+    shown = f"[{host}]" if ":" in host else host
+    address = f"http://{shown}:{listener.getsockname()[1]}/v1/models/{NAME}:predict"
+    _log.info("Serving model %s at %s", served.classifier.id, address)
+    config = uvicorn.Config(
+        _application(served, limits, metrics),
+        log_config=None,
+        access_log=False,
+        lifespan="off",
+        ws="none",
+    )
+    uvicorn.Server(config).run([listener])
+
+
+def _listening(host: str, port: int) -> socket.socket:
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = socket.create_server((host, port), family=family, backlog=2048)
+    except OSError as error:
+        raise InputError(
+            f"Cannot listen on {host}, port {port}: {error.strerror}. Try another --host or --port."
+        ) from None
+    # Connections inherit it. Without it, each reply waits for a delayed acknowledgement.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener

@@ -1,0 +1,245 @@
+"""Zip and tar archives, and the pack that the images of any container are copied into.
+
+A pack is one file in the root, in which any worker can read any image by its offset. No name from
+the container becomes a path, so none can lead outside the root.
+"""
+
+import contextlib
+import functools
+import itertools
+import lzma
+import posixpath
+import re
+import tarfile
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import IO, NamedTuple
+
+from shardline import storage
+from shardline.base import limits, progress
+from shardline.base.errors import DamagedError, InputError, first_line
+from shardline.records import keys, store
+from shardline.sources import folders
+from shardline.sources.found import Found, Source, screened
+from shardline.table import filenames
+from shardline.table.examples import IN_ROOT, Example, Examples, content_id
+
+Wanted = Callable[[str], bool]
+
+_TAR = re.compile(rb"\x1f\x8b|BZh|\xfd7zXZ|.{257}ustar", re.DOTALL)
+_OUTSIDE = "its name leads outside the archive"
+DAMAGE = (zipfile.BadZipFile, tarfile.TarError, EOFError, zlib.error, lzma.LZMAError)
+
+
+class Member(NamedTuple):
+    """One file or record of a container."""
+
+    name: str
+    label: str = ""
+    problem: str = ""
+    link: str = ""
+    """The member that this one is a link to."""
+    id: str = ""
+    """Empty if its bytes were not kept."""
+    offset: int = 0
+    size: int = 0
+    cells: str = ""
+    """What its container says about it besides, as a JSON object."""
+
+
+Contents = Iterator[tuple[Member, bytes | None]]
+
+
+def check_expansion(file: storage.FileInfo, size: int, members: int) -> None:
+    """Refuses a container that holds so many bytes or members."""
+    most = max(limits.FILE_BYTES, limits.ARCHIVE_RATIO * file.size)
+    if size > most or members > limits.ARCHIVE_MEMBERS:
+        raise InputError(
+            f"{file.name} expands past the limit of {most:,} bytes or {limits.ARCHIVE_MEMBERS:,} "
+            "files. If you trust it, extract it and give the result as the source."
+        )
+
+
+def unpack(
+    path: str,
+    file: storage.FileInfo,
+    root: str,
+    contents: Callable[[], Contents],
+    is_lacking: Callable[[Member], bool] = lambda _: False,
+) -> Iterator[tuple[Member, Example]]:
+    """Reads the container only if this version of it has not been read before.
+
+    A pack never changes, so one in which a member `is_lacking` what is read today is left as it
+    is, and a second is made.
+    """
+    pack = f"unpacked/{keys.digest(path, file.version)}.pack"
+    members = _stored_members(root, pack)
+    if members and any(map(is_lacking, members)):
+        pack = f"unpacked/{keys.digest(pack)}.pack"
+        members = _stored_members(root, pack)
+    if members is None:
+        progress.say(f"Reading {file.name}.")
+        members = _write(storage.join(root, pack), file, contents())
+        store.write_table(root, f"{pack}.parquet", store.table_of_rows(Member, members))
+    location = IN_ROOT + pack.encode()
+    targets = {member.link for member in members if member.link}
+    by_name = {member.name: member for member in members if member.name in targets}
+    for member in members:
+        held = by_name.get(member.link, member)
+        if member.link and not held.id:
+            member = member._replace(
+                problem="a link to something that is not an image in the archive"
+            )
+        yield (
+            member,
+            Example(member.name, held.id, size=held.size, location=location, offset=held.offset),
+        )
+
+
+def _stored_members(root: str, pack: str) -> list[Member] | None:
+    with contextlib.suppress(DamagedError):
+        return read_members(root, pack)
+    return None
+
+
+def read_members(root: str, pack: str) -> list[Member]:
+    """Raises DamagedError unless a pack is there, with the size that its table says."""
+    members = list(store.read_rows(root, f"{pack}.parquet", Member))
+    stored = storage.stat(storage.join(root, pack))
+    if stored is None or stored.size != sum(member.size for member in members):
+        raise DamagedError(root, pack, "is missing or cut short")
+    return members
+
+
+def _write(path: str, container: storage.FileInfo, contents: Contents) -> list[Member]:
+    members: list[Member] = []
+    with storage.staging(path.rpartition("/")[0]) as scratch:
+        with open(scratch / "pack", "wb") as file:
+            for member, data in contents:
+                check_expansion(container, file.tell() + len(data or b""), len(members) + 1)
+                if data is not None:
+                    member = member._replace(
+                        id=content_id(data), offset=file.tell(), size=len(data)
+                    )
+                    file.write(data)
+                members.append(member)
+        storage.publish(scratch / "pack", path)
+    return members
+
+
+def read(source: Source) -> Found | None:
+    """Takes a file that starts as an archive does."""
+    file = source.single_file
+    if file is None or filenames.named_as_image(file.name):
+        return None
+    start = storage.read(source.path, 0, 512)
+    if not start.startswith(b"PK") and not _TAR.match(start):
+        return None
+    members = unpack(
+        source.path,
+        file,
+        source.root,
+        lambda: contents(source.path, file, filenames.named_as_table),
+        lambda member: _is_table(member.name) and not (member.id or member.problem or member.link),
+    )
+    examples = Examples.collect(itertools.starmap(_screened, members))
+    outside = examples.take(examples.where("reason", _OUTSIDE)).values("path")
+    notes = [f"The archive has names that lead outside it, such as {n!r}." for n in outside[-1:]]
+    found = Found(source.path, examples, notes=notes)
+    return folders.labelled(found, source, _enclosing_folders(examples))
+
+
+def contents(path: str, file: storage.FileInfo, is_wanted: Wanted) -> Contents:
+    """Every member, with the bytes of the images and of those whose name `is_wanted`."""
+    with storage.local_copy(path) as local:
+        is_zip = storage.read(str(local), 0, 2) == b"PK"
+        try:
+            yield from (_zip if is_zip else _tar)(local, file, is_wanted)
+        except (*DAMAGE, OSError) as error:
+            raise InputError(
+                f"{path} is cut short, damaged or no archive: {first_line(error)}"
+            ) from error
+
+
+def _is_table(name: str) -> bool:
+    return filenames.named_as_table(name) and not filenames.is_hidden(name)
+
+
+def _screened(member: Member, example: Example) -> Example:
+    if member.name.startswith("/") or ".." in member.name.split("/"):
+        return example.settled("ignored", _OUTSIDE)
+    example = screened(example, member.problem)
+    is_image = example.id and not filenames.named_as_table(member.name)
+    return example if example.outcome or is_image else example.settled("ignored", "not an image")
+
+
+def _enclosing_folders(examples: Examples) -> int:
+    """How many folders enclose everything, as `flower_photos/` does in flower_photos.tgz."""
+    used = examples.by_path(posixpath.dirname).counts(examples.where("outcome", ""))
+    shared = posixpath.commonpath(list(used) or [""])
+    parts = shared.split("/") if shared else []
+    return len(parts) - bool(parts and filenames.split_named(parts[-1]))
+
+
+def _clean(name: str) -> str:
+    return posixpath.normpath(filenames.printable(name.replace("\\", "/")))
+
+
+def _take(
+    name: str, size: int, open_member: Callable[[], IO[bytes] | None], is_wanted: Wanted
+) -> tuple[Member, bytes | None]:
+    member, named = Member(name), filenames.named_as_image(name)
+    needed = named or is_wanted(name)
+    if filenames.is_hidden(name) or (named is False and not needed):
+        return member, None
+    stream = open_member()
+    start = stream.read(filenames.SIGNATURE_BYTES) if stream else b""
+    if stream is None or not (needed or filenames.starts_as_image(start)):
+        return member, None
+    if size > limits.FILE_BYTES:
+        return member._replace(problem=limits.too_big(size)), None
+    return member, start + stream.read(max(0, size - len(start)) + 1)
+
+
+def _zip(path: Path, file: storage.FileInfo, is_wanted: Wanted) -> Contents:
+    with zipfile.ZipFile(path) as archive:
+        listed = [info for info in archive.infolist() if not info.filename.endswith(("/", "\\"))]
+        check_expansion(file, sum(info.file_size for info in listed), len(listed))
+        for info in listed:
+            name = info.filename
+            if not info.flag_bits & 0x800:  # Many tools write UTF-8 without saying so.
+                with contextlib.suppress(UnicodeError):
+                    name = name.encode("cp437").decode()
+            if info.flag_bits & 1:
+                raise InputError(f"{file.name} needs a password. Extract it and give the folder.")
+            try:
+                yield _take(
+                    _clean(name), info.file_size, functools.partial(archive.open, info), is_wanted
+                )
+            except (*DAMAGE, NotImplementedError) as error:  # The other members are unharmed.
+                yield Member(_clean(name), problem=str(error)), None
+
+
+def _tar(path: Path, file: storage.FileInfo, is_wanted: Wanted) -> Contents:
+    with tarfile.open(path, encoding="utf-8") as archive:
+        holes = None
+        for count, info in enumerate(archive, 1):
+            # A sparse member takes no room in the archive, so the offsets do not tell its size.
+            if holes is None and info.issparse():
+                holes = sum(member.size for member in archive.getmembers() if member.issparse())
+            end = info.offset_data + (0 if info.issparse() else info.size)
+            check_expansion(file, end + (holes or 0), count)
+            name = _clean(info.name)
+            if info.issym() or info.islnk():
+                start = posixpath.dirname(name) if info.issym() else ""
+                yield Member(name, link=_clean(posixpath.join(start, info.linkname))), None
+            elif info.isfile():
+                yield _take(
+                    name, info.size, functools.partial(archive.extractfile, info), is_wanted
+                )
+        # tarfile takes a cut between two members for the end, and leaves gzip's checksum unread.
+        archive.fileobj.seek(archive.offset)
+        if archive.fileobj.read(1 << 20)[: tarfile.BLOCKSIZE] != bytes(tarfile.BLOCKSIZE):
+            raise EOFError("it has no end marker")

@@ -1,1 +1,0 @@
-"""Files that hold many images, which `packs` copies into the root."""

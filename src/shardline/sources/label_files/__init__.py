@@ -1,1 +1,0 @@
-"""Tables of labels: their formats, what their columns mean, and the files that their rows name."""

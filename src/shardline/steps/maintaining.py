@@ -1,0 +1,134 @@
+"""verify and prune: look after a root.
+
+A repair takes the finders in the order of `_ALL_FINDERS`, so that what is named has been restored
+or set aside before what names it is looked at.
+"""
+
+import posixpath
+import time
+from collections.abc import Callable, Iterator
+
+from shardline import storage
+from shardline.base import progress
+from shardline.base.errors import ShardlineError, repair_advice
+from shardline.datasets import dataset as datasets
+from shardline.records import layout, roots, store
+from shardline.records.answers import Damage, Pruning, Repair, Verification
+from shardline.records.base import Failure
+from shardline.registry import damaged_data, damaged_history, models, retention
+from shardline.registry.damaged_data import shard_users
+from shardline.registry.journal import Run
+from shardline.registry.quarantine import Finding, Quarantine
+from shardline.settings import Retention
+
+Finder = Callable[[str], Iterator[Finding]]
+
+_FINDERS_FOR_PRUNING: tuple[Finder, ...] = (
+    damaged_history.find_in_logs,
+    damaged_data.find_in_models,
+    damaged_data.find_in_datasets,
+    damaged_data.find_cut_shards,
+    damaged_history.find_in_references,
+)
+"""While any of these finds something, nothing says for sure what a root still needs."""
+
+_ALL_FINDERS: tuple[Finder, ...] = (
+    damaged_history.find_in_runs,
+    damaged_history.find_in_logs,
+    damaged_data.find_in_models,
+    damaged_data.find_in_datasets,
+    damaged_data.find_in_caches,
+    damaged_data.find_in_shards,
+    damaged_history.find_in_references,
+)
+
+_COMMITS = {"models": models.CARD, "datasets": datasets.MANIFEST}
+
+
+def verify(root: str) -> Verification:
+    """Changes nothing."""
+    roots.require(root)
+    found: dict[str, Damage] = {}
+    for find in _ALL_FINDERS:
+        for finding in find(root):
+            found.setdefault(finding.damage.path, finding.damage)
+    shards = shard_users(root)
+    records = sum(shard.records for shard in shards)
+    return Verification(
+        ok=not found, shards=len(shards), records=records, damaged=[*found.values()]
+    )
+
+
+def repair(root: str) -> Verification:
+    """Sets damaged files aside and restores what can be derived. It deletes nothing."""
+    roots.require(root)
+    quarantine, repaired = Quarantine(root), []
+    for find in _ALL_FINDERS:
+        for finding in find(root):
+            path, problem = finding.damage.path, finding.damage.problem
+            repaired.append(Repair(path=path, problem=problem, action=finding.repair(quarantine)))
+    folder = storage.join(root, quarantine.folder) if quarantine.is_used else None
+    return verify(root).replace(repaired=repaired, set_aside=folder)
+
+
+def prune(root: str, settings: Retention, dry_run: bool = False) -> Pruning:
+    """Deletes only files that `layout` knows to be ours, and none while the root is damaged."""
+    roots.require(root)
+    # Listed before looking at what is needed, so that whatever appears in between is safe.
+    runs = storage.children(storage.join(root, "runs"))
+    units = {area: layout.units(root, area) for area in layout.PRUNABLE}
+    _require_undamaged(root)
+    needed, cutoff = retention.needed(root, settings), time.time() - settings.days * 86_400
+    removed: dict[str, list[str]] = {area: [] for area in layout.PRUNABLE}
+    freed = 0
+    for area in layout.PRUNABLE:
+        if (latest := storage.children(storage.join(root, "runs"))) != runs:
+            runs, needed = latest, retention.needed(root, settings)
+        for unit, files in units[area].items():
+            names = [file.name for file in files]
+            is_young = max(file.modified for file in files) >= cutoff
+            if is_young or needed.includes(area, unit) or _may_be_the_users(area, unit, names):
+                continue
+            if not dry_run:
+                _delete(root, area, unit, names)
+            removed[area].append(posixpath.basename(unit))
+            freed += sum(file.size for file in files)
+    return Pruning(dry_run=dry_run, bytes=freed, removed=removed, running=needed.running)
+
+
+def _require_undamaged(root: str) -> None:
+    for find in _FINDERS_FOR_PRUNING:
+        for found in find(root):
+            raise ShardlineError(
+                f"Nothing was pruned, because {root} is damaged: {found.damage.path} "
+                f"{found.damage.problem}.\n{repair_advice(root)}"
+            )
+
+
+def _may_be_the_users(area: str, unit: str, names: list[str]) -> bool:
+    """Anybody's file can be called model.keras. Only a record of ours beside it proves it ours."""
+    proofs = {f"{area}/{unit}/{name}" for name in (_COMMITS.get(area), layout.PRUNED)}
+    return area in _COMMITS and not unit.startswith(".staging-") and proofs.isdisjoint(names)
+
+
+def _delete(root: str, area: str, unit: str, names: list[str]) -> None:
+    """What commits a unit goes first, so that a killed prune leaves nothing half-visible."""
+    last = [f"{area}/{unit}/{layout.PRUNED}"] if area in _COMMITS else []
+    if last and (commit := f"{area}/{unit}/{_COMMITS[area]}") in names:
+        storage.move(storage.join(root, commit), storage.join(root, last[0]))
+        storage.delete(storage.join(root, store.spare_of(commit)))
+        storage.delete_if_empty(storage.join(root, store.spare_of(f"{area}/{unit}")))
+    first = [name for name in names if name.endswith((".json", ".parquet")) and name not in last]
+    for files in (first, {*names} - {*first, *last}, last):
+        layout.delete(root, files)
+
+
+def prune_if_automatic(run: Run) -> list[str]:
+    """Returns warnings. The run's own work is done, and the next one prunes again."""
+    if run.settings.retention.auto:
+        try:
+            if freed := prune(run.root, run.settings.retention).bytes:
+                progress.say(f"Pruned {freed:,} bytes.")
+        except Exception as error:  # noqa: BLE001 - No failure here may undo a promotion.
+            return [f"Could not prune. {Failure.from_error(error).message}"]
+    return []

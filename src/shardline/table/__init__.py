@@ -1,0 +1,1 @@
+"""The examples table: one Arrow row per file of a source."""

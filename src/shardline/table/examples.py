@@ -1,0 +1,357 @@
+"""The examples table: one Arrow row per file, from a scan's listing to a dataset's index.
+
+In memory, ids are 16 bytes, repeated text is coded, and numbers are as narrow as their values
+allow: about 45 bytes a row besides its path. Stored, every column has its plain type.
+"""
+
+import collections
+import hashlib
+import os
+import secrets
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, Self
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from shardline import storage
+from shardline.base import machine
+from shardline.records import store
+from shardline.records.datasets import Outcome, Split
+from shardline.table import columnar, filenames
+from shardline.table.columnar import DIGEST, Coded, Digests, Mask, Rows
+
+IN_ROOT = b"root:"
+"""Starts the location of an image that was unpacked into the root."""
+NO_STAMP = bytes(16)
+NO_LABEL = "no label"
+_LISTED = "\0"
+_NUMBERS = ("size", "offset", "row", "width", "height", "phash")
+_STORED_TYPES = {"location": pa.binary(), "stamp": DIGEST, **dict.fromkeys(_NUMBERS, pa.int64())}
+
+
+class Example(NamedTuple):
+    """Sources yield these, and tables show their rows as these. Nothing holds one per file."""
+
+    path: str
+    """As the user knows it: relative to the source."""
+    id: str = ""
+    label: str = ""
+    group: str = ""
+    split: Split | Literal[""] = ""
+    outcome: Outcome | Literal[""] = ""
+    """Empty in a listing for images whose fate depends on decoding them."""
+    reason: str = ""
+    shard: str = ""
+    size: int = 0
+    location: bytes = b""
+    """Where the bytes are, if not at `path` in the source. Bytes, as file names can be."""
+    offset: int = -1
+    """Where the image starts in a file that holds many."""
+    row: int = 0
+    """The row of the label file that named it."""
+    width: int = 0
+    height: int = 0
+    phash: int = 0
+    given_split: Split | Literal[""] = ""
+    """The split that the source named, if any."""
+    listed_as: str = ""
+    """How the label file names it, if not by `path`."""
+    placed_by: str = ""
+    """What its split is drawn from, if not its id or a group that the source gave."""
+    copy_group: str = ""
+    """The same for images that show one picture."""
+    stamp: bytes = NO_STAMP
+    """For a file that must be read to be identified: while this stays the same, so does its id."""
+    user_values: tuple[str, ...] = ()
+    """Of the label file's other columns."""
+
+    @classmethod
+    def from_file(cls, file: storage.FileInfo, base: str, row: int = 0) -> "Example":
+        """For a file whose name is relative to `base`, or else is a whole path."""
+        path, location = filenames.printable(file.name), b""
+        if file.name.startswith(("/", *storage.SCHEMES)):
+            location = os.fsencode(file.name)
+        elif path != file.name:
+            location = os.fsencode(storage.join(base, file.name))
+        is_known = file.md5 and (row or filenames.named_as_image(path))
+        stamp = NO_STAMP if is_known else _stamp(path, file.version)
+        return cls(path, file.md5, size=file.size, location=location, row=row, stamp=stamp)
+
+    def settled(self, outcome: Outcome, reason: str) -> "Example":
+        """The same row, with its fate decided."""
+        return self._replace(outcome=outcome, reason=with_row(reason, self.row))
+
+    def must_be_image(self) -> bool:
+        """Whether it is named as an image, or a label file lists it as one."""
+        return bool(self.row or filenames.named_as_image(self.path))
+
+    def file(self, base: str, root: str) -> str:
+        """The file that holds it. `base` is the folder that its path is relative to."""
+        if self.location.startswith(IN_ROOT):
+            return storage.join(root, self.location.removeprefix(IN_ROOT).decode())
+        return os.fsdecode(self.location) or storage.join(base, self.path)
+
+    def read(self, base: str, root: str) -> bytes:
+        """The bytes that it has now."""
+        place = () if self.offset < 0 else (self.offset, self.size)
+        return storage.read(self.file(base, root), *place)
+
+    def read_original(self, base: str, root: str) -> bytes:
+        """The bytes that the scan identified. Raises OSError if they are gone or have changed."""
+        data = self.read(base, root)
+        if content_id(data) != self.id:
+            raise OSError(0, "it changed after the scan")
+        return data
+
+
+def written_label(names: Sequence[str] | None) -> str:
+    """A source's word on one image, before the task is known.
+
+    None is for an image that nobody has labelled; an empty list for one that no label applies to.
+    """
+    if names is None:
+        return ""
+    distinct = list(dict.fromkeys(map(filenames.class_name, names)))
+    return distinct[0] if len(distinct) == 1 else _LISTED + _LISTED.join(distinct)
+
+
+def written_names(label: str) -> list[str] | None:
+    """The inverse of `written_label`."""
+    if label.startswith(_LISTED):
+        return list(filter(None, label.split(_LISTED)))
+    return [label] if label else None
+
+
+def with_row(reason: str, row: int) -> str:
+    """A reason, led by the row of the label file where there is one."""
+    return f"row {row}: {reason}" if row else reason
+
+
+def content_id(data: bytes) -> str:
+    """MD5, because Cloud Storage lists it: most objects are identified without being read."""
+    return hashlib.md5(data, usedforsecurity=False).hexdigest()
+
+
+def _stamp(path: str, version: str) -> bytes:
+    # A file written a moment ago could change again within one tick of the file system's clock.
+    _, colon, changed_ns = version.rpartition(":")
+    if colon and time.time_ns() - int(changed_ns) <= 2e9:
+        return secrets.token_bytes(16)
+    return hashlib.blake2b(f"{path}\0{version}".encode(), digest_size=16).digest()
+
+
+_OWN = Example._fields[:-1]
+_STORED = [name for name in _OWN if name != "stamp"]
+
+
+@dataclass(frozen=True)
+class Examples:
+    """A column for each field of `Example`, and then the user's own. Changes give a new table."""
+
+    columns: dict[str, pa.Array]
+
+    @classmethod
+    def collect(cls, rows: Iterable[Example], user_titles: Sequence[str] = ()) -> Self:
+        """Holds only a batch of the rows as Python objects at a time."""
+        names = [*_OWN, *_free_names(user_titles)]
+
+        def as_batch(batch: list[Example]) -> pa.RecordBatch:
+            *own, user_values = zip(*batch, strict=True) if batch else [()] * len(Example._fields)
+            theirs = ([row[at] for row in user_values] for at in range(len(user_titles)))
+            pairs = zip(names, (*own, *theirs), strict=True)
+            return pa.record_batch({name: _as_array(name, values) for name, values in pairs})
+
+        def batches() -> Iterator[pa.RecordBatch]:
+            yield as_batch([])
+            yield from map(as_batch, machine.batched(rows, store.BATCH_ROWS))
+
+        with machine.without_collecting():
+            return cls._from_batches(batches())
+
+    @classmethod
+    def read(cls, root: str, file: str, data: bytes | None = None) -> Self:
+        """A stored table."""
+        return cls._from_batches(store.table_batches(root, file, _STORED, data))
+
+    @classmethod
+    def _from_batches(cls, batches: Iterable[pa.RecordBatch]) -> Self:
+        paths, parts = columnar.Texts(), collections.defaultdict(list)
+        for batch in batches:
+            for name, column in zip(batch.schema.names, batch.columns, strict=True):
+                if name == "path":
+                    paths.append(column)
+                else:
+                    parts[name].append(_compact(name, column))
+        columns = {"path": paths.joined()}
+        for name in list(parts):  # One at a time, so that only one is ever held twice.
+            columns[name] = _joined(name, parts.pop(name))
+            pa.default_memory_pool().release_unused()
+        return cls(columns)
+
+    def encode(self, order: Rows | None = None) -> bytes:
+        """The bytes of its Parquet file, with the rows in this order."""
+        names = [*_STORED, *self.user_columns]
+        schema = pa.schema([(name, _stored_type(name)) for name in names])
+        parts = (pa.table([part.plain(n) for n in names], schema) for part in self.batches(order))
+        return store.encode_table(schema, parts)
+
+    def __len__(self) -> int:
+        return len(self.columns["path"])
+
+    def __iter__(self) -> Iterator[Example]:
+        for part in self.batches():
+            defaults = Example._field_defaults
+            own = (part.values(n) if n in part.columns else [defaults[n]] * len(part) for n in _OWN)
+            theirs = list(zip(*map(part.values, self.user_columns), strict=True))
+            yield from map(Example._make, zip(*own, theirs or [()] * len(part), strict=True))
+
+    @property
+    def user_columns(self) -> list[str]:
+        """The names of the columns that came from the user's label file."""
+        return [name for name in self.columns if name not in _OWN]
+
+    def take(self, rows: Rows | Mask) -> Self:
+        """A copy of some rows."""
+        chosen = pa.array(np.flatnonzero(rows) if rows.dtype == bool else rows)
+        return type(self)({name: column.take(chosen) for name, column in self.columns.items()})
+
+    def with_ids(self, ids: Iterable[str]) -> Self:
+        """A copy of the rows of these images."""
+        return self.take(np.isin(self.digests("id"), columnar.parse_ids(list(ids))))
+
+    def by_id(self) -> Self:
+        """A copy in order of id."""
+        return self.take(columnar.sorting_order(self.digests("id")))
+
+    def batches(self, rows: Rows | None = None) -> Iterator[Self]:
+        """All rows, or these in this order, a bounded number at a time."""
+        step = store.BATCH_ROWS
+        for start in range(0, len(self if rows is None else rows), step):
+            if rows is None:
+                yield type(self)(
+                    {n: column.slice(start, step) for n, column in self.columns.items()}
+                )
+            else:
+                yield self.take(rows[start : start + step])
+
+    def only(self, *names: str) -> Self:
+        """Without the other columns, so that taking rows copies less. `path` always stays."""
+        return type(self)({name: self.columns[name] for name in ("path", *names)})
+
+    def plain(self, name: str) -> pa.Array:
+        """A column as it is stored."""
+        if name == "id":
+            return columnar.format_ids(self.digests("id"))
+        return self.columns[name].cast(_stored_type(name))
+
+    def values(self, name: str) -> list[Any]:
+        """A column as Python objects."""
+        column = self.columns[name]
+        if pa.types.is_dictionary(column.type) and len(column.dictionary) <= len(column):
+            codes, values = self.coded(name)
+            return list(map(values.__getitem__, codes.tolist()))
+        return list(self.plain(name).to_numpy(zero_copy_only=False).tolist())
+
+    def digests(self, name: str) -> Digests:
+        """The column `id` or `stamp`."""
+        return columnar.digests(self.columns[name])
+
+    def numbers(self, name: str) -> Rows:
+        """A column of numbers, in a type that may be too narrow for arithmetic."""
+        return np.asarray(self.columns[name].to_numpy())
+
+    def coded(self, name: str) -> Coded:
+        """A column of text other than `path` and `id`."""
+        column = self.columns[name]
+        return Coded(column.indices.to_numpy(), column.dictionary.to_pylist())
+
+    def where(self, name: str, *values: object) -> Mask:
+        """The rows in which a column of text has one of these values."""
+        return self.coded(name).where(*values)
+
+    def by_path(self, function: Callable[[str], object]) -> Coded:
+        """What a function says of each path. It should give few distinct values."""
+        codes: dict[object, int] = {}
+        parts = (
+            np.array(
+                [codes.setdefault(function(p), len(codes)) for p in part.values("path")], np.int32
+            )
+            for part in self.only().batches()
+        )
+        return Coded(columnar.narrow(np.concatenate([np.empty(0, np.int32), *parts])), list(codes))
+
+    def matching(self, pattern: str) -> Mask:
+        """The rows in whose path an RE2 expression is found, in any case. It is quick."""
+        return np.asarray(pc.match_substring_regex(self.columns["path"], pattern, ignore_case=True))
+
+    def without(self, name: str) -> Self:
+        """Drops a column that has served its purpose."""
+        return type(self)({other: v for other, v in self.columns.items() if other != name})
+
+    def with_column(self, name: str, column: Coded | Rows | Digests) -> Self:
+        """Replaces a column."""
+        if isinstance(column, Coded):
+            array = column.to_arrow(_stored_type(name))
+        elif name == "id":
+            array = columnar.from_digests(np.asarray(column))
+        else:
+            array = pa.array(columnar.narrow(np.asarray(column)))
+        return type(self)(self.columns | {name: array})
+
+    def with_text(self, name: str, rows: Rows, texts: str | Sequence[str]) -> Self:
+        """Sets these rows of a column to one text, or to one each."""
+        codes, values = self.coded(name)
+        added = [texts] if isinstance(texts, str) else list(texts)
+        codes = codes.astype(np.int32)
+        codes[rows] = len(values) + np.arange(len(added))
+        return self.with_column(name, Coded(codes, values + added))
+
+    def settled(self, rows: Rows, outcome: Outcome, reasons: str | Sequence[str]) -> Self:
+        """Decides the fate of these rows, for one reason or for one each."""
+        if not len(rows):
+            return self
+        each = [reasons] * len(rows) if isinstance(reasons, str) else reasons
+        texts = list(map(with_row, each, self.numbers("row")[rows].tolist()))
+        return self.with_text("outcome", rows, outcome).with_text("reason", rows, texts)
+
+
+def _stored_type(name: str) -> pa.DataType:
+    return _STORED_TYPES.get(name, pa.string())
+
+
+def _as_array(name: str, values: Sequence[Any]) -> pa.Array:
+    if values and values[0] is values[-1] and values.count(values[0]) == len(values):
+        return pa.repeat(pa.scalar(values[0], _stored_type(name)), len(values))  # As most are.
+    return pa.array(values, _stored_type(name))
+
+
+def _free_names(titles: Sequence[str]) -> list[str]:
+    """A user's column keeps its title, with `user_` before it if that is taken."""
+    names: list[str] = []
+    for title in titles:
+        while title in _OWN or title in names:
+            title = f"user_{title}"
+        names.append(title)
+    return names
+
+
+def _compact(name: str, column: pa.Array) -> Any:
+    if name == "id":
+        return columnar.from_digests(columnar.ids_of(column))
+    if name in _NUMBERS:
+        return columnar.narrow(column.to_numpy()).copy()
+    return column if name == "stamp" else column.dictionary_encode()
+
+
+def _joined(name: str, parts: list[Any]) -> pa.Array:
+    if name in _NUMBERS:
+        return pa.array(np.concatenate(parts))
+    whole = pa.concat_arrays(parts)
+    if name in ("id", "stamp"):
+        return whole
+    codes = columnar.narrow(whole.indices.to_numpy())
+    return pa.DictionaryArray.from_arrays(codes, whole.dictionary, safe=False)

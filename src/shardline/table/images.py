@@ -1,0 +1,102 @@
+"""The distinct images among the examples. Files with the same bytes are copies of one image."""
+
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from shardline.records import keys
+from shardline.records.datasets import SPLITS
+from shardline.table import columnar
+from shardline.table.columnar import Digests, Mask, Rows
+from shardline.table.examples import Examples
+
+
+@dataclass(frozen=True)
+class Images:
+    """An image's number is its place in the order of ids. Arrays here are by that number."""
+
+    ids: Digests
+    rows: Rows
+    """Of the copy to keep: one that was given the strictest split, and of those the first."""
+    is_conflicted: Mask
+    """Whether its copies disagree on the label."""
+    of_row: Rows
+    """By row of the table: its image, or -1 for a row whose fate is already decided."""
+
+    @classmethod
+    def among(cls, examples: Examples) -> Self:
+        """Of the rows that have no outcome yet, or were written."""
+        rows = columnar.narrow(np.flatnonzero(examples.where("outcome", "", "written")))
+        rows = rows[np.argsort(-examples.coded("given_split").numbered(SPLITS)[rows], stable=True)]
+        rows = rows[columnar.sorting_order(examples.digests("id")[rows])]
+        ids, is_first = examples.digests("id")[rows], np.ones(len(rows), bool)
+        is_first[1:] = ids[1:] != ids[:-1]
+        numbers = np.cumsum(is_first, dtype=np.int32) - 1
+        of_row = np.full(len(examples), -1, np.int32)
+        of_row[rows] = numbers
+        labels, kept = examples.coded("label").codes, rows[is_first]
+        is_conflicted = np.zeros(len(kept), bool)
+        is_conflicted[numbers[labels[rows] != labels[kept][numbers]]] = True
+        return cls(ids if is_first.all() else ids[is_first], kept, is_conflicted, of_row)
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def usable_rows(self) -> Rows:
+        """Of the images that will be written, unless they turn out to be unreadable."""
+        return self.rows[~self.is_conflicted]
+
+    def find(self, ids: Digests) -> Rows:
+        """The numbers of these images, or -1."""
+        return columnar.positions(self.ids, ids)
+
+    def rows_of(self, chosen: Mask) -> Rows:
+        """The rows of every copy of the chosen images."""
+        return np.flatnonzero(np.append(chosen, False)[self.of_row])
+
+
+def key(examples: Examples, rows: Rows) -> str:
+    """`keys.of_images` for these rows, which are in order of id."""
+
+    def triples() -> Iterator[tuple[str, str, str]]:
+        for part in examples.only("id", "label", "split").batches(rows):
+            yield from zip(*map(part.values, ("id", "label", "split")), strict=True)
+
+    return keys.of_images(triples())
+
+
+def count_changed(now: Examples, before: Examples) -> int:
+    """How many images were added, removed, relabelled or moved to another split."""
+    new, old = (Images.among(table).usable_rows() for table in (now, before))
+    places = columnar.positions(before.digests("id")[old], now.digests("id")[new])
+    shared, theirs = new[places >= 0], old[places[places >= 0]]
+    differing = differs(now, shared, before, theirs, "label") | differs(
+        now, shared, before, theirs, "split"
+    )
+    return len(new) + len(old) - 2 * len(shared) + int(differing.sum())
+
+
+def with_other(images: Examples, elsewhere: Examples, name: str) -> Mask:
+    """The rows of `images` that are also `elsewhere`, with another text in a column."""
+    elsewhere = elsewhere.only("id", name).by_id()
+    places = columnar.positions(elsewhere.digests("id"), images.digests("id"))
+    is_other = places >= 0
+    is_other[is_other] = differs(
+        images, np.flatnonzero(is_other), elsewhere, places[is_other], name
+    )
+    return is_other
+
+
+def differs(ours: Examples, our_rows: Rows, theirs: Examples, their_rows: Rows, name: str) -> Mask:
+    """For pairs of rows from two tables, whether a column of repeated text differs."""
+    own = ours.coded(name)
+    return np.asarray(own.codes[our_rows] != theirs.coded(name).numbered(own.values)[their_rows])
+
+
+def lots(images: Examples) -> Rows:
+    """A fixed random number for each image, the same throughout a group."""
+    pairs = zip(images.values("group"), images.values("id"), strict=True)
+    return np.array([zlib.crc32((group or id).encode()) for group, id in pairs], np.int64)

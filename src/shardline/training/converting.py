@@ -1,0 +1,169 @@
+"""Keras networks as graphs whose weights are constants, and those as LiteRT or ONNX files."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from shardline import tasks
+from shardline.base.errors import ShardlineError, first_line
+from shardline.records.models import Description
+from shardline.serving.familiarity import Spread
+from shardline.serving.runtimes import Interpreters, LiteModel
+from shardline.training import losses
+from shardline.training.losses import Tensor
+from shardline.training.networks import Network
+
+_TOLERANCE = 2e-3
+
+
+class Unconvertible(ShardlineError):
+    """The network has operations that LiteRT lacks, or does otherwise."""
+
+
+class Graph(NamedTuple):
+    """It has one input, of float32."""
+
+    definition: Any
+    input: Tensor
+    outputs: list[Tensor]
+
+
+def frozen(network: Any) -> Callable[[Tensor], Tensor]:
+    """For use in `graph`. Freezing a traced function instead would take twice as long."""
+    for layer in network._flatten_layers():
+        # Such as `Normalization`'s mean. A graph can take in an array, but not an eager tensor.
+        held = vars(layer).items()
+        vars(layer).update({name: v.numpy() for name, v in held if isinstance(v, tf.Tensor)})
+    kinds = network.trainable_variables, network.non_trainable_variables
+    weights = [[variable.numpy() for variable in kind] for kind in kinds]
+
+    def call(inputs: Tensor) -> Tensor:
+        constants = tf.nest.map_structure(tf.constant, weights)
+        return network.stateless_call(*constants, inputs, training=False)[0]
+
+    return call
+
+
+def graph(
+    function: Callable[[Tensor], Mapping[str, Tensor]], name: str, shape: tuple[int | None, ...]
+) -> Graph:
+    """The input has this name and shape, and the outputs the names that the function gives."""
+    with tf.Graph().as_default() as built:
+        given = tf.compat.v1.placeholder(tf.float32, shape, name)
+        with tf.name_scope("model"):
+            results = function(given)
+        outputs = [tf.identity(tensor, title) for title, tensor in results.items()]
+    return Graph(built.as_graph_def(), given, outputs)
+
+
+def to_litert(source: Graph, in_eight_bits: bool = False, for_any_runtime: bool = False) -> bytes:
+    """Without `for_any_runtime` it is seconds quicker, but needs a LiteRT of 2023 or later."""
+    converter = tf.compat.v1.lite.TFLiteConverter(source.definition, [source.input], source.outputs)
+    converter.optimizations = [tf.lite.Optimize.DEFAULT] if in_eight_bits else []
+    converter._experimental_use_buffer_offset = not for_any_runtime
+    return bytes(converter.convert())
+
+
+def _checked(source: Callable[[], Graph], sample: Any, name: str, expected: Any) -> bytes:
+    """A graph for LiteRT, if it gives the expected output of this name for the sample."""
+    try:
+        content = to_litert(source())
+        output = Interpreters(content)(sample)[name]
+    except Exception as error:  # The converter fails in many ways.
+        raise Unconvertible(f"LiteRT cannot run this network: {first_line(error)}") from error
+    # A sigmoid's probabilities may all be nearly 0.
+    if not np.linalg.norm(output - expected) <= _TOLERANCE * np.linalg.norm(expected) + 1e-5:
+        raise Unconvertible("LiteRT does not answer as TensorFlow does for this network.")
+    return content
+
+
+def _noise(backbone: Any) -> Any:
+    return np.random.default_rng(0).integers(0, 256, backbone.input_shape[1:]).astype(np.float32)
+
+
+def backbone_to_litert(backbone: Any) -> bytes:
+    """From one image's `pixels` to its `features`. Raises Unconvertible."""
+    pixels = _noise(backbone)
+
+    def source() -> Graph:
+        call = frozen(backbone)
+        return graph(lambda given: {"features": call(given)}, "pixels", (1, *pixels.shape))
+
+    expected = np.asarray(backbone(pixels[None], training=False))[0]
+    return _checked(source, pixels, "features", expected)
+
+
+class Parts:
+    """A trained network's two halves, and the spread of its features if it has one."""
+
+    def __init__(self, network: Network, description: Description, spread: Spread | None) -> None:
+        self.network, self.description, self.spread = network, description, spread
+        self.backbone, self.head = network.halves(description.framing.side)
+        self.task = tasks.named(description.task, description.thresholds)
+
+    def under_litert(self, backbone: bytes | None = None) -> LiteModel:
+        """`backbone` may have been converted already. Raises Unconvertible."""
+        backbone = backbone or backbone_to_litert(self.backbone)
+        features = Interpreters(backbone)(_noise(self.backbone))["features"]
+        logits = np.asarray(self.head(features[None], training=False))
+        head = _checked(
+            lambda: graph(self._second_half(), "vector", (1, len(features))),
+            features,
+            "probabilities",
+            self.task.probabilities(logits)[0],
+        )
+        return LiteModel(self.description, backbone, head)
+
+    def whole(self, batch_size: int | None) -> Graph:
+        """From `pixels` to `probabilities`, `distance` and `features`."""
+        first, second = frozen(self.backbone), self._second_half()
+
+        def outputs(pixels: Tensor) -> dict[str, Tensor]:
+            features = first(pixels)
+            return second(features) | {"features": features}
+
+        return graph(outputs, "pixels", (batch_size, *self.backbone.input_shape[1:]))
+
+    def _second_half(self) -> Callable[[Tensor], dict[str, Tensor]]:
+        head = frozen(self.head)
+
+        def outputs(features: Tensor) -> dict[str, Tensor]:
+            answer = losses.outputs(self.task, head(features), self.description.classes)
+            return {"probabilities": answer["probabilities"], "distance": self.distance(features)}
+
+        return outputs
+
+    def distance(self, features: Tensor) -> Tensor:
+        """Of each row, from the training images."""
+        if self.spread is None:
+            return 0 * features[:, 0]
+        whitened = (features - self.spread.mean) @ self.spread.whitening
+        return tf.sqrt(tf.reduce_sum(whitened * whitened, 1))
+
+
+def to_onnx(source: Graph) -> Any:
+    """An `onnx.ModelProto`."""
+    from tf2onnx import convert
+
+    names = {tensor.name: tensor.op.name for tensor in (source.input, *source.outputs)}
+    first, *others = names
+    model, _ = convert.from_graph_def(
+        source.definition,
+        input_names=[first],
+        output_names=others,
+        tensors_to_rename=names,
+        opset=17,
+        custom_op_handlers={"Erfc": (_erfc_as_erf, [])},
+    )
+    return model
+
+
+def _erfc_as_erf(onnx_graph: Any, node: Any, name: str, _: object) -> Any:
+    """GELU uses `1 - erf`, which ONNX has no operation for."""
+    one = onnx_graph.make_const(f"{name}/one", np.ones((), np.float32))
+    erf = onnx_graph.make_node("Erf", [node.input[0]])
+    node.type = "Sub"
+    onnx_graph.replace_inputs(node, [one.output[0], erf.output[0]])
+    return node

@@ -1,0 +1,317 @@
+"""From a file to a model's input, as TensorFlow operations inside the SavedModel.
+
+TensorFlow's decoders ignore EXIF and ICC profiles, so those are read here. Bytes past the end of a
+header count as missing or as zero, so junk cannot raise.
+"""
+
+import functools
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+from PIL import ImageCms
+
+from shardline.records.datasets import FULL_DEPTH, Preprocessing
+from shardline.records.models import Framing
+from shardline.training import crops
+
+_ONE = 1 << 14
+_TAGS = (b"rXYZ", b"gXYZ", b"bXYZ", b"rTRC", b"gTRC", b"bTRC", b"desc")
+_MOST_TAGS, _MOST_DESCRIPTION_BYTES = 100, 512
+
+
+@functools.lru_cache(maxsize=8)
+def traced(preprocessing: Preprocessing, framing: Framing) -> Any:
+    """`prepare` as a function of one file. Tracing takes seconds, so a process does it once."""
+    return tf.function(
+        lambda encoded: prepare(encoded, preprocessing, framing),
+        [tf.TensorSpec((), tf.string)],
+        autograph=False,  # It is written as a graph already.
+    )
+
+
+def prepare(encoded: Any, preprocessing: Preprocessing, framing: Framing) -> Any:
+    """From the bytes of a JPEG, PNG, GIF or BMP file to the model's uint8 input.
+
+    It is shrunk as for a shard, but not compressed again. A shard's own image passes unchanged.
+    """
+    kinds = {
+        b"\xff\xd8": lambda: _jpeg(encoded, preprocessing),
+        b"\x89P": lambda: _png(encoded, preprocessing),
+        b"BM": lambda: _whole(_bmp(encoded)),
+    }
+    start = tf.strings.substr(encoded + b"  ", 0, 2)
+    pixels, original, profile = tf.case(
+        [(start == signature, decode) for signature, decode in kinds.items()],
+        lambda: _whole(tf.io.decode_image(encoded, 3, expand_animations=False)),
+    )
+    pixels = tf.ensure_shape(pixels, (None, None, 3))
+    sides = tf.cast(original, tf.float64)
+    scale = tf.minimum(preprocessing.short_side / tf.reduce_min(sides), 1)
+    size = tf.cast(tf.round(sides * scale), tf.int32)
+
+    def resized() -> Any:
+        return tf.saturate_cast(tf.image.resize(pixels, size, antialias=True) + 0.5, tf.uint8)
+
+    shrunk = tf.cond(tf.reduce_all(tf.shape(pixels)[:2] == size), lambda: pixels, resized)
+    shrunk = _to_srgb(shrunk, profile)
+    turned = _upright(shrunk, _orientation_in_file(encoded))
+    return crops.framed(tf.ensure_shape(turned, (None, None, 3)), framing)
+
+
+class _Decoded(NamedTuple):
+    pixels: Any
+    original_size: Any
+    profile: Any
+
+
+def _whole(pixels: Any, profile: Any = b"") -> _Decoded:
+    return _Decoded(pixels, tf.shape(pixels)[:2], tf.convert_to_tensor(profile))
+
+
+def _jpeg(encoded: Any, preprocessing: Preprocessing) -> _Decoded:
+    """Decodes at a half, a quarter or an eighth of the size where that leaves enough pixels."""
+    shape = tf.io.extract_jpeg_shape(encoded)
+    spare = tf.reduce_min(shape[:2]) // preprocessing.short_side
+    pixels = tf.switch_case(
+        tf.reduce_sum(tf.cast(spare >= [2, 4, 8], tf.int32)),
+        [lambda ratio=ratio: crops.decode(encoded, ratio) for ratio in (1, 2, 4, 8)],
+    )
+    profile = tf.where(shape[2] == 3, _profile_in_jpeg(encoded), b"")
+    return _Decoded(pixels, shape[:2], profile)
+
+
+def _png(encoded: Any, preprocessing: Preprocessing) -> _Decoded:
+    def shallow() -> Any:
+        return tf.io.decode_png(encoded, channels=4)
+
+    def deep() -> Any:
+        values = tf.cast(tf.io.decode_png(encoded, channels=4, dtype=tf.uint16), tf.float32)
+        scales = [255 / (2**bits - 1) for bits in (depth, depth, depth, FULL_DEPTH)]
+        return tf.cast(tf.round(tf.minimum(values * scales, 255)), tf.uint8)
+
+    depth = preprocessing.bit_depth or FULL_DEPTH
+    if depth == FULL_DEPTH:
+        pixels = shallow()
+    else:
+        pixels = tf.cond(_number(encoded, 24, 1) == 16, deep, shallow)
+
+    def composited() -> Any:
+        values = tf.cast(pixels, tf.float32)
+        alpha = values[..., 3:] / 255
+        return tf.cast(
+            values[..., :3] * alpha + preprocessing.background * (1 - alpha) + 0.5, tf.uint8
+        )
+
+    opaque = tf.cond(tf.reduce_min(pixels[..., 3]) == 255, lambda: pixels[..., :3], composited)
+    is_grey = _number(encoded, 25, 1) == 0
+    return _whole(opaque, tf.where(is_grey, b"", _profile_in_png(encoded)))
+
+
+def _bmp(encoded: Any) -> Any:
+    """TensorFlow takes the indices of an 8-bit file for grey levels, so we apply its palette."""
+    pixels = tf.io.decode_bmp(encoded, channels=3)
+
+    def from_palette() -> Any:
+        start = 14 + tf.cast(_number(encoded, 14, 4, True), tf.int32)
+        table = tf.io.decode_raw(tf.strings.substr(encoded, start, 1024) + b"\0" * 1024, tf.uint8)
+        colours = tf.reverse(tf.reshape(table[:1024], (256, 4))[:, :3], [1])
+        return tf.gather(colours, tf.cast(pixels[..., 0], tf.int32))
+
+    return tf.cond(_number(encoded, 28, 2, True) == 8, from_palette, lambda: pixels)
+
+
+def _exif_in_jpeg(data: Any) -> Any:
+    """Where the EXIF block starts, or 0."""
+
+    def is_exif(at: Any) -> Any:
+        return (_piece(data, at, 2) == b"\xff\xe1") & (_piece(data, at + 4, 4) == b"Exif")
+
+    at = _jpeg_segment(data, is_exif)
+    return tf.where(is_exif(at), at + 10, 0)
+
+
+def _orientation(data: Any, tiff: Any) -> Any:
+    little = _number(data, tiff, 1) == ord("I")
+    directory = tiff + _number(data, tiff + 4, 4, little)
+    count = _number(data, directory, 2, little)
+
+    def field(entry: Any, offset: int) -> Any:
+        return _number(data, directory + 2 + 12 * entry + offset, 2, little)
+
+    entry = _first(0, lambda entry: (entry < count) & (field(entry, 0) != 0x0112), lambda e: e + 1)
+    return tf.where(entry < count, field(entry, 8), 1)
+
+
+def _orientation_in_file(encoded: Any) -> Any:
+    """What the EXIF block of a JPEG or PNG file says. Only 2 to 8 mean a turn."""
+    kind, nothing = _number(encoded, 0, 2), tf.constant(0, tf.int64)
+    tiff = tf.case(
+        [
+            (kind == 0xFFD8, lambda: _exif_in_jpeg(encoded)),
+            (kind == 0x8950, lambda: _png_chunk(encoded, b"eXIf")),
+        ],
+        lambda: nothing,
+    )
+    return tf.cond(tiff > 0, lambda: _orientation(encoded, tiff), lambda: nothing)
+
+
+def _upright(pixels: Any, orientation: Any) -> Any:
+    """Turns and mirrors the pixels."""
+
+    def when(orientations: list[int], change: Any, pixels: Any) -> Any:
+        applies = tf.reduce_any(orientation == tf.constant(orientations, tf.int64))
+        return tf.cond(applies, lambda: change(pixels), lambda: pixels)
+
+    pixels = when([5, 6, 7, 8], lambda x: tf.transpose(x, (1, 0, 2)), pixels)
+    pixels = when([2, 3, 6, 7], lambda x: tf.reverse(x, [1]), pixels)
+    return when([3, 4, 7, 8], lambda x: tf.reverse(x, [0]), pixels)
+
+
+def _piece(data: Any, start: Any, size: Any) -> Any:
+    """At most so many bytes."""
+    length = tf.cast(tf.strings.length(data), tf.int64)
+    start, size = (tf.clip_by_value(tf.cast(n, tf.int64), 0, length) for n in (start, size))
+    return tf.strings.substr(data, start, size)
+
+
+def _number(data: Any, start: Any, size: int, little_endian: Any = False) -> Any:
+    """An unsigned integer."""
+    length = tf.cast(tf.strings.length(data), tf.int64)
+    start = tf.clip_by_value(tf.cast(start, tf.int64), 0, length)
+    padded = tf.strings.substr(data, start, tf.constant(size, tf.int64)) + b"\0" * size
+    digits = tf.cast(tf.io.decode_raw(padded, tf.uint8)[:size], tf.int64)
+    weights = tf.constant([256**power for power in range(size)], tf.int64)
+    return tf.reduce_sum(digits * tf.where(little_endian, weights, weights[::-1]))
+
+
+def _first(start: int, go_on: Any, advance: Any) -> Any:
+    """The first place from `start` at which `go_on` is false."""
+    (place,) = tf.while_loop(go_on, lambda at: (advance(at),), (tf.constant(start, tf.int64),))
+    return place
+
+
+def _jpeg_segment(data: Any, is_wanted: Any) -> Any:
+    """Where the first such segment of the header starts, or else where the header ends."""
+
+    def go_on(at: Any) -> Any:
+        marker = _number(data, at, 2)
+        return (marker // 256 == 0xFF) & (marker != 0xFFDA) & ~is_wanted(at)
+
+    def following(at: Any) -> Any:
+        head = _number(data, at, 4)
+        return at + tf.where(head // 65536 == 0xFFFF, tf.constant(1, tf.int64), 2 + head % 65536)
+
+    return _first(2, go_on, following)
+
+
+def _png_chunk(data: Any, name: bytes) -> Any:
+    """Where the content of the first chunk with this name starts, or 0."""
+    at = _first(
+        8,
+        lambda at: tf.reduce_all(_piece(data, at + 4, 4) != [name, b""]),
+        lambda at: at + 12 + _number(data, at, 4),
+    )
+    return tf.where(_piece(data, at + 4, 4) == name, at + 8, 0)
+
+
+def _profile_in_jpeg(data: Any) -> Any:
+    """The profile of a JPEG file, if it is in one piece; otherwise the empty string."""
+    start = b"ICC_PROFILE\0\1\1"
+
+    def is_profile(at: Any) -> Any:
+        return _piece(data, at + 4, len(start)) == start
+
+    at = _jpeg_segment(data, is_profile)
+    size = tf.where(is_profile(at), _number(data, at + 2, 2) - 2 - len(start), 0)
+    return _piece(data, at + 4 + len(start), size)
+
+
+def _profile_in_png(data: Any) -> Any:
+    """The profile of a PNG file, or the empty string."""
+    at = _png_chunk(data, b"iCCP")
+    chunk = _piece(data, at, tf.where(at > 0, _number(data, at - 8, 4), 0))
+    values = tf.io.decode_raw(chunk + b"\0", tf.uint8)
+    packed = _piece(chunk, tf.argmin(values) + 2, tf.size(values))  # Past its name.
+    is_zlib = (_number(packed, 0, 1) % 16 == 8) & (_number(packed, 0, 2) % 31 == 0)
+    return tf.cond(is_zlib, lambda: tf.io.decode_compressed(packed, "ZLIB"), lambda: b"")
+
+
+def _to_srgb(pixels: Any, profile: Any) -> Any:
+    """With no profile that it knows, the pixels stay as they are."""
+    data = tf.cast(tf.io.decode_raw(profile + b"\0", tf.uint8), tf.int64)
+    entries = 132 + 12 * tf.range(tf.clip_by_value(_numbers(data, 128, 4), 1, _MOST_TAGS))
+    is_tag = _numbers(data, entries, 4) == tf.constant(
+        [[int.from_bytes(t)] for t in _TAGS], "int64"
+    )
+    starts, sizes = (
+        tf.reduce_max(tf.where(is_tag, _numbers(data, entries + field, 4), 0), 1)
+        for field in (4, 8)
+    )
+    applies = (
+        (_numbers(data, 16, 4) == int.from_bytes(b"RGB "))
+        & tf.reduce_all((starts[:6] > 0) & (starts + sizes < tf.size(data, tf.int64))[:6])
+        & ~_says_srgb(data, starts[6], sizes[6])
+    )
+    return tf.cond(applies, lambda: _converted(pixels, data, starts), lambda: pixels)
+
+
+def _numbers(data: Any, starts: Any, size: int) -> Any:
+    """An unsigned big-endian integer from each start. Bytes past the end count as zero."""
+    places = tf.cast(starts, tf.int64)[..., None] + np.arange(size)
+    digits = tf.gather(data, tf.clip_by_value(places, 0, tf.size(data, tf.int64) - 1))
+    return tf.reduce_sum(digits * 256 ** np.arange(size)[::-1], -1)
+
+
+def _fractions(data: Any, starts: Any, count: int) -> Any:
+    """So many signed numbers of 16 whole and 16 fractional bits, from each start."""
+    raw = _numbers(data, starts[:, None] + 4 * np.arange(count), 4)
+    return tf.cast(raw - raw // 2**31 * 2**32, tf.float64) / 65536
+
+
+def _says_srgb(data: Any, start: Any, size: Any) -> Any:
+    """In ASCII or in UTF-16, and in any case."""
+    text = data[start : start + tf.minimum(size, _MOST_DESCRIPTION_BYTES)]
+    letters = tf.bitwise.bitwise_or(tf.boolean_mask(text, text > 0), 32)
+    letters = tf.pad(letters, [(0, 1)])
+    words = _numbers(letters, tf.range(tf.size(letters)), 4)
+    return tf.reduce_any(words == int.from_bytes(b"srgb"))
+
+
+def _converted(pixels: Any, data: Any, starts: Any) -> Any:
+    def fixed(values: Any) -> Any:
+        return tf.cast(tf.floor(values * _ONE + 0.5), tf.int32)
+
+    srgb = ImageCms.createProfile("sRGB")
+    primaries = np.array(
+        [c[0] for c in (srgb.red_colorant, srgb.green_colorant, srgb.blue_colorant) if c]
+    )
+    matrix = fixed(_fractions(data, starts[:3] + 8, 3) @ np.linalg.inv(primaries))
+    curves = tf.reshape(fixed(_curves(data, starts[3:6])), [-1])
+    linear = tf.gather(curves, tf.cast(pixels, tf.int32) + 256 * tf.range(3))
+    mixed = (tf.tensordot(linear, matrix, 1) + _ONE // 2) // _ONE
+    light = np.arange(_ONE + 1) / _ONE
+    encoded = np.where(light < 0.0031308, 12.92 * light, 1.055 * light ** (1 / 2.4) - 0.055)
+    return tf.gather(np.rint(255 * encoded).astype(np.uint8), tf.clip_by_value(mixed, 0, _ONE))
+
+
+def _curves(data: Any, starts: Any) -> Any:
+    """For each channel, the light of each of the 256 levels."""
+    levels, start = np.arange(256) / 255, starts[:, None]
+
+    def entry(places: Any) -> Any:
+        return tf.cast(_numbers(data, start + 12 + 2 * tf.cast(places, tf.int64), 2), tf.float64)
+
+    count = tf.cast(_numbers(data, start + 8, 4), tf.float64)
+    place = levels * (count - 1)
+    below, rest = tf.floor(place), place % 1
+    table = tf.round(entry(below) * (1 - rest) + entry(below + 1) * rest) / 65535
+    listed = tf.where(count > 1, table, levels ** tf.where(count == 1, entry(0) / 256, 1))
+
+    form = _numbers(data, start + 8, 2)
+    gamma, a, b, c, d, e, f = tf.split(_fractions(data, starts + 12, 7), 7, axis=1)
+    power = tf.maximum(tf.where(form == 0, levels, a * levels + b), 0) ** gamma
+    power += tf.where(form == 2, c, tf.where(form == 4, e, 0))
+    formula = tf.where((form > 2) & (levels < d), c * levels + tf.where(form == 4, f, 0), power)
+    light = tf.where(_numbers(data, start, 4) == int.from_bytes(b"para"), formula, listed)
+    return tf.clip_by_value(tf.where(tf.math.is_finite(light), light, 0), 0, 1)

@@ -1,0 +1,147 @@
+"""The feed of a dataset's images, for our loop and for `shardline.load`."""
+
+from dataclasses import dataclass
+from typing import Any, cast, get_args
+
+import tensorflow as tf
+
+from shardline import storage
+from shardline.base import machine
+from shardline.base.errors import InputError
+from shardline.datasets.dataset import Dataset
+from shardline.records.datasets import SPLITS, Shard, Split
+from shardline.records.models import Framing
+from shardline.settings import Augment, Cache
+from shardline.training import crops, losses, streams
+from shardline.training.streams import Feed, FileRange, Stream, as_written
+
+_FEATURES = {
+    "image/encoded": tf.io.FixedLenFeature((), tf.string),
+    "image/height": tf.io.FixedLenFeature((), tf.int64),
+    "image/width": tf.io.FixedLenFeature((), tf.int64),
+    "image/class/label": tf.io.VarLenFeature(tf.int64),
+}
+_PARSE_BYTES = 1 << 20
+
+
+@dataclass(frozen=True)
+class Options:
+    """How images are read, and by which of how many hosts."""
+
+    cache: str = "auto"
+    augment: str = "none"
+    parallelism: int = 0
+    """Images decoded at once; 0 chooses."""
+    host: int = 0
+    hosts: int = 1
+    framing: Framing | None = None
+    """By default the centre, at the dataset's image size."""
+
+
+def cache_sizes(dataset: Dataset, hosts: int, side: int = 0) -> streams.CacheSizes:
+    """Of the training and validation splits together, since both caches live at once."""
+    pixels = encoded = 0.0
+    growth = max(1.0, side / dataset.preprocessing.image_size) ** 2  # For a larger model input.
+    for split in SPLITS[:2]:
+        overhead = streams.ELEMENT_OVERHEAD * dataset.count(split)
+        pixels += overhead + 3 * growth * dataset.manifest.pixels[split]
+        encoded += overhead + sum(shard.bytes for shard in dataset.shards(split))
+    remote = storage.is_remote(dataset.root)
+    return streams.CacheSizes(pixels / hosts, encoded / hosts, remote)
+
+
+def _parse(records: Any, dataset: Dataset) -> tuple[Any, ...]:
+    encoded, *sides, numbers = map(tf.io.parse_example(records, _FEATURES).get, _FEATURES)
+    targets = losses.targets_of_records(dataset.task, numbers, len(dataset.classes))
+    return encoded, *(tf.cast(side, tf.int32) for side in sides), targets
+
+
+def image_feed(dataset: Dataset, shards: list[Shard], options: Options) -> Feed:
+    """Of these shards of a dataset."""
+    framing = options.framing or Framing(view="centre", side=dataset.preprocessing.image_size)
+    size = framing.side
+    mode = streams.resolve_cache(options.cache, cache_sizes(dataset, options.hosts, size))
+    record_bytes = max((shard.bytes / shard.records for shard in shards), default=1)
+    # Results keep their order, so with one call per core a slow image would leave cores idle.
+    threads = options.parallelism or 2 * machine.cores()
+
+    def from_bytes(encoded: Any, height: Any, width: Any, label: Any, draw: Any = None) -> Any:
+        if framing.view == "whole":
+            return from_pixels(crops.decode(encoded), label, draw)
+        return crops.decode_and_crop(encoded, height, width, size, draw), label
+
+    def from_pixels(pixels: Any, label: Any, draw: Any) -> Any:
+        return crops.framed(pixels, framing, draw), label
+
+    def whole(encoded: Any, _height: Any, _width: Any, label: Any) -> Any:
+        return crops.at_least(crops.decode(encoded), size), label
+
+    def augmented(element: Any, draw: Any) -> Any:
+        convert: Any = from_pixels if mode == "pixels" else from_bytes
+        image, label = convert(*element, draw)
+        return crops.flip(image, draw) if options.augment == "crop_flip" else image, label
+
+    def prepare(records: tf.data.Dataset) -> tf.data.Dataset:
+        together = max(1, min(256, int(_PARSE_BYTES / record_bytes)))
+        parse = as_written(lambda batch: _parse(batch, dataset))
+        parsed = records.batch(together).map(parse).unbatch()
+        if mode != "pixels":
+            return parsed
+        # Without augmentation the crop never changes, so it is what we cache.
+        return parsed.map(as_written(from_bytes if options.augment == "none" else whole), threads)
+
+    pieces = [
+        FileRange(storage.join(dataset.root, shard.path), 0, shard.records) for shard in shards
+    ]
+    source = Stream(
+        streams.share_of_host(pieces, options.host, options.hosts),
+        streams.tfrecord_opener(dataset.root, record_bytes),
+        prepare,
+        record_bytes + streams.ELEMENT_OVERHEAD,
+        streams.cache_location(mode),
+    )
+    plain = None if mode == "pixels" else from_bytes
+    return Feed(
+        source, plain, None if options.augment == "none" else augmented, 3 * size**2, threads
+    )
+
+
+def one_pass(
+    dataset: Dataset,
+    split: str,
+    batch_size: int,
+    *,
+    training: bool,
+    cache: str,
+    augment: str,
+    seed: int | None,
+    context: tf.distribute.InputContext | None,
+) -> tf.data.Dataset:
+    """Checks the arguments of `shardline.load`, which describes them."""
+    for name, value, allowed in (
+        ("split", split, SPLITS),
+        ("cache", cache, get_args(Cache)),
+        ("augment", augment, get_args(Augment)),
+    ):
+        if value not in allowed:
+            raise InputError(f"`{name}` should be one of {', '.join(allowed)}; got {value!r}.")
+    context = context or tf.distribute.InputContext()
+    replicas = context.num_replicas_in_sync
+    if batch_size < 1 or batch_size % replicas:
+        raise InputError(
+            f"`batch_size` should be a positive multiple of {replicas}; got {batch_size}."
+        )
+    count = dataset.count(split := cast(Split, split))
+    if count < (batch_size if training else 1):
+        raise InputError(
+            f"The {split} split has {count} images: too few for a batch of {batch_size}."
+        )
+
+    hosts = context.num_input_pipelines
+    options = Options(
+        cache, augment if training else "none", host=context.input_pipeline_id, hosts=hosts
+    )
+    feed = image_feed(dataset, dataset.shards(split), options)
+    if not training:
+        return feed.in_order(batch_size // replicas)
+    return feed.one_epoch(batch_size // replicas, count // batch_size * (replicas // hosts), seed)

@@ -1,0 +1,240 @@
+"""A trained network as the files of a stored model, and those as a network or a SavedModel."""
+
+import contextlib
+import io
+import math
+import shutil
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+from typing_extensions import override
+
+from shardline import storage
+from shardline.base import machine, progress
+from shardline.base.errors import ShardlineError, first_line
+from shardline.records import store
+from shardline.records.models import UNFAMILIAR, UNSURE, Description
+from shardline.registry import models
+from shardline.registry.features import Vectors
+from shardline.registry.models import Model
+from shardline.serving import runtimes
+from shardline.serving.familiarity import Spread
+from shardline.serving.runtimes import InHalves, Key, LiteModel, Output, batch_size
+from shardline.settings import Model as ModelSettings
+from shardline.settings import catalog
+from shardline.training import decoding_in_graph, losses, networks
+from shardline.training.converting import Parts, Unconvertible
+from shardline.training.losses import Tensor
+from shardline.training.networks import Network
+
+_FILES = tf.TensorSpec([None], tf.string, "image_bytes")
+
+_IMAGES_PER_CALL = 8
+"""At 224 px. On two cores, larger batches are no faster for a transformer."""
+_CALLS_AT_ONCE = 2
+"""One call leaves cores idle while it decodes, and between its operations."""
+_FEATURE_BATCH = 1024
+
+
+def write(model: Model, trained: Parts, converted: bytes | None, folder: Path) -> dict[str, int]:
+    """Its own files go into `folder`, and its backbone into the root, unless that has it.
+
+    `converted` is the backbone for LiteRT, if that is at hand. Returns the backbone's checksums.
+    """
+    if trained.spread:
+        (folder / models.SPREAD_FILE).write_bytes(trained.spread.encode())
+    if trained.network.backbone:
+        np.savez(folder / models.HEAD_WEIGHTS_FILE, *trained.head.get_weights())
+    else:
+        trained.network.whole.save(folder / models.KERAS_FILE)
+    twin = models.with_backbone(model.root, model.card.features)
+    if not converted and twin and (stored := twin.find(models.BACKBONE_FILE)):
+        converted = storage.read(stored)
+    try:
+        lite = trained.under_litert(converted)
+        (folder / models.HEAD_FILE).write_bytes(lite.head.content)
+        converted = lite.extractor.content
+    except Unconvertible as error:
+        progress.say(f"{error} Predicting and serving will need TensorFlow.")
+        _trace_saved_model(trained, folder / models.SAVED_MODEL)
+    return twin.card.backbone_crc32c if twin else _store_backbone(model, trained, converted)
+
+
+def _store_backbone(model: Model, trained: Parts, converted: bytes | None) -> dict[str, int]:
+    """Its folder is named for the first model that has it, so that two jobs never share one."""
+    folder = f"backbones/{model.id}"
+    with storage.staging(storage.join(model.root, "backbones")) as scratch:
+        if trained.network.backbone:
+            trained.backbone.save(scratch / models.KERAS_BACKBONE_FILE)
+        if converted:
+            (scratch / models.BACKBONE_FILE).write_bytes(converted)
+        checksums = storage.checksums(str(scratch))
+        storage.publish(scratch, storage.join(model.root, folder))
+    return {f"{folder}/{name}": checksum for name, checksum in checksums.items()}
+
+
+def network(model: Model) -> Network:
+    """A stored model in Keras. A user's own layers need the user's own code."""
+    if backbone := model.find(models.KERAS_BACKBONE_FILE):
+        built = networks.with_head(_read_keras(model, backbone), len(model.classes))
+        arrays = np.load(io.BytesIO(storage.read(model.path(models.HEAD_WEIGHTS_FILE))))
+        built.head.set_weights(list(arrays.values()))
+        return built
+    whole = _read_keras(model, model.path(models.KERAS_FILE))
+    if model.card.recipe.mode == "scratch":
+        return Network(whole)
+    return Network(whole, whole.get_layer("backbone"), whole.get_layer("head"))
+
+
+def _read_keras(model: Model, file: str) -> Any:
+    recipe = model.card.recipe
+    if catalog.kind(recipe.model) == "hub":
+        import keras_hub  # noqa: F401 - It registers its layers.
+    with storage.local_copy(file) as path:
+        try:
+            return keras.saving.load_model(path, compile=False)
+        except (TypeError, ValueError) as error:
+            if catalog.kind(recipe.model) != "user":
+                raise ShardlineError(f"{file} cannot be read: {first_line(error)}") from error
+        shape = model.card.framing.side, len(model.classes)
+        whole = networks.build(ModelSettings(name=recipe.model), None, *shape, "float32").whole
+        whole.load_weights(path)
+        return whole
+
+
+def parts(model: Model) -> Parts:
+    """A stored model, to be converted."""
+    file = model.find(models.SPREAD_FILE)
+    spread = Spread.decode(storage.read(file)) if file else None
+    return Parts(network(model), model.description, spread)
+
+
+def write_saved_model(model: Model, folder: Path) -> None:
+    """With its description, and its halves for LiteRT if it has or can be given those."""
+    if model.find("saved_model.pb"):
+        with storage.local_copy(model.path(models.SAVED_MODEL)) as stored:
+            shutil.copytree(stored, folder)
+    else:
+        _trace_saved_model(parts(model), folder)
+    extras = str(folder / models.LITE_FOLDER)
+    with contextlib.suppress(ShardlineError):  # It then needs TensorFlow, as it does in the root.
+        if isinstance(runtime := runtimes.with_features(model), LiteModel):
+            runtime.write(extras)
+    store.write(extras, models.DESCRIPTION_FILE, model.description)
+
+
+def unpack(model: Model, with_keras_file: bool = False) -> None:
+    """Adds the SavedModel to a model's own folder. Its description comes last, and commits it."""
+    with storage.staging(storage.join(model.root, "models")) as scratch:
+        write_saved_model(model, scratch / models.SAVED_MODEL)
+        if with_keras_file and not model.find(models.KERAS_FILE):
+            network(model).whole.save(scratch / models.KERAS_FILE)
+        names = {file.name for file in storage.walk(str(scratch))} - model.card.crc32c.keys()
+        for name in sorted(names, key=lambda name: name.endswith(models.DESCRIPTION_FILE)):
+            storage.publish(scratch / name, model.path(name))
+
+
+def _trace_saved_model(trained: Parts, folder: Path) -> None:
+    """Beside the whole, it offers its two halves: `embed` and `from_features`."""
+    model, size = trained.description, trained.description.framing.side
+    least_confidence = math.inf if model.least_confidence is None else model.least_confidence
+    module = tf.Module()
+    module.model_variables = [variable.value for variable in trained.network.whole.variables]
+
+    def first_half(image_bytes: Tensor) -> Tensor:
+        images = tf.map_fn(
+            decoding_in_graph.traced(model.preprocessing, model.framing),
+            image_bytes,
+            fn_output_signature=tf.TensorSpec((size, size, 3), tf.uint8),
+            parallel_iterations=8,
+        )
+        return trained.backbone(tf.cast(images, tf.float32), training=False)
+
+    def second_half(features: Tensor) -> dict[str, Tensor]:
+        logits = trained.head(features, training=False)
+        outputs = losses.outputs(trained.task, logits, model.classes)
+        is_far = trained.distance(features) > (model.most_distance or math.inf)
+        reason = tf.where(outputs["confidence"] < least_confidence, UNSURE, "")
+        reason = tf.where(is_far, UNFAMILIAR, reason)
+        return outputs | {"needs_review": reason != "", "reason": reason}
+
+    # Each half is traced and stored once, for both of its signatures.
+    embed = tf.function(first_half, [_FILES])
+    rows = tf.TensorSpec(trained.backbone.output_shape, tf.float32, "features")
+    answer = tf.function(second_half, [rows])
+    module.serve = tf.function(lambda image_bytes: answer(embed(image_bytes)), [_FILES])
+    signatures = {
+        "serving_default": module.serve,
+        "from_features": answer,
+        "embed": tf.function(lambda image_bytes: {"features": embed(image_bytes)}, [_FILES]),
+    }
+    tf.saved_model.save(module, str(folder), signatures)
+
+
+def _load(folder: str) -> Any:
+    try:
+        with storage.local_copy(folder) as path, TemporaryDirectory() as scratch:
+            # TensorFlow takes the path of a model's variables for a pattern, so `[v2]` would fail.
+            (link := Path(scratch, "model")).symlink_to(path)
+            return tf.saved_model.load(str(link))
+    except Exception as error:  # A damaged SavedModel fails in protobuf, C++ or Python.
+        raise ShardlineError(f"The model {folder} cannot be read: {first_line(error)}") from error
+
+
+class SavedModel(InHalves):
+    """Only one whose card has `features` can give and take those."""
+
+    prefers_batches = True
+
+    def __init__(self, folder: str, description: Description, images_per_call: int = 0) -> None:
+        super().__init__(description)
+        self._loaded = _load(folder)
+        usual = min(256, _IMAGES_PER_CALL * batch_size(description.framing))
+        self._images_per_call = images_per_call or usual
+
+    @override
+    def answer(self, stored: bytes) -> Output:
+        return next(self._outputs(self._call("serving_default", image_bytes=[stored])))
+
+    @override
+    def features(self, stored: bytes) -> Vectors:
+        return self._finite(self._call("embed", image_bytes=[stored])["features"].numpy()[0])
+
+    @override
+    def classify(self, images: Iterable[tuple[Key, bytes]]) -> Iterator[tuple[Key, Output]]:
+        for keys, answer in self._on_files("serving_default", images):
+            yield from zip(keys, self._outputs(answer), strict=True)
+
+    @override
+    def embed(self, images: Iterable[tuple[Key, bytes]]) -> Iterator[tuple[Sequence[Key], Vectors]]:
+        for keys, answer in self._on_files("embed", images):
+            yield keys, self._finite(answer["features"].numpy())
+
+    @override
+    def from_features(self, vectors: Vectors) -> Iterator[Output]:
+        for start in range(0, len(vectors), _FEATURE_BATCH):
+            batch = np.asarray(vectors[start : start + _FEATURE_BATCH])
+            yield from self._outputs(self._call("from_features", features=batch))
+
+    def _on_files(
+        self, signature: str, images: Iterable[tuple[Key, bytes]]
+    ) -> Iterator[tuple[Sequence[Key], Any]]:
+        def answer(batch: list[tuple[Key, bytes]]) -> tuple[Sequence[Key], Any]:
+            keys, encoded = zip(*batch, strict=True)
+            return keys, self._call(signature, image_bytes=encoded)
+
+        batches = machine.batched(images, self._images_per_call)
+        return machine.in_threads(answer, batches, _CALLS_AT_ONCE)
+
+    def _call(self, signature: str, **inputs: Any) -> Any:
+        return self._loaded.signatures[signature](**{n: tf.constant(v) for n, v in inputs.items()})
+
+    def _outputs(self, answer: Any) -> Iterator[Output]:
+        rows = self._finite(answer["probabilities"].numpy())
+        reasons = answer["reason"].numpy() if "reason" in answer else [b""] * len(rows)
+        return map(Output, rows, map(bytes.decode, reasons))

@@ -1,0 +1,280 @@
+"""Reads files of records with tf.data, caches what fits, and batches it for training."""
+
+import atexit
+import contextlib
+import io
+import math
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from shardline import storage
+from shardline.base import machine
+from shardline.storage import tfrecord
+from shardline.tasks.task import PADDING
+
+ELEMENT_OVERHEAD = 600
+"""Bytes that tf.data spends on each cached element besides its content."""
+
+_RESERVED = 1 << 30
+"""For TensorFlow itself and the model."""
+_SHARE = 0.4
+"""Of the rest, for the caches of all splits; activations and buffers need room too."""
+
+Opener = Callable[[Any], tf.data.Dataset]
+"""From a path, as a tensor, to the file's records."""
+
+_FILES_AT_ONCE = 16
+_SHUFFLE_BYTES = 512 << 20
+
+as_written: Callable[[Callable[..., Any]], Any] = tf.autograph.experimental.do_not_convert
+"""For a function that is a graph already. Rewriting the feed's would cost a process two seconds."""
+
+
+@dataclass(frozen=True)
+class CacheSizes:
+    """Of everything that one host reads, over all splits."""
+
+    pixels: float
+    encoded: float
+    remote: bool
+
+
+def cache_budget() -> float:
+    """The bytes of memory that all caches together may take."""
+    return _SHARE * max(0, machine.memory_bytes() - _RESERVED)
+
+
+def cache_choices(sizes: CacheSizes, memory: float, free_disk: float) -> list[str]:
+    """The modes that fit, the one that saves most work first."""
+    fits = {
+        "pixels": sizes.pixels <= memory,
+        "bytes": sizes.encoded <= memory,
+        "disk": sizes.remote and sizes.encoded <= 0.8 * free_disk,
+        "none": True,
+    }
+    return [mode for mode in fits if fits[mode]]
+
+
+def fitting_caches(sizes: CacheSizes) -> list[str]:
+    """`choices` on this machine."""
+    return cache_choices(sizes, cache_budget(), shutil.disk_usage(tempfile.gettempdir()).free)
+
+
+def resolve_cache(mode: str, sizes: CacheSizes) -> str:
+    """The mode that a value of `train.cache` stands for."""
+    return fitting_caches(sizes)[0] if mode == "auto" else mode
+
+
+def cache_location(mode: str) -> str | None:
+    """The argument for `Dataset.cache`, or None for no cache."""
+    if mode != "disk":
+        return None if mode == "none" else ""
+    folder = tempfile.mkdtemp(prefix="shardline-cache-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return f"{folder}/records"
+
+
+def _request_bytes() -> int:
+    """A request to a bucket costs tens of milliseconds, so each should bring a good deal."""
+    return min(8 << 20, machine.memory_bytes() // 512)
+
+
+def tfrecord_opener(root: str, record_bytes: float) -> Opener:
+    """For shards in this root, whose records have about this size."""
+    if storage.is_remote(root) and not storage.is_on_google(root):
+        return _through_storage(record_bytes)
+    buffer = _request_bytes() if storage.is_remote(root) else None
+    return lambda path: tf.data.TFRecordDataset(path, buffer_size=buffer)
+
+
+def _through_storage(record_bytes: float) -> Opener:
+    """Python hands over a request's worth at a time, while the next request is under way."""
+    together = max(1, int(_request_bytes() / record_bytes))
+
+    def batches(path: bytes) -> Iterator[Any]:
+        file = io.BufferedReader(_RangedFile(path.decode()), _request_bytes())
+        # Damage ends the file early, which the stream reports as missing records.
+        with contextlib.suppress(tfrecord.DamagedRecord):
+            for batch in machine.batched(tfrecord.payloads(file), together):
+                yield np.array(batch, object)
+
+    def open_file(path: Any) -> tf.data.Dataset:
+        spec = tf.TensorSpec([None], tf.string)
+        read = tf.data.Dataset.from_generator(batches, args=[path], output_signature=spec)
+        return read.prefetch(1).unbatch()
+
+    return open_file
+
+
+class _RangedFile(io.RawIOBase):
+    def __init__(self, path: str) -> None:
+        self._path, self._offset, self._has_ended = path, 0, False
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        data = b"" if self._has_ended else storage.read(self._path, self._offset, len(buffer))
+        buffer[: len(data)] = data
+        self._offset, self._has_ended = self._offset + len(data), len(data) < len(buffer)
+        return len(data)
+
+
+class FileRange(NamedTuple):
+    """A run of records in one file."""
+
+    path: str
+    skip: int
+    take: int
+
+
+def share_of_host(pieces: list[FileRange], host: int, hosts: int) -> list[FileRange]:
+    """One host's records. Shares are disjoint and equal to within one, however few the files."""
+    total = sum(piece.take for piece in pieces)
+    low, high = total * host // hosts, total * (host + 1) // hosts
+    own, start = [], 0
+    for piece in pieces:
+        first, last = max(low, start), min(high, start + piece.take)
+        if first < last:
+            own.append(FileRange(piece.path, piece.skip + first - start, last - first))
+        start += piece.take
+    return own
+
+
+@dataclass
+class Stream:
+    """The elements of some files, before anything random has been done to them."""
+
+    pieces: list[FileRange]
+    open_file: Callable[[Any], tf.data.Dataset]
+    prepare: Callable[[tf.data.Dataset], tf.data.Dataset]
+    """From records to elements: the work that a cache saves."""
+    element_bytes: float
+    cache: str | None
+    """None for no cache, the empty string for memory, otherwise a file name."""
+
+    def __post_init__(self) -> None:
+        self.count = sum(piece.take for piece in self.pieces)
+        self._cached = None if self.cache is None else self._read().cache(self.cache)
+
+    def records(self, shuffled: bool = False, seed: Any = None) -> tf.data.Dataset:
+        """The raw records, from several files at once."""
+        files = tf.data.Dataset.from_tensor_slices(
+            (
+                tf.constant([piece.path for piece in self.pieces], tf.string),
+                tf.constant([piece.skip for piece in self.pieces], tf.int64),
+                tf.constant([piece.take for piece in self.pieces], tf.int64),
+            )
+        )
+        width = max(1, min(len(self.pieces), _FILES_AT_ONCE))
+        if shuffled:
+            files = files.shuffle(max(1, len(self.pieces)), seed)
+        return files.interleave(
+            as_written(lambda path, skip, take: self.open_file(path).skip(skip).take(take)),
+            cycle_length=width,
+            block_length=16,
+            num_parallel_calls=width,
+            deterministic=True,
+        )
+
+    def _read(self, shuffled: bool = False, seed: Any = None) -> tf.data.Dataset:
+        records = self.records(shuffled, seed)
+        # A file with fewer records than promised is an error, never a short epoch.
+        return self.prepare(records).apply(tf.data.experimental.assert_cardinality(self.count))
+
+    def in_order(self) -> tf.data.Dataset:
+        """Each element once, always in the same order."""
+        return self._read() if self._cached is None else self._cached
+
+    def shuffled(self, seed: Any) -> tf.data.Dataset:
+        """Each element once, shuffled as well as memory allows."""
+        if self.cache == "":  # The buffer then holds only references to the cache's tensors.
+            return self.in_order().shuffle(max(1, self.count), seed)
+        budget = min(_SHUFFLE_BYTES, machine.memory_bytes() // 16)
+        size = max(2, min(self.count, math.ceil(budget / self.element_bytes)))
+        elements = self._read(True, seed) if self._cached is None else self._cached
+        return elements.shuffle(size, seed)
+
+
+def with_draws(elements: tf.data.Dataset, seed: Any, fresh: bool = False) -> tf.data.Dataset:
+    """Pairs each element with 32 random bits, so that augmenting in parallel stays repeatable."""
+    draws = tf.data.Dataset.random(seed, rerandomize_each_iteration=fresh)
+    return tf.data.Dataset.zip(elements, draws)
+
+
+@dataclass(frozen=True)
+class Feed:
+    """A stream, and how its elements become examples."""
+
+    stream: Stream
+    plain: Callable[..., Any] | None
+    """From an element to an example; None if it is one already."""
+    augmented: Callable[[Any, Any], Any] | None
+    """From an element and its random bits to an example; None for no augmentation."""
+    example_bytes: int
+    parallelism: int = 1
+
+    def _map(
+        self, elements: tf.data.Dataset, function: Callable[..., Any] | None
+    ) -> tf.data.Dataset:
+        if function is None:
+            return elements
+        return elements.map(as_written(function), self.parallelism, deterministic=True)
+
+    def _shuffled(self, seed: Any, fresh: bool = False) -> tf.data.Dataset:
+        elements = self.stream.shuffled(seed)
+        return with_draws(elements, seed, fresh) if self.augmented else elements
+
+    def _finish(self, batches: tf.data.Dataset, batch_size: int) -> tf.data.Dataset:
+        options = tf.data.Options()
+        # The stream is this host's share already.
+        options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.OFF
+        budget = min(256 << 20, machine.memory_bytes() // 32)
+        options.autotune.ram_budget = budget
+        ahead = max(2, min(32, budget // (batch_size * self.example_bytes)))
+        return batches.prefetch(ahead).with_options(options)
+
+    def in_order(self, batch_size: int) -> tf.data.Dataset:
+        """Every example once. The last batch may be short."""
+        examples = self._map(self.stream.in_order(), self.plain)
+        return self._finish(examples.batch(batch_size), batch_size)
+
+    def padded(self, batch_size: int, batches: int) -> tf.data.Dataset:
+        """Every example once, then blanks, in so many full batches, for ever."""
+        examples = self._map(self.stream.in_order(), self.plain)
+        inputs, targets = examples.element_spec
+        blank = tf.data.Dataset.from_tensors(
+            (tf.zeros(inputs.shape, inputs.dtype), tf.fill(targets.shape, PADDING))
+        )
+        filled = examples.concatenate(blank.repeat(batches * batch_size - self.stream.count))
+        return self._finish(filled.batch(batch_size, drop_remainder=True).repeat(), batch_size)
+
+    def one_epoch(self, batch_size: int, batches: int, seed: int | None) -> tf.data.Dataset:
+        """So many full batches, in a new order and with new crops on each pass."""
+        elements = self._shuffled(seed, fresh=True)
+        if batches < self.stream.count // batch_size:  # Another host has a batch fewer.
+            elements = elements.take(batches * batch_size)
+        examples = self._map(elements, self.augmented or self.plain)
+        return self._finish(examples.batch(batch_size, drop_remainder=True), batch_size)
+
+    def epochs(self, batch_size: int, batches: int, seed: int, first_batch: int) -> tf.data.Dataset:
+        """Endless epochs of so many batches, from `first_batch` on.
+
+        A batch depends only on the seed and its number, so a resumed run sees what an unbroken
+        one would have.
+        """
+
+        @as_written
+        def shuffled(epoch: Any) -> tf.data.Dataset:
+            return self._shuffled(seed * 1_000_003 + epoch + 1).take(batches * batch_size)
+
+        epoch, done = divmod(first_batch, batches)
+        elements = tf.data.Dataset.counter(epoch).flat_map(shuffled).skip(done * batch_size)
+        examples = self._map(elements, self.augmented or self.plain)
+        return self._finish(examples.batch(batch_size, drop_remainder=True), batch_size)
