@@ -24,7 +24,7 @@ def listed(count: int):
 
 def scan(root: str, count: int, settings: Settings) -> str:
     source = Source("photos", "photos", Files(listed(count)), None, root, settings.data)
-    found = listings.of_found("photos", folders.read(source), root, settings.data)
+    found = listings.from_found("photos", folders.read(source), root, settings.data)
     distinct.key(found.examples, found.images.usable_rows())
     return found.commit(root)
 

@@ -78,10 +78,8 @@ class Schedules(Scheduler):
         ]
 
     def _summary(self, run: Any) -> ScheduleSummary:
-        expression, values = (
-            run.trigger.cron_schedule.cron.partition(" ")[2],
-            run.runtime_config.parameters,
-        )
+        expression = run.trigger.cron_schedule.cron.partition(" ")[2]
+        values = run.runtime_config.parameters
         is_active = run.status == "ENABLED"
         return ScheduleSummary(
             name=run.display_name,

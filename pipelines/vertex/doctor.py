@@ -266,10 +266,8 @@ def _bucket(api: vertex.Api, request: Request) -> Check:
         return doctor.failed("bucket", f"There is no bucket {name}.", create.format(name))
     except FAILURES as error:
         return doctor.unchecked("bucket", first_line(error))
-    location, update = (
-        str(found.get("location")).lower(),
-        f"gcloud storage buckets update gs://{name}",
-    )
+    location = str(found.get("location")).lower()
+    update = f"gcloud storage buckets update gs://{name}"
     if location != vertex.region:
         fix = f"{create.format('ANOTHER_NAME')}, and put the root there."
         return doctor.failed("bucket", f"{name} is in {location}, and not in {vertex.region}.", fix)

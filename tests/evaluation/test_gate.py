@@ -74,13 +74,10 @@ def test_a_better_challenger_is_promoted_and_a_worse_one_is_kept_out(night, root
     matrix = metrics.confusion(list(answers.values()), model.classes).rows
     assert matrix == [[12, 0, 0], [0, 0, 13], [0, 0, 12]]
     exporting.unpack(model)
-    for batch in (8, 64):
-        saved = SavedModel(model.path(models.SAVED_MODEL), model.description, batch)
-        served = saved.classify(test_set.images(model.preprocessing, answers))
-        labels = {
-            image.id: model.classes[output.probabilities.argmax()] for image, output in served
-        }
-        assert labels == {id: answer.predicted for id, answer in answers.items()}
+    saved = SavedModel(model.path(models.SAVED_MODEL), model.description)
+    served = saved.classify(test_set.images(model.preprocessing, answers))
+    labels = {image.id: model.classes[output.probabilities.argmax()] for image, output in served}
+    assert labels == {id: answer.predicted for id, answer in answers.items()}
 
 
 def test_one_that_is_better_overall_but_collapses_a_class_is_kept_out(night):

@@ -12,6 +12,7 @@ from sklearn import metrics as sk
 from shardline import tasks
 from shardline.table.examples import Example
 from shardline.tasks.task import PADDING, Answers
+from shardline.training import losses
 
 CLASSES = ["a", "b", "c"]
 TASK = tasks.named("multi_label")
@@ -56,9 +57,9 @@ def test_the_loss_is_keras_s_and_padding_adds_nothing():
     )
     truth[-1], expected[-1] = PADDING, 0
     np.testing.assert_allclose(
-        TASK.losses(tf.constant(logits), tf.constant(truth), 0.2, ()), expected, 1e-5
+        losses.per_image(TASK, tf.constant(logits), tf.constant(truth), 0.2, ()), expected, 1e-5
     )
-    assert not TASK.is_right(tf.constant(logits), tf.constant(truth))[-1]
+    assert not losses.is_right(TASK, tf.constant(logits), tf.constant(truth))[-1]
 
 
 def test_each_threshold_has_the_best_f1_on_the_held_out_images():

@@ -120,7 +120,7 @@ def test_a_model_is_found_though_the_platform_kept_neither_its_uri_nor_its_metad
     ended = helpers.run(source, root, helpers.QUICK)
     assigned = dsl.Model(uri="gs://bucket/models/root/vertex/123/train_456/model")
     run = helpers.rejoin(root, ended["id"])
-    assert component_api.id_of(assigned, "models", run) == ended["training"]["model"]
+    assert component_api._id_of(assigned, "models", run) == ended["training"]["model"]
 
 
 def test_a_submitted_job_is_uncached_and_carries_what_the_user_set(vertex):

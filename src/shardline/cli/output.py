@@ -46,10 +46,8 @@ def line(title: str, text: str, style: str = "bold") -> None:
 
 def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """Only the last column wraps. Where that leaves it too narrow, it goes below its row."""
-    console, cells = (
-        plain_console(sys.stdout),
-        [[escape_controls(cell) for cell in row] for row in rows],
-    )
+    console = plain_console(sys.stdout)
+    cells = [[escape_controls(cell) for cell in row] for row in rows]
     widths = [max(map(cell_len, column)) for column in zip(headers, *cells, strict=True)]
     if console.width - sum(width + 2 for width in widths[:-1]) < min(40, widths[-1]):
         for number, row in enumerate([headers, *cells]):

@@ -56,11 +56,9 @@ def training(result: TrainResult) -> None:
         return
     mode = {"frozen": "frozen backbone", "fine_tune": "fine-tuned", "scratch": "from scratch"}
     devices = f"{result.replicas} × {result.accelerator.upper()}"
-    title, solved, tuning = (
-        f"{result.name} ({mode[result.mode]})",
-        result.solved_head,
-        result.fine_tuning,
-    )
+    title = f"{result.name} ({mode[result.mode]})"
+    solved = result.solved_head
+    tuning = result.fine_tuning
     if solved and result.mode == "frozen":
         accuracy = solved.held_out_accuracy
         held_out = (

@@ -88,7 +88,7 @@ def scan(
     whatever has to be written goes there, and not into the root.
     """
     earlier = previous if previous and previous.source == source else None
-    return of_found(
+    return from_found(
         source, reading.read(source, root, settings, scratch), scratch or root, settings, earlier
     )
 
@@ -99,10 +99,10 @@ def for_testing(source: str, root: str, settings: Data, scratch: str) -> Listing
     all_test = Coded(np.zeros(len(found.examples), np.int8), ["test"])
     found = found.having(found.examples.with_column("split", all_test))
     kept_as_given = settings.model_copy(update={"ignore_splits": False})
-    return of_found(source, found, scratch, kept_as_given, is_for_training=False)
+    return from_found(source, found, scratch, kept_as_given, is_for_training=False)
 
 
-def of_found(
+def from_found(
     source: str,
     found: Found,
     root: str,
@@ -334,7 +334,7 @@ def overview_lines(overview: Overview) -> Iterator[tuple[str, str]]:
 
 
 def match_privacy(root: str, examples: Examples, base: str) -> None:
-    """`match`, for a source's images and tables. Of very many, an even sample stands for all."""
+    """To a source's images and tables. Of very many, an even sample stands for all."""
     if not os.path.exists(os.path.join(root, roots.MARKER_FILE)):  # A bucket, or a scratch folder.
         return
     rows = np.flatnonzero(examples.where("outcome", "") | examples.matching(filenames.TABLE_ENDING))

@@ -279,7 +279,7 @@ def stage_dataset(
     plan: Plan,
     preprocessing: Preprocessing,
 ) -> Dataset:
-    """Writes a `completed` index, and returns the dataset that it belongs to."""
+    """Writes a `completed_index`, and returns the dataset that it belongs to."""
     written = listing.images.rows[examples.where("outcome", "written")[listing.images.rows]]
     outcomes, labels = examples.coded("outcome").counts(), examples.coded("label")
     per_class = {

@@ -65,7 +65,7 @@ class Slice(NamedTuple):
 
 
 def sliced_by(images: Examples, columns: Mapping[str, str]) -> Slicing:
-    """By those of the columns, as `datasets.slices` chooses them, that these images have."""
+    """By those of the columns, as `checks.slice_columns` chooses them, that these images have."""
     ids = images.values("id")
     return {
         title: dict(zip(ids, images.values(name), strict=True))

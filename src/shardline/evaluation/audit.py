@@ -215,10 +215,8 @@ def _strangeness(embeddings: Embeddings) -> Scores:
     """Each half of the images is measured against the other."""
     vectors, scores = embeddings.vectors, np.empty(len(embeddings.vectors))
     for half in (0, 1):
-        spread, rows = (
-            familiarity.Spread.fit(vectors[1 - half :: 2]),
-            np.arange(half, len(vectors), 2),
-        )
+        spread = familiarity.Spread.fit(vectors[1 - half :: 2])
+        rows = np.arange(half, len(vectors), 2)
         distances = np.concatenate([spread.distances(vectors[some]) for some in chunks(rows)])
         beyond = np.log(distances + 1e-6) - np.median(np.log(distances + 1e-6))
         scores[rows] = 0.6745 * beyond / (np.median(np.abs(beyond)) + 1e-6)

@@ -104,17 +104,17 @@ class Contest:
         return Decision(promote=False, reason=reason)
 
 
-class Standing(NamedTuple):
-    """Against guessing. Both are empty for a model that is clearly better."""
+class AgainstGuessing(NamedTuple):
+    """Both are empty for a model that is clearly better."""
 
     objection: str = ""
     warning: str = ""
 
 
-def against_guessing(task: Task, tested: Scored, pooled: Scored, gate: Gate) -> Standing:
+def against_guessing(task: Task, tested: Scored, pooled: Scored, gate: Gate) -> AgainstGuessing:
     """`pooled` adds the held-out images, which count unless the test images contradict them."""
     if not gate.beat_guessing:
-        return Standing()
+        return AgainstGuessing()
     (answers, metrics), (_, on_test) = pooled, tested
     if metrics.headline > on_test.headline_interval[1]:
         answers, metrics = tested
@@ -126,21 +126,21 @@ def against_guessing(task: Task, tested: Scored, pooled: Scored, gate: Gate) -> 
     if is_clear(score):
         if names := task.classes_not_found(metrics, gate.significance):
             row = metrics.per_class[names[0]]
-            return Standing(
+            return AgainstGuessing(
                 f"It finds {first_few(names, 3)} less often than guessing would: its recall for "
                 f"{names[0]!r} is {row.recall:.1%} on {row.count:,} images."
             )
-        return Standing()
+        return AgainstGuessing()
     scores = f"its {task.headline_name} is {score:.1%}, where guessing gets {guessing.score:.1%}"
     half_its_errors = (1 + guessing.score) / 2
     if metrics.count < gate.min_images or (
         score > guessing.score and not is_clear(half_its_errors)
     ):
-        return Standing(
+        return AgainstGuessing(
             warning=f"{on_test.count:,} test images are too few to tell whether it beats guessing: "
             f"{scores}. Add images, or raise data.test."
         )
-    return Standing(f"It is not clearly better than guessing: {scores}.")
+    return AgainstGuessing(f"It is not clearly better than guessing: {scores}.")
 
 
 def likely_cause(model: Model, dataset: Dataset, metrics: Metrics, answers: Answers) -> str:

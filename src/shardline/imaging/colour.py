@@ -50,7 +50,7 @@ def to_eight_bits(values: npt.NDArray[Any], bit_depth: int) -> npt.NDArray[np.ui
 
 
 def interpreted(image: Image.Image, data: bytes, bit_depth: int | None) -> tuple[Image.Image, int]:
-    """The image as `colour` should see it, and the bits that it uses; 0 if it is not deep.
+    """The image as `to_pixels` should see it, and the bits that it uses; 0 if it is not deep.
 
     Of deep colour Pillow keeps only the upper 8 bits, which is right only if all 16 are in use.
     """

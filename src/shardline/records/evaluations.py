@@ -6,7 +6,7 @@ from shardline.records.base import ONLY_IF_SET, Record, RootPath
 from shardline.records.models import ReviewScore
 
 Evidence = Literal["test", "accepted", "held_out", "seen"]
-"""What two models are compared on. `evaluation/evidence.py` says which images each stands for."""
+"""What two models are compared on. `evaluation/comparison.py` says which images each stands for."""
 
 DRIFT_FALSE_ALARMS = 0.01
 

@@ -56,7 +56,7 @@ def _has_our_records(root: str) -> bool:
 
 
 def match_privacy_of_source(root: str, source: str) -> None:
-    """`match`, for a source that has not been listed yet, and may not be there."""
+    """`match_privacy`, for a source that has not been listed yet, and may not be there."""
     if os.path.exists(source):
         match_privacy(root, [source])
 

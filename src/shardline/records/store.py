@@ -22,7 +22,7 @@ from shardline.records import migrations
 from shardline.records.base import FORMAT, Stored
 
 _BLANK_SEAL = "crc32:00000000"
-"""Stands near a file's end until `seal` fills it in."""
+"""Stands near a file's end until `_seal` fills it in."""
 
 _SEAL = re.compile(rb"crc32:([0-9a-f]{8})")
 _TAIL = 1 << 20
@@ -41,7 +41,7 @@ _TYPES = {str: pa.string(), int: pa.int64(), bytes: pa.binary()}
 
 
 def _seal(data: memoryview) -> None:
-    """Replaces the last `BLANK` with the checksum of all the other bytes."""
+    """Replaces the last `_BLANK_SEAL` with the checksum of all the other bytes."""
     start, end = _last_seal(data)
     data[start:end] = _checksum(data, start, end)
 
@@ -208,7 +208,7 @@ def table_of_rows(kind: Any, rows: Iterable[NamedTuple]) -> pa.Table:
 
 
 def read_rows(root: str, file: str, kind: type[Row]) -> Iterator[Row]:
-    """The inverse of `from_rows` and `write`."""
+    """The inverse of `table_of_rows` and `write_table`."""
     for batch in table_batches(root, file, kind._fields):
         columns = [batch[name].to_pylist() for name in kind._fields]
         yield from map(kind._make, zip(*columns, strict=True))

@@ -21,11 +21,9 @@ def summary(run: StoredRun) -> RunSummary:
     outcomes, damaged = _outcomes(run)
     results = {name: outcome.result for name, outcome in outcomes.items()}
     errors = [o.error.replace(step=name) for name, o in outcomes.items() if o.error]
-    scan, promotion, command = (
-        results.get(SCAN.name),
-        results.get(PROMOTE.name),
-        run.request.command,
-    )
+    scan = results.get(SCAN.name)
+    promotion = results.get(PROMOTE.name)
+    command = run.request.command
     dataset, training, evaluation = (results.get(step.name) for step in (SHARD, TRAIN, EVALUATE))
 
     status: Status = "unfinished"

@@ -64,12 +64,10 @@ def needed(root: str, settings: Retention) -> Needed:
 
 
 def _add_run(found: Needed, run: StoredRun, is_running: bool) -> None:
-    scan, shard, training, evaluation = (
-        run.result(SCAN),
-        run.result(SHARD),
-        run.result(TRAIN),
-        run.result(EVALUATE),
-    )
+    scan = run.result(SCAN)
+    shard = run.result(SHARD)
+    training = run.result(TRAIN)
+    evaluation = run.result(EVALUATE)
     found.units["scans"].add(scan.listing if scan else None)
     found.units["datasets"].add(shard.id if shard else None)
     if used := training or evaluation:

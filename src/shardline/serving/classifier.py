@@ -25,7 +25,6 @@ from shardline.table import filenames
 
 Result = TypeVar("Result")
 
-_HELD_FOR_A_BATCH = 512
 
 ImageLike = str | os.PathLike[str] | bytes | bytearray | Image.Image | npt.NDArray[Any]
 
@@ -84,16 +83,8 @@ class Classifier:
     def _predictions(
         self, images: Iterable[ImageLike], top_k: int, threads: int, stop_at_outage: bool = False
     ) -> Iterator[Prediction]:
-        if not self.runtime.prefers_batches:
-            outputs = self.each(self.runtime.answer, images, threads, stop_at_outage)
-            yield from (self.prediction(source, output, top_k) for source, output in outputs)
-            return
-        stored = self.each(bytes, images, threads, stop_at_outage)
-        for batch in machine.batched(stored, _HELD_FOR_A_BATCH):
-            readable = ((at, data) for at, (_, data) in enumerate(batch) if isinstance(data, bytes))
-            answers = dict(self.runtime.classify(readable))
-            for at, (source, data) in enumerate(batch):
-                yield self.prediction(source, data if isinstance(data, str) else answers[at], top_k)
+        outputs = self.each(self.runtime.answer, images, threads, stop_at_outage)
+        return (self.prediction(source, output, top_k) for source, output in outputs)
 
     def embed(self, images: ImageLike | Iterable[ImageLike]) -> Vectors:
         """A row of features for each image. A bad one raises InputError."""
@@ -170,7 +161,7 @@ def image_files(path: str) -> Iterator[str]:
 
 
 def versioned_image_files(path: str) -> Iterator[tuple[str, str]]:
-    """`files`, each with a text that changes when the file does."""
+    """`image_files`, each with a text that changes when the file does."""
     whole, count = storage.absolute(path), 0
     if not storage.is_folder(whole):
         yield path, file.version if (file := storage.stat(whole)) else ""

@@ -115,9 +115,6 @@ def in_batches(
 class Runtime(abc.ABC):
     """A loaded model. Any number of threads may call it."""
 
-    prefers_batches = False
-    """Whether one call of `classify` is much quicker than many of `answer`."""
-
     def __init__(self, description: Description) -> None:
         self.description = description
         self.task = tasks.named(description.task, description.thresholds)

@@ -1,4 +1,4 @@
-"""The models that `model.name` can name. Building them is the job of `models.network`."""
+"""The models that `model.name` can name. Building them is the job of `training.networks`."""
 
 import difflib
 import re

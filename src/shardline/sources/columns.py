@@ -155,7 +155,7 @@ def below_header(
 def from_records(
     records: Iterable[tuple[int, Mapping[str, object]]], name: str, settings: Data
 ) -> LabelTable:
-    """`read`, for numbered objects whose keys are the titles."""
+    """`below_header`, for numbered objects whose keys are the titles."""
     numbered = list(records)
     header = list({key: None for _, record in numbered for key in record})
     rows = ((n, [as_cell(record.get(key)) for key in header]) for n, record in numbered)

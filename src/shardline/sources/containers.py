@@ -317,10 +317,8 @@ def _is_named(name: str) -> bool:
 
 def _examples(source: Source, file: storage.FileInfo, names: ClassNames) -> Iterator[Example]:
     path, container = storage.join(source.base, file.name), filenames.printable(file.name)
-    split, contents = (
-        filenames.split_of_path(file.name),
-        functools.partial(_tfrecord_contents, path),
-    )
+    split = filenames.split_of_path(file.name)
+    contents = functools.partial(_tfrecord_contents, path)
     members = list(
         archives.unpack(
             path, file, source.root, contents, lambda m: m.problem.startswith("multi-label")

@@ -67,7 +67,7 @@ class Found:
     base: str
     """The folder that the paths are relative to."""
     examples: Examples
-    """An open row may have no label, or several: see `example.written_label`."""
+    """An open row may have no label, or several: see `examples.written_label`."""
     layout: str = ""
     """Where the labels came from, for the user: "class folders"."""
     notes: list[str] = field(default_factory=list)

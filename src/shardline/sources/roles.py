@@ -225,7 +225,9 @@ class Roles:
 
     def _split_flags(self) -> dict[int, Split]:
         given = self.settings.split_column
-        candidates = [self.of["split"]] if "split" in self.of else self.others * (not given)
+        candidates = [] if given else self.others
+        if "split" in self.of:
+            candidates = [self.of["split"]]
         found: dict[int, Split] = {}
         for at in candidates:
             words = filenames.words(self.header[at])

@@ -203,7 +203,7 @@ def _point(artifact: Artifact, run: Run, file: str, only: str = "") -> None:
 
 
 def _place_of(artifact: Artifact) -> str:
-    """Where an input that `point` made can be read."""
+    """Where an input that `_point` made can be read."""
     is_copy = _is_uploaded(artifact) and os.path.exists(artifact.path)  # Or the root is on S3.
     return artifact.path if is_copy else artifact.uri
 

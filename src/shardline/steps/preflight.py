@@ -27,10 +27,8 @@ def preflight(root: str, settings: Settings, classes: int | None = None) -> Pref
             f"preflight is for TPUs; set train.accelerator to one, such as {_DEFAULT_TPU}."
         )
     tpu = train.accelerator if "-" in train.accelerator else _DEFAULT_TPU
-    generation, chips = (
-        tpu.partition("-")[0],
-        hardware.requested(train.model_copy(update={"accelerator": tpu})),
-    )
+    generation = tpu.partition("-")[0]
+    chips = hardware.requested(train.model_copy(update={"accelerator": tpu}))
     dataset, size, images = datasets.previous(root), settings.data.image_size, sys.maxsize
     if dataset and "image_size" not in settings.data.model_fields_set:
         size = dataset.preprocessing.image_size

@@ -45,11 +45,9 @@ def profile(
     choice = recipes.choose_model(dataset, settings, devices.hardware, afresh=False)
     planned = recipes.for_dataset(dataset, settings, devices.hardware, choice)
     recipes.check_batch(planned.batch_size, devices.hardware.replicas, dataset.count("train"))
-    sizes, frozen, cores = (
-        feeds.cache_sizes(dataset, 1, planned.side),
-        planned.mode == "frozen",
-        machine.cores(),
-    )
+    sizes = feeds.cache_sizes(dataset, 1, planned.side)
+    frozen = planned.mode == "frozen"
+    cores = machine.cores()
     measured: dict[Trial, list[float]] = {}
 
     def measure(trial: Trial) -> float:

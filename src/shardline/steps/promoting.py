@@ -116,10 +116,8 @@ def catch_up(root: str, settings: Settings) -> str | None:
     """`follow_champion`, unless it is not wanted or has been done with these settings."""
     if not _is_deployed(settings):
         return None
-    last, wanted = (
-        _stored_deployment(root),
-        keys.of_deployment(settings, champion.current(root).model),
-    )
+    last = _stored_deployment(root)
+    wanted = keys.of_deployment(settings, champion.current(root).model)
     return None if last and last.done == wanted else follow_champion(root, settings)
 
 

@@ -134,7 +134,7 @@ def _result(
     preprocessing: Preprocessing,
     changed_images: int | None = None,
 ) -> ScanResult:
-    """`of_listing`, from the little of a listing that matters."""
+    """`_result_for_listing`, from the little of a listing that matters."""
     expected = hardware.expected(run.settings.train)
     changed, reason = True, "No run has finished here yet."
     if last:

@@ -140,10 +140,8 @@ def paired(challenger: Answers, rival: Answers) -> Paired:
     """By the images that only one of the two gets right."""
     theirs = list(rival.by_id.values())
     is_right = np.array([challenger.by_id[id].correct for id in rival.by_id])
-    was_right, numbers = (
-        np.array([answer.correct for answer in theirs]),
-        statistics.group_numbers(theirs),
-    )
+    was_right = np.array([answer.correct for answer in theirs])
+    numbers = statistics.group_numbers(theirs)
     by_class = {
         name: tally(is_right[at], was_right[at], numbers[at])
         for name, at in _places_by_class(theirs).items()

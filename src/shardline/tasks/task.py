@@ -29,11 +29,6 @@ Marks = npt.NDArray[np.bool_]
 PADDING = -1
 """Fills the target of the blank examples that make up a last batch."""
 
-if TYPE_CHECKING:
-    from shardline.tasks.paired import Paired
-
-if TYPE_CHECKING:
-    from shardline.tasks.paired import Paired
 
 _EVEN = 0.5
 _FEWEST_TO_FIT = 5

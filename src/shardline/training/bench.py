@@ -80,13 +80,7 @@ class Bench:
 
     def _batches(self, trial: Trial) -> Any:
         feed = self._feed(trial.cache, trial.parallelism, self._augment)
-        inputs = fitting.Inputs(
-            lambda *_: feed,
-            feed.stream.count,
-            0,
-            self._batch,
-            0,
-        )
+        inputs = fitting.Inputs(lambda *_: feed, feed.stream.count, 0, self._batch, 0)
         return inputs.iterator(self._loop.strategy, "train")
 
     def _call(self, batches: Any, steps: int) -> int:

@@ -1,4 +1,4 @@
-"""How many steps to make in one call."""
+"""Training by steps: pacing the calls, validating, checkpointing and resuming."""
 
 import contextlib
 import math
@@ -197,10 +197,8 @@ class Fit:
         position, loop = self.position, self._loop
         step_seconds = self._devices.maximum_over_hosts(position.seconds / position.timed_steps)[0]
         count = max(1, min(self.pacer.steps, self._inputs.steps_per_epoch, int(0.5 / step_seconds)))
-        before, ready = (
-            variables.read(self._state.values()),
-            one_batch_repeated(loop.strategy, batches),
-        )
+        before = variables.read(self._state.values())
+        ready = one_batch_repeated(loop.strategy, batches)
         loop.run(loop.train_steps, ready, 1)
         started = time.monotonic()
         loop.run(loop.train_steps, ready, count)

@@ -44,7 +44,7 @@ class Fitted:
     """The held-out images' ids and probabilities."""
 
 
-def of_validation(head: Any, features: Features) -> HeldOut:
+def on_validation(head: Any, features: Features) -> HeldOut:
     """For a model that was trained by steps."""
     rows = np.flatnonzero(features.images.where("split", "validation"))[:MOST]
     if not len(rows):

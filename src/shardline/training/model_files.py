@@ -4,7 +4,7 @@ import contextlib
 import io
 import math
 import shutil
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -15,7 +15,7 @@ import tensorflow as tf
 from typing_extensions import override
 
 from shardline import storage
-from shardline.base import machine, progress
+from shardline.base import progress
 from shardline.base.errors import ShardlineError, first_line
 from shardline.records import store
 from shardline.records.models import UNFAMILIAR, UNSURE, Description
@@ -24,7 +24,7 @@ from shardline.registry.features import Vectors
 from shardline.registry.models import Model
 from shardline.serving import runtimes
 from shardline.serving.familiarity import Spread
-from shardline.serving.runtimes import InHalves, Key, LiteModel, Output, batch_size
+from shardline.serving.runtimes import InHalves, LiteModel, Output
 from shardline.settings import Model as ModelSettings
 from shardline.settings import catalog
 from shardline.training import decoding_in_graph, losses, networks
@@ -34,10 +34,6 @@ from shardline.training.networks import Network
 
 _FILES = tf.TensorSpec([None], tf.string, "image_bytes")
 
-_IMAGES_PER_CALL = 8
-"""At 224 px. On two cores, larger batches are no faster for a transformer."""
-_CALLS_AT_ONCE = 2
-"""One call leaves cores idle while it decodes, and between its operations."""
 _FEATURE_BATCH = 1024
 
 
@@ -189,13 +185,9 @@ def _load(folder: str) -> Any:
 class SavedModel(InHalves):
     """Only one whose card has `features` can give and take those."""
 
-    prefers_batches = True
-
-    def __init__(self, folder: str, description: Description, images_per_call: int = 0) -> None:
+    def __init__(self, folder: str, description: Description) -> None:
         super().__init__(description)
         self._loaded = _load(folder)
-        usual = min(256, _IMAGES_PER_CALL * batch_size(description.framing))
-        self._images_per_call = images_per_call or usual
 
     @override
     def answer(self, stored: bytes) -> Output:
@@ -206,30 +198,10 @@ class SavedModel(InHalves):
         return self._finite(self._call("embed", image_bytes=[stored])["features"].numpy()[0])
 
     @override
-    def classify(self, images: Iterable[tuple[Key, bytes]]) -> Iterator[tuple[Key, Output]]:
-        for keys, answer in self._on_files("serving_default", images):
-            yield from zip(keys, self._outputs(answer), strict=True)
-
-    @override
-    def embed(self, images: Iterable[tuple[Key, bytes]]) -> Iterator[tuple[Sequence[Key], Vectors]]:
-        for keys, answer in self._on_files("embed", images):
-            yield keys, self._finite(answer["features"].numpy())
-
-    @override
     def from_features(self, vectors: Vectors) -> Iterator[Output]:
         for start in range(0, len(vectors), _FEATURE_BATCH):
             batch = np.asarray(vectors[start : start + _FEATURE_BATCH])
             yield from self._outputs(self._call("from_features", features=batch))
-
-    def _on_files(
-        self, signature: str, images: Iterable[tuple[Key, bytes]]
-    ) -> Iterator[tuple[Sequence[Key], Any]]:
-        def answer(batch: list[tuple[Key, bytes]]) -> tuple[Sequence[Key], Any]:
-            keys, encoded = zip(*batch, strict=True)
-            return keys, self._call(signature, image_bytes=encoded)
-
-        batches = machine.batched(images, self._images_per_call)
-        return machine.in_threads(answer, batches, _CALLS_AT_ONCE)
 
     def _call(self, signature: str, **inputs: Any) -> Any:
         return self._loaded.signatures[signature](**{n: tf.constant(v) for n, v in inputs.items()})

@@ -62,7 +62,7 @@ def cache_choices(sizes: CacheSizes, memory: float, free_disk: float) -> list[st
 
 
 def fitting_caches(sizes: CacheSizes) -> list[str]:
-    """`choices` on this machine."""
+    """`cache_choices` on this machine."""
     return cache_choices(sizes, cache_budget(), shutil.disk_usage(tempfile.gettempdir()).free)
 
 

@@ -145,7 +145,7 @@ class Trainer:
                 answers = done.out_of_fold
             else:
                 computed, key = self._own_features(built, done.feature_keys)
-                answers = held_out.of_validation(built.halves(self.framing.side)[1], computed)
+                answers = held_out.on_validation(built.halves(self.framing.side)[1], computed)
             target, is_frozen = self.settings.review.precision, done.out_of_fold is not None
             fitted = held_out.fit(self.dataset, computed, answers, target, is_frozen)
             if devices.policy != "float32" or devices.hardware.replicas > 1:
