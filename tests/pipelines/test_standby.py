@@ -1,9 +1,12 @@
 """The process that waits for the next step ends when none is coming, and says why it fails."""
 
+import inspect
 import subprocess
 import sys
+from importlib import metadata
 
 import psutil
+import pytest
 
 from shardline.pipelines.standby import Standby
 from shardline.registry import endings, journal
@@ -42,3 +45,34 @@ def test_a_library_that_cannot_be_imported_is_named(source, root, tmp_path):
         assert "The shard step could not start" in message
         assert "libGL.so.1: cannot open" in message
         assert "memory" not in message
+
+
+def test_kfp_s_runner_still_calls_the_one_function_that_is_replaced(tmp_path, monkeypatch):
+    """KFP has no hook for how a step's process starts, so its version is pinned."""
+    from kfp import local
+    from kfp.local import subprocess_task_handler
+
+    from shardline import components
+
+    own = inspect.signature(subprocess_task_handler.run_local_subprocess)
+    assert list(own.parameters) == list(inspect.signature(Standby.run).parameters)[1:]
+    calls = []
+
+    def refuse(full_command, env_vars):
+        calls.append((full_command, env_vars))
+        return 1
+
+    monkeypatch.setattr(subprocess_task_handler, "run_local_subprocess", refuse)
+    monkeypatch.setattr(local.config.LocalExecutionConfig, "instance", None)
+    local.init(local.SubprocessRunner(use_venv=False), pipeline_root=str(tmp_path))
+    with pytest.raises(RuntimeError, match="FAILURE"):
+        components.scan(source="photos", root="root")
+    (((shell, flags, script, text, *arguments), variables),) = calls
+    assert [shell, flags] == ["sh", "-ec"]
+    assert "_KFP_RUNTIME=true" in script
+    assert "-m kfp.dsl.executor_main" in script
+    assert "ephemeral_component.py" in script
+    assert "def scan(" in text
+    assert arguments[::2] == ["--executor_input", "--function_to_execute"]
+    assert not variables
+    assert "kfp==2.18.2" in metadata.requires("shardline")
