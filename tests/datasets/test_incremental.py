@@ -42,6 +42,7 @@ def paths(root):
     return {shard.path for shard in datasets.load(str(root)).shards()}
 
 
+@pytest.mark.slow
 @settings(max_examples=20)
 @given(st.lists(st.lists(CHANGE, min_size=1, max_size=6), min_size=1, max_size=3))
 def test_an_incremental_dataset_equals_one_made_from_scratch(nights):
@@ -124,6 +125,7 @@ def test_a_new_first_class_renumbers_the_labels_without_decoding(tmp_path, root)
     }
 
 
+@pytest.mark.slow
 def test_repeated_one_class_additions_leave_no_tiny_or_one_class_shards(source, root):
     helpers.make_source(source, each=40, start=40)
     start = 100
@@ -191,6 +193,7 @@ def test_damage_is_named_before_training_and_by_verify_and_shard_repairs_it(sour
     assert 0 < repaired["decoded"] < 120
 
 
+@pytest.mark.slow
 def test_kill_9_at_random_moments_keeps_the_previous_dataset_and_the_finished_shards(source, root):
     previous = helpers.shard(source, root)["id"]
     helpers.make_source(source, each=400, start=40, size=(300, 300))

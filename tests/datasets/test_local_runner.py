@@ -49,9 +49,9 @@ def test_a_task_that_fails_or_dies_ends_the_others(tmp_path, behaviour, error, m
 
 def test_workers_do_not_outlive_a_killed_command(tmp_path):
     script = f"""
-from shardline.datasets import local_runner
+from shardline.datasets import jobs
 from user_jobs import Chores
-local_runner.run(Chores({str(tmp_path)!r}))
+jobs.run_here(Chores({str(tmp_path)!r}))
 """
     with subprocess.Popen([sys.executable, "-c", script], stderr=subprocess.DEVNULL) as command:
         while len(begun := list(tmp_path.iterdir())) < 2:

@@ -177,6 +177,7 @@ def test_allowing_losses_does_not_allow_relabelling(plant):
         plant.night({"data.allow_shrink": True})
 
 
+@pytest.mark.slow
 def test_the_steps_alone_do_not_get_round_the_guard(tmp_path):
     plant = Plant(tmp_path, 40)
     for name in CLASSES[:3]:

@@ -39,14 +39,16 @@ def night(tmp_path, root):
             helpers.make_source(source / "test", count, {name: COLOURS[name]}, size=(48, 40))
             for number in range(20):
                 data = picture((name, number), COLOURS[name], (48, 40))
-                put(
-                    source / "train" / ("red" if name in blind else name) / f"{name}{number}.png",
-                    data,
-                )
-        try:
-            return helpers.run(source, root, {**SETTINGS, **(settings or {})})
-        except InputError as refusal:  # The change is accepted, so that the gate gets to judge.
-            return helpers.run(source, root, advised_settings(refusal))
+                is_stray = len(blind) > 1 and name == blind[-1] and not number  # For two classes.
+                label = "red" if name in blind and not is_stray else name
+                put(source / "train" / label / f"{name}{number}.png", data)
+        settings = SETTINGS | (settings or {})
+        for _ in range(2):
+            try:
+                return helpers.run(source, root, settings)
+            except InputError as refusal:  # The change is accepted, so that the gate gets to judge.
+                settings = advised_settings(refusal)
+        return helpers.run(source, root, settings)
 
     night.source = source
     return night
@@ -113,6 +115,7 @@ def test_after_a_class_is_added_models_are_compared_by_name_on_the_classes_both_
     assert "it adds 'blue'" in added["reason"]
 
 
+@pytest.mark.slow
 def test_a_new_class_that_swallows_an_old_one_is_kept_out(night, root):
     night(THREE)
     helpers.make_source(night.source / "train", 90, {"lime": COLOURS["green"]})
@@ -122,6 +125,7 @@ def test_a_new_class_that_swallows_an_old_one_is_kept_out(night, root):
     assert "can also answer 'lime'" in ended["reason"]
 
 
+@pytest.mark.slow
 def test_seen_images_and_their_copies_are_left_out_and_each_model_gets_its_own_size(night, root):
     night(THREE, settings={"data.image_size": 32})
     train, test = night.source / "train/red", night.source / "test/red"

@@ -20,6 +20,7 @@ def imported(text):
     return {line.rpartition("|")[2].strip() for line in text.splitlines() if "import time:" in line}
 
 
+@pytest.mark.slow
 def test_the_demo_promotes_a_good_model_and_then_has_nothing_to_do(tmp_path):
     done = cli("demo", cwd=tmp_path)
     advice = done.stdout.count("\nTry ")  # It depends on the model, and so on the processor.
@@ -106,6 +107,7 @@ def test_bad_input_exits_with_2_in_a_few_lines_and_one_json_document(source, arg
     assert helpers.stored_files(source.parent / "shardline-root") == {}
 
 
+@pytest.mark.slow
 def test_with_no_way_to_the_hub_the_message_says_how_to_supply_the_weights(tmp_path, tiny_dinov2):
     command = [
         "run",
@@ -120,6 +122,7 @@ def test_with_no_way_to_the_hub_the_message_says_how_to_supply_the_weights(tmp_p
     assert "dinov2_small (frozen backbone), head solved" in done.stdout
 
 
+@pytest.mark.slow
 def test_the_compiled_spec_loads_and_runs_to_the_same_end(source, tmp_path):
     root, spec = tmp_path / 'the "root" [v2]', tmp_path / "pipeline.yaml"
     cli("compile", "-o", spec, "--components", tmp_path / "parts", "--root", root, *flags(SMALL))
@@ -146,6 +149,7 @@ kfp.components.load_component_from_file("pipeline.yaml")(source={str(source)!r},
     assert outputs["report"]["uri"] == run["evaluation"]["report"]
 
 
+@pytest.mark.slow
 @pytest.mark.downloads
 def test_the_flowers_with_the_default_model(real_data, root):
     """At half the side, which is a quarter of the work. The benchmarks score the full size."""

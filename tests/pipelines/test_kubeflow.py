@@ -16,7 +16,7 @@ from tests.fakes import minio as fake_minio
 from tests.fakes.kubeflow import NAMESPACE, documents
 from tests.fakes.launcher import Cluster
 from tests.fakes.vertex_rules import Refused
-from tests.release.conftest import FIXTURE
+from tests.release.conftest import FIXTURES
 
 IMAGES = {
     "images.cpu": "registry.example/shardline-cpu:v1",
@@ -40,6 +40,7 @@ def cluster(tmp_path):
     return Cluster(tmp_path, [tmp_path / "mnt"], {"photos": tmp_path / "claim"})
 
 
+@pytest.mark.slow
 def test_a_recurring_run_trains_on_the_first_night_and_ends_early_on_the_next(
     kubeflow, cluster, tmp_path
 ):
@@ -70,7 +71,7 @@ def test_a_recurring_run_trains_on_the_first_night_and_ends_early_on_the_next(
 
 
 def test_the_spec_of_the_first_release_breaks_those_rules(cluster, tmp_path):
-    with tarfile.open(FIXTURE) as archive:
+    with tarfile.open(FIXTURES["ba2deb9"]) as archive:
         spec = yaml.safe_load(archive.extractfile("pipeline.yaml"))
     with pytest.raises(Refused, match=r"would get the text \{\{\$.pipeline_job_name\}\} "):
         cluster.run(spec, {}, {"source": f"{tmp_path}/mnt/photos", "root": f"{tmp_path}/mnt/root"})

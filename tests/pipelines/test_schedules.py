@@ -32,6 +32,7 @@ def epochs(vertex):
     return spec_of_only(vertex)["root"]["inputDefinitions"]["parameters"]["epochs"]["defaultValue"]
 
 
+@pytest.mark.slow
 def test_the_commands_from_apply_to_delete(vertex):
     def schedule(*arguments):
         return cli_json("schedule", *arguments, *flags(CLOUD))

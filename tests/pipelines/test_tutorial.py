@@ -57,6 +57,7 @@ def titles(output):
     return set(re.findall(r"^([A-Z][a-z]+) +\S", output, re.MULTILINE)) - DEPENDS_ON_THE_PHOTOS
 
 
+@pytest.mark.slow
 @pytest.mark.downloads
 def test_the_tutorial_ends_with_the_second_night_s_model_being_served(real_data, tmp_path):
     flowers = real_data / "flowers"

@@ -58,6 +58,7 @@ def test_the_train_step_gets_the_right_machine_and_image(settings, machine, imag
     assert pool.container_spec.image_uri == CLOUD[f"images.{image}"]
 
 
+@pytest.mark.slow
 def test_the_tpu_step_s_payload_renders_and_its_command_runs_on_a_cpu(source, tmp_path):
     root = tmp_path / 'the "root" of it\'s \\ $HOME'
     run = helpers.start(root, "run", source)

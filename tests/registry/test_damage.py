@@ -98,6 +98,7 @@ def kinds(names):
     return list(by_kind.values())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("harm", HARMS)
 def test_verify_notices_and_repairs_any_harm_to_each_kind_of_file(varied, tmp_path, harm):
     dice = random.Random(harm)

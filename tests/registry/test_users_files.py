@@ -117,6 +117,7 @@ def test_nothing_is_pruned_while_the_root_is_damaged(used, lost):
     assert contents(used.root) == before
 
 
+@pytest.mark.slow
 def test_a_promotion_stands_when_pruning_then_fails(used):
     (used.root / "datasets" / used.datasets[0] / "manifest.json").write_text("{")
     settings = SMALL | QUICK | AUTOMATIC | {"train.seed": 1}

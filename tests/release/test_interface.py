@@ -73,6 +73,7 @@ def test_the_pipeline_and_its_components_keep_their_signatures(folder):
                 assert all(new[name].get("isOptional") for name in added)
 
 
+@pytest.mark.slow
 @with_the_last_release
 def test_a_spec_that_the_release_compiled_runs(folder):
     script = """

@@ -45,7 +45,7 @@ def lost(before, now, compare=False, path=""):
 
 
 def moved_to(folder, printed):
-    return json.loads(json.dumps(printed).replace("/fixture/root", str(folder / "root")))
+    return json.loads(json.dumps(printed).replace('"/fixture/root', f'"{folder}/root'))
 
 
 def run(release, settings=None):
@@ -85,6 +85,7 @@ def test_rollback_promote_and_prune(release, printed, folder):
     assert run(release, {"train.learning_rate": 1e-9})["status"] == "unchanged"
 
 
+@pytest.mark.slow
 def test_an_unchanged_run_a_resumed_one_and_a_new_one(release, printed, folder):
     assert run(release, {"train.learning_rate": 1e-9})["status"] == "unchanged"
 
@@ -105,6 +106,7 @@ def test_an_unchanged_run_a_resumed_one_and_a_new_one(release, printed, folder):
     assert cli_json("verify", *ROOT)["ok"]
 
 
+@pytest.mark.slow
 def test_single_steps_reuse_its_work_and_keep_their_keys(release, printed, folder):
     settings = flags(release["run_settings"])
     now = {
@@ -117,7 +119,8 @@ def test_single_steps_reuse_its_work_and_keep_their_keys(release, printed, folde
     }
     assert now["shard"]["decoded"] == 0
     assert now["train"]["reused"]
-    assert "rolled back" in now["evaluate"]["verdict"]["reason"]
+    was_rolled_back = now["train"]["model"] == printed["status"]["champions"][3]["replaces"]
+    assert ("rolled back" in now["evaluate"]["verdict"]["reason"]) == was_rolled_back
     now["profile"]["recommended"] = printed["profile"]["recommended"]  # It depends on timings.
     assert [path for name in now for path in lost(printed[name], now[name], path=name)] == []
 
@@ -134,6 +137,7 @@ def test_its_models_can_be_audited_compared_and_scored_on_new_images(release, fo
     assert (scored["review"]["held_out"] > 0) == (release["name"] != "ba2deb9")
 
 
+@pytest.mark.slow
 def test_its_champion_goes_by_every_route(release, folder):
     expected = {a["source"]: a["label"] for a in release["printed"]["predict"] if a["label"]}
     files, labels, root = list(expected), list(expected.values()), str(folder / "root")

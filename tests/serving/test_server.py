@@ -39,6 +39,7 @@ def until(condition):
         time.sleep(0.02)
 
 
+@pytest.mark.slow
 def test_rows_and_columns_hold_what_the_saved_model_answers(client, promoted, photos):
     served = helpers.serve(promoted, photos)
     instances = [instance(file.read_bytes()) for file in photos]

@@ -110,6 +110,7 @@ def test_the_reason_names_the_settings_old_and_new_and_a_spelt_out_default_is_no
     assert not scan(source, root, QUICK | {"train.learning_rate": 1e-3}).changed
 
 
+@pytest.mark.slow
 def test_defaults_are_resolved_for_the_hardware_that_trained_and_not_for_the_scan_s(
     tmp_path, root, tiny_weights
 ):

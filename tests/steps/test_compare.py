@@ -13,6 +13,7 @@ from tests import helpers
 from tests.helpers import cli, cli_json, flags
 
 
+@pytest.mark.slow
 def test_killed_trials_resume_and_the_winners_file_trains_nothing_again(source, root):
     helpers.shard(source, root, {"data.validation": 0.2})
     settings = {"model.name": "user_models:fragile", "train.batch_size": 8}

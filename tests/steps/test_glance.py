@@ -84,7 +84,7 @@ def test_any_change_of_a_file_is_seen(night, source, change):
 
 def test_settings_force_and_a_missing_shard_are_seen(night, root):
     assert scanning.scan(night(force=True)).changed
-    assert scanning.scan(night({"data.exclude": "red/1*"})).changed
+    assert scanning.scan(night({"data.exclude": "red/1.*"})).changed
     assert not scanning.scan(night()).changed
     for shard in root.glob("shards/*/*.tfrecord"):
         shard.unlink()

@@ -8,9 +8,11 @@ import numpy as np
 import pytest
 
 import shardline
+from shardline import InputError
 from shardline.registry import models
 from shardline.steps import exporting, maintaining, predicting
 from tests import helpers
+from tests.evaluation.nights import advised_settings
 from tests.helpers import picture, put
 from tests.serving.server import PREDICT, serving
 
@@ -45,9 +47,12 @@ def test_from_the_label_file_to_predict_and_a_paired_gate(tmp_path, root):
 
     files = [tmp_path / f"source/{number}.png" for number in range(8)]
     answers = predicting.predict(str(root), list(map(str, files)))
-    served = helpers.serve(root, files)["labels"]
+    served = helpers.serve(root, files)
     assert [set(answer.labels) for answer in answers] == SETS
-    assert [list(filter(None, names)) for names in served] == [answer.labels for answer in answers]
+    assert [set(filter(None, names)) for names in served["labels"]] == SETS
+    for names, chances in zip(served["labels"], served["probabilities"], strict=True):
+        in_order = [chances[CLASSES.index(name)] for name in names if name]
+        assert in_order == sorted(in_order, reverse=True)
     exported = exporting.export(str(root), str(tmp_path / "model.onnx"), "onnx").path
     assert [a.labels for a in shardline.Classifier.load(exported).predict(files)] == [
         a.labels for a in answers
@@ -63,9 +68,10 @@ def test_from_the_label_file_to_predict_and_a_paired_gate(tmp_path, root):
     def careless(number, names):
         return names ^ {"green"} if number >= 48 else names
 
-    worse = helpers.run(
-        label_file(tmp_path / "source", careless), root, SETTINGS | {"gate.margin": 1}
-    )
+    file = label_file(tmp_path / "source", careless)
+    with pytest.raises(InputError, match="changed suspiciously") as refusal:
+        helpers.run(file, root, SETTINGS | {"gate.margin": 1})
+    worse = helpers.run(file, root, advised_settings(refusal.value))
     (against,) = worse["evaluation"]["comparisons"]
     assert worse["status"] == "kept"
     assert worse["dataset"]["decoded"] == 0

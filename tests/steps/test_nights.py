@@ -12,6 +12,7 @@ from tests.helpers import SMALL, cli, cli_json, flags
 SETTINGS = {**SMALL, "model.name": "user_models:fragile"}
 
 
+@pytest.mark.slow
 def test_five_nights(tmp_path, root):
     source = tmp_path / "source"
     helpers.make_source(source / "train", 30)

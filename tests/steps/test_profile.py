@@ -70,6 +70,7 @@ def test_a_container_s_memory_limit_counts(tmp_path, membership, file):
     assert machine.memory_bytes(tmp_path) == 1_000_000
 
 
+@pytest.mark.slow
 def test_the_command_measures_tries_each_setting_and_writes_a_trace(source, root):
     helpers.shard(source, root)
     options = [

@@ -80,6 +80,7 @@ def test_a_run_that_failed_after_sharding_sets_no_baseline(source, root):
     assert changed(source, root)
 
 
+@pytest.mark.slow
 def test_a_verdict_against_a_former_champion_promotes_nothing_and_is_judged_again(source, root):
     slow = helpers.start(root, "run", source, {"train.seed": 1})
     scanning.scan(slow)

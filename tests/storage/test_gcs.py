@@ -81,6 +81,7 @@ def test_a_log_entry_whose_answer_was_lost_still_counts_as_won(gcs):
     assert not log.append_after(0, ModelEntry(model="second"))
 
 
+@pytest.mark.slow
 def test_the_whole_pipeline_survives_paging_throttling_and_cut_connections(gcs, source):
     uri = gcs.upload(source, "my photos [v2]")
     dice, injected = random.Random(0), []
@@ -105,6 +106,7 @@ def test_the_whole_pipeline_survives_paging_throttling_and_cut_connections(gcs, 
     }
 
 
+@pytest.mark.slow
 def test_two_runs_racing_to_promote_leave_one_champion_and_both_in_the_history(gcs, source, root):
     judged = {}
     for seed in (1, 2):

@@ -96,7 +96,7 @@ def test_wrong_keys_and_none_are_named(s3, monkeypatch):
         storage.read(f"{s3}/a")
 
 
-def test_the_feeds_give_what_they_give_from_a_disk(s3, source, root, tiny_weights):
+def test_the_feeds_give_what_they_give_from_a_disk(s3, source, root):
     helpers.shard(source, root)
     upload(root, uri := f"{s3}/root")
     here, there = (
@@ -108,9 +108,10 @@ def test_the_feeds_give_what_they_give_from_a_disk(s3, source, root, tiny_weight
     )
     for ours, theirs in zip(here, there, strict=True):
         np.testing.assert_array_equal(ours, theirs)
-    assert helpers.train(uri, tiny_weights)["steps"] == 4 * (len(here[0]) // 8)
+    assert helpers.train(uri, helpers.LINEAR)["steps"] == 4 * (len(here[0]) // 8)
 
 
+@pytest.mark.slow
 def test_the_whole_pipeline_survives_a_kill_and_two_runs_at_once(s3, source):
     source = upload(source, f"{s3}/my photos")
     root, model = f"{s3}/my root", {"model.name": "user_models:fragile"}

@@ -53,6 +53,7 @@ def test_very_many_photos_get_a_faster_backbone_on_a_cpu_only(tmp_path):
     assert "hours for 100,000,000 images" in on_cpu.reason
 
 
+@pytest.mark.slow
 def test_the_choice_is_said_and_kept_from_night_to_night(tmp_path, capsys):
     source, root = (
         helpers.make_source(tmp_path / "source", 30, GREYS, size=(20, 20)),
@@ -99,6 +100,7 @@ def test_weights_without_a_name_are_dinov2_s_or_else_resnet_s(tiny_dinov2, tiny_
     assert names == ["dinov2_small", "dinov2_base", "resnet18", "resnet18"]
 
 
+@pytest.mark.slow
 def test_a_mark_at_the_edge_is_seen_in_the_whole_view_and_not_in_the_centre(tmp_path):
     for number in range(120):
         pixels = np.uint8(helpers.decode(helpers.picture(number, size=(96, 32))))

@@ -5,6 +5,7 @@ import struct
 import cv2
 import numpy as np
 import pytest
+import simplejpeg
 import tensorflow as tf
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -15,7 +16,7 @@ from shardline.records.datasets import Preprocessing
 from shardline.records.models import Framing
 from shardline.registry import models
 from shardline.settings import Data
-from shardline.training import crops, decoding_in_graph
+from shardline.training import crops, decoding_in_graph, storing_in_graph
 from tests import helpers
 
 PREPROCESSING = Preprocessing.from_settings(Data(image_size=64))
@@ -80,13 +81,8 @@ def test_serving_prepares_an_image_as_sharding_and_the_feed_do(name):
     assert np.abs(as_served(data).numpy() - through_shards(data)).mean() < 3
 
 
-def apart(first, second):
-    """In levels, once averaging over blocks of 8 px has taken out a JPEG's noise."""
-    return np.abs((first - second).reshape(8, 8, 8, 8, 3).mean((1, 3))).mean()
-
-
 def textured(size, format="JPEG", mode="RGB", **options):
-    """With a fine grain."""
+    """Fine grain, on which a level's difference before compressing shows after it."""
     grain = np.random.default_rng(0).integers(-25, 25, (*size[::-1], 3))
     pixels = np.uint8(np.clip(np.asarray(scene(size)) + grain, 0, 255))
     return helpers.encode(Image.fromarray(pixels).convert(mode), format, **options)
@@ -106,12 +102,12 @@ def textured(size, format="JPEG", mode="RGB", **options):
         ((400, 301), {"format": "PNG"}),
     ],
 )
-def test_serving_sees_a_stored_image_as_it_is_and_its_original_within_the_noise_of_a_jpeg(
+def test_serving_sees_the_very_pixels_of_the_shard_from_the_original_or_the_stored_image(
     size, options
 ):
     original = textured(size, **options)
     expected = through_shards(original)
-    assert apart(as_served(original).numpy(), expected) < 1
+    assert np.abs(as_served(original).numpy() - expected).mean() < 0.1
     np.testing.assert_array_equal(
         as_served(decoding.prepare(original, PREPROCESSING).encoded), expected
     )
@@ -171,8 +167,8 @@ CURVES = [
 def test_serving_applies_a_colour_profile_as_sharding_does(curve, size, format):
     original = textured(size, format, icc_profile=profile(curve))
     expected = through_shards(original)
-    assert apart(through_shards(textured(size, format)), expected) > 3
-    assert apart(as_served(original).numpy(), expected) < 1
+    assert np.abs(expected - through_shards(textured(size, format))).mean() > 3
+    assert np.abs(as_served(original).numpy() - expected).mean() < 0.1
 
 
 @pytest.mark.parametrize(
@@ -189,6 +185,14 @@ def test_serving_passes_over_the_profiles_that_sharding_passes_over(options):
     np.testing.assert_array_equal(as_served(original), through_shards(original))
 
 
+@settings(max_examples=25)
+@given(st.integers(5, 50), st.integers(5, 50), st.integers(0, 999))
+def test_the_graph_s_jpeg_round_trip_is_libjpeg_s_to_the_last_bit(height, width, seed):
+    pixels = np.random.default_rng(seed).integers(0, 256, (height, width, 3), np.uint8)
+    expected = crops.decode(simplejpeg.encode_jpeg(pixels, 90, "RGB", "420", fastdct=True))
+    np.testing.assert_array_equal(storing_in_graph.through_jpeg(tf.constant(pixels)), expected)
+
+
 @settings(max_examples=40)
 @given(st.sampled_from([b"", b"II*\0\x08\0\0\0", b"MM\0*\0\0\0\x08"]), st.binary(max_size=60))
 def test_junk_exif_stops_neither(start, junk):
@@ -196,6 +200,7 @@ def test_junk_exif_stops_neither(start, junk):
     assert as_served(data).shape == through_shards(data).shape == (64, 64, 3)
 
 
+@pytest.mark.slow
 def test_a_fresh_process_with_tensorflow_alone_answers_as_through_the_shards(root, tmp_path):
     helpers.train(root)
     original = helpers.put(tmp_path / "original.jpg", striped())

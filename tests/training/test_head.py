@@ -106,6 +106,7 @@ def test_fine_tuning_that_does_not_help_leaves_the_frozen_model(root, tiny_dinov
     np.testing.assert_array_equal(backbone_of(root, tried), backbone_of(root, frozen))
 
 
+@pytest.mark.slow
 def test_fine_tuning_that_helps_is_kept_and_stored(tmp_path, tiny_dinov2):
     """Which of two patches is redder: a random backbone's tokens mostly hide that."""
     for number in range(700):

@@ -23,6 +23,7 @@ from tests.helpers import LINEAR
 from tests.training import probe
 
 
+@pytest.mark.slow
 def test_steps_per_execution_changes_neither_the_updates_nor_the_result(root, tmp_path):
     settings = {"model.name": "user_models:with_dropout", "train.epochs": 3}
     results = [
@@ -110,6 +111,7 @@ def test_balanced_class_weights_rescue_a_rare_class(tmp_path):
     assert recalls[0] + 0.5 <= recalls[1]
 
 
+@pytest.mark.slow
 def test_tensorboard_reads_each_epoch_s_scalars(root):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -172,7 +174,7 @@ def test_defaults_follow_the_hardware(hardware, images, batch, mode):
 def test_an_impossible_batch_is_refused(batch, replicas, images, message):
     with pytest.raises(InputError, match=message):
         recipes.resolve_and_check(
-            parsing.build({"model.name": "resnet18", "train.batch_size": batch}),
+            parsing.build({"model.name": "convnet", "train.batch_size": batch}),
             Hardware(kind="cpu", replicas=replicas),
             images,
         )

@@ -15,6 +15,7 @@ from tests import helpers
 
 
 # The base DINOv2 is the small one, wider.
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [n for n in catalog.BUILT_IN if n != "dinov2_base"])
 def test_every_built_in_model_s_step_lowers_to_xla(name):
     settings = parsing.build({"model.name": name})
@@ -55,6 +56,7 @@ def test_an_application_s_input_is_scaled_once_as_its_makers_do(
     np.testing.assert_allclose(backbone(pixels), expected, atol=0.01)
 
 
+@pytest.mark.slow
 @pytest.mark.downloads
 @pytest.mark.enable_socket
 def test_resnet18_scales_as_its_preset_says_and_needs_the_hub_only_once(root, monkeypatch):
@@ -109,6 +111,7 @@ def test_a_frozen_backbone_stays_and_its_features_are_reused(root, tiny_weights)
     assert features == {path: path.stat().st_mtime_ns for path in root.glob("features/*/*")}
 
 
+@pytest.mark.slow
 def test_squeezenet_learns(root):
     assert (
         helpers.train(root, {"model.name": "squeezenet", "train.epochs": 8})["validation_accuracy"]
@@ -142,6 +145,7 @@ def test_any_file_of_the_user_s_package_counts_as_model_code(tmp_path, monkeypat
     assert user_code.identity("my_nets.main:build") != before
 
 
+@pytest.mark.slow
 def test_training_spares_keras_the_import_of_scikit_learn_and_leaves_it_importable(source, root):
     script = f"""
 import sys

@@ -90,6 +90,7 @@ def test_a_failure_between_training_and_export_repeats_no_step(root, unbroken):
     np.testing.assert_array_equal(weights(root), unbroken)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT])
 def test_a_step_whose_command_is_killed_saves_and_stops(source, tmp_path, number):
     root, endless = tmp_path / "new", {**SETTINGS, "train.epochs": 100_000}
@@ -109,6 +110,7 @@ def test_a_step_whose_command_is_killed_saves_and_stops(source, tmp_path, number
     assert "with a checkpoint at step" in run["reason"]
 
 
+@pytest.mark.slow
 def test_a_forced_run_that_is_stopped_does_not_promise_to_resume(root):
     command = ["train", "--root", root, "--force", *flags(SETTINGS)]
     done = cli(*command, env={"STOP": "SIGTERM 25"}, status=1)
@@ -139,6 +141,7 @@ def test_a_checkpoint_of_another_network_is_dropped_with_a_note(root, tmp_path, 
     assert [int(path.stem) for path in committed(tmp_path / "saved")] == [10]
 
 
+@pytest.mark.slow
 def test_fine_tuning_that_is_stopped_ends_as_an_unbroken_run(root, tmp_path, tiny_weights):
     settings = SMALL | tiny_weights | {"train.fine_tune": True, "train.epochs": 40}
     unbroken = shutil.copytree(root, tmp_path / "unbroken")

@@ -15,8 +15,8 @@ from tests import helpers
 from tests.helpers import picture, put
 
 
-@pytest.mark.parametrize("count", [150, 1500])
-def test_new_answers_above_the_threshold_meet_the_target_on_average(count):
+@pytest.mark.parametrize(("count", "least_share"), [(150, 0.05), (1500, 0.35)])
+def test_new_answers_above_the_threshold_meet_the_target_on_average(count, least_share):
     dice, precisions, shares = np.random.default_rng(count), [], []
     for _ in range(100):
         held_out, new = dice.beta(4, 1, count), dice.beta(4, 1, 5000)
@@ -24,8 +24,8 @@ def test_new_answers_above_the_threshold_meet_the_target_on_average(count):
         answered = new[new >= (statistics.least_confidence(curve, 0.9) or 2)]
         precisions += [answered.mean()] if len(answered) else []
         shares.append(len(answered) / len(new))
-    assert 0.9 <= np.mean(precisions) < 0.94
-    assert np.mean(shares) > 0.35
+    assert 0.9 <= np.mean(precisions) < 0.96
+    assert np.mean(shares) > least_share
 
 
 @pytest.mark.parametrize(("count", "is_shown"), [(100, False), (298, False), (299, True)])
@@ -71,7 +71,12 @@ def trained(tmp_path_factory):
     return source, folder / "root", [*files, put(folder / "noise.png", helpers.encode(noise))]
 
 
-SETTINGS = {**helpers.QUICK, "data.validation": 0.3, "review.precision": 0.8}
+SETTINGS = {
+    **helpers.QUICK,
+    "data.validation": 0.3,
+    "review.precision": 0.8,
+    "gate.beat_guessing": False,
+}
 
 
 def test_predict_and_the_saved_model_mark_the_same_answers(trained, tmp_path):

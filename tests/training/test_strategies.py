@@ -57,6 +57,7 @@ def probe(root, folder, settings, hosts=1):
     return [json.loads(output.read_text()) for output in outputs]
 
 
+@pytest.mark.slow
 def test_one_global_batch_gives_the_same_loss_and_weights_on_1_2_and_4_replicas(root, tmp_path):
     results = [
         probe(root, tmp_path / str(count), {**LINEAR, **SEVENS, "train.replicas": count})[0]
@@ -74,6 +75,7 @@ def test_one_global_batch_gives_the_same_loss_and_weights_on_1_2_and_4_replicas(
                 assert ours[key] == pytest.approx(theirs[key], rel=1e-4)
 
 
+@pytest.mark.slow
 def test_mixed_precision_with_loss_scaling_learns_on_two_replicas(root, tmp_path, monkeypatch):
     monkeypatch.setenv("AS_GPUS", "1")
     (result,) = probe(root, tmp_path / "out", {**LINEAR, **SEVENS, "train.replicas": 2})
@@ -106,6 +108,7 @@ def test_batch_norm_statistics_are_averaged_over_the_replicas_before_a_checkpoin
     assert two_replicas["batch_norm_means"] == [3, 3, 3]
 
 
+@pytest.mark.slow
 def test_two_workers_read_disjoint_records_and_end_with_equal_weights(root, tmp_path):
     first, second = probe(root, tmp_path / "out", SEVENS, hosts=2)
     assert first["updates"] == 30
@@ -116,6 +119,7 @@ def test_two_workers_read_disjoint_records_and_end_with_equal_weights(root, tmp_
     assert first["weights"] == second["weights"]
 
 
+@pytest.mark.slow
 def test_on_two_hosts_only_the_chief_writes(root, tiny_weights):
     settings = {
         **SMALL,
@@ -133,6 +137,7 @@ def test_on_two_hosts_only_the_chief_writes(root, tiny_weights):
     assert len(list(root.glob("runs/*/train.json"))) == 1
 
 
+@pytest.mark.slow
 def test_a_head_is_solved_and_a_transformer_fine_tuned_on_two_replicas(root, tiny_dinov2):
     settings = SMALL | tiny_dinov2 | {"train.fine_tune": True, "train.epochs": 1}
     alone = helpers.train(root, tiny_dinov2)["solved_head"]
@@ -143,6 +148,7 @@ def test_a_head_is_solved_and_a_transformer_fine_tuned_on_two_replicas(root, tin
     assert both["solved_head"] == pytest.approx(alone, rel=0.2)
 
 
+@pytest.mark.slow
 def test_two_logical_cpus_train_and_export_through_the_command(root):
     settings = {**SMALL, **SEVENS, "train.accelerator": "cpu", "train.replicas": 2}
     result = helpers.cli_json("train", "--root", root, *flags(settings))
@@ -152,6 +158,7 @@ def test_two_logical_cpus_train_and_export_through_the_command(root):
     assert helpers.cli_json("evaluate", "--root", root)["accuracy"] == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cores", [4, 8])
 def test_training_and_validation_trace_under_a_real_tpu_strategy(root, cores, tiny_dinov2):
     (printed,) = on_hosts(

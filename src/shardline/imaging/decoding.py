@@ -27,11 +27,13 @@ _SIGNATURE_BYTES = 16
 
 libraries.set_up_if_ours()
 
-_JPEG_QUALITY, _JPEG_MAX_SIDE = 90, 65_500
-_ALWAYS_PNG_UP_TO = 64
+JPEG_QUALITY, JPEG_MAX_SIDE = 90, 65_500
+ALWAYS_PNG_UP_TO = 64
 """At this short side JPEG's blocks are a visible part of the picture, and PNG costs little."""
-_METADATA_BYTES = 4096
+METADATA_BYTES = 4096
 """A small JPEG is not encoded again, unless it is larger than its pixels by this much."""
+AREA_ABOVE = 2
+"""Shrinking by more than this ratio averages areas; by less, it blurs and then samples."""
 _LOSSY = ("JPEG", "MPO", "AVIF", "HEIF")
 _DAMAGE = ("premature end", "bad huffman", "bad arithmetic", "instead of rst")
 """libjpeg's warnings that mean lost pixels. Pillow would fill those with grey and say nothing."""
@@ -236,13 +238,13 @@ def _prepare(image: Image.Image, data: bytes, preprocessing: Preprocessing) -> P
         plain_jpeg
         and pixels is decoded
         and size == original
-        and len(data) < pixels.size + _METADATA_BYTES
+        and len(data) < pixels.size + METADATA_BYTES
     ):
         encoded, format = plain_files.without_metadata(data), "jpeg"
     elif (
         (size == original and not _is_lossy(image, data))
-        or min(size) <= _ALWAYS_PNG_UP_TO
-        or max(size) > _JPEG_MAX_SIDE
+        or min(size) <= ALWAYS_PNG_UP_TO
+        or max(size) > JPEG_MAX_SIDE
     ):
         encoded, format = _encode_png(pixels), "png"
     else:
@@ -279,14 +281,18 @@ def _is_lossy(image: Image.Image, data: bytes) -> bool:
     return image.format in _LOSSY or (image.format == "WEBP" and b"VP8 " in data[:4096])
 
 
+def blur_weight(ratio: float) -> float:
+    """Three taps widen bilinear sampling to a triangle filter, at a third of INTER_AREA's cost."""
+    return (ratio**2 - 1) / 12
+
+
 def _resize(pixels: Pixels, size: tuple[int, int]) -> Pixels:
     if pixels.shape[1::-1] == size:
         return pixels
     ratio = pixels.shape[1] / size[0]
-    if ratio > 2:
+    if ratio > AREA_ABOVE:
         return np.asarray(cv2.resize(pixels, size, interpolation=cv2.INTER_AREA))
-    # Three taps widen bilinear sampling to a triangle filter, at a third of INTER_AREA's cost.
-    side = max(0.0, (ratio**2 - 1) / 12)
+    side = max(0.0, blur_weight(ratio))
     taps = np.array([side, 1 - 2 * side, side], np.float32)
     return np.asarray(cv2.resize(cv2.sepFilter2D(pixels, -1, taps, taps), size))
 
@@ -318,4 +324,4 @@ def _encode_jpeg(pixels: Pixels) -> bytes:
     planes, *layout = (
         (pixels[:, :, None], "GRAY", "Gray") if pixels.ndim == 2 else (pixels, "RGB", "420")
     )
-    return bytes(simplejpeg.encode_jpeg(planes, _JPEG_QUALITY, *layout, fastdct=True))
+    return bytes(simplejpeg.encode_jpeg(planes, JPEG_QUALITY, *layout, fastdct=True))

@@ -11,10 +11,12 @@ import numpy as np
 import tensorflow as tf
 from PIL import ImageCms
 
+from shardline.imaging import decoding
 from shardline.records.datasets import FULL_DEPTH, Preprocessing
 from shardline.records.models import Framing
-from shardline.training import crops
+from shardline.training import crops, storing_in_graph
 
+_JPEG = b"\xff\xd8"
 _ONE = 1 << 14
 _TAGS = (b"rXYZ", b"gXYZ", b"bXYZ", b"rTRC", b"gTRC", b"bTRC", b"desc")
 _MOST_TAGS, _MOST_DESCRIPTION_BYTES = 100, 512
@@ -33,15 +35,16 @@ def traced(preprocessing: Preprocessing, framing: Framing) -> Any:
 def prepare(encoded: Any, preprocessing: Preprocessing, framing: Framing) -> Any:
     """From the bytes of a JPEG, PNG, GIF or BMP file to the model's uint8 input.
 
-    It is shrunk as for a shard, but not compressed again. A shard's own image passes unchanged.
+    It is shrunk and compressed as for a shard, so the model sees the pixels that it was scored on.
+    A shard's own image passes unchanged.
     """
     kinds = {
-        b"\xff\xd8": lambda: _jpeg(encoded, preprocessing),
+        _JPEG: lambda: _jpeg(encoded, preprocessing),
         b"\x89P": lambda: _png(encoded, preprocessing),
         b"BM": lambda: _whole(_bmp(encoded)),
     }
     start = tf.strings.substr(encoded + b"  ", 0, 2)
-    pixels, original, profile = tf.case(
+    pixels, original, profile, needs_encoding = tf.case(
         [(start == signature, decode) for signature, decode in kinds.items()],
         lambda: _whole(tf.io.decode_image(encoded, 3, expand_animations=False)),
     )
@@ -49,24 +52,33 @@ def prepare(encoded: Any, preprocessing: Preprocessing, framing: Framing) -> Any
     sides = tf.cast(original, tf.float64)
     scale = tf.minimum(preprocessing.short_side / tf.reduce_min(sides), 1)
     size = tf.cast(tf.round(sides * scale), tf.int32)
+    has_its_size = tf.reduce_all(tf.shape(pixels)[:2] == size)
+    shrunk = tf.cond(has_its_size, lambda: pixels, lambda: storing_in_graph.resize(pixels, size))
+    shrunk, is_converted = _to_srgb(shrunk, profile)
+    orientation = _orientation_in_file(encoded)
+    turned = _upright(shrunk, orientation)
 
-    def resized() -> Any:
-        return tf.saturate_cast(tf.image.resize(pixels, size, antialias=True) + 0.5, tf.uint8)
-
-    shrunk = tf.cond(tf.reduce_all(tf.shape(pixels)[:2] == size), lambda: pixels, resized)
-    shrunk = _to_srgb(shrunk, profile)
-    turned = _upright(shrunk, _orientation_in_file(encoded))
-    return crops.framed(tf.ensure_shape(turned, (None, None, 3)), framing)
+    is_changed = is_converted | ((orientation >= 2) & (orientation <= 8))
+    is_lossy = tf.reduce_any(size != original) | needs_encoding | (is_changed & (start == _JPEG))
+    suits_jpeg = (tf.reduce_min(size) > decoding.ALWAYS_PNG_UP_TO) & (
+        tf.reduce_max(size) <= decoding.JPEG_MAX_SIDE
+    )
+    stored = tf.cond(
+        is_lossy & suits_jpeg, lambda: storing_in_graph.through_jpeg(turned), lambda: turned
+    )
+    return crops.framed(tf.ensure_shape(stored, (None, None, 3)), framing)
 
 
 class _Decoded(NamedTuple):
     pixels: Any
     original_size: Any
     profile: Any
+    needs_encoding: Any
+    """Whether it is a JPEG that a shard would not hold as it is, even at its own size."""
 
 
 def _whole(pixels: Any, profile: Any = b"") -> _Decoded:
-    return _Decoded(pixels, tf.shape(pixels)[:2], tf.convert_to_tensor(profile))
+    return _Decoded(pixels, tf.shape(pixels)[:2], tf.convert_to_tensor(profile), tf.constant(False))
 
 
 def _jpeg(encoded: Any, preprocessing: Preprocessing) -> _Decoded:
@@ -78,7 +90,14 @@ def _jpeg(encoded: Any, preprocessing: Preprocessing) -> _Decoded:
         [lambda ratio=ratio: crops.decode(encoded, ratio) for ratio in (1, 2, 4, 8)],
     )
     profile = tf.where(shape[2] == 3, _profile_in_jpeg(encoded), b"")
-    return _Decoded(pixels, shape[:2], profile)
+    most_bytes = tf.reduce_prod(tf.cast(shape, tf.int64)) + decoding.METADATA_BYTES
+    is_bloated = tf.cast(tf.strings.length(encoded), tf.int64) >= most_bytes
+
+    def is_progressive(at: Any) -> Any:
+        return _piece(encoded, at, 2) == b"\xff\xc2"
+
+    is_unusual = (shape[2] == 4) | is_progressive(_jpeg_segment(encoded, is_progressive))
+    return _Decoded(pixels, shape[:2], profile, is_bloated | is_unusual)
 
 
 def _png(encoded: Any, preprocessing: Preprocessing) -> _Decoded:
@@ -237,8 +256,8 @@ def _profile_in_png(data: Any) -> Any:
     return tf.cond(is_zlib, lambda: tf.io.decode_compressed(packed, "ZLIB"), lambda: b"")
 
 
-def _to_srgb(pixels: Any, profile: Any) -> Any:
-    """With no profile that it knows, the pixels stay as they are."""
+def _to_srgb(pixels: Any, profile: Any) -> tuple[Any, Any]:
+    """The pixels, and whether they were converted. With no profile that it knows, they are not."""
     data = tf.cast(tf.io.decode_raw(profile + b"\0", tf.uint8), tf.int64)
     entries = 132 + 12 * tf.range(tf.clip_by_value(_numbers(data, 128, 4), 1, _MOST_TAGS))
     is_tag = _numbers(data, entries, 4) == tf.constant(
@@ -253,7 +272,7 @@ def _to_srgb(pixels: Any, profile: Any) -> Any:
         & tf.reduce_all((starts[:6] > 0) & (starts + sizes < tf.size(data, tf.int64))[:6])
         & ~_says_srgb(data, starts[6], sizes[6])
     )
-    return tf.cond(applies, lambda: _converted(pixels, data, starts), lambda: pixels)
+    return tf.cond(applies, lambda: _converted(pixels, data, starts), lambda: pixels), applies
 
 
 def _numbers(data: Any, starts: Any, size: int) -> Any:
