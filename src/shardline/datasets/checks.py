@@ -13,8 +13,10 @@ from shardline.base.errors import InputError, NeedsChoice, first_few
 from shardline.datasets import labelling
 from shardline.records.datasets import SPLITS, Split
 from shardline.settings import Data
+from shardline.sources import levels
 from shardline.table.columnar import Mask, Rows
 from shardline.table.examples import NO_LABEL, Examples
+from shardline.table.filenames import IMAGE_ENDING
 from shardline.tasks.task import Task
 
 _SPLIT_AFRESH = {"data.ignore_splits": True}
@@ -61,12 +63,20 @@ def require_trainable(examples: Examples, rows: Rows, task: Task, source: str) -
             f"{source} has {len(classes):,} classes, over the limit of {limits.CLASSES:,}. "
             f"Are these really labels: {first_few(sorted(classes), 3)}?"
         )
+    given = task.class_counts(labels.counts(rows[examples.where("given_split", "train", "")[rows]]))
+    is_training_image = examples.where("given_split", "train") & examples.matching(IMAGE_ENDING)
+    if is_training_image.any() and all(map(levels.is_packing, given)):
+        (first,) = examples.take(np.flatnonzero(is_training_image)[:1])
+        raise InputError(
+            f"Only the held-out images of {source} have classes. Its training images, such as "
+            f"{first.path}, have none{f' ({first.reason})' if first.reason else ''}. Sort them "
+            "into class folders, or list their labels in a CSV file."
+        )
     if not examples.where("split", "train")[rows].any():
         problem = f"{source} has no training images: all {len(rows):,} are for validation or test."
         if examples.where("given_split", "")[rows].all():
             raise InputError(problem)
         raise NeedsChoice(f"{problem} To split them afresh:", _SPLIT_AFRESH)
-    given = task.class_counts(labels.counts(rows[examples.where("given_split", "train", "")[rows]]))
     if len(given) == 1:
         raise NeedsChoice(
             f"The training images of {source} are all {first_few(given)}, as for anomaly "
@@ -79,9 +89,11 @@ def require_trainable(examples: Examples, rows: Rows, task: Task, source: str) -
 
 def _one_class(examples: Examples, rows: Rows, classes: list[str], source: str) -> InputError:
     problem = f"{source} has only one class, {first_few(classes)}; a classifier needs at least two."
-    second = examples.by_path(lambda path: "".join(path.split("/")[1:-1][:1]))
-    inner = sorted(second.counts(rows).keys() - {*classes, ""})
-    if len(inner) < 2 or not storage.is_folder(below := storage.join(source, *classes)):
+    depth = levels.enclosing(examples)
+    folders = examples.by_path(lambda path: tuple(path.split("/")[:-1][: depth + 1])).counts(rows)
+    inner = sorted(parts[depth] for parts in folders if len(parts) > depth)
+    below = storage.join(source, *next(iter(folders))[:depth])
+    if not depth or len(inner) < 2 or not storage.is_folder(below):
         return InputError(problem)
     return NeedsChoice(
         f"{problem}\nIt holds the folders {first_few(inner)}: is the source one level too high? "
@@ -90,21 +102,47 @@ def _one_class(examples: Examples, rows: Rows, classes: list[str], source: str) 
     )
 
 
-def require_shared_classes(counts: Mapping[Split, Mapping[str, int]]) -> None:
+def require_shared_classes(counts: Mapping[Split, Mapping[str, int]], settings: Data) -> None:
     """From each split's images per class. No model could score on classes that it never saw."""
-    for split in SPLITS[:0:-1]:
-        unseen = {
-            name: n for name, n in counts[split].items() if n and not counts["train"].get(name)
-        }
-        if 2 * sum(unseen.values()) > (total := sum(counts[split].values())) >= _FEWEST_TO_JUDGE:
-            trained = first_few((name for name, count in counts["train"].items() if count), 3)
+    trained = [name for name, count in counts["train"].items() if count]
+    unseen = {
+        split: {name: n for name, n in counts[split].items() if n and name not in trained}
+        for split in SPLITS[:0:-1]
+    }
+    for split, theirs in unseen.items():
+        if 2 * sum(theirs.values()) > (total := sum(counts[split].values())) >= _FEWEST_TO_JUDGE:
+            names = sorted({name for others in unseen.values() for name in others})
+            advice, change = _for_unseen_classes(names, trained, settings)
             raise NeedsChoice(
-                f"The classes of the splits barely overlap: {sum(unseen.values()):,} of {total:,} "
-                f"{split} images are {first_few(unseen, 3)}, while the training images are "
-                f"{trained}.\nIf those are other spellings, set data.rename_labels. To pool the "
-                "splits and draw new ones:",
-                _SPLIT_AFRESH,
+                f"The classes of the splits barely overlap: {sum(theirs.values()):,} of {total:,} "
+                f"{split} images are {first_few(theirs, 3)}, while the training images are "
+                f"{first_few(trained, 3)}.\n{advice}",
+                change,
             )
+
+
+def _for_unseen_classes(
+    names: list[str], trained: list[str], settings: Data
+) -> tuple[str, dict[str, object]]:
+    """Pooling would make two classes of one, if these are the same under other names."""
+
+    def same_as(name: str) -> str | None:
+        parts = f"_{re.sub(r'[ .-]', '_', name.casefold())}_"
+        within = [other for other in trained if f"_{other.casefold()}_" in parts]
+        return labelling.twin(name, trained) or (within[0] if len(within) == 1 else None)
+
+    renames = {name: same_as(name) for name in names}
+    if all(renames.values()):
+        advice = "To read those as other spellings of the same classes:"
+        return advice, {"data.rename_labels": settings.rename_labels | renames}
+    is_one_series = len({re.sub(r"\d+", "", name) for name in (*names, *trained)}) == 1
+    if is_one_series or (len(names) != len(trained) and len(names) > _FEW_VALUES):
+        return "If they are further classes, pool the splits and draw new ones:", {**_SPLIT_AFRESH}
+    return (
+        "If they are the same classes under other names, set data.rename_labels; if they are "
+        "further ones, data.ignore_splits=true. To go on without those images:",
+        {"data.ignore_labels": [*settings.ignore_labels, *names]},
+    )
 
 
 def require_few_rejected(examples: Examples, settings: Data) -> None:

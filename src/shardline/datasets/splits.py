@@ -9,6 +9,7 @@ from collections.abc import Iterator
 
 import numpy as np
 import numpy.typing as npt
+import pyarrow.compute as pc
 
 from shardline.base.errors import first_few
 from shardline.records.datasets import SPLITS
@@ -22,10 +23,18 @@ from shardline.table.images import Images
 _NONE, _TRAIN, _VALIDATION, _TEST = range(-1, 3)
 _FEWEST_TO_DOMINATE = 10
 
-_MOST = 0.8
+_MOST, _SOME = 0.8, 0.2
 _FEWEST_PER_CLASS = len(SPLITS)
 _DEEPEST = 4
 _NEGLIGIBLE = 0.001
+
+# The start of a file's name that its relatives share, and the fewest such groups that count.
+_IN_NAMES = (
+    (rf"^(?P<group>(?:.*?[^a-z])??(?:{roles.GROUP_WORD}|vid)[ _-]?\d+)\D", _FEWEST_PER_CLASS),
+    (r"^(?P<group>.+?)[ _.-]+(?:frame|slice|tile|patch|crop)[ _-]?\d", _FEWEST_PER_CLASS),
+    (r"^(?P<group>[a-z]{0,3}[_-]?\d{2,})[ _-]", roles.FEWEST_GROUPS),  # P017_left
+    (r"^(?P<group>.*\d.*?)[ _.-]+[a-z]{0,3}\d+$", roles.FEWEST_GROUPS),  # CNV-1016042-12
+)
 
 
 def position(key: str) -> float:
@@ -127,9 +136,11 @@ def with_relatives_grouped(examples: Examples, settings: Data) -> tuple[Examples
     if settings.group_column or 2 * len(rows) <= is_open.sum():
         return examples, []
     labels = examples.coded("label")
-    for what, names, fewest in itertools.chain(_columns(examples, settings), _folders(examples)):
+    kinds = itertools.chain(_columns(examples, settings), _folders(examples), _names(examples))
+    for what, names, fewest in kinds:
         members = rows[~names.where("")[rows]]
-        if len(members) < _MOST * len(rows):
+        is_plain = fewest < roles.FEWEST_GROUPS  # Only some classes may have been filmed.
+        if len(members) < (_SOME if is_plain else _MOST) * len(rows):
             continue
         classes = _classes_by_group(names, labels, members)
         if fewest <= len(classes) < len(members) and _can_be_split(classes):
@@ -160,9 +171,34 @@ def _folders(examples: Examples) -> Iterator[tuple[str, Coded, int]]:
         names = ("".join(folder.split("/")[depth : depth + 1]) for folder in folders.values)
         ids = [name if _is_an_id(name) else "" for name in names]
         if shown := [name for name in ids if name][:1]:
-            is_plain = roles.is_word_for_a_group(re.sub(r"[\d\W_].*", "", shown[0]))
+            is_plain = levels.is_named_for_a_group(shown[0])
             fewest = _FEWEST_PER_CLASS if is_plain else roles.FEWEST_GROUPS
             yield f"a folder such as {first_few(shown)}", Coded(folders.codes, ids), fewest
+
+
+def _names(examples: Examples) -> Iterator[tuple[str, Coded, int]]:
+    """The part of each name that stands for a patient or a clip. Days and cameras are neither."""
+    stems, most = examples.stems(), examples.where("outcome", "").sum() / 2
+    sample = stems.take(np.arange(0, len(stems), max(1, len(stems) // 200)))
+    for pattern, fewest in _IN_NAMES:
+        matches = pc.sum(pc.match_substring_regex(sample, pattern, ignore_case=True)).as_py()
+        if not matches or matches < _SOME * len(sample) / 2:
+            continue
+        starts = pc.struct_field(pc.extract_regex(stems, f"(?i){pattern}"), "group")
+        coded = pc.dictionary_encode(starts.fill_null(""))
+        if len(coded.dictionary) <= most:
+            ids = ["" if _is_an_occasion(n) else n for n in coded.dictionary.to_pylist()]
+            if shown := [name for name in ids if name][:1]:
+                names = Coded(coded.indices.to_numpy(), ids)
+                yield f"the start of their name, such as {first_few(shown)},", names, fewest
+
+
+def _is_an_occasion(start: str) -> bool:
+    word = re.sub(r"[\d\W_]+$", "", start)
+    is_day = re.search(r"(?<!\d)(19|20)\d\d([-_.]?[01]\d[-_.]?[0-3]\d)?$", start)
+    return (
+        bool(is_day) or roles.is_equipment(word) or word.lower() == "cam" or levels.is_part(start)
+    )
 
 
 def _is_an_id(name: str) -> bool:

@@ -48,7 +48,7 @@ _LISTED = 10_000
 _SHOWN_SUSPECTS, _SHOWN_OTHERS = 96, 24
 _COLUMNS = (
     *("path", "listed_as", "row", "split", "label", "suggested", "score", "likely_wrong"),
-    *("outlier_score", "outlier", "copy_of"),
+    *("outlier_score", "outlier", "copy_of", "image_folder"),
 )
 
 
@@ -300,7 +300,11 @@ def as_table(audit: Audit) -> bytes:
                 *(file.path, file.listed_as or file.path, file.row or None, file.split, file.label),
                 *(audit.suggestions.get(row), round(audit.doubt[row], 6)),
                 *(int(audit.is_likely_wrong[row]), round(audit.strangeness[row], 2)),
-                *(int(row in outliers), originals.get(file.id)),
+                *(
+                    int(row in outliers),
+                    originals.get(file.id),
+                    audit.embeddings.dataset.manifest.base,
+                ),
             )
 
     return spreadsheet.encode(_COLUMNS, lines())

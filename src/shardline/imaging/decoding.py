@@ -199,6 +199,8 @@ def _what_it_is(data: bytes) -> str:
         return "empty file"
     if data.lstrip()[:14].lower().startswith((b"<!doctype html", b"<html")):
         return "a web page, not an image"
+    if data.startswith(b"\x1f\x8b"):
+        return "compressed with gzip; unpack it first"
     if data.startswith(b"version https://git-lfs"):
         return "a Git LFS pointer, not an image; run git lfs pull"
     if (bands := colour.bands_of_tiff(data)) > 1:

@@ -220,6 +220,8 @@ class ModelCard(Stored):
     """With several labels per image: for each class, the probability from which it applies."""
     review: Review
     preprocessing: Preprocessing
+    only_eight_bits: Annotated[bool | None, ONLY_IF_SET] = None
+    """Whether it is known to have met no 16-bit file, and so not how bright one should be."""
     recipe: Recipe
     parent: str | None
     backbone: str
@@ -266,6 +268,7 @@ class Description(Stored):
     most_distance: float | None
     """Beyond it an answer needs review."""
     decode_memory_mb: int | None = None
+    only_eight_bits: Annotated[bool | None, ONLY_IF_SET] = None
 
     @classmethod
     def from_card(cls, id: str, card: ModelCard) -> Self:
@@ -281,6 +284,7 @@ class Description(Stored):
             least_confidence=review.least_confidence,
             most_distance=review.most_distance,
             decode_memory_mb=memory if isinstance(memory, int) else None,
+            only_eight_bits=card.only_eight_bits,
         )
 
     def reason_for_review(self, confidence: float, distance: float) -> str:

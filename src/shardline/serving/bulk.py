@@ -24,7 +24,8 @@ from shardline.records import keys, outputs
 from shardline.records.answers import BulkResult, Prediction
 from shardline.records.models import Description
 from shardline.registry import models
-from shardline.serving.classifier import Classifier, versioned_image_files
+from shardline.serving.classifier import Classifier
+from shardline.serving.inputs import versioned_image_files
 from shardline.table import filenames
 
 BAR = "Predict"

@@ -5,6 +5,7 @@ import json
 from typing import Any, NamedTuple
 
 from shardline.serving.classifier import Classifier
+from shardline.serving.inputs import from_base64
 from shardline.serving.runtimes import Output
 
 NAME = "classifier"
@@ -66,7 +67,12 @@ def _unwrapped(value: Any) -> Any:
 
 
 def _decoded(item: Any) -> Upload:
-    if not isinstance(item, dict) or not isinstance(text := item.get("b64"), str):
+    text = item.get("b64") if isinstance(item, dict) else item
+    if not isinstance(text, str):
+        return Upload(b"", _EXPECTED)
+    if data := from_base64(text.encode(errors="replace")):
+        return Upload(data)
+    if not isinstance(item, dict):
         return Upload(b"", _EXPECTED)
     try:
         return Upload(base64.urlsafe_b64decode(text + "=="))  # It takes the standard alphabet too.

@@ -6,18 +6,18 @@ import os
 import socket
 import threading
 import time
-from collections.abc import AsyncGenerator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
 import prometheus_client
+import python_multipart
 import uvicorn
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Info, ProcessCollector
+from python_multipart.multipart import Field, File
 from starlette.applications import Starlette
-from starlette.datastructures import Headers, UploadFile
+from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
-from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
@@ -28,7 +28,9 @@ from shardline.base.errors import InputError, first_line
 from shardline.registry import champion
 from shardline.serving import protocol, runtimes
 from shardline.serving.classifier import Classifier
+from shardline.serving.inputs import from_base64
 from shardline.serving.protocol import NAME, Question, Refusal, Upload
+from shardline.table import filenames
 
 _POLL_SECONDS = {False: 0.5, True: 10.0}
 """On a disk, and in a bucket."""
@@ -180,8 +182,10 @@ class _Predictions:
 async def _question(headers: Headers, body: bytes) -> Question:
     """`curl -d` calls whatever it sends a form, so the body itself says what it is."""
     kind = headers.get("content-type", "").lower()
+    if (packing := headers.get("content-encoding", "identity").lower()) != "identity":
+        raise Refusal(415, f"The body is compressed with {packing[:20]}. Send it as it is.")
     if kind.startswith("multipart/form-data"):
-        images = await _files_of_form(headers, body)
+        images = await asyncio.to_thread(_files_of_form, headers["content-type"], body)
     elif kind.startswith("application/json") or body[:256].lstrip()[:1] in (b"{", b"["):
         return await asyncio.to_thread(protocol.from_json, body)
     else:
@@ -190,17 +194,29 @@ async def _question(headers: Headers, body: bytes) -> Question:
     return Question(images)
 
 
-async def _files_of_form(headers: Headers, body: bytes) -> list[Upload]:
-    async def whole() -> AsyncGenerator[bytes, None]:
-        yield body
+def _files_of_form(content_type: str, body: bytes) -> list[Upload]:
+    """A part with no file name counts if it holds an image. Other fields are passed over."""
+    images = []
 
+    def on_field(field: Field) -> None:
+        if filenames.starts_as_image(data := field.value or b"") or from_base64(data):
+            images.append(Upload(data))
+
+    def on_file(file: File) -> None:
+        file.file_object.seek(0)
+        name = (file.file_name or b"").decode(errors="replace")
+        images.append(Upload(file.file_object.read(), name=name))
+
+    headers, in_memory = (
+        {"Content-Type": content_type.encode()},
+        {"MAX_MEMORY_FILE_SIZE": len(body)},
+    )
     try:
-        form = await MultiPartParser(headers, whole()).parse()
-    except (MultiPartException, ValueError) as error:
+        parser = python_multipart.create_form_parser(headers, on_field, on_file, in_memory)
+        parser.write(body)
+        parser.finalize()
+    except ValueError as error:
         raise Refusal(400, f"The form cannot be read: {first_line(error)}") from None
-    files = [value for _, value in form.multi_items() if isinstance(value, UploadFile)]
-    images = [Upload(await file.read(), name=file.filename or "") for file in files]
-    await form.close()
     return images
 
 

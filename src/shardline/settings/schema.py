@@ -39,6 +39,14 @@ def _at_commas(value: object) -> object:
     return [part.strip() for part in value.split(",") if part.strip()]
 
 
+def _encoding(name: str) -> str:
+    try:
+        "".encode(name or "utf-8")
+    except LookupError:
+        raise ValueError("expected an encoding, such as cp1251 or shift_jis") from None
+    return name
+
+
 def _pattern(text: str) -> str:
     try:
         groups = re.compile(text).groupindex.keys()
@@ -108,6 +116,7 @@ class Data(Section):
     allow_shrink: Annotated[bool, NOTHING] = False
     accept_change: Annotated[str, NOTHING] = ""
     image_folder: Annotated[str, SHARDS] = ""
+    encoding: Annotated[str, AfterValidator(_encoding), SHARDS] = ""
     path_column: Annotated[str, SHARDS] = ""
     label_column: Annotated[str, SHARDS] = ""
     split_column: Annotated[str, SHARDS] = ""

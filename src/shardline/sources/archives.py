@@ -21,7 +21,7 @@ from shardline import storage
 from shardline.base import limits, progress
 from shardline.base.errors import DamagedError, InputError, first_line
 from shardline.records import keys, store
-from shardline.sources import folders
+from shardline.sources import folders, levels
 from shardline.sources.found import Found, Source, screened
 from shardline.table import filenames
 from shardline.table.examples import IN_ROOT, Example, Examples, content_id
@@ -30,6 +30,8 @@ Wanted = Callable[[str], bool]
 
 _TAR = re.compile(rb"\x1f\x8b|BZh|\xfd7zXZ|.{257}ustar", re.DOTALL)
 _OUTSIDE = "its name leads outside the archive"
+_NO_IMAGE = "no image"
+"""The `label` of a member that is kept because it may be a label file."""
 DAMAGE = (zipfile.BadZipFile, tarfile.TarError, EOFError, zlib.error, lzma.LZMAError)
 
 
@@ -141,14 +143,14 @@ def read(source: Source) -> Found | None:
         source.path,
         file,
         source.root,
-        lambda: contents(source.path, file, filenames.named_as_table),
+        lambda: contents(source.path, file, filenames.may_name_images),
         lambda member: _is_table(member.name) and not (member.id or member.problem or member.link),
     )
     examples = Examples.collect(itertools.starmap(_screened, members))
     outside = examples.take(examples.where("reason", _OUTSIDE)).values("path")
     notes = [f"The archive has names that lead outside it, such as {n!r}." for n in outside[-1:]]
     found = Found(source.path, examples, notes=notes)
-    return folders.labelled(found, source, _enclosing_folders(examples))
+    return folders.labelled(found, source, levels.enclosing(examples))
 
 
 def contents(path: str, file: storage.FileInfo, is_wanted: Wanted) -> Contents:
@@ -171,16 +173,8 @@ def _screened(member: Member, example: Example) -> Example:
     if member.name.startswith("/") or ".." in member.name.split("/"):
         return example.settled("ignored", _OUTSIDE)
     example = screened(example, member.problem)
-    is_image = example.id and not filenames.named_as_table(member.name)
+    is_image = example.id and member.label != _NO_IMAGE and not _is_table(member.name)
     return example if example.outcome or is_image else example.settled("ignored", "not an image")
-
-
-def _enclosing_folders(examples: Examples) -> int:
-    """How many folders enclose everything, as `flower_photos/` does in flower_photos.tgz."""
-    used = examples.by_path(posixpath.dirname).counts(examples.where("outcome", ""))
-    shared = posixpath.commonpath(list(used) or [""])
-    parts = shared.split("/") if shared else []
-    return len(parts) - bool(parts and filenames.split_named(parts[-1]))
 
 
 def _clean(name: str) -> str:
@@ -196,8 +190,13 @@ def _take(
         return member, None
     stream = open_member()
     start = stream.read(filenames.SIGNATURE_BYTES) if stream else b""
-    if stream is None or not (needed or filenames.starts_as_image(start)):
+    is_image = named or filenames.starts_as_image(start)
+    if stream is None or not (needed or is_image):
         return member, None
+    if not is_image:
+        if size > limits.FILE_BYTES:
+            return member, None
+        member = member._replace(label=_NO_IMAGE)
     if size > limits.FILE_BYTES:
         return member._replace(problem=limits.too_big(size)), None
     return member, start + stream.read(max(0, size - len(start)) + 1)

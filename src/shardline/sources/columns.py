@@ -1,18 +1,17 @@
-"""Reads the rows of cells in a label file, which may have a title, a header or neither."""
+"""Reads the rows of cells below a header: labels in a column, in lists, or marked in columns."""
 
 import ast
+import collections
 import contextlib
-import itertools
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from typing import Literal
 
-from shardline import storage
-from shardline.base.errors import InputError, first_few
-from shardline.records.datasets import Split
+from shardline.base.errors import InputError, NeedsChoice, first_few
+from shardline.records.datasets import SPLITS, Split
 from shardline.settings import Data
-from shardline.sources import roles
+from shardline.sources import own_tables
 from shardline.sources.roles import (
     Cells,
     ForAnotherJob,
@@ -21,24 +20,21 @@ from shardline.sources.roles import (
     NoLabels,
     Roles,
     UnnamedLabels,
+    could_be_classes,
     flag,
     parse_split,
     plain,
-    refuse_own_table,
 )
 from shardline.table import filenames
 
 Lists = dict[str, list[str]]
+Labeller = Callable[[LabelRow, list[str]], LabelRow]
+"""Gives a row the labels that its cells hold."""
 
 _PLURAL = re.compile(r".*(labels|tags|classes|categories|targets|choices|ids)")
-
 _BOXES = {"xmin", "bbox", "boxes", "objects", "encodedpixels", "rle", "mask", "maskpath"}
-
-Grid = Callable[[], Iterator[Cells]]
-"""One way to cut a file into cells. Each call gives the rows that are not empty."""
-
-_HEADER_WITHIN = 30
-_BOX_CELLS = 4
+_SWALLOWED_ROW = re.compile(r"[\r\n].*[,;|\t]")
+_BLANK_ON_PURPOSE = 0.05
 
 
 def as_cell(value: object) -> str:
@@ -47,10 +43,10 @@ def as_cell(value: object) -> str:
         return json.dumps(value, ensure_ascii=False, default=str)
     if isinstance(value, float) and value.is_integer():
         return str(int(value))
-    return "" if value is None else str(value).strip().strip("\u200b")
+    return "" if value is None else filenames.trimmed(str(value))
 
 
-def separated(roles: Roles) -> tuple[Lists, list[str]]:
+def _separated(roles: Roles) -> tuple[Lists, list[str]]:
     """The labels in each cell that is a list, and a note if others might be."""
     if "label" not in roles.of:
         return {}, []
@@ -114,42 +110,115 @@ def _written_out(cell: str) -> list[str] | None:
 def below_header(
     header: list[str], cells: Iterable[Cells], name: str, settings: Data
 ) -> LabelTable:
-    """Raises NoLabels unless there is a column of paths, and one or several of labels.
-
-    Raises OwnTable for a table that Shardline wrote.
-    """
+    """Raises NoLabels unless there is a column of paths."""
     # A repeated header is what joining two files leaves.
     rows = [(n, row + [""] * (len(header) - len(row))) for n, row in cells if row != header]
-    refuse_own_table(header, rows, name, settings)
+    if own := own_tables.kind(header):
+        settings = own_tables.settings_for(header, rows, settings)
     roles = Roles(name, header, rows, settings)
-    one_hot = [] if "label" in roles.of or settings.label_column else _one_hot_columns(roles)
-    if "path" not in roles.of or not ("label" in roles.of or one_hot):
+    if "path" not in roles.of:
         raise _lacking(roles)
-    roles.check()
-
-    kept = [at for at in roles.others if at not in one_hot]
-    lists, notes = separated(roles)
+    one_hot = [] if "label" in roles.of or settings.label_column else _one_hot_columns(roles)
+    lacks = None if "label" in roles.of or one_hot else _lacking(roles)
+    if not lacks:
+        roles.check()
+    labelled, notes = _from_marks(roles, one_hot) if one_hot else _from_column(roles, bool(own))
+    numbered_splits = _numbered_splits(roles)
+    kept = [
+        at
+        for at in roles.others
+        if at not in one_hot and not (own and own_tables.is_our_title(header[at]))
+    ]
     parsed = []
     for number, row in rows:
         value = {role: row[at] for role, at in roles.of.items()}
-        if any("\n" in cell for cell in value.values()):
+        if not own and any(map(_SWALLOWED_ROW.search, value.values())):
             raise InputError(
                 f"{name}, row {number}: a cell runs over several lines. Is a quote left open?"
             )
-        if one_hot:
-            labels = _marked({header[at]: row[at] for at in one_hot}, f"{name}, row {number}")
-        elif further := list(filter(None, row[len(header) :])):  # Cells past the header.
-            labels = list(filter(None, [value["label"], *further]))
-        else:
-            labels = lists.get(value["label"], [value["label"]]) if value["label"] else None
-        split = _flagged(row, roles.split_flags) or parse_split(
-            value.get("split", ""), name, number
-        )
+        word = value.get("split", "")
+        split = _flagged(row, roles.split_flags) or numbered_splits.get(word)
+        split = split or parse_split(word, name, number)
         theirs = tuple(row[at] for at in kept)
-        parsed.append(
-            LabelRow(number, value["path"], labels, split, value.get("group", ""), theirs)
+        bare = LabelRow(number, value["path"], None, split, value.get("group", ""), theirs)
+        parsed.append(labelled(bare, row))
+    if numbered_splits:
+        meanings = ", ".join(f"{code} for {split}" for code, split in numbered_splits.items())
+        notes.append(f"The splits in {name} are read as {meanings}.")
+    has_folder = own and rows and "image_folder" in header
+    return LabelTable(
+        parsed,
+        [header[at] for at in kept],
+        [*roles.notes(), *notes],
+        label_title=header[roles.of["label"]] if "label" in roles.of else "",
+        lacks=lacks,
+        own=own,
+        image_folder=rows[0][1][header.index("image_folder")] if has_folder else "",
+    )
+
+
+def _from_column(roles: Roles, is_own: bool) -> tuple[Labeller, list[str]]:
+    if "label" not in roles.of:
+        return lambda row, _: row, []
+    at = roles.of["label"]
+    if is_own:  # We write a list as JSON, so anything else is one name.
+        cells = (cell for cell in set(roles.cells(at)) if cell.startswith(('["', "[]")))
+        lists, notes = {c: items for c in cells if (items := _written_out(c)) is not None}, []
+    else:
+        lists, notes = _separated(roles)
+
+    def labelled(row: LabelRow, cells: list[str]) -> LabelRow:
+        if past_the_header := list(filter(None, cells[len(roles.header) :])):
+            return row._replace(labels=list(filter(None, [cells[at], *past_the_header])))
+        return row._replace(labels=lists.get(cells[at], [cells[at]]) if cells[at] else None)
+
+    return labelled, list(notes)
+
+
+def _from_marks(roles: Roles, columns: list[int]) -> tuple[Labeller, list[str]]:
+    """-1 means "no" in a table that has no 0, and otherwise "uncertain"."""
+    counts = collections.Counter(row[at] for _, row in roles.rows for at in columns)
+    uncertain = {cell for cell in counts if cell.startswith("-") and flag(cell) is False}
+    if not any(flag(cell) is False for cell in counts.keys() - uncertain):
+        uncertain = set()
+    blank_is_no = counts[""] > _BLANK_ON_PURPOSE * counts.total()
+    notes = [f"An empty cell in {roles.name} is read as 0."] if blank_is_no else []
+    if uncertain:
+        notes.append(f"-1 in {roles.name} is read as uncertain; such images are set aside.")
+
+    def labelled(row: LabelRow, cells: list[str]) -> LabelRow:
+        marks = {roles.header[at]: cells[at] for at in columns}
+        if not any(marks.values()):
+            return row
+        if uncertain.intersection(marks.values()):
+            return row._replace(skipped="a label is uncertain")
+        unclear = [t for t, c in marks.items() if flag(c) is None and (c or not blank_is_no)]
+        if unclear:
+            raise InputError(
+                f"{roles.name}, row {row.number}: expected 0 or 1 under {first_few(unclear)}."
+            )
+        marked = [title for title, cell in marks.items() if flag(cell)]
+        names = [title for title in marked if plain(title) != "unlabeled"]  # Roboflow's word.
+        return row._replace(labels=names if names or not marked else None)
+
+    return labelled, notes
+
+
+def _numbered_splits(roles: Roles) -> dict[str, Split]:
+    """0, 1 and 2, of which most are 0. Refuses a column that holds no splits at all."""
+    if "split" not in roles.of:
+        return {}
+    counts = collections.Counter(filter(None, roles.cells(roles.of["split"])))
+    if counts.keys() == {"0", "1", "2"} and 2 * counts["0"] > counts.total():
+        return dict(zip("012", SPLITS, strict=True))
+    if not any(map(filenames.split_named, counts)) and set(map(str.lower, counts)) - {"unassigned"}:
+        raise NeedsChoice(
+            f"{roles.name}: {min(counts)!r} is not a split, and neither is anything else under "
+            f"{roles.header[roles.of['split']]!r}. Expected train, validation or test. To do "
+            "without that column:",
+            {"data.split_column": "none"},
         )
-    return LabelTable(parsed, [header[at] for at in kept], [*roles.notes(), *notes], not one_hot)
+    return {}
 
 
 def from_records(
@@ -171,7 +240,7 @@ def _lacking(roles: Roles) -> NoLabels:
     if missing == ["label"] and _BOXES.intersection(map(plain, roles.header)):
         return ForAnotherJob(roles.name, "a table of boxes or masks")
     marks, others = _columns_of_flags(roles)
-    rivals = list(filter(roles.could_be_classes, others))
+    rivals = _possible_classes(roles, others)
     if missing == ["label"] and len(marks) > 1:
         advice = "If the labels are its columns of 0 and 1:"
         if rivals:
@@ -187,11 +256,19 @@ def _lacking(roles: Roles) -> NoLabels:
 
 
 def _columns_of_flags(roles: Roles) -> tuple[list[int], list[int]]:
-    """Of those with no role: the ones that are mostly 0 and 1, and the others."""
+    """Of those with no role: the ones that hold mostly 0 and 1, and the others."""
+
+    def holds_flags(at: int) -> bool:
+        filled = list(filter(None, roles.cells(at)))
+        return 0 < len(filled) <= 2 * sum(flag(cell) is not None for cell in filled)
+
     free = [at for at in roles.others if at not in roles.split_flags]
-    counts = {at: sum(flag(cell) is not None for cell in roles.cells(at)) for at in free}
-    marks = [at for at in free if 2 * counts[at] >= len(roles.rows)]
+    marks = list(filter(holds_flags, free))
     return marks, [at for at in free if at not in marks]
+
+
+def _possible_classes(roles: Roles, columns: list[int]) -> list[int]:
+    return [at for at in columns if could_be_classes(roles.header[at], roles.cells(at))]
 
 
 def _one_hot_columns(roles: Roles) -> list[int]:
@@ -200,16 +277,8 @@ def _one_hot_columns(roles: Roles) -> list[int]:
     if len(marks) < 2 or not others or roles.settings.multi_label is True:
         return marks if len(marks) > 1 else []
     covers_each = all(any(flag(row[at]) for at in marks) for _, row in roles.rows)
-    is_alone = not any(map(roles.could_be_classes, others))
+    is_alone = not _possible_classes(roles, others)
     return marks if len(roles.rows) > len(marks) and (covers_each or is_alone) else []
-
-
-def _marked(cells: dict[str, str], where: str) -> list[str] | None:
-    if unclear := [title for title, cell in cells.items() if flag(cell) is None]:
-        raise InputError(f"{where}: expected 0 or 1 under {first_few(unclear)}.")
-    marked = [title for title, cell in cells.items() if flag(cell)]
-    names = [title for title in marked if plain(title) != "unlabeled"]  # Roboflow's word.
-    return names if names or not marked else None
 
 
 def _flagged(row: list[str], columns: dict[int, Split]) -> Split | Literal[""]:
@@ -219,62 +288,3 @@ def _flagged(row: list[str], columns: dict[int, Split]) -> Split | Literal[""]:
     unmarked: Split = "test" if "train" in columns.values() else "train"
     strictest_first: tuple[Split, ...] = ("test", "validation", "train")
     return next((split for split in strictest_first if split in marked), unmarked)
-
-
-def read_grid(grids: Sequence[Grid], name: str, settings: Data) -> LabelTable:
-    """The first header that we know wins: from the top, and then by its number of cells."""
-    starts = [list(itertools.islice(grid(), _HEADER_WITHIN)) for grid in grids]
-    candidates = sorted(
-        (number, -len(cells), way, at)
-        for way, start in enumerate(starts)
-        for at, (number, cells) in enumerate(start)
-        if len(cells) > 1
-    )
-    failures: dict[int, tuple[int, NoLabels]] = {}
-    for _, _, way, at in candidates:
-        cells, below = starts[way][at][1], starts[way][at + 1 :]
-        if any(map(_is_path, cells[:2])):
-            if way not in failures:
-                return without_header(list(grids[way]()), name)
-            continue
-        # A long file is gone through only below a row that may be its header.
-        is_likely = "path" in roles.by_title(cells, settings) or (
-            way not in failures and any(any(map(_is_path, row)) for _, row in below[:1])
-        )
-        rows = itertools.islice(grids[way](), at + 1, None) if is_likely else ()
-        try:
-            return below_header(cells, rows, name, settings)
-        except NoLabels as error:
-            if (filled := sum(map(bool, cells))) > 1:
-                failures.setdefault(way, (filled, error))
-    if failures:
-        raise max(failures.values(), key=lambda failure: failure[0])[1]
-    raise NoLabels(f"{name} has no path column and no label column; found no columns.")
-
-
-def _is_path(cell: str) -> bool:
-    return storage.is_remote(cell) or bool(filenames.named_as_image(cell))
-
-
-def without_header(rows: list[Cells], name: str) -> LabelTable:
-    """Vertex AI's import format, `[ML_USE,]PATH[,LABEL...]`, which also covers `path,label`."""
-    parsed = []
-    for number, cells in itertools.dropwhile(lambda row: not any(map(_is_path, row[1])), rows):
-        split, path, *labels = ["", *cells] if _is_path(cells[0]) or len(cells) == 1 else cells
-        given = parse_split(split, name, number)
-        parsed.append(LabelRow(number, path, list(filter(None, labels)) or None, given))
-    tails = [row.labels or [] for row in parsed]
-    width, titles = len(tails[0]) if tails else 0, []
-    if width > 1 and all(len(tail) == width for tail in tails):
-        if all(set(tail) <= {"0", "1"} for tail in tails):  # One-hot; classes go by their place.
-            marked = ([str(at) for at, cell in enumerate(tail) if cell == "1"] for tail in tails)
-            parsed = [row._replace(labels=m) for row, m in zip(parsed, marked, strict=True)]
-        elif width > _BOX_CELLS and all(all(map(_is_number, tail[1:])) for tail in tails):
-            titles = [f"column {number}" for number in range(3, width + 2)]  # Such as a box.
-            pairs = zip(parsed, tails, strict=True)
-            parsed = [row._replace(labels=t[:1], user_values=tuple(t[1:])) for row, t in pairs]
-    return LabelTable(parsed, titles, names_its_labels=False)
-
-
-def _is_number(cell: str) -> bool:
-    return cell.lstrip("-").replace(".", "", 1).isdigit()

@@ -21,10 +21,12 @@ from google.protobuf.message import DecodeError
 from shardline import storage
 from shardline.base import machine
 from shardline.base.errors import InputError, first_few, first_line
+from shardline.settings import Data
 from shardline.sources import archives, columns, formats, roles
 from shardline.sources.archives import Contents, Member
+from shardline.sources.formats import PARQUET_ENDINGS
 from shardline.sources.found import EXCLUDED, Found, Source, globs_matching
-from shardline.sources.roles import PARQUET_ENDINGS, ForAnotherJob, LabelRow
+from shardline.sources.roles import ForAnotherJob, LabelRow
 from shardline.storage import tfrecord
 from shardline.table import filenames
 from shardline.table.examples import NO_LABEL, Example, Examples, written_label, written_names
@@ -50,6 +52,8 @@ class ClassNames:
 
     base: str
     file_names: tuple[str, ...]
+    settings: Data
+    notes: list[str] = field(default_factory=list)
     _by_folder: dict[str, tuple[str, dict[str, str]]] = field(default_factory=dict)
 
     def name(self, number: str, example: str) -> str:
@@ -67,13 +71,17 @@ class ClassNames:
         if folder not in self._by_folder:
             paths = (storage.join(folder, name) for name in self.file_names)
             path = next(filter(storage.exists, paths), "")
-            self._by_folder[folder] = posixpath.basename(path), _read(path) if path else {}
+            self._by_folder[folder] = posixpath.basename(path), self._read(path) if path else {}
         return self._by_folder[folder]
 
+    def _read(self, path: str) -> dict[str, str]:
+        content, encoding = formats.as_text(storage.read(path), path, self.settings)
+        self.notes += formats.on_encoding(path, encoding, content.splitlines())
+        return _numbered(content, path)
 
-def _read(path: str) -> dict[str, str]:
+
+def _numbered(content: str, path: str) -> dict[str, str]:
     """From lines of `name`, counted from 0, or of `number:name`."""
-    content, _ = formats.decode_text(storage.read(path), path)
     lines = [filenames.class_name(line.strip()) for line in content.strip().splitlines()]
     numbered = [re.fullmatch(r"(\d+)\s*:\s*(.+)", line) for line in lines if line]
     if all(numbered):
@@ -91,7 +99,7 @@ def outnumbering_images(source: Source, endings: tuple[str, ...]) -> list[storag
     return named if len(named) >= images else []
 
 
-def _read_described(
+def read_described(
     source: Source,
     endings: tuple[str, ...],
     contents: Callable[[str, storage.FileInfo], Contents],
@@ -127,7 +135,7 @@ def _read_described(
                 )
                 records.append((number, {_PATH: example.path, **json.loads(member.cells)}))
     settings = source.settings.model_copy(update={"path_column": _PATH})
-    table = columns.from_records(records, source.path, settings)
+    table = columns.from_records(records, source.path, settings).with_labels()
 
     def labelled(container: str, image: Example, row: LabelRow) -> Example:
         names = row.labels and [class_name(label, container) for label in row.labels]
@@ -145,18 +153,18 @@ def read_parquet(source: Source) -> Found | None:
     """Takes files that are named as Parquet, unless they are mostly image files."""
     if not outnumbering_images(source, PARQUET_ENDINGS):
         return None
-    return _read_described(source, PARQUET_ENDINGS, _parquet_contents, "Parquet files")
+    return read_described(source, PARQUET_ENDINGS, _parquet_contents, "Parquet files")
 
 
 def _parquet_contents(path: str, _file: storage.FileInfo) -> Contents:
     try:
         with storage.local_copy(path) as local, pq.ParquetFile(local) as table:
             schema, number = table.schema_arrow, 0
-            holders = [field.name for field in schema if _holds_bytes(field.type)]
+            holders = [field.name for field in schema if formats.holds_bytes(field.type)]
             if not holders:
                 raise InputError(
                     f"{path} has no column of encoded images; it has {first_few(schema.names, 10)}."
-                    "\nIf it lists image files and their labels, save it as CSV."
+                    "\nIf it lists image files and their labels, give that one file as the source."
                 )
             column, names = "image" if "image" in holders else holders[0], _class_names(schema)
             if (
@@ -174,12 +182,6 @@ def _parquet_contents(path: str, _file: storage.FileInfo) -> Contents:
         if isinstance(error, ConnectionError):
             raise
         raise InputError(f"{path} is not a whole Parquet file: {first_line(error)}") from error
-
-
-def _holds_bytes(kind: pa.DataType) -> bool:
-    if pa.types.is_struct(kind):
-        return bool(kind.get_field_index("bytes") >= 0)
-    return bool(pa.types.is_binary(kind) or pa.types.is_large_binary(kind))
 
 
 def _class_names(schema: pa.Schema) -> dict[str, list[str]]:
@@ -215,12 +217,15 @@ def read_webdataset(source: Source) -> Found | None:
     sample = files[:: max(1, len(files) // _SNIFFED_FILES)]
     if not any(_has_samples(storage.join(source.base, file.name)) for file in sample):
         return None
-    names = ClassNames(source.base, ("classnames.txt", "classes.txt", "labels.txt"))
+    names = ClassNames(
+        source.base, ("classnames.txt", "classes.txt", "labels.txt"), source.settings
+    )
 
     def class_name(label: str, container: str) -> str:
         return names.name(label, container) if label.isdigit() else label
 
-    return _read_described(source, _ENDINGS, _webdataset_contents, "WebDataset", class_name)
+    found = read_described(source, _ENDINGS, _webdataset_contents, "WebDataset", class_name)
+    return found.having(found.examples, *names.notes)
 
 
 def _key(name: str) -> str:
@@ -285,7 +290,7 @@ def read_tfrecords(source: Source) -> Found | None:
         return _is_candidate(file) and (_is_named(file.name) or holds_records(file))
 
     files = list(source.files)
-    class_names = ClassNames(source.base, ("labels.txt", "label.labels.txt"))
+    class_names = ClassNames(source.base, ("labels.txt", "label.labels.txt"), source.settings)
 
     def rows() -> Iterator[Example]:
         for file, chosen in zip(files, machine.in_threads(is_records, files, 8), strict=True):
@@ -294,7 +299,7 @@ def read_tfrecords(source: Source) -> Found | None:
             else:
                 yield Example.from_file(file, source.base).settled("ignored", "not a TFRecord file")
 
-    return Found(source.base, Examples.collect(rows()), "TFRecords")
+    return Found(source.base, Examples.collect(rows()), "TFRecords", class_names.notes)
 
 
 def _holds_records(base: str, file: storage.FileInfo) -> bool:

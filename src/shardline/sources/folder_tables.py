@@ -1,268 +1,281 @@
-"""Label tables that lie among the images, and whether they or the folders give the labels."""
+"""Whether the label files among the images or their paths give the labels, and the two joined."""
 
 import collections
-import itertools
-import posixpath
 import re
-from collections.abc import Iterator
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import numpy as np
 
-from shardline.base import limits
 from shardline.base.errors import InputError, NeedsChoice, first_few
-from shardline.records.datasets import Split
+from shardline.records.datasets import SPLITS, Split
 from shardline.settings import Data
-from shardline.sources import formats, label_file, levels, roles
-from shardline.sources.found import EXCLUDED, Found, Source
-from shardline.sources.levels import Reading
-from shardline.sources.roles import (
-    ForAnotherJob,
-    LabelRow,
-    LabelTable,
-    NoLabels,
-    OwnTable,
-    UnnamedLabels,
-)
+from shardline.sources import formats, levels, locating, roles
+from shardline.sources.found import Found, refuse_annotations
+from shardline.sources.listed_tables import Listed, Table
+from shardline.sources.roles import ForAnotherJob, LabelRow, NoLabels, UnnamedLabels
 from shardline.table import filenames
 from shardline.table.examples import Example, Examples, written_label, written_names
 
-_NO_LABELS = re.compile(r"submission|readme|licen[cs]e|credit|^~\$")
+Spelling = dict[str, str]
+"""For each label of the tables, the class that the paths call the same images by."""
+Guide = Literal["folders", "file names", ""]
+"""What in the paths gives labels that make sense."""
+
 _LAST_RESORT = re.compile(r"prediction[^/]*$", re.IGNORECASE)
 """Named as some other model's answers, so it gives the labels only where nothing else does."""
-_MOST_OF_A_KIND = 100
-"""More files with one extension, and other names, are each about one image."""
-_COVERS = 0.9
+_COVERS, _AGREES = 0.9, 0.8
+_OR_THE_FOLDERS = "If the folders are right, set data.label_column=none."
 
 
-class _Table(NamedTuple):
-    path: str
-    content: LabelTable
-    candidates: list[label_file.Candidates]
-    labels: dict[int, str]
-    """By row of the listing, for the files that it found and labels."""
-
-
-def labelled(by_folders: Reading, source: Source) -> tuple[Found, bool]:
-    """Also says whether the tables have settled every image, or the folders' reading goes on."""
-    found = by_folders.found
-    if source.settings.label_column == "none":
-        return found, False
-    tables, problems, ours = _read_all(found, source)
-    found = _passing_over(found, [*ours, *_own_parquet_files(found, source)])
+def labelled(found: Found, guide: Guide, listed: Listed, settings: Data) -> tuple[Found, bool]:
+    """`found` is labelled by its paths. Also says whether the tables have replaced that."""
+    of_path = found.examples.values("label") if listed.tables else []
+    classes = set(of_path) - {""}
+    tables = [_in_the_folders_words(t, classes) if guide == "folders" else t for t in listed.tables]
     others = [table for table in tables if not _LAST_RESORT.search(table.path)]
-    if tables and (others or by_folders.makes_sense or levels.from_file_names(found)):
+    if guide or any(table.labels for table in others):
         tables = others
-    problems = [(path, error) for path, error in problems if not _LAST_RESORT.search(path)]
-    tables, rivals = _without_repeats(tables)
-    if not by_folders.makes_sense:
-        _refuse_if_unclear(tables, rivals, problems)
-        if tables:
-            return _joined(found, tables, None), True
-    notes = [
-        f"{p} is not used: {str(e).splitlines()[0]}"
-        for p, e in problems
-        if not isinstance(e, NoLabels)
-    ]
-    found = found.having(found.examples, *notes)
-    if not tables:
-        return found, False
+    tables.sort(key=lambda table: (-len(table.labels), table.path.count("/")))
+    labelling = [table for table in tables if table.labels]
+    found = found.having(found.examples, *_unused(tables, listed, guide, of_path, settings))
+    _refuse_rivals(labelling, found, settings)
+    tables = [table for table in tables if table.labels or _places_images(table)]
+    if not labelling:
+        return _joined(found, tables, {}) if tables else found, False
+    if not guide:
+        return _joined(found, tables, None), True
 
-    said = {at: label for table in tables for at, label in table.labels.items()}
-    of_folder = found.examples.values("label")
-    pairs = collections.Counter(
-        (label, of_folder[at]) for at, label in said.items() if of_folder[at]
-    )
-    classes, names = set(by_folders.classes), _names(tables)
-    is_nested = len({label for label, _ in pairs}) == len(pairs)
-    if is_nested and len({folder for _, folder in pairs}) == len(pairs) and not rivals:
-        # The same classes, perhaps by number. The tables may add images, groups or splits.
-        spelling = dict(pairs.keys()) | {name: name for name in classes}
-        if 2 * sum(label in spelling for label in said.values()) > len(said):
-            return _joined(found, tables, spelling), False
-    wanted = found.examples.where("outcome", "") & ~found.examples.where("split", "test")
-    wanted &= found.examples.matching(filenames.IMAGE_ENDING)
-    covers = wanted[list(said)].sum() >= _COVERS * wanted.sum()
-    if covers and not (is_nested or rivals) and all(t.content.names_its_labels for t in tables):
-        other = sum(count for (label, folder), count in pairs.items() if label != folder)
-        note = (
-            f"Labels come from {names}, where {other:,} images have another label than their "
-            "folder. data.label_column=none reads the folders instead."
-        )
-        is_correction = 2 * other < pairs.total()
-        joined = _joined(found, tables, {name: name for name in classes} if is_correction else None)
-        return joined.having(
-            joined.examples, note, layout=f"the labels in {names}"
-        ), not is_correction
-    note = (
-        f"Labels come from the folders. {names} has other labels for {len(said):,} images; to use "
-        "those, give that file as the source."
-    )
-    return found.having(found.examples, note), False
-
-
-def _names(tables: list[_Table]) -> str:
-    return first_few((table.path for table in tables), 3)
-
-
-def _files(found: Found) -> Iterator[Example]:
+    said = {at: label for table in labelling for at, label in table.labels.items()}
+    pairs = collections.Counter((label, of_path[at]) for at, label in said.items())
     examples = found.examples
-    named = examples.matching(filenames.TABLE_ENDING) & ~examples.where("reason", EXCLUDED)
-    kinds = collections.defaultdict(list)
-    for file in examples.take(named):
-        name = posixpath.basename(file.path).lower()
-        if not filenames.is_hidden(file.path) and not _NO_LABELS.search(name):
-            kinds[posixpath.splitext(name)[1], bool(_LAST_RESORT.search(name))].append(file)
-    for files in kinds.values():
-        is_per_image = len({posixpath.basename(file.path) for file in files}) > _MOST_OF_A_KIND
-        for file in files:
-            stem = posixpath.splitext(posixpath.basename(file.path))[0]
-            is_of_split = filenames.split_within(stem) and not re.search(r"\d", stem)
-            if 0 < file.size <= limits.FILE_BYTES and (is_of_split or not is_per_image):
-                yield file
-
-
-def _own_parquet_files(found: Found, source: Source) -> list[str]:
-    examples = found.examples
-    files = examples.take(examples.matching(r"\.(parquet|pq)$"))
-    return [
-        file.path
-        for file in itertools.islice(files, _MOST_OF_A_KIND)
-        if not file.outcome and roles.is_own_parquet(file.file(found.base, source.root), file.size)
+    wanted = examples.where("outcome", "") & ~examples.where("split", "test")
+    wanted &= examples.matching(filenames.IMAGE_ENDING)
+    share = wanted[list(said)].sum() / max(1, wanted.sum())
+    spelling = _spelling(pairs, classes, share)
+    differing = [
+        at
+        for at, label in said.items()
+        if of_path[at] not in ("", (spelling or {}).get(label, label))
     ]
+    agrees = spelling is not None and not differing
+    if agrees and (guide == "folders" or all(label.isdigit() for label in said.values())):
+        return _joined(found, tables, spelling), False
+    if guide == "file names":
+        return _joined(found, tables, None), True
+    are_ids = all(re.search(r"\d|^..?$", name) for name in classes)
+    if not (settings.label_column or (spelling is None and are_ids and share >= _COVERS)):
+        raise _disagreement(labelling, differing or list(said), found)
+    note = f"Labels come from {_names(labelling)}, and not the folders. {_OR_THE_FOLDERS}"
+    joined = _joined(found, tables, spelling)
+    layout = f"the labels in {_names(labelling)}"
+    return joined.having(joined.examples, note, layout=layout), spelling is None
 
 
-def _passing_over(found: Found, ours: list[str]) -> Found:
-    """Sets aside the tables that Shardline wrote."""
-    if not ours:
-        return found
-    rows = np.flatnonzero(found.examples.by_path(set(ours).__contains__).where(True))
-    examples = found.examples.settled(rows, "ignored", roles.OWN_TABLE)
-    return found.having(examples, roles.on_own_tables(ours))
+def _names(tables: list[Table]) -> str:
+    return first_few(sorted(table.path for table in tables), 3)
 
 
-def _parsed(data: bytes, path: str, settings: Data) -> LabelTable:
-    """Raises OwnTable whatever `data.label_column` says, which is meant for the user's table."""
-    if settings.label_column:
-        try:
-            formats.parse(data, path, Data())
-        except InputError as error:
-            if isinstance(error, OwnTable):
-                raise
-    return formats.parse(data, path, settings)
+def _column(table: Table, title: str) -> dict[int, str]:
+    place = table.content.user_titles.index(title)
+    return {at: row.user_values[place] for at, row in table.rows.items()}
 
 
-def _read_all(
-    found: Found, source: Source
-) -> tuple[list[_Table], list[tuple[str, InputError]], list[str]]:
-    """The tables that label some of the images, why others could not be read, and our own."""
-    tables, problems, ours, locator = [], [], [], None
-    for file in _files(found):
-        try:
-            content = _parsed(file.read(found.base, source.root), file.path, source.settings)
-        except OwnTable:
-            ours.append(file.path)
-            continue
-        except InputError as error:
-            # Text and JSON are often something else altogether.
-            if isinstance(error, NoLabels) or not file.path.lower().endswith((".txt", ".json")):
-                problems.append((file.path, error))
-            continue
-        except (FileNotFoundError, PermissionError) as error:
-            problems.append((file.path, InputError(f"{file.path}: {error.strerror}.")))
-            continue
-        locator = locator or label_file.Locator(found.examples)
-        candidates = locator.find(file.path, content.rows)
-        pairs = zip(content.rows, candidates, strict=True)
-        labels = {
-            c[0]: written_label(r.labels) for r, c in pairs if len(c) == 1 and r.labels is not None
-        }
-        distinct = len(set(labels.values()))
-        are_captions = not content.names_its_labels and distinct > max(10, len(labels) / 2)
-        are_fillers = (
-            distinct == 1 and len(labels) > 9 and filenames.split_of_path(file.path) == "test"
+def _in_the_folders_words(table: Table, classes: set[str]) -> Table:
+    """Whatever its title, a column of the folders' names holds labels, even with boxes after it."""
+    for place, title in enumerate(table.content.user_titles if table.content.lacks else ()):
+
+        def labels(cell: str) -> list[str] | None:
+            first = cell if cell in classes else cell.partition(" ")[0]
+            return [first] if first in classes and not first.isdigit() else None
+
+        cells = _column(table, title).values()
+        if sum(bool(labels(cell)) for cell in cells) >= _COVERS * len(cells):
+            located = [
+                (row._replace(labels=labels(row.user_values[place]), user_values=()), found)
+                for row, found in table.located
+            ]
+            return Table(table.path, table.content._replace(lacks=None, user_titles=()), located)
+    return table
+
+
+def _places_images(table: Table) -> bool:
+    return bool(_split_of(table.path)) or any(r.split or r.group for r in table.rows.values())
+
+
+def _unused(
+    tables: list[Table], listed: Listed, guide: Guide, of_path: list[str], settings: Data
+) -> list[str]:
+    """Notes on the files that give no labels. Refuses one that may hold some after all."""
+    has_labels = any(table.labels for table in tables)
+    notes = []
+    for path, error in listed.problems.items():
+        if not (guide or has_labels):
+            raise error
+        if isinstance(error, ForAnotherJob):
+            notes.append(f"The boxes or outlines in {path} are not used.")
+        elif isinstance(error, NeedsChoice):
+            raise error
+        elif not _LAST_RESORT.search(path):
+            raise NeedsChoice(
+                f"{path} may hold labels, but cannot be used. {error}\nOr, to go on without it:",
+                {"data.exclude": [*settings.exclude, path]},
+            )
+    unlabelled = [table for table in tables if not table.labels]
+    for table in unlabelled:
+        lacks = table.content.lacks
+        is_needed = settings.label_column not in ("", formats.ANY_COLUMN) or (
+            guide != "folders" and isinstance(lacks, UnnamedLabels)
         )
-        if labels and not are_captions and not are_fillers:
-            tables.append(_Table(file.path, content, candidates, labels))
-    return tables, problems, ours
+        if lacks and not has_labels and (is_needed or (not guide and type(lacks) is not NoLabels)):
+            raise lacks
+        if guide == "folders" and not has_labels:
+            _refuse_other_classes(table, of_path)
+        if not _places_images(table) and len(table.rows) <= len(table.content.rows):
+            notes.append(f"{table.path} names images, but gives no labels, splits or groups.")
+    return notes
 
 
-def _without_repeats(tables: list[_Table]) -> tuple[list[_Table], list[_Table]]:
-    """Tables that add images to those before; and those that give the same images other labels."""
-    chosen, rivals, said = [], [], dict[int, str]()
+def _refuse_other_classes(table: Table, of_path: list[str]) -> None:
+    """A column with no usual title may still be the labels, if it cuts across the folders."""
+    for title in (
+        table.content.user_titles if isinstance(table.content.lacks, UnnamedLabels) else ()
+    ):
+        cells = _column(table, title)
+        pairs = {(cell, of_path[at]) for at, cell in cells.items()}
+        follows_folders = len(pairs) == len({folder for _, folder in pairs})
+        if roles.could_be_classes(title, list(cells.values())) and not follows_folders:
+            raise NeedsChoice(
+                f"{table.path} names the images, and its column {title!r} sorts them otherwise "
+                f"than their folders do.\n{_OR_THE_FOLDERS} If that column has the labels:",
+                {"data.label_column": title},
+            )
 
-    def rank(table: _Table) -> tuple[bool, int]:
-        return not filenames.split_within(posixpath.basename(table.path)), -len(table.labels)
 
-    for table in sorted(tables, key=rank):
+def _refuse_rivals(tables: list[Table], found: Found, settings: Data) -> None:
+    """Those that are mostly about the same images as an earlier one, and give other labels."""
+    rivals, said = [], dict[int, str]()
+    for table in tables:
         shared = table.labels.keys() & said.keys()
-        if 2 * len(shared) <= len(table.labels):
-            chosen.append(table)
+        differs = any(_as_set(table.labels[at]) != _as_set(said[at]) for at in shared)
+        if differs and 2 * len(shared) > len(table.labels):
+            rivals.append(table.path)
+        else:
             said |= table.labels
-        elif any(_as_set(table.labels[at]) != _as_set(said[at]) for at in shared):
-            rivals.append(table)
-    return sorted(chosen, key=lambda table: table.path), rivals
+    if rivals:
+        refuse_annotations(found)
+        kept = _names([table for table in tables if table.path not in rivals])
+        raise NeedsChoice(
+            f"{kept} and {first_few(rivals, 3)} give the same images different labels. To use the "
+            "first:",
+            {"data.exclude": [*settings.exclude, *rivals]},
+        )
 
 
 def _as_set(label: str) -> set[str]:
     return set(written_names(label) or ())
 
 
-def _refuse_if_unclear(
-    tables: list[_Table], rivals: list[_Table], problems: list[tuple[str, InputError]]
-) -> None:
-    """For folders that are no classes, where only a table can give the labels."""
-    if rivals:
-        problem = f"{_names(tables)} and {_names(rivals)} give the same images different labels."
-        raise NeedsChoice(
-            f"{problem} To use the first:", {"data.exclude": [table.path for table in rivals]}
-        )
-    for _, error in problems:
-        is_needed = not tables and isinstance(error, UnnamedLabels | ForAnotherJob)
-        if is_needed or not isinstance(error, NoLabels):
-            raise error
+def _spelling(
+    pairs: collections.Counter[tuple[str, str]], classes: set[str], share: float
+) -> Spelling | None:
+    """From the counts of (label, folder). None if the tables have other classes altogether."""
+    filed = collections.Counter({pair: count for pair, count in pairs.items() if pair[1]})
+    usual = dict(pair for pair, _ in reversed(filed.most_common()))
+    agreeing = sum(filed[pair] for pair in usual.items())
+    is_one_to_one = len(set(usual.values())) == len(usual) and agreeing >= _AGREES * filed.total()
+    # A few rows with new words are corrections, and say nothing of how the classes are called.
+    is_telling = 2 * share >= 1 or all(
+        label.isdigit() or filenames.loose(label) == filenames.loose(name)
+        for label, name in usual.items()
+    )
+    spelling = (usual if is_one_to_one and is_telling else {}) | {name: name for name in classes}
+    known = sum(count for (label, _), count in pairs.items() if label in spelling)
+    return spelling if 2 * known > pairs.total() or (filed and 2 * share < 1) else None
 
 
-def _joined(found: Found, tables: list[_Table], spelling: dict[str, str] | None) -> Found:
-    """With the `spelling` of the tables' labels as folders, an image in no table keeps its own."""
-    titles = list(dict.fromkeys(title for table in tables for title in table.content.user_titles))
+def _disagreement(tables: list[Table], rows: list[int], found: Found) -> InputError:
+    (file,) = found.examples.take(np.array(rows[:1]))
+    table = next(table for table in tables if rows[0] in table.labels)
+    labels = first_few(table.rows[rows[0]].labels or ()) or "no label"
+    titles = {table.content.label_title for table in tables}
+    return NeedsChoice(
+        f"{_names(tables)} and the folders disagree about {len(rows):,} images: row "
+        f"{table.rows[rows[0]].number} of {table.path} gives {labels} to {file.path}.\n"
+        f"{_OR_THE_FOLDERS} To go by the label files:",
+        {"data.label_column": (len(titles) == 1 and titles.pop()) or formats.ANY_COLUMN},
+    )
+
+
+def _joined(found: Found, tables: list[Table], spelling: Spelling | None) -> Found:
+    """With a `spelling`, an image that no table labels keeps the label of its path."""
+    labelling = [table for table in tables if table.labels]
+    titles = list(dict.fromkeys(title for t in labelling for title in t.content.user_titles))
     files = [file._replace(user_values=("",) * len(titles)) for file in found.examples]
-    rows, listed, absent = list(files), set[int](), 0
+    rows, absent = list(files), 0
+    labelled_by: dict[int, Table] = {}
+    splits: dict[int, Split] = {}
     for table in tables:
-        split = _split_of(table.path)
-        for row, candidates in zip(table.content.rows, table.candidates, strict=True):
-            theirs = dict(zip(table.content.user_titles, row.user_values, strict=True))
-            row = row._replace(user_values=tuple(theirs.get(title, "") for title in titles))
-            if len(candidates) == 1:
-                at = candidates[0]
-                example = _applied(row, files[at], split, spelling)
-                if at in listed:
-                    rows.append(example)
+        split_of_table = _split_of(table.path)
+        for row, candidates in table.located:
+            if len(candidates) != 1:
+                if spelling is None and table.labels:
+                    paths = [files[at].path for at in candidates]
+                    rows.append(locating.not_found(_under(titles, row, table), paths))
                 else:
-                    rows[at] = example
-                    listed.add(at)
-            elif spelling is None:
-                rows.append(label_file.not_found(row, [files[at].path for at in candidates]))
+                    absent += 1
+                continue
+            (at,) = candidates
+            if split := row.split or split_of_table:  # Given in two, it is held out.
+                splits[at] = max(split, splits.get(at, split), key=SPLITS.index)
+            row = _under(titles, row, table)._replace(split=splits.get(at, ""))
+            earlier = labelled_by.get(at)
+            is_repeat = (
+                earlier and earlier is not table and _says_no_more(row, earlier.labels.get(at))
+            )
+            if is_repeat or not table.labels:
+                rows[at] = _placed(rows[at], row)
+            elif earlier:
+                rows.append(_applied(row, files[at], spelling))
             else:
-                absent += 1
+                rows[at], labelled_by[at] = _applied(row, files[at], spelling), table
     names = _names(tables)
     notes = list(dict.fromkeys(note for table in tables for note in table.content.notes))
+    if absent:
+        notes.append(f"{absent:,} rows of {names} name no single file.")
     examples = Examples.collect(rows, titles)
     if spelling is not None:
-        if absent:
-            notes.append(f"{absent:,} rows of {names} name no single file.")
         return found.having(examples, *notes, layout=f"{found.layout}, with {names}")
     is_unlisted = ~examples.where("outcome", "ignored") & (np.arange(len(rows)) < len(files))
-    is_unlisted[list(listed)] = False
-    unlisted = np.flatnonzero(is_unlisted)
-    examples = examples.with_text("label", unlisted, "").settled(
-        unlisted, "ignored", f"not in {names}"
-    )
+    is_unlisted[list(labelled_by)] = False
+    unlisted, sources = np.flatnonzero(is_unlisted), _names(labelling)
+    examples = examples.with_text("label", unlisted, "")
+    examples = examples.settled(unlisted, "ignored", f"not in {sources}")
     if count := int((is_unlisted & examples.matching(filenames.IMAGE_ENDING)).sum()):
         notes.append(
-            f"{count:,} images are not in {names}, so they have no label and were ignored."
+            f"{count:,} images are not in {sources}, so they have no label and were ignored."
         )
-    return found.having(examples, *notes, layout=f"the labels in {names}")
+    placing = [table for table in tables if not table.labels]
+    layout = f"the labels in {sources}" + (f", with {_names(placing)}" if placing else "")
+    return found.having(examples, *notes, layout=layout)
+
+
+def _under(titles: list[str], row: LabelRow, table: Table) -> LabelRow:
+    theirs = dict(zip(table.content.user_titles, row.user_values, strict=True))
+    return row._replace(user_values=tuple(theirs.get(title, "") for title in titles))
+
+
+def _says_no_more(row: LabelRow, label: str | None) -> bool:
+    return row.labels is None or _as_set(written_label(row.labels)) == _as_set(label or "")
+
+
+def _placed(example: Example, row: LabelRow) -> Example:
+    """With what a further table knows besides the label."""
+    pairs = zip(example.user_values, row.user_values, strict=True)
+    return example._replace(
+        split=row.split or example.split,
+        group=example.group or row.group,
+        user_values=tuple(ours or theirs for ours, theirs in pairs),
+    )
 
 
 def _split_of(table: str) -> Split | Literal[""]:
@@ -271,10 +284,8 @@ def _split_of(table: str) -> Split | Literal[""]:
     return filenames.split_of_path("/".join([*filter(levels.only_holds, folders), name]))
 
 
-def _applied(
-    row: LabelRow, file: Example, split: Split | Literal[""], spelling: dict[str, str] | None
-) -> Example:
-    example = row._replace(split=row.split or split).applied_to(file)
+def _applied(row: LabelRow, file: Example, spelling: Spelling | None) -> Example:
+    example = row.applied_to(file)
     if spelling is None:
         return example
     return example._replace(label=spelling.get(example.label, example.label) or file.label)

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from shardline.base.errors import InputError, first_few
-from shardline.sources import folder_tables, levels, roles, twins
+from shardline.sources import folder_tables, levels, listed_tables, masks, own_tables
 from shardline.sources.found import (
     Found,
     Source,
@@ -31,20 +31,31 @@ def labelled(found: Found, source: Source, skip: int = 0) -> Found:
     """The first `skip` folders enclose everything, and mean nothing."""
     settings = source.settings
     refuse_foreign_files(found, source.root)
-    found = twins.without_masks(without_excluded(found, settings), source.root)
-    by_folders = levels.read(found, source.root, skip)
+    found = masks.set_aside(without_excluded(found, settings), source.root)
     if settings.pattern:
-        found = found.having(by_folders.found.examples)
+        found = found.having(levels.read(found, source.root, skip).found.examples)
         found = levels.labelled_by_pattern(found, settings.pattern, "labels found by data.pattern")
         return _without_strays(found, "does not match data.pattern")
 
-    found, is_settled = folder_tables.labelled(by_folders, source)
+    no_tables = settings.label_column == "none"
+    listed = listed_tables.Listed(found) if no_tables else listed_tables.read(found, source)
+    if not skip and (listed.tables or listed.problems or no_tables):  # As `images/` beside them.
+        skip = levels.enclosing(listed.found.examples)
+    by_folders = levels.read(listed.found, source.root, skip)
+    only_pack = not by_folders.makes_sense and all(map(levels.is_packing, by_folders.classes))
+    by_names = levels.from_file_names(by_folders.found) if only_pack else None
+    guide: folder_tables.Guide = "file names" if by_names else ""
+    if by_folders.makes_sense:
+        guide = "folders"
+    found, is_settled = folder_tables.labelled(
+        by_names or by_folders.found, guide, listed, settings
+    )
     if is_settled:
         return found
-    if not by_folders.makes_sense and all(map(levels.is_packing, by_folders.classes)):
+    if by_names:
+        return _without_strays(found, "no label in its name")
+    if only_pack:
         refuse_annotations(found)
-        if from_names := levels.from_file_names(found):
-            return _without_strays(from_names, "no label in its name")
         found = _with_warning_about_packing(found, by_folders.classes)
     if by_folders.refusal:
         raise by_folders.refusal
@@ -52,7 +63,7 @@ def labelled(found: Found, source: Source, skip: int = 0) -> Found:
 
 
 def _with_warning_about_packing(found: Found, classes: list[str]) -> Found:
-    if len(classes) < 2 and found.examples.where("reason", twins.MASK).any():
+    if len(classes) < 2 and found.examples.where("reason", masks.REASON).any():
         is_flat = not found.examples.matching(r"/.*/")[found.examples.where("outcome", "")].any()
         if is_flat or not found.examples.where("split", "").all():
             raise InputError(for_another_job(found.base, "images and their masks"))
@@ -76,7 +87,7 @@ def _without_strays(found: Found, reason: str, is_outside: Mask | None = None) -
     if not (images := list(filter(filenames.named_as_image, strays))):
         return found.having(examples)
     if is_blank.all():
-        is_ours = examples.where("reason", roles.OWN_TABLE)
+        is_ours = examples.where("reason", own_tables.REASON)
         ours = examples.only().take(is_ours).values("path")
         is_unread = examples.matching(filenames.TABLE_ENDING) & ~is_ours
         unread = examples.only().take(is_unread).values("path")
@@ -86,10 +97,12 @@ def _without_strays(found: Found, reason: str, is_outside: Mask | None = None) -
             "If the labels are in the file names, set data.pattern."
         )
         if unread:
-            names = first_few(unread, 3)
-            message += f" If the labels are in {names}, give that file as the source."
+            message += (
+                f" No labels for them were found in {first_few(unread, 3)}; a CSV file with the "
+                "header `path,label` would do."
+            )
         if ours:
-            message += f" {roles.on_own_tables(ours)}"
+            message += f" {own_tables.passed_over(ours)}"
         raise InputError(message)
     note = f"{len(images):,} images have no label and were ignored: {first_few(images, 3)}."
     return found.having(examples, note)

@@ -1,94 +1,83 @@
-"""Reads a label file of any format: delimited text, a workbook, or JSON."""
+"""From the bytes of a label file to its rows: delimited text, a workbook, Parquet, JSON or XML."""
 
 import codecs
 import contextlib
 import csv
 import functools
 import io
-import json
-import re
 import zipfile
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from shardline.base import limits
+from shardline import storage
+from shardline.base import limits, spreadsheet
 from shardline.base.errors import InputError, first_few, first_line
 from shardline.settings import Data
-from shardline.sources import columns, roles
-from shardline.sources.roles import (
-    Cells,
-    ForAnotherJob,
-    LabelRow,
-    LabelTable,
-    NoLabels,
-    parse_split,
-)
+from shardline.sources import columns, exports, grids
+from shardline.sources.roles import Cells, LabelTable, NoLabels
 from shardline.table import filenames
 
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
+PARQUET_ENDINGS = (".parquet", ".pq")
+ANY_COLUMN = "any"
+"""As `data.label_column`, it lets the tables in a folder give the labels, each in its own way."""
 
 _DELIMITERS = ",;\t|"
-_SPACED = re.compile(
-    rf"(?P<path>[^,;|\t]+{filenames.IMAGE_ENDING[:-1]})"
-    r"(?: +(?=[^ ,;|])|\t(?=\d+,))(?P<labels>[^\s,;|]+|\d+([ ,]+\d+)+)",
-    re.IGNORECASE,
-)
-
 _WORKBOOK_ENDINGS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
-
-Items = list[tuple[int, Any]]
-"""Each with its line, or with its place in a list."""
+_FOOTER_END_BYTES = 8
 
 
 def parse(data: bytes, name: str, settings: Data) -> LabelTable:
     """It has at least one row."""
+    if settings.label_column == ANY_COLUMN:
+        settings = settings.model_copy(update={"label_column": ""})
     if name.lower().endswith(_WORKBOOK_ENDINGS):
-        table, guesses = _read_workbook(data, name, settings), list[str]()
-    elif name.lower().endswith(roles.PARQUET_ENDINGS):
-        records = enumerate(pq.read_table(pa.BufferReader(data)).to_pylist(), 1)
-        table, guesses = columns.from_records(records, name, settings), []
+        table = _read_workbook(data, name, settings)
+    elif name.lower().endswith(PARQUET_ENDINGS):
+        table = _read_parquet(data, name, settings)
+    elif name.lower().endswith(".xml"):
+        table = exports.read_xml(data, name)
     else:
-        content, guesses = decode_text(data, name)
-        if not content.strip():
-            raise NoLabels(f"{name} is empty.")
-        is_json = content.lstrip().startswith("{") or name.lower().endswith(("json", "jsonl"))
-        table = (_read_json if is_json else _read_delimited)(content, name, settings)
+        content, encoding = as_text(data, name, settings)
+        table = _read_text(content, name, settings)
+        names = [text for row in table.rows for text in row.labels or ()]
+        paths = [row.path for row in table.rows]
+        table = table._replace(notes=[*on_encoding(name, encoding, names + paths), *table.notes])
     if not table.rows:
         raise NoLabels(f"{name} lists no images.")
-    return table._replace(notes=[*guesses, *table.notes])
+    return table
 
 
-def decode_text(data: bytes, name: str) -> tuple[str, list[str]]:
-    """The text, and a note if its encoding had to be guessed."""
-    encoding = next((encoding for mark, encoding in _MARKS.items() if data.startswith(mark)), None)
-    if encoding is None and data[:200].count(0) > len(data[:200]) / 4:
-        encoding = "utf-16-le" if data[1:200:2].count(0) > data[:200:2].count(0) else "utf-16-be"
-    notes = []
-    try:
-        try:
-            content = data.decode(encoding or "utf-8")
-        except UnicodeDecodeError:
-            # A file with some valid UTF-8 beyond ASCII is a mixture, which no guess reads right.
-            if encoding or not data.decode(errors="ignore").isascii():
-                raise
-            content = data.decode("cp1252")
-            notes.append(f"{name} is not UTF-8, so it was read as Windows-1252. Check the labels.")
-    except UnicodeDecodeError as error:
-        row = data[: error.start].count(b"\n") + 1
-        raise InputError(f"{name}, row {row}: not valid text. Save the file as UTF-8.") from None
-    return content.replace("\ufeff", "").rstrip("\x1a"), notes
+def as_text(data: bytes, name: str, settings: Data) -> tuple[str, str]:
+    """And its encoding: that of its byte-order mark, or else the first that fits."""
+    from bs4.dammit import UnicodeDammit
+
+    tried = [settings.encoding] if settings.encoding else ["utf-8", "windows-1252"]
+    decoded = UnicodeDammit(data, user_encodings=tried)
+    content, encoding = decoded.unicode_markup or "", decoded.original_encoding or "utf-8"
+    allowed = (*tried, decoded.detector.sniffed_encoding or "utf-8")
+    # The library goes on to guess, and guesses are often wrong for a short file.
+    if codecs.lookup(encoding) not in map(codecs.lookup, allowed) or "\0" in content:
+        raise InputError(
+            f"{name} is not text in {' or '.join(tried)}. Save it as UTF-8, or set data.encoding "
+            "to what it is, such as shift_jis or utf-16-le."
+        )
+    return content, encoding
 
 
-def _cells(content: str, delimiter: str, name: str) -> Iterator[Cells]:
+def on_encoding(name: str, encoding: str, texts: list[str]) -> list[str]:
+    """A note that shows them, since nearly any bytes pass for text in an older encoding."""
+    shown = [] if encoding.startswith("utf") else [text for text in texts if not text.isascii()]
+    if not shown:
+        return []
+    return [
+        f"{name} was read as {encoding}, which gives {first_few(dict.fromkeys(shown))}. If that is "
+        "garbled, set data.encoding: cp1251 for Cyrillic, cp1253 for Greek, cp1250 for Polish."
+    ]
+
+
+def cells(content: str, delimiter: str, name: str) -> Iterator[Cells]:
     """The rows that are not empty."""
     reader = csv.reader(
         io.StringIO(content, newline=""), delimiter=delimiter, skipinitialspace=True
@@ -96,44 +85,42 @@ def _cells(content: str, delimiter: str, name: str) -> Iterator[Cells]:
     number = 0
     try:
         for number, row in enumerate(reader, 1):
-            cells = [cell.strip().strip("\u200b") for cell in row]
-            if any(cells):
-                yield number, cells
+            if any(texts := [spreadsheet.as_written(filenames.trimmed(cell)) for cell in row]):
+                yield number, texts
     except csv.Error as error:
         raise InputError(f"{name}, row {number + 1}: {error}. Is a quote left open?") from None
 
 
-def _read_delimited(content: str, name: str, settings: Data) -> LabelTable:
-    """The rows of the label file `name`."""
-    if spaced := _spaced_list(content):
-        return columns.without_header(spaced, name)
-    ways = [functools.partial(_cells, content, delimiter, name) for delimiter in _DELIMITERS]
-    return columns.read_grid(ways, name, settings)
+def _read_text(content: str, name: str, settings: Data) -> LabelTable:
+    if not content.strip():
+        raise NoLabels(f"{name} is empty.")
+    if content.lstrip().startswith(("{", "[{")) or name.lower().endswith(("json", "jsonl")):
+        return exports.read_json(content, name, settings)
+    if rows := grids.spaced(content):
+        return grids.read([rows.__iter__], name, settings)
+    ways = [functools.partial(cells, content, delimiter, name) for delimiter in _DELIMITERS]
+    return grids.read(ways, name, settings)
 
 
-def _spaced_list(content: str) -> list[Cells]:
-    """Lines of a path, a space, and a word or some numbers. The path may hold spaces too."""
-    rows = []
-    for number, line in enumerate(io.StringIO(content, newline=None), 1):
-        if match := _SPACED.fullmatch(line.strip()):
-            rows.append((number, [match["path"], *re.split(r"[ ,]+", match["labels"])]))
-        elif line.strip():
-            return []
-    return rows
+def _read_parquet(data: bytes, name: str, settings: Data) -> LabelTable:
+    try:
+        records = pq.read_table(pa.BufferReader(data)).to_pylist()
+    except (pa.ArrowException, OSError) as error:
+        raise InputError(f"{name} is not a whole Parquet file: {first_line(error)}") from None
+    return columns.from_records(enumerate(records, 1), name, settings)
 
 
 def _read_workbook(data: bytes, name: str, settings: Data) -> LabelTable:
     """The first sheet with labels; or all of them, if they are named for splits."""
-    tables, failures = {}, []
+    sheets, failures = {}, []
     for title, rows in _sheets(data, name).items():
         try:
-            tables[title] = columns.read_grid(
-                [rows.__iter__], f"{name}, sheet {title!r},", settings
-            )
+            sheets[title] = grids.read([rows.__iter__], f"{name}, sheet {title!r},", settings)
         except NoLabels as error:
             failures.append((len(rows), error))
-    if not tables:
+    if not sheets:
         raise max(failures, key=lambda failure: failure[0])[1]
+    tables = {title: table for title, table in sheets.items() if not table.lacks} or sheets
     (title, first), *others = tables.items()
     if not others:
         return first
@@ -173,123 +160,30 @@ def _sheets(data: bytes, name: str) -> dict[str, list[Cells]]:
         ) from None
     return {
         title: [
-            (number, cells)
+            (number, texts)
             for number, row in enumerate(rows, 1)
-            if any(cells := list(map(columns.as_cell, row)))
+            if any(texts := [spreadsheet.as_written(columns.as_cell(value)) for value in row])
         ]
         for title, rows in sheets.items()
     }
 
 
-def _read_json(content: str, name: str, settings: Data) -> LabelTable:
-    """The rows of the file `name`."""
-    items = _items(content, name)
-    first = items[0][1] if items else {}
-    if all(isinstance(item, list) and item for _, item in items):
-        return columns.read_grid(
-            [[(n, list(map(columns.as_cell, i))) for n, i in items].__iter__], name, settings
-        )
-    if odd := [number for number, item in items if not isinstance(item, dict)]:
-        raise NoLabels(f"{name}, row {odd[0]}: expected an object with a path and a label.")
-    if "imageGcsUri" in first:
-        return _each(_vertex_row, items, name, "a Vertex AI import object")
-    if isinstance(first.get("data"), dict) and "annotations" in first:
-        return _each(_label_studio_row, items, name, "a Label Studio task")
-    return columns.from_records(items, name, settings)
+def lists_files(path: str, size: int) -> bool:
+    """Whether it is a Parquet file that holds no images itself. This reads only its footer."""
+    if not path.lower().endswith(PARQUET_ENDINGS) or size < _FOOTER_END_BYTES:
+        return False
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError, PermissionError):
+        end = storage.read(path, size - _FOOTER_END_BYTES, _FOOTER_END_BYTES)
+        length = int.from_bytes(end[:4], "little") + _FOOTER_END_BYTES
+        if end.endswith(b"PAR1") and length <= size:
+            footer = storage.read(path, size - length, length)
+            with contextlib.suppress(pa.ArrowException, OSError):
+                return not any(map(holds_bytes, pq.read_schema(pa.BufferReader(footer)).types))
+    return False
 
 
-def _items(content: str, name: str) -> Items:
-    with contextlib.suppress(ValueError, RecursionError):
-        return list(enumerate(_listed(json.loads(content), name), 1))
-    items: Items = []
-    for number, line in enumerate(io.StringIO(content, newline=None), 1):
-        try:
-            if line.strip():
-                items.append((number, json.loads(line if items or _is_whole(line) else content)))
-        except (ValueError, RecursionError) as error:
-            at = number if items else getattr(error, "lineno", 1)
-            cause = getattr(error, "msg", "nested too deeply")
-            raise InputError(f"{name}, row {at}: not valid JSON: {cause}.") from None
-    return items
-
-
-def _is_whole(line: str) -> bool:
-    return line.strip()[0] + line.strip()[-1] in ("{}", "[]")
-
-
-def _listed(document: Any, name: str) -> list[Any]:
-    """The rows of a document that is a list, wraps one, or maps files to labels or the reverse."""
-    if not isinstance(document, dict):
-        return document if isinstance(document, list) else [document]
-    if {"images", "annotations", "categories"} <= document.keys():
-        return _coco_rows(document, name)
-    if document and all(map(filenames.named_as_image, document)):
-        return [
-            {"path": path, **(said if isinstance(said, dict) else {"label": said})}
-            for path, said in document.items()
-        ]
-    lists = {key: value for key, value in document.items() if isinstance(value, list) and value}
-    if len(lists) == len(document) and all(
-        isinstance(path, str) and filenames.named_as_image(path)
-        for paths in lists.values()
-        for path in paths
-    ):
-        role = "split" if all(map(filenames.split_named, lists)) else "label"
-        return [{"path": path, role: key} for key, paths in lists.items() for path in paths]
-    tables = {key: rows for key, rows in lists.items() if isinstance(rows[0], dict | list)}
-    if len(tables) > 1 and all(
-        filenames.split_named(k) and isinstance(tables[k][0], dict) for k in tables
-    ):
-        return [{"split": split, **row} for split, rows in tables.items() for row in rows]
-    is_one_row = any(isinstance(v, str) and filenames.named_as_image(v) for v in document.values())
-    return next(iter(tables.values())) if len(tables) == 1 and not is_one_row else [document]
-
-
-def _coco_rows(document: dict[str, Any], name: str) -> list[Any]:
-    """Without boxes and outlines, as iNaturalist uses it, COCO's format holds plain labels."""
-    try:
-        if any(mark.get("bbox") or mark.get("segmentation") for mark in document["annotations"]):
-            raise ForAnotherJob(name, "COCO's boxes or outlines")
-        names = {category["id"]: category["name"] for category in document["categories"]}
-        labels: dict[object, list[str]] = {}
-        for mark in document["annotations"]:
-            labels.setdefault(mark["image_id"], []).append(names[mark["category_id"]])
-        return [{"path": i["file_name"], "label": labels.get(i["id"])} for i in document["images"]]
-    except (KeyError, TypeError, AttributeError) as error:
-        raise InputError(f"{name} is not whole as a COCO file: {error!r}.") from None
-
-
-def _each(
-    read_row: Callable[[Any, int, str], LabelRow], items: Items, name: str, expected: str
-) -> LabelTable:
-    rows = []
-    for number, item in items:
-        try:
-            rows.append(read_row(item, number, name))
-        except (KeyError, TypeError, AttributeError) as error:
-            cause = f"it has no {error}" if isinstance(error, KeyError) else error
-            raise InputError(f"{name}, row {number}: expected {expected}; {cause}.") from None
-    return LabelTable(rows)
-
-
-def _vertex_row(item: Any, number: int, name: str) -> LabelRow:
-    if item.get("boundingBoxAnnotations"):
-        raise ForAnotherJob(name, "Vertex AI's bounding boxes")
-    single = [item["classificationAnnotation"]] if item.get("classificationAnnotation") else []
-    annotations = single + (item.get("classificationAnnotations") or [])
-    labels = [str(annotation["displayName"] or "").strip() for annotation in annotations]
-    use = (item.get("dataItemResourceLabels") or {}).get("aiplatform.googleapis.com/ml_use")
-    split = parse_split(str(use or ""), name, number)
-    return LabelRow(number, item["imageGcsUri"].strip(), list(filter(None, labels)) or None, split)
-
-
-def _label_studio_row(task: Any, number: int, name: str) -> LabelRow:
-    """Of several annotations, the last that was not cancelled counts."""
-    texts = (value for value in task["data"].values() if isinstance(value, str))
-    path = next(filter(filenames.named_as_image, texts), None) or task["data"]["image"]
-    done = [answer for answer in task["annotations"] if not answer.get("was_cancelled")]
-    results = done[-1]["result"] if done else []
-    labels = [str(choice) for result in results for choice in result["value"].get("choices", ())]
-    if not labels and (shapes := [r["type"] for r in results if r["type"].endswith("labels")]):
-        raise ForAnotherJob(name, f"Label Studio's {shapes[0]}")
-    return LabelRow(number, path, labels or None, skipped="" if labels else "not yet labelled")
+def holds_bytes(kind: pa.DataType) -> bool:
+    """Whether a column of Parquet could be one of encoded images."""
+    if pa.types.is_struct(kind):
+        return bool(kind.get_field_index("bytes") >= 0)
+    return bool(pa.types.is_binary(kind) or pa.types.is_large_binary(kind))

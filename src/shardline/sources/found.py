@@ -154,7 +154,7 @@ def refuse_foreign_files(found: Found, root: str) -> None:
 def notes_on_foreign_files(found: Found) -> list[str]:
     """On such files beside the images, where they are too many to be stray."""
     examples = found.examples
-    if not examples.matching("|".join(kind.ending for kind in FOREIGN_KINDS)).any():
+    if not examples.matching(filenames.FOREIGN_ENDING).any():
         return []
     counts = {kind: int(examples.matching(kind.ending).sum()) for kind in FOREIGN_KINDS}
     return [

@@ -1,20 +1,13 @@
 """A label file as a source: each row names an image, which is looked up in its folder's listing."""
 
 import collections
-import contextlib
 import posixpath
-import re
-import urllib.parse
-from collections.abc import Callable, Sequence
-from functools import cached_property
-
-import numpy as np
 
 from shardline import storage
 from shardline.base import machine
 from shardline.base.errors import InputError, NeedsChoice, first_few
 from shardline.settings import Data
-from shardline.sources import formats, roles, twins
+from shardline.sources import formats, masks, own_tables
 from shardline.sources.found import (
     Found,
     Source,
@@ -22,111 +15,13 @@ from shardline.sources.found import (
     screened_files,
     without_excluded,
 )
+from shardline.sources.locating import Locator, not_found
 from shardline.sources.roles import LabelRow, LabelTable
 from shardline.table import filenames
 from shardline.table.examples import Example, Examples
 
-Candidates = list[int]
-"""Rows of the listing. A table's row has found its file if it has exactly one."""
-
-_UPLOAD_PREFIX = re.compile(r"^[0-9a-f]{8}-")
-"""Label Studio puts this before the name of each file."""
-_NEARLY_ALL = 0.9
-
 _MAY_BE_MISSING = 0.02
 """With more rows' files missing than this, the whole folder is searched."""
-
-
-def not_found(row: LabelRow, names: Sequence[str]) -> Example:
-    """The example for a row that has no file, or could have any of these."""
-    reason = f"could be any of {first_few(names)}" if names else "no such file"
-    return row.applied_to(Example(row.path, row=row.number).settled("rejected", reason))
-
-
-class Locator:
-    """For the files of one listing."""
-
-    def __init__(self, examples: Examples) -> None:
-        self.paths: list[str] = examples.values("path")
-        self._is_ignored = examples.where("outcome", "ignored")
-        self._is_image = examples.matching(filenames.IMAGE_ENDING)
-        self._exact = {path: at for at, path in enumerate(self.paths)}
-
-    @cached_property
-    def _by_ending(self) -> dict[str, Candidates]:
-        """Under its name, with and without the extension, and with and without its folder."""
-        found = collections.defaultdict(list)
-        for at in np.flatnonzero(self._is_image | ~self._is_ignored).tolist():
-            ending = "/".join(filenames.loose(self.paths[at]).split("/")[-2:])
-            forms = {ending, posixpath.splitext(ending)[0] if self._is_image[at] else ending}
-            for key in forms | {posixpath.basename(form) for form in forms}:
-                found[key].append(at)
-        return found
-
-    def find(self, table: str, rows: Sequence[LabelRow]) -> list[Candidates]:
-        """For each row of the table at this path in the listing.
-
-        Names alone count only if no row is found by its path: a missing `cat/1.jpg` is not
-        `dog/1.jpg`.
-        """
-        home, split = posixpath.dirname(table), filenames.split_of_path(table)
-        for search in (self._by_path, self._by_name):
-            found = [self._narrowed(search(row.path, home), row, home, split) for row in rows]
-            if any(found):
-                break
-        return self._without_strays(found) if split else found
-
-    def _by_path(self, written: str, home: str) -> Candidates:
-        path = posixpath.normpath(written.replace("\\", "/"))
-        for whole in (posixpath.normpath(posixpath.join(home, path)), path):
-            if whole in self._exact:
-                return [self._exact[whole]]
-        *folders, name = filenames.loose(path).replace("../", "").split("/")
-
-        def agrees(at: int) -> bool:
-            theirs = filenames.loose(self.paths[at]).split("/")[:-1]
-            return all(a == b for a, b in zip(folders[::-1], theirs[::-1], strict=False))
-
-        return list(filter(agrees, self._by_ending.get("/".join([*folders[-1:], name]), ())))
-
-    def _by_name(self, written: str, _home: str) -> Candidates:
-        """As a labelling tool or another machine may have written it."""
-        name = filenames.loose(re.split(r"[/\\]|\?d=", urllib.parse.unquote(written))[-1])
-        name = name if filenames.named_as_image(name) else name.partition("?")[0]
-        plain = _UPLOAD_PREFIX.sub("", name)
-        stem = posixpath.splitext(plain)[0] if filenames.named_as_image(plain) else plain
-        return next(filter(None, map(self._by_ending.get, (name, plain, stem))), [])
-
-    def _narrowed(self, found: Candidates, row: LabelRow, home: str, split: str) -> Candidates:
-        if len(found) < 2:
-            return found
-        hints: list[Callable[[int], object]] = [
-            lambda at: not self._is_ignored[at],
-            lambda at: self.paths[at].startswith(f"{home}/"),
-            lambda at: self._split_of(at) == (row.split or split or None),
-            lambda at: set(row.labels or ()) & set(self.paths[at].split("/")[:-1]),
-        ]
-        for hint in hints:
-            found = list(filter(hint, found)) or found
-        return found
-
-    def _split_of(self, at: int) -> str:
-        return filenames.split_of_path(posixpath.dirname(self.paths[at]))
-
-    def _without_strays(self, found: list[Candidates]) -> list[Candidates]:
-        """A file that is missing from `train/` is not its namesake in `test/`."""
-        folders = [posixpath.dirname(self.paths[f[0]]) if len(f) == 1 else None for f in found]
-        split_of = {
-            name: filenames.split_of_path(name) for name in set(folders) if name is not None
-        }
-        counts = collections.Counter(split_of[name] for name in folders if name is not None)
-        for usual, count in counts.most_common(1):
-            if usual and count >= _NEARLY_ALL * counts.total():
-                pairs = zip(found, folders, strict=True)
-                return [
-                    f if name is None or split_of[name] in (usual, "") else [] for f, name in pairs
-                ]
-        return found
 
 
 class _Folders:
@@ -182,17 +77,24 @@ def image_folder(source: str, settings: Data) -> str:
 
 
 def read(source: Source) -> Found | None:
-    """Takes a file that is named as a table, a workbook or JSON; and `predict`'s Parquet."""
+    """Takes a file that is named as a table, is text, or is Parquet that holds no images."""
     if source.single_file is None:
         return None
     name, size, settings = source.single_file.name, source.single_file.size, source.settings
     if name.lower().endswith(".numbers"):
         raise InputError(f"{source.path} is a Numbers file. Export it as CSV or for Excel.")
-    if not (filenames.named_as_table(name) or roles.is_own_parquet(source.path, size)):
-        return None
-    table, folders = _parsed(source, name), _Folders()
+    if not (filenames.named_as_table(name) or formats.lists_files(source.path, size)):
+        is_text = filenames.starts_as_text(storage.read(source.path, 0, 512))
+        if not (is_text and filenames.may_name_images(name)):
+            return None
+    table, folders = (
+        formats.parse(storage.read(source.path), name, settings).with_labels(),
+        _Folders(),
+    )
+    if table.own:
+        table = table._replace(notes=[own_tables.warning(name, table.own), *table.notes])
     home = image_folder(source.path, settings) if settings.image_folder else source.base
-    bases = [home] if settings.image_folder else _likely_folders(source.path, table.rows, folders)
+    bases = [home] if settings.image_folder else _likely_folders(source.path, table, folders)
     found = _in_folder(bases[0], table, name, folders)
     present = _files_by_row(found)
     if len(bases) > 1 or len(present) < (1 - _MAY_BE_MISSING) * len(table.rows):
@@ -212,24 +114,6 @@ def read(source: Source) -> Found | None:
             f"{first.path!r}.\nSet data.image_folder to the folder that holds them."
         )
     return found
-
-
-def _parsed(source: Source, name: str) -> LabelTable:
-    data = storage.read(source.path)
-    try:
-        return formats.parse(data, name, source.settings)
-    except roles.OwnTable as refusal:
-        # `predict` names images from the current folder, wherever it writes its table.
-        chosen = {key.removeprefix("data."): value for key, value in refusal.settings.items()}
-        with contextlib.suppress(InputError):
-            row = formats.parse(data, name, source.settings.model_copy(update=chosen)).rows[0]
-            here = storage.absolute(".")
-            is_beside, is_here = (
-                storage.exists(_resolve(f, row.path)) for f in (source.base, here)
-            )
-            if is_here and not (is_beside or source.settings.image_folder):
-                refusal.settings["data.image_folder"] = here
-        raise
 
 
 def _files_by_row(found: Found) -> set[tuple[int, str]]:
@@ -264,33 +148,36 @@ def _in_folder(base: str, table: LabelTable, name: str, folders: _Folders) -> Fo
 def _anywhere_below(home: str, table: LabelTable, name: str, source: Source) -> Found:
     listed = Found(home, screened_files(storage.walk(home), home))
     refuse_foreign_files(listed, source.root)
-    listed = twins.without_masks(without_excluded(listed, source.settings), source.root)
+    listed = masks.set_aside(without_excluded(listed, source.settings), source.root)
     files, locator = list(listed.examples), Locator(listed.examples)
-    candidates = locator.find(name, table.rows)
+    located = locator.find(name, table.rows)
     rows = (
         row.applied_to(files[found[0]])
         if len(found) == 1
         else not_found(row, [locator.paths[at] for at in found])
-        for row, found in zip(table.rows, candidates, strict=True)
+        for row, found in located
     )
     examples, notes = Examples.collect(rows, table.user_titles), list(table.notes)
     is_unlisted = listed.examples.matching(filenames.IMAGE_ENDING)
-    is_unlisted[[at for found in candidates for at in found]] = False
+    is_unlisted[[at for _, found in located for at in found]] = False
     if unlisted := int((is_unlisted & listed.examples.where("outcome", "")).sum()):
         notes.append(f"{unlisted:,} images below {home} are not listed in {name}.")
     return Found(home, examples, f"the label file {name}, its images found by name", notes)
 
 
-def _likely_folders(source: str, rows: list[LabelRow], folders: _Folders) -> list[str]:
+def _likely_folders(source: str, table: LabelTable, folders: _Folders) -> list[str]:
     """The label file's own folder, or, as on Kaggle, those beside it that hold its images."""
     home, name = posixpath.split(source)
-    sample = rows[:: max(1, len(rows) // 20)]
+    sample = table.rows[:: max(1, len(table.rows) // 20)]
 
     def hits(base: str) -> int:
         return sum(bool(folders.find(_resolve(base, row.path))) for row in sample)
 
-    if hits(home):
-        return [home]
+    # `predict` names images from the current folder, wherever it writes its table.
+    ours = [table.image_folder, storage.absolute("."), posixpath.dirname(home)] if table.own else []
+    for folder in filter(None, [home, *ours]):
+        if hits(folder):
+            return [folder]
     beside = [
         storage.join(home, child) for child in storage.children(home)[:50] if "." not in child
     ]

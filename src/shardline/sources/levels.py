@@ -11,11 +11,12 @@ import pyarrow.compute as pc
 from shardline import storage
 from shardline.base.errors import InputError, NeedsChoice, first_few
 from shardline.records.datasets import Split
-from shardline.sources import twins
+from shardline.sources import roles, twins
 from shardline.sources.found import Found
 from shardline.sources.twins import are_one_picture, holds_for_most, spread_sample
 from shardline.table import filenames
 from shardline.table.columnar import Coded, Mask
+from shardline.table.examples import Examples
 
 Folders = tuple[str, ...]
 
@@ -76,10 +77,25 @@ def is_variant(name: str) -> bool:
     return bool(words) and words <= _VARIANTS
 
 
+def is_named_for_a_group(name: str) -> bool:
+    """Such as `patient_7` and `Case 12`."""
+    return bool(re.match(rf"{roles.GROUP_WORD}[\W_]*(id)?[\W_]*\d", name, re.IGNORECASE))
+
+
 def says_unlabelled(name: str) -> bool:
     """Such as `unknown` and `test_images`."""
     words = set(filenames.words(name)) - _HOLDERS
     return bool(words) and words <= _UNLABELLED | {"test", "testing"}
+
+
+def enclosing(examples: Examples) -> int:
+    """How many folders enclose every image, as `flower_photos/` does in flower_photos.tgz."""
+    is_open = examples.where("outcome", "")
+    is_named = is_open & examples.matching(filenames.IMAGE_ENDING)
+    used = examples.by_path(posixpath.dirname).counts(is_named if is_named.any() else is_open)
+    shared = posixpath.commonpath(list(used) or [""])
+    parts = shared.split("/") if shared else []
+    return len(parts) - bool(parts and filenames.split_named(parts[-1]))
 
 
 class Reading(NamedTuple):
@@ -131,7 +147,17 @@ def read(found: Found, root: str, skip: int) -> Reading:
     examples = examples.with_column("label", Coded(codes, labels))
     examples = examples.with_column("split", Coded(codes, [place.split for place in places]))
     description = "class folders inside split folders" if splits else "class folders"
-    if upper:
+    refusal = None if splits else _splits_one_level_down(found.base, layout, skip)
+    if not upper and _may_be_patients(inside):
+        pattern = _at_level(skip + bool(splits))
+        refusal = refusal or NeedsChoice(
+            f"Each of {first_few(sorted(inside), 3)} holds folders such as "
+            f"{first_few(sorted(set().union(*inside.values())), 3)}. If the outer ones are the "
+            f"classes, set data.pattern={pattern!r}. If they are patients or the like, and the "
+            "inner ones the classes:",
+            {"data.pattern": pattern.replace("label", "group") + "(?P<label>[^/]+)/"},
+        )
+    elif upper:
         description = f"class folders inside the {upper} {first_few(sorted(inside), 3)}"
         notes.append(
             f"{first_few(sorted(inside), 3)} are read as {upper}, and the folders inside them as "
@@ -148,7 +174,7 @@ def read(found: Found, root: str, skip: int) -> Reading:
     return Reading(
         found.having(examples, *notes, layout=description),
         Coded(codes, [place.is_outside for place in places]).where(True),
-        None if splits else _splits_one_level_down(found.base, layout, skip),
+        refusal,
     )
 
 
@@ -214,11 +240,25 @@ def _above_classes(
         return ""
     if all(map(is_packing, inside)):
         return "parts"
+    if _may_be_patients(inside) and all(map(is_named_for_a_group, inside)):
+        return "groups"
     if len(set.intersection(*inside.values())) < 2 or len(inside) < 2:
         return ""
     is_named = sum(map(is_variant, inside)) > 1
     return (
         "variants" if is_named or _hold_the_same_pictures(sorted(inside), found, tops, root) else ""
+    )
+
+
+def _may_be_patients(inside: dict[str, set[str]]) -> bool:
+    """Numbered folders, each with some of a few folders that could be classes."""
+    below = set().union(*inside.values())
+    fewest = 3 if all(map(is_named_for_a_group, inside)) else roles.FEWEST_GROUPS
+    return (
+        len(inside) >= max(fewest, len(below) + 1)
+        and len(below) > 1
+        and all(re.search(r"\d", top) and names for top, names in inside.items())
+        and not any(is_packing(n) or is_variant(n) or is_named_for_a_group(n) for n in below)
     )
 
 
@@ -275,9 +315,12 @@ def _doubts(inside: dict[str, set[str]], level: int) -> list[str]:
 def _splits_one_level_down(base: str, layout: set[Folders], skip: int) -> NeedsChoice | None:
     """They would pass for folders inside a class, and the splits would be silently lost."""
     inside, above = _children(layout), "^" + "[^/]+/" * skip
+    # Whole data sets side by side share classes. Classes do not share their patients.
+    trained = _children({(p[0], p[2]) for p in layout if len(p) > 2 and not is_packing(p[2])})
+    are_data_sets = len(inside) == 1 or (trained and set.intersection(*trained.values()))
     for path in sorted(layout):
         if len(path) > 1 and filenames.split_named(path[1]) == "train":
-            if len(path) > 2:
+            if len(path) > 2 and are_data_sets:
                 problem = f"The source seems one level too high: it holds {'/'.join(path[:3])}/."
                 if not storage.is_folder(base):
                     pattern = f"{above}[^/]+/(?P<split>[^/]+)/(?P<label>[^/]+)/"

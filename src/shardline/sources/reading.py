@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from shardline import storage
 from shardline.base.errors import InputError
 from shardline.settings import Data
-from shardline.sources import archives, containers, folders, label_file, twins
+from shardline.sources import archives, containers, folders, label_file, pixel_tables, twins
 from shardline.sources.found import (
     Files,
     Found,
@@ -20,6 +20,7 @@ from shardline.sources.found import (
 from shardline.storage import globs
 
 READERS: tuple[Callable[[Source], Found | None], ...] = (
+    pixel_tables.read,
     label_file.read,
     containers.read_parquet,
     containers.read_webdataset,

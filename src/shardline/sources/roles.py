@@ -1,15 +1,10 @@
 """The rows of a label file, and which column is the path, the label, the split and the group."""
 
-import contextlib
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-import pyarrow as pa
-import pyarrow.parquet as pq
-
-from shardline import storage
 from shardline.base.errors import InputError, NeedsChoice, first_few
 from shardline.records.datasets import Split
 from shardline.settings import Data
@@ -27,48 +22,33 @@ _USUAL: dict[Role, str] = {
     "path": (
         "path filepath imagepath imgpath relativepath filename file imagefile imagename "
         "gcsfilepath uri imageuri url image img images filepaths filenames imagepaths imagenames "
-        "imagefilename imgname fname imageindex imageid id name imageids imgid idcode"
+        "imagefilename imgname fname imageindex imageid id name imageids imgid idcode "
+        "sourceref folder directory dir"
     ),
     "label": (
         "label classname labelname class category breed species target labels tags classid labelid "
         "diagnosis dx classes categories classnames labelnames classlabel classlabels imagelabel "
-        "imagelabels targets tag cls choice choices finelabel findinglabels categoryid"
+        "imagelabels targets tag cls choice choices finelabel findinglabels categoryid emotion"
     ),
-    "split": ("split set subset mluse partition"),
+    "split": ("split set subset mluse partition usage"),
     "group": ("group groupid patient patientid subjectid lesionid videoid"),
 }
-_OFTEN_GROUPS = re.compile(
-    r"(patient|subject|lesion|video|person|participant|individual|driver|case|study|series|session"
-    r"|sequence|seq|slide|specimen|group)(s|ids?|uid|no|nr|number|name|code)?"
+GROUP_WORD = (
+    "(?:patient|subject|lesion|video|clip|person|participant|individual|driver|case|study|series"
+    "|session|sequence|seq|burst|slide|specimen|group)"
 )
+_OFTEN_GROUPS = re.compile(rf"{GROUP_WORD}(s|ids?|(instance)?uid|no|nr|number|name|code)?")
 """Taken for the group only if the column also looks like one: `subject` may be what is shown."""
 _SOMETIMES_GROUPS = re.compile(r".+ids?|sender|author|user|owner|photographer|album")
 _EQUIPMENT = re.compile(r"(camera|device|site|location|batch|lot|line|machine|station)(ids?)?")
 """The model will mostly meet the same ones again, so holding some out is for the user to choose."""
+_CIRCUMSTANCES = re.compile(
+    r".*(licen[cs]e|author|credit|copyright|attribution|photographer|source|url|width|height|size"
+    r"|date|time|year|format|fold|split).*|sex|gender|age|view|mode|channels|[xy](min|max|\d)?"
+)
+"""These say where an image came from or what its file is like, and not what it shows."""
 FEWEST_GROUPS = 10
 _FLAGS = {"true": True, "false": False, "yes": True, "no": False}
-
-PARQUET_ENDINGS = (".parquet", ".pq")
-OWN_TABLE = "a table that Shardline wrote"
-
-# Few of each table's titles, since people delete columns, and add their own.
-_TELLING_TITLES = {
-    "the answers of `shardline predict`": (
-        "source label probability",
-        "source labels probabilities",
-        "source needsreview",
-        "probability needsreview reason",
-        "probabilities needsreview reason",
-    ),
-    "an evaluation's predictions": ("championpredicted", "id label predicted probability correct"),
-    "an audit's scores": (
-        "likelywrong suggested",
-        "likelywrong outlierscore",
-        "suggested score likely",
-    ),
-    "a scan's findings": ("finding path label split detail",),
-}
-_FOOTER_END_BYTES = 8
 
 
 class NoLabels(InputError):
@@ -121,18 +101,29 @@ class LabelTable(NamedTuple):
     rows: list[LabelRow]
     user_titles: Sequence[str] = ()
     notes: Sequence[str] = ()
-    names_its_labels: bool = True
-    """False where the labels were told by their place or their look, and not by a title."""
+    label_title: str = ""
+    """Empty where the labels were told by their place or their look."""
+    lacks: NoLabels | None = None
+    """Why no row has a label, in a list that only names images and perhaps their splits."""
+    own: str = ""
+    """What it holds, if Shardline wrote it."""
+    image_folder: str = ""
+    """Where its paths start, if it says so."""
+
+    def with_labels(self) -> "LabelTable":
+        """Raises `lacks`."""
+        if self.lacks:
+            raise self.lacks
+        return self
 
 
 def parse_split(cell: str, name: str, number: int) -> Split | Literal[""]:
     """The split in row `number` of the file `name`."""
     split = filenames.split_named(cell)
     if not split and cell.lower() not in ("", "unassigned"):
-        raise NeedsChoice(
+        raise InputError(
             f"{name}, row {number}: {cell!r} is not a split. Expected train, validation, test or "
-            "nothing. Correct it, or do without that column:",
-            {"data.split_column": "none"},
+            "nothing."
         )
     return split
 
@@ -145,7 +136,7 @@ def plain(title: str) -> str:
 def flag(cell: str) -> bool | None:
     """What a cell of a yes-or-no column says, or None if it is not one."""
     try:
-        return {0.0: False, 1.0: True}.get(float(cell))
+        return {-1.0: False, 0.0: False, 1.0: True}.get(float(cell))
     except ValueError:
         return _FLAGS.get(cell.lower())
 
@@ -158,6 +149,19 @@ def is_label_title(title: str) -> bool:
 def is_word_for_a_group(name: str) -> bool:
     """Such as `patient` and `video_id`."""
     return bool(_OFTEN_GROUPS.fullmatch(plain(name)))
+
+
+def is_equipment(name: str) -> bool:
+    """Such as `camera` and `lot_id`."""
+    return bool(_EQUIPMENT.fullmatch(plain(name)))
+
+
+def could_be_classes(title: str, cells: Sequence[str]) -> bool:
+    """Whether a column has a few values, which recur, and its title does not rule that out."""
+    others = (_CIRCUMSTANCES, _OFTEN_GROUPS, _EQUIPMENT)
+    if any(kind.fullmatch(plain(title)) for kind in others):
+        return False
+    return 2 <= len(set(cells)) <= max(2, len(cells) / 2)
 
 
 def may_name_groups(title: str) -> bool:
@@ -195,9 +199,9 @@ class Roles:
 
     def __post_init__(self) -> None:
         self.of = by_title(self.header, self.settings)
-        if "path" not in self.of and not self.settings.path_column:
-            for at in [at for at in self.others if self._names_images(at)][:1]:
-                self.of["path"] = at
+        is_open = "path" not in self.of and not self.settings.path_column
+        if is_open and (key := self._key()) is not None:
+            self.of["path"] = key
         self.split_flags = self._split_flags()
         """Columns such as `is_valid`, each with the split that it marks."""
         if self.of.get("split") in self.split_flags:
@@ -215,9 +219,15 @@ class Roles:
         """Of one column."""
         return [row[at] for _, row in self.rows]
 
-    def could_be_classes(self, at: int) -> bool:
-        """Whether a column has a few values, which recur."""
-        return 2 <= len(set(self.cells(at))) <= max(2, len(self.rows) / 2)
+    def _key(self) -> int | None:
+        """A column of image names, or else one with a row for each patient or clip."""
+        for at in self.others:
+            if self._names_images(at):
+                return at
+        for at, title in enumerate(self.header):
+            if is_word_for_a_group(title) and 0 < len(self.rows) == len(set(self.cells(at))):
+                return at
+        return None
 
     def _names_images(self, at: int) -> bool:
         sample = [row[at] for _, row in self.rows[:50]]
@@ -296,58 +306,3 @@ class Roles:
                     )
         elif plain(title := header[self.of["group"]]) != "group":
             yield f"Images that share a {title!r} stay in one split."
-
-
-class OwnTable(NeedsChoice):
-    """A table that Shardline wrote, with the settings that would take it for labels."""
-
-
-def refuse_own_table(header: list[str], rows: list[Cells], name: str, settings: Data) -> None:
-    """Raises OwnTable for one of ours, unless `data.label_column` vouches for it."""
-    if settings.label_column or not (kind := _kind(header)):
-        return
-    places = {plain(title): at for at, title in enumerate(header)}
-    # With several labels per image, `label` is only the likeliest.
-    has_lists = "labels" in places and any(row[places["labels"]] for _, row in rows)
-    choice = {"data.label_column": "labels" if has_lists or "label" not in places else "label"}
-    if "source" in places and "path" not in by_title(header, settings):
-        choice["data.path_column"] = "source"
-    raise OwnTable(
-        f"{name} is {OWN_TABLE}: it holds {kind}. A model that learnt from its own answers would "
-        "look better than it is.\nGive the labelled images as the source. Or, if a person has "
-        "checked each label in this table:",
-        choice,
-    )
-
-
-def on_own_tables(paths: list[str]) -> str:
-    """The sentence about those that lie in a source."""
-    return f"Shardline wrote {first_few(paths, 3)}, and takes no labels from its own tables."
-
-
-def is_own_parquet(path: str, size: int) -> bool:
-    """It reads only the file's footer."""
-    if not path.lower().endswith(PARQUET_ENDINGS) or size < _FOOTER_END_BYTES:
-        return False
-    with contextlib.suppress(FileNotFoundError, NotADirectoryError, PermissionError):
-        end = storage.read(path, size - _FOOTER_END_BYTES, _FOOTER_END_BYTES)
-        length = int.from_bytes(end[:4], "little") + _FOOTER_END_BYTES
-        if end.endswith(b"PAR1") and length <= size:
-            footer = storage.read(path, size - length, length)
-            with contextlib.suppress(pa.ArrowException, OSError):
-                schema = pq.read_schema(pa.BufferReader(footer))
-                holds_images = "image" in schema.names or pa.binary() in schema.types
-                return not holds_images and bool(_kind(schema.names))
-    return False
-
-
-def _kind(header: Iterable[str]) -> str:
-    """What a table with these titles holds, if it is ours."""
-    titles = set(map(plain, header))
-    # Beside a column of paths, `source` says where a user's image came from.
-    if "path" in by_title(sorted(titles - {"id", "name"}), Data()):
-        titles.discard("source")
-    for kind, sets in _TELLING_TITLES.items():
-        if any(titles.issuperset(telling.split()) for telling in sets):
-            return kind
-    return ""

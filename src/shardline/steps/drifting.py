@@ -22,7 +22,8 @@ from shardline.registry import champion, journal
 from shardline.registry.features import Vectors
 from shardline.registry.journal import Run
 from shardline.serving import familiarity, runtimes
-from shardline.serving.classifier import Classifier, image_files, threads_for
+from shardline.serving.classifier import Classifier
+from shardline.serving.inputs import image_files, threads_for
 
 _GALLERY = 48
 _CLASSES_SHOWN = 20

@@ -21,7 +21,8 @@ from shardline.registry import champion
 from shardline.registry.features import Vectors
 from shardline.registry.models import Model
 from shardline.serving import bulk, runtimes
-from shardline.serving.classifier import Classifier, bytes_or_problem, image_files, threads_for
+from shardline.serving.classifier import Classifier
+from shardline.serving.inputs import bytes_or_problem, image_files, threads_for
 from shardline.settings import Settings
 from shardline.table import filenames
 from shardline.table.examples import content_id

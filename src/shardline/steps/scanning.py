@@ -91,6 +91,7 @@ def _check(listing: Listing, root: str, settings: Settings, is_whole_run: bool) 
     checks.require_few_rejected(listing.examples, settings.data)
     if change := accepted.change_to(root, listing.examples, listing.task, settings.data):
         change.require_ordinary()
+    checks.require_shared_classes(listings.given_class_counts(listing), settings.data)
     if settings.data.slices:
         checks.slice_columns(listing.examples, settings.data)
     if is_whole_run:
@@ -107,7 +108,6 @@ def _require_testable(listing: Listing, settings: Settings) -> None:
             f"None of the {len(rows):,} images is in the test split, so a model could not be "
             f"judged.\nAdd images, or raise data.test from {settings.data.test}."
         )
-    checks.require_shared_classes(listings.given_class_counts(listing))
 
 
 def _result_for_listing(run: Run, listing: Listing) -> ScanResult:

@@ -146,6 +146,7 @@ def _train_and_store(run: Run, trainer: "Trainer", choice: Choice | None) -> Mod
     except Stopped as stop:
         raise ShardlineError(f"{stop} {journal.what_a_retry_does(run.request.force)}") from None
     dataset, mode = trainer.dataset, trained.training.mode
+    files = dataset.manifest.pixel_format
     card = ModelCard(
         key=trainer.key,
         run=run.id,
@@ -155,6 +156,7 @@ def _train_and_store(run: Run, trainer: "Trainer", choice: Choice | None) -> Mod
         thresholds=trained.fitted.thresholds,
         review=trained.fitted.review,
         preprocessing=dataset.preprocessing,
+        only_eight_bits=files and not (files.bit_depth or dataset.preprocessing.bit_depth),
         recipe=trainer.recipe,
         parent=trainer.parent.id if trainer.parent else None,
         backbone=trainer.backbone_version if mode == "frozen" else trainer.key,

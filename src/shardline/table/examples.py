@@ -288,6 +288,12 @@ class Examples:
         """The rows in whose path an RE2 expression is found, in any case. It is quick."""
         return np.asarray(pc.match_substring_regex(self.columns["path"], pattern, ignore_case=True))
 
+    def stems(self) -> pa.Array:
+        """Each file's name without its folders and its extension. It is quick."""
+        parts = pc.split_pattern(self.columns["path"], "/", max_splits=1, reverse=True)
+        names = parts.values.take(parts.offsets.to_numpy()[1:] - 1)
+        return pc.list_element(pc.split_pattern(names, ".", max_splits=1, reverse=True), 0)
+
     def without(self, name: str) -> Self:
         """Drops a column that has served its purpose."""
         return type(self)({other: v for other, v in self.columns.items() if other != name})

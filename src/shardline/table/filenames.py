@@ -11,7 +11,9 @@ _IMAGE = re.compile(
     r"\.(jpe?g|jpe|jfif?|pjpe?g|mpo|a?png|webp|avifs?|hei[cf]s?|hif|tiff?|bmp|dib|gif|jp2|j2k"
     r"|p[bgnp]m|ico)"
 )
-_NOT_IMAGE = re.compile(r"\.(txt|md|csv|tsv|jsonl?|xml|ya?ml|html?|pdf|py|ipynb|xmp|aae|mp4|mov)")
+_NOT_IMAGE = re.compile(
+    r"\.(txt|md|csv|tsv|lst|jsonl?|manifest|xml|ya?ml|html?|pdf|py|ipynb|xmp|aae|mp4|mov)"
+)
 _SIGNATURE = re.compile(
     rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|RIFF....WEBP|II[*+]\0|MM\0[*+]|BM....\0\0\0\0"
     rb"|....ftyp(avi[fs]|hei[cxms]|hev[cx]|m[is]f1)|\0\0\0\x0cjP  ",
@@ -19,15 +21,21 @@ _SIGNATURE = re.compile(
 )
 _HIDDEN = re.compile(r"/(\.|(__macosx|thumbs\.db|desktop\.ini|@eadir|\$recycle\.bin|__pycache__)/)")
 _SPELLINGS: dict[Split, tuple[str, ...]] = {
-    "train": ("train", "training"),
-    "validation": ("validation", "val", "valid", "validate", "dev", "eval"),
-    "test": ("test", "testing"),
+    "train": ("train", "training", "trainval"),
+    "validation": ("validation", "val", "valid", "validate", "dev", "eval", "publictest"),
+    "test": ("test", "testing", "privatetest"),
 }
 _SPLIT_NAMES = {name: split for split, names in _SPELLINGS.items() for name in names}
+_TEXT = re.compile(rb"\xff\xfe|\xfe\xff|[^\x00-\x08\x0e-\x19]+\Z")
+
+# Zero-width spaces, soft hyphens and marks of direction. Joiners matter inside a word.
+_NEVER_SEEN = r"\u00ad\u061c\u200b\u200e\u200f\u202a-\u202e\u2060-\u206f\ufeff"
+_BLANK = rf"[\s\x00-\x1f\x7f-\x9f\u034f\u180e\u200c\u200d\u2800\u3164\uffa0{_NEVER_SEEN}]"
+_AT_THE_ENDS = re.compile(rf"^{_BLANK}+|{_BLANK}+\Z|(?<=\w)[\ufe00-\ufe0f]+\Z")
 
 SIGNATURE_BYTES = 16
 IMAGE_ENDING = f"{_IMAGE.pattern}$"
-TABLE_ENDING = r"\.(csv|tsv|tab|txt|jsonl?|ndjson|xls[xmb]?|ods)$"
+TABLE_ENDING = r"\.(csv|tsv|tab|txt|lst|jsonl?|ndjson|manifest|xml|xls[xmb]?|ods)$"
 
 
 def is_hidden(path: str) -> bool:
@@ -59,6 +67,11 @@ def named_as_table(path: str) -> bool:
 def starts_as_image(data: bytes) -> bool:
     """Whether the first `SIGNATURE_BYTES` are those of a format that we read."""
     return _SIGNATURE.match(data) is not None
+
+
+def starts_as_text(start: bytes) -> bool:
+    """Whether the first few hundred bytes are UTF-16, or have no control character."""
+    return _TEXT.match(start) is not None and not starts_as_image(start)
 
 
 def split_named(name: str) -> Split | Literal[""]:
@@ -94,9 +107,17 @@ def printable(name: str) -> str:
     return name.encode(errors="surrogateescape").decode(errors="backslashreplace")
 
 
+def trimmed(text: str) -> str:
+    """Without the spaces and invisible characters around it."""
+    if text.isascii() and text.isprintable():
+        return text.strip()
+    return _AT_THE_ENDS.sub("", text)
+
+
 def class_name(name: str) -> str:
-    """macOS and Linux spell accents differently; both spellings are one class."""
-    return unicodedata.normalize("NFC", printable(name))
+    """The same for names that look the same. macOS and Linux spell accents differently."""
+    seen = trimmed(re.sub(f"[{_NEVER_SEEN}]", "", printable(name)))
+    return unicodedata.normalize("NFC", seen or printable(name))
 
 
 class _ForeignKind(NamedTuple):
@@ -128,6 +149,13 @@ FOREIGN_KINDS = (
         "archive", r"\.(zip|tar|tgz|tar\.gz|rar|7z)$", "Extract them, and give the folder"
     ),
 )
+
+FOREIGN_ENDING = "|".join(kind.ending for kind in FOREIGN_KINDS)
+
+
+def may_name_images(path: str) -> bool:
+    """Whether a file could be a label file, as any can that is not known as something else."""
+    return not (named_as_image(path) or is_hidden(path) or re.search(FOREIGN_ENDING, path.lower()))
 
 
 def foreign_by_content(start: bytes) -> str | None:

@@ -1,0 +1,279 @@
+"""Finds and reads the label files among a source's images: any file that names them."""
+
+import posixpath
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from shardline import storage
+from shardline.base import limits
+from shardline.base.errors import InputError, first_few
+from shardline.sources import formats, own_tables, roles
+from shardline.sources.found import EXCLUDED, Found, Source
+from shardline.sources.locating import Located, Locator
+from shardline.sources.roles import LabelTable, NoLabels
+from shardline.table import filenames
+from shardline.table.examples import Example, written_label
+
+_NEVER_LABELS = re.compile(
+    r"submission|^~\$|(^|[ _-])(readme|licen[cs]es?|credits?|attributions?|copyright)(\.|$)"
+)
+_DOCUMENT = re.compile(r"\.(html?|md|pdf|py|ipynb|sh|log)$", re.IGNORECASE)
+_CLASS_LIST = re.compile(r"(class(es|_?names)|labels?(_names)?|categories)\.(txt|names)")
+_DICTIONARY = re.compile(r"class|categor|map|names")
+_MOST_OF_A_KIND = 100
+"""Of more files with one extension, a few are looked at first."""
+_FEWEST_NAMED = 10
+_START_BYTES = 1 << 16
+
+
+@dataclass(frozen=True)
+class Table:
+    """A label file, and the images that its rows name."""
+
+    path: str
+    content: LabelTable
+    located: Located
+
+    @cached_property
+    def rows(self) -> dict[int, roles.LabelRow]:
+        """By row of the listing, for the files that it found."""
+        return {found[0]: row for row, found in self.located if len(found) == 1}
+
+    @cached_property
+    def labels(self) -> dict[int, str]:
+        """The same, for those that it labels."""
+        rows = self.rows.items()
+        return {at: written_label(row.labels) for at, row in rows if row.labels is not None}
+
+    def relabelled(self, names: dict[str, str]) -> "Table":
+        """With these names in place of its labels."""
+        located = [
+            (row._replace(labels=row.labels and [names.get(n, n) for n in row.labels]), found)
+            for row, found in self.located
+        ]
+        return replace(self, located=located)
+
+
+@dataclass
+class Listed:
+    """What the files of a source that are no images turn out to be."""
+
+    found: Found
+    tables: list[Table] = field(default_factory=list)
+    """Some may only name images, or give their splits."""
+    problems: dict[str, InputError] = field(default_factory=dict)
+    """By path, for files that name images and cannot be read."""
+
+
+def read(found: Found, source: Source) -> Listed:
+    """Reads the start of a few dozen files at most, besides those that name images."""
+    return _Reader(found, source).read()
+
+
+class _Reader:
+    def __init__(self, found: Found, source: Source) -> None:
+        self._found, self._source = found, source
+        self._is_image = found.examples.matching(filenames.IMAGE_ENDING)
+        self._notes: list[str] = []
+        self._class_names: dict[str, dict[str, str]] = {}
+
+    @cached_property
+    def _locator(self) -> Locator:
+        return Locator(self._found.examples)
+
+    @cached_property
+    def _stems(self) -> pa.Array:
+        return self._found.examples.only().take(self._is_image).stems()
+
+    def read(self) -> Listed:
+        listed, examples, ours = Listed(self._found), self._found.examples, []
+        for row, file in self._candidates():
+            try:
+                table = self._table(file)
+            except InputError as error:
+                listed.problems[file.path] = error
+                continue
+            if table and table.content.own:
+                examples = examples.settled(np.array([row]), "ignored", own_tables.REASON)
+                ours.append(file.path)
+            elif table:
+                examples = examples.settled(np.array([row]), "ignored", "not an image")
+                listed.tables.append(table)
+        tables = [table for table in _joined_by_number(listed.tables) if table.rows]
+        listed.tables = self._with_class_names(list(map(_without_false_labels, tables)))
+        notes = [own_tables.passed_over(ours)] if ours else []
+        listed.found = self._found.having(examples, *self._notes, *notes)
+        return listed
+
+    def _candidates(self) -> Iterator[tuple[int, Example]]:
+        examples = self._found.examples
+        rows = np.flatnonzero(~self._is_image & ~examples.where("reason", EXCLUDED))
+        endings = examples.take(rows).by_path(_kind_of_file)
+        for ending in sorted(endings.counts().keys() - {None}):
+            members = rows[endings.where(ending)]
+            if len(members) >= _FEWEST_NAMED and ending:
+                stems = examples.only().take(members).stems()
+                is_beside = np.asarray(pc.is_in(stems, self._stems))
+                for first in examples.take(members[is_beside][:1]):
+                    self._notes.append(
+                        f"{is_beside.sum():,} files that are each named after an image, such as "
+                        f"{first.path!r}, are not read."
+                    )
+                members = members[~is_beside]
+            if len(members) > _MOST_OF_A_KIND:
+                files = examples.only().take(members)
+                is_likely = files.matching(r"(^|/)[^/\d]*(train|val|test|label|meta|class)[^/\d]*$")
+                few = examples.take(members[:: len(members) // 3])
+                if not any(self._names_images(self._start(file)) for file in few):
+                    members = members[is_likely]
+            pairs = zip(members.tolist(), examples.take(members), strict=True)
+            yield from ((row, file) for row, file in pairs if file.size)
+
+    def _start(self, file: Example) -> bytes:
+        path, size = file.file(self._found.base, self._source.root), min(file.size, _START_BYTES)
+        try:
+            return storage.read(path, max(0, file.offset), size)
+        except (FileNotFoundError, NotADirectoryError, IsADirectoryError, PermissionError):
+            return b""
+
+    def _table(self, file: Example) -> Table | None:
+        """Raises InputError only for a file that is meant as a label file."""
+        base, root, settings = self._found.base, self._source.root, self._source.settings
+        name, start = posixpath.basename(file.path).lower(), self._start(file)
+        is_table = filenames.named_as_table(name) or (
+            name.endswith(formats.PARQUET_ENDINGS)
+            and (file.offset >= 0 or formats.lists_files(file.file(base, root), file.size))
+        )
+        if filenames.starts_as_image(start) and not is_table:
+            return None
+        problem: InputError = NoLabels(f"{file.path} is in no format that Shardline reads.")
+        if file.size <= limits.FILE_BYTES and (is_table or filenames.starts_as_text(start[:512])):
+            try:
+                data = file.read(base, root)
+                self._note_class_list(file.path, data)
+                content = formats.parse(data, file.path, settings)
+                if self._note_dictionary(file.path, content):
+                    return None
+                table = Table(file.path, content, self._locator.find(file.path, content.rows))
+                if is_table or 2 * len(table.rows) >= len(content.rows):
+                    if table.rows or not self._names_images(start):
+                        return table
+                    problem = NoLabels(f"The rows of {file.path} name no single file each.")
+            except (FileNotFoundError, PermissionError) as error:
+                raise InputError(f"{file.path}: {error.strerror}.") from None
+            except InputError as error:
+                # Text, JSON and XML are often something else altogether.
+                is_sheet = is_table and not name.endswith((".txt", ".json", ".xml"))
+                if isinstance(error, roles.ForAnotherJob) or (
+                    is_sheet and not isinstance(error, NoLabels)
+                ):
+                    raise
+                problem = error
+        if not self._names_images(start):
+            return None
+        if not _DOCUMENT.search(name):
+            raise problem
+        self._notes.append(f"{file.path} mentions the images, and is taken for a document.")
+        return None
+
+    def _names_images(self, start: bytes) -> bool:
+        """Whether several images are named in it, whatever its format."""
+        text = start.replace(b"\0", b"").decode(errors="ignore")
+        words = set(re.findall(r"[\w().-]+", text))
+        stems = {word.rpartition(".")[0] for word in words if filenames.named_as_image(word)}
+        # Without an extension, a short number could be anything.
+        stems |= {word for word in words if len(word) > 4 and re.search(r"\d", word)}
+        if not stems:
+            return False
+        last_words = pc.replace_substring_regex(self._stems, r"^.* ", "")
+        named = last_words.filter(pc.is_in(last_words, pa.array(stems, pa.string())))
+        return len(named.unique()) >= max(1, min(_FEWEST_NAMED, len(last_words.unique()) / 2))
+
+    def _note_class_list(self, path: str, data: bytes) -> None:
+        """One name in each line."""
+        if _CLASS_LIST.fullmatch(posixpath.basename(path).lower()):
+            lines = formats.as_text(data, path, self._source.settings)[0].strip().splitlines()
+            if all(line.strip() and not re.search(r"^\d+\W|\.\w{3,4}\b", line) for line in lines):
+                self._class_names[path] = {str(at): line for at, line in enumerate(lines)}
+
+    def _note_dictionary(self, path: str, content: LabelTable) -> bool:
+        """Whether it is a table of the classes, in which no label comes twice."""
+        pairs = {row.path: row.labels[0] for row in content.rows if row.labels}
+        if content.label_title and not _DICTIONARY.search(posixpath.basename(path).lower()):
+            return False
+        if len(set(pairs.values())) < len(content.rows) or any(
+            map(filenames.named_as_image, pairs)
+        ):
+            return False
+        is_reversed = not all(map(str.isdigit, pairs))
+        self._class_names[path] = {n: name for name, n in pairs.items()} if is_reversed else pairs
+        return True
+
+    def _with_class_names(self, tables: list[Table]) -> list[Table]:
+        """Where the labels are numbers, and one list has a name for each."""
+        numbers = {n for table in tables for row in table.rows.values() for n in row.labels or ()}
+        if not numbers or not all(map(str.isdigit, numbers)):
+            return tables
+        fitting = {}
+        for path, names in self._class_names.items():
+            from_one = {str(int(n) + 1): name for n, name in names.items() if n.isdigit()}
+            if "0" in names and from_one.keys() == numbers:
+                fitting[path] = from_one
+            elif numbers <= names.keys() and min(numbers, key=int) == min(names, key=_order):
+                fitting[path] = names
+        if len({tuple(names.items()) for names in fitting.values()}) != 1:
+            return tables
+        names = next(iter(fitting.values()))
+        self._notes.append(
+            f"The names of the classes come from {first_few(fitting)}: "
+            f"{first_few((f'{n} is {names[n]}' for n in sorted(numbers, key=int)), 3)}."
+        )
+        return [table.relabelled(names) for table in tables]
+
+
+def _order(number: str) -> tuple[int, str]:
+    return len(number), number
+
+
+def _kind_of_file(path: str) -> str | None:
+    """Its extension; None for one that is no label file."""
+    name = posixpath.basename(path).lower()
+    if not filenames.may_name_images(path) or _NEVER_LABELS.search(name):
+        return None
+    return posixpath.splitext(name)[1]
+
+
+def _joined_by_number(tables: list[Table]) -> list[Table]:
+    """One list may give each image a number, by which the others name it."""
+    for index in (table for table in tables if table.content.lacks and table.rows):
+        titles = [roles.plain(title) for title in index.content.user_titles]
+        for column in (at for at, title in enumerate(titles) if title.endswith(("id", "index"))):
+            files = {row.user_values[column]: found for row, found in index.located}
+            if len(files) == len(index.located):
+                return [table if table is index else _by_number(table, files) for table in tables]
+    return tables
+
+
+def _by_number(table: Table, files: dict[str, list[int]]) -> Table:
+    rows = table.content.rows
+    if 10 * sum(row.path in files for row in rows) < 9 * len(rows):
+        return table
+    return replace(table, located=[(row, files.get(row.path, [])) for row in rows])
+
+
+def _without_false_labels(table: Table) -> Table:
+    """Captions and checksums are no labels; nor is what a competition fills its test list with."""
+    count, distinct = len(table.labels), len(set(table.labels.values()))
+    are_captions = not table.content.label_title and distinct > max(10, count / 2)
+    are_fillers = distinct == 1 and count > 9 and filenames.split_of_path(table.path) == "test"
+    if not (are_captions or are_fillers):
+        return table
+    lacks = NoLabels(f"What {table.path} says of each image does not look like a class.")
+    located = [(row._replace(labels=None), found) for row, found in table.located]
+    return Table(table.path, table.content._replace(lacks=lacks), located)

@@ -1,0 +1,74 @@
+"""Tells the tables that Shardline wrote, which give labels only when the user names them."""
+
+import re
+from collections.abc import Iterable
+
+from shardline.base.errors import first_few
+from shardline.settings import Data
+from shardline.sources.roles import Cells, by_title, plain
+
+REASON = "a table that Shardline wrote"
+
+# Few of each table's titles, since people delete columns, and add their own.
+_TELLING_TITLES = {
+    "the answers of `shardline predict`": (
+        "source label probability",
+        "source labels probabilities",
+        "source needsreview",
+        "probability needsreview reason",
+        "probabilities needsreview reason",
+    ),
+    "an evaluation's predictions": ("championpredicted", "id label predicted probability correct"),
+    "an audit's scores": (
+        "likelywrong suggested",
+        "likelywrong outlierscore",
+        "suggested score likely",
+    ),
+    "a scan's findings": ("finding path label split detail",),
+}
+_OUR_TITLES = re.compile(
+    r"(labels?|probability)\d*|probabilities|top|error|needsreview|reason|id|(champion)?predicted"
+    r"|correct|listedas|row|suggested|score|likely(wrong)?|outlier(score)?|copyof|imagefolder"
+)
+
+
+def kind(header: Iterable[str]) -> str:
+    """What a table with these titles holds, if it is ours."""
+    titles = set(map(plain, header))
+    # Beside a column of paths, `source` says where a user's image came from.
+    if "path" in by_title(sorted(titles - {"id", "name"}), Data()):
+        titles.discard("source")
+    for holds, sets in _TELLING_TITLES.items():
+        if any(titles.issuperset(telling.split()) for telling in sets):
+            return holds
+    return ""
+
+
+def is_our_title(title: str) -> bool:
+    """As opposed to that of a column which the user added."""
+    return bool(_OUR_TITLES.fullmatch(plain(title)))
+
+
+def settings_for(header: list[str], rows: list[Cells], settings: Data) -> Data:
+    """With the columns of one of our tables named."""
+    places = {plain(title): at for at, title in enumerate(header)}
+    # With several labels per image, `label` is only the likeliest.
+    has_lists = "labels" in places and any(row[places["labels"]] for _, row in rows)
+    usual = "labels" if has_lists or "label" not in places else "label"
+    chosen = {"label_column": settings.label_column or usual}
+    if "source" in places and "path" not in by_title(header, settings):
+        chosen["path_column"] = "source"
+    return settings.model_copy(update=chosen)
+
+
+def passed_over(paths: list[str]) -> str:
+    """The sentence about those that lie in a source."""
+    return f"Shardline wrote {first_few(paths, 3)}, and takes no labels from its own tables."
+
+
+def warning(name: str, holds: str) -> str:
+    """The note on one that is the source."""
+    return (
+        f"Shardline wrote {name}: it holds {holds}. Unless a person has checked its labels, the "
+        "model will look better than it is."
+    )
