@@ -97,7 +97,7 @@ def test_placeholders_misencoded_names_and_control_characters_stay_text(tmp_path
         tmp_path / os.fsdecode(b"caf\xe9 {{$.inputs}}"),
         tmp_path / "{{$.pipeline_job_name}}",
     )
-    labels = dict(zip(["nul\0", "\x1b[31mloud", "{{$.inputs}}"], helpers.COLOURS, strict=True))
+    labels = dict(zip(["nu\0l", "a\x1b[31mloud", "{{$.inputs}}"], helpers.COLOURS, strict=True))
     helpers.make_source(folder)
     rows = [
         f"{f.relative_to(folder)},{k}" for k, v in labels.items() for f in folder.glob(f"{v}/*")
@@ -107,11 +107,11 @@ def test_placeholders_misencoded_names_and_control_characters_stay_text(tmp_path
     (config := tmp_path / "settings.yaml").write_text("data.label_column: '{{$.inputs}}'")
     done = cli("run", folder / "labels.csv", "--root", root, "--config", config, *flags(settings))
     assert "Promoted" in done.stdout
-    assert r"Control characters are part of these labels: '\x1b[31mloud', 'nul\x00'" in done.stdout
+    assert r"Control characters are part of these labels: 'a\x1b[31mloud', 'nu\x00l'" in done.stdout
     assert not {"\x1b", "\0"} & set(done.stdout + done.stderr)
     assert {path.name for path in tmp_path.iterdir()} == {folder.name, root.name, config.name}
     answers = cli_json("predict", folder / "blue", "--root", root)
-    assert {answer["label"] for answer in answers} == {"nul\0"}
+    assert {answer["label"] for answer in answers} == {"nu\0l"}
 
 
 def test_a_root_whose_name_is_not_utf_8_is_refused_in_plain_words(source, tmp_path):

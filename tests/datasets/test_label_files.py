@@ -7,10 +7,13 @@ import shutil
 import openpyxl
 import pyarrow.parquet as pq
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from shardline import InputError
 from shardline.datasets import listing as listings
 from shardline.settings import Data, parsing
+from shardline.table import filenames
 from tests import helpers
 from tests.helpers import picture, put
 
@@ -44,7 +47,8 @@ SAVED_AS = {
     "clean": CLEAN,
     "byte-order mark": CLEAN.encode("utf-8-sig"),
     "UTF-16 with tabs": CLEAN.replace(",", "\t").encode("utf-16"),
-    "UTF-16 with no mark": CLEAN.encode("utf-16-le"),
+    "big-endian UTF-16": b"\xfe\xff" + CLEAN.encode("utf-16-be"),
+    "invisible characters": CLEAN.replace("NA,", "NA\u200b,").replace("é,", "é\u200e\u00a0,"),
     "Windows-1252": CLEAN.encode("cp1252"),
     "semicolons": CLEAN.replace(",", ";"),
     "Excel's sep line": "sep=;\n" + CLEAN.replace(",", ";"),
@@ -73,6 +77,30 @@ SAVED_AS = {
 @pytest.mark.parametrize("form", SAVED_AS)
 def test_each_way_of_saving_gives_the_clean_file_s_result(scan, form):
     assert scan(SAVED_AS[form]) == EXPECTED
+
+
+@pytest.mark.parametrize(
+    ("label", "encoding"),
+    [("кошка", "cp1251"), ("γάτα", "cp1253"), ("żółw", "cp1250")],
+)
+def test_an_older_encoding_is_named_with_the_labels_that_it_gave(scan, label, encoding):
+    saved = CLEAN.replace("café", label).encode(encoding)
+    garbled, _ = scan(saved)["img/4.png"]
+    assert f"read as windows-1252, which gives {garbled!r}" in scan.notes[0]
+    assert encoding in scan.notes[0]
+    assert scan(saved, encoding=encoding)["img/4.png"] == (label, "validation")
+
+
+@pytest.mark.parametrize("encoding", ["shift_jis", "utf-16-le"])
+def test_data_encoding_reads_what_is_otherwise_refused_and_yields_to_a_mark(scan, encoding):
+    text = CLEAN.replace("café", "猫、")
+    for saved in (text.encode(encoding), text.encode("utf-8-sig")):
+        assert scan(saved, encoding=encoding)["img/4.png"] == ("猫、", "validation")
+
+
+@given(st.text("\u200b\u200c\u200d\u200e\u00a0\u00ad\u2060\ufeff\u3000\t\r\0 ", min_size=1))
+def test_what_cannot_be_seen_around_a_name_is_no_part_of_it(unseen):
+    assert filenames.class_name(f"{unseen}می\u200cرود{unseen}") == "می\u200cرود"
 
 
 ROWS = [{"file_name": p, "label": label, "split": s} for p, (label, s) in EXPECTED.items()]
@@ -179,14 +207,14 @@ def test_words_of_a_name_stay_one_label_unless_the_user_says_otherwise(scan):
 def test_a_row_of_zeros_and_a_repeated_row_have_their_meaning_with_several_labels(scan):
     marks = scan("file,cat,dog\nimg/1.png,1,0\nimg/2.png,0,0\nimg/3.png,0.0,1.0\n")
     assert [label for label, _ in marks.values()] == ['["cat"]', "[]", '["dog"]']
-    with_site = "file,cat,site,dog\nimg/1.png,1,a,0\nimg/2.png,1,b,1\nimg/3.png,0,a,1\n"
+    with_site = "file,cat,habitat,dog\nimg/1.png,1,a,0\nimg/2.png,1,b,1\nimg/3.png,0,a,1\n"
     assert [label for label, _ in scan(with_site).values()] == [
         '["cat"]',
         '["cat", "dog"]',
         '["dog"]',
     ]
     with pytest.raises(
-        InputError, match=r"in 'site', set data.label_column(.|\n)*multi_label=true"
+        InputError, match=r"in 'habitat', set data.label_column(.|\n)*multi_label=true"
     ):
         scan(with_site + "img/4.png,0,b,0")
     repeated = "file,label\nimg/1.png,cat\nimg/1.png,dog\nimg/2.png,cat\n"
@@ -232,7 +260,9 @@ def test_problems_carry_their_row_number(scan):
     [
         (CLEAN + "img/5.png,NA,test_set\n", {}, "row 6: 'test_set' is not a split"),
         (CLEAN.replace("NA", '"NA'), {}, "row 2: .* quote left open"),
-        (CLEAN.encode() + "img/5.png,é,\n".encode("cp1252"), {}, "row 6: not valid text"),
+        (CLEAN.encode("utf-16-le"), {}, "not text in utf-8 or windows-1252.*data.encoding"),
+        (CLEAN.replace("café", "猫、").encode("shift_jis"), {}, "not text in.*data.encoding"),
+        (CLEAN.encode("cp1252"), {"encoding": "utf-8"}, "not text in utf-8. "),
         (
             CLEAN.replace("path,label", "photo,animal"),
             {},

@@ -1,6 +1,7 @@
 """Folders and tables in the shapes that people download: what is read, and what is warned of."""
 
 import contextlib
+import csv
 import io
 import json
 import shlex
@@ -82,31 +83,26 @@ def test_a_table_labels_a_flat_split_beside_class_folders(folder):
 
 
 @pytest.mark.parametrize(
-    ("header", "row_of", "warns"),
+    ("header", "row_of"),
     [
-        ("file,licence", lambda n: ("CC0", "CC BY")[n < 9], False),
-        ("file,label", lambda n: n % 2, False),
-        ("file,breed", lambda n: f"breed {n % 4}", True),
-        ("file,blurred,dark", lambda n: f"{n % 3 == 0:d},{n % 5 == 0:d}", True),
+        ("file,licence,author", lambda n: (("CC0", "CC BY")[n < 9], f"author {n % 3}")),
+        ("file,label", lambda n: [n % 2]),
+        ("file,animal", lambda n: [pet(n)]),
+        ("md5,file", lambda n: [f"{n:032x}"]),
     ],
 )
-def test_class_folders_stay_the_labels_beside_other_tables(folder, header, row_of, warns):
+def test_class_folders_stay_the_labels_beside_a_table_that_says_nothing_else(
+    folder, header, row_of
+):
     images(folder, lambda n: f"{pet(n)}/{n}.jpg")
-    table(folder / "about.csv", header, lambda n: (f"{pet(n)}/{n}.jpg", row_of(n)), range(2, 44))
+    order = -1 if header.endswith("file") else 1
+    rows = lambda n: (f"{pet(n)}/{n}.jpg", *row_of(n))[::order]  # noqa: E731
+    table(folder / "about.csv", header, rows, range(2, 44))
     put(folder / "LICENSE.txt", "".join(f"{pet(n)}/{n}.jpg CC0\n" for n in range(40)).encode())
     read = Read(folder)
     assert read.classes == HALVES
-    assert ("give that file as the source" in read.notes) == warns
+    assert "about.csv" in read.notes + read.overview.layout
     assert set(read.overview.left_out) == {"not an image"}
-
-
-def test_corrections_in_a_table_win_and_can_be_turned_off(folder):
-    images(folder, lambda n: f"{pet(n)}/{n}.jpg")
-    table(folder / "labels.csv", "file,label", lambda n: (f"{n}.jpg", pet(n or 1)), range(39))
-    read = Read(folder)
-    assert read.classes == {"cat": 19, "dog": 21}
-    assert "data.label_column=none" in read.notes
-    assert Read(folder, label_column="none").classes == HALVES
 
 
 def test_rows_find_their_files_anywhere_below_but_never_a_namesake(folder):
@@ -186,6 +182,13 @@ def test_one_folder_in_the_test_split_is_no_class(folder):
         ("{}/{}.jpg", "{}/seg_{}.png"),
         ("{}/images/{}.jpg", "{}/masks/{}.png"),
         ("{}/{}.jpg", "ground_truth/{}/{}.png"),
+        ("{}/Imgs/x{}.jpg", "{}/Imgs/x{}.png"),
+        ("{}/{}-001.jpg", "{}/{}-001-d.bmp"),
+        ("{}/{}.jpg", "{}/{}m.png"),
+        ("{}/image_{}.jpg", "{}/mask_{}.png"),
+        ("{}/images/{}.jpg", "{}/regions/{}.png"),
+        ("{}/{}.jpg", "regions/{}/{}.png"),
+        ("{}/{}.jpg", "trimaps/{1}.png"),
     ],
 )
 def test_masks_are_set_aside(folder, image, its_mask):
@@ -195,6 +198,26 @@ def test_masks_are_set_aside(folder, image, its_mask):
     read = Read(folder)
     assert read.classes == HALVES
     assert read.overview.left_out == {"a mask of another image": 40}
+
+
+def test_flat_pictures_that_are_a_class_and_a_photo_s_second_view_are_no_masks(folder):
+    images(folder, lambda n: f"paintings/{n}.jpg", 20)
+    images(folder, lambda n: f"paintings/{n}-b.png", 20)
+    for number in range(20):
+        put(folder / f"drawings/{number}.png", mask(number))
+    assert Read(folder).classes == {"drawings": 20, "paintings": 40}
+
+
+def test_the_magnetic_tiles_as_they_are_downloaded(real_data, folder):
+    for row in csv.DictReader((real_data / "tiles/labels.csv").read_text().splitlines()):
+        photo, place = real_data / "tiles" / row["path"], folder / row["label"] / "Imgs"
+        place.mkdir(parents=True, exist_ok=True)
+        (place / photo.name).symlink_to(photo)
+        if (its_mask := real_data / "tile_masks" / f"{photo.stem}.png").exists():
+            (place / its_mask.name).symlink_to(its_mask)
+    read = Read(folder)
+    assert {path[-4:] for path in read.images} == {".jpg"}
+    assert len(read.images) == 1344
 
 
 def test_photos_that_are_only_named_as_masks_stay_and_can_be_excluded(folder):

@@ -1,12 +1,16 @@
 """Tables that Shardline wrote are told by their columns, and are not taken for labels."""
 
 import csv
+import io
 import json
-import shlex
+import re
 import shutil
+from pathlib import Path
 
 import openpyxl
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 import shardline
 from shardline import InputError
@@ -14,6 +18,7 @@ from shardline.base import spreadsheet
 from shardline.settings import Settings, parsing
 from shardline.steps import auditing, predicting, scanning
 from tests import helpers
+from tests.datasets.downloads import Read
 from tests.helpers import COLOURS, make_source, put
 
 OF_EVERY_IMAGE = [
@@ -89,13 +94,6 @@ def preview(source, settings=None):
     return scanning.preview(str(source), str(source.with_name("new root")), checked)
 
 
-def following_the_advice(source):
-    with pytest.raises(InputError, match="Shardline wrote") as refusal:
-        preview(source)
-    words = shlex.split(str(refusal.value).splitlines()[-1])
-    return preview(source, dict(word.split("=", 1) for word in words if word.startswith("data.")))
-
-
 @pytest.mark.parametrize("settings", [{}, {"data.label_column": "label"}])
 @pytest.mark.parametrize("name", WRITTEN)
 def test_in_a_source_it_is_passed_over_and_named(written, photos, name, settings):
@@ -137,16 +135,47 @@ def test_a_run_s_tables_are_refused_as_the_source(written, name):
 
 
 @pytest.mark.parametrize("name", OF_EVERY_IMAGE)
-def test_as_the_source_it_is_refused_and_the_advice_works(written, photos, name):
-    assert following_the_advice(shutil.copy(written / name, photos / name)).classes == [*COLOURS]
+def test_as_the_source_it_is_a_label_file_wherever_it_lies(written, tmp_path, name):
+    read = preview(Path(shutil.copy(written / name, tmp_path)))
+    assert read.class_counts == dict.fromkeys(COLOURS, 20)
+    assert "Unless a person has checked its labels" in read.notes[0]
 
 
-def test_the_advice_finds_images_that_were_named_from_the_current_folder(
-    written, photos, monkeypatch
-):
+def test_images_that_were_named_from_the_current_folder_are_found(written, photos, monkeypatch):
     monkeypatch.chdir(photos.parent)
-    predicting.to_file(str(written / "root"), "photos", "out/a.csv", None, 1, Settings())
-    assert following_the_advice(photos.with_name("out") / "a.csv").classes == [*COLOURS]
+    predicting.to_file(str(written / "root"), "photos", "out/today/a.csv", None, 1, Settings())
+    assert preview(photos.parent / "out/today/a.csv").classes == [*COLOURS]
+
+
+def test_odd_names_and_classes_come_back_as_they_were(tmp_path, monkeypatch):
+    classes = dict(zip(["=1+1", "a;b", "'@x"], COLOURS.values(), strict=True))
+    source, root = make_source(tmp_path / "source", 20, classes), tmp_path / "root"
+    helpers.run(source, root, helpers.QUICK)
+    names = ["-a.png", "two\nlines.png", "=b.png", '"c", d.png', "'+e.png", "f.png"]
+    wanted = {name: list(classes)[at % 3] for at, name in enumerate(names)}
+    for name, label in wanted.items():
+        put(tmp_path / "new" / name, helpers.picture(name, classes[label]))
+    monkeypatch.chdir(tmp_path / "new")
+    helpers.cli("predict", "--root", root, "--csv", "answers.csv", "--", *names)
+    picked = predicting.pick(str(root), names, None, len(names))
+    header, *rows = csv.reader(io.StringIO(predicting.label_file(picked).decode(), newline=""))
+    with open("picked.csv", "w", newline="") as file:
+        csv.writer(file).writerows([header, *([path, said, said] for path, _, said in rows)])
+    audited = root / auditing.audit(helpers.start(root, "audit")).table
+
+    assert {p: e.label for p, e in Read(tmp_path / "new/answers.csv").images.items()} == wanted
+    by_hand = Read(tmp_path / "new/picked.csv")  # Here `a;b` is a list, as a person would mean it.
+    assert {p: ";".join(json.loads(e.label)) for p, e in by_hand.images.items()} == wanted
+    assert Read(Path(shutil.copy(audited, tmp_path))).classes == dict.fromkeys(classes, 20)
+    for file in (Path("answers.csv"), audited):
+        cells = [cell for row in csv.reader(file.open(newline="")) for cell in row]
+        assert [cell for cell in cells if re.match(r"[=+@]|-\D", cell)] == []
+
+
+@given(st.text("'=+-@1a \t"))
+def test_any_cell_reads_back(cell):
+    (written,) = next(csv.reader(io.StringIO(spreadsheet.encode([cell], []).decode())))
+    assert spreadsheet.as_written(written) == cell
 
 
 @pytest.mark.parametrize("name", ["predictions.csv", "findings.csv"])

@@ -46,6 +46,15 @@ def test_what_is_not_read_is_named(folder, files, words):
         (lambda n: f"v1/{('train', 'test')[n < 12]}/{pet(n)}/{n}.jpg", "one level too high"),
         (lambda n: f"{pet(n)}/{('train', 'test')[n < 12]}/{n}.jpg", "splits inside its classes"),
         (lambda n: f"{'train' if n % 2 == 0 < n else 'test'}/{pet(n)}/{n}.jpg", "anomaly"),
+        (lambda n: f"a/b/c/{pet(n)}/{n}.jpg", "one level too high"),
+        (lambda n: f"a/b/{('train', 'test')[n < 12]}/{pet(n)}/{n}.jpg", "one level too high"),
+        (lambda n: f"{pet(n)}/{('train', 'test')[n < 12]}/p{n}/{n}.jpg", "splits inside its"),
+        (lambda n: f"test/{pet(n)}/{n}.jpg", "no training images"),
+        (
+            lambda n: f"{f'test/{pet(n).title()}s' if n < 12 else f'train/{pet(n)}'}/{n}.jpg",
+            "spell",
+        ),
+        (lambda n: f"{'test/test_' if n < 12 else 'train/'}{pet(n)}/{n}.jpg", "other spellings"),
     ],
 )
 def test_a_refusal_ends_with_a_command_that_works(folder, root, path_of, words):
@@ -67,6 +76,55 @@ def test_so_does_that_of_a_label_file(folder, root, header, row_of, words, class
     table(folder / "l.csv", header, lambda n: (f"{n}.jpg", *row_of(n)))
     for source in (folder, folder / "l.csv"):
         assert len(after_following_the_advice(source, root, words).classes) == classes
+
+
+@pytest.mark.parametrize("held_out", [("0", "1"), ("Katze", "Hund")])
+def test_classes_that_may_be_the_same_under_other_names_are_never_pooled(folder, root, held_out):
+    images(folder, lambda n: f"train/{pet(n)}/{n}.jpg")
+    images(folder, lambda n: f"test/{held_out[n % 2]}/{n}.jpg", 12)
+    assert after_following_the_advice(folder, root, "barely overlap").class_counts == HALVES
+    with pytest.raises(InputError, match="barely overlap"):
+        helpers.shard(folder, root)
+
+
+@pytest.mark.parametrize("inside", ["train", "train/images"])
+def test_pooling_is_not_advised_where_the_training_images_only_lack_their_labels(folder, inside):
+    images(folder, lambda n: f"{inside}/{n}.jpg")
+    images(folder, lambda n: f"val/{pet(n)}/{n}.jpg", 12)
+    with pytest.raises(InputError, match=r"training images, such as train/.*CSV file\.$"):
+        Read(folder)
+
+
+def test_one_mistyped_split_is_to_be_corrected_and_not_done_without(folder):
+    images(folder, lambda n: f"{n}.jpg")
+    rows = lambda n: (f"{n}.jpg", pet(n), "tset" if n == 7 else "train")  # noqa: E731
+    with pytest.raises(InputError, match=r"row 9: 'tset' is not a split.*nothing\.$"):
+        Read(table(folder / "l.csv", "file,label,split", rows))
+
+
+@pytest.mark.parametrize(
+    ("header", "row_of", "words", "classes"),
+    [
+        ("file,sex,finding", lambda n: ("MF"[n < 9], pet(n)), "'finding'", HALVES),
+        (
+            "file,mood,cat,dog",
+            lambda n: ("ab"[n < 9], int(n < 20), int(n > 20)),
+            "columns of 0 and 1",
+            {"cat": 20, "dog": 19},
+        ),
+    ],
+)
+def test_the_advised_column_gives_the_labels(folder, root, header, row_of, words, classes):
+    images(folder, lambda n: f"{n}.jpg")
+    table(folder / "l.csv", header, lambda n: (f"{n}.jpg", *row_of(n)))
+    assert after_following_the_advice(folder, root, words).class_counts == classes
+
+
+def test_the_advised_folder_has_the_images(folder, root):
+    for name in ("large", "small"):
+        images(folder, lambda n, name=name: f"{name}/{n}.jpg")
+    file = table(folder / "l.csv", "file,label", lambda n: (f"{n}.jpg", pet(n)))
+    assert after_following_the_advice(file, root, "could be in").class_counts == HALVES
 
 
 def test_tables_that_disagree_are_refused_and_ones_that_agree_are_not(folder, root):

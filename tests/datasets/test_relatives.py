@@ -10,6 +10,7 @@ from shardline.datasets import dataset as datasets
 from shardline.imaging import likeness
 from shardline.table import images as distinct
 from tests import helpers
+from tests.datasets.downloads import HALVES, Read, after_following_the_advice, images, pet
 from tests.evaluation import nights
 from tests.helpers import put
 
@@ -21,7 +22,7 @@ def with_copies(source, qualities, each=20):
         for number in range(each):
             for quality in qualities:
                 data = nights.picture(name, number, "JPEG", quality=quality)
-                put(source / name / f"{number}-{quality}.jpg", data)
+                put(source / name / f"{number}-{quality}q.jpg", data)
     return source
 
 
@@ -48,9 +49,9 @@ def test_the_copies_of_a_picture_share_a_split_a_fold_and_a_group(tmp_path, root
     assert result["near_duplicates"] == 0
     assert result["decoded"] == 40 * len(qualities)
     assert f"{40 * len(qualities)} images are copies of 40 pictures" in " ".join(result["notes"])
-    images = datasets.load(str(root)).images("train", "validation", "test")
-    assert len(set(images.values("group"))) == 40
-    assert len(set(distinct.lots(images))) == 40
+    written = datasets.load(str(root)).images("train", "validation", "test")
+    assert len(set(written.values("group"))) == 40
+    assert len(set(distinct.lots(written))) == 40
 
 
 def test_the_score_counts_pictures_and_the_next_night_is_not_locked_out(tmp_path, root):
@@ -70,7 +71,7 @@ def test_a_new_copy_joins_the_old_image_which_stays_also_when_the_other_has_gone
     before = splits(root)
     for path in before:
         smaller = Image.open(io.BytesIO((source / path).read_bytes())).resize((36, 36))
-        put(source / path.replace("-90.jpg", "-small.png"), helpers.encode(smaller))
+        put(source / path.replace("-90q.jpg", "-small.png"), helpers.encode(smaller))
     assert helpers.shard(source, root, SIZE)["changes"]["moved"] == 0
     assert {len(found) for found in splits_by(root, picture_of).values()} == {1}
     for path in before:
@@ -141,3 +142,40 @@ def test_new_patients_move_no_old_one(tmp_path, root):
     result = helpers.shard(in_folders(source, "patient_{}", 20, start=1000), root)
     assert result["changes"]["moved"] == 0
     assert {len(found) for found in splits_by(root, lambda p: p.split("/")[1]).values()} == {1}
+
+
+@pytest.mark.parametrize(
+    ("name", "is_group"),
+    [
+        ("video{group:02}_frame{number:04}", True),
+        ("walk-{letter}_frame_{number}", True),
+        ("xray_patient{group}_{number}_front", True),
+        ("P{group:03}_view{number}", True),
+        ("CNV-10{group}-{number}", True),
+        ("IMG_202401{group:02}_{number:06}", False),
+        ("cam{group}_{number}", False),
+        ("img_{group}{number}", False),
+    ],
+)
+def test_a_patient_or_a_clip_in_the_name_is_a_group(folder, name, is_group):
+    def path_of(number):
+        group = number // 4
+        stem = name.format(group=group + 1, letter=chr(97 + group), number=number)
+        return f"{pet(group)}/{stem}.jpg"
+
+    images(folder, path_of, 96)
+    read = Read(folder)
+    groups = [read.images[path_of(number)].group for number in range(96)]
+    assert len(set(groups)) == (24 if is_group else 1)
+    assert groups[::4] == groups[3::4]
+
+
+@pytest.mark.parametrize("outer", ["patient_{}", "88{:02}"])
+def test_classes_inside_patients(folder, root, outer):
+    images(folder, lambda n: f"{outer.format(n // 4)}/{pet(n)}/{n}.jpg")
+    if outer.startswith("patient"):
+        read = Read(folder).overview
+    else:
+        read = after_following_the_advice(folder, root, "If they are patients")
+    assert read.class_counts == HALVES
+    assert read.splits_from["test"] == "drawn by group"

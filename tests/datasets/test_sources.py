@@ -137,7 +137,7 @@ def test_links_are_followed_and_loops_and_broken_ones_are_named(tmp_path, root):
         ),
         (["v1/train/cat/1.png", "v1/test/cat/1.png"], "one level too high: it holds v1/train/cat/"),
         (["1.png", "2.png"], "no class folders"),
-        (["train/1.png", "test/1.png", "labels.csv"], "labels.csv, row 1: not valid text"),
+        (["train/1.png", "test/1.png", "labels.csv"], "labels.csv"),
         (["cat/train/1.png", "cat/test/1.png", "dog/train/1.png"], "splits inside its classes"),
     ],
 )

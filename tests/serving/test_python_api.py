@@ -1,11 +1,15 @@
 """Shardline from Python, as a notebook or a script uses it."""
 
+import base64
+import gzip
 import io
 import pickle
 import subprocess
 import sys
 
+import cv2
 import numpy as np
+import pyarrow as pa
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -59,6 +63,51 @@ def test_every_form_of_an_image_gets_the_same_answer_and_a_bad_one_its_error(pro
     assert classifier.embed(np.stack([image] * 3)).shape == (3, 128)
     with pytest.raises(shardline.InputError, match="#1: not an image"):
         classifier.embed([data, b"junk"])
+
+
+FORMS = {
+    "an open file": io.BytesIO,
+    "a memoryview": memoryview,
+    "a row of bytes": lambda data: np.frombuffer(data, np.uint8),
+    "a column of bytes": lambda data: np.frombuffer(data, np.uint8)[:, None],
+    "an array of files": lambda data: np.array([data], object),
+    "a column of Arrow's": lambda data: pa.array([data]),
+    "base64": lambda data: base64.b64encode(data).decode(),
+    "base64 in lines": base64.encodebytes,
+    "a data URL": lambda data: "data:image/png;base64," + base64.b64encode(data).decode(),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_file_as_programs_pass_it_is_one_image(promoted, photos, form):
+    classifier = shardline.Classifier.load(promoted)
+    (answer,) = classifier.predict(FORMS[form](photos[2].read_bytes()))
+    assert answer == classifier.predict(photos[2])[0].replace(source="#0")
+
+
+def test_what_is_no_image_gets_one_short_error_that_names_the_cause(promoted, photos):
+    classifier, data = shardline.Classifier.load(promoted), photos[2].read_bytes()
+    twelve_bits = helpers.decode(data).astype(np.uint16) * 16
+    with open(photos[2], "rb") as whole, open(photos[2]) as text:
+        assert classifier.predict(whole)[0].source == str(photos[2])
+        causes = [
+            (text, '"rb"'),
+            (whole, "empty file"),
+            (gzip.compress(data), "gzip"),
+            (base64.b64encode(bytes(9000)).decode(), "no image in base64"),
+            ("http://127.0.0.1/a.png", "never fetched"),
+            (helpers.decode(data).tolist(), "int64 of shape"),
+            ({"bytes": data}, "expected a path"),
+            (cv2.imencode(".png", twelve_bits)[1], "uses 12 bits"),
+            (twelve_bits[..., 0], "uses 12 bits"),
+        ]
+        for image, cause in causes:
+            (answer,) = classifier.predict(image)
+            assert cause in answer.error
+            assert len(answer.source + answer.error) < 400
+    assert (
+        classifier.predict(cv2.imencode(".png", twelve_bits[..., ::-1] * 16)[1])[0].label == "red"
+    )
 
 
 def test_a_pillow_image_keeps_its_orientation(promoted):

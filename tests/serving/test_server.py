@@ -1,5 +1,6 @@
 """The real server, asked as its clients ask it."""
 
+import gzip
 import json
 import signal
 import socket
@@ -64,6 +65,22 @@ def test_uploads_of_every_format_are_answered_and_a_bad_one_stops_no_other(clien
     assert [(row["source"], row["label"]) for row in good] == [(name, "green") for name in formats]
     assert client.post(PREDICT, content=RED).json()["predictions"][0]["label"] == "red"
     assert counted(client, "shardline_images_total", outcome="unreadable") == before + 1
+
+
+def test_a_nameless_part_and_a_data_url_are_answered_and_gzip_is_named(client):
+    url = "data:image/png;base64," + instance(RED)["image_bytes"]["b64"]
+    replies = [
+        client.post(PREDICT, files={"note": (None, "hello"), "image": (None, RED)}),
+        client.post(PREDICT, content=url),
+        client.post(PREDICT, json={"instances": [{"b64": url}]}),
+        client.post(PREDICT, json={"instances": [url]}),
+    ]
+    assert [[row["label"] for row in r.json()["predictions"]] for r in replies] == [["red"]] * 4
+    packed = gzip.compress(RED)
+    assert "gzip" in client.post(PREDICT, content=packed).json()["predictions"][0]["error"]
+    refused = client.post(PREDICT, content=packed, headers={"Content-Encoding": "gzip"})
+    assert refused.status_code == 415
+    assert "gzip" in refused.json()["error"]
 
 
 class Photo(Server):

@@ -196,9 +196,8 @@ def _names(examples: Examples) -> Iterator[tuple[str, Coded, int]]:
 def _is_an_occasion(start: str) -> bool:
     word = re.sub(r"[\d\W_]+$", "", start)
     is_day = re.search(r"(?<!\d)(19|20)\d\d([-_.]?[01]\d[-_.]?[0-3]\d)?$", start)
-    return (
-        bool(is_day) or roles.is_equipment(word) or word.lower() == "cam" or levels.is_part(start)
-    )
+    is_equipment = roles.is_equipment(word) or word.lower() == "cam"
+    return bool(is_day) or is_equipment or levels.is_part(start)
 
 
 def _is_an_id(name: str) -> bool:

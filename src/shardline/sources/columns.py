@@ -137,8 +137,8 @@ def below_header(
                 f"{name}, row {number}: a cell runs over several lines. Is a quote left open?"
             )
         word = value.get("split", "")
-        split = _flagged(row, roles.split_flags) or numbered_splits.get(word)
-        split = split or parse_split(word, name, number)
+        given = _flagged(row, roles.split_flags) or numbered_splits.get(word)
+        split = given or parse_split(word, name, number)
         theirs = tuple(row[at] for at in kept)
         bare = LabelRow(number, value["path"], None, split, value.get("group", ""), theirs)
         parsed.append(labelled(bare, row))
@@ -163,7 +163,8 @@ def _from_column(roles: Roles, is_own: bool) -> tuple[Labeller, list[str]]:
     at = roles.of["label"]
     if is_own:  # We write a list as JSON, so anything else is one name.
         cells = (cell for cell in set(roles.cells(at)) if cell.startswith(('["', "[]")))
-        lists, notes = {c: items for c in cells if (items := _written_out(c)) is not None}, []
+        lists = {cell: items for cell in cells if (items := _written_out(cell)) is not None}
+        notes: list[str] = []
     else:
         lists, notes = _separated(roles)
 
@@ -172,7 +173,7 @@ def _from_column(roles: Roles, is_own: bool) -> tuple[Labeller, list[str]]:
             return row._replace(labels=list(filter(None, [cells[at], *past_the_header])))
         return row._replace(labels=lists.get(cells[at], [cells[at]]) if cells[at] else None)
 
-    return labelled, list(notes)
+    return labelled, notes
 
 
 def _from_marks(roles: Roles, columns: list[int]) -> tuple[Labeller, list[str]]:

@@ -2,6 +2,7 @@
 
 import collections
 import re
+from dataclasses import replace
 from typing import Literal
 
 import numpy as np
@@ -37,20 +38,22 @@ def labelled(found: Found, guide: Guide, listed: Listed, settings: Data) -> tupl
         tables = others
     tables.sort(key=lambda table: (-len(table.labels), table.path.count("/")))
     labelling = [table for table in tables if table.labels]
-    found = found.having(found.examples, *_unused(tables, listed, guide, of_path, settings))
+    notes = _unused(tables, listed, guide, of_path, settings)
+    found = found.having(found.examples, *notes)
+    overruled = replace(found, notes=[*listed.found.notes, *notes])  # Without those on the paths.
     _refuse_rivals(labelling, found, settings)
     tables = [table for table in tables if table.labels or _places_images(table)]
     if not labelling:
         return _joined(found, tables, {}) if tables else found, False
     if not guide:
-        return _joined(found, tables, None), True
+        return _joined(overruled, tables, None), True
 
     said = {at: label for table in labelling for at, label in table.labels.items()}
     pairs = collections.Counter((label, of_path[at]) for at, label in said.items())
     examples = found.examples
     wanted = examples.where("outcome", "") & ~examples.where("split", "test")
     wanted &= examples.matching(filenames.IMAGE_ENDING)
-    share = wanted[list(said)].sum() / max(1, wanted.sum())
+    share = wanted[list({at for t in labelling for at in t.rows})].sum() / max(1, wanted.sum())
     spelling = _spelling(pairs, classes, share)
     differing = [
         at
@@ -61,12 +64,12 @@ def labelled(found: Found, guide: Guide, listed: Listed, settings: Data) -> tupl
     if agrees and (guide == "folders" or all(label.isdigit() for label in said.values())):
         return _joined(found, tables, spelling), False
     if guide == "file names":
-        return _joined(found, tables, None), True
+        return _joined(overruled, tables, None), True
     are_ids = all(re.search(r"\d|^..?$", name) for name in classes)
     if not (settings.label_column or (spelling is None and are_ids and share >= _COVERS)):
         raise _disagreement(labelling, differing or list(said), found)
     note = f"Labels come from {_names(labelling)}, and not the folders. {_OR_THE_FOLDERS}"
-    joined = _joined(found, tables, spelling)
+    joined = _joined(overruled if spelling is None else found, tables, spelling)
     layout = f"the labels in {_names(labelling)}"
     return joined.having(joined.examples, note, layout=layout), spelling is None
 
@@ -199,7 +202,7 @@ def _disagreement(tables: list[Table], rows: list[int], found: Found) -> InputEr
     labels = first_few(table.rows[rows[0]].labels or ()) or "no label"
     titles = {table.content.label_title for table in tables}
     return NeedsChoice(
-        f"{_names(tables)} and the folders disagree about {len(rows):,} images: row "
+        f"{_names(tables)} and the folders disagree about {len(rows):,} of the images: row "
         f"{table.rows[rows[0]].number} of {table.path} gives {labels} to {file.path}.\n"
         f"{_OR_THE_FOLDERS} To go by the label files:",
         {"data.label_column": (len(titles) == 1 and titles.pop()) or formats.ANY_COLUMN},

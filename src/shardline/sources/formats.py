@@ -58,7 +58,7 @@ def as_text(data: bytes, name: str, settings: Data) -> tuple[str, str]:
     content, encoding = decoded.unicode_markup or "", decoded.original_encoding or "utf-8"
     allowed = (*tried, decoded.detector.sniffed_encoding or "utf-8")
     # The library goes on to guess, and guesses are often wrong for a short file.
-    if codecs.lookup(encoding) not in map(codecs.lookup, allowed) or "\0" in content:
+    if codecs.lookup(encoding) not in map(codecs.lookup, allowed) or "\0" in content[:4]:
         raise InputError(
             f"{name} is not text in {' or '.join(tried)}. Save it as UTF-8, or set data.encoding "
             "to what it is, such as shift_jis or utf-16-le."
@@ -73,7 +73,8 @@ def on_encoding(name: str, encoding: str, texts: list[str]) -> list[str]:
         return []
     return [
         f"{name} was read as {encoding}, which gives {first_few(dict.fromkeys(shown))}. If that is "
-        "garbled, set data.encoding: cp1251 for Cyrillic, cp1253 for Greek, cp1250 for Polish."
+        "garbled, save it as UTF-8 or set data.encoding: cp1251 for Cyrillic, cp1253 for Greek, "
+        "cp1250 for Central European."
     ]
 
 

@@ -91,6 +91,8 @@ def spaced(content: str) -> list[Cells]:
     cut = {number: match for number, line in start if (match := _UP_TO_A_PATH.match(line))}
     if not cut:
         return [(number, line.split()) for number, line in start]
+    if len(cut) < len(start) - max(3, len(start) / 10):  # Prose, YAML or the like.
+        return []
     tails = {number: match.string[match.end() :].strip() for number, match in cut.items()}
     before = _columns_before_the_path([match[0] for match in cut.values()], any(tails.values()))
     # Words are columns only if every row has as many. Otherwise a label has spaces.

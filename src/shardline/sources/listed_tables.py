@@ -184,7 +184,7 @@ class _Reader:
 
     def _names_images(self, start: bytes) -> bool:
         """Whether several images are named in it, whatever its format."""
-        text = start.replace(b"\0", b"").decode(errors="ignore")
+        text = start.replace(b"\0", b"").decode(errors="replace")
         words = set(re.findall(r"[\w().-]+", text))
         stems = {word.rpartition(".")[0] for word in words if filenames.named_as_image(word)}
         # Without an extension, a short number could be anything.

@@ -35,6 +35,7 @@ _NAMED_FOLDER = "/"
 """As a kind's folder: any that is named for masks."""
 
 _SAMPLE, _FEWEST_PAIRS, _MOST_KINDS = 200, 3, 6
+_MOST_TWINS, _NEARBY = 50_000, 40
 _MOST_LEVELS = 24
 
 
@@ -129,15 +130,18 @@ def _kinds(examples: Examples, is_open: Mask) -> list[tuple[_Kind, list[Rows]]]:
     for pattern in ("", rf"(^|[/ _.\d-]){_WORD}[/ _.\d-]", r"\.(png|bmp|gif|tiff?)$"):
         rows = np.flatnonzero(is_open & examples.matching(pattern) if pattern else is_open)
         chosen.append(random.choice(rows, min(_SAMPLE, len(rows)), replace=False))
-    sample = _files(examples, np.unique(np.concatenate(chosen)))
-    tried = [(file, kind) for file in sample for kind in _possible_kinds(file)]
+    sampled = np.unique(np.concatenate(chosen))
+    tried = [(file, kind) for file in _files(examples, sampled) for kind in _possible_kinds(file)]
     if not tried:
         return []
     stems = pa.array(
         {stem for file, kind in tried for stem in kind.stems_of_twin(file)}, pa.string()
     )
-    could_be_twin = is_open & np.asarray(pc.is_in(examples.stems(), stems))
-    pictures = _Pictures(_files(examples, np.flatnonzero(could_be_twin)))
+    rows = np.flatnonzero(is_open & np.asarray(pc.is_in(examples.stems(), stems)))
+    if len(rows) > _MOST_TWINS:  # Every folder has the same names, so a twin is listed nearby.
+        places = np.searchsorted(rows, sampled)[:, None] + np.arange(-_NEARBY, _NEARBY)
+        rows = np.unique(rows.take(places, mode="clip"))
+    pictures = _Pictures(_files(examples, rows))
     pairs = collections.defaultdict(list)
     for file, kind in tried:
         if twin := pictures.twin(file, kind):

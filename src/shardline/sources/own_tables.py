@@ -3,14 +3,16 @@
 import re
 from collections.abc import Iterable
 
-from shardline.base.errors import first_few
+from shardline.base.errors import InputError, first_few
 from shardline.settings import Data
 from shardline.sources.roles import Cells, by_title, plain
 
 REASON = "a table that Shardline wrote"
+_EVALUATION, _FINDINGS = "an evaluation's predictions", "a scan's findings"
 
 # Few of each table's titles, since people delete columns, and add their own.
 _TELLING_TITLES = {
+    _EVALUATION: ("championpredicted", "id label predicted probability correct"),
     "the answers of `shardline predict`": (
         "source label probability",
         "source labels probabilities",
@@ -18,13 +20,12 @@ _TELLING_TITLES = {
         "probability needsreview reason",
         "probabilities needsreview reason",
     ),
-    "an evaluation's predictions": ("championpredicted", "id label predicted probability correct"),
     "an audit's scores": (
         "likelywrong suggested",
         "likelywrong outlierscore",
         "suggested score likely",
     ),
-    "a scan's findings": ("finding path label split detail",),
+    _FINDINGS: ("finding path label split detail",),
 }
 _OUR_TITLES = re.compile(
     r"(labels?|probability)\d*|probabilities|top|error|needsreview|reason|id|(champion)?predicted"
@@ -67,7 +68,12 @@ def passed_over(paths: list[str]) -> str:
 
 
 def warning(name: str, holds: str) -> str:
-    """The note on one that is the source."""
+    """The note on one that is the source. Raises InputError if it lists only some images."""
+    if holds in (_EVALUATION, _FINDINGS):
+        raise InputError(
+            f"Shardline wrote {name}: it holds {holds}, for some of the images only. Give the "
+            "labelled images as the source."
+        )
     return (
         f"Shardline wrote {name}: it holds {holds}. Unless a person has checked its labels, the "
         "model will look better than it is."

@@ -291,7 +291,7 @@ class Roles:
                 )
         if self.split_flags and not settings.split_column:
             titles = first_few(header[at] for at in self.split_flags)
-            yield f"Splits come from {titles}; data.split_column=none does without."
+            yield f"Splits come from {titles} in {self.name}; data.split_column=none does without."
         if settings.group_column:
             return
         if "group" not in self.of:
