@@ -66,6 +66,7 @@ EXPORTS = {
     "first.txt": (each(lambda n: f"{pet(n)} img/{n}.jpg"), HALVES),
     "first.csv": (each(lambda n: f"{pet(n)},img/{n}.jpg"), HALVES),
     "stems.txt": (each(lambda n: f"{n} {n % 2} 1 {n % 5}", "#Image CLASS SPECIES BREED"), NUMBERS),
+    "words.txt": (each(lambda n: f"{n} {('cat', 'big dog')[n % 2]}"), {"big dog": 20, "cat": 20}),
     "labels.dat": (each(lambda n: f"img/{n}.jpg;{pet(n)}", "file;class"), HALVES),
     "LABELS": (each(lambda n: f"img/{n}.jpg {pet(n)}"), HALVES),
     "ticks.csv": (each(lambda n: f"{n}.jpg,{('1,', ',1')[n % 2]}", "file,cat,dog"), HALVES),
@@ -166,6 +167,7 @@ def test_a_list_with_no_labels_gives_the_splits_of_class_folders(folder, files):
     read = Read(folder)
     assert read.classes == HALVES
     assert in_split(read, "test") == {f"{n}.jpg" for n in range(30, 40)}
+    assert read.overview.splits["test"] == 10
 
 
 def test_numbers_take_the_names_in_the_files_or_in_a_list_of_classes(folder):
@@ -241,6 +243,14 @@ def test_a_file_that_names_the_images_and_cannot_be_read_stops_the_run(folder, r
     for image in folder.glob("*/*.jpg"):
         image.rename(folder / image.name)
     with pytest.raises(InputError, match=name):
+        Read(folder)
+
+
+def test_images_whose_labels_are_in_a_file_each_are_refused_by_that_name(folder):
+    images(folder, lambda n: f"images/{n}.jpg")
+    for number in range(40):
+        put(folder / f"images/{number}.json", json.dumps({"flags": {pet(number): True}}).encode())
+    with pytest.raises(InputError, match=r"named after an image, such as 'images/0\.json'"):
         Read(folder)
 
 

@@ -189,6 +189,10 @@ def test_one_folder_in_the_test_split_is_no_class(folder):
         ("{}/images/{}.jpg", "{}/regions/{}.png"),
         ("{}/{}.jpg", "regions/{}/{}.png"),
         ("{}/{}.jpg", "trimaps/{1}.png"),
+        ("{}/{}.jpg", "silhouettes/{1}.png"),
+        ("{}/scans/{}.png", "{}/contours/{}.png"),
+        ("{}/{}_training.tif", "{}/{}_manual1.gif"),
+        ("{0}/c{1}/c{1}_photo/c{1}.bmp", "{0}/c{1}/c{1}_lesion/c{1}_lesion.bmp"),
     ],
 )
 def test_masks_are_set_aside(folder, image, its_mask):

@@ -22,7 +22,7 @@ def with_copies(source, qualities, each=20):
         for number in range(each):
             for quality in qualities:
                 data = nights.picture(name, number, "JPEG", quality=quality)
-                put(source / name / f"{number}-{quality}q.jpg", data)
+                put(source / name / f"{number}x{quality}.jpg", data)
     return source
 
 
@@ -35,7 +35,7 @@ def splits_by(root, name_of):
 
 
 def picture_of(path):
-    return path.partition("-")[0]
+    return path.partition("x")[0]
 
 
 def splits(root):
@@ -71,7 +71,7 @@ def test_a_new_copy_joins_the_old_image_which_stays_also_when_the_other_has_gone
     before = splits(root)
     for path in before:
         smaller = Image.open(io.BytesIO((source / path).read_bytes())).resize((36, 36))
-        put(source / path.replace("-90q.jpg", "-small.png"), helpers.encode(smaller))
+        put(source / path.replace("x90.jpg", "xsmall.png"), helpers.encode(smaller))
     assert helpers.shard(source, root, SIZE)["changes"]["moved"] == 0
     assert {len(found) for found in splits_by(root, picture_of).values()} == {1}
     for path in before:
@@ -151,6 +151,8 @@ def test_new_patients_move_no_old_one(tmp_path, root):
         ("walk-{letter}_frame_{number}", True),
         ("xray_patient{group}_{number}_front", True),
         ("P{group:03}_view{number}", True),
+        ("{group}_eye{number}", True),
+        ("walk-{letter}/frame{number}", True),
         ("CNV-10{group}-{number}", True),
         ("IMG_202401{group:02}_{number:06}", False),
         ("cam{group}_{number}", False),

@@ -32,7 +32,7 @@ _NEGLIGIBLE = 0.001
 _IN_NAMES = (
     (rf"^(?P<group>(?:.*?[^a-z])??(?:{roles.GROUP_WORD}|vid)[ _-]?\d+)\D", _FEWEST_PER_CLASS),
     (r"^(?P<group>.+?)[ _.-]+(?:frame|slice|tile|patch|crop)[ _-]?\d", _FEWEST_PER_CLASS),
-    (r"^(?P<group>[a-z]{0,3}[_-]?\d{2,})[ _-]", roles.FEWEST_GROUPS),  # P017_left
+    (r"^(?P<group>[a-z]{0,3}[_-]?\d+)[ _-]", roles.FEWEST_GROUPS),  # P017_left
     (r"^(?P<group>.*\d.*?)[ _.-]+[a-z]{0,3}\d+$", roles.FEWEST_GROUPS),  # CNV-1016042-12
 )
 
@@ -136,7 +136,8 @@ def with_relatives_grouped(examples: Examples, settings: Data) -> tuple[Examples
     if settings.group_column or 2 * len(rows) <= is_open.sum():
         return examples, []
     labels = examples.coded("label")
-    kinds = itertools.chain(_columns(examples, settings), _folders(examples), _names(examples))
+    in_paths = (find(examples) for find in (_folders, _frames, _names))
+    kinds = itertools.chain(_columns(examples, settings), *in_paths)
     for what, names, fewest in kinds:
         members = rows[~names.where("")[rows]]
         is_plain = fewest < roles.FEWEST_GROUPS  # Only some classes may have been filmed.
@@ -176,9 +177,15 @@ def _folders(examples: Examples) -> Iterator[tuple[str, Coded, int]]:
             yield f"a folder such as {first_few(shown)}", Coded(folders.codes, ids), fewest
 
 
+def _frames(examples: Examples) -> Iterator[tuple[str, Coded, int]]:
+    """A folder of files such as `frame_001.jpg` is a clip, whatever it is called."""
+    if examples.matching(r"/(frame|slice)[ _-]?\d[^/]*$").sum() > len(examples) / 2:
+        yield "a folder of frames", examples.by_path(posixpath.dirname), _FEWEST_PER_CLASS
+
+
 def _names(examples: Examples) -> Iterator[tuple[str, Coded, int]]:
     """The part of each name that stands for a patient or a clip. Days and cameras are neither."""
-    stems, most = examples.stems(), examples.where("outcome", "").sum() / 2
+    stems, count = examples.stems(), examples.where("outcome", "").sum()
     sample = stems.take(np.arange(0, len(stems), max(1, len(stems) // 200)))
     for pattern, fewest in _IN_NAMES:
         matches = pc.sum(pc.match_substring_regex(sample, pattern, ignore_case=True)).as_py()
@@ -186,7 +193,8 @@ def _names(examples: Examples) -> Iterator[tuple[str, Coded, int]]:
             continue
         starts = pc.struct_field(pc.extract_regex(stems, f"(?i){pattern}"), "group")
         coded = pc.dictionary_encode(starts.fill_null(""))
-        if len(coded.dictionary) <= most:
+        # A number that only a few files share by chance is no patient's.
+        if len(coded.dictionary) <= count * (1 if fewest < roles.FEWEST_GROUPS else _MOST):
             ids = ["" if _is_an_occasion(n) else n for n in coded.dictionary.to_pylist()]
             if shown := [name for name in ids if name][:1]:
                 names = Coded(coded.indices.to_numpy(), ids)

@@ -193,7 +193,7 @@ def _spelling(
     )
     spelling = (usual if is_one_to_one and is_telling else {}) | {name: name for name in classes}
     known = sum(count for (label, _), count in pairs.items() if label in spelling)
-    return spelling if 2 * known > pairs.total() or (filed and 2 * share < 1) else None
+    return spelling if 2 * known > pairs.total() or 2 * share < 1 else None
 
 
 def _disagreement(tables: list[Table], rows: list[int], found: Found) -> InputError:
@@ -246,6 +246,10 @@ def _joined(found: Found, tables: list[Table], spelling: Spelling | None) -> Fou
     if absent:
         notes.append(f"{absent:,} rows of {names} name no single file.")
     examples = Examples.collect(rows, titles)
+    if splits and not all(
+        table.labels for table in tables
+    ):  # What no list holds out is trained on.
+        examples = examples.with_text("split", np.flatnonzero(examples.where("split", "")), "train")
     if spelling is not None:
         return found.having(examples, *notes, layout=f"{found.layout}, with {names}")
     is_unlisted = ~examples.where("outcome", "ignored") & (np.arange(len(rows)) < len(files))

@@ -67,6 +67,9 @@ def _with_warning_about_packing(found: Found, classes: list[str]) -> Found:
         is_flat = not found.examples.matching(r"/.*/")[found.examples.where("outcome", "")].any()
         if is_flat or not found.examples.where("split", "").all():
             raise InputError(for_another_job(found.base, "images and their masks"))
+    if len(classes) == 1 and found.notes:
+        problem = f"{found.base} has no class folders, and no label file that can be used."
+        raise InputError("\n".join([problem, *found.notes, levels.EXPECTED]))
     note = (
         f"The classes are {first_few(classes, 3)}, which sound like parts of a download. If the "
         "labels are in a file, give that as the source; if they are in the paths, set data.pattern."
@@ -103,6 +106,6 @@ def _without_strays(found: Found, reason: str, is_outside: Mask | None = None) -
             )
         if ours:
             message += f" {own_tables.passed_over(ours)}"
-        raise InputError(message)
+        raise InputError("\n".join([message, *(n for n in found.notes if n not in message)]))
     note = f"{len(images):,} images have no label and were ignored: {first_few(images, 3)}."
     return found.having(examples, note)

@@ -90,7 +90,10 @@ def spaced(content: str) -> list[Cells]:
     start += lines
     cut = {number: match for number, line in start if (match := _UP_TO_A_PATH.match(line))}
     if not cut:
-        return [(number, line.split()) for number, line in start]
+        rows = [(number, line.split()) for number, line in start]
+        has_words = any(not _NUMBER.fullmatch(cell) for _, cells in rows[1:] for cell in cells[1:])
+        labels_have_spaces = has_words and len({len(cells) for _, cells in rows[1:]}) > 1
+        return [(n, line.split(None, 1)) for n, line in start] if labels_have_spaces else rows
     if len(cut) < len(start) - max(3, len(start) / 10):  # Prose, YAML or the like.
         return []
     tails = {number: match.string[match.end() :].strip() for number, match in cut.items()}

@@ -23,6 +23,7 @@ from shardline.table.examples import Example, written_label
 _NEVER_LABELS = re.compile(
     r"submission|^~\$|(^|[ _-])(readme|licen[cs]es?|credits?|attributions?|copyright)(\.|$)"
 )
+_IMAGE_ENDING = re.compile(filenames.IMAGE_ENDING[:-1], re.IGNORECASE)
 _DOCUMENT = re.compile(r"\.(html?|md|pdf|py|ipynb|sh|log)$", re.IGNORECASE)
 _CLASS_LIST = re.compile(r"(class(es|_?names)|labels?(_names)?|categories)\.(txt|names)")
 _DICTIONARY = re.compile(r"class|categor|map|names")
@@ -152,7 +153,10 @@ class _Reader:
         )
         if filenames.starts_as_image(start) and not is_table:
             return None
-        problem: InputError = NoLabels(f"{file.path} is in no format that Shardline reads.")
+        problem: InputError = NoLabels(
+            f"{file.path} is in no format that Shardline reads. Save it as CSV, with the header "
+            "`path,label`."
+        )
         if file.size <= limits.FILE_BYTES and (is_table or filenames.starts_as_text(start[:512])):
             try:
                 data = file.read(base, root)
@@ -186,7 +190,7 @@ class _Reader:
         """Whether several images are named in it, whatever its format."""
         text = start.replace(b"\0", b"").decode(errors="replace")
         words = set(re.findall(r"[\w().-]+", text))
-        stems = {word.rpartition(".")[0] for word in words if filenames.named_as_image(word)}
+        stems = {word[: end.start()] for word in words if (end := _IMAGE_ENDING.search(word))}
         # Without an extension, a short number could be anything.
         stems |= {word for word in words if len(word) > 4 and re.search(r"\d", word)}
         if not stems:

@@ -31,11 +31,13 @@ _WORD = (
 )
 _AFFIX = re.compile(rf"(?<![a-z]){_WORD}(?![a-z])", re.IGNORECASE)
 _FOLDER = re.compile(rf"(?:.*[ _-])?{_WORD}", re.IGNORECASE)
+_LAST_WORD = r"[ _.-]+[A-Za-z]+$"
 _NAMED_FOLDER = "/"
 """As a kind's folder: any that is named for masks."""
 
-_SAMPLE, _FEWEST_PAIRS, _MOST_KINDS = 200, 3, 6
+_SAMPLE, _FEWEST_PAIRS, _MOST_KINDS = 200, 3, 8
 _MOST_TWINS, _NEARBY = 50_000, 40
+_MOST_NAMESAKES = 6
 _MOST_LEVELS = 24
 
 
@@ -76,26 +78,42 @@ class _Kind(NamedTuple):
 
 
 class _Pictures:
-    """The files that could be a mask's twin."""
+    """The files that could be a mask's twin, each also under its name without the last word."""
 
     def __init__(self, files: Iterable[_File]) -> None:
         self._by_place: dict[tuple[str, ...], list[_File]] = collections.defaultdict(list)
+        self._below: dict[tuple[str, ...], list[_File]] = collections.defaultdict(list)
         self._anywhere: dict[str, _File] = {}
         for file in files:
-            self._by_place[_place(file.folders, file.stem)].append(file)
+            self._by_place[_place(file.folders, file.stem)].insert(0, file)
+            if (short := re.sub(_LAST_WORD, "", file.stem)) != file.stem:
+                self._by_place[_place(file.folders, short)].append(file)
+            for depth in range(len(file.folders) + 1):
+                self._below[*file.folders[:depth], file.stem].append(file)
             if not any(map(_FOLDER.fullmatch, file.folders)):
                 self._anywhere[file.stem] = file
 
     def twin(self, file: _File, kind: _Kind) -> _File | None:
-        """In the same or a parallel folder; or anywhere, if the mask's folder is named so."""
+        """In the same or a parallel folder; or else the nearest, if no other is as near."""
+
+        def could_be(other: _File) -> bool:
+            is_namesake = (other.stem, other.ending) == (file.stem, file.ending)
+            return not any(map(kind.owns, other.folders)) and bool(kind.folder or not is_namesake)
+
         folders = [name for name in file.folders if not kind.owns(name)]
         for stem in kind.stems_of_twin(file):
-            for other in self._by_place.get(_place(folders, stem), ()):
-                is_namesake = (other.stem, other.ending) == (file.stem, file.ending)
-                if (kind.folder or not is_namesake) and not any(map(kind.owns, other.folders)):
+            beside = self._by_place.get(_place(folders, stem), [])[:_MOST_NAMESAKES]
+            for other in filter(could_be, beside):
+                if other.stem == stem or kind.after:
                     return other
             if kind.folder == _NAMED_FOLDER and stem in self._anywhere:
                 return self._anywhere[stem]
+            for depth in range(len(file.folders), -1, -1):
+                near = self._below.get((*file.folders[:depth], stem), [])
+                if len(near) > _MOST_NAMESAKES:
+                    break
+                if others := list(filter(could_be, near)):
+                    return others[0] if len(others) == 1 else None
         return None
 
 
@@ -108,7 +126,8 @@ def set_aside(found: Found, root: str) -> Found:
         if not pairs:
             continue
         sample = [(mask, picture) for mask, picture in map(examples.take, pairs)]
-        test = _are_mask_and_picture if kind.is_named else _are_so_and_of_one_size
+        is_doubtful = kind.folder and not kind.is_named  # It could be a class.
+        test = _are_so_and_of_one_size if is_doubtful else _are_mask_and_picture
         if twins.holds_for_most(test, sample, found, root):
             rows = _members(kind, examples, is_open)
             is_open[rows] = False
@@ -137,7 +156,11 @@ def _kinds(examples: Examples, is_open: Mask) -> list[tuple[_Kind, list[Rows]]]:
     stems = pa.array(
         {stem for file, kind in tried for stem in kind.stems_of_twin(file)}, pa.string()
     )
-    rows = np.flatnonzero(is_open & np.asarray(pc.is_in(examples.stems(), stems)))
+    whole = examples.stems()
+    short = pc.replace_substring_regex(whole, _LAST_WORD, "")
+    rows = np.flatnonzero(
+        is_open & np.asarray(pc.or_(pc.is_in(whole, stems), pc.is_in(short, stems)))
+    )
     if len(rows) > _MOST_TWINS:  # Every folder has the same names, so a twin is listed nearby.
         places = np.searchsorted(rows, sampled)[:, None] + np.arange(-_NEARBY, _NEARBY)
         rows = np.unique(rows.take(places, mode="clip"))
@@ -145,10 +168,21 @@ def _kinds(examples: Examples, is_open: Mask) -> list[tuple[_Kind, list[Rows]]]:
     pairs = collections.defaultdict(list)
     for file, kind in tried:
         if twin := pictures.twin(file, kind):
-            pairs[kind].append(np.array([file.row, twin.row]))
-    kinds = [kind for kind in pairs if kind.is_named or len(pairs[kind]) >= _FEWEST_PAIRS]
+            pairs[kind].append((file, twin))
+    kinds = [kind for kind in pairs if kind.is_named or _is_no_class(kind, pairs[kind])]
     kinds.sort(key=lambda kind: (not kind.is_named, -len(pairs[kind]), kind.ending != ".png"))
-    return [(kind, pairs[kind]) for kind in kinds[:_MOST_KINDS]]
+    return [(k, [np.array([a.row, b.row]) for a, b in pairs[k]]) for k in kinds[:_MOST_KINDS]]
+
+
+def _is_no_class(kind: _Kind, pairs: list[tuple[_File, _File]]) -> bool:
+    """If the twins all lie in one other folder, these are two classes that are numbered alike."""
+
+    def folders(file: _File) -> set[str]:
+        return {n for n in file.folders if not kind.owns(n) and not levels.is_packing(n)}
+
+    are_beside = all(folders(file) == folders(twin) for file, twin in pairs)
+    are_spread = len({frozenset(folders(twin)) for _, twin in pairs}) > 1
+    return len(pairs) >= _FEWEST_PAIRS and (are_beside or are_spread)
 
 
 def _possible_kinds(file: _File) -> Iterator[_Kind]:
@@ -180,8 +214,7 @@ def _place(folders: list[str], stem: str) -> tuple[str, ...]:
 
 @functools.lru_cache(maxsize=1024)
 def _tells_apart(folder: str) -> bool:
-    only_holds = levels.only_holds(folder) or folder.lower() in ("raw", "rgb", "original", "input")
-    return not only_holds or bool(filenames.split_within(folder))
+    return not levels.only_holds(folder) or bool(filenames.split_within(folder))
 
 
 def _members(kind: _Kind, examples: Examples, is_open: Mask) -> Rows:
