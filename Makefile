@@ -9,7 +9,7 @@ ENGINE ?= docker
 KINDS ?= cpu tpu dataflow serving
 TAG ?= latest
 
-.PHONY: help install demo test test-slow tpu-compiler lint bench format pins dist check-wheel images push check-images
+.PHONY: help install demo test test-slow tpu-compiler mediapipe lint bench format pins dist check-wheel images push check-images
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  %-14s %s\n", $$1, $$2}' Makefile
@@ -35,6 +35,13 @@ test-slow: $(READY) ## Run the slow proofs: whole pipelines, killed processes, r
 
 tpu-compiler: $(READY) ## Install the TPU compiler that preflight and its tests use
 	$(BIN)/python -c 'from shardline.training import tpu_compiler as c; c.is_installed() or c.install()'
+
+# It needs another protobuf and NumPy than we do. Its classifier needs few of its dependencies.
+mediapipe: $(READY) ## Install MediaPipe, on which a test tries the LiteRT export
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python build/mediapipe
+	$(BIN)/uv pip install --quiet --python build/mediapipe --no-deps mediapipe==0.10.21
+	$(BIN)/uv pip install --quiet --python build/mediapipe \
+	  absl-py attrs flatbuffers matplotlib 'numpy<2' opencv-python-headless 'protobuf<5'
 
 # mypy and import-linter cannot follow setup.py's mapping, so they get the package as installed.
 lint: $(READY) ## Check style, types and the direction of imports

@@ -84,6 +84,18 @@ resource "google_service_account_iam_member" "endpoint" {
   role               = each.value.role
 }
 
+# Vertex AI's service agent needs this to run an endpoint as an account of ours. The agent must
+# exist by then; docs/cloud.md has the command.
+data "google_project" "ours" {
+  project_id = var.project
+}
+
+resource "google_service_account_iam_member" "agent" {
+  service_account_id = google_service_account.endpoint.name
+  member             = "serviceAccount:service-${data.google_project.ours.number}@gcp-sa-aiplatform.iam.gserviceaccount.com"
+  role               = "roles/iam.serviceAccountAdmin"
+}
+
 resource "google_storage_bucket_iam_member" "source" {
   for_each = var.source_buckets
 

@@ -43,8 +43,12 @@ def checks(request: Request) -> Iterator[Check]:
 def _api(settings: Kubeflow) -> Check:
     try:
         with runs.explaining_errors(settings):
-            runs.client(settings).list_experiments(namespace=settings.namespace)
+            api = runs.client(settings)
+            version = ".".join(map(str, runs.version(api))) or "unknown"
+            api.list_experiments(namespace=settings.namespace)
     except ShardlineError as error:
         detail, _, fix = str(error).partition("\n")
         return doctor.failed("Kubeflow Pipelines", detail, fix or "Check kubeflow.host.")
-    return doctor.ok("Kubeflow Pipelines", f"{settings.host} answers, and lets you in.")
+    return doctor.ok(
+        "Kubeflow Pipelines", f"{settings.host} lets you in. Its version is {version}."
+    )

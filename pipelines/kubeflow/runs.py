@@ -1,7 +1,9 @@
 """Submits the pipeline to a cluster's Kubeflow Pipelines, and follows it."""
 
 import contextlib
+import json
 import os
+import re
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -24,6 +26,8 @@ from shardline.settings.schema import Kubeflow
 TOKEN_VARIABLE = "SHARDLINE_KUBEFLOW_TOKEN"
 FAILURES = (kfp_server_api.ApiException, urllib3.exceptions.HTTPError)
 
+OLDEST, _KNOWS_RETRY_POLICY = (2, 4), (2, 18)
+
 _ENDED = ("SUCCEEDED", "FAILED", "CANCELED", "SKIPPED")
 _RETRY = Retry(
     lambda error: isinstance(error, FAILURES) and getattr(error, "status", 500) >= 500,
@@ -39,7 +43,29 @@ def client(settings: Kubeflow) -> Any:
             "Set kubeflow.host to the address of Kubeflow Pipelines. After `kubectl port-forward "
             "-n kubeflow svc/ml-pipeline-ui 8080:80` that is http://localhost:8080."
         )
-    return kfp.Client(settings.host, existing_token=os.environ.get(TOKEN_VARIABLE))
+    # A token in a file is read for each request, since whoever put it there renews it.
+    has_token_file = os.environ.get(kfp.client.KF_PIPELINES_SA_TOKEN_ENV)
+    return kfp.Client(
+        settings.host,
+        existing_token=os.environ.get(TOKEN_VARIABLE),
+        credentials=kfp.client.ServiceAccountTokenVolumeCredentials() if has_token_file else None,
+        ssl_ca_cert=os.environ.get("SSL_CERT_FILE"),
+    )
+
+
+def version(api: Any) -> tuple[int, ...]:
+    """The server's, as major and minor; empty if it does not say. Refuses one that is too old."""
+    # The client's own type for this answer leaves the version out.
+    reply = api._healthz_api.healthz_service_get_healthz(_preload_content=False)
+    tag = json.loads(reply.data).get("tag_name", "")
+    match = re.fullmatch(r"v?(\d+)\.(\d+)\.\d+.*", tag)
+    found = tuple(map(int, match.groups())) if match else ()
+    if found and found < OLDEST:
+        raise InputError(
+            f"Kubeflow Pipelines {tag} is too old: it refuses the way that volumes and secrets are "
+            f"named now.\nUpgrade to {'.'.join(map(str, OLDEST))} or later, as in Kubeflow 1.10."
+        )
+    return found
 
 
 def experiment(api: Any, settings: Kubeflow) -> str:
@@ -53,10 +79,11 @@ def link(settings: Kubeflow, page: str, id: str) -> str:
 
 
 @contextlib.contextmanager
-def compiled(request: Request) -> Iterator[str]:
-    """The path of its spec, which KFP's client takes only from a file."""
+def compiled(request: Request, api: Any = None) -> Iterator[str]:
+    """The path of its spec, which KFP's client takes only from a file. It suits that server."""
+    is_recent = api is not None and version(api) >= _KNOWS_RETRY_POLICY
     with tempfile.TemporaryDirectory(prefix="shardline-") as scratch:
-        dag.write(spec.build(request), path := f"{scratch}/pipeline.yaml")
+        dag.write(spec.build(request, is_recent), path := f"{scratch}/pipeline.yaml")
         yield path
 
 
@@ -74,31 +101,32 @@ def explaining_errors(settings: Kubeflow) -> Iterator[None]:
         answer = " ".join(str(error.body or error.reason).split())[:400]
         raise ShardlineError(f"Kubeflow answered {error.status}: {answer}{hint}") from error
     except (urllib3.exceptions.HTTPError, TimeoutError) as error:
+        cause = first_line(getattr(error, "reason", None) or error)
+        hint = "\nPut the path of its authority's certificate in SSL_CERT_FILE."
         raise ShardlineError(
-            f"Nothing answers as Kubeflow Pipelines at kubeflow.host={settings.host}: "
-            f"{first_line(getattr(error, 'reason', None) or error)}"
+            f"Nothing answers as Kubeflow Pipelines at kubeflow.host={settings.host}: {cause}"
+            + (hint if "CERTIFICATE_VERIFY_FAILED" in cause else "")
         ) from error
 
 
 def submit(request: Request, dry_run: bool) -> Submission:
     """Creates the run, and does not wait for it."""
     settings = request.settings.kubeflow
-    with compiled(request) as path:
+    with compiled(request) as path:  # What cannot work is refused before anything is sent.
         if dry_run:
             sent = {"display_name": request.run_id, "parameters": request.parameters()}
             documents = list(yaml.safe_load_all(Path(path).read_text()))
             return Submission(
                 status="dry-run", id=request.run_id, request=sent | {"spec": documents}
             )
-        with explaining_errors(settings):
-            api = client(settings)
-            run = api.run_pipeline(
-                experiment(api, settings),
-                request.run_id,
-                path,
-                request.parameters(),
-                service_account=settings.service_account or None,
-            )
+    with explaining_errors(settings), compiled(request, api := client(settings)) as path:
+        run = api.run_pipeline(
+            experiment(api, settings),
+            request.run_id,
+            path,
+            request.parameters(),
+            service_account=settings.service_account or None,
+        )
     page = link(settings, "runs", run.run_id)
     return Submission(status="submitted", id=request.run_id, job=run.run_id, console=page)
 

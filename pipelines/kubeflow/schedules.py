@@ -99,7 +99,7 @@ class Schedules(Scheduler):
 
     @override
     def _create(self, wanted: Wanted) -> None:
-        with runs.compiled(wanted.request) as path:
+        with runs.compiled(wanted.request, self._api) as path:
             self._api.create_recurring_run(
                 runs.experiment(self._api, self._settings),
                 self.name,

@@ -8,17 +8,16 @@ from kfp import dsl, kubernetes
 from typing_extensions import override
 
 from shardline import storage
+from shardline.base import pod
 from shardline.base.errors import InputError
 from shardline.pipelines import dag
 from shardline.pipelines.request import Request
 from shardline.recipes import hardware, weights
 from shardline.settings import Settings
 
-SECRET_KEYS = (
-    *("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "AWS_ENDPOINT_URL"),
-    *("AWS_DEFAULT_REGION", "HF_TOKEN", "HF_ENDPOINT"),
-)
-_GOOGLE_KEY = "/var/secrets/shardline", "key.json"
+_SECRET = "/var/secrets/shardline"
+_RETRY_WITHIN = "720h"
+"""Argo counts this from the first attempt's start, and kills a retry at its end. Unset, 1 h."""
 _SCRATCH = "/scratch"
 _CPUS_AND_GIGABYTES = {
     "scan": (1, 4),
@@ -32,13 +31,16 @@ _CPUS_AND_GIGABYTES = {
 class Platform(dag.Platform):
     """How steps become pods. It has no exit handler, whose status older clusters cannot give."""
 
-    def __init__(self, settings: Settings, uses_google: bool) -> None:
+    def __init__(self, settings: Settings, knows_retry_policy: bool) -> None:
         super().__init__(settings)
-        self._uses_google = uses_google
+        # Unset, a cluster retries either a lost pod or a step that failed, as it is configured.
+        self._policy = "Always" if knows_retry_policy else None
 
     @override
     def task(self, step: str, **arguments: Any) -> Any:
-        task = super().task(step, **arguments).set_retry(self.settings.kubeflow.retries, "60s")
+        task = super().task(step, **arguments)
+        retries = self.settings.kubeflow.retries
+        task.set_retry(retries, "60s", backoff_max_duration=_RETRY_WITHIN, policy=self._policy)
         self._give_access(task)
         self._give_resources(task, step)
         return task
@@ -50,11 +52,8 @@ class Platform(dag.Platform):
         if cluster.pull_secret:
             kubernetes.set_image_pull_secrets(task, [cluster.pull_secret])
         if cluster.secret:
-            variables = {key: key for key in SECRET_KEYS}
-            kubernetes.use_secret_as_env(task, cluster.secret, variables, optional=True)
-        if cluster.secret and self._uses_google:
-            kubernetes.use_secret_as_volume(task, cluster.secret, _GOOGLE_KEY[0])
-            task.set_env_variable("GOOGLE_APPLICATION_CREDENTIALS", "/".join(_GOOGLE_KEY))
+            kubernetes.use_secret_as_volume(task, cluster.secret, _SECRET)
+            task.set_env_variable(pod.SECRET_VARIABLE, _SECRET)
 
     def _give_resources(self, task: Any, step: str) -> None:
         cluster, size = self.settings.kubeflow, self.settings.resources.for_step(step)
@@ -78,12 +77,11 @@ class Platform(dag.Platform):
         return dsl.pipeline(function, name=self.settings.kubeflow.name)
 
 
-def build(request: Request) -> Any:
+def build(request: Request, knows_retry_policy: bool = False) -> Any:
     """The pipeline, once the request has been checked."""
     if found := list(problems(request)):
         raise InputError("\n".join(found))
-    uses_google = any(map(storage.is_on_google, (request.source, request.root)))
-    return dag.build(Platform(request.settings, uses_google), request.source, request.root)
+    return dag.build(Platform(request.settings, knows_retry_policy), request.source, request.root)
 
 
 def problems(request: Request) -> Iterator[str]:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from shardline import storage
 from shardline.base import placeholders
 from shardline.base.errors import InputError
+from shardline.cloud.vertex import serving_image
 from shardline.pipelines.request import Request
 from shardline.recipes import hardware, weights
 from shardline.registry import journal
@@ -96,6 +97,12 @@ def check(request: Request) -> None:
                 f"vertex.labels {key!r}: {value!r} is refused. Use up to 63 lowercase letters, "
                 "digits, '_' and '-', and start a key with a letter."
             )
+    serving = serving_image(settings.images)
+    if vertex.endpoint and not serving.startswith(f"{vertex.region}-docker.pkg.dev/"):
+        problems.append(
+            f"An endpoint takes its image only from Artifact Registry in its own region, so "
+            f"images.serving must start with {vertex.region}-docker.pkg.dev/; got {serving!r}."
+        )
     if vertex.endpoint and not vertex.register_model:
         problems.append("vertex.endpoint needs vertex.register_model=true.")
     if problems:

@@ -1,7 +1,6 @@
 """The pipeline for Vertex AI: the train step a CustomJob, with retries and exit handlers."""
 
 import contextlib
-import copy
 import dataclasses
 import functools
 import inspect
@@ -57,14 +56,14 @@ class Platform(dag.Platform):
             psc_interface_config={},
         )
         # The wrapper has no argument for a topology, which v5e requires.
-        (pool,) = copy.deepcopy(wrapped.component_spec.inputs["worker_pool_specs"].default)
+        # The pool stays a default: placeholders inside a constant are not known to be filled in.
+        (pool,) = wrapped.component_spec.inputs["worker_pool_specs"].default
         pool["machine_spec"] = machine
         task = wrapped(
             # Without an account it would run as a service agent, which cannot read the root.
             service_account=vertex.service_account or _PIPELINE_ACCOUNT,
             project=vertex.project,
             location=vertex.region,
-            worker_pool_specs=[pool],
             **arguments,
         )
         return task.set_caching_options(False)

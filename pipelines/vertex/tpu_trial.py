@@ -1,6 +1,5 @@
 """A job of a few minutes on the smallest TPU, to find out cheaply whether training works there."""
 
-import contextlib
 import json
 import secrets
 from typing import Any
@@ -16,6 +15,7 @@ from shardline.pipelines.request import Request, State, until_ended
 from shardline.pipelines.vertex import checks
 from shardline.records.answers import Check
 from shardline.settings import parsing
+from shardline.steps import trial
 
 NAME = "TPU trial"
 
@@ -24,7 +24,7 @@ _ENDED = ("SUCCEEDED", "FAILED", "CANCELLED", "EXPIRED")
 
 
 def run(request: Request) -> Check:
-    """As the pipeline's account, in the TPU image, writing its result into the root."""
+    """As the pipeline's account, in the TPU image, with a root of its own below the user's."""
     if not request.root:
         raise InputError("--try-tpu needs --root, where the job leaves its result.")
     accelerator = checks.smallest_tpu(request.settings.vertex.region)
@@ -33,20 +33,26 @@ def run(request: Request) -> Check:
         "train.replicas": "auto",
         "vertex.machine_type": "",
     }
-    settings = parsing.build(request.settings.model_dump(exclude={"resources"}), smallest)
+    settings = parsing.build(
+        request.settings.model_dump(exclude={"resources"}, exclude_unset=True), smallest
+    )
     request = Request(request.source, request.root, settings)
     checks.check(request)
-    result = storage.join(request.root, "vertex", f"trial-{secrets.token_hex(8)}.json")
-    with vertex.explaining_errors():
-        ended = _submit_and_follow(_describe(request, result), request)
-    with contextlib.suppress(FileNotFoundError):
+    root = storage.join(request.root, "vertex", f"trial-{secrets.token_hex(8)}")
+    try:
+        trial.prepare(root, settings)
+        with vertex.explaining_errors():
+            ended = _submit_and_follow(_describe(request, root), request)
+        if not storage.exists(result := storage.join(root, trial.RESULT)):
+            return doctor.failed(NAME, ended.failure, _fix(request))
         report = json.loads(storage.read(result))
-        storage.delete(result)
-        versions = ", ".join(map(" ".join, report["versions"].items()))
-        if "error" not in report:
-            return doctor.ok(NAME, f"{report['did']} With {versions}.")
+    finally:
+        for file in list(storage.walk(root)):
+            storage.delete(storage.join(root, file.name))
+    versions = ", ".join(map(" ".join, report["versions"].items()))
+    if "error" in report:
         return doctor.failed(NAME, f"{report['error']} With {versions}.", _fix(request))
-    return doctor.failed(NAME, ended.failure, _fix(request))
+    return doctor.ok(NAME, f"{report['did']} With {versions}.")
 
 
 def _fix(request: Request) -> str:
@@ -55,9 +61,9 @@ def _fix(request: Request) -> str:
     return f"Read the job's log at {page}. Until it is mended, train.accelerator=gpu needs no TPU."
 
 
-def _describe(request: Request, result: str) -> dict[str, Any]:
+def _describe(request: Request, root: str) -> dict[str, Any]:
     settings, own = request.settings, request.settings.vertex
-    command = ["python", "-m", "shardline.training.trial", settings.train.accelerator, result]
+    command = ["python", "-m", "shardline.steps.trial", root, settings.train.accelerator]
     pool = {
         "machine_spec": checks.machine_for("train", settings),
         "replica_count": 1,

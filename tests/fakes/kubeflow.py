@@ -18,15 +18,19 @@ class FakeKubeflow(Server):
     def __init__(self):
         super().__init__()
         self.violations, self.on_poll = [], lambda run: None
+        self.version, self.tokens = "2.18.0", []
         self.stored = {"experiments": {}, "runs": {}, "recurringruns": {}}
 
     def answer(self, request):
         match = re.fullmatch(r"/apis/v2beta1/(\w+)(?:/([\w-]+))?(?::(\w+))?", request.path)
         kind, id, verb = match.groups()
+        self.tokens.append(request.headers.get("authorization"))
         try:
             with self.lock:
                 if kind == "healthz":
-                    return as_json({"multi_user": True})
+                    return as_json(
+                        {"commit_sha": "0", "tag_name": self.version, "multi_user": True}
+                    )
                 if id:
                     return self._one(request.method, kind, id, verb)
                 if request.method == "POST":
@@ -86,6 +90,10 @@ def documents(item):
     """The pipeline's and the platform's. The second is left out where it is empty."""
     spec = item["pipeline_spec"]
     return spec.get("pipeline_spec", spec), spec.get("platform_spec", {})
+
+
+def numbers(version):
+    return tuple(map(int, re.findall(r"\d+", version)[:2]))
 
 
 def _check_spec(item):

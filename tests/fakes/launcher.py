@@ -28,7 +28,8 @@ if "kfp.dsl.executor_main" in sys.orig_argv:
 class Cluster:
     """`paths` are the places where the pods may mount something; outside a step they are empty."""
 
-    def __init__(self, folder, paths, claims, secrets=None):
+    def __init__(self, folder, paths, claims, secrets=None, version=(2, 18)):
+        self.version = version
         self.folder, self._paths, self._claims, self._secrets = folder, paths, claims, secrets or {}
         self.artifacts, self.pods = {}, {}
 
@@ -38,7 +39,11 @@ class Cluster:
         self._configs = (
             platform.get("platforms", {}).get("kubernetes", {}).get("deploymentSpec", {})
         )
-        self._whole = {"{{$.pipeline_job_name}}": name, "{{$.pipeline_job_uuid}}": self._id}
+        job = self._id if self.version >= (2, 5) else "the same for all runs of a schedule"
+        self._whole = {
+            "{{$.pipeline_job_name}}": name,
+            "{{$.pipeline_job_uuid}}": job.replace(" ", "-"),
+        }
         self._dag(spec["root"], _defaults(spec["root"]) | parameters)
         return list(self.pods)
 
@@ -139,16 +144,23 @@ class Cluster:
             "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
             "PYTHONPATH": f"{disk}{os.pathsep}{os.environ['PYTHONPATH']}",
             "AWS_EC2_METADATA_DISABLED": "true",
-            "KFP_POD_NAME": disk.name,
+            "KFP_POD_NAME": f"{self._id}-retry-system-container-impl-{len(self.pods)}",
             **dict.fromkeys(("HOME", "TMPDIR"), str(disk / "tmp")),
             **{pair["name"]: pair["value"] for pair in container.get("env", ())},
         }
         for use in config.get("secretAsEnv", ()):
             secret = self._secrets[use["secretName"]]
-            wanted = [
-                k for k in use["keyToEnv"] if k["secretKey"] in secret or not use.get("optional")
-            ]
+            wanted = [key for key in use["keyToEnv"] if key["secretKey"] in secret]
+            may_lack = use.get("optional") and self.version >= (2, 15)  # Earlier drivers drop it.
+            require(may_lack or wanted == use["keyToEnv"], "the pod never starts")
             variables |= {key["envVar"]: secret[key["secretKey"]] for key in wanted}
+        for use in config.get("secretAsVolume", ()):  # The pod's root folder is its disk.
+            (mounted := disk / use["mountPath"].lstrip("/")).mkdir(parents=True)
+            for key, value in self._secrets[use["secretName"]].items():
+                (mounted / key).write_text(value)
+            variables = {
+                k: str(mounted) if v == use["mountPath"] else v for k, v in variables.items()
+            }
         for mount in config.get("pvcMount", ()):
             Path(mount["mountPath"]).symlink_to(self._claims[mount["constant"]])
         try:

@@ -58,6 +58,8 @@ class Front(Server):
 
     def answer(self, request):
         time.sleep(self.latency)
+        if {"content-md5", "x-amz-checksum-crc32c"} <= request.headers.keys():  # As R2 does.
+            return Reply(400, b"You can only specify one non-default checksum at a time.")
         with contextlib.closing(http.client.HTTPConnection(self._address)) as connection:
             connection.request(request.method, request.target, request.body, request.headers)
             response = connection.getresponse()

@@ -57,6 +57,11 @@ class Server:
             else None
         )
 
+    def serve_tls(self, context):
+        """From now on."""
+        self._http.socket = context.wrap_socket(self._http.socket, server_side=True)
+        self.url = self.url.replace("http:", "https:")
+
     def __enter__(self):
         threading.Thread(target=self._http.serve_forever, args=(0.02,), daemon=True).start()
         return self

@@ -97,6 +97,8 @@ def render(spec, task_name, parameters, artifacts, folder):
         if "defaultValue" in parameter
     }
     for name, given in task["inputs"]["parameters"].items():
+        constant = given.get("runtimeValue", {}).get("constant")
+        require(not isinstance(constant, list | dict) or "{{$" not in str(constant), name)
         values[name] = (
             given["runtimeValue"]["constant"] if "runtimeValue" in given else parameters[name]
         )

@@ -37,6 +37,8 @@ def grants():
     (roles,) = (block["roles"] for block in _blocks("locals") if "roles" in block)
     found = set()
     for (kind, name), body in resources().items():
+        if name == "agent":
+            continue
         if "iam" in kind and body["role"].startswith("roles/"):
             assert "google_service_account.pipeline" in body["member"]
             found.add(("pipeline", name, body["role"]))

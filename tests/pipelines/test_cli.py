@@ -117,7 +117,7 @@ def test_with_no_way_to_the_hub_the_message_says_how_to_supply_the_weights(tmp_p
     ]
     offline = {"env": {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path / "empty")}, "cwd": tmp_path}
     advice = "`hf download facebook/dinov2-small --local-dir DIR`"
-    assert advice in cli(*command, status=2, **offline).stderr
+    assert advice in cli(*command, status=1, **offline).stderr
     done = cli(*command, "--set", f"model.weights={tiny_dinov2['model.weights']}", **offline)
     assert "dinov2_small (frozen backbone), head solved" in done.stdout
 

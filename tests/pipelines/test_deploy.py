@@ -37,6 +37,13 @@ def test_the_module_grants_the_roles_that_doctor_names_and_no_others():
     assert terraform.apis() > set(doctor.APIS)
 
 
+def test_vertex_ai_s_service_agent_may_run_an_endpoint_as_its_own_account():
+    grant = terraform.resources()["google_service_account_iam_member", "agent"]
+    assert grant["role"] == "roles/iam.serviceAccountAdmin"
+    assert grant["member"].endswith("@gcp-sa-aiplatform.iam.gserviceaccount.com")
+    assert "google_service_account.endpoint" in grant["service_account_id"]
+
+
 def test_its_output_has_only_real_settings_and_its_alert_only_failed_runs():
     keys = terraform.settings_keys()
     assert (

@@ -124,7 +124,7 @@ def test_no_credentials_are_named_before_anything_is_asked(monkeypatch, tmp_path
 @pytest.mark.parametrize(
     ("accelerator", "status", "words"),
     [
-        ("cpu", "ok", "40 steps on 1 × CPU took the loss from"),
+        ("cpu", "ok", "Trained user_models:linear from the bucket on 1 × CPU"),
         ("v5e-1", "failed", "needs the tensorflow-tpu"),
     ],
 )
@@ -140,7 +140,8 @@ def test_the_trial_asks_for_the_smallest_tpu_and_reports_what_its_command_did(
         job.state = JobState.JOB_STATE_FAILED if failed else JobState.JOB_STATE_SUCCEEDED
 
     project.on_poll = run_here
-    result = tpu_trial.run(request())
+    result = tpu_trial.run(request(**helpers.SMALL | helpers.LINEAR))
+    assert list(storage.walk(ROOT)) == []
     assert result.status == status
     assert words in result.detail
     assert "tensorflow 2." in result.detail
@@ -161,4 +162,6 @@ def test_a_cluster(project, kubeflow):
         **dict.fromkeys(("volume", "nodes"), "unchecked"),
     }
     assert statuses(namespace="")["Kubeflow Pipelines"] == "Set kubeflow.namespace."
+    kubeflow.version = "2.2.0"
+    assert "Upgrade to 2.4" in statuses()["Kubeflow Pipelines"]
     assert statuses(host="http://127.0.0.1:1")["Kubeflow Pipelines"] == "Check kubeflow.host."

@@ -1,7 +1,11 @@
 """The pipeline on a cluster: what is sent to its API, and that run under the launcher's rules."""
 
+import os
+import subprocess
+import sys
 import tarfile
 
+import psutil
 import pytest
 import yaml
 from kfp import compiler, dsl, kubernetes
@@ -13,9 +17,9 @@ from shardline.registry import endings, journal
 from shardline.settings import parsing
 from tests import helpers
 from tests.fakes import minio as fake_minio
-from tests.fakes.kubeflow import NAMESPACE, documents
+from tests.fakes.kubeflow import NAMESPACE, documents, numbers
 from tests.fakes.launcher import Cluster
-from tests.fakes.vertex_rules import Refused
+from tests.fakes.vertex_rules import Refused, tasks
 from tests.release.conftest import FIXTURES
 
 IMAGES = {
@@ -97,6 +101,81 @@ def test_one_component_works_in_somebody_else_s_pipeline_with_a_root_on_s3(s3, m
     assert (cluster.stored(dataset) / "manifest.json").read_bytes() == manifest
 
 
+@pytest.mark.parametrize("version", ["2.4.1", "2.5.0", "2.14.3", "2.16.0", "2.18.0"])
+def test_on_each_version_a_pod_gets_a_partial_secret_and_each_night_is_its_own_run(
+    kubeflow, s3, minio, tmp_path, version
+):
+    kubeflow.version, mount = version, tmp_path / "mnt"
+    helpers.make_source(tmp_path / "claim/photos")
+    changes = helpers.SMALL | settings_for(kubeflow, mount) | {"kubeflow.secret": "keys"}
+    asked = Request(f"{mount}/photos", f"{s3}/root", parsing.build(changes))
+    schedules.Schedules(asked.settings.kubeflow).apply(
+        schedules.describe(asked, "0 2 * * *", "UTC")
+    )
+    (stored,) = kubeflow.stored["recurringruns"].values()
+    spec, platform = documents(stored)
+    for task in tasks(spec).values():
+        if retry := task.get("retryPolicy"):  # Argo ends all attempts after this long.
+            assert int(retry["backoffMaxDuration"].rstrip("s")) >= 7 * 24 * 3600
+            assert ("policy" in retry) == (version == "2.18.0")
+    assert "retryPolicy" in tasks(spec)["train"]
+
+    secret = {"keys": fake_minio.environment(minio)}
+    cluster = Cluster(tmp_path, [mount], {"photos": tmp_path / "claim"}, secret, numbers(version))
+    spec["root"]["dag"]["tasks"] = {"scan": tasks(spec)["scan"]}
+    for _ in range(2):
+        cluster.run(spec, platform, stored["runtime_config"]["parameters"], "shardline")
+    assert len(list(journal.every(f"{s3}/root"))) == 2
+
+
+def test_a_server_that_is_too_old_is_named_before_anything_is_submitted(kubeflow):
+    kubeflow.version = "2.3.0"
+    with pytest.raises(InputError, match=r"2\.3\.0 is too old(.|\n)*2\.4 or later"):
+        runs.submit(request(kubeflow), dry_run=False)
+    assert {method for method, _ in kubeflow.requests} == {"GET"}
+    kubeflow.version = "unknown"
+    assert runs.submit(request(kubeflow), dry_run=False).status == "submitted"
+
+
+def test_a_private_authority_is_trusted_and_a_token_in_a_file_is_read_anew(
+    kubeflow, gcs, tmp_path, monkeypatch
+):
+    kubeflow.serve_tls(gcs.tls)
+    settings = request(kubeflow).settings.kubeflow
+    token = helpers.put(tmp_path / "token", b"first")
+    monkeypatch.setenv("KF_PIPELINES_SA_TOKEN_PATH", str(token))
+    monkeypatch.delenv("SSL_CERT_FILE", raising=False)
+    with pytest.raises(ShardlineError, match="SSL_CERT_FILE"):
+        runs.submit(request(kubeflow), dry_run=False)
+    monkeypatch.setenv("SSL_CERT_FILE", gcs.environment["CURL_CA_BUNDLE"])
+    api = runs.client(settings)
+    token.write_text("second")
+    api.list_experiments(namespace=NAMESPACE)
+    assert kubeflow.tokens[0] == "Bearer first"
+    assert kubeflow.tokens[-1] == "Bearer second"
+
+
+def test_a_step_is_told_to_stop_when_its_launcher_dies(tmp_path):
+    step = f"""
+import pathlib, time
+from shardline.base import signals
+signals.stop_with_command()
+stopped = pathlib.Path({str(tmp_path / "stopped")!r})
+with signals.on_stop(stopped.touch):
+    print(flush=True)
+    while not stopped.exists():
+        time.sleep(0.02)
+"""
+    launcher = ["sh", "-c", '"$@"; true', "-", sys.executable, "-c", step]
+    variables = os.environ | {"KFP_POD_NAME": "run-1"}
+    with subprocess.Popen(launcher, env=variables, stdout=subprocess.PIPE) as process:
+        process.stdout.readline()
+        children = psutil.Process(process.pid).children()
+        process.terminate()
+        assert helpers.still_running(children) == []
+    assert (tmp_path / "stopped").exists()
+
+
 def test_a_run_carries_its_secret_resources_gpus_and_nodes(kubeflow):
     changes = {
         "kubeflow": {
@@ -121,9 +200,6 @@ def test_a_run_carries_its_secret_resources_gpus_and_nodes(kubeflow):
     assert train["emptyDirMounts"][0]["sizeLimit"] == "200G"
     assert train["tolerations"][0]["key"] == "nvidia.com/gpu"
     for config in configs.values():
-        assert {"secretKey": "AWS_ENDPOINT_URL", "envVar": "AWS_ENDPOINT_URL"} in config[
-            "secretAsEnv"
-        ][0]["keyToEnv"]
         assert config["secretAsVolume"][0]["secretName"] == "keys"
         assert config["imagePullSecret"][0]["secretName"] == "registry"
     container = spec["deploymentSpec"]["executors"]["exec-train"]["container"]

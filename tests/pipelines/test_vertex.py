@@ -96,9 +96,8 @@ def test_training_runs_as_the_pipeline_s_account_and_each_step_gets_its_resource
     limits = spec["deploymentSpec"]["executors"]["exec-shard"]["container"]["resources"]
     assert limits["resourceCpuLimit"] == "8"
     assert limits["resourceMemoryLimit"] == "30G"
-    (pool,) = rules.tasks(spec)["scan"]["inputs"]["parameters"]["worker_pool_specs"][
-        "runtimeValue"
-    ]["constant"]
+    scan = spec["components"][rules.tasks(spec)["scan"]["componentRef"]["name"]]
+    (pool,) = scan["inputDefinitions"]["parameters"]["worker_pool_specs"]["defaultValue"]
     assert pool["machine_spec"] == {"machine_type": "n1-highmem-4"}
     assert pool["disk_spec"]["boot_disk_size_gb"] == 500
 
@@ -182,6 +181,7 @@ def test_a_dry_run_and_compiling_send_nothing(vertex, tmp_path):
             request({"train.accelerator": "v5e-4", "vertex.region": "europe-west4"}),
             "one of us-central1, us-east1",
         ),
+        (request({"vertex.endpoint": "live"}), "must start with us-central1-docker.pkg.dev/"),
         (request({"train.accelerator": "v5e-16"}), "one of v5e-1, v5e-4"),
         (request({"train.accelerator": "gpu", "train.replicas": 3}), "3 × NVIDIA_L4"),
         (request({"train.accelerator": "v3-8", "images.tpu": ""}), "images.tpu must name an image"),

@@ -28,7 +28,7 @@ def serving(*arguments, env=None, with_tensorflow=False):
             while not (line := process.stderr.readline()).startswith("Serving"):
                 assert line, "The server did not start"
                 print(line, end="")
-            url = line.split()[-1].removesuffix(PREDICT)
+            url = line.split()[-1].partition("/v1/")[0]
             with httpx.Client(base_url=url, trust_env=False, timeout=60) as client:
                 client.process = process
                 yield client

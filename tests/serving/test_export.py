@@ -53,6 +53,31 @@ def test_a_file_answers_as_the_root_does_and_needs_no_tensorflow_or_shardline(
     assert [answer["needs_review"] for answer in answers] == [a.needs_review for a in ours]
 
 
+IN_MEDIAPIPE = """
+import json, sys
+import mediapipe
+from mediapipe.tasks.python import vision
+classifier = vision.ImageClassifier.create_from_model_path(sys.argv[1])
+for path in sys.argv[2:]:
+    first = classifier.classify(mediapipe.Image.create_from_file(path)).classifications[0]
+    print(json.dumps([first.categories[0].category_name, first.categories[0].score]))
+"""
+
+
+@pytest.mark.parametrize("bits", [8, 32])
+def test_mediapipe_s_image_classifier_gives_our_labels(promoted, photos, tmp_path, bits):
+    python = Path(__file__).parents[2] / "build/mediapipe/bin/python"
+    if not python.exists():
+        pytest.skip("MediaPipe is not installed; run `make mediapipe`")
+    path = exporting.export(str(promoted), str(tmp_path / "a.tflite"), "litert", bits=bits).path
+    printed = subprocess.check_output([python, "-c", IN_MEDIAPIPE, path, *photos])
+    theirs, ours = (
+        map(json.loads, printed.splitlines()),
+        shardline.Classifier.load(path).predict(photos),
+    )
+    assert list(theirs) == [[a.label, pytest.approx(a.probability, abs=0.02)] for a in ours]
+
+
 def test_a_saved_model_goes_only_to_a_free_place(promoted, photos, tmp_path):
     command = ["export", "--root", promoted, "--format", "saved_model", "-o", tmp_path / "saved"]
     assert helpers.cli_json(*command)["agreement"] == 1

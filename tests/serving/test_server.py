@@ -83,6 +83,52 @@ def test_a_nameless_part_and_a_data_url_are_answered_and_gzip_is_named(client):
     assert "gzip" in refused.json()["error"]
 
 
+def test_kserve_s_name_and_its_second_protocol(promoted):
+    def outputs(reply):
+        assert reply.json()["model_name"] == "pets"
+        return {output["name"]: output for output in reply.json()["outputs"]}
+
+    tensor = {"name": "image_bytes", "datatype": "BYTES", "shape": [2]}
+    with serving("--root", promoted, "--model_name=pets") as client:
+        assert client.post("/v1/models/pets:predict", content=RED).status_code == 200
+        assert client.get("/v2/health/live").json()["live"]
+        assert client.get("/v2/models/pets/ready").json()["ready"]
+        texts = [instance(data)["image_bytes"]["b64"] for data in (RED, b"junk")]
+        asked = {"id": "7", "inputs": [tensor | {"data": texts}]}
+        in_json = client.post("/v2/models/pets/infer", json=asked)
+        raw = b"".join(len(data).to_bytes(4, "little") + data for data in (RED, b"junk"))
+        head = json.dumps({"inputs": [tensor | {"parameters": {"binary_data_size": len(raw)}}]})
+        in_binary = client.post(
+            "/v2/models/pets/infer",
+            content=head.encode() + raw,
+            headers={"Inference-Header-Content-Length": str(len(head))},
+        )
+        pixels = {"inputs": [tensor | {"datatype": "FP32", "data": [0, 1]}]}
+        assert "FP32" in client.post("/v2/models/pets/infer", json=pixels).json()["error"]
+        declared = client.get("/v2/models/pets").json()["outputs"]
+    found = outputs(in_json)
+    assert in_json.json()["id"] == "7"
+    assert found == outputs(in_binary)
+    assert list(found) == [output["name"] for output in declared]
+    assert found["label"]["data"] == ["red", ""]
+    assert found["error"]["data"][1].startswith("not an image")
+    assert found["probabilities"]["shape"] == [2, 3]
+
+
+def test_the_port_is_open_while_the_model_is_fetched(promoted, gcs):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    root, probes = gcs.upload(promoted, "root"), []
+
+    def probe(_request):
+        with socket.socket() as connection:
+            probes.append(connection.connect_ex(("127.0.0.1", port)))
+
+    gcs.fault = probe
+    with serving("--root", root, "--port", port):
+        assert set(probes) == {0}
+
+
 class Photo(Server):
     def answer(self, request):
         return Reply(200, RED, {"Content-Type": "image/png"})

@@ -88,3 +88,31 @@ def test_the_command_measures_tries_each_setting_and_writes_a_trace(source, root
     assert list(root.glob("trace/plugins/profile/*/*.xplane.pb"))
     assert not (root / "models").exists()
     assert 0 <= helpers.train(root, helpers.LINEAR)["input_bound"] < 1
+
+
+@pytest.mark.parametrize(
+    ("files", "in_a_pod", "is_one"),
+    [
+        ({"cpu.max": "50000 100000"}, False, True),
+        ({"cpu.cfs_quota_us": "100000", "cpu.cfs_period_us": "100000"}, False, True),
+        ({"cpu.max": "max 100000", "cpu.weight": "39"}, True, True),
+        (
+            {"cpu.cfs_quota_us": "-1", "cpu.cfs_period_us": "100000", "cpu.shares": "1024"},
+            True,
+            True,
+        ),
+        ({"cpu.max": "max 100000", "cpu.weight": "39"}, False, False),
+        ({"cpu.max": "max 100000", "cpu.weight": "1"}, True, False),
+        ({"cpu.max": "99900000 100000", "cpu.weight": "39"}, True, False),
+    ],
+)
+def test_a_container_s_cores_are_its_limit_or_else_a_pod_s_request(
+    tmp_path, monkeypatch, files, in_a_pod, is_one
+):
+    monkeypatch.delenv("KUBERNETES_SERVICE_HOST", raising=False)
+    all_of_them = machine.cores(tmp_path)
+    if in_a_pod:
+        monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "127.0.0.1")
+    for name, text in files.items():
+        helpers.put(tmp_path / "sys/fs/cgroup" / name, text.encode())
+    assert machine.cores(tmp_path) == (1 if is_one else all_of_them)

@@ -1,5 +1,8 @@
+import json
+import os
 import random
 import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -152,3 +155,25 @@ def test_without_credentials_a_bucket_is_read_anonymously(gcs, tmp_path):
         [helpers.COMMAND[0], "-c", script], env=environment, capture_output=True, check=True
     )
     assert b"open to all" in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("kind", "suits"), [("authorized_user", True), ("external_account", False)]
+)
+def test_tensorflow_reads_a_bucket_itself_only_with_credentials_that_it_knows(
+    tmp_path, kind, suits
+):
+    nowhere = "http://127.0.0.1:1"
+    described = dict.fromkeys(("client_id", "client_secret", "refresh_token", "audience"), "x") | {
+        "type": kind,
+        "subject_token_type": "urn:ietf:params:oauth:token-type:jwt",
+        "token_url": nowhere,
+        "credential_source": {"file": str(tmp_path / "token")},
+    }
+    key = helpers.put(tmp_path / "key.json", json.dumps(described).encode())
+    script = "from shardline import storage; print(storage.suits_tensorflow('gs://b/root'))"
+    variables = {"GOOGLE_APPLICATION_CREDENTIALS": str(key), "GOOGLE_CLOUD_PROJECT": "p"}
+    printed = subprocess.check_output(
+        [sys.executable, "-c", script], env=os.environ | variables | {"https_proxy": nowhere}
+    )
+    assert printed.strip() == str(suits).encode()

@@ -46,11 +46,19 @@ def _cgroup_values(system: Path, *names: str) -> Iterator[list[int]]:
                 yield [int(word) for word in (base / group / name).read_text().split()]
 
 
-def cores() -> int:
-    """How many this process may use."""
+def cores(system: Path = Path("/")) -> int:
+    """How many this process may use. In a pod with no limit, that is what it asked for."""
     count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    quotas = [math.ceil(quota / period) for quota, period in _cgroup_values(Path("/"), "cpu.max")]
-    return min([count or 1, *quotas])
+    shares = [quota / period for quota, period in _cgroup_values(system, "cpu.max")]
+    old_periods = _cgroup_values(system, "cpu.cfs_period_us")
+    old_quotas = zip(_cgroup_values(system, "cpu.cfs_quota_us"), old_periods, strict=False)
+    shares += [quota / period for (quota,), (period,) in old_quotas if quota > 0]
+    if not shares and "KUBERNETES_SERVICE_HOST" in os.environ:
+        # A CPU is 1,024 shares, and none is 2. Weights map 2 to 262,144 onto 1 to 10,000.
+        asked = [number for (number,) in _cgroup_values(system, "cpu.shares")]
+        asked += [2 + (w - 1) * 262_142 / 9_999 for (w,) in _cgroup_values(system, "cpu.weight")]
+        shares = [number / 1024 for number in asked if number > 2]
+    return min([count or 1, *map(math.ceil, shares)])
 
 
 def memory_bytes(system: Path = Path("/")) -> int:

@@ -7,12 +7,17 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 
+from shardline.base import pod
+
 COMMAND_VARIABLE = "SHARDLINE_COMMAND_PID"
 
 
 def stop_with_command() -> None:
-    """Stops a step whose command was killed, so that it does not race that command's next try."""
-    if os.environ.get(COMMAND_VARIABLE) == str(os.getppid()):
+    """Stops a step whose command was killed, so that it does not race that command's next try.
+
+    The same for Kubeflow's launcher, which dies of an eviction's SIGTERM without passing it on.
+    """
+    if pod.is_ours() or os.environ.get(COMMAND_VARIABLE) == str(os.getppid()):
         stop_with(os.getppid())
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+import re
 import sys
 from collections.abc import Sequence
 from typing import Annotated
@@ -183,8 +184,19 @@ def serve(
     model: OtherModel = None,
     host: Annotated[str, typer.Option(help="0.0.0.0 lets other machines in.")] = "127.0.0.1",
     port: Annotated[
-        int, typer.Option(min=0, max=65535, envvar="AIP_HTTP_PORT", help="0 takes a free one.")
+        int,
+        typer.Option(
+            "--port",
+            "--http_port",
+            min=0,
+            max=65535,
+            envvar="AIP_HTTP_PORT",
+            help="0 takes a free one.",
+        ),
     ] = 8080,
+    name: Annotated[
+        str, typer.Option("--name", "--model_name", help="What the routes call the model.")
+    ] = "classifier",
     max_body_mb: Annotated[float, typer.Option(min=0.001, help="A larger request gets 413.")] = 32,
     max_requests: Annotated[
         int | None,
@@ -196,6 +208,8 @@ def serve(
     """Serve the champion over HTTP, and follow it through promotions and rollbacks."""
     if exported and (root or model):
         raise InputError("Give an export, or --root and --model, not both.")
+    if not re.fullmatch(r"[\w.-]+", name):
+        raise InputError(f"--name holds letters, digits, '.', '_' and '-'; got {name!r}.")
     path = exported or root or os.environ.get("AIP_STORAGE_URI") or DEFAULT_ROOT
     logging.basicConfig(format="%(message)s")
     logging.getLogger("shardline").setLevel(logging.INFO)
@@ -203,7 +217,7 @@ def serve(
 
     limits = server.Limits(round(max_body_mb * 1e6), max_requests or 16 * machine.cores())
     with contextlib.suppress(KeyboardInterrupt):
-        server.serve(storage.absolute(path), model, host, port, limits)
+        server.serve(storage.absolute(path), model, name, host, port, limits)
 
 
 def drift(

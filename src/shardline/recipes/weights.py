@@ -7,12 +7,17 @@ from pathlib import Path
 
 from shardline import storage
 from shardline.base import machine, progress
-from shardline.base.errors import DamagedError, InputError, first_line
+from shardline.base.errors import DamagedError, InputError, ShardlineError, first_line
 from shardline.records import keys, store
 from shardline.records.models import WeightsHeader
 from shardline.settings import Model, catalog
 
 _HUB_FILES = ("preprocessor_config.json", "image_converter.json", "metadata.json")
+_REVISIONS = {
+    "facebook/dinov2-small": "ed25f3a31f01632728cabb09d1542f84ab7b0056",
+    "facebook/dinov2-base": "f9e44c814b77203eaa57a6bdbbd535f21ede1415",
+    "timm/resnet18.a1_in1k": "491b427b45c94c7fb0e78b5474cc919aff584bbf",
+}
 
 
 def origin(model: Model) -> str:
@@ -70,7 +75,7 @@ def keep(root: str, model: Model, download: Callable[[Path], None]) -> str:
     if kept(root, model) is None:
         progress.say(f"Fetching the weights of {model.name}, once.")
         with storage.staging(storage.join(root, "weights")) as scratch:
-            with explaining_failure(model):
+            with explaining_failure(model, is_download=True):
                 download(scratch)
             checksums = storage.checksums(str(scratch))
             storage.publish(scratch, folder)
@@ -80,12 +85,16 @@ def keep(root: str, model: Model, download: Callable[[Path], None]) -> str:
 
 
 @contextlib.contextmanager
-def explaining_failure(model: Model) -> Iterator[None]:
-    """Any failure in the block becomes a message about the weights."""
+def explaining_failure(model: Model, is_download: bool = False) -> Iterator[None]:
+    """Any failure in the block becomes a message about the weights. An outage may be retried."""
     try:
         yield
     except Exception as error:  # Hubs and loaders share no exception type.
-        raise InputError(
+        status = getattr(getattr(error, "response", None), "status_code", None)
+        may_pass = (
+            is_download and status not in (401, 403, 404) and not isinstance(error, ValueError)
+        )
+        raise (ShardlineError if may_pass else InputError)(
             f"Cannot get the weights of {model.name} from {origin(model) or 'its preset'}: "
             f"{first_line(error)}\n"
             f"{_how_to_supply(model)}, or train from scratch with model.name=convnet."
@@ -112,14 +121,17 @@ def fetch_without_keras(root: str, model: Model) -> str | None:
 
 
 def _download(repository: str, folder: Path) -> None:
+    """All files are of one commit: the one that we pin, or else the newest."""
     from huggingface_hub import errors, hf_hub_download
 
-    def get(name: str) -> None:
-        shutil.copyfile(hf_hub_download(repository, name), folder / name)
+    def get(name: str, revision: str | None) -> str:
+        cached = Path(hf_hub_download(repository, name, revision=revision))
+        shutil.copyfile(cached, folder / name)
+        return cached.parent.name
 
-    get("config.json")
+    commit = get("config.json", _REVISIONS.get(repository))
     config = (folder / "config.json").read_text()
-    get("model.weights.h5" if '"registered_name"' in config else "model.safetensors")
+    get("model.weights.h5" if '"registered_name"' in config else "model.safetensors", commit)
     for name in () if '"pretrained_cfg"' in config else _HUB_FILES:
-        with contextlib.suppress(errors.EntryNotFoundError):
-            get(name)
+        with contextlib.suppress(errors.RemoteEntryNotFoundError):  # Its sibling is for an outage.
+            get(name, commit)

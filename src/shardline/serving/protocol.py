@@ -8,7 +8,6 @@ from shardline.serving.classifier import Classifier
 from shardline.serving.inputs import from_base64
 from shardline.serving.runtimes import Output
 
-NAME = "classifier"
 MOST_IMAGES = 256
 
 _EXPECTED = 'expected {"image_bytes": {"b64": "..."}}; paths and URLs are never fetched'
@@ -59,14 +58,15 @@ def from_json(body: bytes) -> Question:
     if not isinstance(items, list):
         raise Refusal(400, f"The images must be a list, and of each is {_EXPECTED}.")
     require_count(len(items))
-    return Question([_decoded(_unwrapped(item)) for item in items], "inputs" in document)
+    return Question([upload(_unwrapped(item)) for item in items], "inputs" in document)
 
 
 def _unwrapped(value: Any) -> Any:
     return value.get("image_bytes", value) if isinstance(value, dict) else value
 
 
-def _decoded(item: Any) -> Upload:
+def upload(item: Any) -> Upload:
+    """From one image in JSON."""
     text = item.get("b64") if isinstance(item, dict) else item
     if not isinstance(text, str):
         return Upload(b"", _EXPECTED)
@@ -80,9 +80,9 @@ def _decoded(item: Any) -> Upload:
         return Upload(b"", "not base64")
 
 
-def row(classifier: Classifier, upload: Upload, output: Output | str) -> dict[str, object]:
+def row(classifier: Classifier, image: Upload, output: Output | str) -> dict[str, object]:
     """The SavedModel's outputs for one image, or its `error`."""
-    named = {"source": upload.name} if upload.name else {}
+    named = {"source": image.name} if image.name else {}
     if isinstance(output, str):
         return {**named, "error": output}
     answer, probabilities = classifier.prediction("", output), output.probabilities
@@ -105,17 +105,17 @@ def reply(asked: Question, rows: list[dict[str, object]]) -> dict[str, object]:
     return {"outputs": {name: [one.get(name) for one in rows] for name in names}}
 
 
-def status(classifier: Classifier) -> dict[str, object]:
+def status(name: str, classifier: Classifier) -> dict[str, object]:
     """With the keys of TensorFlow Serving and those of KServe."""
     version = {
         "version": "1",
         "state": "AVAILABLE",
         "status": {"error_code": "OK", "error_message": ""},
     }
-    return {"name": NAME, "ready": True, "model": classifier.id, "model_version_status": [version]}
+    return {"name": name, "ready": True, "model": classifier.id, "model_version_status": [version]}
 
 
-def metadata(classifier: Classifier) -> dict[str, object]:
+def metadata(name: str, classifier: Classifier) -> dict[str, object]:
     """The model's description: its classes, preprocessing and thresholds."""
-    spec = {"name": NAME, "signature_name": "", "version": "1"}
+    spec = {"name": name, "signature_name": "", "version": "1"}
     return {"model_spec": spec, "metadata": classifier.runtime.description.model_dump()}

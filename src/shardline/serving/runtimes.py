@@ -40,6 +40,7 @@ Result = TypeVar("Result")
 
 _PIXELS_AT_A_TIME = 224 * 224
 
+LABELS_FILE = "labels.txt"
 _ONNX_KEY = "shardline"
 
 
@@ -141,7 +142,7 @@ class Runtime(abc.ABC):
         """From those of a converted graph."""
         probabilities = self._finite(outputs["probabilities"])
         confidence = float(self.task.confidence(probabilities[None])[0])
-        reason = self.description.reason_for_review(confidence, float(outputs["distance"]))
+        reason = self.description.reason_for_review(confidence, outputs["distance"].item())
         return Output(probabilities, reason)
 
     def _finite(self, values: Vectors) -> Vectors:
@@ -223,7 +224,8 @@ def described_litert(content: bytes, description: Description) -> bytes:
     file = io.BytesIO(content)
     with zipfile.ZipFile(file, "a") as archive:
         archive.writestr(zipfile.ZipInfo(DESCRIPTION_FILE), description.model_dump_json(indent=1))
-        archive.writestr(zipfile.ZipInfo("labels.txt"), "\n".join(description.classes) + "\n")
+        lines = (" ".join(name.splitlines()) + "\n" for name in description.classes)
+        archive.writestr(zipfile.ZipInfo(LABELS_FILE), "".join(lines))
     return file.getvalue()
 
 

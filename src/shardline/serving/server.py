@@ -8,6 +8,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from importlib.metadata import version
 
 import numpy as np
 import prometheus_client
@@ -26,10 +27,10 @@ from shardline import storage
 from shardline.base import machine
 from shardline.base.errors import InputError, first_line
 from shardline.registry import champion
-from shardline.serving import protocol, runtimes
+from shardline.serving import open_inference, protocol, runtimes
 from shardline.serving.classifier import Classifier
 from shardline.serving.inputs import from_base64
-from shardline.serving.protocol import NAME, Question, Refusal, Upload
+from shardline.serving.protocol import Question, Refusal, Upload
 from shardline.table import filenames
 
 _POLL_SECONDS = {False: 0.5, True: 10.0}
@@ -120,8 +121,8 @@ class Limits:
 
 
 class _Predictions:
-    def __init__(self, served: Served, limits: Limits, metrics: Metrics) -> None:
-        self._served, self._limits, self._metrics = served, limits, metrics
+    def __init__(self, name: str, served: Served, limits: Limits, metrics: Metrics) -> None:
+        self._name, self._served, self._limits, self._metrics = name, served, limits, metrics
         self._workers, self._under_way = ThreadPoolExecutor(machine.cores()), 0
         metrics.under_way.set_function(lambda: self._under_way)
 
@@ -141,17 +142,27 @@ class _Predictions:
 
     async def _admitted(self, request: Request) -> Response:
         self._require_size(int(request.headers.get("content-length", 0)))
+        if (packing := request.headers.get("content-encoding", "identity").lower()) != "identity":
+            raise Refusal(415, f"The body is compressed with {packing[:20]}. Send it as it is.")
         if self._under_way >= self._limits.requests:
             raise Refusal(429, f"{self._under_way:,} requests are under way already. Try again.")
         self._under_way += 1
         try:
-            asked = await _question(request.headers, await self._body(request))
+            body, is_v2 = await self._body(request), request.url.path.endswith("/infer")
+            if is_v2:
+                length = request.headers.get(open_inference.LENGTH_HEADER)
+                images, document = await asyncio.to_thread(open_inference.question, body, length)
+                asked = Question(images)
+            else:
+                asked = await _question(request.headers, body)
             classifier, run = self._served.classifier, asyncio.get_running_loop().run_in_executor
             rows = await asyncio.gather(
                 *(run(self._workers, self._row, classifier, image) for image in asked.images)
             )
         finally:
             self._under_way -= 1
+        if is_v2:
+            return JSONResponse(open_inference.reply(self._name, classifier, document, rows))
         return JSONResponse(protocol.reply(asked, rows))
 
     async def _body(self, request: Request) -> bytes:
@@ -182,8 +193,6 @@ class _Predictions:
 async def _question(headers: Headers, body: bytes) -> Question:
     """`curl -d` calls whatever it sends a form, so the body itself says what it is."""
     kind = headers.get("content-type", "").lower()
-    if (packing := headers.get("content-encoding", "identity").lower()) != "identity":
-        raise Refusal(415, f"The body is compressed with {packing[:20]}. Send it as it is.")
     if kind.startswith("multipart/form-data"):
         images = await asyncio.to_thread(_files_of_form, headers["content-type"], body)
     elif kind.startswith("application/json") or body[:256].lstrip()[:1] in (b"{", b"["):
@@ -220,17 +229,26 @@ def _files_of_form(content_type: str, body: bytes) -> list[Upload]:
     return images
 
 
-def _application(served: Served, limits: Limits, metrics: Metrics) -> Starlette:
+def _application(name: str, served: Served, limits: Limits, metrics: Metrics) -> Starlette:
     """It also answers on the routes that Vertex AI names in the environment."""
 
     async def status(_: Request) -> Response:
-        return JSONResponse({"status": "alive", **protocol.status(served.classifier)})
+        return JSONResponse(
+            {"status": "alive", "live": True, **protocol.status(name, served.classifier)}
+        )
 
     async def metadata(_: Request) -> Response:
-        return JSONResponse(protocol.metadata(served.classifier))
+        return JSONResponse(protocol.metadata(name, served.classifier))
+
+    async def v2_metadata(_: Request) -> Response:
+        return JSONResponse(open_inference.metadata(name, served.classifier))
+
+    async def v2_server(_: Request) -> Response:
+        about = {"name": "shardline", "version": version("shardline")}
+        return JSONResponse(about | {"extensions": ["binary_tensor_data"]})
 
     async def listing(_: Request) -> Response:
-        return JSONResponse({"models": [NAME]})
+        return JSONResponse({"models": [name]})
 
     async def counts(_: Request) -> Response:
         text = prometheus_client.generate_latest(metrics.registry)
@@ -239,11 +257,11 @@ def _application(served: Served, limits: Limits, metrics: Metrics) -> Starlette:
     async def failure(request: Request, error: Exception) -> Response:
         if not isinstance(error, HTTPException):
             return JSONResponse({"error": first_line(error)}, 500)
-        message = f"{error.detail}. POST images to /v1/models/{NAME}:predict."
+        message = f"{error.detail}. POST images to /v1/models/{name}:predict."
         return JSONResponse({"error": message}, error.status_code, error.headers)
 
-    respond, given = _Predictions(served, limits, metrics).respond, os.environ.get
-    models = (f"/v1/models/{NAME}", f"/v1/models/{NAME}/versions/1")
+    respond, given = _Predictions(name, served, limits, metrics).respond, os.environ.get
+    models = (f"/v1/models/{name}", f"/v1/models/{name}/versions/1")
     to_predict = ("/predict", *(f"{model}:predict" for model in models), given("AIP_PREDICT_ROUTE"))
     for_health = ("/", "/health", "/healthz", *models, given("AIP_HEALTH_ROUTE"))
     routes = [
@@ -251,13 +269,23 @@ def _application(served: Served, limits: Limits, metrics: Metrics) -> Starlette:
         *(Route(path, status) for path in for_health if path),
         *(Route(f"{model}/metadata", metadata) for model in models),
         Route("/v1/models", listing),
+        Route("/v2", v2_server),
+        Route("/v2/models", listing),
+        Route(f"/v2/models/{name}", v2_metadata),
+        Route(f"/v2/models/{name}/infer", respond, methods=["POST"]),
+        *(
+            Route(f"/v2/{p}", status)
+            for p in ("health/live", "health/ready", f"models/{name}/ready")
+        ),
         Route("/metrics", counts),
     ]
     return Starlette(routes=routes, exception_handlers={HTTPException: failure, Exception: failure})
 
 
-def serve(path: str, model_id: str | None, host: str, port: int, limits: Limits) -> None:
+def serve(path: str, model_id: str | None, name: str, host: str, port: int, limits: Limits) -> None:
     """`path` is an export, or a root. It follows the root's champion unless given a model."""
+    # Vertex AI restarts a container whose port stays closed. Requests wait until the model is in.
+    listener = _listening(host, port)
     exported, metrics = None if model_id else runtimes.for_export(path), Metrics()
     first = (
         Classifier(exported)
@@ -268,12 +296,11 @@ def serve(path: str, model_id: str | None, host: str, port: int, limits: Limits)
     del first
     if not (exported or model_id):
         served.follow(path)
-    listener = _listening(host, port)
     shown = f"[{host}]" if ":" in host else host
-    address = f"http://{shown}:{listener.getsockname()[1]}/v1/models/{NAME}:predict"
+    address = f"http://{shown}:{listener.getsockname()[1]}/v1/models/{name}:predict"
     _log.info("Serving model %s at %s", served.classifier.id, address)
     config = uvicorn.Config(
-        _application(served, limits, metrics),
+        _application(name, served, limits, metrics),
         log_config=None,
         access_log=False,
         lifespan="off",

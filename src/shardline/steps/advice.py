@@ -1,10 +1,10 @@
 """Commands for messages: the user's own, changed so that it works."""
 
 import contextlib
-import os
 import shlex
 from collections.abc import Iterator, Mapping
 
+from shardline.base import pod
 from shardline.base.errors import InputError, NeedsChoice, set_flags
 from shardline.settings import Settings, parsing
 
@@ -14,7 +14,7 @@ def command(name: str, source: str, root: str, given: Mapping[str, object], *fla
     given = dict(given)
     if name == "run" and given.pop("vertex.enabled", False):
         flags = (*flags, "--on", "vertex")
-    elif name == "run" and "KFP_POD_NAME" in os.environ:
+    elif name == "run" and pod.is_ours():
         flags = (*flags, "--on", "kubeflow")
     words = ["shardline", name, *filter(None, [source]), "--root", root, *flags]
     return shlex.join(words) + set_flags(given)

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from shardline import storage
-from shardline.base import placeholders
+from shardline.base import placeholders, pod
 from shardline.base.errors import InputError, LastingError
 from shardline.base.placeholders import unquote
 from shardline.records import keys, layout, roots, store
@@ -31,6 +31,8 @@ Parameters = Mapping[str, Any]
 
 _CLASSES = 30
 _NAME_LENGTH = 60
+
+pod.take_secret()  # Only a component's body imports this.
 
 
 class Artifact(Protocol):
@@ -174,7 +176,8 @@ def record_ending(root: str, status: Any, run_id: str, job: str, job_name: str =
 
 def _run_id(given: str, job: str, job_name: str) -> str:
     # A cluster fills in a placeholder only if it is a whole argument, so these come apart.
-    return given or journal.id_for(f"{job_name} {job}".strip())
+    # Before 2.5, all runs of a schedule may get one `job`, and only the workflow tells them apart.
+    return given or journal.id_for(f"{job_name} {job and job + pod.workflow()}".strip())
 
 
 def _join(
@@ -185,7 +188,7 @@ def _join(
 
 def _is_uploaded(artifact: Artifact) -> bool:
     """A cluster's launcher copies artifacts to and from its own bucket, and refuses other URIs."""
-    return "KFP_POD_NAME" in os.environ or artifact.uri.startswith(("minio://", "s3://"))
+    return pod.is_ours() or artifact.uri.startswith(("minio://", "s3://"))
 
 
 def _point(artifact: Artifact, run: Run, file: str, only: str = "") -> None:

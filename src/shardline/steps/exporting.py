@@ -103,15 +103,19 @@ def _as_saved_model(model: Model, folder: Path) -> Runtime:
 
 def _converted(model: Model, format: Format, bits: int) -> bytes:
     machine.prepare_tensorflow()
-    from shardline.training import converting, model_files
+    from shardline.training import converting, litert_metadata, model_files
 
     parts, description = model_files.parts(model), model.description
     try:
         if format == "onnx":
-            content = runtimes.described_onnx(converting.to_onnx(parts.whole(None)), description)
+            content = runtimes.described_onnx(
+                converting.to_onnx(parts.whole(for_litert=False)), description
+            )
         else:
-            plain = converting.to_litert(parts.whole(1), bits == 8, for_any_runtime=True)
-            content = runtimes.described_litert(plain, description)
+            graph = parts.whole(for_litert=True)
+            plain = converting.to_litert(graph, bits == 8, for_any_runtime=True)
+            labelled = litert_metadata.added(plain, description)
+            content = runtimes.described_litert(labelled, description)
         runtimes.load_single_file(content)
     except Exception as error:  # Converters and runtimes fail in many ways.
         raise ShardlineError(

@@ -1,7 +1,7 @@
 """shard: write the scanned images as TFRecords, and commit them as a dataset."""
 
 from shardline import storage
-from shardline.base import progress, spreadsheet
+from shardline.base import machine, progress, spreadsheet
 from shardline.base.errors import InputError
 from shardline.datasets import build, findings
 from shardline.datasets import dataset as datasets
@@ -39,7 +39,7 @@ def shard(run: Run) -> ShardResult:
     storage.write(run.path("findings.csv"), spreadsheet.encode(findings.COLUMNS, found.rows()))
     dataset.commit(champion.current(run.root).number if is_accepted else None)
     if scanned.hardware:  # A whole run. Fetching here spares the train step's costly machine.
-        _fetch_chosen_weights(run, dataset, scanned.hardware)
+        fetch_weights(run, dataset, scanned.hardware)
     return ShardResult(
         **dict(dataset.summary()),
         layout=listing.layout,
@@ -60,6 +60,14 @@ def shard(run: Run) -> ShardResult:
     )
 
 
-def _fetch_chosen_weights(run: Run, dataset: Dataset, hardware: Hardware) -> None:
-    if choice := recipes.choose_model(dataset, run.settings, hardware, afresh=run.request.force):
-        weights.fetch_without_keras(run.root, run.settings.model.named(choice.model))
+def fetch_weights(run: Run, dataset: Dataset, hardware: Hardware) -> None:
+    """Of the model that training will use, so that an accelerator never waits for a hub."""
+    choice = recipes.choose_model(dataset, run.settings, hardware, afresh=run.request.force)
+    name = choice.model if choice else recipes.named_model(run.settings.model)
+    model = run.settings.model.named(name or "")
+    weights.fetch_without_keras(run.root, model)
+    if hardware.kind != "cpu" and weights.origin(model) and not weights.kept(run.root, model):
+        machine.prepare_tensorflow()
+        from shardline.training import networks
+
+        networks.fetch_weights(run.root, model)

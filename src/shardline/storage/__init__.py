@@ -35,6 +35,15 @@ def is_on_google(path: str) -> bool:
     return path.startswith("gs://")
 
 
+def suits_tensorflow(path: str) -> bool:
+    """Whether TensorFlow can read it by itself, with the credentials that we found."""
+    if not is_on_google(path):
+        return not is_remote(path)
+    from shardline.storage import gcs
+
+    return gcs.backend().suits_tensorflow
+
+
 def _backend(path: str) -> Backend:
     return _bucket(path) if is_remote(path) else _LOCAL
 

@@ -16,11 +16,14 @@ from typing import Any
 import google.auth
 import requests
 from google.api_core import exceptions
+from google.auth import compute_engine
 from google.auth import exceptions as auth_exceptions
 from google.auth.credentials import AnonymousCredentials
 from google.cloud.storage import Client
 from google.cloud.storage.exceptions import DataCorruption, InvalidResponse
 from google.cloud.storage.retry import DEFAULT_RETRY
+from google.oauth2 import service_account
+from google.oauth2.credentials import Credentials as UserCredentials
 
 from shardline.base import machine
 from shardline.base.errors import first_line
@@ -31,6 +34,13 @@ from shardline.storage.local import LocalBackend
 
 _RETRY = bucket.patient(DEFAULT_RETRY)
 _FIELDS = "items(name,size,updated,generation,md5Hash,contentEncoding),prefixes,nextPageToken"
+_KNOWN_TO_TENSORFLOW = (
+    AnonymousCredentials,
+    compute_engine.Credentials,
+    service_account.Credentials,
+    UserCredentials,
+)
+"""Its own client for `gs://` knows neither federated nor impersonated credentials."""
 _lock = threading.Lock()
 
 
@@ -52,6 +62,7 @@ def _backend(emulator: str | None) -> "_GcsBackend":
 class _GcsBackend(bucket.Bucket):
     def __init__(self, credentials: Any) -> None:
         self._anonymous = isinstance(credentials, AnonymousCredentials)
+        self.suits_tensorflow = isinstance(credentials, _KNOWN_TO_TENSORFLOW)
         self._client = Client(project=None, credentials=credentials)
         pool = requests.adapters.HTTPAdapter(pool_maxsize=2 * machine.REMOTE_THREADS)
         for scheme in ("http://", "https://"):  # The default pool of 10 would keep reconnecting.

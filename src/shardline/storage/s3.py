@@ -4,7 +4,6 @@ import base64
 import contextlib
 import errno
 import functools
-import hashlib
 import io
 import os
 import secrets
@@ -179,8 +178,7 @@ class _S3Backend(bucket.Bucket):
     def _put(
         self, path: str, file: io.BytesIO | io.BufferedReader, crc32c: int, **options: Any
     ) -> None:
-        """With checksums, so that the store refuses a damaged upload and never shows it."""
-        md5 = hashlib.file_digest(file, lambda: hashlib.md5(usedforsecurity=False))
+        """With a checksum, so that the store refuses a damaged upload. R2 takes only one."""
 
         def send(**request: Any) -> None:
             file.seek(0)
@@ -190,7 +188,6 @@ class _S3Backend(bucket.Bucket):
             path,
             send,
             ContentType=bucket.content_type(path),
-            ContentMD5=base64.b64encode(md5.digest()).decode(),
             ChecksumCRC32C=base64.b64encode(crc32c.to_bytes(4)).decode(),
             **options,
         )

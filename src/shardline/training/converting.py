@@ -116,15 +116,18 @@ class Parts:
         )
         return LiteModel(self.description, backbone, head)
 
-    def whole(self, batch_size: int | None) -> Graph:
+    def whole(self, for_litert: bool) -> Graph:
         """From `pixels` to `probabilities`, `distance` and `features`."""
         first, second = frozen(self.backbone), self._second_half()
 
         def outputs(pixels: Tensor) -> dict[str, Tensor]:
             features = first(pixels)
-            return second(features) | {"features": features}
+            answer = second(features)
+            if for_litert:  # MediaPipe refuses an output with one axis.
+                answer["distance"] = answer["distance"][:, None]
+            return answer | {"features": features}
 
-        return graph(outputs, "pixels", (batch_size, *self.backbone.input_shape[1:]))
+        return graph(outputs, "pixels", (1 if for_litert else None, *self.backbone.input_shape[1:]))
 
     def _second_half(self) -> Callable[[Tensor], dict[str, Tensor]]:
         head = frozen(self.head)

@@ -87,7 +87,7 @@ def _request_bytes() -> int:
 
 def tfrecord_opener(root: str, record_bytes: float) -> Opener:
     """For shards in this root, whose records have about this size."""
-    if storage.is_remote(root) and not storage.is_on_google(root):
+    if not storage.suits_tensorflow(root):
         return _through_storage(record_bytes)
     buffer = _request_bytes() if storage.is_remote(root) else None
     return lambda path: tf.data.TFRecordDataset(path, buffer_size=buffer)

@@ -1,0 +1,81 @@
+"""A short training of the user's own model, on made-up images in a root of its own.
+
+`shardline doctor --try-tpu` prepares that root, and has Vertex AI run this:
+python -m shardline.steps.trial ROOT ACCELERATOR
+"""
+
+import json
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from shardline import storage
+from shardline.base import machine
+from shardline.recipes import hardware
+from shardline.records.base import Failure
+from shardline.registry import journal
+from shardline.settings import Settings, parsing
+
+RESULT, _SETTINGS = "trial.json", "settings.json"
+_FEWEST_IMAGES = 256
+
+
+def prepare(root: str, settings: Settings) -> None:
+    """Shards the images and fetches the weights, which needs no accelerator."""
+    from shardline.datasets import dataset as datasets
+    from shardline.steps import sharding
+
+    theirs = settings.model_dump(include={"model", "train"}, exclude_unset=True)
+    ours = {"data.image_size": settings.data.image_size, "train.epochs": 2}
+    settings, batch = parsing.build(theirs, ours), settings.train.batch_size
+    count = max(_FEWEST_IMAGES, 0 if batch == "auto" else 2 * batch)
+    with tempfile.TemporaryDirectory(prefix="shardline-") as source:
+        _write_images(Path(source), count, round(settings.data.image_size * 8 / 7))
+        run = journal.start(root, "shard", settings, source=source)
+        dataset = datasets.load(root, sharding.shard(run).id)
+    sharding.fetch_weights(run, dataset, hardware.requested(settings.train))
+    storage.write(storage.join(root, _SETTINGS), json.dumps(run.request.given).encode())
+
+
+def _write_images(folder: Path, count: int, side: int) -> None:
+    """Dark and light blotches."""
+    dice = np.random.default_rng(0)
+    for number in range(count):
+        blotches = dice.integers(0, 150, (8, 8, 3), np.uint8) + np.uint8(100 * (number % 2))
+        (folder / str(number % 2)).mkdir(exist_ok=True)
+        Image.fromarray(blotches).resize((side, side)).save(folder / f"{number % 2}/{number}.jpg")
+
+
+def _train(root: str, accelerator: str) -> str:
+    from shardline.steps import training
+
+    given = json.loads(storage.read(storage.join(root, _SETTINGS)))
+    settings = parsing.build(given, {"train.accelerator": accelerator})
+    result = training.train(journal.start(root, "train", settings))
+    work = f"{result.steps:,} steps" if result.steps else f"{result.embedded:,} images embedded"
+    return (
+        f"Trained {result.name} from the bucket on {result.replicas} × "
+        f"{result.accelerator.upper()}: {work}."
+    )
+
+
+def main(root: str, accelerator: str) -> None:
+    """The result is written beforehand too, since a mismatched libtpu kills the process."""
+
+    def report(**outcome: str) -> None:
+        text = json.dumps({"versions": machine.versions(), **outcome})
+        storage.write(storage.join(root, RESULT), text.encode())
+
+    report(error="The process died while it started TensorFlow or trained.")
+    try:
+        report(did=_train(root, accelerator))
+    except Exception as error:
+        report(error=Failure.from_error(error).message)
+        raise
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,75 @@
+"""Weights come from the hub once, from one commit, and whole or not at all."""
+
+import hashlib
+import json
+import re
+import subprocess
+import sys
+
+import pytest
+
+from tests.fakes.server import Reply, Server
+
+FILES = {"config.json": b"{}", "model.safetensors": b"weights", "preprocessor_config.json": b"{}"}
+FETCH = """
+import json, sys
+from pathlib import Path
+from huggingface_hub.utils import _http
+from shardline import ShardlineError
+from shardline.recipes import weights
+from shardline.settings import Model
+_http.time.sleep = lambda _: None
+try:
+    folder = weights.fetch_without_keras(sys.argv[1], Model(name=sys.argv[2]))
+    print(json.dumps(sorted(file.name for file in Path(folder).iterdir())))
+except ShardlineError as error:
+    print(error.exit_status)
+"""
+
+
+class Hub(Server):
+    """After the headers that huggingface_hub reads. Its main branch moves with each request."""
+
+    def answer(self, request):
+        owner, revision, name = re.fullmatch(r"/(.+?)/.+/resolve/(.+?)/(.+)", request.path).groups()
+        commit = f"{len(self.requests):040x}" if revision == "main" else revision
+        if owner == "nobody":
+            return Reply(404, b"", {"X-Error-Code": "RepoNotFound"})
+        if name not in FILES:
+            return Reply(404, b"", {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
+        tag = hashlib.sha1(name.encode()).hexdigest()
+        headers = {"X-Repo-Commit": commit, "ETag": f'"{tag}"', "Content-Length": len(FILES[name])}
+        return Reply(200, FILES[name], headers)
+
+
+@pytest.fixture
+def hub(root, tmp_path, monkeypatch):
+    with Hub() as hub:
+        monkeypatch.setenv("HF_ENDPOINT", hub.url)
+        monkeypatch.setenv("HF_HOME", str(tmp_path / "cache"))
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        command = [sys.executable, "-c", FETCH, root]
+        hub.fetch = lambda name: json.loads(
+            subprocess.check_output([*command, name]).splitlines()[-1]
+        )
+        yield hub
+
+
+@pytest.mark.parametrize(("name", "is_pinned"), [("dinov2_small", True), ("hf://me/mine", False)])
+def test_all_files_are_of_one_commit_and_a_later_night_needs_no_hub(hub, name, is_pinned):
+    assert hub.fetch(name) == sorted(FILES)
+    asked = {re.search(r"/resolve/(\w+)/", path)[1] for _, path in hub.requests}
+    assert len(asked - {"main"}) == 1
+    assert ("main" in asked) != is_pinned
+    hub.requests.clear()
+    assert hub.fetch(name) == sorted(FILES)
+    assert hub.requests == []
+
+
+def test_an_outage_halfway_keeps_nothing_and_may_be_retried(hub, root):
+    hub.fault = lambda request: 503 if "preprocessor" in request.path else None
+    assert hub.fetch("dinov2_small") == 1
+    assert [file for file in root.rglob("*") if file.is_file()] == []
+    hub.fault = lambda request: None
+    assert hub.fetch("dinov2_small") == sorted(FILES)
+    assert hub.fetch("hf://nobody/nothing") == 2
