@@ -119,6 +119,7 @@ def test_a_replacement_with_the_same_size_and_modification_time_is_noticed(sourc
     assert helpers.shard(source, root)["decoded"] == 1
 
 
+@pytest.mark.slow
 def test_worker_processes_write_the_same_dataset_as_threads(source, tmp_path):
     options = ["--direct_num_workers=2", "--direct_running_mode=multi_processing"]
     by_processes = helpers.shard(source, tmp_path / "a", {"beam.options": options})

@@ -265,6 +265,7 @@ def test_files_about_other_things_change_nothing(folder):
     assert read.overview.layout == "class folders"
 
 
+@pytest.mark.slow
 def test_a_large_source_in_a_bucket_is_listed_once_and_few_files_are_opened(folder, root, gcs):
     images(folder, lambda n: f"{pet(n)}/{n}.jpg", 300)
     for number in range(300):

@@ -92,6 +92,7 @@ def test_any_text_survives_quoting_and_holds_no_placeholder_meanwhile(settings):
     assert not any(sign in str(list(quoted.items())) for sign in ("{{", "$(", "\\udce9"))
 
 
+@pytest.mark.slow
 def test_placeholders_misencoded_names_and_control_characters_stay_text(tmp_path):
     folder, root = (
         tmp_path / os.fsdecode(b"caf\xe9 {{$.inputs}}"),

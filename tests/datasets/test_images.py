@@ -32,6 +32,7 @@ def test_every_orientation_comes_out_upright(format, orientation):
     assert np.abs(decode(prepared.encoded) - np.asarray(upright)).mean() < 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "junk", [b"Exif\0\0junk", b"Exif\0\0II*\0\xff\xff\xff\xff", exif(0), exif(99)]
 )
@@ -171,6 +172,7 @@ def test_copies_are_found_by_hash_as_comparing_all_pairs_would():
     assert likeness.find_copies([], []) == likeness.find_copies([1], []) == {}
 
 
+@pytest.mark.slow
 def test_every_public_format_file_is_read_as_pillow_sees_it(real_data):
     refused, checked = {}, 0
     for file in sorted(

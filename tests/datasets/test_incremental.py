@@ -251,6 +251,7 @@ def test_a_full_disk_leaves_the_previous_dataset_whole_and_a_rerun_finishes(
     assert helpers.shard(source, root)["counts"]["written"] == 420
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options", ["", "--direct_num_workers=2 --direct_running_mode=multi_processing"]
 )
@@ -262,6 +263,7 @@ def test_a_disk_that_fills_up_inside_beam_is_named_in_plain_words(tmp_path, smal
     assert re.fullmatch(r"Error: No space left on device(: /[\w/.-]+)?", error)
 
 
+@pytest.mark.slow
 def test_adding_15_photos_to_the_flowers_decodes_15(real_data, tmp_path, root):
     held_back = [
         f"roses/{file.name}" for file in sorted((real_data / "flowers/roses").iterdir())[-15:]

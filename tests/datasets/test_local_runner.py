@@ -18,6 +18,7 @@ from tests import helpers
 pytestmark = pytest.mark.skipif(machine.cores() < 2, reason="one core runs one process")
 
 
+@pytest.mark.slow
 def test_processes_write_the_dataset_that_beam_does(tmp_path):
     dice, source = np.random.default_rng(0), tmp_path / "source"
     for number in range(5_000):

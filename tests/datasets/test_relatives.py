@@ -54,6 +54,7 @@ def test_the_copies_of_a_picture_share_a_split_a_fold_and_a_group(tmp_path, root
     assert len(set(distinct.lots(written))) == 40
 
 
+@pytest.mark.slow
 def test_the_score_counts_pictures_and_the_next_night_is_not_locked_out(tmp_path, root):
     source, settings = with_copies(tmp_path / "source", (60, 75, 90), 30), nights.SETTINGS | SIZE
     evaluation = helpers.run(source, root, settings)["evaluation"]

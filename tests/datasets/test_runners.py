@@ -158,6 +158,7 @@ def test_sigterm_cancels_the_dataflow_job(gcs, tmp_path):
     assert datasets.previous("gs://bucket/root") is None
 
 
+@pytest.mark.slow
 def test_a_two_worker_dask_cluster_writes_the_same_dataset(source, tmp_path):
     import distributed
 

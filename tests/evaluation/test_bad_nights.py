@@ -46,7 +46,11 @@ class Plant:
         move(twos, self.source / "one")
 
 
-@pytest.fixture(scope="module", params=[40, 150])
+def larger(size):
+    return pytest.param(size, marks=pytest.mark.slow)
+
+
+@pytest.fixture(scope="module", params=[40, larger(150)])
 def first_night(request, tmp_path_factory):
     plant = Plant(tmp_path_factory.mktemp("plant"), request.param)
     for name in CLASSES:
@@ -101,6 +105,7 @@ def test_a_new_class_that_takes_nearly_half_of_each_old_one(plant):
     assert plant.least_recall() >= 0.9
 
 
+@pytest.mark.slow
 def test_a_new_class_of_new_images_that_look_like_the_old_ones(plant):
     for name in CLASSES:
         add(plant.source / "misc", name, range(1000, 1000 + plant.each))
@@ -198,7 +203,7 @@ def test_the_steps_alone_do_not_get_round_the_guard(tmp_path):
 GIVEN = SETTINGS | {"data.validation": 0, "train.epochs": 6}
 
 
-@pytest.mark.parametrize("common", [30, 300])
+@pytest.mark.parametrize("common", [30, larger(300)])
 def test_a_rare_class_that_loses_a_few_test_images_each_night(tmp_path, root, common):
     source, kinds = tmp_path / "source", [f"defect{number}" for number in range(5)]
     add(source / "train/good", "good", range(60))
@@ -215,7 +220,7 @@ def test_a_rare_class_that_loses_a_few_test_images_each_night(tmp_path, root, co
     assert served_recall(root, "bad", kinds) >= 0.75
 
 
-@pytest.mark.parametrize("tested", [2, 10])
+@pytest.mark.parametrize("tested", [2, larger(10)])
 def test_defects_whose_test_images_are_all_left_out_as_copies(tmp_path, root, tested):
     source, defects = tmp_path / "source", ("crack", "dent")
     add(source / "test/good", "good", range(1000, 1010))
@@ -249,7 +254,7 @@ def test_a_class_with_no_test_images_is_named_and_may_not_collapse(tmp_path, roo
     assert served_recall(root, "crack") >= 0.9
 
 
-@pytest.mark.parametrize("by_day", [100, 600])
+@pytest.mark.parametrize("by_day", [100, larger(600)])
 def test_a_slice_that_falls_while_the_whole_gets_better(tmp_path, root, by_day):
     source, rows = tmp_path / "source", [("path", "label", "split", "light")]
 

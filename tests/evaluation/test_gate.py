@@ -57,6 +57,7 @@ def night(tmp_path, root):
 THREE = {"red": 12, "green": 13, "blue": 12}
 
 
+@pytest.mark.slow
 def test_a_better_challenger_is_promoted_and_a_worse_one_is_kept_out(night, root):
     assert night(THREE, settings=UNTRAINED)["status"] == "promoted"
     better = night(THREE)
@@ -90,6 +91,7 @@ def test_one_that_is_better_overall_but_collapses_a_class_is_kept_out(night):
     assert "'blue' fell from 100.0% to 0.0%" in second["reason"]
 
 
+@pytest.mark.slow
 def test_small_losses_do_not_add_up(night):
     test = {"red": 46, "green": 2, "blue": 2}
     best = night(test)["training"]["model"]

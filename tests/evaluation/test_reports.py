@@ -88,6 +88,7 @@ def test_the_report_leads_with_the_verdict_and_the_csv_has_every_test_image(ende
     assert {row["champion_predicted"] for row in rows} == {HOSTILE, "plain"}
 
 
+@pytest.mark.slow
 def test_with_a_thousand_classes_both_reports_stay_short(tmp_path, root):
     for split in ("train", "test"):
         helpers.make_source(

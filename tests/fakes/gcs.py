@@ -6,6 +6,7 @@ whose own client has Google's addresses built in.
 
 import datetime
 import http.client
+import ipaddress
 import json
 import re
 import ssl
@@ -107,9 +108,10 @@ def _self_signed(path):
     key = ec.generate_private_key(ec.SECP256R1())
     name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "loopback")])
     now, day = datetime.datetime.now(datetime.UTC), datetime.timedelta(days=1)
+    hosts = [x509.DNSName("*.googleapis.com"), x509.IPAddress(ipaddress.ip_address("127.0.0.1"))]
     certificate = (
         x509.CertificateBuilder(name, name, key.public_key(), 1, now - day, now + day)
-        .add_extension(x509.SubjectAlternativeName([x509.DNSName("*.googleapis.com")]), False)
+        .add_extension(x509.SubjectAlternativeName(hosts), False)
         .sign(key, hashes.SHA256())
     )
     pem = serialization.Encoding.PEM

@@ -45,6 +45,7 @@ def test_the_demo_promotes_a_good_model_and_then_has_nothing_to_do(tmp_path):
     assert status["champion"] == again["training"]["model"]
 
 
+@pytest.mark.slow
 def test_steps_run_one_at_a_time(source, root):
     dataset = cli_json("shard", source, "--root", root, *flags(SMALL), env=IMPORTS)
     assert dataset["counts"]["written"] == dataset["decoded"] == 120
@@ -93,14 +94,13 @@ def test_help_and_the_package_import_nothing_heavy():
     [
         (["run", "missing"], "does not exist"),
         (["run", "source", "--set", "train.epoch=1"], "Did you mean 'train.epochs'?"),
-        (["run", "source", "--set", "model.name=resnet18"], "Cannot get the weights of resnet18"),
+        (["run", "source", "--set", "model.weights=missing"], "there is nothing at"),
         (["train"], "no dataset"),
         (["shard"], "Missing argument"),
     ],
 )
 def test_bad_input_exits_with_2_in_a_few_lines_and_one_json_document(source, arguments, message):
-    offline = {"HF_HUB_OFFLINE": "1", "HF_HOME": str(source.parent / "empty-hub-cache")}
-    done = cli(*arguments, "--json", status=2, cwd=source.parent, env=offline)
+    done = cli(*arguments, "--json", status=2, cwd=source.parent)
     assert message in done.stderr
     assert 0 < len(done.stderr.partition("Error:")[2].splitlines()) <= 4
     assert message in json.loads(done.stdout)["error"]["message"]

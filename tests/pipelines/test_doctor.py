@@ -121,6 +121,7 @@ def test_no_credentials_are_named_before_anything_is_asked(monkeypatch, tmp_path
     assert found()["credentials"].fix == "gcloud auth application-default login"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("accelerator", "status", "words"),
     [

@@ -101,7 +101,13 @@ def test_one_component_works_in_somebody_else_s_pipeline_with_a_root_on_s3(s3, m
     assert (cluster.stored(dataset) / "manifest.json").read_bytes() == manifest
 
 
-@pytest.mark.parametrize("version", ["2.4.1", "2.5.0", "2.14.3", "2.16.0", "2.18.0"])
+@pytest.mark.parametrize(
+    "version",
+    [
+        "2.4.1",
+        *(pytest.param(v, marks=pytest.mark.slow) for v in ("2.5.0", "2.14.3", "2.16.0", "2.18.0")),
+    ],
+)
 def test_on_each_version_a_pod_gets_a_partial_secret_and_each_night_is_its_own_run(
     kubeflow, s3, minio, tmp_path, version
 ):
@@ -255,6 +261,7 @@ def test_following_never_claims_a_result_that_it_cannot_read(kubeflow, tmp_path)
         runs.submit(request(kubeflow, {"kubeflow.namespace": ""}), False)
 
 
+@pytest.mark.slow
 def test_recurring_runs_are_replaced_only_when_they_differ_and_stay_paused(kubeflow):
     def apply(cron="30 2 * * 5-7", **changes):
         wanted = schedules.describe(asked := request(kubeflow, changes), cron, "UTC")

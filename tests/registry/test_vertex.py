@@ -15,6 +15,7 @@ SETTINGS = {
 }
 
 
+@pytest.mark.slow
 def test_the_default_version_and_the_endpoint_follow_the_champion(vertex, source, root):
     first = helpers.run(source, root, SETTINGS)["training"]
     (version,) = vertex.versions
@@ -48,6 +49,7 @@ def test_the_default_version_and_the_endpoint_follow_the_champion(vertex, source
     assert len(vertex.versions) == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("call", [("GET", "operations"), ("POST", "deployModel")])
 def test_the_next_night_finishes_a_registration_that_failed_without_repeating_it(
     vertex, source, root, call
@@ -61,6 +63,7 @@ def test_the_next_night_finishes_a_registration_that_failed_without_repeating_it
     assert vertex.serving() == {"1": 100}
 
 
+@pytest.mark.slow
 def test_an_operation_s_own_error_is_reported_and_the_endpoint_has_its_own_account(
     vertex, source, root
 ):
@@ -77,6 +80,7 @@ def test_an_operation_s_own_error_is_reported_and_the_endpoint_has_its_own_accou
     assert [model.service_account for model in endpoint.deployed_models] == ["serves@a.example"]
 
 
+@pytest.mark.slow
 def test_a_local_run_registers_nothing_though_its_settings_name_a_project(vertex, source, root):
     assert helpers.run(source, root, {**SETTINGS, "vertex.enabled": False})["status"] == "promoted"
     assert vertex.requests == []

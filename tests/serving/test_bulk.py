@@ -51,6 +51,7 @@ def test_after_a_kill_only_what_was_unfinished_or_has_changed_is_done(promoted, 
     assert list(notes.parent.iterdir()) == [notes]
 
 
+@pytest.mark.slow
 def test_two_dask_workers_write_the_parquet_that_one_process_does(promoted, tmp_path):
     from dask.distributed import LocalCluster
 

@@ -43,7 +43,8 @@ OTHER_VALUES = {
     "beam.options": ["--a"],
 }
 THROUGH_THE_IMAGES = re.compile(
-    r"data\.(validation|test|image_folder|pattern|exclude|multi_label|ignore_splits|\w+_(column|labels))"
+    r"data\.(validation|test|image_folder|encoding|pattern|exclude|multi_label|ignore_splits"
+    r"|\w+_(column|labels))"
 )
 """They change an image's split or label, or which images there are; other tests show that."""
 

@@ -33,6 +33,7 @@ def label_file(folder, labels_of=lambda number, names: names):
     return put(folder / "labels.csv", "\n".join(rows).encode())
 
 
+@pytest.mark.slow
 def test_from_the_label_file_to_predict_and_a_paired_gate(tmp_path, root):
     file = label_file(tmp_path / "source")
     first = helpers.run(file, root, SETTINGS)
@@ -114,6 +115,7 @@ def test_a_solved_head_gets_thresholds_from_held_out_images(tmp_path, root, requ
     assert 0.5 not in models.load(str(root)).card.thresholds
 
 
+@pytest.mark.slow
 def test_one_global_batch_gives_the_same_weights_on_one_and_two_replicas(tmp_path, root):
     helpers.shard(label_file(tmp_path / "source"), root)
     settings = {**helpers.LINEAR, "train.epochs": 2, "train.augment": "none"}

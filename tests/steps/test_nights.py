@@ -61,6 +61,7 @@ def test_five_nights(tmp_path, root):
     assert "gate.margin" in table[5]
 
 
+@pytest.mark.slow
 def test_rollback_holds_until_a_new_model_or_a_person_says_otherwise(source, root):
     with pytest.raises(InputError, match="no earlier champion"):
         promoting.rollback(str(root))

@@ -56,6 +56,7 @@ def test_cloud_storage_is_asked_for_spans_and_a_failed_one_fails_the_listing(gcs
         list(storage.walk("gs://bucket/my photos"))
 
 
+@pytest.mark.slow
 def test_minio_lists_in_spans_too(s3):
     names = [f"{folder}/{n}.png" for folder in ("a", "a b", "a0", "b", "é") for n in range(300)]
     fill(f"{s3}/photos", names)

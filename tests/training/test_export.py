@@ -193,6 +193,7 @@ def test_the_graph_s_jpeg_round_trip_is_libjpeg_s_to_the_last_bit(height, width,
     np.testing.assert_array_equal(storing_in_graph.through_jpeg(tf.constant(pixels)), expected)
 
 
+@pytest.mark.slow
 @settings(max_examples=40)
 @given(st.sampled_from([b"", b"II*\0\x08\0\0\0", b"MM\0*\0\0\0\x08"]), st.binary(max_size=60))
 def test_junk_exif_stops_neither(start, junk):

@@ -91,6 +91,7 @@ def backbone_of(root, result):
     return np.concatenate([array.ravel() for array in model.get_layer("backbone").get_weights()])
 
 
+@pytest.mark.slow
 def test_fine_tuning_that_does_not_help_leaves_the_frozen_model(root, tiny_dinov2):
     frozen = helpers.train(root, tiny_dinov2)
     assert frozen["name"] == "dinov2_small"
@@ -171,6 +172,7 @@ def test_the_extractor_gives_the_network_s_features(tiny_dinov2):
     np.testing.assert_allclose(features, backbone(np.float32(pixels)), atol=1e-4)
 
 
+@pytest.mark.slow
 def test_the_same_images_give_the_same_model_whether_they_came_at_once_or_not(
     tmp_path, tiny_dinov2
 ):

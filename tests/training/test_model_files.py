@@ -59,6 +59,7 @@ def test_a_damaged_backbone_is_never_served_or_reused(two_nights, root, tiny_din
     assert Classifier.load(root).predict(two_nights / "source/red/0.png")[0].label == "red"
 
 
+@pytest.mark.slow
 def test_one_command_makes_the_saved_model_and_the_keras_file(root):
     photo = helpers.picture(0, helpers.COLOURS["red"], size=(18, 18))
     (expected,) = Classifier.load(root).predict(photo)
@@ -81,6 +82,7 @@ def test_a_warm_start_reads_the_shared_backbone(two_nights, root, tiny_dinov2):
     assert models.load(str(root)).card.backbone_crc32c == parent.card.backbone_crc32c
 
 
+@pytest.mark.slow
 def test_a_network_that_litert_cannot_run_is_stored_as_a_saved_model(source, tmp_path, capsys):
     settings = {"model.name": "user_models:beyond_litert", "train.epochs": 8}
     training = helpers.run(source, tmp_path / "new", settings)["training"]

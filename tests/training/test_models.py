@@ -25,6 +25,7 @@ def test_every_built_in_model_s_step_lowers_to_xla(name):
     assert "xbf16>" in text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "module", "constructor"),
     [

@@ -39,6 +39,7 @@ def committed(root):
     )
 
 
+@pytest.mark.slow
 def test_after_kill_9_in_mid_epoch_the_same_command_ends_as_an_unbroken_run(root, unbroken):
     command = ["train", "--root", root, *flags(SETTINGS)]
     cli(*command, env={"STOP": "SIGKILL 35"}, status=-signal.SIGKILL)
@@ -68,6 +69,7 @@ def test_sigterm_saves_at_once_and_a_damaged_newest_checkpoint_is_skipped(root, 
         np.testing.assert_array_equal(weights(folder), unbroken)
 
 
+@pytest.mark.slow
 def test_the_timer_saves_within_an_epoch_and_other_settings_do_not_resume(root):
     settings = {**SETTINGS, "train.checkpoint_seconds": 1e-6}
     cli(
@@ -119,6 +121,7 @@ def test_a_forced_run_that_is_stopped_does_not_promise_to_resume(root):
     assert helpers.train(root, SETTINGS, force=True)["resumed_from_step"] == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("first_as_gpus", ["1", ""])
 def test_a_run_resumes_by_name_under_another_precision(root, tmp_path, monkeypatch, first_as_gpus):
     settings = {"model.name": "user_models:with_dropout", "train.epochs": 2}

@@ -79,6 +79,7 @@ SETTINGS = {
 }
 
 
+@pytest.mark.slow
 def test_predict_and_the_saved_model_mark_the_same_answers(trained, tmp_path):
     _, root, files = trained
     answers = helpers.cli_json("predict", *files, "--root", root, "--csv", tmp_path / "out.csv")

@@ -196,6 +196,7 @@ def test_training_and_validation_trace_under_a_real_tpu_strategy(root, cores, ti
     assert "dynamic shape" not in transformer["train"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "message"),
     [

@@ -31,7 +31,9 @@ class Hub(Server):
     """After the headers that huggingface_hub reads. Its main branch moves with each request."""
 
     def answer(self, request):
-        owner, revision, name = re.fullmatch(r"/(.+?)/.+/resolve/(.+?)/(.+)", request.path).groups()
+        if not (match := re.fullmatch(r"/(.+?)/.+/resolve/(.+?)/(.+)", request.path)):
+            return Reply(404)
+        owner, revision, name = match.groups()
         commit = f"{len(self.requests):040x}" if revision == "main" else revision
         if owner == "nobody":
             return Reply(404, b"", {"X-Error-Code": "RepoNotFound"})
@@ -40,6 +42,11 @@ class Hub(Server):
         tag = hashlib.sha1(name.encode()).hexdigest()
         headers = {"X-Repo-Commit": commit, "ETag": f'"{tag}"', "Content-Length": len(FILES[name])}
         return Reply(200, FILES[name], headers)
+
+
+@pytest.fixture
+def root(tmp_path):
+    return tmp_path / "root"
 
 
 @pytest.fixture
@@ -58,7 +65,7 @@ def hub(root, tmp_path, monkeypatch):
 @pytest.mark.parametrize(("name", "is_pinned"), [("dinov2_small", True), ("hf://me/mine", False)])
 def test_all_files_are_of_one_commit_and_a_later_night_needs_no_hub(hub, name, is_pinned):
     assert hub.fetch(name) == sorted(FILES)
-    asked = {re.search(r"/resolve/(\w+)/", path)[1] for _, path in hub.requests}
+    asked = set(re.findall(r"/resolve/(\w+)/", str(hub.requests)))
     assert len(asked - {"main"}) == 1
     assert ("main" in asked) != is_pinned
     hub.requests.clear()

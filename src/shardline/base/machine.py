@@ -55,7 +55,7 @@ def cores(system: Path = Path("/")) -> int:
     shares += [quota / period for (quota,), (period,) in old_quotas if quota > 0]
     if not shares and "KUBERNETES_SERVICE_HOST" in os.environ:
         # A CPU is 1,024 shares, and none is 2. Weights map 2 to 262,144 onto 1 to 10,000.
-        asked = [number for (number,) in _cgroup_values(system, "cpu.shares")]
+        asked = [float(number) for (number,) in _cgroup_values(system, "cpu.shares")]
         asked += [2 + (w - 1) * 262_142 / 9_999 for (w,) in _cgroup_values(system, "cpu.weight")]
         shares = [number / 1024 for number in asked if number > 2]
     return min([count or 1, *map(math.ceil, shares)])
