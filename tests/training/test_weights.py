@@ -37,6 +37,8 @@ class Hub(Server):
         commit = f"{len(self.requests):040x}" if revision == "main" else revision
         if owner == "nobody":
             return Reply(404, b"", {"X-Error-Code": "RepoNotFound"})
+        if name not in FILES and owner == "mirrored":  # A mirror may pass on no headers.
+            return Reply(404)
         if name not in FILES:
             return Reply(404, b"", {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
         tag = hashlib.sha1(name.encode()).hexdigest()
@@ -62,7 +64,9 @@ def hub(root, tmp_path, monkeypatch):
         yield hub
 
 
-@pytest.mark.parametrize(("name", "is_pinned"), [("dinov2_small", True), ("hf://me/mine", False)])
+@pytest.mark.parametrize(
+    ("name", "is_pinned"), [("dinov2_small", True), ("hf://mirrored/mine", False)]
+)
 def test_all_files_are_of_one_commit_and_a_later_night_needs_no_hub(hub, name, is_pinned):
     assert hub.fetch(name) == sorted(FILES)
     asked = set(re.findall(r"/resolve/(\w+)/", str(hub.requests)))

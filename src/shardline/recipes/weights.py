@@ -90,10 +90,8 @@ def explaining_failure(model: Model, is_download: bool = False) -> Iterator[None
     try:
         yield
     except Exception as error:  # Hubs and loaders share no exception type.
-        status = getattr(getattr(error, "response", None), "status_code", None)
-        may_pass = (
-            is_download and status not in (401, 403, 404) and not isinstance(error, ValueError)
-        )
+        is_lasting = _status(error) in (401, 403, 404) or isinstance(error, ValueError)
+        may_pass = is_download and not is_lasting
         raise (ShardlineError if may_pass else InputError)(
             f"Cannot get the weights of {model.name} from {origin(model) or 'its preset'}: "
             f"{first_line(error)}\n"
@@ -133,5 +131,14 @@ def _download(repository: str, folder: Path) -> None:
     config = (folder / "config.json").read_text()
     get("model.weights.h5" if '"registered_name"' in config else "model.safetensors", commit)
     for name in () if '"pretrained_cfg"' in config else _HUB_FILES:
-        with contextlib.suppress(errors.RemoteEntryNotFoundError):  # Its sibling is for an outage.
+        try:
             get(name, commit)
+        except errors.EntryNotFoundError as error:  # It is also raised in an outage.
+            if _status(error) != 404:
+                raise
+
+
+def _status(error: BaseException) -> int | None:
+    """Of the answer behind an error, if there was one."""
+    answers = (getattr(one, "response", None) for one in (error, error.__cause__))
+    return next((answer.status_code for answer in answers if answer is not None), None)
