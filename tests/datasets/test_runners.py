@@ -1,11 +1,14 @@
 import dataclasses
 import json
+import os
 import signal
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from shardline import InputError
@@ -186,3 +189,49 @@ def test_the_shard_component_works_alone_in_another_pipeline(source, root):
     )
     assert done.stdout.splitlines()[-1] == "120 records"
     assert datasets.load(str(root)).preprocessing.image_size == 128
+
+
+@pytest.mark.slow
+def test_features_on_two_dask_workers_give_the_same_model_though_one_is_killed(
+    tmp_path, tiny_dinov2
+):
+    import distributed
+
+    source = helpers.make_source(tmp_path / "source", 400, size=(40, 40))
+    settings = helpers.SMALL | tiny_dinov2 | {"data.image_size": 56}
+    here = helpers.run(source, tmp_path / "here", settings)
+    helpers.shard(source, root := tmp_path / "there", settings)
+
+    def pid_if_embedding():
+        module = sys.modules.get("shardline.serving.feature_job")
+        return getattr(module, "_loaded", None) and os.getpid()
+
+    def kill_the_first_that_works(client):
+        while not (victims := [pid for pid in client.run(pid_if_embedding).values() if pid]):
+            assert not ended.done()
+        os.kill(victims[0], signal.SIGKILL)
+
+    options = {"threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": None}
+    with (
+        distributed.LocalCluster(n_workers=2, **options) as cluster,
+        distributed.Client(cluster) as client,
+        ThreadPoolExecutor() as pool,
+    ):
+        address = f"--dask_client_address={cluster.scheduler_address} --dask_npartitions=4"
+        flags = helpers.flags(settings | {"beam.runner": "DaskRunner", "beam.options": address})
+        workers = set(client.run(os.getpid).values())
+        ended = pool.submit(helpers.cli_json, "train", "--root", root, *flags)
+        kill_the_first_that_works(client)
+        trained = ended.result()
+        client.wait_for_workers(2)
+        assert set(client.run(os.getpid).values()) != workers
+        executed = sum(client.run(lambda dask_worker: dask_worker.state.executed_count).values())
+        scored = helpers.cli_json("evaluate", "--root", root, *flags)
+        after = sum(client.run(lambda dask_worker: dask_worker.state.executed_count).values())
+    assert after > executed
+    assert trained["embedded"] == here["training"]["embedded"]
+    heads = [np.load(next(r.glob("models/*/head.npz"))) for r in (tmp_path / "here", root)]
+    for name in heads[0]:
+        np.testing.assert_array_equal(heads[0][name], heads[1][name])
+    assert scored["log_loss"] == here["evaluation"]["log_loss"]
+    assert list(root.glob("work/*/*")) == []

@@ -10,6 +10,7 @@ from shardline import InputError, ShardlineError
 from shardline.datasets import dataset as datasets
 from shardline.evaluation.assessment import ImageSet, answers_on
 from shardline.registry import champion, models
+from shardline.settings import Settings
 from shardline.steps import exporting
 from shardline.tasks import single_label_metrics as metrics
 from shardline.training.model_files import SavedModel
@@ -72,7 +73,7 @@ def test_a_better_challenger_is_promoted_and_a_worse_one_is_kept_out(night, root
     assert "gate.margin" in worse["reason"]
     assert champion.current(str(root)).model == better["training"]["model"]
 
-    model, test_set = models.load(str(root)), ImageSet(datasets.load(str(root)))
+    model, test_set = models.load(str(root)), ImageSet(datasets.load(str(root)), Settings())
     answers = answers_on(model, test_set, test_set.examples)
     matrix = metrics.confusion(list(answers.values()), model.classes).rows
     assert matrix == [[12, 0, 0], [0, 0, 13], [0, 0, 12]]

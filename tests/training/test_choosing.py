@@ -47,6 +47,8 @@ def test_very_many_photos_get_a_faster_backbone_on_a_cpu_only(tmp_path):
     dataset = sharded(tmp_path)
     counts = dataset.manifest.counts.replace(written=10**8)
     huge = datasets.Dataset(dataset.root, dataset.manifest.replace(counts=counts))
+    spread = recipes.choose_model(huge, parsing.build({"beam.runner": "DaskRunner"}), CPU, False)
+    assert spread.model == "dinov2_small"
     on_cpu, on_tpu = (recipes.choose_model(huge, parsing.build(), on, False) for on in (CPU, TPU))
     assert on_cpu.model == "resnet18"
     assert on_tpu.model == "dinov2_small"

@@ -83,7 +83,7 @@ class Bar:
     """A bar. Several processes may advance the same one; one of them gives its total."""
 
     def __init__(self, name: str, total: int | None = None, unit: str = "images") -> None:
-        self._name = name
+        self.name = name
         self._unsent = 0
         self._sent_at = time.monotonic()
         self._interval = 0.1 if VARIABLE in os.environ else 30.0
@@ -105,7 +105,7 @@ class Bar:
             self.advance(size(item))
 
     def _send(self, note: str = "") -> None:
-        _emit(BarAdvanced(self._name, self._unsent, note))
+        _emit(BarAdvanced(self.name, self._unsent, note))
         self._unsent, self._sent_at = 0, time.monotonic()
 
     def __enter__(self) -> Self:

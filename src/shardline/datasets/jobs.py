@@ -62,16 +62,20 @@ def choose_runner(job: Job, settings: Settings) -> str:
     return "local" if name == "auto" else name
 
 
+def stays_here(job: Job, settings: Settings) -> bool:
+    """Whether it runs on this machine, without Beam."""
+    return choose_runner(job, settings) == "local" and not settings.beam.options
+
+
 def run(job: Job, settings: Settings) -> list[DataflowJob]:
     """Waits for the job. Returns the links to it, if it ran on Dataflow."""
-    name = choose_runner(job, settings)
-    if name == "local" and not settings.beam.options:
+    if stays_here(job, settings):
         run_here(job)
         return []
     with machine.importing():
         from shardline.datasets import beam_job
 
-    return beam_job.run(job, name, settings)
+    return beam_job.run(job, choose_runner(job, settings), settings)
 
 
 def run_here(job: Job) -> None:

@@ -30,15 +30,23 @@ _FEWEST_LEVELS = 24
 
 def read(dataset: Dataset, images: Examples) -> Iterator[tuple[str, bytes]]:
     """The id and the stored form of each, in no particular order."""
+    for shard, ids in by_shard(dataset, images):
+        yield from from_shard(dataset.root, shard, ids)
+
+
+def by_shard(dataset: Dataset, images: Examples) -> Iterator[tuple[Shard, set[str]]]:
+    """Each shard that holds any of them, with their ids."""
     in_shard = images.coded("shard")
     needed = in_shard.counts()
     for shard in (shard for shard in dataset.shards() if shard.path in needed):
-        ids = set(images.only("id").take(in_shard.where(shard.path)).values("id"))
-        if len(ids) >= _SHARE_WORTH_A_WHOLE_READ * shard.records:
-            records = shards.read(dataset.root, shard)
-        else:
-            records = _picked(dataset.root, shard, ids)
-        yield from ((record.id, record.encoded) for record in records if record.id in ids)
+        yield shard, set(images.only("id").take(in_shard.where(shard.path)).values("id"))
+
+
+def from_shard(root: str, shard: Shard, ids: set[str]) -> Iterator[tuple[str, bytes]]:
+    """`read`, of one shard."""
+    is_worth_it = len(ids) >= _SHARE_WORTH_A_WHOLE_READ * shard.records
+    records = shards.read(root, shard) if is_worth_it else _picked(root, shard, ids)
+    return ((record.id, record.encoded) for record in records if record.id in ids)
 
 
 def _picked(root: str, shard: Shard, ids: set[str]) -> Iterator[tfrecord.ImageRecord]:

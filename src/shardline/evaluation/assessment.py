@@ -12,6 +12,7 @@ from shardline.base import progress
 from shardline.datasets import checks, stored_images
 from shardline.datasets.dataset import Dataset
 from shardline.evaluation import embeddings
+from shardline.imaging import decoding
 from shardline.records.datasets import Preprocessing
 from shardline.records.evaluations import Metrics, Score, Verdict
 from shardline.records.models import UNFAMILIAR, UNSURE, ReviewScore
@@ -20,7 +21,7 @@ from shardline.registry.journal import Run
 from shardline.registry.models import Model
 from shardline.serving import runtimes
 from shardline.serving.runtimes import Output
-from shardline.settings import Data
+from shardline.settings import Data, Settings
 from shardline.table.examples import Example, Examples
 from shardline.tasks import statistics
 from shardline.tasks.task import Answer, Answers, Probabilities, Task
@@ -34,10 +35,8 @@ _ENOUGH_FOR_A_CLASS = 30
 class ImageSet:
     """Some of a dataset's images: its test split, unless given others."""
 
-    def __init__(
-        self, dataset: Dataset, budget_bytes: int = 0, table: Examples | None = None
-    ) -> None:
-        self.dataset, self.budget_bytes = dataset, budget_bytes
+    def __init__(self, dataset: Dataset, settings: Settings, table: Examples | None = None) -> None:
+        self.dataset, self.settings = dataset, settings
         self.table = dataset.images("test") if table is None else table
 
     @cached_property
@@ -50,7 +49,8 @@ class ImageSet:
     ) -> Iterator[tuple[Example, bytes]]:
         """Each prepared as a given model expects."""
         wanted = self.table.with_ids(ids)
-        files = stored_images.for_model(self.dataset, wanted, preprocessing, self.budget_bytes)
+        budget_bytes = decoding.budget_in_bytes(self.settings.data.decode_memory_mb)
+        files = stored_images.for_model(self.dataset, wanted, preprocessing, budget_bytes)
         return ((self.examples[id], encoded) for id, encoded in files)
 
 
@@ -112,7 +112,7 @@ def answers_on(
         if model.card.features:
             wanted = test_set.table.with_ids(ids)
             known = embeddings.exact(
-                model, runtime, test_set.dataset, wanted, bar, test_set.budget_bytes
+                model, runtime, test_set.dataset, wanted, bar, test_set.settings
             )
             outputs = zip(known.images, runtime.from_features(known.vectors), strict=True)
         else:

@@ -192,7 +192,7 @@ class Bench:
         """
         if self.accepted is None:
             return None
-        test_set = ImageSet(self.accepted, self.ours.test_set.budget_bytes)
+        test_set = ImageSet(self.accepted, self.ours.test_set.settings)
         disputed = distinct.with_other(test_set.table, self._tonight, "label")
         fair, left_out = self._fair(test_set.table.take(~disputed))
         theirs = {id: answer for id, answer in self._tested[0].items() if id in fair}
@@ -229,7 +229,7 @@ class Bench:
             has_it = labels.where(*(label for label in labels.values if name in task.names(label)))
             chosen[np.flatnonzero(has_it)[:_SEEN_PER_CLASS]] = True
         tonight = self.ours.test_set
-        test_set = ImageSet(tonight.dataset, tonight.budget_bytes, self._tonight.take(chosen))
+        test_set = ImageSet(tonight.dataset, tonight.settings, self._tonight.take(chosen))
         theirs = assessment.answers_on(self.champion, test_set, test_set.examples, "Champion")
         ours = assessment.answers_on(self.ours.model, test_set, test_set.examples)
         return self._compared("seen", theirs, ours, test_set.table)

@@ -21,6 +21,7 @@ from shardline.registry.models import Model
 from shardline.serving import familiarity
 from shardline.serving.familiarity import Spread
 from shardline.serving.runtimes import InHalves
+from shardline.settings import Settings
 from shardline.table.examples import Examples
 from shardline.tasks.task import Marks
 
@@ -147,7 +148,7 @@ def reference_for(model: Model, runtime: InHalves) -> Reference:
     def exact(images: Examples) -> Vectors:
         chosen = _first(images, MOST_IMAGES)
         with progress.Bar("Reference", len(chosen)) as bar:
-            return embeddings.exact(model, runtime, dataset, chosen, bar).vectors
+            return embeddings.exact(model, runtime, dataset, chosen, bar, Settings()).vectors
 
     fitted = embeddings.complete(model, dataset, _first(trained_on, familiarity.MOST_FITTED), 0)
     spread, vectors = Spread.fit(fitted.vectors), exact(compared)

@@ -9,11 +9,13 @@ import numpy as np
 from shardline.base import progress
 from shardline.datasets import stored_images
 from shardline.datasets.dataset import Dataset
+from shardline.imaging import decoding
 from shardline.records import keys
 from shardline.registry.features import FeatureStore, FeatureTable, Vectors
 from shardline.registry.models import Model
-from shardline.serving import runtimes
-from shardline.serving.runtimes import Runtime
+from shardline.serving import feature_job, runtimes
+from shardline.serving.runtimes import LiteModel, Runtime
+from shardline.settings import Settings
 from shardline.table import columnar
 from shardline.table.columnar import Rows
 from shardline.table.examples import Examples
@@ -79,13 +81,20 @@ def exact(
     dataset: Dataset,
     images: Examples,
     bar: progress.Bar,
-    budget_bytes: int = 0,
+    settings: Settings,
 ) -> Embeddings:
     """In float32 alone, as a score needs them. Models that share a frozen backbone share these."""
     images = images.by_id()
     table = _from_stores(dataset, images, [_key(model)])
     bar.advance(int(table.is_known.sum()))
-    _add_missing(table, model, runtime.embed, dataset, images, budget_bytes, bar)
+    shards_suit_it = model.preprocessing == dataset.preprocessing
+    if isinstance(runtime, LiteModel) and shards_suit_it and not table.is_known.all():
+        missing = images.take(~table.is_known)
+        key, extractor = _key(model), runtime.extractor
+        table.take_in(feature_job.run(extractor, key, dataset, missing, settings, bar.name))
+    if not table.is_known.all():
+        budget_bytes = decoding.budget_in_bytes(settings.data.decode_memory_mb)
+        _add_missing(table, model, runtime.embed, dataset, images, budget_bytes, bar)
     return Embeddings(dataset, images, table.vectors)
 
 

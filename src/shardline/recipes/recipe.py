@@ -20,6 +20,8 @@ from shardline.records.models import Choice, Framing, Hardware, Mode, Recipe
 from shardline.registry import models
 from shardline.settings import Model, Settings, View, catalog
 
+_ON_ONE_MACHINE = ("local", "DirectRunner")
+
 VERSION = 1
 """Raise this when training changes, so that the next run trains again."""
 
@@ -172,7 +174,9 @@ def choose_model(
     dataset: Dataset, settings: Settings, hardware: Hardware, afresh: bool
 ) -> Choice | None:
     """Unless `afresh`, an earlier choice stands. None if the settings name another model."""
-    return choice_if_it_applies(_automatic(dataset, hardware, afresh), settings.model)
+    runner = settings.beam.runner
+    is_spread = settings.vertex.enabled if runner == "auto" else runner not in _ON_ONE_MACHINE
+    return choice_if_it_applies(_automatic(dataset, hardware, afresh, is_spread), settings.model)
 
 
 def choice_if_it_applies(choice: Choice | None, model: Model) -> Choice | None:
@@ -180,7 +184,7 @@ def choice_if_it_applies(choice: Choice | None, model: Model) -> Choice | None:
     return choice if choice and named_model(model) in (None, choice.model) else None
 
 
-def _automatic(dataset: Dataset, hardware: Hardware, afresh: bool) -> Choice:
+def _automatic(dataset: Dataset, hardware: Hardware, afresh: bool, is_spread: bool) -> Choice:
     size = dataset.preprocessing.image_size
     if not afresh and (earlier := kept_choice(dataset.root, size, hardware)):
         return earlier
@@ -194,7 +198,7 @@ def _automatic(dataset: Dataset, hardware: Hardware, afresh: bool) -> Choice:
     # Enlarging a photo more than this only costs time.
     side = max(_SMALLEST_SIDE, min(size, round(3.5 * sample.short_side)))
     hours = count * (side / 224) ** 2 / (_PER_CORE_HOUR * machine.cores())
-    if hardware.kind == "cpu" and hours > _MOST_HOURS:
+    if hardware.kind == "cpu" and not is_spread and hours > _MOST_HOURS:
         reason = f"DINOv2 would take about {hours:.0f} hours for {count:,} images on this CPU"
         return _choice(_FOR_MANY_PHOTOS, side, reason, size, hardware)
     return choice_for_photos(size, hardware, side)

@@ -49,7 +49,10 @@ _PATHS = {
         rf"({KEY})/{_PHASE}/{_STAGED_FOLDER}/arrays\.npz",
         rf"({KEY})/features/(?:{_SHARD}\.f32|{_STAGED_FILE})",
     ],
-    "work": [rf"({KEY})/(?:[0-9]+\.(?:parquet|json)|classes\.json|dataflow/.+|{_STAGED_FILE})"],
+    "work": [
+        rf"({KEY})/(?:[0-9]+\.(?:parquet|json)|classes\.json|backbone\.tflite)",
+        rf"({KEY})/(?:dataflow/.+|{_STAGED_FILE})",
+    ],
     "features": [
         rf"({KEY})/(?:[0-9a-f]{{20}}\.parquet|{_SHARD}\.tfrecord\.f32|{_STAGED_FILE})",
     ],

@@ -11,6 +11,7 @@ import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
 
+from shardline import storage
 from shardline.base import machine
 from shardline.base.errors import DamagedError
 from shardline.records import layout, store
@@ -31,10 +32,16 @@ class FeatureStore:
     root: str
     key: str
 
-    def parts(self) -> Iterator[tuple[Digests, Vectors]]:
-        """All that it has."""
+    def files(self) -> list[storage.FileInfo]:
+        """Its tables."""
         files = layout.own_files(self.root, f"features/{self.key}", through_links=True)
-        names = (file.name for file in files if file.name.endswith(".parquet"))
+        return [file for file in files if file.name.endswith(".parquet")]
+
+    def parts(
+        self, files: list[storage.FileInfo] | None = None
+    ) -> Iterator[tuple[Digests, Vectors]]:
+        """All that it has, or what these of its tables hold."""
+        names = (file.name for file in (self.files() if files is None else files))
         return filter(None, machine.in_threads(self._read, names, 2))
 
     def _read(self, file: str) -> tuple[Digests, Vectors] | None:

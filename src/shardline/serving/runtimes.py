@@ -102,7 +102,10 @@ def batch_size(framing: Framing) -> int:
 
 
 def in_batches(
-    function: Callable[[bytes], Result], images: Iterable[tuple[Key, bytes]], framing: Framing
+    function: Callable[[bytes], Result],
+    images: Iterable[tuple[Key, bytes]],
+    framing: Framing,
+    threads: int = 0,
 ) -> Iterator[tuple[list[Key], list[Result]]]:
     """What a function makes of stored images, on every core, with the keys that they came with."""
 
@@ -110,7 +113,7 @@ def in_batches(
         return [key for key, _ in batch], [function(stored) for _, stored in batch]
 
     batches = machine.batched(images, batch_size(framing))
-    return machine.in_threads(on_batch, batches, machine.cores())
+    return machine.in_threads(on_batch, batches, threads or machine.cores())
 
 
 class Runtime(abc.ABC):
@@ -164,12 +167,12 @@ class Extractor:
     """A backbone under LiteRT, in float32. Training, evaluation and serving get features here."""
 
     def __init__(self, content: bytes, view: Framing) -> None:
-        self.content, self._view = content, view
+        self.content, self.view = content, view
         self._backbone = Interpreters(content)
 
     def __call__(self, stored: bytes) -> Vectors:
         """The features of one stored image."""
-        return self._backbone(framing.model_input(stored, self._view))["features"]
+        return self._backbone(framing.model_input(stored, self.view))["features"]
 
 
 class LiteModel(InHalves):

@@ -14,7 +14,6 @@ from shardline.evaluation import assessment, comparison, copies, embeddings, rep
 from shardline.evaluation import audit as audits
 from shardline.evaluation.assessment import Assessment, ImageSet
 from shardline.evaluation.contest import Contest
-from shardline.imaging import decoding
 from shardline.records.datasets import FULL_DEPTH, SPLITS
 from shardline.records.evaluations import LeftOut, NextStep, Verdict
 from shardline.records.runs import EvaluateResult, SourceImages
@@ -35,7 +34,7 @@ def evaluate(
     """The newest model on the newest dataset, unless given others. It promotes nothing."""
     model, dataset = models.load(run.root, model_id), datasets.load(run.root, dataset_id)
     _require_testable(model, dataset)
-    test_set = ImageSet(dataset, decoding.budget_in_bytes(run.settings.data.decode_memory_mb))
+    test_set = ImageSet(dataset, run.settings)
     contest = Contest(model, run.settings)
     ours = assessment.assess(model, test_set, test_set.examples, run.settings.data)
     audit = _audit(model, dataset)
@@ -157,7 +156,7 @@ def _assessed(model: Model, dataset: Dataset, settings: Settings) -> tuple[Asses
             f"{source} has the labels {first_few(dataset.classes, 3)}, and model {model.id} knows "
             f"{first_few(model.classes, 3)}. If those are other spellings, set data.rename_labels."
         )
-    test_set = ImageSet(dataset, decoding.budget_in_bytes(settings.data.decode_memory_mb))
+    test_set = ImageSet(dataset, Settings(data=settings.data))  # No worker reaches this folder.
     images, by_likeness = list(test_set.examples.values()), settings.gate.exclude_similar
     fair, left_out = comparison.unseen(images, [model], {} if by_likeness else None)
     if fair:

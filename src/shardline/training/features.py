@@ -15,7 +15,9 @@ from shardline.datasets.dataset import Dataset
 from shardline.records.models import Framing, Hardware
 from shardline.registry import models
 from shardline.registry.features import FeatureStore, FeatureTable, Vectors
-from shardline.serving.runtimes import Extractor, in_batches
+from shardline.serving import feature_job
+from shardline.serving.runtimes import Extractor
+from shardline.settings import Settings
 from shardline.table import columnar
 from shardline.table.columnar import Digests
 from shardline.table.examples import Examples
@@ -45,6 +47,7 @@ class Extraction:
     dataset: Dataset
     framing: Framing
     devices: Devices
+    settings: Settings
     threads: int = 0
     fitting_batch: int = 0
     """A global batch that is known to fit in memory, if there is one."""
@@ -59,7 +62,7 @@ class Extraction:
         return each * self.devices.hardware.replicas
 
     def features(self, backbone: Any, key: str) -> Features:
-        """`key` is `keys.of_features`. One CPU runs the extractor that will serve the model."""
+        """`key` is `keys.of_features`. Without an accelerator, a job runs the served extractor."""
         images = (
             self.dataset.images("train", "validation")
             .only("id", "label", "group", "split", "shard")
@@ -71,13 +74,13 @@ class Extraction:
             is_missing = np.array(self.devices.maximum_over_hosts(*is_missing.astype(float)), bool)
         is_one_cpu = self.devices.hardware == Hardware()
         lite = self._extractor(backbone, key) if is_one_cpu else None
-        if count := int(is_missing.sum()):
-            stored = stored_images.read(self.dataset, images.take(is_missing))
-            if lite:
-                batches = in_batches(lite, stored, self.framing)
-                results = ((columnar.parse_ids(ids), np.stack(rows)) for ids, rows in batches)
-            else:
-                results = self._under_tensorflow(backbone, stored)
+        count, missing = int(is_missing.sum()), images.take(is_missing)
+        if count and lite:
+            with progress.Bar("Features", count) as bar:
+                added = feature_job.run(lite, key, self.dataset, missing, self.settings, bar.name)
+            table.take_in(added)
+        elif count:
+            results = self._under_tensorflow(backbone, stored_images.read(self.dataset, missing))
             added = store.adding(results) if self.devices.cluster.is_chief else results
             with progress.Bar("Features", count) as bar:
                 table.take_in(bar.track(added, lambda batch: len(batch[0])))

@@ -205,7 +205,7 @@ class Trainer:
 
     @property
     def _extraction(self) -> Extraction:
-        return Extraction(self.dataset, self.framing, self.devices, self._threads)
+        return Extraction(self.dataset, self.framing, self.devices, self.settings, self._threads)
 
     def _solve_and_fine_tune(self, built: Network, done: _Progress) -> None:
         """Fine-tuning is kept only if it beats the frozen backbone on the validation images."""

@@ -1,0 +1,107 @@
+"""Images through a backbone, as a job with a task for each shard. It needs no TensorFlow."""
+
+import json
+import secrets
+import sys
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import ClassVar, Self
+
+import numpy as np
+
+from shardline import storage
+from shardline.base import machine, progress
+from shardline.datasets import jobs, stored_images
+from shardline.datasets.dataset import Dataset
+from shardline.records import layout
+from shardline.records.datasets import Shard
+from shardline.records.models import Framing
+from shardline.registry.features import FeatureStore, Vectors
+from shardline.registry.models import BACKBONE_FILE
+from shardline.serving.runtimes import Extractor, in_batches
+from shardline.settings import Settings
+from shardline.table import columnar
+from shardline.table.columnar import Digests
+from shardline.table.examples import Examples
+
+_loaded: dict[str, Extractor] = {}
+"""The extractor that this process's tasks share, under their job's folder."""
+_loading = threading.Lock()
+
+
+@dataclass(frozen=True)
+class Job:
+    """Its folder has the backbone, and for each task a shard and the ids to take from it."""
+
+    kind: ClassVar[str] = "features"
+
+    root: str
+    folder: str
+    key: str
+    framing: Framing
+    bar: str
+    tasks: int
+    images: int
+    threads: int = 0
+    most_threads: int = sys.maxsize
+    """LiteRT releases the GIL."""
+
+    @property
+    def places(self) -> tuple[str, ...]:
+        """Its workers need no source."""
+        return (self.root,)
+
+    def with_threads(self, threads: int) -> Self:
+        """For each task."""
+        return replace(self, threads=threads)
+
+    def file(self, name: str) -> str:
+        """In its folder."""
+        return storage.join(self.root, self.folder, name)
+
+    def run(self, task: int) -> None:
+        """Adds the features to the root as it goes, so that a kill loses little."""
+        shard, ids = json.loads(storage.read(self.file(f"{task}.json")))
+        stored = stored_images.from_shard(self.root, Shard.model_validate(shard), set(ids))
+        batches = in_batches(self._extractor(), stored, self.framing, self.threads)
+        results = ((columnar.parse_ids(done), np.stack(rows)) for done, rows in batches)
+        with progress.Bar(self.bar) as bar:
+            for done, _ in FeatureStore(self.root, self.key).adding(results):
+                bar.advance(len(done))
+
+    def _extractor(self) -> Extractor:
+        with _loading:
+            if self.folder not in _loaded:
+                _loaded.clear()
+                content = storage.read(self.file(BACKBONE_FILE))
+                _loaded[self.folder] = Extractor(content, self.framing)
+            return _loaded[self.folder]
+
+
+def run(
+    extractor: Extractor, key: str, dataset: Dataset, images: Examples, settings: Settings, bar: str
+) -> Iterator[tuple[Digests, Vectors]]:
+    """Waits for the job, wherever `beam.runner` has it run. Returns the features that it added."""
+    wanted, store = stored_images.by_shard(dataset, images), FeatureStore(dataset.root, key)
+    folder, tasks = f"work/{secrets.token_hex(8)}", len(images.coded("shard").counts())
+    job = Job(dataset.root, folder, key, extractor.view, bar, tasks, len(images))
+
+    def describe(numbered: tuple[int, tuple[Shard, set[str]]]) -> None:
+        task, (shard, ids) = numbered
+        storage.write(
+            job.file(f"{task}.json"), json.dumps([shard.model_dump(), sorted(ids)]).encode()
+        )
+
+    before = set(store.files())
+    try:
+        list(machine.in_threads(describe, enumerate(wanted), 8))
+        if jobs.stays_here(job, settings):
+            _loaded[folder] = extractor
+        else:
+            storage.write(job.file(BACKBONE_FILE), extractor.content)
+        jobs.run(job, settings)
+    finally:
+        _loaded.pop(folder, None)
+        layout.clear(dataset.root, folder)
+    return store.parts([file for file in store.files() if file not in before])
