@@ -223,6 +223,14 @@ def test_a_table_that_disagrees_with_the_folders_stops_the_run_and_either_way_ou
     assert Read(folder, label_column="none").classes == HALVES
 
 
+@pytest.mark.parametrize("names", [("ok", "ng"), ("猫", "犬")])
+def test_short_names_are_classes_too(folder, names):
+    images(folder, lambda n: f"{names[n % 2]}/{n}.jpg")
+    table(folder / "about.csv", "file,category", lambda n: (f"{n}.jpg", ("in", "out")[n < 10]))
+    with pytest.raises(InputError, match="disagree"):
+        Read(folder)
+
+
 NAMES = [f"{pet(n)}/{n}.jpg" for n in range(40)]
 
 

@@ -24,6 +24,8 @@ Guide = Literal["folders", "file names", ""]
 
 _LAST_RESORT = re.compile(r"prediction[^/]*$", re.IGNORECASE)
 """Named as some other model's answers, so it gives the labels only where nothing else does."""
+_AN_ID = re.compile(r"\d|^[a-f]{1,2}$")
+"""Folders such as `site1`, or the first letters of a hash, yield to a table without asking."""
 _COVERS, _AGREES = 0.9, 0.8
 _OR_THE_FOLDERS = "If the folders are right, set data.label_column=none."
 
@@ -48,30 +50,34 @@ def labelled(found: Found, guide: Guide, listed: Listed, settings: Data) -> tupl
     if not guide:
         return _joined(overruled, tables, None), True
 
-    said = {at: label for table in labelling for at, label in table.labels.items()}
-    pairs = collections.Counter((label, of_path[at]) for at, label in said.items())
-    examples = found.examples
-    wanted = examples.where("outcome", "") & ~examples.where("split", "test")
-    wanted &= examples.matching(filenames.IMAGE_ENDING)
-    share = wanted[list({at for t in labelling for at in t.rows})].sum() / max(1, wanted.sum())
-    spelling = _spelling(pairs, classes, share)
-    differing = [
-        at
-        for at, label in said.items()
-        if of_path[at] not in ("", (spelling or {}).get(label, label))
-    ]
-    agrees = spelling is not None and not differing
-    if agrees and (guide == "folders" or all(label.isdigit() for label in said.values())):
+    spelling, differing, share = _compared(labelling, found.examples, of_path)
+    are_numbers = all(label.isdigit() for table in labelling for label in table.labels.values())
+    if spelling is not None and not differing and (guide == "folders" or are_numbers):
         return _joined(found, tables, spelling), False
     if guide == "file names":
         return _joined(overruled, tables, None), True
-    are_ids = all(re.search(r"\d|^..?$", name) for name in classes)
-    if not (settings.label_column or (spelling is None and are_ids and share >= _COVERS)):
-        raise _disagreement(labelling, differing or list(said), found)
+    only_numbered = spelling is None and share >= _COVERS and all(map(_AN_ID.search, classes))
+    if not (settings.label_column or only_numbered):
+        raise _disagreement(labelling, differing or list(labelling[0].labels), found)
     note = f"Labels come from {_names(labelling)}, and not the folders. {_OR_THE_FOLDERS}"
     joined = _joined(overruled if spelling is None else found, tables, spelling)
     layout = f"the labels in {_names(labelling)}"
     return joined.having(joined.examples, note, layout=layout), spelling is None
+
+
+def _compared(
+    tables: list[Table], examples: Examples, of_path: list[str]
+) -> tuple[Spelling | None, list[int], float]:
+    """Their spelling, the rows that they label otherwise, and their share of the images."""
+    said = {at: label for table in tables for at, label in table.labels.items()}
+    wanted = examples.where("outcome", "") & ~examples.where("split", "test")
+    wanted &= examples.matching(filenames.IMAGE_ENDING)
+    named = list({at for table in tables for at in table.rows})
+    share = float(wanted[named].sum() / max(1, wanted.sum()))
+    pairs = collections.Counter((label, of_path[at]) for at, label in said.items())
+    spelling = _spelling(pairs, set(of_path) - {""}, share)
+    spelt = {at: (spelling or {}).get(label, label) for at, label in said.items()}
+    return spelling, [at for at, label in spelt.items() if of_path[at] not in ("", label)], share
 
 
 def _names(tables: list[Table]) -> str:
