@@ -112,13 +112,12 @@ def explaining_errors(settings: Kubeflow) -> Iterator[None]:
 def submit(request: Request, dry_run: bool) -> Submission:
     """Creates the run, and does not wait for it."""
     settings = request.settings.kubeflow
-    with compiled(request) as path:  # What cannot work is refused before anything is sent.
-        if dry_run:
-            sent = {"display_name": request.run_id, "parameters": request.parameters()}
+    if dry_run:
+        with compiled(request) as path:
             documents = list(yaml.safe_load_all(Path(path).read_text()))
-            return Submission(
-                status="dry-run", id=request.run_id, request=sent | {"spec": documents}
-            )
+        sent = {"display_name": request.run_id, "parameters": request.parameters()}
+        return Submission(status="dry-run", id=request.run_id, request=sent | {"spec": documents})
+    spec.check(request)  # Before the server is asked for its version.
     with explaining_errors(settings), compiled(request, api := client(settings)) as path:
         run = api.run_pipeline(
             experiment(api, settings),

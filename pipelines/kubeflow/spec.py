@@ -79,9 +79,14 @@ class Platform(dag.Platform):
 
 def build(request: Request, knows_retry_policy: bool = False) -> Any:
     """The pipeline, once the request has been checked."""
+    check(request)
+    return dag.build(Platform(request.settings, knows_retry_policy), request.source, request.root)
+
+
+def check(request: Request) -> None:
+    """Refuses it with all its `problems`."""
     if found := list(problems(request)):
         raise InputError("\n".join(found))
-    return dag.build(Platform(request.settings, knows_retry_policy), request.source, request.root)
 
 
 def problems(request: Request) -> Iterator[str]:

@@ -13,7 +13,7 @@ import pyarrow as pa
 from shardline import storage, tasks
 from shardline.base import limits, machine, progress
 from shardline.base.errors import DamagedError
-from shardline.datasets import checks, labelling, splits
+from shardline.datasets import checks, labelling, relatives, splits
 from shardline.records import keys, roots, store
 from shardline.records.answers import Overview
 from shardline.records.datasets import (
@@ -124,7 +124,7 @@ def from_found(
     if task.name == "multi_label" and images.is_conflicted.any():
         examples = labelling.with_copies_merged(examples, images, task)
         images = Images.among(examples)
-    examples, on_groups = splits.with_relatives_grouped(examples, settings)
+    examples, on_groups = relatives.grouped(examples, settings)
     examples, on_splits = splits.assigned(examples, images, settings)
     checks.require_some(examples, images.usable_rows(), source)
     if not is_for_training:

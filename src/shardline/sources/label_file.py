@@ -87,12 +87,10 @@ def read(source: Source) -> Found | None:
         is_text = filenames.starts_as_text(storage.read(source.path, 0, 512))
         if not (is_text and filenames.may_name_images(name)):
             return None
-    table, folders = (
-        formats.parse(storage.read(source.path), name, settings).with_labels(),
-        _Folders(),
-    )
+    table = formats.parse(storage.read(source.path), name, settings).with_labels()
     if table.own:
         table = table._replace(notes=[own_tables.warning(name, table.own), *table.notes])
+    folders = _Folders()
     home = image_folder(source.path, settings) if settings.image_folder else source.base
     bases = [home] if settings.image_folder else _likely_folders(source.path, table, folders)
     found = _in_folder(bases[0], table, name, folders)

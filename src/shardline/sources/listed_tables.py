@@ -92,6 +92,11 @@ class _Reader:
     def _stems(self) -> pa.Array:
         return self._found.examples.only().take(self._is_image).stems()
 
+    @cached_property
+    def _last_words(self) -> pa.Array:
+        """The distinct ones of the images' names, since a search for words parts them at spaces."""
+        return pc.replace_substring_regex(self._stems, r"^.* ", "").unique()
+
     def read(self) -> Listed:
         listed, examples, ours = Listed(self._found), self._found.examples, []
         for row, file in self._candidates():
@@ -159,7 +164,7 @@ class _Reader:
         )
         if file.size <= limits.FILE_BYTES and (is_table or filenames.starts_as_text(start[:512])):
             try:
-                data = file.read(base, root)
+                data = start if len(start) == file.size else file.read(base, root)
                 self._note_class_list(file.path, data)
                 content = formats.parse(data, file.path, settings)
                 if self._note_dictionary(file.path, content):
@@ -195,9 +200,8 @@ class _Reader:
         stems |= {word for word in words if len(word) > 4 and re.search(r"\d", word)}
         if not stems:
             return False
-        last_words = pc.replace_substring_regex(self._stems, r"^.* ", "")
-        named = last_words.filter(pc.is_in(last_words, pa.array(stems, pa.string())))
-        return len(named.unique()) >= max(1, min(_FEWEST_NAMED, len(last_words.unique()) / 2))
+        named = np.asarray(pc.is_in(self._last_words, pa.array(stems, pa.string())))
+        return bool(named.sum() >= max(1, min(_FEWEST_NAMED, len(named) / 2)))
 
     def _note_class_list(self, path: str, data: bytes) -> None:
         """One name in each line."""

@@ -16,6 +16,7 @@ from shardline import storage
 from shardline.base import machine
 from shardline.recipes import hardware
 from shardline.records.base import Failure
+from shardline.records.datasets import Preprocessing
 from shardline.registry import journal
 from shardline.settings import Settings, parsing
 
@@ -33,7 +34,7 @@ def prepare(root: str, settings: Settings) -> None:
     settings, batch = parsing.build(theirs, ours), settings.train.batch_size
     count = max(_FEWEST_IMAGES, 0 if batch == "auto" else 2 * batch)
     with tempfile.TemporaryDirectory(prefix="shardline-") as source:
-        _write_images(Path(source), count, round(settings.data.image_size * 8 / 7))
+        _write_images(Path(source), count, Preprocessing.from_settings(settings.data).short_side)
         run = journal.start(root, "shard", settings, source=source)
         dataset = datasets.load(root, sharding.shard(run).id)
     sharding.fetch_weights(run, dataset, hardware.requested(settings.train))

@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 
 from shardline.records.datasets import TaskName
-from shardline.tasks.task import MultiLabel, SingleLabel, Task
+from shardline.tasks.multi_label import MultiLabel
+from shardline.tasks.single_label import SingleLabel
+from shardline.tasks.task import Task
 
 SINGLE_LABEL: Task = SingleLabel()
 

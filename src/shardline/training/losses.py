@@ -5,7 +5,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from shardline.tasks.task import PADDING, MultiLabel, Task
+from shardline.tasks.multi_label import MultiLabel
+from shardline.tasks.task import PADDING, Task
 
 Tensor = Any
 
