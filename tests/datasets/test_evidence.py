@@ -181,6 +181,15 @@ def test_numbers_take_the_names_in_the_files_or_in_a_list_of_classes(folder):
     assert Read(folder).classes == {"sheep dog": 20, "tabby cat": 20}
 
 
+@pytest.mark.parametrize("form", ["{}\n{}\n", "0 {}\n1 {}\n"])
+def test_a_list_of_classes_in_an_older_encoding_is_named_as_such(folder, form):
+    images(folder, lambda n: f"images/x{n}.jpg")
+    lines(folder / "all.txt", lambda n: f"x{n}.jpg {n % 2}")
+    put(folder / "classes.txt", form.format("кошка", "пёс").encode("cp1251"))
+    assert "classes.txt was read as windows-1252" in Read(folder).notes
+    assert Read(folder, encoding="cp1251").classes == {"кошка": 20, "пёс": 20}
+
+
 def test_a_class_before_a_box_labels_a_flat_split(folder):
     images(folder, lambda n: f"data/all/train/{pet(n)}/{n}.jpg", 30)
     images(folder, lambda n: f"data/all/val/v{n}.jpg", 10)

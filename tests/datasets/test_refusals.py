@@ -95,6 +95,13 @@ def test_pooling_is_not_advised_where_the_training_images_only_lack_their_labels
         Read(folder)
 
 
+def test_a_source_one_level_too_high_keeps_its_advice_beside_masks(folder, root):
+    images(folder, lambda n: f"photos/{pet(n)}/{n}.jpg")
+    for number in range(40):
+        put(folder / f"photos/{pet(number)}/{number}_mask.png", mask(number))
+    assert after_following_the_advice(folder, root, "one level too high").class_counts == HALVES
+
+
 def test_one_mistyped_split_is_to_be_corrected_and_not_done_without(folder):
     images(folder, lambda n: f"{n}.jpg")
     rows = lambda n: (f"{n}.jpg", pet(n), "tset" if n == 7 else "train")  # noqa: E731

@@ -1,5 +1,6 @@
 """Labels the files of a folder or an archive: by a pattern, tables, folders or file names."""
 
+import posixpath
 from dataclasses import replace
 
 import numpy as np
@@ -67,7 +68,8 @@ def _with_warning_about_packing(found: Found, classes: list[str]) -> Found:
         is_flat = not found.examples.matching(r"/.*/")[found.examples.where("outcome", "")].any()
         if is_flat or not found.examples.where("split", "").all():
             raise InputError(for_another_job(found.base, "images and their masks"))
-    if len(classes) == 1 and found.notes:
+    folders = found.examples.by_path(posixpath.dirname).counts(found.examples.where("outcome", ""))
+    if len(classes) == len(folders) == 1 and found.notes:
         problem = f"{found.base} has no class folders, and no label file that can be used."
         raise InputError("\n".join([problem, *found.notes, levels.EXPECTED]))
     note = (

@@ -2,7 +2,7 @@
 
 import posixpath
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -83,6 +83,7 @@ class _Reader:
         self._is_image = found.examples.matching(filenames.IMAGE_ENDING)
         self._notes: list[str] = []
         self._class_names: dict[str, dict[str, str]] = {}
+        self._on_class_names: dict[str, Sequence[str]] = {}
 
     @cached_property
     def _locator(self) -> Locator:
@@ -206,9 +207,11 @@ class _Reader:
     def _note_class_list(self, path: str, data: bytes) -> None:
         """One name in each line."""
         if _CLASS_LIST.fullmatch(posixpath.basename(path).lower()):
-            lines = formats.as_text(data, path, self._source.settings)[0].strip().splitlines()
+            content, encoding = formats.as_text(data, path, self._source.settings)
+            lines = content.strip().splitlines()
             if all(line.strip() and not re.search(r"^\d+\W|\.\w{3,4}\b", line) for line in lines):
                 self._class_names[path] = {str(at): line for at, line in enumerate(lines)}
+                self._on_class_names[path] = formats.on_encoding(path, encoding, lines)
 
     def _note_dictionary(self, path: str, content: LabelTable) -> bool:
         """Whether it is a table of the classes, in which no label comes twice."""
@@ -221,6 +224,7 @@ class _Reader:
             return False
         is_reversed = not all(map(str.isdigit, pairs))
         self._class_names[path] = {n: name for name, n in pairs.items()} if is_reversed else pairs
+        self._on_class_names[path] = content.notes
         return True
 
     def _with_class_names(self, tables: list[Table]) -> list[Table]:
@@ -242,6 +246,7 @@ class _Reader:
             f"The names of the classes come from {first_few(fitting)}: "
             f"{first_few((f'{n} is {names[n]}' for n in sorted(numbers, key=int)), 3)}."
         )
+        self._notes += [note for path in fitting for note in self._on_class_names[path]]
         return [table.relabelled(names) for table in tables]
 
 
