@@ -28,7 +28,7 @@ SECTIONS = {
         *(accuracy.five_folds, accuracy.agreement, accuracy.peers, accuracy.fastai),
         *(serving.routes, serving.server, serving.bulk, serving.drift, accuracy.top_up),
         *(accuracy.solver, auditing.wrong_labels, auditing.audit_cost, auditing.review),
-        *(promotions.a_year, confidence.confidence),
+        *(auditing.audit_scale, promotions.a_year, confidence.confidence),
     )
 }
 

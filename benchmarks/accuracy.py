@@ -131,6 +131,7 @@ def solver(setup: Setup) -> None:
     """On generated features, 768 to an image."""
     measured = measure(contender("solving", 1_000_000, 1000))
     print(f"A million images in 1,000 classes: {measured.output.strip()}")
+    print(f"Resident at the peak, with the file of features: {measured.peak_bytes / 1e6:,.0f} MB")
 
 
 def agreement(setup: Setup) -> None:

@@ -81,6 +81,17 @@ def audit_cost(setup: Setup) -> None:
     print(f"Ten times the images take {large / small:.1f}× as long.")
 
 
+def audit_scale(setup: Setup) -> None:
+    """On generated features, which have no pixels to compare."""
+    totals = []
+    for count in (100_000, 1_000_000):
+        measured = measure(contender("auditing", count))
+        found = json.loads(measured.output)
+        totals.append(found["labels and outliers"] + found["neighbours"])
+        print(f"{count:,} rows: {found}, {measured.peak_bytes / 1e6:,.0f} MB", flush=True)
+    print(f"Ten times the rows take {totals[1] / totals[0]:.1f}× as long.")
+
+
 def review(setup: Setup) -> None:
     """Five folds of the clothing photos; the flowers go to each fold's SavedModel as features."""
     flowers = setup.work / "flowers.npy"

@@ -3,28 +3,23 @@
 import json
 import sys
 import time
+import tracemalloc
 
 import numpy as np
-import tensorflow as tf
 
+from benchmarks.contenders import generated
 from shardline import tasks
-from shardline.training import head as heads
-from shardline.training.head import Problem
-from shardline.training.loop import Objective
-
-WIDTH = 768
+from shardline.heads import linear
+from shardline.heads.loss import Loss
 
 count, classes = map(int, sys.argv[1:])
-dice = np.random.default_rng(0)
-labels, centres = dice.integers(0, classes, count), dice.normal(0, 0.15, (classes, WIDTH))
-features = dice.standard_normal((count, WIDTH), np.float32)
-for start in range(0, count, 10_000):
-    features[start : start + 10_000] += centres[labels[start : start + 10_000]]
-rows, objective = np.arange(count), Objective(tasks.SINGLE_LABEL, 1, 1, 0)
-started = time.monotonic()
-solved = heads.solve(
-    Problem(features, rows, labels, rows % heads.fold_count(count), classes),
-    objective,
-    tf.distribute.get_strategy(),
-)
-print(json.dumps({"seconds": round(time.monotonic() - started), **solved.summary.model_dump()}))
+features, labels = generated.features(generated.ids(count), classes)
+rows, started = np.arange(count), time.monotonic()
+tracemalloc.start()
+problem = linear.Problem(features, rows, labels, rows % linear.fold_count(count), classes)
+solved = linear.solve(problem, Loss(tasks.SINGLE_LABEL))
+spent = {
+    "seconds": round(time.monotonic() - started),
+    "allocated_mb": round(tracemalloc.get_traced_memory()[1] / 1e6),
+}
+print(json.dumps(spent | solved.summary.model_dump()))

@@ -1,5 +1,6 @@
 """The pipeline for a cluster: each step a pod, with its volume, secrets and resources."""
 
+import dataclasses
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -13,6 +14,7 @@ from shardline.base.errors import InputError
 from shardline.pipelines import dag
 from shardline.pipelines.request import Request
 from shardline.recipes import hardware, weights
+from shardline.recipes import recipe as recipes
 from shardline.settings import Settings
 
 _SECRET = "/var/secrets/shardline"
@@ -79,8 +81,9 @@ class Platform(dag.Platform):
 
 def build(request: Request, knows_retry_policy: bool = False) -> Any:
     """The pipeline, once the request has been checked."""
-    check(request)
-    return dag.build(Platform(request.settings, knows_retry_policy), request.source, request.root)
+    settings = recipes.without_idle_accelerator(request.settings)
+    check(dataclasses.replace(request, settings=settings))
+    return dag.build(Platform(settings, knows_retry_policy), request.source, request.root)
 
 
 def check(request: Request) -> None:

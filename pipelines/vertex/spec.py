@@ -16,6 +16,7 @@ from typing_extensions import override
 from shardline.pipelines import dag
 from shardline.pipelines.request import Request
 from shardline.pipelines.vertex import checks
+from shardline.recipes import recipe as recipes
 from shardline.settings import parsing
 
 _PIPELINE_ACCOUNT = "{{$.pipeline_service_account}}"
@@ -95,5 +96,6 @@ class Platform(dag.Platform):
 def build(request: Request) -> Any:
     """The pipeline, once the request has been checked."""
     settings = parsing.build(request.settings.changed(), {"vertex.enabled": True})
+    settings = recipes.without_idle_accelerator(settings)
     checks.check(dataclasses.replace(request, settings=settings))
     return dag.build(Platform(settings), request.source, request.root)

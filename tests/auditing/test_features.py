@@ -1,5 +1,7 @@
 """The audit's parts, on generated features whose truth is known."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 
@@ -8,22 +10,24 @@ from shardline.datasets.dataset import Dataset
 from shardline.evaluation import audit as audits
 from shardline.evaluation import copies
 from shardline.evaluation.embeddings import Embeddings
+from shardline.evaluation.neighbours import Neighbours
 from shardline.imaging import likeness
 from shardline.records.datasets import Manifest
+from shardline.table.columnar import Coded
 from shardline.table.examples import Example, Examples
 from tests.helpers import picture
 
 CLASSES = list("abcd")
 
 
-def embedded(vectors, labels, task="single_label", groups=None):
+def embedded(vectors, labels, task="single_label", groups=None, root="", key="key"):
     groups = [""] * len(labels) if groups is None else groups
     rows = (
         Example(f"{n}.png", f"{n + 1:032x}", label, str(group), "train")
         for n, (label, group) in enumerate(zip(labels, groups, strict=True))
     )
-    dataset = Dataset("", Manifest.model_construct(task=task, classes=CLASSES))
-    return Embeddings(dataset, Examples.collect(rows), np.float32(vectors))
+    dataset = Dataset(str(root), Manifest.model_construct(task=task, classes=CLASSES))
+    return Embeddings(dataset, Examples.collect(rows), np.float32(vectors), key)
 
 
 @pytest.mark.parametrize("name", ["single_label", "multi_label"])
@@ -72,17 +76,69 @@ def test_the_learning_curve_rises_only_while_images_are_scarce(signal, rises):
     assert (whole.score - half.score > whole.margin) == rises
 
 
-@pytest.mark.parametrize("count", [300, 12_000])
-def test_a_near_twin_is_found_among_few_images_and_among_many(count):
+def with_twins(count):
+    """The first hundred are near twins of those in the returned rows."""
     dice = np.random.default_rng(count)
     vectors = dice.normal(size=(40, 24))[dice.integers(40, size=count)]
     vectors = vectors + dice.normal(0, 0.7, vectors.shape)
     twins = dice.choice(np.arange(100, count), 100, replace=False)
     vectors[:100] = vectors[twins] + dice.normal(0, 0.05, (100, 24))
-    known = embedded(vectors, ["a"] * count)
-    rows, distances = copies.nearest(known, np.arange(100), known, np.arange(100, count), 8)
+    return vectors, twins
+
+
+@pytest.mark.parametrize("count", [300, 21_000])
+def test_a_near_twin_is_found_among_few_images_and_among_many(count, tmp_path):
+    vectors, twins = with_twins(count)
+    known = embedded(vectors, ["a"] * count, root=tmp_path)
+    among, asked = Neighbours(known), (known, np.arange(100), np.arange(100, count), 8)
+    rows, distances = among.nearest(*asked)
     assert rows[:, 0].tolist() == twins.tolist()
     assert (np.diff(distances) >= 0).all()
+    assert np.isclose(distances, among.exactly(*asked).distances, atol=1e-5).mean() > 0.95
+    assert among.added == (count if count > 20_000 else 0)
+    assert not list(tmp_path.iterdir())
+
+
+def test_the_index_is_kept_and_a_night_adds_only_its_new_images(tmp_path):
+    vectors, twins = with_twins(21_500)
+
+    def night(rows, key="key"):
+        whole = embedded(vectors, ["a"] * len(vectors), root=tmp_path, key=key)
+        known = dataclasses.replace(
+            whole, images=whole.images.take(rows), vectors=whole.vectors[rows]
+        )
+        among = Neighbours(known, is_kept=True)
+        found = among.nearest(known, np.arange(100), np.arange(100, len(rows)), 8).rows[:, 0]
+        assert ((rows[found] == twins) == np.isin(twins, rows)).all()
+        return among.added
+
+    every = np.arange(21_500)
+    assert night(np.setdiff1d(every, twins[:30])) == 21_470
+    assert night(np.setdiff1d(every, twins[50:])) == 30
+    assert night(every) == 0
+    assert night(every, "another backbone") == 21_500
+    (file,) = tmp_path.glob("cache/*")
+    file.write_bytes(file.read_bytes()[:-9])
+    assert night(every, "another backbone") == 21_500
+
+
+def test_a_later_night_proposes_the_twins_that_a_first_would(tmp_path):
+    vectors, twins = with_twins(21_500)
+    whole = embedded(vectors, ["a"] * len(vectors), root=tmp_path)
+    hashed = whole.images.with_column("phash", np.ones(len(vectors), np.int64))
+
+    def night(missing, tested):
+        rows = np.setdiff1d(np.arange(len(vectors)), missing)
+        splits = Coded(np.isin(rows, tested).astype(int), ["train", "test"])
+        images = hashed.take(rows).with_column("split", splits)
+        known = dataclasses.replace(whole, images=images, vectors=whole.vectors[rows])
+        pairs = {(rows[a], rows[b]) for a, b in copies.proposed_across_splits(known)}
+        assert all(a in tested and b not in tested for a, b in pairs)
+        return [number for number in range(100) if (number, twins[number]) in pairs]
+
+    assert night(twins[:10], range(90)) == list(range(10, 90))
+    assert night(twins[20:30], range(100)) == [*range(20), *range(30, 100)]
+    assert night([], [*range(100), *twins[:5]]) == list(range(5, 100))
 
 
 @pytest.mark.parametrize("seed", range(8))

@@ -182,6 +182,13 @@ with signals.on_stop(stopped.touch):
     assert (tmp_path / "stopped").exists()
 
 
+@pytest.mark.parametrize(("runner", "has_gpu"), [("DaskRunner", False), ("auto", True)])
+def test_a_frozen_model_gets_no_gpu_if_workers_make_its_features(kubeflow, runner, has_gpu):
+    frozen = {"train.accelerator": "gpu", "train.fine_tune": False, "beam.runner": runner}
+    sent = str(runs.submit(request(kubeflow, frozen), True).request)
+    assert ("nvidia.com/gpu" in sent) == has_gpu
+
+
 def test_a_run_carries_its_secret_resources_gpus_and_nodes(kubeflow):
     changes = {
         "kubeflow": {

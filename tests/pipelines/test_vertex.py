@@ -22,6 +22,7 @@ from tests.fakes import vertex_rules as rules
 from tests.helpers import CLOUD, cli, cli_json, flags
 
 SOURCE, ROOT = "gs://bucket/photos", "gs://bucket/root"
+FROZEN = {"train.accelerator": "v5e-4", "train.fine_tune": False}
 
 
 def request(settings=(), source=SOURCE, root=ROOT):
@@ -49,6 +50,9 @@ def custom_job(spec, folder="/outputs", dataset="", **parameters):
         ({"train.accelerator": "v3-8"}, ("cloud-tpu", "", 8), "tpu"),
         ({"train.accelerator": "gpu", "train.replicas": 2}, ("g2-standard-24", "", 2), "gpu"),
         ({}, ("n1-standard-8", "", 0), "cpu"),
+        (FROZEN, ("n1-standard-8", "", 0), "cpu"),
+        (FROZEN | {"model.name": "convnet"}, ("ct5lp-hightpu-4t", "2x2", 0), "tpu"),
+        (FROZEN | {"beam.runner": "local"}, ("ct5lp-hightpu-4t", "2x2", 0), "tpu"),
     ],
 )
 def test_the_train_step_gets_the_right_machine_and_image(settings, machine, image):

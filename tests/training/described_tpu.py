@@ -8,7 +8,6 @@ import dataclasses
 import json
 import sys
 
-import numpy as np
 import tensorflow as tf
 from tensorflow.python.client.session import _DeviceAttributes
 
@@ -18,7 +17,6 @@ from shardline.recipes import recipe as recipes
 from shardline.recipes.hardware import Cluster
 from shardline.settings import Model, parsing
 from shardline.training import features, networks
-from shardline.training.head import Problem, Solver
 from shardline.training.loop import Loop
 from shardline.training.strategies import Devices
 from shardline.training.trainer import Trainer
@@ -53,27 +51,17 @@ def operations(function, iterator):
 
 
 def transformer(dataset, settings, devices):
-    """DINOv2's fine-tuning step, and the pass that its head is solved with."""
+    """DINOv2's fine-tuning step."""
     planned = recipes.for_dataset(dataset, settings, devices.hardware, None)
     trainer = Trainer(dataset, settings, planned, devices, "described")
     with devices.strategy.scope():
         whole = trainer.build(settings.model.weights, devices.policy).whole
-    objective, rows = trainer.objective(100), np.arange(64)
-    loop = Loop(devices, whole, objective)
-    solver = Solver(
-        Problem(np.eye(64, dtype="float32"), rows, rows % 3, rows % 5, 3),
-        objective,
-        devices.strategy,
-    )
-    arguments = tf.zeros((65, 3)), tf.zeros((64, 64)), *[tf.zeros(64, tf.int32)] * 2, tf.constant(0)
+    loop = Loop(devices, whole, trainer.objective(100))
     return {
         "recipe": [planned.model, planned.mode, planned.layer_decay],
         "gradients": len(whole.trainable_variables),
         "train": operations(
             loop.train_steps, trainer.image_inputs().iterator(devices.strategy, "train")
-        ),
-        "solver": str(solver.sums.get_concrete_function(*arguments).graph.as_graph_def()).count(
-            'op: "TPUReplicateMetadata"'
         ),
     }
 

@@ -10,18 +10,19 @@ from sklearn.preprocessing import StandardScaler
 
 import shardline
 from shardline import Classifier, tasks
+from shardline.heads import linear
+from shardline.heads.linear import Problem, Solver
+from shardline.heads.loss import Loss
 from shardline.recipes.hardware import Cluster
 from shardline.records.models import Framing
 from shardline.serving.runtimes import Extractor
 from shardline.settings import Model
-from shardline.training import converting, networks
-from shardline.training import head as heads
-from shardline.training.head import Problem, Solver
+from shardline.training import converting, losses, networks
 from shardline.training.loop import Loop, Objective
 from shardline.training.strategies import Devices
 from tests import helpers
 
-PLAIN, ONE_DEVICE = Objective(tasks.SINGLE_LABEL, 1, 1, 0), tf.distribute.get_strategy()
+PLAIN, ONE_DEVICE = Loss(tasks.SINGLE_LABEL), tf.distribute.get_strategy()
 
 
 def blobs(count, width=40, signal=0.3):
@@ -40,13 +41,8 @@ def blobs(count, width=40, signal=0.3):
 )
 def test_the_solver_converges_to_scikit_learn_s_solution(count, weights):
     features, labels = blobs(count)
-    folds, objective = (
-        np.arange(count) % 5,
-        Objective(tasks.SINGLE_LABEL, 1, 1, 0, class_weights=weights),
-    )
-    solution = Solver(
-        Problem(features, np.arange(count), labels, folds, 5), objective, ONE_DEVICE
-    ).fit(0.1, 4)
+    folds, loss = np.arange(count) % 5, Loss(tasks.SINGLE_LABEL, weights)
+    solution = Solver(Problem(features, np.arange(count), labels, folds, 5), loss).fit(0.1, 4)
     scaled = StandardScaler().fit_transform(np.float64(features))
     reference = LogisticRegression(
         C=0.1, tol=1e-8, max_iter=9999, class_weight=dict(enumerate(weights))
@@ -60,16 +56,35 @@ def test_the_solver_converges_to_scikit_learn_s_solution(count, weights):
 @pytest.mark.parametrize(("count", "held_out"), [(400, 400), (12_000, 2400)])
 def test_its_probabilities_are_calibrated_on_images_that_it_never_saw(count, held_out):
     features, labels = blobs(count + 8000, width=200, signal=0.15)
-    solved = heads.solve(
-        Problem(features, np.arange(count), labels[:count], np.arange(count) % 5, 5),
-        PLAIN,
-        ONE_DEVICE,
+    solved = linear.solve(
+        Problem(features, np.arange(count), labels[:count], np.arange(count) % 5, 5), PLAIN
     )
     probabilities = special.softmax(solved.logits(features[count:]), 1)
     accuracy = np.mean(probabilities.argmax(1) == labels[count:])
     assert probabilities.max(1).mean() == pytest.approx(accuracy, abs=0.04)
     assert solved.summary.held_out_accuracy == pytest.approx(accuracy, abs=0.05)
     assert solved.summary.held_out == held_out
+
+
+@pytest.mark.parametrize("name", ["single_label", "multi_label"])
+@pytest.mark.parametrize(("weights", "smoothing"), [((), 0.0), ((1.0, 3.0, 0.5), 0.2)])
+def test_a_head_s_loss_and_its_slopes_are_the_loop_s(name, weights, smoothing):
+    dice, task = np.random.default_rng(0), tasks.named(name)
+    logits = tf.Variable(np.float32(dice.normal(0, 60, (50, 3))))
+    labels = dice.integers(0, 2, (50, 3)) if task.has_thresholds else dice.integers(0, 3, 50)
+    with tf.GradientTape() as tape:
+        expected = losses.per_image(task, logits, np.int32(labels), smoothing, weights)
+    ours, slopes = Loss(task, weights, smoothing).with_slopes(logits.numpy(), labels)
+    np.testing.assert_allclose(ours, expected, atol=1e-3)
+    np.testing.assert_allclose(slopes, tape.gradient(expected, logits), atol=1e-5)
+
+
+def test_features_that_are_read_again_on_each_pass_give_the_same_head(monkeypatch):
+    features, labels = blobs(9000)
+    problem = Problem(features, np.arange(9000), labels, np.arange(9000) % 5, 5)
+    held = Solver(problem, PLAIN).fit(0.1)
+    monkeypatch.setattr(linear, "_MOST_BYTES_HELD", 0)
+    np.testing.assert_array_equal(Solver(problem, PLAIN).fit(0.1).weights, held.weights)
 
 
 def test_the_penalty_follows_the_data():
@@ -79,9 +94,7 @@ def test_the_penalty_follows_the_data():
         20 * dice.normal(size=(500, 1)) + labels[:, None] * [1, -1] + dice.normal(0, 0.5, (500, 2))
     )
     features = np.float32(np.hstack([hidden, dice.normal(size=(500, 8))]))
-    solved = heads.solve(
-        Problem(features, np.arange(500), labels, np.arange(500) % 5, 2), PLAIN, ONE_DEVICE
-    )
+    solved = linear.solve(Problem(features, np.arange(500), labels, np.arange(500) % 5, 2), PLAIN)
     assert solved.summary.inverse_penalty >= 1
     assert solved.summary.held_out_accuracy > 0.85
 

@@ -190,7 +190,6 @@ def test_training_and_validation_trace_under_a_real_tpu_strategy(root, cores, ti
     assert "dynamic shape" not in traced["several labels"]
     transformer = traced["transformer"]
     assert transformer["recipe"] == ["dinov2_small", "fine_tune", 0.75]
-    assert transformer["solver"] == 1
     assert transformer["train"]["CrossReplicaSum"] >= transformer["gradients"] > 30
     assert transformer["train"]["Einsum"] == transformer["train"]["Einsum in bfloat16"]
     assert "dynamic shape" not in transformer["train"]

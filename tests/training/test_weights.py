@@ -3,11 +3,14 @@
 import hashlib
 import json
 import re
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
+from tests import helpers
 from tests.fakes.server import Reply, Server
 
 FILES = {"config.json": b"{}", "model.safetensors": b"weights", "preprocessor_config.json": b"{}"}
@@ -30,6 +33,8 @@ except ShardlineError as error:
 class Hub(Server):
     """After the headers that huggingface_hub reads. Its main branch moves with each request."""
 
+    files = FILES
+
     def answer(self, request):
         if not (match := re.fullmatch(r"/(.+?)/.+/resolve/(.+?)/(.+)", request.path)):
             return Reply(404)
@@ -37,13 +42,17 @@ class Hub(Server):
         commit = f"{len(self.requests):040x}" if revision == "main" else revision
         if owner == "nobody":
             return Reply(404, b"", {"X-Error-Code": "RepoNotFound"})
-        if name not in FILES and owner == "mirrored":  # A mirror may pass on no headers.
+        if name not in self.files and owner == "mirrored":  # A mirror may pass on no headers.
             return Reply(404)
-        if name not in FILES:
+        if name not in self.files:
             return Reply(404, b"", {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
         tag = hashlib.sha1(name.encode()).hexdigest()
-        headers = {"X-Repo-Commit": commit, "ETag": f'"{tag}"', "Content-Length": len(FILES[name])}
-        return Reply(200, FILES[name], headers)
+        headers = {
+            "X-Repo-Commit": commit,
+            "ETag": f'"{tag}"',
+            "Content-Length": len(self.files[name]),
+        }
+        return Reply(200, self.files[name], headers)
 
 
 @pytest.fixture
@@ -84,3 +93,21 @@ def test_an_outage_halfway_keeps_nothing_and_may_be_retried(hub, root):
     hub.fault = lambda request: None
     assert hub.fetch("dinov2_small") == sorted(FILES)
     assert hub.fetch("hf://nobody/nothing") == 2
+
+
+@pytest.mark.slow
+def test_a_second_night_runs_to_its_end_with_the_hub_down(hub, source, root, tiny_dinov2, tmp_path):
+    hub.files = {
+        file.name: file.read_bytes() for file in Path(tiny_dinov2["model.weights"]).iterdir()
+    }
+    night = ["run", source, "--root", root, "--set=model.name=dinov2_small"]
+    night += ["--set=data.image_size=28", "--set=data.test=0.25"]
+    assert helpers.cli_json(*night, env={"HF_ENDPOINT": hub.url})["status"] == "promoted"
+    shutil.rmtree(tmp_path / "cache")
+    hub.requests.clear()
+    hub.fault = lambda request: 503
+    helpers.make_source(source, 3, start=40)
+    ended = helpers.cli_json(*night, env={"HF_ENDPOINT": hub.url})
+    assert ended["status"] == "promoted"
+    assert ended["training"]["embedded"] > 0
+    assert hub.requests == []

@@ -1,115 +1,142 @@
 """Crops and mirror images: the features propose neighbours, and the pixels decide."""
 
-import warnings
+import contextlib
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
 from shardline.base import machine
+from shardline.base.errors import DamagedError
 from shardline.datasets import stored_images
-from shardline.evaluation.embeddings import Embeddings, chunks
+from shardline.evaluation.embeddings import Embeddings
+from shardline.evaluation.neighbours import EXACT_UP_TO, Neighbours
 from shardline.imaging import likeness
-from shardline.registry.features import Vectors
-from shardline.table.columnar import Rows
-
-_CELL_IMAGES = 2000
-_CELLS_SEARCHED = 4
-_SAMPLE_PER_CELL = 40
+from shardline.records import keys, store
+from shardline.records.datasets import SPLITS
+from shardline.table.columnar import Mask, Rows
 
 _NEIGHBOURS, _PROPOSED = 8, 2
 _STANDS_OUT = 0.7
 """Of the last neighbour's distance. Images that all look alike, as on a conveyor, are no copies."""
 _PAIRS_AT_ONCE = 4096
+_VERDICTS, _SEARCH = "cache/copies.parquet", "cache/search.parquet"
+_RANKS = ("nearest", "next")
+_NONE, _GONE = -1, -2
+"""In place of a proposed row."""
+
+Pair = tuple[int, int]
+"""The rows of a query and of a reference."""
 
 
-class Nearest(NamedTuple):
-    """For each query, the nearest first. Where there are too few, the distance is infinite."""
-
-    rows: Rows
-    distances: Vectors
-    """One minus the cosine."""
-
-
-def nearest(
-    asking: Embeddings, queries: Rows, known: Embeddings, references: Rows, count: int
-) -> Nearest:
-    """Among many references it searches only a few cells, so it may miss a far neighbour."""
-
-    def directions(source: Embeddings, rows: Rows) -> Vectors:
-        vectors = known.standardised(source.vectors[rows])
-        return np.asarray(vectors / (np.linalg.norm(vectors, axis=1, keepdims=True) + 1e-12))
-
-    def cells_of(source: Embeddings, rows: Rows, most: int) -> Rows:
-        likenesses = (directions(source, some) @ centres.T for some in chunks(rows))
-        return np.concatenate([np.argsort(-likeness)[:, :most] for likeness in likenesses])
-
-    found = np.zeros((len(queries), count), np.int64)
-    distances = np.full((len(queries), count), np.inf, np.float32)
-    cells = len(references) // _CELL_IMAGES
-    cells = cells if cells > _CELLS_SEARCHED else 1
-    centres = _centres(directions(known, references[: _SAMPLE_PER_CELL * cells]), cells)
-    homes, searched = cells_of(known, references, 1), cells_of(asking, queries, _CELLS_SEARCHED)
-    for cell in range(cells):
-        for members in chunks(references[homes[:, 0] == cell]):
-            theirs = directions(known, members)
-            for at in _in_parts(np.flatnonzero((searched == cell).any(1))):
-                apart = np.hstack([distances[at], 1 - directions(asking, queries[at]) @ theirs.T])
-                best = np.argpartition(apart, count - 1)[:, :count]
-                earlier = np.take_along_axis(found[at], np.minimum(best, count - 1), 1)
-                found[at] = np.where(best < count, earlier, members[np.maximum(best - count, 0)])
-                distances[at] = np.take_along_axis(apart, best, 1)
-    order = np.argsort(distances)
-    return Nearest(np.take_along_axis(found, order, 1), np.take_along_axis(distances, order, 1))
-
-
-def _in_parts(places: Rows) -> Iterator[Rows]:
-    return iter(np.array_split(places, len(places) // 1024 + 1))
-
-
-def _centres(sample: Vectors, cells: int) -> Vectors:
-    if cells == 1:
-        return sample[:1]
-    from sklearn.cluster import k_means  # Slow to import, and only a large audit needs it.
-
-    with warnings.catch_warnings(action="ignore"):  # That some centres are alike does no harm.
-        centres, *_ = k_means(sample, cells, init="random", n_init=1, max_iter=10, random_state=0)
-    return np.asarray(centres / (np.linalg.norm(centres, axis=1, keepdims=True) + 1e-12))
+class _Verdict(NamedTuple):
+    pair: str
+    """A hash of both images, as they are stored."""
+    is_copy: int
 
 
 def across_splits(embeddings: Embeddings) -> dict[int, int]:
-    """The row of each held-out copy, and that of its original."""
-    rows = embeddings.rows
-    found = find(embeddings, rows("test"), embeddings, rows("train", "validation"))
-    return found | find(embeddings, rows("validation"), embeddings, rows("train"))
+    """The row of each held-out copy, and that of its original. No pair is compared twice."""
+    if not (pairs := proposed_across_splits(embeddings)):
+        return {}
+    root, pixels = embeddings.dataset.root, keys.of_pixels(embeddings.dataset.preprocessing)
+    sides = (_ids(embeddings, rows) for rows in zip(*pairs, strict=True))
+    names = {pair: keys.digest(pixels, *ids) for pair, *ids in zip(pairs, *sides, strict=True)}
+    known: dict[str, int] = {}
+    with contextlib.suppress(DamagedError):  # Only a cache.
+        known = dict(store.read_rows(root, _VERDICTS, _Verdict))
+    if new := [pair for pair in pairs if names[pair] not in known]:
+        verdicts = zip(new, _are_copies(embeddings, embeddings, new), strict=True)
+        known |= {names[pair]: int(is_copy) for pair, is_copy in verdicts}
+        kept = (_Verdict(name, known[name]) for name in names.values())
+        store.write_table(root, _VERDICTS, store.table_of_rows(_Verdict, kept))
+    return dict(pair for pair in reversed(pairs) if known[names[pair]])
+
+
+def proposed_across_splits(embeddings: Embeddings) -> list[Pair]:
+    """The pairs whose pixels are worth comparing. Among many, it searches only near a change."""
+    among, images = Neighbours(embeddings, is_kept=True), embeddings.images
+    proposals, is_due = np.full((len(images), _PROPOSED), _NONE), np.ones(len(images), bool)
+    if is_large := len(images) > EXACT_UP_TO:
+        with contextlib.suppress(DamagedError):  # Only a cache.
+            proposals, is_due = _from_last_search(embeddings, among)
+    for split, others in (("test", ("train", "validation")), ("validation", ("train",))):
+        queries = np.flatnonzero(is_due & images.where("split", split))
+        proposals[queries] = _proposals(embeddings, queries, among, embeddings.rows(*others))
+    if is_large and is_due.any():
+        columns = {"image": _identities(embeddings), **dict(zip(_RANKS, proposals.T, strict=True))}
+        store.write_table(embeddings.dataset.root, _SEARCH, pa.table(columns))
+    return _pairs(np.arange(len(images)), proposals)
+
+
+def _identities(embeddings: Embeddings) -> Rows:
+    """A number for each image, which changes with its split and with the backbone."""
+    halves = embeddings.images.digests("id").view(np.int64).reshape(-1, 2)
+    splits = embeddings.images.coded("split").numbered(SPLITS)
+    return np.asarray(
+        halves[:, 0] ^ halves[:, 1] ^ splits ^ int(keys.digest(embeddings.key)[1:], 16)
+    )
+
+
+def _from_last_search(embeddings: Embeddings, among: Neighbours) -> tuple[Rows, Mask]:
+    """The proposals that it made, and the images for which those may no longer hold."""
+    last = store.read_table(embeddings.dataset.root, _SEARCH, ("image", *_RANKS))
+    count, theirs = len(embeddings.images), np.stack([last[rank] for rank in _RANKS], 1)
+    _, now, then = np.intersect1d(_identities(embeddings), last["image"], return_indices=True)
+    row_now = np.full(len(last), _GONE)
+    row_now[then] = now
+    proposals = np.full((count, _PROPOSED), _NONE)
+    proposals[now] = np.where(theirs[then] == _NONE, _NONE, row_now[theirs[then]])
+    is_new = ~np.isin(np.arange(count), now)
+    new, held_out = np.flatnonzero(is_new), embeddings.rows("test", "validation")
+    is_due = is_new | (proposals == _GONE).any(1)
+    if len(new) >= len(held_out):
+        is_due[held_out] = True
+    elif len(new):
+        is_due[among.nearest(embeddings, new, held_out, _NEIGHBOURS).rows] = True
+    return proposals, is_due
 
 
 def find(asking: Embeddings, queries: Rows, known: Embeddings, references: Rows) -> dict[int, int]:
     """For each query that is a copy of a reference, the rows of both."""
-    queries = queries[
-        asking.images.numbers("phash")[queries] != likeness.NO_HASH
-    ]  # Too small to tell.
-    if not len(queries) or len(references) < _NEIGHBOURS:
-        return {}
-    rows, distances = nearest(asking, queries, known, references, _NEIGHBOURS)
-    at, rank = np.nonzero(distances[:, :_PROPOSED] < _STANDS_OUT * distances[:, -1:])
-    proposed = zip(queries[at].tolist(), rows[at, rank].tolist(), strict=True)
-    found: dict[int, int] = {}
-    for pairs in machine.batched(proposed, _PAIRS_AT_ONCE):
-        ours, theirs = map(_pictures, (asking, known), zip(*pairs, strict=True))
-        pictures = [(ours[query], theirs[reference]) for query, reference in pairs]
-        verdicts = machine.in_chunks(
+    pairs = _pairs(queries, _proposals(asking, queries, Neighbours(known), references))
+    verdicts = list(zip(pairs, _are_copies(asking, known, pairs), strict=True))
+    return dict(pair for pair, is_copy in reversed(verdicts) if is_copy)
+
+
+def _proposals(asking: Embeddings, queries: Rows, among: Neighbours, references: Rows) -> Rows:
+    """For each query, the rows of the references that stand out."""
+    proposals = np.full((len(queries), _PROPOSED), _NONE)
+    is_large_enough = asking.images.numbers("phash")[queries] != likeness.NO_HASH
+    if is_large_enough.any() and len(references) >= _NEIGHBOURS:
+        rows, distances = among.nearest(asking, queries[is_large_enough], references, _NEIGHBOURS)
+        stands_out = distances[:, :_PROPOSED] < _STANDS_OUT * distances[:, -1:]
+        proposals[is_large_enough] = np.where(stands_out, rows[:, :_PROPOSED], _NONE)
+    return proposals
+
+
+def _pairs(queries: Rows, proposals: Rows) -> list[Pair]:
+    at, rank = np.nonzero(proposals >= 0)
+    return list(zip(queries[at].tolist(), proposals[at, rank].tolist(), strict=True))
+
+
+def _are_copies(asking: Embeddings, known: Embeddings, pairs: list[Pair]) -> Iterator[bool]:
+    for some in machine.batched(pairs, _PAIRS_AT_ONCE):
+        ours, theirs = map(_pictures, (asking, known), zip(*some, strict=True))
+        pictures = [(ours[query], theirs[reference]) for query, reference in some]
+        yield from machine.in_chunks(
             lambda two: likeness.is_copy(*two), pictures, machine.cores(), 8
         )
-        found |= reversed([pair for pair, is_it in zip(pairs, verdicts, strict=True) if is_it])
-    return found
 
 
 def by_id(found: dict[int, int], asking: Embeddings, known: Embeddings) -> dict[str, str]:
     """What `find` gave, with ids in place of rows."""
-    sides = ((asking, list(found)), (known, list(found.values())))
-    ids = (side.images.only("id").take(np.array(at, np.int64)).values("id") for side, at in sides)
-    return dict(zip(*ids, strict=True))
+    return dict(zip(_ids(asking, found), _ids(known, found.values()), strict=True))
+
+
+def _ids(embeddings: Embeddings, rows: Iterable[int]) -> list[str]:
+    return embeddings.images.only("id").take(np.array(list(rows), np.int64)).values("id")
 
 
 def _pictures(embeddings: Embeddings, rows: Iterable[int]) -> dict[int, likeness.Grey]:

@@ -33,6 +33,8 @@ class Embeddings:
     dataset: Dataset
     images: Examples
     vectors: Vectors
+    key: str
+    """Names the backbone that gave them."""
 
     @cached_property
     def _moments(self) -> tuple[Vectors, Vectors]:
@@ -60,8 +62,10 @@ def stored(model: Model, dataset: Dataset, images: Examples) -> Embeddings:
     images = images.by_id()
     table = _from_stores(dataset, images, _keys_of_any_precision(model))
     if table.is_known.all():
-        return Embeddings(dataset, images, table.vectors)
-    return Embeddings(dataset, images.take(table.is_known), table.vectors[table.is_known])
+        return Embeddings(dataset, images, table.vectors, _key(model))
+    return Embeddings(
+        dataset, images.take(table.is_known), table.vectors[table.is_known], _key(model)
+    )
 
 
 def complete(model: Model, dataset: Dataset, images: Examples, budget_bytes: int) -> Embeddings:
@@ -72,7 +76,7 @@ def complete(model: Model, dataset: Dataset, images: Examples, budget_bytes: int
         embed = runtimes.with_features(model).embed
         with progress.Bar("Features", missing) as bar:
             _add_missing(table, model, embed, dataset, images, budget_bytes, bar)
-    return Embeddings(dataset, images, table.vectors)
+    return Embeddings(dataset, images, table.vectors, _key(model))
 
 
 def exact(
@@ -95,7 +99,7 @@ def exact(
     if not table.is_known.all():
         budget_bytes = decoding.budget_in_bytes(settings.data.decode_memory_mb)
         _add_missing(table, model, runtime.embed, dataset, images, budget_bytes, bar)
-    return Embeddings(dataset, images, table.vectors)
+    return Embeddings(dataset, images, table.vectors, _key(model))
 
 
 def _key(model: Model) -> str:

@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image
 
 from shardline import storage
-from shardline.base import machine
+from shardline.base import machine, progress
 from shardline.base.errors import DamagedError, InputError
 from shardline.datasets import shards
 from shardline.datasets.dataset import Dataset
@@ -174,9 +174,25 @@ def choose_model(
     dataset: Dataset, settings: Settings, hardware: Hardware, afresh: bool
 ) -> Choice | None:
     """Unless `afresh`, an earlier choice stands. None if the settings name another model."""
+    choice = _automatic(dataset, hardware, afresh, _features_are_spread(settings))
+    return choice_if_it_applies(choice, settings.model)
+
+
+def _features_are_spread(settings: Settings) -> bool:
     runner = settings.beam.runner
-    is_spread = settings.vertex.enabled if runner == "auto" else runner not in _ON_ONE_MACHINE
-    return choice_if_it_applies(_automatic(dataset, hardware, afresh, is_spread), settings.model)
+    return settings.vertex.enabled if runner == "auto" else runner not in _ON_ONE_MACHINE
+
+
+def without_idle_accelerator(settings: Settings) -> Settings:
+    """For a pipeline on a service. A frozen model needs only Beam's workers and a solver."""
+    train, name = settings.train, named_model(settings.model) or _FOR_PHOTOS
+    is_frozen = train.fine_tune is False and weights.origin(settings.model.named(name))
+    is_idle = is_frozen and _features_are_spread(settings) and not settings.vertex.machine_type
+    if not is_idle or train.accelerator in ("auto", "cpu"):
+        return settings
+    progress.say(f"A frozen backbone needs no {train.accelerator}, so none is asked for.")
+    on_cpu = train.model_copy(update={"accelerator": "cpu", "replicas": "auto", "tpu": "local"})
+    return settings.model_copy(update={"train": on_cpu})
 
 
 def choice_if_it_applies(choice: Choice | None, model: Model) -> Choice | None:

@@ -1,12 +1,13 @@
 """What a trained model's answers on held-out images decide: its thresholds, and when to ask."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from shardline import tasks
 from shardline.datasets.dataset import Dataset
+from shardline.heads.linear import MOST_HELD_OUT, HeldOut
 from shardline.records.models import Estimate, Review
 from shardline.registry.features import Vectors
 from shardline.serving import familiarity
@@ -17,18 +18,9 @@ from shardline.table.examples import Examples
 from shardline.tasks import statistics
 from shardline.training.features import Features
 
-MOST = 20_000
-"""More held-out images would say no more."""
 _FEWEST_FOR_DISTANCE = 5
 _NEGLIGIBLE = 1e-5
 """A smaller probability is stored as 0, which takes no room."""
-
-
-class HeldOut(NamedTuple):
-    """Logits for some rows of the features, from a model that was not fitted to those."""
-
-    rows: Rows
-    logits: Vectors
 
 
 @dataclass(frozen=True)
@@ -46,7 +38,7 @@ class Fitted:
 
 def on_validation(head: Any, features: Features) -> HeldOut:
     """For a model that was trained by steps."""
-    rows = np.flatnonzero(features.images.where("split", "validation"))[:MOST]
+    rows = np.flatnonzero(features.images.where("split", "validation"))[:MOST_HELD_OUT]
     if not len(rows):
         return HeldOut(rows, np.empty((0, 0), np.float32))
     return HeldOut(rows, np.asarray(head(features.vectors[rows], training=False), np.float32))
@@ -106,6 +98,6 @@ def _familiarity(
         is_apart = is_validation | (distinct.lots(features.images) % 5 == 0)
     if min(is_apart.sum(), (~is_apart).sum()) < _FEWEST_FOR_DISTANCE:
         return Spread.fit(features.vectors), None
-    fitted, apart = (np.flatnonzero(chosen)[:MOST] for chosen in (~is_apart, is_apart))
+    fitted, apart = (np.flatnonzero(chosen)[:MOST_HELD_OUT] for chosen in (~is_apart, is_apart))
     spread = Spread.fit(features.vectors[fitted])
     return spread, familiarity.limit(spread.distances(features.vectors[apart]))

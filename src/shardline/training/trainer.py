@@ -8,11 +8,12 @@ from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
 
 from shardline import storage
 from shardline.base import progress
 from shardline.datasets.dataset import Dataset
+from shardline.heads import linear
+from shardline.heads.loss import Loss
 from shardline.recipes import recipe as recipes
 from shardline.records import keys
 from shardline.records.datasets import Split
@@ -32,12 +33,10 @@ from shardline.settings import Settings
 from shardline.table.columnar import Mask
 from shardline.training import feed as feeds
 from shardline.training import fit as fitting
-from shardline.training import head as heads
 from shardline.training import held_out, model_files, networks, variables
 from shardline.training.checkpoints import Checkpoints
 from shardline.training.features import Extraction, Features
 from shardline.training.fit import Fit, Inputs, Phase, explaining_errors
-from shardline.training.head import Problem
 from shardline.training.loop import Loop, Objective, objective_for
 from shardline.training.networks import Network
 from shardline.training.strategies import Devices
@@ -67,7 +66,7 @@ class _Progress:
     feature_keys: list[str] = field(default_factory=list)
     frozen_features: Features | None = None
     solved_head: SolvedHead | None = None
-    out_of_fold: held_out.HeldOut | None = None
+    out_of_fold: linear.HeldOut | None = None
     """Set if the backbone stays frozen."""
     fit: Fit | None = None
     fine_tuning: FineTuning | None = None
@@ -217,21 +216,17 @@ class Trainer:
                 "There are no validation images to judge fine-tuning by, so it is left out."
             )
         elif self.recipe.mode == "fine_tune":
-            judged, objective = computed.images.take(is_validation), self.objective(1)
+            judged, loss = computed.images.take(is_validation), self._loss
             labels = self.dataset.targets(judged)
             start = self._solve(built, computed, ~is_validation)
-            frozen = heads.calibrate(
-                start.logits(computed.vectors[is_validation]), labels, objective
-            )
+            frozen = loss.calibrate(start.logits(computed.vectors[is_validation]), labels)
             before = variables.read(built.backbone.weights)
             done.fit = self._fit(built)
-            tuned = heads.calibrate(
-                self._extraction.outputs(built.whole, judged), labels, objective
-            )
+            tuned = loss.calibrate(self._extraction.outputs(built.whole, judged), labels)
             # Accuracy would let common classes outvote the user's weights, and ignores ranking.
             kept = (
                 tuned.loss < frozen.loss
-                if objective.class_weights or objective.task.has_thresholds
+                if loss.class_weights or loss.task.has_thresholds
                 else tuned.accuracy > frozen.accuracy
             )
             # The hosts must agree, even if rounding has made their figures differ.
@@ -248,22 +243,24 @@ class Trainer:
         solved = self._solve(built, computed, np.ones_like(is_validation))
         done.solved_head, done.out_of_fold = solved.summary, solved.held_out
 
-    def _solve(self, built: Network, computed: Features, chosen: Mask) -> heads.Head:
+    def _solve(self, built: Network, computed: Features, chosen: Mask) -> linear.Head:
         """Sets the network's head to the solution for the chosen images."""
         progress.begin("solve")
         images, classes = computed.images.take(chosen), self.dataset.classes
-        # Each host has all the features. Solving together, they would have to take the same steps.
-        is_alone = self.devices.cluster.hosts == 1
         rows, targets = np.flatnonzero(chosen), self.dataset.targets(images)
-        solved = heads.solve(
-            Problem(computed.vectors, rows, targets, heads.folds_of(images), len(classes)),
-            self.objective(1),
-            self.devices.strategy if is_alone else tf.distribute.get_strategy(),
+        folds = linear.folds_of(images)
+        solved = linear.solve(
+            linear.Problem(computed.vectors, rows, targets, folds, len(classes)), self._loss
         )
         variables.assign(
             built.head.weights, [w.astype(np.float32) for w in (solved.kernel, solved.bias)]
         )
         return solved
+
+    @property
+    def _loss(self) -> Loss:
+        weights = recipes.class_weights(self.dataset, self.recipe.class_weights)
+        return Loss(self.dataset.task, weights, self.recipe.label_smoothing)
 
     @property
     def _threads(self) -> int:
@@ -284,8 +281,7 @@ class Trainer:
 
     def objective(self, steps: int) -> Objective:
         """For a training of so many steps."""
-        weights = recipes.class_weights(self.dataset, self.recipe.class_weights)
-        return objective_for(self.dataset.task, self.recipe, steps, weights)
+        return objective_for(self.dataset.task, self.recipe, steps, self._loss.class_weights)
 
     def _fit(self, built: Network) -> Fit:
         root, writes = self.dataset.root, self.devices.cluster.is_chief

@@ -1,36 +1,35 @@
 """A solved head: L-BFGS fits it, and held-out images choose its penalty and calibrate it."""
 
-import contextlib
-import math
-from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import numpy.typing as npt
-import tensorflow as tf
 from scipy import optimize
 
+from shardline.heads.loss import Calibrated, Loss
 from shardline.records.models import SolvedHead
 from shardline.registry.features import Vectors
 from shardline.table.columnar import Rows
 from shardline.table.examples import Examples
 from shardline.table.images import lots
-from shardline.tasks.task import PADDING, Targets
-from shardline.training import losses, streams
-from shardline.training.held_out import MOST, HeldOut
-from shardline.training.loop import Objective
+from shardline.tasks.task import Targets
+
+MOST_HELD_OUT = 20_000
+"""More would say no more."""
 
 Weights = npt.NDArray[np.float64]
 """A row for each feature and a last one for the bias; a column for each class."""
 
-_ROWS_PER_REPLICA = 8192
+_CHUNK_ROWS = 4096
+_MOST_BYTES_HELD = 512 << 20
+"""More features are read again on each pass."""
 _MOST_ITERATIONS = 500
 _TOLERANCE = 1e-6
 """Of the loss's relative fall in one iteration. Float32 sums resolve little less."""
 _CURVATURE = 0.02
 """About that of the loss per image near a good fit. It affects only how fast the solver is."""
-_SPREAD_SAMPLE = 50_000
+_SPREAD_SAMPLE = 20_000
 
 _INVERSE_PENALTIES = (0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0)
 _FIRST_TRIED = 2
@@ -38,7 +37,13 @@ _FOLDS = 5
 _CROSS_VALIDATED_UP_TO = 10_000
 """With more images one held-out part says enough, and the head can spare it."""
 _MOST_FOR_CHOOSING = 100_000
-_TEMPERATURES = (0.25, 8.0)
+
+
+class HeldOut(NamedTuple):
+    """Logits for some rows of the features, from a model that was not fitted to those."""
+
+    rows: Rows
+    logits: Vectors
 
 
 class Problem(NamedTuple):
@@ -65,25 +70,21 @@ class Solver:
     """Minimises the summed loss plus |W|² / 2C, for W on standardised features.
 
     It searches along the features' principal axes, each scaled by its expected curvature, which
-    takes a fraction of the iterations. Memory on a device follows the chunk, never the images.
+    takes a fraction of the iterations. Memory follows the chunk, never the images.
     """
 
-    def __init__(self, problem: Problem, objective: Objective, strategy: Any) -> None:
+    def __init__(self, problem: Problem, loss: Loss) -> None:
         self._vectors, self._rows, self._labels, self._folds, self._classes = problem
-        self._objective, self._strategy = objective, strategy
-        vectors, rows = problem.vectors, problem.rows
-        replicas = strategy.num_replicas_in_sync
-        self._chunk_rows = replicas * min(_ROWS_PER_REPLICA, -(-len(rows) // replicas))
-        self._can_hold = 4 * len(rows) * vectors.shape[1] <= streams.cache_budget() / 2
-        self._held: dict[int, tuple[Any, ...]] = {}
+        self._loss = loss
+        self._can_hold = 4 * len(self._rows) * self._vectors.shape[1] <= _MOST_BYTES_HELD
+        self._held: dict[int, Vectors] = {}
 
-        sample = vectors[rows[:_SPREAD_SAMPLE]].astype(np.float64)
+        sample = self._vectors[self._rows[:_SPREAD_SAMPLE]].astype(np.float64)
         self._mean, spread = sample.mean(0), sample.std(0)
         spread = np.maximum(spread, 1e-2 * spread.mean() + 1e-12)  # A dead feature stays small.
         standardised = (sample - self._mean) / spread
         variances, axes = np.linalg.eigh(standardised.T @ standardised / len(sample))
         self._variances, self._axes = np.maximum(variances, 0)[:, None], axes / spread[:, None]
-        self.sums = tf.function(self._sums_on_replicas)
 
     def fit(
         self,
@@ -93,98 +94,52 @@ class Solver:
         start: Solution | None = None,
     ) -> Solution:
         """On all rows but one fold's; with `most_rows`, on about so many of them."""
-        starts = range(0, min(len(self._rows), most_rows or len(self._rows)), self._chunk_rows)
-        count = max(1, int((self._folds[: starts[-1] + self._chunk_rows] != without_fold).sum()))
+        starts = range(0, min(len(self._rows), most_rows or len(self._rows)), _CHUNK_ROWS)
+        count = max(1, int((self._folds[: starts[-1] + _CHUNK_ROWS] != without_fold).sum()))
         penalty = np.vstack([np.full_like(self._variances, 1 / (inverse_penalty * count)), [[0]]])
         scale = (_CURVATURE * np.vstack([self._variances, [[1]]]) + penalty) ** -0.5
         shape = (len(scale), self._classes)
 
         def loss_and_gradient(flat: Weights) -> tuple[float, Weights]:
             point = flat.reshape(shape) * scale
-            weights = tf.constant(np.vstack([self._axes @ point[:-1], point[-1]]), tf.float32)
+            kernel, bias = (
+                (self._axes @ point[:-1]).astype(np.float32),
+                point[-1].astype(np.float32),
+            )
             loss, slope = 0.0, np.zeros(shape)
             for first in starts:
-                part, gradient = self.sums(weights, *self._chunk(first), tf.constant(without_fold))
-                loss, slope = loss + float(part), slope + gradient.numpy()
+                span, features = slice(first, first + _CHUNK_ROWS), self._centred(first)
+                losses, slopes = self._loss.with_slopes(
+                    features @ kernel + bias, self._labels[span]
+                )
+                is_held_out = self._folds[span] == without_fold
+                losses[is_held_out] = slopes[is_held_out] = 0
+                loss += losses.sum(dtype=np.float64)
+                slope[:-1] += features.T @ slopes
+                slope[-1] += slopes.sum(0)
             slope = np.vstack([self._axes.T @ slope[:-1], slope[-1]]) / count + penalty * point
             return loss / count + float((penalty * point**2).sum()) / 2, (slope * scale).ravel()
 
-        with _full_precision():
-            found = optimize.minimize(
-                loss_and_gradient,
-                (start.point / scale if start else np.zeros(shape)).ravel(),
-                jac=True,
-                method="L-BFGS-B",
-                options={"maxiter": _MOST_ITERATIONS, "ftol": _TOLERANCE, "gtol": 0},
-            )
+        found = optimize.minimize(
+            loss_and_gradient,
+            (start.point / scale if start else np.zeros(shape)).ravel(),
+            jac=True,
+            method="L-BFGS-B",
+            options={"maxiter": _MOST_ITERATIONS, "ftol": _TOLERANCE, "gtol": 0},
+        )
         point = found.x.reshape(shape) * scale
         kernel = self._axes @ point[:-1]
         weights = np.vstack([kernel, point[-1] - self._mean @ kernel])
         return Solution(weights, point, int(found.nit), found.nit < _MOST_ITERATIONS)
 
-    def _chunk(self, first: int) -> tuple[Any, ...]:
-        """Centred features, labels and folds, padded so that every chunk has one shape."""
+    def _centred(self, first: int) -> Vectors:
         if first in self._held:
             return self._held[first]
-        span = slice(first, first + self._chunk_rows)
-        features = self._vectors[self._rows[span]] - np.float32(self._mean)
-        padding = (0, self._chunk_rows - len(features))
-        labels = np.full((self._chunk_rows, *self._labels.shape[1:]), PADDING, self._labels.dtype)
-        labels[: len(features)] = self._labels[span]
-        parts = (
-            np.pad(features, (padding, (0, 0))),
-            labels,
-            np.pad(np.int32(self._folds[span]), padding),
-        )
-        with tf.device("CPU"):
-            chunk = tuple(map(tf.constant, parts))
+        rows = self._rows[first : first + _CHUNK_ROWS]
+        features: Vectors = self._vectors[rows] - self._mean.astype(np.float32)
         if self._can_hold:
-            self._held[first] = chunk
-        return chunk
-
-    def _sums_on_replicas(
-        self, weights: Any, features: Any, labels: Any, folds: Any, without_fold: Any
-    ) -> Any:
-        strategy = self._strategy
-        is_held_out = tf.reshape(folds == without_fold, (-1, *[1] * (labels.shape.rank - 1)))
-        labels = tf.where(is_held_out, PADDING, tf.cast(labels, tf.int32))
-        parts = list(
-            zip(
-                *(tf.split(t, strategy.num_replicas_in_sync) for t in (features, labels)),
-                strict=True,
-            )
-        )
-        spread = strategy.experimental_distribute_values_from_function(
-            lambda context: parts[context.replica_id_in_sync_group]
-        )
-        results = strategy.run(self._sums, (weights, *spread))
-        return [strategy.reduce("SUM", result, axis=None) for result in results]
-
-    def _sums(self, weights: Any, features: Any, labels: Any) -> tuple[Any, Any]:
-        with tf.GradientTape() as tape:
-            tape.watch(weights)
-            logits = features @ weights[:-1] + weights[-1]
-            loss = tf.reduce_sum(self._objective.losses(logits, labels))
-        return loss, tape.gradient(loss, weights)
-
-
-@contextlib.contextmanager
-def _full_precision() -> Iterator[None]:
-    """GPUs and TPUs round float32 products by default, which would stall a line search."""
-    was_rounding = tf.config.experimental.tensor_float_32_execution_enabled()
-    tf.config.experimental.enable_tensor_float_32_execution(False)
-    try:
-        yield
-    finally:
-        tf.config.experimental.enable_tensor_float_32_execution(was_rounding)
-
-
-class Calibrated(NamedTuple):
-    """How logits did on held-out images, once divided by the temperature that suits them best."""
-
-    temperature: float
-    loss: float
-    accuracy: float
+            self._held[first] = features
+        return features
 
 
 @dataclass(frozen=True)
@@ -203,7 +158,7 @@ class Head:
 
 def fold_count(images: int) -> int:
     """More than the usual five where one of them would be more than needs holding out."""
-    return max(_FOLDS, images // MOST)
+    return max(_FOLDS, images // MOST_HELD_OUT)
 
 
 def folds_of(images: Examples) -> Rows:
@@ -211,9 +166,9 @@ def folds_of(images: Examples) -> Rows:
     return lots(images) % fold_count(len(images))
 
 
-def solve(problem: Problem, objective: Objective, strategy: Any) -> Head:
+def solve(problem: Problem, loss: Loss) -> Head:
     """Tries penalties on the held-out folds, and then fits all that it can spare."""
-    (vectors, rows, labels, folds, classes), solver = problem, Solver(problem, objective, strategy)
+    (vectors, rows, labels, folds, classes), solver = problem, Solver(problem, loss)
     present = np.unique(folds).tolist()
     is_large = len(rows) > _CROSS_VALIDATED_UP_TO
     held_out = [] if len(present) < 2 else present[:1] if is_large else present
@@ -228,7 +183,7 @@ def solve(problem: Problem, objective: Objective, strategy: Any) -> Head:
         return np.concatenate([np.empty((0, classes)), *logits], dtype=np.float32)
 
     def judge(fits: dict[int, Solution]) -> Calibrated:
-        return calibrate(logits_of(fits), labels[judged], objective)
+        return loss.calibrate(logits_of(fits), labels[judged])
 
     def loss_at(index: int, near: int) -> float:
         if index not in tried:
@@ -269,17 +224,3 @@ def solve(problem: Problem, objective: Objective, strategy: Any) -> Head:
     weights = final.weights / temperature
     answers = HeldOut(rows[judged], logits_of(fits) / np.float32(temperature))
     return Head(weights[:-1], weights[-1], summary, answers)
-
-
-def calibrate(logits: Vectors, labels: Rows, objective: Objective) -> Calibrated:
-    """Temperature scaling, which changes no answer."""
-    scores, truth = tf.constant(logits), tf.constant(labels, tf.int32)
-
-    def loss(log_temperature: float) -> float:
-        scaled = scores / math.exp(log_temperature)
-        return float(tf.reduce_mean(objective.losses(scaled, truth, is_smoothed=False)))
-
-    bounds = [math.log(limit) for limit in _TEMPERATURES]
-    found = optimize.minimize_scalar(loss, bounds=bounds, method="bounded", options={"xatol": 1e-2})
-    accuracy = float(np.mean(losses.is_right(objective.task, scores, truth)))
-    return Calibrated(math.exp(found.x), float(found.fun), accuracy)
