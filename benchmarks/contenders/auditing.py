@@ -35,9 +35,9 @@ images = Examples.collect(
 with tempfile.TemporaryDirectory() as root:
     dataset = Dataset(root, Manifest.model_construct(task="single_label", classes=CLASSES))
     # Images with no perceptual hash are not searched for copies, which would need their pixels.
-    unhashed = Embeddings(dataset, images, vectors, "generated")
+    unhashed = Embeddings(dataset, images, vectors, "unhashed")
     known = dataclasses.replace(
-        unhashed, images=images.with_column("phash", np.ones(len(ids), np.int64))
+        unhashed, images=images.with_column("phash", np.ones(len(ids), np.int64)), key="hashed"
     )
     earlier = len(ids) * 99 // 100
     last_night = dataclasses.replace(

@@ -16,7 +16,7 @@ count, classes = map(int, sys.argv[1:])
 features, labels = generated.features(generated.ids(count), classes)
 rows, started = np.arange(count), time.monotonic()
 tracemalloc.start()
-problem = linear.Problem(features, rows, labels, rows % linear.fold_count(count), classes)
+problem = linear.problem_for(features, rows, labels, rows, classes)
 solved = linear.solve(problem, Loss(tasks.SINGLE_LABEL))
 spent = {
     "seconds": round(time.monotonic() - started),

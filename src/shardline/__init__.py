@@ -18,10 +18,12 @@ if TYPE_CHECKING:
     from shardline.records.answers import Prediction
     from shardline.records.runs import RunSummary, ShardResult
     from shardline.serving.classifier import Classifier
+    from shardline.serving.heat_maps import Explanation
     from shardline.steps import component_api
 
 __all__ = [
     "Classifier",
+    "Explanation",
     "ImageDataset",
     "InputError",
     "Prediction",
@@ -38,6 +40,7 @@ __all__ = [
 
 _HOMES = {
     "Classifier": "serving.classifier",
+    "Explanation": "serving.heat_maps",
     "ImageDataset": "datasets.stored_images",
     "Prediction": "records.answers",
     "RunSummary": "records.runs",

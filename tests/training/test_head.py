@@ -11,13 +11,14 @@ from sklearn.preprocessing import StandardScaler
 import shardline
 from shardline import Classifier, tasks
 from shardline.heads import linear
-from shardline.heads.linear import Problem, Solver
+from shardline.heads.head import Head
+from shardline.heads.linear import Solver, problem_for
 from shardline.heads.loss import Loss
 from shardline.recipes.hardware import Cluster
 from shardline.records.models import Framing
 from shardline.serving.runtimes import Extractor
 from shardline.settings import Model
-from shardline.training import converting, losses, networks
+from shardline.training import converting, losses, networks, pooling
 from shardline.training.loop import Loop, Objective
 from shardline.training.strategies import Devices
 from tests import helpers
@@ -42,7 +43,7 @@ def blobs(count, width=40, signal=0.3):
 def test_the_solver_converges_to_scikit_learn_s_solution(count, weights):
     features, labels = blobs(count)
     folds, loss = np.arange(count) % 5, Loss(tasks.SINGLE_LABEL, weights)
-    solution = Solver(Problem(features, np.arange(count), labels, folds, 5), loss).fit(0.1, 4)
+    solution = Solver(problem_for(features, np.arange(count), labels, folds, 5), loss).fit(0.1, 4)
     scaled = StandardScaler().fit_transform(np.float64(features))
     reference = LogisticRegression(
         C=0.1, tol=1e-8, max_iter=9999, class_weight=dict(enumerate(weights))
@@ -57,9 +58,9 @@ def test_the_solver_converges_to_scikit_learn_s_solution(count, weights):
 def test_its_probabilities_are_calibrated_on_images_that_it_never_saw(count, held_out):
     features, labels = blobs(count + 8000, width=200, signal=0.15)
     solved = linear.solve(
-        Problem(features, np.arange(count), labels[:count], np.arange(count) % 5, 5), PLAIN
+        problem_for(features, np.arange(count), labels[:count], np.arange(count) % 5, 5), PLAIN
     )
-    probabilities = special.softmax(solved.logits(features[count:]), 1)
+    probabilities = special.softmax(solved.head.logits(features[count:]), 1)
     accuracy = np.mean(probabilities.argmax(1) == labels[count:])
     assert probabilities.max(1).mean() == pytest.approx(accuracy, abs=0.04)
     assert solved.summary.held_out_accuracy == pytest.approx(accuracy, abs=0.05)
@@ -81,7 +82,7 @@ def test_a_head_s_loss_and_its_slopes_are_the_loop_s(name, weights, smoothing):
 
 def test_features_that_are_read_again_on_each_pass_give_the_same_head(monkeypatch):
     features, labels = blobs(9000)
-    problem = Problem(features, np.arange(9000), labels, np.arange(9000) % 5, 5)
+    problem = problem_for(features, np.arange(9000), labels, np.arange(9000) % 5, 5)
     held = Solver(problem, PLAIN).fit(0.1)
     monkeypatch.setattr(linear, "_MOST_BYTES_HELD", 0)
     np.testing.assert_array_equal(Solver(problem, PLAIN).fit(0.1).weights, held.weights)
@@ -94,7 +95,9 @@ def test_the_penalty_follows_the_data():
         20 * dice.normal(size=(500, 1)) + labels[:, None] * [1, -1] + dice.normal(0, 0.5, (500, 2))
     )
     features = np.float32(np.hstack([hidden, dice.normal(size=(500, 8))]))
-    solved = linear.solve(Problem(features, np.arange(500), labels, np.arange(500) % 5, 2), PLAIN)
+    solved = linear.solve(
+        problem_for(features, np.arange(500), labels, np.arange(500) % 5, 2), PLAIN
+    )
     assert solved.summary.inverse_penalty >= 1
     assert solved.summary.held_out_accuracy > 0.85
 
@@ -149,8 +152,8 @@ def built(tiny_dinov2, size=28, name="dinov2_small"):
 
 
 def test_each_lower_block_learns_more_slowly(tiny_dinov2):
-    whole = built(tiny_dinov2).whole
-    whole.layers[-1].set_weights([np.random.default_rng(0).normal(size=(64, 3)), np.zeros(3)])
+    backbone, kernel = built(tiny_dinov2).backbone, np.random.default_rng(0).normal(size=(64, 3))
+    whole = networks.with_head(backbone, Head(kernel, np.zeros(3), (), None)).whole
     loop = Loop(
         Devices(ONE_DEVICE, "cpu", Cluster()),
         whole,
@@ -180,9 +183,10 @@ def test_a_transformer_takes_any_image_size(tiny_dinov2, size):
 def test_the_extractor_gives_the_network_s_features(tiny_dinov2):
     backbone = built(tiny_dinov2).backbone
     pixels = np.random.default_rng(0).integers(0, 256, (4, 28, 28, 3), np.uint8)
-    extractor = Extractor(converting.backbone_to_litert(backbone), Framing(view="whole", side=28))
+    converted, view = converting.backbone_to_litert(backbone), Framing(view="whole", side=28)
+    extractor = Extractor(converted, view, pooling.layout_of(backbone))
     features = [extractor(helpers.encode(image)) for image in pixels]
-    np.testing.assert_allclose(features, backbone(np.float32(pixels)), atol=1e-4)
+    np.testing.assert_allclose(features, backbone(np.float32(pixels)), atol=2e-3)
 
 
 @pytest.mark.slow

@@ -6,7 +6,7 @@ JSON), an archive, Parquet, WebDataset or TFRecords."""
 _DATA_SETTINGS = """
 \b
 Settings for the data:
-  data.image_size=224         The side of the model's input
+  data.image_size=auto        The side of the model's input
   data.test=0.1               The share of images kept for the test
   data.label_column=NAME      If a table's labels are not found by themselves
   data.group_column=NAME      Keeps one patient's or sender's images together
@@ -44,6 +44,7 @@ EXAMPLES = {
         "predict gs://BUCKET/photos --parquet labels.parquet",
         "predict unlabelled/ --pick 200 --csv to-label.csv",
     ],
+    "explain": ["explain photo.jpg more-photos/ -o heat-maps/"],
     "export": ["export -o model.tflite", "export -o model/ --format saved_model", "export"],
     "serve": ["serve", "serve model.tflite --host 0.0.0.0 --port 9000"],
     "drift": ["drift this-week/ --fail"],
@@ -92,6 +93,7 @@ _NOTES = {
         "A file that cannot be read gets an error, and stops no other. An answer that is unsure, "
         "or for an unfamiliar image, is marked for review."
     ],
+    "explain": ["The ring marks the strongest evidence. Its x and y count in the upright file."],
     "export": [
         "ONNX needs the extra `onnx`. `shardline serve` takes any of the three. Without -o, it "
         "writes saved_model/1 and model.keras into the model's own folder."

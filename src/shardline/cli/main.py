@@ -33,7 +33,7 @@ app = typer.Typer(
 )
 for command in (
     *(pipeline.demo, pipeline.run, steps.shard, steps.train, steps.evaluate),
-    *(steps.audit, steps.compare, production.predict),
+    *(steps.audit, steps.compare, production.predict, production.explain),
     *(production.export, production.serve, production.drift),
     *(history.status, history.promote, history.rollback, history.verify, history.prune),
     *(pipeline.compile, checks.doctor, checks.preflight, checks.profile),

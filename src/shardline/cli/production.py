@@ -1,4 +1,4 @@
-"""The commands that use a model: predict, export, serve and drift."""
+"""The commands that use a model: predict, explain, export, serve and drift."""
 
 import contextlib
 import logging
@@ -16,7 +16,7 @@ from shardline.base.errors import InputError
 from shardline.cli import output, session
 from shardline.cli.options import DEFAULT_ROOT, Config, Images, Json, OtherModel, Root, Set
 from shardline.records import outputs, roots
-from shardline.records.answers import Guess, Prediction
+from shardline.records.answers import Explained, Guess, Prediction
 from shardline.records.evaluations import DRIFT_FALSE_ALARMS, DriftResult
 from shardline.records.models import ExportResult, Format
 from shardline.registry import champion, journal, models
@@ -122,6 +122,32 @@ def _predictions(results: list[Prediction]) -> None:
 
     rows = ([answer(r), ": ".join(filter(None, (r.source, r.error)))] for r in results)
     output.table(["Label", "Image"], rows)
+
+
+def explain(
+    paths: Images,
+    folder: Annotated[
+        str, typer.Option("--output", "-o", metavar="DIR", help="Where the pictures go.")
+    ],
+    root: Root = DEFAULT_ROOT,
+    model: OtherModel = None,
+    as_json: Json = False,
+) -> None:
+    """Draw on each image where the champion found the evidence for its label."""
+    with session.quiet():
+        from shardline.steps import explaining
+
+        results = explaining.explain(storage.absolute(root), paths, storage.absolute(folder), model)
+    output.show(results, as_json, _explained)
+
+
+def _explained(results: list[Explained]) -> None:
+    def row(result: Explained) -> list[str]:
+        if not (result.picture and result.peak):
+            return ["(unreadable)", "", f"{result.source}: {result.error}"]
+        return [str(result.label), "{}, {}".format(*result.peak), output.short_path(result.picture)]
+
+    output.table(["Label", "Peak", "Picture"], map(row, results))
 
 
 def export(

@@ -73,6 +73,10 @@ def training(result: TrainResult) -> None:
             f"{title}, {result.steps:,} steps on {devices}; "
             f"kept epoch {result.best_epoch} of {result.epochs}",
         )
+    if solved and solved.tried:
+        used = " and ".join(head.name for head in solved.tried if head.is_used)
+        losses = ", ".join(f"{head.name} {head.loss:.2f}" for head in solved.tried)
+        line("Head", f"{used}{', averaged' if ' ' in used else ''}; held-out losses: {losses}")
     if tuning:
         line(
             "",

@@ -182,14 +182,19 @@ class Audit:
         )
 
 
-def examine(embeddings: Embeddings, is_frozen: bool) -> Audit:
-    """`is_frozen` if the features have learnt nothing from these images."""
+def examine(embeddings: Embeddings, is_frozen: bool, model: Model | None = None) -> Audit:
+    """`is_frozen` if the features have learnt nothing from these images. They are `model`'s."""
+    seen_closely = _answers_by_patches(model, embeddings) if model else {}
     dataset, probe = embeddings.dataset, Probe(embeddings)
     task, classes = dataset.task, np.array(dataset.classes, object)
     chance, confidence = np.empty((2, len(embeddings.images)))
     suggestions = {}
     for rows in chunks(np.arange(len(chance))):
         probabilities, given = probe.probabilities(rows), probe.marks(rows)
+        # A label stands if either finds it likely: the probe cannot see a small defect.
+        for at in np.flatnonzero(np.isin(rows, list(seen_closely))):
+            both = np.stack([probabilities[at], seen_closely[rows[at]]])
+            probabilities[at] = both[task.chance(both, given[[at, at]]).argmax()]
         chance[rows] = task.chance(probabilities, given)
         confidence[rows], decided = task.confidence(probabilities), task.decided(probabilities)
         for at in np.flatnonzero((decided != given).any(1)):
@@ -209,6 +214,17 @@ def examine(embeddings: Embeddings, is_frozen: bool) -> Audit:
         copies.across_splits(embeddings),
         _learning_curve(embeddings, probe) if is_frozen else [],
     )
+
+
+def _answers_by_patches(model: Model, embeddings: Embeddings) -> dict[int, Probabilities]:
+    """By row, the model's own on the images that it held out, if it looks at single patches."""
+    solved = model.card.training.solved_head
+    used = {head.name for head in (solved and solved.tried) or () if head.is_used}
+    if used.isdisjoint(("attention", "peak")) or model.classes != embeddings.dataset.classes:
+        return {}
+    ids, answers = embeddings.images.digests("id"), model.held_out
+    rows = columnar.positions(ids, columnar.parse_ids(list(answers))).tolist()
+    return {row: answer for row, answer in zip(rows, answers.values(), strict=True) if row >= 0}
 
 
 def _strangeness(embeddings: Embeddings) -> Scores:

@@ -122,7 +122,8 @@ class Reference:
 
     def sample_of(self, vectors: Vectors) -> Sample:
         """For new images' features."""
-        return Sample(vectors, self.spread.distances(vectors), _predicted(self.runtime, vectors))
+        summaries = vectors[:, self.runtime.description.summary]
+        return Sample(summaries, self.spread.distances(vectors), _predicted(self.runtime, vectors))
 
 
 def reference_for(model: Model, runtime: InHalves) -> Reference:
@@ -151,7 +152,7 @@ def reference_for(model: Model, runtime: InHalves) -> Reference:
             return embeddings.exact(model, runtime, dataset, chosen, bar, Settings()).vectors
 
     fitted = embeddings.complete(model, dataset, _first(trained_on, familiarity.MOST_FITTED), 0)
-    spread, vectors = Spread.fit(fitted.vectors), exact(compared)
+    spread, vectors = Spread.fit(fitted.vectors), exact(compared)[:, model.description.summary]
     marks = _predicted(runtime, exact(held_out))
     return Reference(runtime, spread, Sample(vectors, spread.distances(vectors), marks))
 

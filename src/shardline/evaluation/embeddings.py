@@ -17,7 +17,7 @@ from shardline.serving import feature_job, runtimes
 from shardline.serving.runtimes import LiteModel, Runtime
 from shardline.settings import Settings
 from shardline.table import columnar
-from shardline.table.columnar import Rows
+from shardline.table.columnar import Digests, Rows
 from shardline.table.examples import Examples
 
 Embed = Callable[[Iterable[tuple[str, bytes]]], Iterator[tuple[Sequence[str], Vectors]]]
@@ -58,24 +58,24 @@ def chunks(rows: Rows) -> Iterator[Rows]:
 
 
 def stored(model: Model, dataset: Dataset, images: Examples) -> Embeddings:
-    """Of those images that have been through the model already."""
+    """The summaries of those images that have been through the model already."""
     images = images.by_id()
-    table = _from_stores(dataset, images, _keys_of_any_precision(model))
+    table = _summaries(model, dataset, images)
     if table.is_known.all():
         return Embeddings(dataset, images, table.vectors, _key(model))
-    return Embeddings(
-        dataset, images.take(table.is_known), table.vectors[table.is_known], _key(model)
-    )
+    is_known = table.is_known
+    return Embeddings(dataset, images.take(is_known), table.vectors[is_known], _key(model))
 
 
 def complete(model: Model, dataset: Dataset, images: Examples, budget_bytes: int) -> Embeddings:
-    """Of all these images. The model is loaded only if some have not been through it."""
+    """The summaries of all these images. The model is loaded only if some are not stored."""
     images = images.by_id()
-    table = _from_stores(dataset, images, _keys_of_any_precision(model))
-    if missing := int((~table.is_known).sum()):
+    table = _summaries(model, dataset, images)
+    if missing := images.take(~table.is_known):
         embed = runtimes.with_features(model).embed
-        with progress.Bar("Features", missing) as bar:
-            _add_missing(table, model, embed, dataset, images, budget_bytes, bar)
+        with progress.Bar("Features", len(missing)) as bar:
+            parts = _added(model, embed, dataset, missing, budget_bytes, bar)
+            table.take_in((ids, rows[:, model.description.summary]) for ids, rows in parts)
     return Embeddings(dataset, images, table.vectors, _key(model))
 
 
@@ -87,19 +87,19 @@ def exact(
     bar: progress.Bar,
     settings: Settings,
 ) -> Embeddings:
-    """In float32 alone, as a score needs them. Models that share a frozen backbone share these."""
+    """Whole, and from float32 alone, as a score needs them. A backbone's models share these."""
     images = images.by_id()
-    table = _from_stores(dataset, images, [_key(model)])
-    bar.advance(int(table.is_known.sum()))
+    table, store = FeatureTable(images.digests("id")), _store(model, dataset, _key(model))
+    bar.advance(int(table.take_in(store.whole(table.ids)).sum()))
     shards_suit_it = model.preprocessing == dataset.preprocessing
     if isinstance(runtime, LiteModel) and shards_suit_it and not table.is_known.all():
         missing = images.take(~table.is_known)
-        key, extractor = _key(model), runtime.extractor
-        table.take_in(feature_job.run(extractor, key, dataset, missing, settings, bar.name))
-    if not table.is_known.all():
+        feature_job.run(runtime.extractor, store.key, dataset, missing, settings, bar.name)
+        table.take_in(store.whole(missing.digests("id")))
+    if missing := images.take(~table.is_known):
         budget_bytes = decoding.budget_in_bytes(settings.data.decode_memory_mb)
-        _add_missing(table, model, runtime.embed, dataset, images, budget_bytes, bar)
-    return Embeddings(dataset, images, table.vectors, _key(model))
+        table.take_in(_added(model, runtime.embed, dataset, missing, budget_bytes, bar))
+    return Embeddings(dataset, images, table.vectors, store.key)
 
 
 def _key(model: Model) -> str:
@@ -115,25 +115,28 @@ def _keys_of_any_precision(model: Model) -> list[str]:
     return [card.features, *card.trained_on_features[0 if is_frozen else -1 :]]
 
 
-def _from_stores(dataset: Dataset, images: Examples, store_keys: list[str]) -> FeatureTable:
+def _store(model: Model, dataset: Dataset, key: str) -> FeatureStore:
+    return FeatureStore(dataset.root, key, model.card.layout)
+
+
+def _summaries(model: Model, dataset: Dataset, images: Examples) -> FeatureTable:
     table = FeatureTable(images.digests("id"))
-    for key in dict.fromkeys(store_keys):
+    for key in dict.fromkeys(_keys_of_any_precision(model)):
         if not table.is_known.all():
-            table.take_in(FeatureStore(dataset.root, key).parts())
+            table.take_in(_store(model, dataset, key).summaries())
     return table
 
 
-def _add_missing(
-    table: FeatureTable,
+def _added(
     model: Model,
     embed: Embed,
     dataset: Dataset,
     images: Examples,
     budget_bytes: int,
     bar: progress.Bar,
-) -> None:
-    missing = images.take(~table.is_known)
-    files = stored_images.for_model(dataset, missing, model.preprocessing, budget_bytes)
+) -> Iterator[tuple[Digests, Vectors]]:
+    """Their features, which are stored as they pass."""
+    files = stored_images.for_model(dataset, images, model.preprocessing, budget_bytes)
     batches = ((columnar.parse_ids(ids), rows) for ids, rows in embed(files))
-    added = FeatureStore(dataset.root, _key(model)).adding(batches)
-    table.take_in(bar.track(added, lambda batch: len(batch[0])))
+    added = _store(model, dataset, _key(model)).adding(batches)
+    return bar.track(added, lambda batch: len(batch[0]))

@@ -5,17 +5,22 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
+from PIL import Image, ImageOps
+
 from shardline import storage
 from shardline.base import machine, pages, spreadsheet
-from shardline.datasets import stored_images
 from shardline.evaluation import gate, weaknesses
 from shardline.evaluation.assessment import Assessment
 from shardline.evaluation.comparison import Comparison
+from shardline.imaging import framing
 from shardline.records.evaluations import AuditSummary, Metrics
 from shardline.records.models import Coverage
 from shardline.records.runs import EvaluateResult
 from shardline.registry.journal import Run
 from shardline.registry.models import Model
+from shardline.serving import heat_maps, runtimes
+from shardline.table.examples import Example
 from shardline.tasks import statistics
 from shardline.tasks.statistics import coverage_curve
 from shardline.tasks.task import Answer
@@ -26,7 +31,7 @@ _COLOURS = ("#2563eb", "#d97706")
 
 Point = tuple[float, float]
 
-_THUMBNAILS = 16
+_THUMBNAILS, _THUMBNAIL_SIDE = 16, 160
 _CLASSES = 40
 _SLICES = 12
 _COLUMNS = (
@@ -124,7 +129,7 @@ def _page(run: Run, result: EvaluateResult, ours: Assessment, champion: Comparis
     model, test_set = ours.model, ours.test_set
     mistakes = most_confident([a for a in ours.answers.by_id.values() if not a.correct])
     regressions = most_confident(champion.regressions) if champion else []
-    shown = test_set.table.with_ids(answer.image.id for answer in mistakes + regressions)
+    shown = {answer.image.id for answer in mistakes + regressions}
     classes = list(result.per_class.items())
     if len(classes) > _CLASSES:
         classes = sorted(classes, key=lambda row: (not row[1].count, row[1].score))[:_CLASSES]
@@ -145,7 +150,7 @@ def _page(run: Run, result: EvaluateResult, ours: Assessment, champion: Comparis
         mistakes=mistakes,
         regressions=regressions,
         regression_count=len(champion.regressions) if champion else 0,
-        thumbnails=stored_images.thumbnails(test_set.dataset, shown),
+        thumbnails=_with_heat_maps(ours, shown),
         curves=_training_charts(model),
         reliability=_reliability_chart(result),
         coverage=_coverage_chart(ours),
@@ -156,6 +161,24 @@ def _page(run: Run, result: EvaluateResult, ours: Assessment, champion: Comparis
         },
         versions={"Trained with": model.card.versions, "Evaluated with": machine.versions()},
     )
+
+
+def _with_heat_maps(ours: Assessment, ids: set[str]) -> dict[str, str]:
+    """Thumbnails of these test images, by id."""
+    if not ids:
+        return {}
+    runtime = runtimes.for_model(ours.model)
+
+    def thumbnail(image: tuple[Example, bytes]) -> tuple[str, str]:
+        example, stored = image
+        heat = heat_maps.answer_and_heat(runtime, stored)[1]
+        pixels = Image.fromarray(framing.decode(stored))
+        enlarged = np.asarray(ImageOps.contain(pixels, (_THUMBNAIL_SIDE, _THUMBNAIL_SIDE)))
+        picture = heat_maps.as_jpeg(heat_maps.drawn(enlarged, heat))
+        return example.id, pages.thumbnail(picture, _THUMBNAIL_SIDE)
+
+    images = ours.test_set.images(ours.model.preprocessing, ids)
+    return dict(machine.in_threads(thumbnail, images, machine.cores()))
 
 
 def _predictions(ours: Assessment, champion: Comparison | None) -> bytes:

@@ -1,4 +1,4 @@
-"""A solved head: L-BFGS fits it, and held-out images choose its penalty and calibrate it."""
+"""A linear head: L-BFGS fits it, and held-out images choose its penalty and calibrate it."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -7,12 +7,11 @@ import numpy as np
 import numpy.typing as npt
 from scipy import optimize
 
+from shardline.heads.head import Head
 from shardline.heads.loss import Calibrated, Loss
 from shardline.records.models import SolvedHead
 from shardline.registry.features import Vectors
 from shardline.table.columnar import Rows
-from shardline.table.examples import Examples
-from shardline.table.images import lots
 from shardline.tasks.task import Targets
 
 MOST_HELD_OUT = 20_000
@@ -54,6 +53,14 @@ class Problem(NamedTuple):
     labels: Targets
     folds: Rows
     classes: int
+    held_out: list[int]
+    """The folds that are held out in turn. A single one is never learnt from."""
+
+    @property
+    def judged(self) -> Rows:
+        """The places of their images among the rows, fold by fold."""
+        places = (np.flatnonzero(self.folds == fold) for fold in self.held_out)
+        return np.concatenate([np.empty(0, int), *places])
 
 
 @dataclass(frozen=True)
@@ -74,7 +81,7 @@ class Solver:
     """
 
     def __init__(self, problem: Problem, loss: Loss) -> None:
-        self._vectors, self._rows, self._labels, self._folds, self._classes = problem
+        self._vectors, self._rows, self._labels, self._folds, self._classes, _ = problem
         self._loss = loss
         self._can_hold = 4 * len(self._rows) * self._vectors.shape[1] <= _MOST_BYTES_HELD
         self._held: dict[int, Vectors] = {}
@@ -83,8 +90,8 @@ class Solver:
         self._mean, spread = sample.mean(0), sample.std(0)
         spread = np.maximum(spread, 1e-2 * spread.mean() + 1e-12)  # A dead feature stays small.
         standardised = (sample - self._mean) / spread
-        variances, axes = np.linalg.eigh(standardised.T @ standardised / len(sample))
-        self._variances, self._axes = np.maximum(variances, 0)[:, None], axes / spread[:, None]
+        variances, axes = _principal_axes(standardised)
+        self._variances, self._axes = variances[:, None], axes / spread[:, None]
 
     def fit(
         self,
@@ -106,7 +113,7 @@ class Solver:
                 (self._axes @ point[:-1]).astype(np.float32),
                 point[-1].astype(np.float32),
             )
-            loss, slope = 0.0, np.zeros(shape)
+            loss, slope = 0.0, np.zeros((len(kernel) + 1, self._classes))
             for first in starts:
                 span, features = slice(first, first + _CHUNK_ROWS), self._centred(first)
                 losses, slopes = self._loss.with_slopes(
@@ -142,38 +149,40 @@ class Solver:
         return features
 
 
-@dataclass(frozen=True)
-class Head:
-    """The kernel and the bias of one dense layer, for the backbone's features as they are."""
+def _principal_axes(centred: Weights) -> tuple[Weights, Weights]:
+    """Their variances, and the axes as columns. Fewer images than features span fewer axes."""
+    count, width = centred.shape
+    if count >= width:
+        variances, axes = np.linalg.eigh(centred.T @ centred / count)
+        return np.maximum(variances, 0), axes
+    variances, mixtures = np.linalg.eigh(centred @ centred.T / count)
+    is_spanned = variances > 1e-9
+    variances = variances[is_spanned]
+    return variances, centred.T @ (mixtures[:, is_spanned] / np.sqrt(count * variances))
 
-    kernel: Weights
-    bias: Weights
+
+@dataclass(frozen=True)
+class Solved:
+    """A calibrated head, for the backbone's features as they are."""
+
+    head: Head
     summary: SolvedHead
     held_out: HeldOut
 
-    def logits(self, vectors: Vectors) -> Vectors:
-        """As the layer would give them."""
-        return np.asarray(vectors @ self.kernel + self.bias, np.float32)
 
-
-def fold_count(images: int) -> int:
-    """More than the usual five where one of them would be more than needs holding out."""
-    return max(_FOLDS, images // MOST_HELD_OUT)
-
-
-def folds_of(images: Examples) -> Rows:
-    """The fold that each image is held out in."""
-    return lots(images) % fold_count(len(images))
-
-
-def solve(problem: Problem, loss: Loss) -> Head:
-    """Tries penalties on the held-out folds, and then fits all that it can spare."""
-    (vectors, rows, labels, folds, classes), solver = problem, Solver(problem, loss)
+def problem_for(vectors: Vectors, rows: Rows, labels: Targets, lots: Rows, classes: int) -> Problem:
+    """Images with the same lot are held out together."""
+    folds = lots % max(_FOLDS, len(rows) // MOST_HELD_OUT)
     present = np.unique(folds).tolist()
-    is_large = len(rows) > _CROSS_VALIDATED_UP_TO
-    held_out = [] if len(present) < 2 else present[:1] if is_large else present
+    held_out = present[:1] if len(rows) > _CROSS_VALIDATED_UP_TO else present
+    return Problem(vectors, rows, labels, folds, classes, held_out if len(present) > 1 else [])
+
+
+def solve(problem: Problem, loss: Loss) -> Solved:
+    """Tries penalties on the held-out folds, and then fits all that it can spare."""
+    vectors, rows, labels, folds, classes, held_out = problem
+    solver, judged = Solver(problem, loss), problem.judged
     places = {fold: np.flatnonzero(folds == fold) for fold in held_out}
-    judged = np.concatenate([np.empty(0, int), *places.values()])
     tried: dict[int, tuple[Calibrated, dict[int, Solution]]] = {}
 
     def logits_of(fits: dict[int, Solution]) -> Vectors:
@@ -207,7 +216,7 @@ def solve(problem: Problem, loss: Loss) -> Head:
             best += step
 
     score, fits = tried.get(best, (None, {}))
-    spared = held_out[0] if is_large and held_out else -1
+    spared = held_out[0] if len(held_out) == 1 else -1
     final = solver.fit(_INVERSE_PENALTIES[best], spared, start=next(iter(fits.values()), None))
     if spared >= 0:
         fits = {spared: final}
@@ -221,6 +230,8 @@ def solve(problem: Problem, loss: Loss) -> Head:
         held_out=len(judged),
         held_out_accuracy=score.accuracy if score else None,
     )
-    weights = final.weights / temperature
-    answers = HeldOut(rows[judged], logits_of(fits) / np.float32(temperature))
-    return Head(weights[:-1], weights[-1], summary, answers)
+    weights, logits = final.weights.astype(np.float32), logits_of(fits)
+    head = Head(weights[:-1], weights[-1], (), None)
+    if score:
+        head, logits = head.scaled(1 / temperature, score.offsets), score.applied(logits)
+    return Solved(head, summary, HeldOut(rows[judged], logits))

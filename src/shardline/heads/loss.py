@@ -1,24 +1,32 @@
 """What a head minimises, and calibrating its logits. `training.losses` is the same for tensors."""
 
-import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
+import numpy.typing as npt
 from scipy import optimize
 
 from shardline.registry.features import Vectors
 from shardline.tasks.task import Targets, Task
 
 _TEMPERATURES = (0.25, 8.0)
+_LEAN_PENALTY = 10.0
+"""It keeps a few images from deciding the lean."""
 
 
 class Calibrated(NamedTuple):
-    """How logits did on held-out images, once divided by the temperature that suits them best."""
+    """What suits some logits best on held-out images, and how they then did there."""
 
     temperature: float
+    offsets: Vectors
     loss: float
     accuracy: float
+
+    def applied(self, logits: Vectors) -> Vectors:
+        """The calibrated logits."""
+        return logits / self.temperature + self.offsets
 
 
 @dataclass(frozen=True)
@@ -28,6 +36,9 @@ class Loss:
     task: Task
     class_weights: tuple[float, ...] = ()
     smoothing: float = 0.0
+    is_halfway: bool = False
+    """Whether held-out images are judged halfway between the weights and none. With the weights
+    of equal classes, that counts accuracy and mean recall alike."""
 
     def with_slopes(self, logits: Vectors, labels: Targets) -> tuple[Vectors, Vectors]:
         """Each image's loss, and its gradient by the logits."""
@@ -46,17 +57,38 @@ class Loss:
         slopes *= weights[labels, None]
         return losses * weights[labels], slopes
 
-    def calibrate(self, logits: Vectors, labels: Targets) -> Calibrated:
-        """Temperature scaling, which changes no answer."""
-        unsmoothed = replace(self, smoothing=0.0)
+    @cached_property
+    def _judging(self) -> "Loss":
+        weights = tuple((1 + w) / 2 if self.is_halfway else w for w in self.class_weights)
+        return Loss(self.task, weights)
 
-        def loss(log_temperature: float) -> float:
-            return float(
-                unsmoothed.with_slopes(logits / math.exp(log_temperature), labels)[0].mean()
-            )
+    def judged(self, logits: Vectors, labels: Targets) -> Vectors:
+        """Each held-out image's loss."""
+        return self._judging.with_slopes(logits, labels)[0]
 
-        bounds = [math.log(limit) for limit in _TEMPERATURES]
-        found = optimize.minimize_scalar(loss, bounds=bounds, options={"xatol": 1e-2})
+    def accuracy(self, logits: Vectors, labels: Targets) -> float:
+        """The share of the images whose labels are all right."""
         answers = self.task.decided(self.task.probabilities(logits))
-        accuracy = (answers == self.task.marks(labels, logits.shape[1])).all(1).mean()
-        return Calibrated(math.exp(found.x), float(found.fun), float(accuracy))
+        return float((answers == self.task.marks(labels, logits.shape[1])).all(1).mean())
+
+    def calibrate(self, logits: Vectors, labels: Targets) -> Calibrated:
+        """A temperature, and with uneven classes a lean towards the rare ones or away from them.
+
+        A head that has learnt a rare class's few images by heart feels their weights no more.
+        """
+        rarity = np.zeros(logits.shape[1], np.float32)
+        if self.class_weights and not self.task.has_thresholds:
+            rarity += np.log(self.class_weights, dtype=np.float32)
+
+        def loss(point: npt.NDArray[np.float64]) -> tuple[float, list[float]]:
+            sharpness, lean = point.tolist()
+            each, slopes = self._judging.with_slopes(sharpness * logits + lean * rarity, labels)
+            total = each.sum(dtype=np.float64) + _LEAN_PENALTY * lean**2 / 2
+            by_lean = float(slopes.sum(0) @ rarity) + _LEAN_PENALTY * lean
+            return total, [float(np.einsum("ic,ic->", slopes, logits, dtype=np.float64)), by_lean]
+
+        bounds = [(1 / _TEMPERATURES[1], 1 / _TEMPERATURES[0]), (-1, 1)]
+        found = optimize.minimize(loss, [1, 0], jac=True, bounds=bounds, options={"ftol": 1e-6})
+        sharpness, lean = found.x.tolist()
+        accuracy = self.accuracy(sharpness * logits + lean * rarity, labels)
+        return Calibrated(1 / sharpness, lean * rarity, float(found.fun) / len(labels), accuracy)

@@ -12,18 +12,23 @@ from shardline.records.models import Framing
 def model_input(stored: bytes, framing: Framing) -> Pixels:
     """The square that a model sees."""
     pixels, side = decode(stored), framing.side
-    if framing.view == "centre":
-        kept = min(side, *pixels.shape[:2])
-        top, left = ((length - kept) // 2 for length in pixels.shape[:2])
-        pixels = pixels[top : top + kept, left : left + kept]
+    pixels = pixels[window(*pixels.shape[:2], framing)]
     if pixels.shape[:2] == (side, side):
         return pixels
     # In floats, since Pillow would round bytes between its two passes.
     planes = (Image.fromarray(plane) for plane in np.moveaxis(pixels, 2, 0).astype(np.float32))
-    resized = [
-        np.asarray(plane.resize((side, side), Image.Resampling.BILINEAR)) for plane in planes
-    ]
-    return np.asarray(np.stack(resized, 2) + 0.5, np.uint8)
+    method = Image.Resampling.BICUBIC if framing.is_sharp else Image.Resampling.BILINEAR
+    resized = [np.asarray(plane.resize((side, side), method)) for plane in planes]
+    return np.asarray(np.clip(np.stack(resized, 2) + 0.5, 0, 255), np.uint8)
+
+
+def window(height: int, width: int, framing: Framing) -> tuple[slice, slice]:
+    """The rows and the columns of a stored image that a model sees."""
+    if framing.view == "whole":
+        return slice(0, height), slice(0, width)
+    kept = min(framing.side, height, width)
+    top, left = (height - kept) // 2, (width - kept) // 2
+    return slice(top, top + kept), slice(left, left + kept)
 
 
 def decode(stored: bytes) -> Pixels:

@@ -61,7 +61,7 @@ def resolve(
     is_uneven: bool = False,
 ) -> Recipe:
     """For so many training images, on this hardware. `choice` is that of `model.name=auto`."""
-    train, size = settings.train, settings.data.image_size
+    train, size = settings.train, settings.data.size()
     if not (name := named_model(settings.model)):
         choice = choice or choice_for_photos(size, hardware)
         name = choice.model
@@ -72,7 +72,9 @@ def resolve(
         mode = "fine_tune" if fine_tune else "frozen"
     is_tiny, is_transformer = bool(choice) and mode == "scratch", name in catalog.DINOV2
 
-    batch, epochs = _default_batch(hardware, images), _EPOCHS[mode]
+    side = _side(name, choice.framing.side if choice else size, size)
+    area = ((side or size) / catalog.USUAL_SIZE) ** 2 if is_transformer else 1
+    batch, epochs = _default_batch(hardware, images, area), _EPOCHS[mode]
     if is_tiny:
         batch = max(batch, 128 * hardware.replicas) if images >= _MANY_TINY_IMAGES else batch
         epochs = min(epochs, max(_FEWEST_EPOCHS, round(_TINY_IMAGES_SEEN / images)))
@@ -100,8 +102,8 @@ def resolve(
         warm_start=train.warm_start,
         version=VERSION,
         view=view if model.view == "auto" else model.view,
-        side=_side(name, choice.framing.side if choice else size, size),
-        head="trained" if mode == "scratch" else "solved",
+        side=side,
+        head="trained" if mode == "scratch" else "chosen" if is_transformer else "solved",
         layer_decay=_LAYER_DECAY if is_transformer and mode == "fine_tune" else 1.0,
     )
 
@@ -138,12 +140,15 @@ def with_image_size(settings: Settings, size: int) -> Settings:
 
 def _side(name: str, wanted: int, image_size: int) -> int:
     if name in catalog.DINOV2:  # It would not see what is left over beside its last patch.
-        wanted = catalog.DINOV2_PATCH * max(1, round(wanted / catalog.DINOV2_PATCH))
+        unit = catalog.DINOV2_PATCH * catalog.tiles_each_way(name, wanted)
+        wanted = unit * max(1, round(wanted / unit))
     return 0 if wanted == image_size else wanted
 
 
-def _default_batch(hardware: Hardware, images: int) -> int:
+def _default_batch(hardware: Hardware, images: int, area: float) -> int:
+    """`area` is that of an image, against the usual one."""
     each, least = _PER_REPLICA[hardware.kind]
+    each = max(1, each >> max(0, round(math.log2(area))))
     while each > least and images < _FEWEST_STEPS * each * hardware.replicas:
         each //= 2
     return each * hardware.replicas
@@ -174,8 +179,7 @@ def choose_model(
     dataset: Dataset, settings: Settings, hardware: Hardware, afresh: bool
 ) -> Choice | None:
     """Unless `afresh`, an earlier choice stands. None if the settings name another model."""
-    choice = _automatic(dataset, hardware, afresh, _features_are_spread(settings))
-    return choice_if_it_applies(choice, settings.model)
+    return choice_if_it_applies(_automatic(dataset, settings, hardware, afresh), settings.model)
 
 
 def _features_are_spread(settings: Settings) -> bool:
@@ -200,7 +204,7 @@ def choice_if_it_applies(choice: Choice | None, model: Model) -> Choice | None:
     return choice if choice and named_model(model) in (None, choice.model) else None
 
 
-def _automatic(dataset: Dataset, hardware: Hardware, afresh: bool, is_spread: bool) -> Choice:
+def _automatic(dataset: Dataset, settings: Settings, hardware: Hardware, afresh: bool) -> Choice:
     size = dataset.preprocessing.image_size
     if not afresh and (earlier := kept_choice(dataset.root, size, hardware)):
         return earlier
@@ -213,11 +217,17 @@ def _automatic(dataset: Dataset, hardware: Hardware, afresh: bool, is_spread: bo
 
     # Enlarging a photo more than this only costs time.
     side = max(_SMALLEST_SIDE, min(size, round(3.5 * sample.short_side)))
-    hours = count * (side / 224) ** 2 / (_PER_CORE_HOUR * machine.cores())
-    if hardware.kind == "cpu" and not is_spread and hours > _MOST_HOURS:
+    if hours := hours_if_too_many(count, side, settings, hardware):
         reason = f"DINOv2 would take about {hours:.0f} hours for {count:,} images on this CPU"
         return _choice(_FOR_MANY_PHOTOS, side, reason, size, hardware)
     return choice_for_photos(size, hardware, side)
+
+
+def hours_if_too_many(images: int, side: int, settings: Settings, hardware: Hardware) -> float:
+    """That DINOv2 would take on this machine alone; 0 if they are few, or others will help."""
+    hours = images * (side / catalog.USUAL_SIZE) ** 2 / (_PER_CORE_HOUR * machine.cores())
+    is_alone = hardware.kind == "cpu" and not _features_are_spread(settings)
+    return hours if is_alone and hours > _MOST_HOURS else 0
 
 
 def choice_for_photos(image_size: int, hardware: Hardware, side: int = 0) -> Choice:

@@ -33,6 +33,17 @@ class Prediction(Record):
     """Why it does."""
 
 
+class Explained(Record):
+    """The picture that shows why a file got its label, or why there is none."""
+
+    source: str
+    label: str | None
+    picture: str | None
+    peak: tuple[int, int] | None
+    """x and y, in the pixels of the upright file."""
+    error: Annotated[str | None, ONLY_IF_SET] = None
+
+
 class BulkResult(Record):
     """A table of predictions, in counts."""
 

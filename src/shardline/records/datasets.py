@@ -40,6 +40,8 @@ class PixelFormat(Record):
     """The bits in use in its 16-bit files, if it has any."""
     has_fourth_band: bool = False
     """One that is not declared to be transparency, such as infrared."""
+    best_size: Annotated[int | None, ONLY_IF_SET] = None
+    """What held-out images chose, if they are large enough for several sizes to be tried."""
 
 
 class Preprocessing(Record):
@@ -58,9 +60,10 @@ class Preprocessing(Record):
         """As these settings ask for, for such files."""
         files = files or PixelFormat()
         depth = files.bit_depth if settings.bit_depth == "auto" else settings.bit_depth
+        size = settings.size(files.best_size)
         return cls(
-            image_size=settings.image_size,
-            short_side=round(settings.image_size * 8 / 7),
+            image_size=size,
+            short_side=round(size * 8 / 7),
             background=_BACKGROUNDS[settings.background],
             version=PREPROCESSING_VERSION + (1 if files.has_fourth_band else 0),
             bit_depth=None if depth == FULL_DEPTH else depth,

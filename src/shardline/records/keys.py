@@ -44,6 +44,8 @@ def of_features(recipe: Recipe, backbone: str, preprocessing: Preprocessing, pre
     `backbone` names the last change that training made to the backbone, if it has made any.
     """
     network = (recipe.model, recipe.weights, recipe.version, backbone)
+    if recipe.head == "chosen":  # Its features go beyond a summary.
+        precision += " in detail"
     return digest(network, of_pixels(preprocessing), recipe.framing(preprocessing), precision)
 
 

@@ -25,7 +25,8 @@ _SHARD = "(?:train|validation|test|none)-[0-9a-f]{20}"
 _PHASE = "(?:head|model)"
 _SAVED_MODEL = (
     r"saved_model/1/(?:saved_model\.pb|fingerprint\.pb"
-    rf"|assets\.extra/(?:backbone\.tflite|head\.tflite|description\.json|{_STAGED_FILE})"
+    rf"|assets\.extra/(?:(?:backbone|head)\.tflite|(?:head|spread)\.npz|description\.json"
+    rf"|{_STAGED_FILE})"
     r"|variables/variables\.(?:index|data-[0-9]{5}-of-[0-9]{5}))"
 )
 _MODEL_FILE = (
@@ -54,7 +55,7 @@ _PATHS = {
         rf"({KEY})/(?:dataflow/.+|{_STAGED_FILE})",
     ],
     "features": [
-        rf"({KEY})/(?:[0-9a-f]{{20}}\.parquet|{_SHARD}\.tfrecord\.f32|{_STAGED_FILE})",
+        rf"({KEY})/(?:[0-9a-f]{{20}}(?:\.details)?\.parquet|{_SHARD}\.tfrecord\.f32|{_STAGED_FILE})",
     ],
     "unpacked": [
         rf"({KEY})\.pack(?:\.parquet)?",

@@ -12,6 +12,7 @@ UNFAMILIAR: Reason = "unlike the training images"
 
 HardwareKind = Literal["cpu", "gpu", "tpu"]
 Mode = Literal["frozen", "fine_tune", "scratch"]
+HeadName = Literal["linear", "blocks", "attention", "peak"]
 PhaseName = Literal["head", "model"]
 
 Format = Literal["litert", "onnx", "saved_model"]
@@ -69,6 +70,40 @@ class Framing(Record):
     view: View
     """The centre, at the image's own scale; or the whole picture, squeezed."""
     side: int
+    is_sharp: Annotated[bool | None, ONLY_IF_SET] = None
+    """Whether it is squeezed with a cubic filter, which blurs less than a linear one."""
+
+
+class FeatureLayout(Record):
+    """The parts of an image's features, where they go beyond a summary.
+
+    First come the class token and the mean patch of each block, the last block first. Then come
+    the image's most unusual patches, as all blocks but the earliest see them.
+    """
+
+    blocks: int
+    channels: int
+    patches: int
+
+    @property
+    def summary(self) -> int:
+        """The width of the last block's two tokens. Whatever compares images goes by those."""
+        return 2 * self.channels
+
+    @property
+    def pooled(self) -> int:
+        """The width of all that comes before the patches."""
+        return self.blocks * self.summary
+
+    @property
+    def patch_width(self) -> int:
+        """Of one patch."""
+        return max(1, self.blocks - 1) * self.channels
+
+    @property
+    def width(self) -> int:
+        """Of the whole."""
+        return self.pooled + self.patches * self.patch_width
 
 
 class Choice(Record):
@@ -106,14 +141,16 @@ class Recipe(Record):
     view: View = "centre"
     side: int = 0
     """Of the model's input, where that is not the dataset's `image_size`."""
-    head: Literal["trained", "solved"] = "trained"
-    """A network without a pretrained backbone trains its last layer with the rest."""
+    head: Literal["trained", "solved", "chosen"] = "trained"
+    """Trained with the rest of a network; a solved linear one; or the best of several kinds."""
     layer_decay: float = 1.0
     """When fine-tuning, each block's learning rate as a share of that of the block above it."""
 
     def framing(self, preprocessing: Preprocessing) -> Framing:
         """For images that were stored with this preprocessing."""
-        return Framing(view=self.view, side=self.side or preprocessing.image_size)
+        is_sharp = self.head == "chosen" and self.view == "whole"
+        side = self.side or preprocessing.image_size
+        return Framing(view=self.view, side=side, is_sharp=is_sharp or None)
 
 
 class Epoch(Record):
@@ -151,6 +188,15 @@ class CheckpointHeader(Stored):
     """Of the variables."""
 
 
+class TriedHead(Record):
+    """How one kind of head did on the held-out images."""
+
+    name: HeadName
+    loss: float
+    accuracy: float
+    is_used: bool
+
+
 class SolvedHead(Record):
     """A head that was fitted to convergence, and how it did on images held out from that."""
 
@@ -161,6 +207,9 @@ class SolvedHead(Record):
     converged: bool
     held_out: int
     held_out_accuracy: float | None
+    tried: Annotated[list[TriedHead] | None, ONLY_IF_SET] = None
+    """If there was a choice. The model averages those that it uses; the figures above the last
+    two are then the linear one's."""
 
 
 class FineTuning(Record):
@@ -228,6 +277,7 @@ class ModelCard(Stored):
     """The key of the training that last changed the backbone; empty if none has."""
     features: str | None = None
     """The key of its features. None if it is run as a SavedModel that gives none."""
+    layout: Annotated[FeatureLayout | None, ONLY_IF_SET] = None
     trained_on_features: list[str] = []
     """The keys of the stored features that training read, and will want again."""
     settings: dict[str, SettingValues]
@@ -269,6 +319,7 @@ class Description(Stored):
     """Beyond it an answer needs review."""
     decode_memory_mb: int | None = None
     only_eight_bits: Annotated[bool | None, ONLY_IF_SET] = None
+    layout: Annotated[FeatureLayout | None, ONLY_IF_SET] = None
 
     @classmethod
     def from_card(cls, id: str, card: ModelCard) -> Self:
@@ -285,7 +336,13 @@ class Description(Stored):
             most_distance=review.most_distance,
             decode_memory_mb=memory if isinstance(memory, int) else None,
             only_eight_bits=card.only_eight_bits,
+            layout=card.layout,
         )
+
+    @property
+    def summary(self) -> slice:
+        """The part of its features that images are compared by."""
+        return slice(self.layout.summary if self.layout else None)
 
     def reason_for_review(self, confidence: float, distance: float) -> str:
         """Empty if there is none."""

@@ -14,7 +14,7 @@ from shardline.base.errors import DamagedError, InputError
 from shardline.records import store
 from shardline.records.base import Stored
 
-Writer = Literal["predict", "predict --pick", "audit", "export", "compile", "compare"]
+Writer = Literal["predict", "predict --pick", "audit", "export", "compile", "compare", "explain"]
 
 
 class OutputNote(Stored):

@@ -195,7 +195,7 @@ def find_in_caches(root: str) -> Iterator[Finding]:
         yield from check(partial(_read_pack, root, pack), setting_aside(_AGAIN, name, pack))
     for name in _names(root, "features", ".parquet"):
         yield from check(partial(features.read_part, root, name), setting_aside(_AGAIN, name))
-    for name in _matching(root, "cache", rf"ids-{layout.KEY}\.parquet"):
+    for name in _matching(root, "cache", rf"(ids-{layout.KEY}|copies|neighbours|search)\.parquet"):
         yield from check(partial(store.read_table, root, name, ()), setting_aside(_AGAIN, name))
     for name in _matching(root, "cache", rf"scan-{layout.KEY}\.json"):
         yield from check(partial(store.read, root, name, Glance), setting_aside(_AGAIN, name))

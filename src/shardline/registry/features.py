@@ -6,43 +6,60 @@ import tempfile
 import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
 
-from shardline import storage
 from shardline.base import machine
 from shardline.base.errors import DamagedError
 from shardline.records import layout, store
+from shardline.records.models import FeatureLayout
 from shardline.table import columnar
 from shardline.table.columnar import Digests, Mask
 
 Vectors = npt.NDArray[np.float32]
 """A row per image."""
 
-_PART_ROWS, _PART_SECONDS = 8192, 60
+_PART_BYTES, _PART_SECONDS = 64 << 20, 60
 """Bound a file's size, and the work that is lost with a killed job."""
+_DETAILS = ".details.parquet"
 
 
 @dataclass(frozen=True)
 class FeatureStore:
-    """`features/KEY`, to which tables are only ever added. `keys.of_features` names it."""
+    """`features/KEY`, to which tables are only ever added. `keys.of_features` names it.
+
+    What goes beyond a summary lies in half precision in a second table, which few readers need.
+    """
 
     root: str
     key: str
+    layout: FeatureLayout | None
 
-    def files(self) -> list[storage.FileInfo]:
-        """Its tables."""
-        files = layout.own_files(self.root, f"features/{self.key}", through_links=True)
-        return [file for file in files if file.name.endswith(".parquet")]
+    def files(self) -> list[str]:
+        """Its tables of summaries, without those whose details are missing."""
+        own = layout.own_files(self.root, f"features/{self.key}", through_links=True)
+        names = {file.name for file in own if file.name.endswith(".parquet")}
+        return sorted(name for name in names if not self.layout or _details_of(name) in names)
 
-    def parts(
-        self, files: list[storage.FileInfo] | None = None
-    ) -> Iterator[tuple[Digests, Vectors]]:
-        """All that it has, or what these of its tables hold."""
-        names = (file.name for file in (self.files() if files is None else files))
-        return filter(None, machine.in_threads(self._read, names, 2))
+    def summaries(self) -> Iterator[tuple[Digests, Vectors]]:
+        """Of all the images that it has."""
+        return filter(None, machine.in_threads(self._read, self.files(), 2))
+
+    def whole(self, wanted: Digests) -> Iterator[tuple[Digests, Vectors]]:
+        """The parts that hold any of these sorted ids."""
+
+        def read(file: str) -> tuple[Digests, Vectors] | None:
+            part = self._read(file)
+            if not (part and self.layout):
+                return part
+            is_wanted = (columnar.positions(wanted, part[0]) >= 0).any()
+            details = self._read(_details_of(file)) if is_wanted else None
+            return details and (part[0], np.hstack([part[1], details[1]]))
+
+        return filter(None, map(read, self.files()))
 
     def _read(self, file: str) -> tuple[Digests, Vectors] | None:
         with contextlib.suppress(DamagedError):  # Its images then go through the backbone again.
@@ -50,9 +67,12 @@ class FeatureStore:
         return None
 
     def add(self, ids: Digests, vectors: Vectors) -> None:
-        """Writes one more table."""
-        name = hashlib.sha256(ids.tobytes()).hexdigest()[:20]
-        write_part(self.root, f"features/{self.key}/{name}.parquet", ids, vectors)
+        """Writes one more part."""
+        file = f"features/{self.key}/{hashlib.sha256(ids.tobytes()).hexdigest()[:20]}.parquet"
+        if self.layout:
+            vectors, details = np.split(vectors, [self.layout.summary], 1)
+            write_part(self.root, _details_of(file), ids, details.astype(np.float16))
+        write_part(self.root, file, ids, vectors)
 
     def adding(
         self, batches: Iterator[tuple[Digests, Vectors]]
@@ -70,7 +90,7 @@ class FeatureStore:
             for batch in batches:
                 held.append(batch)
                 if (
-                    len(held) * len(batch[0]) >= _PART_ROWS
+                    len(held) * batch[1].nbytes >= _PART_BYTES
                     or time.monotonic() - written_at > _PART_SECONDS
                 ):
                     flush()
@@ -78,6 +98,17 @@ class FeatureStore:
                 yield batch
         finally:
             flush()
+
+
+def _details_of(file: str) -> str:
+    return file.removesuffix(".parquet") + _DETAILS
+
+
+def as_stored(vectors: Vectors, layout: FeatureLayout | None) -> Vectors:
+    """Rounded as a store rounds them, so that an answer is the same from either."""
+    if layout:
+        vectors[..., layout.summary :] = vectors[..., layout.summary :].astype(np.float16)
+    return vectors
 
 
 class FeatureTable:
@@ -103,9 +134,13 @@ class FeatureTable:
         return is_found
 
 
-def write_part(root: str, file: str, ids: Digests, vectors: Vectors) -> None:
+def write_part(root: str, file: str, ids: Digests, vectors: npt.NDArray[Any]) -> None:
     """A table with a vector for each image."""
-    rows = pa.FixedSizeListArray.from_arrays(vectors.ravel(), vectors.shape[1])
+    if vectors.dtype == np.float16:  # As bytes, since Parquet is slow with long lists.
+        kind, data = pa.binary(vectors[0].nbytes), pa.py_buffer(vectors.tobytes())
+        rows = pa.Array.from_buffers(kind, len(vectors), [None, data])
+    else:
+        rows = pa.FixedSizeListArray.from_arrays(vectors.ravel(), vectors.shape[1])
     store.write_table(root, file, pa.table({"id": columnar.from_digests(ids), "features": rows}))
 
 
@@ -113,4 +148,8 @@ def read_part(root: str, file: str) -> tuple[Digests, Vectors]:
     """The inverse of `write_part`."""
     table = store.read_table(root, file, ("id", "features"))
     ids, rows = (table[name].combine_chunks() for name in ("id", "features"))
-    return columnar.digests(ids), rows.flatten().to_numpy().reshape(len(ids), -1)
+    if pa.types.is_fixed_size_binary(rows.type):
+        values = np.frombuffer(rows.buffers()[1], np.float16, len(ids) * rows.type.byte_width // 2)
+    else:
+        values = rows.flatten().to_numpy()
+    return columnar.digests(ids), values.reshape(len(ids), -1)

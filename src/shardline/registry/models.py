@@ -2,6 +2,7 @@
 
 import contextlib
 import secrets
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -81,10 +82,9 @@ class Model:
         files = (file for file in self.checksums if file.endswith(f"/{name}"))
         return next((storage.join(self.root, file) for file in files), None)
 
-    def lite_files(self) -> tuple[str, str] | None:
-        """The whole paths of its backbone and its head for LiteRT, if it has those."""
-        backbone, head = self.find(BACKBONE_FILE), self.find(HEAD_FILE)
-        return (backbone, head) if backbone and head else None
+    def lite_files(self) -> dict[str, str]:
+        """`lite_files`, among its own."""
+        return lite_files(self.find)
 
     @property
     def is_unpacked(self) -> bool:
@@ -113,6 +113,15 @@ class Model:
         if not storage.exists(self.path(CARD)):
             store.write(self.root, self.file(CARD), self.card, spare=True)
         logs.models(self.root).append(ModelEntry(model=self.id))
+
+
+def lite_files(find: Callable[[str], str | None]) -> dict[str, str]:
+    """By name, the paths of the files that a model answers with; none if it needs TensorFlow."""
+    found = {name: path for name in (BACKBONE_FILE, HEAD_FILE) if (path := find(name))}
+    if HEAD_FILE not in found:
+        found |= {name: path for name in (HEAD_WEIGHTS_FILE, SPREAD_FILE) if (path := find(name))}
+    has_head = HEAD_FILE in found or HEAD_WEIGHTS_FILE in found
+    return found if has_head and BACKBONE_FILE in found else {}
 
 
 def new_id(key: str) -> str:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Self, TypeVar
 
 import numpy as np
@@ -10,18 +10,21 @@ import numpy as np
 from shardline import storage
 from shardline.base import machine
 from shardline.base.errors import InputError
-from shardline.imaging import decoding
+from shardline.imaging import decoding, framing
 from shardline.records.answers import Prediction
 from shardline.registry import champion
 from shardline.registry.features import Vectors
 from shardline.registry.models import Model
-from shardline.serving import runtimes
+from shardline.serving import heat_maps, runtimes
+from shardline.serving.heat_maps import Explanation
 from shardline.serving.inputs import ImageLike, bytes_or_problem, each_image, name_of, threads_for
 from shardline.serving.runtimes import Output, Runtime, batch_size
 
 Result = TypeVar("Result")
 
 _NEARLY_FULL_BITS = 15
+_LARGEST_PICTURE = 4096
+"""The short side of an explanation's."""
 
 
 class Classifier:
@@ -85,8 +88,41 @@ class Classifier:
         for source, row in self.each(self._with_features.features, each_image(images)):
             if isinstance(row, str):
                 raise InputError(f"{source}: {row}")
-            rows.append(row)
+            rows.append(row[self.runtime.description.summary].copy())
         return np.stack(rows) if rows else np.empty((0, 0), np.float32)
+
+    def explain(self, images: ImageLike | Iterable[ImageLike]) -> list[Explanation]:
+        """For each image, a heat map of its answer. A bad one gets an `error`."""
+        return list(self.explanations(each_image(images)))
+
+    def explanations(self, images: Iterable[ImageLike]) -> Iterator[Explanation]:
+        """`explain` for images that have been listed already, a few at a time."""
+
+        def on_one(numbered: tuple[int, ImageLike]) -> Explanation:
+            number, image = numbered
+            return self.explained(name_of(image, number), image, _LARGEST_PICTURE)[1]
+
+        return machine.in_threads(on_one, enumerate(images), machine.cores())
+
+    def explained(
+        self, source: str, image: ImageLike, most_side: int
+    ) -> tuple[Output | str, Explanation]:
+        """What `one` would give, and why. The picture's short side is at most `most_side`."""
+        data = bytes_or_problem(image)
+        if isinstance(data, str):
+            return data, Explanation(source, error=data)
+        result = self.one(partial(heat_maps.answer_and_heat, self.runtime), data)
+        if isinstance(result, str):
+            return result, Explanation(source, error=result)
+        (output, heat), small = result, self.runtime.description.preprocessing
+        try:
+            shown = decoding.prepare(data, small.replace(short_side=most_side), self._budget_bytes)
+        except decoding.UnreadableImage:  # Too large to be decoded whole.
+            shown = decoding.prepare(data, small, self._budget_bytes)
+        answer = self.prediction(source, output)
+        peak = heat_maps.peak(heat, shown.original_width, shown.original_height)
+        picture = heat_maps.drawn(framing.decode(shown.encoded), heat)
+        return output, Explanation(source, answer.label, answer.probability, peak, heat, picture)
 
     @cached_property
     def _with_features(self) -> Runtime:

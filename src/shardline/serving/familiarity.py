@@ -35,8 +35,9 @@ class Spread(NamedTuple):
         )
 
     def distances(self, vectors: Vectors) -> npt.NDArray[np.float32]:
-        """Mahalanobis's, for each row."""
-        return np.asarray(np.linalg.norm((vectors - self.mean) @ self.whitening, axis=1))
+        """Mahalanobis's, for each row. Features past those that it was fitted to do not count."""
+        summaries = vectors[:, : len(self.mean)]
+        return np.asarray(np.linalg.norm((summaries - self.mean) @ self.whitening, axis=1))
 
     def encode(self) -> bytes:
         """The bytes of its file. Half of the matrix is zeros."""

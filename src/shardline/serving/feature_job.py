@@ -4,7 +4,6 @@ import json
 import secrets
 import sys
 import threading
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import ClassVar, Self
 
@@ -16,13 +15,12 @@ from shardline.datasets import jobs, stored_images
 from shardline.datasets.dataset import Dataset
 from shardline.records import layout
 from shardline.records.datasets import Shard
-from shardline.records.models import Framing
-from shardline.registry.features import FeatureStore, Vectors
+from shardline.records.models import FeatureLayout, Framing
+from shardline.registry.features import FeatureStore
 from shardline.registry.models import BACKBONE_FILE
 from shardline.serving.runtimes import Extractor, in_batches
 from shardline.settings import Settings
 from shardline.table import columnar
-from shardline.table.columnar import Digests
 from shardline.table.examples import Examples
 
 _loaded: dict[str, Extractor] = {}
@@ -40,6 +38,7 @@ class Job:
     folder: str
     key: str
     framing: Framing
+    layout: FeatureLayout | None
     bar: str
     tasks: int
     images: int
@@ -67,7 +66,7 @@ class Job:
         batches = in_batches(self._extractor(), stored, self.framing, self.threads)
         results = ((columnar.parse_ids(done), np.stack(rows)) for done, rows in batches)
         with progress.Bar(self.bar) as bar:
-            for done, _ in FeatureStore(self.root, self.key).adding(results):
+            for done, _ in FeatureStore(self.root, self.key, self.layout).adding(results):
                 bar.advance(len(done))
 
     def _extractor(self) -> Extractor:
@@ -75,17 +74,17 @@ class Job:
             if self.folder not in _loaded:
                 _loaded.clear()
                 content = storage.read(self.file(BACKBONE_FILE))
-                _loaded[self.folder] = Extractor(content, self.framing)
+                _loaded[self.folder] = Extractor(content, self.framing, self.layout)
             return _loaded[self.folder]
 
 
 def run(
     extractor: Extractor, key: str, dataset: Dataset, images: Examples, settings: Settings, bar: str
-) -> Iterator[tuple[Digests, Vectors]]:
-    """Waits for the job, wherever `beam.runner` has it run. Returns the features that it added."""
-    wanted, store = stored_images.by_shard(dataset, images), FeatureStore(dataset.root, key)
+) -> None:
+    """Waits for the job, wherever `beam.runner` has it run. It adds to the store with this key."""
+    wanted = stored_images.by_shard(dataset, images)
     folder, tasks = f"work/{secrets.token_hex(8)}", len(images.coded("shard").counts())
-    job = Job(dataset.root, folder, key, extractor.view, bar, tasks, len(images))
+    job = Job(dataset.root, folder, key, extractor.view, extractor.layout, bar, tasks, len(images))
 
     def describe(numbered: tuple[int, tuple[Shard, set[str]]]) -> None:
         task, (shard, ids) = numbered
@@ -93,7 +92,6 @@ def run(
             job.file(f"{task}.json"), json.dumps([shard.model_dump(), sorted(ids)]).encode()
         )
 
-    before = set(store.files())
     try:
         list(machine.in_threads(describe, enumerate(wanted), 8))
         if jobs.stays_here(job, settings):
@@ -104,4 +102,3 @@ def run(
     finally:
         _loaded.pop(folder, None)
         layout.clear(dataset.root, folder)
-    return store.parts([file for file in store.files() if file not in before])

@@ -4,11 +4,13 @@ import base64
 import json
 from typing import Any, NamedTuple
 
+from shardline.serving import heat_maps
 from shardline.serving.classifier import Classifier
 from shardline.serving.inputs import from_base64
 from shardline.serving.runtimes import Output
 
 MOST_IMAGES = 256
+_PICTURE_SIDE = 512
 
 _EXPECTED = 'expected {"image_bytes": {"b64": "..."}}; paths and URLs are never fetched'
 
@@ -95,6 +97,15 @@ def row(classifier: Classifier, image: Upload, output: Output | str) -> dict[str
         "classes": classifier.classes,
         "model": classifier.id,
     }
+
+
+def explained_row(classifier: Classifier, image: Upload) -> dict[str, object]:
+    """`row`, with the heat map drawn on a JPEG, and its peak."""
+    output, why = classifier.explained(image.name, image.data, _PICTURE_SIDE)
+    if not why.picture:
+        return row(classifier, image, output)
+    picture = {"b64": base64.b64encode(heat_maps.as_jpeg(why.picture)).decode()}
+    return row(classifier, image, output) | {"peak": why.peak, "picture": picture}
 
 
 def reply(asked: Question, rows: list[dict[str, object]]) -> dict[str, object]:

@@ -22,13 +22,15 @@ from typing_extensions import override
 from shardline import storage, tasks
 from shardline.base import machine
 from shardline.base.errors import InputError, ShardlineError, first_line, require_extra
+from shardline.heads.head import Head
 from shardline.imaging import framing
 from shardline.imaging.colour import Pixels
 from shardline.records import store
-from shardline.records.models import Description, Framing
+from shardline.records.models import Description, FeatureLayout, Framing
 from shardline.registry import models
-from shardline.registry.features import Vectors
+from shardline.registry.features import Vectors, as_stored
 from shardline.registry.models import DESCRIPTION_FILE, Model
+from shardline.serving.familiarity import Spread
 from shardline.tasks.task import Probabilities
 
 _MOST = 8
@@ -54,16 +56,16 @@ class Interpreters:
             self._idle.put(None)
         self._idle.put(first := self._started())
         self._input = first.get_input_details()[0]["index"]
-        self._outputs = {detail["name"]: detail["index"] for detail in first.get_output_details()}
+        self.outputs = {detail["name"]: detail["index"] for detail in first.get_output_details()}
 
-    def __call__(self, one: npt.ArrayLike) -> dict[str, Vectors]:
-        """The outputs by name, for an input with no batch axis."""
+    def __call__(self, one: npt.ArrayLike, *wanted: str) -> dict[str, Vectors]:
+        """The outputs by name, or those that are wanted, for an input with no batch axis."""
         interpreter = self._idle.get()
         try:
             interpreter = interpreter or self._started()
             interpreter.set_tensor(self._input, np.asarray(one, np.float32)[None])
             interpreter.invoke()
-            return {name: interpreter.get_tensor(at)[0] for name, at in self._outputs.items()}
+            return {n: interpreter.get_tensor(self.outputs[n])[0] for n in wanted or self.outputs}
         finally:
             self._idle.put(interpreter)
 
@@ -131,6 +133,10 @@ class Runtime(abc.ABC):
     def features(self, stored: bytes) -> Vectors:
         """Of one image."""
 
+    def with_evidence(self, stored: bytes) -> tuple[Output, Vectors] | None:
+        """`answer`, and what each patch adds to its likeliest class, if the model can tell."""
+        return None
+
     def classify(self, images: Iterable[tuple[Key, bytes]]) -> Iterator[tuple[Key, Output]]:
         """Each image's output, with the key that it came with."""
         for keys, outputs in in_batches(self.answer, images, self.description.framing):
@@ -166,31 +172,44 @@ class InHalves(Runtime):
 class Extractor:
     """A backbone under LiteRT, in float32. Training, evaluation and serving get features here."""
 
-    def __init__(self, content: bytes, view: Framing) -> None:
-        self.content, self.view = content, view
+    def __init__(self, content: bytes, view: Framing, layout: FeatureLayout | None) -> None:
+        self.content, self.view, self.layout = content, view, layout
         self._backbone = Interpreters(content)
+        self.has_patches = "grid" in self._backbone.outputs
 
     def __call__(self, stored: bytes) -> Vectors:
         """The features of one stored image."""
-        return self._backbone(framing.model_input(stored, self.view))["features"]
+        return self.outputs(stored, "features")["features"]
+
+    def outputs(self, stored: bytes, *wanted: str) -> dict[str, Vectors]:
+        """`features`, and with `has_patches` also the `grid` of them, and any `places` in that."""
+        outputs = self._backbone(framing.model_input(stored, self.view), *wanted)
+        return outputs | {"features": as_stored(outputs["features"], self.layout)}
 
 
 class LiteModel(InHalves):
-    """A backbone and a head under LiteRT."""
+    """A backbone under LiteRT. Its head is a `Head`, or else a graph for LiteRT too."""
 
-    def __init__(self, description: Description, backbone: bytes, head: bytes) -> None:
+    def __init__(self, description: Description, files: dict[str, bytes]) -> None:
         super().__init__(description)
-        self.extractor = Extractor(backbone, description.framing)
-        self.head = Interpreters(head)
+        self.files, layout = files, description.layout
+        self.extractor = Extractor(files[models.BACKBONE_FILE], description.framing, layout)
+        self._head: Head | Interpreters
+        if graph := files.get(models.HEAD_FILE):
+            self._head = Interpreters(graph)
+        else:
+            self._head = Head.decode(files[models.HEAD_WEIGHTS_FILE], layout)
+        spread = files.get(models.SPREAD_FILE)
+        self._spread = Spread.decode(spread) if spread else None
 
     def write(self, folder: str) -> None:
         """Its files, as a SavedModel's folder holds them for a server without TensorFlow."""
-        storage.write(storage.join(folder, models.BACKBONE_FILE), self.extractor.content)
-        storage.write(storage.join(folder, models.HEAD_FILE), self.head.content)
+        for name, content in self.files.items():
+            storage.write(storage.join(folder, name), content)
 
     @override
     def answer(self, stored: bytes) -> Output:
-        return self._output(self.head(self.features(stored)))
+        return self._from_row(self.features(stored))
 
     @override
     def features(self, stored: bytes) -> Vectors:
@@ -198,7 +217,27 @@ class LiteModel(InHalves):
 
     @override
     def from_features(self, vectors: Vectors) -> Iterator[Output]:
-        return (self._output(self.head(row)) for row in vectors)
+        return map(self._from_row, vectors)
+
+    @override
+    def with_evidence(self, stored: bytes) -> tuple[Output, Vectors] | None:
+        if not (isinstance(self._head, Head) and self.extractor.has_patches):
+            return None
+        outputs = self.extractor.outputs(stored)
+        answer = self._from_row(features := self._finite(outputs["features"]))
+        toward = np.eye(1, len(answer.probabilities), answer.probabilities.argmax(), np.float32)[0]
+        if not self.task.has_thresholds:  # What raises all logits alike decides nothing.
+            toward -= toward.mean()
+        places = outputs.get("places", features[:0])
+        return answer, self._head.evidence(features, outputs["grid"], places, toward)
+
+    def _from_row(self, features: Vectors) -> Output:
+        if isinstance(self._head, Interpreters):
+            return self._output(self._head(features))
+        rows = features[None]
+        distance = self._spread.distances(rows) if self._spread else np.zeros(1, np.float32)
+        (probabilities,) = self.task.probabilities(self._head.logits(rows))
+        return self._output({"probabilities": probabilities, "distance": distance})
 
 
 class SingleFile(Runtime):
@@ -263,9 +302,7 @@ def load_single_file(content: bytes) -> SingleFile:
 
 def for_model(model: Model) -> InHalves:
     """It can give and take features only if the model's card has `features`."""
-    if halves := model.lite_files():
-        return LiteModel(model.description, *map(storage.read, halves))
-    return _under_tensorflow(model.path(models.SAVED_MODEL), model.description)
+    return _loaded(model.description, model.lite_files(), model.path(models.SAVED_MODEL))
 
 
 def with_features(model: Model) -> InHalves:
@@ -278,7 +315,10 @@ def with_features(model: Model) -> InHalves:
     return model_files.parts(model).under_litert()
 
 
-def _under_tensorflow(folder: str, description: Description) -> InHalves:
+def _loaded(description: Description, lite_files: dict[str, str], folder: str) -> InHalves:
+    """From its files for LiteRT, or else from the SavedModel in the folder."""
+    if lite_files:
+        return LiteModel(description, {n: storage.read(path) for n, path in lite_files.items()})
     if not importlib.util.find_spec("tensorflow"):
         raise InputError(
             f"{folder} has no files for LiteRT, so it needs TensorFlow. Where that is installed, "
@@ -304,8 +344,6 @@ def for_export(path: str) -> Runtime | None:
     for folder in (path, storage.join(path, "1")):
         extras = storage.join(folder, models.LITE_FOLDER)
         if description := store.read_if_present(extras, models.DESCRIPTION_FILE, Description):
-            halves = [storage.join(extras, n) for n in (models.BACKBONE_FILE, models.HEAD_FILE)]
-            if all(map(storage.exists, halves)):
-                return LiteModel(description, *map(storage.read, halves))
-            return _under_tensorflow(folder, description)
+            present = {name: storage.join(extras, name) for name in storage.children(extras)}
+            return _loaded(description, models.lite_files(present.get), folder)
     return None

@@ -8,6 +8,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from importlib.metadata import version
 
 import numpy as np
@@ -39,6 +40,7 @@ _RETRY_SECONDS = 30
 
 _log = logging.getLogger("shardline")
 
+_EXPLAIN = ("/explain", ":explain")
 _BODY_SECONDS = 30
 """A client that sends more slowly would hold its place for nothing."""
 
@@ -156,9 +158,8 @@ class _Predictions:
             else:
                 asked = await _question(request.headers, body)
             classifier, run = self._served.classifier, asyncio.get_running_loop().run_in_executor
-            rows = await asyncio.gather(
-                *(run(self._workers, self._row, classifier, image) for image in asked.images)
-            )
+            row = partial(self._row, classifier, request.url.path.endswith(_EXPLAIN))
+            rows = await asyncio.gather(*(run(self._workers, row, one) for one in asked.images))
         finally:
             self._under_way -= 1
         if is_v2:
@@ -180,9 +181,11 @@ class _Predictions:
         if size > self._limits.body_bytes:
             raise Refusal(413, f"The body is over the limit of {self._limits.body_bytes:,} bytes.")
 
-    def _row(self, classifier: Classifier, image: Upload) -> dict[str, object]:
+    def _row(self, classifier: Classifier, explains: bool, image: Upload) -> dict[str, object]:
         if image.problem:
             row = protocol.row(classifier, image, image.problem)
+        elif explains:
+            row = protocol.explained_row(classifier, image)
         else:
             output = classifier.one(classifier.runtime.answer, image.data)
             row = protocol.row(classifier, image, output)
@@ -263,9 +266,10 @@ def _application(name: str, served: Served, limits: Limits, metrics: Metrics) ->
     respond, given = _Predictions(name, served, limits, metrics).respond, os.environ.get
     models = (f"/v1/models/{name}", f"/v1/models/{name}/versions/1")
     to_predict = ("/predict", *(f"{model}:predict" for model in models), given("AIP_PREDICT_ROUTE"))
+    to_explain = ("/explain", *(f"{model}:explain" for model in models))
     for_health = ("/", "/health", "/healthz", *models, given("AIP_HEALTH_ROUTE"))
     routes = [
-        *(Route(path, respond, methods=["POST"]) for path in to_predict if path),
+        *(Route(path, respond, methods=["POST"]) for path in (*to_predict, *to_explain) if path),
         *(Route(path, status) for path in for_health if path),
         *(Route(f"{model}/metadata", metadata) for model in models),
         Route("/v1/models", listing),

@@ -11,6 +11,8 @@ APPLICATIONS = ("mobilenet_v2", "xception", "efficientnet_b0")
 DINOV2 = {"dinov2_small": 384, "dinov2_base": 768}
 """Each with the width of its tokens."""
 DINOV2_PATCH = 14
+_DINOV2_SIDE = 518
+USUAL_SIZE = 224
 PRESETS = {
     "resnet18": "hf://timm/resnet18.a1_in1k",
     "dinov2_small": "hf://facebook/dinov2-small",
@@ -45,3 +47,8 @@ def check_name(name: str) -> str:
         + f"expected auto, {', '.join(BUILT_IN)}, hf://OWNER/MODEL, preset:NAME or "
         "package.module:function"
     )
+
+
+def tiles_each_way(name: str, side: int) -> int:
+    """DINOv2 takes a larger picture than it learnt from in tiles, whose cost follows the area."""
+    return round(side / USUAL_SIZE) if name in DINOV2 and side > _DINOV2_SIDE else 1

@@ -108,7 +108,7 @@ class Section(BaseModel):
 class Data(Section):
     """How a source is read and split, and what is stored of each image."""
 
-    image_size: Annotated[Count, Field(ge=8, le=2048), SHARDS] = 224
+    image_size: Annotated[Annotated[Count, Field(ge=8, le=2048)] | Auto, SHARDS] = "auto"
     validation: Annotated[Fraction, SHARDS] = 0.1
     test: Annotated[Fraction, SHARDS] = 0.1
     max_rejected: Annotated[Fraction, NOTHING] = 0.05
@@ -135,6 +135,10 @@ class Data(Section):
     slices: Annotated[Texts, VERDICT] = []
     background: Annotated[Literal["white", "grey", "black"], SHARDS] = "white"
     decode_memory_mb: Annotated[Count | Auto, SHARDS] = "auto"
+
+    def size(self, chosen: int | None = None) -> int:
+        """The image size, given the one that was chosen for the source, if any."""
+        return (chosen or catalog.USUAL_SIZE) if self.image_size == "auto" else self.image_size
 
     @model_validator(mode="after")
     def _leave_some_for_training(self) -> Self:

@@ -162,8 +162,8 @@ def _settings(model: Model) -> SettingValues:
 
 def _size(model: Model) -> int:
     """Of what is loaded to answer."""
-    if halves := model.lite_files():
-        return sum(file.size for file in map(storage.stat, halves) if file)
+    if paths := model.lite_files().values():
+        return sum(file.size for file in map(storage.stat, paths) if file)
     return sum(file.size for file in storage.walk(model.path(models.SAVED_MODEL)))
 
 

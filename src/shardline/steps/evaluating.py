@@ -69,7 +69,7 @@ def _audit(model: Model, dataset: Dataset) -> audits.Audit | None:
     if len(known.rows("train")) < audits.FEWEST_IMAGES:
         return None
     shards.require_whole(dataset.root, dataset.shards("train") + dataset.shards("validation"))
-    return audits.examine(known, model.card.training.mode == "frozen")
+    return audits.examine(known, model.card.training.mode == "frozen", model)
 
 
 def commands_for(run: Run, model: Model, dataset: Dataset) -> weaknesses.Commands:

@@ -137,7 +137,8 @@ def _candidates(model: Model, files: list[str]) -> Iterator[_Candidate]:
             return classifier.prediction(source, features)
         (output,) = runtime.from_features(features[None])
         confidence = float(runtime.task.confidence(output.probabilities[None])[0])
-        return _Candidate(id, confidence, classifier.prediction(source, output), features)
+        summary = features[runtime.description.summary].copy()
+        return _Candidate(id, confidence, classifier.prediction(source, output), summary)
 
     unreadable = []
     with progress.Bar("Predict", len(files)) as bar:

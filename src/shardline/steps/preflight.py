@@ -29,9 +29,8 @@ def preflight(root: str, settings: Settings, classes: int | None = None) -> Pref
     tpu = train.accelerator if "-" in train.accelerator else _DEFAULT_TPU
     generation = tpu.partition("-")[0]
     chips = hardware.requested(train.model_copy(update={"accelerator": tpu}))
-    dataset, size, images = datasets.previous(root), settings.data.image_size, sys.maxsize
-    if dataset and "image_size" not in settings.data.model_fields_set:
-        size = dataset.preprocessing.image_size
+    dataset, images = datasets.previous(root), sys.maxsize
+    size = settings.data.size(dataset.preprocessing.image_size if dataset else None)
     if dataset and train.batch_size == "auto":
         images = dataset.count("train")
     classes = classes or (len(dataset.classes) if dataset else _DEFAULT_CLASSES)

@@ -164,10 +164,11 @@ def _since(
     # The train step may run elsewhere, and see other devices than a scan does. So while a scan
     # expects what it expected last time, training has what it had last time.
     trains_on = last.basis.trained_on if last.basis.expected_hardware == expected else expected
-    kept = recipes.kept_choice(run.root, settings.data.image_size, trains_on)
+    kept = recipes.kept_choice(run.root, preprocessing.image_size, trains_on)
     choice = recipes.choice_if_it_applies(kept, settings.model)
+    sized = recipes.with_image_size(settings, preprocessing.image_size)
     planned = recipes.resolve(
-        settings, trains_on, last.basis.train_images, choice, last.basis.is_uneven
+        sized, trains_on, last.basis.train_images, choice, last.basis.is_uneven
     )
     has_other_images = fingerprint != last.fingerprint
     if named := keys.changes(last.basis, settings, planned, preprocessing):

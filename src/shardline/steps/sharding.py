@@ -1,5 +1,7 @@
 """shard: write the scanned images as TFRecords, and commit them as a dataset."""
 
+import dataclasses
+
 from shardline import storage
 from shardline.base import machine, progress, spreadsheet
 from shardline.base.errors import InputError
@@ -9,11 +11,12 @@ from shardline.datasets import listing as listings
 from shardline.datasets.dataset import Dataset
 from shardline.recipes import recipe as recipes
 from shardline.recipes import weights
+from shardline.records.datasets import PixelFormat
 from shardline.records.models import Hardware
 from shardline.records.runs import ShardResult, SkippedFile
 from shardline.registry import accepted, champion, journal
 from shardline.registry.journal import Run
-from shardline.steps import advice
+from shardline.steps import advice, choosing_size
 from shardline.steps.scanning import scan
 
 _SKIPPED = 20
@@ -32,6 +35,11 @@ def shard(run: Run) -> ShardResult:
         # Files may have become unreadable since the scan.
         change = accepted.change_to(run.root, index, listing.task, run.settings.data)
         is_accepted = change is not None and change.require_ordinary()
+        if scanned.hardware and (size := choosing_size.best_size(run, dataset, scanned.hardware)):
+            files = (dataset.manifest.pixel_format or PixelFormat()).replace(best_size=size)
+            listing, decoded = dataclasses.replace(listing, pixel_format=files), work.decoded
+            dataset, index, work = build.build(listing, run.root, run.settings, previous)
+            work.decoded = max(decoded, work.decoded)
     found = findings.collect(dataset, index, listing.notes + work.notes, previous)
     for note in found.notes[len(listing.notes) :] if run.request.command == "run" else ():
         progress.say(f"{'Note':<10}{note}")

@@ -36,7 +36,7 @@ def train(run: Run, dataset_id: str | None = None) -> TrainResult:
     """On the newest dataset, unless given another. Every host of a multi-host job calls this."""
     settings, dataset = run.settings, datasets.load(run.root, dataset_id)
     size = dataset.preprocessing.image_size
-    if "image_size" in settings.data.model_fields_set and settings.data.image_size != size:
+    if settings.data.image_size not in ("auto", size):
         raise InputError(
             f"Dataset {dataset.id} was sharded for data.image_size={size}. Run `shardline shard` "
             f"with data.image_size={settings.data.image_size} first."
@@ -137,7 +137,7 @@ def _parent(dataset: Dataset, planned: Recipe) -> Model | None:
 
 
 def _train_and_store(run: Run, trainer: "Trainer", choice: Choice | None) -> Model:
-    from shardline.training import model_files
+    from shardline.training import model_files, pooling
     from shardline.training.converting import Parts
     from shardline.training.fit import Stopped
 
@@ -161,6 +161,7 @@ def _train_and_store(run: Run, trainer: "Trainer", choice: Choice | None) -> Mod
         parent=trainer.parent.id if trainer.parent else None,
         backbone=trainer.backbone_version if mode == "frozen" else trainer.key,
         features=trained.features,
+        layout=pooling.layout_of(trained.network.backbone),
         trained_on_features=trained.feature_keys,
         settings=run.settings.model_dump(mode="json", include={"data", "model", "train", "review"}),
         versions=machine.versions(),

@@ -30,7 +30,7 @@ def prepare(root: str, settings: Settings) -> None:
     from shardline.steps import sharding
 
     theirs = settings.model_dump(include={"model", "train"}, exclude_unset=True)
-    ours = {"data.image_size": settings.data.image_size, "train.epochs": 2}
+    ours = {"data.image_size": settings.data.size(), "train.epochs": 2}
     settings, batch = parsing.build(theirs, ours), settings.train.batch_size
     count = max(_FEWEST_IMAGES, 0 if batch == "auto" else 2 * batch)
     with tempfile.TemporaryDirectory(prefix="shardline-") as source:

@@ -3,15 +3,17 @@
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+import keras
 import numpy as np
 import tensorflow as tf
 
 from shardline import tasks
 from shardline.base.errors import ShardlineError, first_line
 from shardline.records.models import Description
+from shardline.registry import models
 from shardline.serving.familiarity import Spread
 from shardline.serving.runtimes import Interpreters, LiteModel
-from shardline.training import losses
+from shardline.training import losses, pooling
 from shardline.training.losses import Tensor
 from shardline.training.networks import Network
 
@@ -67,10 +69,10 @@ def to_litert(source: Graph, in_eight_bits: bool = False, for_any_runtime: bool 
 
 
 def _checked(source: Callable[[], Graph], sample: Any, name: str, expected: Any) -> bytes:
-    """A graph for LiteRT, if it gives the expected output of this name for the sample."""
+    """A graph for LiteRT, if its output of this name for the sample starts as expected."""
     try:
         content = to_litert(source())
-        output = Interpreters(content)(sample)[name]
+        output = Interpreters(content)(sample)[name][: len(expected)]
     except Exception as error:  # The converter fails in many ways.
         raise Unconvertible(f"LiteRT cannot run this network: {first_line(error)}") from error
     # A sigmoid's probabilities may all be nearly 0.
@@ -84,14 +86,16 @@ def _noise(backbone: Any) -> Any:
 
 
 def backbone_to_litert(backbone: Any) -> bytes:
-    """From one image's `pixels` to its `features`. Raises Unconvertible."""
-    pixels = _noise(backbone)
+    """From one image's `pixels` to its `features`, and to its patches. Raises Unconvertible."""
+    pixels, layout = _noise(backbone), pooling.layout_of(backbone)
+    outputs = {"features": backbone.output, **pooling.inner_outputs(backbone)}
+    outputs.pop(pooling.CHOSEN, None)
 
     def source() -> Graph:
-        call = frozen(backbone)
-        return graph(lambda given: {"features": call(given)}, "pixels", (1, *pixels.shape))
+        return graph(frozen(keras.Model(backbone.input, outputs)), "pixels", (1, *pixels.shape))
 
-    expected = np.asarray(backbone(pixels[None], training=False))[0]
+    # Rounding may decide between two patches that are equally unusual.
+    expected = np.asarray(backbone(pixels[None], training=False))[0, : layout and layout.pooled]
     return _checked(source, pixels, "features", expected)
 
 
@@ -105,16 +109,20 @@ class Parts:
 
     def under_litert(self, backbone: bytes | None = None) -> LiteModel:
         """`backbone` may have been converted already. Raises Unconvertible."""
-        backbone = backbone or backbone_to_litert(self.backbone)
-        features = Interpreters(backbone)(_noise(self.backbone))["features"]
+        files = {models.BACKBONE_FILE: backbone or backbone_to_litert(self.backbone)}
+        if self.network.backbone:
+            head = pooling.head_in(self.head, self.description.layout)
+            files |= {models.SPREAD_FILE: self.spread.encode()} if self.spread else {}
+            return LiteModel(self.description, files | {models.HEAD_WEIGHTS_FILE: head.encode()})
+        features = Interpreters(files[models.BACKBONE_FILE])(_noise(self.backbone))["features"]
         logits = np.asarray(self.head(features[None], training=False))
-        head = _checked(
+        files[models.HEAD_FILE] = _checked(
             lambda: graph(self._second_half(), "vector", (1, len(features))),
             features,
             "probabilities",
             self.task.probabilities(logits)[0],
         )
-        return LiteModel(self.description, backbone, head)
+        return LiteModel(self.description, files)
 
     def whole(self, for_litert: bool) -> Graph:
         """From `pixels` to `probabilities`, `distance` and `features`."""
@@ -125,7 +133,7 @@ class Parts:
             answer = second(features)
             if for_litert:  # MediaPipe refuses an output with one axis.
                 answer["distance"] = answer["distance"][:, None]
-            return answer | {"features": features}
+            return answer | {"features": features[:, self.description.summary]}
 
         return graph(outputs, "pixels", (1 if for_litert else None, *self.backbone.input_shape[1:]))
 
@@ -142,7 +150,9 @@ class Parts:
         """Of each row, from the training images."""
         if self.spread is None:
             return 0 * features[:, 0]
-        whitened = (features - self.spread.mean) @ self.spread.whitening
+        whitened = (
+            features[:, self.description.summary] - self.spread.mean
+        ) @ self.spread.whitening
         return tf.sqrt(tf.reduce_sum(whitened * whitened, 1))
 
 

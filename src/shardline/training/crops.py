@@ -47,20 +47,26 @@ def crop(pixels: Any, size: int, draw: Any = None) -> Any:
     return fit(cut(pixels, top, left, side), side, size)
 
 
-def squeezed(pixels: Any, size: int, draw: Any = None) -> Any:
-    """The whole picture as a square. The random bits `draw` trim up to an eighth of each side."""
+def squeezed(pixels: Any, size: int, draw: Any = None, is_sharp: bool = False) -> Any:
+    """The whole picture as a square. The random bits `draw` trim up to a sixteenth of each side.
+
+    Twice that would cut off a small defect at the edge in one view of ten.
+    """
     if draw is not None:
         sides, bits = tf.shape(pixels)[:2], tf.cast(draw // 2, tf.int32)
-        trimmed = sides * (bits // [1, 128] % 128) // (8 * 127)
+        trimmed = sides * (bits // [1, 128] % 128) // (16 * 127)
         start = trimmed * (bits // [1 << 14, 1 << 21] % 128) // 127
         pixels = tf.slice(pixels, tf.pad(start, [(0, 1)]), tf.concat([sides - trimmed, [3]], 0))
-    resized = tf.image.resize(tf.cast(pixels, tf.float32), (size, size), antialias=True)
+    method = "bicubic" if is_sharp else "bilinear"
+    resized = tf.image.resize(tf.cast(pixels, tf.float32), (size, size), method, antialias=True)
     return tf.ensure_shape(tf.saturate_cast(resized + 0.5, tf.uint8), (size, size, 3))
 
 
 def framed(pixels: Any, framing: Framing, draw: Any = None) -> Any:
     """The model's input. With the random bits `draw`, it is shifted a little for training."""
-    return (squeezed if framing.view == "whole" else crop)(pixels, framing.side, draw)
+    if framing.view == "centre":
+        return crop(pixels, framing.side, draw)
+    return squeezed(pixels, framing.side, draw, bool(framing.is_sharp))
 
 
 def at_least(pixels: Any, size: int) -> Any:

@@ -1,7 +1,7 @@
 """Sends through a backbone the images whose features the root does not yet have."""
 
 import contextlib
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,21 +10,25 @@ import tensorflow as tf
 
 from shardline import storage
 from shardline.base import machine, progress
+from shardline.base.errors import ShardlineError
 from shardline.datasets import stored_images
 from shardline.datasets.dataset import Dataset
-from shardline.records.models import Framing, Hardware
+from shardline.records.models import FeatureLayout, Framing, Hardware
 from shardline.registry import models
 from shardline.registry.features import FeatureStore, FeatureTable, Vectors
 from shardline.serving import feature_job
 from shardline.serving.runtimes import Extractor
-from shardline.settings import Settings
+from shardline.settings import Settings, catalog
 from shardline.table import columnar
-from shardline.table.columnar import Digests
+from shardline.table.columnar import Digests, Rows
 from shardline.table.examples import Examples
-from shardline.training import converting, crops
+from shardline.training import converting, crops, pooling
 from shardline.training.strategies import Devices
 
 _PER_REPLICA = {"cpu": 8, "gpu": 64, "tpu": 128}
+"""Of images of the usual size."""
+
+Parts = Iterator[tuple[Digests, Vectors]]
 
 
 @dataclass(frozen=True)
@@ -33,7 +37,9 @@ class Features:
 
     images: Examples
     vectors: Vectors
-    """Backed by a temporary file, so they need not fit in memory."""
+    """Their summaries. A temporary file holds them, so they need not fit in memory."""
+    whole: Callable[[Rows], Vectors]
+    """All the features of some rows, which are in order."""
     embedded: int
     """How many had to go through the backbone."""
     converted: bytes | None
@@ -56,7 +62,8 @@ class Extraction:
     def _batch_size(self) -> int:
         if self.fitting_batch:
             return self.fitting_batch
-        each = _PER_REPLICA[self.devices.kind]
+        area = max(1, round(self.framing.side / catalog.USUAL_SIZE)) ** 2
+        each = max(1, _PER_REPLICA[self.devices.kind] // area)
         if self.devices.kind == "cpu" and self.devices.cluster.hosts == 1:
             each = max(each, machine.cores())
         return each * self.devices.hardware.replicas
@@ -68,31 +75,52 @@ class Extraction:
             .only("id", "label", "group", "split", "shard")
             .by_id()
         )
-        table, store = FeatureTable(images.digests("id")), FeatureStore(self.dataset.root, key)
-        is_missing = ~table.take_in(store.parts())
-        if self.devices.cluster.hosts > 1:  # Only some may have seen another job's tables appear.
-            is_missing = np.array(self.devices.maximum_over_hosts(*is_missing.astype(float)), bool)
+        layout = pooling.layout_of(backbone)
+        store = FeatureStore(self.dataset.root, key, layout)
         is_one_cpu = self.devices.hardware == Hardware()
-        lite = self._extractor(backbone, key) if is_one_cpu else None
-        count, missing = int(is_missing.sum()), images.take(is_missing)
-        if count and lite:
-            with progress.Bar("Features", count) as bar:
-                added = feature_job.run(lite, key, self.dataset, missing, self.settings, bar.name)
-            table.take_in(added)
-        elif count:
-            results = self._under_tensorflow(backbone, stored_images.read(self.dataset, missing))
-            added = store.adding(results) if self.devices.cluster.is_chief else results
-            with progress.Bar("Features", count) as bar:
-                table.take_in(bar.track(added, lambda batch: len(batch[0])))
-        return Features(images, table.vectors, count, lite.content if lite else None)
+        lite = self._extractor(backbone, key, layout) if is_one_cpu else None
 
-    def _extractor(self, backbone: Any, key: str) -> Extractor | None:
+        def table_of(wanted: Examples, read: Callable[[], Parts]) -> tuple[Vectors, int]:
+            """And how many the store lacked."""
+            table = FeatureTable(wanted.digests("id"))
+            is_missing = ~table.take_in(read())
+            if self.devices.cluster.hosts > 1:  # Only some may have seen another job's tables.
+                agreed = self.devices.maximum_over_hosts(*is_missing.astype(float))
+                is_missing = np.array(agreed, bool)
+            if is_missing.any():
+                self._add(store, lite or backbone, wanted.take(is_missing))
+                table.take_in(read())
+            if not table.is_known.all():
+                raise ShardlineError(f"Features are being deleted from {self.dataset.root}.")
+            return table.vectors, int(is_missing.sum())
+
+        def whole(rows: Rows) -> Vectors:
+            wanted = images.take(rows)
+            if not layout:
+                return vectors[rows]
+            return table_of(wanted, lambda: store.whole(wanted.digests("id")))[0]
+
+        vectors, embedded = table_of(images, store.summaries)
+        return Features(images, vectors, whole, embedded, lite.content if lite else None)
+
+    def _add(self, store: FeatureStore, backbone: Any, images: Examples) -> None:
+        """`backbone` is an `Extractor`, or a network."""
+        with progress.Bar("Features", len(images)) as bar:
+            if isinstance(backbone, Extractor):
+                feature_job.run(backbone, store.key, self.dataset, images, self.settings, bar.name)
+                return
+            results = self._under_tensorflow(backbone, stored_images.read(self.dataset, images))
+            for ids, _ in store.adding(results) if self.devices.cluster.is_chief else results:
+                bar.advance(len(ids))
+        self.devices.wait_for_all_hosts()
+
+    def _extractor(self, backbone: Any, key: str, layout: FeatureLayout | None) -> Extractor | None:
         """Converting a backbone takes seconds, so one that the root has is taken."""
         twin = models.with_backbone(self.dataset.root, key)
         if twin and (stored := twin.find(models.BACKBONE_FILE)):
-            return Extractor(storage.read(stored), self.framing)
+            return Extractor(storage.read(stored), self.framing, layout)
         with contextlib.suppress(converting.Unconvertible):  # Storing the model will say so.
-            return Extractor(converting.backbone_to_litert(backbone), self.framing)
+            return Extractor(converting.backbone_to_litert(backbone), self.framing, layout)
         return None
 
     def outputs(self, network: Any, images: Examples) -> Vectors:

@@ -41,7 +41,13 @@ def on_validation(head: Any, features: Features) -> HeldOut:
     rows = np.flatnonzero(features.images.where("split", "validation"))[:MOST_HELD_OUT]
     if not len(rows):
         return HeldOut(rows, np.empty((0, 0), np.float32))
-    return HeldOut(rows, np.asarray(head(features.vectors[rows], training=False), np.float32))
+    return HeldOut(rows, logits_of(head, features.whole(rows)))
+
+
+def logits_of(head: Any, vectors: Vectors) -> Vectors:
+    """From a Keras head, a few rows at a time."""
+    parts = np.array_split(vectors, len(vectors) // 1024 + 1)
+    return np.concatenate([head(part, training=False) for part in parts], dtype=np.float32)
 
 
 def fit(

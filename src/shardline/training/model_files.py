@@ -1,7 +1,6 @@
 """A trained network as the files of a stored model, and those as a network or a SavedModel."""
 
 import contextlib
-import io
 import math
 import shutil
 from collections.abc import Iterator
@@ -17,6 +16,7 @@ from typing_extensions import override
 from shardline import storage
 from shardline.base import progress
 from shardline.base.errors import ShardlineError, first_line
+from shardline.heads.head import Head
 from shardline.records import store
 from shardline.records.models import UNFAMILIAR, UNSURE, Description
 from shardline.registry import models
@@ -27,7 +27,7 @@ from shardline.serving.familiarity import Spread
 from shardline.serving.runtimes import InHalves, LiteModel, Output
 from shardline.settings import Model as ModelSettings
 from shardline.settings import catalog
-from shardline.training import decoding_in_graph, losses, networks
+from shardline.training import converting, decoding_in_graph, losses, networks, pooling
 from shardline.training.converting import Parts, Unconvertible
 from shardline.training.losses import Tensor
 from shardline.training.networks import Network
@@ -45,16 +45,20 @@ def write(model: Model, trained: Parts, converted: bytes | None, folder: Path) -
     if trained.spread:
         (folder / models.SPREAD_FILE).write_bytes(trained.spread.encode())
     if trained.network.backbone:
-        np.savez(folder / models.HEAD_WEIGHTS_FILE, *trained.head.get_weights())
+        head = pooling.head_in(trained.head, model.card.layout)
+        (folder / models.HEAD_WEIGHTS_FILE).write_bytes(head.encode())
     else:
         trained.network.whole.save(folder / models.KERAS_FILE)
     twin = models.with_backbone(model.root, model.card.features)
     if not converted and twin and (stored := twin.find(models.BACKBONE_FILE)):
         converted = storage.read(stored)
     try:
-        lite = trained.under_litert(converted)
-        (folder / models.HEAD_FILE).write_bytes(lite.head.content)
-        converted = lite.extractor.content
+        if trained.network.backbone:
+            converted = converted or converting.backbone_to_litert(trained.backbone)
+        else:
+            files = trained.under_litert(converted).files
+            (folder / models.HEAD_FILE).write_bytes(files[models.HEAD_FILE])
+            converted = files[models.BACKBONE_FILE]
     except Unconvertible as error:
         progress.say(f"{error} Predicting and serving will need TensorFlow.")
         _trace_saved_model(trained, folder / models.SAVED_MODEL)
@@ -77,10 +81,8 @@ def _store_backbone(model: Model, trained: Parts, converted: bytes | None) -> di
 def network(model: Model) -> Network:
     """A stored model in Keras. A user's own layers need the user's own code."""
     if backbone := model.find(models.KERAS_BACKBONE_FILE):
-        built = networks.with_head(_read_keras(model, backbone), len(model.classes))
-        arrays = np.load(io.BytesIO(storage.read(model.path(models.HEAD_WEIGHTS_FILE))))
-        built.head.set_weights(list(arrays.values()))
-        return built
+        head = Head.decode(storage.read(model.path(models.HEAD_WEIGHTS_FILE)), model.card.layout)
+        return networks.with_head(_read_keras(model, backbone), head)
     whole = _read_keras(model, model.path(models.KERAS_FILE))
     if model.card.recipe.mode == "scratch":
         return Network(whole)

@@ -15,9 +15,12 @@ from keras import layers
 
 from shardline import storage
 from shardline.base.errors import InputError
+from shardline.heads import head as heads
+from shardline.heads.head import Head
 from shardline.recipes import user_code, weights
 from shardline.recipes.weights import origin
 from shardline.settings import Model, catalog
+from shardline.training import pooling
 
 _WIDEST_FEATURES = 2048
 
@@ -100,13 +103,13 @@ def _build(model: Model, weights: Path | None, size: int, classes: int) -> Netwo
     for layer in backbone._flatten_layers():
         if isinstance(layer, layers.BatchNormalization):
             layer.trainable = False
-    return with_head(backbone, classes)
+    width, layout = backbone.output_shape[1], pooling.layout_of(backbone)
+    return with_head(backbone, heads.untrained(width, classes, layout))
 
 
-def with_head(backbone: Any, classes: int) -> Network:
-    """A linear one. Solving it puts the features' scale and the temperature into its weights."""
-    layer = layers.Dense(classes, kernel_initializer="zeros", dtype="float32", name="logits")
-    head = keras.Sequential([keras.Input(backbone.output_shape[1:]), layer], name="head")
+def with_head(backbone: Any, weights: Head) -> Network:
+    """In the current strategy's scope."""
+    head = pooling.head_layers(weights, backbone.output_shape[1])
     images = keras.Input(backbone.input_shape[1:], name="images")
     return Network(keras.Model(images, head(backbone(images)), name="classifier"), backbone, head)
 
@@ -202,10 +205,8 @@ def _backbone_features(model: Model, path: Path | None, images: Any) -> Any:
     """One vector per image. `path` is a local copy of the weights; None starts at random."""
     build = _from_hub if catalog.kind(model.name) == "hub" else _from_application
     output = build(model, path, images)
-    if model.name in catalog.DINOV2:  # The mean patch adds a point or two to the class token.
-        return layers.Concatenate()([output[:, 0], keras.ops.mean(output[:, 1:], axis=1)])
     if len(output.shape) == 4:
-        return layers.GlobalAveragePooling2D()(output)
+        return pooling.averaged(output)
     return output[:, 0] if len(output.shape) == 3 else output  # A transformer's class token.
 
 
@@ -276,10 +277,12 @@ def depth_from_top(backbone: Any) -> dict[int, int]:
 def _from_hub(model: Model, path: Path | None, images: Any) -> Any:
     import keras_hub
 
+    tiles = catalog.tiles_each_way(model.name, images.shape[1])
     with weights.explaining_failure(model), _preset(model, path) as preset:
         options = {"load_weights": path is not None, "dtype": keras.config.dtype_policy().name}
         if patch := _dinov2_patch(preset):  # It can resample its position embeddings.
-            options["image_shape"] = (*[patch * max(1, round(images.shape[1] / patch))] * 2, 3)
+            side = images.shape[1] / tiles
+            options["image_shape"] = (*[patch * max(1, round(side / patch))] * 2, 3)
         network = keras_hub.models.Backbone.from_preset(preset, **options)
         scaling = _scaling(preset, pretrained=path is not None)
     if model.name in catalog.DINOV2:
@@ -291,9 +294,13 @@ def _from_hub(model: Model, path: Path | None, images: Any) -> Any:
         (shape,) = shape.values()
     if scaling is None or not isinstance(shape, tuple) or len(shape) != 4:
         raise InputError(f"{model.name} is not an image backbone with a known input scaling.")
+    if tiles > 1:
+        images = pooling.as_tiles(images, tiles)
     if shape[1] not in (None, images.shape[1]):
         images = layers.Resizing(*shape[1:3])(images)
     scaled = layers.Rescaling(*scaling)(images)
+    if model.name in catalog.DINOV2:
+        return pooling.in_detail(network, scaled, tiles)
     return network(
         dict.fromkeys(network.input, scaled) if isinstance(network.input, dict) else scaled
     )

@@ -12,7 +12,9 @@ import numpy as np
 from shardline import storage
 from shardline.base import progress
 from shardline.datasets.dataset import Dataset
-from shardline.heads import linear
+from shardline.heads import choosing, linear
+from shardline.heads.head import Head
+from shardline.heads.linear import MOST_HELD_OUT, Solved
 from shardline.heads.loss import Loss
 from shardline.recipes import recipe as recipes
 from shardline.records import keys
@@ -31,9 +33,10 @@ from shardline.registry.models import Model
 from shardline.settings import Model as ModelSettings
 from shardline.settings import Settings
 from shardline.table.columnar import Mask
+from shardline.table.images import lots
 from shardline.training import feed as feeds
 from shardline.training import fit as fitting
-from shardline.training import held_out, model_files, networks, variables
+from shardline.training import held_out, model_files, networks, pooling, variables
 from shardline.training.checkpoints import Checkpoints
 from shardline.training.features import Extraction, Features
 from shardline.training.fit import Fit, Inputs, Phase, explaining_errors
@@ -128,7 +131,10 @@ class Trainer:
         with self.pretrained_weights() as weights, explaining_errors(self.dataset.root):
             with devices.strategy.scope():
                 built = self.build(weights, devices.policy)
-            if self.parent:
+            if self.parent and built.backbone:  # Its head is solved anew.
+                theirs = model_files.network(self.parent).backbone.weights
+                variables.assign(built.backbone.weights, variables.read(theirs))
+            elif self.parent:
                 _carry_over(
                     self.parent,
                     built.whole,
@@ -138,7 +144,7 @@ class Trainer:
             if self.recipe.mode == "scratch":
                 done.fit = self._fit(built)
             else:
-                self._solve_and_fine_tune(built, done)
+                built = self._solve_and_fine_tune(built, done)
             if done.frozen_features and done.out_of_fold:
                 computed, key = done.frozen_features, self.features_key("float32")
                 answers = done.out_of_fold
@@ -148,14 +154,20 @@ class Trainer:
             target, is_frozen = self.settings.review.precision, done.out_of_fold is not None
             fitted = held_out.fit(self.dataset, computed, answers, target, is_frozen)
             if devices.policy != "float32" or devices.hardware.replicas > 1:
-                trained = variables.read(built.whole.weights)
-                built = self.build(weights, "float32")
-                variables.assign(built.whole.weights, trained)
+                built = self._in_float32(built, weights)
         history: dict[PhaseName, list[Epoch]] = {}
         if done.fit:
             history["model"] = list(done.fit.position.history)
         summary = self._summary(done, fitted)
         return Trained(built, summary, history, key, done.feature_keys, fitted, computed.converted)
+
+    def _in_float32(self, trained: Network, weights: Path | None) -> Network:
+        built = self.build(weights, "float32")
+        if trained.backbone:
+            head = pooling.head_in(trained.head, pooling.layout_of(trained.backbone))
+            built = networks.with_head(built.backbone, head)
+        variables.assign(built.whole.weights, variables.read(trained.whole.weights))
+        return built
 
     def _summary(self, done: _Progress, fitted: held_out.Fitted) -> Training:
         solved, tuning, computed = done.solved_head, done.fine_tuning, done.frozen_features
@@ -206,7 +218,7 @@ class Trainer:
     def _extraction(self) -> Extraction:
         return Extraction(self.dataset, self.framing, self.devices, self.settings, self._threads)
 
-    def _solve_and_fine_tune(self, built: Network, done: _Progress) -> None:
+    def _solve_and_fine_tune(self, built: Network, done: _Progress) -> Network:
         """Fine-tuning is kept only if it beats the frozen backbone on the validation images."""
         done.feature_keys.append(key := self.features_key(self.devices.policy))
         computed = done.frozen_features = self._extraction.features(built.backbone, key)
@@ -216,10 +228,11 @@ class Trainer:
                 "There are no validation images to judge fine-tuning by, so it is left out."
             )
         elif self.recipe.mode == "fine_tune":
-            judged, loss = computed.images.take(is_validation), self._loss
+            rows, loss = np.flatnonzero(is_validation)[:MOST_HELD_OUT], self._loss
+            judged = computed.images.take(rows)
             labels = self.dataset.targets(judged)
-            start = self._solve(built, computed, ~is_validation)
-            frozen = loss.calibrate(start.logits(computed.vectors[is_validation]), labels)
+            start, built = self._solve(built, computed, ~is_validation)
+            frozen = loss.calibrate(held_out.logits_of(built.head, computed.whole(rows)), labels)
             before = variables.read(built.backbone.weights)
             done.fit = self._fit(built)
             tuned = loss.calibrate(self._extraction.outputs(built.whole, judged), labels)
@@ -236,31 +249,32 @@ class Trainer:
             )
             if kept:
                 done.solved_head = start.summary
-                scaled = [array / tuned.temperature for array in variables.read(built.head.weights)]
-                variables.assign(built.head.weights, scaled)
-                return
+                head = pooling.head_in(built.head, start.head.layout)
+                return self._with_head(built, head.scaled(1 / tuned.temperature, tuned.offsets))
             variables.assign(built.backbone.weights, before)
-        solved = self._solve(built, computed, np.ones_like(is_validation))
+        solved, built = self._solve(built, computed, np.ones_like(is_validation))
         done.solved_head, done.out_of_fold = solved.summary, solved.held_out
+        return built
 
-    def _solve(self, built: Network, computed: Features, chosen: Mask) -> linear.Head:
-        """Sets the network's head to the solution for the chosen images."""
+    def _solve(self, built: Network, computed: Features, chosen: Mask) -> tuple[Solved, Network]:
+        """The best head for the chosen images, and the network with that."""
         progress.begin("solve")
-        images, classes = computed.images.take(chosen), self.dataset.classes
+        images, classes = computed.images.take(chosen), len(self.dataset.classes)
         rows, targets = np.flatnonzero(chosen), self.dataset.targets(images)
-        folds = linear.folds_of(images)
-        solved = linear.solve(
-            linear.Problem(computed.vectors, rows, targets, folds, len(classes)), self._loss
-        )
-        variables.assign(
-            built.head.weights, [w.astype(np.float32) for w in (solved.kernel, solved.bias)]
-        )
-        return solved
+        problem = linear.problem_for(computed.vectors, rows, targets, lots(images), classes)
+        layout = pooling.layout_of(built.backbone)
+        solved = choosing.best(problem, layout, computed.whole, self._loss, self.recipe.seed)
+        return solved, self._with_head(built, solved.head)
+
+    def _with_head(self, built: Network, head: Head) -> Network:
+        with self.devices.strategy.scope():
+            return networks.with_head(built.backbone, head)
 
     @property
     def _loss(self) -> Loss:
         weights = recipes.class_weights(self.dataset, self.recipe.class_weights)
-        return Loss(self.dataset.task, weights, self.recipe.label_smoothing)
+        is_halfway = self.recipe.class_weights == "auto"
+        return Loss(self.dataset.task, weights, self.recipe.label_smoothing, is_halfway)
 
     @property
     def _threads(self) -> int:

@@ -1,0 +1,97 @@
+"""Where in a picture a model found the evidence for its answer, and drawing that on the picture."""
+
+import io
+import itertools
+from dataclasses import dataclass
+
+import cv2
+import numpy as np
+from PIL import Image
+
+from shardline.imaging import framing
+from shardline.imaging.colour import Pixels
+from shardline.registry.features import Vectors
+from shardline.serving.runtimes import Output, Runtime
+from shardline.tasks.task import Probabilities, log_of
+
+_CELLS = 8
+"""Along a side. A model that cannot tell its evidence has two by two of them hidden in turn."""
+_OPACITY = 0.55
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """An image's likeliest label and where that came from; or only an `error`."""
+
+    source: str
+    label: str | None = None
+    probability: float | None = None
+    peak: tuple[int, int] | None = None
+    """The x and y of the strongest evidence, in the pixels of the upright file."""
+    heat: Vectors | None = None
+    """From 0 to 1. It covers the whole upright picture, at the size that shards hold."""
+    picture: Image.Image | None = None
+    """The upright image with that drawn on it."""
+    error: str | None = None
+
+
+def answer_and_heat(runtime: Runtime, stored: bytes) -> tuple[Output, Vectors]:
+    """The heat has the stored image's size, and is for the answer's likeliest class."""
+    pixels = framing.decode(stored)
+    window = framing.window(*pixels.shape[:2], runtime.description.framing)
+    answer, evidence = runtime.with_evidence(stored) or _by_hiding(runtime, stored, window)
+    heat = np.zeros(pixels.shape[:2], np.float32)
+    smooth = cv2.resize(evidence, heat[window].shape[::-1], interpolation=cv2.INTER_CUBIC)
+    heat[window] = np.maximum(smooth, 0)
+    return answer, heat / max(float(heat.max()), 1e-12)
+
+
+def _by_hiding(
+    runtime: Runtime, stored: bytes, window: tuple[slice, slice]
+) -> tuple[Output, Vectors]:
+    """How much less sure the model becomes without each part."""
+    answer, pixels = runtime.answer(stored), framing.decode(stored)
+    best, plain = int(answer.probabilities.argmax()), np.median(pixels, (0, 1))
+
+    def log_odds(chances: Probabilities) -> float:
+        rest = 1 - chances[best] if runtime.task.has_thresholds else np.delete(chances, best).sum()
+        return float(log_of(chances[best]) - log_of(rest))
+
+    ys, xs = (np.linspace(span.start, span.stop, _CELLS + 1).astype(int) for span in window)
+    falls, counts = np.zeros((2, _CELLS, _CELLS), np.float32)
+    for row, column in itertools.product(range(_CELLS - 1), repeat=2):
+        hidden = pixels.copy()
+        hidden[ys[row] : ys[row + 2], xs[column] : xs[column + 2]] = plain
+        Image.fromarray(hidden).save(file := io.BytesIO(), "PNG", compress_level=0)
+        without = runtime.answer(file.getvalue()).probabilities
+        cells = slice(row, row + 2), slice(column, column + 2)
+        falls[cells] += log_odds(answer.probabilities) - log_odds(without)
+        counts[cells] += 1
+    return answer, falls / counts
+
+
+def peak(heat: Vectors, width: int, height: int) -> tuple[int, int]:
+    """Its x and y in a picture of this size."""
+    row, column = divmod(int(heat.argmax()), heat.shape[1])
+    return int((column + 0.5) * width / heat.shape[1]), int((row + 0.5) * height / heat.shape[0])
+
+
+def drawn(pixels: Pixels, heat: Vectors) -> Image.Image:
+    """Red and then yellow where the evidence is strong, with a ring round its peak."""
+    height, width = pixels.shape[:2]
+    levels = cv2.resize(np.asarray(255 * heat, np.uint8), (width, height))
+    colours = cv2.cvtColor(cv2.applyColorMap(levels, cv2.COLORMAP_AUTUMN), cv2.COLOR_BGR2RGB)
+    cover = levels * np.float32(_OPACITY / 255)
+    picture = cv2.blendLinear(colours, pixels, cover, 1 - cover)
+    if heat.any():
+        radius = max(2, round((width * height) ** 0.5 / 14))
+        cv2.circle(
+            picture, peak(heat, width, height), radius, (0, 230, 255), 1 + radius // 16, cv2.LINE_AA
+        )
+    return Image.fromarray(picture)
+
+
+def as_jpeg(picture: Image.Image) -> bytes:
+    """With every pixel's own colour, which thin lines need."""
+    picture.save(file := io.BytesIO(), "JPEG", quality=90, subsampling=0)
+    return file.getvalue()

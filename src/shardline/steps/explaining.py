@@ -1,0 +1,63 @@
+"""explain: for each image, a picture with the heat map of its answer."""
+
+import itertools
+import posixpath
+from collections.abc import Iterator
+
+from shardline import storage
+from shardline.base import progress
+from shardline.base.errors import InputError
+from shardline.records import outputs
+from shardline.records.answers import Explained, Prediction
+from shardline.registry import champion
+from shardline.serving import heat_maps
+from shardline.serving.classifier import Classifier
+from shardline.serving.inputs import image_files
+from shardline.steps import predicting
+from shardline.table import filenames
+
+_ENDING = ".heat.jpg"
+_LONGEST_STEM = 180
+"""In bytes, which leaves room for a number, the ending and the note's name."""
+
+
+def explain(root: str, paths: list[str], folder: str, model_id: str | None) -> list[Explained]:
+    """One result per file, in order. A bad file gets an `error` and does not stop the rest."""
+    model = champion.or_named(root, model_id)
+    if storage.exists(folder):
+        raise InputError(f"{folder} is a file. Name a folder for the pictures.")
+    found = (file for path in paths for file in image_files(path))
+    files = [file for file in found if file in paths or not file.endswith(_ENDING)]
+    pictures = [storage.join(folder, name) for name in _names(files)]
+    for picture in pictures:
+        outputs.require_free(picture, "explain")
+    results = []
+    with progress.Bar("Explain", len(files)) as bar:
+        explanations = bar.track(Classifier.from_model(model).explanations(files))
+        for one, path in zip(explanations, pictures, strict=True):
+            if one.picture:
+                outputs.write(path, heat_maps.as_jpeg(one.picture), "explain")
+            written = path if one.picture else None
+            results.append(
+                Explained(
+                    source=one.source,
+                    label=one.label,
+                    picture=written,
+                    peak=one.peak,
+                    error=one.error,
+                )
+            )
+    predicting.require_some_readable(Prediction(source=r.source, error=r.error) for r in results)
+    return results
+
+
+def _names(files: list[str]) -> Iterator[str]:
+    """After each file's own, and distinct even where capitals count for nothing."""
+    taken: set[str] = set()
+    for file in files:
+        stem = posixpath.splitext(posixpath.basename(filenames.printable(file)))[0]
+        stem = stem.encode()[:_LONGEST_STEM].decode(errors="ignore")
+        names = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
+        name = next(name for name in names if name.casefold() not in taken)
+        taken.add(name.casefold())
+        yield name + _ENDING

@@ -1,0 +1,101 @@
+"""Tries larger inputs on a sample of large images, to see whether their small details decide."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from shardline import storage
+from shardline.base import progress
+from shardline.datasets import stored_images
+from shardline.datasets.dataset import Dataset
+from shardline.heads import choosing, linear
+from shardline.heads.loss import Loss
+from shardline.records import keys
+from shardline.records.datasets import Preprocessing
+from shardline.records.models import FeatureLayout, Recipe
+from shardline.registry.features import FeatureStore, FeatureTable, Vectors
+from shardline.serving.runtimes import Extractor, in_batches
+from shardline.settings import Model
+from shardline.table import columnar
+from shardline.table.examples import Examples
+from shardline.table.images import lots
+from shardline.training import converting, networks, pooling
+
+_GOOD_ENOUGH = 0.95
+_NOT_LEARNT = 2 / 3
+"""With a label right less often than this, a size that does not pay may only be too small."""
+_LEAST_GAIN, _STANDARD_ERRORS = 0.05, 2
+
+
+class Candidate(NamedTuple):
+    """How the images would be stored at one size, and what would be trained on them."""
+
+    preprocessing: Preprocessing
+    recipe: Recipe
+    model: Model
+    budget_bytes: int
+    """For decoding."""
+
+
+class _Tried(NamedTuple):
+    size: int
+    losses: Vectors
+    accuracy: float
+    worst_recall: float
+
+    def beats(self, smaller: "_Tried") -> bool:
+        gains = smaller.losses - self.losses
+        is_no_luck = gains.mean() > _STANDARD_ERRORS * gains.std() / len(gains) ** 0.5
+        return bool(is_no_luck) and self.accuracy >= smaller.accuracy + _LEAST_GAIN
+
+
+def best_size(dataset: Dataset, sample: Examples, candidates: list[Candidate]) -> int:
+    """The candidates come smallest first. A larger one has to be clearly better."""
+    best = _tried(dataset, sample, candidates[0])
+    for candidate in candidates[1:]:
+        if best.accuracy >= _GOOD_ENOUGH:
+            break
+        larger = _tried(dataset, sample, candidate)
+        if larger.beats(best):
+            best = larger
+        elif larger.worst_recall >= _NOT_LEARNT:
+            break
+    return best.size
+
+
+def _tried(dataset: Dataset, sample: Examples, candidate: Candidate) -> _Tried:
+    size = candidate.preprocessing.image_size
+    layout, vectors = _features(dataset, sample, candidate)
+    labels, loss = dataset.targets(sample), Loss(dataset.task)
+    classes = len(dataset.classes)
+    summaries, rows = vectors[:, : layout and layout.summary], np.arange(len(sample))
+    problem = linear.problem_for(summaries, rows, labels, lots(sample), classes)
+    rows, logits = choosing.best(problem, layout, vectors.__getitem__, loss).held_out
+    kinds = sample.coded("label").codes[rows]
+    recalls = [loss.accuracy(logits[kinds == k], labels[rows][kinds == k]) for k in set(kinds)]
+    accuracy = loss.accuracy(logits, labels[rows])
+    progress.say(f"At {size} px, {accuracy:.0%} of {len(rows)} held-out images are right.")
+    return _Tried(size, loss.judged(logits, labels[rows]), accuracy, min(recalls))
+
+
+def _features(
+    dataset: Dataset, sample: Examples, candidate: Candidate
+) -> tuple[FeatureLayout | None, Vectors]:
+    """They are stored, so that training at the chosen size need not make them again."""
+    preprocessing, recipe, model, budget_bytes = candidate
+    view = recipe.framing(preprocessing)
+    with storage.local_copy(str(networks.fetch_weights(dataset.root, model))) as weights:
+        backbone = networks.build(model, weights, view.side, 2, "float32").backbone
+    key, layout = (
+        keys.of_features(recipe, "", preprocessing, "float32"),
+        pooling.layout_of(backbone),
+    )
+    store, table = FeatureStore(dataset.root, key, layout), FeatureTable(sample.digests("id"))
+    if missing := sample.take(~table.take_in(store.whole(table.ids))):
+        extractor = Extractor(converting.backbone_to_litert(backbone), view, layout)
+        files = stored_images.for_model(dataset, missing, preprocessing, budget_bytes)
+        batches = in_batches(extractor, files, view)
+        added = store.adding((columnar.parse_ids(ids), np.stack(rows)) for ids, rows in batches)
+        with progress.Bar(f"Try {preprocessing.image_size} px", len(missing)) as bar:
+            table.take_in(bar.track(added, lambda batch: len(batch[0])))
+    return layout, table.vectors
