@@ -10,6 +10,7 @@ from benchmarks import (
     checks,
     confidence,
     feeding,
+    hard_images,
     installing,
     nights,
     promotions,
@@ -28,6 +29,8 @@ SECTIONS = {
         *(accuracy.five_folds, accuracy.agreement, accuracy.peers, accuracy.fastai),
         *(serving.routes, serving.server, serving.bulk, serving.drift, accuracy.top_up),
         *(accuracy.solver, auditing.wrong_labels, auditing.audit_cost, auditing.review),
+        *(hard_images.tiles, hard_images.tiles_fine_tuned, hard_images.tiles_timm),
+        *(hard_images.heat_maps, hard_images.good_or_defective, hard_images.scratch),
         *(auditing.audit_scale, promotions.a_year, confidence.confidence),
     )
 }

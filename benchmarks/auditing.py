@@ -13,6 +13,7 @@ from shardline.datasets import dataset as datasets
 from shardline.evaluation import embeddings
 from shardline.records.datasets import SPLITS
 from shardline.registry import models
+from shardline.registry.features import FeatureStore
 
 
 def with_features(setup: Setup, name: str) -> Path:
@@ -95,7 +96,10 @@ def audit_scale(setup: Setup) -> None:
 def review(setup: Setup) -> None:
     """Five folds of the clothing photos; the flowers go to each fold's SavedModel as features."""
     flowers = setup.work / "flowers.npy"
-    np.save(flowers, features_in(with_features(setup, "flowers")).vectors)
+    root = with_features(setup, "flowers")
+    model, ids = models.load(str(root)), features_in(root).images.digests("id")
+    parts = FeatureStore(str(root), model.card.features, model.card.layout).whole(ids)
+    np.save(flowers, np.concatenate([rows for _, rows in parts]))
     print("\n| Answered | Right | Flowers marked |\n|--:|--:|--:|")
     rows = []
     for score in fold_scores(setup, "clothing", "--set=review.precision=0.95", "--force"):

@@ -51,7 +51,8 @@ def pixels_of(path, description):
         kept = min(framing["side"], *image.size)
         left, top = ((length - kept) // 2 for length in image.size)
         image = image.crop((left, top, left + kept, top + kept))
-    return np.float32(image.resize((framing["side"],) * 2, Image.BILINEAR))[None]
+    method = Image.BICUBIC if framing.get("is_sharp") else Image.BILINEAR
+    return np.float32(image.resize((framing["side"],) * 2, method))[None]
 
 
 def answer(outputs, description):

@@ -115,12 +115,12 @@ def test_a_random_window_lies_inside_the_image(height, width, size, draw):
 
 
 @given(st.integers(8, 60), st.integers(8, 60), st.integers(0, 2**32 - 1))
-def test_a_squeezed_picture_keeps_its_edges_and_augmenting_trims_at_most_an_eighth(
+def test_a_squeezed_picture_keeps_its_edges_and_augmenting_trims_at_most_a_sixteenth(
     height, width, draw
 ):
     ramps = np.broadcast_arrays(np.linspace(0, 255, height)[:, None], np.linspace(0, 255, width), 0)
     pixels = np.uint8(np.stack(ramps, -1))
-    for bits, least in ((None, 255), (tf.constant(draw, tf.int64), 210)):
+    for bits, least in ((None, 255), (tf.constant(draw, tf.int64), 232)):
         square = crops.squeezed(pixels, 64, bits).numpy()
         assert np.ptp(square, axis=(0, 1))[:2].min() >= least
 

@@ -151,7 +151,7 @@ def test_a_dataset_by_number_holds_what_the_shards_hold(promoted):
 def test_the_model_s_input_is_the_same_without_tensorflow(shape, view, format, bands):
     pixels = np.random.default_rng(shape).integers(0, 256, (*shape, bands), np.uint8)
     stored = helpers.encode(pixels if bands == 3 else pixels[..., 0], format)
-    frame = Framing(view=view, side=28)
+    frame = Framing(view=view, side=28, is_sharp=view == "whole" and bands == 3)
     apart = (
         framing.model_input(stored, frame).astype(int)
         - crops.framed(crops.decode(stored), frame).numpy()

@@ -24,6 +24,7 @@ from tests.helpers import QUICK, put
 
 BASE = {"model.name": "resnet18", "train.fine_tune": True}
 OTHER_VALUES = {
+    "data.image_size": 160,
     "data.bit_depth": 12,
     "data.slices": ["camera"],
     "gate.slices": True,

@@ -39,7 +39,7 @@ def test_the_model_and_its_input_suit_the_images(tmp_path, options, model, side)
     )
     assert planned.model == model
     assert planned.framing(dataset.preprocessing).side == side
-    expected = ("none", "trained") if model == "convnet" else ("crop_flip", "solved")
+    expected = ("none", "trained") if model == "convnet" else ("crop_flip", "chosen")
     assert (planned.view, planned.augment, planned.head) == ("whole", *expected)
 
 
@@ -88,7 +88,7 @@ def test_naming_the_model_that_would_be_chosen_changes_nothing(tmp_path, options
 def test_every_backbone_gets_the_same_view_and_head(name):
     planned = recipes.resolve(parsing.build({"model.name": name}), TPU, 10_000)
     assert planned.view == "whole"
-    assert planned.head == "solved"
+    assert planned.head == "chosen"
 
 
 def test_weights_without_a_name_are_dinov2_s_or_else_resnet_s(tiny_dinov2, tiny_weights):

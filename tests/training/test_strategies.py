@@ -189,7 +189,7 @@ def test_training_and_validation_trace_under_a_real_tpu_strategy(root, cores, ti
     assert traced["several labels"]["CrossReplicaSum"] >= 2
     assert "dynamic shape" not in traced["several labels"]
     transformer = traced["transformer"]
-    assert transformer["recipe"] == ["dinov2_small", "fine_tune", 0.75]
+    assert transformer["recipe"] == ["dinov2_small", "fine_tune", 0.85]
     assert transformer["train"]["CrossReplicaSum"] >= transformer["gradients"] > 30
     assert transformer["train"]["Einsum"] == transformer["train"]["Einsum in bfloat16"]
     assert "dynamic shape" not in transformer["train"]

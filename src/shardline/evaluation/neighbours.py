@@ -120,7 +120,7 @@ class Neighbours:
         return f"{self.known.key} {faiss.__version__}"
 
     def _store(self, index: _Index) -> None:
-        row = {
+        row: dict[str, Any] = {
             "key": self._key,
             "cells": faiss.serialize_index(index.cells).tobytes(),
             "ids": index.ids.tobytes(),

@@ -22,6 +22,8 @@ from shardline.tasks.task import Targets
 _MOST_BYTES = 1 << 30
 """Of the features that the other heads learn from: about 8,700 images at 224 px."""
 _FEWEST_IMAGES = 40
+_LEAST_GAIN = 0.005
+"""In loss. Less is only more confidence in answers that are right already."""
 _ROWS_AT_ONCE = 256
 
 
@@ -60,7 +62,7 @@ def best(
     losses = {team: loss.judged(averaged(team).held_out, labels) for team in teams}
     team = min(teams, key=lambda names: float(losses[names].mean()))
     gains = losses["linear",] - losses[team]
-    if gains.mean() <= gains.std() / len(gains) ** 0.5:
+    if gains.mean() <= max(_LEAST_GAIN, gains.std() / len(gains) ** 0.5):
         team = ("linear",)
     tried = [
         TriedHead(

@@ -2,8 +2,10 @@
 
 import math
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 
 from shardline.heads.head import Head, PatchNetwork, new_network, patches_of
 from shardline.heads.loss import Loss
@@ -13,7 +15,7 @@ from shardline.table.columnar import Rows
 from shardline.tasks.task import Targets
 
 _BATCH, _RATE, _DECAY = 16, 1e-3, 0.01
-_USUAL_STEPS, _FEWEST_EPOCHS, _MOST_EPOCHS = 700, 4, 30
+_USUAL_STEPS, _FEWEST_EPOCHS, _MOST_EPOCHS = 700, 4, 100
 _CHANNELS_KEPT, _PATCHES_KEPT, _UNITS_KEPT = 0.3, 0.75, 0.8
 """In each step. With less dropped, it learns a few hundred images by heart."""
 _SPREAD_SAMPLE = 256
@@ -78,6 +80,7 @@ def gradients(
     hidden = network.described(patches) * kept
     shares, logits = network.pooled(hidden)
     by_logits = loss.with_slopes(logits + offsets, labels)[1] / len(labels)
+    by_reading: npt.NDArray[Any]
     if network.is_peak:
         by_scores = shares * by_logits[:, None] * network.reading
         by_hidden, by_reading = by_scores @ network.scoring.T, 0 * network.reading
@@ -94,7 +97,7 @@ def gradients(
     return [by_kernel, by_units.sum(0), by_scoring, by_reading, by_logits.sum(0)]
 
 
-def _by_patch(values: Vectors) -> Vectors:
+def _by_patch(values: npt.NDArray[Any]) -> npt.NDArray[Any]:
     return values.reshape(-1, values.shape[2])
 
 

@@ -12,7 +12,7 @@ from shardline.records.models import Framing
 def model_input(stored: bytes, framing: Framing) -> Pixels:
     """The square that a model sees."""
     pixels, side = decode(stored), framing.side
-    pixels = pixels[window(*pixels.shape[:2], framing)]
+    pixels = pixels[window(pixels, framing)]
     if pixels.shape[:2] == (side, side):
         return pixels
     # In floats, since Pillow would round bytes between its two passes.
@@ -22,8 +22,9 @@ def model_input(stored: bytes, framing: Framing) -> Pixels:
     return np.asarray(np.clip(np.stack(resized, 2) + 0.5, 0, 255), np.uint8)
 
 
-def window(height: int, width: int, framing: Framing) -> tuple[slice, slice]:
+def window(pixels: Pixels, framing: Framing) -> tuple[slice, slice]:
     """The rows and the columns of a stored image that a model sees."""
+    height, width = pixels.shape[:2]
     if framing.view == "whole":
         return slice(0, height), slice(0, width)
     kept = min(framing.side, height, width)

@@ -31,8 +31,8 @@ _FEWEST_STEPS = 16
 _EPOCHS = {"frozen": 30, "fine_tune": 8, "scratch": 30}
 _LEARNING_RATES = {"frozen": 1e-3, "fine_tune": 1e-4, "scratch": 2e-3}
 """For AdamW at a batch of 32. They grow with the square root of the batch."""
-_TRANSFORMER_RATE, _LAYER_DECAY = 5e-5, 0.75
-"""The top block's rate, and each lower one's share of the one above, as is usual for a ViT."""
+_TRANSFORMER_RATE, _LAYER_DECAY = 5e-5, 0.85
+"""The top block's rate, and each lower one's share of the one above."""
 _TINY_IMAGES_SEEN, _FEWEST_EPOCHS, _MANY_TINY_IMAGES = 400_000, 6, 16_000
 """A chosen network from scratch sees about so many images; many of them come in larger batches."""
 

@@ -148,6 +148,7 @@ def read_part(root: str, file: str) -> tuple[Digests, Vectors]:
     """The inverse of `write_part`."""
     table = store.read_table(root, file, ("id", "features"))
     ids, rows = (table[name].combine_chunks() for name in ("id", "features"))
+    values: npt.NDArray[Any]
     if pa.types.is_fixed_size_binary(rows.type):
         values = np.frombuffer(rows.buffers()[1], np.float16, len(ids) * rows.type.byte_width // 2)
     else:

@@ -38,7 +38,7 @@ class Explanation:
 def answer_and_heat(runtime: Runtime, stored: bytes) -> tuple[Output, Vectors]:
     """The heat has the stored image's size, and is for the answer's likeliest class."""
     pixels = framing.decode(stored)
-    window = framing.window(*pixels.shape[:2], runtime.description.framing)
+    window = framing.window(pixels, runtime.description.framing)
     answer, evidence = runtime.with_evidence(stored) or _by_hiding(runtime, stored, window)
     heat = np.zeros(pixels.shape[:2], np.float32)
     smooth = cv2.resize(evidence, heat[window].shape[::-1], interpolation=cv2.INTER_CUBIC)

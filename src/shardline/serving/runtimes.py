@@ -225,7 +225,8 @@ class LiteModel(InHalves):
             return None
         outputs = self.extractor.outputs(stored)
         answer = self._from_row(features := self._finite(outputs["features"]))
-        toward = np.eye(1, len(answer.probabilities), answer.probabilities.argmax(), np.float32)[0]
+        toward = np.zeros_like(answer.probabilities)
+        toward[answer.probabilities.argmax()] = 1
         if not self.task.has_thresholds:  # What raises all logits alike decides nothing.
             toward -= toward.mean()
         places = outputs.get("places", features[:0])

@@ -77,8 +77,9 @@ def _rarity(patches: Any) -> Any:
     products = ops.matmul(centred, ops.swapaxes(centred, 1, 2))
     closeness = 2 * products - squares - ops.swapaxes(squares, 1, 2)
     count = patches.shape[1]
-    nearest = ops.top_k(closeness, min(count, 2 + count // _NEAR_SHARE))[0]
-    return ops.mean(ops.sqrt(ops.relu(-nearest)), 2, keepdims=True)
+    nearest = ops.top_k(closeness, min(count, max(3, 2 + count // _NEAR_SHARE)))[0]
+    others = nearest[:, :, min(1, count - 1) :]
+    return ops.mean(ops.sqrt(ops.relu(-others)), 2, keepdims=True)
 
 
 def averaged(grid: Any) -> Any:
@@ -120,7 +121,8 @@ def _patch_layers(patches: Any, network: PatchNetwork, name: str) -> Any:
     if network.is_peak:
         peaks = ops.expand_dims(ops.logsumexp(scores, 1), 2)
         return _dense(peaks, f"{name}_reading", network.reading.reshape(1, 1))[:, :, 0]
-    means = ops.matmul(ops.softmax(ops.swapaxes(scores, 1, 2)), hidden)
+    shares = ops.exp(scores - ops.logsumexp(scores, 1, keepdims=True))
+    means = ops.matmul(ops.swapaxes(shares, 1, 2), hidden)
     return _dense(
         ops.reshape(means, (-1, len(network.reading))), f"{name}_reading", network.reading
     )
@@ -138,7 +140,9 @@ def head_in(model: Any, layout: FeatureLayout | None) -> Head:
     arrays = {layer.name: variables.read(layer.weights) for layer in model.layers}
     (kernel, bias), networks = arrays["logits"], []
     for number in range(sum(name.endswith("_hidden") for name in arrays)):
-        hidden, scoring, (reading,) = (arrays[f"patches{number}_{part}"] for part in _PARTS)
+        (hidden, offsets), (scoring,), (reading,) = (
+            arrays[f"patches{number}_{part}"] for part in _PARTS
+        )
         reading = np.squeeze(reading) if reading.shape == (1, 1) else reading
-        networks.append(PatchNetwork(*hidden, *scoring, reading))
+        networks.append(PatchNetwork(hidden, offsets, scoring, reading))
     return Head(kernel, bias, tuple(networks), layout)

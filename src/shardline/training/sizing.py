@@ -68,8 +68,8 @@ def _tried(dataset: Dataset, sample: Examples, candidate: Candidate) -> _Tried:
     layout, vectors = _features(dataset, sample, candidate)
     labels, loss = dataset.targets(sample), Loss(dataset.task)
     classes = len(dataset.classes)
-    summaries, rows = vectors[:, : layout and layout.summary], np.arange(len(sample))
-    problem = linear.problem_for(summaries, rows, labels, lots(sample), classes)
+    summaries, every = vectors[:, : layout and layout.summary], np.arange(len(sample))
+    problem = linear.problem_for(summaries, every, labels, lots(sample), classes)
     rows, logits = choosing.best(problem, layout, vectors.__getitem__, loss).held_out
     kinds = sample.coded("label").codes[rows]
     recalls = [loss.accuracy(logits[kinds == k], labels[rows][kinds == k]) for k in set(kinds)]
