@@ -85,10 +85,10 @@ def test_naming_the_model_that_would_be_chosen_changes_nothing(tmp_path, options
 
 
 @pytest.mark.parametrize("name", ["resnet18", "xception", "hf://facebook/dinov2-small"])
-def test_every_backbone_gets_the_same_view_and_head(name):
+def test_every_backbone_sees_the_whole_picture_and_gets_a_head(name):
     planned = recipes.resolve(parsing.build({"model.name": name}), TPU, 10_000)
     assert planned.view == "whole"
-    assert planned.head == "chosen"
+    assert planned.head == ("chosen" if name.startswith("dinov2") else "solved")
 
 
 def test_weights_without_a_name_are_dinov2_s_or_else_resnet_s(tiny_dinov2, tiny_weights):
