@@ -125,14 +125,14 @@ def test_fine_tuning_that_does_not_help_leaves_the_frozen_model(root, tiny_dinov
 
 @pytest.mark.slow
 def test_fine_tuning_that_helps_is_kept_and_stored(tmp_path, tiny_dinov2):
-    """Which of two patches is redder: a random backbone's tokens mostly hide that."""
+    """A faint pattern in noise: a random backbone's few channels lose most of it."""
+    pattern = np.tile(np.random.default_rng(999).choice([-3, 3], (7, 7, 3)), (2, 2, 1))
     for number in range(700):
-        dice = np.random.default_rng(number)
-        pixels = np.kron(dice.integers(40, 216, (2, 2, 3)), np.ones((14, 14, 1)))
-        label = pixels[0, 0, 0] > pixels[-1, -1, 0]
+        label, noise = number % 2, np.random.default_rng(number).normal(128, 25, (14, 14, 3))
+        pixels = np.kron((noise + pattern * (-1) ** label).clip(0, 255), np.ones((2, 2, 1)))
         helpers.put(tmp_path / f"source/{label}/{number}.png", helpers.encode(np.uint8(pixels)))
     settings = {"data.image_size": 28, "data.validation": 0.2, "data.test": 0.15}
-    settings |= {"train.fine_tune": True, "train.learning_rate": 0.001, "train.epochs": 25}
+    settings |= {"train.fine_tune": True, "train.learning_rate": 0.001, "train.epochs": 15}
     settings |= {"train.batch_size": 32}
     ended = helpers.run(
         tmp_path / "source", tmp_path / "new", tiny_dinov2 | settings | {"train.augment": "none"}

@@ -85,6 +85,15 @@ def test_the_linear_head_stays_unless_another_is_better():
     assert recall > 0.95
 
 
+def test_no_wrong_answer_among_the_held_out_leaves_a_doubtful_image_doubtful():
+    dice, labels, rows = np.random.default_rng(0), np.arange(100) % 2, np.arange(100)
+    vectors = np.float32(dice.normal(size=(100, LAYOUT.width)) + 6 * labels[:, None])
+    problem = linear.problem_for(vectors[:, : LAYOUT.summary], rows, labels, rows, 2)
+    head = choosing.best(problem, LAYOUT, vectors.__getitem__, Loss(tasks.SINGLE_LABEL)).head
+    between = np.full((1, LAYOUT.width), 3.3, np.float32)
+    assert tasks.SINGLE_LABEL.probabilities(head.logits(between)).max() < 0.95
+
+
 def test_among_many_images_the_sample_keeps_a_rare_class(monkeypatch):
     monkeypatch.setattr(choosing, "_MOST_BYTES", 300 * 4 * LAYOUT.width)
     loss = Loss(tasks.SINGLE_LABEL, (0.5, 50.0), is_halfway=True)

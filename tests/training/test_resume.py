@@ -158,5 +158,6 @@ def test_fine_tuning_that_is_stopped_ends_as_an_unbroken_run(root, tmp_path, tin
     assert resumed["embedded"] == 0
     helpers.train(unbroken, settings)
     histories = [models.load(str(folder)).card.history["model"] for folder in (root, unbroken)]
-    assert [epoch.loss for epoch in histories[0]] == [epoch.loss for epoch in histories[1]]
+    # Each call sums its losses in float32, and timing decides how many steps a call makes.
+    np.testing.assert_allclose(*([epoch.loss for epoch in one] for one in histories), rtol=1e-5)
     np.testing.assert_array_equal(weights(root), weights(unbroken))

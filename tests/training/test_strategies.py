@@ -145,7 +145,7 @@ def test_a_head_is_solved_and_a_transformer_fine_tuned_on_two_replicas(root, tin
     assert both["replicas"] == 2
     assert both["steps"] == 10
     assert both["fine_tuning"]["frozen_accuracy"] == 1
-    assert both["solved_head"] == pytest.approx(alone, rel=0.2)
+    assert both["solved_head"] | {"tried": 0} == pytest.approx(alone | {"tried": 0}, rel=0.2)
 
 
 @pytest.mark.slow

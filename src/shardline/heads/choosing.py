@@ -51,13 +51,13 @@ def best(
     candidates = {"linear": _Candidate(plain.head, plain.held_out.logits)}
     candidates |= _in_detail(problem, layout, details, loss, seed)
 
-    def averaged(names: tuple[HeadName, ...]) -> _Candidate:
+    def averaged(names: tuple[HeadName, ...], is_again: bool = True) -> _Candidate:
         logits = np.mean([candidates[name].held_out for name in names], 0)
-        fit = loss.calibrate(logits, labels)
+        fit = loss.calibrate(logits, labels, is_again)
         head = _mean([candidates[name].head for name in names])
         return _Candidate(head.scaled(1 / fit.temperature, fit.offsets), fit.applied(logits))
 
-    candidates = {name: averaged((name,)) for name in candidates}
+    candidates = {name: averaged((name,), name in ("linear", "blocks")) for name in candidates}
     teams = [t for n in range(len(candidates)) for t in itertools.combinations(candidates, n + 1)]
     losses = {team: loss.judged(averaged(team).held_out, labels) for team in teams}
     team = min(teams, key=lambda names: float(losses[names].mean()))
@@ -73,7 +73,7 @@ def best(
         )
         for name, candidate in candidates.items()
     ]
-    head, logits = averaged(team)
+    head, logits = (plain.head, plain.held_out.logits) if team == ("linear",) else averaged(team)
     summary = plain.summary.replace(held_out_accuracy=loss.accuracy(logits, labels), tried=tried)
     return Solved(replace(head, layout=layout), summary, HeldOut(plain.held_out.rows, logits))
 

@@ -11,7 +11,8 @@ from scipy import optimize
 from shardline.registry.features import Vectors
 from shardline.tasks.task import Targets, Task
 
-_TEMPERATURES = (0.25, 8.0)
+_HOTTEST, _COLDEST, _COLDEST_AGAIN = 8.0, 0.25, 2 / 3
+"""Where no held-out answer is wrong, each calibration would sharpen the logits without end."""
 _LEAN_PENALTY = 10.0
 """It keeps a few images from deciding the lean."""
 
@@ -71,7 +72,7 @@ class Loss:
         answers = self.task.decided(self.task.probabilities(logits))
         return float((answers == self.task.marks(labels, logits.shape[1])).all(1).mean())
 
-    def calibrate(self, logits: Vectors, labels: Targets) -> Calibrated:
+    def calibrate(self, logits: Vectors, labels: Targets, is_again: bool = False) -> Calibrated:
         """A temperature, and with uneven classes a lean towards the rare ones or away from them.
 
         A head that has learnt a rare class's few images by heart feels their weights no more.
@@ -87,7 +88,7 @@ class Loss:
             by_lean = float(slopes.sum(0) @ rarity) + _LEAN_PENALTY * lean
             return total, [float(np.einsum("ic,ic->", slopes, logits, dtype=np.float64)), by_lean]
 
-        bounds = [(1 / _TEMPERATURES[1], 1 / _TEMPERATURES[0]), (-1, 1)]
+        bounds = [(1 / _HOTTEST, 1 / (_COLDEST_AGAIN if is_again else _COLDEST)), (-1, 1)]
         found = optimize.minimize(loss, [1, 0], jac=True, bounds=bounds, options={"ftol": 1e-6})
         sharpness, lean = found.x.tolist()
         accuracy = self.accuracy(sharpness * logits + lean * rarity, labels)
