@@ -100,9 +100,11 @@ def test_an_unfaithful_export_fails_and_leaves_nothing_and_its_advice_works(
     )
     model, path = models.load(str(root)).id, tmp_path / "out/model.tflite"
     with pytest.raises(shardline.ShardlineError, match=r"labels only .* With --bits 32"):
-        exporting.export(str(root), str(path), "litert", model)
+        exporting.export(str(root), str(path), "litert", model, bits=8)
     assert list(path.parent.iterdir()) == []
-    assert exporting.export(str(root), str(path), "litert", model, bits=32).agreement == 1
+    for bits in (32, None):
+        result = exporting.export(str(root), str(path), "litert", model, bits)
+        assert (result.bits, result.agreement) == (32, 1)
 
 
 def test_a_transformer_with_a_solved_head_runs_under_litert_and_onnx(

@@ -159,7 +159,7 @@ def export(
         Format | None, typer.Option(help="By default onnx if PATH ends so, and otherwise litert.")
     ] = None,
     bits: Annotated[
-        int | None, typer.Option(metavar="8|32", help="Of LiteRT's weights; 8 by default.")
+        int | None, typer.Option(metavar="8|32", help="Of LiteRT's weights; 8 if the labels hold.")
     ] = None,
     root: Root = DEFAULT_ROOT,
     model: OtherModel = None,

@@ -1,5 +1,6 @@
 """export: a model to take elsewhere, once its own runtime has shown it to be faithful."""
 
+import contextlib
 import posixpath
 from pathlib import Path
 
@@ -22,11 +23,19 @@ LEAST_AGREEMENT = 0.99
 _MOST_IMAGES = 5000
 
 
+class _Unfaithful(ShardlineError):
+    """An export labels too many images otherwise than its model."""
+
+
 def export(
     root: str, path: str, format: Format, model_id: str | None = None, bits: int | None = None
 ) -> ExportResult:
     """Nothing appears at `path` unless it labels the test images as the stored model does."""
-    bits = bits or (8 if format == "litert" else 32)
+    if bits is None and format == "litert":
+        with contextlib.suppress(_Unfaithful):
+            return export(root, path, format, model_id, 8)
+        progress.say("With 8-bit weights too many labels change, so they stay in float32.")
+    bits = bits or 32
     if bits not in ((8, 32) if format == "litert" else (32,)):
         raise InputError("--bits is 8 or 32 for LiteRT, and 32 for the other formats.")
     _require_free(path, format)
@@ -46,7 +55,7 @@ def export(
         # One image is no evidence: on a few dozen, a single near tie would be over a hundredth.
         if count - alike > max(count >= 20, (1 - LEAST_AGREEMENT) * count + 1e-9):
             cure = " With --bits 32 it keeps the weights as they are." if bits == 8 else ""
-            raise ShardlineError(
+            raise _Unfaithful(
                 f"The export labels only {alike:,} of {count:,} test images as the stored model "
                 f"does, so it was not written.{cure}"
             )
