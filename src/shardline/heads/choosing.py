@@ -82,7 +82,8 @@ def _in_detail(
     whole: Problem, layout: FeatureLayout, details: Callable[[Rows], Vectors], loss: Loss, seed: int
 ) -> dict[HeadName, _Candidate]:
     """They learn from a sample if the images are many, and are judged on all that are held out."""
-    sample = _sample(whole.labels, _MOST_BYTES // (4 * layout.width))
+    kinds = _kinds(whole.labels)
+    sample = _sample(kinds, _MOST_BYTES // (4 * layout.width))
     places = np.union1d(sample, whole.judged)
     vectors = details(whole.rows[places])
     problem = whole._replace(
@@ -91,7 +92,7 @@ def _in_detail(
         labels=whole.labels[places],
         folds=whole.folds[places],
     )
-    odds = _stands_for(whole.labels, sample)
+    odds = _stands_for(kinds, sample)
     if loss.class_weights and not loss.task.has_thresholds:
         odds *= np.array(loss.class_weights)[whole.labels[sample]]
     trainer = PatchTrainer(vectors, np.searchsorted(places, sample), layout)
@@ -127,15 +128,13 @@ def _kinds(labels: Targets) -> Rows:
     return np.unique(labels.reshape(len(labels), -1), axis=0, return_inverse=True)[1].ravel()
 
 
-def _sample(labels: Targets, most: int) -> Rows:
+def _sample(kinds: Rows, most: int) -> Rows:
     """The places of at most so many images: the first of each label, so rare ones keep them all."""
-    kinds = _kinds(labels)
     order = np.argsort(kinds, kind="stable")
     ranks = np.arange(len(order)) - np.searchsorted(kinds[order], kinds[order])
     return np.sort(order[np.lexsort((order, ranks))[:most]])
 
 
-def _stands_for(labels: Targets, sample: Rows) -> Vectors:
+def _stands_for(kinds: Rows, sample: Rows) -> Vectors:
     """How many images each of the sample stands for."""
-    kinds = _kinds(labels)
     return np.asarray(np.bincount(kinds)[kinds[sample]] / np.bincount(kinds[sample])[kinds[sample]])

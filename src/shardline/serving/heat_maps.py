@@ -39,7 +39,7 @@ def answer_and_heat(runtime: Runtime, stored: bytes) -> tuple[Output, Vectors]:
     """The heat has the stored image's size, and is for the answer's likeliest class."""
     pixels = framing.decode(stored)
     window = framing.window(pixels, runtime.description.framing)
-    answer, evidence = runtime.with_evidence(stored) or _by_hiding(runtime, stored, window)
+    answer, evidence = runtime.with_evidence(stored) or _by_hiding(runtime, stored, pixels, window)
     heat = np.zeros(pixels.shape[:2], np.float32)
     smooth = cv2.resize(evidence, heat[window].shape[::-1], interpolation=cv2.INTER_CUBIC)
     heat[window] = np.maximum(smooth, 0)
@@ -47,10 +47,10 @@ def answer_and_heat(runtime: Runtime, stored: bytes) -> tuple[Output, Vectors]:
 
 
 def _by_hiding(
-    runtime: Runtime, stored: bytes, window: tuple[slice, slice]
+    runtime: Runtime, stored: bytes, pixels: Pixels, window: tuple[slice, slice]
 ) -> tuple[Output, Vectors]:
     """How much less sure the model becomes without each part."""
-    answer, pixels = runtime.answer(stored), framing.decode(stored)
+    answer = runtime.answer(stored)
     best, plain = int(answer.probabilities.argmax()), np.median(pixels, (0, 1))
 
     def log_odds(chances: Probabilities) -> float:
