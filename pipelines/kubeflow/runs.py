@@ -117,7 +117,7 @@ def submit(request: Request, dry_run: bool) -> Submission:
             documents = list(yaml.safe_load_all(Path(path).read_text()))
         sent = {"display_name": request.run_id, "parameters": request.parameters()}
         return Submission(status="dry-run", id=request.run_id, request=sent | {"spec": documents})
-    spec.check(request)  # Before the server is asked for its version.
+    request = spec.checked(request)  # Before the server is asked for its version.
     with explaining_errors(settings), compiled(request, api := client(settings)) as path:
         run = api.run_pipeline(
             experiment(api, settings),

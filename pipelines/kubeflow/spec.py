@@ -81,15 +81,17 @@ class Platform(dag.Platform):
 
 def build(request: Request, knows_retry_policy: bool = False) -> Any:
     """The pipeline, once the request has been checked."""
+    request = checked(request)
+    return dag.build(Platform(request.settings, knows_retry_policy), request.source, request.root)
+
+
+def checked(request: Request) -> Request:
+    """The request as it will run. It is refused with all its `problems`."""
     settings = recipes.without_idle_accelerator(request.settings)
-    check(dataclasses.replace(request, settings=settings))
-    return dag.build(Platform(settings, knows_retry_policy), request.source, request.root)
-
-
-def check(request: Request) -> None:
-    """Refuses it with all its `problems`."""
+    request = dataclasses.replace(request, settings=settings)
     if found := list(problems(request)):
         raise InputError("\n".join(found))
+    return request
 
 
 def problems(request: Request) -> Iterator[str]:

@@ -291,3 +291,8 @@ def test_recurring_runs_are_replaced_only_when_they_differ_and_stay_paused(kubef
     assert [one.name for one in api.every()] == ["other"]
     with pytest.raises(InputError, match="one time zone"):
         schedules.describe(request(kubeflow), "0 2 * * *", "Europe/Paris")
+
+
+def test_a_frozen_model_is_submitted_without_an_image_for_the_gpu_that_it_does_not_get(kubeflow):
+    frozen = {"train.accelerator": "gpu", "train.fine_tune": False, "beam.runner": "DaskRunner"}
+    assert runs.submit(request(kubeflow, frozen | {"images.gpu": ""}), False).status == "submitted"
