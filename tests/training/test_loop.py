@@ -56,8 +56,9 @@ def test_the_loss_is_keras_s_with_smoothing_class_weights_and_padding(kind):
     model, weights = user_models.linear(3, 8), (0.5, 1.0, 4.0)
     images, labels = np.random.default_rng(0).integers(0, 255, (6, 8, 8, 3)), [0, 1, 2, 2, 1, 0]
     logits, targets = model(images), np.eye(3)[labels]
+    handicapped = logits - np.log(weights, dtype=np.float32)
     plain, smoothed = (
-        keras.losses.categorical_crossentropy(targets, logits, True, smoothing).numpy()
+        keras.losses.categorical_crossentropy(targets, handicapped, True, smoothing).numpy()
         for smoothing in (0.0, 0.2)
     )
     devices = Devices(tf.distribute.get_strategy(), kind, Cluster())  # "gpu" scales the loss.
@@ -68,10 +69,9 @@ def test_the_loss_is_keras_s_with_smoothing_class_weights_and_padding(kind):
 
     correct = np.sum(np.argmax(logits, 1)[:4] == labels[:4])
     padded = [*labels[:4], -1, -1]
-    weighted = plain[:4] @ np.take(weights, labels[:4])
-    assert totals(loop.validation_steps, padded) == pytest.approx((weighted, correct, 4))
+    assert totals(loop.validation_steps, padded) == pytest.approx((plain[:4].sum(), correct, 4))
     first, second = (totals(loop.train_steps, labels).loss for _ in range(2))
-    assert first == pytest.approx(smoothed @ np.take(weights, labels), rel=1e-5)
+    assert first == pytest.approx(smoothed.sum(), rel=1e-5)
     assert second < first
 
 

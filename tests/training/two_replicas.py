@@ -27,11 +27,11 @@ def half_precision():
     return [keras.layers.Dense(2, kernel_initializer="zeros", dtype="mixed_float16")]
 
 
-def loop_of(layers, kind="cpu", **options):
+def loop_of(layers, kind="cpu", batch_size=2):
     with STRATEGY.scope():
         model = keras.Sequential([keras.Input([32]), *layers()])
     devices = dataclasses.replace(DEVICES, kind=kind)
-    return Loop(devices, model, Objective(tasks.SINGLE_LABEL, 2, 100, 0.01, **options))
+    return Loop(devices, model, Objective(tasks.SINGLE_LABEL, batch_size, 100, 0.01))
 
 
 def step(loop, first, second):
@@ -59,7 +59,7 @@ def overflow():
 
 def underflow():
     """A loss so small that float16 rounds its gradients to zero unless it is scaled."""
-    loop = loop_of(half_precision, "gpu", class_weights=(1e-8, 1e-8))
+    loop = loop_of(half_precision, "gpu", batch_size=2 * 10**8)
     step(loop, 1, -1)
     return float(np.abs(loop.model.get_weights()[0]).max())
 

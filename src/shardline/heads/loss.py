@@ -1,4 +1,4 @@
-"""What a head minimises, and calibrating its logits. `training.losses` is the same for tensors."""
+"""What a head minimises, and calibrating its logits."""
 
 from dataclasses import dataclass
 from functools import cached_property

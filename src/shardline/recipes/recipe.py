@@ -31,8 +31,8 @@ _FEWEST_STEPS = 16
 _EPOCHS = {"frozen": 30, "fine_tune": 8, "scratch": 30}
 _LEARNING_RATES = {"frozen": 1e-3, "fine_tune": 1e-4, "scratch": 2e-3}
 """For AdamW at a batch of 32. They grow with the square root of the batch."""
-_TRANSFORMER_RATE, _LAYER_DECAY = 5e-5, 0.85
-"""The top block's rate, and each lower one's share of the one above."""
+_TRANSFORMER_EPOCHS, _TRANSFORMER_RATE, _LAYER_DECAY = 6, 5e-5, 0.85
+"""The rate is the top block's, and each lower one has this share of the one above."""
 _TINY_IMAGES_SEEN, _FEWEST_EPOCHS, _MANY_TINY_IMAGES = 400_000, 6, 16_000
 """A chosen network from scratch sees about so many images; many of them come in larger batches."""
 
@@ -75,11 +75,14 @@ def resolve(
     side = _side(name, choice.framing.side if choice else size, size)
     area = ((side or size) / catalog.USUAL_SIZE) ** 2 if is_transformer else 1
     batch, epochs = _default_batch(hardware, images, area), _EPOCHS[mode]
+    tunes_transformer = is_transformer and mode == "fine_tune"
+    if tunes_transformer:
+        epochs = _TRANSFORMER_EPOCHS
     if is_tiny:
         batch = max(batch, 128 * hardware.replicas) if images >= _MANY_TINY_IMAGES else batch
         epochs = min(epochs, max(_FEWEST_EPOCHS, round(_TINY_IMAGES_SEEN / images)))
     batch = batch if train.batch_size == "auto" else train.batch_size
-    rate = _TRANSFORMER_RATE if is_transformer and mode == "fine_tune" else _LEARNING_RATES[mode]
+    rate = _TRANSFORMER_RATE if tunes_transformer else _LEARNING_RATES[mode]
     rate *= math.sqrt(batch / 32)
     # The user's own code may count on unsqueezed pixels.
     view: View = "centre" if catalog.kind(name) == "user" else "whole"
@@ -104,7 +107,7 @@ def resolve(
         view=view if model.view == "auto" else model.view,
         side=side,
         head="trained" if mode == "scratch" else "chosen" if is_transformer else "solved",
-        layer_decay=_LAYER_DECAY if is_transformer and mode == "fine_tune" else 1.0,
+        layer_decay=_LAYER_DECAY if tunes_transformer else 1.0,
     )
 
 

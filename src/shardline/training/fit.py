@@ -102,10 +102,12 @@ class Phase:
     epochs: int
     checkpoints: Checkpoints
     after_epoch: Callable[[Sequence[Epoch]], None]
+    keeps_last: bool = False
+    """Otherwise the epoch with the lowest validation loss is kept."""
 
 
 class Fit:
-    """After `run`, the model holds the weights of the epoch with the lowest validation loss."""
+    """After `run`, the model holds the weights of the epoch that is kept."""
 
     def __init__(self, phase: Phase, devices: Devices, settings: Train) -> None:
         self._phase, self._devices, self._settings = phase, devices, settings
@@ -240,7 +242,8 @@ class Fit:
             self._require_finite(loss)
             epoch = epoch.replace(validation_loss=loss / count, validation_accuracy=correct / count)
             note += f", validation {correct / count:.1%}"
-            improved = all(loss / count < (past.validation_loss or 0) for past in position.history)
+            is_lowest = all(loss / count < (past.validation_loss or 0) for past in position.history)
+            improved = is_lowest or self._phase.keeps_last
         if improved:
             self._best = variables.read(loop.model.variables)
             self._require_finite(

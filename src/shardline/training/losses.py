@@ -24,18 +24,20 @@ def targets_of_records(task: Task, numbers: Tensor, classes: int) -> Tensor:
 def per_image(
     task: Task, logits: Tensor, labels: Tensor, smoothing: float, class_weights: Sequence[float]
 ) -> Tensor:
-    """The losses. No weights count as all ones; the loss of padding is 0."""
+    """The losses. No weights count as all ones; the loss of padding is 0.
+
+    A class's weight is a handicap on its logit (Menon et al., 2021). That has the optimum of a
+    weighted loss, but no rare image jolts a batch, and it still holds once all are learnt by heart.
+    """
+    if class_weights:
+        logits -= tf.math.log(tf.constant(class_weights, tf.float32))
     if task.name == "single_label":
         count = logits.shape[-1]
         targets = tf.one_hot(labels, count, 1 - smoothing + smoothing / count, smoothing / count)
         losses = tf.raw_ops.SoftmaxCrossEntropyWithLogits(features=logits, labels=targets).loss
-        if class_weights:
-            losses *= tf.gather(class_weights, tf.maximum(labels, 0))
         return tf.where(labels == PADDING, 0.0, losses)
     targets = tf.cast(labels > 0, tf.float32) * (1 - smoothing) + smoothing / 2
     losses = tf.nn.sigmoid_cross_entropy_with_logits(targets, logits)
-    if class_weights:
-        losses *= tf.where(labels > 0, list(class_weights), 1.0)
     return tf.reduce_sum(tf.where(labels == PADDING, 0.0, losses), -1)
 
 

@@ -309,7 +309,9 @@ class Trainer:
         inputs, epochs = self.image_inputs(), self.recipe.epochs
         loop = Loop(self.devices, built.whole, self.objective(epochs * inputs.steps_per_epoch))
         checkpoints = Checkpoints(root, f"checkpoints/{self.key}/model", writes)
-        phase = Phase("Train model", loop, inputs, epochs, checkpoints, after_epoch)
+        # A pretrained network's loss rises with its confidence, which is calibrated afterwards.
+        keeps_last = self.recipe.mode != "scratch" and not self.recipe.patience
+        phase = Phase("Train model", loop, inputs, epochs, checkpoints, after_epoch, keeps_last)
         fitted = Fit(phase, self.devices, self.settings.train)
         fitted.run()
         return fitted
