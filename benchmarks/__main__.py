@@ -16,6 +16,7 @@ from benchmarks import (
     promotions,
     serving,
     sharding,
+    small_model,
 )
 from benchmarks.harness import Setup
 
@@ -31,6 +32,8 @@ SECTIONS = {
         *(accuracy.solver, auditing.wrong_labels, auditing.audit_cost, auditing.review),
         *(hard_images.tiles, hard_images.tiles_fine_tuned, hard_images.tiles_timm),
         *(hard_images.heat_maps, hard_images.good_or_defective, hard_images.scratch),
+        *(small_model.small_flowers, small_model.small_clothing, small_model.small_timm),
+        small_model.small_unlabelled,
         *(auditing.audit_scale, promotions.a_year, confidence.confidence),
     )
 }

@@ -45,7 +45,8 @@ def tiles_fine_tuned(setup: Setup) -> None:
 
 def tiles_timm(setup: Setup) -> None:
     python = setup.peer("anomalib") / "python"
-    measured = measure(contender("timm_fine_tune", setup.data / "tiles/labels.csv", python=python))
+    table, network = setup.data / "tiles/labels.csv", "mobilenetv3_large_100.ra_in1k"
+    measured = measure(contender("timm_fine_tune", table, network, python=python))
     print(f"timm: {measured.output.splitlines()[-1]}, {measured.seconds:.0f} s")
 
 

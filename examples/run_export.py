@@ -30,7 +30,8 @@ def load(path):
     interpreter.allocate_tensors()
 
     def network(pixels):
-        interpreter.set_tensor(interpreter.get_input_details()[0]["index"], pixels)
+        (given,) = interpreter.get_input_details()
+        interpreter.set_tensor(given["index"], pixels.astype(given["dtype"]))
         interpreter.invoke()
         return {
             o["name"]: interpreter.get_tensor(o["index"]) for o in interpreter.get_output_details()

@@ -14,10 +14,10 @@ from shardline.base import progress, signals
 from shardline.base.errors import InputError
 from shardline.pipelines import local
 from shardline.pipelines.request import Request
-from shardline.recipes import weights
 from shardline.records.runs import RunSummary
 from shardline.settings import Settings
 from shardline.sources import reading
+from shardline.storage import globs
 
 _LABEL = "shardline.run"
 _PASSED_ON = (progress.VARIABLE, "STORAGE_EMULATOR_HOST", "HF_TOKEN", "HF_ENDPOINT", "NO_GCE_CHECK")
@@ -59,9 +59,9 @@ def run(request: Request, scratch: Path) -> RunSummary:
 
 def folders_to_mount(request: Request) -> dict[str, bool]:
     """Each local path that the steps need, and whether it is read-only. Names stay the same."""
-    model = request.settings.model
     inputs = reading.places(request.source, request.settings.data)
-    inputs += [storage.absolute(model.weights)] if weights.is_path(model) else []
+    for path in map(storage.absolute, request.other_inputs().values()):
+        inputs.append(path if os.path.exists(path) else globs.split(path)[0])
     mounts = dict.fromkeys(filter(os.path.exists, inputs), True) | {request.root: False}
     return {path: mounts[path] for path in sorted(mounts) if not storage.is_remote(path)}
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Annotated, Any, Literal, NamedTuple
 
 from shardline.base import placeholders, progress
+from shardline.recipes import weights
 from shardline.records.base import ONLY_IF_SET, Record
 from shardline.registry import journal
 from shardline.settings import Settings
@@ -20,6 +21,12 @@ class Request:
     settings: Settings
     run_id: str = ""
     force: bool = False
+
+    def other_inputs(self) -> dict[str, str]:
+        """By key, the paths that its settings tell the steps to read."""
+        unlabelled = self.settings.data.unlabelled
+        paths = weights.own_paths(self.settings.model)
+        return paths | ({"data.unlabelled": unlabelled} if unlabelled else {})
 
     def parameters(self) -> dict[str, Any]:
         """The settings are not among them: they are compiled in, as the spec's defaults."""

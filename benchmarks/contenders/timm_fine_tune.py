@@ -1,6 +1,6 @@
-"""Fine-tunes MobileNetV3-large for eight epochs, drawing each class equally often.
+"""Fine-tunes one of timm's networks for eight epochs, drawing each class equally often.
 
-Usage: python -m ... LABELS_CSV, in the environment of peers/anomalib.txt.
+Usage: python -m ... LABELS_CSV NETWORK, in the environment of peers/anomalib.txt.
 """
 
 import csv
@@ -19,7 +19,7 @@ table = Path(sys.argv[1])
 rows = list(csv.DictReader(table.read_text().splitlines()))
 classes = sorted({row["label"] for row in rows})
 torch.manual_seed(0)
-model = timm.create_model("mobilenetv3_large_100.ra_in1k", True, num_classes=len(classes))
+model = timm.create_model(sys.argv[2], True, num_classes=len(classes))
 model = model.to(memory_format=torch.channels_last)
 config = model.pretrained_cfg
 scale = v2.Compose([v2.ToDtype(torch.float32, True), v2.Normalize(config["mean"], config["std"])])

@@ -13,7 +13,7 @@ from shardline.base import pod
 from shardline.base.errors import InputError
 from shardline.pipelines import dag
 from shardline.pipelines.request import Request
-from shardline.recipes import hardware, weights
+from shardline.recipes import hardware
 from shardline.recipes import recipe as recipes
 from shardline.settings import Settings
 
@@ -98,9 +98,7 @@ def problems(request: Request) -> Iterator[str]:
     """Why it could not run. An empty source or root is left for whoever starts the run."""
     settings = request.settings
     mount = settings.kubeflow.volume.partition(":")[2]
-    paths = {"The source": request.source, "--root": request.root}
-    if weights.is_path(settings.model):
-        paths["model.weights"] = settings.model.weights
+    paths = {"The source": request.source, "--root": request.root} | request.other_inputs()
     for name, path in paths.items():
         if (
             path

@@ -8,7 +8,7 @@ from shardline.base import placeholders
 from shardline.base.errors import InputError
 from shardline.cloud.vertex import serving_image
 from shardline.pipelines.request import Request
-from shardline.recipes import hardware, weights
+from shardline.recipes import hardware
 from shardline.registry import journal
 from shardline.settings import Settings
 from shardline.settings.schema import Vertex
@@ -68,9 +68,7 @@ def check(request: Request) -> None:
                 problems.append(str(error))
     problems += _about_reaching(vertex)
 
-    paths = {"The source": request.source, "--root": request.root}
-    if weights.is_path(settings.model):
-        paths["model.weights"] = settings.model.weights
+    paths = {"The source": request.source, "--root": request.root} | request.other_inputs()
     problems += [
         f"{name} must be a gs:// URI, since Vertex AI reads nothing else; got {path}."
         for name, path in paths.items()

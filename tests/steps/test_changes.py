@@ -34,6 +34,7 @@ OTHER_VALUES = {
     "data.background": "black",
     "model.name": "xception",
     "model.weights": "none",
+    "model.size": "small",
     "model.view": "centre",
     "train.augment": "crop",
     "train.cache": "none",
@@ -45,6 +46,7 @@ OTHER_VALUES = {
 }
 THROUGH_THE_IMAGES = re.compile(
     r"data\.(validation|test|image_folder|encoding|pattern|exclude|multi_label|ignore_splits"
+    r"|unlabelled"
     r"|\w+_(column|labels))"
 )
 """They change an image's split or label, or which images there are; other tests show that."""
@@ -65,10 +67,15 @@ def test_every_setting_declares_what_it_affects_and_the_manual_says_the_same():
 def decided_by(settings):
     planned = recipes.resolve(settings, hardware.expected(settings.train, "/nowhere"), 10_000)
     preprocessing = Preprocessing.from_settings(settings.data)
+    student = settings.model.size, settings.model.small_weights
     return planned, {
         Affects.SHARDS: (keys.of_pixels(preprocessing), settings.data.decode_memory_mb),
         Affects.FEATURES: keys.of_features(planned, "", preprocessing, "float32"),
-        Affects.MODEL: (keys.of_training("", preprocessing, planned, None, ""), settings.review),
+        Affects.MODEL: (
+            keys.of_training("", preprocessing, planned, None, ""),
+            student,
+            settings.review,
+        ),
         Affects.VERDICT: (settings.gate, settings.data.slices),
         Affects.DEPLOYMENT: keys.of_deployment(settings, "champion"),
     }

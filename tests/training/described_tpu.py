@@ -8,6 +8,7 @@ import dataclasses
 import json
 import sys
 
+import numpy as np
 import tensorflow as tf
 from tensorflow.python.client.session import _DeviceAttributes
 
@@ -17,6 +18,7 @@ from shardline.recipes import recipe as recipes
 from shardline.recipes.hardware import Cluster
 from shardline.settings import Model, parsing
 from shardline.training import features, networks
+from shardline.training.distillation import HINTS, Distillation, Student, Teacher
 from shardline.training.loop import Loop
 from shardline.training.strategies import Devices
 from shardline.training.trainer import Trainer
@@ -66,6 +68,31 @@ def transformer(dataset, settings, devices):
     }
 
 
+def distillation(dataset, settings, devices):
+    """The step in which DINOv2 teaches the small network."""
+    full = recipes.for_dataset(dataset, settings, devices.hardware, None)
+    small = recipes.for_student(full, settings, devices.hardware, dataset.count("train"))
+    trainer, dice = (
+        Trainer(dataset, settings, small, devices, "described"),
+        np.random.default_rng(0),
+    )
+    side, classes = trainer.framing.side, len(dataset.classes)
+    with devices.strategy.scope():
+        big = networks.build(
+            settings.model.named(full.model), settings.model.weights, side, classes, "float32"
+        )
+        teacher = Teacher.fit(dataset.task, big.halves(side), dice.random((8, 64), np.float32))
+        network = networks.build(settings.model.student(), None, side, classes, devices.policy)
+        features, said = (dice.random((8, n), np.float32) for n in (1280, classes + HINTS))
+        student = Student(network, features, said, dataset.task)
+    loop = Distillation(devices, student, trainer.objective(100), teacher)
+    inputs = trainer.image_inputs(dataset.images("train").values("id"))
+    return {
+        "gradients": len(student.model.trainable_variables),
+        "train": operations(loop.train_steps, inputs.iterator(devices.strategy, "train")),
+    }
+
+
 def main(root, cores, dinov2_weights):
     tf.config.set_soft_device_placement(True)
     devices = Devices(tf.distribute.TPUStrategy(Described(cores)), "tpu", Cluster())
@@ -91,6 +118,9 @@ def main(root, cores, dinov2_weights):
         "frozen statistics": len(loop.statistics),
         "strategy": type(devices.strategy).__name__,
         "transformer": transformer(
+            dataset, parsing.build({"model.weights": dinov2_weights}), devices
+        ),
+        "distillation": distillation(
             dataset, parsing.build({"model.weights": dinov2_weights}), devices
         ),
         "replicas": devices.hardware.replicas,

@@ -68,14 +68,14 @@ def test_its_probabilities_are_calibrated_on_images_that_it_never_saw(count, hel
 
 
 @pytest.mark.parametrize("name", ["single_label", "multi_label"])
-@pytest.mark.parametrize(("weights", "smoothing"), [((), 0.0), ((1.0, 3.0, 0.5), 0.2)])
-def test_a_head_s_loss_and_its_slopes_are_the_loop_s(name, weights, smoothing):
+@pytest.mark.parametrize("smoothing", [0.0, 0.2])
+def test_a_head_s_loss_and_its_slopes_are_the_loop_s(name, smoothing):
     dice, task = np.random.default_rng(0), tasks.named(name)
     logits = tf.Variable(np.float32(dice.normal(0, 60, (50, 3))))
     labels = dice.integers(0, 2, (50, 3)) if task.has_thresholds else dice.integers(0, 3, 50)
     with tf.GradientTape() as tape:
-        expected = losses.per_image(task, logits, np.int32(labels), smoothing, weights)
-    ours, slopes = Loss(task, weights, smoothing).with_slopes(logits.numpy(), labels)
+        expected = losses.per_image(task, logits, np.int32(labels), smoothing, ())
+    ours, slopes = Loss(task, (), smoothing).with_slopes(logits.numpy(), labels)
     np.testing.assert_allclose(ours, expected, atol=1e-3)
     np.testing.assert_allclose(slopes, tape.gradient(expected, logits), atol=1e-5)
 

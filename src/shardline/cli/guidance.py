@@ -17,6 +17,7 @@ _MODEL_SETTINGS = """
 \b
 Settings for the model (docs/settings.md has them all):
   model.name=auto             Or dinov2_small, resnet18, convnet, module:func
+  model.size=small            A network for phones and production lines
   train.fine_tune=true        Train the backbone too; slow on a CPU
   train.epochs=30             Of a model from scratch, or of fine-tuning
   train.accelerator=auto      Or cpu, gpu, or a TPU such as v5e-4
@@ -45,7 +46,12 @@ EXAMPLES = {
         "predict unlabelled/ --pick 200 --csv to-label.csv",
     ],
     "explain": ["explain photo.jpg more-photos/ -o heat-maps/"],
-    "export": ["export -o model.tflite", "export -o model/ --format saved_model", "export"],
+    "export": [
+        "export -o model.tflite",
+        "export -o edge.tflite --integer",
+        "export -o model/ --format saved_model",
+        "export",
+    ],
     "serve": ["serve", "serve model.tflite --host 0.0.0.0 --port 9000"],
     "drift": ["drift this-week/ --fail"],
     "status": ["status", "status --max-age 26h"],

@@ -159,15 +159,21 @@ def export(
         Format | None, typer.Option(help="By default onnx if PATH ends so, and otherwise litert.")
     ] = None,
     bits: Annotated[
-        int | None, typer.Option(metavar="8|32", help="Of LiteRT's weights; 8 if the labels hold.")
+        int | None,
+        typer.Option(
+            metavar="8|16|32", help="Of LiteRT's weights; the fewest that keep the labels."
+        ),
     ] = None,
+    integer: Annotated[
+        bool, typer.Option("--integer", help="A small model that computes in 8-bit integers.")
+    ] = False,
     root: Root = DEFAULT_ROOT,
     model: OtherModel = None,
     as_json: Json = False,
 ) -> None:
     """Write the champion for LiteRT, ONNX or TensorFlow, and check it on the test images."""
     if path is None:
-        if format not in (None, "saved_model") or bits:
+        if format not in (None, "saved_model") or bits or integer:
             raise InputError("Say where to write it, with -o PATH.")
         _unpack(storage.absolute(root), model, as_json)
         return
@@ -176,7 +182,7 @@ def export(
         from shardline.steps import exporting
 
         result = exporting.export(
-            storage.absolute(root), storage.absolute(path), format, model, bits
+            storage.absolute(root), storage.absolute(path), format, model, bits, integer
         )
     output.show(result, as_json, _exported)
 
@@ -193,6 +199,7 @@ def _unpack(root: str, model_id: str | None, as_json: bool) -> None:
 
 def _exported(result: ExportResult) -> None:
     size = f"{result.bytes / 1e6:,.1f} MB, with {result.bits}-bit weights"
+    size += " and activations" if result.is_integer else ""
     output.line("Wrote", f"{output.short_path(result.path)}: model {result.model}, {size}")
     output.line(
         "Agrees", f"with the stored model on {result.agreement:.1%} of {result.count:,} test images"

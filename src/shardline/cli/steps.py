@@ -163,7 +163,7 @@ def compare(
 
 def _leaderboard(board: Leaderboard) -> None:
     scored_on = "Validation" if board.scored_on == "validation" else "Out of fold"
-    headers = ["Model", "Network", scored_on, "Images", "Size", "Latency", "Settings"]
+    headers = ["Model", "Network", scored_on, "Images", "To review", "Size", "Latency", "Settings"]
     output.table(headers, map(_leaderboard_row, board.models))
     for trial in board.failed:
         output.line("Failed", f"{differences.shown(trial.settings)}: {trial.error}", "yellow")
@@ -176,9 +176,10 @@ def _leaderboard(board: Leaderboard) -> None:
 def _leaderboard_row(entry: RankedModel) -> list[str]:
     return [
         f"{entry.model} (champion)" if entry.champion else entry.model,
-        f"{entry.name}, fine-tuned" if entry.mode == "fine_tune" else entry.name,
+        entry.name + {"fine_tune": ", fine-tuned", "taught": ", taught"}.get(entry.mode, ""),
         "" if entry.validation_score is None else f"{entry.validation_score:.1%}",
         f"{entry.validation_images:,}",
+        "" if entry.review_share is None else f"{entry.review_share:.0%}",
         f"{entry.size_bytes / 1e6:,.1f} MB",
         f"{entry.latency_ms:,.1f} ms",
         differences.shown(entry.settings),

@@ -4,6 +4,7 @@ from shardline.cli.output import line, short_path
 from shardline.evaluation import weaknesses
 from shardline.pipelines.request import Submission
 from shardline.records.answers import Overview
+from shardline.records.datasets import Counts
 from shardline.records.evaluations import AuditResult
 from shardline.records.runs import (
     EvaluateResult,
@@ -19,10 +20,11 @@ _SKIPPED = 6
 def dataset(result: ShardResult) -> None:
     """What became of the files."""
     counts = result.counts
-    parts = " + ".join(f"{count:,} {name}" for name, count in counts if name != "found")
     splits = ", ".join(f"{count:,} {name}" for name, count in result.splits.items())
     line("Dataset", f"{result.id}: {len(result.classes):,} classes; {splits}")
-    line("", f"{counts.found:,} files = {parts}; {result.decoded:,} decoded now")
+    line("", f"{_fates(counts)}; {result.decoded:,} decoded now")
+    if result.unlabelled:
+        line("", f"Unlabelled: {_fates(result.unlabelled)}")
     for file in result.skipped[:_SKIPPED]:
         line("", f"{file.outcome} {file.path}: {file.reason}")
     if (more := counts.rejected + counts.duplicate - _SKIPPED) > 0:
@@ -30,6 +32,11 @@ def dataset(result: ShardResult) -> None:
     for note in result.notes:
         line("Note", note, "yellow")
     line("Data", short_path(result.report))
+
+
+def _fates(counts: Counts) -> str:
+    parts = " + ".join(f"{count:,} {name}" for name, count in counts if name != "found")
+    return f"{counts.found:,} files = {parts}"
 
 
 def dry_run(result: Overview) -> None:
@@ -55,6 +62,8 @@ def training(result: TrainResult) -> None:
         line("Training", f"{result.steps:,} steps done; the chief saves the model.")
         return
     mode = {"frozen": "frozen backbone", "fine_tune": "fine-tuned", "scratch": "from scratch"}
+    if lesson := result.lesson:
+        mode["taught"] = f"taught by {lesson.teacher}"
     devices = f"{result.replicas} × {result.accelerator.upper()}"
     title = f"{result.name} ({mode[result.mode]})"
     solved = result.solved_head
@@ -72,6 +81,12 @@ def training(result: TrainResult) -> None:
             "Training",
             f"{title}, {result.steps:,} steps on {devices}; "
             f"kept epoch {result.best_epoch} of {result.epochs}",
+        )
+    if lesson and lesson.unlabelled + lesson.look_alikes:
+        line(
+            "",
+            f"With {lesson.unlabelled:,} unlabelled images; "
+            f"{lesson.look_alikes:,} more look like held-out ones, and were left out",
         )
     if solved and solved.tried:
         used = " and ".join(head.name for head in solved.tried if head.is_used)
@@ -111,6 +126,12 @@ def evaluation(result: EvaluateResult) -> None:
         classes = sum(row.count > 0 for row in result.per_class.values())
         line("Score", f"{result.headline:.1%} mean recall over {classes:,} classes ({headline})")
         line("Accuracy", f"{tested} ({accuracy}){guessing}")
+    for title, one in zip(("Full", "Small"), result.teacher_and_student or (), strict=False):
+        line(
+            title,
+            f"{one.name}: score {one.headline:.1%}, accuracy {one.accuracy:.1%}, "
+            f"{one.size_bytes / 1e6:,.0f} MB in float32, {one.latency_ms:,.0f} ms an image",
+        )
     for title, text in weaknesses.lines(result).items():
         line(title, text)
     for step in result.next_steps:

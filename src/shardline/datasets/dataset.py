@@ -89,12 +89,16 @@ class Dataset:
         )
 
     def commit(self, accepted_at: int | None = None) -> None:
-        """Makes it the root's newest dataset. An existing one keeps its manifest, if whole."""
+        """Makes it the root's newest dataset."""
+        self.write_manifest()
+        logs.datasets(self.root).append(DatasetEntry(dataset=self.id, accepted_at=accepted_at))
+
+    def write_manifest(self) -> None:
+        """An existing one keeps its manifest, if whole."""
         try:
             read(self.root, self.id)
         except DamagedError:
             store.write(self.root, self.file(MANIFEST), self.manifest, spare=True)
-        logs.datasets(self.root).append(DatasetEntry(dataset=self.id, accepted_at=accepted_at))
 
 
 def stage(root: str, manifest: Manifest, index: bytes) -> Dataset:

@@ -116,7 +116,7 @@ def from_found(
     base, layout, notes, examples = found.base, found.layout, found.notes, found.examples
     state = found.state
     del found  # Its columns are about to be replaced, and are large.
-    examples = _identified(examples, base, root)
+    examples = identified(examples, base, root)
     if settings.ignore_splits:
         examples = examples.with_column("split", Coded(np.zeros(len(examples), np.int8), [""]))
     examples = examples.with_column("given_split", examples.coded("split"))
@@ -168,7 +168,7 @@ def _id(header: ListingHeader, table: bytes) -> str:
     return keys.digest(values, hashlib.sha256(table).hexdigest())
 
 
-def _identified(examples: Examples, base: str, root: str) -> Examples:
+def identified(examples: Examples, base: str, root: str) -> Examples:
     """Every file has its id, or its outcome where it is no image or cannot be read."""
     match_privacy(root, examples, base)  # Before the root holds so much as their names.
     large = np.flatnonzero(

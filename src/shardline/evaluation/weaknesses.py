@@ -110,12 +110,11 @@ def next_steps(
     model: Model, dataset: Dataset, metrics: Metrics, audit: AuditSummary | None, commands: Commands
 ) -> list[NextStep]:
     """The cheapest first."""
-    is_frozen = model.card.training.mode == "frozen"
-    steps = (
-        _wrong_labels(audit, commands),
-        _weak_class(dataset, metrics, commands),
-        _by_curve(model, audit, commands) if is_frozen else _by_history(model, commands),
-    )
+    steps = [_wrong_labels(audit, commands), _weak_class(dataset, metrics, commands)]
+    if model.card.training.mode == "frozen":
+        steps.append(_by_curve(model, audit, commands))
+    elif not model.card.teacher:
+        steps.append(_by_history(model, commands))
     return [step for step in steps if step]
 
 

@@ -35,6 +35,12 @@ _TRANSFORMER_EPOCHS, _TRANSFORMER_RATE, _LAYER_DECAY = 6, 5e-5, 0.85
 """The rate is the top block's, and each lower one has this share of the one above."""
 _TINY_IMAGES_SEEN, _FEWEST_EPOCHS, _MANY_TINY_IMAGES = 400_000, 6, 16_000
 """A chosen network from scratch sees about so many images; many of them come in larger batches."""
+_LESSONS = {"cpu": (24_000, 30), "gpu": (2_000_000, 100), "tpu": (2_000_000, 100)}
+"""About how many images a small model sees, and in how many epochs at most."""
+_STUDENT_RATE = 0.015
+"""As a share of the size of each layer's weights."""
+_REVISION_EPOCHS, _REVISION_RATE = 0.2, 0.3
+"""Shares of those, for one that begins as an earlier small model."""
 
 _FOR_PHOTOS, _FOR_MANY_PHOTOS, _FOR_TINY_IMAGES = "dinov2_small", "resnet18", "convnet"
 _SMALLEST_PHOTO, _LARGEST_GLYPH = 32, 64
@@ -134,6 +140,38 @@ def for_dataset(
     return resolve_and_check(sized, hardware, dataset.count("train"), choice, is_uneven)
 
 
+def is_taught(settings: Settings, full: Recipe) -> bool:
+    """Whether the model of this recipe goes on to teach a small one. Some are small already."""
+    return settings.model.size == "small" and full.model not in (*catalog.SCRATCH, catalog.SMALL)
+
+
+def for_student(full: Recipe, settings: Settings, hardware: Hardware, images: int) -> Recipe:
+    """Of the small model, which sees what the full one does. `images` count unlabelled ones."""
+    train, batch = settings.train, full.batch_size
+    if train.batch_size == "auto":
+        batch = min(batch, max(1, images // hardware.replicas) * hardware.replicas)
+    check_batch(batch, hardware.replicas, images)
+    seen, most_epochs = _LESSONS[hardware.kind]
+    epochs = min(most_epochs, max(_FEWEST_EPOCHS, round(seen / images)))
+    return full.replace(
+        model=catalog.SMALL,
+        weights=weights.identity(settings.model.student()),
+        code="",
+        mode="taught",
+        epochs=epochs if train.epochs == "auto" else train.epochs,
+        batch_size=batch,
+        learning_rate=_STUDENT_RATE,
+        head="trained",
+        layer_decay=1.0,
+    )
+
+
+def for_revision(student: Recipe) -> Recipe:
+    """The shorter lesson of a small model that begins as an earlier one."""
+    epochs = math.ceil(_REVISION_EPOCHS * student.epochs)
+    return student.replace(epochs=epochs, learning_rate=_REVISION_RATE * student.learning_rate)
+
+
 def with_image_size(settings: Settings, size: int) -> Settings:
     """The same settings, for images that were stored for this size."""
     return settings.model_copy(
@@ -195,7 +233,7 @@ def without_idle_accelerator(settings: Settings) -> Settings:
     train, name = settings.train, named_model(settings.model) or _FOR_PHOTOS
     is_frozen = train.fine_tune is False and weights.origin(settings.model.named(name))
     is_idle = is_frozen and _features_are_spread(settings) and not settings.vertex.machine_type
-    if not is_idle or train.accelerator in ("auto", "cpu"):
+    if not is_idle or settings.model.size == "small" or train.accelerator in ("auto", "cpu"):
         return settings
     progress.say(f"A frozen backbone needs no {train.accelerator}, so none is asked for.")
     on_cpu = train.model_copy(update={"accelerator": "cpu", "replicas": "auto", "tpu": "local"})

@@ -17,6 +17,7 @@ _REVISIONS = {
     "facebook/dinov2-small": "ed25f3a31f01632728cabb09d1542f84ab7b0056",
     "facebook/dinov2-base": "f9e44c814b77203eaa57a6bdbbd535f21ede1415",
     "timm/resnet18.a1_in1k": "491b427b45c94c7fb0e78b5474cc919aff584bbf",
+    "timm/efficientnet_lite0.ra_in1k": "29046ba6cc39eacfd5c7e6ffc1ae6188cfaa7609",
 }
 
 
@@ -37,6 +38,18 @@ def is_path(model: Model) -> bool:
     return model.weights not in ("auto", "none") and not model.weights.startswith("hf://")
 
 
+def setting_of(model: Model) -> str:
+    """The key that says where its weights are."""
+    is_student = model.size == "small" and model == model.student()
+    return "model.small_weights" if is_student else "model.weights"
+
+
+def own_paths(model: Model) -> dict[str, str]:
+    """By key, the weights that a run reads from the user's own files."""
+    networks = [model, model.student()] if model.size == "small" else [model]
+    return {setting_of(one): one.weights for one in networks if is_path(one)}
+
+
 def identity(model: Model) -> str:
     """Names the weights: a user's files by their content, and published ones by their name."""
     if not is_path(model):
@@ -46,9 +59,9 @@ def identity(model: Model) -> str:
         return keys.digest(storage.crc32c(path))
     names = sorted(file.name for file in storage.walk(path) if not file.name.startswith("."))
     if not names:
-        raise InputError(f"model.weights: there is nothing at {path}.")
+        raise InputError(f"{setting_of(model)}: there is nothing at {path}.")
     if catalog.kind(model.name) == "hub" and "config.json" not in names:
-        raise InputError(f"model.weights: {path} has no config.json beside its weights.")
+        raise InputError(f"{setting_of(model)}: {path} has no config.json beside its weights.")
     sums = machine.in_threads(lambda name: storage.crc32c(storage.join(path, name)), names, 4)
     return keys.digest(names, list(sums))
 
@@ -101,11 +114,11 @@ def explaining_failure(model: Model, is_download: bool = False) -> Iterator[None
 
 def _how_to_supply(model: Model) -> str:
     if is_path(model) or not origin(model).startswith("hf://"):
-        return "Point model.weights at a local copy"
+        return f"Point {setting_of(model)} at a local copy"
     repository = origin(model).removeprefix("hf://")
     return (
         f"Run `hf download {repository} --local-dir DIR` where the hub can be reached, "
-        "and set model.weights=DIR"
+        f"and set {setting_of(model)}=DIR"
     )
 
 

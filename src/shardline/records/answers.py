@@ -185,6 +185,8 @@ class RankedModel(Record):
     """Those that differ among the models."""
     validation_score: float | None
     validation_images: int
+    review_share: float | None
+    """Of its held-out answers, those that it would mark as unsure."""
     size_bytes: int
     latency_ms: float
     champion: bool

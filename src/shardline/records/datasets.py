@@ -123,6 +123,8 @@ class Manifest(Stored):
     knows_copies: bool = False
     """Whether its index says which images are copies."""
     unpacked: list[str]
+    unlabelled: Annotated[str | None, ONLY_IF_SET] = None
+    """The id of the dataset that has the images of `data.unlabelled`."""
     counts: Counts
     class_counts: dict[Split, list[int]]
     pixels: dict[Split, int]

@@ -99,6 +99,8 @@ def _counts_as_it_is(key: str) -> bool:
     """The other settings count through the images, the preprocessing or the recipe."""
     return schema.affects(key) is Affects.VERDICT or key in (
         "data.decode_memory_mb",
+        "model.size",
+        "model.small_weights",
         "review.precision",
     )
 

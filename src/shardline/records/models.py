@@ -11,7 +11,7 @@ UNSURE: Reason = "low confidence"
 UNFAMILIAR: Reason = "unlike the training images"
 
 HardwareKind = Literal["cpu", "gpu", "tpu"]
-Mode = Literal["frozen", "fine_tune", "scratch"]
+Mode = Literal["frozen", "fine_tune", "scratch", "taught"]
 HeadName = Literal["linear", "blocks", "attention", "peak"]
 PhaseName = Literal["head", "model"]
 
@@ -125,7 +125,8 @@ class Recipe(Record):
     code: str
     """A hash of the user's own model code; empty for ours."""
     mode: Mode
-    """`frozen` solves a head on a backbone's features, and `fine_tune` then trains everything."""
+    """`frozen` solves a head on a backbone's features, and `fine_tune` then trains everything.
+    A `taught` network learns another model's answers."""
     epochs: int
     batch_size: int
     learning_rate: float
@@ -227,6 +228,16 @@ class Estimate(Record):
     count: int
 
 
+class Lesson(Record):
+    """What a small model was taught by."""
+
+    teacher: str
+    unlabelled: int = 0
+    """The images without labels that it learnt from."""
+    look_alikes: int = 0
+    """Those that were left out, as they look like test or validation images."""
+
+
 class Training(Record):
     """What there is to say about how a model was trained."""
 
@@ -254,6 +265,7 @@ class Training(Record):
     """On the validation split."""
     out_of_fold: Estimate | None = None
     """Of a solved head, on all the images that it held out in turn."""
+    lesson: Annotated[Lesson | None, ONLY_IF_SET] = None
 
 
 class ModelCard(Stored):
@@ -294,6 +306,11 @@ class ModelCard(Stored):
     def framing(self) -> Framing:
         """What the model sees of an image."""
         return self.recipe.framing(self.preprocessing)
+
+    @property
+    def teacher(self) -> str | None:
+        """The id of the model that taught it, if any did."""
+        return self.training.lesson.teacher if self.training.lesson else None
 
 
 class WeightsHeader(Stored):
@@ -358,6 +375,9 @@ class ExportResult(Record):
     format: Format
     model: str
     bits: int
+    """Of its weights."""
+    is_integer: bool = False
+    """Whether its backbone also computes in 8-bit integers."""
     bytes: int
     agreement: float
     """The share of the test images that it labels as the stored model does."""

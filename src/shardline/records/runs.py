@@ -72,6 +72,8 @@ class Fingerprint(Record):
 
     images: str
     """`keys.of_images`."""
+    unlabelled: Annotated[str | None, ONLY_IF_SET] = None
+    """The same, of `data.unlabelled`."""
 
 
 class Glance(Stored):
@@ -135,6 +137,8 @@ class ShardResult(DatasetSummary):
     unavailable: int
     changes: dict[Change, int]
     near_duplicates: int
+    unlabelled: Annotated[Counts | None, ONLY_IF_SET] = None
+    """What became of the files of `data.unlabelled`."""
     skipped: list[SkippedFile]
     notes: list[str]
     report: RootPath
@@ -164,6 +168,17 @@ class SourceImages(Record):
     notes: list[str]
 
 
+class Measured(Record):
+    """What a model gets on the test images, and what it costs on this machine."""
+
+    model: str
+    name: str
+    headline: float
+    accuracy: float
+    size_bytes: int
+    latency_ms: float
+
+
 class EvaluateResult(Metrics):
     """A model's score, and the verdict on it."""
 
@@ -178,6 +193,7 @@ class EvaluateResult(Metrics):
     """With the champion, on the test images."""
     other_comparisons: list[ComparisonSummary] = []
     """With the champion, on other evidence."""
+    teacher_and_student: Annotated[tuple[Measured, Measured] | None, ONLY_IF_SET] = None
     verdict: Verdict
     audit: AuditSummary | None = None
     next_steps: list[NextStep] = []

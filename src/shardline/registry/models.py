@@ -91,6 +91,11 @@ class Model:
         """Whether its folder holds a SavedModel that any server can be given."""
         return storage.exists(self.path(f"{SAVED_MODEL}/{LITE_FOLDER}/{DESCRIPTION_FILE}"))
 
+    def teacher(self) -> "Model | None":
+        """The model that taught it, if one did and is still there. It is whole."""
+        found = find(self.root, self.card.teacher) if self.card.teacher else None
+        return found and found.require_whole()
+
     def seen(self) -> pa.Table:
         """The images that it, or one of its ancestors, was trained or validated on."""
         return store.read_table(self.root, self.file(SEEN_FILE), SEEN_COLUMNS)

@@ -50,12 +50,18 @@ def needed(root: str, settings: Retention) -> Needed:
         if is_running or age < timedelta(days=settings.days):
             _add_run(found, run, is_running)
 
+    for id in list(units["models"]):
+        if model := id and models.find(root, id):
+            units["models"].add(model.card.teacher)
     for id in units["models"]:
         if model := id and models.find(root, id):
             units["backbones"] |= set(map(layout.unit_of, model.card.backbone_crc32c))
             units["tensorboard"].add(model.card.key)
             units["features"] |= {model.card.features, *model.card.trained_on_features}
             units["datasets"].add(model.card.dataset)
+    for id in list(units["datasets"]):
+        if dataset := id and datasets.find(root, id):
+            units["datasets"].add(dataset.manifest.unlabelled)
     for id in units["datasets"]:
         if dataset := id and datasets.find(root, id):
             units["shards"] |= {layout.unit_of(shard.path) for shard in dataset.shards()}

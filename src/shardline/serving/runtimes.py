@@ -55,7 +55,7 @@ class Interpreters:
         for _ in range(self.count - 1):
             self._idle.put(None)
         self._idle.put(first := self._started())
-        self._input = first.get_input_details()[0]["index"]
+        self._input = first.get_input_details()[0]
         self.outputs = {detail["name"]: detail["index"] for detail in first.get_output_details()}
 
     def __call__(self, one: npt.ArrayLike, *wanted: str) -> dict[str, Vectors]:
@@ -63,7 +63,9 @@ class Interpreters:
         interpreter = self._idle.get()
         try:
             interpreter = interpreter or self._started()
-            interpreter.set_tensor(self._input, np.asarray(one, np.float32)[None])
+            interpreter.set_tensor(
+                self._input["index"], np.asarray(one, self._input["dtype"])[None]
+            )
             interpreter.invoke()
             return {n: interpreter.get_tensor(self.outputs[n])[0] for n in wanted or self.outputs}
         finally:

@@ -13,10 +13,13 @@ DINOV2 = {"dinov2_small": 384, "dinov2_base": 768}
 DINOV2_PATCH = 14
 _DINOV2_SIDE = 518
 USUAL_SIZE = 224
+SMALL = "efficientnet_lite0"
+"""The network of `model.size=small`."""
 PRESETS = {
     "resnet18": "hf://timm/resnet18.a1_in1k",
     "dinov2_small": "hf://facebook/dinov2-small",
     "dinov2_base": "hf://facebook/dinov2-base",
+    SMALL: "hf://timm/efficientnet_lite0.ra_in1k",
 }
 BUILT_IN = (*PRESETS, *SCRATCH, *APPLICATIONS)
 

@@ -116,6 +116,7 @@ class Data(Section):
     allow_shrink: Annotated[bool, NOTHING] = False
     accept_change: Annotated[str, NOTHING] = ""
     image_folder: Annotated[str, SHARDS] = ""
+    unlabelled: Annotated[str, SHARDS] = ""
     encoding: Annotated[str, AfterValidator(_encoding), SHARDS] = ""
     path_column: Annotated[str, SHARDS] = ""
     label_column: Annotated[str, SHARDS] = ""
@@ -161,6 +162,12 @@ class Model(Section):
     name: Annotated[str, AfterValidator(catalog.check_name), FEATURES] = "auto"
     weights: Annotated[str, FEATURES] = "auto"
     view: Annotated[View | Auto, FEATURES] = "auto"
+    size: Annotated[Literal["full", "small"], MODEL] = "full"
+    small_weights: Annotated[str, MODEL] = "auto"
+
+    def student(self) -> Self:
+        """The network that `size=small` teaches."""
+        return self.model_copy(update={"name": catalog.SMALL, "weights": self.small_weights})
 
     def named(self, name: str) -> Self:
         """The same settings, with the name that `auto` stood for."""

@@ -47,6 +47,14 @@ def read(path: str, root: str, settings: Data, scratch: str = "") -> Found:
     raise InputError(f"{path} cannot be used as a source. Expected {_KINDS}.")
 
 
+def without_labels(path: str, root: str, settings: Data) -> Found:
+    """The files of a folder or a pattern, whatever lies beside them."""
+    if not (storage.is_folder(path) or globs.is_pattern(path)):
+        raise InputError(f"data.unlabelled should be a folder of images or a glob; {path} is none.")
+    source = _open(path, root, settings)
+    return without_excluded(Found(source.base, screened_files(source.files, source.base)), settings)
+
+
 def state(path: str, root: str, settings: Data) -> str:
     """What `read` would give as `Found.state`. It only lists."""
     return _open(path, root, settings).files.state()

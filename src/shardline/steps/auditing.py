@@ -25,6 +25,7 @@ def audit(run: Run, model_id: str | None = None, dataset_id: str | None = None) 
             + advice.command("train", "", run.root, {})
         )
     model, images = models.load(run.root, model_id), dataset.images(*SPLITS)
+    model = model.teacher() or model  # A small model has learnt its training images by heart.
     if len(images) < audits.FEWEST_IMAGES:
         raise InputError(
             f"An audit judges each image by the others, and needs {audits.FEWEST_IMAGES} or more. "

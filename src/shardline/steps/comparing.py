@@ -1,26 +1,23 @@
 """compare: a leaderboard of stored models, or of trials. It promotes nothing."""
 
-import io
 import itertools
-import statistics
-import time
+import math
 from collections.abc import Mapping
 
-import numpy as np
 import yaml
-from PIL import Image
 
 from shardline import storage
 from shardline.base import progress
 from shardline.base.errors import InputError, LastingError
 from shardline.datasets import dataset as datasets
 from shardline.datasets.dataset import Dataset
+from shardline.evaluation import costs
 from shardline.records import layout, outputs, roots
 from shardline.records.answers import FailedTrial, Leaderboard, RankedModel
 from shardline.records.base import SettingValues
+from shardline.records.models import Review
 from shardline.registry import champion, journal, models
 from shardline.registry.models import Model
-from shardline.serving import runtimes
 from shardline.settings import Settings, differences, parsing
 from shardline.steps import advice, sharding, training
 from shardline.tasks.statistics import proportion_interval
@@ -28,8 +25,6 @@ from shardline.tasks.statistics import proportion_interval
 Trial = dict[str, object]
 
 _MOST_TRIALS = 200
-
-_TIMED_CALLS = 7
 
 
 def stored(root: str, typed_ids: list[str]) -> Leaderboard:
@@ -94,7 +89,8 @@ def tried(
     if not trained:
         raise InputError(f"Every trial failed. The first: {failed[0].error}")
     board = _leaderboard(root, [model for model, _ in trained.values()])
-    best = parsing.build(trained[board.models[0].model][1])
+    winner = next(entry.model for entry in board.models if entry.model in trained)
+    best = parsing.build(trained[winner][1])
     chosen = dict(parsing.flatten(best.model_dump(mode="json", exclude_unset=True)))
     content = yaml.safe_dump(chosen, allow_unicode=True).encode()
     if file:
@@ -126,16 +122,19 @@ def command_for(board: Leaderboard, root: str) -> str:
 
 
 def _leaderboard(root: str, candidates: list[Model]) -> Leaderboard:
-    """A solved head's folds cover more images, but count only if every model has them."""
+    """With the champion. A solved head's folds count only if every model has them."""
+    current = champion.current(root).model
+    if current and current not in (model.id for model in candidates):
+        candidates = [*candidates, champion.or_named(root, None)]
     has_folds = all(model.card.training.out_of_fold for model in candidates)
     settings = differences.among([_settings(model) for model in candidates])
-    current, latencies, entries = champion.current(root).model, {}, []
+    latencies, entries = {}, []
     with progress.Bar("Timing", len(candidates), "models") as bar:
         for model, differing in bar.track(zip(candidates, settings, strict=True)):
             recipe, training = model.card.recipe, model.card.training
             network = (recipe.model, recipe.code, recipe.weights, model.card.framing)
             if network not in latencies:
-                latencies[network] = _latency_ms(model)
+                latencies[network] = costs.latency_ms(model)
             estimate = training.out_of_fold if has_folds else training.validation
             entry = RankedModel(
                 model=model.id,
@@ -145,7 +144,8 @@ def _leaderboard(root: str, candidates: list[Model]) -> Leaderboard:
                 settings=differing,
                 validation_score=estimate.score if estimate else None,
                 validation_images=estimate.count if estimate else 0,
-                size_bytes=_size(model),
+                review_share=_review_share(model.card.review),
+                size_bytes=costs.size_bytes(model),
                 latency_ms=latencies[network],
                 champion=model.id == current,
             )
@@ -155,29 +155,17 @@ def _leaderboard(root: str, candidates: list[Model]) -> Leaderboard:
     return Leaderboard(models=entries, scored_on=scored_on, notes=_notes(candidates, entries))
 
 
+def _review_share(review: Review) -> float | None:
+    if not review.held_out:
+        return None
+    least = math.inf if review.least_confidence is None else review.least_confidence
+    answered = max((at.answered for at in review.held_out if at.confidence >= least), default=0)
+    return 1 - answered / review.held_out[-1].answered
+
+
 def _settings(model: Model) -> SettingValues:
     given = parsing.from_stored(model.card.settings).by_key()
     return given | {"data.image_size": model.preprocessing.image_size}
-
-
-def _size(model: Model) -> int:
-    """Of what is loaded to answer."""
-    if paths := model.lite_files().values():
-        return sum(file.size for file in map(storage.stat, paths) if file)
-    return sum(file.size for file in storage.walk(model.path(models.SAVED_MODEL)))
-
-
-def _latency_ms(model: Model) -> float:
-    """For one JPEG of the stored size, as the server runs it, on this machine."""
-    side = model.preprocessing.short_side
-    pixels = np.random.default_rng(0).integers(0, 256, (side, side, 3), np.uint8)
-    Image.fromarray(pixels).save(file := io.BytesIO(), "JPEG")
-    runtime, seconds = runtimes.for_model(model), []
-    for _ in range(_TIMED_CALLS):
-        started = time.perf_counter()
-        runtime.answer(file.getvalue())
-        seconds.append(time.perf_counter() - started)
-    return round(1000 * statistics.median(seconds), 1)
 
 
 def _notes(candidates: list[Model], entries: list[RankedModel]) -> list[str]:

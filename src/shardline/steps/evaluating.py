@@ -10,13 +10,21 @@ from shardline.datasets import build, findings, shards
 from shardline.datasets import dataset as datasets
 from shardline.datasets import listing as listings
 from shardline.datasets.dataset import Dataset
-from shardline.evaluation import assessment, comparison, copies, embeddings, report, weaknesses
+from shardline.evaluation import (
+    assessment,
+    comparison,
+    copies,
+    costs,
+    embeddings,
+    report,
+    weaknesses,
+)
 from shardline.evaluation import audit as audits
 from shardline.evaluation.assessment import Assessment, ImageSet
 from shardline.evaluation.contest import Contest
 from shardline.records.datasets import FULL_DEPTH, SPLITS
 from shardline.records.evaluations import LeftOut, NextStep, Verdict
-from shardline.records.runs import EvaluateResult, SourceImages
+from shardline.records.runs import EvaluateResult, Measured, SourceImages
 from shardline.registry import champion, journal, models
 from shardline.registry.journal import Run
 from shardline.registry.models import Model
@@ -37,17 +45,38 @@ def evaluate(
     test_set = ImageSet(dataset, run.settings)
     contest = Contest(model, run.settings)
     ours = assessment.assess(model, test_set, test_set.examples, run.settings.data)
-    audit = _audit(model, dataset)
+    teacher = model.teacher()
+    sizes = _side_by_side(teacher, ours) if teacher else None
+    audit = _audit(teacher or model, dataset)
     comparisons = contest.compare(ours, audit.originals() if audit else {})
     found, commands = audit.summary() if audit else None, commands_for(run, model, dataset)
     result = ours.result(run, contest.verdict(ours, comparisons)).replace(
         comparisons=[compared.summary() for compared in comparisons[:1]],
         other_comparisons=[compared.summary() for compared in comparisons[1:]],
+        teacher_and_student=sizes,
         audit=found,
         next_steps=weaknesses.next_steps(model, dataset, ours.metrics, found, commands),
     )
     report.write(run, result, ours, next(iter(comparisons), None))
     return result
+
+
+def _side_by_side(teacher: Model, ours: Assessment) -> tuple[Measured, Measured]:
+    tested = ours.test_set
+    theirs = assessment.assess(teacher, tested, tested.examples, tested.settings.data)
+    return _measured(theirs), _measured(ours)
+
+
+def _measured(assessed: Assessment) -> Measured:
+    model = assessed.model
+    return Measured(
+        model=model.id,
+        name=model.card.recipe.model,
+        headline=assessed.metrics.headline,
+        accuracy=assessed.metrics.accuracy,
+        size_bytes=costs.size_bytes(model),
+        latency_ms=costs.latency_ms(model),
+    )
 
 
 def _require_testable(model: Model, dataset: Dataset) -> None:

@@ -1,8 +1,9 @@
 """export: a model to take elsewhere, once its own runtime has shown it to be faithful."""
 
-import contextlib
 import posixpath
+from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,53 +13,73 @@ from shardline.base.errors import InputError, ShardlineError, first_line, requir
 from shardline.datasets import dataset as datasets
 from shardline.datasets import stored_images
 from shardline.datasets.dataset import Dataset
+from shardline.imaging import framing
+from shardline.imaging.colour import Pixels
 from shardline.records import outputs
+from shardline.records.datasets import Split
 from shardline.records.models import ExportResult, Format
 from shardline.registry import champion
 from shardline.registry.models import Model
 from shardline.serving import runtimes
 from shardline.serving.runtimes import Runtime
+from shardline.settings import catalog
 
 LEAST_AGREEMENT = 0.99
-_MOST_IMAGES = 5000
+_MOST_IMAGES, _SAMPLES = 5000, 200
 
 
-class _Unfaithful(ShardlineError):
-    """An export labels too many images otherwise than its model."""
+class _Answer(NamedTuple):
+    labels: bytes
+    is_marked: bool
 
 
 def export(
-    root: str, path: str, format: Format, model_id: str | None = None, bits: int | None = None
+    root: str,
+    path: str,
+    format: Format,
+    model_id: str | None = None,
+    bits: int | None = None,
+    is_integer: bool = False,
 ) -> ExportResult:
-    """Nothing appears at `path` unless it labels the test images as the stored model does."""
-    if bits is None and format == "litert":
-        with contextlib.suppress(_Unfaithful):
-            return export(root, path, format, model_id, 8)
-        progress.say("With 8-bit weights too many labels change, so they stay in float32.")
-    bits = bits or 32
-    if bits not in ((8, 32) if format == "litert" else (32,)):
-        raise InputError("--bits is 8 or 32 for LiteRT, and 32 for the other formats.")
+    """Nothing appears at `path` unless it labels the test images as the stored model does.
+
+    Without `bits`, the weights are as narrow as that allows.
+    """
+    widths = _widths(format, bits, is_integer)
     _require_free(path, format)
     if format == "onnx":
         require_extra("onnx")
     model = champion.or_named(root, model_id)
+    if is_integer and model.card.recipe.model != catalog.SMALL:
+        raise InputError(f"--integer is for a model of model.size=small, which {model.id} is not.")
     dataset = _with_test_images(model)
+    theirs = _answers(runtimes.for_model(model), model, dataset, "Model")
     with storage.staging(posixpath.dirname(path)) as scratch:
         staged = scratch / "export"
-        progress.begin("convert")
-        if format == "saved_model":
-            exported = _as_saved_model(model, staged)
-        else:
-            staged.write_bytes(_converted(model, format, bits))
-            exported = runtimes.load_single_file(staged.read_bytes())
-        alike, count = _agreement(exported, model, dataset)
-        # One image is no evidence: on a few dozen, a single near tie would be over a hundredth.
-        if count - alike > max(count >= 20, (1 - LEAST_AGREEMENT) * count + 1e-9):
-            cure = " With --bits 32 it keeps the weights as they are." if bits == 8 else ""
-            raise _Unfaithful(
-                f"The export labels only {alike:,} of {count:,} test images as the stored model "
-                f"does, so it was not written.{cure}"
-            )
+        for bits in widths:
+            progress.begin("convert")
+            if format == "saved_model":
+                exported = _as_saved_model(model, staged)
+            else:
+                samples = _samples(model, dataset) if is_integer else []
+                staged.write_bytes(_converted(model, format, bits, samples))
+                exported = runtimes.load_single_file(staged.read_bytes())
+            ours = _answers(exported, model, dataset, f"{bits} bits")
+            changed = [theirs[id] for id in theirs if ours[id].labels != theirs[id].labels]
+            # Integers have no wider form, so they may differ where the model is unsure anyway.
+            counted = sum(not (is_integer and answer.is_marked) for answer in changed)
+            # One image is no evidence: on a few dozen, a single near tie would be over a hundredth.
+            if counted <= max(len(theirs) >= 20, (1 - LEAST_AGREEMENT) * len(theirs) + 1e-9):
+                break
+            alike = f"only {len(theirs) - len(changed):,} of {len(theirs):,} test images"
+            if bits == widths[-1]:
+                flags = "--bits 32 and no --integer" if is_integer else "--bits 32"
+                cure = f" With {flags} it keeps the weights as they are." if bits < 32 else ""
+                raise ShardlineError(
+                    f"The export labels {alike} as the stored model does, so it was not "
+                    f"written.{cure}"
+                )
+            progress.say(f"With {bits}-bit weights {alike} keep their label, so they get more.")
         size = sum(file.stat().st_size for file in (staged, *staged.rglob("*")) if file.is_file())
         if format == "saved_model":
             _require_free(path, format)
@@ -69,11 +90,22 @@ def export(
         path=path,
         format=format,
         model=model.id,
-        bits=bits,
+        bits=bits or 32,
+        is_integer=is_integer,
         bytes=size,
-        agreement=alike / count,
-        count=count,
+        agreement=1 - len(changed) / len(theirs),
+        count=len(theirs),
     )
+
+
+def _widths(format: Format, bits: int | None, is_integer: bool) -> list[int]:
+    """Those to try, in order."""
+    if is_integer and (format != "litert" or bits not in (None, 8)):
+        raise InputError("--integer is for LiteRT, with 8 bits.")
+    possible = [8] if is_integer else [8, 16, 32] if format == "litert" else [32]
+    if bits not in (None, *possible):
+        raise InputError("--bits is 8, 16 or 32 for LiteRT, and 32 for the other formats.")
+    return [bits] if bits else possible
 
 
 def _require_free(path: str, format: Format) -> None:
@@ -110,7 +142,8 @@ def _as_saved_model(model: Model, folder: Path) -> Runtime:
     return SavedModel(str(folder), model.description)
 
 
-def _converted(model: Model, format: Format, bits: int) -> bytes:
+def _converted(model: Model, format: Format, bits: int, samples: list[Pixels]) -> bytes:
+    """With `samples` of its input, it computes in integers."""
     machine.prepare_tensorflow()
     from shardline.training import converting, litert_metadata, model_files
 
@@ -122,7 +155,10 @@ def _converted(model: Model, format: Format, bits: int) -> bytes:
             )
         else:
             graph = parts.whole(for_litert=True)
-            plain = converting.to_litert(graph, bits == 8, for_any_runtime=True)
+            if samples:
+                plain = converting.to_integers(graph, samples)
+            else:
+                plain = converting.to_litert(graph, bits, for_any_runtime=True)
             labelled = litert_metadata.added(plain, description)
             content = runtimes.described_litert(labelled, description)
         runtimes.load_single_file(content)
@@ -134,17 +170,24 @@ def _converted(model: Model, format: Format, bits: int) -> bytes:
     return content
 
 
-def _agreement(exported: Runtime, model: Model, dataset: Dataset) -> tuple[int, int]:
-    """How many of the test images get the same labels, and how many there are."""
-    images = dataset.images("test").by_id()
-    images = images.take(np.arange(min(len(images), _MOST_IMAGES)))
+def _files(model: Model, dataset: Dataset, split: Split, most: int) -> Iterator[tuple[str, bytes]]:
+    images = dataset.images(split).by_id()
+    images = images.take(np.arange(min(len(images), most)))
+    return stored_images.for_model(dataset, images, model.preprocessing)
 
-    def labels(runtime: Runtime, title: str) -> dict[str, bytes]:
-        files = stored_images.for_model(dataset, images, model.preprocessing)
-        with progress.Bar(title, len(images)) as bar:
-            outputs = bar.track(runtime.classify(files))
-            return {id: model.task.decided(o.probabilities[None]).tobytes() for id, o in outputs}
 
-    theirs = labels(runtimes.for_model(model), "Model")
-    ours = labels(exported, "Export")
-    return sum(ours[id] == theirs[id] for id in theirs), len(theirs)
+def _samples(model: Model, dataset: Dataset) -> list[Pixels]:
+    files = _files(model, dataset, "train", _SAMPLES)
+    return [framing.model_input(stored, model.card.framing) for _, stored in files]
+
+
+def _answers(runtime: Runtime, model: Model, dataset: Dataset, title: str) -> dict[str, _Answer]:
+    """On the test images, by id."""
+    with progress.Bar(title, min(dataset.count("test"), _MOST_IMAGES)) as bar:
+        results = bar.track(runtime.classify(_files(model, dataset, "test", _MOST_IMAGES)))
+        return {
+            id: _Answer(
+                model.task.decided(output.probabilities[None]).tobytes(), bool(output.review)
+            )
+            for id, output in results
+        }

@@ -3,6 +3,7 @@
 import contextlib
 import sys
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from shardline import storage, tasks
 from shardline.base import machine, progress
@@ -11,23 +12,29 @@ from shardline.datasets import dataset as datasets
 from shardline.recipes import hardware, weights
 from shardline.recipes import recipe as recipes
 from shardline.records.answers import Preflight
+from shardline.records.models import Hardware, Recipe
 from shardline.settings import Model, Settings, catalog
 from shardline.training import tpu_compiler
 from shardline.training.tpu_compiler import Compiled
+
+if TYPE_CHECKING:
+    from shardline.training.lowering import Step
 
 _DEFAULT_TPU = "v5e-4"
 _DEFAULT_CLASSES = 1000
 
 
 def preflight(root: str, settings: Settings, classes: int | None = None) -> Preflight:
-    """Sizes come from the root's newest dataset, where there is one and the settings are silent."""
+    """Sizes come from the root's newest dataset, where there is one and the settings are silent.
+
+    For a small model it gives the distillation step, once the full model's has been seen to fit.
+    """
     train = settings.train
     if train.accelerator in ("cpu", "gpu"):
         raise InputError(
             f"preflight is for TPUs; set train.accelerator to one, such as {_DEFAULT_TPU}."
         )
     tpu = train.accelerator if "-" in train.accelerator else _DEFAULT_TPU
-    generation = tpu.partition("-")[0]
     chips = hardware.requested(train.model_copy(update={"accelerator": tpu}))
     dataset, images = datasets.previous(root), sys.maxsize
     size = settings.data.size(dataset.preprocessing.image_size if dataset else None)
@@ -43,7 +50,6 @@ def preflight(root: str, settings: Settings, classes: int | None = None) -> Pref
     )
     planned = recipes.resolve_and_check(settings, chips, images, choice)
     model = settings.model.named(planned.model)
-    per_core = planned.batch_size // chips.replicas
     path = _architecture(root, model)
     tpu_compiler.require()
 
@@ -51,14 +57,28 @@ def preflight(root: str, settings: Settings, classes: int | None = None) -> Pref
     machine.prepare_tensorflow()
     from shardline.training import lowering
 
+    has_several = settings.data.multi_label is True
+    task = (
+        dataset.task if dataset else tasks.named("multi_label" if has_several else "single_label")
+    )
     with storage.local_copy(path) if path else contextlib.nullcontext() as local:
-        has_several = settings.data.multi_label is True
-        task = (
-            dataset.task
-            if dataset
-            else tasks.named("multi_label" if has_several else "single_label")
-        )
-        step = lowering.Step(model, local, planned, size, classes, task)
+        full = lowering.Planned(model, local, planned)
+        step = lowering.training_step(full, size, classes, task)
+        result = _checked(step, planned, tpu, chips, size, classes)
+        if not (result.fits and recipes.is_taught(settings, planned)):
+            return result
+        lesson = recipes.for_student(planned, settings, chips, images)
+        small = lowering.Planned(settings.model.student(), None, lesson)
+        step = lowering.distillation_step(full, small, size, classes, task)
+        return _checked(step, lesson, tpu, chips, size, classes)
+
+
+def _checked(
+    step: "Step", planned: Recipe, tpu: str, chips: Hardware, size: int, classes: int
+) -> Preflight:
+    from shardline.training import lowering
+
+    generation, per_core = tpu.partition("-")[0], planned.batch_size // chips.replicas
 
     def compile(batch: int) -> Compiled:
         progress.say(f"Compiling {planned.model} for {generation} at {batch:,} images per core.")

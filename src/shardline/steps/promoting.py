@@ -159,6 +159,8 @@ def _set_baseline(run: StoredRun) -> None:
     if shard.unavailable or not (outcome and outcome.model and run.request.settings):
         return
     card = models.read(run.root, outcome.model).card
+    if card.teacher:  # Its own recipe follows from its teacher's.
+        card = models.read(run.root, card.teacher).card
     basis = Basis(
         settings=dict(parsing.flatten(run.request.settings)),
         preprocessing=card.preprocessing,

@@ -6,7 +6,7 @@ from importlib import metadata
 
 from shardline.base import progress
 from shardline.base.errors import DamagedError, InputError
-from shardline.datasets import checks, shards
+from shardline.datasets import checks, shards, unlabelled
 from shardline.datasets import dataset as datasets
 from shardline.datasets import listing as listings
 from shardline.datasets import plan as planning
@@ -114,6 +114,9 @@ def _result_for_listing(run: Run, listing: Listing) -> ScanResult:
     """A scan's result, but for where the listing is stored."""
     fingerprint = Fingerprint(images=distinct.key(listing.examples, listing.images.usable_rows()))
     data, last = run.settings.data, logs.baselines(run.root).last()
+    if data.unlabelled and run.settings.model.size == "small":
+        more = unlabelled.scan(listing, run.root, data)
+        fingerprint = fingerprint.replace(unlabelled=distinct.key(more.examples, more.images.rows))
     is_counted = data.min_changed > 1 and not run.request.force
     count = None
     if last and is_counted and fingerprint != last.fingerprint:
@@ -213,7 +216,8 @@ def _remember_glance(run: Run, listing: Listing, result: ScanResult, printed: li
     examples = listing.examples
     reasons = examples.take(examples.where("outcome", "rejected")).values("reason")
     could_mend_unseen = any(reason.startswith("unreadable") for reason in reasons)
-    if listing.state and result.fingerprint and not could_mend_unseen:
+    is_all_listed = listing.state and not run.settings.data.unlabelled
+    if is_all_listed and result.fingerprint and not could_mend_unseen:
         glance = Glance(
             settings=_glance_key(run),
             state=listing.state,

@@ -5,17 +5,19 @@ import dataclasses
 from shardline import storage
 from shardline.base import machine, progress, spreadsheet
 from shardline.base.errors import InputError
-from shardline.datasets import build, findings
+from shardline.datasets import build, findings, unlabelled
 from shardline.datasets import dataset as datasets
 from shardline.datasets import listing as listings
 from shardline.datasets.dataset import Dataset
+from shardline.datasets.listing import Listing
 from shardline.recipes import recipe as recipes
 from shardline.recipes import weights
-from shardline.records.datasets import PixelFormat
+from shardline.records.datasets import FULL_DEPTH, PixelFormat
 from shardline.records.models import Hardware
 from shardline.records.runs import ShardResult, SkippedFile
 from shardline.registry import accepted, champion, journal
 from shardline.registry.journal import Run
+from shardline.settings import catalog
 from shardline.steps import advice, choosing_size
 from shardline.steps.scanning import scan
 
@@ -40,11 +42,15 @@ def shard(run: Run) -> ShardResult:
             listing, decoded = dataclasses.replace(listing, pixel_format=files), work.decoded
             dataset, index, work = build.build(listing, run.root, run.settings, previous)
             work.decoded = max(decoded, work.decoded)
+        more = None
+        if run.settings.data.unlabelled:
+            dataset, more = _with_unlabelled(run, listing, dataset, work)
     found = findings.collect(dataset, index, listing.notes + work.notes, previous)
+    rows = [*found.rows(), *(findings.rows_of(findings.left_out(more.index())) if more else ())]
     for note in found.notes[len(listing.notes) :] if run.request.command == "run" else ():
         progress.say(f"{'Note':<10}{note}")
     storage.write(run.path("data.html"), findings.render_report(dataset, index, found))
-    storage.write(run.path("findings.csv"), spreadsheet.encode(findings.COLUMNS, found.rows()))
+    storage.write(run.path("findings.csv"), spreadsheet.encode(findings.COLUMNS, rows))
     dataset.commit(champion.current(run.root).number if is_accepted else None)
     if scanned.hardware:  # A whole run. Fetching here spares the train step's costly machine.
         fetch_weights(run, dataset, scanned.hardware)
@@ -55,6 +61,7 @@ def shard(run: Run) -> ShardResult:
         unavailable=len(work.unavailable),
         changes={kind: len(images) for kind, images in found.changes.items()},
         near_duplicates=len(found.near_duplicates),
+        unlabelled=more.manifest.counts if more else None,
         skipped=[
             SkippedFile(path=file.path, outcome=outcome, reason=reason)
             for outcome, files in found.left_out.items()
@@ -68,12 +75,45 @@ def shard(run: Run) -> ShardResult:
     )
 
 
+def _with_unlabelled(
+    run: Run, labelled: Listing, dataset: Dataset, work: build.Work
+) -> tuple[Dataset, Dataset | None]:
+    """The dataset, which now names the one without labels, and that one if it has any images."""
+    if run.request.command == "run" and run.settings.model.size != "small":
+        work.notes.append("data.unlabelled is not read: only model.size=small learns from it.")
+        return dataset, None
+    stored_alike = {
+        "validation": 0,
+        "test": 0,
+        "bit_depth": dataset.preprocessing.bit_depth or FULL_DEPTH,
+    }
+    data = run.settings.data.model_copy(update=stored_alike)
+    listing = unlabelled.scan(labelled, run.root, data)
+    if not len(listing.images):
+        work.notes.append(f"{listing.source} has no images that the source lacks.")
+        return dataset, None
+    listing = dataclasses.replace(listing, pixel_format=dataset.manifest.pixel_format)
+    previous = datasets.previous(run.root)
+    earlier = previous and datasets.find(run.root, previous.manifest.unlabelled or "none")
+    more, _, done = build.build(
+        listing, run.root, run.settings.model_copy(update={"data": data}), earlier
+    )
+    more.write_manifest()
+    work.decoded += done.decoded
+    work.dataflow += done.dataflow
+    work.unavailable |= done.unavailable
+    naming = dataset.manifest.replace(unlabelled=more.id)
+    return datasets.stage(run.root, naming, dataset.read_index()), more
+
+
 def fetch_weights(run: Run, dataset: Dataset, hardware: Hardware) -> None:
     """Of the model that training will use, so that an accelerator never waits for a hub."""
     choice = recipes.choose_model(dataset, run.settings, hardware, afresh=run.request.force)
     name = choice.model if choice else recipes.named_model(run.settings.model)
     model = run.settings.model.named(name or "")
     weights.fetch_without_keras(run.root, model)
+    if model.size == "small" and model.name not in catalog.SCRATCH:
+        weights.fetch_without_keras(run.root, model.student())
     if hardware.kind != "cpu" and weights.origin(model) and not weights.kept(run.root, model):
         machine.prepare_tensorflow()
         from shardline.training import networks

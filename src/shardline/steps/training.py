@@ -1,5 +1,7 @@
 """train: fit a model to a dataset and store it, or reuse the one that already was."""
 
+import contextlib
+import itertools
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -9,13 +11,13 @@ import pyarrow.compute as pc
 
 from shardline import storage
 from shardline.base import machine, progress
-from shardline.base.errors import InputError, ShardlineError
+from shardline.base.errors import DamagedError, InputError, ShardlineError
 from shardline.datasets import dataset as datasets
-from shardline.datasets import shards
+from shardline.datasets import shards, unlabelled
 from shardline.datasets.dataset import Dataset
 from shardline.recipes import hardware
 from shardline.recipes import recipe as recipes
-from shardline.records import keys, layout, store
+from shardline.records import keys, layout, logs, store
 from shardline.records.base import now
 from shardline.records.models import Choice, ModelCard, Recipe
 from shardline.records.runs import TrainResult
@@ -26,7 +28,7 @@ from shardline.settings import Settings
 from shardline.tasks import statistics
 
 if TYPE_CHECKING:
-    from shardline.training.trainer import Trainer
+    from shardline.training.trainer import Trained, Trainer
 
 _SAME_NETWORK = ("model", "weights", "code", "side", "head")
 
@@ -57,26 +59,75 @@ def train(run: Run, dataset_id: str | None = None) -> TrainResult:
         progress.say(f"Model: {choice.model}, because {choice.reason}.")
     _note_unused(settings, resolved)
     parent = _parent(dataset, resolved) if resolved.warm_start else None
-    key = keys.of_training(
-        dataset.manifest.content,
-        dataset.preprocessing,
-        resolved,
-        parent.id if parent else None,
-        run.id if run.request.force else "",
+    key = _key(run, dataset, dataset.manifest.content, resolved, parent)
+    trainer = Trainer(dataset, settings, resolved, devices, key, parent)
+    result = _trained(run, trainer, choice)
+    if recipes.is_taught(settings, resolved):
+        result = _trained(run, _student_of(run, trainer), choice)
+    elif settings.model.size == "small":
+        progress.say(f"{resolved.model} is small already, so it teaches no other network.")
+    return result if devices.cluster.is_chief else result.replace(model=None, folder=None)
+
+
+def _key(run: Run, dataset: Dataset, images: str, recipe: Recipe, parent: Model | None) -> str:
+    forced_by = run.id if run.request.force else ""
+    return keys.of_training(
+        images, dataset.preprocessing, recipe, parent.id if parent else None, forced_by
     )
-    if model := _reusable(run, key, devices.cluster.is_chief):
+
+
+def _trained(run: Run, trainer: "Trainer", choice: Choice | None) -> TrainResult:
+    """Its model is then the root's newest."""
+    is_chief = trainer.devices.cluster.is_chief
+    if model := _reusable(run, trainer.key, is_chief):
         result = _result(model)
         result = result.replace(reused=True, resumed_from_step=result.steps, embedded=0)
     else:
-        model = _train_and_store(
-            run, Trainer(dataset, settings, resolved, devices, key, parent), choice
-        )
-        result = _result(model)
-    if devices.cluster.is_chief:
+        result = _result(model := _train_and_store(run, trainer, choice))
+    if is_chief:
         model.commit()
-        layout.clear(run.root, f"checkpoints/{key}")
-    devices.wait_for_all_hosts()  # A host that left early would take the others down with it.
-    return result if devices.cluster.is_chief else result.replace(model=None, folder=None)
+        layout.clear(run.root, f"checkpoints/{trainer.key}")
+    trainer.devices.wait_for_all_hosts()  # A host that left early would take the others down.
+    return result
+
+
+def _student_of(run: Run, full: "Trainer") -> "Trainer":
+    """Where it begins is not in its key, so the same images never get a second lesson."""
+    from shardline.training.student_trainer import StudentTrainer
+
+    dataset, devices, more = full.dataset, full.devices, unlabelled.of_dataset(full.dataset)
+    if more:
+        shards.require_whole(run.root, more.shards())
+    images = dataset.count("train") + (more.count("train") if more else 0)
+    recipe = recipes.for_student(full.recipe, run.settings, devices.hardware, images)
+    key = _key(run, dataset, keys.digest(full.key, more and more.manifest.content), recipe, None)
+    parent = None if run.request.force else _last_student(dataset, recipe)
+    if parent:
+        progress.say(f"The small model starts from {parent.id}.")
+        recipe = recipes.for_revision(recipe)
+    teacher = models.trained_as(run.root, full.key)[0]
+    return StudentTrainer(dataset, run.settings, recipe, devices, key, parent, teacher=teacher)
+
+
+def _last_student(dataset: Dataset, planned: Recipe) -> Model | None:
+    """The champion before the newest, whose night may have been a bad one.
+
+    It must be of another dataset, or trials would each inherit from the one before.
+    """
+    root, newest = dataset.root, logs.models(dataset.root).newest_first()
+    for id in itertools.chain([champion.current(root).model], (entry.model for entry in newest)):
+        with contextlib.suppress(DamagedError):  # Or pruned.
+            if id and _has_same_network(model := models.read(root, id), dataset, planned):
+                return model.require_whole() if model.card.dataset != dataset.id else None
+    return None
+
+
+def _has_same_network(model: Model, dataset: Dataset, planned: Recipe) -> bool:
+    return (
+        all(getattr(model.card.recipe, name) == getattr(planned, name) for name in _SAME_NETWORK)
+        and model.card.task == dataset.manifest.task
+        and model.preprocessing.image_size == dataset.preprocessing.image_size
+    )
 
 
 def _reusable(run: Run, key: str, writes: bool) -> Model | None:
@@ -116,7 +167,7 @@ def _aimed(run: Run, model: Model, writes: bool) -> Model:
 def _note_unused(settings: Settings, resolved: Recipe) -> None:
     of_the_loop = ("epochs", "learning_rate", "weight_decay", "patience")
     given = [f"train.{name}" for name in of_the_loop if name in settings.train.model_fields_set]
-    if given and resolved.mode == "frozen":
+    if given and resolved.mode == "frozen" and not recipes.is_taught(settings, resolved):
         progress.say(f"A solved head has no use for {', '.join(given)}; train.fine_tune=true has.")
 
 
@@ -124,10 +175,8 @@ def _parent(dataset: Dataset, planned: Recipe) -> Model | None:
     holder = champion.model(dataset.root, champion.current(dataset.root).model)
     if holder is None:
         return None
-    theirs = holder.card.recipe
-    same = all(getattr(theirs, name) == getattr(planned, name) for name in _SAME_NETWORK)
-    same = same and holder.card.task == dataset.manifest.task
-    if same and holder.preprocessing.image_size == dataset.preprocessing.image_size:
+    holder = holder.teacher() or holder
+    if _has_same_network(holder, dataset, planned):
         progress.say(f"Starting from the champion, {holder.id}.")
         return holder
     progress.say(
@@ -180,18 +229,24 @@ def _train_and_store(run: Run, trainer: "Trainer", choice: Choice | None) -> Mod
         parts = Parts(trained.network, model.description, trained.fitted.spread)
         return model_files.write(model, parts, trained.converted, folder)
 
-    return _stored(model, write, _seen(dataset, trainer.parent))
+    return _stored(model, write, _seen(trainer, trained))
 
 
-def _seen(dataset: Dataset, parent: Model | None) -> pa.Table:
-    images = dataset.images("train", "validation")
-    own = pa.table({name: images.plain(name) for name in models.SEEN_COLUMNS})
-    if parent is None:
-        return own
-    inherited = parent.seen().select(models.SEEN_COLUMNS).replace_schema_metadata()
-    return pa.concat_tables(
-        [own, inherited.filter(pc.invert(pc.is_in(inherited["id"], own["id"])))]
-    )
+def _seen(trainer: "Trainer", trained: "Trained") -> pa.Table:
+    """With what its parent and its teacher have seen."""
+    tables = [
+        pa.table({name: images.plain(name) for name in models.SEEN_COLUMNS})
+        for images in (trainer.dataset.images("train", "validation"), trained.unlabelled)
+        if images is not None
+    ]
+    seen, lesson = pa.concat_tables(tables), trained.training.lesson
+    teacher = models.read(trainer.dataset.root, lesson.teacher) if lesson else None
+    for other in filter(None, (trainer.parent, teacher)):
+        theirs = other.seen().select(models.SEEN_COLUMNS).replace_schema_metadata()
+        seen = pa.concat_tables(
+            [seen, theirs.filter(pc.invert(pc.is_in(theirs["id"], seen["id"])))]
+        )
+    return seen
 
 
 def _stored(model: Model, write: Callable[[Path], dict[str, int]], seen: pa.Table) -> Model:

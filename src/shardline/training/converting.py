@@ -6,9 +6,11 @@ from typing import Any, NamedTuple
 import keras
 import numpy as np
 import tensorflow as tf
+from tensorflow.lite.python import convert
 
 from shardline import tasks
 from shardline.base.errors import ShardlineError, first_line
+from shardline.imaging.colour import Pixels
 from shardline.records.models import Description
 from shardline.registry import models
 from shardline.serving.familiarity import Spread
@@ -18,6 +20,10 @@ from shardline.training.losses import Tensor
 from shardline.training.networks import Network
 
 _TOLERANCE = 2e-3
+_OF_THE_HEAD = [
+    *("MEAN", "STRIDED_SLICE", "RESHAPE", "FULLY_CONNECTED", "SOFTMAX", "LOGISTIC"),
+    *("SUB", "SQUARE", "SUM", "SQRT"),
+]
 
 
 class Unconvertible(ShardlineError):
@@ -60,12 +66,37 @@ def graph(
     return Graph(built.as_graph_def(), given, outputs)
 
 
-def to_litert(source: Graph, in_eight_bits: bool = False, for_any_runtime: bool = False) -> bytes:
+def _converter(source: Graph) -> Any:
+    return tf.compat.v1.lite.TFLiteConverter(source.definition, [source.input], source.outputs)
+
+
+def to_litert(source: Graph, bits: int = 32, for_any_runtime: bool = False) -> bytes:
     """Without `for_any_runtime` it is seconds quicker, but needs a LiteRT of 2023 or later."""
-    converter = tf.compat.v1.lite.TFLiteConverter(source.definition, [source.input], source.outputs)
-    converter.optimizations = [tf.lite.Optimize.DEFAULT] if in_eight_bits else []
+    converter = _converter(source)
+    converter.optimizations = [tf.lite.Optimize.DEFAULT] if bits < 32 else []
+    converter.target_spec.supported_types = [tf.float16] if bits == 16 else []
     converter._experimental_use_buffer_offset = not for_any_runtime
     return bytes(converter.convert())
+
+
+def to_integers(source: Graph, images: list[Pixels]) -> bytes:
+    """For LiteRT, from uint8 pixels on, with ranges that suit these images.
+
+    The head stays in float. It is little work, and 8 bits would blur its probabilities.
+    """
+    spanning = images[0].copy()  # So that one step of the input is one level.
+    spanning[0, :2] = [[0], [255]]
+    converter = _converter(source)
+    converter.optimizations = [tf.lite.Optimize.DEFAULT]
+    converter.representative_dataset = lambda: (
+        [np.float32(pixels[None])] for pixels in (spanning, *images)
+    )
+    converter._experimental_calibrate_only = True
+    return bytes(
+        convert.mlir_quantize(
+            converter.convert(), denylisted_ops=_OF_THE_HEAD, input_data_type=tf.uint8
+        )
+    )
 
 
 def _checked(source: Callable[[], Graph], sample: Any, name: str, expected: Any) -> bytes:
@@ -150,19 +181,18 @@ class Parts:
         """Of each row, from the training images."""
         if self.spread is None:
             return 0 * features[:, 0]
-        whitened = (
-            features[:, self.description.summary] - self.spread.mean
-        ) @ self.spread.whitening
-        return tf.sqrt(tf.reduce_sum(whitened * whitened, 1))
+        mean, whitening = self.spread
+        whitened = (features[:, : len(mean)] - mean) @ whitening
+        return tf.sqrt(tf.reduce_sum(tf.square(whitened), 1))
 
 
 def to_onnx(source: Graph) -> Any:
     """An `onnx.ModelProto`."""
-    from tf2onnx import convert
+    from tf2onnx.convert import from_graph_def
 
     names = {tensor.name: tensor.op.name for tensor in (source.input, *source.outputs)}
     first, *others = names
-    model, _ = convert.from_graph_def(
+    model, _ = from_graph_def(
         source.definition,
         input_names=[first],
         output_names=others,

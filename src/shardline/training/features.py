@@ -1,7 +1,7 @@
 """Sends through a backbone the images whose features the root does not yet have."""
 
 import contextlib
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +13,7 @@ from shardline.base import machine, progress
 from shardline.base.errors import ShardlineError
 from shardline.datasets import stored_images
 from shardline.datasets.dataset import Dataset
+from shardline.records.datasets import Split
 from shardline.records.models import FeatureLayout, Framing, Hardware
 from shardline.registry import models
 from shardline.registry.features import FeatureStore, FeatureTable, Vectors
@@ -33,7 +34,7 @@ Parts = Iterator[tuple[Digests, Vectors]]
 
 @dataclass(frozen=True)
 class Features:
-    """Of a dataset's training and validation images, in order of id."""
+    """Of some of a dataset's images, in order of id."""
 
     images: Examples
     vectors: Vectors
@@ -68,11 +69,13 @@ class Extraction:
             each = max(each, machine.cores())
         return each * self.devices.hardware.replicas
 
-    def features(self, backbone: Any, key: str) -> Features:
+    def features(
+        self, backbone: Any, key: str, splits: Sequence[Split] = ("train", "validation")
+    ) -> Features:
         """`key` is `keys.of_features`. Without an accelerator, a job runs the served extractor."""
         images = (
-            self.dataset.images("train", "validation")
-            .only("id", "label", "group", "split", "shard")
+            self.dataset.images(*splits)
+            .only("id", "label", "group", "split", "shard", "phash", "copy_group")
             .by_id()
         )
         layout = pooling.layout_of(backbone)

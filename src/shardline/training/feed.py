@@ -1,5 +1,6 @@
 """The feed of a dataset's images, for our loop and for `shardline.load`."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, cast, get_args
 
@@ -12,6 +13,7 @@ from shardline.datasets.dataset import Dataset
 from shardline.records.datasets import SPLITS, Shard, Split
 from shardline.records.models import Framing
 from shardline.settings import Augment, Cache
+from shardline.tasks.task import PADDING
 from shardline.training import crops, losses, streams
 from shardline.training.streams import Feed, FileRange, Stream, as_written
 
@@ -19,8 +21,9 @@ _FEATURES = {
     "image/encoded": tf.io.FixedLenFeature((), tf.string),
     "image/height": tf.io.FixedLenFeature((), tf.int64),
     "image/width": tf.io.FixedLenFeature((), tf.int64),
-    "image/class/label": tf.io.VarLenFeature(tf.int64),
 }
+_LABELS = {"image/class/label": tf.io.VarLenFeature(tf.int64)}
+_ID = {"image/id": tf.io.FixedLenFeature((), tf.string)}
 _PARSE_BYTES = 1 << 20
 
 
@@ -36,34 +39,56 @@ class Options:
     hosts: int = 1
     framing: Framing | None = None
     """By default the centre, at the dataset's image size."""
+    only: Sequence[str] = ()
+    """If given, the ids of the images that are wanted. Each one's place here is its label."""
 
 
-def cache_sizes(dataset: Dataset, hosts: int, side: int = 0) -> streams.CacheSizes:
-    """Of the training and validation splits together, since both caches live at once."""
+def cache_sizes(
+    dataset: Dataset, hosts: int, side: int = 0, train_images: int = 0
+) -> streams.CacheSizes:
+    """Of the training and validation splits together, since both caches live at once.
+
+    With unlabelled images, `train_images` are more than the dataset has.
+    """
     pixels = encoded = 0.0
     growth = max(1.0, side / dataset.preprocessing.image_size) ** 2  # For a larger model input.
     for split in SPLITS[:2]:
         overhead = streams.ELEMENT_OVERHEAD * dataset.count(split)
         pixels += overhead + 3 * growth * dataset.manifest.pixels[split]
         encoded += overhead + sum(shard.bytes for shard in dataset.shards(split))
-    remote = storage.is_remote(dataset.root)
-    return streams.CacheSizes(pixels / hosts, encoded / hosts, remote)
+    share = max(1.0, train_images / max(1, dataset.count("train"))) / hosts
+    return streams.CacheSizes(share * pixels, share * encoded, storage.is_remote(dataset.root))
 
 
-def _parse(records: Any, dataset: Dataset) -> tuple[Any, ...]:
-    encoded, *sides, numbers = map(tf.io.parse_example(records, _FEATURES).get, _FEATURES)
-    targets = losses.targets_of_records(dataset.task, numbers, len(dataset.classes))
-    return encoded, *(tf.cast(side, tf.int32) for side in sides), targets
+def _parser(dataset: Dataset, only: Sequence[str]) -> Callable[[Any], tuple[Any, ...]]:
+    """From a batch of records to their images, heights, widths and labels."""
+    features = _FEATURES | (_ID if only else _LABELS)
+    if only:
+        pairs = tf.lookup.KeyValueTensorInitializer(tf.constant(only), tf.range(len(only)))
+        places = tf.lookup.StaticHashTable(pairs, PADDING, experimental_is_anonymous=True)
+
+    def parse(records: Any) -> tuple[Any, ...]:
+        encoded, *sides, last = map(tf.io.parse_example(records, features).get, features)
+        if only:
+            labels = places.lookup(last)
+        else:
+            labels = losses.targets_of_records(dataset.task, last, len(dataset.classes))
+        return encoded, *(tf.cast(side, tf.int32) for side in sides), labels
+
+    return parse
 
 
 def image_feed(dataset: Dataset, shards: list[Shard], options: Options) -> Feed:
     """Of these shards of a dataset."""
     framing = options.framing or Framing(view="centre", side=dataset.preprocessing.image_size)
     size = framing.side
-    mode = streams.resolve_cache(options.cache, cache_sizes(dataset, options.hosts, size))
+    sizes = cache_sizes(dataset, options.hosts, size, len(options.only))
+    mode = streams.resolve_cache(options.cache, sizes)
     record_bytes = max((shard.bytes / shard.records for shard in shards), default=1)
     # Results keep their order, so with one call per core a slow image would leave cores idle.
     threads = options.parallelism or 2 * machine.cores()
+
+    parse = _parser(dataset, options.only)
 
     def from_bytes(encoded: Any, height: Any, width: Any, label: Any, draw: Any = None) -> Any:
         if framing.view == "whole":
@@ -83,8 +108,9 @@ def image_feed(dataset: Dataset, shards: list[Shard], options: Options) -> Feed:
 
     def prepare(records: tf.data.Dataset) -> tf.data.Dataset:
         together = max(1, min(256, int(_PARSE_BYTES / record_bytes)))
-        parse = as_written(lambda batch: _parse(batch, dataset))
-        parsed = records.batch(together).map(parse).unbatch()
+        parsed = records.batch(together).map(as_written(parse)).unbatch()
+        if options.only:
+            parsed = parsed.filter(as_written(lambda *element: element[-1] != PADDING))
         if mode != "pixels":
             return parsed
         # Without augmentation the crop never changes, so it is what we cache.
@@ -99,6 +125,7 @@ def image_feed(dataset: Dataset, shards: list[Shard], options: Options) -> Feed:
         prepare,
         record_bytes + streams.ELEMENT_OVERHEAD,
         streams.cache_location(mode),
+        is_whole=not options.only,
     )
     plain = None if mode == "pixels" else from_bytes
     return Feed(

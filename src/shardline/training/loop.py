@@ -72,7 +72,7 @@ class Loop:
     """A model with its optimiser, and the traced functions that step it."""
 
     def __init__(self, devices: Devices, model: Any, objective: Objective) -> None:
-        self.strategy, self.model, self._objective = devices.strategy, model, objective
+        self.strategy, self.model, self.objective = devices.strategy, model, objective
         if self.strategy.num_replicas_in_sync > 1:
             _draw_apart_on_each_replica(model)
         with self.strategy.scope():
@@ -81,10 +81,7 @@ class Loop:
                 objective.steps,
                 objective.weight_decay,
                 loss_scaling=devices.policy == "mixed_float16",
-                rate_shares={
-                    v: objective.layer_decay**depth
-                    for v, depth in networks.depth_from_top(model).items()
-                },
+                rate_shares=self.rate_shares(),
             )
             self.optimizer.build(model.trainable_variables)
             # Each replica adds to its own copy, so that no step waits for a transfer to the host.
@@ -105,6 +102,11 @@ class Loop:
         ]
         """Of the batch norms that learn. Without any, there is nothing to average."""
         self.average_statistics = tf.function(self._average_on_replicas)
+
+    def rate_shares(self) -> dict[int, float]:
+        """Of the learning rate, by `id`, for the variables that do not get all of it."""
+        depths = networks.depth_from_top(self.model).items()
+        return {variable: self.objective.layer_decay**depth for variable, depth in depths}
 
     def state(self) -> dict[str, variables.Variable]:
         """The model's variables and then the optimiser's, by name.
@@ -133,12 +135,10 @@ class Loop:
 
     def train_step(self, inputs: Any, labels: Any) -> None:
         """One replica's part of one update."""
-        objective = self._objective
         with tf.GradientTape() as tape:
-            logits = self._logits(inputs, training=True)
-            each = objective.losses(logits, labels)
+            each, logits, labels = self.judged(inputs, labels)
             # Optimisers sum the replicas' gradients, so each divides by the global batch.
-            loss = tf.reduce_sum(each) / objective.batch_size
+            loss = tf.reduce_sum(each) / self.objective.batch_size
             if self.model.losses:
                 penalties = [tf.reduce_sum(tf.cast(term, tf.float32)) for term in self.model.losses]
                 loss += tf.nn.scale_regularization_loss(tf.add_n(penalties))
@@ -151,17 +151,23 @@ class Loop:
         self.optimizer.apply(gradients, trainable)
         self._add(each, logits, labels)
 
+    def judged(self, inputs: Any, labels: Any) -> tuple[Any, Any, Any]:
+        """For a training batch: each image's loss, its logits, and the label that is right."""
+        logits = self.logits(inputs, training=True)
+        return self.objective.losses(logits, labels), logits, labels
+
     def validation_step(self, inputs: Any, labels: Any) -> None:
         """Adds one replica's batch to the totals."""
-        logits = self._logits(inputs, training=False)
-        self._add(self._objective.losses(logits, labels, is_smoothed=False), logits, labels)
+        logits = self.logits(inputs, training=False)
+        self._add(self.objective.losses(logits, labels, is_smoothed=False), logits, labels)
 
-    def _logits(self, inputs: Any, training: bool) -> Any:
+    def logits(self, inputs: Any, training: bool) -> Any:
+        """In float32."""
         return tf.cast(self.model(tf.cast(inputs, tf.float32), training=training), tf.float32)
 
     def _add(self, each_loss: Any, logits: Any, labels: Any) -> None:
         is_real = (labels if labels.shape.rank == 1 else labels[:, 0]) != PADDING
-        columns = (each_loss, losses.is_right(self._objective.task, logits, labels), is_real)
+        columns = (each_loss, losses.is_right(self.objective.task, logits, labels), is_real)
         self._totals.assign_add(
             tf.reduce_sum([tf.cast(column, tf.float32) for column in columns], 1)
         )

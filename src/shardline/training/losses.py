@@ -24,7 +24,20 @@ def targets_of_records(task: Task, numbers: Tensor, classes: int) -> Tensor:
 def per_image(
     task: Task, logits: Tensor, labels: Tensor, smoothing: float, class_weights: Sequence[float]
 ) -> Tensor:
-    """The losses. No weights count as all ones; the loss of padding is 0.
+    """The losses. The loss of padding is 0."""
+    if task.name == "single_label":
+        count, is_padding = logits.shape[-1], labels == PADDING
+        targets = tf.one_hot(labels, count, 1 - smoothing + smoothing / count, smoothing / count)
+    else:
+        is_padding = labels[:, 0] == PADDING
+        targets = tf.cast(labels > 0, tf.float32) * (1 - smoothing) + smoothing / 2
+    return tf.where(is_padding, 0.0, cross_entropy(task, logits, targets, class_weights))
+
+
+def cross_entropy(
+    task: Task, logits: Tensor, targets: Tensor, class_weights: Sequence[float] = ()
+) -> Tensor:
+    """For each image, against these probabilities. No weights count as all ones.
 
     A class's weight is a handicap on its logit (Menon et al., 2021). That has the optimum of a
     weighted loss, but no rare image jolts a batch, and it still holds once all are learnt by heart.
@@ -32,13 +45,20 @@ def per_image(
     if class_weights:
         logits -= tf.math.log(tf.constant(class_weights, tf.float32))
     if task.name == "single_label":
-        count = logits.shape[-1]
-        targets = tf.one_hot(labels, count, 1 - smoothing + smoothing / count, smoothing / count)
-        losses = tf.raw_ops.SoftmaxCrossEntropyWithLogits(features=logits, labels=targets).loss
-        return tf.where(labels == PADDING, 0.0, losses)
-    targets = tf.cast(labels > 0, tf.float32) * (1 - smoothing) + smoothing / 2
-    losses = tf.nn.sigmoid_cross_entropy_with_logits(targets, logits)
-    return tf.reduce_sum(tf.where(labels == PADDING, 0.0, losses), -1)
+        return tf.raw_ops.SoftmaxCrossEntropyWithLogits(features=logits, labels=targets).loss
+    return tf.reduce_sum(tf.nn.sigmoid_cross_entropy_with_logits(targets, logits), -1)
+
+
+def probabilities(task: Task, logits: Tensor) -> Tensor:
+    """For each image and class."""
+    return tf.nn.softmax(logits) if task.name == "single_label" else tf.sigmoid(logits)
+
+
+def labels_for(task: Task, chances: Tensor) -> Tensor:
+    """The likeliest ones."""
+    if task.name == "single_label":
+        return tf.argmax(chances, -1, tf.int32)
+    return tf.cast(chances > 0.5, tf.int32)
 
 
 def is_right(task: Task, logits: Tensor, labels: Tensor) -> Tensor:

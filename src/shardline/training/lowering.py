@@ -2,16 +2,21 @@
 
 import re
 from pathlib import Path
+from typing import NamedTuple
 
+import numpy as np
 import tensorflow as tf
 
 from shardline.recipes.hardware import Cluster
 from shardline.records.models import Recipe
 from shardline.settings import Model
 from shardline.tasks.task import Task
-from shardline.training import networks
-from shardline.training.loop import Loop, objective_for
+from shardline.training import networks, pooling
+from shardline.training.distillation import Distillation, Student, Teacher
+from shardline.training.loop import Loop, Objective, objective_for
 from shardline.training.strategies import Devices
+
+_TPU = Devices(tf.distribute.get_strategy(), "tpu", Cluster())
 
 
 class NotCompilable(Exception):
@@ -19,29 +24,12 @@ class NotCompilable(Exception):
 
 
 class Step:
-    """The training step of a recipe, built once and lowered for any batch."""
+    """A loop's training step, built once and lowered for any batch."""
 
-    def __init__(
-        self,
-        model: Model,
-        weights: Path | None,
-        recipe: Recipe,
-        size: int,
-        classes: int,
-        task: Task,
-    ) -> None:
-        devices = Devices(tf.distribute.get_strategy(), "tpu", Cluster())
-        size = recipe.side or size
-        network = networks.build(model, weights, size, classes, devices.policy)
-        if recipe.mode == "frozen":  # Its two parts, as one: features, and then the head's step.
-            network.backbone.trainable = False
-        class_weights = () if recipe.class_weights == "none" else (1.0,) * classes
-        objective = objective_for(task, recipe, 1000, class_weights)
-        self.parameters = int(network.whole.count_params())
-        self._size, self._target_shape = size, task.target_shape(classes)
-        self._step = tf.function(
-            Loop(devices, network.whole, objective).train_step, jit_compile=True
-        )
+    def __init__(self, loop: Loop, side: int, target_shape: tuple[int, ...]) -> None:
+        self.parameters = int(loop.model.count_params())
+        self._size, self._target_shape = side, target_shape
+        self._step = tf.function(loop.train_step, jit_compile=True)
 
     def stablehlo(self, batch: int) -> str:
         """For so many images on one core."""
@@ -54,3 +42,40 @@ class Step:
             raise NotCompilable(str(error).strip().splitlines()[0][:400]) from error
         # TensorFlow leaves one operation outside StableHLO. Converting to the same type equals it.
         return re.sub(r"\bmhlo\.copy\b", "stablehlo.convert", text)
+
+
+class Planned(NamedTuple):
+    """A network that a run would train. `weights` is a local copy, if there is one."""
+
+    model: Model
+    weights: Path | None
+    recipe: Recipe
+
+
+def training_step(planned: Planned, size: int, classes: int, task: Task) -> Step:
+    """Of the full model."""
+    recipe, side = planned.recipe, planned.recipe.side or size
+    network = networks.build(planned.model, planned.weights, side, classes, _TPU.policy)
+    if recipe.mode == "frozen":  # Its two parts, as one: features, and then the head's step.
+        network.backbone.trainable = False
+    loop = Loop(_TPU, network.whole, _objective(recipe, classes, task))
+    return Step(loop, side, task.target_shape(classes))
+
+
+def distillation_step(full: Planned, small: Planned, size: int, classes: int, task: Task) -> Step:
+    """Both networks are in it. What they start from does not change what is compiled."""
+    side, dice = small.recipe.side or size, np.random.default_rng(0)
+    halves = networks.build(full.model, full.weights, side, classes, "float32").halves(side)
+    layout = pooling.layout_of(halves[0])
+    features = dice.random((8, halves[0].output_shape[1]), np.float32)
+    teacher = Teacher.fit(task, halves, features[:, : layout and layout.summary])
+    network = networks.build(small.model, None, side, classes, _TPU.policy)
+    own = dice.random((8, network.backbone.output_shape[1]), np.float32)
+    student = Student(network, own, np.asarray(teacher.from_features(features)), task)
+    loop = Distillation(_TPU, student, _objective(small.recipe, classes, task), teacher)
+    return Step(loop, side, ())
+
+
+def _objective(recipe: Recipe, classes: int, task: Task) -> Objective:
+    class_weights = () if recipe.class_weights == "none" else (1.0,) * classes
+    return objective_for(task, recipe, 1000, class_weights)

@@ -91,7 +91,7 @@ def network(model: Model) -> Network:
 
 def _read_keras(model: Model, file: str) -> Any:
     recipe = model.card.recipe
-    if catalog.kind(recipe.model) == "hub":
+    if catalog.kind(recipe.model) == "hub" and recipe.model != catalog.SMALL:
         import keras_hub  # noqa: F401 - It registers its layers.
     with storage.local_copy(file) as path:
         try:

@@ -20,7 +20,7 @@ from shardline.heads.head import Head
 from shardline.recipes import user_code, weights
 from shardline.recipes.weights import origin
 from shardline.settings import Model, catalog
-from shardline.training import pooling
+from shardline.training import efficientnet_lite, pooling
 
 _WIDEST_FEATURES = 2048
 
@@ -204,10 +204,16 @@ def _save_preset(preset: str, folder: Path) -> None:
 def _backbone_features(model: Model, path: Path | None, images: Any) -> Any:
     """One vector per image. `path` is a local copy of the weights; None starts at random."""
     build = _from_hub if catalog.kind(model.name) == "hub" else _from_application
-    output = build(model, path, images)
+    output = (_small if model.name == catalog.SMALL else build)(model, path, images)
     if len(output.shape) == 4:
         return pooling.averaged(output)
     return output[:, 0] if len(output.shape) == 3 else output  # A transformer's class token.
+
+
+def _small(model: Model, path: Path | None, images: Any) -> Any:
+    scaled = layers.Rescaling(*_normalising(_IMAGENET["mean"], _IMAGENET["std"]))(images)
+    with weights.explaining_failure(model):
+        return efficientnet_lite.grid(scaled, path)
 
 
 def _from_application(model: Model, path: Path | None, images: Any) -> Any:

@@ -158,6 +158,8 @@ class Stream:
     element_bytes: float
     cache: str | None
     """None for no cache, the empty string for memory, otherwise a file name."""
+    is_whole: bool = True
+    """Whether every record becomes an element. Keras's `fit` wants to know their number."""
 
     def __post_init__(self) -> None:
         self.count = sum(piece.take for piece in self.pieces)
@@ -184,9 +186,10 @@ class Stream:
         )
 
     def _read(self, shuffled: bool = False, seed: Any = None) -> tf.data.Dataset:
-        records = self.records(shuffled, seed)
         # A file with fewer records than promised is an error, never a short epoch.
-        return self.prepare(records).apply(tf.data.experimental.assert_cardinality(self.count))
+        complete = tf.data.experimental.assert_cardinality(self.count)
+        elements = self.prepare(self.records(shuffled, seed).apply(complete))
+        return elements.apply(complete) if self.is_whole else elements
 
     def in_order(self) -> tf.data.Dataset:
         """Each element once, always in the same order."""

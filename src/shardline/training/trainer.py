@@ -18,11 +18,12 @@ from shardline.heads.linear import MOST_HELD_OUT, Solved
 from shardline.heads.loss import Loss
 from shardline.recipes import recipe as recipes
 from shardline.records import keys
-from shardline.records.datasets import Split
+from shardline.records.datasets import Shard, Split
 from shardline.records.models import (
     Epoch,
     FineTuning,
     Framing,
+    Lesson,
     PhaseName,
     Recipe,
     SolvedHead,
@@ -33,6 +34,7 @@ from shardline.registry.models import Model
 from shardline.settings import Model as ModelSettings
 from shardline.settings import Settings
 from shardline.table.columnar import Mask
+from shardline.table.examples import Examples
 from shardline.table.images import lots
 from shardline.training import feed as feeds
 from shardline.training import fit as fitting
@@ -60,10 +62,12 @@ class Trained:
     fitted: held_out.Fitted
     converted: bytes | None
     """Its backbone for LiteRT, if that is at hand."""
+    unlabelled: Examples | None
+    """The images that it learnt from besides the dataset's."""
 
 
 @dataclass
-class _Progress:
+class Learnt:
     """Filled in as training goes; a part that did not run leaves its default."""
 
     feature_keys: list[str] = field(default_factory=list)
@@ -73,6 +77,8 @@ class _Progress:
     """Set if the backbone stays frozen."""
     fit: Fit | None = None
     fine_tuning: FineTuning | None = None
+    lesson: Lesson | None = None
+    unlabelled: Examples | None = None
 
 
 @dataclass(frozen=True)
@@ -87,6 +93,8 @@ class Trainer:
     """Names this training, so that a later attempt finds its checkpoints."""
     parent: Model | None = None
     """The model to begin from."""
+    spread_width: int | None = None
+    """So many of its features tell familiar images; by default the whole summary."""
 
     @property
     def backbone_version(self) -> str:
@@ -99,7 +107,8 @@ class Trainer:
         return self.recipe.framing(self.dataset.preprocessing)
 
     @property
-    def _model(self) -> ModelSettings:
+    def network_settings(self) -> ModelSettings:
+        """Those that its network is built from."""
         return self.settings.model.named(self.recipe.model)
 
     def features_key(self, policy: str, version: str = "") -> str:
@@ -110,7 +119,7 @@ class Trainer:
     @contextlib.contextmanager
     def pretrained_weights(self) -> Iterator[Path | None]:
         """A local copy, or None for a model that has none."""
-        root, model = self.dataset.root, self._model
+        root, model = self.dataset.root, self.network_settings
         if self.devices.cluster.is_chief:
             networks.fetch_weights(root, model)
         self.devices.wait_for_all_hosts()  # The others use the chief's copy.
@@ -123,11 +132,11 @@ class Trainer:
         size, classes = self.framing.side, classes or len(self.dataset.classes)
         # tf.data cannot take a tensor for a seed while the global seed is 0.
         keras.utils.set_random_seed(self.recipe.seed + 1)
-        return networks.build(self._model, weights, size, classes, policy)
+        return networks.build(self.network_settings, weights, size, classes, policy)
 
     def train(self) -> Trained:
         """It goes on from the newest checkpoint."""
-        devices, done = self.devices, _Progress()
+        devices, done = self.devices, Learnt()
         with self.pretrained_weights() as weights, explaining_errors(self.dataset.root):
             with devices.strategy.scope():
                 built = self.build(weights, devices.policy)
@@ -141,10 +150,7 @@ class Trainer:
                     self.dataset.classes,
                     lambda classes: self.build(None, "float32", classes).whole,
                 )
-            if self.recipe.mode == "scratch":
-                done.fit = self._fit(built)
-            else:
-                built = self._solve_and_fine_tune(built, done)
+            built = self.learn(built, done)
             if done.frozen_features and done.out_of_fold:
                 computed, key = done.frozen_features, self.features_key("float32")
                 answers = done.out_of_fold
@@ -152,14 +158,31 @@ class Trainer:
                 computed, key = self._own_features(built, done.feature_keys)
                 answers = held_out.on_validation(built.halves(self.framing.side)[1], computed)
             target, is_frozen = self.settings.review.precision, done.out_of_fold is not None
-            fitted = held_out.fit(self.dataset, computed, answers, target, is_frozen)
+            narrowed = replace(computed, vectors=computed.vectors[:, : self.spread_width])
+            fitted = held_out.fit(self.dataset, narrowed, answers, target, is_frozen)
             if devices.policy != "float32" or devices.hardware.replicas > 1:
                 built = self._in_float32(built, weights)
         history: dict[PhaseName, list[Epoch]] = {}
         if done.fit:
             history["model"] = list(done.fit.position.history)
         summary = self._summary(done, fitted)
-        return Trained(built, summary, history, key, done.feature_keys, fitted, computed.converted)
+        return Trained(
+            built,
+            summary,
+            history,
+            key,
+            done.feature_keys,
+            fitted,
+            computed.converted,
+            done.unlabelled,
+        )
+
+    def learn(self, built: Network, done: Learnt) -> Network:
+        """The network with what it has learnt."""
+        if self.recipe.mode != "scratch":
+            return self._solve_and_fine_tune(built, done)
+        done.fit = self._fit_to_labels(built)
+        return built
 
     def _in_float32(self, trained: Network, weights: Path | None) -> Network:
         built = self.build(weights, "float32")
@@ -169,7 +192,7 @@ class Trainer:
         variables.assign(built.whole.weights, variables.read(trained.whole.weights))
         return built
 
-    def _summary(self, done: _Progress, fitted: held_out.Fitted) -> Training:
+    def _summary(self, done: Learnt, fitted: held_out.Fitted) -> Training:
         solved, tuning, computed = done.solved_head, done.fine_tuning, done.frozen_features
         summary = Training(
             batch_size=self.recipe.batch_size,
@@ -180,6 +203,7 @@ class Trainer:
             tensorboard=f"tensorboard/{self.key}",
             solved_head=solved,
             fine_tuning=tuning,
+            lesson=done.lesson,
             validation=fitted.validation,
             out_of_fold=fitted.overall if done.out_of_fold else None,
         )
@@ -211,31 +235,32 @@ class Trainer:
         version = keys.of_weights(variables.read(backbone.weights))
         stored, exact = (self.features_key(p, version) for p in (self.devices.policy, "float32"))
         used_keys.append(stored)
-        extraction = replace(self._extraction, fitting_batch=self.recipe.batch_size)
+        extraction = replace(self.extraction, fitting_batch=self.recipe.batch_size)
         return extraction.features(backbone, stored), exact
 
     @property
-    def _extraction(self) -> Extraction:
+    def extraction(self) -> Extraction:
+        """How the dataset's images go through its network."""
         return Extraction(self.dataset, self.framing, self.devices, self.settings, self._threads)
 
-    def _solve_and_fine_tune(self, built: Network, done: _Progress) -> Network:
+    def _solve_and_fine_tune(self, built: Network, done: Learnt) -> Network:
         """Fine-tuning is kept only if it beats the frozen backbone on the validation images."""
         done.feature_keys.append(key := self.features_key(self.devices.policy))
-        computed = done.frozen_features = self._extraction.features(built.backbone, key)
+        computed = done.frozen_features = self.extraction.features(built.backbone, key)
         is_validation = computed.images.where("split", "validation")
         if self.recipe.mode == "fine_tune" and not is_validation.any():
             progress.say(
                 "There are no validation images to judge fine-tuning by, so it is left out."
             )
         elif self.recipe.mode == "fine_tune":
-            rows, loss = np.flatnonzero(is_validation)[:MOST_HELD_OUT], self._loss
+            rows, loss = np.flatnonzero(is_validation)[:MOST_HELD_OUT], self.loss
             judged = computed.images.take(rows)
             labels = self.dataset.targets(judged)
             start, built = self._solve(built, computed, ~is_validation)
             frozen = loss.calibrate(held_out.logits_of(built.head, computed.whole(rows)), labels)
             before = variables.read(built.backbone.weights)
-            done.fit = self._fit(built)
-            tuned = loss.calibrate(self._extraction.outputs(built.whole, judged), labels)
+            done.fit = self._fit_to_labels(built)
+            tuned = loss.calibrate(self.extraction.outputs(built.whole, judged), labels)
             # Accuracy would let common classes outvote the user's weights, and ignores ranking.
             kept = (
                 tuned.loss < frozen.loss
@@ -263,7 +288,7 @@ class Trainer:
         rows, targets = np.flatnonzero(chosen), self.dataset.targets(images)
         problem = linear.problem_for(computed.vectors, rows, targets, lots(images), classes)
         layout = pooling.layout_of(built.backbone)
-        solved = choosing.best(problem, layout, computed.whole, self._loss, self.recipe.seed)
+        solved = choosing.best(problem, layout, computed.whole, self.loss, self.recipe.seed)
         return solved, self._with_head(built, solved.head)
 
     def _with_head(self, built: Network, head: Head) -> Network:
@@ -271,7 +296,8 @@ class Trainer:
             return networks.with_head(built.backbone, head)
 
     @property
-    def _loss(self) -> Loss:
+    def loss(self) -> Loss:
+        """What its head is solved and calibrated by."""
         weights = recipes.class_weights(self.dataset, self.recipe.class_weights)
         is_halfway = self.recipe.class_weights == "auto"
         return Loss(self.dataset.task, weights, self.recipe.label_smoothing, is_halfway)
@@ -280,24 +306,33 @@ class Trainer:
     def _threads(self) -> int:
         return 0 if self.settings.train.parallelism == "auto" else self.settings.train.parallelism
 
-    def image_inputs(self) -> Inputs:
-        """The dataset's images, augmented for training."""
+    def image_inputs(self, only: Sequence[str] = (), extra: Sequence[Shard] = ()) -> Inputs:
+        """The dataset's images, augmented for training. That also takes `extra` and `only`."""
 
         def feed(split: Split, host: int, hosts: int) -> Feed:
-            augment = self.recipe.augment if split == "train" else "none"
+            shards = self.dataset.shards(split)
             options = feeds.Options(
-                self.settings.train.cache, augment, self._threads, host, hosts, self.framing
+                self.settings.train.cache, "none", self._threads, host, hosts, self.framing
             )
-            return feeds.image_feed(self.dataset, self.dataset.shards(split), options)
+            if split == "train":
+                shards += extra
+                options = replace(options, augment=self.recipe.augment, only=only)
+            return feeds.image_feed(self.dataset, shards, options)
 
-        counts = self.dataset.count("train"), self.dataset.count("validation")
+        counts = len(only) or self.dataset.count("train"), self.dataset.count("validation")
         return Inputs(feed, *counts, self.recipe.batch_size, self.recipe.seed)
 
     def objective(self, steps: int) -> Objective:
         """For a training of so many steps."""
-        return objective_for(self.dataset.task, self.recipe, steps, self._loss.class_weights)
+        return objective_for(self.dataset.task, self.recipe, steps, self.loss.class_weights)
 
-    def _fit(self, built: Network) -> Fit:
+    def _fit_to_labels(self, built: Network) -> Fit:
+        inputs = self.image_inputs()
+        objective = self.objective(self.recipe.epochs * inputs.steps_per_epoch)
+        return self.fit("Train model", Loop(self.devices, built.whole, objective), inputs)
+
+    def fit(self, title: str, loop: Loop, inputs: Inputs) -> Fit:
+        """Runs the loop for the recipe's epochs, from its newest checkpoint."""
         root, writes = self.dataset.root, self.devices.cluster.is_chief
 
         def after_epoch(history: Sequence[Epoch]) -> None:
@@ -306,12 +341,10 @@ class Trainer:
                     storage.join(root, "tensorboard", self.key, "model"), history
                 )
 
-        inputs, epochs = self.image_inputs(), self.recipe.epochs
-        loop = Loop(self.devices, built.whole, self.objective(epochs * inputs.steps_per_epoch))
         checkpoints = Checkpoints(root, f"checkpoints/{self.key}/model", writes)
         # A pretrained network's loss rises with its confidence, which is calibrated afterwards.
         keeps_last = self.recipe.mode != "scratch" and not self.recipe.patience
-        phase = Phase("Train model", loop, inputs, epochs, checkpoints, after_epoch, keeps_last)
+        phase = Phase(title, loop, inputs, self.recipe.epochs, checkpoints, after_epoch, keeps_last)
         fitted = Fit(phase, self.devices, self.settings.train)
         fitted.run()
         return fitted

@@ -1,0 +1,42 @@
+"""The images of `data.unlabelled`: a dataset with no classes, which a labelled one names."""
+
+import numpy as np
+
+from shardline import storage, tasks
+from shardline.base.errors import NeedsChoice
+from shardline.datasets import dataset as datasets
+from shardline.datasets import listing as listings
+from shardline.datasets.dataset import Dataset
+from shardline.datasets.listing import Listing
+from shardline.settings import Data
+from shardline.sources import reading
+from shardline.table.columnar import Coded
+from shardline.table.images import Images
+
+IN_SOURCE = "it is in the source too"
+
+
+def scan(labelled: Listing, root: str, settings: Data) -> Listing:
+    """All are for training, but for those that the source has."""
+    path = storage.absolute(settings.unlabelled)
+    found = reading.without_labels(path, root, settings)
+    examples = listings.identified(found.examples, found.base, root)
+    is_open = examples.where("outcome", "")
+    is_known = is_open & (labelled.images.find(examples.digests("id")) >= 0)
+    inner = path.removeprefix(storage.join(labelled.source, ""))
+    if inner != path and is_known.any() and is_known[is_open].all():
+        raise NeedsChoice(
+            "data.unlabelled lies within the source, which would give its images a label.",
+            {"data.exclude": [*settings.exclude, f"{inner}/"]},
+        )
+    examples = examples.settled(np.flatnonzero(is_known), "ignored", IN_SOURCE)
+    for column in ("split", "given_split"):
+        examples = examples.with_column(column, Coded(np.zeros(len(examples), np.int8), ["train"]))
+    task, images = tasks.named("multi_label"), Images.among(examples)
+    return Listing(path, found.base, [], examples, images, "", task, None, is_for_training=False)
+
+
+def of_dataset(dataset: Dataset) -> Dataset | None:
+    """None if it was sharded without any."""
+    id = dataset.manifest.unlabelled
+    return datasets.read(dataset.root, id) if id else None

@@ -1,0 +1,185 @@
+"""`model.size=small`: a student with random weights, taught by a small model of the user's."""
+
+import dataclasses
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from PIL import Image
+from safetensors.numpy import save_file
+
+import shardline
+from shardline.datasets import dataset as datasets
+from shardline.recipes.hardware import Cluster
+from shardline.registry import models
+from shardline.settings import parsing
+from shardline.steps import comparing, exporting, maintaining
+from shardline.training import efficientnet_lite, strategies
+from tests import helpers
+from tests.helpers import COLOURS, put
+
+pytestmark = pytest.mark.slow
+
+SIZE = {"size": (48, 40)}
+
+
+@pytest.fixture(scope="module")
+def small(tmp_path_factory):
+    """Settings, with random weights in the names and shapes of timm's file."""
+    folder, dice, tensors = tmp_path_factory.mktemp("lite"), np.random.default_rng(0), {}
+
+    def add(name, norm, outputs, inputs, kernel=1, gain=1.0):
+        spread = gain * (2 / (inputs * kernel**2)) ** 0.5
+        tensors[f"{name}.weight"] = dice.normal(0, spread, (outputs, inputs, kernel, kernel))
+        for part, value in (("weight", 1), ("bias", 0), ("running_mean", 0), ("running_var", 1)):
+            tensors[f"{norm}.{part}"] = np.full(outputs, value)
+
+    add("conv_stem", "bn1", 32, 3, 3)
+    add("blocks.0.0.conv_dw", "blocks.0.0.bn1", 32, 1, 3)
+    add("blocks.0.0.conv_pw", "blocks.0.0.bn2", width := 16, 32)
+    for stage, (blocks, kernel, _, channels) in enumerate(efficientnet_lite.STAGES[1:], 1):
+        for block in range(blocks):
+            at = f"blocks.{stage}.{block}"
+            add(f"{at}.conv_pw", f"{at}.bn1", 6 * width, width)
+            add(f"{at}.conv_dw", f"{at}.bn2", 6 * width, 1, kernel)
+            add(f"{at}.conv_pwl", f"{at}.bn3", channels, 6 * width, gain=0.2 if block else 1)
+            width = channels
+    add("conv_head", "bn2", 1280, width)
+    save_file({name: np.float32(v) for name, v in tensors.items()}, folder / "model.safetensors")
+    (folder / "config.json").write_text("{}")
+    settings = {"model.size": "small", "model.small_weights": str(folder), "data.image_size": 40}
+    return helpers.LINEAR | settings | {"train.epochs": 5, "train.batch_size": 16}
+
+
+@dataclasses.dataclass
+class Night:
+    source: Path
+    root: Path
+    settings: dict
+    ended: dict
+
+
+@pytest.fixture(scope="module")
+def first(tmp_path_factory, small):
+    """Among its unlabelled images are a bad file, labelled ones, and copies of test images."""
+    folder = tmp_path_factory.mktemp("night")
+    source, more = folder / "source", helpers.make_source(folder / "more", 10, **SIZE)
+    helpers.make_source(source / "train", 30, **SIZE)
+    helpers.make_source(source / "test", 10, **SIZE)
+    put(more / "bad.jpg", b"\xff\xd8\xff no image")
+    shutil.copy(source / "test/red/0.png", more / "same.png")
+    Image.open(source / "test/red/2.png").save(more / "again.jpg", quality=95)
+    Image.open(source / "test/blue/0.png").resize((96, 80)).save(more / "larger.png")
+    settings = small | {"data.unlabelled": str(more), "data.validation": 0.2}
+    return Night(source, folder / "root", settings, helpers.run(source, folder / "root", settings))
+
+
+def test_the_student_is_promoted_and_both_models_are_measured(first):
+    assert first.ended["status"] == "promoted"
+    full, student = first.ended["evaluation"]["teacher_and_student"]
+    assert (full["name"], student["name"]) == ("user_models:linear", "efficientnet_lite0")
+    assert full["model"] == first.ended["training"]["lesson"]["teacher"]
+    assert min(full["accuracy"], student["accuracy"]) > 0.9
+    assert full["size_bytes"] < 1e6 < student["size_bytes"] < 16e6
+
+    (why,) = shardline.Classifier.load(first.root).explain(first.source / "test/red/0.png")
+    assert (why.label, why.heat.max()) == ("red", 1)
+    assert models.load(str(first.root)).card.review.held_out
+    assert not maintaining.verify(str(first.root)).damaged
+
+
+def test_every_unlabelled_file_is_accounted_for_and_no_copy_of_a_test_image_is_used(first):
+    counts = {"found": 34, "written": 32, "duplicate": 0, "rejected": 1, "ignored": 1}
+    assert first.ended["dataset"]["unlabelled"] == counts
+    assert "bad.jpg" in (first.root / first.ended["dataset"]["findings"]).read_text()
+    more = datasets.read(str(first.root), datasets.load(str(first.root)).manifest.unlabelled)
+    seen = set(models.load(str(first.root)).seen()["id"].to_pylist())
+    unused = {image.path for image in more.images("train") if image.id not in seen}
+    assert unused >= {"again.jpg", "larger.png"}
+    assert len(unused) == first.ended["training"]["lesson"]["look_alikes"] < 6
+
+
+def test_the_feed_yields_only_the_wanted_images_with_their_places(first):
+    from shardline.training import feed
+
+    dataset = datasets.load(str(first.root))
+    wanted = list(dataset.images("train"))[::7]
+    options = feed.Options(only=[image.id for image in wanted])
+    ((pixels, places),) = feed.image_feed(dataset, dataset.shards("train"), options).in_order(99)
+    assert sorted(places.numpy()) == list(range(len(wanted)))
+    colours = [("red", "green", "blue")[n] for n in pixels.numpy().mean((1, 2)).argmax(1)]
+    assert colours == [wanted[place].label for place in places.numpy()]
+
+
+def test_a_later_night_starts_from_the_student_and_decodes_only_what_is_new(first, tmp_path):
+    root = shutil.copytree(first.root, tmp_path / "root")
+    more = shutil.copytree(first.settings["data.unlabelled"], tmp_path / "more")
+    settings = first.settings | {"data.unlabelled": str(more), "retention.days": 0}
+    assert helpers.run(first.source, root, settings)["status"] == "unchanged"
+    helpers.make_source(more, 2, start=50, **SIZE)
+    later = helpers.run(first.source, root, settings)
+    assert later["dataset"]["decoded"] == 6
+    before, now = first.ended["training"], later["training"]
+    assert (now["parent"], now["epochs"]) == (before["model"], 1)
+    assert now["lesson"]["teacher"] == before["lesson"]["teacher"]
+
+    helpers.age(root)
+    maintaining.prune(str(root), parsing.build(settings).retention, dry_run=False)
+    assert helpers.train(root, settings)["reused"]
+    assert maintaining.verify(str(root)).ok
+
+
+def test_compare_adds_the_champion_with_its_share_to_review(first):
+    teacher = first.ended["training"]["lesson"]["teacher"]
+    board = comparing.stored(str(first.root), [teacher])
+    assert {(entry.mode, entry.champion) for entry in board.models} == {
+        ("scratch", False),
+        ("taught", True),
+    }
+    assert [entry.review_share for entry in board.models] == [1, 1]  # Too few to promise 95%.
+
+
+def test_its_exports_are_small_and_one_computes_in_integers(first, tmp_path):
+    from ai_edge_litert.interpreter import Interpreter
+
+    plain = exporting.export(str(first.root), str(tmp_path / "a.tflite"), "litert")
+    assert (plain.bits, plain.agreement) == (8, 1)
+    assert plain.bytes < 5e6
+    command = "export", "--root", first.root, "--integer", "-o", tmp_path / "b.tflite"
+    assert helpers.cli_json(*command)["is_integer"]
+    interpreter = Interpreter(str(tmp_path / "b.tflite"))
+    (given,), tensors = interpreter.get_input_details(), interpreter.get_tensor_details()
+    assert (given["dtype"], given["quantization"]) == (np.uint8, (1, 0))
+    assert {t["dtype"] for t in tensors if len(t["shape"]) == 4} == {np.uint8, np.int8}
+    photos = [first.source / f"test/{name}/0.png" for name in COLOURS]
+    answers = shardline.Classifier.load(tmp_path / "b.tflite").predict(photos)
+    assert [answer.label for answer in answers] == list(COLOURS)
+
+
+def test_on_an_accelerator_the_teacher_sees_each_view_of_several_labels(
+    first, root, tmp_path, tiny_dinov2, monkeypatch
+):
+    class InFloat32(strategies.Devices):
+        """A CPU that is declared to be a GPU. It would take minutes in float16."""
+
+        policy = "float32"
+
+    as_gpu = InFloat32(tf.distribute.get_strategy(), "gpu", Cluster())
+    monkeypatch.setattr(strategies, "connect", lambda _: as_gpu)
+    settings = first.settings | tiny_dinov2 | {"train.fine_tune": False, "data.unlabelled": ""}
+    ended = helpers.run(first.source, root, settings | {"data.multi_label": True})
+    card = models.load(str(root)).card
+    assert (card.training.accelerator, card.task) == ("gpu", "multi_label")
+    assert ended["evaluation"]["accuracy"] > 0.8
+
+
+def test_unlabelled_images_within_the_source_are_refused_with_advice_that_works(source, root):
+    helpers.make_source(source / "new", 4, {"": (9, 99, 99)})
+    flags = helpers.flags(helpers.SMALL | {"data.unlabelled": str(source / "new")})
+    refusal = helpers.cli("shard", source, "--root", root, *flags, status=2).stderr
+    advised = refusal.splitlines()[-1].split()[1:]
+    result = json.loads(helpers.cli(*(word.strip("'") for word in advised), "--json").stdout)
+    assert (result["classes"], result["unlabelled"]["written"]) == (list(COLOURS), 4)
