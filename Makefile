@@ -9,7 +9,7 @@ ENGINE ?= docker
 KINDS ?= cpu tpu dataflow serving
 TAG ?= latest
 
-.PHONY: help install demo test test-slow tpu-compiler mediapipe lint bench format pins dist check-wheel images push check-images
+.PHONY: help install demo test test-slow tpu-compiler mediapipe mlflow lint bench format pins dist check-wheel images push check-images
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  %-14s %s\n", $$1, $$2}' Makefile
@@ -43,6 +43,10 @@ mediapipe: $(READY) ## Install MediaPipe, on which a test tries the LiteRT expor
 	$(BIN)/uv pip install --quiet --python build/mediapipe \
 	  absl-py attrs flatbuffers matplotlib 'numpy<2' opencv-python-headless 'protobuf<5'
 
+mlflow: $(READY) ## Install MLflow's server, to which a test logs a run
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python build/mlflow
+	$(BIN)/uv pip install --quiet --python build/mlflow mlflow==$$(sed -n 's/^mlflow-skinny==//p' requirements/dev.txt)
+
 # mypy and import-linter cannot follow setup.py's mapping, so they get the package as installed.
 lint: $(READY) ## Check style, types and the direction of imports
 	$(BIN)/ruff check .
@@ -61,7 +65,7 @@ format: $(READY) ## Format the code and fix what ruff can
 
 pins: ## Rewrite requirements/*.txt; ARGS=--upgrade moves to newer versions
 	$(COMPILE) --universal --all-extras pyproject.toml requirements/dev.in -o requirements/dev.txt $(ARGS)
-	$(FOR_IMAGE) requirements/cpu.in --override requirements/overrides.in -o requirements/cpu.txt
+	$(FOR_IMAGE) --extra mlflow requirements/cpu.in --override requirements/overrides.in -o requirements/cpu.txt
 	$(FOR_LINUX) requirements/serving.in requirements/image.in -o requirements/serving.txt
 	$(FOR_IMAGE) requirements/gpu.in -o requirements/gpu.txt
 	$(FOR_IMAGE) requirements/tpu.in --override requirements/overrides.in -o requirements/tpu.txt

@@ -11,5 +11,5 @@ for package, folder in MAPPED.items():
 setup(
     packages=packages,
     package_dir={"shardline": "src/shardline", **MAPPED},
-    package_data={"": ["py.typed", "*.html", "*.css"]},
+    package_data={"": ["py.typed", "*.html", "*.css", "*.js"]},
 )

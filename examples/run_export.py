@@ -65,6 +65,11 @@ def answer(outputs, description):
         applies, confidence = [probabilities.argmax()], probabilities.max()
     least, most = description["least_confidence"], description["most_distance"] or np.inf
     needs_review = least is None or confidence < least or outputs["distance"][0] > most
+    for watch in description.get("watches", ()):
+        is_likely = (
+            probabilities[np.isin(classes, watch["classes"])].sum() >= watch["least_probability"]
+        )
+        needs_review |= is_likely and not np.isin(classes[applies], watch["classes"]).any()
     return {"labels": classes[applies].tolist(), "needs_review": bool(needs_review)}
 
 

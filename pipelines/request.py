@@ -9,7 +9,7 @@ from shardline.base import placeholders, progress
 from shardline.recipes import weights
 from shardline.records.base import ONLY_IF_SET, Record
 from shardline.registry import journal
-from shardline.settings import Settings
+from shardline.settings import Settings, schema
 
 
 @dataclass(frozen=True)
@@ -24,9 +24,21 @@ class Request:
 
     def other_inputs(self) -> dict[str, str]:
         """By key, the paths that its settings tell the steps to read."""
-        unlabelled = self.settings.data.unlabelled
-        paths = weights.own_paths(self.settings.model)
-        return paths | ({"data.unlabelled": unlabelled} if unlabelled else {})
+        webhook = self.settings.notify.webhook
+        paths = {
+            **weights.own_paths(self.settings.model),
+            "data.unlabelled": self.settings.data.unlabelled,
+            "notify.webhook": "" if schema.is_secret(webhook) else webhook,
+        }
+        return {key: path for key, path in paths.items() if path}
+
+    def about_secrets(self) -> list[str]:
+        """Why it could not run on a service, which would store a secret with the job."""
+        problem = (
+            "notify.webhook would be stored with the job. Put the address into a file that the "
+            "steps can read, and set notify.webhook to that file's whole path or URI."
+        )
+        return [problem] if schema.is_secret(self.settings.notify.webhook) else []
 
     def parameters(self) -> dict[str, Any]:
         """The settings are not among them: they are compiled in, as the spec's defaults."""

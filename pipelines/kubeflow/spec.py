@@ -107,6 +107,7 @@ def problems(request: Request) -> Iterator[str]:
         ):
             where = f"below {mount}" if mount else "on a kubeflow.volume=CLAIM:/mount/path"
             yield f"{name} must be in a bucket or {where}, since steps share no disk; got {path}."
+    yield from request.about_secrets()
     kind = hardware.requested(settings.train).kind
     if kind == "tpu":
         yield "On a cluster, train.accelerator is cpu or gpu."

@@ -66,7 +66,7 @@ def check(request: Request) -> None:
                 machine_for(step, settings)
             except InputError as error:
                 problems.append(str(error))
-    problems += _about_reaching(vertex)
+    problems += [*_about_reaching(vertex), *request.about_secrets()]
 
     paths = {"The source": request.source, "--root": request.root} | request.other_inputs()
     problems += [

@@ -35,6 +35,8 @@ OTHER_VALUES = {
     "model.name": "xception",
     "model.weights": "none",
     "model.size": "small",
+    "review.recall": {"a": 0.9},
+    "tracking.mlflow": "http://localhost:5000",
     "model.view": "centre",
     "train.augment": "crop",
     "train.cache": "none",

@@ -7,6 +7,7 @@ import shlex
 from collections.abc import Iterable, Mapping
 
 _EXTRAS = {
+    "mlflow": ("mlflow",),
     "onnx": ("onnxruntime", "tf2onnx"),
     "s3": ("boto3",),
     "vertex": ("google_cloud_pipeline_components", "google.cloud.aiplatform", "apitools"),

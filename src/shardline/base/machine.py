@@ -5,6 +5,7 @@ import collections
 import contextlib
 import ctypes
 import gc
+import getpass
 import itertools
 import math
 import os
@@ -172,3 +173,11 @@ def prepare_tensorflow() -> None:
     os.environ["KERAS_BACKEND"] = "tensorflow"
     os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")  # Off by default on some processors.
     os.environ.setdefault("GCS_READ_CACHE_BLOCK_SIZE_MB", "8")  # Per open shard; 64 by default.
+
+
+def user() -> str:
+    """The name of whoever runs this. A container's user may have none."""
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):
+        return f"user {os.getuid()}"

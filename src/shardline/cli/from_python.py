@@ -35,7 +35,12 @@ def call(
         checked = parsing.build(settings or {})
     with tempfile.TemporaryDirectory(prefix="shardline-") as scratch:
         config = Path(scratch, "settings.yaml")
-        config.write_text(yaml.safe_dump(checked.model_dump(mode="json", exclude_unset=True)))
+        given = checked.model_dump(mode="json", exclude_unset=True)
+        if (
+            webhook := checked.notify.webhook
+        ):  # No dump has it. Only this user can enter the folder.
+            given["notify"] = {"webhook": webhook}
+        config.write_text(yaml.safe_dump(given))
         places = (storage.absolute(source), "--root", storage.absolute(root))
         command = [sys.executable, "-m", "shardline.cli", name, *places, "--config", str(config)]
         status, last_words = _wait([*command, "--json", *flags], Path(scratch, "out"), verbose)

@@ -9,57 +9,91 @@ import typer
 from rich.filesize import decimal
 
 from shardline import storage
-from shardline.base import machine
 from shardline.base.errors import InputError, repair_advice
 from shardline.cli import output, session
 from shardline.cli.options import DEFAULT_ROOT, Config, DryRun, Json, Root, Set
-from shardline.records.answers import ChampionChange, Pruning, RootStatus, Verification
+from shardline.records.answers import ChampionChange, Lineage, Pruning, RootStatus, Verification
 from shardline.records.base import SettingValues
 from shardline.records.runs import RunSummary
-from shardline.registry import endings, journal
 from shardline.settings import differences, parsing
+
+Reason = Annotated[str, typer.Option(metavar="TEXT", help="Why, for the history.")]
 
 _UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "": "hours", "d": "days"}
 
 
 def status(
+    model: Annotated[
+        str | None, typer.Argument(metavar="[MODEL]", help="Show where this one came from instead.")
+    ] = None,
     root: Root = DEFAULT_ROOT,
     max_age: Annotated[
         str | None,
         typer.Option(
-            metavar="AGE", help="Exit with 1 unless a run has finished within this: 90m, 26h, 7d."
+            metavar="AGE",
+            help="Exit with 1 if the last run failed or waits for a person, or none has finished "
+            "within this: 90m, 26h, 7d.",
         ),
     ] = None,
     last: Annotated[int, typer.Option(min=1, help="How many rows the table shows.")] = 15,
+    csv: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Write the model's images to a CSV file.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Show the champion, and each run's data, model, score and verdict."""
-    from shardline.registry import champion
+    from shardline.steps import reporting
 
     root, limit = storage.absolute(root), _duration(max_age) if max_age else None
-    summaries = list(machine.in_threads(endings.summary, journal.every(root), 8))
-    finished = max(
-        (run.ended for run in summaries if run.status in endings.FINISHED and run.ended),
-        default=None,
-    )
-    log = champion.history(root)
-    result = RootStatus(
-        champion=log[-1].model if log else None,
-        runs=summaries,
-        champions=log,
-        last_finished=finished,
-    )
+    if (model and max_age) or (csv and not model):
+        raise InputError("--csv goes with a MODEL, and --max-age without one.")
+    if model:
+        output.show(
+            reporting.lineage(root, model, csv and storage.absolute(csv)), as_json, _lineage
+        )
+        return
+    result = reporting.status(root)
+    finished = result.last_finished
     if limit is not None:
         result = result.replace(
             stale=not finished or datetime.now(UTC) - datetime.fromisoformat(finished) > limit
         )
     output.show(result, as_json, lambda _: _status(result, last))
-    if result.stale:
-        print(
-            f"No run has finished within {max_age}; the last was {finished or 'never'}.",
-            file=sys.stderr,
-        )
+    if limit is not None and (result.stale or result.trouble):
+        late = f"No run has finished within {max_age}; the last was {finished or 'never'}."
+        for reason in filter(None, (result.stale and late, result.trouble)):
+            print(output.escape_controls(reason), file=sys.stderr)
         raise typer.Exit(1)
+
+
+def _lineage(result: Lineage) -> None:
+    output.line(
+        "Model", f"{result.model}, {result.name}{'; the champion' if result.is_champion else ''}"
+    )
+    output.line("Trained", f"{_minute(result.created)} UTC, in run {result.run}")
+    for title, other in (("Parent", result.parent), ("Teacher", result.teacher)):
+        if other:
+            output.line(title, other)
+    counts = ", ".join(f"{count:,} {split}" for split, count in result.images.items())
+    output.line(
+        "Dataset", f"{result.dataset}, of {result.source or 'a source no longer known'}: {counts}"
+    )
+    output.line("Settings", differences.shown(result.settings) or "the defaults")
+    if verdict := result.verdict:
+        output.line("Score", f"{result.headline:.1%}")
+        output.line(
+            "Verdict", f"{'Passes' if verdict.promote else 'Does not pass'}. {verdict.reason}"
+        )
+    for entry in result.changes:
+        who = f"run {entry.run}" if entry.run else entry.who or "hand"
+        title = "Promoted" if entry.model == result.model else "Replaced"
+        output.line(title, f"{_minute(entry.time)} UTC, by {who}. {entry.reason}")
+    if result.table:
+        output.line("Wrote", output.short_path(result.table))
+
+
+def _minute(time: str) -> str:
+    return time[:16].replace("T", " ")
 
 
 def _duration(text: str) -> timedelta:
@@ -71,6 +105,12 @@ def _duration(text: str) -> timedelta:
 
 def _status(result: RootStatus, last: int) -> None:
     output.line("Champion", result.champion or "none yet")
+    if sample := result.production:
+        interval = "95% interval {:.1%} to {:.1%}".format(*sample.interval)
+        output.line(
+            "Served",
+            f"{sample.right:,} of {sample.count:,} sampled answers were right ({interval})",
+        )
     runs = result.runs[-last:]
     trained = [run for run in runs if run.training]
     differing = differences.among([run.settings for run in trained])
@@ -81,7 +121,7 @@ def _status(result: RootStatus, last: int) -> None:
     rows = [_row(run, settings.get(run.id, {})) for run in runs]
     by_hand = (entry for entry in result.champions if entry.run is None)
     rows += [[e.time, e.action, "", "", e.model or "", "", "", e.reason] for e in by_hand]
-    shown = [[time[:16].replace("T", " "), *rest] for time, *rest in sorted(rows)[-last:]]
+    shown = [[_minute(time), *rest] for time, *rest in sorted(rows)[-last:]]
     if shown:
         headers = ["Time (UTC)", "Status", "Dataset", "Images", "Model", "Network", "Score", "Why"]
         output.table(headers, shown)
@@ -105,22 +145,23 @@ def _row(run: RunSummary, settings: SettingValues) -> list[str]:
 def promote(
     model: Annotated[str, typer.Argument(metavar="ID", help="A model, as `status` lists them.")],
     root: Root = DEFAULT_ROOT,
+    reason: Reason = "",
     as_json: Json = False,
 ) -> None:
     """Make a model the champion, whatever the gate said."""
     with session.quiet():
         from shardline.steps import promoting
 
-        result = promoting.promote_by_hand(storage.absolute(root), model)
+        result = promoting.promote_by_hand(storage.absolute(root), model, reason)
     output.show(result, as_json, _changed)
 
 
-def rollback(root: Root = DEFAULT_ROOT, as_json: Json = False) -> None:
+def rollback(root: Root = DEFAULT_ROOT, reason: Reason = "", as_json: Json = False) -> None:
     """Go back to the previous champion, also on Vertex AI if this root registers there."""
     with session.quiet():
         from shardline.steps import promoting
 
-        result = promoting.rollback(storage.absolute(root))
+        result = promoting.rollback(storage.absolute(root), reason)
     output.show(result, as_json, _changed)
 
 

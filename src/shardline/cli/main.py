@@ -19,6 +19,7 @@ with machine.importing():
         output,
         pipeline,
         production,
+        reviewing,
         schedule,
         steps,
     )
@@ -35,6 +36,7 @@ for command in (
     *(pipeline.demo, pipeline.run, steps.shard, steps.train, steps.evaluate),
     *(steps.audit, steps.compare, production.predict, production.explain),
     *(production.export, production.serve, production.drift),
+    *(reviewing.review, reviewing.similar),
     *(history.status, history.promote, history.rollback, history.verify, history.prune),
     *(pipeline.compile, checks.doctor, checks.preflight, checks.profile),
 ):

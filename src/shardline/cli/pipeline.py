@@ -19,6 +19,7 @@ from shardline.records import outputs
 from shardline.records.runs import RunSummary
 from shardline.registry import journal
 from shardline.settings import parsing
+from shardline.steps import announcing
 
 Place = Literal["local", "docker", "vertex", "kubeflow"]
 
@@ -86,7 +87,11 @@ def run(
 def _run_here(request: Request, on: str = "local") -> RunSummary:
     module = "containers" if on == "docker" else "local"
     runner = importlib.import_module(f"shardline.pipelines.{module}")
-    with session.for_run(request.root, request.run_id, request.source, request.force) as scratch:
+    announcing.require_usable(request.settings)
+    with (
+        announcing.if_it_ends(request.root, request.run_id, request.settings),
+        session.for_run(request.root, request.run_id, request.source, request.force) as scratch,
+    ):
         ended: RunSummary = runner.run(request, scratch)
     return ended.replace(log=storage.join(request.root, "runs", request.run_id, "log.txt"))
 
@@ -133,6 +138,8 @@ def compile(
     for path in paths:
         outputs.require_free(path, "compile")
     request = Request(source and storage.absolute(source), storage.absolute(root), settings)
+    for problem in request.about_secrets():
+        raise InputError(problem)
     if spec and on in ("vertex", "kubeflow"):
         build = importlib.import_module(f"shardline.pipelines.{on}.spec").build
         # Without --root, the root is left for whoever starts a run to give.

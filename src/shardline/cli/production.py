@@ -237,6 +237,10 @@ def serve(
             min=1, help="With more under way, a request gets 429. 16 per core by default."
         ),
     ] = None,
+    capture: Annotated[
+        bool, typer.Option("--capture", help="Keep unsure images and a sample, for `review`.")
+    ] = False,
+    capture_mb: Annotated[float, typer.Option(min=0.01, help="Beyond it, the oldest go.")] = 1000,
 ) -> None:
     """Serve the champion over HTTP, and follow it through promotions and rollbacks."""
     if exported and (root or model):
@@ -250,7 +254,15 @@ def serve(
 
     limits = server.Limits(round(max_body_mb * 1e6), max_requests or 16 * machine.cores())
     with contextlib.suppress(KeyboardInterrupt):
-        server.serve(storage.absolute(path), model, name, host, port, limits)
+        server.serve(
+            storage.absolute(path),
+            model,
+            name,
+            host,
+            port,
+            limits,
+            round(capture_mb * 1e6) if capture else 0,
+        )
 
 
 def drift(

@@ -4,7 +4,7 @@ import contextlib
 import hashlib
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,7 +13,7 @@ import pyarrow as pa
 from shardline import storage, tasks
 from shardline.base import limits, machine, progress
 from shardline.base.errors import DamagedError
-from shardline.datasets import checks, labelling, relatives, splits
+from shardline.datasets import checks, decisions, labelling, relatives, splits
 from shardline.records import keys, roots, store
 from shardline.records.answers import Overview
 from shardline.records.datasets import (
@@ -24,6 +24,7 @@ from shardline.records.datasets import (
     Preprocessing,
     Split,
 )
+from shardline.records.reviews import DecisionCounts, ImageDecision
 from shardline.settings import Data
 from shardline.sources import reading
 from shardline.sources.found import Found
@@ -57,6 +58,7 @@ class Listing:
     is_for_training: bool = True
     state: str = ""
     """`Found.state`. It is not stored."""
+    decisions: DecisionCounts | None = None
 
     def preprocessing(self, settings: Data) -> Preprocessing:
         """How its images are to be stored."""
@@ -72,6 +74,7 @@ class Listing:
             layout=self.layout,
             task=self.task.name,
             pixel_format=self.pixel_format,
+            decisions=self.decisions,
         )
         id = _id(header, table)
         storage.write(storage.join(root, "scans", id, "listing.parquet"), table)
@@ -88,8 +91,14 @@ def scan(
     whatever has to be written goes there, and not into the root.
     """
     earlier = previous if previous and previous.source == source else None
+    decided = decisions.Decisions(root).standing
     return from_found(
-        source, reading.read(source, root, settings, scratch), scratch or root, settings, earlier
+        source,
+        reading.read(source, root, settings, scratch),
+        scratch or root,
+        settings,
+        earlier,
+        decided,
     )
 
 
@@ -108,6 +117,7 @@ def from_found(
     root: str,
     settings: Data,
     earlier: Manifest | None = None,
+    decided: Mapping[str, ImageDecision] = {},
     is_for_training: bool = True,
 ) -> Listing:
     """The part of `scan` that is the same for every kind of source."""
@@ -125,6 +135,10 @@ def from_found(
         examples = labelling.with_copies_merged(examples, images, task)
         images = Images.among(examples)
     examples, on_groups = relatives.grouped(examples, settings)
+    reviewed = None
+    if decided:  # After the grouping, which goes by what most of the files' names share.
+        examples, reviewed, on_decisions = decisions.applied(decided, examples, task, settings)
+        notes, images = [*notes, *on_decisions], Images.among(examples)
     examples, on_splits = splits.assigned(examples, images, settings)
     checks.require_some(examples, images.usable_rows(), source)
     if not is_for_training:
@@ -133,7 +147,9 @@ def from_found(
     files = earlier.pixel_format if earlier else None
     counts = task.class_counts(examples.coded("label").counts(images.usable_rows()))
     notes = [*notes, *on_groups, *on_splits, *labelling.notes(counts, images)]
-    return Listing(source, base, notes, examples, images, layout, task, files, state=state)
+    return Listing(
+        source, base, notes, examples, images, layout, task, files, state=state, decisions=reviewed
+    )
 
 
 def read_stored(root: str, id: str) -> tuple[ListingHeader, bytes]:
@@ -159,6 +175,7 @@ def load(root: str, id: str) -> Listing:
         header.layout,
         tasks.named(header.task),
         header.pixel_format,
+        decisions=header.decisions,
     )
 
 

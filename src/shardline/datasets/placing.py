@@ -105,10 +105,11 @@ class Placing:
 
     def _kept_in_place(self, examples: Examples) -> tuple[Examples, list[str]]:
         rows = self._listing.images.rows
-        is_found = ~examples.where("placed_by", "")[rows]
+        is_found = ~examples.where("placed_by", "", splits.NEVER_TESTED)[rows]
         stays = is_found & (self._earlier >= 0)
         if self._settings.group_column != "none":  # Also when its group or its copy has gone.
             stays |= self._were("placed_by") & examples.where("group", "")[rows]
+        stays &= ~examples.where("placed_by", splits.NEVER_TESTED)[rows]
         if not stays.any():
             return examples, []
         old, new = np.flatnonzero(stays), np.flatnonzero(is_found & ~stays)
@@ -169,7 +170,9 @@ class Placing:
             for number in members:
                 names[number] = name
                 if not file_of[number].group:
-                    groups[number], keys[number] = file_of[first].group or name, key_of[first]
+                    groups[number] = file_of[first].group or name
+                    if key_of[number] != splits.NEVER_TESTED:
+                        keys[number] = key_of[first]
         for column, texts in (("copy_group", names), ("group", groups), ("placed_by", keys)):
             examples = self._with(examples, column, texts)
         note = (

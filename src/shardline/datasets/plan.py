@@ -297,7 +297,9 @@ def stage_dataset(
         content=distinct.key(examples, written),
         knows_copies=True,
         unpacked=sorted(
-            p.removeprefix(IN_ROOT).decode() for p in locations if p.startswith(IN_ROOT)
+            p.removeprefix(IN_ROOT).decode()
+            for p in locations
+            if p.startswith(IN_ROOT + b"unpacked/")
         ),
         counts=Counts(found=len(examples), **{str(n): outcomes.get(n, 0) for n in OUTCOMES}),
         class_counts={s: [per_class[s].get(name, 0) for name in classes] for s in SPLITS},

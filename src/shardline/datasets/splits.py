@@ -16,6 +16,9 @@ from shardline.table.images import Images
 _NONE, _TRAIN, _VALIDATION, _TEST = range(-1, 3)
 _FEWEST_TO_DOMINATE = 10
 
+NEVER_TESTED = "picked in review"
+"""As an image's `placed_by`, it keeps that image in the training split."""
+
 
 def position(key: str) -> float:
     """A fixed point in [0, 1) for a group or an id. Changing this would move users' images."""
@@ -104,6 +107,7 @@ def _strictest(owners: Rows, splits: Rows, count: int) -> Rows:
 def _by_hash(examples: Examples, rows: Rows, validation: float, test: float) -> Rows:
     parts = [np.empty(0, np.int8)]
     for part in examples.only("id", "group", "placed_by").batches(rows):
-        points = np.array(list(map(position, keys(part))))
-        parts.append(by_position(points, validation, test).astype(np.int8))
+        drawn = by_position(np.array(list(map(position, keys(part)))), validation, test)
+        drawn[part.where("placed_by", NEVER_TESTED)] = _TRAIN
+        parts.append(drawn.astype(np.int8))
     return np.concatenate(parts)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from shardline import storage, tasks
-from shardline.base.errors import NeedsChoice
+from shardline.base.errors import InputError, NeedsChoice
 from shardline.datasets import dataset as datasets
 from shardline.datasets import listing as listings
 from shardline.datasets.dataset import Dataset
@@ -19,6 +19,8 @@ IN_SOURCE = "it is in the source too"
 def scan(labelled: Listing, root: str, settings: Data) -> Listing:
     """All are for training, but for those that the source has."""
     path = storage.absolute(settings.unlabelled)
+    if storage.exists(path):
+        raise InputError(f"data.unlabelled should be a folder of images, and {path} is a file.")
     found = reading.without_labels(path, root, settings)
     examples = listings.identified(found.examples, found.base, root)
     is_open = examples.where("outcome", "")

@@ -2,11 +2,14 @@
 
 import collections
 import dataclasses
+import itertools
 import time
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
+
+import numpy as np
 
 from shardline.base import progress
 from shardline.datasets import checks, stored_images
@@ -15,7 +18,7 @@ from shardline.evaluation import embeddings
 from shardline.imaging import decoding
 from shardline.records.datasets import Preprocessing
 from shardline.records.evaluations import Metrics, Score, Verdict
-from shardline.records.models import UNFAMILIAR, UNSURE, ReviewScore
+from shardline.records.models import MAY_MISS, UNFAMILIAR, UNSURE, ReviewScore, Watch, WatchScore
 from shardline.records.runs import EvaluateResult
 from shardline.registry.journal import Run
 from shardline.registry.models import Model
@@ -23,7 +26,7 @@ from shardline.serving import runtimes
 from shardline.serving.runtimes import Output
 from shardline.settings import Data, Settings
 from shardline.table.examples import Example, Examples
-from shardline.tasks import statistics
+from shardline.tasks import recall, statistics
 from shardline.tasks.task import Answer, Answers, Probabilities, Task
 
 Slicing = Mapping[str, Mapping[str, str]]
@@ -98,13 +101,14 @@ def answers_on(
     """By image id."""
     if not ids:
         return {}
-    runtime, reviews = runtimes.for_model(model), {}
+    runtime, reviews, alarms = runtimes.for_model(model), {}, {}
 
     def noting(
         outputs: Iterable[tuple[Example, Output]],
     ) -> Iterator[tuple[Example, Probabilities]]:
         for image, output in outputs:
             reviews[image.id] = output.review
+            alarms[image.id] = tuple(map(any, runtime.alarms(output.probabilities)))
             yield image, output.probabilities
 
     with progress.Bar(title, len(ids)) as bar:
@@ -118,7 +122,10 @@ def answers_on(
         else:
             outputs = bar.track(runtime.classify(test_set.images(model.preprocessing, ids)))
         answers = model.task.answers(noting(outputs), model.classes)
-    return {id: dataclasses.replace(answer, review=reviews[id]) for id, answer in answers.items()}
+    return {
+        id: dataclasses.replace(answer, review=reviews[id], alarms=alarms[id])
+        for id, answer in answers.items()
+    }
 
 
 def held_out_answers(model: Model, images: Iterable[Example]) -> dict[str, Answer]:
@@ -188,6 +195,7 @@ class Assessment:
         answers = self.answers.by_id.values()
         reasons = collections.Counter(answer.review for answer in answers)
         right = sum(answer.correct for answer in answers if not answer.review)
+        watched = [MAY_MISS] if review.watches else []
         return ReviewScore(
             target=review.precision,
             least_confidence=review.least_confidence,
@@ -195,8 +203,16 @@ class Assessment:
             held_out_needed=statistics.held_out_needed(review),
             answered=reasons[""],
             precision=right / reasons[""] if reasons[""] else None,
-            marked={reason: reasons[reason] for reason in (UNSURE, UNFAMILIAR)},
+            marked={reason: reasons[reason] for reason in (UNSURE, UNFAMILIAR, *watched)},
+            watches=review.watches
+            and list(map(self._watch_score, review.watches, itertools.count())),
         )
+
+    def _watch_score(self, watch: Watch, number: int) -> WatchScore:
+        answers, names = self.answers.by_id.values(), self.model.task.names
+        is_alarm = np.array([answer.alarms[number] for answer in answers])
+        is_true = np.array([bool({*names(a.image.label)} & {*watch.classes}) for a in answers])
+        return recall.score(watch, is_alarm, is_true, statistics.group_numbers(answers))
 
     def result(self, run: Run, verdict: Verdict) -> EvaluateResult:
         """With no comparison and no advice yet."""

@@ -8,7 +8,7 @@ import numpy.typing as npt
 from scipy import linalg, optimize
 
 from shardline.base import pages, spreadsheet
-from shardline.datasets import stored_images
+from shardline.datasets import decisions, stored_images
 from shardline.evaluation import copies
 from shardline.evaluation.embeddings import Embeddings, chunks
 from shardline.records.evaluations import (
@@ -205,6 +205,13 @@ def examine(embeddings: Embeddings, is_frozen: bool, model: Model | None = None)
     frequency = np.bincount(labels) / np.bincount(labels).max()
     doubt = 1 - np.minimum(1, chance / np.sqrt(frequency[labels]))
     is_likely_wrong = (doubt > _LIKELY_SCORE) & (confidence > _LIKELY_CONFIDENCE)
+    ids = decisions.Decisions(dataset.root).holding(dataset)
+    reviewed = np.flatnonzero(
+        np.isin(embeddings.images.digests("id"), columnar.parse_ids(list(ids)))
+    )
+    doubt[reviewed], is_likely_wrong[reviewed] = 0, False  # A person has looked at those.
+    for row in reviewed.tolist():
+        suggestions.pop(row, None)
     return Audit(
         embeddings,
         doubt,

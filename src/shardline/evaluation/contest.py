@@ -50,11 +50,13 @@ class Contest:
         if self._accepted:
             change = accepted.Change(self._accepted, dataset.index(), dataset.task, self._data)
         if obstacle := self._obstacle(change):
-            decision = Decision(promote=False, reason=obstacle)
+            is_open = obstacle.endswith(self._overruling)
+            decision = Decision(promote=False, reason=obstacle, needs_person=is_open)
         elif comparisons:
             decision = self._against_the_champion(ours, comparisons)
         else:
             decision = self._as_the_first(ours)
+            decision = decision.replace(needs_person=not decision.promote)  # Nothing is served.
         return Verdict(
             **dict(decision),
             champion=self._current.model,

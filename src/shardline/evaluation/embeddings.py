@@ -62,9 +62,9 @@ def stored(model: Model, dataset: Dataset, images: Examples) -> Embeddings:
     images = images.by_id()
     table = _summaries(model, dataset, images)
     if table.is_known.all():
-        return Embeddings(dataset, images, table.vectors, _key(model))
+        return Embeddings(dataset, images, table.vectors, key_of(model))
     is_known = table.is_known
-    return Embeddings(dataset, images.take(is_known), table.vectors[is_known], _key(model))
+    return Embeddings(dataset, images.take(is_known), table.vectors[is_known], key_of(model))
 
 
 def complete(model: Model, dataset: Dataset, images: Examples, budget_bytes: int) -> Embeddings:
@@ -76,7 +76,7 @@ def complete(model: Model, dataset: Dataset, images: Examples, budget_bytes: int
         with progress.Bar("Features", len(missing)) as bar:
             parts = _added(model, embed, dataset, missing, budget_bytes, bar)
             table.take_in((ids, rows[:, model.description.summary]) for ids, rows in parts)
-    return Embeddings(dataset, images, table.vectors, _key(model))
+    return Embeddings(dataset, images, table.vectors, key_of(model))
 
 
 def exact(
@@ -89,7 +89,7 @@ def exact(
 ) -> Embeddings:
     """Whole, and from float32 alone, as a score needs them. A backbone's models share these."""
     images = images.by_id()
-    table, store = FeatureTable(images.digests("id")), _store(model, dataset, _key(model))
+    table, store = FeatureTable(images.digests("id")), _store(model, dataset, key_of(model))
     bar.advance(int(table.take_in(store.whole(table.ids)).sum()))
     shards_suit_it = model.preprocessing == dataset.preprocessing
     if isinstance(runtime, LiteModel) and shards_suit_it and not table.is_known.all():
@@ -102,7 +102,8 @@ def exact(
     return Embeddings(dataset, images, table.vectors, store.key)
 
 
-def _key(model: Model) -> str:
+def key_of(model: Model) -> str:
+    """Names a model's features in float32."""
     return model.card.features or keys.digest(model.id)
 
 
@@ -110,7 +111,7 @@ def _keys_of_any_precision(model: Model) -> list[str]:
     """A fine-tuned model was also trained on the features of the backbone that it began with."""
     card = model.card
     if not card.features:
-        return [_key(model)]
+        return [key_of(model)]
     is_frozen = card.training.mode == "frozen"
     return [card.features, *card.trained_on_features[0 if is_frozen else -1 :]]
 
@@ -138,5 +139,5 @@ def _added(
     """Their features, which are stored as they pass."""
     files = stored_images.for_model(dataset, images, model.preprocessing, budget_bytes)
     batches = ((columnar.parse_ids(ids), rows) for ids, rows in embed(files))
-    added = _store(model, dataset, _key(model)).adding(batches)
+    added = _store(model, dataset, key_of(model)).adding(batches)
     return bar.track(added, lambda batch: len(batch[0]))

@@ -158,7 +158,12 @@ def decide(
         for fall in _falls(compared, standing.shortfalls, gate, task)
     ]
     if objection := next(_objections(metrics, tonight, lacking, measured, gate), None):
-        return Decision(promote=False, reason=objection, not_compared=lacking)
+        is_open = tonight.overall.images < gate.min_images or _wholly_left_out(
+            metrics, tonight, lacking
+        )
+        return Decision(
+            promote=False, reason=objection, not_compared=lacking, needs_person=bool(is_open)
+        )
 
     shortfalls = {**standing.shortfalls, **{fall.key: fall.shortfall for _, fall in measured}}
     whole = measured[0][1]
@@ -194,6 +199,12 @@ def _scores(comparison: Comparison) -> str:
 def _below_floors(metrics: Metrics, gate: Gate) -> Iterator[str]:
     if metrics.score < gate.min_accuracy:
         yield f"It scores {metrics.score:.1%}, below gate.min_accuracy={gate.min_accuracy}."
+    for watch in (metrics.review and metrics.review.watches) or ():
+        if watch.p_value < gate.significance:
+            yield (
+                f"It finds {watch.found:,} of {watch.images:,} test images of "
+                f"{first_few(watch.classes, 3)}, clearly fewer than review.recall={watch.recall}."
+            )
     for name, row in metrics.per_class.items():
         tested = row if row.count else row.best_estimate
         if tested.count and tested.recall < gate.min_recall:

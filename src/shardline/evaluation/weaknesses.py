@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from shardline.base.errors import first_few
 from shardline.datasets.dataset import Dataset
 from shardline.records.evaluations import AuditSummary, Metrics, NextStep
+from shardline.records.models import WatchScore
 from shardline.registry.models import Model
 
 _CLASSES = 3
@@ -27,6 +28,7 @@ def lines(metrics: Metrics) -> dict[str, str]:
         "Confused": _confused(metrics),
         "Slices": _weak_slices(metrics),
         "Review": _review(metrics),
+        "Recall": "; ".join(map(_recall, (metrics.review and metrics.review.watches) or ())),
     }
     return {title: text for title, text in found.items() if text}
 
@@ -94,6 +96,19 @@ def _review(metrics: Metrics) -> str:
     if review.precision is None:
         return f"{given} ({target})"
     return f"{given}, and {review.precision:.1%} of those are right ({target})"
+
+
+def _recall(watch: WatchScore) -> str:
+    text = (
+        f"{first_few(watch.classes, 3)}: {watch.found:,} of {watch.images:,} found, at "
+        f"{watch.false_alarms:,} false alarms among {watch.others:,} other images"
+    )
+    if watch.held_out >= watch.held_out_needed:
+        return f"{text} (review.recall={watch.recall:g})"
+    return (
+        f"{text}, but review.recall={watch.recall:g} is not promised: that takes "
+        f"{watch.held_out_needed:,} held-out examples, and there are {watch.held_out:,}"
+    )
 
 
 @dataclass(frozen=True)

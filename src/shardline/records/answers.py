@@ -4,8 +4,9 @@ from typing import Annotated, Literal
 
 from shardline.records.base import ONLY_IF_SET, Record, SettingValues, Time
 from shardline.records.datasets import Split, TaskName
+from shardline.records.evaluations import Verdict
 from shardline.records.logs import ChampionEntry
-from shardline.records.models import Mode
+from shardline.records.models import Mode, Recipe
 from shardline.records.runs import RunSummary
 
 Stage = Literal["read", "decode", "augment"]
@@ -70,6 +71,14 @@ class Overview(Record):
     notes: list[str]
 
 
+class SampleScore(Record):
+    """How the served answers did on the random sample, as far as that has been labelled."""
+
+    right: int
+    count: int
+    interval: list[float]
+
+
 class RootStatus(Record):
     """A root's champion and history."""
 
@@ -77,6 +86,9 @@ class RootStatus(Record):
     runs: list[RunSummary]
     champions: list[ChampionEntry]
     last_finished: Time | None
+    production: Annotated[SampleScore | None, ONLY_IF_SET] = None
+    trouble: Annotated[str | None, ONLY_IF_SET] = None
+    """Why a person should look, if the last run failed or waits for one."""
     stale: Annotated[bool | None, ONLY_IF_SET] = None
 
 
@@ -224,3 +236,47 @@ class Diagnosis(Record):
 
     ok: bool
     checks: list[Check]
+
+
+class ReviewTable(Record):
+    """What `review --export` wrote, or `review --apply` took in."""
+
+    path: str
+    decisions: int
+    waiting: int
+    """The rows with no label."""
+    new_classes: list[str] = []
+    notes: list[str] = []
+
+
+class SimilarImage(Record):
+    """An image, and how like the examples it is."""
+
+    source: str
+    score: float
+    """In standard deviations above an ordinary training image's."""
+
+
+class Lineage(Record):
+    """Where a model came from, and what became of it."""
+
+    model: str
+    name: str
+    created: Time
+    run: str
+    dataset: str
+    source: str | None
+    """None once the dataset has been pruned."""
+    parent: str | None
+    teacher: str | None
+    is_champion: bool
+    settings: SettingValues
+    """Those that differ from the defaults, by dotted key."""
+    recipe: Recipe
+    headline: float | None
+    verdict: Verdict | None
+    changes: list[ChampionEntry]
+    """Each time that it became the champion, or was rolled back."""
+    images: dict[str, int]
+    """By split."""
+    table: Annotated[str | None, ONLY_IF_SET] = None

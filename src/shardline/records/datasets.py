@@ -5,6 +5,7 @@ from typing import Annotated, Literal, Self, get_args
 from pydantic import AfterValidator
 
 from shardline.records.base import ONLY_IF_SET, Record, Stored, Time
+from shardline.records.reviews import DecisionCounts
 from shardline.settings import Data
 
 Split = Literal["train", "validation", "test"]
@@ -84,6 +85,7 @@ class ListingHeader(Stored):
     layout: str = ""
     task: TaskName = "single_label"
     pixel_format: PixelFormat | None = None
+    decisions: DecisionCounts | None = None
 
 
 class Shard(Record):

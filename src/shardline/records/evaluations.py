@@ -177,6 +177,8 @@ class Decision(Record):
     not_compared: list[str] = []
     """The champion's classes that had too few images that were new to both models."""
     warning: Annotated[str | None, ONLY_IF_SET] = None
+    needs_person: bool = False
+    """Whether it stays out for want of a decision, and not for being worse than the champion."""
 
 
 class Verdict(Decision):

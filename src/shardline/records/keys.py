@@ -97,12 +97,8 @@ def changes(before: Basis, settings: Settings, recipe: Recipe, pixels: Preproces
 
 def _counts_as_it_is(key: str) -> bool:
     """The other settings count through the images, the preprocessing or the recipe."""
-    return schema.affects(key) is Affects.VERDICT or key in (
-        "data.decode_memory_mb",
-        "model.size",
-        "model.small_weights",
-        "review.precision",
-    )
+    others = ("data.decode_memory_mb", "model.size", "model.small_weights", "review.")
+    return schema.affects(key) is Affects.VERDICT or key.startswith(others)
 
 
 def _resolves_alike(key: str, before: Recipe, now: Recipe) -> bool:

@@ -72,7 +72,7 @@ _PATTERNS = {area: re.compile("|".join(paths)) for area, paths in _PATHS.items()
 
 PRUNABLE = tuple(_PATHS)
 """In the order of deletion: what names a thing goes before the thing."""
-AREAS = (*PRUNABLE, "runs", "log", "weights", "cache", "registry", "vertex", "damaged")
+AREAS = (*PRUNABLE, "runs", "log", "weights", "cache", "registry", "vertex", "damaged", "review")
 
 _ID_FORMS = {"dataset": KEY, "model": MODEL_ID}
 _SHORTEST_ID = 4

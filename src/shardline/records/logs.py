@@ -2,17 +2,18 @@
 
 import re
 from collections.abc import Iterator
-from typing import Generic, Literal, Self, TypeVar
+from typing import Annotated, Generic, Literal, Self, TypeVar
 
 from pydantic import Field
 
 from shardline import storage
 from shardline.base.errors import DamagedError
 from shardline.records import store
-from shardline.records.base import Record, SettingValues, Stored, Time, now
+from shardline.records.base import ONLY_IF_SET, Record, SettingValues, Stored, Time, now
 from shardline.records.datasets import Preprocessing
 from shardline.records.evaluations import Shortfall, Verdict
 from shardline.records.models import Hardware, Recipe
+from shardline.records.reviews import ImageDecision
 from shardline.records.runs import Fingerprint
 
 DEPLOYMENT_FILE = "registry/settings.json"
@@ -53,6 +54,8 @@ class ChampionEntry(Entry):
     model: str | None
     run: str | None
     reason: str
+    who: Annotated[str | None, ONLY_IF_SET] = None
+    """The person, where it was not a run."""
     best: str | None = None
     replaces: str | None = None
     shortfalls: dict[str, Shortfall] = {}
@@ -91,6 +94,15 @@ class BaselineEntry(Entry):
     model: str | None = None
     basis: Basis | None = None
     """None, like the model, if it is lost."""
+
+
+class DecisionEntry(Entry):
+    """What one person decided at one stroke, or the undoing of that."""
+
+    who: str
+    decisions: list[ImageDecision] = []
+    undoes: int | None = None
+    """An earlier entry's number."""
 
 
 class Deployment(Stored):
@@ -188,3 +200,8 @@ def datasets(root: str) -> Log[DatasetEntry]:
 def models(root: str) -> Log[ModelEntry]:
     """Models, in the order in which they became the newest."""
     return Log(root, "models", ModelEntry)
+
+
+def decisions(root: str) -> Log[DecisionEntry]:
+    """People's decisions on images."""
+    return Log(root, "decisions", DecisionEntry)

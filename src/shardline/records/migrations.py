@@ -18,6 +18,7 @@ Values = dict[str, Any]
 ADDED_COLUMNS: Values = {
     **dict.fromkeys(("needed_bytes", "bits"), 0),
     **dict.fromkeys(("given_split", "listed_as", "placed_by", "copy_group", "cells"), ""),
+    "before_review": "",
 }
 """What a table holds in a column that it was written without."""
 

@@ -6,9 +6,12 @@ from shardline.records.base import ONLY_IF_SET, Record, RootPath, SettingValues,
 from shardline.records.datasets import Classes, Preprocessing, TaskName
 from shardline.settings import Augment, View
 
-Reason = Literal["low confidence", "unlike the training images"]
+Reason = Literal[
+    "low confidence", "unlike the training images", "may be a class that must not be missed"
+]
 UNSURE: Reason = "low confidence"
 UNFAMILIAR: Reason = "unlike the training images"
+MAY_MISS: Reason = "may be a class that must not be missed"
 
 HardwareKind = Literal["cpu", "gpu", "tpu"]
 Mode = Literal["frozen", "fine_tune", "scratch", "taught"]
@@ -26,6 +29,33 @@ class Coverage(Record):
     right: int
 
 
+class Watch(Record):
+    """Classes that must not be missed. An answer that lacks them is marked if they are likely."""
+
+    classes: list[str]
+    recall: float
+    """The target."""
+    least_probability: float
+    """Of the classes together."""
+    held_out: int
+    """Their images that the threshold was fitted on."""
+    held_out_needed: int
+    """Fewer could not show that the target is met."""
+
+
+class WatchScore(Watch):
+    """What it made of some labelled images."""
+
+    images: int
+    """Of its classes."""
+    found: int
+    """Given one of them, or marked."""
+    others: int
+    false_alarms: int
+    p_value: float
+    """The chance of finding so few, if the target is met."""
+
+
 class Review(Record):
     """Which answers a model marks as `needs_review`."""
 
@@ -39,6 +69,7 @@ class Review(Record):
     """From the surest answers to all of them. Another target needs nothing else."""
     worth_each: float = 1.0
     """How much of an independent image each of those is worth, given their groups."""
+    watches: Annotated[list[Watch] | None, ONLY_IF_SET] = None
 
 
 class ReviewScore(Record):
@@ -55,6 +86,7 @@ class ReviewScore(Record):
     precision: float | None
     """The share of those that was right."""
     marked: dict[Reason, int]
+    watches: Annotated[list[WatchScore] | None, ONLY_IF_SET] = None
 
 
 class Hardware(Record):
@@ -334,6 +366,7 @@ class Description(Stored):
     """Below it an answer needs review. With None, every answer does."""
     most_distance: float | None
     """Beyond it an answer needs review."""
+    watches: Annotated[list[Watch] | None, ONLY_IF_SET] = None
     decode_memory_mb: int | None = None
     only_eight_bits: Annotated[bool | None, ONLY_IF_SET] = None
     layout: Annotated[FeatureLayout | None, ONLY_IF_SET] = None
@@ -351,6 +384,7 @@ class Description(Stored):
             framing=card.framing,
             least_confidence=review.least_confidence,
             most_distance=review.most_distance,
+            watches=review.watches,
             decode_memory_mb=memory if isinstance(memory, int) else None,
             only_eight_bits=card.only_eight_bits,
             layout=card.layout,
@@ -361,11 +395,13 @@ class Description(Stored):
         """The part of its features that images are compared by."""
         return slice(self.layout.summary if self.layout else None)
 
-    def reason_for_review(self, confidence: float, distance: float) -> str:
+    def reason_for_review(self, confidence: float, distance: float, may_miss: bool) -> str:
         """Empty if there is none."""
         if self.most_distance is not None and distance > self.most_distance:
             return UNFAMILIAR
-        return UNSURE if self.least_confidence is None or confidence < self.least_confidence else ""
+        if self.least_confidence is None or confidence < self.least_confidence:
+            return UNSURE
+        return MAY_MISS if may_miss else ""
 
 
 class ExportResult(Record):

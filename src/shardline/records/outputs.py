@@ -14,7 +14,17 @@ from shardline.base.errors import DamagedError, InputError
 from shardline.records import store
 from shardline.records.base import Stored
 
-Writer = Literal["predict", "predict --pick", "audit", "export", "compile", "compare", "explain"]
+Writer = Literal[
+    "predict",
+    "predict --pick",
+    "audit",
+    "export",
+    "compile",
+    "compare",
+    "explain",
+    "review",
+    "status",
+]
 
 
 class OutputNote(Stored):

@@ -24,6 +24,7 @@ from shardline.records.evaluations import (
     Verdict,
 )
 from shardline.records.models import Hardware, Training
+from shardline.records.reviews import DecisionCounts
 
 Result = TypeVar("Result", bound=Record)
 
@@ -80,7 +81,7 @@ class Glance(Stored):
     """What a scan made of a source, which holds for as long as its files stay as they are."""
 
     settings: str
-    """A digest of them, and of the release."""
+    """A digest of them, the release and the number of decisions."""
     state: str
     fingerprint: Fingerprint
     found: int
@@ -137,6 +138,7 @@ class ShardResult(DatasetSummary):
     unavailable: int
     changes: dict[Change, int]
     near_duplicates: int
+    decisions: Annotated[DecisionCounts | None, ONLY_IF_SET] = None
     unlabelled: Annotated[Counts | None, ONLY_IF_SET] = None
     """What became of the files of `data.unlabelled`."""
     skipped: list[SkippedFile]

@@ -86,7 +86,11 @@ class Change:
 
     def __init__(self, accepted: Accepted, examples: Examples, task: Task, settings: Data) -> None:
         self._accepted, self._task, self._settings = accepted, task, settings
-        self._old = accepted.dataset.images(*SPLITS).only("id", "label").by_id()
+        old = accepted.dataset.images(*SPLITS).only("id", "label", "before_review")
+        # What a person has decided, or has taken back, is meant.
+        reviewed = examples.digests("id")[~examples.where("before_review", "")]
+        is_own = old.where("before_review", "") & ~np.isin(old.digests("id"), reviewed)
+        self._old = old.take(is_own).by_id()
         new = examples.only("id", "label").take(Images.among(examples).usable_rows())
         places = columnar.positions(new.digests("id"), self._old.digests("id"))
         self._was, self._now = self._old.coded("label"), new.coded("label")

@@ -86,7 +86,12 @@ def find_in_logs(root: str) -> Iterator[Finding]:
     for number in range(1, max([champions.length(), *promotions]) + 1):
         repair = partial(_repair_champion_entry, champions, number, promotions.get(number))
         yield from check(partial(champions.read, number), repair)
-    others: tuple[Log[Any], ...] = (logs.baselines(root), logs.datasets(root), logs.models(root))
+    others: tuple[Log[Any], ...] = (
+        logs.baselines(root),
+        logs.datasets(root),
+        logs.models(root),
+        logs.decisions(root),
+    )
     for log in others:
         for number in range(1, log.length() + 1):
             yield from check(partial(log.read, number), partial(_repair_entry, log, number))

@@ -17,6 +17,7 @@ from shardline.records.logs import ModelEntry
 from shardline.records.models import Description, ModelCard
 from shardline.registry import features
 from shardline.table import columnar
+from shardline.table.columnar import Digests
 from shardline.tasks.task import Probabilities, Task
 
 CARD = "model.json"
@@ -100,12 +101,17 @@ class Model:
         """The images that it, or one of its ancestors, was trained or validated on."""
         return store.read_table(self.root, self.file(SEEN_FILE), SEEN_COLUMNS)
 
+    def held_out_table(self) -> tuple[Digests, Probabilities] | None:
+        """`held_out`, as it is stored."""
+        is_stored = HELD_OUT_FILE in self.card.crc32c
+        return features.read_part(self.root, self.file(HELD_OUT_FILE)) if is_stored else None
+
     @cached_property
     def held_out(self) -> dict[str, Probabilities]:
         """By id, its probabilities for images while training held them out, if it has them."""
-        if HELD_OUT_FILE not in self.card.crc32c:
+        if not (table := self.held_out_table()):
             return {}
-        ids, rows = features.read_part(self.root, self.file(HELD_OUT_FILE))
+        ids, rows = table
         return dict(zip(columnar.format_ids(ids).to_pylist(), rows, strict=True))
 
     def require_whole(self) -> "Model":

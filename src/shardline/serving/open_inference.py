@@ -60,7 +60,8 @@ def reply(
 ) -> dict[str, object]:
     """An output for each key of the rows. With several labels, `labels` holds lists in JSON."""
     outputs = []
-    for key, (datatype, blank) in _outputs(classifier).items():
+    captured = {"id": ("BYTES", "")} if any("id" in row for row in rows) else {}
+    for key, (datatype, blank) in (_outputs(classifier) | captured).items():
         shape = [len(rows), len(classifier.classes)] if key == "probabilities" else [len(rows)]
         values = np.full(shape, blank, object)
         for at, row in enumerate(rows):

@@ -8,6 +8,7 @@ from shardline.serving import heat_maps
 from shardline.serving.classifier import Classifier
 from shardline.serving.inputs import from_base64
 from shardline.serving.runtimes import Output
+from shardline.table import filenames
 
 MOST_IMAGES = 256
 _PICTURE_SIDE = 512
@@ -80,6 +81,21 @@ def upload(item: Any) -> Upload:
         return Upload(base64.urlsafe_b64decode(text + "=="))  # It takes the standard alphabet too.
     except ValueError:
         return Upload(b"", "not base64")
+
+
+def feedback(body: bytes, classifier: Classifier) -> tuple[str, list[str], str]:
+    """The id of an earlier answer, its true labels, and who says so."""
+    has_lists = classifier.runtime.description.task == "multi_label"
+    try:
+        given = json.loads(body)
+        labels = given["labels"] if has_lists and "labels" in given else [given["label"]]
+        id, who = given["id"], given.get("who", "feedback")
+        if isinstance(labels, list) and all(isinstance(text, str) for text in (id, who, *labels)):
+            return id, labels, filenames.printable(who)[:200]
+    except (ValueError, LookupError, TypeError, RecursionError):
+        pass
+    example = '"labels": ["..."]' if has_lists else '"label": "..."'
+    raise Refusal(400, f'Expected JSON such as {{"id": "...", {example}}}.')
 
 
 def row(classifier: Classifier, image: Upload, output: Output | str) -> dict[str, object]:

@@ -153,8 +153,18 @@ class Runtime(abc.ABC):
         """From those of a converted graph."""
         probabilities = self._finite(outputs["probabilities"])
         confidence = float(self.task.confidence(probabilities[None])[0])
-        reason = self.description.reason_for_review(confidence, outputs["distance"].item())
-        return Output(probabilities, reason)
+        may_miss = any(likely and not said for said, likely in self.alarms(probabilities))
+        distance = outputs["distance"].item()
+        return Output(
+            probabilities, self.description.reason_for_review(confidence, distance, may_miss)
+        )
+
+    def alarms(self, probabilities: Probabilities) -> Iterator[tuple[bool, bool]]:
+        """For each watch: whether an answer has its classes, and whether they are likely."""
+        for watch in self.description.watches or ():
+            is_watched = np.isin(self.description.classes, watch.classes)
+            is_said = self.task.decided(probabilities[None])[0, is_watched].any()
+            yield bool(is_said), bool(probabilities[is_watched].sum() >= watch.least_probability)
 
     def _finite(self, values: Vectors) -> Vectors:
         if not np.isfinite(values).all():

@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from importlib.metadata import version
+from typing import Any
 
 import numpy as np
 import prometheus_client
@@ -29,6 +30,7 @@ from shardline.base import machine
 from shardline.base.errors import InputError, first_line
 from shardline.registry import champion
 from shardline.serving import open_inference, protocol, runtimes
+from shardline.serving.capture import Capture
 from shardline.serving.classifier import Classifier
 from shardline.serving.inputs import from_base64
 from shardline.serving.protocol import Question, Refusal, Upload
@@ -60,6 +62,12 @@ class Metrics:
             "shardline_failed_model_changes", "Attempts to load a new champion.", registry=kept
         )
         self._model = Info("shardline_model", "The one being served.", registry=kept)
+
+    def watch(self, capture: Capture) -> None:
+        """Counts what it fails to keep."""
+        about = "Images that a slow or failing root kept from being captured."
+        dropped = Gauge("shardline_captures_dropped", about, registry=self.registry)
+        dropped.set_function(lambda: capture.dropped)
 
     def now_serving(self, model: str) -> None:
         """Names the model."""
@@ -123,8 +131,11 @@ class Limits:
 
 
 class _Predictions:
-    def __init__(self, name: str, served: Served, limits: Limits, metrics: Metrics) -> None:
+    def __init__(
+        self, name: str, served: Served, limits: Limits, metrics: Metrics, capture: Capture | None
+    ) -> None:
         self._name, self._served, self._limits, self._metrics = name, served, limits, metrics
+        self._capture = capture
         self._workers, self._under_way = ThreadPoolExecutor(machine.cores()), 0
         metrics.under_way.set_function(lambda: self._under_way)
 
@@ -190,7 +201,20 @@ class _Predictions:
             output = classifier.one(classifier.runtime.answer, image.data)
             row = protocol.row(classifier, image, output)
         self._metrics.count(row)
+        if self._capture and "error" not in row:
+            row["id"] = self._capture.offer(from_base64(image.data) or image.data, image.name, row)
         return row
+
+    async def feedback(self, request: Request) -> Response:
+        classifier = self._served.classifier
+        try:
+            if not self._capture:
+                raise Refusal(404, "Only `shardline serve --capture` takes true labels.")
+            id, labels, who = protocol.feedback(await self._body(request), classifier)
+            await asyncio.to_thread(self._capture.label, id, labels, classifier.classes, who)
+        except Refusal as refusal:
+            return JSONResponse({"error": str(refusal)}, refusal.status)
+        return JSONResponse({"id": id, "saved": True})
 
 
 async def _question(headers: Headers, body: bytes) -> Question:
@@ -232,7 +256,9 @@ def _files_of_form(content_type: str, body: bytes) -> list[Upload]:
     return images
 
 
-def _application(name: str, served: Served, limits: Limits, metrics: Metrics) -> Starlette:
+def _application(
+    name: str, served: Served, limits: Limits, metrics: Metrics, capture: Capture | None
+) -> Starlette:
     """It also answers on the routes that Vertex AI names in the environment."""
 
     async def status(_: Request) -> Response:
@@ -263,13 +289,16 @@ def _application(name: str, served: Served, limits: Limits, metrics: Metrics) ->
         message = f"{error.detail}. POST images to /v1/models/{name}:predict."
         return JSONResponse({"error": message}, error.status_code, error.headers)
 
-    respond, given = _Predictions(name, served, limits, metrics).respond, os.environ.get
+    predictions = _Predictions(name, served, limits, metrics, capture)
+    respond, given = predictions.respond, os.environ.get
     models = (f"/v1/models/{name}", f"/v1/models/{name}/versions/1")
     to_predict = ("/predict", *(f"{model}:predict" for model in models), given("AIP_PREDICT_ROUTE"))
     to_explain = ("/explain", *(f"{model}:explain" for model in models))
+    for_feedback = ("/feedback", *(f"{model}:feedback" for model in models))
     for_health = ("/", "/health", "/healthz", *models, given("AIP_HEALTH_ROUTE"))
     routes = [
         *(Route(path, respond, methods=["POST"]) for path in (*to_predict, *to_explain) if path),
+        *(Route(path, predictions.feedback, methods=["POST"]) for path in for_feedback),
         *(Route(path, status) for path in for_health if path),
         *(Route(f"{model}/metadata", metadata) for model in models),
         Route("/v1/models", listing),
@@ -286,40 +315,58 @@ def _application(name: str, served: Served, limits: Limits, metrics: Metrics) ->
     return Starlette(routes=routes, exception_handlers={HTTPException: failure, Exception: failure})
 
 
-def serve(path: str, model_id: str | None, name: str, host: str, port: int, limits: Limits) -> None:
+def serve(
+    path: str,
+    model_id: str | None,
+    name: str,
+    host: str,
+    port: int,
+    limits: Limits,
+    capture_bytes: int = 0,
+) -> None:
     """`path` is an export, or a root. It follows the root's champion unless given a model."""
     # Vertex AI restarts a container whose port stays closed. Requests wait until the model is in.
-    listener = _listening(host, port)
+    listener = listening(host, port, "--host or --port")
     exported, metrics = None if model_id else runtimes.for_export(path), Metrics()
     first = (
         Classifier(exported)
         if exported
         else Classifier.from_model(champion.or_named(path, model_id))
     )
-    served = Served(first, metrics)
+    served, capture = Served(first, metrics), None
+    if capture_bytes:
+        if exported:
+            raise InputError("--capture keeps the images in a root, so serve one with --root.")
+        capture = Capture(path, capture_bytes)
+        metrics.watch(capture)
     del first
     if not (exported or model_id):
         served.follow(path)
     shown = f"[{host}]" if ":" in host else host
     address = f"http://{shown}:{listener.getsockname()[1]}/v1/models/{name}:predict"
     _log.info("Serving model %s at %s", served.classifier.id, address)
-    config = uvicorn.Config(
-        _application(name, served, limits, metrics),
-        log_config=None,
-        access_log=False,
-        lifespan="off",
-        ws="none",
-    )
-    uvicorn.Server(config).run([listener])
+    run(_application(name, served, limits, metrics, capture), listener)
 
 
-def _listening(host: str, port: int) -> socket.socket:
+def run(application: Starlette, listener: socket.socket) -> None:
+    """Until a signal stops it."""
+    options: dict[str, Any] = {
+        "log_config": None,
+        "access_log": False,
+        "lifespan": "off",
+        "ws": "none",
+    }
+    uvicorn.Server(uvicorn.Config(application, **options)).run([listener])
+
+
+def listening(host: str, port: int, options: str) -> socket.socket:
+    """`options` are those that the user could change."""
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         listener = socket.create_server((host, port), family=family, backlog=2048)
     except OSError as error:
         raise InputError(
-            f"Cannot listen on {host}, port {port}: {error.strerror}. Try another --host or --port."
+            f"Cannot listen on {host}, port {port}: {error.strerror}. Try another {options}."
         ) from None
     # Connections inherit it. Without it, each reply waits for a delayed acknowledgement.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

@@ -14,7 +14,7 @@ from shardline.settings import Settings
 
 KEYS = list(Settings().by_key())
 
-_USERS_TEXT = ("exclude", "ignore_labels", "rename_labels", "slices")
+_USERS_TEXT = ("exclude", "ignore_labels", "rename_labels", "slices", "recall", "normal")
 """In these, `007` and `no` are names, whatever YAML would make of them."""
 
 # Each with the value that stands for "not given": Vertex AI mishandles None.
@@ -115,7 +115,7 @@ class _Loader(yaml.SafeLoader):
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
         seen = set()
         for key, value in node.value:
-            if str(key.value).removeprefix("data.") in _USERS_TEXT:
+            if str(key.value).rpartition(".")[2] in _USERS_TEXT:
                 _mark_as_text(value)
             if (name := str(key.value)) in seen:
                 raise yaml.MarkedYAMLError(
@@ -162,5 +162,5 @@ def assignment(text: str) -> dict[str, object]:
     # Scalars stay text until their setting's type is known, so that `007` can be a name.
     if key == "data.pattern" or not value.startswith(("[", "{")):
         return {key: value}
-    is_text = key.removeprefix("data.") in _USERS_TEXT
+    is_text = key.rpartition(".")[2] in _USERS_TEXT
     return {key: _parse(value, f"--set {key}", yaml.BaseLoader if is_text else _Loader)}

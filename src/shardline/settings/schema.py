@@ -63,6 +63,7 @@ Count = Annotated[int, BeforeValidator(_not_boolean), Field(ge=1)]
 Natural = Annotated[int, BeforeValidator(_not_boolean), Field(ge=0, le=2**30)]
 Fraction = Annotated[float, BeforeValidator(_not_boolean), Field(ge=0, le=1)]
 Positive = Annotated[float, BeforeValidator(_not_boolean), Field(gt=0)]
+Recall = Annotated[Fraction, Field(gt=0, lt=1)]
 Auto = Literal["auto"]
 Name = Annotated[str, Field(pattern=r"^[a-z]([a-z0-9-]{0,38}[a-z0-9])?$")]
 Texts = Annotated[list[str], BeforeValidator(_at_commas)]
@@ -81,6 +82,20 @@ def _volume(text: str) -> str:
     if text and not re.fullmatch(r"[a-z0-9][a-z0-9.-]*:(/[^/:]+)+/?", text):
         raise ValueError("expected CLAIM:/mount/path, such as photos:/mnt/photos")
     return text.rstrip("/")
+
+
+def is_secret(webhook: str) -> bool:
+    """Whatever is no whole path may be an address, if only a mistyped one."""
+    return bool(webhook) and not webhook.startswith(("/", "gs://", "s3://"))
+
+
+def _without_password(address: str) -> str:
+    if address and not re.fullmatch(r"https?://[^/@\s]+(/\S*)?", address):
+        raise ValueError(
+            "expected a server's address, such as http://localhost:5000. A password goes into "
+            "MLFLOW_TRACKING_PASSWORD, since settings are stored"
+        )
+    return address
 
 
 class Affects(enum.StrEnum):
@@ -216,6 +231,23 @@ class Review(Section):
     """Which of a model's answers are marked for a person to check."""
 
     precision: Annotated[Fraction, Field(lt=1), MODEL] = 0.95
+    recall: Annotated[
+        dict[str, Recall] | Recall, BeforeValidator(lambda value: value or {}), MODEL
+    ] = {}
+    normal: Annotated[str, MODEL] = ""
+
+
+class Notify(Section):
+    """Who is told how a run ended."""
+
+    webhook: Annotated[str, NOTHING, Field(exclude_if=is_secret, repr=False)] = ""
+    """An address, which is never written anywhere; or the whole path of a file that holds it."""
+
+
+class Tracking(Section):
+    """Where else runs are logged."""
+
+    mlflow: Annotated[str, AfterValidator(_without_password), NOTHING] = ""
 
 
 class Retention(Section):
@@ -310,6 +342,8 @@ class Settings(Section):
     train: Train = Train()
     gate: Gate = Gate()
     review: Review = Review()
+    notify: Notify = Notify()
+    tracking: Tracking = Tracking()
     retention: Retention = Retention()
     vertex: Vertex = Vertex()
     kubeflow: Kubeflow = Kubeflow()

@@ -25,6 +25,7 @@ _TELLING_TITLES = {
         "likelywrong outlierscore",
         "suggested score likely",
     ),
+    "the decisions and queues of `shardline review`": ("suggestion queue", "queue who time"),
     _FINDINGS: ("finding path label split detail",),
 }
 _OUR_TITLES = re.compile(

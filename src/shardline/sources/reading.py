@@ -48,9 +48,9 @@ def read(path: str, root: str, settings: Data, scratch: str = "") -> Found:
 
 
 def without_labels(path: str, root: str, settings: Data) -> Found:
-    """The files of a folder or a pattern, whatever lies beside them."""
-    if not (storage.is_folder(path) or globs.is_pattern(path)):
-        raise InputError(f"data.unlabelled should be a folder of images or a glob; {path} is none.")
+    """One file, or those of a folder or a pattern. No table or container among them is opened."""
+    if not (storage.is_folder(path) or storage.exists(path) or globs.is_pattern(path)):
+        raise InputError(f"There is nothing at {path}. Expected images, or a folder of them.")
     source = _open(path, root, settings)
     return without_excluded(Found(source.base, screened_files(source.files, source.base)), settings)
 

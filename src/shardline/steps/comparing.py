@@ -48,9 +48,8 @@ def trials(choices: list[str], settings: Settings) -> list[Trial]:
             raise InputError(f"--try expects key=a,b, such as train.epochs=5,20; got {text!r}.")
         for part in parts:
             checked = parsing.build(settings.changed(), parsing.assignment(f"{key}={part}"))
-            if not differences.shapes_a_model(key) or key in (
-                *differences.OF_HARDWARE,
-                "review.precision",
+            if not differences.shapes_a_model(key) or key.startswith(
+                (*differences.OF_HARDWARE, "review.")
             ):
                 raise InputError(
                     f"{key} cannot be tried: trials share their images and their machine, and "

@@ -26,6 +26,7 @@ from shardline.records.runs import Command, EvaluateResult, ShardResult, StepOut
 from shardline.registry import endings, journal, models
 from shardline.registry.journal import Run
 from shardline.settings import parsing
+from shardline.steps import announcing
 
 Parameters = Mapping[str, Any]
 
@@ -59,7 +60,8 @@ def scan(
     checked = parsing.build(unquote(settings), parsing.from_parameters(unquote(typed)))
     id = _run_id(run_id, job, job_name)
     run = journal.start(unquote(root), "run", checked, id=id, source=unquote(source), force=force)
-    return run.id if scanning.scan(run).changed else ""
+    with announcing.if_it_ends(run.root, run.id):
+        return run.id if scanning.scan(run).changed else ""
 
 
 def shard(
@@ -69,7 +71,8 @@ def shard(
     from shardline.steps import sharding
 
     run = _join(root, run_id, "shard", settings, source)
-    result = sharding.shard(run)
+    with announcing.if_it_ends(run.root, run.id):
+        result = sharding.shard(run)
     _fill_dataset(dataset, run, result)
     _point(report, run, result.report)
     return (_gcp_resources(result),)
@@ -89,7 +92,8 @@ def train(
 
     run = _join(root, run_id, "train", settings)
     try:
-        result = training.train(run, _id_of(dataset, "datasets", run))
+        with announcing.if_it_ends(run.root, run.id):
+            result = training.train(run, _id_of(dataset, "datasets", run))
     except LastingError:
         if fail_later and run.failure(journal.TRAIN):
             return
@@ -118,7 +122,8 @@ def evaluate(
     if failure := run.failure(journal.TRAIN):
         raise failure.replace(message=f"The train step failed: {failure.message}").as_error()
     ids = _id_of(model, "models", run), _id_of(dataset, "datasets", run)
-    result = evaluating.evaluate(run, *ids)
+    with announcing.if_it_ends(run.root, run.id):
+        result = evaluating.evaluate(run, *ids)
     fill_metrics(metrics, confusion, result)
     _point(report, run, result.report)
     _point(evaluation, run, run.file("evaluate.json"))
@@ -129,7 +134,8 @@ def promote(root: str, evaluation: Artifact, settings: Parameters, run_id: str) 
     from shardline.steps import promoting
 
     run = _join(root, run_id, "promote", settings)
-    return promoting.promote(run, _read_evaluation(_place_of(evaluation))).status
+    with announcing.if_it_ends(run.root, run.id):
+        return promoting.promote(run, _read_evaluation(_place_of(evaluation))).status
 
 
 def predict(
@@ -171,7 +177,8 @@ def record_ending(root: str, status: Any, run_id: str, job: str, job_name: str =
     """`status` is KFP's `PipelineTaskFinalStatus`."""
     message = f"The pipeline ended {status.state} with no result. {status.error_message or ''}"
     id = _run_id(run_id, job, job_name)
-    endings.record_failure(storage.absolute(unquote(root)), id, message.strip())
+    with announcing.if_it_ends(root := storage.absolute(unquote(root)), id):
+        endings.record_failure(root, id, message.strip())
 
 
 def _run_id(given: str, job: str, job_name: str) -> str:

@@ -1,5 +1,6 @@
 """promote: change the champion, on a run's verdict or by hand, and have Vertex AI follow it."""
 
+from shardline.base import machine
 from shardline.base.errors import InputError, ShardlineError, require_extra
 from shardline.datasets import dataset as datasets
 from shardline.recipes import recipe as recipes
@@ -46,19 +47,21 @@ def promote(run: Run, evaluation: EvaluateResult) -> PromoteResult:
     )
 
 
-def promote_by_hand(root: str, typed_id: str) -> ChampionChange:
+def promote_by_hand(root: str, typed_id: str, reason: str = "") -> ChampionChange:
     """Naming the champion itself changes nothing, but brings Vertex AI back in line with it."""
     last, id = champion.current(root), models.load(root, typed_id).id
     if id != last.model:
         _append(
             root,
             last,
-            ChampionEntry(action="promote", model=id, run=None, reason="Promoted by hand."),
+            ChampionEntry(
+                action="promote", model=id, run=None, reason=reason or "Promoted by hand."
+            ),
         )
     return _follow(root, id, last.model)
 
 
-def rollback(root: str) -> ChampionChange:
+def rollback(root: str, reason: str = "") -> ChampionChange:
     """Goes back to the champion before this one."""
     last = champion.current(root)
     earlier = [e.model for e in champion.succession(root) if e.model and e.model != last.model]
@@ -70,7 +73,7 @@ def rollback(root: str) -> ChampionChange:
             "`shardline promote ID` names another."
         )
     model.require_whole()
-    reason = f"Rolled back from {last.model}."
+    reason = f"Rolled back from {last.model}. {reason}".strip()
     _append(
         root,
         last,
@@ -82,7 +85,7 @@ def rollback(root: str) -> ChampionChange:
 
 
 def _append(root: str, last: champion.Current, entry: ChampionEntry) -> None:
-    if not logs.champions(root).append_after(last.number, entry):
+    if not logs.champions(root).append_after(last.number, entry.replace(who=machine.user())):
         raise ShardlineError(
             "The champion changed just now. Look at `shardline status`, and try again."
         )

@@ -26,6 +26,7 @@ from shardline.settings import Settings
 from shardline.sources import reading
 from shardline.steps import advice, promoting
 from shardline.table import images as distinct
+from shardline.tasks import recall
 
 
 @journal.recorded(journal.SCAN)
@@ -52,6 +53,7 @@ def scan(run: Run) -> ScanResult:
 
 def _scan_whole(run: Run, source: str, previous: Manifest | None) -> ScanResult:
     is_whole_run = run.request.command == "run"
+    glance_key = _glance_key(run)  # First, or a decision that is made meanwhile would be missed.
     listing = listings.scan(source, run.root, run.settings.data, previous)
     lines = [
         f"{title:<10}{text}" for title, text in listings.overview_lines(listings.overview(listing))
@@ -65,7 +67,7 @@ def _scan_whole(run: Run, source: str, previous: Manifest | None) -> ScanResult:
         notes = [f"{'Note':<10}{note}" for note in listing.notes]
         for note in notes:
             progress.say(note)
-        _remember_glance(run, listing, result, [*lines, *notes])
+        _remember_glance(run, glance_key, listing, result, [*lines, *notes])
     return result.replace(listing=listing.commit(run.root)) if result.changed else result
 
 
@@ -103,6 +105,8 @@ def _require_testable(listing: Listing, settings: Settings) -> None:
     rows = listing.images.usable_rows()
     counts = listing.examples.coded("split").counts(rows)
     recipes.resolve_and_check(settings, hardware.requested(settings.train), counts["train"])
+    classes = listing.task.class_counts(listing.examples.coded("label").counts(rows))
+    recall.targets(settings.review, list(classes), listing.task)
     if "test" not in counts:
         raise InputError(
             f"None of the {len(rows):,} images is in the test split, so a model could not be "
@@ -211,7 +215,9 @@ def _require_few_unreadable(listing: Listing, last: BaselineEntry, run: Run) -> 
         checks.require_few_rejected(examples, run.settings.data)
 
 
-def _remember_glance(run: Run, listing: Listing, result: ScanResult, printed: list[str]) -> None:
+def _remember_glance(
+    run: Run, key: str, listing: Listing, result: ScanResult, printed: list[str]
+) -> None:
     """For a scan that passed its checks."""
     examples = listing.examples
     reasons = examples.take(examples.where("outcome", "rejected")).values("reason")
@@ -219,7 +225,7 @@ def _remember_glance(run: Run, listing: Listing, result: ScanResult, printed: li
     is_all_listed = listing.state and not run.settings.data.unlabelled
     if is_all_listed and result.fingerprint and not could_mend_unseen:
         glance = Glance(
-            settings=_glance_key(run),
+            settings=key,
             state=listing.state,
             fingerprint=result.fingerprint,
             found=result.found,
@@ -255,7 +261,8 @@ def _glance_file(source: str) -> str:
 
 
 def _glance_key(run: Run) -> str:
-    return keys.digest(run.settings.model_dump(mode="json"), metadata.version("shardline"))
+    settings, decided = run.settings.model_dump(mode="json"), logs.decisions(run.root).length()
+    return keys.digest(settings, metadata.version("shardline"), decided)
 
 
 def _what_is_gone(root: str, entry: BaselineEntry) -> str | None:

@@ -61,6 +61,7 @@ def shard(run: Run) -> ShardResult:
         unavailable=len(work.unavailable),
         changes={kind: len(images) for kind, images in found.changes.items()},
         near_duplicates=len(found.near_duplicates),
+        decisions=listing.decisions,
         unlabelled=more.manifest.counts if more else None,
         skipped=[
             SkippedFile(path=file.path, outcome=outcome, reason=reason)

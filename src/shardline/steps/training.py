@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -19,13 +20,17 @@ from shardline.recipes import hardware
 from shardline.recipes import recipe as recipes
 from shardline.records import keys, layout, logs, store
 from shardline.records.base import now
-from shardline.records.models import Choice, ModelCard, Recipe
+from shardline.records.models import Choice, ModelCard, Recipe, Review
 from shardline.records.runs import TrainResult
 from shardline.registry import champion, features, journal, models
+from shardline.registry.features import Vectors
 from shardline.registry.journal import Run
 from shardline.registry.models import Model
 from shardline.settings import Settings
-from shardline.tasks import statistics
+from shardline.table import columnar
+from shardline.table import images as distinct
+from shardline.table.columnar import Digests
+from shardline.tasks import recall, statistics
 
 if TYPE_CHECKING:
     from shardline.training.trainer import Trained, Trainer
@@ -44,6 +49,7 @@ def train(run: Run, dataset_id: str | None = None) -> TrainResult:
             f"with data.image_size={settings.data.image_size} first."
         )
     dataset.read_index()
+    recall.targets(settings.review, dataset.classes, dataset.task)  # It may refuse them.
     shards.require_whole(run.root, dataset.shards())
 
     hardware.prepare_environment(settings.train)
@@ -79,7 +85,7 @@ def _key(run: Run, dataset: Dataset, images: str, recipe: Recipe, parent: Model 
 def _trained(run: Run, trainer: "Trainer", choice: Choice | None) -> TrainResult:
     """Its model is then the root's newest."""
     is_chief = trainer.devices.cluster.is_chief
-    if model := _reusable(run, trainer.key, is_chief):
+    if model := _reusable(run, trainer):
         result = _result(model)
         result = result.replace(reused=True, resumed_from_step=result.steps, embedded=0)
     else:
@@ -130,27 +136,47 @@ def _has_same_network(model: Model, dataset: Dataset, planned: Recipe) -> bool:
     )
 
 
-def _reusable(run: Run, key: str, writes: bool) -> Model | None:
-    """Another review.precision takes only a copy, of a model that kept its held-out answers."""
-    wanted, stored = run.settings.review.precision, models.trained_as(run.root, key)
-    for model in stored:
-        if model.card.review == statistics.review_aimed_at(model.card.review, wanted):
+def _reusable(run: Run, trainer: "Trainer") -> Model | None:
+    """Other review.* settings take only a copy, of a model that kept its held-out answers."""
+    stored = models.trained_as(run.root, trainer.key)
+    wanted = [_aimed(run, trainer.dataset, m.card.review, m.held_out_table()) for m in stored]
+    for model, review in zip(stored, wanted, strict=True):
+        if model.card.review == review:
             progress.say(
                 f"Model {model.id} was trained on these images with these settings; reusing it."
             )
             return model
-    for model in stored:
+    for model, review in zip(stored, wanted, strict=True):
         if model.card.review.held_out:
             progress.say(f"Model {model.id} differs only in its threshold for review; copying it.")
-            return _aimed(run, model, writes)
+            return _copy(run, model, review, trainer.devices.cluster.is_chief)
     return None
 
 
-def _aimed(run: Run, model: Model, writes: bool) -> Model:
+def _aimed(
+    run: Run, dataset: Dataset, review: Review, held_out: tuple[Digests, Vectors] | None
+) -> Review:
+    """With the thresholds that the run's settings ask for, given a model's held-out answers."""
+    watches = []
+    for names, target in recall.targets(run.settings.review, dataset.classes, dataset.task).items():
+        ids, chances = held_out or (
+            np.empty(0, "S16"),
+            np.empty((0, len(dataset.classes)), np.float32),
+        )
+        images = dataset.images("train", "validation").by_id()
+        images = images.take(columnar.positions(images.digests("id"), ids))
+        is_watched = np.isin(dataset.classes, names)
+        is_true = dataset.task.marks(dataset.targets(images), len(is_watched))[:, is_watched].any(1)
+        summed, groups = chances[is_true][:, is_watched].sum(1), distinct.lots(images)[is_true]
+        watches.append(recall.fitted(names, target, summed, groups))
+    review = statistics.review_aimed_at(review, run.settings.review.precision)
+    return review.replace(watches=watches or None)
+
+
+def _copy(run: Run, model: Model, review: Review, writes: bool) -> Model:
     from shardline.training import model_files
 
     settings = model.card.settings | {"review": run.settings.review.model_dump(mode="json")}
-    review = statistics.review_aimed_at(model.card.review, run.settings.review.precision)
     card = model.card.replace(run=run.id, review=review, settings=settings, created=now())
     copy = Model(run.root, models.new_id(card.key), card)
 
@@ -203,7 +229,7 @@ def _train_and_store(run: Run, trainer: "Trainer", choice: Choice | None) -> Mod
         task=dataset.task.name,
         classes=dataset.classes,
         thresholds=trained.fitted.thresholds,
-        review=trained.fitted.review,
+        review=_aimed(run, dataset, trained.fitted.review, trained.fitted.answers),
         preprocessing=dataset.preprocessing,
         only_eight_bits=files and not (files.bit_depth or dataset.preprocessing.bit_depth),
         recipe=trainer.recipe,

@@ -64,6 +64,8 @@ class Example(NamedTuple):
     """What its split is drawn from, if not its id or a group that the source gave."""
     copy_group: str = ""
     """The same for images that show one picture."""
+    before_review: str = ""
+    """Where a person has decided on it: the labels that the source gave, in JSON."""
     stamp: bytes = NO_STAMP
     """For a file that must be read to be identified: while this stays the same, so does its id."""
     user_values: tuple[str, ...] = ()
@@ -218,6 +220,18 @@ class Examples:
         """A copy of some rows."""
         chosen = pa.array(np.flatnonzero(rows) if rows.dtype == bool else rows)
         return type(self)({name: column.take(chosen) for name, column in self.columns.items()})
+
+    def extended(self, rows: Sequence[Example]) -> Self:
+        """With these rows after its own. They have none of the user's values."""
+        if not rows:
+            return self
+        blank = ("",) * len(self.user_columns)
+        more = self.collect((row._replace(user_values=blank) for row in rows), self.user_columns)
+        return self._from_batches(
+            pa.record_batch({name: part.plain(name) for name in self.columns})
+            for table in (self, more)
+            for part in table.batches()
+        )
 
     def with_ids(self, ids: Iterable[str]) -> Self:
         """A copy of the rows of these images."""

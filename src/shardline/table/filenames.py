@@ -1,6 +1,7 @@
 """What a file's name and first bytes say about it."""
 
 import functools
+import io
 import re
 import unicodedata
 from typing import Literal, NamedTuple
@@ -166,3 +167,13 @@ def foreign_by_content(start: bytes) -> str | None:
         if re.match(kind.start, start)
     )
     return next(named, None)
+
+
+def ending_for(data: bytes) -> str:
+    """For the name of an image file with these bytes."""
+    from PIL import Image
+
+    try:
+        return f".{Image.open(io.BytesIO(data)).format}".lower()
+    except (OSError, Image.DecompressionBombError):  # Our decoders read more than Pillow does.
+        return ".image"

@@ -44,6 +44,8 @@ class Answer:
     """Of every class of the model, for a task that is judged by ranking."""
     review: str = ""
     """Why the model marked it for review, if it did."""
+    alarms: tuple[bool, ...] = ()
+    """For each of the model's watches: whether the image was given its classes, or is marked."""
 
 
 class Answers(NamedTuple):

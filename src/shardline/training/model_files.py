@@ -18,7 +18,7 @@ from shardline.base import progress
 from shardline.base.errors import ShardlineError, first_line
 from shardline.heads.head import Head
 from shardline.records import store
-from shardline.records.models import UNFAMILIAR, UNSURE, Description
+from shardline.records.models import MAY_MISS, UNFAMILIAR, UNSURE, Description
 from shardline.registry import models
 from shardline.registry.features import Vectors
 from shardline.registry.models import Model
@@ -157,7 +157,8 @@ def _trace_saved_model(trained: Parts, folder: Path) -> None:
         logits = trained.head(features, training=False)
         outputs = losses.outputs(trained.task, logits, model.classes)
         is_far = trained.distance(features) > (model.most_distance or math.inf)
-        reason = tf.where(outputs["confidence"] < least_confidence, UNSURE, "")
+        reason = tf.where(_may_miss(trained, outputs["probabilities"]), MAY_MISS, "")
+        reason = tf.where(outputs["confidence"] < least_confidence, UNSURE, reason)
         reason = tf.where(is_far, UNFAMILIAR, reason)
         return outputs | {"needs_review": reason != "", "reason": reason}
 
@@ -172,6 +173,21 @@ def _trace_saved_model(trained: Parts, folder: Path) -> None:
         "embed": tf.function(lambda image_bytes: {"features": embed(image_bytes)}, [_FILES]),
     }
     tf.saved_model.save(module, str(folder), signatures)
+
+
+def _may_miss(trained: Parts, chances: Tensor) -> Tensor:
+    """For each image, whether a watch finds classes likely that its answer lacks."""
+    model = trained.description
+    if model.task == "multi_label":
+        said = tf.cast(chances >= (model.thresholds or 0.5), tf.float32)
+    else:
+        said = tf.one_hot(tf.argmax(chances, 1), len(model.classes))
+    may_miss = tf.zeros_like(chances[:, 0], tf.bool)
+    for watch in model.watches or ():
+        is_watched = np.isin(model.classes, watch.classes).astype(np.float32)
+        is_likely = tf.reduce_sum(chances * is_watched, 1) >= watch.least_probability
+        may_miss |= is_likely & (tf.reduce_sum(said * is_watched, 1) == 0)
+    return may_miss
 
 
 def _load(folder: str) -> Any:

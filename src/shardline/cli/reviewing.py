@@ -1,0 +1,100 @@
+"""The commands that lead back to better labels: review and similar."""
+
+import contextlib
+import logging
+from typing import Annotated
+
+import typer
+
+from shardline import storage
+from shardline.base.errors import InputError, first_few
+from shardline.cli import output, session
+from shardline.cli.options import DEFAULT_ROOT, Config, Json, OtherModel, Root, Set
+from shardline.records import roots
+from shardline.records.answers import ReviewTable, SimilarImage
+from shardline.settings import parsing
+
+
+def review(
+    paths: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[PATH...]", help="Unlabelled images to label too."),
+    ] = None,
+    root: Root = DEFAULT_ROOT,
+    model: OtherModel = None,
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8081,
+    export: Annotated[
+        str | None,
+        typer.Option(metavar="FILE", help="Write the decisions, and what waits, as CSV."),
+    ] = None,
+    apply: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Take a table's labels as decisions.")
+    ] = None,
+    config: Config = None,
+    assignments: Set = None,
+    as_json: Json = False,
+) -> None:
+    """Label captured, doubtful and new images in a browser. The next run learns from that."""
+    root, settings = storage.absolute(root), parsing.from_command_line(config, assignments)
+    roots.require(root)
+    if apply and (export or paths):
+        raise InputError("--apply goes with neither --export nor PATH: its table names the images.")
+    with session.quiet():
+        from shardline.review import page
+        from shardline.review.desk import Desk
+        from shardline.steps import reviewing
+
+        if apply:
+            result = reviewing.apply(root, storage.absolute(apply), settings.data.encoding)
+        elif export:
+            result = reviewing.export(root, paths or [], model, storage.absolute(export))
+        else:
+            desk = Desk(root, paths or [], model)
+    if apply or export:
+        output.show(result, as_json, _applied if apply else _exported)
+        return
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("shardline").setLevel(logging.INFO)
+    with contextlib.suppress(KeyboardInterrupt):
+        page.serve(desk, port)
+
+
+def _exported(result: ReviewTable) -> None:
+    counts = f"{result.decisions:,} decisions, and {result.waiting:,} images that wait"
+    output.line("Wrote", f"{output.short_path(result.path)}: {counts}")
+    for note in result.notes:
+        output.line("Note", note, "yellow")
+    output.line(
+        "Next", "Fill in `label`, or write (leave out); then `shardline review --apply FILE`."
+    )
+
+
+def _applied(result: ReviewTable) -> None:
+    output.line(
+        "Saved", f"{result.decisions:,} new decisions; {result.waiting:,} rows have no label"
+    )
+    if result.new_classes:
+        output.line("New", f"These classes are new: {first_few(result.new_classes)}", "yellow")
+    for note in result.notes:
+        output.line("Note", note, "yellow")
+
+
+def similar(
+    examples: Annotated[list[str], typer.Argument(metavar="IMAGE...", help="What to look for.")],
+    path: Annotated[str, typer.Option("--in", metavar="PATH", help="The folder to look in.")],
+    top: Annotated[int, typer.Option("--top-k", min=1, help="How many to list.")] = 20,
+    root: Root = DEFAULT_ROOT,
+    model: OtherModel = None,
+    as_json: Json = False,
+) -> None:
+    """List the images that are most like some examples, down to a small detail."""
+    roots.require(root := storage.absolute(root))
+    with session.quiet():
+        from shardline.steps import reviewing
+
+        results = reviewing.similar(root, examples, path, model, top)
+    output.show(results, as_json, _similar)
+
+
+def _similar(results: list[SimilarImage]) -> None:
+    output.table(["Score", "Image"], ([f"{one.score:.1f}", one.source] for one in results))

@@ -1,0 +1,148 @@
+"""People's decisions on images: their log, and what they make of a source's examples."""
+
+import collections
+import json
+import posixpath
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+
+from shardline import storage
+from shardline.base import machine
+from shardline.base.errors import first_few
+from shardline.datasets.dataset import Dataset
+from shardline.datasets.splits import NEVER_TESTED
+from shardline.records import logs
+from shardline.records.logs import DecisionEntry
+from shardline.records.reviews import KEPT, DecisionCounts, ImageDecision, Names
+from shardline.settings import Data
+from shardline.table import columnar, filenames
+from shardline.table.examples import IN_ROOT, Example, Examples, content_id
+from shardline.tasks.task import Task
+
+LEFT_OUT = "left out in review"
+
+
+class Decisions:
+    """A root's log, as far as it has been read. The latest decision on an image stands."""
+
+    def __init__(self, root: str) -> None:
+        self.root, self._log, self._length = root, logs.decisions(root), 0
+        self.entries: dict[int, DecisionEntry] = {}
+        self.standing: dict[str, ImageDecision] = {}
+        self.entry_of: dict[str, DecisionEntry] = {}
+        """By image, like `standing`."""
+        self.refresh()
+
+    def refresh(self) -> None:
+        """Takes in what anybody has added."""
+        numbers = range(self._length + 1, self._log.length() + 1)
+        read = machine.in_threads(self._log.read, numbers, 8)
+        new = [entry for entry in read if isinstance(entry, DecisionEntry)]
+        self.entries |= {entry.number: entry for entry in new}
+        self._length += len(numbers)
+        if any(entry.undoes for entry in new):
+            undone = {entry.undoes for entry in self.entries.values()}
+            new = [entry for entry in self.entries.values() if entry.number not in undone]
+            self.standing, self.entry_of = {}, {}
+        for entry in new:
+            for decision in entry.decisions:
+                self.standing[decision.image], self.entry_of[decision.image] = decision, entry
+
+    def append(self, entry: DecisionEntry) -> int:
+        """Returns its number, once it is safely stored."""
+        while not self._log.append_after(last := self._log.length(), entry):
+            pass
+        self.refresh()
+        return last + 1
+
+    def holding(self, dataset: Dataset) -> dict[str, ImageDecision]:
+        """Those that the source had not overruled when it became this dataset."""
+        said = said_by_source(dataset.index(), dataset.task, self.standing) if self.standing else {}
+        return {id: d for id, d in self.standing.items() if said.get(id, d.source) == d.source}
+
+
+def keep(root: str, data: bytes) -> str:
+    """Copies an image into the root. Returns its file."""
+    file = f"{KEPT}/{content_id(data)}{filenames.ending_for(data)}"
+    storage.write(storage.join(root, file), data)
+    return file
+
+
+def _rows_of(examples: Examples, ids: Iterable[str]) -> dict[str, list[tuple[int, Example]]]:
+    """Of the files that give these images a label."""
+    rows = np.flatnonzero(np.isin(examples.digests("id"), columnar.parse_ids(list(ids))))
+    found = collections.defaultdict(list)
+    for row, file in zip(rows.tolist(), examples.take(rows), strict=True):
+        if file.outcome != "ignored" or file.before_review:
+            found[file.id].append((row, file))
+    return found
+
+
+def said_by_source(examples: Examples, task: Task, ids: Iterable[str]) -> dict[str, Names | None]:
+    """For those of the images that a listing or an index has: the labels of all their files."""
+    said = {}
+    for id, rows in _rows_of(examples, ids).items():
+        before = rows[0][1].before_review
+        names = {name for _, file in rows for name in task.names(file.label)}
+        said[id] = json.loads(before) if before else sorted(names)
+    return said
+
+
+def applied(
+    decisions: Mapping[str, ImageDecision], examples: Examples, task: Task, settings: Data
+) -> tuple[Examples, DecisionCounts, list[str]]:
+    """The source's identified examples with the decisions on top, their counts, and notes."""
+    renames = {
+        filenames.class_name(old): filenames.class_name(new)
+        for old, new in settings.rename_labels.items()
+    }
+    unwanted = set(map(filenames.class_name, settings.ignore_labels))
+
+    def renamed(names: Names | None) -> Names | None:
+        return None if names is None else sorted({renames.get(name, name) for name in names})
+
+    files, said = _rows_of(examples, decisions), said_by_source(examples, task, decisions)
+    counts, overruled, added = collections.Counter[str](), [], []
+    texts: dict[str, dict[int, str]] = collections.defaultdict(dict)
+    for id, decision in decisions.items():
+        labels, now = renamed(decision.labels), said.get(id)
+        is_unfit = labels is not None and len(labels) != 1 and not task.has_thresholds
+        if now is not None and now == labels:
+            counts["confirmed"] += 1
+        elif is_unfit or now not in (decision.source, renamed(decision.source)):
+            counts["overruled"] += 1
+            overruled.append(decision.path)
+        elif labels is None or unwanted.intersection(labels):
+            counts["left_out"] += 1
+            for row, _ in files.get(id, ()):
+                texts["outcome"][row], texts["reason"][row] = "ignored", LEFT_OUT
+                texts["before_review"][row] = json.dumps(now)
+        elif now is None:
+            counts["added"] += 1
+            added.append(_as_example(decision, task.label_of(labels)))
+        else:
+            counts["relabelled"] += 1
+            for row, _ in files[id]:
+                texts["label"][row] = task.label_of(labels)
+                texts["before_review"][row] = json.dumps(now)
+    for column, by_row in texts.items():
+        examples = examples.with_text(column, np.array(list(by_row)), list(by_row.values()))
+    note = (
+        f"The source has changed its word on {len(overruled):,} images since they were reviewed, "
+        f"and that counts: {first_few(overruled, 3)}."
+    )
+    return examples.extended(added), DecisionCounts(**counts), [note] if overruled else []
+
+
+def _as_example(decision: ImageDecision, label: str) -> Example:
+    """One that was picked, and not drawn by lot, would make the test harder than production."""
+    return Example(
+        f"review/{decision.image[:8]}-{posixpath.basename(decision.path)}",
+        decision.image,
+        label,
+        size=decision.size,
+        location=IN_ROOT + decision.file.encode(),
+        placed_by=NEVER_TESTED if decision.sampled_answer is None else "",
+        before_review=json.dumps(None),
+    )

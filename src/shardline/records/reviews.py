@@ -1,0 +1,58 @@
+"""The records of captured images, and of what people have decided about images."""
+
+from shardline.records.base import Record, Stored, Time
+
+CAPTURED, KEPT = "review/captured", "review/images"
+"""The oldest captured images make room for new ones. One that gets a label is copied, for good."""
+
+Names = list[str]
+"""An image's classes, in order."""
+
+
+class Captured(Stored):
+    """`review/captured/IMAGE.json`, which commits the image beside it."""
+
+    request: str
+    """The `id` that the reply carried."""
+    image: str
+    file: str
+    """Relative to the root."""
+    name: str
+    """What the client called it, if anything."""
+    time: Time
+    model: str
+    answer: Names
+    confidence: float
+    reason: str
+    """Why it needs review; empty if it does not."""
+    is_sample: bool
+    """Whether the lot fell on it, whatever its answer."""
+
+
+class ImageDecision(Record):
+    """It holds for as long as the source says of the image what it said then."""
+
+    image: str
+    path: str
+    """Where the person saw it."""
+    labels: Names | None
+    """None leaves it out."""
+    source: Names | None
+    """None if the source did not have it."""
+    file: str = ""
+    """The root's copy of one that the source did not have."""
+    size: int = 0
+    """Of that."""
+    sampled_answer: Names | None = None
+    """What the server said, if the image is of its random sample."""
+
+
+class DecisionCounts(Record):
+    """What a scan made of the decisions."""
+
+    added: int = 0
+    relabelled: int = 0
+    confirmed: int = 0
+    left_out: int = 0
+    overruled: int = 0
+    """By a later change in the source."""

@@ -1,0 +1,300 @@
+"""The queues of images that wait for a person, and recording what a person decides."""
+
+import collections
+import contextlib
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+import numpy as np
+
+from shardline import storage
+from shardline.base import machine
+from shardline.base.errors import InputError, first_few
+from shardline.datasets import dataset as datasets
+from shardline.datasets import decisions, labelling
+from shardline.evaluation import audit as audits
+from shardline.evaluation import embeddings
+from shardline.evaluation.embeddings import Embeddings
+from shardline.records.datasets import SPLITS
+from shardline.records.logs import DecisionEntry
+from shardline.records.reviews import Captured, ImageDecision, Names
+from shardline.registry.features import Vectors
+from shardline.review import looking, similarity
+from shardline.review.looking import File, Looker
+from shardline.serving import capture
+from shardline.table import columnar, filenames
+from shardline.table.examples import IN_ROOT, Example
+
+Queue = Literal["captured", "sample", "suspects", "copies", "unlabelled"]
+
+_LEAST_DOUBT = 0.5
+_NEAREST = 6
+_CAPTURED_TO_LOOK_AT = 2000
+"""So many go through the model again, so that they can be found by their likeness."""
+
+
+@dataclass(frozen=True, slots=True)
+class Item:
+    """An image that waits. Those of the lowest `rank` are the most worth a look."""
+
+    file: File
+    queue: Queue
+    suggested: Names
+    rank: float
+    note: str = ""
+    given: Names | None = None
+    """Its label in the dataset."""
+    is_sample: bool = False
+
+    @property
+    def id(self) -> str:
+        """The image's."""
+        return self.file.example.id
+
+
+class Desk:
+    """Threads may share it, and several desks a root. The queues fill while they are in use."""
+
+    def __init__(self, root: str, paths: Sequence[str] = (), model_id: str | None = None) -> None:
+        self.root, self.dataset = root, datasets.load(root)
+        self._model, self.task = looking.model_for(root, model_id), self.dataset.task
+        self._lock, self.log = threading.RLock(), decisions.Decisions(root)
+        holding = self.log.holding(self.dataset)
+        self._overruled = {id: d for id, d in self.log.standing.items() if id not in holding}
+        self.index = self.dataset.index()
+        self._labelled = self.dataset.images(*SPLITS).by_id()
+        self.items: dict[str, Item] = {}
+        self._ranked: list[Item] = []
+        self._seen_captured: set[str] = set()
+        self.problems: list[str] = []
+        self._unlabelled: dict[str, File] = {}
+        for path in paths:
+            files, problems = looking.files_at(path, root)
+            self._unlabelled |= {file.example.id: file for file in files}
+            self.problems += problems
+        self._unlabelled = {id: self._unlabelled[id] for id in self._new(self._unlabelled)}
+        self.still_to_come = len(self._unlabelled)
+
+    @cached_property
+    def looker(self) -> Looker:
+        """The model that suggests and explains."""
+        return Looker(self._model)
+
+    @cached_property
+    def _known(self) -> Embeddings:
+        return embeddings.stored(self._model, self.dataset, self._labelled)
+
+    @cached_property
+    def _usual(self) -> Vectors:
+        return similarity.usual_features(self.looker)
+
+    def _new(self, ids: Iterable[str]) -> list[str]:
+        """Those that the dataset lacks."""
+        ids = list(ids)
+        places = columnar.positions(self._labelled.digests("id"), columnar.parse_ids(ids))
+        return [id for id, place in zip(ids, places, strict=True) if place < 0]
+
+    def _add(self, items: Iterable[Item]) -> None:
+        for item in items:
+            with self._lock:
+                if self.items.setdefault(item.id, item) is item:
+                    self._ranked.append(item)
+
+    def fill(self, advance: Callable[[int], None] = lambda _: None) -> None:
+        """All queues but those of captured images, the quickest first."""
+        self._add(self._copies())
+        self._add(self._suspects())
+        task, classes = self._model.task, np.array(self._model.classes, object)
+        for ids, vectors in (
+            self.looker.features(self._unlabelled, self.problems) if self._unlabelled else ()
+        ):
+            for id, output in zip(ids, self.looker.runtime.from_features(vectors), strict=True):
+                chances = output.probabilities[None]
+                names, sure = (
+                    classes[task.decided(chances)[0]].tolist(),
+                    float(task.confidence(chances)[0]),
+                )
+                self._add(
+                    [
+                        Item(
+                            self._unlabelled[id],
+                            "unlabelled",
+                            names,
+                            sure,
+                            _note(sure, output.review),
+                        )
+                    ]
+                )
+            self.still_to_come -= len(ids)
+            advance(len(ids))
+        self.still_to_come = 0
+
+    def take_in_captured(self) -> None:
+        """Those that servers have kept since the last call."""
+        listed = {id for id, file in capture.own_files(self.root) if file.name.endswith(".json")}
+        gone, new = self._seen_captured - listed, listed - self._seen_captured
+        self._seen_captured = listed
+        with self._lock:
+            for id in gone:
+                if (item := self.items.get(id)) and item.queue in ("captured", "sample"):
+                    del self.items[id]
+            self._ranked = [item for item in self._ranked if item.id in self.items]
+        threads = machine.REMOTE_THREADS if storage.is_remote(self.root) else 1
+        records = machine.in_threads(
+            lambda id: capture.find(self.root, id), self._new(new), threads
+        )
+        self._add(map(captured_item, filter(None, records)))
+
+    def look_at_captured(self) -> None:
+        """For `most_alike`."""
+        items = self.waiting("captured") + self.waiting("sample")
+        if files := {item.id: item.file for item in items[:_CAPTURED_TO_LOOK_AT]}:
+            collections.deque(self.looker.features(files, []), 0)
+
+    def _item_of_dataset(
+        self, image: Example, queue: Queue, label: str, rank: float, note: str
+    ) -> Item:
+        file, names = File(image, self.dataset.manifest.base), self.task.names
+        return Item(file, queue, names(label), rank, note, names(image.label))
+
+    def _copies(self) -> Iterable[Item]:
+        """One image under several labels, and then pictures whose copies differ in theirs."""
+        index = self.index
+        for image in index.take(index.where("outcome", "rejected")):
+            if conflict := image.reason.partition("label conflict: ")[2]:
+                yield self._item_of_dataset(image, "copies", image.label, 0, conflict)
+        pictures = collections.defaultdict(list)
+        for image in self._labelled.take(~self._labelled.where("copy_group", "")):
+            pictures[image.copy_group].append(image)
+        for number, images in enumerate(pictures.values(), 1):
+            ((commonest, _),) = collections.Counter(i.label for i in images).most_common(1)
+            for image in images:
+                if other := next((o for o in images if o.label != image.label), None):
+                    note = f"a copy of {other.path} ({self.task.shown(other.label)})"
+                    yield self._item_of_dataset(image, "copies", commonest, number, note)
+
+    def _suspects(self) -> Iterable[Item]:
+        if len(self._known.images) < audits.FEWEST_IMAGES:
+            return
+        audit = audits.examine(self._known, is_frozen=False, model=self._model)
+        rows = audit.suspects[audit.doubt[audit.suspects] > _LEAST_DOUBT]
+        for row, image in zip(rows.tolist(), self._known.images.take(rows), strict=True):
+            doubt = float(audit.doubt[row])
+            note = f"doubt {doubt:.0%}"
+            yield self._item_of_dataset(image, "suspects", audit.suggestions[row], -doubt, note)
+
+    def waiting(self, queue: Queue | None = None) -> list[Item]:
+        """Those that nobody has decided on, the most worth a look first."""
+        with self._lock:
+            self.log.refresh()
+            self._ranked.sort(key=lambda item: item.rank)
+            decided = {id for id, d in self.log.standing.items() if d != self._overruled.get(id)}
+            return [i for i in self._ranked if queue in (None, i.queue) and i.id not in decided]
+
+    def classes(self) -> list[str]:
+        """The dataset's, and those that people have made since."""
+        with self._lock:
+            made = {name for d in self.log.standing.values() for name in d.labels or ()}
+        return sorted({*self.dataset.classes, *made})
+
+    def file_of(self, id: str) -> File:
+        """Of an image that waits, or that has a label. Raises KeyError for any other."""
+        if item := self.items.get(id):
+            return item.file
+        with contextlib.suppress(ValueError):
+            for image in self._labelled.with_ids([id]):
+                return File(image, self.dataset.manifest.base)
+        raise KeyError(id)
+
+    def nearest(self, id: str) -> list[Example]:
+        """The labelled images that are most like it."""
+        features, known = self.looker.one(self.file_of(id)), self._known
+        if isinstance(features, str) or not len(known.images):
+            return []
+        own = similarity.unit(known.standardised(features[self.looker.runtime.description.summary]))
+        chunks = embeddings.chunks(np.arange(len(known.images)))
+        cosines = np.concatenate(
+            [similarity.unit(known.standardised(known.vectors[r])) @ own for r in chunks]
+        )
+        closest = known.images.take(np.argsort(-cosines)[: _NEAREST + 1])
+        return [image for image in closest if image.id != id][:_NEAREST]
+
+    def most_alike(self, ids: Sequence[str]) -> list[Item]:
+        """All that wait and have been looked at, those first that are most like these."""
+        examples = [
+            row for id in ids if not isinstance(row := self.looker.one(self.file_of(id)), str)
+        ]
+        if not examples:
+            raise InputError("None of those images can be read.")
+        measure = similarity.Similarity(
+            np.stack(examples), self._usual, self.looker.runtime.description
+        )
+        items, scores = {item.id: item for item in self.waiting()}, dict[str, float]()
+        for found, vectors in self.looker.stored(columnar.parse_ids(list(items))):
+            scores |= dict(zip(found, measure.scores(vectors).tolist(), strict=True))
+        return [items[id] for id in sorted(scores, key=scores.__getitem__, reverse=True)]
+
+    def checked(self, labels: Sequence[str], classes: Sequence[str]) -> Names:
+        """As a source would give them. It refuses a new class that is named like one of these."""
+        names = sorted({filenames.class_name(name) for name in labels})
+        if not all(name.strip() for name in names) or (
+            len(names) != 1 and not self.task.has_thresholds
+        ):
+            raise InputError(f"Expected one label, with a name; got {first_few(labels) or 'none'}.")
+        for name in set(names) - set(classes):
+            if twin := labelling.twin(name, classes):
+                raise InputError(f"There is no class {name!r}. Did you mean {twin!r}?")
+        return names
+
+    def decide(self, who: str, labels: Sequence[tuple[Item, Names | None]]) -> int:
+        """None leaves an image out. Returns the log entry's number, once it is safely stored."""
+        said = decisions.said_by_source(self.index, self.task, (item.id for item, _ in labels))
+
+        def decision(pair: tuple[Item, Names | None]) -> ImageDecision:
+            item, names = pair
+            source, data = said.get(item.id), b""
+            if source is None and names is not None:
+                try:
+                    data = item.file.read(self.root)
+                except OSError as error:
+                    raise InputError(f"{item.file.path(self.root)}: {error.strerror}.") from None
+            return ImageDecision(
+                image=item.id,
+                path=filenames.printable(item.file.path(self.root)),
+                labels=names,
+                source=source,
+                file=decisions.keep(self.root, data) if data else "",
+                size=len(data),
+                sampled_answer=item.suggested if item.is_sample else None,
+            )
+
+        entry = DecisionEntry(who=who, decisions=list(machine.in_threads(decision, labels, 8)))
+        with self._lock:
+            return self.log.append(entry)
+
+    def undo(self, who: str, number: int) -> None:
+        """Takes back all the decisions of an entry."""
+        with self._lock:
+            if not (number in self.log.entries and self.log.entries[number].decisions):
+                raise InputError(f"There is no decision number {number}.")
+            self.log.append(DecisionEntry(who=who, undoes=number))
+
+
+def captured_item(record: Captured) -> Item:
+    """The sample waits in the order of its lots, so that any first few are a fair draw."""
+    example = Example(
+        record.name or record.request, record.image, location=IN_ROOT + record.file.encode()
+    )
+    note = f"{_note(record.confidence, record.reason)}; {record.time[:16].replace('T', ' ')} UTC"
+    if record.is_sample:
+        return Item(
+            File(example, ""), "sample", record.answer, int(record.image[:8], 16), note, None, True
+        )
+    return Item(File(example, ""), "captured", record.answer, record.confidence, note)
+
+
+def _note(confidence: float, reason: str) -> str:
+    return f"{confidence:.0%}, {reason}" if reason else f"{confidence:.0%}"

@@ -1,0 +1,209 @@
+"""The review page's server. It answers only its own page, on this machine."""
+
+import collections
+import logging
+import re
+import threading
+import time
+from collections.abc import Awaitable, Callable
+from importlib import resources
+from typing import Annotated, Any, get_args
+
+import pydantic
+from starlette.applications import Starlette
+from starlette.concurrency import run_in_threadpool
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+from starlette.routing import Route
+
+from shardline.base import machine
+from shardline.base.errors import InputError, ShardlineError, first_line
+from shardline.imaging import decoding
+from shardline.review.desk import Desk, Item, Queue
+from shardline.serving import heat_maps, server
+
+_PER_PAGE, _THUMBNAIL, _PICTURE = 48, 256, 640
+_POLL_SECONDS = 5
+_OWN_HOST = re.compile(r"(127\.0\.0\.1|localhost|\[::1\])(:\d+)?")
+_FILES = {
+    "": ("review.html", "html"),
+    "review.js": ("review.js", "javascript"),
+    "review.css": ("review.css", "css"),
+}
+_HEADERS = {
+    "Content-Security-Policy": "default-src 'self'; img-src 'self' data:; frame-ancestors 'none'",
+    "Cross-Origin-Resource-Policy": "same-origin",
+    "X-Content-Type-Options": "nosniff",
+}
+
+_log = logging.getLogger("shardline")
+
+
+class _Asked(pydantic.BaseModel):
+    """What any of the page's requests may say."""
+
+    who: Annotated[str, pydantic.Field(max_length=200)] = ""
+    queue: Queue | None = None
+    only: list[str] | None = None
+    """A suggestion, to see no other."""
+    like: list[str] = []
+    offset: pydantic.NonNegativeInt = 0
+    labels: dict[str, list[str] | None] = {}
+    entry: int = 0
+
+
+class _Page:
+    def __init__(self, desk: Desk) -> None:
+        self._desk = desk
+        self._alike: tuple[list[str], list[Item]] = [], []
+
+    def view(self, asked: _Asked) -> dict[str, Any]:
+        desk, waiting = self._desk, self._desk.waiting()
+        counts = collections.Counter(item.queue for item in waiting)
+        queues = {name: counts[name] for name in get_args(Queue)}
+        queue = asked.queue or next((name for name in queues if queues[name]), None)
+        if asked.like:
+            if (alike := self._alike)[0] != asked.like:
+                alike = self._alike = asked.like, desk.most_alike(asked.like)
+            ids = {item.id for item in waiting}
+            items = [item for item in alike[1] if item.id in ids]
+        else:
+            items = [item for item in waiting if item.queue == queue]
+        suggestions = collections.Counter(tuple(item.suggested) for item in items)
+        if asked.only is not None:
+            items = [item for item in items if item.suggested == asked.only]
+        offset = min(asked.offset, max(0, len(items) - 1) // _PER_PAGE * _PER_PAGE)
+        return {
+            "user": machine.user(),
+            "hasLists": desk.task.has_thresholds,
+            "classes": desk.classes(),
+            "queues": queues,
+            "queue": queue,
+            "suggestions": sorted(suggestions.items()),
+            "count": len(items),
+            "offset": offset,
+            "perPage": _PER_PAGE,
+            "items": list(map(_shown, items[offset : offset + _PER_PAGE])),
+            "toCome": desk.still_to_come,
+            "problems": len(desk.problems),
+            "firstProblems": desk.problems[:3],
+        }
+
+    def decide(self, asked: _Asked) -> dict[str, Any]:
+        desk, classes = self._desk, self._desk.classes()
+        labels = [
+            (desk.items[id], None if names is None else desk.checked(names, classes))
+            for id, names in asked.labels.items()
+        ]
+        return {"entry": desk.decide(asked.who or machine.user(), labels)}
+
+    def undo(self, asked: _Asked) -> dict[str, Any]:
+        self._desk.undo(asked.who or machine.user(), asked.entry)
+        return {}
+
+    def nearest(self, asked: _Asked) -> dict[str, Any]:
+        images = [image for id in asked.like[:1] for image in self._desk.nearest(id)]
+        shown = self._desk.task.shown
+        return {"items": [{"id": i.id, "path": i.path, "label": shown(i.label)} for i in images]}
+
+    def picture(self, kind: str, id: str) -> Response:
+        """Never the file itself, which a browser might take for something else."""
+        desk = self._desk
+        data = desk.file_of(id).read(desk.root)
+        if kind == "heat":
+            _, why = desk.looker.classifier.explained("", data, _PICTURE)
+            if not why.picture:
+                raise InputError(str(why.error))
+            content = heat_maps.as_jpeg(why.picture)
+        else:
+            side = _THUMBNAIL if kind == "small" else _PICTURE
+            content = decoding.prepare(
+                data, desk.dataset.preprocessing.replace(short_side=side), 0
+            ).encoded
+        media_type = "image/jpeg" if content.startswith(b"\xff") else "image/png"
+        return Response(
+            content, media_type=media_type, headers={"Cache-Control": "private, max-age=600"}
+        )
+
+
+def _shown(item: Item) -> dict[str, Any]:
+    shown = {"id": item.id, "path": item.file.example.path, "note": item.note}
+    return shown | {"suggested": item.suggested, "given": item.given}
+
+
+def _is_own(request: Request) -> bool:
+    """Another site can make a browser send requests here, also under that site's name."""
+    host, said = request.headers.get("host", ""), request.headers.get
+    is_opening = request.url.path == "/" and request.method == "GET"
+    return (
+        bool(_OWN_HOST.fullmatch(host))
+        and said("origin", f"http://{host}") == f"http://{host}"
+        and (is_opening or said("sec-fetch-site", "none") in ("none", "same-origin"))
+    )
+
+
+def _guarded(
+    work: Callable[[Request, bytes], Response],
+) -> Callable[[Request], Awaitable[Response]]:
+    async def respond(request: Request) -> Response:
+        if not _is_own(request):
+            return JSONResponse({"error": "Only the review page itself is answered."}, 403)
+        try:
+            response = await run_in_threadpool(work, request, await request.body())
+        except KeyError:
+            response = JSONResponse({"error": "That image no longer waits here."}, 404)
+        except (InputError, pydantic.ValidationError, decoding.UnreadableImage) as error:
+            response = JSONResponse({"error": str(error)}, 400)
+        except (ShardlineError, OSError) as error:
+            response = JSONResponse({"error": first_line(error)}, 500)
+        response.headers.update(_HEADERS)
+        return response
+
+    return respond
+
+
+def _application(desk: Desk) -> Starlette:
+    page = _Page(desk)
+
+    def file(path: str) -> Route:
+        name, kind = _FILES[path]
+        content = resources.files("shardline.templates").joinpath(name).read_bytes()
+        return Route(f"/{path}", _guarded(lambda *_: Response(content, media_type=f"text/{kind}")))
+
+    def action(method: Callable[[_Asked], dict[str, Any]]) -> Route:
+        def work(_: Request, body: bytes) -> Response:
+            return JSONResponse(method(_Asked.model_validate_json(body)))
+
+        return Route(f"/{method.__name__}", _guarded(work), methods=["POST"])
+
+    pictures = _guarded(lambda request, _: page.picture(**request.path_params))
+    actions = map(action, (page.view, page.decide, page.undo, page.nearest))
+    return Starlette(routes=[*map(file, _FILES), *actions, Route("/picture/{kind}/{id}", pictures)])
+
+
+def _keep_filling(desk: Desk) -> None:
+    def attempt(work: Callable[[], None]) -> None:
+        try:
+            work()
+        except Exception as error:  # noqa: BLE001 - The page shows it, and the other queues go on.
+            if (problem := first_line(error)) not in desk.problems:
+                desk.problems.insert(0, problem)
+
+    def follow_servers() -> None:
+        while True:
+            started = time.monotonic()
+            attempt(desk.take_in_captured)
+            time.sleep(max(_POLL_SECONDS, 10 * (time.monotonic() - started)))
+
+    attempt(desk.take_in_captured)
+    threading.Thread(target=follow_servers, daemon=True).start()
+    attempt(desk.fill)
+    attempt(desk.look_at_captured)
+
+
+def serve(desk: Desk, port: int) -> None:
+    """Until it is interrupted."""
+    listener = server.listening("127.0.0.1", port, "--port")
+    threading.Thread(target=_keep_filling, args=(desk,), daemon=True).start()
+    _log.info("Review at http://127.0.0.1:%s/", listener.getsockname()[1])
+    server.run(_application(desk), listener)

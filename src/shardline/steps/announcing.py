@@ -1,0 +1,150 @@
+"""Tells a webhook, and MLflow, how a run ended. Neither can fail the run."""
+
+import contextlib
+import html
+import json
+import os
+import re
+import time
+import urllib.error
+import urllib.request
+from collections.abc import Callable, Iterator
+
+from shardline import storage
+from shardline.base import progress
+from shardline.base.errors import InputError, ShardlineError, first_line, require_extra
+from shardline.records.runs import RunSummary
+from shardline.registry import champion, endings, journal
+from shardline.settings import Settings, parsing, schema
+from shardline.steps import tracking
+
+VARIABLE = "SHARDLINE_WEBHOOK"
+"""Stands in for the setting. On a cluster, `kubeflow.secret` can give it."""
+_ATTEMPTS, _SECONDS = 3, 10
+_ADDRESS = re.compile(r"https?://[!-~]+")
+
+
+def require_usable(settings: Settings) -> None:
+    """Refuses, before a run on this machine, what could not work after it."""
+    _address(settings)
+    if settings.tracking.mlflow:
+        require_extra("mlflow")
+
+
+def _address(settings: Settings) -> str:
+    """No message may hold it."""
+    given = settings.notify.webhook or os.environ.get(VARIABLE, "")
+    if given and not schema.is_secret(given):
+        try:
+            given = storage.read(given).decode("utf-8-sig", "replace").strip() or "nothing"
+        except OSError as error:
+            raise InputError(f"notify.webhook: cannot read {given}: {error.strerror}.") from None
+    if given and not _ADDRESS.fullmatch(given):
+        raise InputError(
+            "notify.webhook should be an address that starts with https://, or the whole path of "
+            "a file that holds one."
+        )
+    return given
+
+
+@contextlib.contextmanager
+def if_it_ends(root: str, run_id: str, settings: Settings | None = None) -> Iterator[None]:
+    """Announces a whole run that is over when the block is. By default, as its settings say."""
+    failure = ""
+    try:
+        yield
+    except BaseException as error:
+        failure = first_line(error)
+        raise
+    finally:
+        with _warning_about("The run could not be announced"):
+            announce(root, run_id, settings, failure)
+
+
+def announce(root: str, run_id: str, settings: Settings | None = None, failure: str = "") -> None:
+    """Each ending once. `failure` is said of a run that could not record its own."""
+    run = None
+    with contextlib.suppress(OSError):  # That the root is out of reach is worth telling too.
+        run = journal.find(root, run_id) if run_id else None
+    if run and run.request.command != "run":
+        return
+    settings = settings or parsing.from_stored(run.request.given if run else {})
+    address = _address(settings)
+    if not (address or settings.tracking.mlflow):
+        return
+    ended = endings.summary(run) if run else None
+    if not run or not ended or ended.status == "unfinished":
+        if address and failure:
+            _post(address, _message(root, run_id, "failed", failure))
+        return
+
+    if address:
+        message = _message(root, run_id, ended.status, ended.reason) | _figures(root, ended)
+        _once(
+            run.path(f"told-webhook-{ended.status}"), "The webhook", lambda: _post(address, message)
+        )
+    if server := settings.tracking.mlflow:
+        name = settings.vertex.name
+        _once(
+            run.path(f"told-mlflow-{ended.status}"),
+            "MLflow",
+            lambda: tracking.log(server, name, run, ended),
+        )
+
+
+def _once(note: str, whom: str, tell: Callable[[], None]) -> None:
+    """The step that ends a run tells of it, and so would the command that started it."""
+    with _warning_about(f"{whom} was not told"):
+        if not storage.exists(note):
+            tell()
+            with contextlib.suppress(OSError):
+                storage.write(note, b"")
+
+
+@contextlib.contextmanager
+def _warning_about(what: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # noqa: BLE001 - The run's own ending is what counts.
+        progress.say(f"{what}: {first_line(error)}")
+
+
+def _message(root: str, run_id: str, status: str, reason: str) -> dict[str, object]:
+    """Slack shows `text`, in which it would take a label such as <!channel> for a command."""
+    text = html.escape(f"Shardline in {root}: {status}. {reason}", quote=False)
+    return {
+        "text": text,
+        "mrkdwn": False,
+        "root": root,
+        "run": run_id,
+        "status": status,
+        "reason": reason,
+    }
+
+
+def _figures(root: str, ended: RunSummary) -> dict[str, object]:
+    figures: dict[str, object] = {}
+    if result := ended.evaluation:
+        figures = result.model_dump(include={"model", "accuracy", "report"})
+        figures |= {"score": result.headline, "needs_person": result.verdict.needs_person}
+    with contextlib.suppress(ShardlineError):  # A damaged root may be why the run failed.
+        figures["champion"] = champion.current(root).model
+    return figures
+
+
+def _post(address: str, message: dict[str, object]) -> None:
+    body, headers = json.dumps(message).encode(), {"Content-Type": "application/json"}
+    for attempt in range(_ATTEMPTS):
+        time.sleep(attempt)
+        try:
+            with urllib.request.urlopen(
+                urllib.request.Request(address, body, headers), timeout=_SECONDS
+            ):
+                return
+        except urllib.error.HTTPError as error:
+            problem = f"it answered with {error.code}"
+            if error.code < 500 and error.code != 429:
+                break
+        except Exception as error:  # noqa: BLE001 - Their texts may quote the address.
+            problem = type(getattr(error, "reason", error)).__name__
+    raise ShardlineError(problem)

@@ -1,0 +1,115 @@
+"""status: how a root stands, and where one model came from."""
+
+import collections
+
+from shardline.base import machine, spreadsheet
+from shardline.datasets import dataset as datasets
+from shardline.datasets import decisions
+from shardline.records import logs, outputs
+from shardline.records.answers import Lineage, RootStatus, SampleScore
+from shardline.records.datasets import SPLITS
+from shardline.records.logs import ChampionEntry
+from shardline.records.runs import RunSummary
+from shardline.registry import champion, endings, journal, models
+from shardline.registry.models import Model
+from shardline.settings import parsing
+from shardline.table import filenames
+
+_LAST_SAMPLED = 1000
+
+
+def status(root: str) -> RootStatus:
+    """With every run."""
+    runs = list(machine.in_threads(endings.summary, journal.every(root), 8))
+    ends = (run.ended for run in runs if run.status in endings.FINISHED and run.ended)
+    log = champion.history(root)
+    return RootStatus(
+        champion=log[-1].model if log else None,
+        runs=runs,
+        champions=log,
+        last_finished=max(ends, default=None),
+        production=_on_the_sample(root),
+        trouble=_trouble(runs, log),
+    )
+
+
+def _trouble(runs: list[RunSummary], log: list[ChampionEntry]) -> str | None:
+    """An unchanged night leaves open what the night before did."""
+    ended = [run for run in runs if run.command == "run" and run.status != "unfinished"]
+    if not ended:
+        return None
+    last, verdict = ended[-1], ended[-1].evaluation and ended[-1].evaluation.verdict
+    if last.status not in endings.FINISHED:
+        return f"The last run, {last.id}, failed: {last.reason}"
+    if (
+        verdict
+        and verdict.needs_person
+        and verdict.champion_entry >= (log[-1].number if log else 0)
+    ):
+        return f"The last model waits for a person. {verdict.reason}"
+    return None
+
+
+def _on_the_sample(root: str) -> SampleScore | None:
+    if not logs.decisions(root).length():
+        return None
+    standing = decisions.Decisions(root).standing.values()
+    sampled = [d for d in standing if d.sampled_answer is not None and d.labels is not None]
+    if not (is_right := [d.labels == d.sampled_answer for d in sampled[-_LAST_SAMPLED:]]):
+        return None
+    from shardline.tasks import statistics  # It imports SciPy.
+
+    right, count = sum(is_right), len(is_right)
+    return SampleScore(
+        right=right, count=count, interval=statistics.proportion_interval(right, count)
+    )
+
+
+def lineage(root: str, typed_id: str, table: str | None = None) -> Lineage:
+    """With `table`, it also writes the model's images there."""
+    model = models.load(root, typed_id)
+    card, evaluation = model.card, journal.last_evaluation(root, model.id)
+    run, dataset = journal.find(root, card.run), datasets.find(root, card.dataset)
+    given = parsing.from_stored(
+        run.request.settings if run and run.request.settings else card.settings
+    )
+    first = run and run.result(journal.EVALUATE)  # A later one would find it the champion already.
+    evaluation = first if first and first.model == model.id else evaluation
+    rows = _images(model)
+    if table:
+        outputs.write(table, spreadsheet.encode(("path", "label", "split", "id"), rows), "status")
+    return Lineage(
+        model=model.id,
+        name=card.recipe.model,
+        created=card.created,
+        run=card.run,
+        dataset=card.dataset,
+        source=dataset.manifest.source if dataset else None,
+        parent=card.parent,
+        teacher=card.teacher,
+        is_champion=champion.current(root).model == model.id,
+        settings=dict(parsing.flatten(given.changed())),
+        recipe=card.recipe,
+        headline=evaluation.headline if evaluation else None,
+        verdict=evaluation.verdict if evaluation else None,
+        changes=[e for e in champion.history(root) if model.id in (e.model, e.replaces)],
+        images=collections.Counter(split for _, _, split, _ in rows),
+        table=table,
+    )
+
+
+def _images(model: Model) -> list[tuple[str, str, str, str]]:
+    """Of those that only an earlier model saw, or whose dataset is pruned, just the id is known."""
+    rows, root, seen = [], model.root, set(model.seen()["id"].to_pylist())
+    if dataset := datasets.find(root, model.card.dataset):
+        more = datasets.find(root, other) if (other := dataset.manifest.unlabelled) else None
+        for one in filter(None, (dataset, more)):
+            for image in one.images(*SPLITS):
+                path = image.file(one.manifest.base, root) if image.offset < 0 else image.path
+                if one is dataset:
+                    rows.append(
+                        (filenames.printable(path), image.label, str(image.split), image.id)
+                    )
+                elif image.id in seen:
+                    rows.append((filenames.printable(path), "", "unlabelled", image.id))
+    return rows + [("", "", "earlier", id) for id in sorted(seen - {id for *_, id in rows})]

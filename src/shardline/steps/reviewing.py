@@ -1,0 +1,68 @@
+"""review and similar: the queues as a table, and more images like some."""
+
+import numpy as np
+
+from shardline import storage
+from shardline.base import machine, progress
+from shardline.base.errors import InputError
+from shardline.records import outputs
+from shardline.records.answers import ReviewTable, SimilarImage
+from shardline.review import looking, similarity, tables
+from shardline.review.desk import Desk
+from shardline.review.looking import File, Looker
+
+
+def export(root: str, paths: list[str], model_id: str | None, file: str) -> ReviewTable:
+    """The decisions, and all that waits."""
+    outputs.require_free(file, "review")
+    desk = Desk(root, paths, model_id)
+    desk.take_in_captured()
+    with progress.Bar("Suggest", desk.still_to_come) as bar:
+        desk.fill(bar.advance)
+    content, decided, waiting = tables.export(desk)
+    outputs.write(file, content, "review")
+    return ReviewTable(path=file, decisions=decided, waiting=waiting, notes=_on(desk.problems))
+
+
+def apply(root: str, file: str, encoding: str) -> ReviewTable:
+    """Logs a table's labels as decisions."""
+    return tables.apply(Desk(root), file, machine.user(), encoding)
+
+
+def similar(
+    root: str, examples: list[str], path: str, model_id: str | None, top: int
+) -> list[SimilarImage]:
+    """The images at `path` that are most like the examples, best first, but not those."""
+    looker = Looker(looking.model_for(root, model_id))
+    given = {file.example.id: file for one in examples for file in looking.files_at(one, root)[0]}
+    files, problems = looking.files_at(path, root)
+    unreadable: list[str] = []
+    rows = [vectors for _, vectors in looker.features(given, unreadable)]
+    if unreadable:
+        raise InputError("\n".join(unreadable))
+    usual = similarity.usual_features(looker)
+    measure = similarity.Similarity(np.concatenate(rows), usual, looker.runtime.description)
+    pool, scores = {f.example.id: f for f in files if f.example.id not in given}, dict[str, float]()
+    with progress.Bar("Compare", len(pool)) as bar:
+        for ids, vectors in looker.features(pool, problems):
+            scores |= dict(zip(ids, measure.scores(vectors).tolist(), strict=True))
+            bar.advance(len(ids))
+    for note in _on(problems):
+        progress.say(note)
+    ranked = sorted(
+        (f for f in files if f.example.id in scores), key=lambda f: -scores[f.example.id]
+    )
+    return [
+        SimilarImage(source=_named(f, path), score=round(scores[f.example.id], 4))
+        for f in ranked[:top]
+    ]
+
+
+def _named(file: File, typed: str) -> str:
+    """As the user would name it."""
+    is_below = storage.absolute(typed) == file.base
+    return storage.join(typed if is_below else file.base, file.example.path)
+
+
+def _on(problems: list[str]) -> list[str]:
+    return [f"{len(problems):,} files are unreadable; {first}" for first in problems[:1]]

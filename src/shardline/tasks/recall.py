@@ -1,0 +1,80 @@
+"""`review.recall`: the thresholds from which a class that must not be missed raises an alarm."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from shardline.base.errors import InputError, first_few
+from shardline.records.models import Watch, WatchScore
+from shardline.settings.schema import Review
+from shardline.table import filenames
+from shardline.table.columnar import Mask, Rows
+from shardline.tasks.task import Probabilities, Task
+
+_RISK = 0.05
+"""That a threshold does not meet its target."""
+_ROUNDING = 0.999
+
+
+def targets(settings: Review, classes: Sequence[str], task: Task) -> dict[tuple[str, ...], float]:
+    """For each set of classes that is watched as one. It refuses names that are no classes."""
+    normal, wanted = filenames.class_name(settings.normal), settings.recall
+    if isinstance(wanted, dict):
+        found: dict[tuple[str, ...], float]
+        found = {(filenames.class_name(name),): recall for name, recall in wanted.items()}
+    elif normal or task.has_thresholds:
+        found = {tuple(name for name in classes if name != normal): wanted}
+    else:
+        raise InputError(
+            f"review.recall={wanted} needs review.normal, the class that means nothing is wrong: "
+            f"one of {first_few(classes)}."
+        )
+    if unknown := {normal, *(name for names in found for name in names)} - {"", *classes}:
+        raise InputError(
+            f"review.recall or review.normal names {first_few(sorted(unknown))}, which is no "
+            f"class. The classes are {first_few(classes, 12)}."
+        )
+    return found
+
+
+def fitted(names: Sequence[str], recall: float, chances: Probabilities, groups: Rows) -> Watch:
+    """From the classes' summed probabilities for their own held-out images, and those's groups.
+
+    The threshold leaves out as many as still lets the target be shown. With too few to show it,
+    it leaves out none. A group's images are taken to be missed together.
+    """
+    from shardline.tasks import statistics  # It imports SciPy, which the serving install lacks.
+
+    count = len(chances)
+    worth = count / (np.unique(groups, return_counts=True)[1] ** 2).sum() if count else 1.0
+    missed = 0
+    while missed + 1 < count and (
+        statistics.least_share((count - missed - 1) * worth, count * worth, _RISK) >= recall
+    ):
+        missed += 1
+    return Watch(
+        classes=list(names),
+        recall=recall,
+        least_probability=_ROUNDING * float(np.sort(chances)[missed]) if count else 0.0,
+        held_out=count,
+        held_out_needed=math.ceil(statistics.fewest_to_show(recall, _RISK) / worth),
+    )
+
+
+def score(watch: Watch, is_alarm: Mask, is_true: Mask, groups: Rows) -> WatchScore:
+    """On some labelled images."""
+    from shardline.tasks import statistics
+
+    is_found = is_alarm[is_true]
+    own = np.unique(groups[is_true], return_inverse=True)[1]
+    worth = statistics.effective_count(is_found, own) if len(is_found) else 0
+    found = round(float(is_found.mean()) * round(worth)) if worth else 0
+    return WatchScore(
+        **dict(watch),
+        images=len(is_found),
+        found=int(is_found.sum()),
+        others=int((~is_true).sum()),
+        false_alarms=int(is_alarm[~is_true].sum()),
+        p_value=float(statistics.binomial_at_most(found, round(worth), watch.recall)),
+    )

@@ -1,0 +1,147 @@
+"""Somebody is told how a run ended, and can trace a model afterwards."""
+
+import csv
+import json
+import os
+import shutil
+import socket
+import subprocess
+from pathlib import Path
+
+import httpx
+import pytest
+
+import shardline
+from shardline.steps import announcing, component_api
+from tests import helpers
+from tests.fakes.server import Reply, Server
+from tests.helpers import CLOUD, QUICK, cli, cli_json, flags, put
+from tests.review.test_capture import until
+
+SECRET = "T000-B000-XXSECRETXX"
+MLFLOW = Path(__file__).parents[2] / "build/mlflow/bin/mlflow"
+
+
+class Slack(Server):
+    """An incoming webhook wants JSON with `text`."""
+
+    def __init__(self, *failures):
+        super().__init__()
+        self.messages, self._failures = [], list(failures)
+
+    def answer(self, request):
+        if self._failures:
+            return Reply(self._failures.pop(0), b"rollup_error", {})
+        message = json.loads(request.body)
+        if request.headers["content-type"] != "application/json" or not message.get("text"):
+            return Reply(400, b"no_text", {})
+        self.messages.append(message)
+        return Reply(200, b"ok", {})
+
+
+@pytest.mark.slow
+def test_each_ending_is_posted_once_and_the_secret_is_nowhere(source, root):
+    with Slack(500) as slack:
+        given = flags(helpers.SMALL | QUICK | {"notify.webhook": f"{slack.url}/services/{SECRET}"})
+        runs = [cli("run", source, "--root", root, *given) for _ in range(2)]
+        shutil.move(source / "red", source / "<!channel>")
+        runs.append(cli("run", source, "--root", root, *given, status=2))
+    assert [message["status"] for message in slack.messages] == ["promoted", "unchanged", "failed"]
+    assert slack.messages[0]["model"] == slack.messages[2]["champion"]
+    assert "&lt;!channel&gt;" in slack.messages[2]["text"]
+    written = [*helpers.contents(root).values(), *((d.stdout + d.stderr).encode() for d in runs)]
+    assert not any(SECRET.encode() in data for data in written)
+
+
+def test_on_a_service_the_step_posts_and_a_refusal_does_not_fail_it(root, tmp_path, capfd):
+    with Slack(404) as slack:
+        file = put(tmp_path / "hook.txt", f"\ufeff{slack.url}/{SECRET}\r\n".encode())
+        for id in ("first", "second", "second"):
+            with pytest.raises(shardline.InputError, match="does not exist"):
+                component_api.scan(
+                    str(tmp_path / "gone"), str(root), {"notify.webhook": str(file)}, id, "", False
+                )
+    assert [(message["run"], message["status"]) for message in slack.messages] == [
+        ("second", "failed")
+    ]
+    assert SECRET not in "".join(capfd.readouterr())
+
+
+@pytest.mark.parametrize(
+    ("words", "address", "message"),
+    [
+        (
+            ["compile", "--on", "vertex", "-o", "spec.yaml"],
+            f"https://127.0.0.1/{SECRET}",
+            "into a file",
+        ),
+        (["run", "photos"], f"127.0.0.1/{SECRET}", "starts with https://"),
+    ],
+)
+def test_an_address_that_cannot_be_used_is_refused_unquoted(tmp_path, words, address, message):
+    done = cli(*words, *flags(CLOUD | {"notify.webhook": address}), status=2, cwd=tmp_path)
+    assert message in done.stderr
+    assert SECRET not in done.stderr + done.stdout
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(
+    not MLFLOW.exists(), reason="MLflow's server is not installed; run `make mlflow`"
+)
+def test_mlflow_gets_the_metrics_the_report_and_a_model_that_loads(source, root, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    url, quiet = (
+        f"http://127.0.0.1:{port}",
+        {"MLFLOW_DISABLE_TELEMETRY": "true", "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"},
+    )
+    command = [MLFLOW, "server", "--port", str(port), "--workers", "1"]
+    with subprocess.Popen(
+        command, cwd=tmp_path, env=os.environ | quiet, start_new_session=True
+    ) as server:
+        try:
+            ended = helpers.run(source, root, QUICK | {"tracking.mlflow": url})
+            until(lambda: socket.socket().connect_ex(("127.0.0.1", port)) == 0)
+            for _ in range(2):
+                announcing.announce(str(root), ended["id"])
+            with httpx.Client(base_url=f"{url}/api/2.0/mlflow", trust_env=False) as client:
+                found = client.get("/experiments/get-by-name?experiment_name=shardline").json()
+                asked = {"experiment_ids": [found["experiment"]["experiment_id"]]}
+                (run,) = client.post("/runs/search", json=asked).json()["runs"]
+        finally:
+            os.killpg(server.pid, 9)
+    logged = {one["key"]: one["value"] for kind in run["data"].values() for one in kind}
+    assert (run["info"]["status"], logged["status"]) == ("FINISHED", "promoted")
+    assert (logged["accuracy"], logged["train.epochs"]) == (ended["evaluation"]["accuracy"], "8")
+    (report,) = tmp_path.glob("mlartifacts/**/report.html")
+    assert (
+        shardline.Classifier.load(report.with_name("model")).predict(source / "red/0.png")[0].label
+        == "red"
+    )
+
+
+def test_max_age_fails_after_a_failed_run_and_while_a_person_is_needed(source, root):
+    def check(status):
+        return cli("status", "--root", root, "--max-age", "1d", status=status).stderr
+
+    first = helpers.run(source, root, QUICK)["training"]["model"]
+    check(0)
+    with pytest.raises(shardline.InputError):
+        helpers.run(source / "gone", root, QUICK)
+    assert "does not exist" in check(1)
+    several = QUICK | {"data.multi_label": True}
+    second = helpers.run(source, root, several)["training"]["model"]
+    assert helpers.run(source, root, several)["status"] == "unchanged"
+    assert f"shardline promote {second}" in check(1)
+    cli("promote", second, "--root", root, "--reason", "We tag now", env={"LOGNAME": "ann"})
+    check(0)
+
+    lineage = cli_json("status", second[:6], "--root", root, "--csv", root / "images.csv")
+    assert [(c["who"], c["reason"]) for c in lineage["changes"]] == [("ann", "We tag now")]
+    assert (lineage["settings"]["data.multi_label"], lineage["verdict"]["champion"]) == (
+        True,
+        first,
+    )
+    rows = list(csv.DictReader((root / "images.csv").read_text().splitlines()))
+    assert {row["path"] for row in rows} == set(map(str, source.glob("*/*")))
+    assert "by run " in cli("status", first, "--root", root).stdout
