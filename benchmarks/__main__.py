@@ -12,6 +12,7 @@ from benchmarks import (
     feeding,
     hard_images,
     installing,
+    labelling,
     nights,
     promotions,
     serving,
@@ -33,7 +34,7 @@ SECTIONS = {
         *(hard_images.tiles, hard_images.tiles_fine_tuned, hard_images.tiles_timm),
         *(hard_images.heat_maps, hard_images.good_or_defective, hard_images.scratch),
         *(small_model.small_flowers, small_model.small_clothing, small_model.small_timm),
-        small_model.small_unlabelled,
+        *(small_model.small_unlabelled, labelling.queue, labelling.similar, labelling.long_queue),
         *(auditing.audit_scale, promotions.a_year, confidence.confidence),
     )
 }

@@ -15,7 +15,7 @@ from shardline import Classifier
 GOOD = "Free"
 
 
-def _rows(setup: Setup) -> list[dict[str, str]]:
+def tile_rows(setup: Setup) -> list[dict[str, str]]:
     rows = csv.DictReader((setup.data / "tiles/labels.csv").read_text().splitlines())
     return [row | {"path": str(setup.data / "tiles" / row["path"])} for row in rows]
 
@@ -36,11 +36,11 @@ def _scored(setup: Setup, title: str, rows: list[dict[str, str]], *flags: str) -
 
 
 def tiles(setup: Setup) -> None:
-    _scored(setup, "Shardline", _rows(setup))
+    _scored(setup, "Shardline", tile_rows(setup))
 
 
 def tiles_fine_tuned(setup: Setup) -> None:
-    _scored(setup, "Shardline, fine-tuned", _rows(setup), "--set=train.fine_tune=true")
+    _scored(setup, "Shardline, fine-tuned", tile_rows(setup), "--set=train.fine_tune=true")
 
 
 def tiles_timm(setup: Setup) -> None:
@@ -63,7 +63,7 @@ def on_the_defect(setup: Setup, model: Classifier, rows: list[dict[str, str]]) -
 
 def heat_maps(setup: Setup) -> None:
     """On the defective test tiles that the default model labels rightly."""
-    rows, root = _rows(setup), setup.work / "tiles-root"
+    rows, root = tile_rows(setup), setup.work / "tiles-root"
     model = Classifier.load(root, _scored(setup, "True labels", rows)["model"])
     tested = [row for row in rows if row["split"] == "test" and row["label"] != GOOD]
     answers = model.predict([row["path"] for row in tested])
@@ -83,7 +83,7 @@ def good_or_defective(setup: Setup) -> None:
     """Shardline learns from the defects too, and anomalib from the good tiles alone."""
     from sklearn.metrics import roc_auc_score
 
-    rows, root = _rows(setup), setup.work / "tiles-root"
+    rows, root = tile_rows(setup), setup.work / "tiles-root"
     score = _scored(setup, "Shardline", rows)
     tested = [row for row in rows if row["split"] == "test"]
     answers = Classifier.load(root, score["model"]).predict([row["path"] for row in tested], 6)

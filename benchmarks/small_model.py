@@ -100,11 +100,11 @@ def small_clothing(setup: Setup) -> None:
 
 
 def small_timm(setup: Setup) -> None:
-    python = setup.peer("anomalib") / "python"
-    for name in labelled(setup):
-        table, network = _table(setup, name)[0], "efficientnet_lite0.ra_in1k"
-        measured = measure(contender("timm_fine_tune", table, network, python=python))
-        print(f"{name}, timm: {measured.output.splitlines()[-1]}, {measured.seconds:.0f} s")
+    python, table = setup.peer("anomalib") / "python", _table(setup, "flowers")[0]
+    measured = measure(
+        contender("timm_fine_tune", table, "efficientnet_lite0.ra_in1k", python=python)
+    )
+    print(f"timm: {measured.output.splitlines()[-1]}, {measured.seconds:.0f} s")
 
 
 def small_unlabelled(setup: Setup) -> None:

@@ -14,8 +14,8 @@ from PIL import Image
 from sklearn.metrics import roc_auc_score
 from torchvision.transforms.functional import to_tensor
 
-CORESET = 0.003
-"""anomalib's default of a tenth would take hours on two cores."""
+ONE_PATCH_IN, CORESET = 11, 0.05
+"""PatchCore's default, a tenth of all the patches, would take hours to choose on two cores."""
 
 table, name = Path(sys.argv[1]), sys.argv[2]
 rows = list(csv.DictReader(table.read_text().splitlines()))
@@ -38,6 +38,9 @@ with torch.no_grad():
         [row for row in rows if (row["split"], row["label"]) == ("train", "Free")]
     ):
         peer.model.train()(batch)
+        if name == "patchcore":
+            patches = peer.model.embedding_store
+            patches[-1] = patches[-1][::ONE_PATCH_IN].clone()
     peer.fit()
     scores = torch.cat([peer.model.eval()(batch).pred_score.ravel() for batch in batches(tested)])
 print(

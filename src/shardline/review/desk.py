@@ -20,6 +20,7 @@ from shardline.evaluation import embeddings
 from shardline.evaluation.embeddings import Embeddings
 from shardline.records.datasets import SPLITS
 from shardline.records.logs import DecisionEntry
+from shardline.records.models import UNSURE
 from shardline.records.reviews import Captured, ImageDecision, Names
 from shardline.registry.features import Vectors
 from shardline.review import looking, similarity
@@ -161,7 +162,10 @@ class Desk:
         return Item(file, queue, names(label), rank, note, names(image.label))
 
     def _copies(self) -> Iterable[Item]:
-        """One image under several labels, and then pictures whose copies differ in theirs."""
+        """One image under several labels, and then pictures whose copies differ in theirs.
+
+        Each is suggested its own label: a small defect may be all that tells two apart.
+        """
         index = self.index
         for image in index.take(index.where("outcome", "rejected")):
             if conflict := image.reason.partition("label conflict: ")[2]:
@@ -170,11 +174,10 @@ class Desk:
         for image in self._labelled.take(~self._labelled.where("copy_group", "")):
             pictures[image.copy_group].append(image)
         for number, images in enumerate(pictures.values(), 1):
-            ((commonest, _),) = collections.Counter(i.label for i in images).most_common(1)
             for image in images:
                 if other := next((o for o in images if o.label != image.label), None):
-                    note = f"a copy of {other.path} ({self.task.shown(other.label)})"
-                    yield self._item_of_dataset(image, "copies", commonest, number, note)
+                    note = f"looks like {other.path} ({self.task.shown(other.label)})"
+                    yield self._item_of_dataset(image, "copies", image.label, number, note)
 
     def _suspects(self) -> Iterable[Item]:
         if len(self._known.images) < audits.FEWEST_IMAGES:
@@ -297,4 +300,4 @@ def captured_item(record: Captured) -> Item:
 
 
 def _note(confidence: float, reason: str) -> str:
-    return f"{confidence:.0%}, {reason}" if reason else f"{confidence:.0%}"
+    return f"{confidence:.0%} sure" + ("" if reason in ("", UNSURE) else f", {reason}")

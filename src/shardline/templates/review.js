@@ -5,6 +5,7 @@ const QUEUES = {
   captured: "Captured", sample: "Random sample", suspects: "Suspect labels",
   copies: "Copies that differ", unlabelled: "Unlabelled",
 };
+const MOST_HEADINGS = 8; // With more classes on a page, each card names its own.
 const $ = (id) => document.getElementById(id);
 
 const asked = { queue: null, only: null, like: [], offset: 0 };
@@ -54,8 +55,10 @@ async function load(changes = {}) {
   items = [...groups.values()].flat();
   if (Object.keys(changes).length) focus = 0;
   selected = new Set(items.map((item) => item.id).filter((id) => selected.has(id)));
+  const hasHeadings = !asked.like.length && groups.size <= MOST_HEADINGS;
   $("grid").replaceChildren(...[...groups].flatMap(([name, members]) => [
-    element("h2", {}, name || "The most alike first"), ...members.map(card),
+    ...(hasHeadings || asked.like.length ? [element("h2", {}, name || "The most alike first")] : []),
+    ...members.map((item) => card(item, !hasHeadings)),
   ]));
   if (!items.length) $("grid").append(element("p", {}, "Nothing waits here."));
   drawHeader();
@@ -78,11 +81,11 @@ function drawHeader() {
   ].filter(Boolean).join(" ");
 }
 
-function card(item) {
+function card(item, namesClass) {
   const isDisputed = item.given && shown(item.given) !== shown(item.suggested);
   const caption = element("figcaption", {},
     isDisputed ? element("b", { className: "bad" }, `now ${shown(item.given)}`) : "",
-    asked.like.length ? element("b", {}, shown(item.suggested)) : "",
+    namesClass ? element("b", {}, shown(item.suggested)) : "",
     element("small", {}, item.note));
   const picture = element("img", { src: `picture/small/${item.id}`, alt: item.path, loading: "lazy" });
   item.card = element("figure", { role: "option", title: item.path }, picture, caption);
