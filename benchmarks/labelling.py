@@ -9,6 +9,7 @@ import httpx
 import numpy as np
 import psutil
 from sklearn.metrics import average_precision_score
+from threadpoolctl import threadpool_limits
 
 from benchmarks.accuracy import command_json, labelled, write_labels
 from benchmarks.hard_images import GOOD, tile_rows
@@ -51,6 +52,7 @@ def _features(setup: Setup, name: str):
     return model, dataset, images, np.array(table.vectors)
 
 
+@threadpool_limits.wrap(limits=1)
 def queue(setup: Setup) -> None:
     """The true labels stand in for the person. Each round solves the linear head anew."""
     for name in ("clothing", "tiles"):

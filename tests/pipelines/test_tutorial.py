@@ -68,4 +68,5 @@ def test_the_tutorial_ends_with_the_second_night_s_model_being_served(real_data,
 
     before, answer, after = (json.loads(output) for output in printed if output.startswith("{"))
     assert answer["predictions"][0]["label"] == "tulips"
-    assert before["model"] != after["model"] == printed[-3].split()[1]
+    assert before["model"] != after["model"] == printed[-7].split()[1]
+    assert "Decisions 1 added" in printed[-2]

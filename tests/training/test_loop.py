@@ -178,3 +178,16 @@ def test_an_impossible_batch_is_refused(batch, replicas, images, message):
             Hardware(kind="cpu", replicas=replicas),
             images,
         )
+
+
+def test_fine_tuning_keeps_its_last_epoch_though_validation_prefers_the_first(
+    tmp_path, tiny_weights
+):
+    colours = dict(zip(helpers.COLOURS, list(helpers.COLOURS.values())[::-1], strict=True))
+    helpers.make_source(tmp_path / "source/train", 8)
+    helpers.make_source(tmp_path / "source/validation", 4, colours)
+    helpers.shard(tmp_path / "source", tmp_path / "root", {"data.test": 0})
+    result = helpers.train(tmp_path / "root", tiny_weights | {"train.fine_tune": True})
+    first, *_, last = models.load(str(tmp_path / "root")).card.history["model"]
+    assert first.validation_loss < last.validation_loss
+    assert result["best_epoch"] == 4
