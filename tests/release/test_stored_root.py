@@ -54,7 +54,7 @@ def run(release, settings=None):
 
 def test_status_verify_and_load_say_what_they_said(release, printed, folder):
     printed = moved_to(folder, printed)
-    status = cli_json("status", *ROOT, "--max-age", "9999d")
+    status = cli_json("status", *ROOT, "--max-age", "9999d", status=1)  # Its last run failed.
     assert lost(printed["status"], status, compare=True) == []
     assert lost(printed["verify"], cli_json("verify", *ROOT), compare=True) == []
     assert lost(moved_to(folder, release["info"]), shardline.info("root"), compare=True) == []

@@ -104,7 +104,7 @@ def test_an_unfaithful_export_fails_and_leaves_nothing_and_its_advice_works(
     assert list(path.parent.iterdir()) == []
     for bits in (32, None):
         result = exporting.export(str(root), str(path), "litert", model, bits)
-        assert (result.bits, result.agreement) == (32, 1)
+        assert (result.bits, result.agreement) == (bits or 16, 1)
 
 
 def test_a_transformer_with_a_solved_head_runs_under_litert_and_onnx(

@@ -59,7 +59,12 @@ class Decisions:
     def holding(self, dataset: Dataset) -> dict[str, ImageDecision]:
         """Those that the source had not overruled when it became this dataset."""
         said = said_by_source(dataset.index(), dataset.task, self.standing) if self.standing else {}
-        return {id: d for id, d in self.standing.items() if said.get(id, d.source) == d.source}
+        standing = self.standing.items()
+        return {
+            id: d
+            for id, d in standing
+            if said.get(id, d.source) in (d.source, d.labels or d.source)
+        }
 
 
 def keep(root: str, data: bytes) -> str:

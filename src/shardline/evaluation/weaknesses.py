@@ -128,7 +128,7 @@ def next_steps(
     steps = [_wrong_labels(audit, commands), _weak_class(dataset, metrics, commands)]
     if model.card.training.mode == "frozen":
         steps.append(_by_curve(model, audit, commands))
-    elif not model.card.teacher:
+    elif model.card.training.mode != "taught":
         steps.append(_by_history(model, commands))
     return [step for step in steps if step]
 

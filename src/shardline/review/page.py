@@ -2,6 +2,7 @@
 
 import collections
 import logging
+import os
 import re
 import threading
 import time
@@ -16,7 +17,7 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
-from shardline.base import machine
+from shardline.base import machine, progress
 from shardline.base.errors import InputError, ShardlineError, first_line
 from shardline.imaging import decoding
 from shardline.review.desk import Desk, Item, Queue
@@ -204,6 +205,7 @@ def _keep_filling(desk: Desk) -> None:
 def serve(desk: Desk, port: int) -> None:
     """Until it is interrupted."""
     listener = server.listening("127.0.0.1", port, "--port")
+    os.environ[progress.VARIABLE] = os.devnull  # The page shows what is under way.
     threading.Thread(target=_keep_filling, args=(desk,), daemon=True).start()
     _log.info("Review at http://127.0.0.1:%s/", listener.getsockname()[1])
     server.run(_application(desk), listener)

@@ -5,6 +5,7 @@ import html
 import json
 import os
 import re
+import sys
 import time
 import urllib.error
 import urllib.request
@@ -106,7 +107,11 @@ def _warning_about(what: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # noqa: BLE001 - The run's own ending is what counts.
-        progress.say(f"{what}: {first_line(error)}")
+        warning = f"{what}: {first_line(error)}"
+        if progress.VARIABLE in os.environ:
+            progress.say(warning)
+        else:  # The command's display has closed.
+            print(warning, file=sys.stderr)
 
 
 def _message(root: str, run_id: str, status: str, reason: str) -> dict[str, object]:

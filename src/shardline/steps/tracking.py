@@ -20,6 +20,7 @@ def log(server: str, experiment: str, run: StoredRun, ended: RunSummary) -> None
     require_extra("mlflow")
     os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
     os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "2")  # Its own would take minutes.
+    os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
     import mlflow
     from mlflow.entities import Metric, Param
 
