@@ -20,7 +20,8 @@ from tests import helpers
 def test_every_built_in_model_s_step_lowers_to_xla(name):
     settings = parsing.build({"model.name": name})
     planned = recipes.resolve_and_check(settings, Hardware(kind="tpu", replicas=1), 1000)
-    text = lowering.Step(settings.model, None, planned, 72, 3, tasks.SINGLE_LABEL).stablehlo(8)
+    network = lowering.Planned(settings.model, None, planned)
+    text = lowering.training_step(network, 72, 3, tasks.SINGLE_LABEL).stablehlo(8)
     assert "stablehlo.convolution" in text
     assert "xbf16>" in text
 

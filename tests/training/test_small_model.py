@@ -3,6 +3,8 @@
 import dataclasses
 import json
 import shutil
+import subprocess
+import time
 from pathlib import Path
 
 import numpy as np
@@ -153,7 +155,8 @@ def test_its_exports_are_small_and_one_computes_in_integers(first, tmp_path):
     interpreter = Interpreter(str(tmp_path / "b.tflite"))
     (given,), tensors = interpreter.get_input_details(), interpreter.get_tensor_details()
     assert (given["dtype"], given["quantization"]) == (np.uint8, (1, 0))
-    assert {t["dtype"] for t in tensors if len(t["shape"]) == 4} == {np.uint8, np.int8}
+    in_float = [t for t in tensors if len(t["shape"]) == 4 and t["dtype"] == np.float32]
+    assert [t["shape"][3] for t in in_float] == [1280], "only the grid that the head averages"
     photos = [first.source / f"test/{name}/0.png" for name in COLOURS]
     answers = shardline.Classifier.load(tmp_path / "b.tflite").predict(photos)
     assert [answer.label for answer in answers] == list(COLOURS)
@@ -183,3 +186,28 @@ def test_unlabelled_images_within_the_source_are_refused_with_advice_that_works(
     advised = refusal.splitlines()[-1].split()[1:]
     result = json.loads(helpers.cli(*(word.strip("'") for word in advised), "--json").stdout)
     assert (result["classes"], result["unlabelled"]["written"]) == (list(COLOURS), 4)
+
+
+def _has_checkpoint(root):
+    teacher = models.load(str(root)).card.key
+    return any(
+        teacher not in file.parts for file in helpers.matching(root, "checkpoints/*/*/*/0*.json")
+    )
+
+
+def test_on_two_replicas_a_stopped_lesson_is_resumed(first, tmp_path):
+    root = shutil.copytree(first.root, tmp_path / "root")
+    settings = helpers.SMALL | first.settings | {"train.replicas": 2, "train.epochs": 4}
+    command = ["train", "--root", root, *helpers.flags(settings)]
+    with subprocess.Popen(
+        [*helpers.COMMAND, *command], stderr=subprocess.PIPE, text=True
+    ) as process:
+        # Once the new teacher is committed, any checkpoint is the student's.
+        while not ((root / "log/models/00000003.json").exists() and _has_checkpoint(root)):
+            assert process.poll() is None, process.stderr.read()
+            time.sleep(0.02)
+        process.terminate()
+    result = helpers.cli_json(*command, env={"IN_A_NEW_PROCESS": "1"})
+    assert (result["mode"], result["replicas"], result["reused"]) == ("taught", 2, False)
+    assert 0 < result["resumed_from_step"] <= result["steps"]
+    assert result["validation_accuracy"] > 0.8
