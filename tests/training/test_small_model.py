@@ -211,3 +211,11 @@ def test_on_two_replicas_a_stopped_lesson_is_resumed(first, tmp_path):
     assert (result["mode"], result["replicas"], result["reused"]) == ("taught", 2, False)
     assert 0 < result["resumed_from_step"] <= result["steps"]
     assert result["validation_accuracy"] > 0.8
+
+
+def test_a_student_whose_teacher_is_lost_is_taught_again(first, tmp_path):
+    root = shutil.copytree(first.root, tmp_path / "root")
+    (root / "models" / first.ended["training"]["lesson"]["teacher"] / "model.keras").unlink()
+    ended = helpers.run(first.source, root, first.settings | {"gate.margin": 0.02})
+    assert ended["status"] in ("promoted", "kept")
+    assert models.load(str(root)).teacher()

@@ -24,7 +24,7 @@ from shardline.serving import runtimes
 from shardline.serving.runtimes import Runtime
 from shardline.settings import catalog
 
-LEAST_AGREEMENT = 0.99
+LEAST_AGREEMENT, _LEAST_IN_INTEGERS = 0.99, 0.95
 _MOST_IMAGES, _SAMPLES = 5000, 200
 
 
@@ -66,10 +66,7 @@ def export(
                 exported = runtimes.load_single_file(staged.read_bytes())
             ours = _answers(exported, model, dataset, f"{bits} bits")
             changed = [theirs[id] for id in theirs if ours[id].labels != theirs[id].labels]
-            # Integers have no wider form, so they may differ where the model is unsure anyway.
-            counted = sum(not (is_integer and answer.is_marked) for answer in changed)
-            # One image is no evidence: on a few dozen, a single near tie would be over a hundredth.
-            if counted <= max(len(theirs) >= 20, (1 - LEAST_AGREEMENT) * len(theirs) + 1e-9):
+            if _is_faithful(changed, len(theirs), is_integer):
                 break
             alike = f"only {len(theirs) - len(changed):,} of {len(theirs):,} test images"
             if bits == widths[-1]:
@@ -96,6 +93,19 @@ def export(
         agreement=1 - len(changed) / len(theirs),
         count=len(theirs),
     )
+
+
+def _is_faithful(changed: list[_Answer], count: int, is_integer: bool) -> bool:
+    """Integers have no wider form, so they may differ a little more where the model is unsure."""
+
+    def is_few(images: int, least_agreement: float) -> bool:
+        # One image is no evidence: on a few dozen, a single near tie would be over a hundredth.
+        return images <= max(count >= 20, (1 - least_agreement) * count + 1e-9)
+
+    if not is_integer:
+        return is_few(len(changed), LEAST_AGREEMENT)
+    sure = sum(not answer.is_marked for answer in changed)
+    return is_few(sure, LEAST_AGREEMENT) and is_few(len(changed), _LEAST_IN_INTEGERS)
 
 
 def _widths(format: Format, bits: int | None, is_integer: bool) -> list[int]:

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -16,6 +15,7 @@ from shardline.base.errors import DamagedError, InputError, ShardlineError
 from shardline.datasets import dataset as datasets
 from shardline.datasets import shards, unlabelled
 from shardline.datasets.dataset import Dataset
+from shardline.evaluation import thresholds
 from shardline.recipes import hardware
 from shardline.recipes import recipe as recipes
 from shardline.records import keys, layout, logs, store
@@ -23,14 +23,10 @@ from shardline.records.base import now
 from shardline.records.models import Choice, ModelCard, Recipe, Review
 from shardline.records.runs import TrainResult
 from shardline.registry import champion, features, journal, models
-from shardline.registry.features import Vectors
 from shardline.registry.journal import Run
 from shardline.registry.models import Model
 from shardline.settings import Settings
-from shardline.table import columnar
-from shardline.table import images as distinct
-from shardline.table.columnar import Digests
-from shardline.tasks import recall, statistics
+from shardline.tasks import recall
 
 if TYPE_CHECKING:
     from shardline.training.trainer import Trained, Trainer
@@ -104,6 +100,8 @@ def _student_of(run: Run, full: "Trainer") -> "Trainer":
     dataset, devices, more = full.dataset, full.devices, unlabelled.of_dataset(full.dataset)
     if more:
         shards.require_whole(run.root, more.shards())
+    elif run.settings.data.unlabelled:
+        progress.say("This dataset has no unlabelled images. They are added when it is sharded.")
     images = dataset.count("train") + (more.count("train") if more else 0)
     recipe = recipes.for_student(full.recipe, run.settings, devices.hardware, images)
     key = _key(run, dataset, keys.digest(full.key, more and more.manifest.content), recipe, None)
@@ -138,8 +136,17 @@ def _has_same_network(model: Model, dataset: Dataset, planned: Recipe) -> bool:
 
 def _reusable(run: Run, trainer: "Trainer") -> Model | None:
     """Other review.* settings take only a copy, of a model that kept its held-out answers."""
-    stored = models.trained_as(run.root, trainer.key)
-    wanted = [_aimed(run, trainer.dataset, m.card.review, m.held_out_table()) for m in stored]
+    stored = [
+        model
+        for model in models.trained_as(run.root, trainer.key)
+        if not model.card.teacher or models.is_whole(run.root, model.card.teacher)
+    ]
+    wanted = [
+        thresholds.aimed(
+            model.card.review, run.settings.review, trainer.dataset, model.held_out_table()
+        )
+        for model in stored
+    ]
     for model, review in zip(stored, wanted, strict=True):
         if model.card.review == review:
             progress.say(
@@ -151,26 +158,6 @@ def _reusable(run: Run, trainer: "Trainer") -> Model | None:
             progress.say(f"Model {model.id} differs only in its threshold for review; copying it.")
             return _copy(run, model, review, trainer.devices.cluster.is_chief)
     return None
-
-
-def _aimed(
-    run: Run, dataset: Dataset, review: Review, held_out: tuple[Digests, Vectors] | None
-) -> Review:
-    """With the thresholds that the run's settings ask for, given a model's held-out answers."""
-    watches = []
-    for names, target in recall.targets(run.settings.review, dataset.classes, dataset.task).items():
-        ids, chances = held_out or (
-            np.empty(0, "S16"),
-            np.empty((0, len(dataset.classes)), np.float32),
-        )
-        images = dataset.images("train", "validation").by_id()
-        images = images.take(columnar.positions(images.digests("id"), ids))
-        is_watched = np.isin(dataset.classes, names)
-        is_true = dataset.task.marks(dataset.targets(images), len(is_watched))[:, is_watched].any(1)
-        summed, groups = chances[is_true][:, is_watched].sum(1), distinct.lots(images)[is_true]
-        watches.append(recall.fitted(names, target, summed, groups))
-    review = statistics.review_aimed_at(review, run.settings.review.precision)
-    return review.replace(watches=watches or None)
 
 
 def _copy(run: Run, model: Model, review: Review, writes: bool) -> Model:
@@ -229,7 +216,9 @@ def _train_and_store(run: Run, trainer: "Trainer", choice: Choice | None) -> Mod
         task=dataset.task.name,
         classes=dataset.classes,
         thresholds=trained.fitted.thresholds,
-        review=_aimed(run, dataset, trained.fitted.review, trained.fitted.answers),
+        review=thresholds.aimed(
+            trained.fitted.review, run.settings.review, dataset, trained.fitted.answers
+        ),
         preprocessing=dataset.preprocessing,
         only_eight_bits=files and not (files.bit_depth or dataset.preprocessing.bit_depth),
         recipe=trainer.recipe,
