@@ -21,8 +21,8 @@ from shardline.recipes import recipe as recipes
 from shardline.records import store
 from shardline.records.base import now
 from shardline.records.datasets import SPLITS
-from shardline.records.models import UNSURE
 from shardline.records.reviews import CAPTURED, Captured
+from shardline.records.thresholds import UNSURE
 from shardline.registry import models
 from shardline.registry.features import FeatureStore, FeatureTable
 from shardline.review.similarity import Similarity, unit

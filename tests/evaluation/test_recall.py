@@ -7,7 +7,7 @@ from scipy import special
 import shardline
 from shardline.evaluation import gate, weaknesses
 from shardline.records.evaluations import Metrics
-from shardline.records.models import MAY_MISS
+from shardline.records.thresholds import MAY_MISS
 from shardline.registry import models
 from shardline.settings import Gate, parsing
 from shardline.steps import exporting

@@ -6,7 +6,7 @@ import shutil
 import numpy as np
 import pytest
 
-from shardline.records.models import UNFAMILIAR, UNSURE
+from shardline.records.thresholds import UNFAMILIAR, UNSURE
 from shardline.registry import models
 from shardline.serving import familiarity
 from shardline.steps import predicting

@@ -18,8 +18,15 @@ from shardline.evaluation import embeddings
 from shardline.imaging import decoding
 from shardline.records.datasets import Preprocessing
 from shardline.records.evaluations import Metrics, Score, Verdict
-from shardline.records.models import MAY_MISS, UNFAMILIAR, UNSURE, ReviewScore, Watch, WatchScore
 from shardline.records.runs import EvaluateResult
+from shardline.records.thresholds import (
+    MAY_MISS,
+    UNFAMILIAR,
+    UNSURE,
+    ReviewScore,
+    Watch,
+    WatchScore,
+)
 from shardline.registry.journal import Run
 from shardline.registry.models import Model
 from shardline.serving import runtimes

@@ -15,8 +15,8 @@ from shardline.evaluation.assessment import Assessment
 from shardline.evaluation.comparison import Comparison
 from shardline.imaging import framing
 from shardline.records.evaluations import AuditSummary, Metrics
-from shardline.records.models import Coverage
 from shardline.records.runs import EvaluateResult
+from shardline.records.thresholds import Coverage
 from shardline.registry.journal import Run
 from shardline.registry.models import Model
 from shardline.serving import heat_maps, runtimes

@@ -3,7 +3,7 @@
 import numpy as np
 
 from shardline.datasets.dataset import Dataset
-from shardline.records.models import Review, Watch
+from shardline.records.thresholds import Review, Watch
 from shardline.registry.features import Vectors
 from shardline.settings import schema
 from shardline.table import columnar

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from shardline.base.errors import first_few
 from shardline.datasets.dataset import Dataset
 from shardline.records.evaluations import AuditSummary, Metrics, NextStep
-from shardline.records.models import WatchScore
+from shardline.records.thresholds import WatchScore
 from shardline.registry.models import Model
 
 _CLASSES = 3

@@ -3,7 +3,7 @@
 from typing import Annotated, Literal
 
 from shardline.records.base import ONLY_IF_SET, Record, RootPath
-from shardline.records.models import ReviewScore
+from shardline.records.thresholds import ReviewScore
 
 Evidence = Literal["test", "accepted", "held_out", "seen"]
 """What two models are compared on. `evaluation/comparison.py` says which images each stands for."""

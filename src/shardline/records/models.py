@@ -4,14 +4,8 @@ from typing import Annotated, Literal, Self
 
 from shardline.records.base import ONLY_IF_SET, Record, RootPath, SettingValues, Stored, Time
 from shardline.records.datasets import Classes, Preprocessing, TaskName
+from shardline.records.thresholds import MAY_MISS, UNFAMILIAR, UNSURE, Review, Watch
 from shardline.settings import Augment, View
-
-Reason = Literal[
-    "low confidence", "unlike the training images", "may be a class that must not be missed"
-]
-UNSURE: Reason = "low confidence"
-UNFAMILIAR: Reason = "unlike the training images"
-MAY_MISS: Reason = "may be a class that must not be missed"
 
 HardwareKind = Literal["cpu", "gpu", "tpu"]
 Mode = Literal["frozen", "fine_tune", "scratch", "taught"]
@@ -19,74 +13,6 @@ HeadName = Literal["linear", "blocks", "attention", "peak"]
 PhaseName = Literal["head", "model"]
 
 Format = Literal["litert", "onnx", "saved_model"]
-
-
-class Coverage(Record):
-    """The answers that were given with at least this confidence."""
-
-    confidence: float
-    answered: int
-    right: int
-
-
-class Watch(Record):
-    """Classes that must not be missed. An answer that lacks them is marked if they are likely."""
-
-    classes: list[str]
-    recall: float
-    """The target."""
-    least_probability: float
-    """Of the classes together."""
-    held_out: int
-    """Their images that the threshold was fitted on."""
-    held_out_needed: int
-    """Fewer could not show that the target is met."""
-
-
-class WatchScore(Watch):
-    """What it made of some labelled images."""
-
-    images: int
-    """Of its classes."""
-    found: int
-    """Given one of them, or marked."""
-    others: int
-    false_alarms: int
-    p_value: float
-    """The chance of finding so few, if the target is met."""
-
-
-class Review(Record):
-    """Which answers a model marks as `needs_review`."""
-
-    precision: float
-    """The target."""
-    least_confidence: float | None
-    """None if the target is out of reach, so that every answer is marked."""
-    most_distance: float | None
-    """From the training images. None if there were too few to tell."""
-    held_out: list[Coverage]
-    """From the surest answers to all of them. Another target needs nothing else."""
-    worth_each: float = 1.0
-    """How much of an independent image each of those is worth, given their groups."""
-    watches: Annotated[list[Watch] | None, ONLY_IF_SET] = None
-
-
-class ReviewScore(Record):
-    """What `Review` made of some labelled images."""
-
-    target: float
-    least_confidence: float | None
-    held_out: int
-    """The images that the threshold was fitted on. With none, no answer is marked as unsure."""
-    held_out_needed: int = 0
-    """Fewer could not show that the target is met."""
-    answered: int
-    """Not marked."""
-    precision: float | None
-    """The share of those that was right."""
-    marked: dict[Reason, int]
-    watches: Annotated[list[WatchScore] | None, ONLY_IF_SET] = None
 
 
 class Hardware(Record):

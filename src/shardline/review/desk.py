@@ -20,8 +20,8 @@ from shardline.evaluation import embeddings
 from shardline.evaluation.embeddings import Embeddings
 from shardline.records.datasets import SPLITS
 from shardline.records.logs import DecisionEntry
-from shardline.records.models import UNSURE
 from shardline.records.reviews import Captured, ImageDecision, Names
+from shardline.records.thresholds import UNSURE
 from shardline.registry.features import Vectors
 from shardline.review import looking, similarity
 from shardline.review.looking import File, Looker

@@ -15,7 +15,7 @@ from shardline.evaluation import costs
 from shardline.records import layout, outputs, roots
 from shardline.records.answers import FailedTrial, Leaderboard, RankedModel
 from shardline.records.base import SettingValues
-from shardline.records.models import Review
+from shardline.records.thresholds import Review
 from shardline.registry import champion, journal, models
 from shardline.registry.models import Model
 from shardline.settings import Settings, differences, parsing

@@ -20,8 +20,9 @@ from shardline.recipes import hardware
 from shardline.recipes import recipe as recipes
 from shardline.records import keys, layout, logs, store
 from shardline.records.base import now
-from shardline.records.models import Choice, ModelCard, Recipe, Review
+from shardline.records.models import Choice, ModelCard, Recipe
 from shardline.records.runs import TrainResult
+from shardline.records.thresholds import Review
 from shardline.registry import champion, features, journal, models
 from shardline.registry.journal import Run
 from shardline.registry.models import Model

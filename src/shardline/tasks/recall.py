@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from shardline.base.errors import InputError, first_few
-from shardline.records.models import Watch, WatchScore
+from shardline.records.thresholds import Watch, WatchScore
 from shardline.settings.schema import Review
 from shardline.table import filenames
 from shardline.table.columnar import Mask, Rows

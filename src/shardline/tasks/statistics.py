@@ -9,7 +9,7 @@ import numpy.typing as npt
 from scipy import special  # scipy.stats takes five times as long to import, in every step.
 
 from shardline.records.evaluations import ConfidenceBin
-from shardline.records.models import Coverage, Review
+from shardline.records.thresholds import Coverage, Review
 from shardline.table.columnar import Rows
 from shardline.tasks.task import Answer
 

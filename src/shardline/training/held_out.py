@@ -8,7 +8,8 @@ import numpy as np
 from shardline import tasks
 from shardline.datasets.dataset import Dataset
 from shardline.heads.linear import MOST_HELD_OUT, HeldOut
-from shardline.records.models import Estimate, Review
+from shardline.records.models import Estimate
+from shardline.records.thresholds import Review
 from shardline.registry.features import Vectors
 from shardline.serving import familiarity
 from shardline.serving.familiarity import Spread

@@ -18,7 +18,8 @@ from shardline.base import progress
 from shardline.base.errors import ShardlineError, first_line
 from shardline.heads.head import Head
 from shardline.records import store
-from shardline.records.models import MAY_MISS, UNFAMILIAR, UNSURE, Description
+from shardline.records.models import Description
+from shardline.records.thresholds import MAY_MISS, UNFAMILIAR, UNSURE
 from shardline.registry import models
 from shardline.registry.features import Vectors
 from shardline.registry.models import Model
