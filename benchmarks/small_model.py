@@ -23,7 +23,7 @@ def _table(setup: Setup, name: str, withheld: float = 0) -> tuple[Path, Path]:
 
     train, test = parted(images, 0.25)
     train, others = parted(train, withheld) if withheld else (train, [])
-    shutil.rmtree(folder := setup.work / f"{name}-unlabelled", ignore_errors=True)
+    shutil.rmtree(folder := setup.work / f"{name}-withheld", ignore_errors=True)
     folder.mkdir()
     for number, (file, _) in enumerate(others):
         shutil.copy(file, folder / f"{number}.jpg")
