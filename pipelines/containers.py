@@ -61,7 +61,8 @@ def folders_to_mount(request: Request) -> dict[str, bool]:
     """Each local path that the steps need, and whether it is read-only. Names stay the same."""
     inputs = reading.places(request.source, request.settings.data)
     for path in map(storage.absolute, request.other_inputs().values()):
-        inputs.append(path if os.path.exists(path) else globs.split(path)[0])
+        is_pattern = globs.is_pattern(path) and not os.path.exists(path)
+        inputs.append(globs.split(path)[0] if is_pattern else path)
     mounts = dict.fromkeys(filter(os.path.exists, inputs), True) | {request.root: False}
     return {path: mounts[path] for path in sorted(mounts) if not storage.is_remote(path)}
 

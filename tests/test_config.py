@@ -94,3 +94,16 @@ def test_every_setting_is_documented():
 @pytest.mark.parametrize("file", sorted(REPOSITORY.glob("examples/*.yaml")), ids=lambda f: f.name)
 def test_the_example_configs_are_valid(file):
     assert parsing.from_command_line(str(file), []) != Settings()
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("tracking.mlflow", "https://me:hunter2@mlflow.example"),
+        ("notify.webhook", ["https://hooks.example/hunter2"]),
+    ],
+)
+def test_a_refused_address_is_not_repeated_with_its_secret(key, value):
+    with pytest.raises(InputError, match=key) as refusal:
+        parsing.build({key: value})
+    assert "hunter2" not in str(refusal.value)

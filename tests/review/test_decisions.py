@@ -166,3 +166,11 @@ def test_several_labels_go_out_and_in_and_keep_the_user_s_columns(source, tmp_pa
         "[]",
         ("c5",),
     )
+
+
+def test_an_image_that_is_left_out_does_not_come_back_without_its_label(source, root, tmp_path):
+    more = helpers.make_source(tmp_path / "more", 2, {"new": (9, 99, 99)})
+    put(more / "again.png", (source / "blue/wrong1.png").read_bytes())
+    apply(root, tmp_path, "path,label\nblue/wrong1.png,(Leave out)\n")
+    counted = helpers.shard(source, root, {"data.unlabelled": str(more)})["unlabelled"]
+    assert (counted["written"], counted["ignored"]) == (2, 1)

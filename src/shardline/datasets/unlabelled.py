@@ -5,11 +5,13 @@ import numpy as np
 from shardline import storage, tasks
 from shardline.base.errors import InputError, NeedsChoice
 from shardline.datasets import dataset as datasets
+from shardline.datasets import decisions
 from shardline.datasets import listing as listings
 from shardline.datasets.dataset import Dataset
 from shardline.datasets.listing import Listing
 from shardline.settings import Data
 from shardline.sources import reading
+from shardline.table import columnar
 from shardline.table.columnar import Coded
 from shardline.table.images import Images
 
@@ -17,7 +19,7 @@ IN_SOURCE = "it is in the source too"
 
 
 def scan(labelled: Listing, root: str, settings: Data) -> Listing:
-    """All are for training, but for those that the source has."""
+    """All are for training, but for those that the source has or a person has left out."""
     path = storage.absolute(settings.unlabelled)
     if storage.exists(path):
         raise InputError(f"data.unlabelled should be a folder of images, and {path} is a file.")
@@ -32,6 +34,10 @@ def scan(labelled: Listing, root: str, settings: Data) -> Listing:
             {"data.exclude": [*settings.exclude, f"{inner}/"]},
         )
     examples = examples.settled(np.flatnonzero(is_known), "ignored", IN_SOURCE)
+    standing = decisions.Decisions(root).standing.items()
+    unwanted = columnar.parse_ids([id for id, decision in standing if decision.labels is None])
+    is_unwanted = is_open & ~is_known & np.isin(examples.digests("id"), unwanted)
+    examples = examples.settled(np.flatnonzero(is_unwanted), "ignored", decisions.LEFT_OUT)
     for column in ("split", "given_split"):
         examples = examples.with_column(column, Coded(np.zeros(len(examples), np.int8), ["train"]))
     task, images = tasks.named("multi_label"), Images.among(examples)

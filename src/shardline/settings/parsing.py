@@ -16,6 +16,7 @@ KEYS = list(Settings().by_key())
 
 _USERS_TEXT = ("exclude", "ignore_labels", "rename_labels", "slices", "recall", "normal")
 """In these, `007` and `no` are names, whatever YAML would make of them."""
+_MAY_HOLD_SECRETS = ("notify.webhook", "tracking.mlflow")
 
 # Each with the value that stands for "not given": Vertex AI mishandles None.
 _PARAMETERS: dict[str, tuple[str, object]] = {
@@ -98,7 +99,8 @@ def _explain(error: pydantic.ValidationError) -> str:
     problems: dict[str, list[str]] = {}
     for problem in error.errors():
         key = ".".join(map(str, problem["loc"][: 2 + (problem["loc"][:1] == ("resources",))]))
-        subject = f"setting {key}={problem['input']!r}" if "." in key else "settings"
+        value = "" if key in _MAY_HOLD_SECRETS else f"={problem['input']!r}"
+        subject = f"setting {key}{value}" if "." in key else "settings"
         message = (
             problem["msg"].removeprefix("Value error, ").replace("Input should be", "expected")
         )
