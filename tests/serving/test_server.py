@@ -1,5 +1,6 @@
 """The real server, asked as its clients ask it."""
 
+import contextlib
 import gzip
 import json
 import signal
@@ -165,25 +166,53 @@ def test_a_bad_request_gets_its_status_and_a_reason(client, body, status):
     assert list(reply.json()) == ["error"]
 
 
-def test_size_and_overload_are_refused_before_the_body_while_health_still_answers(client):
-    def begun(size):
-        connection = socket.create_connection((client.base_url.host, client.base_url.port), 60)
-        connection.sendall(
-            f"POST /predict HTTP/1.1\r\nHost: a\r\nContent-Length: {size}\r\n\r\n".encode()
-        )
-        return connection
+def connected(client, text):
+    connection = socket.create_connection((client.base_url.host, client.base_url.port), 60)
+    connection.sendall(text.encode())
+    return connection
 
-    with begun(10**9) as huge:
+
+def begun(client, size):
+    return connected(client, f"POST /predict HTTP/1.1\r\nHost: a\r\nContent-Length: {size}\r\n\r\n")
+
+
+def test_size_and_overload_are_refused_before_the_body_while_health_still_answers(client):
+    with begun(client, 10**9) as huge:
         assert huge.recv(12) == b"HTTP/1.1 413"
-    with begun(len(RED)) as first, begun(len(RED)):
-        until(lambda: counted(client, "shardline_requests_under_way") == 2)
-        with begun(len(RED)) as third:
-            assert third.recv(12) == b"HTTP/1.1 429"
-        assert client.get("/v1/models/classifier").json()["ready"]
-        first.sendall(RED)
-        assert first.recv(12) == b"HTTP/1.1 200"
-    until(lambda: counted(client, "shardline_requests_under_way") == 0)
+    assert client.get("/v1/models/classifier").json()["ready"]
     assert client.get("/v1/models/other").status_code == 404
+    many = {"instances": [instance(RED)] * 40}
+    with ThreadPoolExecutor(12) as pool:
+        replies = list(pool.map(lambda _: client.post(PREDICT, json=many), range(24)))
+    assert {reply.status_code for reply in replies} == {200, 429}
+    until(lambda: counted(client, "shardline_requests_under_way") == 0)
+
+
+def test_slow_clients_keep_nobody_else_out_and_are_answered_in_the_end(client):
+    with contextlib.ExitStack() as stack:
+        slow = [stack.enter_context(begun(client, len(RED))) for _ in range(40)]
+        for connection in slow:
+            connection.sendall(RED[:10])
+        assert client.post(PREDICT, content=RED).status_code == 200
+        for connection in slow:
+            connection.sendall(RED[10:])
+            assert connection.recv(12) == b"HTTP/1.1 200"
+
+
+def test_a_connection_that_never_finishes_its_headers_is_closed(client):
+    half, whole = "POST /predict HTTP/1.1\r\nHost", "GET /health HTTP/1.1\r\nHost: a\r\n\r\n"
+    with (
+        connected(client, "") as silent,
+        connected(client, half) as halting,
+        connected(client, whole) as reused,
+        begun(client, len(RED)) as uploading,
+    ):
+        assert reused.recv(12) == b"HTTP/1.1 200"
+        reused.sendall(half.encode())
+        assert silent.recv(1) == halting.recv(1) == b""
+        assert reused.makefile("rb").read().endswith(b"}")
+        uploading.sendall(RED)
+        assert uploading.recv(12) == b"HTTP/1.1 200"
 
 
 def test_it_follows_the_champion_without_losing_a_request_and_outlasts_a_damaged_one(root):

@@ -1,4 +1,5 @@
 import json
+import resource
 from concurrent.futures import ThreadPoolExecutor
 
 import google_crc32c
@@ -39,3 +40,19 @@ def test_other_schemes_are_refused():
 
 def test_crc32c_runs_in_c():
     assert google_crc32c.implementation == "c"
+
+
+@pytest.mark.parametrize("is_staged", [False, True])
+def test_a_failed_write_names_its_file(tmp_path, is_staged):
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, before[1]))
+    try:
+        with pytest.raises(OSError, match="too large") as failure:  # noqa: PT012
+            if is_staged:
+                with storage.staging(str(tmp_path / "shards")) as scratch:
+                    (scratch / "shard").write_bytes(bytes(2 << 20))
+            else:
+                storage.write(str(tmp_path / "card.json"), bytes(2 << 20))
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+    assert failure.value.filename == str(tmp_path / ("shards/shard" if is_staged else "card.json"))

@@ -1,7 +1,6 @@
 """The commands that use a model: predict, explain, export, serve and drift."""
 
 import contextlib
-import logging
 import os
 import re
 import sys
@@ -248,8 +247,6 @@ def serve(
     if not re.fullmatch(r"[\w.-]+", name):
         raise InputError(f"--name holds letters, digits, '.', '_' and '-'; got {name!r}.")
     path = exported or root or os.environ.get("AIP_STORAGE_URI") or DEFAULT_ROOT
-    logging.basicConfig(format="%(message)s")
-    logging.getLogger("shardline").setLevel(logging.INFO)
     from shardline.serving import server
 
     limits = server.Limits(round(max_body_mb * 1e6), max_requests or 16 * machine.cores())

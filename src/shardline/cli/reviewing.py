@@ -1,7 +1,6 @@
 """The commands that lead back to better labels: review and similar."""
 
 import contextlib
-import logging
 from typing import Annotated
 
 import typer
@@ -53,8 +52,6 @@ def review(
     if apply or export:
         output.show(result, as_json, _applied if apply else _exported)
         return
-    logging.basicConfig(format="%(message)s")
-    logging.getLogger("shardline").setLevel(logging.INFO)
     with contextlib.suppress(KeyboardInterrupt):
         page.serve(desk, port)
 

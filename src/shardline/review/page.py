@@ -1,7 +1,6 @@
 """The review page's server. It answers only its own page, on this machine."""
 
 import collections
-import logging
 import os
 import re
 import threading
@@ -21,7 +20,7 @@ from shardline.base import machine, progress
 from shardline.base.errors import InputError, ShardlineError, first_line
 from shardline.imaging import decoding
 from shardline.review.desk import Desk, Item, Queue
-from shardline.serving import heat_maps, server
+from shardline.serving import heat_maps, listening
 
 _PER_PAGE, _THUMBNAIL, _PICTURE = 48, 256, 640
 _POLL_SECONDS = 5
@@ -36,8 +35,6 @@ _HEADERS = {
     "Cross-Origin-Resource-Policy": "same-origin",
     "X-Content-Type-Options": "nosniff",
 }
-
-_log = logging.getLogger("shardline")
 
 
 class _Asked(pydantic.BaseModel):
@@ -204,8 +201,8 @@ def _keep_filling(desk: Desk) -> None:
 
 def serve(desk: Desk, port: int) -> None:
     """Until it is interrupted."""
-    listener = server.listening("127.0.0.1", port, "--port")
+    listener = listening.opened("127.0.0.1", port, "--port")
     os.environ[progress.VARIABLE] = os.devnull  # The page shows what is under way.
     threading.Thread(target=_keep_filling, args=(desk,), daemon=True).start()
-    _log.info("Review at http://127.0.0.1:%s/", listener.getsockname()[1])
-    server.run(_application(desk), listener)
+    address = f"http://127.0.0.1:{listener.getsockname()[1]}/"
+    listening.run(_application(desk), listener, f"Review at {address}")

@@ -3,19 +3,16 @@
 import asyncio
 import logging
 import os
-import socket
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from importlib.metadata import version
-from typing import Any
 
 import numpy as np
 import prometheus_client
 import python_multipart
-import uvicorn
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Info, ProcessCollector
 from python_multipart.multipart import Field, File
 from starlette.applications import Starlette
@@ -29,7 +26,7 @@ from shardline import storage
 from shardline.base import machine
 from shardline.base.errors import InputError, first_line
 from shardline.registry import champion
-from shardline.serving import open_inference, protocol, runtimes
+from shardline.serving import listening, open_inference, protocol, runtimes
 from shardline.serving.capture import Capture
 from shardline.serving.classifier import Classifier
 from shardline.serving.inputs import from_base64
@@ -44,7 +41,6 @@ _log = logging.getLogger("shardline")
 
 _EXPLAIN = ("/explain", ":explain")
 _BODY_SECONDS = 30
-"""A client that sends more slowly would hold its place for nothing."""
 
 
 class Metrics:
@@ -124,10 +120,11 @@ class Served:
 
 @dataclass(frozen=True)
 class Limits:
-    """Past these a request is refused before its body is read."""
+    """Past these a request is refused, if possible before its body is read."""
 
     body_bytes: int
     requests: int
+    """That have arrived whole. One that is still arriving takes only the memory that it fills."""
 
 
 class _Predictions:
@@ -136,7 +133,8 @@ class _Predictions:
     ) -> None:
         self._name, self._served, self._limits, self._metrics = name, served, limits, metrics
         self._capture = capture
-        self._workers, self._under_way = ThreadPoolExecutor(machine.cores()), 0
+        self._workers = ThreadPoolExecutor(machine.cores())
+        self._under_way = self._arriving_bytes = 0
         metrics.under_way.set_function(lambda: self._under_way)
 
     async def respond(self, request: Request) -> Response:
@@ -157,11 +155,11 @@ class _Predictions:
         self._require_size(int(request.headers.get("content-length", 0)))
         if (packing := request.headers.get("content-encoding", "identity").lower()) != "identity":
             raise Refusal(415, f"The body is compressed with {packing[:20]}. Send it as it is.")
-        if self._under_way >= self._limits.requests:
-            raise Refusal(429, f"{self._under_way:,} requests are under way already. Try again.")
+        self._require_room()
+        body, is_v2 = await self._body(request), request.url.path.endswith("/infer")
+        self._require_room()
         self._under_way += 1
         try:
-            body, is_v2 = await self._body(request), request.url.path.endswith("/infer")
             if is_v2:
                 length = request.headers.get(open_inference.LENGTH_HEADER)
                 images, document = await asyncio.to_thread(open_inference.question, body, length)
@@ -183,10 +181,19 @@ class _Predictions:
             async with asyncio.timeout(_BODY_SECONDS):
                 async for chunk in request.stream():
                     body += chunk
+                    self._arriving_bytes += len(chunk)
                     self._require_size(len(body))
+                    if self._arriving_bytes > self._limits.requests * self._limits.body_bytes:
+                        raise Refusal(429, "Too many large bodies are arriving at once. Try again.")
         except (TimeoutError, ClientDisconnect):
             raise Refusal(408, f"The body did not arrive within {_BODY_SECONDS} s.") from None
+        finally:
+            self._arriving_bytes -= len(body)
         return bytes(body)
+
+    def _require_room(self) -> None:
+        if self._under_way >= self._limits.requests:
+            raise Refusal(429, f"{self._under_way:,} requests are under way already. Try again.")
 
     def _require_size(self, size: int) -> None:
         if size > self._limits.body_bytes:
@@ -326,7 +333,7 @@ def serve(
 ) -> None:
     """`path` is an export, or a root. It follows the root's champion unless given a model."""
     # Vertex AI restarts a container whose port stays closed. Requests wait until the model is in.
-    listener = listening(host, port, "--host or --port")
+    listener = listening.opened(host, port, "--host or --port")
     exported, metrics = None if model_id else runtimes.for_export(path), Metrics()
     first = (
         Classifier(exported)
@@ -344,30 +351,5 @@ def serve(
         served.follow(path)
     shown = f"[{host}]" if ":" in host else host
     address = f"http://{shown}:{listener.getsockname()[1]}/v1/models/{name}:predict"
-    _log.info("Serving model %s at %s", served.classifier.id, address)
-    run(_application(name, served, limits, metrics, capture), listener)
-
-
-def run(application: Starlette, listener: socket.socket) -> None:
-    """Until a signal stops it."""
-    options: dict[str, Any] = {
-        "log_config": None,
-        "access_log": False,
-        "lifespan": "off",
-        "ws": "none",
-    }
-    uvicorn.Server(uvicorn.Config(application, **options)).run([listener])
-
-
-def listening(host: str, port: int, options: str) -> socket.socket:
-    """`options` are those that the user could change."""
-    try:
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        listener = socket.create_server((host, port), family=family, backlog=2048)
-    except OSError as error:
-        raise InputError(
-            f"Cannot listen on {host}, port {port}: {error.strerror}. Try another {options}."
-        ) from None
-    # Connections inherit it. Without it, each reply waits for a delayed acknowledgement.
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    return listener
+    application = _application(name, served, limits, metrics, capture)
+    listening.run(application, listener, f"Serving model {served.classifier.id} at {address}")

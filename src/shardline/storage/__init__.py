@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 
 from shardline.base.errors import InputError, require_extra
 from shardline.storage.backend import Backend, FileInfo
-from shardline.storage.local import ROOT_MARKER, LocalBackend, make_folder
+from shardline.storage.local import ROOT_MARKER, LocalBackend, make_folder, naming_if_full
 
 if TYPE_CHECKING:
     from shardline.storage.bucket import Bucket
@@ -158,7 +158,13 @@ def staging(folder: str) -> Iterator[Path]:
     if parent:
         make_folder(Path(parent))
     with tempfile.TemporaryDirectory(prefix=".staging-", dir=parent) as scratch:
-        yield Path(scratch)
+
+        def last_written() -> Path:
+            newest = max(Path(scratch).rglob("*"), key=os.path.getmtime, default=Path(scratch))
+            return Path(parent or scratch, newest.relative_to(scratch))
+
+        with naming_if_full(last_written):
+            yield Path(scratch)
 
 
 def publish(staged: Path, path: str) -> None:

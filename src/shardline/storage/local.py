@@ -1,6 +1,7 @@
 """The local file system as a storage back end."""
 
 import contextlib
+import errno
 import os
 import resource
 import secrets
@@ -80,6 +81,8 @@ class LocalBackend:
             _flush(staged)
             # A hard link fails when the name is taken, where a rename would replace the file.
             (os.replace if replace else os.link)(staged, target)
+        except OSError as error:
+            raise OSError(error.errno, error.strerror, path) from None
         finally:
             staged.unlink(missing_ok=True)
 
@@ -120,8 +123,19 @@ def _closed_by_marker(folder: Path) -> int:
 
 def _flush(path: Path) -> None:
     """Without this, a power cut could keep the commit and lose the data it names."""
-    with open(path, "rb") as file:
+    with open(path, "rb") as file, naming_if_full(lambda: path):
         os.fsync(file.fileno())
+
+
+@contextlib.contextmanager
+def naming_if_full(file: Callable[[], object]) -> Iterator[None]:
+    """The system says that there is no room, but not for what."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) and not error.filename:
+            error.filename = str(file())
+        raise
 
 
 def _describe(name: str, status: os.stat_result) -> FileInfo:

@@ -1,0 +1,67 @@
+"""Takes HTTP connections for an application, and lets go of those that say nothing."""
+
+import asyncio
+import logging
+import socket
+from typing import Any
+
+import uvicorn
+from starlette.applications import Starlette
+from typing_extensions import override
+from uvicorn.protocols.http.h11_impl import H11Protocol
+
+from shardline.base.errors import InputError
+
+_HEADER_SECONDS = 6
+"""From when a connection opens or has its reply, to the end of the next request's headers."""
+
+
+class _Impatient(H11Protocol):
+    """Uvicorn's own timer starts only after a reply, and the first byte stops it."""
+
+    _deadline: asyncio.TimerHandle | None = None
+
+    @override
+    def connection_made(self, transport: Any) -> None:
+        super().connection_made(transport)
+        self._wait_for_headers()
+
+    @override
+    def on_response_complete(self) -> None:
+        self._wait_for_headers()
+        super().on_response_complete()
+
+    def _wait_for_headers(self) -> None:
+        if self._deadline:
+            self._deadline.cancel()
+        self._deadline = self.loop.call_later(_HEADER_SECONDS, self._close_if_idle)
+
+    def _close_if_idle(self) -> None:
+        if self.cycle is None or self.cycle.response_complete:
+            self.transport.close()
+
+
+def opened(host: str, port: int, options: str) -> socket.socket:
+    """`options` are those that the user could change."""
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = socket.create_server((host, port), family=family, backlog=2048)
+    except OSError as error:
+        raise InputError(
+            f"Cannot listen on {host}, port {port}: {error.strerror}. Try another {options}."
+        ) from None
+    # Connections inherit it. Without it, each reply waits for a delayed acknowledgement.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+def run(application: Starlette, listener: socket.socket, greeting: str) -> None:
+    """Until a signal stops it."""
+    logging.basicConfig(format="%(message)s")
+    log = logging.getLogger("shardline")
+    log.setLevel(logging.INFO)
+    log.info(greeting)
+    config = uvicorn.Config(
+        application, http=_Impatient, ws="none", lifespan="off", log_config=None, access_log=False
+    )
+    uvicorn.Server(config).run([listener])
