@@ -9,7 +9,7 @@ from pathlib import Path
 import cv2
 import numpy as np
 import simplejpeg
-from PIL import Image, JpegImagePlugin
+from PIL import Image, ImageOps, JpegImagePlugin
 
 from shardline.base import machine
 
@@ -32,8 +32,11 @@ def _fill(
     return folder
 
 
-def flowers(data: Path, folder: Path, count: int, start: int = 0) -> Path:
-    """Each photo again and again, a pixel smaller each time, at its own JPEG quality."""
+def flowers(data: Path, folder: Path, count: int, start: int = 0, unlike: bool = False) -> Path:
+    """Each photo again and again, a pixel smaller each time, at its own JPEG quality.
+
+    If they are to be `unlike`, each time is also turned, mirrored or a negative, and so no copy.
+    """
     originals = sorted(data.glob("flowers/*/*.jpg"), key=lambda path: path.name)
 
     def make(number: int) -> tuple[str, bytes]:
@@ -45,6 +48,9 @@ def flowers(data: Path, folder: Path, count: int, start: int = 0) -> Path:
                 "subsampling": JpegImagePlugin.get_sampling(image),
             }
             cropped = image.crop((turn % 4, turn // 4, image.width, image.height))
+        if unlike:
+            cropped = cropped.transpose(turn % 8 - 1) if turn % 8 else cropped
+            cropped = ImageOps.invert(cropped) if turn // 8 else cropped
         cropped.putpixel((0, 0), (at % 256,) * len(cropped.getbands()))
         cropped.save(encoded := io.BytesIO(), "JPEG", **options)
         return f"{originals[at].parent.name}/{number}.jpg", encoded.getvalue()

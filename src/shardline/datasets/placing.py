@@ -34,6 +34,16 @@ Link = tuple[int, int]
 """The numbers of two images that show one picture."""
 
 
+def _families(links: Rows, count: int) -> Rows:
+    """For each of so many images, the lowest number that a chain of links leads to."""
+    lowest = np.arange(count)
+    while (lowest[links[:, 0]] != lowest[links[:, 1]]).any():
+        np.minimum.at(lowest, lowest[links], lowest[links].min(1, keepdims=True))
+        while (lowest != (lowest := lowest[lowest])).any():
+            pass
+    return lowest
+
+
 class Placing:
     """Arrays are by image number."""
 
@@ -70,7 +80,12 @@ class Placing:
         self._was_searched[:] = True
         queries, others = likeness.close_pairs(hashes[new], hashes, _HASH_DISTANCE)
         ends = np.sort(np.stack([new[queries], others], 1))
-        proposed = np.unique(ends[ends[:, 0] != ends[:, 1]], axis=0).tolist()
+        codes = np.unique(ends[ends[:, 0] != ends[:, 1]] @ [len(hashes), 1])
+        proposed = np.stack(np.divmod(codes, len(hashes)), 1)
+        # Pairs that share images come together, so that each image is decoded about once.
+        proposed = proposed[
+            np.argsort(_families(proposed, len(hashes))[proposed[:, 0]], stable=True)
+        ]
 
         def outline(number: int) -> likeness.Grey:
             shard = inventory.shard_paths[inventory.copy_from[number]]
@@ -79,9 +94,9 @@ class Placing:
 
         threads = machine.REMOTE_THREADS if storage.is_remote(root) else machine.cores()
         known = len(self._links)
-        for pairs in machine.batched(proposed, _PAIRS_AT_ONCE):
+        for pairs in machine.batched(proposed.tolist(), _PAIRS_AT_ONCE):
             numbers = np.unique(pairs).tolist()
-            drawn = dict(zip(numbers, machine.in_threads(outline, numbers, threads), strict=True))
+            drawn = dict(zip(numbers, machine.in_chunks(outline, numbers, threads, 8), strict=True))
             self._links += [(a, b) for a, b in pairs if likeness.is_same(drawn[a], drawn[b])]
         return len(self._links) > known
 
@@ -137,11 +152,8 @@ class Placing:
         """The numbers of the images that show each picture which has copies."""
         if not self._links:
             return
-        from scipy import sparse  # Slow to import, and most sources have no copies.
-
-        numbers, ends = np.unique(self._links, return_inverse=True)
-        graph = sparse.coo_array((np.ones(len(ends)), tuple(ends.T)), (len(numbers),) * 2)
-        _, pictures = sparse.csgraph.connected_components(graph, directed=False)
+        numbers = np.unique(self._links)
+        pictures = _families(np.array(self._links), len(self._earlier))[numbers]
         labels = examples.coded("label").codes[self._listing.images.rows]
         most = np.maximum(_FEW_COPIES, _MOST_OF_A_CLASS * np.bincount(labels))
         order = np.argsort(pictures, stable=True)

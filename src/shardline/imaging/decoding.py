@@ -215,9 +215,15 @@ def _what_it_is(data: bytes) -> str:
 
 
 def _prepare(image: Image.Image, data: bytes, preprocessing: Preprocessing) -> Prepared:
-    pixels = _decode_jpeg(image, data, preprocessing) if image.format in ("JPEG", "MPO") else None
-    plain_jpeg = pixels is not None and not image.info.get("progressive")
-    if image.format not in ("JPEG", "MPO"):
+    is_jpeg = image.format in ("JPEG", "MPO")
+    if is_jpeg and _needs_no_change(image, data, preprocessing):
+        # Its colours are read all the same, so damage to them shows.
+        grey = _decode_jpeg(image, data, preprocessing, "GRAY")
+        if grey is not None:
+            kept, phash = plain_files.without_metadata(data), _likeness(grey, image.size)
+            return Prepared(kept, "jpeg", *image.size, *image.size, phash)
+    pixels = _decode_jpeg(image, data, preprocessing) if is_jpeg else None
+    if not is_jpeg:
         image.load()  # Some decoders turn the image themselves, which changes its size.
     original = image.size
     size = preprocessing.stored_size(*original)
@@ -229,21 +235,12 @@ def _prepare(image: Image.Image, data: bytes, preprocessing: Preprocessing) -> P
     else:
         profile = image.info.get("icc_profile")
 
-    decoded = pixels
     pixels = colour.to_srgb(_resize(pixels, size), profile)
     orientation = _orientation(image)
     pixels = _upright(pixels, orientation)
     height, width = pixels.shape[:2]
 
-    # Passing a small JPEG through saves time and a generation of loss, unless metadata bloats it.
     if (
-        plain_jpeg
-        and pixels is decoded
-        and size == original
-        and len(data) < pixels.size + METADATA_BYTES
-    ):
-        encoded, format = plain_files.without_metadata(data), "jpeg"
-    elif (
         (size == original and not _is_lossy(image, data))
         or min(size) <= ALWAYS_PNG_UP_TO
         or max(size) > JPEG_MAX_SIDE
@@ -255,6 +252,18 @@ def _prepare(image: Image.Image, data: bytes, preprocessing: Preprocessing) -> P
     return Prepared(encoded, format, width, height, *upright, _likeness(pixels, original), bits)
 
 
+def _needs_no_change(jpeg: Image.Image, data: bytes, preprocessing: Preprocessing) -> bool:
+    """Passing a small JPEG through saves time and a generation of loss, unless it is bloated."""
+    one_pixel = np.zeros((1, 1, 3) if jpeg.mode == "RGB" else (1, 1), np.uint8)
+    return (
+        preprocessing.stored_size(*jpeg.size) == jpeg.size
+        and len(data) < jpeg.width * jpeg.height * one_pixel.size + METADATA_BYTES
+        and not jpeg.info.get("progressive")
+        and _orientation(jpeg) == 1
+        and colour.to_srgb(one_pixel, jpeg.info.get("icc_profile")) is one_pixel
+    )
+
+
 def _likeness(pixels: Pixels, original_size: tuple[int, ...]) -> int:
     return (
         likeness.perceptual_hash(pixels)
@@ -263,20 +272,21 @@ def _likeness(pixels: Pixels, original_size: tuple[int, ...]) -> int:
     )
 
 
-def _decode_jpeg(image: Image.Image, data: bytes, preprocessing: Preprocessing) -> Pixels | None:
+def _decode_jpeg(
+    image: Image.Image, data: bytes, preprocessing: Preprocessing, space: str = ""
+) -> Pixels | None:
     """Decodes at the smallest scale that is still large enough. None leaves the file to Pillow."""
     if image.mode not in ("RGB", "L"):
         return None
     width, height = (side // _jpeg_ratio(image, preprocessing) for side in image.size)
+    space = space or ("RGB" if image.mode == "RGB" else "GRAY")
     try:
-        pixels: Pixels = simplejpeg.decode_jpeg(
-            data, "RGB" if image.mode == "RGB" else "GRAY", min_width=width, min_height=height
-        )
+        pixels: Pixels = simplejpeg.decode_jpeg(data, space, min_width=width, min_height=height)
     except ValueError as error:
         if any(sign in str(error).lower() for sign in _DAMAGE):
             raise UnreadableImage(f"truncated or damaged JPEG: {error}") from None
         return None
-    return pixels if image.mode == "RGB" else pixels[:, :, 0]
+    return pixels if space == "RGB" else pixels[:, :, 0]
 
 
 def _is_lossy(image: Image.Image, data: bytes) -> bool:

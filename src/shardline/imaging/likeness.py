@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import cv2
 import numpy as np
 import numpy.typing as npt
+import simplejpeg
 
 from shardline.imaging.colour import Pixels
 from shardline.table.columnar import Rows
@@ -42,10 +43,10 @@ _OUTLINE_SIDE, _SAME_OUTLINE = 32, 0.95
 
 def perceptual_hash(pixels: Pixels) -> int:
     """One bit per low spatial frequency: is it above their median? Signed, to fit Parquet."""
-    if min(pixels.shape[:2]) > 64:
-        # OpenCV averages far faster by a whole factor, so first sample a multiple of 32.
-        pixels = np.asarray(cv2.resize(pixels, (128, 128), interpolation=cv2.INTER_LINEAR))
     grey = cv2.cvtColor(pixels, cv2.COLOR_RGB2GRAY) if pixels.ndim == 3 else pixels
+    if min(grey.shape) > 64:
+        # OpenCV averages far faster by halves, so first sample a multiple of 32.
+        grey = cv2.resize(cv2.resize(grey, (128, 128)), (64, 64), interpolation=cv2.INTER_AREA)
     small = cv2.resize(grey, (32, 32), interpolation=cv2.INTER_AREA)
     low = cv2.dct(small.astype(np.float32))[:8, :8].ravel()
     return int.from_bytes(np.packbits(low > np.sort(low)[31]).tobytes(), signed=True)
@@ -99,7 +100,10 @@ def find_copies(
 
 def grey(encoded: bytes) -> Grey:
     """A stored image, small enough to hold thousands."""
-    decoded = cv2.imdecode(np.frombuffer(encoded, np.uint8), cv2.IMREAD_GRAYSCALE)
+    if encoded.startswith(b"\xff"):
+        decoded = simplejpeg.decode_jpeg(encoded, "GRAY", min_width=2 * _SIDE, strict=False)[..., 0]
+    else:
+        decoded = cv2.imdecode(np.frombuffer(encoded, np.uint8), cv2.IMREAD_GRAYSCALE)
     pixels = np.asarray(decoded, np.float32)
     return _scaled(pixels, min(1.0, 2 * _SIDE / max(pixels.shape)))
 
