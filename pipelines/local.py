@@ -1,6 +1,7 @@
 """Runs the compiled pipeline on this machine, with `kfp.local`."""
 
 import contextlib
+import logging
 import warnings
 from pathlib import Path
 from typing import Any
@@ -37,6 +38,10 @@ def run_with(runner: Any, request: Request, scratch: Path) -> RunSummary:
     local.init(runner, pipeline_root=str(scratch))
     warnings.filterwarnings("ignore", "You may be attemping to run a task that uses custom")
     pipeline = components.load_component_from_file(spec)
-    with contextlib.suppress(RuntimeError):  # A failed step's record says why.
-        pipeline(**request.parameters())
+    logging.disable(logging.INFO)  # KFP would describe each task's every output.
+    try:
+        with contextlib.suppress(RuntimeError):  # A failed step's record says why.
+            pipeline(**request.parameters())
+    finally:
+        logging.disable(logging.NOTSET)
     return endings.require_ending(request.root, request.run_id)

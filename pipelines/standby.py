@@ -7,6 +7,7 @@ component's text and arguments.
 import contextlib
 import importlib
 import json
+import logging
 import os
 import subprocess
 import sys
@@ -35,10 +36,11 @@ class Standby(contextlib.AbstractContextManager["Standby"]):
     def _start_next(self) -> subprocess.Popen[bytes] | None:
         if (step := next(self._steps, None)) is None:
             return None
+        # Idle, NumPy's and SciPy's threads would spin on the cores that the other's need.
         return subprocess.Popen(
             [sys.executable, "-m", __name__, step, self._root, self._run_id],
             stdin=subprocess.PIPE,
-            env=os.environ | {"_KFP_RUNTIME": "true"},
+            env={"OPENBLAS_THREAD_TIMEOUT": "4", **os.environ, "_KFP_RUNTIME": "true"},
         )
 
     def run(self, full_command: list[str], env_vars: object = None) -> int:
@@ -60,7 +62,7 @@ class Standby(contextlib.AbstractContextManager["Standby"]):
 def _wait_and_execute(step: str, root: str, run_id: str) -> None:
     try:
         with machine.importing():
-            from kfp.dsl import executor_main
+            from kfp.dsl import constants, executor_main
 
             for module in ("component_api", _STEPS[step]):
                 importlib.import_module(f"shardline.steps.{module}")
@@ -73,7 +75,13 @@ def _wait_and_execute(step: str, root: str, run_id: str) -> None:
     text, *arguments = json.loads(given)
     with tempfile.TemporaryDirectory(prefix="shardline-") as scratch:
         (file := Path(scratch, "ephemeral_component.py")).write_text(text)
-        sys.argv[1:] = ["--component_module_path", str(file), *arguments]
+        sys.argv[1:] = [
+            "--component_module_path",
+            str(file),
+            *arguments,
+            constants.DISABLE_ARTIFACT_PREVIEWS_FLAG,
+        ]
+        logging.disable(logging.INFO)  # The executor would print pages of JSON.
         executor_main.executor_main()
 
 

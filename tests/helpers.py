@@ -47,6 +47,7 @@ CLOUD = {
     "images.tpu": "registry.example/images/shardline-tpu:v1",
     "images.gpu": "registry.example/images/shardline-gpu:v1",
 }
+IMPORTS = {"PYTHONPROFILEIMPORTTIME": "1"}
 COMMAND = [sys.executable, "-m", "shardline.cli"]
 
 
@@ -161,6 +162,11 @@ def cli(*arguments, status=0, env=None, cwd=None):
     assert done.returncode == status, done.stdout + done.stderr
     assert "Traceback" not in done.stderr
     return done
+
+
+def imported(text):
+    """By a process that had `IMPORTS` in its environment."""
+    return {line.rpartition("|")[2].strip() for line in text.splitlines() if "import time:" in line}
 
 
 def cli_json(*arguments, **options):

@@ -55,7 +55,7 @@ def operations(function, iterator):
 def transformer(dataset, settings, devices):
     """DINOv2's fine-tuning step."""
     planned = recipes.for_dataset(dataset, settings, devices.hardware, None)
-    trainer = Trainer(dataset, settings, planned, devices, "described")
+    trainer = Trainer(dataset, settings, planned, "described", devices=devices)
     with devices.strategy.scope():
         whole = trainer.build(settings.model.weights, devices.policy).whole
     loop = Loop(devices, whole, trainer.objective(100))
@@ -73,7 +73,7 @@ def distillation(dataset, settings, devices):
     full = recipes.for_dataset(dataset, settings, devices.hardware, None)
     small = recipes.for_student(full, settings, devices.hardware, dataset.count("train"))
     trainer, dice = (
-        Trainer(dataset, settings, small, devices, "described"),
+        Trainer(dataset, settings, small, "described", devices=devices),
         np.random.default_rng(0),
     )
     side, classes = trainer.framing.side, len(dataset.classes)
@@ -101,7 +101,7 @@ def main(root, cores, dinov2_weights):
     )
     dataset = datasets.load(root)
     planned = recipes.resolve_and_check(settings, devices.hardware, dataset.count("train"))
-    trainer = Trainer(dataset, settings, planned, devices, "described")
+    trainer = Trainer(dataset, settings, planned, "described", devices=devices)
     with devices.strategy.scope():
         network = trainer.build(None, devices.policy)
         convnet = networks.build(Model(name="convnet"), None, 16, 3, devices.policy).whole

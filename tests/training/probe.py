@@ -27,7 +27,7 @@ def fit(root, settings, checkpoints):
     if os.environ.get("AS_GPUS"):  # float16 and loss scaling, on whatever devices there are.
         devices = dataclasses.replace(devices, kind="gpu")
     planned = recipes.resolve_and_check(checked, devices.hardware, dataset.count("train"))
-    trainer = Trainer(dataset, checked, planned, devices, "probe")
+    trainer = Trainer(dataset, checked, planned, "probe", devices=devices)
     with devices.strategy.scope():
         model = trainer.build(None, devices.policy).whole
     inputs = trainer.image_inputs()

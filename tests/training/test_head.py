@@ -49,8 +49,8 @@ def test_the_solver_converges_to_scikit_learn_s_solution(count, weights):
         C=0.1, tol=1e-8, max_iter=9999, class_weight=dict(enumerate(weights))
     )
     expected = reference.fit(scaled[folds != 4], labels[folds != 4]).predict_proba(scaled)
-    ours = special.softmax(features @ solution.weights[:-1] + solution.weights[-1], 1)
-    assert solution.converged
+    ours = special.softmax(solution.head.logits(features), 1)
+    assert solution.iterations < 100
     assert np.abs(ours - expected).max() < 0.01
 
 
@@ -85,7 +85,28 @@ def test_features_that_are_read_again_on_each_pass_give_the_same_head(monkeypatc
     problem = problem_for(features, np.arange(9000), labels, np.arange(9000) % 5, 5)
     held = Solver(problem, PLAIN).fit(0.1)
     monkeypatch.setattr(linear, "_MOST_BYTES_HELD", 0)
-    np.testing.assert_array_equal(Solver(problem, PLAIN).fit(0.1).weights, held.weights)
+    np.testing.assert_array_equal(Solver(problem, PLAIN).fit(0.1).head.kernel, held.head.kernel)
+
+
+@pytest.mark.parametrize("count", [600, 11_000])
+def test_from_an_earlier_head_it_reaches_the_same_one_sooner(count):
+    features, labels = blobs(count, width=200, signal=0.15)
+
+    def solved(images, earlier=None, labels=labels):
+        rows = np.arange(images)
+        return linear.solve(problem_for(features, rows, labels[rows], rows, 5), PLAIN, earlier)
+
+    afresh, near = solved(count), solved(count, solved(count - 6).memory)
+    misled = solved(count, solved(count, labels=np.roll(labels, 1)).memory)
+    for other in (near, misled):
+        assert other.summary.inverse_penalty == afresh.summary.inverse_penalty
+        np.testing.assert_allclose(other.held_out.logits, afresh.held_out.logits, atol=0.05)
+        np.testing.assert_allclose(
+            other.head.logits(features), afresh.head.logits(features), atol=0.05
+        )
+    solver = Solver(problem_for(features, np.arange(count), labels, np.arange(count), 5), PLAIN)
+    cold = solver.fit(0.01)
+    assert solver.fit(0.01, start=cold.head).iterations < cold.iterations / 2
 
 
 def test_the_penalty_follows_the_data():

@@ -1,5 +1,7 @@
 """The heads that see single patches, on generated features."""
 
+from dataclasses import replace
+
 import keras
 import numpy as np
 import pytest
@@ -10,6 +12,7 @@ from shardline.heads import choosing, linear, patches
 from shardline.heads import head as heads
 from shardline.heads.head import Head
 from shardline.heads.loss import Loss
+from shardline.heads.memory import Memory
 from shardline.records.models import FeatureLayout
 from shardline.settings import Model
 from shardline.training import losses, networks, pooling
@@ -83,6 +86,60 @@ def test_the_linear_head_stays_unless_another_is_better():
     used, recall = chosen(300, "patch")
     assert used & {"attention", "peak"}
     assert recall > 0.95
+
+
+@pytest.fixture(scope="module")
+def last_night():
+    """420 images, of which the first 400 were learnt from, and the memory of that."""
+    dice = np.random.default_rng(0)
+    labels, vectors = np.arange(420) % 2, np.float32(dice.normal(size=(420, LAYOUT.width)))
+    heads.patches_of(vectors, LAYOUT)[:, 0] += 1.8 * labels[:, None]
+    memory = tonight(vectors, labels, np.arange(400), None)[0].memory
+    return vectors, labels, Memory.decode(memory.encode(), LAYOUT)
+
+
+def tonight(vectors, labels, rows, earlier, lots=None):
+    """The best head, and the most images whose details were read at once."""
+    problem = linear.problem_for(
+        vectors[:, : LAYOUT.summary], rows, labels[rows], rows if lots is None else lots, 2
+    )
+    read = []
+
+    def details(some):
+        read.append(len(some))
+        return vectors[some]
+
+    return choosing.best(problem, LAYOUT, details, Loss(tasks.SINGLE_LABEL), 0, earlier), max(read)
+
+
+def test_a_few_ordinary_images_keep_the_heads_and_are_judged_by_those_that_never_saw_them(
+    last_night,
+):
+    vectors, labels, earlier = last_night
+    solved, read = tonight(vectors, labels, np.arange(404), earlier)
+    assert read == 4
+    members, logits = solved.memory.candidates["peak"]
+    expected = [members[row % 5].logits(vectors[[row]])[0] for row in solved.held_out.rows]
+    np.testing.assert_allclose(logits, expected, atol=1e-4)
+    assert tonight(vectors, labels, np.arange(404), solved.memory)[1] == 0
+
+
+@pytest.mark.parametrize("change", ["gone", "relabelled", "regrouped", "hard", "many"])
+def test_any_other_change_fits_them_again_as_if_there_had_been_no_last_night(last_night, change):
+    (vectors, labels, earlier), rows = last_night, np.arange(404)
+    labels, lots = labels.copy(), rows.copy()
+    if change == "gone":
+        rows = lots = rows[1:]
+    elif change == "regrouped":
+        lots[0] += 1
+    elif change == "many":
+        earlier = replace(earlier, learnt=earlier.learnt[:380])
+    else:
+        labels[0 if change == "relabelled" else slice(400, None)] ^= 1
+    (ours, _), (afresh, _) = (tonight(vectors, labels, rows, m, lots) for m in (earlier, None))
+    for name in ("blocks", "attention", "peak"):
+        logits = (solved.memory.candidates[name].held_out for solved in (ours, afresh))
+        np.testing.assert_array_equal(*logits)
 
 
 def test_no_wrong_answer_among_the_held_out_leaves_a_doubtful_image_doubtful():

@@ -175,6 +175,15 @@ def prepare_tensorflow() -> None:
     os.environ.setdefault("GCS_READ_CACHE_BLOCK_SIZE_MB", "8")  # Per open shard; 64 by default.
 
 
+@contextlib.contextmanager
+def importing_tensorflow() -> Iterator[None]:
+    """For a process that trains."""
+    prepare_tensorflow()
+    # Keras would spend over a second on scikit-learn, for wrappers that training never uses.
+    with importing(), hiding("sklearn"):
+        yield
+
+
 def user() -> str:
     """The name of whoever runs this. A container's user may have none."""
     try:

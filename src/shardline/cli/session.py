@@ -1,4 +1,4 @@
-"""Keeps a command's terminal clean: it draws the progress, and libraries' output goes to a log."""
+"""Keeps a command's terminal clean: it draws the progress, and logs that and libraries' output."""
 
 import contextlib
 import os
@@ -40,6 +40,12 @@ def _figures(task: progress.Task) -> str:
     elif (left := task.time_remaining) is not None:
         parts.append(f"{left // 60:.0f}:{left % 60:02.0f} left")
     return "  ".join(filter(None, [*parts, task.fields["note"]]))
+
+
+def _log(line: str) -> None:
+    """While there is a display, stderr is the log."""
+    with contextlib.suppress(OSError):  # Its disk may be full.
+        print(time.strftime("%H:%M:%S", time.gmtime()), line, file=sys.stderr, flush=True)
 
 
 class _Figures(progress.ProgressColumn):
@@ -103,8 +109,10 @@ class Display:
         if isinstance(event, StepBegan):
             self.step_pid = event.pid
             self._wait_for(event.step.capitalize())
+            _log(f"== {event.step}")
         elif isinstance(event, Said):
             self._console.print(escape_controls(event.say))
+            _log(escape_controls(event.say))
         elif isinstance(event, BarOpened):
             self._wait_for(None)
             self._tasks[event.bar] = self._bars.add_task(
@@ -116,8 +124,10 @@ class Display:
                 self._bars.update(id, note=event.note)
             task = next(task for task in self._bars.tasks if task.id == id)
             due = task.finished or time.monotonic() - self._printed_at > _LINE_SECONDS
-            if due and not self._console.is_terminal:
-                self._console.print(f"{task.description}: {_figures(task).strip()}")
+            if due:
+                _log(line := f"{task.description}: {_figures(task).strip()}")
+                if not self._console.is_terminal:
+                    self._console.print(line)
                 self._printed_at = time.monotonic()
 
 
@@ -147,6 +157,7 @@ def quiet(log: str | None = None, after_interrupt: str = "") -> Iterator[Path]:
             ) from None
         events = Path(scratch, "progress.jsonl")
         os.environ[VARIABLE] = str(events)
+        os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")  # Only errors.
         os.environ[signals.COMMAND_VARIABLE] = str(os.getpid())
         try:
             with _redirected(local_log) as console, Display(console, events) as display:

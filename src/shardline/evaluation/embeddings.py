@@ -11,7 +11,7 @@ from shardline.datasets import stored_images
 from shardline.datasets.dataset import Dataset
 from shardline.imaging import decoding
 from shardline.records import keys
-from shardline.registry.features import FeatureStore, FeatureTable, Vectors
+from shardline.registry.features import FeatureStore, FeatureTable, Vectors, moments
 from shardline.registry.models import Model
 from shardline.serving import feature_job, runtimes
 from shardline.serving.runtimes import LiteModel, Runtime
@@ -38,9 +38,7 @@ class Embeddings:
 
     @cached_property
     def _moments(self) -> tuple[Vectors, Vectors]:
-        sample = self.vectors[:_SAMPLE]
-        spread = sample.std(0)
-        return sample.mean(0), np.maximum(spread, 1e-2 * spread.mean() + 1e-12)
+        return moments(self.vectors[:_SAMPLE])
 
     def standardised(self, vectors: Vectors) -> Vectors:
         """On the scale on which each of these features has a spread of 1."""

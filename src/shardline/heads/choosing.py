@@ -3,63 +3,74 @@
 import itertools
 from collections.abc import Callable
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 from threadpoolctl import threadpool_limits
 
 from shardline.base import machine
 from shardline.heads import linear
-from shardline.heads.head import Head
+from shardline.heads.head import Head, mean_of
 from shardline.heads.linear import HeldOut, Problem, Solved
 from shardline.heads.loss import Loss
+from shardline.heads.memory import Candidate, Memory
 from shardline.heads.patches import PatchTrainer
 from shardline.records.models import FeatureLayout, HeadName, TriedHead
 from shardline.registry.features import Vectors
 from shardline.table.columnar import Rows
 from shardline.tasks.task import Targets
 
+Details = Callable[[Rows], Vectors]
+"""Gives the whole features of some rows, which are in order."""
+
+_IN_DETAIL: tuple[HeadName, ...] = ("blocks", "attention", "peak")
 _MOST_BYTES = 1 << 30
-"""Of the features that the other heads learn from: about 8,700 images at 224 px."""
+"""Of the features that those heads learn from: about 8,700 images at 224 px."""
 _FEWEST_IMAGES = 40
 _LEAST_GAIN = 0.005
 """In loss. Less is only more confidence in answers that are right already."""
+_LITTLE_TO_LEARN = 0.05
+"""New images, as a share of the others, both in number and in summed loss."""
 _ROWS_AT_ONCE = 256
-
-
-class _Candidate(NamedTuple):
-    head: Head
-    held_out: Vectors
-    """Its logits, as `Problem.judged` orders the images."""
 
 
 def best(
     problem: Problem,
     layout: FeatureLayout | None,
-    details: Callable[[Rows], Vectors],
+    details: Details,
     loss: Loss,
     seed: int = 0,
+    earlier: Memory | None = None,
 ) -> Solved:
-    """`problem` has the summaries. `details` gives the whole features of some of its rows.
-
-    The linear head on the summaries stays, unless others beat it by more than luck would.
+    """`problem` has the summaries. The linear head on those stays, unless others beat it by more
+    than luck would.
     """
-    plain, labels = linear.solve(problem, loss), problem.labels[problem.judged]
+    plain, labels = linear.solve(problem, loss, earlier), problem.labels[problem.judged]
     if not (layout and problem.held_out) or len(problem.rows) < _FEWEST_IMAGES:
         return replace(plain, head=replace(plain.head, layout=layout))
-    candidates: dict[HeadName, _Candidate]
-    candidates = {"linear": _Candidate(plain.head, plain.held_out.logits)}
-    candidates |= _in_detail(problem, layout, details, loss, seed)
+    fingerprints = problem.fingerprints()
+    if earlier and (others := _kept(earlier, problem, fingerprints, details, loss)):
+        learnt = earlier.learnt
+    else:
+        others, learnt = _fitted(problem, layout, details, loss, seed), fingerprints
+    candidates = plain.memory.candidates | others
+    memory = Memory(plain.memory.inverse_penalty, candidates, learnt, fingerprints[problem.judged])
 
-    def averaged(names: tuple[HeadName, ...], is_again: bool = True) -> _Candidate:
-        logits = np.mean([candidates[name].held_out for name in names], 0)
-        fit = loss.calibrate(logits, labels, is_again)
-        head = _mean([candidates[name].head for name in names])
-        return _Candidate(head.scaled(1 / fit.temperature, fit.offsets), fit.applied(logits))
+    heads, logits = {"linear": plain.head}, {"linear": plain.held_out.logits}
+    for name, candidate in others.items():
+        fit = loss.calibrate(candidate.held_out, labels)
+        heads[name] = candidate.head.scaled(1 / fit.temperature, fit.offsets)
+        logits[name] = fit.applied(candidate.held_out)
 
-    candidates = {name: averaged((name,), name in ("linear", "blocks")) for name in candidates}
+    def averaged(team: tuple[HeadName, ...]) -> tuple[Head, Vectors]:
+        if len(team) == 1:
+            return heads[team[0]], logits[team[0]]
+        mean = np.mean([logits[name] for name in team], 0)
+        fit = loss.calibrate(mean, labels, is_again=True)
+        head = mean_of([heads[name] for name in team])
+        return head.scaled(1 / fit.temperature, fit.offsets), fit.applied(mean)
+
     teams = [t for n in range(len(candidates)) for t in itertools.combinations(candidates, n + 1)]
-    losses = {team: loss.judged(averaged(team).held_out, labels) for team in teams}
+    losses = {team: loss.judged(averaged(team)[1], labels) for team in teams}
     team = min(teams, key=lambda names: float(losses[names].mean()))
     gains = losses["linear",] - losses[team]
     if gains.mean() <= max(_LEAST_GAIN, gains.std() / len(gains) ** 0.5):
@@ -68,19 +79,47 @@ def best(
         TriedHead(
             name=name,
             loss=float(losses[name,].mean()),
-            accuracy=loss.accuracy(candidate.held_out, labels),
+            accuracy=loss.accuracy(logits[name], labels),
             is_used=name in team,
         )
-        for name, candidate in candidates.items()
+        for name in candidates
     ]
-    head, logits = (plain.head, plain.held_out.logits) if team == ("linear",) else averaged(team)
-    summary = plain.summary.replace(held_out_accuracy=loss.accuracy(logits, labels), tried=tried)
-    return Solved(replace(head, layout=layout), summary, HeldOut(plain.held_out.rows, logits))
+    head, held_out = averaged(team)
+    summary = plain.summary.replace(held_out_accuracy=loss.accuracy(held_out, labels), tried=tried)
+    answers = HeldOut(plain.held_out.rows, held_out)
+    return Solved(replace(head, layout=layout), summary, answers, memory)
 
 
-def _in_detail(
-    whole: Problem, layout: FeatureLayout, details: Callable[[Rows], Vectors], loss: Loss, seed: int
-) -> dict[HeadName, _Candidate]:
+def _kept(
+    earlier: Memory, problem: Problem, fingerprints: Rows, details: Details, loss: Loss
+) -> dict[HeadName, Candidate] | None:
+    """The earlier heads, if all that they learnt still holds, and new images add little to it."""
+    learnt, judged = earlier.learnt, fingerprints[problem.judged]
+    if len(fingerprints) > (1 + _LITTLE_TO_LEARN) * len(learnt):
+        return None
+    is_same_folds = list(earlier.candidates["peak"].members) == problem.held_out
+    if not (is_same_folds and np.isin(learnt, fingerprints).all()):
+        return None
+    row_of = {fingerprint: row for row, fingerprint in enumerate(earlier.judged.tolist())}
+    rows = np.array([row_of.get(fingerprint, -1) for fingerprint in judged.tolist()])
+    new = problem.judged[rows < 0]
+    vectors = details(problem.rows[np.sort(new)])
+    kept = {}
+    for name in _IN_DETAIL:
+        members, before = earlier.candidates[name]
+        kept[name] = Candidate(members, before[rows])
+        for at, place in zip(np.flatnonzero(rows < 0), new, strict=True):
+            one = vectors[np.count_nonzero(new < place), None]
+            kept[name].held_out[at] = members[problem.folds[place]].logits(one)[0]
+    together = np.mean([candidate.held_out for candidate in kept.values()], 0)
+    labels, is_learnt = problem.labels[problem.judged], np.isin(judged, learnt)
+    losses = loss.judged(loss.calibrate(together, labels).applied(together), labels)
+    return kept if losses[~is_learnt].sum() <= _LITTLE_TO_LEARN * losses[is_learnt].sum() else None
+
+
+def _fitted(
+    whole: Problem, layout: FeatureLayout, details: Details, loss: Loss, seed: int
+) -> dict[HeadName, Candidate]:
     """They learn from a sample if the images are many, and are judged on all that are held out."""
     kinds = _kinds(whole.labels)
     sample = _sample(kinds, _MOST_BYTES // (4 * layout.width))
@@ -97,31 +136,26 @@ def _in_detail(
         odds *= np.array(loss.class_weights)[whole.labels[sample]]
     trainer = PatchTrainer(vectors, np.searchsorted(places, sample), layout)
 
-    def without_fold(job: tuple[bool, int]) -> _Candidate:
+    def without_fold(job: tuple[bool, int]) -> tuple[Head, Vectors]:
         is_peak, fold = job
         drawn = odds * (whole.folds[sample] != fold)
         head = trainer.fit(whole.labels[sample], drawn, whole.classes, loss, is_peak, seed + fold)
         rows = np.flatnonzero(problem.folds == fold)
         parts = np.array_split(rows, len(rows) // _ROWS_AT_ONCE + 1)
-        return _Candidate(head, np.concatenate([head.logits(vectors[part]) for part in parts]))
+        return head, np.concatenate([head.logits(vectors[part]) for part in parts])
 
-    def of_all_folds(members: list[_Candidate]) -> _Candidate:
-        logits = np.concatenate([member.held_out for member in members])
-        return _Candidate(_mean([member.head for member in members]), logits)
+    def of_all_folds(fits: list[tuple[Head, Vectors]]) -> Candidate:
+        heads, logits = zip(*fits, strict=True)
+        return Candidate(dict(zip(whole.held_out, heads, strict=True)), np.concatenate(logits))
 
     with threadpool_limits(1):  # Each has a core to itself.
         jobs = itertools.product((False, True), whole.held_out)
-        members = list(machine.in_threads(without_fold, jobs, machine.cores()))
-    blocks = linear.solve(problem, loss)
+        fits = list(machine.in_threads(without_fold, jobs, machine.cores()))
     return {
-        "blocks": _Candidate(blocks.head, blocks.held_out.logits),
-        "attention": of_all_folds(members[: len(whole.held_out)]),
-        "peak": of_all_folds(members[len(whole.held_out) :]),
+        "blocks": linear.solve(problem, loss).memory.candidates["linear"],
+        "attention": of_all_folds(fits[: len(whole.held_out)]),
+        "peak": of_all_folds(fits[len(whole.held_out) :]),
     }
-
-
-def _mean(heads: list[Head]) -> Head:
-    return sum(heads[1:], heads[0]).scaled(1 / len(heads))
 
 
 def _kinds(labels: Targets) -> Rows:

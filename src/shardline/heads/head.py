@@ -128,6 +128,11 @@ class Head:
         return cls.from_arrays(list(np.load(io.BytesIO(data)).values()), layout)
 
 
+def mean_of(heads: list[Head]) -> Head:
+    """The head whose logits are the mean of theirs."""
+    return sum(heads[1:], heads[0]).scaled(1 / len(heads))
+
+
 def patches_of(vectors: Vectors, layout: FeatureLayout) -> Vectors:
     """Images × patches × channels."""
     return vectors[:, layout.pooled :].reshape(len(vectors), layout.patches, layout.patch_width)

@@ -1,24 +1,25 @@
 """A linear head: L-BFGS fits it, and held-out images choose its penalty and calibrate it."""
 
+import hashlib
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
 from scipy import optimize
+from threadpoolctl import threadpool_limits
 
+from shardline.base import machine
 from shardline.heads.head import Head
 from shardline.heads.loss import Calibrated, Loss
+from shardline.heads.memory import NO_FOLD, Candidate, Memory
 from shardline.records.models import SolvedHead
-from shardline.registry.features import Vectors
+from shardline.registry.features import Vectors, moments
 from shardline.table.columnar import Rows
 from shardline.tasks.task import Targets
 
 MOST_HELD_OUT = 20_000
 """More would say no more."""
-
-Weights = npt.NDArray[np.float64]
-"""A row for each feature and a last one for the bias; a column for each class."""
 
 _CHUNK_ROWS = 4096
 _MOST_BYTES_HELD = 512 << 20
@@ -29,6 +30,8 @@ _TOLERANCE = 1e-6
 _CURVATURE = 0.02
 """About that of the loss per image near a good fit. It affects only how fast the solver is."""
 _SPREAD_SAMPLE = 20_000
+_AXES, _IMAGES_PER_AXIS = (64, 1024), 12
+"""Within these bounds, scaling along the principal axes costs a fraction of a pass."""
 
 _INVERSE_PENALTIES = (0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0)
 _FIRST_TRIED = 2
@@ -62,22 +65,26 @@ class Problem(NamedTuple):
         places = (np.flatnonzero(self.folds == fold) for fold in self.held_out)
         return np.concatenate([np.empty(0, int), *places])
 
+    def fingerprints(self) -> Rows:
+        """A number for each of the rows, which changes with its features, its label or its fold."""
+        parts = self.vectors[self.rows, :16], self.labels, self.folds
+        rows = np.column_stack(parts).astype(np.float32)
+        digests = (hashlib.blake2b(row, digest_size=8).digest() for row in rows)
+        return np.frombuffer(b"".join(digests), np.int64)
 
-@dataclass(frozen=True)
-class Solution:
-    """`point` is in the solver's own coordinates, to start the next fit from."""
 
-    weights: Weights
-    point: Weights
+class Solution(NamedTuple):
+    """A fit, and what it took."""
+
+    head: Head
     iterations: int
-    converged: bool
 
 
 class Solver:
     """Minimises the summed loss plus |W|² / 2C, for W on standardised features.
 
-    It searches along the features' principal axes, each scaled by its expected curvature, which
-    takes a fraction of the iterations. Memory follows the chunk, never the images.
+    It scales its steps along the features' main axes by their expected curvature, which takes a
+    fraction of the iterations. Memory follows the chunk, never the images. Threads may share it.
     """
 
     def __init__(self, problem: Problem, loss: Loss) -> None:
@@ -86,79 +93,80 @@ class Solver:
         self._can_hold = 4 * len(self._rows) * self._vectors.shape[1] <= _MOST_BYTES_HELD
         self._held: dict[int, Vectors] = {}
 
-        sample = self._vectors[self._rows[:_SPREAD_SAMPLE]].astype(np.float64)
-        self._mean, spread = sample.mean(0), sample.std(0)
-        spread = np.maximum(spread, 1e-2 * spread.mean() + 1e-12)  # A dead feature stays small.
-        standardised = (sample - self._mean) / spread
-        variances, axes = _principal_axes(standardised)
-        self._variances, self._axes = variances[:, None], axes / spread[:, None]
+        sample = self._vectors[self._rows[:_SPREAD_SAMPLE]]
+        self._mean, self._spread = moments(sample)
+        self._variances, self._axes = _principal_axes((sample - self._mean) / self._spread)
 
     def fit(
         self,
         inverse_penalty: float,
-        without_fold: int = -1,
+        without_fold: int = NO_FOLD,
         most_rows: int = 0,
-        start: Solution | None = None,
+        start: Head | None = None,
     ) -> Solution:
         """On all rows but one fold's; with `most_rows`, on about so many of them."""
         starts = range(0, min(len(self._rows), most_rows or len(self._rows)), _CHUNK_ROWS)
         count = max(1, int((self._folds[: starts[-1] + _CHUNK_ROWS] != without_fold).sum()))
-        penalty = np.vstack([np.full_like(self._variances, 1 / (inverse_penalty * count)), [[0]]])
-        scale = (_CURVATURE * np.vstack([self._variances, [[1]]]) + penalty) ** -0.5
-        shape = (len(scale), self._classes)
+        penalty = 1 / (inverse_penalty * count)
+        scales = (_CURVATURE * self._variances[:, None] + penalty) ** -0.5
 
-        def loss_and_gradient(flat: Weights) -> tuple[float, Weights]:
-            point = flat.reshape(shape) * scale
-            kernel, bias = (
-                (self._axes @ point[:-1]).astype(np.float32),
-                point[-1].astype(np.float32),
-            )
-            loss, slope = 0.0, np.zeros((len(kernel) + 1, self._classes))
+        def stretched(point: npt.NDArray[Any], power: int = 1) -> Vectors:
+            """Between the solver's coordinates and the weights, whose last row is the bias."""
+            point, along = point.reshape(-1, self._classes).astype(np.float32), scales**power
+            kernel = along[-1] * point[:-1]  # The axes that it lacks count as its last one.
+            kernel += self._axes @ ((along - along[-1]) * (self._axes.T @ point[:-1]))
+            return np.vstack([kernel, point[-1] * _CURVATURE ** (-power / 2)])
+
+        def loss_and_gradient(point: npt.NDArray[Any]) -> tuple[float, Vectors]:
+            weights = stretched(point)
+            kernel, bias = weights[:-1], weights[-1]
+            loss, slope = 0.0, np.zeros(weights.shape)
             for first in starts:
-                span, features = slice(first, first + _CHUNK_ROWS), self._centred(first)
+                span, features = slice(first, first + _CHUNK_ROWS), self._standardised(first)
                 losses, slopes = self._loss.with_slopes(
                     features @ kernel + bias, self._labels[span]
                 )
                 is_held_out = self._folds[span] == without_fold
                 losses[is_held_out] = slopes[is_held_out] = 0
-                loss += losses.sum(dtype=np.float64)
-                slope[:-1] += features.T @ slopes
-                slope[-1] += slopes.sum(0)
-            slope = np.vstack([self._axes.T @ slope[:-1], slope[-1]]) / count + penalty * point
-            return loss / count + float((penalty * point**2).sum()) / 2, (slope * scale).ravel()
+                loss += losses.sum(dtype=np.float64) / count
+                slope[:-1] += (slopes.T @ features).T / count
+                slope[-1] += slopes.sum(0) / count
+            slope[:-1] += penalty * kernel
+            loss += penalty * float(np.square(kernel).sum(dtype=np.float64)) / 2
+            return loss, stretched(slope).ravel()
 
+        weights = np.zeros((len(self._mean) + 1, self._classes), np.float32)
+        if start:
+            weights[:-1] = start.kernel * self._spread[:, None]
+            weights[-1] = start.bias + self._mean @ start.kernel
         found = optimize.minimize(
             loss_and_gradient,
-            (start.point / scale if start else np.zeros(shape)).ravel(),
+            stretched(weights, -1).ravel().astype(np.float64),
             jac=True,
             method="L-BFGS-B",
             options={"maxiter": _MOST_ITERATIONS, "ftol": _TOLERANCE, "gtol": 0},
         )
-        point = found.x.reshape(shape) * scale
-        kernel = self._axes @ point[:-1]
-        weights = np.vstack([kernel, point[-1] - self._mean @ kernel])
-        return Solution(weights, point, int(found.nit), found.nit < _MOST_ITERATIONS)
+        weights = stretched(found.x)
+        kernel = weights[:-1] / self._spread[:, None]
+        return Solution(Head(kernel, weights[-1] - self._mean @ kernel, (), None), int(found.nit))
 
-    def _centred(self, first: int) -> Vectors:
+    def _standardised(self, first: int) -> Vectors:
         if first in self._held:
             return self._held[first]
         rows = self._rows[first : first + _CHUNK_ROWS]
-        features: Vectors = self._vectors[rows] - self._mean.astype(np.float32)
+        features: Vectors = (self._vectors[rows] - self._mean) / self._spread
         if self._can_hold:
             self._held[first] = features
         return features
 
 
-def _principal_axes(centred: Weights) -> tuple[Weights, Weights]:
-    """Their variances, and the axes as columns. Fewer images than features span fewer axes."""
-    count, width = centred.shape
-    if count >= width:
-        variances, axes = np.linalg.eigh(centred.T @ centred / count)
-        return np.maximum(variances, 0), axes
-    variances, mixtures = np.linalg.eigh(centred @ centred.T / count)
-    is_spanned = variances > 1e-9
-    variances = variances[is_spanned]
-    return variances, centred.T @ (mixtures[:, is_spanned] / np.sqrt(count * variances))
+def _principal_axes(centred: Vectors) -> tuple[Vectors, Vectors]:
+    """Roughly the main ones, as columns, and their variances. The largest comes first."""
+    count = min(*centred.shape, int(np.clip(len(centred) // _IMAGES_PER_AXIS, *_AXES)))
+    basis = np.linalg.qr(centred.T @ (centred @ centred[:count].T))[0]
+    projected = centred @ basis
+    variances, turns = np.linalg.eigh(projected.T @ projected / len(centred))
+    return np.maximum(variances[::-1], 0), basis @ turns[:, ::-1]
 
 
 @dataclass(frozen=True)
@@ -168,6 +176,7 @@ class Solved:
     head: Head
     summary: SolvedHead
     held_out: HeldOut
+    memory: Memory
 
 
 def problem_for(vectors: Vectors, rows: Rows, labels: Targets, lots: Rows, classes: int) -> Problem:
@@ -178,60 +187,60 @@ def problem_for(vectors: Vectors, rows: Rows, labels: Targets, lots: Rows, class
     return Problem(vectors, rows, labels, folds, classes, held_out if len(present) > 1 else [])
 
 
-def solve(problem: Problem, loss: Loss) -> Solved:
-    """Tries penalties on the held-out folds, and then fits all that it can spare."""
+def solve(problem: Problem, loss: Loss, earlier: Memory | None = None) -> Solved:
+    """Tries penalties on the held-out folds, and then fits all that it can spare.
+
+    It ends at the same head wherever it starts. An `earlier` one is only nearer.
+    """
     vectors, rows, labels, folds, classes, held_out = problem
     solver, judged = Solver(problem, loss), problem.judged
-    places = {fold: np.flatnonzero(folds == fold) for fold in held_out}
-    tried: dict[int, tuple[Calibrated, dict[int, Solution]]] = {}
+    of_fold = {fold: vectors[rows[folds == fold]] for fold in held_out}
+    best = _INVERSE_PENALTIES.index(earlier.inverse_penalty) if earlier else _FIRST_TRIED
+    starts = earlier.candidates["linear"].members if earlier else {}
+    tried: dict[int, tuple[Calibrated, Candidate]] = {}
 
-    def logits_of(fits: dict[int, Solution]) -> Vectors:
-        logits = [
-            vectors[rows[places[f]]] @ fit.weights[:-1] + fit.weights[-1] for f, fit in fits.items()
-        ]
-        return np.concatenate([np.empty((0, classes)), *logits], dtype=np.float32)
+    def judge(members: dict[int, Head]) -> tuple[Calibrated, Candidate]:
+        logits = np.concatenate([members[fold].logits(of_fold[fold]) for fold in held_out])
+        return loss.calibrate(logits, labels[judged]), Candidate(members, logits)
 
-    def judge(fits: dict[int, Solution]) -> Calibrated:
-        return loss.calibrate(logits_of(fits), labels[judged])
+    def loss_at(index: int) -> float:
+        near = tried[best][1].members if tried else starts
 
-    def loss_at(index: int, near: int) -> float:
+        def without(fold: int) -> Head:
+            inverse_penalty = _INVERSE_PENALTIES[index]
+            return solver.fit(inverse_penalty, fold, _MOST_FOR_CHOOSING, near.get(fold)).head
+
         if index not in tried:
-            starts = tried[near][1] if near in tried else {}
-            fits = {
-                fold: solver.fit(
-                    _INVERSE_PENALTIES[index], fold, _MOST_FOR_CHOOSING, starts.get(fold)
-                )
-                for fold in held_out
-            }
-            tried[index] = judge(fits), fits
+            heads = machine.in_threads(without, held_out, machine.cores())
+            tried[index] = judge(dict(zip(held_out, heads, strict=True)))
         return tried[index][0].loss
 
-    # The held-out loss has one valley, so walk downhill from the usual place.
-    best = _FIRST_TRIED
-    for step in (1, -1) if held_out else ():
-        while (
-            0 <= best + step < len(_INVERSE_PENALTIES)
-            and loss_at(best, best) > loss_at(best + step, best) + 1e-4
-        ):
-            best += step
-
-    score, fits = tried.get(best, (None, {}))
-    spared = held_out[0] if len(held_out) == 1 else -1
-    final = solver.fit(_INVERSE_PENALTIES[best], spared, start=next(iter(fits.values()), None))
-    if spared >= 0:
-        fits = {spared: final}
-        score = judge(fits)
-    temperature = score.temperature if score else 1.0
+    spared = held_out[0] if len(held_out) == 1 else NO_FOLD
+    with threadpool_limits(1 if spared == NO_FOLD else None):  # Folds have a core each.
+        # The held-out loss has one valley, so walk downhill.
+        for step in (1, -1) if held_out else ():
+            while (
+                0 <= best + step < len(_INVERSE_PENALTIES)
+                and loss_at(best) > loss_at(best + step) + 1e-4
+            ):
+                best += step
+        score, candidate = tried.get(
+            best, (None, Candidate({}, np.empty((0, classes), np.float32)))
+        )
+        start = starts.get(spared) or next(iter(candidate.members.values()), None)
+        head, iterations = solver.fit(_INVERSE_PENALTIES[best], spared, start=start)
+    candidate.members[spared] = head
+    if spared != NO_FOLD:
+        score, candidate = judge(candidate.members)
     summary = SolvedHead(
         inverse_penalty=_INVERSE_PENALTIES[best],
-        temperature=temperature,
-        iterations=final.iterations,
-        converged=final.converged,
+        temperature=score.temperature if score else 1.0,
+        iterations=iterations,
+        converged=iterations < _MOST_ITERATIONS,
         held_out=len(judged),
         held_out_accuracy=score.accuracy if score else None,
     )
-    weights, logits = final.weights.astype(np.float32), logits_of(fits)
-    head = Head(weights[:-1], weights[-1], (), None)
+    logits, memory = candidate.held_out, Memory(summary.inverse_penalty, {"linear": candidate})
     if score:
-        head, logits = head.scaled(1 / temperature, score.offsets), score.applied(logits)
-    return Solved(head, summary, HeldOut(rows[judged], logits))
+        head, logits = head.scaled(1 / score.temperature, score.offsets), score.applied(logits)
+    return Solved(head, summary, HeldOut(rows[judged], logits), memory)

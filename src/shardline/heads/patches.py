@@ -10,7 +10,7 @@ import numpy.typing as npt
 from shardline.heads.head import Head, PatchNetwork, new_network, patches_of
 from shardline.heads.loss import Loss
 from shardline.records.models import FeatureLayout
-from shardline.registry.features import Vectors
+from shardline.registry.features import Vectors, moments
 from shardline.table.columnar import Rows
 from shardline.tasks.task import Targets
 
@@ -28,8 +28,7 @@ class PatchTrainer:
         self._layout = layout
         self._patches = patches_of(vectors, layout)[rows]
         sample = self._patches[:_SPREAD_SAMPLE].reshape(-1, layout.patch_width)
-        self._mean, spread = sample.mean(0), sample.std(0)
-        self._spread = np.maximum(spread, 1e-2 * spread.mean() + 1e-12)
+        self._mean, self._spread = moments(sample)
         self._patches -= self._mean
         self._patches /= self._spread
 

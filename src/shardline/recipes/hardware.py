@@ -38,12 +38,20 @@ def expected(settings: Train, system: str = "/") -> Hardware:
     asked = requested(settings)
     if wants_tpu(settings):
         return asked.replace(kind="tpu")
-    gpus = len(glob.glob(os.path.join(system, "proc/driver/nvidia/gpus/*")))
-    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
-        gpus = min(gpus, len([name for name in visible.split(",") if name not in ("", "-1")]))
-    if not gpus or settings.accelerator == "cpu":
+    count = gpus(system)
+    if not count or settings.accelerator == "cpu":
         return asked
-    return Hardware(kind="gpu", replicas=gpus if settings.replicas == "auto" else settings.replicas)
+    return Hardware(
+        kind="gpu", replicas=count if settings.replicas == "auto" else settings.replicas
+    )
+
+
+def gpus(system: str = "/") -> int:
+    """How many NVIDIA's driver shows to this process."""
+    count = len(glob.glob(os.path.join(system, "proc/driver/nvidia/gpus/*")))
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
+        return count
+    return min(count, len([name for name in visible.split(",") if name not in ("", "-1")]))
 
 
 def cluster() -> Cluster:

@@ -216,6 +216,8 @@ class Training(Record):
     embedded: int = 0
     """The images that were sent through a frozen backbone."""
     backbone_runtime: str | None = None
+    in_eight_bits: Annotated[bool | None, ONLY_IF_SET] = None
+    """Whether the head learnt from the backbone in 8 bits, which were close enough on these."""
     choice: Choice | None = None
     solved_head: SolvedHead | None = None
     fine_tuning: FineTuning | None = None
@@ -296,6 +298,8 @@ class Description(Stored):
     decode_memory_mb: int | None = None
     only_eight_bits: Annotated[bool | None, ONLY_IF_SET] = None
     layout: Annotated[FeatureLayout | None, ONLY_IF_SET] = None
+    suits_eight_bits: Annotated[bool | None, ONLY_IF_SET] = None
+    """Whether its backbone in 8 bits may give the answers that are not close calls."""
 
     @classmethod
     def from_card(cls, id: str, card: ModelCard) -> Self:
@@ -314,6 +318,7 @@ class Description(Stored):
             decode_memory_mb=memory if isinstance(memory, int) else None,
             only_eight_bits=card.only_eight_bits,
             layout=card.layout,
+            suits_eight_bits=card.training.in_eight_bits,
         )
 
     @property

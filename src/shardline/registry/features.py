@@ -2,9 +2,10 @@
 
 import contextlib
 import hashlib
+import os
 import tempfile
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,14 +14,19 @@ import numpy.typing as npt
 import pyarrow as pa
 
 from shardline.base import machine
-from shardline.base.errors import DamagedError
+from shardline.base.errors import DamagedError, ShardlineError
 from shardline.records import layout, store
 from shardline.records.models import FeatureLayout
+from shardline.storage.local import naming_if_full
 from shardline.table import columnar
-from shardline.table.columnar import Digests, Mask
+from shardline.table.columnar import Digests, Mask, Rows
+from shardline.table.examples import Examples
 
 Vectors = npt.NDArray[np.float32]
 """A row per image."""
+
+Parts = Iterator[tuple[Digests, Vectors]]
+"""Some images' ids and features at a time."""
 
 _PART_BYTES, _PART_SECONDS = 64 << 20, 60
 """Bound a file's size, and the work that is lost with a killed job."""
@@ -44,11 +50,15 @@ class FeatureStore:
         names = {file.name for file in own if file.name.endswith(".parquet")}
         return sorted(name for name in names if not self.layout or _details_of(name) in names)
 
-    def summaries(self) -> Iterator[tuple[Digests, Vectors]]:
+    def summaries(self) -> Parts:
         """Of all the images that it has."""
         return filter(None, machine.in_threads(self._read, self.files(), 2))
 
-    def whole(self, wanted: Digests) -> Iterator[tuple[Digests, Vectors]]:
+    def has(self, ids: Digests) -> Mask:
+        """Which of these it has."""
+        return np.isin(ids, np.concatenate([ids[:0], *(held for held, _ in self.summaries())]))
+
+    def whole(self, wanted: Digests) -> Parts:
         """The parts that hold any of these sorted ids."""
 
         def read(file: str) -> tuple[Digests, Vectors] | None:
@@ -60,6 +70,30 @@ class FeatureStore:
             return details and (part[0], np.hstack([part[1], details[1]]))
 
         return filter(None, map(read, self.files()))
+
+    def gathered(
+        self,
+        images: Examples,
+        add: Callable[[Examples], None],
+        agreed: Callable[[Mask], Mask] = np.asarray,
+    ) -> "Features":
+        """`add` stores the features of images that it lacks, as far as `agreed` confirms that."""
+
+        def table_of(wanted: Examples, read: Callable[[Digests], Parts]) -> tuple[Vectors, int]:
+            table = FeatureTable(wanted.digests("id"))
+            is_missing = agreed(~table.take_in(read(table.ids)))
+            if is_missing.any():
+                add(wanted.take(is_missing))
+                table.take_in(read(table.ids[is_missing]))
+            if not table.is_known.all():
+                raise ShardlineError(f"Features are being deleted from {self.root}.")
+            return table.vectors, int(is_missing.sum())
+
+        def whole(rows: Rows) -> Vectors:
+            return table_of(images.take(rows), self.whole)[0] if self.layout else vectors[rows]
+
+        vectors, embedded = table_of(images, lambda _: self.summaries())
+        return Features(self, images, vectors, whole, embedded)
 
     def _read(self, file: str) -> tuple[Digests, Vectors] | None:
         with contextlib.suppress(DamagedError):  # Its images then go through the backbone again.
@@ -74,9 +108,7 @@ class FeatureStore:
             write_part(self.root, _details_of(file), ids, details.astype(np.float16))
         write_part(self.root, file, ids, vectors)
 
-    def adding(
-        self, batches: Iterator[tuple[Digests, Vectors]]
-    ) -> Iterator[tuple[Digests, Vectors]]:
+    def adding(self, batches: Parts) -> Parts:
         """Passes the batches on, and stores them every so often and however the loop ends."""
         held: list[tuple[Digests, Vectors]] = []
         written_at = time.monotonic()
@@ -100,6 +132,25 @@ class FeatureStore:
             flush()
 
 
+@dataclass(frozen=True)
+class Features:
+    """Of some of a dataset's images, in order of id."""
+
+    store: FeatureStore
+    images: Examples
+    vectors: Vectors
+    """Their summaries. A temporary file holds them, so they need not fit in memory."""
+    whole: Callable[[Rows], Vectors]
+    """All the features of some rows, which are in order."""
+    embedded: int
+    """How many had to go through the backbone."""
+
+
+def to_learn_from(images: Examples) -> Examples:
+    """In order of id, with only the columns that training needs."""
+    return images.only("id", "label", "group", "split", "shard", "phash", "copy_group").by_id()
+
+
 def _details_of(file: str) -> str:
     return file.removesuffix(".parquet") + _DETAILS
 
@@ -109,6 +160,13 @@ def as_stored(vectors: Vectors, layout: FeatureLayout | None) -> Vectors:
     if layout:
         vectors[..., layout.summary :] = vectors[..., layout.summary :].astype(np.float16)
     return vectors
+
+
+def moments(sample: Vectors) -> tuple[Vectors, Vectors]:
+    """Each feature's mean and spread, to standardise by. A dead feature then stays small."""
+    mean = sample.mean(0, np.float64).astype(np.float32)
+    spread = np.sqrt(np.square(sample - mean).mean(0))
+    return mean, np.maximum(spread, 1e-2 * spread.mean() + 1e-12)
 
 
 class FeatureTable:
@@ -123,15 +181,20 @@ class FeatureTable:
         is_found = np.zeros(len(self.ids), bool)
         for ids, rows in parts:
             if len(self.ids) and not self.vectors.size:
-                with tempfile.TemporaryFile(prefix="shardline-") as file:
-                    shape = len(self.ids), rows.shape[1]
-                    self.vectors = np.asarray(np.memmap(file, np.float32, "w+", shape=shape))
+                self.vectors = _on_disk(len(self.ids), rows.shape[1])
             places = columnar.positions(self.ids, ids)
             if (places >= 0).any():
                 self.vectors[places[places >= 0]] = rows[places >= 0]
                 is_found[places[places >= 0]] = True
         self.is_known |= is_found
         return is_found
+
+
+def _on_disk(rows: int, width: int) -> Vectors:
+    with tempfile.TemporaryFile(prefix="shardline-") as file, naming_if_full(tempfile.gettempdir):
+        if hasattr(os, "posix_fallocate"):  # Or a full disk would kill the process without a word.
+            os.posix_fallocate(file.fileno(), 0, 4 * rows * width)
+        return np.asarray(np.memmap(file, np.float32, "w+", shape=(rows, width)))
 
 
 def write_part(root: str, file: str, ids: Digests, vectors: npt.NDArray[Any]) -> None:

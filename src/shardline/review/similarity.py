@@ -7,7 +7,7 @@ from shardline.datasets import dataset as datasets
 from shardline.evaluation import embeddings
 from shardline.heads.head import patches_of
 from shardline.records.models import Description
-from shardline.registry.features import Vectors
+from shardline.registry.features import Vectors, moments
 from shardline.review.looking import Looker
 from shardline.settings import Settings
 
@@ -34,8 +34,7 @@ class Similarity:
     def __init__(self, examples: Vectors, usual: Vectors, model: Description) -> None:
         self._summary, self._layout = model.summary, model.layout
         summaries = usual[:, self._summary]
-        self._mean, self._spread = summaries.mean(0), summaries.std(0)
-        self._spread += 1e-2 * self._spread.mean() + 1e-12
+        self._mean, self._spread = moments(summaries)
         self._wholes = self._whole(examples)
         self._rare = np.empty((0, 0), np.float32)
         if self._layout:

@@ -78,6 +78,18 @@ class Job:
             return _loaded[self.folder]
 
 
+def add(
+    extractor: Extractor,
+    store: FeatureStore,
+    dataset: Dataset,
+    images: Examples,
+    settings: Settings,
+) -> None:
+    """`run`, with a bar of its own."""
+    with progress.Bar("Features", len(images)) as bar:
+        run(extractor, store.key, dataset, images, settings, bar.name)
+
+
 def run(
     extractor: Extractor, key: str, dataset: Dataset, images: Examples, settings: Settings, bar: str
 ) -> None:

@@ -10,6 +10,7 @@ import io
 import os
 import queue
 import threading
+import weakref
 import zipfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -25,11 +26,13 @@ from shardline.base.errors import InputError, ShardlineError, first_line, requir
 from shardline.heads.head import Head
 from shardline.imaging import framing
 from shardline.imaging.colour import Pixels
+from shardline.recipes import hardware
 from shardline.records import store
 from shardline.records.models import Description, FeatureLayout, Framing
 from shardline.registry import models
 from shardline.registry.features import Vectors, as_stored
 from shardline.registry.models import DESCRIPTION_FILE, Model
+from shardline.serving import eight_bits
 from shardline.serving.familiarity import Spread
 from shardline.tasks.task import Probabilities
 
@@ -40,7 +43,13 @@ _FIRST_START = threading.Lock()
 Key = TypeVar("Key")
 Result = TypeVar("Result")
 
-_PIXELS_AT_A_TIME = 224 * 224
+_PIXELS_AT_A_TIME, _ROWS_AT_A_TIME = 224 * 224, 64
+
+_CLOSE_LOGITS, _CLOSE_DISTANCE = 0.5, 0.1
+"""About twice what 8 bits were seen to move a logit by, and a share of the distance."""
+
+Network = Callable[..., dict[str, Vectors]]
+"""From one image's pixels, and the names of the wanted outputs if not all are, to those."""
 
 LABELS_FILE = "labels.txt"
 _ONNX_KEY = "shardline"
@@ -52,11 +61,11 @@ class Interpreters:
     def __init__(self, content: bytes) -> None:
         self.content, self.count = content, min(_MOST, machine.cores())
         self._idle: queue.LifoQueue[Any] = queue.LifoQueue()
-        for _ in range(self.count - 1):
+        for _ in range(self.count):
             self._idle.put(None)
-        self._idle.put(first := self._started())
-        self._input = first.get_input_details()[0]
-        self.outputs = {detail["name"]: detail["index"] for detail in first.get_output_details()}
+        unstarted = Interpreter(model_content=content)
+        self._input = unstarted.get_input_details()[0]
+        self.outputs = {one["name"]: one["index"] for one in unstarted.get_output_details()}
 
     def __call__(self, one: npt.ArrayLike, *wanted: str) -> dict[str, Vectors]:
         """The outputs by name, or those that are wanted, for an input with no batch axis."""
@@ -182,12 +191,34 @@ class InHalves(Runtime):
 
 
 class Extractor:
-    """A backbone under LiteRT, in float32. Training, evaluation and serving get features here."""
+    """A backbone under LiteRT. Training, evaluation and serving get features here."""
 
-    def __init__(self, content: bytes, view: Framing, layout: FeatureLayout | None) -> None:
+    def __init__(
+        self,
+        content: bytes,
+        view: Framing,
+        layout: FeatureLayout | None,
+        on_gpu: Network | None = None,
+    ) -> None:
         self.content, self.view, self.layout = content, view, layout
-        self._backbone = Interpreters(content)
-        self.has_patches = "grid" in self._backbone.outputs
+        self._interpreters = Interpreters(content)
+        self._backbone, self.is_on_gpu = on_gpu or self._interpreters, on_gpu is not None
+        self._rounded: Extractor | None = None
+        self._rounding = threading.Lock()
+
+    @property
+    def has_patches(self) -> bool:
+        """Whether it gives the `grid` of them."""
+        return "grid" in self._interpreters.outputs
+
+    def in_eight_bits(self) -> "Extractor":
+        """Its features differ from these by a little noise."""
+        with self._rounding:
+            if not self._rounded:
+                self._rounded = Extractor(
+                    eight_bits.converted(self.content), self.view, self.layout
+                )
+        return self._rounded
 
     def __call__(self, stored: bytes) -> Vectors:
         """The features of one stored image."""
@@ -202,15 +233,19 @@ class Extractor:
 class LiteModel(InHalves):
     """A backbone under LiteRT. Its head is a `Head`, or else a graph for LiteRT too."""
 
-    def __init__(self, description: Description, files: dict[str, bytes]) -> None:
+    def __init__(
+        self, description: Description, extractor: Extractor, files: dict[str, bytes]
+    ) -> None:
+        """`files` are those besides the backbone's."""
         super().__init__(description)
-        self.files, layout = files, description.layout
-        self.extractor = Extractor(files[models.BACKBONE_FILE], description.framing, layout)
+        self.extractor, self.files = extractor, files | {models.BACKBONE_FILE: extractor.content}
+        is_quicker = not extractor.is_on_gpu and eight_bits.are_quick()
+        self._tries_eight_bits = is_quicker and description.suits_eight_bits
         self._head: Head | Interpreters
         if graph := files.get(models.HEAD_FILE):
             self._head = Interpreters(graph)
         else:
-            self._head = Head.decode(files[models.HEAD_WEIGHTS_FILE], layout)
+            self._head = Head.decode(files[models.HEAD_WEIGHTS_FILE], description.layout)
         spread = files.get(models.SPREAD_FILE)
         self._spread = Spread.decode(spread) if spread else None
 
@@ -221,7 +256,24 @@ class LiteModel(InHalves):
 
     @override
     def answer(self, stored: bytes) -> Output:
-        return self._from_row(self.features(stored))
+        """Where 8 bits are quicker they answer, and only a close call is made again in float32."""
+        if self._tries_eight_bits and isinstance(self._head, Head):
+            logits, distance = self._judged(
+                self._head, self.extractor.in_eight_bits()(stored)[None]
+            )
+            if not self._is_close_call(logits, distance):
+                return next(self._from_logits(logits, distance))
+        return next(self.from_features(self.features(stored)[None]))
+
+    def _is_close_call(self, logits: Vectors, distance: Vectors) -> bool:
+        """Whether a little more or less certainty would change its labels, or its review."""
+        surer = 2 * self.task.decided(self.task.probabilities(logits)).astype(np.float32) - 1
+        verdicts = set()
+        for sign in (1, -1):
+            moved = logits + sign * _CLOSE_LOGITS * surer
+            (output,) = self._from_logits(moved, distance * (1 - sign * _CLOSE_DISTANCE))
+            verdicts.add((self.task.decided(output.probabilities[None]).tobytes(), output.review))
+        return len(verdicts) > 1
 
     @override
     def features(self, stored: bytes) -> Vectors:
@@ -229,14 +281,20 @@ class LiteModel(InHalves):
 
     @override
     def from_features(self, vectors: Vectors) -> Iterator[Output]:
-        return map(self._from_row, vectors)
+        if isinstance(self._head, Interpreters):
+            yield from map(self._output, map(self._head, vectors))
+            return
+        for start in range(0, len(vectors), _ROWS_AT_A_TIME):
+            rows = vectors[start : start + _ROWS_AT_A_TIME]
+            yield from self._from_logits(*self._judged(self._head, rows))
 
     @override
     def with_evidence(self, stored: bytes) -> tuple[Output, Vectors] | None:
         if not (isinstance(self._head, Head) and self.extractor.has_patches):
             return None
         outputs = self.extractor.outputs(stored)
-        answer = self._from_row(features := self._finite(outputs["features"]))
+        features = self._finite(outputs["features"])
+        (answer,) = self.from_features(features[None])
         toward = np.zeros_like(answer.probabilities)
         toward[answer.probabilities.argmax()] = 1
         if not self.task.has_thresholds:  # What raises all logits alike decides nothing.
@@ -244,21 +302,21 @@ class LiteModel(InHalves):
         places = outputs.get("places", features[:0])
         return answer, self._head.evidence(features, outputs["grid"], places, toward)
 
-    def _from_row(self, features: Vectors) -> Output:
-        if isinstance(self._head, Interpreters):
-            return self._output(self._head(features))
-        rows = features[None]
-        distance = self._spread.distances(rows) if self._spread else np.zeros(1, np.float32)
-        (probabilities,) = self.task.probabilities(self._head.logits(rows))
-        return self._output({"probabilities": probabilities, "distance": distance})
+    def _judged(self, head: Head, rows: Vectors) -> tuple[Vectors, Vectors]:
+        distances = (
+            self._spread.distances(rows) if self._spread else np.zeros(len(rows), np.float32)
+        )
+        return head.logits(rows), distances
+
+    def _from_logits(self, logits: Vectors, distances: Vectors) -> Iterator[Output]:
+        for probabilities, distance in zip(self.task.probabilities(logits), distances, strict=True):
+            yield self._output({"probabilities": probabilities, "distance": distance})
 
 
 class SingleFile(Runtime):
     """`network` gives the outputs for one image's pixels."""
 
-    def __init__(
-        self, description: Description, network: Callable[[Pixels], dict[str, Vectors]]
-    ) -> None:
+    def __init__(self, description: Description, network: Network) -> None:
         super().__init__(description)
         self._network = network
 
@@ -313,9 +371,41 @@ def load_single_file(content: bytes) -> SingleFile:
     return SingleFile(Description.model_validate_json(described), network)
 
 
+_in_use: weakref.WeakValueDictionary[object, Extractor] = weakref.WeakValueDictionary()
+"""Models that share a backbone's file also share it in memory, for as long as one is loaded."""
+
+
 def for_model(model: Model) -> InHalves:
     """It can give and take features only if the model's card has `features`."""
-    return _loaded(model.description, model.lite_files(), model.path(models.SAVED_MODEL))
+    if not (files := model.lite_files()):
+        return _saved_model(model.description, model.path(models.SAVED_MODEL))
+    key = files[models.BACKBONE_FILE], model.card.features
+    if not (extractor := _in_use.get(key)):
+        extractor = _in_use[key] = _extractor(model.description, files, _on_gpu(model))
+    return _lite_model(model.description, extractor, files)
+
+
+def _extractor(
+    description: Description, files: dict[str, str], on_gpu: Network | None = None
+) -> Extractor:
+    content = storage.read(files[models.BACKBONE_FILE])
+    return Extractor(content, description.framing, description.layout, on_gpu)
+
+
+def _lite_model(description: Description, extractor: Extractor, files: dict[str, str]) -> LiteModel:
+    others = {name: path for name, path in files.items() if name != models.BACKBONE_FILE}
+    return LiteModel(description, extractor, {n: storage.read(path) for n, path in others.items()})
+
+
+def _on_gpu(model: Model) -> Network | None:
+    """A user's own layers would need the user's own code, so those stay with LiteRT."""
+    if model.card.recipe.code or not (hardware.gpus() and importlib.util.find_spec("tensorflow")):
+        return None
+    os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")  # Or it takes all the memory.
+    machine.prepare_tensorflow()
+    from shardline.training import model_files
+
+    return model_files.on_gpu(model)
 
 
 def with_features(model: Model) -> InHalves:
@@ -328,10 +418,7 @@ def with_features(model: Model) -> InHalves:
     return model_files.parts(model).under_litert()
 
 
-def _loaded(description: Description, lite_files: dict[str, str], folder: str) -> InHalves:
-    """From its files for LiteRT, or else from the SavedModel in the folder."""
-    if lite_files:
-        return LiteModel(description, {n: storage.read(path) for n, path in lite_files.items()})
+def _saved_model(description: Description, folder: str) -> InHalves:
     if not importlib.util.find_spec("tensorflow"):
         raise InputError(
             f"{folder} has no files for LiteRT, so it needs TensorFlow. Where that is installed, "
@@ -358,5 +445,7 @@ def for_export(path: str) -> Runtime | None:
         extras = storage.join(folder, models.LITE_FOLDER)
         if description := store.read_if_present(extras, models.DESCRIPTION_FILE, Description):
             present = {name: storage.join(extras, name) for name in storage.children(extras)}
-            return _loaded(description, models.lite_files(present.get), folder)
+            if files := models.lite_files(present.get):
+                return _lite_model(description, _extractor(description, files), files)
+            return _saved_model(description, folder)
     return None

@@ -28,6 +28,7 @@ from shardline.records.runs import EvaluateResult, Measured, SourceImages
 from shardline.registry import champion, journal, models
 from shardline.registry.journal import Run
 from shardline.registry.models import Model
+from shardline.serving import runtimes
 from shardline.settings import Settings, differences, parsing
 from shardline.steps import advice
 from shardline.tasks.task import Answers
@@ -43,6 +44,7 @@ def evaluate(
     model, dataset = models.load(run.root, model_id), datasets.load(run.root, dataset_id)
     _require_testable(model, dataset)
     test_set = ImageSet(dataset, run.settings)
+    _loaded = runtimes.for_model(model)  # While this is held, its backbone is not read again.
     contest = Contest(model, run.settings)
     ours = assessment.assess(model, test_set, test_set.examples, run.settings.data)
     teacher = model.teacher()

@@ -56,7 +56,7 @@ def profile(
         return measured[trial][-1]
 
     with explaining_errors(root):
-        bench = Bench(Trainer(dataset, settings, planned, devices, "profile"), seconds)
+        bench = Bench(Trainer(dataset, settings, planned, "profile", devices=devices), seconds)
         cache = "none" if frozen else streams.resolve_cache(train.cache, sizes)
         threads = 2 * cores if train.parallelism == "auto" else train.parallelism
         steps = train.steps_per_execution

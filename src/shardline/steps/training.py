@@ -20,7 +20,7 @@ from shardline.recipes import hardware
 from shardline.recipes import recipe as recipes
 from shardline.records import keys, layout, logs, store
 from shardline.records.base import now
-from shardline.records.models import Choice, ModelCard, Recipe
+from shardline.records.models import Choice, Hardware, ModelCard, Recipe
 from shardline.records.runs import TrainResult
 from shardline.records.thresholds import Review
 from shardline.registry import champion, features, journal, models
@@ -28,9 +28,11 @@ from shardline.registry.journal import Run
 from shardline.registry.models import Model
 from shardline.settings import Settings
 from shardline.tasks import recall
+from shardline.training import head_only
+from shardline.training.plan import Plan, Trained
 
 if TYPE_CHECKING:
-    from shardline.training.trainer import Trained, Trainer
+    from shardline.training.strategies import Devices
 
 _SAME_NETWORK = ("model", "weights", "code", "side", "head")
 
@@ -49,27 +51,52 @@ def train(run: Run, dataset_id: str | None = None) -> TrainResult:
     recall.targets(settings.review, dataset.classes, dataset.task)  # It may refuse them.
     shards.require_whole(run.root, dataset.shards())
 
-    hardware.prepare_environment(settings.train)
-    # Keras would spend over a second on scikit-learn, for wrappers that training never uses.
-    with machine.importing(), machine.hiding("sklearn"):
-        from shardline.training import strategies
-        from shardline.training.trainer import Trainer
-
-    devices = strategies.connect(settings.train)
-    choice = recipes.choose_model(dataset, settings, devices.hardware, afresh=run.request.force)
-    resolved = recipes.for_dataset(dataset, settings, devices.hardware, choice)
+    devices = None if _is_one_cpu(run) else _connect(settings)
+    found = devices.hardware if devices else Hardware()
+    choice = recipes.choose_model(dataset, settings, found, afresh=run.request.force)
+    resolved = recipes.for_dataset(dataset, settings, found, choice)
     if choice and not recipes.named_model(settings.model):
         progress.say(f"Model: {choice.model}, because {choice.reason}.")
     _note_unused(settings, resolved)
     parent = _parent(dataset, resolved) if resolved.warm_start else None
     key = _key(run, dataset, dataset.manifest.content, resolved, parent)
-    trainer = Trainer(dataset, settings, resolved, devices, key, parent)
-    result = _trained(run, trainer, choice)
+    plan = Plan(dataset, settings, resolved, key, parent, is_afresh=run.request.force)
+    result = _trained(run, plan, devices, choice)
     if recipes.is_taught(settings, resolved):
-        result = _trained(run, _student_of(run, trainer), choice)
+        result = _trained(run, _for_student(run, plan, found), devices, choice, teacher_key=key)
     elif settings.model.size == "small":
         progress.say(f"{resolved.model} is small already, so it teaches no other network.")
-    return result if devices.cluster.is_chief else result.replace(model=None, folder=None)
+    return result if _is_chief(devices) else result.replace(model=None, folder=None)
+
+
+def _is_one_cpu(run: Run) -> bool:
+    """Whether that is sure without asking TensorFlow, which takes seconds.
+
+    It may find a GPU where we see no driver, so with `auto` it must have found none last time.
+    """
+    settings = run.settings.train
+    if run.request.force or run.settings.model.size == "small":
+        return False
+    if hardware.expected(settings) != Hardware() or hardware.cluster().hosts > 1:
+        return False
+    with contextlib.suppress(DamagedError):
+        if settings.accelerator == "auto" and (entry := logs.models(run.root).last()):
+            card = models.read(run.root, entry.model).card
+            asked = card.settings["train"].get("accelerator")
+            return (asked, card.training.accelerator) == ("auto", "cpu")
+    return settings.accelerator == "cpu"
+
+
+def _connect(settings: Settings) -> "Devices":
+    hardware.prepare_environment(settings.train)
+    with machine.importing_tensorflow():
+        from shardline.training import strategies, trainer  # noqa: F401 - Keras too is slow.
+
+    return strategies.connect(settings.train)
+
+
+def _is_chief(devices: "Devices | None") -> bool:
+    return devices is None or devices.cluster.is_chief
 
 
 def _key(run: Run, dataset: Dataset, images: str, recipe: Recipe, parent: Model | None) -> str:
@@ -79,39 +106,59 @@ def _key(run: Run, dataset: Dataset, images: str, recipe: Recipe, parent: Model 
     )
 
 
-def _trained(run: Run, trainer: "Trainer", choice: Choice | None) -> TrainResult:
+def _trained(
+    run: Run, plan: Plan, devices: "Devices | None", choice: Choice | None, teacher_key: str = ""
+) -> TrainResult:
     """Its model is then the root's newest."""
-    is_chief = trainer.devices.cluster.is_chief
-    if model := _reusable(run, trainer):
+    is_chief = _is_chief(devices)
+    if model := _reusable(run, plan, is_chief):
         result = _result(model)
         result = result.replace(reused=True, resumed_from_step=result.steps, embedded=0)
     else:
-        result = _result(model := _train_and_store(run, trainer, choice))
+        trained = _carried_out(run, plan, devices, teacher_key)
+        result = _result(model := _as_model(run, plan, trained, choice, is_chief))
     if is_chief:
         model.commit()
-        layout.clear(run.root, f"checkpoints/{trainer.key}")
-    trainer.devices.wait_for_all_hosts()  # A host that left early would take the others down.
+        layout.clear(run.root, f"checkpoints/{plan.key}")
+    if devices:
+        devices.wait_for_all_hosts()  # A host that left early would take the others down.
     return result
 
 
-def _student_of(run: Run, full: "Trainer") -> "Trainer":
-    """Where it begins is not in its key, so the same images never get a second lesson."""
+def _carried_out(run: Run, plan: Plan, devices: "Devices | None", teacher_key: str) -> Trained:
+    is_head_only = plan.recipe.mode == "frozen" and not plan.backbone_version
+    is_one_cpu = devices is None or devices.hardware == Hardware()
+    if is_head_only and is_one_cpu and (trained := head_only.train(plan)):
+        return trained
+    devices = devices or _connect(run.settings)
+    from shardline.training.fit import Stopped
     from shardline.training.student_trainer import StudentTrainer
+    from shardline.training.trainer import Trainer
 
-    dataset, devices, more = full.dataset, full.devices, unlabelled.of_dataset(full.dataset)
+    try:
+        if teacher_key:
+            teacher = models.trained_as(run.root, teacher_key)[0]
+            return StudentTrainer(**vars(plan), devices=devices, teacher=teacher).train()
+        return Trainer(**vars(plan), devices=devices).train()
+    except Stopped as stop:
+        raise ShardlineError(f"{stop} {journal.what_a_retry_does(run.request.force)}") from None
+
+
+def _for_student(run: Run, full: Plan, found: Hardware) -> Plan:
+    """Where it begins is not in its key, so the same images never get a second lesson."""
+    dataset, more = full.dataset, unlabelled.of_dataset(full.dataset)
     if more:
         shards.require_whole(run.root, more.shards())
     elif run.settings.data.unlabelled:
         progress.say("This dataset has no unlabelled images. They are added when it is sharded.")
     images = dataset.count("train") + (more.count("train") if more else 0)
-    recipe = recipes.for_student(full.recipe, run.settings, devices.hardware, images)
+    recipe = recipes.for_student(full.recipe, run.settings, found, images)
     key = _key(run, dataset, keys.digest(full.key, more and more.manifest.content), recipe, None)
     parent = None if run.request.force else _last_student(dataset, recipe)
     if parent:
         progress.say(f"The small model starts from {parent.id}.")
         recipe = recipes.for_revision(recipe)
-    teacher = models.trained_as(run.root, full.key)[0]
-    return StudentTrainer(dataset, run.settings, recipe, devices, key, parent, teacher=teacher)
+    return Plan(dataset, run.settings, recipe, key, parent)
 
 
 def _last_student(dataset: Dataset, planned: Recipe) -> Model | None:
@@ -135,16 +182,16 @@ def _has_same_network(model: Model, dataset: Dataset, planned: Recipe) -> bool:
     )
 
 
-def _reusable(run: Run, trainer: "Trainer") -> Model | None:
+def _reusable(run: Run, plan: Plan, is_chief: bool) -> Model | None:
     """Other review.* settings take only a copy, of a model that kept its held-out answers."""
     stored = [
         model
-        for model in models.trained_as(run.root, trainer.key)
+        for model in models.trained_as(run.root, plan.key)
         if not model.card.teacher or models.is_whole(run.root, model.card.teacher)
     ]
     wanted = [
         thresholds.aimed(
-            model.card.review, run.settings.review, trainer.dataset, model.held_out_table()
+            model.card.review, run.settings.review, plan.dataset, model.held_out_table()
         )
         for model in stored
     ]
@@ -157,12 +204,13 @@ def _reusable(run: Run, trainer: "Trainer") -> Model | None:
     for model, review in zip(stored, wanted, strict=True):
         if model.card.review.held_out:
             progress.say(f"Model {model.id} differs only in its threshold for review; copying it.")
-            return _copy(run, model, review, trainer.devices.cluster.is_chief)
+            return _copy(run, model, review, is_chief)
     return None
 
 
 def _copy(run: Run, model: Model, review: Review, writes: bool) -> Model:
-    from shardline.training import model_files
+    with machine.importing_tensorflow():
+        from shardline.training import model_files
 
     settings = model.card.settings | {"review": run.settings.review.model_dump(mode="json")}
     card = model.card.replace(run=run.id, review=review, settings=settings, created=now())
@@ -199,19 +247,11 @@ def _parent(dataset: Dataset, planned: Recipe) -> Model | None:
     return None
 
 
-def _train_and_store(run: Run, trainer: "Trainer", choice: Choice | None) -> Model:
-    from shardline.training import model_files, pooling
-    from shardline.training.converting import Parts
-    from shardline.training.fit import Stopped
-
-    try:
-        trained = trainer.train()
-    except Stopped as stop:
-        raise ShardlineError(f"{stop} {journal.what_a_retry_does(run.request.force)}") from None
-    dataset, mode = trainer.dataset, trained.training.mode
+def _as_model(run: Run, plan: Plan, trained: Trained, choice: Choice | None, writes: bool) -> Model:
+    dataset, mode = plan.dataset, trained.training.mode
     files = dataset.manifest.pixel_format
     card = ModelCard(
-        key=trainer.key,
+        key=plan.key,
         run=run.id,
         dataset=dataset.id,
         task=dataset.task.name,
@@ -222,11 +262,11 @@ def _train_and_store(run: Run, trainer: "Trainer", choice: Choice | None) -> Mod
         ),
         preprocessing=dataset.preprocessing,
         only_eight_bits=files and not (files.bit_depth or dataset.preprocessing.bit_depth),
-        recipe=trainer.recipe,
-        parent=trainer.parent.id if trainer.parent else None,
-        backbone=trainer.backbone_version if mode == "frozen" else trainer.key,
+        recipe=plan.recipe,
+        parent=plan.parent.id if plan.parent else None,
+        backbone=plan.backbone_version if mode == "frozen" else plan.key,
         features=trained.features,
-        layout=pooling.layout_of(trained.network.backbone),
+        layout=trained.layout,
         trained_on_features=trained.feature_keys,
         settings=run.settings.model_dump(mode="json", include={"data", "model", "train", "review"}),
         versions=machine.versions(),
@@ -235,29 +275,28 @@ def _train_and_store(run: Run, trainer: "Trainer", choice: Choice | None) -> Mod
         crc32c={},
         created=now(),
     )
-    model = Model(run.root, models.new_id(trainer.key), card)
-    if not trainer.devices.cluster.is_chief:
+    model = Model(run.root, models.new_id(plan.key), card)
+    if not writes:
         return model
 
     def write(folder: Path) -> dict[str, int]:
         if answers := trained.fitted.answers:
             features.write_part(str(folder), models.HELD_OUT_FILE, *answers)
-        parts = Parts(trained.network, model.description, trained.fitted.spread)
-        return model_files.write(model, parts, trained.converted, folder)
+        return trained.write(model, folder)
 
-    return _stored(model, write, _seen(trainer, trained))
+    return _stored(model, write, _seen(plan, trained))
 
 
-def _seen(trainer: "Trainer", trained: "Trained") -> pa.Table:
+def _seen(plan: Plan, trained: Trained) -> pa.Table:
     """With what its parent and its teacher have seen."""
     tables = [
         pa.table({name: images.plain(name) for name in models.SEEN_COLUMNS})
-        for images in (trainer.dataset.images("train", "validation"), trained.unlabelled)
+        for images in (plan.dataset.images("train", "validation"), trained.unlabelled)
         if images is not None
     ]
     seen, lesson = pa.concat_tables(tables), trained.training.lesson
-    teacher = models.read(trainer.dataset.root, lesson.teacher) if lesson else None
-    for other in filter(None, (trainer.parent, teacher)):
+    teacher = models.read(plan.dataset.root, lesson.teacher) if lesson else None
+    for other in filter(None, (plan.parent, teacher)):
         theirs = other.seen().select(models.SEEN_COLUMNS).replace_schema_metadata()
         seen = pa.concat_tables(
             [seen, theirs.filter(pc.invert(pc.is_in(theirs["id"], seen["id"])))]

@@ -14,7 +14,7 @@ from shardline.imaging.colour import Pixels
 from shardline.records.models import Description
 from shardline.registry import models
 from shardline.serving.familiarity import Spread
-from shardline.serving.runtimes import Interpreters, LiteModel
+from shardline.serving.runtimes import Extractor, Interpreters, LiteModel
 from shardline.training import losses, pooling
 from shardline.training.losses import Tensor
 from shardline.training.networks import Network
@@ -116,14 +116,19 @@ def _noise(backbone: Any) -> Any:
     return np.random.default_rng(0).integers(0, 256, backbone.input_shape[1:]).astype(np.float32)
 
 
-def backbone_to_litert(backbone: Any) -> bytes:
-    """From one image's `pixels` to its `features`, and to its patches. Raises Unconvertible."""
-    pixels, layout = _noise(backbone), pooling.layout_of(backbone)
+def with_inner_outputs(backbone: Any) -> Any:
+    """From pixels to their `features`, and to the `grid` of patches and any `places` in that."""
     outputs = {"features": backbone.output, **pooling.inner_outputs(backbone)}
     outputs.pop(pooling.CHOSEN, None)
+    return keras.Model(backbone.input, outputs)
+
+
+def backbone_to_litert(backbone: Any) -> bytes:
+    """`with_inner_outputs`, for one image. Raises Unconvertible."""
+    pixels, layout = _noise(backbone), pooling.layout_of(backbone)
 
     def source() -> Graph:
-        return graph(frozen(keras.Model(backbone.input, outputs)), "pixels", (1, *pixels.shape))
+        return graph(frozen(with_inner_outputs(backbone)), "pixels", (1, *pixels.shape))
 
     # Rounding may decide between two patches that are equally unusual.
     expected = np.asarray(backbone(pixels[None], training=False))[0, : layout and layout.pooled]
@@ -140,20 +145,21 @@ class Parts:
 
     def under_litert(self, backbone: bytes | None = None) -> LiteModel:
         """`backbone` may have been converted already. Raises Unconvertible."""
-        files = {models.BACKBONE_FILE: backbone or backbone_to_litert(self.backbone)}
+        about, content = self.description, backbone or backbone_to_litert(self.backbone)
+        extractor = Extractor(content, about.framing, about.layout)
         if self.network.backbone:
-            head = pooling.head_in(self.head, self.description.layout)
+            files = {models.HEAD_WEIGHTS_FILE: pooling.head_in(self.head, about.layout).encode()}
             files |= {models.SPREAD_FILE: self.spread.encode()} if self.spread else {}
-            return LiteModel(self.description, files | {models.HEAD_WEIGHTS_FILE: head.encode()})
-        features = Interpreters(files[models.BACKBONE_FILE])(_noise(self.backbone))["features"]
+            return LiteModel(about, extractor, files)
+        features = Interpreters(content)(_noise(self.backbone))["features"]
         logits = np.asarray(self.head(features[None], training=False))
-        files[models.HEAD_FILE] = _checked(
+        head = _checked(
             lambda: graph(self._second_half(), "vector", (1, len(features))),
             features,
             "probabilities",
             self.task.probabilities(logits)[0],
         )
-        return LiteModel(self.description, files)
+        return LiteModel(about, extractor, {models.HEAD_FILE: head})
 
     def whole(self, for_litert: bool) -> Graph:
         """From `pixels` to `probabilities`, `distance` and `features`."""

@@ -9,7 +9,7 @@ from keras import layers
 from typing_extensions import override
 
 from shardline.heads.head import Head
-from shardline.registry.features import Vectors
+from shardline.registry.features import Vectors, moments
 from shardline.tasks.task import Task
 from shardline.training import efficientnet_lite, losses, variables
 from shardline.training.loop import Loop, Objective
@@ -40,8 +40,7 @@ class Teacher(NamedTuple):
     @classmethod
     def fit(cls, task: Task, halves: tuple[Any, Any], summaries: Vectors) -> Self:
         """Its hints are scaled to these features of some training images."""
-        mean, spread = summaries.mean(0), summaries.std(0)
-        spread = np.maximum(spread, 1e-2 * spread.mean() + 1e-12)
+        mean, spread = moments(summaries)
         standardised = (summaries - mean) / spread
         axes = np.linalg.eigh(standardised.T @ standardised)[1][:, -HINTS:]
         axes /= (standardised @ axes).std() + 1e-12

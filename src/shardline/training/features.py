@@ -1,7 +1,7 @@
 """Sends through a backbone the images whose features the root does not yet have."""
 
 import contextlib
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,41 +10,23 @@ import tensorflow as tf
 
 from shardline import storage
 from shardline.base import machine, progress
-from shardline.base.errors import ShardlineError
 from shardline.datasets import stored_images
 from shardline.datasets.dataset import Dataset
 from shardline.records.datasets import Split
-from shardline.records.models import FeatureLayout, Framing, Hardware
+from shardline.records.models import Framing, Hardware
 from shardline.registry import models
-from shardline.registry.features import FeatureStore, FeatureTable, Vectors
+from shardline.registry.features import Features, FeatureStore, Vectors, to_learn_from
 from shardline.serving import feature_job
 from shardline.serving.runtimes import Extractor
 from shardline.settings import Settings, catalog
 from shardline.table import columnar
-from shardline.table.columnar import Digests, Rows
+from shardline.table.columnar import Digests, Mask
 from shardline.table.examples import Examples
 from shardline.training import converting, crops, pooling
 from shardline.training.strategies import Devices
 
 _PER_REPLICA = {"cpu": 8, "gpu": 64, "tpu": 128}
 """Of images of the usual size."""
-
-Parts = Iterator[tuple[Digests, Vectors]]
-
-
-@dataclass(frozen=True)
-class Features:
-    """Of some of a dataset's images, in order of id."""
-
-    images: Examples
-    vectors: Vectors
-    """Their summaries. A temporary file holds them, so they need not fit in memory."""
-    whole: Callable[[Rows], Vectors]
-    """All the features of some rows, which are in order."""
-    embedded: int
-    """How many had to go through the backbone."""
-    converted: bytes | None
-    """The backbone for LiteRT, if that gave them."""
 
 
 @dataclass(frozen=True)
@@ -70,56 +52,38 @@ class Extraction:
         return each * self.devices.hardware.replicas
 
     def features(
-        self, backbone: Any, key: str, splits: Sequence[Split] = ("train", "validation")
+        self,
+        backbone: Any,
+        key: str,
+        splits: Sequence[Split] = ("train", "validation"),
+        extractor: Extractor | None = None,
     ) -> Features:
-        """`key` is `keys.of_features`. Without an accelerator, a job runs the served extractor."""
-        images = (
-            self.dataset.images(*splits)
-            .only("id", "label", "group", "split", "shard", "phash", "copy_group")
-            .by_id()
-        )
-        layout = pooling.layout_of(backbone)
-        store = FeatureStore(self.dataset.root, key, layout)
-        is_one_cpu = self.devices.hardware == Hardware()
-        lite = self._extractor(backbone, key, layout) if is_one_cpu else None
+        """`key` is `keys.of_features`. An `extractor` runs in the backbone's place, as a job."""
+        store = FeatureStore(self.dataset.root, key, pooling.layout_of(backbone))
 
-        def table_of(wanted: Examples, read: Callable[[], Parts]) -> tuple[Vectors, int]:
-            """And how many the store lacked."""
-            table = FeatureTable(wanted.digests("id"))
-            is_missing = ~table.take_in(read())
-            if self.devices.cluster.hosts > 1:  # Only some may have seen another job's tables.
-                agreed = self.devices.maximum_over_hosts(*is_missing.astype(float))
-                is_missing = np.array(agreed, bool)
-            if is_missing.any():
-                self._add(store, lite or backbone, wanted.take(is_missing))
-                table.take_in(read())
-            if not table.is_known.all():
-                raise ShardlineError(f"Features are being deleted from {self.dataset.root}.")
-            return table.vectors, int(is_missing.sum())
-
-        def whole(rows: Rows) -> Vectors:
-            wanted = images.take(rows)
-            if not layout:
-                return vectors[rows]
-            return table_of(wanted, lambda: store.whole(wanted.digests("id")))[0]
-
-        vectors, embedded = table_of(images, store.summaries)
-        return Features(images, vectors, whole, embedded, lite.content if lite else None)
-
-    def _add(self, store: FeatureStore, backbone: Any, images: Examples) -> None:
-        """`backbone` is an `Extractor`, or a network."""
-        with progress.Bar("Features", len(images)) as bar:
-            if isinstance(backbone, Extractor):
-                feature_job.run(backbone, store.key, self.dataset, images, self.settings, bar.name)
+        def add(images: Examples) -> None:
+            if extractor:
+                feature_job.add(extractor, store, self.dataset, images, self.settings)
                 return
             results = self._under_tensorflow(backbone, stored_images.read(self.dataset, images))
-            for ids, _ in store.adding(results) if self.devices.cluster.is_chief else results:
-                bar.advance(len(ids))
-        self.devices.wait_for_all_hosts()
+            with progress.Bar("Features", len(images)) as bar:
+                for ids, _ in store.adding(results) if self.devices.cluster.is_chief else results:
+                    bar.advance(len(ids))
+            self.devices.wait_for_all_hosts()
 
-    def _extractor(self, backbone: Any, key: str, layout: FeatureLayout | None) -> Extractor | None:
-        """Converting a backbone takes seconds, so one that the root has is taken."""
-        twin = models.with_backbone(self.dataset.root, key)
+        def on_any_host(is_missing: Mask) -> Mask:
+            """Only some may have seen another job's tables."""
+            if self.devices.cluster.hosts == 1:
+                return is_missing
+            return np.array(self.devices.maximum_over_hosts(*is_missing.astype(float)), bool)
+
+        return store.gathered(to_learn_from(self.dataset.images(*splits)), add, on_any_host)
+
+    def extractor(self, backbone: Any, key: str) -> Extractor | None:
+        """The one that will be served, unless there is an accelerator or LiteRT cannot run it."""
+        if self.devices.hardware != Hardware():
+            return None
+        twin, layout = models.with_backbone(self.dataset.root, key), pooling.layout_of(backbone)
         if twin and (stored := twin.find(models.BACKBONE_FILE)):
             return Extractor(storage.read(stored), self.framing, layout)
         with contextlib.suppress(converting.Unconvertible):  # Storing the model will say so.

@@ -10,14 +10,13 @@ from shardline.datasets.dataset import Dataset
 from shardline.heads.linear import MOST_HELD_OUT, HeldOut
 from shardline.records.models import Estimate
 from shardline.records.thresholds import Review
-from shardline.registry.features import Vectors
+from shardline.registry.features import Features, Vectors
 from shardline.serving import familiarity
 from shardline.serving.familiarity import Spread
 from shardline.table import images as distinct
 from shardline.table.columnar import Digests, Mask, Rows
 from shardline.table.examples import Examples
 from shardline.tasks import statistics
-from shardline.training.features import Features
 
 _FEWEST_FOR_DISTANCE = 5
 _NEGLIGIBLE = 1e-5

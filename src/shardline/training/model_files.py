@@ -1,6 +1,7 @@
 """A trained network as the files of a stored model, and those as a network or a SavedModel."""
 
 import contextlib
+import logging
 import math
 import shutil
 from collections.abc import Iterator
@@ -17,6 +18,7 @@ from shardline import storage
 from shardline.base import progress
 from shardline.base.errors import ShardlineError, first_line
 from shardline.heads.head import Head
+from shardline.imaging.colour import Pixels
 from shardline.records import store
 from shardline.records.models import Description
 from shardline.records.thresholds import MAY_MISS, UNFAMILIAR, UNSURE
@@ -63,17 +65,19 @@ def write(model: Model, trained: Parts, converted: bytes | None, folder: Path) -
     except Unconvertible as error:
         progress.say(f"{error} Predicting and serving will need TensorFlow.")
         _trace_saved_model(trained, folder / models.SAVED_MODEL)
-    return twin.card.backbone_crc32c if twin else _store_backbone(model, trained, converted)
+    if twin:
+        return twin.card.backbone_crc32c
+    return store_backbone(model, trained.network.backbone, converted)
 
 
-def _store_backbone(model: Model, trained: Parts, converted: bytes | None) -> dict[str, int]:
+def store_backbone(model: Model, network: Any, for_litert: bytes | None) -> dict[str, int]:
     """Its folder is named for the first model that has it, so that two jobs never share one."""
     folder = f"backbones/{model.id}"
     with storage.staging(storage.join(model.root, "backbones")) as scratch:
-        if trained.network.backbone:
-            trained.backbone.save(scratch / models.KERAS_BACKBONE_FILE)
-        if converted:
-            (scratch / models.BACKBONE_FILE).write_bytes(converted)
+        if network:
+            network.save(scratch / models.KERAS_BACKBONE_FILE)
+        if for_litert:
+            (scratch / models.BACKBONE_FILE).write_bytes(for_litert)
         checksums = storage.checksums(str(scratch))
         storage.publish(scratch, storage.join(model.root, folder))
     return {f"{folder}/{name}": checksum for name, checksum in checksums.items()}
@@ -111,6 +115,27 @@ def parts(model: Model) -> Parts:
     file = model.find(models.SPREAD_FILE)
     spread = Spread.decode(storage.read(file)) if file else None
     return Parts(network(model), model.description, spread)
+
+
+def on_gpu(model: Model) -> runtimes.Network | None:
+    """Its backbone under TensorFlow; None if that can use no GPU."""
+    return under_tensorflow(model) if tf.config.list_physical_devices("GPU") else None
+
+
+def under_tensorflow(model: Model) -> runtimes.Network:
+    """Its backbone, with the outputs that it has under LiteRT."""
+    backbone = converting.with_inner_outputs(network(model).halves(model.card.framing.side)[0])
+    one_image = tf.TensorSpec(backbone.input_shape[1:], tf.uint8)
+
+    @tf.function(input_signature=[one_image])  # type: ignore[untyped-decorator]
+    def forward(pixels: Tensor) -> Tensor:
+        return backbone(tf.cast(pixels[None], tf.float32), training=False)
+
+    def call(pixels: Pixels, *wanted: str) -> dict[str, Vectors]:
+        outputs = forward(pixels)
+        return {name: np.array(outputs[name])[0] for name in wanted or outputs}
+
+    return call
 
 
 def write_saved_model(model: Model, folder: Path) -> None:
@@ -173,6 +198,7 @@ def _trace_saved_model(trained: Parts, folder: Path) -> None:
         "from_features": answer,
         "embed": tf.function(lambda image_bytes: {"features": embed(image_bytes)}, [_FILES]),
     }
+    logging.getLogger("absl").setLevel(logging.WARNING)  # Or it remarks on each weight's name.
     tf.saved_model.save(module, str(folder), signatures)
 
 

@@ -19,6 +19,7 @@ from shardline.heads import head as heads
 from shardline.heads.head import Head
 from shardline.recipes import user_code, weights
 from shardline.recipes.weights import origin
+from shardline.records.models import Framing
 from shardline.settings import Model, catalog
 from shardline.training import efficientnet_lite, pooling
 
@@ -192,6 +193,12 @@ def fetch_weights(root: str, model: Model) -> str | None:
         network.save_weights(folder / _APPLICATION_FILE)
 
     return storage.join(weights.keep(root, model, save), _APPLICATION_FILE)
+
+
+def pretrained_backbone(root: str, model: Model, framing: Framing) -> Any:
+    """In float32."""
+    with storage.local_copy(str(fetch_weights(root, model))) as local:
+        return build(model, local, framing.side, 2, "float32").backbone
 
 
 def _save_preset(preset: str, folder: Path) -> None:

@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardline import storage
 from shardline.base import progress
 from shardline.datasets import stored_images
 from shardline.datasets.dataset import Dataset
@@ -84,8 +83,7 @@ def _features(
     """They are stored, so that training at the chosen size need not make them again."""
     preprocessing, recipe, model, budget_bytes = candidate
     view = recipe.framing(preprocessing)
-    with storage.local_copy(str(networks.fetch_weights(dataset.root, model))) as weights:
-        backbone = networks.build(model, weights, view.side, 2, "float32").backbone
+    backbone = networks.pretrained_backbone(dataset.root, model, view)
     key, layout = (
         keys.of_features(recipe, "", preprocessing, "float32"),
         pooling.layout_of(backbone),

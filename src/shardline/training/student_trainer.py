@@ -13,14 +13,13 @@ from shardline.evaluation.embeddings import Embeddings
 from shardline.heads.linear import MOST_HELD_OUT
 from shardline.imaging import likeness
 from shardline.records.models import Lesson
-from shardline.registry.features import Vectors
+from shardline.registry.features import Features, Vectors
 from shardline.registry.models import Model
-from shardline.settings import Model as ModelSettings
 from shardline.table.columnar import Rows
 from shardline.table.examples import Examples
 from shardline.training import model_files, networks, variables
 from shardline.training.distillation import Distillation, Student, Teacher
-from shardline.training.features import Extraction, Features
+from shardline.training.features import Extraction
 from shardline.training.networks import Network
 from shardline.training.trainer import Learnt, Trainer
 
@@ -36,11 +35,6 @@ class StudentTrainer(Trainer):
 
     teacher: Model
     spread_width: int | None = _SPREAD_WIDTH
-
-    @property
-    @override
-    def network_settings(self) -> ModelSettings:
-        return self.settings.model.student()
 
     @override
     def learn(self, built: Network, done: Learnt) -> Network:
@@ -80,8 +74,13 @@ class StudentTrainer(Trainer):
         return self._finished(student)
 
     def _as_teacher_sees(self, extraction: Extraction, backbone: Any, *splits: Any) -> Features:
-        seeing = replace(extraction, framing=self.teacher.card.framing)
-        return seeing.features(backbone, self.teacher.card.features or "", splits)
+        """In the precision that it has learnt from, whose features are stored."""
+        card = self.teacher.card
+        seeing, key = replace(extraction, framing=card.framing), card.features or ""
+        extractor = seeing.extractor(backbone, key)
+        if extractor and card.training.in_eight_bits:
+            extractor, key = extractor.in_eight_bits(), card.trained_on_features[0]
+        return seeing.features(backbone, key, splits, extractor)
 
     def _student(self, built: Network, images: Examples, said: Vectors) -> Student:
         progress.begin("solve")

@@ -11,59 +11,36 @@ import numpy as np
 
 from shardline import storage
 from shardline.base import progress
-from shardline.datasets.dataset import Dataset
-from shardline.heads import choosing, linear
+from shardline.heads import linear
 from shardline.heads.head import Head
-from shardline.heads.linear import MOST_HELD_OUT, Solved
-from shardline.heads.loss import Loss
-from shardline.recipes import recipe as recipes
+from shardline.heads.linear import MOST_HELD_OUT
 from shardline.records import keys
 from shardline.records.datasets import Shard, Split
 from shardline.records.models import (
     Epoch,
     FineTuning,
-    Framing,
     Lesson,
     PhaseName,
-    Recipe,
     SolvedHead,
     Training,
 )
 from shardline.registry import models
+from shardline.registry.features import Features
 from shardline.registry.models import Model
-from shardline.settings import Model as ModelSettings
-from shardline.settings import Settings
-from shardline.table.columnar import Mask
+from shardline.serving.runtimes import Extractor
 from shardline.table.examples import Examples
-from shardline.table.images import lots
 from shardline.training import feed as feeds
 from shardline.training import fit as fitting
 from shardline.training import held_out, model_files, networks, pooling, variables
 from shardline.training.checkpoints import Checkpoints
-from shardline.training.features import Extraction, Features
+from shardline.training.converting import Parts
+from shardline.training.features import Extraction
 from shardline.training.fit import Fit, Inputs, Phase, explaining_errors
 from shardline.training.loop import Loop, Objective, objective_for
 from shardline.training.networks import Network
+from shardline.training.plan import Plan, Trained
 from shardline.training.strategies import Devices
 from shardline.training.streams import Feed
-
-
-@dataclass(frozen=True)
-class Trained:
-    """A float32 network outside any strategy, and what there is to say about it."""
-
-    network: Network
-    training: Training
-    history: dict[PhaseName, list[Epoch]]
-    features: str
-    """The key of its features in float32."""
-    feature_keys: list[str]
-    """Of the stored features that it may have learnt from, or that were made for it."""
-    fitted: held_out.Fitted
-    converted: bytes | None
-    """Its backbone for LiteRT, if that is at hand."""
-    unlabelled: Examples | None
-    """The images that it learnt from besides the dataset's."""
 
 
 @dataclass
@@ -72,6 +49,8 @@ class Learnt:
 
     feature_keys: list[str] = field(default_factory=list)
     frozen_features: Features | None = None
+    extractor: Extractor | None = None
+    """Of the backbone that gave the latest features."""
     solved_head: SolvedHead | None = None
     out_of_fold: linear.HeldOut | None = None
     """Set if the backbone stays frozen."""
@@ -81,40 +60,13 @@ class Learnt:
     unlabelled: Examples | None = None
 
 
-@dataclass(frozen=True)
-class Trainer:
-    """One training: what it learns from, how, and on what."""
+@dataclass(frozen=True, kw_only=True)
+class Trainer(Plan):
+    """A plan, and the devices that TensorFlow carries it out on."""
 
-    dataset: Dataset
-    settings: Settings
-    recipe: Recipe
     devices: Devices
-    key: str
-    """Names this training, so that a later attempt finds its checkpoints."""
-    parent: Model | None = None
-    """The model to begin from."""
     spread_width: int | None = None
     """So many of its features tell familiar images; by default the whole summary."""
-
-    @property
-    def backbone_version(self) -> str:
-        """Names the training that last changed the backbone that this one begins with."""
-        return self.parent.card.backbone if self.parent else ""
-
-    @property
-    def framing(self) -> Framing:
-        """What the model sees of an image."""
-        return self.recipe.framing(self.dataset.preprocessing)
-
-    @property
-    def network_settings(self) -> ModelSettings:
-        """Those that its network is built from."""
-        return self.settings.model.named(self.recipe.model)
-
-    def features_key(self, policy: str, version: str = "") -> str:
-        """Under this dtype policy, of the backbone that it begins with unless given another."""
-        version = version or self.backbone_version
-        return keys.of_features(self.recipe, version, self.dataset.preprocessing, policy)
 
     @contextlib.contextmanager
     def pretrained_weights(self) -> Iterator[Path | None]:
@@ -155,7 +107,7 @@ class Trainer:
                 computed, key = done.frozen_features, self.features_key("float32")
                 answers = done.out_of_fold
             else:
-                computed, key = self._own_features(built, done.feature_keys)
+                computed, key = self._own_features(built, done)
                 answers = held_out.on_validation(built.halves(self.framing.side)[1], computed)
             target, is_frozen = self.settings.review.precision, done.out_of_fold is not None
             narrowed = replace(computed, vectors=computed.vectors[:, : self.spread_width])
@@ -165,16 +117,15 @@ class Trainer:
         history: dict[PhaseName, list[Epoch]] = {}
         if done.fit:
             history["model"] = list(done.fit.position.history)
-        summary = self._summary(done, fitted)
+        converted = done.extractor.content if done.extractor else None
+
+        def write(model: Model, folder: Path) -> dict[str, int]:
+            parts = Parts(built, model.description, fitted.spread)
+            return model_files.write(model, parts, converted, folder)
+
+        summary, layout = self._summary(done, fitted), pooling.layout_of(built.backbone)
         return Trained(
-            built,
-            summary,
-            history,
-            key,
-            done.feature_keys,
-            fitted,
-            computed.converted,
-            done.unlabelled,
+            write, summary, layout, key, done.feature_keys, fitted, history, done.unlabelled
         )
 
     def learn(self, built: Network, done: Learnt) -> Network:
@@ -208,7 +159,7 @@ class Trainer:
             out_of_fold=fitted.overall if done.out_of_fold else None,
         )
         if computed:
-            runtime = "LiteRT" if computed.converted else "TensorFlow"
+            runtime = "LiteRT" if done.extractor else "TensorFlow"
             summary = summary.replace(embedded=computed.embedded, backbone_runtime=runtime)
         if not done.fit:
             return summary
@@ -226,7 +177,7 @@ class Trainer:
             validation_accuracy=tuning.frozen_accuracy if tuning and not tuning.kept else accuracy,
         )
 
-    def _own_features(self, built: Network, used_keys: list[str]) -> tuple[Features, str]:
+    def _own_features(self, built: Network, done: Learnt) -> tuple[Features, str]:
         """Of a network that training has changed, and their key in float32.
 
         Two attempts at one training need not end alike, so the weights themselves name them.
@@ -234,9 +185,10 @@ class Trainer:
         backbone, _ = built.halves(self.framing.side)
         version = keys.of_weights(variables.read(backbone.weights))
         stored, exact = (self.features_key(p, version) for p in (self.devices.policy, "float32"))
-        used_keys.append(stored)
+        done.feature_keys.append(stored)
         extraction = replace(self.extraction, fitting_batch=self.recipe.batch_size)
-        return extraction.features(backbone, stored), exact
+        done.extractor = extraction.extractor(backbone, stored)
+        return extraction.features(backbone, stored, extractor=done.extractor), exact
 
     @property
     def extraction(self) -> Extraction:
@@ -246,7 +198,9 @@ class Trainer:
     def _solve_and_fine_tune(self, built: Network, done: Learnt) -> Network:
         """Fine-tuning is kept only if it beats the frozen backbone on the validation images."""
         done.feature_keys.append(key := self.features_key(self.devices.policy))
-        computed = done.frozen_features = self.extraction.features(built.backbone, key)
+        done.extractor = self.extraction.extractor(built.backbone, key)
+        computed = self.extraction.features(built.backbone, key, extractor=done.extractor)
+        done.frozen_features = computed
         is_validation = computed.images.where("split", "validation")
         if self.recipe.mode == "fine_tune" and not is_validation.any():
             progress.say(
@@ -256,7 +210,8 @@ class Trainer:
             rows, loss = np.flatnonzero(is_validation)[:MOST_HELD_OUT], self.loss
             judged = computed.images.take(rows)
             labels = self.dataset.targets(judged)
-            start, built = self._solve(built, computed, ~is_validation)
+            start = self.solve(computed, ~is_validation)
+            built = self._with_head(built, start.head)
             frozen = loss.calibrate(held_out.logits_of(built.head, computed.whole(rows)), labels)
             before = variables.read(built.backbone.weights)
             done.fit = self._fit_to_labels(built)
@@ -277,30 +232,13 @@ class Trainer:
                 head = pooling.head_in(built.head, start.head.layout)
                 return self._with_head(built, head.scaled(1 / tuned.temperature, tuned.offsets))
             variables.assign(built.backbone.weights, before)
-        solved, built = self._solve(built, computed, np.ones_like(is_validation))
+        solved = self.solve(computed, np.ones_like(is_validation))
         done.solved_head, done.out_of_fold = solved.summary, solved.held_out
-        return built
-
-    def _solve(self, built: Network, computed: Features, chosen: Mask) -> tuple[Solved, Network]:
-        """The best head for the chosen images, and the network with that."""
-        progress.begin("solve")
-        images, classes = computed.images.take(chosen), len(self.dataset.classes)
-        rows, targets = np.flatnonzero(chosen), self.dataset.targets(images)
-        problem = linear.problem_for(computed.vectors, rows, targets, lots(images), classes)
-        layout = pooling.layout_of(built.backbone)
-        solved = choosing.best(problem, layout, computed.whole, self.loss, self.recipe.seed)
-        return solved, self._with_head(built, solved.head)
+        return self._with_head(built, solved.head)
 
     def _with_head(self, built: Network, head: Head) -> Network:
         with self.devices.strategy.scope():
             return networks.with_head(built.backbone, head)
-
-    @property
-    def loss(self) -> Loss:
-        """What its head is solved and calibrated by."""
-        weights = recipes.class_weights(self.dataset, self.recipe.class_weights)
-        is_halfway = self.recipe.class_weights == "auto"
-        return Loss(self.dataset.task, weights, self.recipe.label_smoothing, is_halfway)
 
     @property
     def _threads(self) -> int:

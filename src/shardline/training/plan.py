@@ -1,0 +1,112 @@
+"""One training, as far as it needs no TensorFlow: what it learns from, and what it gives."""
+
+import contextlib
+import zipfile
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from shardline import storage
+from shardline.base import progress
+from shardline.datasets.dataset import Dataset
+from shardline.heads import choosing, linear
+from shardline.heads.linear import Solved
+from shardline.heads.loss import Loss
+from shardline.heads.memory import Memory
+from shardline.recipes import recipe as recipes
+from shardline.records import keys
+from shardline.records.models import Epoch, FeatureLayout, Framing, PhaseName, Recipe, Training
+from shardline.registry.features import Features
+from shardline.registry.models import Model
+from shardline.settings import Model as ModelSettings
+from shardline.settings import Settings
+from shardline.table.columnar import Mask
+from shardline.table.examples import Examples
+from shardline.table.images import lots
+from shardline.training.held_out import Fitted
+
+_MEMORY_FILE = "cache/heads"
+
+
+@dataclass(frozen=True)
+class Trained:
+    """A model that is yet to be stored, and what there is to say about it."""
+
+    write: Callable[[Model, Path], dict[str, int]]
+    """Fills its folder, stores its backbone if the root lacks it, and returns that's checksums."""
+    training: Training
+    layout: FeatureLayout | None
+    features: str
+    """The key of its features in float32."""
+    feature_keys: list[str]
+    """Of the stored features that it may have learnt from, or that were made for it."""
+    fitted: Fitted
+    history: dict[PhaseName, list[Epoch]] = field(default_factory=dict)
+    unlabelled: Examples | None = None
+    """The images that it learnt from besides the dataset's."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What is to be trained, and on which images."""
+
+    dataset: Dataset
+    settings: Settings
+    recipe: Recipe
+    key: str
+    """Names this training, so that a later attempt finds its checkpoints."""
+    parent: Model | None = None
+    """The model to begin from."""
+    is_afresh: bool = False
+    """Whether it takes nothing from earlier heads."""
+
+    @property
+    def backbone_version(self) -> str:
+        """Names the training that last changed the backbone that this one begins with."""
+        return self.parent.card.backbone if self.parent else ""
+
+    @property
+    def framing(self) -> Framing:
+        """What the model sees of an image."""
+        return self.recipe.framing(self.dataset.preprocessing)
+
+    @property
+    def network_settings(self) -> ModelSettings:
+        """Those that its network is built from."""
+        model = self.settings.model
+        return model.student() if self.recipe.mode == "taught" else model.named(self.recipe.model)
+
+    @property
+    def loss(self) -> Loss:
+        """What its head is solved and calibrated by."""
+        weights = recipes.class_weights(self.dataset, self.recipe.class_weights)
+        is_halfway = self.recipe.class_weights == "auto"
+        return Loss(self.dataset.task, weights, self.recipe.label_smoothing, is_halfway)
+
+    def features_key(self, precision: str, version: str = "") -> str:
+        """In this precision, of the backbone that it begins with unless given another."""
+        version = version or self.backbone_version
+        return keys.of_features(self.recipe, version, self.dataset.preprocessing, precision)
+
+    def solve(self, features: Features, chosen: Mask, earlier: Memory | None = None) -> Solved:
+        """The best head for the chosen images."""
+        progress.begin("solve")
+        images, classes = features.images.take(chosen), len(self.dataset.classes)
+        rows, targets = np.flatnonzero(chosen), self.dataset.targets(images)
+        problem = linear.problem_for(features.vectors, rows, targets, lots(images), classes)
+        layout, seed = features.store.layout, self.recipe.seed
+        return choosing.best(problem, layout, features.whole, self.loss, seed, earlier)
+
+    def solve_from_last_night(self, features: Features) -> Solved:
+        """For all the images. The root remembers one choice, after a key of what it holds for."""
+        recipe, file = self.recipe, storage.join(self.dataset.root, _MEMORY_FILE)
+        aim = self.dataset.task.name, recipe.class_weights, recipe.label_smoothing, recipe.seed
+        key, earlier = keys.digest(features.store.key, self.dataset.classes, aim).encode(), None
+        with contextlib.suppress(OSError, ValueError, EOFError, KeyError, zipfile.BadZipFile):
+            if not self.is_afresh and (data := storage.read(file)).startswith(key):
+                earlier = Memory.decode(data.removeprefix(key), features.store.layout)
+        solved = self.solve(features, np.ones(len(features.images), bool), earlier)
+        storage.write(file, key + solved.memory.encode())
+        return solved

@@ -1,0 +1,128 @@
+"""The ways in which a backbone runs: in 8 bits, under TensorFlow, and with no TensorFlow at all."""
+
+import keras
+import numpy as np
+import pytest
+
+from shardline import Classifier
+from shardline.heads.head import Head
+from shardline.recipes import hardware
+from shardline.records.datasets import Preprocessing
+from shardline.records.models import Description, Framing
+from shardline.registry import models
+from shardline.serving import eight_bits, runtimes
+from shardline.serving.runtimes import Extractor, LiteModel
+from shardline.settings import Data
+from shardline.training import converting, model_files
+from tests import helpers
+
+VIEW = Framing(view="whole", side=8)
+
+
+@pytest.fixture(scope="module")
+def extractor():
+    keras.utils.set_random_seed(1)
+    pixels = keras.Input((8, 8, 3))
+    hidden = keras.layers.Conv2D(64, 3, activation="relu")(pixels / 128 - 1)
+    hidden = keras.layers.Conv2D(64, 3, activation="relu")(hidden)
+    features = keras.layers.Dense(64)(keras.layers.Flatten()(hidden))
+    return Extractor(converting.backbone_to_litert(keras.Model(pixels, features)), VIEW, None)
+
+
+def noise(count, spread=60):
+    dice = np.random.default_rng(0)
+    shared = dice.uniform(60, 190, (8, 8, 3))
+    images = shared + dice.normal(0, spread, (count, 8, 8, 3))
+    return [helpers.encode(np.uint8(image.clip(0, 255))) for image in images]
+
+
+@pytest.mark.parametrize(("spread", "is_close"), [(60, True), (1, False)])
+def test_eight_bits_are_too_coarse_for_images_that_hardly_differ(extractor, spread, is_close):
+    rounded = extractor.in_eight_bits()
+    assert len(rounded.content) < len(extractor.content) / 3
+    both = (np.stack(list(map(one, noise(24, spread)))) for one in (rounded, extractor))
+    assert eight_bits.are_close(*both) is is_close
+
+
+@pytest.mark.parametrize(
+    ("flags", "is_quick"), [("avx2 fma", False), ("avx2 avx_vnni", True), ("fp asimddp", True)]
+)
+def test_the_processor_s_features_decide(tmp_path, flags, is_quick):
+    helpers.put(tmp_path / "proc/cpuinfo", f"flags : {flags}\n".encode())
+    assert eight_bits.are_quick(tmp_path) is is_quick
+
+
+@pytest.mark.skipif(not eight_bits.are_quick(), reason="this processor never uses 8 bits to answer")
+@pytest.mark.parametrize("task", ["single_label", "multi_label"])
+def test_close_calls_are_made_in_float_so_labels_and_reviews_are_float_s(extractor, task):
+    images = noise(1500)
+    rows = np.stack(list(map(extractor, images)))
+    kernel = np.float32(np.random.default_rng(0).normal(0, 0.5, (64, 3)) / rows.std(0)[:, None])
+    head = Head(kernel, -rows.mean(0) @ kernel, (), None)
+    described = Description(
+        model="m",
+        task=task,
+        classes=["a", "b", "c"],
+        thresholds=None,
+        preprocessing=Preprocessing.from_settings(Data()),
+        framing=VIEW,
+        least_confidence=0.8,
+        most_distance=None,
+    )
+    exact, quick = (
+        LiteModel(about, extractor, {models.HEAD_WEIGHTS_FILE: head.encode()})
+        for about in (described, described.replace(suits_eight_bits=True))
+    )
+
+    def verdicts(outputs):
+        return [(exact.task.decided(p[None]).tolist(), review) for p, review in outputs]
+
+    expected, answers = list(map(exact.answer, images)), list(map(quick.answer, images))
+    unchecked = exact.from_features(np.stack(list(map(extractor.in_eight_bits(), images))))
+    assert verdicts(answers) == verdicts(expected) != verdicts(unchecked)
+    in_float = sum(np.array_equal(a[0], b[0]) for a, b in zip(answers, expected, strict=True))
+    assert 0 < in_float < 0.7 * len(images)
+
+
+def test_the_backbone_for_a_gpu_answers_as_litert_does(source, root, tiny_dinov2, monkeypatch):
+    """On the CPU, since nothing here has a GPU."""
+    model = models.load(str(root), helpers.train(root, tiny_dinov2)["model"])
+    stored, usual = (source / "red/2.png").read_bytes(), runtimes.for_model(model)
+    network = model_files.under_tensorflow(model)
+    extractor = Extractor(usual.extractor.content, model.card.framing, model.card.layout, network)
+    ours, theirs = (
+        runtime.with_evidence(stored)
+        for runtime in (LiteModel(model.description, extractor, usual.files), usual)
+    )
+    np.testing.assert_allclose(ours[0].probabilities, theirs[0].probabilities, atol=1e-3)
+    np.testing.assert_allclose(ours[1], theirs[1], atol=1e-2)
+
+    del usual
+    monkeypatch.setattr(hardware.glob, "glob", lambda _: ["a driver that TensorFlow cannot use"])
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    assert hardware.gpus()
+    assert Classifier.from_model(model).predict(stored)[0].label == "red"
+
+
+@pytest.mark.slow
+def test_a_later_night_imports_no_tensorflow_and_outlasts_a_damaged_memory(tmp_path, tiny_dinov2):
+    source, root = helpers.make_source(tmp_path / "own"), tmp_path / "own-root"
+
+    def night(number):
+        helpers.make_source(source, 1, start=100 + number)
+        flags = helpers.flags(helpers.SMALL | tiny_dinov2)
+        ended = helpers.cli_json("run", source, "--root", root, *flags, env=helpers.IMPORTS)
+        assert ended["status"] == "promoted"
+        log = (root / ended["log"]).read_text()
+        return "tensorflow" in helpers.imported(log), ended["training"]["embedded"], log
+
+    assert night(0)[0]
+    has_imported, embedded, log = night(1)
+    assert not has_imported
+    assert 0 < embedded <= 3
+    lines = [line for line in log.splitlines() if not line.startswith("import time")]
+    assert len(lines) < 40
+    assert any(line.endswith("== evaluate") for line in lines)
+    memory = root / "cache/heads"
+    memory.write_bytes(memory.read_bytes()[:-100])
+    assert not night(2)[0]
