@@ -10,15 +10,15 @@ import pyarrow.parquet as pq
 from sklearn.model_selection import StratifiedKFold
 
 from benchmarks import photos
-from benchmarks.harness import SHARDLINE, Measured, Setup, contender, measure, race, ratio
+from benchmarks.harness import SHARDLINE, Command, Measured, Setup, contender, measure, race, ratio
 
 NO_CLASS = ("Not sure", "Skip")
 
 
-def _run(source: Path, root: Path, afresh: bool = True) -> Measured:
+def _run(source: Path, root: Path, afresh: bool = True, program: Command = SHARDLINE) -> Measured:
     if afresh:
         shutil.rmtree(root, ignore_errors=True)
-    return measure([*SHARDLINE, "run", source, "--root", root, "--json"])
+    return measure([*program, "run", source, "--root", root, "--json"])
 
 
 def command_json(*arguments: object):
@@ -105,7 +105,7 @@ def _against(setup: Setup, name: str) -> None:
     print(f"Against {name}: {seconds[name] / seconds['Shardline']:.2f}×")
 
 
-def top_up(setup: Setup) -> None:
+def top_up(setup: Setup, program: Command = SHARDLINE) -> None:
     """Whole runs, evaluation included."""
     source, root = setup.work / "topped-up", setup.work / "scored-nightly"
     first, extra = (
@@ -115,16 +115,29 @@ def top_up(setup: Setup) -> None:
 
     def from_scratch() -> Measured:
         shutil.rmtree(source, ignore_errors=True)
-        return _run(shutil.copytree(first, source), root)
+        return _run(shutil.copytree(first, source), root, program=program)
 
     def after_adding() -> Measured:
-        measured = _run(shutil.copytree(extra, source, dirs_exist_ok=True), root, afresh=False)
+        measured = _run(shutil.copytree(extra, source, dirs_exist_ok=True), root, False, program)
         print(f"Embedded after adding 30: {json.loads(measured.output)['training']['embedded']}")
         return measured
 
-    contenders = {"The first run": from_scratch, "After adding 1%": after_adding}
+    contenders = {
+        "The first run": from_scratch,
+        "After adding 1%": after_adding,
+    }
     seconds = race("3,000 photos", "s", setup.rounds, contenders)
     ratio("Against the first run", seconds["The first run"] / seconds["After adding 1%"])
+
+
+def top_up_of_last_release(setup: Setup) -> None:
+    top_up(setup, setup.last_release())
+
+
+def backbone(setup: Setup) -> None:
+    """Each runtime in turn within one process, three times."""
+    command_json("run", setup.data / "flowers", "--root", root := setup.work / "scored")
+    print(measure(contender("backbone", root, setup.work)).output)
 
 
 def solver(setup: Setup) -> None:

@@ -16,7 +16,7 @@ from pathlib import Path
 import psutil
 
 SHARDLINE = [sys.executable, "-m", "shardline.cli"]
-FIRST_RELEASE = "ba2deb9"
+LAST_RELEASE = "fda193f"
 Command = Sequence[object]
 
 
@@ -41,14 +41,14 @@ class Setup:
         pins = Path(__file__).with_name("peers") / f"{name}.txt"
         return _environment(self.work / "peers" / name, "-r", pins)
 
-    def first_release(self) -> list[Path]:
+    def last_release(self) -> list[Path]:
         """Its command, installed with its own pins."""
-        checkout = self.work / "first-release"
+        checkout = self.work / "last-release"
         if not checkout.exists():
             subprocess.run(["git", "clone", "-q", Path(__file__).parents[1], checkout], check=True)
-            subprocess.run(["git", "checkout", "-q", FIRST_RELEASE], cwd=checkout, check=True)
+            subprocess.run(["git", "checkout", "-q", LAST_RELEASE], cwd=checkout, check=True)
         wanted = ("-r", checkout / "requirements/cpu.txt", checkout)
-        return [_environment(self.work / "peers/first-release", *wanted) / "shardline"]
+        return [_environment(self.work / "peers/last-release", *wanted) / "shardline"]
 
     def sharded(self, source: Path, *flags: str) -> Path:
         root = self.work / f"{source.name}-root"

@@ -23,10 +23,10 @@ def start_up(setup: Setup) -> None:
         "--set=data.image_size=32",
         "--set=train.epochs=3",
     ]
-    programs = {"Shardline": SHARDLINE, "The first release": setup.first_release()}
+    programs = {"Shardline": SHARDLINE, "The last release": setup.last_release()}
     contenders = {name: partial(afresh, root, [*start, *run]) for name, start in programs.items()}
     ours, theirs = race("`run` on 300 small images", "s", setup.rounds, contenders).values()
-    ratio("Against the first release", theirs / ours)
+    ratio("Against the last release", theirs / ours)
 
 
 def bucket_scan(setup: Setup) -> None:

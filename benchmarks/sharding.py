@@ -21,7 +21,7 @@ from benchmarks.harness import (
 from shardline.base import machine
 
 CORES = machine.cores()
-FIRST, LIMIT = "The first release", "Limit: scaled decoding alone"
+LAST, LIMIT = "The last release", "Limit: scaled decoding alone"
 
 
 def _sharding(program: Command, source: Path, root: Path) -> Callable[[], Measured]:
@@ -60,16 +60,19 @@ def _common(setup: Setup, source: Path) -> dict[str, Callable[[], Measured]]:
 
 
 def flowers(setup: Setup) -> None:
-    source, output = photos.flowers(setup.data, setup.work / "flowers", 3600), setup.work / "output"
+    source, output = (
+        photos.flowers(setup.data, setup.work / "unlike-3600", 3600, unlike=True),
+        setup.work / "output",
+    )
     beam = {
         f"Beam with TensorFlow ops, {mode}": partial(
             afresh, output, contender("beam_tensorflow", source, output, mode, CORES)
         )
         for mode in ("multi_threading", "multi_processing")
     }
-    first = {FIRST: _sharding(setup.first_release(), source, output)}
-    seconds = race("3,600 flower photos", "s", setup.rounds, _common(setup, source) | first | beam)
-    ratio("Against the first release", seconds[FIRST] / seconds["Shardline"])
+    last = {LAST: _sharding(setup.last_release(), source, output)}
+    seconds = race("3,600 flower photos", "s", setup.rounds, _common(setup, source) | last | beam)
+    ratio("Against the last release", seconds[LAST] / seconds["Shardline"])
     ratio(
         "Against Beam with TensorFlow ops",
         min(seconds[name] for name in beam) / seconds["Shardline"],
@@ -84,8 +87,9 @@ def phone(setup: Setup) -> None:
 
 
 def incremental(setup: Setup) -> None:
-    source, root = photos.flowers(setup.data, setup.work / "many", 20_000), setup.work / "output"
-    extra = photos.flowers(setup.data, setup.work / "extra", 200, start=20_000)
+    source = photos.flowers(setup.data, setup.work / "unlike", 20_000, unlike=True)
+    extra = photos.flowers(setup.data, setup.work / "extra", 200, start=20_000, unlike=True)
+    copies, root = photos.flowers(setup.data, setup.work / "many", 20_000), setup.work / "output"
     command = [*SHARDLINE, "shard", source, "--root", root, "--json"]
 
     def from_scratch() -> Measured:
@@ -99,12 +103,14 @@ def incremental(setup: Setup) -> None:
         assert json.loads(measured.output)["decoded"] == 200
         return measured
 
-    seconds = race(
-        "20,000 photos",
-        "s",
-        setup.rounds,
-        {"From scratch": from_scratch, LIMIT: _decoding(source), "After adding 1%": after_adding},
-    )
+    contenders = {
+        "From scratch": from_scratch,
+        LIMIT: _decoding(source),
+        "After adding 1%": after_adding,
+        LAST: _sharding(setup.last_release(), source, root),
+        "Each picture 14 times": _sharding(SHARDLINE, copies, root),
+    }
+    seconds = race("20,000 photos", "s", setup.rounds, contenders)
     ratio("Times as long as decoding alone", seconds["From scratch"] / seconds[LIMIT])
     ratio("Against from scratch", seconds["From scratch"] / seconds["After adding 1%"])
 
@@ -119,14 +125,14 @@ def scale(setup: Setup) -> None:
     root = setup.work / "output"
     for copies in (1, 10):
         source = photos.mnist(setup.data, setup.work / f"mnist{copies}", copies)
-        programs = {"Shardline": SHARDLINE, FIRST: setup.first_release()}
+        programs = {"Shardline": SHARDLINE, LAST: setup.last_release()}
         contenders = {
             name: partial(_with_warm_files, source, _sharding(program, source, root))
             for name, program in programs.items()
         }
         title = f"{70_000 * copies:,} small files"
         ours, theirs = race(title, "s", setup.rounds, contenders).values()
-        ratio("Against the first release", theirs / ours)
+        ratio("Against the last release", theirs / ours)
 
 
 def planning(setup: Setup) -> None:

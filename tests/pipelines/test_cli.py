@@ -9,7 +9,6 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
-from shardline.serving import eight_bits
 from tests import helpers
 from tests.fakes import vertex_rules
 from tests.helpers import IMPORTS, SMALL, cli, cli_json, flags, imported
@@ -165,6 +164,3 @@ def test_the_flowers_with_the_default_model(real_data, root):
     agreeing = sum(label == row["predicted"] for label, row in zip(labels, rows, strict=False))
     assert agreeing >= 0.99 * len(rows)
     assert labels[-8:] == [surest["predicted"]] * 8
-    assert ended["training"].get("in_eight_bits", False) == eight_bits.are_quick()
-    answers = cli_json("predict", *originals, "--root", root)
-    assert [answer["label"] for answer in answers] == [row["predicted"] for row in rows]

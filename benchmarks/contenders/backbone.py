@@ -1,0 +1,99 @@
+"""The default model's backbone under each runtime: python -m ... ROOT SCRATCH"""
+
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import tensorflow as tf
+from ai_edge_litert.interpreter import Interpreter
+from onnxruntime.quantization import quantize_dynamic
+
+from shardline.base import machine
+from shardline.registry import models
+from shardline.serving import eight_bits
+from shardline.settings import Model
+from shardline.training import converting, networks
+
+BATCH, SECONDS, CORES = 8, 1.5, machine.cores()
+root, scratch = sys.argv[1], Path(sys.argv[2])
+model = Model(name=models.load(root).card.recipe.model)
+weights = Path(networks.fetch_weights(root, model))
+backbones = {
+    policy: networks.build(model, weights, 224, 2, policy).backbone
+    for policy in ("float32", "mixed_bfloat16")
+}
+
+
+def graph(batch):
+    network = converting.frozen(backbones["float32"])
+    return converting.graph(lambda x: {"features": network(x)}, "pixels", (batch, 224, 224, 3))
+
+
+lite = {batch: converting.to_litert(graph(batch)) for batch in (1, BATCH)}
+rounded = {batch: eight_bits.converted(content) for batch, content in lite.items()}
+(scratch / "32.onnx").write_bytes(converting.to_onnx(graph(None)).SerializeToString())
+quantize_dynamic(scratch / "32.onnx", scratch / "8.onnx", ["MatMul"], per_channel=True)
+onnxruntime.disable_telemetry_events()
+
+
+def litert(contents):
+    def started(batch, threads):
+        interpreter = Interpreter(model_content=contents[batch], num_threads=threads)
+        interpreter.allocate_tensors()
+        index = interpreter.get_input_details()[0]["index"]
+        return lambda pixels: (interpreter.set_tensor(index, pixels), interpreter.invoke())
+
+    return started
+
+
+def onnx(bits):
+    def started(_batch, threads):
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = threads
+        session = onnxruntime.InferenceSession(scratch / f"{bits}.onnx", options)
+        return lambda pixels: session.run(None, {"pixels": pixels})
+
+    return started
+
+
+def tensorflow(policy):
+    """It has one pool of threads for the process."""
+    function = tf.function(lambda pixels: backbones[policy](pixels, training=False))
+    return lambda *_: function
+
+
+def rate(start, batch, callers):
+    pixels = np.float32(np.random.default_rng(0).integers(0, 256, (batch, 224, 224, 3)))
+    calls = [start(batch, CORES // callers) for _ in range(callers)]
+    for call in calls:
+        call(pixels)
+
+    def timed(call):
+        began, count = time.perf_counter(), 0
+        while (elapsed := time.perf_counter() - began) < SECONDS:
+            call(pixels)
+            count += batch
+        return count / elapsed
+
+    with ThreadPoolExecutor(callers) as pool:
+        return sum(pool.map(timed, calls))
+
+
+runtimes = {
+    "LiteRT, float32": litert(lite),
+    "LiteRT, 8 bits": litert(rounded),
+    "ONNX Runtime, float32": onnx(32),
+    "ONNX Runtime, 8 bits": onnx(8),
+    "TensorFlow with oneDNN, float32": tensorflow("float32"),
+    "TensorFlow with oneDNN, bfloat16": tensorflow("mixed_bfloat16"),
+}
+ways = [(1, CORES), (1, 1), (BATCH, 1)]
+rounds = [[[rate(start, *way) for way in ways] for start in runtimes.values()] for _ in range(3)]
+print(
+    f"| Images/s | An image to a core | All cores on one | Batches of {BATCH} |\n|---|--:|--:|--:|"
+)
+for name, rates in zip(runtimes, np.median(rounds, 0), strict=True):
+    print(f"| {name} | {' | '.join(f'{value:.0f}' for value in rates)} |")
