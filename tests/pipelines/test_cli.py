@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
+from shardline.serving import eight_bits
 from tests import helpers
 from tests.fakes import vertex_rules
 from tests.helpers import IMPORTS, SMALL, cli, cli_json, flags, imported
@@ -17,8 +18,9 @@ from tests.helpers import IMPORTS, SMALL, cli, cli_json, flags, imported
 @pytest.mark.slow
 def test_the_demo_promotes_a_good_model_and_then_has_nothing_to_do(tmp_path):
     done = cli("demo", cwd=tmp_path)
-    advice = done.stdout.count("\nTry ")  # It depends on the model, and so on the processor.
-    assert advice <= 3
+    # These depend on the model, and so on the processor.
+    advice = done.stdout.count("\nTry ") + done.stdout.count("\nConfused ")
+    assert advice <= 4
     assert len(done.stdout.splitlines()) - advice < 15
     assert len(done.stderr.splitlines()) < 20  # A slow machine reports its progress more often.
     lines = dict(line.split(maxsplit=1) for line in done.stdout.splitlines() if line[:1].isalpha())
@@ -145,22 +147,29 @@ kfp.components.load_component_from_file("pipeline.yaml")(source={str(source)!r},
 
 @pytest.mark.slow
 @pytest.mark.downloads
-def test_the_flowers_with_the_default_model(real_data, root):
-    """At half the side, which is a quarter of the work. The benchmarks score the full size."""
-    ended = cli_json("run", real_data / "flowers", "--root", root, "--set", "data.image_size=112")
+def test_the_flowers_with_the_default_model(real_data, root, tmp_path):
+    """A fifth of them. The benchmarks score them all."""
+    counts = cli_json("shard", real_data / "flowers", "--root", tmp_path / "all")["counts"]
+    assert counts == {"found": 1449, "written": 1444, "duplicate": 2, "rejected": 2, "ignored": 1}
+    source = tmp_path / "some"
+    for file in sorted(real_data.glob("flowers/*/*.jpg"))[::5]:
+        helpers.put(source / file.parent.name / file.name, file.read_bytes())
+    ended = cli_json("run", source, "--root", root, "--set=data.test=0.25")
     assert ended["status"] == "promoted"
     assert ended["training"]["name"] == "dinov2_small"
-    assert ended["dataset"]["counts"] == {
-        "found": 1449, "written": 1444, "duplicate": 2, "rejected": 2, "ignored": 1,
-    }  # fmt: skip
+    assert ended["training"].get("in_eight_bits", False) == eight_bits.are_quick()
     assert ended["evaluation"]["accuracy"] >= 0.89
 
     rows = list(csv.DictReader(Path(ended["evaluation"]["predictions"]).read_text().splitlines()))
-    originals = [real_data / "flowers" / row["path"] for row in rows]
+    originals = [source / row["path"] for row in rows]
     surest = max(rows, key=lambda row: float(row["probability"]))
-    photo = Image.open(real_data / "flowers" / surest["path"])
+    photo = Image.open(source / surest["path"])
     turned = [helpers.put(root / f"{n}.jpg", helpers.oriented(photo, n)) for n in range(1, 9)]
     labels = helpers.serve(root, originals + turned)["label"]
     agreeing = sum(label == row["predicted"] for label, row in zip(labels, rows, strict=False))
     assert agreeing >= 0.99 * len(rows)
     assert labels[-8:] == [surest["predicted"]] * 8
+    answers = cli_json("predict", *originals, "--root", root)
+    assert [answer["label"] for answer in answers] == [row["predicted"] for row in rows]
+    unmarked = sum(not answer["needs_review"] for answer in answers)
+    assert unmarked == ended["evaluation"]["review"]["answered"]

@@ -1,7 +1,5 @@
 """The ways in which a backbone runs: in 8 bits, under TensorFlow, and with no TensorFlow at all."""
 
-import csv
-
 import keras
 import numpy as np
 import pytest
@@ -128,22 +126,3 @@ def test_a_later_night_imports_no_tensorflow_and_outlasts_a_damaged_memory(tmp_p
     memory = root / "cache/heads"
     memory.write_bytes(memory.read_bytes()[:-100])
     assert not night(2)[0]
-
-
-@pytest.mark.slow
-@pytest.mark.downloads
-@pytest.mark.skipif(not eight_bits.are_quick(), reason="this processor never chooses 8 bits")
-def test_photos_are_learnt_in_eight_bits_and_answered_as_they_were_scored(real_data, tmp_path):
-    source, root = tmp_path / "photos", tmp_path / "own-root"
-    for file in sorted(real_data.glob("flowers/*/*.jpg"))[::5]:
-        helpers.put(source / file.parent.name / file.name, file.read_bytes())
-    ended = helpers.cli_json("run", source, "--root", root, "--set=data.test=0.25")
-    assert ended["training"]["in_eight_bits"]
-    assert ended["evaluation"]["accuracy"] > 0.88
-    rows = list(
-        csv.DictReader((root / ended["evaluation"]["predictions"]).read_text().splitlines())
-    )
-    answers = Classifier.load(root).predict([source / row["path"] for row in rows])
-    assert [answer.label for answer in answers] == [row["predicted"] for row in rows]
-    unmarked = sum(not answer.needs_review for answer in answers)
-    assert unmarked == ended["evaluation"]["review"]["answered"]

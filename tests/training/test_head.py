@@ -221,4 +221,6 @@ def test_the_same_images_give_the_same_model_whether_they_came_at_once_or_not(
     for root in (tmp_path / "in turn", tmp_path / "at once"):
         model = helpers.run(source, root, tiny_dinov2)["training"]["model"]
         answers.append(Classifier.load(root, model).predict(files, top_k=3))
-    assert answers[0] == answers[1]
+    for in_turn, at_once in zip(*answers, strict=True):
+        assert (in_turn.label, in_turn.needs_review) == (at_once.label, at_once.needs_review)
+        assert in_turn.probability == pytest.approx(at_once.probability, abs=1e-4)

@@ -190,7 +190,7 @@ def problem_for(vectors: Vectors, rows: Rows, labels: Targets, lots: Rows, class
 def solve(problem: Problem, loss: Loss, earlier: Memory | None = None) -> Solved:
     """Tries penalties on the held-out folds, and then fits all that it can spare.
 
-    It ends at the same head wherever it starts. An `earlier` one is only nearer.
+    The loss is convex, so an `earlier` head is only a nearer place to start from.
     """
     vectors, rows, labels, folds, classes, held_out = problem
     solver, judged = Solver(problem, loss), problem.judged
