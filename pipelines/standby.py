@@ -36,11 +36,10 @@ class Standby(contextlib.AbstractContextManager["Standby"]):
     def _start_next(self) -> subprocess.Popen[bytes] | None:
         if (step := next(self._steps, None)) is None:
             return None
-        # Idle, NumPy's and SciPy's threads would spin on the cores that the other's need.
         return subprocess.Popen(
             [sys.executable, "-m", __name__, step, self._root, self._run_id],
             stdin=subprocess.PIPE,
-            env={"OPENBLAS_THREAD_TIMEOUT": "4", **os.environ, "_KFP_RUNTIME": "true"},
+            env=os.environ | {"_KFP_RUNTIME": "true"},
         )
 
     def run(self, full_command: list[str], env_vars: object = None) -> int:

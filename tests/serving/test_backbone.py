@@ -25,6 +25,7 @@ def extractor():
     pixels = keras.Input((8, 8, 3))
     hidden = keras.layers.Conv2D(64, 3, activation="relu")(pixels / 128 - 1)
     hidden = keras.layers.Conv2D(64, 3, activation="relu")(hidden)
+    hidden = keras.layers.Conv2D(128, 3, groups=2, padding="same")(hidden)
     features = keras.layers.Dense(64)(keras.layers.Flatten()(hidden))
     return Extractor(converting.backbone_to_litert(keras.Model(pixels, features)), VIEW, None)
 
@@ -39,7 +40,7 @@ def noise(count, spread=60):
 @pytest.mark.parametrize(("spread", "is_close"), [(60, True), (1, False)])
 def test_eight_bits_are_too_coarse_for_images_that_hardly_differ(extractor, spread, is_close):
     rounded = extractor.in_eight_bits()
-    assert len(rounded.content) < len(extractor.content) / 3
+    assert len(rounded.content) < len(extractor.content) / 2
     both = (np.stack(list(map(one, noise(24, spread)))) for one in (rounded, extractor))
     assert eight_bits.are_close(*both) is is_close
 

@@ -109,6 +109,11 @@ def keep_freed_memory() -> None:
             ctypes.CDLL(None).mallopt(parameter, size)
 
 
+def let_blas_threads_sleep() -> None:
+    """Call it before NumPy is imported. After each product they would spin on the others' cores."""
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
+
+
 def versions() -> dict[str, str]:
     """Of the installed libraries that can change a result."""
     found = {"python": platform.python_version()}

@@ -11,6 +11,7 @@ import typer
 
 from shardline.base import machine
 
+machine.let_blas_threads_sleep()
 with machine.importing():
     from shardline.cli import (
         checks,

@@ -1,5 +1,6 @@
 """A backbone in 8 bits, which takes half the time where the processor multiplies bytes quickly."""
 
+import collections
 import contextlib
 import platform
 from pathlib import Path
@@ -42,9 +43,11 @@ def converted(content: bytes) -> bytes:
             buffer.data = np.frombuffer(content, np.uint8, buffer.size, buffer.offset)
             buffer.offset = buffer.size = 0
     graph, has_changed = model.subgraphs[0], False
+    uses = collections.Counter(tensor.buffer for tensor in graph.tensors)
     for operation in graph.operators:
         kind = model.operatorCodes[operation.opcodeIndex]
-        if kind.builtinCode in _VERSIONS and _round(model, graph.tensors[operation.inputs[1]]):
+        weights = graph.tensors[operation.inputs[1]] if kind.builtinCode in _VERSIONS else None
+        if weights and uses[weights.buffer] == 1 and _round(model, graph, operation):
             kind.version, has_changed = _VERSIONS[kind.builtinCode], True
             operation.builtinOptions.asymmetricQuantizeInputs = True
     builder = flatbuffers.Builder(len(content) // 3)
@@ -52,9 +55,12 @@ def converted(content: bytes) -> bytes:
     return bytes(builder.Output()) if has_changed else content
 
 
-def _round(model: Any, tensor: Any) -> bool:
-    """Whether it is a layer's weights, and large enough to be worth it."""
+def _round(model: Any, graph: Any, operation: Any) -> bool:
+    """Whether it has weights that are worth it. A grouped convolution has no quick 8-bit form."""
+    given, tensor = (graph.tensors[number] for number in operation.inputs[:2])
     buffer = model.buffers[tensor.buffer]
+    if len(tensor.shape) == 4 and tensor.shape[-1] != given.shape[-1]:
+        return False
     if buffer.data is None or buffer.data.size != 4 * np.prod(tensor.shape):
         return False
     weights = buffer.data.view(np.float32).reshape(tensor.shape[0], -1)

@@ -45,8 +45,8 @@ Result = TypeVar("Result")
 
 _PIXELS_AT_A_TIME, _ROWS_AT_A_TIME = 224 * 224, 64
 
-_CLOSE_LOGITS, _CLOSE_DISTANCE = 0.5, 0.1
-"""About twice what 8 bits were seen to move a logit by, and a share of the distance."""
+_CLOSE_LOGITS, _CLOSE_DISTANCE = 0.5, 0.06
+"""About the most that 8 bits moved a logit of a photo by; and a share of its distance."""
 
 Network = Callable[..., dict[str, Vectors]]
 """From one image's pixels, and the names of the wanted outputs if not all are, to those."""
