@@ -7,7 +7,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from shardline.records.models import FeatureLayout
-from shardline.registry.features import Vectors
+from shardline.registry.features import Vectors, product
 
 HIDDEN, QUERIES = 64, 4
 
@@ -32,7 +32,7 @@ class PatchNetwork(NamedTuple):
 
     def described(self, patches: Vectors) -> Vectors:
         """From images × patches × channels, to the same with hidden units."""
-        hidden = patches.reshape(-1, patches.shape[2]) @ self.kernel + self.bias
+        hidden = product(patches.reshape(-1, patches.shape[2]), self.kernel) + self.bias
         return np.asarray(np.maximum(hidden, 0).reshape(*patches.shape[:2], -1))
 
     def pooled(self, hidden: Vectors) -> tuple[Vectors, Vectors]:
@@ -68,7 +68,7 @@ class Head:
 
     def logits(self, vectors: Vectors) -> Vectors:
         """For a row of features per image."""
-        logits = vectors[:, : len(self.kernel)] @ self.kernel + self.bias
+        logits = product(vectors[:, : len(self.kernel)], self.kernel) + self.bias
         for network in self.networks:
             logits += network.pooled(network.described(self._patches(vectors)))[1]
         return np.asarray(logits, np.float32)

@@ -30,6 +30,8 @@ Parts = Iterator[tuple[Digests, Vectors]]
 
 _PART_BYTES, _PART_SECONDS = 64 << 20, 60
 """Bound a file's size, and the work that is lost with a killed job."""
+_FEW_ROWS = 96
+"""An image of 896 px has so many unusual patches."""
 _DETAILS = ".details.parquet"
 
 
@@ -167,6 +169,14 @@ def moments(sample: Vectors) -> tuple[Vectors, Vectors]:
     mean = sample.mean(0, np.float64).astype(np.float32)
     spread = np.sqrt(np.square(sample - mean).mean(0))
     return mean, np.maximum(spread, 1e-2 * spread.mean() + 1e-12)
+
+
+def product(rows: Vectors, matrix: Vectors) -> Vectors:
+    """`rows @ matrix`. For one image, BLAS would wait for threads whose cores have other images."""
+    result: Vectors = (
+        rows @ matrix if len(rows) > _FEW_ROWS else np.einsum("rc,ch->rh", rows, matrix)
+    )
+    return result
 
 
 class FeatureTable:

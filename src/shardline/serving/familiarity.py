@@ -6,7 +6,7 @@ from typing import NamedTuple, Self
 import numpy as np
 import numpy.typing as npt
 
-from shardline.registry.features import Vectors
+from shardline.registry.features import Vectors, product
 
 FALSE_ALARMS = 0.02
 """The share of ordinary images that lies beyond the limit."""
@@ -37,7 +37,7 @@ class Spread(NamedTuple):
     def distances(self, vectors: Vectors) -> npt.NDArray[np.float32]:
         """Mahalanobis's, for each row. Features past those that it was fitted to do not count."""
         summaries = vectors[:, : len(self.mean)]
-        return np.asarray(np.linalg.norm((summaries - self.mean) @ self.whitening, axis=1))
+        return np.asarray(np.linalg.norm(product(summaries - self.mean, self.whitening), axis=1))
 
     def encode(self) -> bytes:
         """The bytes of its file. Half of the matrix is zeros."""

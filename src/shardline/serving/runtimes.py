@@ -43,7 +43,7 @@ _FIRST_START = threading.Lock()
 Key = TypeVar("Key")
 Result = TypeVar("Result")
 
-_PIXELS_AT_A_TIME, _ROWS_AT_A_TIME = 224 * 224, 64
+_PIXELS_AT_A_TIME, _ROWS_AT_A_TIME = 224 * 224, 256
 
 _CLOSE_LOGITS, _CLOSE_DISTANCE = 0.5, 0.06
 """About the most that 8 bits moved a logit of a photo by; and a share of its distance."""
