@@ -11,7 +11,8 @@ from shardline.records.datasets import Preprocessing
 from shardline.records.models import Description, Framing
 from shardline.registry import models
 from shardline.serving import eight_bits, runtimes
-from shardline.serving.runtimes import Extractor, LiteModel
+from shardline.serving.extractor import Extractor
+from shardline.serving.runtimes import LiteModel
 from shardline.settings import Data
 from shardline.training import converting, model_files
 from tests import helpers

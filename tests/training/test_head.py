@@ -16,7 +16,7 @@ from shardline.heads.linear import Solver, problem_for
 from shardline.heads.loss import Loss
 from shardline.recipes.hardware import Cluster
 from shardline.records.models import Framing
-from shardline.serving.runtimes import Extractor
+from shardline.serving.extractor import Extractor
 from shardline.settings import Model
 from shardline.training import converting, losses, networks, pooling
 from shardline.training.loop import Loop, Objective

@@ -16,9 +16,10 @@ from shardline.registry import champion
 from shardline.registry.features import Vectors
 from shardline.registry.models import Model
 from shardline.serving import heat_maps, runtimes
+from shardline.serving.extractor import batch_size
 from shardline.serving.heat_maps import Explanation
 from shardline.serving.inputs import ImageLike, bytes_or_problem, each_image, name_of, threads_for
-from shardline.serving.runtimes import Output, Runtime, batch_size
+from shardline.serving.runtimes import Output, Runtime
 
 Result = TypeVar("Result")
 

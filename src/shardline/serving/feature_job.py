@@ -18,7 +18,7 @@ from shardline.records.datasets import Shard
 from shardline.records.models import FeatureLayout, Framing
 from shardline.registry.features import FeatureStore
 from shardline.registry.models import BACKBONE_FILE
-from shardline.serving.runtimes import Extractor, in_batches
+from shardline.serving.extractor import Extractor, in_batches
 from shardline.settings import Settings
 from shardline.table import columnar
 from shardline.table.examples import Examples

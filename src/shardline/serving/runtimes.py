@@ -4,20 +4,15 @@ Images come in their stored form.
 """
 
 import abc
-import contextlib
 import importlib.util
 import io
 import os
-import queue
-import threading
 import weakref
 import zipfile
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
-import numpy.typing as npt
-from ai_edge_litert.interpreter import Interpreter
 from typing_extensions import override
 
 from shardline import storage, tasks
@@ -28,77 +23,24 @@ from shardline.imaging import framing
 from shardline.imaging.colour import Pixels
 from shardline.recipes import hardware
 from shardline.records import store
-from shardline.records.models import Description, FeatureLayout, Framing
+from shardline.records.models import Description
 from shardline.registry import models
-from shardline.registry.features import Vectors, as_stored
+from shardline.registry.features import Vectors
 from shardline.registry.models import DESCRIPTION_FILE, Model
 from shardline.serving import eight_bits
+from shardline.serving.extractor import Extractor, Interpreters, Network, in_batches
 from shardline.serving.familiarity import Spread
 from shardline.tasks.task import Probabilities
 
-_MOST = 8
-"""Each holds a copy of the weights, so further cores become threads of these."""
-_FIRST_START = threading.Lock()
-
 Key = TypeVar("Key")
-Result = TypeVar("Result")
 
-_PIXELS_AT_A_TIME, _ROWS_AT_A_TIME = 224 * 224, 256
+_ROWS_AT_A_TIME = 256
 
 _CLOSE_LOGITS, _CLOSE_DISTANCE = 0.5, 0.06
 """About the most that 8 bits moved a logit of a photo by; and a share of its distance."""
 
-Network = Callable[..., dict[str, Vectors]]
-"""From one image's pixels, and the names of the wanted outputs if not all are, to those."""
-
 LABELS_FILE = "labels.txt"
 _ONNX_KEY = "shardline"
-
-
-class Interpreters:
-    """An image to a core is faster than all cores on one image. Each starts when first needed."""
-
-    def __init__(self, content: bytes) -> None:
-        self.content, self.count = content, min(_MOST, machine.cores())
-        self._idle: queue.LifoQueue[Any] = queue.LifoQueue()
-        for _ in range(self.count):
-            self._idle.put(None)
-        unstarted = Interpreter(model_content=content)
-        self._input = unstarted.get_input_details()[0]
-        self.outputs = {one["name"]: one["index"] for one in unstarted.get_output_details()}
-
-    def __call__(self, one: npt.ArrayLike, *wanted: str) -> dict[str, Vectors]:
-        """The outputs by name, or those that are wanted, for an input with no batch axis."""
-        interpreter = self._idle.get()
-        try:
-            interpreter = interpreter or self._started()
-            interpreter.set_tensor(
-                self._input["index"], np.asarray(one, self._input["dtype"])[None]
-            )
-            interpreter.invoke()
-            return {n: interpreter.get_tensor(self.outputs[n])[0] for n in wanted or self.outputs}
-        finally:
-            self._idle.put(interpreter)
-
-    def _started(self) -> Any:
-        interpreter = Interpreter(
-            model_content=self.content, num_threads=machine.cores() // self.count
-        )
-        is_first = _FIRST_START.acquire(blocking=False)
-        with _muted() if is_first else contextlib.nullcontext():
-            interpreter.allocate_tensors()
-        return interpreter
-
-
-@contextlib.contextmanager
-def _muted() -> Iterator[None]:
-    """The first interpreter of a process announces itself on stderr, from C++."""
-    with open(os.devnull, "wb") as nowhere, open(os.dup(2), "wb") as stderr:
-        os.dup2(nowhere.fileno(), 2)
-        try:
-            yield
-        finally:
-            os.dup2(stderr.fileno(), 2)
 
 
 class Output(NamedTuple):
@@ -107,26 +49,6 @@ class Output(NamedTuple):
     probabilities: Probabilities
     review: str
     """Why it needs one, if it does."""
-
-
-def batch_size(framing: Framing) -> int:
-    """Small images go to a thread many at a time."""
-    return max(1, min(64, _PIXELS_AT_A_TIME // framing.side**2))
-
-
-def in_batches(
-    function: Callable[[bytes], Result],
-    images: Iterable[tuple[Key, bytes]],
-    framing: Framing,
-    threads: int = 0,
-) -> Iterator[tuple[list[Key], list[Result]]]:
-    """What a function makes of stored images, on every core, with the keys that they came with."""
-
-    def on_batch(batch: list[tuple[Key, bytes]]) -> tuple[list[Key], list[Result]]:
-        return [key for key, _ in batch], [function(stored) for _, stored in batch]
-
-    batches = machine.batched(images, batch_size(framing))
-    return machine.in_threads(on_batch, batches, threads or machine.cores())
 
 
 class Runtime(abc.ABC):
@@ -188,46 +110,6 @@ class InHalves(Runtime):
     @abc.abstractmethod
     def from_features(self, vectors: Vectors) -> Iterator[Output]:
         """The second half of `classify`."""
-
-
-class Extractor:
-    """A backbone under LiteRT. Training, evaluation and serving get features here."""
-
-    def __init__(
-        self,
-        content: bytes,
-        view: Framing,
-        layout: FeatureLayout | None,
-        on_gpu: Network | None = None,
-    ) -> None:
-        self.content, self.view, self.layout = content, view, layout
-        self._interpreters = Interpreters(content)
-        self._backbone, self.is_on_gpu = on_gpu or self._interpreters, on_gpu is not None
-        self._rounded: Extractor | None = None
-        self._rounding = threading.Lock()
-
-    @property
-    def has_patches(self) -> bool:
-        """Whether it gives the `grid` of them."""
-        return "grid" in self._interpreters.outputs
-
-    def in_eight_bits(self) -> "Extractor":
-        """Its features differ from these by a little noise."""
-        with self._rounding:
-            if not self._rounded:
-                self._rounded = Extractor(
-                    eight_bits.converted(self.content), self.view, self.layout
-                )
-        return self._rounded
-
-    def __call__(self, stored: bytes) -> Vectors:
-        """The features of one stored image."""
-        return self.outputs(stored, "features")["features"]
-
-    def outputs(self, stored: bytes, *wanted: str) -> dict[str, Vectors]:
-        """`features`, and with `has_patches` also the `grid` of them, and any `places` in that."""
-        outputs = self._backbone(framing.model_input(stored, self.view), *wanted)
-        return outputs | {"features": as_stored(outputs["features"], self.layout)}
 
 
 class LiteModel(InHalves):

@@ -13,8 +13,9 @@ from shardline.base.errors import ShardlineError, first_line
 from shardline.imaging.colour import Pixels
 from shardline.records.models import Description
 from shardline.registry import models
+from shardline.serving.extractor import Extractor, Interpreters
 from shardline.serving.familiarity import Spread
-from shardline.serving.runtimes import Extractor, Interpreters, LiteModel
+from shardline.serving.runtimes import LiteModel
 from shardline.training import losses, pooling
 from shardline.training.losses import Tensor
 from shardline.training.networks import Network

@@ -17,7 +17,7 @@ from shardline.records.models import Framing, Hardware
 from shardline.registry import models
 from shardline.registry.features import Features, FeatureStore, Vectors, to_learn_from
 from shardline.serving import feature_job
-from shardline.serving.runtimes import Extractor
+from shardline.serving.extractor import Extractor
 from shardline.settings import Settings, catalog
 from shardline.table import columnar
 from shardline.table.columnar import Digests, Mask

@@ -18,7 +18,7 @@ from shardline.registry import features, models
 from shardline.registry.features import FeatureStore, Vectors
 from shardline.registry.models import Model
 from shardline.serving import eight_bits, feature_job
-from shardline.serving.runtimes import Extractor, in_batches
+from shardline.serving.extractor import Extractor, in_batches
 from shardline.table.examples import Examples
 from shardline.training import held_out
 from shardline.training.plan import Plan, Trained

@@ -25,7 +25,7 @@ from shardline.records.thresholds import MAY_MISS, UNFAMILIAR, UNSURE
 from shardline.registry import models
 from shardline.registry.features import Vectors
 from shardline.registry.models import Model
-from shardline.serving import runtimes
+from shardline.serving import extractor, runtimes
 from shardline.serving.familiarity import Spread
 from shardline.serving.runtimes import InHalves, LiteModel, Output
 from shardline.settings import Model as ModelSettings
@@ -117,12 +117,12 @@ def parts(model: Model) -> Parts:
     return Parts(network(model), model.description, spread)
 
 
-def on_gpu(model: Model) -> runtimes.Network | None:
+def on_gpu(model: Model) -> extractor.Network | None:
     """Its backbone under TensorFlow; None if that can use no GPU."""
     return under_tensorflow(model) if tf.config.list_physical_devices("GPU") else None
 
 
-def under_tensorflow(model: Model) -> runtimes.Network:
+def under_tensorflow(model: Model) -> extractor.Network:
     """Its backbone, with the outputs that it has under LiteRT."""
     backbone = converting.with_inner_outputs(network(model).halves(model.card.framing.side)[0])
     one_image = tf.TensorSpec(backbone.input_shape[1:], tf.uint8)

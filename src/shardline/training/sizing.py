@@ -13,7 +13,7 @@ from shardline.records import keys
 from shardline.records.datasets import Preprocessing
 from shardline.records.models import FeatureLayout, Recipe
 from shardline.registry.features import FeatureStore, FeatureTable, Vectors
-from shardline.serving.runtimes import Extractor, in_batches
+from shardline.serving.extractor import Extractor, in_batches
 from shardline.settings import Model
 from shardline.table import columnar
 from shardline.table.examples import Examples

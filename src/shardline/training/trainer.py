@@ -27,7 +27,7 @@ from shardline.records.models import (
 from shardline.registry import models
 from shardline.registry.features import Features
 from shardline.registry.models import Model
-from shardline.serving.runtimes import Extractor
+from shardline.serving.extractor import Extractor
 from shardline.table.examples import Examples
 from shardline.training import feed as feeds
 from shardline.training import fit as fitting
