@@ -102,15 +102,17 @@ def _kept(
         return None
     row_of = {fingerprint: row for row, fingerprint in enumerate(earlier.judged.tolist())}
     rows = np.array([row_of.get(fingerprint, -1) for fingerprint in judged.tolist()])
-    new = problem.judged[rows < 0]
-    vectors = details(problem.rows[np.sort(new)])
+    new = np.flatnonzero(rows < 0)
+    new = new[np.argsort(problem.judged[new])]
+    places = problem.judged[new]
+    vectors = details(problem.rows[places])
     kept = {}
     for name in _IN_DETAIL:
         members, before = earlier.candidates[name]
-        kept[name] = Candidate(members, before[rows])
-        for at, place in zip(np.flatnonzero(rows < 0), new, strict=True):
-            one = vectors[np.count_nonzero(new < place), None]
-            kept[name].held_out[at] = members[problem.folds[place]].logits(one)[0]
+        logits = before[rows]
+        for at, fold, features in zip(new, problem.folds[places], vectors, strict=True):
+            logits[at] = members[fold].logits(features[None])[0]
+        kept[name] = Candidate(members, logits)
     together = np.mean([candidate.held_out for candidate in kept.values()], 0)
     labels, is_learnt = problem.labels[problem.judged], np.isin(judged, learnt)
     losses = loss.judged(loss.calibrate(together, labels).applied(together), labels)

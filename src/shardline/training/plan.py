@@ -35,7 +35,7 @@ class Trained:
     """A model that is yet to be stored, and what there is to say about it."""
 
     write: Callable[[Model, Path], dict[str, int]]
-    """Fills its folder, stores its backbone if the root lacks it, and returns that's checksums."""
+    """Fills its folder, and stores its backbone unless the root has it. Returns those checksums."""
     training: Training
     layout: FeatureLayout | None
     features: str
