@@ -51,10 +51,14 @@ def _trained(title: str, root: tuple[str, Path], *flags: str) -> dict:
     return score
 
 
-def _gap(root: tuple[str, Path], teacher: dict, student: dict) -> None:
-    frozen = _trained("Frozen", root, FROZEN)["accuracy"]
-    closed = (student["accuracy"] - frozen) / (teacher["accuracy"] - frozen)
-    print(f"Teacher: {teacher['accuracy']:.1%}; {closed:.0%} of the gap is closed", flush=True)
+def _gap(setup: Setup, name: str, teacher: dict, student: dict) -> None:
+    """From the frozen network at the student's size, and at the teacher's."""
+    for size in (160, 224):
+        root = _new_root(setup, name, "frozen")
+        command_json("shard", _table(setup, name)[0], *root, f"--set=data.image_size={size}")
+        frozen = _trained(f"Frozen at {size} px", root, FROZEN)["accuracy"]
+        closed = (student["accuracy"] - frozen) / (teacher["accuracy"] - frozen)
+        print(f"Teacher: {teacher['accuracy']:.1%}; {closed:.0%} of the gap is closed", flush=True)
 
 
 def _exports(root: tuple[str, Path], model: str) -> None:
@@ -83,12 +87,16 @@ def small_flowers(setup: Setup) -> None:
         ended = json.loads(measured.output)
         nights.append(both := ended["evaluation"]["teacher_and_student"])
         scores = " and ".join(f"{one['accuracy']:.1%}" for one in both)
-        print(f"Night: {ended['status']}, {scores}, {measured.seconds:.0f} s", flush=True)
+        review = 1 - ended["evaluation"]["review"]["answered"] / ended["evaluation"]["count"]
+        print(
+            f"Night: {ended['status']}, {scores}, {review:.0%} to review, {measured.seconds:.0f} s",
+            flush=True,
+        )
     ids = [one["model"] for one in nights[0]]
     timing = contender("file_to_answer", root[1], source / "test/daisy", *ids)
     print(measure(["taskset", "-c", "0", *timing]).output)
     _exports(root, ids[1])
-    _gap(root, *nights[0])
+    _gap(setup, "flowers", *nights[0])
 
 
 def small_clothing(setup: Setup) -> None:
@@ -96,7 +104,7 @@ def small_clothing(setup: Setup) -> None:
     command_json("shard", _table(setup, "clothing")[0], *root)
     teacher, student = _trained("Taught", root, SMALL)["teacher_and_student"]
     _exports(root, student["model"])
-    _gap(root, teacher, student)
+    _gap(setup, "clothing", teacher, student)
 
 
 def small_timm(setup: Setup) -> None:

@@ -110,7 +110,7 @@ def test_a_container_s_cores_are_its_limit_or_else_a_pod_s_request(
     tmp_path, monkeypatch, files, in_a_pod, is_one
 ):
     monkeypatch.delenv("KUBERNETES_SERVICE_HOST", raising=False)
-    all_of_them = machine.cores(tmp_path)
+    all_of_them = machine.cores(tmp_path / "no limits")
     if in_a_pod:
         monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "127.0.0.1")
     for name, text in files.items():

@@ -71,22 +71,24 @@ def transformer(dataset, settings, devices):
 def distillation(dataset, settings, devices):
     """The step in which DINOv2 teaches the small network."""
     full = recipes.for_dataset(dataset, settings, devices.hardware, None)
+    settings = recipes.with_image_size(settings, dataset.preprocessing.image_size)
     small = recipes.for_student(full, settings, devices.hardware, dataset.count("train"))
     trainer, dice = (
         Trainer(dataset, settings, small, "described", devices=devices),
         np.random.default_rng(0),
     )
-    side, classes = trainer.framing.side, len(dataset.classes)
+    framing, classes = full.framing(dataset.preprocessing), len(dataset.classes)
+    side, own_side = framing.side, trainer.framing.side
     with devices.strategy.scope():
         big = networks.build(
             settings.model.named(full.model), settings.model.weights, side, classes, "float32"
         )
         teacher = Teacher.fit(dataset.task, big.halves(side), dice.random((8, 64), np.float32))
-        network = networks.build(settings.model.student(), None, side, classes, devices.policy)
+        network = networks.build(settings.model.student(), None, own_side, classes, devices.policy)
         features, said = (dice.random((8, n), np.float32) for n in (1280, classes + HINTS))
         student = Student(network, features, said, dataset.task)
     loop = Distillation(devices, student, trainer.objective(100), teacher)
-    inputs = trainer.image_inputs(dataset.images("train").values("id"))
+    inputs = trainer.image_inputs(dataset.images("train").values("id"), (), framing)
     return {
         "gradients": len(student.model.trainable_variables),
         "train": operations(loop.train_steps, inputs.iterator(devices.strategy, "train")),

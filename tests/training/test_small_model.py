@@ -15,6 +15,7 @@ from safetensors.numpy import save_file
 
 import shardline
 from shardline.datasets import dataset as datasets
+from shardline.evaluation import costs
 from shardline.recipes.hardware import Cluster
 from shardline.registry import models
 from shardline.settings import parsing
@@ -53,7 +54,7 @@ def small(tmp_path_factory):
     save_file({name: np.float32(v) for name, v in tensors.items()}, folder / "model.safetensors")
     (folder / "config.json").write_text("{}")
     settings = {"model.size": "small", "model.small_weights": str(folder), "data.image_size": 40}
-    return helpers.LINEAR | settings | {"train.epochs": 5, "train.batch_size": 16}
+    return helpers.LINEAR | settings | {"train.epochs": 2, "train.batch_size": 32}
 
 
 @dataclasses.dataclass
@@ -91,6 +92,7 @@ def test_the_student_is_promoted_and_both_models_are_measured(first):
     assert (why.label, why.heat.max()) == ("red", 1)
     assert models.load(str(first.root)).card.review.held_out
     assert not maintaining.verify(str(first.root)).damaged
+    assert not helpers.matching(first.root, "checkpoints/**/*.tfrecord"), "its views are gone"
 
 
 def test_every_unlabelled_file_is_accounted_for_and_no_copy_of_a_test_image_is_used(first):
@@ -142,6 +144,13 @@ def test_compare_adds_the_champion_with_its_share_to_review(first):
         ("taught", True),
     }
     assert [entry.review_share for entry in board.models] == [1, 1]  # Too few to promise 95%.
+
+
+def test_a_model_is_timed_though_its_shards_are_lost(first, tmp_path):
+    root = shutil.copytree(first.root, tmp_path / "root")
+    for shard in helpers.matching(root, "shards/*/train-*.tfrecord"):
+        shard.unlink()
+    assert costs.latency_ms(models.load(str(root))) > 0
 
 
 def test_its_exports_are_small_and_one_computes_in_integers(first, tmp_path):
@@ -197,7 +206,7 @@ def _has_checkpoint(root):
 
 def test_on_two_replicas_a_stopped_lesson_is_resumed(first, tmp_path):
     root = shutil.copytree(first.root, tmp_path / "root")
-    settings = helpers.SMALL | first.settings | {"train.replicas": 2, "train.epochs": 4}
+    settings = helpers.SMALL | first.settings | {"train.replicas": 2, "train.epochs": 3}
     command = ["train", "--root", root, *helpers.flags(settings)]
     with subprocess.Popen(
         [*helpers.COMMAND, *command], stderr=subprocess.PIPE, text=True

@@ -4,6 +4,7 @@ import atexit
 import collections
 import contextlib
 import ctypes
+import functools
 import gc
 import getpass
 import itertools
@@ -47,6 +48,7 @@ def _cgroup_values(system: Path, *names: str) -> Iterator[list[int]]:
                 yield [int(word) for word in (base / group / name).read_text().split()]
 
 
+@functools.cache  # Asking takes a third of a millisecond.
 def cores(system: Path = Path("/")) -> int:
     """How many this process may use. In a pod with no limit, that is what it asked for."""
     count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()

@@ -36,8 +36,9 @@ def latency_ms(model: Model) -> float:
 
 
 def _some_images(model: Model) -> list[bytes]:
-    """Noise would be a close call, which takes longer. It serves once the images are pruned."""
-    if dataset := datasets.find(model.root, model.card.dataset):
+    """Noise would be a close call, which takes longer. It serves once the images are gone."""
+    dataset = datasets.find(model.root, model.card.dataset)
+    if dataset and not shards.damage(model.root, dataset.shards("train")[0]):
         records = shards.first_records(model.root, dataset.shards("train")[0], _TIMED_CALLS)
         return [record.encoded for record in records]
     side = model.preprocessing.short_side

@@ -247,7 +247,7 @@ def _prepare(image: Image.Image, data: bytes, preprocessing: Preprocessing) -> P
     ):
         encoded, format = _encode_png(pixels), "png"
     else:
-        encoded, format = _encode_jpeg(pixels), "jpeg"
+        encoded, format = encode_jpeg(pixels), "jpeg"
     upright = original[::-1] if orientation >= 5 else original
     return Prepared(encoded, format, width, height, *upright, _likeness(pixels, original), bits)
 
@@ -332,7 +332,8 @@ def _encode_png(pixels: Pixels) -> bytes:
     return cv2.imencode(".png", ordered)[1].tobytes()
 
 
-def _encode_jpeg(pixels: Pixels) -> bytes:
+def encode_jpeg(pixels: Pixels) -> bytes:
+    """As a shard holds a photo."""
     planes, *layout = (
         (pixels[:, :, None], "GRAY", "Gray") if pixels.ndim == 2 else (pixels, "RGB", "420")
     )

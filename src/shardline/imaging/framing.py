@@ -1,9 +1,12 @@
 """What `crops.framed` does to a stored image, without TensorFlow."""
 
+import functools
+import math
+from typing import Any
+
 import cv2
 import numpy as np
 import simplejpeg
-from PIL import Image
 
 from shardline.imaging.colour import Pixels
 from shardline.records.models import Framing
@@ -15,11 +18,31 @@ def model_input(stored: bytes, framing: Framing) -> Pixels:
     pixels = pixels[window(pixels, framing)]
     if pixels.shape[:2] == (side, side):
         return pixels
-    # In floats, since Pillow would round bytes between its two passes.
-    planes = (Image.fromarray(plane) for plane in np.moveaxis(pixels, 2, 0).astype(np.float32))
-    method = Image.Resampling.BICUBIC if framing.is_sharp else Image.Resampling.BILINEAR
-    resized = [np.asarray(plane.resize((side, side), method)) for plane in planes]
-    return np.asarray(np.clip(np.stack(resized, 2) + 0.5, 0, 255), np.uint8)
+    resized: Any = pixels.astype(np.float32)
+    for _ in ("rows", "columns"):
+        places, weights = _taps(len(resized), side, bool(framing.is_sharp))
+        lines = np.einsum("st,stv->sv", weights, resized.reshape(len(resized), -1)[places])
+        resized = cv2.transpose(lines.reshape(side, -1, 3))
+    return np.asarray(np.clip(resized + 0.5, 0, 255), np.uint8)
+
+
+@functools.lru_cache(256)
+def _taps(given: int, side: int, is_cubic: bool) -> tuple[Any, Any]:
+    """For each new line, the old ones that make it and their weights, as TensorFlow has them.
+
+    OpenCV has no such filter, and Pillow takes three times as long in floats.
+    """
+    centres, width = (np.arange(side)[:, None] + 0.5) * given / side, max(1, given / side)
+    reach = 2 * width if is_cubic else width
+    places = np.floor(centres - reach + 0.5).astype(int) + np.arange(math.ceil(2 * reach))
+    far = np.abs(places + 0.5 - centres) / width
+    if is_cubic:
+        inner, outer = (1.5 * far - 2.5) * far**2 + 1, -0.5 * (far - 1) * (far - 2) ** 2
+        weights = np.select([far < 1, far < 2], [inner, outer])
+    else:
+        weights = np.maximum(0, 1 - far)
+    weights *= (places >= 0) & (places < given)
+    return places.clip(0, given - 1), np.float32(weights / weights.sum(1, keepdims=True))
 
 
 def window(pixels: Pixels, framing: Framing) -> tuple[slice, slice]:

@@ -35,12 +35,15 @@ _TRANSFORMER_EPOCHS, _TRANSFORMER_RATE, _LAYER_DECAY = 6, 5e-5, 0.85
 """The rate is the top block's, and each lower one has this share of the one above."""
 _TINY_IMAGES_SEEN, _FEWEST_EPOCHS, _MANY_TINY_IMAGES = 400_000, 6, 16_000
 """A chosen network from scratch sees about so many images; many of them come in larger batches."""
-_LESSONS = {"cpu": (24_000, 30), "gpu": (2_000_000, 100), "tpu": (2_000_000, 100)}
-"""About how many images a small model sees, and in how many epochs at most."""
+_ON_CPU, _ON_ACCELERATOR = (34_000, 10, 5_000), (2_000_000, 100, 16_000)
+"""About how many images a small model sees; its most epochs; its most views of the usual size."""
+_VIEWS_EACH, _FEWEST_LESSONS = 5, 3
+_STUDENT_SIDE, _STUDENT_SIDE_UNIT = 5 / 7, 16
+"""As a share of its teacher's, which halves its work."""
 _STUDENT_RATE = 0.015
 """As a share of the size of each layer's weights."""
-_REVISION_EPOCHS, _REVISION_RATE = 0.2, 0.3
-"""Shares of those, for one that begins as an earlier small model."""
+_REVISION_LENGTH, _REVISION_RATE = 0.25, 0.3
+"""Shares of the epochs and the views, and of the rate, for one that begins as an earlier one."""
 
 _FOR_PHOTOS, _FOR_MANY_PHOTOS, _FOR_TINY_IMAGES = "dinov2_small", "resnet18", "convnet"
 _SMALLEST_PHOTO, _LARGEST_GLYPH = 32, 64
@@ -146,13 +149,19 @@ def is_taught(settings: Settings, full: Recipe) -> bool:
 
 
 def for_student(full: Recipe, settings: Settings, hardware: Hardware, images: int) -> Recipe:
-    """Of the small model, which sees what the full one does. `images` count unlabelled ones."""
+    """Of the small model, which sees as much as the full one. `images` count unlabelled ones."""
     train, batch = settings.train, full.batch_size
     if train.batch_size == "auto":
         batch = min(batch, max(1, images // hardware.replicas) * hardware.replicas)
     check_batch(batch, hardware.replicas, images)
-    seen, most_epochs = _LESSONS[hardware.kind]
-    epochs = min(most_epochs, max(_FEWEST_EPOCHS, round(seen / images)))
+    size = settings.data.size()
+    side = full.side or size
+    seen, most_epochs, most_views = _ON_CPU if hardware.kind == "cpu" else _ON_ACCELERATOR
+    area = max(1, side / catalog.USUAL_SIZE) ** 2
+    views = min(_VIEWS_EACH * images, round(most_views / area))
+    epochs = min(most_epochs, max(_FEWEST_LESSONS, round(seen / (images + views))))
+    if full.view == "whole":  # A smaller centre would be less of the picture.
+        side = _STUDENT_SIDE_UNIT * math.ceil(_STUDENT_SIDE * side / _STUDENT_SIDE_UNIT)
     return full.replace(
         model=catalog.SMALL,
         weights=weights.identity(settings.model.student()),
@@ -161,15 +170,20 @@ def for_student(full: Recipe, settings: Settings, hardware: Hardware, images: in
         epochs=epochs if train.epochs == "auto" else train.epochs,
         batch_size=batch,
         learning_rate=_STUDENT_RATE,
+        side=_side(catalog.SMALL, side, size),
         head="trained",
         layer_decay=1.0,
+        views=views,
     )
 
 
 def for_revision(student: Recipe) -> Recipe:
     """The shorter lesson of a small model that begins as an earlier one."""
-    epochs = math.ceil(_REVISION_EPOCHS * student.epochs)
-    return student.replace(epochs=epochs, learning_rate=_REVISION_RATE * student.learning_rate)
+    return student.replace(
+        epochs=math.ceil(_REVISION_LENGTH * student.epochs),
+        views=math.ceil(_REVISION_LENGTH * (student.views or 0)),
+        learning_rate=_REVISION_RATE * student.learning_rate,
+    )
 
 
 def with_image_size(settings: Settings, size: int) -> Settings:

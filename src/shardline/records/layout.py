@@ -48,6 +48,7 @@ _PATHS = {
     "checkpoints": [
         rf"({KEY})/{_PHASE}/[0-9a-f]{{8}}/(?:[0-9]{{10}}\.(?:json|npz)|{_STAGED_FILE})",
         rf"({KEY})/{_PHASE}/{_STAGED_FOLDER}/arrays\.npz",
+        rf"({KEY})/{_PHASE}/(?:(?:{_STAGED_FOLDER}/)?views\.tfrecord|{_STAGED_FILE})",
         rf"({KEY})/features/(?:{_SHARD}\.f32|{_STAGED_FILE})",
     ],
     "work": [

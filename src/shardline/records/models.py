@@ -104,6 +104,8 @@ class Recipe(Record):
     """Trained with the rest of a network; a solved linear one; or the best of several kinds."""
     layer_decay: float = 1.0
     """When fine-tuning, each block's learning rate as a share of that of the block above it."""
+    views: Annotated[int | None, ONLY_IF_SET] = None
+    """A `taught` network also learns from so many changed copies of its images."""
 
     def framing(self, preprocessing: Preprocessing) -> Framing:
         """For images that were stored with this preprocessing."""
@@ -318,7 +320,8 @@ class Description(Stored):
             decode_memory_mb=memory if isinstance(memory, int) else None,
             only_eight_bits=card.only_eight_bits,
             layout=card.layout,
-            suits_eight_bits=card.training.in_eight_bits,
+            # A student's weights are rounded to them already.
+            suits_eight_bits=card.training.in_eight_bits or bool(card.teacher) or None,
         )
 
     @property

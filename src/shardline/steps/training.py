@@ -152,7 +152,8 @@ def _for_student(run: Run, full: Plan, found: Hardware) -> Plan:
     elif run.settings.data.unlabelled:
         progress.say("This dataset has no unlabelled images. They are added when it is sharded.")
     images = dataset.count("train") + (more.count("train") if more else 0)
-    recipe = recipes.for_student(full.recipe, run.settings, found, images)
+    sized = recipes.with_image_size(run.settings, dataset.preprocessing.image_size)
+    recipe = recipes.for_student(full.recipe, sized, found, images)
     key = _key(run, dataset, keys.digest(full.key, more and more.manifest.content), recipe, None)
     parent = None if run.request.force else _last_student(dataset, recipe)
     if parent:

@@ -21,7 +21,7 @@ HINTS = 64
 """So many principal components of the teacher's features are learnt beside its answers."""
 _HINT_WEIGHT = 3.0
 _MOST_MIXED = 0.5
-"""Each image is blended with up to so much of another. Few images then go further."""
+"""Where the teacher sees it too, each image is blended with up to so much of another."""
 _DROPOUT = 0.2
 _READOUT_SHARE = 0.005
 _LEAST_SPREAD, _RIDGE = 0.02, 3000.0
@@ -92,7 +92,7 @@ class Student:
 class Distillation(Loop):
     """With `stored`, a row for each image, a training batch's labels are places in that.
 
-    Without it, they count for nothing: the teacher is shown what the student is.
+    Without it, they count for nothing: the teacher sees the batch, and the student sees it shrunk.
     """
 
     def __init__(
@@ -117,12 +117,14 @@ class Distillation(Loop):
 
     @override
     def judged(self, inputs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        views, classes = _mixed(tf.cast(inputs, tf.float32)), self._student.classes
+        pixels, classes = tf.cast(inputs, tf.float32), self._student.classes
         if self._stored is None:
-            said = self._teacher.from_pixels(views)
+            pixels = _mixed(pixels)
+            said = self._teacher.from_pixels(pixels)
+            pixels = shrunk(pixels, self.model.input_shape[1])
         else:
-            said = _mixed(tf.gather(self._stored, labels))
-        outputs, task = self.model(views, training=True), self.objective.task
+            said = tf.gather(self._stored, labels)
+        outputs, task = self.model(pixels, training=True), self.objective.task
         logits, chances = outputs[:, :classes], said[:, :classes]
         each = losses.cross_entropy(task, logits, chances)  # The teacher has weighed the classes.
         each += _HINT_WEIGHT * tf.reduce_mean(tf.square(outputs - said)[:, classes:], 1)
@@ -137,4 +139,14 @@ def _mixed(batch: Tensor) -> Tensor:
     """A batch is in random order, so an image's place in it can decide its partner and share."""
     shares = np.linspace(0, _MOST_MIXED, batch.shape[0], dtype=np.float32)
     partners = tf.concat([batch[1:], batch[:1]], 0)
-    return batch + shares.reshape(-1, *[1] * (batch.shape.rank - 1)) * (partners - batch)
+    return batch + shares[:, None, None, None] * (partners - batch)
+
+
+def shrunk(batch: Tensor, side: int) -> Tensor:
+    """As two products, since a TPU has no operation that resizes with a filter."""
+    given = batch.shape[1]
+    with tf.init_scope(), tf.device("CPU"):
+        weights = tf.image.resize(np.eye(given)[..., None], (side, given), antialias=True)
+        matrix = weights.numpy()[..., 0]
+    rows = tf.einsum("yh,bhwc->bywc", matrix, batch)
+    return tf.einsum("xw,bywc->byxc", matrix, rows)

@@ -65,7 +65,7 @@ class Extraction:
             if extractor:
                 feature_job.add(extractor, store, self.dataset, images, self.settings)
                 return
-            results = self._under_tensorflow(backbone, stored_images.read(self.dataset, images))
+            results = self.under_tensorflow(backbone, stored_images.read(self.dataset, images))
             with progress.Bar("Features", len(images)) as bar:
                 for ids, _ in store.adding(results) if self.devices.cluster.is_chief else results:
                     bar.advance(len(ids))
@@ -94,14 +94,14 @@ class Extraction:
         """A network's outputs for these images, which are in order of id. Nothing is stored."""
         ids = images.digests("id")
         outputs = np.empty((len(ids), network.output_shape[-1]), np.float32)
-        for done, rows in self._under_tensorflow(network, stored_images.read(self.dataset, images)):
+        for done, rows in self.under_tensorflow(network, stored_images.read(self.dataset, images)):
             outputs[columnar.positions(ids, done)] = rows
         return outputs
 
-    def _under_tensorflow(
+    def under_tensorflow(
         self, network: Any, stored: Iterator[tuple[str, bytes]]
     ) -> Generator[tuple[Digests, Vectors], None, None]:
-        """On all replicas, in batches that are filled up to one size."""
+        """A network's outputs for stored images, from batches that are filled up to one size."""
         side, batch_size = self.framing.side, self._batch_size
 
         def to_batch(encoded: Any) -> Any:

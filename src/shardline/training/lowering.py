@@ -64,12 +64,12 @@ def training_step(planned: Planned, size: int, classes: int, task: Task) -> Step
 
 def distillation_step(full: Planned, small: Planned, size: int, classes: int, task: Task) -> Step:
     """Both networks are in it. What they start from does not change what is compiled."""
-    side, dice = small.recipe.side or size, np.random.default_rng(0)
+    side, dice = full.recipe.side or size, np.random.default_rng(0)
     halves = networks.build(full.model, full.weights, side, classes, "float32").halves(side)
     layout = pooling.layout_of(halves[0])
     features = dice.random((8, halves[0].output_shape[1]), np.float32)
     teacher = Teacher.fit(task, halves, features[:, : layout and layout.summary])
-    network = networks.build(small.model, None, side, classes, _TPU.policy)
+    network = networks.build(small.model, None, small.recipe.side or size, classes, _TPU.policy)
     own = dice.random((8, network.backbone.output_shape[1]), np.float32)
     student = Student(network, own, np.asarray(teacher.from_features(features)), task)
     loop = Distillation(_TPU, student, _objective(small.recipe, classes, task), teacher)

@@ -19,6 +19,7 @@ from shardline.records.datasets import Shard, Split
 from shardline.records.models import (
     Epoch,
     FineTuning,
+    Framing,
     Lesson,
     PhaseName,
     SolvedHead,
@@ -244,8 +245,10 @@ class Trainer(Plan):
     def _threads(self) -> int:
         return 0 if self.settings.train.parallelism == "auto" else self.settings.train.parallelism
 
-    def image_inputs(self, only: Sequence[str] = (), extra: Sequence[Shard] = ()) -> Inputs:
-        """The dataset's images, augmented for training. That also takes `extra` and `only`."""
+    def image_inputs(
+        self, only: Sequence[str] = (), extra: Sequence[Shard] = (), framing: Framing | None = None
+    ) -> Inputs:
+        """The dataset's images, augmented for training, which the arguments are for."""
 
         def feed(split: Split, host: int, hosts: int) -> Feed:
             shards = self.dataset.shards(split)
@@ -254,7 +257,8 @@ class Trainer(Plan):
             )
             if split == "train":
                 shards += extra
-                options = replace(options, augment=self.recipe.augment, only=only)
+                seen = framing or self.framing
+                options = replace(options, augment=self.recipe.augment, only=only, framing=seen)
             return feeds.image_feed(self.dataset, shards, options)
 
         counts = len(only) or self.dataset.count("train"), self.dataset.count("validation")

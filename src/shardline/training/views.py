@@ -1,0 +1,84 @@
+"""Training images zoomed, turned and lit anew, from which a small model learns as from more."""
+
+import hashlib
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import cv2
+import numpy as np
+
+from shardline import storage
+from shardline.base import machine
+from shardline.imaging import decoding, framing
+from shardline.imaging.colour import Pixels
+from shardline.records.datasets import Shard
+from shardline.storage import tfrecord
+from shardline.storage.tfrecord import ImageRecord
+
+_SHARES = 0.4, 1.3
+"""Of each side. A view may well lack the defect or the colour: the teacher then says so."""
+_LEAST_SHIFT, _MOST_STRETCH, _MOST_RADIANS = 0.12, 0.15, 0.8
+_MOST_CONTRAST, _MOST_TINT, _MOST_LEVELS = 0.3, 0.12, 25
+
+
+def view(pixels: Pixels, dice: np.random.Generator) -> Pixels:
+    """It has the size of the whole."""
+
+    def up_to(most: float, count: int | None = None) -> Any:
+        return dice.uniform(-most, most, count)
+
+    size = np.array(pixels.shape[1::-1])
+    shares = np.exp(dice.uniform(*np.log(_SHARES)) + up_to(_MOST_STRETCH) * np.array([1, -1]))
+    centre = size * (0.5 + up_to(1, 2) * np.maximum(_LEAST_SHIFT, (1 - shares) / 2))
+    angle = up_to(_MOST_RADIANS)
+    turned = np.array([[np.cos(angle), -np.sin(angle)], [np.sin(angle), np.cos(angle)]]) * shares
+    part = cv2.warpAffine(
+        pixels,
+        np.column_stack([turned, centre - turned @ size / 2]),
+        size.tolist(),
+        flags=cv2.INTER_CUBIC | cv2.WARP_INVERSE_MAP,
+        borderMode=cv2.BORDER_REFLECT,
+    )
+    is_grey = not np.ptp(pixels[::8, ::8], axis=2).any()
+    gains = np.exp(up_to(_MOST_CONTRAST) + up_to(0 if is_grey else _MOST_TINT, 3))
+    offsets = part.mean() * (1 - gains) + up_to(_MOST_LEVELS)
+    return np.asarray(cv2.transform(part, np.column_stack([np.diag(gains), offsets])), np.uint8)
+
+
+def records(stored: Iterable[tuple[str, bytes]], each: int, key: str) -> Iterator[ImageRecord]:
+    """So many views of each stored image. The same key gives the same views."""
+
+    def of_one(image: tuple[str, bytes]) -> list[ImageRecord]:
+        (id, encoded), made = image, []
+        pixels = framing.decode(encoded)
+        height, width = pixels.shape[:2]
+        for number in range(each):
+            name = hashlib.sha256(f"{key} {id} {number}".encode()).hexdigest()[: len(id)]
+            part = decoding.encode_jpeg(view(pixels, np.random.default_rng(int(name, 16))))
+            made.append(ImageRecord(part, "jpeg", height, width, (), (), "", name))
+        return made
+
+    return itertools.chain.from_iterable(machine.in_threads(of_one, stored, machine.cores()))
+
+
+def write(
+    root: str, key: str, views: Iterable[ImageRecord], writes: bool
+) -> tuple[Shard, list[str]]:
+    """Their shard, which goes with the training's checkpoints, and their ids in its order."""
+    folder, ids = f"checkpoints/{key}/model", []
+    with storage.staging(storage.join(root, folder)) as scratch:
+        with open(staged := scratch / "views.tfrecord", "wb") as file:
+            for record in views:
+                file.write(tfrecord.frame(tfrecord.serialize(record)))
+                ids.append(record.id)
+        shard = Shard(
+            path=f"{folder}/{staged.name}",
+            split="train",
+            records=len(ids),
+            bytes=staged.stat().st_size,
+            crc32c=storage.crc32c(str(staged)),
+        )
+        if writes:
+            storage.publish(staged, storage.join(root, shard.path))
+    return shard, ids

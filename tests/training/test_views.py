@@ -1,0 +1,57 @@
+"""The changed copies that a small model learns from, and how many there are."""
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from shardline.imaging import framing
+from shardline.recipes import recipe as recipes
+from shardline.records.models import Framing, Hardware
+from shardline.settings import parsing
+from shardline.training import distillation, views
+from tests import helpers
+
+
+def _noise(*shape):
+    return np.random.default_rng(shape).integers(0, 256, shape, np.uint8)
+
+
+@settings(max_examples=25)
+@given(st.integers(1, 70), st.integers(1, 70), st.sampled_from([(), (3,)]))
+def test_views_keep_the_size_and_grey_stays_grey(height, width, bands):
+    stored = helpers.encode(_noise(height, width, *bands), "PNG")
+    for record in views.records([("ab" * 16, stored)], 2, "key"):
+        pixels = framing.decode(record.encoded)
+        assert pixels.shape == (record.height, record.width, 3) == (height, width, 3)
+        assert bands or not np.ptp(pixels, axis=2).any()
+
+
+def test_every_host_makes_the_same_views_and_another_training_others():
+    stored = [(digit * 32, helpers.encode(_noise(40, 50, 3), "PNG")) for digit in "12"]
+    first, again, other = (list(views.records(stored, 3, key)) for key in ("a", "a", "b"))
+    assert first == again
+    assert len({r.id for r in first + other}) == len({r.encoded for r in first + other}) == 12
+
+
+@pytest.mark.parametrize(
+    ("size", "images", "expected"),
+    [
+        (224, 100, (160, 500, 10)),
+        (224, 1_000, (160, 5_000, 6)),
+        (224, 100_000, (160, 5_000, 3)),
+        (448, 1_000, (320, 1_250, 10)),
+    ],
+)
+def test_the_teacher_s_work_on_views_is_bounded(size, images, expected):
+    chosen = parsing.build({"model.size": "small", "data.image_size": size})
+    full = recipes.resolve(chosen, Hardware(), images)
+    lesson = recipes.for_student(full, chosen, Hardware(), images)
+    assert (lesson.side, lesson.views, lesson.epochs) == expected
+
+
+def test_on_an_accelerator_the_student_sees_an_image_as_it_will_when_served():
+    pixels = _noise(56, 56, 3)
+    served = framing.model_input(helpers.encode(pixels, "PNG"), Framing(view="whole", side=40))
+    taught = distillation.shrunk(np.float32(pixels[None]), 40)[0]
+    np.testing.assert_allclose(taught, served, atol=0.51)
