@@ -93,8 +93,9 @@ def small_flowers(setup: Setup) -> None:
             flush=True,
         )
     ids = [one["model"] for one in nights[0]]
-    timing = contender("file_to_answer", root[1], source / "test/daisy", *ids)
-    print(measure(["taskset", "-c", "0", *timing]).output)
+    for precision in ("auto", "float32") * 3:
+        timing = contender("file_to_answer", root[1], source / "test/daisy", precision, *ids)
+        print(measure(["taskset", "-c", "0", *timing]).output)
     _exports(root, ids[1])
     _gap(setup, "flowers", *nights[0])
 

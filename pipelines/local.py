@@ -1,6 +1,7 @@
 """Runs the compiled pipeline on this machine, with `kfp.local`."""
 
 import contextlib
+import io
 import logging
 import warnings
 from pathlib import Path
@@ -22,7 +23,8 @@ def run(request: Request, scratch: Path) -> RunSummary:
         own = subprocess_task_handler.run_local_subprocess
         subprocess_task_handler.run_local_subprocess = standby.run
         try:
-            return run_with(SubprocessRunner(use_venv=False), request, scratch)
+            with contextlib.redirect_stdout(io.StringIO()):  # KFP rules a line after each task.
+                return run_with(SubprocessRunner(use_venv=False), request, scratch)
         finally:
             subprocess_task_handler.run_local_subprocess = own
 

@@ -48,7 +48,7 @@ def test_the_copies_of_a_picture_share_a_split_a_fold_and_a_group(tmp_path, root
     assert {len(found) for found in splits_by(root, picture_of).values()} == {1}
     assert result["near_duplicates"] == 0
     assert result["decoded"] == 40 * len(qualities)
-    assert f"{40 * len(qualities)} images are copies of 40 pictures" in " ".join(result["notes"])
+    assert f"{40 * len(qualities)} images have a copy" in " ".join(result["notes"])
     written = datasets.load(str(root)).images("train", "validation", "test")
     assert len(set(written.values("group"))) == 40
     assert len(set(distinct.lots(written))) == 40

@@ -2,22 +2,34 @@
 
 from types import SimpleNamespace as Fields
 
+import numpy as np
 import pytest
 
+from shardline.base.errors import set_flags
 from shardline.evaluation import weaknesses
 from shardline.records.evaluations import AuditSummary, ClassScore, CurvePoint, Metrics
 from shardline.records.models import Epoch
+from shardline.records.thresholds import Review
+from shardline.tasks import statistics
 from shardline.tasks.statistics import proportion_interval
 
-COMMANDS = weaknesses.Commands("audit", "run", "{}={}".format)
+COMMANDS = weaknesses.Commands("audit", lambda changed: f"run{set_flags(changed)}", "{}={}".format)
 
 
-def advised(wrong=0, right=20, trained=100, scores=(0.99, 0.99), margin=0.01, mode="frozen"):
-    """`scores` are those of the curve's last points; or else on training and validation images."""
+def advised(
+    wrong=0, right=20, trained=100, scores=(0.99, 0.99), margin=0.01, mode="frozen", misses=()
+):
+    """`scores` are those of the curve's last points; or else on training and validation images.
+
+    `misses` are the places of wrong answers among 120 held-out ones, from the surest.
+    """
+    curve = statistics.coverage_curve(np.linspace(1, 0.6, 120), ~np.isin(range(120), misses))
+    review = Review(precision=0, least_confidence=0, most_distance=None, held_out=curve)
     epoch = Epoch.model_construct(accuracy=scores[0], validation_accuracy=scores[1])
     card = Fields(
         training=Fields(mode=mode, best_epoch=1),
         recipe=Fields(model="dinov2_small", epochs=5),
+        review=statistics.review_aimed_at(review, 0.95),
         history={"model": [epoch]},
     )
     dataset = Fields(
@@ -69,3 +81,10 @@ MORE = ("More images would help", "run")
 )
 def test_each_step_needs_its_evidence(evidence, expected):
     assert advised(**evidence) == expected
+
+
+def test_where_every_answer_needs_review_the_highest_target_that_can_be_shown_is_advised():
+    assert advised(misses=[100, 110]) == []
+    lower = "Aim at a precision of 90%", "run --set review.precision=0.9"
+    assert advised(misses=[40, 85, 100, 110]) == [lower]
+    assert advised(misses=range(0, 120, 2)) == []

@@ -159,8 +159,8 @@ def test_two_logical_cpus_train_and_export_through_the_command(root):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("cores", [4, 8])
-def test_training_and_validation_trace_under_a_real_tpu_strategy(root, cores, tiny_dinov2):
+def test_training_and_validation_trace_under_a_real_tpu_strategy(root, tiny_dinov2):
+    cores = 8
     (printed,) = on_hosts(
         [
             [

@@ -25,15 +25,13 @@ def dataset(result: ShardResult) -> None:
     line("", f"{_fates(counts)}; {result.decoded:,} decoded now")
     if result.unlabelled:
         line("", f"Unlabelled: {_fates(result.unlabelled)}")
-    if result.decisions:
-        line(
-            "Decisions",
-            ", ".join(f"{n:,} {kind.replace('_', ' ')}" for kind, n in result.decisions if n),
-        )
     for file in result.skipped[:_SKIPPED]:
         line("", f"{file.outcome} {file.path}: {file.reason}")
     if (more := counts.rejected + counts.duplicate - _SKIPPED) > 0:
         line("", f"and {more:,} more, listed in {short_path(result.findings)}")
+    if result.decisions:
+        kinds = (f"{n:,} {kind.replace('_', ' ')}" for kind, n in result.decisions if n)
+        line("Decisions", ", ".join(kinds))
     for note in result.notes:
         line("Note", note, "yellow")
     line("Data", short_path(result.report))

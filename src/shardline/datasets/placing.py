@@ -188,7 +188,7 @@ class Placing:
         for column, texts in (("copy_group", names), ("group", groups), ("placed_by", keys)):
             examples = self._with(examples, column, texts)
         note = (
-            f"{len(numbers):,} images are copies of {len(pictures):,} pictures. The copies of each "
+            f"{len(numbers):,} images have a copy among them. The copies of each picture "
             "count as one, and stay in one split unless the source parts them."
         )
         return examples, [note]

@@ -122,7 +122,7 @@ def commands_for(run: Run, model: Model, dataset: Dataset) -> weaknesses.Command
 
     return weaknesses.Commands(
         advice.command("audit", "", root, {}, *chosen),
-        advice.command("run", dataset.manifest.source, root, given),
+        lambda changed: advice.command("run", dataset.manifest.source, root, given | changed),
         trying,
     )
 
@@ -223,4 +223,4 @@ def _if_it_has_fallen(run: Run, ours: Assessment) -> list[NextStep]:
         f"Add these images to {trained_on.manifest.source}: it scored {before.score:.1%} on its "
         "test split, so they differ from what it learnt"
     )
-    return [NextStep(advice=text, command=commands_for(run, model, trained_on).run_again)]
+    return [NextStep(advice=text, command=commands_for(run, model, trained_on).run_with({}))]
