@@ -16,11 +16,13 @@ from safetensors.numpy import save_file
 import shardline
 from shardline.datasets import dataset as datasets
 from shardline.evaluation import costs
+from shardline.imaging import framing
 from shardline.recipes.hardware import Cluster
 from shardline.registry import models
+from shardline.serving import eight_bits, runtimes
 from shardline.settings import parsing
 from shardline.steps import comparing, exporting, maintaining
-from shardline.training import efficientnet_lite, strategies
+from shardline.training import converting, efficientnet_lite, model_files, strategies
 from tests import helpers
 from tests.helpers import COLOURS, put
 
@@ -151,6 +153,20 @@ def test_a_model_is_timed_though_its_shards_are_lost(first, tmp_path):
     for shard in helpers.matching(root, "shards/*/train-*.tfrecord"):
         shard.unlink()
     assert costs.latency_ms(models.load(str(root))) > 0
+
+
+def test_integers_answer_where_they_are_quick_but_are_not_kept_if_they_move_answers(first):
+    """On flat colours they move the distance from the training images by a quarter."""
+    model = models.load(str(first.root))
+    assert not model.find(models.INTEGERS_FILE)
+    photos = [file.read_bytes() for file in sorted(first.source.glob("test/*/*.png"))]
+    pixels = [framing.model_input(photo, model.card.framing) for photo in photos]
+    exact, backbone = runtimes.for_model(model), model_files.network(model).backbone
+    files = exact.files | {models.INTEGERS_FILE: converting.backbone_to_integers(backbone, pixels)}
+    quick = runtimes.LiteModel(model.description, exact.extractor, files)
+    ours, theirs = (np.log([r.answer(p).probabilities for p in photos]) for r in (quick, exact))
+    assert (ours.argmax(1) == theirs.argmax(1)).all()
+    assert np.any(ours != theirs) == eight_bits.are_quick()
 
 
 def test_its_exports_are_small_and_one_computes_in_integers(first, tmp_path):

@@ -19,8 +19,8 @@ _TIMED_CALLS = 7
 
 
 def size_bytes(model: Model) -> int:
-    """Of what is loaded to answer."""
-    if paths := model.lite_files().values():
+    """Of what is loaded to answer in float32."""
+    if paths := [path for name, path in model.lite_files().items() if name != models.INTEGERS_FILE]:
         return sum(file.size for file in map(storage.stat, paths) if file)
     return sum(file.size for file in storage.walk(model.path(models.SAVED_MODEL)))
 

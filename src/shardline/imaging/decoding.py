@@ -131,9 +131,17 @@ class Prepared(NamedTuple):
     height: int
     original_width: int
     original_height: int
-    phash: int
+    pixels: Pixels
+    """Before they were encoded; perhaps only in grey."""
     bits: int = 0
     """In use, if it is a 16-bit file."""
+
+    @property
+    def phash(self) -> int:
+        """Its perceptual hash, which predicting has no use for."""
+        if min(self.original_width, self.original_height) < likeness.SMALLEST_HASHED:
+            return likeness.NO_HASH
+        return likeness.perceptual_hash(self.pixels)
 
 
 def prepare(data: bytes, preprocessing: Preprocessing, budget_bytes: int = 0) -> Prepared:
@@ -143,7 +151,7 @@ def prepare(data: bytes, preprocessing: Preprocessing, budget_bytes: int = 0) ->
     """
     if (small := plain_files.png_pixels(data, preprocessing)) is not None:
         size = (small.shape[1], small.shape[0])
-        return Prepared(data, "png", *size, *size, _likeness(small, size))
+        return Prepared(data, "png", *size, *size, small)
     budget_bytes = budget_bytes or _AUTOMATIC_BYTES
     try:
         with open_image(data) as image:
@@ -220,8 +228,8 @@ def _prepare(image: Image.Image, data: bytes, preprocessing: Preprocessing) -> P
         # Its colours are read all the same, so damage to them shows.
         grey = _decode_jpeg(image, data, preprocessing, "GRAY")
         if grey is not None:
-            kept, phash = plain_files.without_metadata(data), _likeness(grey, image.size)
-            return Prepared(kept, "jpeg", *image.size, *image.size, phash)
+            kept = plain_files.without_metadata(data)
+            return Prepared(kept, "jpeg", *image.size, *image.size, grey)
     pixels = _decode_jpeg(image, data, preprocessing) if is_jpeg else None
     if not is_jpeg:
         image.load()  # Some decoders turn the image themselves, which changes its size.
@@ -249,7 +257,7 @@ def _prepare(image: Image.Image, data: bytes, preprocessing: Preprocessing) -> P
     else:
         encoded, format = encode_jpeg(pixels), "jpeg"
     upright = original[::-1] if orientation >= 5 else original
-    return Prepared(encoded, format, width, height, *upright, _likeness(pixels, original), bits)
+    return Prepared(encoded, format, width, height, *upright, pixels, bits)
 
 
 def _needs_no_change(jpeg: Image.Image, data: bytes, preprocessing: Preprocessing) -> bool:
@@ -261,14 +269,6 @@ def _needs_no_change(jpeg: Image.Image, data: bytes, preprocessing: Preprocessin
         and not jpeg.info.get("progressive")
         and _orientation(jpeg) == 1
         and colour.to_srgb(one_pixel, jpeg.info.get("icc_profile")) is one_pixel
-    )
-
-
-def _likeness(pixels: Pixels, original_size: tuple[int, ...]) -> int:
-    return (
-        likeness.perceptual_hash(pixels)
-        if min(original_size) >= likeness.SMALLEST_HASHED
-        else likeness.NO_HASH
     )
 
 

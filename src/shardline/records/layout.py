@@ -25,13 +25,13 @@ _SHARD = "(?:train|validation|test|none)-[0-9a-f]{20}"
 _PHASE = "(?:head|model)"
 _SAVED_MODEL = (
     r"saved_model/1/(?:saved_model\.pb|fingerprint\.pb"
-    rf"|assets\.extra/(?:(?:backbone|head)\.tflite|(?:head|spread)\.npz|description\.json"
+    rf"|assets\.extra/(?:(?:backbone|head|integers)\.tflite|(?:head|spread)\.npz|description\.json"
     rf"|{_STAGED_FILE})"
     r"|variables/variables\.(?:index|data-[0-9]{5}-of-[0-9]{5}))"
 )
 _MODEL_FILE = (
     r"model\.(?:json|keras)|head\.(?:tflite|npz)|spread\.npz|(?:seen|held_out)\.parquet"
-    rf"|{_SAVED_MODEL}"
+    rf"|integers\.tflite|{_SAVED_MODEL}"
 )
 
 # For each area, the paths within it. The first group that matches names the unit that a file

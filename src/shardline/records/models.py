@@ -320,8 +320,7 @@ class Description(Stored):
             decode_memory_mb=memory if isinstance(memory, int) else None,
             only_eight_bits=card.only_eight_bits,
             layout=card.layout,
-            # A student's weights are rounded to them already.
-            suits_eight_bits=card.training.in_eight_bits or bool(card.teacher) or None,
+            suits_eight_bits=card.training.in_eight_bits,
         )
 
     @property

@@ -23,6 +23,8 @@ from shardline.tasks.task import Probabilities, Task
 CARD = "model.json"
 BACKBONE_FILE, HEAD_FILE = "backbone.tflite", "head.tflite"
 KERAS_BACKBONE_FILE, HEAD_WEIGHTS_FILE = "backbone.keras", "head.npz"
+INTEGERS_FILE = "integers.tflite"
+"""A small model's backbone once more, with integer activations too."""
 KERAS_FILE = "model.keras"
 """The whole network. One with a pretrained backbone has the two files above instead."""
 SAVED_MODEL = "saved_model/1"
@@ -128,7 +130,8 @@ class Model:
 
 def lite_files(find: Callable[[str], str | None]) -> dict[str, str]:
     """By name, the paths of the files that a model answers with; none if it needs TensorFlow."""
-    found = {name: path for name in (BACKBONE_FILE, HEAD_FILE) if (path := find(name))}
+    graphs = BACKBONE_FILE, INTEGERS_FILE, HEAD_FILE
+    found = {name: path for name in graphs if (path := find(name))}
     if HEAD_FILE not in found:
         found |= {name: path for name in (HEAD_WEIGHTS_FILE, SPREAD_FILE) if (path := find(name))}
     has_head = HEAD_FILE in found or HEAD_WEIGHTS_FILE in found

@@ -15,6 +15,9 @@ from shardline.registry.features import Vectors, moments
 SAMPLE = 24
 """So many images show whether 8 bits are close enough."""
 
+CLOSE_LOGITS, CLOSE_DISTANCE = 0.5, 0.06
+"""About the most that 8 bits moved a logit of a photo by; and a share of its distance."""
+
 _MOST_NOISE = 0.1
 """Of the features' spread. Everyday photos have 0.06; images that are all alike have more."""
 _FLAGS = {"avx512_vnni", "avx_vnni", "asimddp"}

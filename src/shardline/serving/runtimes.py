@@ -4,6 +4,7 @@ Images come in their stored form.
 """
 
 import abc
+import functools
 import importlib.util
 import io
 import os
@@ -35,9 +36,6 @@ from shardline.tasks.task import Probabilities
 Key = TypeVar("Key")
 
 _ROWS_AT_A_TIME = 256
-
-_CLOSE_LOGITS, _CLOSE_DISTANCE = 0.5, 0.06
-"""About the most that 8 bits moved a logit of a photo by; and a share of its distance."""
 
 LABELS_FILE = "labels.txt"
 _ONNX_KEY = "shardline"
@@ -121,8 +119,6 @@ class LiteModel(InHalves):
         """`files` are those besides the backbone's."""
         super().__init__(description)
         self.extractor, self.files = extractor, files | {models.BACKBONE_FILE: extractor.content}
-        is_quicker = not extractor.is_on_gpu and eight_bits.are_quick()
-        self._tries_eight_bits = is_quicker and description.suits_eight_bits
         self._head: Head | Interpreters
         if graph := files.get(models.HEAD_FILE):
             self._head = Interpreters(graph)
@@ -136,13 +132,20 @@ class LiteModel(InHalves):
         for name, content in self.files.items():
             storage.write(storage.join(folder, name), content)
 
+    @functools.cached_property
+    def _in_eight_bits(self) -> Extractor | None:
+        """If the model suits them, and they are quicker here."""
+        if self.extractor.is_on_gpu or not eight_bits.are_quick():
+            return None
+        if content := self.files.get(models.INTEGERS_FILE):
+            return Extractor(content, self.description.framing, self.description.layout)
+        return self.extractor.in_eight_bits() if self.description.suits_eight_bits else None
+
     @override
     def answer(self, stored: bytes) -> Output:
         """Where 8 bits are quicker they answer, and only a close call is made again in float32."""
-        if self._tries_eight_bits and isinstance(self._head, Head):
-            logits, distance = self._judged(
-                self._head, self.extractor.in_eight_bits()(stored)[None]
-            )
+        if self._in_eight_bits and isinstance(self._head, Head):
+            logits, distance = self._judged(self._head, self._in_eight_bits(stored)[None])
             if not self._is_close_call(logits, distance):
                 return next(self._from_logits(logits, distance))
         return next(self.from_features(self.features(stored)[None]))
@@ -152,8 +155,8 @@ class LiteModel(InHalves):
         surer = 2 * self.task.decided(self.task.probabilities(logits)).astype(np.float32) - 1
         verdicts = set()
         for sign in (1, -1):
-            moved = logits + sign * _CLOSE_LOGITS * surer
-            (output,) = self._from_logits(moved, distance * (1 - sign * _CLOSE_DISTANCE))
+            moved = logits + sign * eight_bits.CLOSE_LOGITS * surer
+            (output,) = self._from_logits(moved, distance * (1 - sign * eight_bits.CLOSE_DISTANCE))
             verdicts.add((self.task.decided(output.probabilities[None]).tobytes(), output.review))
         return len(verdicts) > 1
 

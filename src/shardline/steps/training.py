@@ -218,8 +218,9 @@ def _copy(run: Run, model: Model, review: Review, writes: bool) -> Model:
     copy = Model(run.root, models.new_id(card.key), card)
 
     def write(folder: Path) -> dict[str, int]:
-        if answers := model.find(models.HELD_OUT_FILE):
-            (folder / models.HELD_OUT_FILE).write_bytes(storage.read(answers))
+        for name in (models.HELD_OUT_FILE, models.INTEGERS_FILE):
+            if name in model.card.crc32c:
+                (folder / name).write_bytes(storage.read(model.path(name)))
         parts = model_files.parts(model)
         parts.description = copy.description
         return model_files.write(copy, parts, None, folder)

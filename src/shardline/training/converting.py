@@ -136,6 +136,12 @@ def backbone_to_litert(backbone: Any) -> bytes:
     return _checked(source, pixels, "features", expected)
 
 
+def backbone_to_integers(backbone: Any, images: list[Pixels]) -> bytes:
+    """`to_integers`, from pixels to `features`."""
+    network, shape = frozen(backbone), (1, *images[0].shape)
+    return to_integers(graph(lambda pixels: {"features": network(pixels)}, "pixels", shape), images)
+
+
 class Parts:
     """A trained network's two halves, and the spread of its features if it has one."""
 

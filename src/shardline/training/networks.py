@@ -218,7 +218,9 @@ def _backbone_features(model: Model, path: Path | None, images: Any) -> Any:
 
 
 def _small(model: Model, path: Path | None, images: Any) -> Any:
-    scaled = layers.Rescaling(*_normalising(_IMAGENET["mean"], _IMAGENET["std"]))(images)
+    # For a whole row. Three values at a time would take a quarter of an integer export's time.
+    mean, spread = ([_IMAGENET[name]] * images.shape[2] for name in ("mean", "std"))
+    scaled = layers.Rescaling(*_normalising(mean, spread))(images)
     with weights.explaining_failure(model):
         return efficientnet_lite.grid(scaled, path)
 

@@ -15,14 +15,17 @@ from shardline.evaluation import copies, embeddings
 from shardline.evaluation.embeddings import Embeddings
 from shardline.heads.linear import MOST_HELD_OUT
 from shardline.imaging import likeness
+from shardline.imaging.framing import model_input
 from shardline.records.datasets import Shard, Split
 from shardline.records.models import Lesson
 from shardline.registry.features import Features, Vectors
 from shardline.registry.models import Model
-from shardline.serving.extractor import Extractor, in_batches
+from shardline.serving import eight_bits
+from shardline.serving.extractor import Extractor, Interpreters, in_batches
 from shardline.table.columnar import Rows
 from shardline.table.examples import Examples
-from shardline.training import model_files, networks, variables, views
+from shardline.training import converting, model_files, networks, variables, views
+from shardline.training.converting import Parts
 from shardline.training.distillation import Distillation, Student, Teacher
 from shardline.training.features import Extraction
 from shardline.training.networks import Network
@@ -31,6 +34,8 @@ from shardline.training.trainer import Learnt, Trainer
 _SAMPLE = 2048
 """Training images, on which the student's last layer is first fitted."""
 _TOGETHER = 64
+_OF_A_CLOSE_CALL = 2 / 3
+"""The share of its margins by which integers may move the answers on a sample."""
 _SPREAD_WIDTH = 640
 """Of the features that tell familiar images. For all, the matrix would be half of the model."""
 
@@ -167,6 +172,22 @@ class StudentTrainer(Trainer):
             head = head.scaled(1 / fit.temperature, fit.offsets)
         with self.devices.strategy.scope():
             return networks.with_head(student.backbone, head)
+
+    @override
+    def in_integers(self, parts: Parts) -> bytes | None:
+        """Half of a sample sets the ranges, and the other half must keep its answers."""
+        images = self.dataset.images("train").by_id()
+        images = images.take(np.arange(min(len(images), 2 * eight_bits.SAMPLE)))
+        stored = (encoded for _, encoded in stored_images.read(self.dataset, images))
+        pixels = [model_input(encoded, self.framing) for encoded in stored]
+        content = converting.backbone_to_integers(parts.backbone, pixels[::2])
+        network, unseen = Interpreters(content), pixels[1::2] or pixels
+        rounded = np.stack([network(one)["features"] for one in unseen])
+        exact = np.asarray(parts.backbone(np.array(unseen, np.float32), training=False))
+        moved = np.abs(parts.head(rounded) - parts.head(exact)) / eight_bits.CLOSE_LOGITS
+        farther = np.abs(parts.distance(rounded) / parts.distance(exact) - 1)
+        worst = max(moved.max(), farther.max() / eight_bits.CLOSE_DISTANCE)
+        return content if worst <= _OF_A_CLOSE_CALL else None
 
 
 def _unlike(images: Embeddings, held_out: Embeddings) -> Rows:

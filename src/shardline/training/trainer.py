@@ -122,6 +122,8 @@ class Trainer(Plan):
 
         def write(model: Model, folder: Path) -> dict[str, int]:
             parts = Parts(built, model.description, fitted.spread)
+            if integers := self.in_integers(parts):
+                (folder / models.INTEGERS_FILE).write_bytes(integers)
             return model_files.write(model, parts, converted, folder)
 
         summary, layout = self._summary(done, fitted), pooling.layout_of(built.backbone)
@@ -135,6 +137,10 @@ class Trainer(Plan):
             return self._solve_and_fine_tune(built, done)
         done.fit = self._fit_to_labels(built)
         return built
+
+    def in_integers(self, parts: Parts) -> bytes | None:
+        """Its backbone for LiteRT, if it is of a kind that bears them."""
+        return None
 
     def _in_float32(self, trained: Network, weights: Path | None) -> Network:
         built = self.build(weights, "float32")

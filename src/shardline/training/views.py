@@ -3,6 +3,7 @@
 import hashlib
 import itertools
 from collections.abc import Iterable, Iterator
+from tempfile import gettempdir
 from typing import Any
 
 import cv2
@@ -67,7 +68,7 @@ def write(
 ) -> tuple[Shard, list[str]]:
     """Their shard, which goes with the training's checkpoints, and their ids in its order."""
     folder, ids = f"checkpoints/{key}/model", []
-    with storage.staging(storage.join(root, folder)) as scratch:
+    with storage.staging(storage.join(root, folder) if writes else gettempdir()) as scratch:
         with open(staged := scratch / "views.tfrecord", "wb") as file:
             for record in views:
                 file.write(tfrecord.frame(tfrecord.serialize(record)))
