@@ -121,7 +121,7 @@ class StudentTrainer(Trainer):
         shard, ids_of_views = self._views(sources)
         ids = [id for source in sources for id in source.images.values("id")] + ids_of_views
         extra = [shard, *(part for source in sources[1:] for part in source.dataset.shards())]
-        if self.devices.kind == "cpu":  # The teacher would take eight times as long as the student.
+        if self.devices.kind == "cpu":  # At each step, the teacher would take most of the time.
             said = [source.said(teacher) for source in sources]
             said += map(teacher.from_features, eyes.features_in(shard))
             inputs, stored = self.image_inputs(ids, extra), np.concatenate(said)
