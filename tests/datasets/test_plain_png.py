@@ -28,7 +28,8 @@ def test_a_comment_in_the_file_changes_nothing(height, width, kind, seed):
     assert np.array_equal(plain_files.png_pixels(plain, UNSHRUNK), pixels)
     assert plain_files.png_pixels(commented, UNSHRUNK) is None
     short, long = (decoding.prepare(file, PREPROCESSING) for file in (plain, commented))
-    assert short._replace(encoded=b"") == long._replace(encoded=b"")
+    assert short._replace(encoded=b"", pixels=None) == long._replace(encoded=b"", pixels=None)
+    assert short.phash == long.phash
     assert np.array_equal(*(tf.io.decode_image(way.encoded) for way in (short, long)))
 
 
