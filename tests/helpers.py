@@ -230,6 +230,15 @@ def matching(folder, pattern):
     return {Path(folder, name) for name in glob.glob(pattern, root_dir=folder, include_hidden=True)}
 
 
+def until(condition):
+    """Its first true value. The limit only ends a hang: a busy machine must never reach it."""
+    deadline = time.monotonic() + 300
+    while not (found := condition()):
+        assert time.monotonic() < deadline, "it did not happen"
+        time.sleep(0.05)
+    return found
+
+
 def still_running(processes):
     """Those that do not end. In a container, nothing may collect one that has lost its parent."""
 

@@ -2,14 +2,13 @@
 
 import itertools
 import json
-import time
 
 from shardline.datasets import splits
 from shardline.datasets.decisions import Decisions
 from shardline.serving import capture
 from shardline.table.examples import content_id
 from tests import helpers
-from tests.helpers import COLOURS, picture, put
+from tests.helpers import COLOURS, picture, put, until
 from tests.serving.server import serving
 
 STRANGE = (250, 250, 0)
@@ -23,14 +22,6 @@ def reds(are_sampled):
 
 def ask(client, data):
     return client.post("/predict", content=data).json()["predictions"][0]
-
-
-def until(condition):
-    for _ in range(600):
-        if found := condition():
-            return found
-        time.sleep(0.05)
-    raise TimeoutError
 
 
 def test_it_keeps_the_doubtful_and_a_sample_and_takes_true_labels(source, root):

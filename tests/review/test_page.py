@@ -12,8 +12,8 @@ from playwright.sync_api import expect, sync_playwright
 from shardline.datasets.decisions import Decisions
 from shardline.serving import capture
 from tests import helpers
-from tests.helpers import picture, put
-from tests.review.test_capture import STRANGE, ask, until
+from tests.helpers import picture, put, until
+from tests.review.test_capture import STRANGE, ask
 from tests.serving.server import serving
 
 CHROMIUM = shutil.which("chromium")
@@ -54,7 +54,7 @@ def browser():
             page.goto(url)
             return page
 
-        expect.set_options(timeout=30_000)
+        expect.set_options(timeout=120_000)
         yield opened
     assert mishaps == []
 

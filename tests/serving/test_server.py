@@ -6,7 +6,6 @@ import json
 import signal
 import socket
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -17,7 +16,7 @@ from shardline.registry import champion, models
 from shardline.steps import exporting, promoting
 from tests import helpers
 from tests.fakes.server import Reply, Server
-from tests.helpers import COLOURS, picture
+from tests.helpers import COLOURS, picture, until
 from tests.serving.server import PREDICT, instance, serving
 
 RED = picture(0, COLOURS["red"])
@@ -32,13 +31,6 @@ def client(promoted):
 def counted(client, name, **labels):
     families = text_string_to_metric_families(client.get("/metrics").text)
     return sum(s.value for f in families for s in f.samples if (s.name, s.labels) == (name, labels))
-
-
-def until(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
 
 
 @pytest.mark.slow

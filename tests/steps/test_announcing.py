@@ -15,8 +15,7 @@ import shardline
 from shardline.steps import announcing, component_api
 from tests import helpers
 from tests.fakes.server import Reply, Server
-from tests.helpers import CLOUD, QUICK, cli, cli_json, flags, put
-from tests.review.test_capture import until
+from tests.helpers import CLOUD, QUICK, cli, cli_json, flags, put, until
 
 SECRET = "T000-B000-XXSECRETXX"
 MLFLOW = Path(__file__).parents[2] / "build/mlflow/bin/mlflow"
@@ -101,7 +100,8 @@ def test_mlflow_gets_the_metrics_the_report_and_a_model_that_loads(source, root,
     ) as server:
         try:
             ended = helpers.run(source, root, QUICK | {"tracking.mlflow": url})
-            until(lambda: socket.socket().connect_ex(("127.0.0.1", port)) == 0)
+            until(lambda: server.poll() or socket.socket().connect_ex(("127.0.0.1", port)) == 0)
+            assert server.poll() is None, "MLflow's server has stopped"
             for _ in range(2):
                 announcing.announce(str(root), ended["id"])
             with httpx.Client(base_url=f"{url}/api/2.0/mlflow", trust_env=False) as client:
