@@ -9,19 +9,19 @@ from typing import Any
 
 from shardline.base import machine
 from shardline.pipelines.request import Request
-from shardline.pipelines.standby import Standby
+from shardline.pipelines.step_process import StepProcess
 from shardline.records.runs import RunSummary
 from shardline.registry import endings
 
 
 def run(request: Request, scratch: Path) -> RunSummary:
-    """Each step in a process of its own."""
-    with Standby(request.root, request.run_id) as standby:
-        with machine.importing():  # Meanwhile the scan's process makes its own imports.
+    """The steps run in another process, so that this one can say if they are killed."""
+    with StepProcess(request.root, request.run_id) as process:
+        with machine.importing():  # Meanwhile the steps' process makes its own imports.
             from kfp.local import SubprocessRunner, subprocess_task_handler
 
         own = subprocess_task_handler.run_local_subprocess
-        subprocess_task_handler.run_local_subprocess = standby.run
+        subprocess_task_handler.run_local_subprocess = process.run
         try:
             with contextlib.redirect_stdout(io.StringIO()):  # KFP rules a line after each task.
                 return run_with(SubprocessRunner(use_venv=False), request, scratch)

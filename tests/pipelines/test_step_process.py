@@ -8,22 +8,22 @@ from importlib import metadata
 import psutil
 import pytest
 
-from shardline.pipelines.standby import Standby
+from shardline.pipelines.step_process import StepProcess
 from shardline.registry import endings, journal
 from tests import helpers
 
 
 def test_it_ends_with_a_pipeline_that_stops_early(root):
     others = set(psutil.Process().children())
-    with Standby(str(root), "a-run"):
+    with StepProcess(str(root), "a-run"):
         (waiting,) = set(psutil.Process().children()) - others
     assert not waiting.is_running()
 
 
 def test_it_ends_quietly_with_a_killed_command(root):
     script = f"""
-from shardline.pipelines.standby import Standby
-with Standby({str(root)!r}, "a-run"):
+from shardline.pipelines.step_process import StepProcess
+with StepProcess({str(root)!r}, "a-run"):
     print(flush=True)
     input()
 """
@@ -55,7 +55,7 @@ def test_kfp_s_runner_still_calls_the_one_function_that_is_replaced(tmp_path, mo
     from shardline import components
 
     own = inspect.signature(subprocess_task_handler.run_local_subprocess)
-    assert list(own.parameters) == list(inspect.signature(Standby.run).parameters)[1:]
+    assert list(own.parameters) == list(inspect.signature(StepProcess.run).parameters)[1:]
     calls = []
 
     def refuse(full_command, env_vars):

@@ -1,0 +1,125 @@
+"""The process that executes a local pipeline's components, so that they share their imports.
+
+For each it does what the component's shell command would: it gives KFP's executor the component's
+text and arguments.
+"""
+
+import contextlib
+import importlib
+import logging
+import os
+import subprocess
+import sys
+import tempfile
+from multiprocessing.connection import Connection, Pipe
+from pathlib import Path
+
+from shardline.base import machine
+
+_MODULES = {
+    "scan": "scanning",
+    "shard": "sharding",
+    "train": "training",
+    "evaluate": "evaluating",
+    "promote": "promoting",
+}
+"""Of each step, in `shardline.steps`."""
+_NEVER_SHARED = {"tensorflow", "apache_beam"}
+"""They keep their devices, memory and threads, so a step that loads one ends its process."""
+
+
+class StepProcess(contextlib.AbstractContextManager["StepProcess"]):
+    """It starts at once, and imports while it waits."""
+
+    def __init__(self, root: str, run_id: str) -> None:
+        self._root, self._run_id = root, run_id
+        self._start()
+
+    def _start(self) -> None:
+        self._connection, theirs = Pipe()
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-m", __name__, str(theirs.fileno()), self._root, self._run_id],
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                env=os.environ | {"_KFP_RUNTIME": "true"},
+            )
+        self._is_busy = False
+
+    def run(self, full_command: list[str], env_vars: object = None) -> int:
+        """Stands in for KFP's `run_local_subprocess`, and returns the exit status."""
+        _shell, _flags, _script, *text_and_arguments = full_command
+        assert not env_vars
+        if self._process.returncode == 0:
+            self._start()
+        self._is_busy = True
+        try:
+            self._connection.send(text_and_arguments)
+            self._connection.recv()
+        except (EOFError, ConnectionError):
+            return self._process.wait()
+        self._is_busy = False
+        return 0
+
+    def __exit__(self, *_: object) -> None:
+        self._connection.close()
+        if not self._is_busy:  # An interrupted step is left to save its work.
+            self._process.kill()
+            self._process.wait()
+
+
+def _serve(command: Connection, root: str, run_id: str) -> None:
+    for step in _MODULES:
+        if not command.poll():
+            with contextlib.suppress(Exception):  # It is no failure until the run needs this step.
+                _import(step)
+    while True:
+        try:
+            text, *arguments = command.recv()
+        except (EOFError, ConnectionError):  # The command has ended.
+            return
+        try:
+            _import(step := arguments[-1])
+        except Exception as error:
+            _record_that_it_cannot_start(step, root, run_id, error)
+            raise
+        _execute(text, arguments)
+        if not _NEVER_SHARED.isdisjoint(sys.modules):
+            return
+        command.send("done")
+
+
+def _import(step: str) -> None:
+    with machine.importing():
+        for module in ("component_api", _MODULES[step]):
+            importlib.import_module(f"shardline.steps.{module}")
+        importlib.import_module("kfp.dsl.executor_main")
+
+
+def _execute(text: str, arguments: list[str]) -> None:
+    from kfp.dsl import constants, executor_main
+
+    with tempfile.TemporaryDirectory(prefix="shardline-") as scratch:
+        (file := Path(scratch, "ephemeral_component.py")).write_text(text)
+        sys.argv[1:] = [
+            "--component_module_path",
+            str(file),
+            *arguments,
+            constants.DISABLE_ARTIFACT_PREVIEWS_FLAG,
+        ]
+        logging.disable(logging.INFO)  # The executor would print pages of JSON.
+        executor_main.executor_main()
+        sys.path.remove(scratch)  # Where the executor has put it.
+
+
+def _record_that_it_cannot_start(step: str, root: str, run_id: str, error: Exception) -> None:
+    from shardline.records.base import Failure
+    from shardline.registry import endings
+
+    message = f"The {step} step could not start: {Failure.from_error(error).message}"
+    endings.record_failure(root, run_id, message)
+
+
+if __name__ == "__main__":
+    os.set_inheritable(descriptor := int(sys.argv[1]), False)
+    _serve(Connection(descriptor), *sys.argv[2:])
