@@ -6,14 +6,14 @@ import numpy as np
 import pytest
 
 from shardline.base.errors import set_flags
-from shardline.evaluation import weaknesses
+from shardline.evaluation import next_steps
 from shardline.records.evaluations import AuditSummary, ClassScore, CurvePoint, Metrics
 from shardline.records.models import Epoch
 from shardline.records.thresholds import Review
 from shardline.tasks import statistics
 from shardline.tasks.statistics import proportion_interval
 
-COMMANDS = weaknesses.Commands("audit", lambda changed: f"run{set_flags(changed)}", "{}={}".format)
+COMMANDS = next_steps.Commands("audit", lambda changed: f"run{set_flags(changed)}", "{}={}".format)
 
 
 def advised(
@@ -50,7 +50,7 @@ def advised(
     audit = AuditSummary(
         images=200, likely_wrong=wrong, outlier_count=0, copy_count=0, learning_curve=curve
     )
-    steps = weaknesses.next_steps(Fields(card=card), dataset, metrics, audit, COMMANDS)
+    steps = next_steps.suggest(Fields(card=card), dataset, metrics, audit, COMMANDS)
     return [(step.advice.partition(":")[0], step.command) for step in steps]
 
 

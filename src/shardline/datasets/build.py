@@ -42,6 +42,8 @@ class Work:
     decoded: int = 0
     notes: list[str] = field(default_factory=list)
     shards: list[str] = field(default_factory=list)
+    sound: set[str] = field(default_factory=set)
+    """Those, and the shards that have passed their checksum."""
     dataflow: list[DataflowJob] = field(default_factory=list)
     unavailable: dict[str, str] = field(default_factory=dict)
     """By id, why each image that vanished or changed since the scan could not be read."""
@@ -114,7 +116,7 @@ def plan_round(
     classes = list(task.class_counts(labels.counts(images.usable_rows())))
     while True:
         class_numbers = _receipt_numbers(labels, task, classes)[images.rows]
-        inventory = Inventory(root, listing.examples, images, class_numbers)
+        inventory = Inventory(root, listing.examples, images, class_numbers, work.sound)
         inventory.add_stored(
             preprocessing, preferred, decoding.budget_in_bytes(settings.data.decode_memory_mb)
         )
@@ -191,6 +193,7 @@ def _run_job(listing: Listing, root: str, settings: Settings, planned: Round, wo
         for result in machine.in_threads(read_result, range(job.tasks), 8):
             work.decoded += result.decoded
             work.shards.append(result.shard)
+            work.sound.add(result.shard)
             work.unavailable |= result.unavailable
     finally:
         layout.clear(root, job.folder)

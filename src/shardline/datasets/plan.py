@@ -55,8 +55,12 @@ class Kept(NamedTuple):
 class Inventory:
     """Arrays are by image number. Where shards overlap, the first that is added wins."""
 
-    def __init__(self, root: str, examples: Examples, images: Images, class_numbers: Rows) -> None:
+    def __init__(
+        self, root: str, examples: Examples, images: Images, class_numbers: Rows, sound: set[str]
+    ) -> None:
+        """`sound` gains the shards that pass their checksum. Those in it are not read again."""
         self._root, self._images, self._class_numbers = root, images, class_numbers
+        self._sound = sound
         self._examples = examples.only("label", "split")
         self._is_claimed = images.is_conflicted.copy()
         self.whole: dict[Shard, Kept] = {}
@@ -80,8 +84,10 @@ class Inventory:
         paths = _committed(self._root, preprocessing, preferred)
         for path, receipt in zip(paths, machine.in_threads(self._read, paths, 2), strict=True):
             if receipt is not None:
-                self._add_verdicts(receipt, budget)
-                self._add_records(path, shards.held(receipt), path in preferred)
+                numbers = self._images.find(columnar.ids_of(receipt["id"]))
+                self._add_verdicts(receipt, numbers, budget)
+                held = numbers[receipt["size"].to_numpy() > 0]
+                self._add_records(path, shards.held(receipt), held, path in preferred)
 
     def _read(self, path: str) -> pa.Table | None:
         try:
@@ -89,11 +95,8 @@ class Inventory:
         except DamagedError:  # Its images are then decoded again.
             return None
 
-    def _numbers(self, receipt: pa.Table) -> Rows:
-        return self._images.find(columnar.ids_of(receipt["id"]))
-
-    def _add_verdicts(self, receipt: pa.Table, budget: int) -> None:
-        numbers, needed = self._numbers(receipt), receipt["needed_bytes"].to_numpy()
+    def _add_verdicts(self, receipt: pa.Table, numbers: Rows, budget: int) -> None:
+        needed = receipt["needed_bytes"].to_numpy()
         is_final = (needed == 0) | (needed > budget)
         problems = np.array(receipt["problem"].to_pylist(), object)
         # That an image once fitted the budget outweighs that it once did not.
@@ -108,14 +111,13 @@ class Inventory:
         for name, values in self.measures.items():
             values[numbers[is_good]] = receipt[name].to_numpy()[is_good]
 
-    def _add_records(self, path: str, held: pa.Table, is_preferred: bool) -> None:
-        numbers = self._numbers(held)
+    def _add_records(self, path: str, held: pa.Table, numbers: Rows, is_preferred: bool) -> None:
         is_new = (numbers >= 0) & (self.copy_from[numbers] == 0)
         is_exact = self._is_exact(held, numbers)
         if not is_exact and not is_new.any():
             return
         shard = shards.describe(path, held)
-        is_damaged = bool(shards.damage(self._root, shard))
+        is_damaged = bool(shards.damage(self._root, shard, by_size_only=path in self._sound))
         if is_exact and (is_preferred or not is_damaged):
             self._is_claimed[numbers] = True
             if is_damaged:
@@ -125,6 +127,7 @@ class Inventory:
                     columnar.narrow(numbers), int(held["pixels"].to_numpy().sum())
                 )
         if not is_damaged:
+            self._sound.add(path)
             self.copy_from[numbers[is_new]] = len(self.shard_paths)
             self.offsets[numbers[is_new]] = held["offset"].to_numpy()[is_new]
             self.sizes[numbers[is_new]] = held["size"].to_numpy()[is_new]

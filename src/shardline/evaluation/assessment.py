@@ -15,6 +15,7 @@ from shardline.base import progress
 from shardline.datasets import checks, stored_images
 from shardline.datasets.dataset import Dataset
 from shardline.evaluation import embeddings
+from shardline.evaluation.embeddings import Embeddings
 from shardline.imaging import decoding
 from shardline.records.datasets import Preprocessing
 from shardline.records.evaluations import Metrics, Score, Verdict
@@ -30,7 +31,7 @@ from shardline.records.thresholds import (
 from shardline.registry.journal import Run
 from shardline.registry.models import Model
 from shardline.serving import runtimes
-from shardline.serving.runtimes import Output
+from shardline.serving.runtimes import Output, Runtime
 from shardline.settings import Data, Settings
 from shardline.table.examples import Example, Examples
 from shardline.tasks import recall, statistics
@@ -48,6 +49,7 @@ class ImageSet:
     def __init__(self, dataset: Dataset, settings: Settings, table: Examples | None = None) -> None:
         self.dataset, self.settings = dataset, settings
         self.table = dataset.images("test") if table is None else table
+        self._features: Embeddings | None = None
 
     @cached_property
     def examples(self) -> dict[str, Example]:
@@ -62,6 +64,18 @@ class ImageSet:
         budget_bytes = decoding.budget_in_bytes(self.settings.data.decode_memory_mb)
         files = stored_images.for_model(self.dataset, wanted, preprocessing, budget_bytes)
         return ((self.examples[id], encoded) for id, encoded in files)
+
+    def features(
+        self, model: Model, runtime: Runtime, ids: Collection[str], bar: progress.Bar
+    ) -> Embeddings:
+        """Of at least these images. The last are kept for the next model with that backbone."""
+        last = self._features
+        if last and last.key == model.card.features and len(last.images.with_ids(ids)) == len(ids):
+            bar.advance(len(ids))
+            return last
+        wanted = self.table.with_ids(ids)
+        self._features = embeddings.exact(model, runtime, self.dataset, wanted, bar, self.settings)
+        return self._features
 
 
 class Slice(NamedTuple):
@@ -121,11 +135,9 @@ def answers_on(
     with progress.Bar(title, len(ids)) as bar:
         outputs: Iterable[tuple[Example, Output]]
         if model.card.features:
-            wanted = test_set.table.with_ids(ids)
-            known = embeddings.exact(
-                model, runtime, test_set.dataset, wanted, bar, test_set.settings
-            )
-            outputs = zip(known.images, runtime.from_features(known.vectors), strict=True)
+            known, wanted = test_set.features(model, runtime, ids, bar), set(ids)
+            every = zip(known.images, runtime.from_features(known.vectors), strict=True)
+            outputs = ((image, output) for image, output in every if image.id in wanted)
         else:
             outputs = bar.track(runtime.classify(test_set.images(model.preprocessing, ids)))
         answers = model.task.answers(noting(outputs), model.classes)

@@ -36,6 +36,7 @@ _CLASS_SLOPE_PENALTY, _OFFSET_PENALTY = 50.0, 0.1
 _SAMPLE_CELLS, _SAMPLE_IMAGES = 1_000_000, (2_000, 20_000)
 _CURVE_SHARES = (8, 4, 2)
 _FEWEST_FOR_A_POINT = 25
+_MOST_IN_FLOAT32 = 20_000
 
 Scores = npt.NDArray[np.float64]
 
@@ -88,10 +89,15 @@ class Probe:
                 inputs = self._inputs(some)
                 squares[fold] += inputs.T @ inputs
                 products[fold] += inputs.T @ self.marks(some).astype(np.float32)
-        penalised = squares.sum(0, float) + np.diag([*[_PENALTY * width] * width, 1])
+        # Float32 takes half the time, and suffices while the penalty is not tiny beside the sums.
+        precision = np.float32 if len(rows) <= _MOST_IN_FLOAT32 else np.float64
+        penalties = np.array([*[_PENALTY * width] * width, 1], precision)
+        penalised = squares.sum(0, precision) + np.diag(penalties)
         for own_squares, own_products in zip(squares, products, strict=True):
-            factor = linalg.cho_factor(penalised - own_squares, check_finite=False)
-            yield linalg.cho_solve(factor, products.sum(0) - own_products).astype(np.float32)
+            others = (penalised - own_squares).T  # It is symmetric, and LAPACK would copy it.
+            factor = linalg.cho_factor(others, overwrite_a=True, check_finite=False)
+            weights = linalg.cho_solve(factor, products.sum(0) - own_products, check_finite=False)
+            yield weights.astype(np.float32)
 
     def _scores(self, rows: Rows) -> Vectors:
         scores = np.empty((len(rows), self._classes), np.float32)

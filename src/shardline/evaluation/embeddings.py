@@ -122,7 +122,7 @@ def _summaries(model: Model, dataset: Dataset, images: Examples) -> FeatureTable
     table = FeatureTable(images.digests("id"))
     for key in dict.fromkeys(_keys_of_any_precision(model)):
         if not table.is_known.all():
-            table.take_in(_store(model, dataset, key).summaries())
+            table.take_in(_store(model, dataset, key).summaries(table.ids))
     return table
 
 

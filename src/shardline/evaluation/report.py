@@ -114,22 +114,42 @@ def line_chart(
     )
 
 
-def write(run: Run, result: EvaluateResult, ours: Assessment, champion: Comparison | None) -> None:
-    """The two files that the result names."""
+def write(
+    run: Run,
+    result: EvaluateResult,
+    ours: Assessment,
+    champion: Comparison | None,
+    drawn: Mapping[str, str],
+) -> None:
+    """The two files that the result names. `drawn` is from `drawn_mistakes`."""
     storage.write(storage.join(run.root, result.predictions), _predictions(ours, champion))
-    storage.write(storage.join(run.root, result.report), _page(run, result, ours, champion))
+    storage.write(storage.join(run.root, result.report), _page(run, result, ours, champion, drawn))
 
 
-def _page(run: Run, result: EvaluateResult, ours: Assessment, champion: Comparison | None) -> bytes:
+def drawn_mistakes(ours: Assessment) -> dict[str, str]:
+    """By id, thumbnails with heat maps of those that the page shows."""
+    return _with_heat_maps(ours, {answer.image.id for answer in _mistakes(ours)})
+
+
+def _mistakes(ours: Assessment) -> list[Answer]:
+    return _most_confident([a for a in ours.answers.by_id.values() if not a.correct])
+
+
+def _most_confident(answers: list[Answer]) -> list[Answer]:
+    return sorted(answers, key=lambda answer: -answer.confidence)[:_THUMBNAILS]
+
+
+def _page(
+    run: Run,
+    result: EvaluateResult,
+    ours: Assessment,
+    champion: Comparison | None,
+    drawn: Mapping[str, str],
+) -> bytes:
     """It is self-contained, and opens with the verdict."""
-
-    def most_confident(chosen: list[Answer]) -> list[Answer]:
-        return sorted(chosen, key=lambda answer: -answer.confidence)[:_THUMBNAILS]
-
     model, test_set = ours.model, ours.test_set
-    mistakes = most_confident([a for a in ours.answers.by_id.values() if not a.correct])
-    regressions = most_confident(champion.regressions) if champion else []
-    shown = {answer.image.id for answer in mistakes + regressions}
+    regressions = _most_confident(champion.regressions) if champion else []
+    undrawn = {answer.image.id for answer in regressions} - drawn.keys()
     classes = list(result.per_class.items())
     if len(classes) > _CLASSES:
         classes = sorted(classes, key=lambda row: (not row[1].count, row[1].score))[:_CLASSES]
@@ -147,10 +167,10 @@ def _page(run: Run, result: EvaluateResult, ours: Assessment, champion: Comparis
             column: sorted(values.items(), key=lambda item: item[1].interval[1])[:_SLICES]
             for column, values in result.slices.items()
         },
-        mistakes=mistakes,
+        mistakes=_mistakes(ours),
         regressions=regressions,
         regression_count=len(champion.regressions) if champion else 0,
-        thumbnails=_with_heat_maps(ours, shown),
+        thumbnails={**drawn, **_with_heat_maps(ours, undrawn)},
         curves=_training_charts(model),
         reliability=_reliability_chart(result),
         coverage=_coverage_chart(ours),

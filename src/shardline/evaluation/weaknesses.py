@@ -1,25 +1,11 @@
-"""Where a model fails, in a few words, and at most four things worth doing about it."""
-
-import statistics
-from collections.abc import Callable
-from dataclasses import dataclass
+"""Where a model fails, in a few words."""
 
 from shardline.base.errors import first_few
-from shardline.datasets.dataset import Dataset
-from shardline.records.evaluations import AuditSummary, Metrics, NextStep
-from shardline.records.thresholds import Review, WatchScore
-from shardline.registry.models import Model
-from shardline.tasks.statistics import review_aimed_at
+from shardline.records.evaluations import Metrics
+from shardline.records.thresholds import WatchScore
 
 _CLASSES = 3
 _SAYS_SOMETHING = 3
-
-_ROUND_TARGETS = (0.99, 0.98, 0.95, 0.93, 0.9, 0.85, 0.8)
-_WORTH_HAVING = 0.01
-_SCARCE = 0.75
-_OVERFITTED = 0.05
-_GOOD_ENOUGH = 0.98
-_NEXT_LARGER = {"dinov2_small": "dinov2_base", "dinov2_base": None}
 
 
 def lines(metrics: Metrics) -> dict[str, str]:
@@ -110,113 +96,4 @@ def _recall(watch: WatchScore) -> str:
     return (
         f"{text}, but review.recall={watch.recall:g} is not promised: that takes "
         f"{watch.held_out_needed:,} held-out examples, and there are {watch.held_out:,}"
-    )
-
-
-@dataclass(frozen=True)
-class Commands:
-    """For this root, and with the user's settings."""
-
-    audit: str
-    run_with: Callable[[dict[str, object]], str]
-    """From the settings that are to change."""
-    trying: Callable[[str, str], str]
-    """From a setting's key, and its values with commas between them."""
-
-
-def next_steps(
-    model: Model, dataset: Dataset, metrics: Metrics, audit: AuditSummary | None, commands: Commands
-) -> list[NextStep]:
-    """The cheapest first."""
-    steps = [
-        _lower_target(model.card.review, commands),
-        _wrong_labels(audit, commands),
-        _weak_class(dataset, metrics, commands),
-    ]
-    if model.card.training.mode == "frozen":
-        steps.append(_by_curve(model, audit, commands))
-    elif model.card.training.mode != "taught":
-        steps.append(_by_history(model, commands))
-    return [step for step in steps if step]
-
-
-def _lower_target(review: Review, commands: Commands) -> NextStep | None:
-    """Where every answer needs review, the highest round target at which some would not."""
-    if review.least_confidence is not None:
-        return None
-    for target in _ROUND_TARGETS:
-        least = review_aimed_at(review, target).least_confidence
-        if target < review.precision and least is not None:
-            spared = max(point.answered for point in review.held_out if point.confidence >= least)
-            held_out = review.held_out[-1].answered
-            advice = (
-                f"Aim at a precision of {target:.0%}: its {held_out:,} held-out images show that "
-                f"much, and {spared / held_out:.0%} of them would need no review. It trains nothing"
-            )
-            command = commands.run_with({"review.precision": target})
-            return NextStep(advice=advice, command=command)
-    return None
-
-
-def _wrong_labels(audit: AuditSummary | None, commands: Commands) -> NextStep | None:
-    if not (audit and audit.likely_wrong):
-        return None
-    advice = f"Check the labels: {audit.likely_wrong:,} of {audit.images:,} may be wrong"
-    return NextStep(advice=advice, command=commands.audit)
-
-
-def _weak_class(dataset: Dataset, metrics: Metrics, commands: Commands) -> NextStep | None:
-    """One that is clearly below the whole, and is short of training images."""
-    counts = dict(zip(dataset.classes, dataset.manifest.class_counts["train"], strict=True))
-    usual = statistics.mean(counts.values())
-    bounds = (
-        (row.best_estimate.interval[1], name)
-        for name, row in metrics.per_class.items()
-        if row.best_estimate.count > 1 and counts.get(name, 0) <= _SCARCE * usual
-    )
-    at_best, name = min(bounds, default=(1.0, ""))
-    if at_best >= metrics.score:
-        return None
-    score = metrics.per_class[name].best_estimate.score
-    advice = (
-        f"Add images of {name!r}: it scores {score:.0%}, with {counts.get(name, 0):,} to learn "
-        f"from where classes have {usual:,.0f} on average"
-    )
-    return NextStep(advice=advice, command=commands.run_with({}))
-
-
-def _by_curve(model: Model, audit: AuditSummary | None, commands: Commands) -> NextStep | None:
-    if not (audit and audit.learning_curve):
-        return None
-    half, whole = audit.learning_curve[-2:]
-    gain = whole.score - half.score
-    evidence = f"the last doubling of the images gave {100 * gain:+.1f} points"
-    if gain > max(_WORTH_HAVING, whole.margin):
-        return NextStep(advice=f"More images would help: {evidence}", command=commands.run_with({}))
-    name = model.card.recipe.model
-    larger = _NEXT_LARGER.get(name, "dinov2_small")
-    if gain + whole.margin > 3 * _WORTH_HAVING or whole.score > _GOOD_ENOUGH or not larger:
-        return None
-    advice = f"More of the same images would help little: {evidence}. A stronger backbone may"
-    return NextStep(advice=advice, command=commands.trying("model.name", f"{name},{larger}"))
-
-
-def _by_history(model: Model, commands: Commands) -> NextStep | None:
-    """A network that learnt its own features has no cheap learning curve, but its epochs tell."""
-    training = model.card.training
-    kept = model.card.history["model"][training.best_epoch - 1]
-    if kept.validation_accuracy is None or kept.validation_accuracy > _GOOD_ENOUGH:
-        return None
-    evidence = (
-        f"it gets {kept.accuracy:.0%} of its training images right, and "
-        f"{kept.validation_accuracy:.0%} of the validation images"
-    )
-    if kept.accuracy - kept.validation_accuracy > _OVERFITTED:
-        return NextStep(advice=f"More images would help: {evidence}", command=commands.run_with({}))
-    if kept.accuracy > _GOOD_ENOUGH:
-        return None
-    epochs = model.card.recipe.epochs
-    advice = f"Longer training may help more than more images: {evidence}"
-    return NextStep(
-        advice=advice, command=commands.trying("train.epochs", f"{epochs},{3 * epochs}")
     )

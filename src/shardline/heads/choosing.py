@@ -44,14 +44,15 @@ def best(
     """`problem` has the summaries. The linear head on those stays, unless others beat it by more
     than luck would.
     """
-    plain, labels = linear.solve(problem, loss, earlier), problem.labels[problem.judged]
     if not (layout and problem.held_out) or len(problem.rows) < _FEWEST_IMAGES:
+        plain = linear.solve(problem, loss, earlier)
         return replace(plain, head=replace(plain.head, layout=layout))
-    fingerprints = problem.fingerprints()
+    fingerprints, labels = problem.fingerprints(), problem.labels[problem.judged]
     if earlier and (others := _kept(earlier, problem, fingerprints, details, loss)):
-        learnt = earlier.learnt
+        plain, learnt = linear.solve(problem, loss, earlier, keeps_penalty=True), earlier.learnt
     else:
-        others, learnt = _fitted(problem, layout, details, loss, seed), fingerprints
+        plain, learnt = linear.solve(problem, loss, earlier), fingerprints
+        others = _fitted(problem, layout, details, loss, seed)
     candidates = plain.memory.candidates | others
     memory = Memory(plain.memory.inverse_penalty, candidates, learnt, fingerprints[problem.judged])
 

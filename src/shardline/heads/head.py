@@ -69,8 +69,10 @@ class Head:
     def logits(self, vectors: Vectors) -> Vectors:
         """For a row of features per image."""
         logits = product(vectors[:, : len(self.kernel)], self.kernel) + self.bias
-        for network in self.networks:
-            logits += network.pooled(network.described(self._patches(vectors)))[1]
+        if self.networks:
+            patches = np.ascontiguousarray(self._patches(vectors))  # Or each would copy them.
+            for network in self.networks:
+                logits += network.pooled(network.described(patches))[1]
         return np.asarray(logits, np.float32)
 
     def _patches(self, vectors: Vectors) -> Vectors:

@@ -187,10 +187,13 @@ def problem_for(vectors: Vectors, rows: Rows, labels: Targets, lots: Rows, class
     return Problem(vectors, rows, labels, folds, classes, held_out if len(present) > 1 else [])
 
 
-def solve(problem: Problem, loss: Loss, earlier: Memory | None = None) -> Solved:
+def solve(
+    problem: Problem, loss: Loss, earlier: Memory | None = None, *, keeps_penalty: bool = False
+) -> Solved:
     """Tries penalties on the held-out folds, and then fits all that it can spare.
 
-    The loss is convex, so an `earlier` head is only a nearer place to start from.
+    The loss is convex, so an `earlier` head is only a nearer place to start from. With
+    `keeps_penalty`, no other than its penalty is tried.
     """
     vectors, rows, labels, folds, classes, held_out = problem
     solver, judged = Solver(problem, loss), problem.judged
@@ -217,8 +220,10 @@ def solve(problem: Problem, loss: Loss, earlier: Memory | None = None) -> Solved
 
     spared = held_out[0] if len(held_out) == 1 else NO_FOLD
     with threadpool_limits(1 if spared == NO_FOLD else None):  # Folds have a core each.
+        if held_out:
+            loss_at(best)
         # The held-out loss has one valley, so walk downhill.
-        for step in (1, -1) if held_out else ():
+        for step in (1, -1) if held_out and not keeps_penalty else ():
             while (
                 0 <= best + step < len(_INVERSE_PENALTIES)
                 and loss_at(best) > loss_at(best + step) + 1e-4

@@ -41,7 +41,7 @@ _PATHS = {
         rf"({MODEL_ID})/(?:{_MODEL_FILE}|{PRUNED}|{_STAGED_FILE})",
         rf"({_STAGED_FOLDER})/(?:{_MODEL_FILE})",
     ],
-    "backbones": [rf"({MODEL_ID}|{_STAGED_FOLDER})/backbone\.(?:tflite|keras)"],
+    "backbones": [rf"({MODEL_ID}|{_STAGED_FOLDER})/(?:backbone\.(?:tflite|keras)|8bit\.tflite)"],
     "datasets": [rf"({KEY})/(?:manifest\.json|index\.parquet|{PRUNED}|{_STAGED_FILE})"],
     "scans": [rf"({KEY})/(?:scan\.json|listing\.parquet|{_STAGED_FILE})"],
     "tensorboard": [rf"({KEY})/{_PHASE}/(?:events\.out\.tfevents\.shardline|{_STAGED_FILE})"],

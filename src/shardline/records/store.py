@@ -151,7 +151,9 @@ def encode_table(schema: pa.Schema, batches: Iterable[pa.Table]) -> bytes:
     """The bytes of a table's file."""
     sink = io.BytesIO()
     marked = schema.with_metadata({"format": str(FORMAT)})
-    with pq.ParquetWriter(sink, marked, compression="zstd") as writer:
+    # A dictionary of a vector's floats would be half as large again as they are, and slow to read.
+    repeats = not any(map(pa.types.is_fixed_size_list, schema.types))
+    with pq.ParquetWriter(sink, marked, compression="zstd", use_dictionary=repeats) as writer:
         for batch in batches:
             writer.write_table(batch)
         writer.add_key_value_metadata({"checksum": _BLANK_SEAL})
@@ -161,7 +163,11 @@ def encode_table(schema: pa.Schema, batches: Iterable[pa.Table]) -> bytes:
 
 
 def table_batches(
-    root: str, file: str, required: Iterable[str], data: bytes | None = None
+    root: str,
+    file: str,
+    required: Iterable[str],
+    data: bytes | None = None,
+    only: list[str] | None = None,
 ) -> Iterator[pa.RecordBatch]:
     """Raises DamagedError unless the table is whole and has the required columns."""
     data = read_bytes(root, file) if data is None else data
@@ -177,7 +183,7 @@ def table_batches(
             raise DamagedError(root, file, f"has no column {min(lost)!r}")
         stored = [pa.RecordBatch.from_pylist([], table.schema_arrow)]
         if table.metadata.num_rows:
-            stored = table.iter_batches(BATCH_ROWS, use_threads=False)
+            stored = table.iter_batches(BATCH_ROWS, columns=only, use_threads=False)
         for batch in stored:
             for name in lacking:
                 default = migrations.ADDED_COLUMNS[name]
@@ -190,6 +196,12 @@ def table_batches(
 def read_table(root: str, file: str, required: Iterable[str]) -> pa.Table:
     """A table that is small enough to hold as it is stored."""
     return pa.Table.from_batches(list(table_batches(root, file, required)))
+
+
+def read_column(root: str, file: str, name: str) -> pa.Array:
+    """`read_table`, without decoding the other columns."""
+    batches = table_batches(root, file, [name], only=[name])
+    return pa.concat_arrays([batch[name] for batch in batches])
 
 
 def write_table(root: str, file: str, table: pa.Table) -> None:

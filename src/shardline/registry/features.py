@@ -52,26 +52,31 @@ class FeatureStore:
         names = {file.name for file in own if file.name.endswith(".parquet")}
         return sorted(name for name in names if not self.layout or _details_of(name) in names)
 
-    def summaries(self) -> Parts:
-        """Of all the images that it has."""
-        return filter(None, machine.in_threads(self._read, self.files(), 2))
-
     def has(self, ids: Digests) -> Mask:
         """Which of these it has."""
-        return np.isin(ids, np.concatenate([ids[:0], *(held for held, _ in self.summaries())]))
+        return np.isin(ids, np.concatenate([ids[:0], *map(self._ids_in, self.files())]))
+
+    def summaries(self, wanted: Digests) -> Parts:
+        """The parts that hold any of these sorted ids."""
+        return filter(None, machine.in_threads(self._read, self._holding(wanted), 2))
 
     def whole(self, wanted: Digests) -> Parts:
-        """The parts that hold any of these sorted ids."""
+        """`summaries`, with their details."""
+        for file in self._holding(wanted):
+            if (part := self._read(file)) and not self.layout:
+                yield part
+            elif part and (details := self._read(_details_of(file))):
+                yield part[0], np.hstack([part[1], details[1]])
 
-        def read(file: str) -> tuple[Digests, Vectors] | None:
-            part = self._read(file)
-            if not (part and self.layout):
-                return part
-            is_wanted = (columnar.positions(wanted, part[0]) >= 0).any()
-            details = self._read(_details_of(file)) if is_wanted else None
-            return details and (part[0], np.hstack([part[1], details[1]]))
+    def _holding(self, wanted: Digests) -> Iterator[str]:
+        for file in self.files():
+            if (columnar.positions(wanted, self._ids_in(file)) >= 0).any():
+                yield file
 
-        return filter(None, map(read, self.files()))
+    def _ids_in(self, file: str) -> Digests:
+        with contextlib.suppress(DamagedError):
+            return columnar.digests(store.read_column(self.root, file, "id"))
+        return np.empty(0, "S16")
 
     def gathered(
         self,
@@ -94,7 +99,7 @@ class FeatureStore:
         def whole(rows: Rows) -> Vectors:
             return table_of(images.take(rows), self.whole)[0] if self.layout else vectors[rows]
 
-        vectors, embedded = table_of(images, lambda _: self.summaries())
+        vectors, embedded = table_of(images, self.summaries)
         return Features(self, images, vectors, whole, embedded)
 
     def _read(self, file: str) -> tuple[Digests, Vectors] | None:
@@ -180,7 +185,7 @@ def product(rows: Vectors, matrix: Vectors) -> Vectors:
 
 
 class FeatureTable:
-    """A row for each of some sorted ids. A temporary file holds them, so memory need not."""
+    """A row for each of some sorted ids. If they are many, a temporary file holds them."""
 
     def __init__(self, ids: Digests) -> None:
         self.ids, self.is_known = ids, np.zeros(len(ids), bool)
@@ -191,16 +196,18 @@ class FeatureTable:
         is_found = np.zeros(len(self.ids), bool)
         for ids, rows in parts:
             if len(self.ids) and not self.vectors.size:
-                self.vectors = _on_disk(len(self.ids), rows.shape[1])
+                self.vectors = _zeros(len(self.ids), rows.shape[1])
             places = columnar.positions(self.ids, ids)
-            if (places >= 0).any():
-                self.vectors[places[places >= 0]] = rows[places >= 0]
-                is_found[places[places >= 0]] = True
+            if (is_wanted := places >= 0).any():
+                self.vectors[places[is_wanted]] = rows if is_wanted.all() else rows[is_wanted]
+                is_found[places[is_wanted]] = True
         self.is_known |= is_found
         return is_found
 
 
-def _on_disk(rows: int, width: int) -> Vectors:
+def _zeros(rows: int, width: int) -> Vectors:
+    if 4 * rows * width <= _PART_BYTES:  # A part is in memory anyway.
+        return np.zeros((rows, width), np.float32)
     with tempfile.TemporaryFile(prefix="shardline-") as file, naming_if_full(tempfile.gettempdir):
         if hasattr(os, "posix_fallocate"):  # Or a full disk would kill the process without a word.
             os.posix_fallocate(file.fileno(), 0, 4 * rows * width)

@@ -23,6 +23,8 @@ from shardline.tasks.task import Probabilities, Task
 CARD = "model.json"
 BACKBONE_FILE, HEAD_FILE = "backbone.tflite", "head.tflite"
 KERAS_BACKBONE_FILE, HEAD_WEIGHTS_FILE = "backbone.keras", "head.npz"
+EIGHT_BITS_FILE = "8bit.tflite"
+"""The backbone as a head learnt from it, so that later nights need not round it again."""
 INTEGERS_FILE = "integers.tflite"
 """A small model's backbone once more, with integer activations too."""
 KERAS_FILE = "model.keras"

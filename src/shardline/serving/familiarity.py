@@ -25,14 +25,15 @@ class Spread(NamedTuple):
     @classmethod
     def fit(cls, vectors: Vectors) -> Self:
         """From at most `MOST_FITTED` of them, which are in random order."""
-        sample = np.asarray(vectors[:MOST_FITTED], np.float64)
-        centred = sample - sample.mean(0)
-        covariance = centred.T @ centred / len(sample)
+        from scipy.linalg import lapack  # Only training needs it, and the serving install lacks it.
+
+        sample = np.asarray(vectors[:MOST_FITTED], np.float32)
+        mean = sample.mean(0, np.float64).astype(np.float32)
+        centred = sample - mean
+        covariance = (centred.T @ centred).astype(np.float64) / len(sample)
         floor = _SHRINKAGE * np.diag(covariance).mean() + 1e-12
         root = np.linalg.cholesky(covariance + floor * np.eye(len(covariance)))
-        return cls(
-            *(np.array(a, np.float32) for a in (sample.mean(0), np.triu(np.linalg.inv(root).T)))
-        )
+        return cls(mean, np.ascontiguousarray(lapack.dtrtri(root.T)[0], np.float32))
 
     def distances(self, vectors: Vectors) -> npt.NDArray[np.float32]:
         """Mahalanobis's, for each row. Features past those that it was fitted to do not count."""
@@ -52,7 +53,7 @@ class Spread(NamedTuple):
 
 def limit(distances: npt.NDArray[np.float32]) -> float:
     """From images that were held out. A few have no tail, so a log-normal one stands in for it."""
-    from scipy import special  # Only training needs it, and the serving install lacks it.
+    from scipy import special  # As in `Spread.fit`.
 
     logarithms, count = np.log(np.maximum(distances, 1e-6)), len(distances)
     deviations = special.stdtrit(count - 1, 1 - FALSE_ALARMS) * (1 + 1 / count) ** 0.5

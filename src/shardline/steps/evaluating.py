@@ -2,6 +2,7 @@
 
 import dataclasses
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 
 from shardline import storage
 from shardline.base import spreadsheet
@@ -16,8 +17,8 @@ from shardline.evaluation import (
     copies,
     costs,
     embeddings,
+    next_steps,
     report,
-    weaknesses,
 )
 from shardline.evaluation import audit as audits
 from shardline.evaluation.assessment import Assessment, ImageSet
@@ -49,7 +50,9 @@ def evaluate(
     ours = assessment.assess(model, test_set, test_set.examples, run.settings.data)
     teacher = model.teacher()
     sizes = _side_by_side(teacher, ours) if teacher else None
-    audit = _audit(teacher or model, dataset)
+    with ThreadPoolExecutor(1) as beside:  # The audit leaves a core idle.
+        drawn = beside.submit(report.drawn_mistakes, ours)
+        audit = _audit(teacher or model, dataset)
     comparisons = contest.compare(ours, audit.originals() if audit else {})
     found, commands = audit.summary() if audit else None, commands_for(run, model, dataset)
     result = ours.result(run, contest.verdict(ours, comparisons)).replace(
@@ -57,9 +60,9 @@ def evaluate(
         other_comparisons=[compared.summary() for compared in comparisons[1:]],
         teacher_and_student=sizes,
         audit=found,
-        next_steps=weaknesses.next_steps(model, dataset, ours.metrics, found, commands),
+        next_steps=next_steps.suggest(model, dataset, ours.metrics, found, commands),
     )
-    report.write(run, result, ours, next(iter(comparisons), None))
+    report.write(run, result, ours, next(iter(comparisons), None), drawn.result())
     return result
 
 
@@ -103,7 +106,7 @@ def _audit(model: Model, dataset: Dataset) -> audits.Audit | None:
     return audits.examine(known, model.card.training.mode == "frozen", model)
 
 
-def commands_for(run: Run, model: Model, dataset: Dataset) -> weaknesses.Commands:
+def commands_for(run: Run, model: Model, dataset: Dataset) -> next_steps.Commands:
     """With the settings that made this model and this dataset."""
     root = run.root
     trained_with = dict(parsing.flatten(parsing.from_stored(model.card.settings).changed()))
@@ -120,7 +123,7 @@ def commands_for(run: Run, model: Model, dataset: Dataset) -> weaknesses.Command
         kept = {k: v for k, v in trained_with.items() if not k.startswith(("data.", *unwanted))}
         return advice.command("compare", "", root, kept, "--try", f"{key}={values}")
 
-    return weaknesses.Commands(
+    return next_steps.Commands(
         advice.command("audit", "", root, {}, *chosen),
         lambda changed: advice.command("run", dataset.manifest.source, root, given | changed),
         trying,
@@ -152,7 +155,7 @@ def evaluate_source(run: Run, model_id: str | None = None) -> EvaluateResult:
             findings=run.file("findings.csv"),
             next_steps=_if_it_has_fallen(run, ours),
         )
-        report.write(run, result, ours, None)
+        report.write(run, result, ours, None, report.drawn_mistakes(ours))
     return result
 
 

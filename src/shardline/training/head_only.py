@@ -6,7 +6,7 @@ TensorFlow is imported only to convert a backbone that the root does not have ye
 from collections.abc import Callable
 from functools import cache, partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -30,8 +30,10 @@ _FEWEST_FOR_EIGHT_BITS = 200
 class _Backbone(NamedTuple):
     for_litert: Callable[[], bytes]
     layout: FeatureLayout | None
-    store: Callable[[Model], dict[str, int]]
-    """Unless the root has it. Returns its checksums."""
+    twin: Model | None = None
+    """A model that has it, if the root has one."""
+    network: Any = None
+    """Otherwise, it in Keras."""
 
 
 def train(plan: Plan) -> Trained | None:
@@ -44,8 +46,13 @@ def train(plan: Plan) -> Trained | None:
     def loaded() -> Extractor:
         return Extractor(backbone.for_litert(), plan.framing, backbone.layout)
 
+    def in_eight_bits() -> Extractor:
+        if backbone.twin and (file := backbone.twin.find(models.EIGHT_BITS_FILE)):
+            return Extractor(storage.read(file), plan.framing, backbone.layout)
+        return loaded().in_eight_bits()
+
     def add(new: Examples) -> None:
-        extractor = loaded().in_eight_bits() if store is rounded else loaded()
+        extractor = in_eight_bits() if store is rounded else loaded()
         feature_job.add(extractor, store, plan.dataset, new, plan.settings)
 
     exact, rounded = (
@@ -63,7 +70,14 @@ def train(plan: Plan) -> Trained | None:
     def write(model: Model, folder: Path) -> dict[str, int]:
         (folder / models.SPREAD_FILE).write_bytes(fitted.spread.encode())
         (folder / models.HEAD_WEIGHTS_FILE).write_bytes(solved.head.encode())
-        return backbone.store(model)
+        if backbone.twin:
+            return backbone.twin.card.backbone_crc32c
+        from shardline.training import model_files
+
+        graphs = {models.BACKBONE_FILE: backbone.for_litert()}
+        if store is rounded:
+            graphs[models.EIGHT_BITS_FILE] = in_eight_bits().content
+        return model_files.store_backbone(model, backbone.network, graphs)
 
     summary = Training(
         batch_size=plan.recipe.batch_size,
@@ -86,21 +100,19 @@ def _stored(plan: Plan, key: str) -> _Backbone | None:
     twin = models.with_backbone(plan.dataset.root, key)
     if not (twin and (file := twin.find(models.BACKBONE_FILE))):
         return None
-    checksums = twin.card.backbone_crc32c
-    return _Backbone(partial(storage.read, file), twin.card.layout, lambda _: checksums)
+    return _Backbone(partial(storage.read, file), twin.card.layout, twin)
 
 
 def _converted(plan: Plan) -> _Backbone | None:
     with machine.importing_tensorflow():
-        from shardline.training import converting, model_files, networks, pooling
+        from shardline.training import converting, networks, pooling
 
     network = networks.pretrained_backbone(plan.dataset.root, plan.network_settings, plan.framing)
     try:
         content = converting.backbone_to_litert(network)
     except converting.Unconvertible:
         return None
-    store = partial(model_files.store_backbone, network=network, for_litert=content)
-    return _Backbone(lambda: content, pooling.layout_of(network), store)
+    return _Backbone(lambda: content, pooling.layout_of(network), network=network)
 
 
 def _kept(images: Examples, *stores: FeatureStore) -> FeatureStore | None:

@@ -67,17 +67,18 @@ def write(model: Model, trained: Parts, converted: bytes | None, folder: Path) -
         _trace_saved_model(trained, folder / models.SAVED_MODEL)
     if twin:
         return twin.card.backbone_crc32c
-    return store_backbone(model, trained.network.backbone, converted)
+    graphs = {models.BACKBONE_FILE: converted} if converted else {}
+    return store_backbone(model, trained.network.backbone, graphs)
 
 
-def store_backbone(model: Model, network: Any, for_litert: bytes | None) -> dict[str, int]:
+def store_backbone(model: Model, network: Any, graphs: dict[str, bytes]) -> dict[str, int]:
     """Its folder is named for the first model that has it, so that two jobs never share one."""
     folder = f"backbones/{model.id}"
     with storage.staging(storage.join(model.root, "backbones")) as scratch:
         if network:
             network.save(scratch / models.KERAS_BACKBONE_FILE)
-        if for_litert:
-            (scratch / models.BACKBONE_FILE).write_bytes(for_litert)
+        for name, content in graphs.items():
+            (scratch / name).write_bytes(content)
         checksums = storage.checksums(str(scratch))
         storage.publish(scratch, storage.join(model.root, folder))
     return {f"{folder}/{name}": checksum for name, checksum in checksums.items()}
