@@ -63,6 +63,13 @@ def test_a_running_job_keeps_the_shards_that_it_may_be_reusing(nights, root):
     assert result.removed["scans"] == []
 
 
+def test_a_step_after_sharding_keeps_the_files_of_its_job(root):
+    helpers.start(root, "evaluate")
+    task = helpers.put(root / "work/0123456789abcdef/0.json", b"[]")
+    prune(str(root), Retention(days=0))
+    assert task.exists()
+
+
 def test_retention_can_prune_after_each_run(nights, root):
     settings = {
         **LINEAR,

@@ -84,11 +84,12 @@ def _add_run(found: Needed, run: StoredRun, is_running: bool) -> None:
 
     # Until a step has ended, nothing says which units it is using.
     found.running.append(run.id)
+    found.areas.add("work")
     command = run.request.command
     if command != "run" or not shard:  # A step alone may have been given any dataset.
         found.areas |= {"datasets", "shards", "unpacked"}
     if command in ("run", "shard") and not shard:
-        found.areas |= {"work", "scans"}
+        found.areas.add("scans")
     if command in ("run", "train") and not training:
         found.areas |= {"checkpoints", "tensorboard", "features", "models", "backbones"}
     if command in ("evaluate", "audit", "drift"):
