@@ -94,7 +94,7 @@ def test_the_student_is_promoted_and_both_models_are_measured(first):
     assert (why.label, why.heat.max()) == ("red", 1)
     assert models.load(str(first.root)).card.review.held_out
     assert not maintaining.verify(str(first.root)).damaged
-    assert not helpers.matching(first.root, "checkpoints/**/*.tfrecord"), "its views are gone"
+    assert not helpers.matching(first.root, "**/views.tfrecord"), "its views are gone"
 
 
 def test_every_unlabelled_file_is_accounted_for_and_no_copy_of_a_test_image_is_used(first):

@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from shardline.datasets import shards
 from shardline.imaging import framing
 from shardline.recipes import recipe as recipes
 from shardline.records.models import Framing, Hardware
@@ -27,11 +28,26 @@ def test_views_keep_the_size_and_grey_stays_grey(height, width, bands):
         assert bands or not np.ptp(pixels, axis=2).any()
 
 
+@pytest.mark.parametrize("shape", [(3, 70_000, 3), (70_000, 3, 3)])
+def test_a_strip_that_is_too_long_to_warp_or_for_jpeg_has_views(shape):
+    (record,) = views.records([("ab" * 16, helpers.encode(_noise(*shape), "PNG"))], 1, "key")
+    assert framing.decode(record.encoded).shape == (record.height, record.width, 3)
+
+
 def test_every_host_makes_the_same_views_and_another_training_others():
     stored = [(digit * 32, helpers.encode(_noise(40, 50, 3), "PNG")) for digit in "12"]
     first, again, other = (list(views.records(stored, 3, key)) for key in ("a", "a", "b"))
     assert first == again
     assert len({r.id for r in first + other}) == len({r.encoded for r in first + other}) == 12
+
+
+def test_an_attempt_keeps_its_views_when_another_ends(root):
+    stored = [("ab" * 16, helpers.encode(_noise(40, 50, 3), "PNG"))]
+    with views.in_a_shard(str(root), views.records(stored, 2, "key")) as (shard, ids):
+        with views.in_a_shard(str(root), views.records(stored, 2, "key")):
+            pass
+        assert [record.id for record in shards.read(str(root), shard)] == ids
+    assert not helpers.matching(root, "**/*.tfrecord")
 
 
 @pytest.mark.parametrize(

@@ -48,11 +48,11 @@ _PATHS = {
     "checkpoints": [
         rf"({KEY})/{_PHASE}/[0-9a-f]{{8}}/(?:[0-9]{{10}}\.(?:json|npz)|{_STAGED_FILE})",
         rf"({KEY})/{_PHASE}/{_STAGED_FOLDER}/arrays\.npz",
-        rf"({KEY})/{_PHASE}/(?:(?:{_STAGED_FOLDER}/)?views\.tfrecord|{_STAGED_FILE})",
         rf"({KEY})/features/(?:{_SHARD}\.f32|{_STAGED_FILE})",
     ],
     "work": [
         rf"({KEY})/(?:[0-9]+\.(?:parquet|json)|classes\.json|backbone\.tflite)",
+        rf"({KEY})/(?:{_STAGED_FOLDER}/)?views\.tfrecord",
         rf"({KEY})/(?:dataflow/.+|{_STAGED_FILE})",
     ],
     "features": [

@@ -1,9 +1,10 @@
 """Training images zoomed, turned and lit anew, from which a small model learns as from more."""
 
+import contextlib
 import hashlib
 import itertools
+import secrets
 from collections.abc import Iterable, Iterator
-from tempfile import gettempdir
 from typing import Any
 
 import cv2
@@ -13,6 +14,7 @@ from shardline import storage
 from shardline.base import machine
 from shardline.imaging import decoding, framing
 from shardline.imaging.colour import Pixels
+from shardline.records import layout
 from shardline.records.datasets import Shard
 from shardline.storage import tfrecord
 from shardline.storage.tfrecord import ImageRecord
@@ -21,6 +23,8 @@ _SHARES = 0.4, 1.3
 """Of each side. A view may well lack the defect or the colour: the teacher then says so."""
 _LEAST_SHIFT, _MOST_STRETCH, _MOST_RADIANS = 0.12, 0.15, 0.8
 _MOST_CONTRAST, _MOST_TINT, _MOST_LEVELS = 0.3, 0.12, 25
+_LONGEST_SIDE = 8192
+"""A model sees far less of a longer strip, and OpenCV cannot warp one of four times this."""
 
 
 def view(pixels: Pixels, dice: np.random.Generator) -> Pixels:
@@ -53,7 +57,8 @@ def records(stored: Iterable[tuple[str, bytes]], each: int, key: str) -> Iterato
     def of_one(image: tuple[str, bytes]) -> list[ImageRecord]:
         (id, encoded), made = image, []
         pixels = framing.decode(encoded)
-        height, width = pixels.shape[:2]
+        height, width = (min(side, _LONGEST_SIDE) for side in pixels.shape[:2])
+        pixels = np.asarray(cv2.resize(pixels, (width, height), interpolation=cv2.INTER_AREA))
         for number in range(each):
             name = hashlib.sha256(f"{key} {id} {number}".encode()).hexdigest()[: len(id)]
             part = decoding.encode_jpeg(view(pixels, np.random.default_rng(int(name, 16))))
@@ -63,23 +68,27 @@ def records(stored: Iterable[tuple[str, bytes]], each: int, key: str) -> Iterato
     return itertools.chain.from_iterable(machine.in_threads(of_one, stored, machine.cores()))
 
 
-def write(
-    root: str, key: str, views: Iterable[ImageRecord], writes: bool
-) -> tuple[Shard, list[str]]:
-    """Their shard, which goes with the training's checkpoints, and their ids in its order."""
-    folder, ids = f"checkpoints/{key}/model", []
-    with storage.staging(storage.join(root, folder) if writes else gettempdir()) as scratch:
-        with open(staged := scratch / "views.tfrecord", "wb") as file:
-            for record in views:
-                file.write(tfrecord.frame(tfrecord.serialize(record)))
-                ids.append(record.id)
-        shard = Shard(
-            path=f"{folder}/{staged.name}",
-            split="train",
-            records=len(ids),
-            bytes=staged.stat().st_size,
-            crc32c=storage.crc32c(str(staged)),
-        )
-        if writes:
+@contextlib.contextmanager
+def in_a_shard(root: str, views: Iterable[ImageRecord]) -> Iterator[tuple[Shard, list[str]]]:
+    """With their ids in its order. Each attempt and each host has its own, for as long as it needs.
+
+    It lies in the root, since a TPU may read from no other place.
+    """
+    folder, ids = f"work/{secrets.token_hex(8)}", []
+    try:
+        with storage.staging(storage.join(root, folder)) as scratch:
+            with open(staged := scratch / "views.tfrecord", "wb") as file:
+                for record in views:
+                    file.write(tfrecord.frame(tfrecord.serialize(record)))
+                    ids.append(record.id)
+            shard = Shard(
+                path=f"{folder}/{staged.name}",
+                split="train",
+                records=len(ids),
+                bytes=staged.stat().st_size,
+                crc32c=storage.crc32c(str(staged)),
+            )
             storage.publish(staged, storage.join(root, shard.path))
-    return shard, ids
+        yield shard, ids
+    finally:
+        layout.clear(root, folder)
