@@ -173,3 +173,15 @@ def test_the_flowers_with_the_default_model(real_data, root, tmp_path):
     assert [answer["label"] for answer in answers] == [row["predicted"] for row in rows]
     unmarked = sum(not answer["needs_review"] for answer in answers)
     assert unmarked == ended["evaluation"]["review"]["answered"]
+
+    (backbone,) = (root / "backbones").iterdir()
+    if eight_bits.are_quick():
+        rounded = eight_bits.converted((backbone / "backbone.tflite").read_bytes())
+        assert (backbone / "8bit.tflite").read_bytes() == rounded
+    for file in sorted(real_data.glob("flowers/*/*.jpg"))[1::200]:
+        helpers.put(source / file.parent.name / file.name, file.read_bytes())
+    later = cli_json("run", source, "--root", root, "--set=data.test=0.25")
+    assert 0 < later["training"]["embedded"] <= 8
+    assert later["evaluation"]["accuracy"] >= 0.89
+    assert list((root / "backbones").iterdir()) == [backbone]
+    assert cli_json("verify", "--root", root)["ok"]

@@ -1,6 +1,7 @@
-"""The process that waits for the next step ends when none is coming, and says why it fails."""
+"""The steps' process: which steps share it, when it ends, and how it fails."""
 
 import inspect
+import json
 import subprocess
 import sys
 from importlib import metadata
@@ -45,6 +46,25 @@ def test_a_library_that_cannot_be_imported_is_named(source, root, tmp_path):
         assert "The shard step could not start" in message
         assert "libGL.so.1: cannot open" in message
         assert "memory" not in message
+
+
+def test_steps_share_a_process_until_one_loads_a_framework_or_fails(root, tmp_path):
+    def execute(body=""):
+        text = f"""
+def scan():
+    import os, sys
+    print(os.getpid(), file=open({str(tmp_path / "pids")!r}, "a"), flush=True)
+    {body}
+"""
+        given = json.dumps({"outputs": {"outputFile": str(tmp_path / "output.json")}})
+        arguments = ["--executor_input", given, "--function_to_execute", "scan"]
+        return process.run(["sh", "-ec", "", text, *arguments])
+
+    with StepProcess(str(root), "a-run") as process:
+        bodies = ["", "sys.modules['tensorflow'] = os", "", "os.kill(os.getpid(), 9)"]
+        assert list(map(execute, bodies)) == [0, 0, 0, -9]
+    first, second, third, fourth = (tmp_path / "pids").read_text().split()
+    assert first == second != third == fourth
 
 
 def test_kfp_s_runner_still_calls_the_one_function_that_is_replaced(tmp_path, monkeypatch):

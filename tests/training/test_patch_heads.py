@@ -124,6 +124,17 @@ def test_a_few_ordinary_images_keep_the_heads_and_are_judged_by_those_that_never
     assert tonight(vectors, labels, np.arange(404), solved.memory)[1] == 0
 
 
+def test_the_penalty_is_chosen_again_only_with_the_heads(last_night):
+    vectors, labels = last_night[0].copy(), last_night[1]
+    vectors[:, : LAYOUT.summary] += 0.4 * labels[:, None]
+    earlier = replace(
+        tonight(vectors, labels, np.arange(400), None)[0].memory, inverse_penalty=1e-3
+    )
+    for learnt, is_kept in ((earlier.learnt, True), (earlier.learnt[:380], False)):
+        solved, _ = tonight(vectors, labels, np.arange(404), replace(earlier, learnt=learnt))
+        assert (solved.summary.inverse_penalty == 1e-3) == is_kept
+
+
 @pytest.mark.parametrize("change", ["gone", "relabelled", "regrouped", "hard", "many"])
 def test_any_other_change_fits_them_again_as_if_there_had_been_no_last_night(last_night, change):
     (vectors, labels, earlier), rows = last_night, np.arange(404)
