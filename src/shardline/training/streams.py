@@ -238,8 +238,8 @@ class Feed:
         options = tf.data.Options()
         # The stream is this host's share already.
         options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.OFF
+        options.autotune.enabled = False  # Nothing is left to tune, and it times every element.
         budget = min(256 << 20, machine.memory_bytes() // 32)
-        options.autotune.ram_budget = budget
         ahead = max(2, min(32, budget // (batch_size * self.example_bytes)))
         return batches.prefetch(ahead).with_options(options)
 
