@@ -62,9 +62,8 @@ class StepProcess(contextlib.AbstractContextManager["StepProcess"]):
         return 0
 
     def __exit__(self, *_: object) -> None:
-        self._connection.close()
-        if not self._is_busy:  # An interrupted step is left to save its work.
-            self._process.kill()
+        self._connection.close()  # It then ends by itself.
+        if not self._is_busy:  # An interrupted step may take long to save its work.
             self._process.wait()
 
 
@@ -86,7 +85,8 @@ def _serve(command: Connection, root: str, run_id: str) -> None:
         _execute(text, arguments)
         if not _NEVER_SHARED.isdisjoint(sys.modules):
             return
-        command.send("done")
+        with contextlib.suppress(ConnectionError):
+            command.send("done")
 
 
 def _import(step: str) -> None:

@@ -22,7 +22,13 @@ from shardline.registry import models
 from shardline.serving import eight_bits, runtimes
 from shardline.settings import parsing
 from shardline.steps import comparing, exporting, maintaining
-from shardline.training import converting, efficientnet_lite, model_files, strategies
+from shardline.training import (
+    converting,
+    efficientnet_lite,
+    model_files,
+    strategies,
+    student_trainer,
+)
 from tests import helpers
 from tests.helpers import COLOURS, put
 
@@ -238,9 +244,18 @@ def test_on_two_replicas_a_stopped_lesson_is_resumed(first, tmp_path):
     assert result["validation_accuracy"] > 0.8
 
 
-def test_a_student_whose_teacher_is_lost_is_taught_again(first, tmp_path):
+def test_a_lost_teacher_means_a_new_student_whose_copy_keeps_its_integers(
+    first, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(student_trainer, "_OF_A_CLOSE_CALL", np.inf)  # Or flat colours get none.
     root = shutil.copytree(first.root, tmp_path / "root")
     (root / "models" / first.ended["training"]["lesson"]["teacher"] / "model.keras").unlink()
     ended = helpers.run(first.source, root, first.settings | {"gate.margin": 0.02})
     assert ended["status"] in ("promoted", "kept")
-    assert models.load(str(root)).teacher()
+    student = models.load(str(root))
+    assert student.teacher()
+
+    helpers.train(root, first.settings | {"review.precision": 0.8})
+    copy = models.load(str(root))
+    assert (copy.card.key, copy.card.review.precision) == (student.card.key, 0.8)
+    assert copy.card.crc32c[models.INTEGERS_FILE] == student.card.crc32c[models.INTEGERS_FILE]
