@@ -80,7 +80,10 @@ def batch_norm_means():
     loop = loop_of(lambda: [keras.layers.BatchNormalization(momentum=0.0), keras.layers.Dense(2)])
     rows = tf.data.Dataset.from_tensor_slices((np.float32([[1] * 32, [5] * 32]), [0, 1]))
     feed = Feed(
-        Stream([FileRange("", 0, 2)], lambda _: rows, lambda r: r, 128, None), None, None, 128
+        Stream([FileRange("", 0, 2)], lambda _: rows, lambda r: r, lambda r: r, 128, None),
+        None,
+        None,
+        128,
     )
     with tempfile.TemporaryDirectory() as root:
         checkpoints = Checkpoints(root, f"checkpoints/{'0' * 16}/model", True)

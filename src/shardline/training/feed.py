@@ -1,6 +1,6 @@
 """The feed of a dataset's images, for our loop and for `shardline.load`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, cast, get_args
 
@@ -60,8 +60,9 @@ def cache_sizes(
     return streams.CacheSizes(share * pixels, share * encoded, storage.is_remote(dataset.root))
 
 
-def _parser(dataset: Dataset, only: Sequence[str]) -> Callable[[Any], tuple[Any, ...]]:
-    """From a batch of records to their images, heights, widths and labels."""
+def _parser(dataset: Dataset, only: Sequence[str], record_bytes: float) -> streams.Stage:
+    """From records to the wanted ones' images, heights, widths and labels."""
+    together = max(1, min(256, int(_PARSE_BYTES / record_bytes)))
     features = _FEATURES | (_ID if only else _LABELS)
     if only:
         pairs = tf.lookup.KeyValueTensorInitializer(tf.constant(only), tf.range(len(only)))
@@ -75,7 +76,11 @@ def _parser(dataset: Dataset, only: Sequence[str]) -> Callable[[Any], tuple[Any,
             labels = losses.targets_of_records(dataset.task, last, len(dataset.classes))
         return encoded, *(tf.cast(side, tf.int32) for side in sides), labels
 
-    return parse
+    def parsed(records: tf.data.Dataset) -> tf.data.Dataset:
+        every = records.batch(together).map(as_written(parse)).unbatch()
+        return every.filter(as_written(lambda *element: element[-1] != PADDING)) if only else every
+
+    return parsed
 
 
 def image_feed(dataset: Dataset, shards: list[Shard], options: Options) -> Feed:
@@ -87,8 +92,6 @@ def image_feed(dataset: Dataset, shards: list[Shard], options: Options) -> Feed:
     record_bytes = max((shard.bytes / shard.records for shard in shards), default=1)
     # Results keep their order, so with one call per core a slow image would leave cores idle.
     threads = options.parallelism or 2 * machine.cores()
-
-    parse = _parser(dataset, options.only)
 
     def from_bytes(encoded: Any, height: Any, width: Any, label: Any, draw: Any = None) -> Any:
         if framing.view == "whole":
@@ -106,11 +109,7 @@ def image_feed(dataset: Dataset, shards: list[Shard], options: Options) -> Feed:
         image, label = convert(*element, draw)
         return crops.flip(image, draw) if options.augment == "crop_flip" else image, label
 
-    def prepare(records: tf.data.Dataset) -> tf.data.Dataset:
-        together = max(1, min(256, int(_PARSE_BYTES / record_bytes)))
-        parsed = records.batch(together).map(as_written(parse)).unbatch()
-        if options.only:
-            parsed = parsed.filter(as_written(lambda *element: element[-1] != PADDING))
+    def prepare(parsed: tf.data.Dataset) -> tf.data.Dataset:
         if mode != "pixels":
             return parsed
         # Without augmentation the crop never changes, so it is what we cache.
@@ -122,6 +121,7 @@ def image_feed(dataset: Dataset, shards: list[Shard], options: Options) -> Feed:
     source = Stream(
         streams.share_of_host(pieces, options.host, options.hosts),
         streams.tfrecord_opener(dataset.root, record_bytes),
+        _parser(dataset, options.only, record_bytes),
         prepare,
         record_bytes + streams.ELEMENT_OVERHEAD,
         streams.cache_location(mode),

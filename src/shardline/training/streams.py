@@ -28,6 +28,7 @@ _SHARE = 0.4
 
 Opener = Callable[[Any], tf.data.Dataset]
 """From a path, as a tensor, to the file's records."""
+Stage = Callable[[tf.data.Dataset], tf.data.Dataset]
 
 _FILES_AT_ONCE = 16
 _SHUFFLE_BYTES = 512 << 20
@@ -152,9 +153,11 @@ class Stream:
     """The elements of some files, before anything random has been done to them."""
 
     pieces: list[FileRange]
-    open_file: Callable[[Any], tf.data.Dataset]
-    prepare: Callable[[tf.data.Dataset], tf.data.Dataset]
-    """From records to elements: the work that a cache saves."""
+    open_file: Opener
+    parse: Stage
+    """Of one file's records, in the thread that reads them."""
+    prepare: Stage
+    """From those to elements: the rest of the work that a cache saves."""
     element_bytes: float
     cache: str | None
     """None for no cache, the empty string for memory, otherwise a file name."""
@@ -165,8 +168,17 @@ class Stream:
         self.count = sum(piece.take for piece in self.pieces)
         self._cached = None if self.cache is None else self._read().cache(self.cache)
 
-    def records(self, shuffled: bool = False, seed: Any = None) -> tf.data.Dataset:
-        """The raw records, from several files at once."""
+    def records(
+        self, parse: Stage = lambda raw: raw, shuffled: bool = False, seed: Any = None
+    ) -> tf.data.Dataset:
+        """From several files at once."""
+
+        @as_written
+        def of_piece(path: Any, skip: Any, take: Any) -> tf.data.Dataset:
+            # A file with fewer records than promised is an error, never a short epoch.
+            complete = tf.data.experimental.assert_cardinality(take)
+            return parse(self.open_file(path).skip(skip).take(take).apply(complete))
+
         files = tf.data.Dataset.from_tensor_slices(
             (
                 tf.constant([piece.path for piece in self.pieces], tf.string),
@@ -178,7 +190,7 @@ class Stream:
         if shuffled:
             files = files.shuffle(max(1, len(self.pieces)), seed)
         return files.interleave(
-            as_written(lambda path, skip, take: self.open_file(path).skip(skip).take(take)),
+            of_piece,
             cycle_length=width,
             block_length=16,
             num_parallel_calls=width,
@@ -186,10 +198,9 @@ class Stream:
         )
 
     def _read(self, shuffled: bool = False, seed: Any = None) -> tf.data.Dataset:
-        # A file with fewer records than promised is an error, never a short epoch.
-        complete = tf.data.experimental.assert_cardinality(self.count)
-        elements = self.prepare(self.records(shuffled, seed).apply(complete))
-        return elements.apply(complete) if self.is_whole else elements
+        elements = self.prepare(self.records(self.parse, shuffled, seed))
+        counted = tf.data.experimental.assert_cardinality(self.count)
+        return elements.apply(counted) if self.is_whole else elements
 
     def in_order(self) -> tf.data.Dataset:
         """Each element once, always in the same order."""
