@@ -198,9 +198,9 @@ def read_table(root: str, file: str, required: Iterable[str]) -> pa.Table:
     return pa.Table.from_batches(list(table_batches(root, file, required)))
 
 
-def read_column(root: str, file: str, name: str) -> pa.Array:
-    """`read_table`, without decoding the other columns."""
-    batches = table_batches(root, file, [name], only=[name])
+def read_column(root: str, file: str, name: str, data: bytes | None = None) -> pa.Array:
+    """It decodes no other column. `data` are the file's bytes, if those are at hand."""
+    batches = table_batches(root, file, [name], data, only=[name])
     return pa.concat_arrays([batch[name] for batch in batches])
 
 

@@ -7,6 +7,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -54,29 +55,23 @@ class FeatureStore:
 
     def has(self, ids: Digests) -> Mask:
         """Which of these it has."""
-        return np.isin(ids, np.concatenate([ids[:0], *map(self._ids_in, self.files())]))
+        held = [ids[:0]]
+        for file in self.files():
+            with contextlib.suppress(DamagedError):
+                held.append(columnar.digests(store.read_column(self.root, file, "id")))
+        return np.isin(ids, np.concatenate(held))
 
     def summaries(self, wanted: Digests) -> Parts:
         """The parts that hold any of these sorted ids."""
-        return filter(None, machine.in_threads(self._read, self._holding(wanted), 2))
+        return filter(None, machine.in_threads(partial(self._read, wanted), self.files(), 2))
 
     def whole(self, wanted: Digests) -> Parts:
         """`summaries`, with their details."""
-        for file in self._holding(wanted):
-            if (part := self._read(file)) and not self.layout:
-                yield part
-            elif part and (details := self._read(_details_of(file))):
-                yield part[0], np.hstack([part[1], details[1]])
-
-    def _holding(self, wanted: Digests) -> Iterator[str]:
         for file in self.files():
-            if (columnar.positions(wanted, self._ids_in(file)) >= 0).any():
-                yield file
-
-    def _ids_in(self, file: str) -> Digests:
-        with contextlib.suppress(DamagedError):
-            return columnar.digests(store.read_column(self.root, file, "id"))
-        return np.empty(0, "S16")
+            if (part := self._read(wanted, file)) and not self.layout:
+                yield part
+            elif part and (details := self._read(wanted, _details_of(file))):
+                yield part[0], np.hstack([part[1], details[1]])
 
     def gathered(
         self,
@@ -102,9 +97,12 @@ class FeatureStore:
         vectors, embedded = table_of(images, self.summaries)
         return Features(self, images, vectors, whole, embedded)
 
-    def _read(self, file: str) -> tuple[Digests, Vectors] | None:
+    def _read(self, wanted: Digests, file: str) -> tuple[Digests, Vectors] | None:
         with contextlib.suppress(DamagedError):  # Its images then go through the backbone again.
-            return read_part(self.root, file)
+            data = store.read_bytes(self.root, file)
+            ids = columnar.digests(store.read_column(self.root, file, "id", data))
+            if (columnar.positions(wanted, ids) >= 0).any():
+                return ids, _vectors_of(store.read_column(self.root, file, "features", data))
         return None
 
     def add(self, ids: Digests, vectors: Vectors) -> None:
@@ -228,9 +226,13 @@ def read_part(root: str, file: str) -> tuple[Digests, Vectors]:
     """The inverse of `write_part`."""
     table = store.read_table(root, file, ("id", "features"))
     ids, rows = (table[name].combine_chunks() for name in ("id", "features"))
+    return columnar.digests(ids), _vectors_of(rows)
+
+
+def _vectors_of(rows: pa.Array) -> Vectors:
     values: npt.NDArray[Any]
     if pa.types.is_fixed_size_binary(rows.type):
-        values = np.frombuffer(rows.buffers()[1], np.float16, len(ids) * rows.type.byte_width // 2)
+        values = np.frombuffer(rows.buffers()[1], np.float16, len(rows) * rows.type.byte_width // 2)
     else:
         values = rows.flatten().to_numpy()
-    return columnar.digests(ids), values.reshape(len(ids), -1)
+    return values.reshape(len(rows), -1)
