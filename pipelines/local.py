@@ -3,13 +3,14 @@
 import contextlib
 import io
 import logging
+import os
 import warnings
 from pathlib import Path
 from typing import Any
 
 from shardline.base import machine
 from shardline.pipelines.request import Request
-from shardline.pipelines.step_process import StepProcess
+from shardline.pipelines.step_process import AS_KFP_SETS, StepProcess
 from shardline.records.runs import RunSummary
 from shardline.registry import endings
 
@@ -18,6 +19,7 @@ def run(request: Request, scratch: Path) -> RunSummary:
     """The steps run in another process, so that this one can say if they are killed."""
     with StepProcess(request.root, request.run_id) as process:
         with machine.importing():  # Meanwhile the steps' process makes its own imports.
+            _import_kfp_without_its_client()
             from kfp.local import SubprocessRunner, subprocess_task_handler
 
         own = subprocess_task_handler.run_local_subprocess
@@ -27,6 +29,16 @@ def run(request: Request, scratch: Path) -> RunSummary:
                 return run_with(SubprocessRunner(use_venv=False), request, scratch)
         finally:
             subprocess_task_handler.run_local_subprocess = own
+
+
+def _import_kfp_without_its_client() -> None:
+    """As in a step. The client imports Kubernetes', which takes a third of a second."""
+    os.environ.update(AS_KFP_SETS)
+    try:
+        import kfp  # noqa: F401
+    finally:
+        for name in AS_KFP_SETS:
+            del os.environ[name]
 
 
 def run_with(runner: Any, request: Request, scratch: Path) -> RunSummary:

@@ -4,15 +4,19 @@ For each it does what the component's shell command would: it gives KFP's execut
 text and arguments.
 """
 
+import atexit
 import contextlib
+import gc
 import importlib
 import logging
 import os
+import socket
 import subprocess
 import sys
 import tempfile
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from shardline.base import machine
 
@@ -26,6 +30,41 @@ _MODULES = {
 """Of each step, in `shardline.steps`."""
 _NEVER_SHARED = {"tensorflow", "apache_beam"}
 """They keep their devices, memory and threads, so a step that loads one ends its process."""
+AS_KFP_SETS = {"_KFP_RUNTIME": "true"}
+_HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
+"""A short run touches most of its memory only once. This saves a twentieth of its time."""
+_STREAMS = [1, 2]
+
+
+class _Child(NamedTuple):
+    process: subprocess.Popen[bytes]
+    connection: Connection
+
+
+_started_ahead: list[_Child] = []
+
+
+def start_ahead() -> None:
+    """For a command that has its own imports to make. The process ends with the command."""
+    _started_ahead.append(_started())
+
+
+def _started() -> _Child:
+    ours, theirs = Pipe()
+    with theirs:
+        process = subprocess.Popen(
+            [sys.executable, "-m", __name__, str(theirs.fileno())],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            pass_fds=[theirs.fileno()],
+            env=_HUGE_PAGES | os.environ | AS_KFP_SETS,
+        )
+    return _Child(process, ours)
+
+
+def _socket_of(connection: Connection) -> socket.socket:
+    return socket.socket(fileno=os.dup(connection.fileno()))
 
 
 class StepProcess(contextlib.AbstractContextManager["StepProcess"]):
@@ -36,15 +75,13 @@ class StepProcess(contextlib.AbstractContextManager["StepProcess"]):
         self._start()
 
     def _start(self) -> None:
-        self._connection, theirs = Pipe()
-        with theirs:
-            self._process = subprocess.Popen(
-                [sys.executable, "-m", __name__, str(theirs.fileno()), self._root, self._run_id],
-                stdin=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
-                env=os.environ | {"_KFP_RUNTIME": "true"},
-            )
+        """It gets the variables and the streams that this process has now."""
+        self._process, self._connection = _started_ahead.pop() if _started_ahead else _started()
         self._is_busy = False
+        # If it has died, `run` gives its status.
+        with contextlib.suppress(ConnectionError), _socket_of(self._connection) as channel:
+            self._connection.send((self._root, self._run_id, os.environ | AS_KFP_SETS))
+            socket.send_fds(channel, [b"\0"], _STREAMS)
 
     def run(self, full_command: list[str], env_vars: object = None) -> int:
         """Stands in for KFP's `run_local_subprocess`, and returns the exit status."""
@@ -67,16 +104,26 @@ class StepProcess(contextlib.AbstractContextManager["StepProcess"]):
             self._process.wait()
 
 
-def _serve(command: Connection, root: str, run_id: str) -> None:
-    for step in _MODULES:
-        if not command.poll():
+def _serve(command: Connection) -> None:
+    unimported = list(_MODULES)
+
+    def received() -> Any:
+        while unimported and not command.poll():
             with contextlib.suppress(Exception):  # It is no failure until the run needs this step.
-                _import(step)
-    while True:
+                _import(unimported.pop(0))
         try:
-            text, *arguments = command.recv()
+            return command.recv()
         except (EOFError, ConnectionError):  # The command has ended.
-            return
+            sys.exit()
+
+    root, run_id, variables = received()
+    os.environ.update(variables)
+    with _socket_of(command) as channel:
+        for stream, given in zip(_STREAMS, socket.recv_fds(channel, 1, 2)[1], strict=True):
+            os.dup2(given, stream)
+            os.close(given)
+    while True:
+        text, *arguments = received()
         try:
             _import(step := arguments[-1])
         except Exception as error:
@@ -122,4 +169,5 @@ def _record_that_it_cannot_start(step: str, root: str, run_id: str, error: Excep
 
 if __name__ == "__main__":
     os.set_inheritable(descriptor := int(sys.argv[1]), False)
-    _serve(Connection(descriptor), *sys.argv[2:])
+    atexit.register(gc.freeze)  # A last collection would only keep the command waiting.
+    _serve(Connection(descriptor))

@@ -13,7 +13,7 @@ from pathlib import Path
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
     [
-        *("shardline.cli.main", "shardline.steps.evaluating", "shardline.steps.sharding"),
+        *("shardline.cli.commands", "shardline.steps.evaluating", "shardline.steps.sharding"),
         *("shardline.training.trainer", "keras_hub", "kfp", __name__),
     ]
 )

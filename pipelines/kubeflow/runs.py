@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import kfp
+import kfp.client
 import kfp_server_api
 import urllib3
 import yaml
@@ -45,7 +45,7 @@ def client(settings: Kubeflow) -> Any:
         )
     # A token in a file is read for each request, since whoever put it there renews it.
     has_token_file = os.environ.get(kfp.client.KF_PIPELINES_SA_TOKEN_ENV)
-    return kfp.Client(
+    return kfp.client.Client(
         settings.host,
         existing_token=os.environ.get(TOKEN_VARIABLE),
         credentials=kfp.client.ServiceAccountTokenVolumeCredentials() if has_token_file else None,

@@ -6,7 +6,7 @@ import shlex
 import pytest
 import typer
 
-from shardline.cli.main import app
+from shardline.cli.commands import app
 from shardline.settings import parsing
 
 MAIN = typer.main.get_command(app)

@@ -37,6 +37,24 @@ with StepProcess({str(root)!r}, "a-run"):
         assert command.stderr.read() == b""
 
 
+def test_one_that_was_started_ahead_gets_the_later_variables_and_streams(root, tmp_path):
+    text = "def scan():\n    import os\n    print(os.getpid(), os.environ['LATER'])"
+    given = json.dumps({"outputs": {"outputFile": str(tmp_path / "output.json")}})
+    command = ["sh", "-ec", "", text, "--executor_input", given, "--function_to_execute", "scan"]
+    script = f"""
+import os, psutil
+from shardline.pipelines import step_process
+step_process.start_ahead()
+print(psutil.Process().children()[0].pid, flush=True)
+os.environ["LATER"] = "seen"
+os.dup2(os.open({str(tmp_path / "log")!r}, os.O_WRONLY | os.O_CREAT), 1)
+with step_process.StepProcess({str(root)!r}, "a-run") as process:
+    process.run({command!r})
+"""
+    pid = subprocess.check_output([sys.executable, "-c", script], text=True).strip()
+    assert (tmp_path / "log").read_text() == f"{pid} seen\n"
+
+
 def test_a_library_that_cannot_be_imported_is_named(source, root, tmp_path):
     helpers.put(tmp_path / "broken/cv2.py", b"raise ImportError('libGL.so.1: cannot open')")
     env = {"PYTHONPATH": str(tmp_path / "broken")}

@@ -23,7 +23,7 @@ from PIL import Image
 
 import shardline
 from shardline import components
-from shardline.cli.main import app
+from shardline.cli.commands import app
 from shardline.settings import Settings
 
 FOLDER = Path("/fixture")

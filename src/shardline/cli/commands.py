@@ -1,0 +1,89 @@
+"""The list of commands, and how failures become exit statuses."""
+
+import io
+import json
+import sys
+import traceback
+from importlib import metadata
+from typing import Annotated
+
+import typer
+
+from shardline.cli import (
+    checks,
+    guidance,
+    history,
+    output,
+    pipeline,
+    production,
+    reviewing,
+    schedule,
+    steps,
+)
+from shardline.imaging import libraries
+from shardline.records.base import Failure
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for command in (
+    *(pipeline.demo, pipeline.run, steps.shard, steps.train, steps.evaluate),
+    *(steps.audit, steps.compare, production.predict, production.explain),
+    *(production.export, production.serve, production.drift),
+    *(reviewing.review, reviewing.similar),
+    *(history.status, history.promote, history.rollback, history.verify, history.prune),
+    *(pipeline.compile, checks.doctor, checks.preflight, checks.profile),
+):
+    app.command(short_help=command.__doc__, epilog=guidance.epilog(command.__name__))(command)
+app.add_typer(schedule.app, name="schedule")
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(metadata.version("shardline"))
+        raise typer.Exit
+
+
+@app.callback()
+def shardline(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """Labelled images in; a tested, servable classifier out. Start with `shardline demo`.
+
+    `shardline COMMAND --help` has examples. The exit status is 2 for bad input, and 1 for any
+    other failure.
+    """
+
+
+def execute() -> int:
+    """The command that `sys.argv` names. Returns its exit status."""
+    libraries.claim_process()
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A terminal may lack the letters of a label.
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        return app(prog_name="shardline", standalone_mode=False) or 0
+    except (Exception, KeyboardInterrupt) as error:  # noqa: BLE001 - Each gets an exit status.
+        return _report(error)
+
+
+def _report(error: BaseException) -> int:
+    notes = getattr(error, "__notes__", [])
+    if hasattr(error, "format_message") and hasattr(error, "show"):  # Wrong usage, from typer.
+        described = Failure(kind="input", message=error.format_message())
+        error.show()
+    else:
+        described = Failure.from_error(error)
+        if described.kind == "crash" and not notes:
+            traceback.print_exception(error)
+        print(
+            output.escape_controls("\n".join([f"Error: {described.message}", *notes])),
+            file=sys.stderr,
+        )
+    if "--json" in sys.argv:
+        print(json.dumps({"status": "failed", "error": described.model_dump()}, indent=2))
+    return 2 if described.kind == "input" else 1
