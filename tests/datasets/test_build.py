@@ -2,14 +2,17 @@ import collections
 import json
 import os
 import shutil
+import time
 
 import pytest
 
 from shardline import InputError
 from shardline.datasets import dataset as datasets
+from shardline.datasets import listing as listings
 from shardline.datasets import shards
 from shardline.steps.scanning import scan
 from shardline.steps.sharding import shard
+from shardline.table.examples import Examples
 from tests import helpers
 
 
@@ -107,6 +110,35 @@ def test_shard_rechecks_the_id_of_what_it_reads(source, root):
     assert index["red/0.png"].reason == "unreadable: it changed after the scan"
     assert index["red/2.png"].reason == "unreadable: No such file or directory"
     assert helpers.shard(source, root)["decoded"] == 2
+
+
+def test_files_that_keep_their_stamp_are_trusted_and_all_others_hashed_again(source, root):
+    for number in range(3):
+        helpers.put(source / f"red/{number}.bmp", helpers.picture(f"red {number}", format="BMP"))
+    helpers.put(source / "blue/a.bmp", helpers.picture("blue", format="BMP"))
+    shutil.copytree(source / "blue", swapped := source.parent / "swapped")
+    helpers.put(swapped / "a.bmp", helpers.picture("swapped", format="BMP"))
+    time.sleep(2.1)  # A younger file gets no stamp.
+    run = helpers.start(root, "shard", source)
+    listing = listings.load(str(root), scan(run).listing)
+
+    stamps = listings.stamps_of(listing, str(root))
+    stamped = listing.examples.take(listing.images.rows).with_column("stamp", stamps)
+    for file in Examples.read("", "", stamped.encode()):
+        assert file._replace(id="not looked at").read_original(listing.base, str(root))
+
+    before = (source / "red/0.bmp").stat()
+    helpers.put(source / "red/0.bmp", helpers.picture("other", format="BMP"))
+    os.utime(source / "red/0.bmp", ns=(before.st_atime_ns, before.st_mtime_ns))
+    (source / "red/1.bmp").touch()
+    (source / "blue").rename(source.parent / "earlier")
+    swapped.rename(source / "blue")
+    time.sleep(2.1)
+    shard(run)
+    changed = {
+        path for path, file in helpers.index(root).items() if "after the scan" in file.reason
+    }
+    assert changed == {"red/0.bmp", "blue/a.bmp"}
 
 
 def test_a_replacement_with_the_same_size_and_modification_time_is_noticed(source, root):

@@ -48,6 +48,18 @@ def test_a_task_that_fails_or_dies_ends_the_others(tmp_path, behaviour, error, m
     assert multiprocessing.active_children() == []
 
 
+def test_the_jobs_of_one_block_share_their_processes(tmp_path):
+    with jobs.keeping_processes():
+        jobs.run_here(Chores(str(tmp_path), "end"))
+        workers = multiprocessing.active_children()
+        jobs.run_here(Chores(str(tmp_path), "end"))
+        assert workers
+        assert all(worker.is_alive() for worker in workers)
+        pids = {worker.pid for worker in multiprocessing.active_children()}
+    assert {int(file.name.partition("-")[2]) for file in tmp_path.iterdir()} <= pids
+    assert multiprocessing.active_children() == []
+
+
 def test_workers_do_not_outlive_a_killed_command(tmp_path):
     script = f"""
 from shardline.datasets import jobs

@@ -26,4 +26,5 @@ class Chores:
             raise InputError("The first task cannot be done.")
         if task == 0 and self.behaviour == "die":
             os.kill(os.getpid(), signal.SIGKILL)
-        time.sleep(600)
+        if self.behaviour != "end":
+            time.sleep(600)

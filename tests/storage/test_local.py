@@ -1,5 +1,7 @@
 import json
+import os
 import resource
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import google_crc32c
@@ -36,6 +38,15 @@ def test_a_newer_format_is_refused_and_damage_is_named(tmp_path):
 def test_other_schemes_are_refused():
     with pytest.raises(InputError, match="gs://"):
         storage.absolute("ftp://bucket/images")
+
+
+def test_a_checksum_follows_a_change_that_keeps_the_size_and_the_time(tmp_path):
+    file, before = tmp_path / "model", (0, 0)
+    for content, seconds in ((b"one", 0), (b"two", 2.1), (b"six", 2.1)):
+        file.write_bytes(content)
+        os.utime(file, ns=before)
+        time.sleep(seconds)  # Only that of an older file is remembered.
+        assert storage.crc32c(str(file)) == google_crc32c.value(content)
 
 
 def test_crc32c_runs_in_c():

@@ -16,7 +16,7 @@ from shardline.base.errors import ShardlineError
 from shardline.datasets import checks, jobs, shards, worker
 from shardline.datasets import plan as planning
 from shardline.datasets.dataset import Dataset
-from shardline.datasets.listing import Listing
+from shardline.datasets.listing import Listing, stamps_of
 from shardline.datasets.placing import Placing
 from shardline.datasets.plan import Inventory
 from shardline.imaging import colour, decoding
@@ -60,6 +60,7 @@ class Round:
     plan: planning.Plan
 
 
+@jobs.keeping_processes()
 def build(
     listing: Listing, root: str, settings: Settings, previous: Dataset | None
 ) -> tuple[Dataset, Examples, Work]:
@@ -165,6 +166,14 @@ def _task_examples(listing: Listing, inventory: Inventory, numbers: Rows) -> Exa
     return examples.settled(conflicted, "rejected", "label conflict")
 
 
+def _write_tasks(job: worker.Job, listing: Listing, planned: Round) -> None:
+    stamps = stamps_of(listing, job.root)
+    for task, numbers in enumerate(planned.plan.to_write):
+        examples = _task_examples(listing, planned.inventory, numbers)
+        table = examples.with_column("stamp", stamps[numbers]).encode()
+        storage.write(storage.join(job.root, job.file(f"{task}.parquet")), table)
+
+
 def _run_job(listing: Listing, root: str, settings: Settings, planned: Round, work: Work) -> None:
     to_write, sizes = planned.plan.to_write, listing.examples.numbers("size")
     job = worker.Job(
@@ -185,9 +194,7 @@ def _run_job(listing: Listing, root: str, settings: Settings, planned: Round, wo
 
     try:
         store.write(root, job.file("classes.json"), worker.ClassList(classes=planned.classes))
-        for task, numbers in enumerate(to_write):
-            table = _task_examples(listing, planned.inventory, numbers).encode()
-            storage.write(storage.join(root, job.file(f"{task}.parquet")), table)
+        _write_tasks(job, listing, planned)
         progress.Bar(worker.BAR, job.images)
         work.dataflow += jobs.run(job, settings)
         for result in machine.in_threads(read_result, range(job.tasks), 8):

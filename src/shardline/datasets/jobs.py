@@ -1,10 +1,15 @@
 """A job of numbered tasks, such as sharding or predicting, and running it here or through Beam."""
 
+import atexit
+import contextlib
+import gc
 import math
 import multiprocessing
 import os
+from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
+from contextvars import ContextVar
 from functools import partial
 from typing import ClassVar, Protocol, Self
 
@@ -88,10 +93,35 @@ def run_here(job: Job) -> None:
             job.run(task)
 
 
+_pools: ContextVar[dict[int, ProcessPoolExecutor] | None] = ContextVar("pools", default=None)
+"""By their number of processes."""
+
+
+@contextlib.contextmanager
+def keeping_processes() -> Iterator[dict[int, ProcessPoolExecutor]]:
+    """Jobs within the block share their processes, which take half a second to start."""
+    if (pools := _pools.get()) is not None:
+        yield pools
+        return
+    others, token = set(multiprocessing.active_children()), _pools.set(pools := {})
+    try:
+        yield pools
+    except BaseException:
+        for worker in set(multiprocessing.active_children()) - others if pools else ():
+            worker.terminate()  # Or ending the pool would wait for their tasks.
+        raise
+    finally:
+        _pools.reset(token)
+        for pool in pools.values():
+            pool.shutdown()
+
+
 def _run_in_processes(job: Job, processes: int) -> None:
-    others = set(multiprocessing.active_children())
     afresh = multiprocessing.get_context("spawn")  # A fork would copy locks that threads hold.
-    with ProcessPoolExecutor(processes, afresh, signals.stop_with, (os.getpid(),)) as pool:
+    with keeping_processes() as pools:
+        if processes not in pools:
+            pools[processes] = ProcessPoolExecutor(processes, afresh, _set_up, (os.getpid(),))
+        pool = pools[processes]
         try:
             for failure in filter(None, pool.map(partial(_run_task, job), range(job.tasks))):
                 raise failure.as_error()
@@ -100,10 +130,11 @@ def _run_in_processes(job: Job, processes: int) -> None:
                 f"A process of the {job.kind} job was killed, perhaps for lack of memory. "
                 "The same command goes on from the tasks that were finished."
             ) from None
-        except BaseException:
-            for worker in set(multiprocessing.active_children()) - others:
-                worker.terminate()  # Or leaving the pool would wait for their tasks.
-            raise
+
+
+def _set_up(parent: int) -> None:
+    signals.stop_with(parent)
+    atexit.register(gc.freeze)  # A last collection would only keep the job waiting.
 
 
 def _run_task(job: Job, task: int) -> Failure | None:

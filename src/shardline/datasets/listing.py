@@ -201,12 +201,13 @@ def identified(examples: Examples, base: str, root: str) -> Examples:
     wanted = np.flatnonzero(examples.where("outcome", "") & (stamps != b""))
     if not len(wanted):
         return examples.without("stamp")
-    cache = f"cache/ids-{keys.digest(base)}.parquet"
-    found = _remembered(root, cache, stamps[wanted])
+    known, their_ids = _remembered(root, base)
+    found = np.append(their_ids, b"")[columnar.positions(known, stamps[wanted])]
+    del known, their_ids
     problems: dict[int, str] = {}
     if len(unknown := np.flatnonzero(found == b"")):
         found[unknown], problems = _read_ids(examples, wanted[unknown], base, root)
-        _remember(root, cache, stamps[wanted], found)
+        _remember(root, base, stamps[wanted], found)
 
     others = wanted[found == _NOT_AN_IMAGE]
     ids = examples.digests("id").copy()
@@ -221,21 +222,32 @@ def identified(examples: Examples, base: str, root: str) -> Examples:
     )
 
 
-def _remembered(root: str, cache: str, stamps: Digests) -> Digests:
-    ids = np.zeros(len(stamps), "S16")
+def stamps_of(listing: Listing, root: str) -> Digests:
+    """By image number, the stamp of a file that a scan found to hold that image, if any."""
+    known, their_ids = _remembered(root, listing.base)
+    numbers, stamps = listing.images.find(their_ids), np.zeros(len(listing.images), "S16")
+    stamps[numbers[numbers >= 0]] = known[numbers >= 0]
+    return stamps
+
+
+def _cache_file(base: str) -> str:
+    return f"cache/ids-{keys.digest(base)}.parquet"
+
+
+def _remembered(root: str, base: str) -> tuple[Digests, Digests]:
+    """Stamps in order, and the id that goes with each."""
     with contextlib.suppress(DamagedError):  # Only a cache: without it, files are read again.
-        table = store.read_table(root, cache, ("stamp", "id"))
-        known, their_ids = (columnar.digests(table[n].combine_chunks()) for n in ("stamp", "id"))
-        places = columnar.positions(known, stamps)
-        ids[places >= 0] = their_ids[places[places >= 0]]
-    return ids
+        table = store.read_table(root, _cache_file(base), ("stamp", "id"))
+        stamps, ids = (columnar.digests(table[n].combine_chunks()) for n in ("stamp", "id"))
+        return stamps, ids
+    return np.empty(0, "S16"), np.empty(0, "S16")
 
 
-def _remember(root: str, cache: str, stamps: Digests, ids: Digests) -> None:
+def _remember(root: str, base: str, stamps: Digests, ids: Digests) -> None:
     order = columnar.sorting_order(stamps)
     columns = {"stamp": stamps[order], "id": ids[order]}
     store.write_table(
-        root, cache, pa.table({n: columnar.from_digests(v) for n, v in columns.items()})
+        root, _cache_file(base), pa.table({n: columnar.from_digests(v) for n, v in columns.items()})
     )
 
 

@@ -156,11 +156,13 @@ class Placing:
         pictures = _families(np.array(self._links), len(self._earlier))[numbers]
         labels = examples.coded("label").codes[self._listing.images.rows]
         most = np.maximum(_FEW_COPIES, _MOST_OF_A_CLASS * np.bincount(labels))
-        order = np.argsort(pictures, stable=True)
-        for members in np.split(numbers[order], np.flatnonzero(np.diff(pictures[order])) + 1):
-            kinds, counts = np.unique(labels[members], return_counts=True)
-            if 1 < len(members) < likeness.MOST_COPIES and (counts <= most[kinds]).all():
-                yield members.tolist()
+        both = pictures * len(most) + labels[numbers]
+        _, kinds, counts = np.unique(both, return_inverse=True, return_counts=True)
+        is_kept = ~np.isin(pictures, pictures[counts[kinds] > most[labels[numbers]]])
+        members = collections.defaultdict(list)
+        for picture, number in np.stack([pictures, numbers], 1)[is_kept].tolist():
+            members[picture].append(number)
+        yield from (some for some in members.values() if 1 < len(some) < likeness.MOST_COPIES)
 
     def _with_copies_joined(self, examples: Examples) -> tuple[Examples, list[str]]:
         """They follow one of them: one with a group, or else one that has been placed before."""

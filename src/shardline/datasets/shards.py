@@ -22,10 +22,11 @@ from shardline.base import machine
 from shardline.base.errors import ShardlineError, repair_advice
 from shardline.records import keys, store
 from shardline.records.datasets import Preprocessing, Shard
-from shardline.storage import tfrecord
+from shardline.storage import local, tfrecord
 
 SUFFIX = ".tfrecord"
 RECEIPT_SUFFIX = ".parquet"
+_FLUSH_BYTES = 4 << 20
 
 
 class ReceiptRow(NamedTuple):
@@ -110,6 +111,8 @@ def write(
                 if payload is not None:
                     framed = tfrecord.frame(payload)
                     file.write(framed)
+                    if offset // _FLUSH_BYTES != (offset + len(framed)) // _FLUSH_BYTES:
+                        local.start_flushing(file, _FLUSH_BYTES)
                     checksum = google_crc32c.extend(checksum, framed)
                     row = row._replace(offset=offset, size=len(framed), crc32c=checksum)
                     offset += len(framed)

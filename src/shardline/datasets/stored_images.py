@@ -1,10 +1,10 @@
 """Reads images back from a dataset's shards. It needs no TensorFlow."""
 
-import io
 import os
 from collections.abc import Iterator
 from typing import Any
 
+import cv2
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -144,5 +144,4 @@ def blankness_note(dataset: Dataset) -> str:
 
 def _span(encoded: bytes) -> int:
     """Of the colour that varies most."""
-    extremes = np.reshape(Image.open(io.BytesIO(encoded)).getextrema(), (-1, 2))
-    return int(np.ptp(extremes, axis=1).max())
+    return max(int(np.ptp(plane)) for plane in cv2.split(framing.decode(encoded)))

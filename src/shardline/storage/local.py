@@ -2,14 +2,16 @@
 
 import contextlib
 import errno
+import functools
 import os
 import resource
 import secrets
 import shutil
+import time
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from stat import S_IMODE, S_IRGRP, S_IROTH, S_IRWXG, S_IRWXO, S_ISDIR, S_ISREG
-from typing import TypeVar
+from typing import IO, TypeVar
 
 import google_crc32c
 
@@ -65,11 +67,11 @@ class LocalBackend:
         return os.listdir(folder) if os.path.isdir(folder) else []
 
     def crc32c(self, path: str) -> int:
-        checksum = 0
-        with open(path, "rb") as file:
-            while block := file.read(1 << 20):
-                checksum = google_crc32c.extend(checksum, block)
-        return checksum
+        """A run checks its models at every step, so an unchanged file is read once a minute."""
+        file = _describe(path, os.stat(path))
+        if not is_settled(file.version):
+            return _crc32c(path)
+        return _recent_crc32c(file, time.monotonic() // 60)
 
     def write(self, path: str, data: bytes, *, replace: bool) -> None:
         target = Path(path)
@@ -104,6 +106,25 @@ class LocalBackend:
             os.rmdir(folder)
 
 
+def is_settled(version: str) -> bool:
+    """A file written a moment ago could change again within one tick of the file system's clock."""
+    _, colon, changed_ns = version.rpartition(":")
+    return not colon or time.time_ns() - int(changed_ns) > 2e9
+
+
+def _crc32c(path: str) -> int:
+    checksum = 0
+    with open(path, "rb") as file:
+        while block := file.read(1 << 20):
+            checksum = google_crc32c.extend(checksum, block)
+    return checksum
+
+
+@functools.lru_cache(1024)
+def _recent_crc32c(file: FileInfo, _minute: float) -> int:
+    return _crc32c(file.name)
+
+
 def make_folder(folder: Path) -> int:
     """With those above it. Returns the permissions that a new file in it must not have."""
     closed = _closed_by_marker(folder)
@@ -125,6 +146,13 @@ def _flush(path: Path) -> None:
     """Without this, a power cut could keep the commit and lose the data it names."""
     with open(path, "rb") as file, naming_if_full(lambda: path):
         os.fsync(file.fileno())
+
+
+def start_flushing(file: IO[bytes], last_bytes: int) -> None:
+    """So that `publish` need not wait for the disk. They stay cached, as they are still dirty."""
+    if hasattr(os, "posix_fadvise"):
+        start = max(0, file.tell() - last_bytes)
+        os.posix_fadvise(file.fileno(), start, last_bytes, os.POSIX_FADV_DONTNEED)
 
 
 @contextlib.contextmanager

@@ -8,7 +8,6 @@ import collections
 import hashlib
 import os
 import secrets
-import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Self
@@ -21,6 +20,7 @@ from shardline import storage
 from shardline.base import machine
 from shardline.records import store
 from shardline.records.datasets import Outcome, Split
+from shardline.storage import local
 from shardline.table import columnar, filenames
 from shardline.table.columnar import DIGEST, Coded, Digests, Mask, Rows
 
@@ -105,9 +105,16 @@ class Example(NamedTuple):
     def read_original(self, base: str, root: str) -> bytes:
         """The bytes that the scan identified. Raises OSError if they are gone or have changed."""
         data = self.read(base, root)
-        if content_id(data) != self.id:
+        if not self._keeps_its_stamp(self.file(base, root)) and content_id(data) != self.id:
             raise OSError(0, "it changed after the scan")
         return data
+
+    def _keeps_its_stamp(self, file: str) -> bool:
+        """Asking a disk is quicker than hashing again. Asking a bucket is not."""
+        if self.stamp == NO_STAMP or storage.is_remote(file):
+            return False
+        now = storage.stat(file)
+        return now is not None and _stamp(self.path, now.version) == self.stamp
 
 
 def written_label(names: Sequence[str] | None) -> str:
@@ -139,9 +146,7 @@ def content_id(data: bytes) -> str:
 
 
 def _stamp(path: str, version: str) -> bytes:
-    # A file written a moment ago could change again within one tick of the file system's clock.
-    _, colon, changed_ns = version.rpartition(":")
-    if colon and time.time_ns() - int(changed_ns) <= 2e9:
+    if not local.is_settled(version):
         return secrets.token_bytes(16)
     return hashlib.blake2b(f"{path}\0{version}".encode(), digest_size=16).digest()
 
@@ -196,7 +201,7 @@ class Examples:
 
     def encode(self, order: Rows | None = None) -> bytes:
         """The bytes of its Parquet file, with the rows in this order."""
-        names = [*_STORED, *self.user_columns]
+        names = [*_STORED, *self.columns.keys() & {"stamp"}, *self.user_columns]
         schema = pa.schema([(name, _stored_type(name)) for name in names])
         parts = (pa.table([part.plain(n) for n in names], schema) for part in self.batches(order))
         return store.encode_table(schema, parts)
@@ -316,7 +321,7 @@ class Examples:
         """Replaces a column."""
         if isinstance(column, Coded):
             array = column.to_arrow(_stored_type(name))
-        elif name == "id":
+        elif name in ("id", "stamp"):
             array = columnar.from_digests(np.asarray(column))
         else:
             array = pa.array(columnar.narrow(np.asarray(column)))
