@@ -76,6 +76,23 @@ def test_the_learning_curve_rises_only_while_images_are_scarce(signal, rises):
     assert (whole.score - half.score > whole.margin) == rises
 
 
+def test_an_earlier_curve_stands_only_while_the_images_and_their_score_are_about_the_same():
+    dice = np.random.default_rng(0)
+    numbers = dice.integers(4, size=900)
+    vectors = dice.normal(0, 1, (4, 64))[numbers] + dice.normal(size=(900, 64))
+    labels = np.array(CLASSES)[numbers]
+
+    def curve(count, labels, earlier=()):
+        images = embedded(vectors[:count], labels[:count])
+        return audits.examine(images, True, earlier_curve=earlier).learning_curve
+
+    first = curve(800, labels)
+    assert curve(820, labels, first) == first
+    assert curve(900, labels, first)[-1].images == 900
+    relabelled = np.concatenate([np.roll(labels[:40], 1), labels[40:]])
+    assert curve(800, relabelled, first) == curve(800, relabelled) != first
+
+
 def with_twins(count):
     """The first hundred are near twins of those in the returned rows."""
     dice = np.random.default_rng(count)

@@ -1,5 +1,6 @@
 """Scores every image: is its label wrong, is it unlike the rest, is it a copy?"""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -36,6 +37,7 @@ _CLASS_SLOPE_PENALTY, _OFFSET_PENALTY = 50.0, 0.1
 _SAMPLE_CELLS, _SAMPLE_IMAGES = 1_000_000, (2_000, 20_000)
 _CURVE_SHARES = (8, 4, 2)
 _FEWEST_FOR_A_POINT = 25
+_SAME_SIZE, _SAME_SCORE = 0.05, 0.005
 _MOST_IN_FLOAT32 = 20_000
 
 Scores = npt.NDArray[np.float64]
@@ -131,9 +133,18 @@ class Probe:
         return slopes.astype(np.float32), (offsets - mean * slopes).astype(np.float32)
 
 
-def _learning_curve(embeddings: Embeddings, whole: Probe) -> list[CurvePoint]:
-    """With an eighth, a quarter, a half and all of the images, each scored on the same ones."""
+def _learning_curve(
+    embeddings: Embeddings, whole: Probe, earlier: Sequence[CurvePoint]
+) -> list[CurvePoint]:
+    """With an eighth, a quarter, a half and all of the images, each scored on the same ones.
+
+    An `earlier` curve stands while its last point is still about right.
+    """
     task, truth = embeddings.dataset.task, whole.marks(whole.sample)
+    if earlier and math.isclose(whole.images, earlier[-1].images, rel_tol=_SAME_SIZE):
+        score = task.score_of(whole.probabilities(whole.sample), truth)
+        if abs(score - earlier[-1].score) <= _SAME_SCORE:
+            return list(earlier)
     shares = (one_in for one_in in _CURVE_SHARES if whole.images >= one_in * _FEWEST_FOR_A_POINT)
     points, before = [], None
     for probe in (*(Probe(embeddings, one_in) for one_in in shares), whole):
@@ -188,7 +199,12 @@ class Audit:
         )
 
 
-def examine(embeddings: Embeddings, is_frozen: bool, model: Model | None = None) -> Audit:
+def examine(
+    embeddings: Embeddings,
+    is_frozen: bool,
+    model: Model | None = None,
+    earlier_curve: Sequence[CurvePoint] = (),
+) -> Audit:
     """`is_frozen` if the features have learnt nothing from these images. They are `model`'s."""
     seen_closely = _answers_by_patches(model, embeddings) if model else {}
     dataset, probe = embeddings.dataset, Probe(embeddings)
@@ -225,7 +241,7 @@ def examine(embeddings: Embeddings, is_frozen: bool, model: Model | None = None)
         is_likely_wrong,
         _strangeness(embeddings),
         copies.across_splits(embeddings),
-        _learning_curve(embeddings, probe) if is_frozen else [],
+        _learning_curve(embeddings, probe, earlier_curve) if is_frozen else [],
     )
 
 

@@ -33,6 +33,8 @@ _PART_BYTES, _PART_SECONDS = 64 << 20, 60
 """Bound a file's size, and the work that is lost with a killed job."""
 _FEW_ROWS = 96
 """An image of 896 px has so many unusual patches."""
+_ROWS_JOINED = 16
+"""So few stay in the processor's cache on their way into a table."""
 _DETAILS = ".details.parquet"
 
 
@@ -66,12 +68,14 @@ class FeatureStore:
         return filter(None, machine.in_threads(partial(self._read, wanted), self.files(), 2))
 
     def whole(self, wanted: Digests) -> Parts:
-        """`summaries`, with their details."""
+        """`summaries`, with their details. Rows that are not wanted may be left out."""
         for file in self.files():
             if (part := self._read(wanted, file)) and not self.layout:
                 yield part
             elif part and (details := self._read(wanted, _details_of(file))):
-                yield part[0], np.hstack([part[1], details[1]])
+                rows = np.flatnonzero(columnar.positions(wanted, part[0]) >= 0)
+                for some in machine.batched(rows.tolist(), _ROWS_JOINED):
+                    yield part[0][some], np.hstack([part[1][some], details[1][some]])
 
     def gathered(
         self,

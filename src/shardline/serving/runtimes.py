@@ -35,7 +35,8 @@ from shardline.tasks.task import Probabilities
 
 Key = TypeVar("Key")
 
-_ROWS_AT_A_TIME = 256
+_ROWS_AT_A_TIME = 100
+"""Their patches stay in the processor's cache from one network of a head to the next."""
 
 LABELS_FILE = "labels.txt"
 _ONNX_KEY = "shardline"

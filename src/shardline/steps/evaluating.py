@@ -24,7 +24,7 @@ from shardline.evaluation import audit as audits
 from shardline.evaluation.assessment import Assessment, ImageSet
 from shardline.evaluation.contest import Contest
 from shardline.records.datasets import FULL_DEPTH, SPLITS
-from shardline.records.evaluations import LeftOut, NextStep, Verdict
+from shardline.records.evaluations import CurvePoint, LeftOut, NextStep, Verdict
 from shardline.records.runs import EvaluateResult, Measured, SourceImages
 from shardline.registry import champion, journal, models
 from shardline.registry.journal import Run
@@ -103,7 +103,17 @@ def _audit(model: Model, dataset: Dataset) -> audits.Audit | None:
     if len(known.rows("train")) < audits.FEWEST_IMAGES:
         return None
     shards.require_whole(dataset.root, dataset.shards("train") + dataset.shards("validation"))
-    return audits.examine(known, model.card.training.mode == "frozen", model)
+    return audits.examine(known, model.card.training.mode == "frozen", model, _last_curve(model))
+
+
+def _last_curve(model: Model) -> list[CurvePoint]:
+    """The champion's, if it was drawn from the same backbone's features."""
+    holder = champion.model(model.root, champion.current(model.root).model)
+    if holder is None or embeddings.key_of(holder.teacher() or holder) != embeddings.key_of(model):
+        return []
+    trained_in = journal.find(model.root, holder.card.run)
+    result = trained_in.result(journal.EVALUATE) if trained_in else None
+    return result.audit.learning_curve if result and result.audit else []
 
 
 def commands_for(run: Run, model: Model, dataset: Dataset) -> next_steps.Commands:
