@@ -1,9 +1,10 @@
 """The work of a sharding job: one task writes one shard. Only paths travel; pixels stay here."""
 
+import itertools
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import ClassVar, Self
+from typing import ClassVar, NamedTuple, Self
 
 from shardline import storage, tasks
 from shardline.base import machine, progress
@@ -22,6 +23,7 @@ BAR = "Shard"
 _WORTH_PROCESSES = 5_000
 """Fewer images are done by the time that a process has started and caught up."""
 _SMALL_FILE_BYTES = 200_000
+_CHUNK_BYTES = 1_000_000
 
 
 class ClassList(Stored):
@@ -129,24 +131,31 @@ def _write(
     def own_file(example: Example) -> str | None:
         return None if example.shard or example.offset >= 0 else example.file(job.base, job.root)
 
-    def convert(example: Example, data: bytes | None) -> tuple[ReceiptRow, bytes | None] | None:
-        if data is None:
-            return None
-        return _convert(example, data, numbers, job, keeps_metadata=bool(with_metadata_as))
+    def convert(files: list[tuple[Example, bytes | None]]) -> list[tuple[ReceiptRow, bytes | None]]:
+        """A stage at a time, since decoding drives all other code out of the processor's cache."""
+        at_hand = [(example, data) for example, data in files if data is not None]
+        images = [_stored_form(*file, job, bool(with_metadata_as)) for file in at_hand]
+        return [
+            _with_record(example, image, numbers, job)
+            for (example, _), image in zip(at_hand, images, strict=True)
+        ]
 
     threads = job.threads or machine.cores()
+    typical = sum(example.size for example in examples) // len(examples)
+    held = max(typical, job.preprocessing.short_side**2 // 4)  # A tiny file may have many pixels.
+    chunk = max(1, min(64, _CHUNK_BYTES // held))
     if storage.is_remote(job.root) or storage.is_remote(examples[0].file(job.base, "")):
         fetched = machine.in_threads(fetch, examples, machine.REMOTE_THREADS)
-        pairs = zip(examples, fetched, strict=True)
-        results = machine.in_threads(lambda pair: convert(*pair), pairs, threads)
+        chunks = machine.batched(zip(examples, fetched, strict=True), chunk)
+        results = machine.in_threads(convert, chunks, threads)
     else:
-        typical = sum(example.size for example in examples) // len(examples)
-        chunk = max(1, min(64, 500_000 // (typical + 1)))
-        ahead = local.reading_ahead(examples, own_file)
-        results = machine.in_chunks(lambda e: convert(e, fetch(e)), ahead, threads, chunk)
+        ahead = machine.batched(local.reading_ahead(examples, own_file), chunk)
+        results = machine.in_threads(
+            lambda some: convert([(example, fetch(example)) for example in some]), ahead, threads
+        )
 
     with progress.Bar(BAR) as bar:
-        contents = filter(None, bar.track(results))
+        contents = itertools.chain.from_iterable(bar.track(results, len))
         path = shards.write(job.root, job.preprocessing, contents, only_as=with_metadata_as)
     decoded = sum(not example.shard for example in examples) - len(unavailable)
     return TaskResult(shard=path, decoded=decoded, unavailable=unavailable)
@@ -168,32 +177,45 @@ def receipt_row(example: Example, record: tfrecord.ImageRecord, size: int) -> Re
     )
 
 
-def _convert(
-    example: Example, data: bytes, numbers: Mapping[str, int], job: Job, *, keeps_metadata: bool
+class _Problem(NamedTuple):
+    reason: str
+    needed_bytes: int
+
+
+_Image = tfrecord.ImageRecord | decoding.Prepared | _Problem
+
+
+def _stored_form(example: Example, data: bytes, job: Job, keeps_metadata: bool) -> _Image:
+    if example.shard:
+        record = tfrecord.parse_framed(data)
+        if keeps_metadata:
+            return record
+        return record._replace(encoded=plain_files.without_metadata(record.encoded))
+    try:
+        prepared = decoding.prepare(data, job.preprocessing, job.budget_bytes)
+    except decoding.UnreadableImage as error:
+        return _Problem(str(error), error.needed if isinstance(error, decoding.OverBudget) else 0)
+    if keeps_metadata and prepared.encoded == plain_files.without_metadata(data):
+        return prepared._replace(encoded=data)
+    return prepared
+
+
+def _with_record(
+    example: Example, image: _Image, numbers: Mapping[str, int], job: Job
 ) -> tuple[ReceiptRow, bytes | None]:
     names, bits = tuple(tasks.named(job.task).names(example.label)), 0
     class_numbers = (-1,) if example.outcome else tuple(numbers[name] for name in names)
-    if example.shard:
-        encoded, format, height, width, *_ = tfrecord.parse_framed(data)
-        encoded = encoded if keeps_metadata else plain_files.without_metadata(encoded)
-    else:
-        try:
-            prepared = decoding.prepare(data, job.preprocessing, job.budget_bytes)
-        except decoding.UnreadableImage as error:
-            needed = error.needed if isinstance(error, decoding.OverBudget) else 0
-            number = shards.number_of(class_numbers)
-            row = ReceiptRow(example.id, example.path, example.label, number, example.split)
-            return row._replace(problem=str(error), needed_bytes=needed), None
-        encoded, format, width, height = prepared[:4]
-        if keeps_metadata and encoded == plain_files.without_metadata(data):
-            encoded = data
-        bits = prepared.bits
+    if isinstance(image, _Problem):
+        number = shards.number_of(class_numbers)
+        row = ReceiptRow(example.id, example.path, example.label, number, example.split)
+        return row._replace(problem=image.reason, needed_bytes=image.needed_bytes), None
+    if isinstance(image, decoding.Prepared):
+        bits = image.bits
         example = example._replace(
-            width=prepared.original_width, height=prepared.original_height, phash=prepared.phash
+            width=image.original_width, height=image.original_height, phash=image.phash
         )
-    record = tfrecord.ImageRecord(
-        encoded, format, height, width, class_numbers, names, example.path, example.id
-    )
+    stored = image.encoded, image.format, image.height, image.width
+    record = tfrecord.ImageRecord(*stored, class_numbers, names, example.path, example.id)
     row = receipt_row(example, record, job.preprocessing.image_size)._replace(bits=bits)
     return row, None if example.outcome else tfrecord.serialize(record)
 
