@@ -31,8 +31,6 @@ _MODULES = {
 _NEVER_SHARED = {"tensorflow", "apache_beam"}
 """They keep their devices, memory and threads, so a step that loads one ends its process."""
 AS_KFP_SETS = {"_KFP_RUNTIME": "true"}
-_HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
-"""A short run touches most of its memory only once. This saves a twentieth of its time."""
 _STREAMS = [1, 2]
 
 
@@ -58,7 +56,7 @@ def _started() -> _Child:
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
             pass_fds=[theirs.fileno()],
-            env=_HUGE_PAGES | os.environ | AS_KFP_SETS,
+            env=os.environ | AS_KFP_SETS,
         )
     return _Child(process, ours)
 
