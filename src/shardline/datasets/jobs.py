@@ -94,7 +94,7 @@ def run_here(job: Job) -> None:
 
 
 _pools: ContextVar[dict[int, ProcessPoolExecutor] | None] = ContextVar("pools", default=None)
-"""By their number of processes."""
+"""The one that was last used, by its number of processes."""
 
 
 @contextlib.contextmanager
@@ -120,6 +120,8 @@ def _run_in_processes(job: Job, processes: int) -> None:
     afresh = multiprocessing.get_context("spawn")  # A fork would copy locks that threads hold.
     with keeping_processes() as pools:
         if processes not in pools:
+            while pools:
+                pools.popitem()[1].shutdown()
             pools[processes] = ProcessPoolExecutor(processes, afresh, _set_up, (os.getpid(),))
         pool = pools[processes]
         try:

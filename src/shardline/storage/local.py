@@ -149,9 +149,9 @@ def _flush(path: Path) -> None:
 
 
 def start_flushing(file: IO[bytes], last_bytes: int) -> None:
-    """So that `publish` need not wait for the disk. They stay cached, as they are still dirty."""
-    if hasattr(os, "posix_fadvise"):
-        start = max(0, file.tell() - last_bytes)
+    """So that `publish` need not wait for the disk. This advice drops no page that is dirty."""
+    start = max(0, file.tell() - last_bytes)
+    with contextlib.suppress(AttributeError, OSError):  # Not every system takes advice.
         os.posix_fadvise(file.fileno(), start, last_bytes, os.POSIX_FADV_DONTNEED)
 
 
