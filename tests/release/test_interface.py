@@ -14,6 +14,7 @@ import typer
 import yaml
 
 import shardline
+from shardline.cli import commands, main
 from shardline.settings import parsing
 from tests.helpers import cli, cli_json
 from tests.release.conftest import CHANGELOG
@@ -23,7 +24,8 @@ with_the_last_release = pytest.mark.parametrize("release", ["fda193f"], indirect
 
 def test_every_command_has_its_arguments_in_order_and_its_flags(release):
     (script,) = metadata.entry_points(group="console_scripts", name="shardline")
-    app = typer.main.get_command(importlib.import_module(script.module).app)
+    assert script.load() is main.main
+    app = typer.main.get_command(commands.app)
     for name, parameters in release["commands"].items():
         command = app
         for word in name.split():
