@@ -1,12 +1,13 @@
 """evaluate: score a model on the test images and judge it, or score it on another source."""
 
+import contextlib
 import dataclasses
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 
 from shardline import storage
 from shardline.base import spreadsheet
-from shardline.base.errors import InputError, first_few
+from shardline.base.errors import DamagedError, InputError, first_few
 from shardline.datasets import build, findings, shards
 from shardline.datasets import dataset as datasets
 from shardline.datasets import listing as listings
@@ -108,12 +109,16 @@ def _audit(model: Model, dataset: Dataset) -> audits.Audit | None:
 
 def _last_curve(model: Model) -> list[CurvePoint]:
     """The champion's, if it was drawn from the same backbone's features."""
-    holder = champion.model(model.root, champion.current(model.root).model)
-    if holder is None or embeddings.key_of(holder.teacher() or holder) != embeddings.key_of(model):
+    root, id = model.root, champion.current(model.root).model
+    if id is None:
         return []
-    trained_in = journal.find(model.root, holder.card.run)
-    result = trained_in.result(journal.EVALUATE) if trained_in else None
-    return result.audit.learning_curve if result and result.audit else []
+    with contextlib.suppress(DamagedError):  # Its teacher may be lost.
+        card = models.read(root, id).card
+        audited, trained_in = models.read(root, card.teacher or id), journal.find(root, card.run)
+        result = trained_in.result(journal.EVALUATE) if trained_in else None
+        if result and result.audit and embeddings.key_of(audited) == embeddings.key_of(model):
+            return result.audit.learning_curve
+    return []
 
 
 def commands_for(run: Run, model: Model, dataset: Dataset) -> next_steps.Commands:
