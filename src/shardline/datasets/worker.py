@@ -155,7 +155,7 @@ def _write(
         )
 
     with progress.Bar(BAR) as bar:
-        contents = itertools.chain.from_iterable(bar.track(results, len))
+        contents = bar.track(itertools.chain.from_iterable(results))
         path = shards.write(job.root, job.preprocessing, contents, only_as=with_metadata_as)
     decoded = sum(not example.shard for example in examples) - len(unavailable)
     return TaskResult(shard=path, decoded=decoded, unavailable=unavailable)
