@@ -3,7 +3,6 @@
 import sys
 
 from shardline.base import machine
-from shardline.pipelines import step_process
 
 _NO_STEPS_HERE = ("--on", "--dry-run", "--help")
 
@@ -12,6 +11,8 @@ def main() -> None:
     """Runs the command, and exits with its status."""
     machine.let_blas_threads_sleep()
     if sys.argv[1:2] == ["run"] and not any(word.startswith(_NO_STEPS_HERE) for word in sys.argv):
+        from shardline.pipelines import step_process
+
         step_process.start_ahead()
     with machine.importing():
         from shardline.cli import commands
