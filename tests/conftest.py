@@ -1,11 +1,9 @@
-import json
 import os
 import secrets
 import shutil
 from pathlib import Path
 
 import hypothesis
-import numpy as np
 import pytest
 
 TESTS = Path(__file__).parent
@@ -22,6 +20,7 @@ for variable in ("GOOGLE_APPLICATION_CREDENTIALS", "TF_CONFIG", "STORAGE_EMULATO
     os.environ.pop(variable, None)
 
 from tests import helpers  # noqa: E402
+from tests.tiny_dinov2 import write_tiny_dinov2  # noqa: E402
 
 hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("quick")
@@ -115,29 +114,5 @@ def tiny_weights(tmp_path_factory):
 @pytest.fixture(scope="session")
 def tiny_dinov2(tmp_path_factory):
     """Settings for a two-block DINOv2 with random weights, in the files that the hub serves."""
-    from safetensors.numpy import save_file
-
-    folder, width, dice = tmp_path_factory.mktemp("dinov2"), 32, np.random.default_rng(0)
-    matrices = {"embeddings.patch_embeddings.projection": (width, 3, 14, 14)}
-    norms, tokens = (
-        ["layernorm"],
-        {"cls_token": (1, 1), "mask_token": (1,), "position_embeddings": (1, 17)},
-    )
-    tensors = {f"embeddings.{n}": dice.normal(0, 0.5, (*s, width)) for n, s in tokens.items()}
-    for block in ("encoder.layer.0", "encoder.layer.1"):
-        square = ["attention.query", "attention.key", "attention.value", "output.dense"]
-        matrices |= {f"{block}.attention.{name}": (width, width) for name in square}
-        matrices |= {f"{block}.mlp.fc{n}": (width, width) for n in (1, 2)}
-        norms += [f"{block}.norm{n}" for n in (1, 2)]
-        tensors |= {f"{block}.layer_scale{n}.lambda1": np.ones(width) for n in (1, 2)}
-    tensors |= {f"{name}.weight": dice.normal(0, 0.05, shape) for name, shape in matrices.items()}
-    tensors |= {f"{name}.weight": np.ones(width) for name in norms}
-    tensors |= {f"{name}.bias": np.zeros(width) for name in (*matrices, *norms)}
-    save_file({name: np.float32(v) for name, v in tensors.items()}, folder / "model.safetensors")
-    config = {"model_type": "dinov2", "image_size": 56, "patch_size": 14, "hidden_size": width}
-    config |= {"num_hidden_layers": 2, "num_attention_heads": 2, "mlp_ratio": 1}
-    config |= {"layerscale_value": 1.0, "use_swiglu_ffn": False}
-    config |= {"hidden_dropout_prob": 0.0, "drop_path_rate": 0.0}
-    (folder / "config.json").write_text(json.dumps(config))
-    (folder / "preprocessor_config.json").write_text('{"image_mean": 0.5, "image_std": 0.25}')
+    write_tiny_dinov2(folder := tmp_path_factory.mktemp("dinov2"))
     return {"model.name": "auto", "model.weights": str(folder)}

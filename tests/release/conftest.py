@@ -5,7 +5,8 @@ from pathlib import Path
 import pytest
 
 CHANGELOG = Path(__file__).parents[2] / "CHANGELOG.md"
-FIXTURES = {name: Path(__file__).with_name(f"{name}.tar.xz") for name in ("ba2deb9", "fda193f")}
+RELEASES = ("ba2deb9", "fda193f", "ddb3f7c")
+FIXTURES = {name: Path(__file__).with_name(f"{name}.tar.xz") for name in RELEASES}
 
 
 @pytest.fixture(scope="session", params=FIXTURES)

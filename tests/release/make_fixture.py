@@ -2,7 +2,7 @@
 
 Run it with that release installed, as a user who may create /fixture:
 
-    python tests/release/make_fixture.py tests/release/COMMIT.tar.xz
+    python -m tests.release.make_fixture tests/release/COMMIT.tar.xz
 
 A root stores its source's path, so the fixture is made in a folder that names no machine.
 """
@@ -15,6 +15,7 @@ import shutil
 import subprocess
 import sys
 import tarfile
+import time
 from pathlib import Path
 
 import numpy as np
@@ -25,6 +26,8 @@ import shardline
 from shardline import components
 from shardline.cli.commands import app
 from shardline.settings import Settings
+from tests.serving.server import serving
+from tests.tiny_dinov2 import write_tiny_dinov2
 
 FOLDER = Path("/fixture")
 COLOURS = {"blue": (40, 40, 200), "green": (40, 200, 40), "red": (200, 40, 40)}
@@ -37,6 +40,7 @@ SETTINGS = {
     "train.learning_rate": 0.02,
     "train.steps_per_execution": 3,
 }
+REVIEWED_SETTINGS = {"data.image_size": 28, "data.test": 0.3, "model.weights": "backbone"}
 CLOUD = {
     "vertex.project": "my-project",
     "vertex.region": "us-central1",
@@ -131,6 +135,57 @@ def make_root():
     }
 
 
+def part(number, name):
+    """A picture whose class shows only faintly, so that models differ on some of them."""
+    rng = np.random.default_rng([number, *COLOURS[name]])
+    colour = 128 + (np.array(COLOURS[name]) - 128) // 5 + rng.integers(-20, 20, 3)
+    Image.fromarray(np.uint8(colour + rng.integers(-9, 9, (4, 4, 1)))).save(
+        file := io.BytesIO(), "PNG"
+    )
+    return file.getvalue()
+
+
+def make_reviewed_root():
+    """A root with a frozen backbone, stored features, captures, feedback and a person's labels."""
+    for folder in ("parts", "backbone", "new"):
+        (FOLDER / folder).mkdir()
+    write_tiny_dinov2(FOLDER / "backbone", width=8)
+    root = ("--root", "reviewed")
+
+    def run_on(numbers):
+        rows = ["path,label,camera"]
+        for number in numbers:
+            for name in COLOURS:
+                (FOLDER / f"parts/{name}{number}.png").write_bytes(part(number, name))
+                rows.append(f"{name}{number}.png,{name},{'ab'[number % 2]}")
+        (FOLDER / "parts/labels.csv").write_text("\n".join(rows))
+        return command("run", "parts/labels.csv", *root, settings=REVIEWED_SETTINGS)
+
+    runs = [run_on(range(24))]
+    with serving("--root", FOLDER / "reviewed", "--capture") as client:
+        sent = [part(n, "red") for n in range(100, 108)] + [part(0, "blue")]
+        ids = [client.post("/predict", content=d).json()["predictions"][0]["id"] for d in sent]
+        for id in ids[:4] + ids[-1:]:
+            client.post("/feedback", json={"id": id, "label": "red", "who": "line 3"})
+        (FOLDER / "new/a.png").write_bytes(part(200, "green"))
+        (FOLDER / "new/b.png").write_bytes(sent[4])
+        (FOLDER / "decided.csv").write_text(
+            "path,label\nnew/a.png,green\nnew/b.png,(leave out)\nred1.png,green\n"
+        )
+        command("review", "--apply", "decided.csv", *root)
+        client.post("/feedback", json={"id": ids[4], "label": "red", "who": "line 3"})
+        time.sleep(1)
+    runs.append(run_on(range(32)))
+    assert [ended["status"] for ended in runs] == ["promoted"] * 2, runs
+    return {
+        "settings": REVIEWED_SETTINGS,
+        "answer_ids": ids,
+        "run": runs[-1],
+        "status": command("status", *root),
+        "predict": command("predict", "parts", *root),
+    }
+
+
 def main(output):
     FOLDER.mkdir()
     printed, scratch = make_root(), ("--root", "scratch")
@@ -152,6 +207,7 @@ def main(output):
     release = {
         "run_settings": SETTINGS,
         "printed": printed,
+        "reviewed": make_reviewed_root(),
         "unbroken_losses": [epoch["loss"] for epoch in card["history"]["model"]],
         "test_labels": next(iter(batches))[1].numpy().tolist(),
         "info": shardline.info(FOLDER / "root"),

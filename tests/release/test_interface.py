@@ -17,9 +17,9 @@ import shardline
 from shardline.cli import commands, main
 from shardline.settings import parsing
 from tests.helpers import cli, cli_json
-from tests.release.conftest import CHANGELOG
+from tests.release.conftest import CHANGELOG, RELEASES
 
-with_the_last_release = pytest.mark.parametrize("release", ["fda193f"], indirect=True)
+with_later_releases = pytest.mark.parametrize("release", RELEASES[1:], indirect=True)
 
 
 def test_every_command_has_its_arguments_in_order_and_its_flags(release):
@@ -76,8 +76,8 @@ def test_the_pipeline_and_its_components_keep_their_signatures(folder):
 
 
 @pytest.mark.slow
-@with_the_last_release
-def test_a_spec_that_the_release_compiled_runs(folder):
+@with_later_releases
+def test_a_spec_that_the_release_compiled_runs(release, folder):
     script = """
 import os, kfp, kfp.local
 kfp.local.init(kfp.local.SubprocessRunner(use_venv=False), pipeline_root="outputs")
@@ -90,13 +90,14 @@ for _ in range(2):
     assert trained["status"] == "promoted"
     assert trained["training"]["epochs"] == 5
     assert again["status"] == "unchanged"
-    assert Path(trained["training"]["folder"], "saved_model/1/saved_model.pb").is_file()
+    saved_model = Path(trained["training"]["folder"], "saved_model/1/saved_model.pb")
+    assert saved_model.is_file() == (release["name"] == "fda193f")  # Later ones do not ask for it.
     written = next(folder.glob("outputs/*/evaluate/executor_output.json")).read_text()
     (metrics,) = json.loads(written)["artifacts"]["metrics"]["artifacts"]
     assert metrics["metadata"]["accuracy"] == trained["evaluation"]["accuracy"]
 
 
-@with_the_last_release
+@with_later_releases
 def test_the_exit_handler_of_its_vertex_spec_runs(folder):
     executors = yaml.safe_load((folder / "vertex.yaml").read_text())["deploymentSpec"]["executors"]
     body = executors["exec-record-ending"]["container"]["command"][-1]
