@@ -9,6 +9,7 @@ from benchmarks import (
     auditing,
     checks,
     confidence,
+    feedback,
     feeding,
     hard_images,
     installing,
@@ -36,6 +37,7 @@ SECTIONS = {
         *(hard_images.heat_maps, hard_images.good_or_defective, hard_images.scratch),
         *(small_model.small_flowers, small_model.small_clothing, small_model.small_timm),
         *(small_model.small_unlabelled, labelling.queue, labelling.similar, labelling.long_queue),
+        *(feedback.feedback_digits, feedback.feedback_photos, feedback.feedback_cost),
         *(auditing.audit_scale, promotions.a_year, confidence.confidence),
     )
 }

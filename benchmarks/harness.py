@@ -16,7 +16,7 @@ from pathlib import Path
 import psutil
 
 SHARDLINE = [sys.executable, "-m", "shardline.cli"]
-LAST_RELEASE = "fda193f"
+LAST_RELEASE = "ddb3f7c"
 Command = Sequence[object]
 
 

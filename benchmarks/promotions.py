@@ -96,7 +96,10 @@ class Line:
         self.renew_some_images()
         decision = self.decision(challenger := self.trained(recalls))
         if decision.promote:
-            self.champion, self.standing = challenger, gate.Standing(decision.shortfalls)
+            self.champion, self.standing = (
+                challenger,
+                gate.Standing(decision.cumulative_regressions),
+            )
             self.is_old[:] = True
         return decision.promote
 

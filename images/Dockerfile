@@ -15,7 +15,7 @@ ENV PATH=/opt/venv/bin:$PATH PYTHONPATH=/opt/models PYTHONUNBUFFERED=1
 # A cluster's launcher keeps artifacts below these folders, and may run as any user.
 RUN useradd --uid 1000 --create-home shardline && install -d -m 1777 /minio /s3 /gcs
 # `shardline doctor` compares this with its own.
-LABEL org.opencontainers.image.version=0.2.0
+LABEL org.opencontainers.image.version=0.3.0
 
 FROM dependencies AS code
 WORKDIR /source

@@ -26,9 +26,10 @@ def run(request: Request, scratch: Path) -> RunSummary:
         subprocess_task_handler.run_local_subprocess = process.run
         try:
             with contextlib.redirect_stdout(io.StringIO()):  # KFP rules a line after each task.
-                return run_with(SubprocessRunner(use_venv=False), request, scratch)
+                _execute(SubprocessRunner(use_venv=False), request, scratch)
         finally:
             subprocess_task_handler.run_local_subprocess = own
+        return endings.require_ending(request.root, request.run_id, process.cause_of_death)
 
 
 def _import_kfp_without_its_client() -> None:
@@ -43,6 +44,11 @@ def _import_kfp_without_its_client() -> None:
 
 def run_with(runner: Any, request: Request, scratch: Path) -> RunSummary:
     """The result comes from what the steps recorded, never from KFP's word that all went well."""
+    _execute(runner, request, scratch)
+    return endings.require_ending(request.root, request.run_id)
+
+
+def _execute(runner: Any, request: Request, scratch: Path) -> None:
     from kfp import components, local
 
     from shardline.pipelines import dag
@@ -58,4 +64,3 @@ def run_with(runner: Any, request: Request, scratch: Path) -> RunSummary:
             pipeline(**request.parameters())
     finally:
         logging.disable(logging.NOTSET)
-    return endings.require_ending(request.root, request.run_id)

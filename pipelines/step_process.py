@@ -10,6 +10,7 @@ import gc
 import importlib
 import logging
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -70,6 +71,8 @@ class StepProcess(contextlib.AbstractContextManager["StepProcess"]):
 
     def __init__(self, root: str, run_id: str) -> None:
         self._root, self._run_id = root, run_id
+        self.cause_of_death = ""
+        """Why the process died during a step, for when that step could not record it."""
         self._start()
 
     def _start(self) -> None:
@@ -90,8 +93,12 @@ class StepProcess(contextlib.AbstractContextManager["StepProcess"]):
         self._is_busy = True
         try:
             self._connection.send(text_and_arguments)
-            self._connection.recv()
+            self.cause_of_death = self._connection.recv()
         except (EOFError, ConnectionError):
+            status = self._process.wait()
+            self.cause_of_death = _signal_in_words(-status) if status < 0 else ""
+            return status
+        if self.cause_of_death:
             return self._process.wait()
         self._is_busy = False
         return 0
@@ -100,6 +107,14 @@ class StepProcess(contextlib.AbstractContextManager["StepProcess"]):
         self._connection.close()  # It then ends by itself.
         if not self._is_busy:  # An interrupted step may take long to save its work.
             self._process.wait()
+
+
+def _signal_in_words(number: int) -> str:
+    if number == signal.SIGKILL:
+        return "It got SIGKILL, so it may have been killed for lack of memory."
+    if number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        return f"It was stopped by {signal.Signals(number).name}."
+    return f"It died of signal {number}: {signal.strsignal(number)}."
 
 
 def _serve(command: Connection) -> None:
@@ -127,11 +142,16 @@ def _serve(command: Connection) -> None:
         except Exception as error:
             _record_that_it_cannot_start(step, root, run_id, error)
             raise
-        _execute(text, arguments)
+        try:
+            _execute(text, arguments)
+        except Exception as error:
+            with contextlib.suppress(ConnectionError):  # A full disk may have taken no record.
+                command.send(_in_words(error))
+            raise
         if not _NEVER_SHARED.isdisjoint(sys.modules):
             return
         with contextlib.suppress(ConnectionError):
-            command.send("done")
+            command.send("")
 
 
 def _import(step: str) -> None:
@@ -157,12 +177,16 @@ def _execute(text: str, arguments: list[str]) -> None:
         sys.path.remove(scratch)  # Where the executor has put it.
 
 
-def _record_that_it_cannot_start(step: str, root: str, run_id: str, error: Exception) -> None:
+def _in_words(error: Exception) -> str:
     from shardline.records.base import Failure
+
+    return Failure.from_error(error).message.rstrip(".") + "."
+
+
+def _record_that_it_cannot_start(step: str, root: str, run_id: str, error: Exception) -> None:
     from shardline.registry import endings
 
-    message = f"The {step} step could not start: {Failure.from_error(error).message}"
-    endings.record_failure(root, run_id, message)
+    endings.record_failure(root, run_id, f"The {step} step could not start: {_in_words(error)}")
 
 
 if __name__ == "__main__":

@@ -251,6 +251,14 @@ def test_a_full_disk_leaves_the_previous_dataset_whole_and_a_rerun_finishes(
     assert helpers.shard(source, root)["counts"]["written"] == 420
 
 
+@pytest.mark.parametrize("free", [0, 4096, 12_288, 60_000])
+def test_a_whole_run_on_a_full_disk_says_so(source, small_disk, free):
+    put(small_disk / "filler", bytes(shutil.disk_usage(small_disk).free - free))
+    done = helpers.cli("run", source, "--root", small_disk / "root", *flags(SMALL), status=1)
+    assert "No space left" in done.stderr
+    assert "memory" not in done.stderr
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "options", ["", "--direct_num_workers=2 --direct_running_mode=multi_processing"]

@@ -152,3 +152,11 @@ def test_skipping_is_advised_for_a_few_bad_files_and_not_for_most(folder, root):
     assert after_following_the_advice(file, root, "go on without them").left_out == {
         "no such file": 4
     }
+
+
+def test_numbered_exposures_in_file_names_are_no_classes_but_numbered_classes_are(tmp_path):
+    images(tmp_path / "good", lambda n: f"exp{n % 6 + 1}_num_{n}.jpg")
+    with pytest.raises(InputError, match="If this is one class's folder"):
+        Read(tmp_path / "good")
+    images(tmp_path / "named", lambda n: f"class{n % 2}_img_{n}.jpg")
+    assert Read(tmp_path / "named").classes == {"class0_img": 20, "class1_img": 20}

@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from shardline.evaluation import contest
+from shardline.evaluation import guessing
 from shardline.settings import Gate
 from shardline.table.examples import Example
 from shardline.tasks import SINGLE_LABEL
@@ -24,7 +24,7 @@ def scored(counts, start=0):
 
 
 def standing(tested, pooled=None, **rules):
-    found = contest.against_guessing(
+    found = guessing.against_guessing(
         SINGLE_LABEL, scored(tested), scored(pooled or tested), Gate(**rules)
     )
     return "objection" if found.objection else "warning" if found.warning else "passes"
@@ -61,6 +61,13 @@ def test_held_out_images_decide_where_the_test_images_are_too_few():
 def test_one_class_that_is_never_found_is_not_outweighed_by_the_others():
     assert standing({"good": (200, 200), "dent": (20, 20), "crack": (20, 0)}) == "objection"
     assert standing({"good": (200, 200), "dent": (20, 20), "crack": (20, 8)}) == "passes"
+
+
+def test_a_model_that_is_significantly_but_hardly_better_than_guessing_stays_out():
+    assert standing({f"exposure{n}": (36, 11) for n in range(6)}) == "objection"
+    assert standing({f"class{n}": (20, int(n < 60)) for n in range(200)}) == "objection"
+    assert standing({f"class{n}": (36, 16) for n in range(6)}) == "warning"
+    assert standing({f"class{n}": (36, 20) for n in range(6)}) == "passes"
 
 
 def test_a_test_split_that_is_labelled_otherwise_is_kept_out_with_its_cause(tmp_path, root):

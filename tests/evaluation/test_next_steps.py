@@ -72,10 +72,17 @@ MORE = ("More images would help", "run")
             {"scores": (0.8, 0.802)},
             [("More of the same images would help little", "model.name=dinov2_small,dinov2_base")],
         ),
+        (
+            {"right": 0, "trained": 10, "scores": (0.8, 0.802)},
+            [
+                ("Add images of 'trash'", "run"),
+                ("A stronger backbone may help too", "model.name=dinov2_small,dinov2_base"),
+            ],
+        ),
         ({"mode": "scratch", "scores": (0.99, 0.7)}, [MORE]),
         (
             {"mode": "scratch", "scores": (0.7, 0.7)},
-            [("Longer training may help more than more images", "train.epochs=5,15")],
+            [("Longer training may help", "train.epochs=5,15")],
         ),
     ],
 )

@@ -57,3 +57,12 @@ def test_pooled_bins_hold_every_answer_and_none_is_small(answers):
 def test_bins_that_are_large_enough_stay_apart():
     bins = statistics.confidence_bins([0.15] * 20 + [0.55] * 20 + [0.95] * 3, [True] * 43)
     assert [part.count for part in statistics.pooled_bins(bins)] == [20, 23]
+
+
+def test_a_class_that_fails_its_test_images_is_named_though_it_does_well_on_held_out_ones():
+    metrics = metrics_of({("a", "a"): 3, ("a", "b"): 3, ("b", "b"): 30, ("b", "a"): 2})
+    pooled = metrics_of({("a", "a"): 57, ("a", "b"): 3}).per_class["a"]
+    rows = metrics.per_class | {"a": metrics.per_class["a"].replace(with_held_out=pooled)}
+    assert weaknesses.lines(metrics.replace(per_class=rows))["Weakest"] == (
+        "'a' 3 right of 6 (12% to 88%) and 57 right of 60 (86% to 99%) with held-out images"
+    )

@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import signal
 import subprocess
 import sys
 from importlib import metadata
@@ -114,3 +115,13 @@ def test_kfp_s_runner_still_calls_the_one_function_that_is_replaced(tmp_path, mo
     assert arguments[::2] == ["--executor_input", "--function_to_execute"]
     assert not variables
     assert "kfp==2.18.2" in metadata.requires("shardline")
+
+
+@pytest.mark.parametrize(("number", "blames_memory"), [(15, False), (9, True)])
+def test_a_step_that_a_signal_ends_is_reported_by_that_signal(source, root, number, blames_memory):
+    code = f"import os\ndef build(num_classes, image_size):\n    os.kill(os.getpid(), {number})\n"
+    helpers.put(source.parent / "dying.py", code.encode())
+    flags = helpers.flags(helpers.SMALL | {"model.name": "dying:build"})
+    failed = helpers.cli("run", source, "--root", root, *flags, status=1, cwd=source.parent)
+    assert signal.Signals(number).name in failed.stderr
+    assert ("memory" in failed.stderr) == blames_memory

@@ -17,6 +17,7 @@ RENAMED = {"challenger_accuracy": "accuracy", "challenger_recall": "recall"}
 def as_the_changelog_says(values):
     """Of one object of a release's JSON."""
     values.pop("head_steps", None)
+    values.pop("shortfalls", None)
     for challengers, champions in RENAMED.items():
         if challengers in values:
             values |= {"score": values.pop(champions), "challenger_score": values.pop(challengers)}

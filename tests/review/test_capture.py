@@ -4,7 +4,7 @@ import itertools
 import json
 
 from shardline.datasets import splits
-from shardline.datasets.decisions import Decisions
+from shardline.datasets.decision_log import Decisions
 from shardline.serving import capture
 from shardline.table.examples import content_id
 from tests import helpers

@@ -9,7 +9,7 @@ import httpx
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from shardline.datasets.decisions import Decisions
+from shardline.datasets.decision_log import Decisions
 from shardline.serving import capture
 from tests import helpers
 from tests.helpers import picture, put, until
@@ -84,7 +84,9 @@ def test_what_is_served_is_labelled_by_keyboard_and_learnt(source, root, tiny_we
             expect(bob.locator("#grid figure")).to_have_count(2)
             press(bob, "x")
             expect(bob.locator("#grid figure")).to_have_count(1)
-            press(bob, "u", "a", "Enter")
+            press(bob, "u")
+            expect(bob.locator("#status")).to_have_text("Undone.")
+            press(bob, "a", "Enter")
             expect(bob.locator("#status")).to_have_text("Saved 2: red.")
 
             expect(ann.locator("#about")).to_contain_text(f"{HOSTILE}.png")

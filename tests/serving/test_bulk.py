@@ -47,7 +47,7 @@ def test_after_a_kill_only_what_was_unfinished_or_has_changed_is_done(promoted, 
     assert len(rows) == 150
     assert {row["source"]: row["label"] for row in rows} == expected
     assert missing["error"] == "No such file or directory"
-    assert missing["needs_review"] == ""
+    assert (missing["needs_review"], missing["reason"]) == ("1", "unreadable")
     assert list(notes.parent.iterdir()) == [notes]
 
 

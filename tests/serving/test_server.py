@@ -132,7 +132,7 @@ def test_a_path_or_a_url_is_never_fetched(client, photos):
         named = [str(photos[0]), other.url, {"image_bytes": other.url}, {"url": other.url}]
         instances = [*named, {"b64": "é"}, instance(str(photos[0]).encode()), instance(RED)]
         *bad, good = client.post(PREDICT, json={"instances": instances}).json()["predictions"]
-    assert [list(row) for row in bad] == [["error"]] * 6
+    assert [sorted(row) for row in bad] == [["error", "needs_review", "reason"]] * 6
     assert good["label"] == "red"
     assert other.requests == []
 
@@ -264,4 +264,5 @@ def test_as_vertex_ai_starts_it_and_its_own_client_asks_it(root, gcs):
         vertex = prediction_service.PredictionServiceClient(transport=transport)
         reply = vertex.predict(endpoint=endpoint, instances=[instance(RED), instance(b"junk")])
     assert reply.predictions[0]["label"] == "red"
-    assert list(reply.predictions[1]) == ["error"]
+    assert reply.predictions[1]["error"]
+    assert reply.predictions[1]["needs_review"] is True

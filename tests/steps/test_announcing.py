@@ -6,12 +6,16 @@ import os
 import shutil
 import socket
 import subprocess
+from datetime import datetime, timedelta
 from pathlib import Path
 
 import httpx
 import pytest
 
 import shardline
+from shardline.records import store
+from shardline.records.base import Stored
+from shardline.settings import parsing
 from shardline.steps import announcing, component_api
 from tests import helpers
 from tests.fakes.server import Reply, Server
@@ -118,6 +122,56 @@ def test_mlflow_gets_the_metrics_the_report_and_a_model_that_loads(source, root,
         shardline.Classifier.load(report.with_name("model")).predict(source / "red/0.png")[0].label
         == "red"
     )
+
+
+class Moved(Slack):
+    """It has moved from /old, and answers a GET as a web server would."""
+
+    def __init__(self, status):
+        super().__init__()
+        self._status = status
+
+    def answer(self, request):
+        if request.path == "/old":
+            return Reply(self._status, b"", {"Location": "/new"})
+        return super().answer(request) if request.body else Reply(200, b"A page", {})
+
+
+@pytest.mark.parametrize("status", [301, 302, 303, 307, 308])
+def test_a_redirected_webhook_gets_the_message(root, status):
+    with Moved(status) as slack:
+        settings = parsing.build({"notify.webhook": f"{slack.url}/old"})
+        announcing.announce(str(root), "", settings, "No quota.")
+    assert [message["reason"] for message in slack.messages] == ["No quota."]
+
+
+def shift_in_time(root, run, days):
+    """As if the clock had been wrong by so much during this run."""
+    for file in (root / "runs" / run).glob("*.json"):
+        values = store.read_json(str(root), name := str(file.relative_to(root)))
+        time = (datetime.fromisoformat(values["time"]) + timedelta(days)).isoformat()
+        store.write(str(root), name, AnyRecord(**values | {"time": time}))
+
+
+class AnyRecord(Stored, extra="allow"):
+    pass
+
+
+def test_max_age_is_not_fooled_by_a_run_with_a_wrong_clock(source, root):
+    def check(status, age="1d"):
+        return cli("status", "--root", root, "--max-age", age, status=status).stderr
+
+    shift_in_time(root, helpers.run(source, root, QUICK)["id"], 365)
+    assert "in the future" in check(1)
+    helpers.run(source, root, QUICK)
+    check(0)
+    assert "No run has finished" in check(1, "0s")
+    (root / "cache/runs.json").unlink(missing_ok=True)
+    with pytest.raises(shardline.InputError):
+        helpers.run(source / "gone", root, QUICK, id="failed")
+    assert "does not exist" in check(1)
+    shift_in_time(root, "failed", -365)
+    assert "does not exist" in check(1)
 
 
 def test_max_age_fails_after_a_failed_run_and_while_a_person_is_needed(source, root):

@@ -91,15 +91,21 @@ def test_every_backbone_sees_the_whole_picture_and_gets_a_head(name):
     assert planned.head == ("chosen" if name.startswith("dinov2") else "solved")
 
 
-def test_weights_without_a_name_are_dinov2_s_or_else_resnet_s(tiny_dinov2, tiny_weights):
-    given = [
-        tiny_dinov2["model.weights"],
-        "hf://facebook/dinov2-base",
-        tiny_weights["model.weights"],
-        "none",
-    ]
-    names = [recipes.named_model(parsing.build({"model.weights": w}).model) for w in given]
-    assert names == ["dinov2_small", "dinov2_base", "resnet18", "resnet18"]
+def test_weights_without_a_name_are_named_for_what_they_are(tiny_dinov2, tiny_weights, tmp_path):
+    helpers.put(tmp_path / "timm/config.json", b'{"architecture": "resnet18"}')
+    helpers.put(tmp_path / "vit/config.json", b'{"model_type": "vit"}')
+    expected = {
+        tiny_dinov2["model.weights"]: "dinov2_small",
+        "hf://facebook/dinov2-base": "dinov2_base",
+        "hf://timm/resnet18.a1_in1k": "resnet18",
+        "hf://timm/resnet50.a1_in1k": "hf://timm/resnet50.a1_in1k",
+        tiny_weights["model.weights"]: "preset:ResNetBackbone",
+        str(tmp_path / "timm"): "resnet18",
+        str(tmp_path / "vit"): "preset:vit",
+        "none": "resnet18",
+    }
+    names = {w: recipes.named_model(parsing.build({"model.weights": w}).model) for w in expected}
+    assert names == expected
 
 
 @pytest.mark.slow

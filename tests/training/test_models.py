@@ -158,3 +158,24 @@ assert "keras" in sys.modules and "sklearn" not in sys.modules
 import sklearn.cluster
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_at_every_image_size_dinov2_gets_whole_patches_in_whole_tiles():
+    for size in range(8, 2049):
+        settings = parsing.build({"model.name": "dinov2_small", "data.image_size": size})
+        side = recipes.resolve(settings, Hardware(), 1000).side or size
+        assert side % (catalog.DINOV2_PATCH * catalog.tiles_each_way("dinov2_small", side)) == 0
+        assert abs(side - size) <= max(14, 0.05 * size)
+
+
+def test_a_transformer_without_a_class_token_sees_the_whole_image(tmp_path):
+    import keras_hub
+
+    keras_hub.models.SwinTransformerBackbone((32, 32, 3), 8, (1,), (2,), 2).save_to_preset(tmp_path)
+    keras_hub.layers.ImageConverter(scale=1 / 255).save_to_preset(tmp_path)
+    model = Model(name="preset:swin", weights=str(tmp_path))
+    backbone = networks.build(model, tmp_path, 32, 2, "float32").backbone
+    images = np.zeros((2, 32, 32, 3), np.float32)
+    images[1, 24:, 24:] = 255
+    plain, with_far_corner = backbone(images).numpy()
+    assert np.abs(plain - with_far_corner).max() > 0.01

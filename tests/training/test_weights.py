@@ -111,3 +111,13 @@ def test_a_second_night_runs_to_its_end_with_the_hub_down(hub, source, root, tin
     assert ended["status"] == "promoted"
     assert ended["training"]["embedded"] > 0
     assert hub.requests == []
+
+
+@pytest.mark.parametrize("name", ["dinov2_small", "hf://mirrored/mine"])
+def test_weights_in_the_hub_s_cache_serve_a_new_root_offline(hub, root, monkeypatch, name):
+    assert hub.fetch(name) == sorted(FILES)
+    shutil.rmtree(root)
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    hub.requests.clear()
+    assert hub.fetch(name) == sorted(FILES)
+    assert hub.requests == []

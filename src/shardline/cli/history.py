@@ -19,6 +19,7 @@ from shardline.settings import differences, parsing
 
 Reason = Annotated[str, typer.Option(metavar="TEXT", help="Why, for the history.")]
 
+_CLOCKS_DIFFER_BY = timedelta(minutes=5)
 _UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "": "hours", "d": "days"}
 
 
@@ -54,13 +55,16 @@ def status(
         return
     result = reporting.status(root)
     finished = result.last_finished
+    late = f"No run has finished within {max_age}; the last was {finished or 'never'}."
     if limit is not None:
-        result = result.replace(
-            stale=not finished or datetime.now(UTC) - datetime.fromisoformat(finished) > limit
-        )
+        age = datetime.now(UTC) - datetime.fromisoformat(finished) if finished else None
+        if is_ahead := age is not None and age < -_CLOCKS_DIFFER_BY:
+            late = (
+                f"The last run finished at {finished}, in the future: one of the clocks is wrong."
+            )
+        result = result.replace(stale=age is None or is_ahead or age > limit)
     output.show(result, as_json, lambda _: _status(result, last))
     if limit is not None and (result.stale or result.trouble):
-        late = f"No run has finished within {max_age}; the last was {finished or 'never'}."
         for reason in filter(None, (result.stale and late, result.trouble)):
             print(output.escape_controls(reason), file=sys.stderr)
         raise typer.Exit(1)
@@ -119,9 +123,11 @@ def _status(result: RootStatus, last: int) -> None:
         for run, values in zip(trained, differing, strict=True)
     }
     rows = [_row(run, settings.get(run.id, {})) for run in runs]
-    by_hand = (entry for entry in result.champions if entry.run is None)
-    rows += [[e.time, e.action, "", "", e.model or "", "", "", e.reason] for e in by_hand]
-    shown = [[_minute(time), *rest] for time, *rest in sorted(rows)[-last:]]
+    for e in (entry for entry in result.champions if entry.run is None):
+        # The runs keep their order, which a wrong clock does not upset.
+        at = max((at + 1 for at, (time, *_) in enumerate(rows) if time <= e.time), default=0)
+        rows.insert(at, [e.time, e.action, "", "", e.model or "", "", "", e.reason])
+    shown = [[_minute(time), *rest] for time, *rest in rows[-last:]]
     if shown:
         headers = ["Time (UTC)", "Status", "Dataset", "Images", "Model", "Network", "Score", "Why"]
         output.table(headers, shown)

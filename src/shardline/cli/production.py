@@ -240,12 +240,24 @@ def serve(
         bool, typer.Option("--capture", help="Keep unsure images and a sample, for `review`.")
     ] = False,
     capture_mb: Annotated[float, typer.Option(min=0.01, help="Beyond it, the oldest go.")] = 1000,
+    token: Annotated[
+        str | None,
+        typer.Option(
+            metavar="SECRET",
+            envvar="SHARDLINE_TOKEN",
+            help="A bearer token that every route then needs.",
+        ),
+    ] = None,
 ) -> None:
     """Serve the champion over HTTP, and follow it through promotions and rollbacks."""
     if exported and (root or model):
         raise InputError("Give an export, or --root and --model, not both.")
     if not re.fullmatch(r"[\w.-]+", name):
         raise InputError(f"--name holds letters, digits, '.', '_' and '-'; got {name!r}.")
+    if token is not None and not re.fullmatch(r"[!-~]+", token := token.strip()):
+        raise InputError(
+            "The token must be ASCII with no spaces. `openssl rand -hex 32` makes one."
+        )
     path = exported or root or os.environ.get("AIP_STORAGE_URI") or DEFAULT_ROOT
     from shardline.serving import server
 
@@ -259,6 +271,7 @@ def serve(
             port,
             limits,
             round(capture_mb * 1e6) if capture else 0,
+            token or "",
         )
 
 

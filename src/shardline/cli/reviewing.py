@@ -10,7 +10,7 @@ from shardline.base.errors import InputError, first_few
 from shardline.cli import output, session
 from shardline.cli.options import DEFAULT_ROOT, Config, Json, OtherModel, Root, Set
 from shardline.records import roots
-from shardline.records.answers import ReviewTable, SimilarImage
+from shardline.records.answers import ReviewTable, SimilarImage, Withdrawal
 from shardline.settings import parsing
 
 
@@ -29,6 +29,10 @@ def review(
     apply: Annotated[
         str | None, typer.Option(metavar="FILE", help="Take a table's labels as decisions.")
     ] = None,
+    withdraw: Annotated[
+        str | None,
+        typer.Option(metavar="WHO", help="Take back all labels by this sender or reviewer."),
+    ] = None,
     config: Config = None,
     assignments: Set = None,
     as_json: Json = False,
@@ -38,6 +42,13 @@ def review(
     roots.require(root)
     if apply and (export or paths):
         raise InputError("--apply goes with neither --export nor PATH: its table names the images.")
+    if withdraw is not None:
+        if apply or export or paths:
+            raise InputError("--withdraw goes with none of --apply, --export and PATH.")
+        from shardline.steps import reviewing
+
+        output.show(reviewing.withdraw(root, withdraw), as_json, _withdrawn)
+        return
     with session.quiet():
         from shardline.review import page
         from shardline.review.desk import Desk
@@ -54,6 +65,11 @@ def review(
         return
     with contextlib.suppress(KeyboardInterrupt):
         page.serve(desk, port)
+
+
+def _withdrawn(result: Withdrawal) -> None:
+    output.line("Withdrawn", f"The decisions of {result.who!r} on {result.withdrawn:,} images.")
+    output.line("Next", "The next `shardline run` trains without them.")
 
 
 def _exported(result: ReviewTable) -> None:

@@ -126,8 +126,10 @@ def evaluation(result: EvaluateResult) -> None:
         line("Score", f"{result.headline:.1%} mean average precision ({headline}){guessing}")
         line("Accuracy", f"{tested} with every label right ({accuracy})")
     else:
-        classes = sum(row.count > 0 for row in result.per_class.values())
-        line("Score", f"{result.headline:.1%} mean recall over {classes:,} classes ({headline})")
+        rows = result.per_class.values()
+        scored = sum(row.count > 0 for row in rows) + len(result.scored_on_held_out)
+        classes = f"{scored:,}" if scored == len(rows) else f"only {scored:,} of {len(rows):,}"
+        line("Score", f"{result.headline:.1%} mean recall over {classes} classes ({headline})")
         line("Accuracy", f"{tested} ({accuracy}){guessing}")
     for title, one in zip(("Full", "Small"), result.teacher_and_student or (), strict=False):
         line(
@@ -137,6 +139,12 @@ def evaluation(result: EvaluateResult) -> None:
         )
     for title, text in weaknesses.lines(result).items():
         line(title, text)
+    for served in (compared.overall for compared in result.production[:1]):
+        line(
+            "Served",
+            f"It overturns {served.overturned:,} of the champion's answers on {served.count:,} "
+            "images from production",
+        )
     for step in result.next_steps:
         line("Try", f"{step.advice}:  {step.command}")
     line("Report", short_path(result.report))

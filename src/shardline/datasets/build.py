@@ -26,7 +26,7 @@ from shardline.records.runs import DataflowJob
 from shardline.settings import Data, Settings
 from shardline.table import columnar
 from shardline.table.columnar import Coded, Rows
-from shardline.table.examples import Example, Examples
+from shardline.table.examples import LABEL_CONFLICT, Example, Examples
 from shardline.tasks.task import Task
 
 _MOST_ROUNDS = 10
@@ -163,7 +163,7 @@ def _task_examples(listing: Listing, inventory: Inventory, numbers: Rows) -> Exa
         "shard", Coded(inventory.copy_from[numbers], inventory.shard_paths)
     )
     conflicted = np.flatnonzero(listing.images.is_conflicted[numbers])
-    return examples.settled(conflicted, "rejected", "label conflict")
+    return examples.settled(conflicted, "rejected", LABEL_CONFLICT)
 
 
 def _write_tasks(job: worker.Job, listing: Listing, planned: Round) -> None:

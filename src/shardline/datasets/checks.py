@@ -15,7 +15,7 @@ from shardline.records.datasets import SPLITS, Split
 from shardline.settings import Data
 from shardline.sources import levels
 from shardline.table.columnar import Mask, Rows
-from shardline.table.examples import NO_LABEL, Examples
+from shardline.table.examples import NO_LABEL, UNREADABLE, Examples
 from shardline.table.filenames import IMAGE_ENDING
 from shardline.tasks.task import Task
 
@@ -169,7 +169,7 @@ def require_few_rejected(examples: Examples, settings: Data) -> None:
         raise NeedsChoice(f"{problem}To set aside the images that have no label:", unwanted)
     cure = (
         "Fix them"
-        if kind == "unreadable"
+        if kind == UNREADABLE
         else "Check that the download is whole, and that data.image_folder is where the paths start"
     )
     if (

@@ -1,6 +1,7 @@
-"""People's decisions on images: their log, and what they make of a source's examples."""
+"""Applies the decisions of reviewers and of `/feedback` on top of a source's examples."""
 
 import collections
+import contextlib
 import json
 import posixpath
 from collections.abc import Iterable, Mapping
@@ -8,63 +9,61 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 
 from shardline import storage
-from shardline.base import machine
+from shardline.base import limits
 from shardline.base.errors import first_few
 from shardline.datasets.dataset import Dataset
+from shardline.datasets.decision_log import Decisions
 from shardline.datasets.splits import NEVER_TESTED
-from shardline.records import logs
-from shardline.records.logs import DecisionEntry
 from shardline.records.reviews import KEPT, DecisionCounts, ImageDecision, Names
 from shardline.settings import Data
 from shardline.table import columnar, filenames
+from shardline.table.columnar import Digests, Mask
 from shardline.table.examples import IN_ROOT, Example, Examples, content_id
 from shardline.tasks.task import Task
 
 LEFT_OUT = "left out in review"
+_NOT_IN_SOURCE = json.dumps(None)
+"""The `before_review` of an image that a decision added."""
 
 
-class Decisions:
-    """A root's log, as far as it has been read. The latest decision on an image stands."""
+def holding(log: Decisions, dataset: Dataset) -> dict[str, ImageDecision]:
+    """Returns the standing decisions that the source had not overruled in this dataset."""
+    said = said_by_source(dataset.index(), dataset.task, log.standing) if log.standing else {}
+    return {
+        id: d
+        for id, d in log.standing.items()
+        if said.get(id, d.source) in (d.source, d.labels or d.source)
+    }
 
-    def __init__(self, root: str) -> None:
-        self.root, self._log, self._length = root, logs.decisions(root), 0
-        self.entries: dict[int, DecisionEntry] = {}
-        self.standing: dict[str, ImageDecision] = {}
-        self.entry_of: dict[str, DecisionEntry] = {}
-        """By image, like `standing`."""
-        self.refresh()
 
-    def refresh(self) -> None:
-        """Takes in what anybody has added."""
-        numbers = range(self._length + 1, self._log.length() + 1)
-        read = machine.in_threads(self._log.read, numbers, 8)
-        new = [entry for entry in read if isinstance(entry, DecisionEntry)]
-        self.entries |= {entry.number: entry for entry in new}
-        self._length += len(numbers)
-        if any(entry.undoes for entry in new):
-            undone = {entry.undoes for entry in self.entries.values()}
-            new = [entry for entry in self.entries.values() if entry.number not in undone]
-            self.standing, self.entry_of = {}, {}
-        for entry in new:
-            for decision in entry.decisions:
-                self.standing[decision.image], self.entry_of[decision.image] = decision, entry
+def is_added(examples: Examples) -> Mask:
+    """Marks the rows of a listing or an index that a decision added, and the source lacks."""
+    return examples.where("before_review", _NOT_IN_SOURCE)
 
-    def append(self, entry: DecisionEntry) -> int:
-        """Returns its number, once it is safely stored."""
-        while not self._log.append_after(last := self._log.length(), entry):
-            pass
-        self.refresh()
-        return last + 1
 
-    def holding(self, dataset: Dataset) -> dict[str, ImageDecision]:
-        """Those that the source had not overruled when it became this dataset."""
-        said = said_by_source(dataset.index(), dataset.task, self.standing) if self.standing else {}
-        standing = self.standing.items()
-        return {
-            id: d
-            for id, d in standing
-            if said.get(id, d.source) in (d.source, d.labels or d.source)
-        }
+def ids_from_source(examples: Examples) -> Digests:
+    """Returns the ids of the images that the source itself gave to a listing or an index."""
+    return examples.digests("id")[~is_added(examples)]
+
+
+def taken_over(decisions: Mapping[str, ImageDecision], examples: Examples) -> set[str]:
+    """Returns the images that a decision would add, but that the source itself has given.
+
+    From then on only the source speaks for them. Otherwise one that is deleted from the source
+    would return to training from the root's copy.
+    """
+    added = [id for id, decision in decisions.items() if decision.file]
+    is_given = np.isin(columnar.parse_ids(added), ids_from_source(examples))
+    return {id for id, given in zip(added, is_given, strict=True) if given}
+
+
+def read_copy(root: str, file: str, image: str) -> bytes | None:
+    """Returns a file of the root, or None if it is missing or is not the image with this id."""
+    path = storage.join(root, file)
+    with contextlib.suppress(FileNotFoundError):
+        if (found := storage.stat(path)) and not found.problem and found.size <= limits.FILE_BYTES:
+            return data if content_id(data := storage.read(path)) == image else None
+    return None
 
 
 def keep(root: str, data: bytes) -> str:
@@ -149,5 +148,5 @@ def _as_example(decision: ImageDecision, label: str) -> Example:
         size=decision.size,
         location=IN_ROOT + decision.file.encode(),
         placed_by=NEVER_TESTED if decision.sampled_answer is None else "",
-        before_review=json.dumps(None),
+        before_review=_NOT_IN_SOURCE,
     )

@@ -5,7 +5,7 @@ import hashlib
 import math
 import os
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
@@ -14,6 +14,8 @@ from shardline import storage, tasks
 from shardline.base import limits, machine, progress
 from shardline.base.errors import DamagedError
 from shardline.datasets import checks, decisions, labelling, relatives, splits
+from shardline.datasets.dataset import Dataset
+from shardline.datasets.decision_log import Decisions
 from shardline.records import keys, roots, store
 from shardline.records.answers import Overview
 from shardline.records.datasets import (
@@ -31,7 +33,7 @@ from shardline.sources.found import Found
 from shardline.storage import local
 from shardline.table import columnar, filenames
 from shardline.table.columnar import Coded, Digests, Rows
-from shardline.table.examples import IN_ROOT, Example, Examples, content_id
+from shardline.table.examples import IN_ROOT, UNREADABLE, Example, Examples, content_id
 from shardline.table.images import Images
 from shardline.tasks.task import Task
 
@@ -59,6 +61,8 @@ class Listing:
     state: str = ""
     """`Found.state`. It is not stored."""
     decisions: DecisionCounts | None = None
+    taken_over: frozenset[str] = frozenset()
+    """The images that `decisions.taken_over` finds, here or in the last dataset. Not stored."""
 
     def preprocessing(self, settings: Data) -> Preprocessing:
         """How its images are to be stored."""
@@ -83,16 +87,25 @@ class Listing:
 
 
 def scan(
-    source: str, root: str, settings: Data, previous: Manifest | None = None, scratch: str = ""
+    source: str,
+    root: str,
+    settings: Data,
+    previous: Manifest | None = None,
+    scratch: str = "",
+    log: Decisions | None = None,
 ) -> Listing:
-    """Refuses a source that no classifier could be trained on.
+    """Lists a source, with the root's decisions applied. Refuses one that could train nothing.
 
     What the root's `previous` dataset found out about the same source stands. With `scratch`,
     whatever has to be written goes there, and not into the root.
     """
     earlier = previous if previous and previous.source == source else None
-    decided = decisions.Decisions(root).standing
-    return from_found(
+    standing, taken = (log or Decisions(root)).standing, set[str]()
+    if standing and previous:
+        with contextlib.suppress(DamagedError):  # It must not block the scan that replaces it.
+            taken = decisions.taken_over(standing, Dataset(root, previous).index())
+    decided = {id: decision for id, decision in standing.items() if id not in taken}
+    listing = from_found(
         source,
         reading.read(source, root, settings, scratch),
         scratch or root,
@@ -100,6 +113,9 @@ def scan(
         earlier,
         decided,
     )
+    if decided:
+        taken |= decisions.taken_over(decided, listing.examples)
+    return replace(listing, taken_over=frozenset(taken))
 
 
 def for_testing(source: str, root: str, settings: Data, scratch: str) -> Listing:
@@ -194,7 +210,7 @@ def identified(examples: Examples, base: str, root: str) -> Examples:
     large = large[np.array([file.must_be_image() for file in examples.take(large)], bool)]
     sizes = examples.numbers("size")[large].tolist()
     examples = examples.settled(
-        large, "rejected", [f"unreadable: {limits.too_big(n)}" for n in sizes]
+        large, "rejected", [f"{UNREADABLE}: {limits.too_big(n)}" for n in sizes]
     )
 
     stamps = examples.digests("stamp")
@@ -274,7 +290,7 @@ def _read_ids(
                 results = machine.in_threads_if_slow(read, ahead)
             for id in bar.track(results):
                 if isinstance(id, OSError):
-                    problems[int(rows[at])] = f"unreadable: {id.strerror}"
+                    problems[int(rows[at])] = f"{UNREADABLE}: {id.strerror}"
                 else:
                     ids[at] = id
                 at += 1

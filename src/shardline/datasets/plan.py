@@ -30,7 +30,7 @@ from shardline.records.datasets import (
 from shardline.table import columnar
 from shardline.table import images as distinct
 from shardline.table.columnar import Coded, Mask, Rows, narrow
-from shardline.table.examples import IN_ROOT, Example, Examples
+from shardline.table.examples import IN_ROOT, LABEL_CONFLICT, UNREADABLE, Example, Examples
 from shardline.table.images import Images
 
 MEASURES = ("width", "height", "phash")
@@ -228,7 +228,7 @@ def with_unreadable_rejected(
     is_bad = np.zeros(len(found), bool)
     is_bad[list(problems)] = True
     rows = found.rows_of(is_bad)
-    reasons = [f"unreadable: {problems[number]}" for number in found.of_row[rows].tolist()]
+    reasons = [f"{UNREADABLE}: {problems[number]}" for number in found.of_row[rows].tolist()]
     return examples.settled(rows, "rejected", reasons)
 
 
@@ -266,7 +266,7 @@ def _conflicts(files: list[Example]) -> list[str]:
     for file in files:
         first_by_label.setdefault(file.id, {}).setdefault(file.label, file)
     others = (next(o for o in first_by_label[f.id].values() if o.label != f.label) for f in files)
-    return [f"label conflict: same image as {other.path} ({other.label})" for other in others]
+    return [f"{LABEL_CONFLICT}: same image as {other.path} ({other.label})" for other in others]
 
 
 def in_path_order(examples: Examples) -> Rows:

@@ -8,6 +8,7 @@ from shardline.datasets import dataset as datasets
 from shardline.datasets import decisions
 from shardline.datasets import listing as listings
 from shardline.datasets.dataset import Dataset
+from shardline.datasets.decision_log import Decisions
 from shardline.datasets.listing import Listing
 from shardline.settings import Data
 from shardline.sources import reading
@@ -34,7 +35,7 @@ def scan(labelled: Listing, root: str, settings: Data) -> Listing:
             {"data.exclude": [*settings.exclude, f"{inner}/"]},
         )
     examples = examples.settled(np.flatnonzero(is_known), "ignored", IN_SOURCE)
-    standing = decisions.Decisions(root).standing.items()
+    standing = Decisions(root).standing.items()
     unwanted = columnar.parse_ids([id for id, decision in standing if decision.labels is None])
     is_unwanted = is_open & ~is_known & np.isin(examples.digests("id"), unwanted)
     examples = examples.settled(np.flatnonzero(is_unwanted), "ignored", decisions.LEFT_OUT)

@@ -18,12 +18,13 @@ from shardline.evaluation import embeddings
 from shardline.evaluation.embeddings import Embeddings
 from shardline.imaging import decoding
 from shardline.records.datasets import Preprocessing
-from shardline.records.evaluations import Metrics, Score, Verdict
+from shardline.records.evaluations import ClassScore, Metrics, Score, Verdict
 from shardline.records.runs import EvaluateResult
 from shardline.records.thresholds import (
     MAY_MISS,
     UNFAMILIAR,
     UNSURE,
+    Escapes,
     ReviewScore,
     Watch,
     WatchScore,
@@ -31,7 +32,7 @@ from shardline.records.thresholds import (
 from shardline.registry.journal import Run
 from shardline.registry.models import Model
 from shardline.serving import runtimes
-from shardline.serving.runtimes import Output, Runtime
+from shardline.serving.runtimes import InHalves, Output, Runtime
 from shardline.settings import Data, Settings
 from shardline.table.examples import Example, Examples
 from shardline.tasks import recall, statistics
@@ -116,34 +117,45 @@ def _slice_scores(slicing: Slicing, task: Task, answers: Answers) -> dict[str, d
     return found
 
 
+def outputs_on(
+    model: Model, runtime: InHalves, test_set: ImageSet, ids: Collection[str], title: str
+) -> Iterator[tuple[Example, Output]]:
+    """Yields the model's output for each of these images, under a progress bar with this title."""
+    if not ids:
+        return
+    with progress.Bar(title, len(ids)) as bar:
+        if model.card.features:
+            known, wanted = test_set.features(model, runtime, ids, bar), set(ids)
+            every = zip(known.images, runtime.from_features(known.vectors), strict=True)
+            yield from ((image, output) for image, output in every if image.id in wanted)
+        else:
+            yield from bar.track(runtime.classify(test_set.images(model.preprocessing, ids)))
+
+
 def answers_on(
     model: Model, test_set: ImageSet, ids: Collection[str], title: str = "Evaluate"
 ) -> dict[str, Answer]:
-    """By image id."""
+    """Returns the model's answers on these images, by image id."""
     if not ids:
         return {}
-    runtime, reviews, alarms = runtimes.for_model(model), {}, {}
+    runtime = runtimes.for_model(model)
+    return _as_answers(model, runtime, outputs_on(model, runtime, test_set, ids, title))
 
-    def noting(
-        outputs: Iterable[tuple[Example, Output]],
-    ) -> Iterator[tuple[Example, Probabilities]]:
+
+def _as_answers(
+    model: Model, runtime: Runtime, outputs: Iterable[tuple[Example, Output]]
+) -> dict[str, Answer]:
+    reviews, alarms = {}, {}
+
+    def noting() -> Iterator[tuple[Example, Probabilities]]:
         for image, output in outputs:
             reviews[image.id] = output.review
             alarms[image.id] = tuple(map(any, runtime.alarms(output.probabilities)))
             yield image, output.probabilities
 
-    with progress.Bar(title, len(ids)) as bar:
-        outputs: Iterable[tuple[Example, Output]]
-        if model.card.features:
-            known, wanted = test_set.features(model, runtime, ids, bar), set(ids)
-            every = zip(known.images, runtime.from_features(known.vectors), strict=True)
-            outputs = ((image, output) for image, output in every if image.id in wanted)
-        else:
-            outputs = bar.track(runtime.classify(test_set.images(model.preprocessing, ids)))
-        answers = model.task.answers(noting(outputs), model.classes)
     return {
         id: dataclasses.replace(answer, review=reviews[id], alarms=alarms[id])
-        for id, answer in answers.items()
+        for id, answer in model.task.answers(noting(), model.classes).items()
     }
 
 
@@ -207,6 +219,51 @@ class Assessment:
             per_class=per_class,
             slices=_slice_scores(self.slicing, self.model.task, self.answers),
             review=self._review(),
+            **self._headline_over_every_class(per_class),
+        )
+
+    @cached_property
+    def _untested_classes(self) -> set[str]:
+        return {name for name, row in self._on_test_images.per_class.items() if not row.count}
+
+    def _headline_over_every_class(self, per_class: Mapping[str, ClassScore]) -> dict[str, object]:
+        """Returns the fields of `Metrics` that change if some class has only held-out images."""
+        others = sorted(name for name in self._untested_classes if per_class[name].with_held_out)
+        if not others:
+            return {}
+        rows = [row for row in per_class.values() if row.count]
+        rows += [per_class[name].best_estimate for name in others]
+        scores = [row.score for row in rows]
+        field = (
+            "mean_average_precision" if self._on_test_images.mean_recall is None else "mean_recall"
+        )
+        return {
+            field: float(np.mean(scores)),
+            f"{field}_interval": statistics.mean_interval(scores, [row.worth for row in rows]),
+            "scored_on_held_out": others,
+        }
+
+    def _escapes(self) -> Escapes | None:
+        """Counts the images that get the commonest label wrongly, and are not marked for review.
+
+        Classes with no test image are judged on the images that training held out.
+        """
+        model, balanced = self.model, self.model.card.review.balanced
+        if balanced is None:
+            return None
+        runtime, names = runtimes.for_model(model), model.task.names
+        images = (answer.image for answer in self.held_out.values())
+        outputs = (
+            (image, runtime.output(model.held_out[image.id]))
+            for image in images
+            if self._untested_classes.intersection(names(image.label))
+        )
+        answers = {**self.answers.by_id, **_as_answers(model, runtime, outputs)}.values()
+        others = [answer for answer in answers if answer.image.label != balanced.commonest]
+        return Escapes(
+            commonest=model.task.shown(balanced.commonest),
+            others=len(others),
+            passed=sum(a.predicted == balanced.commonest and not a.review for a in others),
         )
 
     def _review(self) -> ReviewScore:
@@ -223,6 +280,7 @@ class Assessment:
             answered=reasons[""],
             precision=right / reasons[""] if reasons[""] else None,
             marked={reason: reasons[reason] for reason in (UNSURE, UNFAMILIAR, *watched)},
+            escapes=self._escapes(),
             watches=review.watches
             and list(map(self._watch_score, review.watches, itertools.count())),
         )

@@ -10,6 +10,7 @@ from scipy import linalg, optimize
 
 from shardline.base import pages, spreadsheet
 from shardline.datasets import decisions, stored_images
+from shardline.datasets.decision_log import Decisions
 from shardline.evaluation import copies
 from shardline.evaluation.embeddings import Embeddings, chunks
 from shardline.records.evaluations import (
@@ -195,6 +196,7 @@ class Audit:
             likely_wrong=int(self.is_likely_wrong.sum()),
             outlier_count=len(self.outliers),
             copy_count=len(self.copies),
+            test_copy_count=int(np.isin(self.embeddings.rows("test"), list(self.copies)).sum()),
             learning_curve=self.learning_curve,
         )
 
@@ -227,10 +229,9 @@ def examine(
     frequency = np.bincount(labels) / np.bincount(labels).max()
     doubt = 1 - np.minimum(1, chance / np.sqrt(frequency[labels]))
     is_likely_wrong = (doubt > _LIKELY_SCORE) & (confidence > _LIKELY_CONFIDENCE)
-    ids = decisions.Decisions(dataset.root).holding(dataset)
-    reviewed = np.flatnonzero(
-        np.isin(embeddings.images.digests("id"), columnar.parse_ids(list(ids)))
-    )
+    log = Decisions(dataset.root)
+    ids = list(filter(log.is_by_person, decisions.holding(log, dataset)))
+    reviewed = np.flatnonzero(np.isin(embeddings.images.digests("id"), columnar.parse_ids(ids)))
     doubt[reviewed], is_likely_wrong[reviewed] = 0, False  # A person has looked at those.
     for row in reviewed.tolist():
         suggestions.pop(row, None)

@@ -1,8 +1,9 @@
 """Decides whether a challenger may replace the champion, and says why in one sentence.
 
-An account of falls keeps small ones from adding up. A bar at the best score so far would rise with
-every lucky champion, until no model could reach it. So the bar follows a rise only as far as luck
-cannot explain it, and never comes down.
+Small regressions cannot add up, because each score is measured from the best level that earlier
+champions have shown. A level set at the best score so far would rise with every champion that did
+well by chance, until no model could reach it. So it follows a rise only as far as sampling error
+cannot explain that, and it never comes down.
 """
 
 import math
@@ -16,7 +17,13 @@ from shardline import tasks
 from shardline.base.errors import first_few
 from shardline.evaluation import comparison
 from shardline.evaluation.comparison import STEPS_OF_LUCK, Comparison
-from shardline.records.evaluations import Decision, Evidence, Metrics, Shortfall
+from shardline.records.evaluations import (
+    CumulativeRegression,
+    Decision,
+    Evidence,
+    Metrics,
+    ScoreKey,
+)
 from shardline.settings import Gate
 from shardline.tasks.paired import Difference
 from shardline.tasks.task import Task
@@ -38,15 +45,14 @@ IMAGES: dict[Evidence, str] = {
 class Fall(NamedTuple):
     """One score of the champion, and of the challenger on the same images."""
 
-    key: str
-    """Names its account."""
+    key: ScoreKey
     score_name: str
     images: int
     before: float
     after: float
     allowed: float
     earlier: float
-    """The champion's own shortfall."""
+    """The champion's own cumulative regression."""
 
     @property
     def total(self) -> float:
@@ -59,13 +65,14 @@ class Fall(NamedTuple):
         return self.before - self.after > _ROUNDING and self.total > self.allowed + _ROUNDING
 
     @property
-    def shortfall(self) -> Shortfall:
-        """The challenger's, if it becomes the champion."""
+    def cumulative(self) -> CumulativeRegression:
+        """What the challenger carries forward, if it becomes the champion."""
         share = max(self.earlier + self.before - self.after, -self.allowed)
-        return Shortfall(share=round(share, 12), images=self.images)
+        return CumulativeRegression(score=self.key, share=round(share, 12), images=self.images)
 
 
 class _Score(NamedTuple):
+    key: ScoreKey
     name: str
     images: int
     before: float
@@ -75,59 +82,74 @@ class _Score(NamedTuple):
 
 
 def _falls(
-    comparison: Comparison, shortfalls: Mapping[str, Shortfall], gate: Gate, task: Task
+    comparison: Comparison, earlier: Mapping[ScoreKey, CumulativeRegression], gate: Gate, task: Task
 ) -> Iterator[Fall]:
     """The whole score first, then each class, their mean, and each slice."""
     if not comparison.overall.images:
         return
 
-    def score(name: str, tally: Difference) -> _Score:
+    overall = ScoreKey(
+        evidence=comparison.evidence, with_new_classes=bool(comparison.new_classes), part="overall"
+    )
+
+    def score(name: str, tally: Difference, key: ScoreKey) -> _Score:
         luck = tally.luck(comparison.overall)
-        return _Score(name, tally.images, tally.rival, tally.challenger, tally.step, luck)
+        return _Score(key, name, tally.images, tally.rival, tally.challenger, tally.step, luck)
 
     classes = [
-        score(f"{task.class_score_name} for {name!r}", tally)
-        for name, tally in comparison.paired.by_class.items()
+        score(f"{task.class_score_name} for {name!r}", t, overall.replace(part="class", name=name))
+        for name, t in comparison.paired.by_class.items()
     ]
-    slices = [score(f"score where {part}", tally) for part, tally in comparison.by_slice.items()]
-    margin, part_margin, account = gate.margin, _PART_MARGIN, str(comparison.evidence)
+    slices = [
+        score(
+            f"{task.score_name} where {part}",
+            tally,
+            overall.replace(part="slice", column=part.column, name=part.value),
+        )
+        for part, tally in comparison.by_slice.items()
+    ]
+    margin, part_margin = gate.margin, _PART_MARGIN
     if comparison.new_classes:
         margin, part_margin = margin + _NEW_CLASS_MARGIN, _NEW_CLASS_PART_MARGIN
-        account += ", with new classes"
-    families = [([score(task.score_name, comparison.overall)], margin), (classes, part_margin)]
+    families = [
+        ([score(task.score_name, comparison.overall, overall)], margin),
+        (classes, part_margin),
+    ]
     if task.headline_name != task.score_name:
-        families.append(([_mean(task.headline_name, classes)], max(margin, _PART_MARGIN)))
+        mean = _mean(overall.replace(part="class_mean"), task.headline_name, classes)
+        families.append(([mean], max(margin, _PART_MARGIN)))
     if slices and gate.slices is not False:
         families.append((slices, part_margin))
 
     for scores, least in families:
-        for name, images, before, after, step, luck in scores:
+        for key, name, images, before, after, step, luck in scores:
             risk = gate.significance / (len(scores) * len(families))
             deviations = float(special.ndtri(1 - risk))
             allowed = max(least, STEPS_OF_LUCK * step, step + deviations * luck)
             if not least:
                 allowed = 0.0
-            key = f"{account}: {name}"
-            yield Fall(key, name, images, before, after, allowed, _carried(shortfalls, key, images))
+            yield Fall(
+                key, name, images, before, after, allowed, _carried(earlier.get(key), images)
+            )
 
 
-def _mean(name: str, classes: list[_Score]) -> _Score:
-    _, images, before, after, steps, lucks = zip(*classes, strict=True)
+def _mean(key: ScoreKey, name: str, classes: list[_Score]) -> _Score:
+    _, _, images, before, after, steps, lucks = zip(*classes, strict=True)
     step, luck = max(steps) / len(classes), math.hypot(*lucks) / len(classes)
-    return _Score(name, sum(images), float(np.mean(before)), float(np.mean(after)), step, luck)
+    return _Score(key, name, sum(images), float(np.mean(before)), float(np.mean(after)), step, luck)
 
 
-def _carried(shortfalls: Mapping[str, Shortfall], key: str, images: int) -> float:
-    """More images allow less for luck, and what was put down to luck shrinks in step."""
-    if (shortfall := shortfalls.get(key)) is None:
+def _carried(regression: CumulativeRegression | None, images: int) -> float:
+    """More images tolerate less sampling error, and what was put down to that shrinks in step."""
+    if regression is None:
         return 0.0
-    return shortfall.share * math.sqrt(min(1.0, shortfall.images / images))
+    return regression.share * math.sqrt(min(1.0, regression.images / images))
 
 
 class Standing(NamedTuple):
-    """What the champion's promotion handed on."""
+    """What the champion's promotion carried forward."""
 
-    shortfalls: Mapping[str, Shortfall] = {}
+    regressions: Sequence[CumulativeRegression] = ()
     best: str | None = None
 
 
@@ -139,25 +161,28 @@ def decide(
     standing: Standing = Standing(),  # noqa: B008 - It cannot be changed.
 ) -> Decision:
     """The first comparison is on tonight's test images. A first model has none."""
-    if objection := next(_below_floors(metrics, gate), None):
+    if objection := next(_below_floors(metrics, gate, task), None):
         return Decision(promote=False, reason=objection)
     if not comparisons:
         few = "only " if metrics.count < gate.min_images else ""
+        more = metrics.scored_on_held_out
         return Decision(
             promote=True,
             reason=f"It is the first model, and its {task.headline_name} is "
-            f"{metrics.headline:.1%} on {few}{metrics.count:,} test images.",
+            f"{metrics.headline:.1%} on {few}{metrics.count:,} test images"
+            + (f", and on held-out images of {first_few(more, 3)}." if more else "."),
         )
 
     tonight = comparisons[0]
     old_classes = [name for name in metrics.per_class if name not in tonight.new_classes]
     lacking = comparison.not_compared(set(old_classes) - {*tonight.removed_classes}, comparisons)
+    earlier = {regression.score: regression for regression in standing.regressions}
     measured = [
         (compared.evidence, fall)
         for compared in comparisons
-        for fall in _falls(compared, standing.shortfalls, gate, task)
+        for fall in _falls(compared, earlier, gate, task)
     ]
-    if objection := next(_objections(metrics, tonight, lacking, measured, gate), None):
+    if objection := next(_objections(metrics, tonight, lacking, measured, gate, task), None):
         is_open = tonight.overall.images < gate.min_images or _wholly_left_out(
             metrics, tonight, lacking
         )
@@ -165,20 +190,24 @@ def decide(
             promote=False, reason=objection, not_compared=lacking, needs_person=bool(is_open)
         )
 
-    shortfalls = {**standing.shortfalls, **{fall.key: fall.shortfall for _, fall in measured}}
+    carried = earlier | {fall.key: fall.cumulative for _, fall in measured}
     whole = measured[0][1]
     return Decision(
         promote=True,
-        reason=_why_it_passes(tonight, lacking),
-        best=(standing.best or tonight.rival) if whole.shortfall.share > _ROUNDING else None,
-        shortfalls={key: shortfall for key, shortfall in shortfalls.items() if shortfall.share},
+        reason=_why_it_passes(tonight, lacking, task),
+        best=(standing.best or tonight.rival) if whole.cumulative.share > _ROUNDING else None,
+        cumulative_regressions=[regression for regression in carried.values() if regression.share],
         not_compared=lacking,
     )
 
 
-def _why_it_passes(tonight: Comparison, lacking: list[str]) -> str:
+def _why_it_passes(tonight: Comparison, lacking: list[str], task: Task) -> str:
+    """Gives the headline's measure, in which every class counts the same."""
     which = "no class that could be compared" if lacking else "no class"
-    parts = [f"{_scores(tonight)}, and {which} fell by more than luck explains"]
+    tallies = [*tonight.paired.by_class.values()] or [tonight.overall]
+    ours, theirs = np.mean([(tally.challenger, tally.rival) for tally in tallies], 0)
+    scores = _scores(task.headline_name, ours, theirs, tonight.overall.images)
+    parts = [f"{scores}, and {which} fell by more than sampling error explains"]
     if lacking:
         parts.append(f"too few unseen images leave {first_few(lacking)} not compared")
     if tonight.new_classes:
@@ -188,17 +217,17 @@ def _why_it_passes(tonight: Comparison, lacking: list[str]) -> str:
     return "; ".join(parts) + "."
 
 
-def _scores(comparison: Comparison) -> str:
-    tally = comparison.overall
+def _scores(measure: str, ours: float, theirs: float, images: int) -> str:
     return (
-        f"It scores {tally.challenger:.1%} against the champion's {tally.rival:.1%} on the same "
-        f"{tally.images:,} images"
+        f"On the {images:,} test images that both models can be compared on, its {measure} is "
+        f"{ours:.1%} against the champion's {theirs:.1%}"
     )
 
 
-def _below_floors(metrics: Metrics, gate: Gate) -> Iterator[str]:
+def _below_floors(metrics: Metrics, gate: Gate, task: Task) -> Iterator[str]:
     if metrics.score < gate.min_accuracy:
-        yield f"It scores {metrics.score:.1%}, below gate.min_accuracy={gate.min_accuracy}."
+        score = f"Its {task.score_name} is {metrics.score:.1%}"
+        yield f"{score}, below gate.min_accuracy={gate.min_accuracy}."
     for watch in (metrics.review and metrics.review.watches) or ():
         if watch.p_value < gate.significance:
             yield (
@@ -220,6 +249,7 @@ def _objections(
     lacking: list[str],
     measured: Sequence[tuple[Evidence, Fall]],
     gate: Gate,
+    task: Task,
 ) -> Iterator[str]:
     overall = tonight.overall
     if overall.images < gate.min_images:
@@ -239,12 +269,14 @@ def _objections(
     for name, tally in tonight.paired.by_class.items():
         if -tally.difference > gate.max_recall_drop + _ROUNDING:
             yield (
-                f"Its score for {name!r} fell from {tally.rival:.1%} to {tally.challenger:.1%}, by "
-                f"more than gate.max_recall_drop={gate.max_recall_drop}."
+                f"Its {task.class_score_name} for {name!r} fell from {tally.rival:.1%} to "
+                f"{tally.challenger:.1%}, by more than "
+                f"gate.max_recall_drop={gate.max_recall_drop}."
             )
     p_value = overall.p_value
     if gate.only_if_better and not (overall.difference > 0 and p_value < gate.significance):
-        yield f"{_scores(tonight)}, which is not significantly better (p = {p_value:.2g})."
+        scores = _scores(task.score_name, overall.challenger, overall.rival, overall.images)
+        yield f"{scores}, which is not significantly better (p = {p_value:.2g})."
 
 
 def _wholly_left_out(metrics: Metrics, tonight: Comparison, lacking: list[str]) -> list[str]:
@@ -264,7 +296,7 @@ def _fell(fall: Fall, evidence: Evidence, new_classes: list[str]) -> str:
     )
     if new_classes:
         sentence += f", now that it can also answer {first_few(new_classes, 3)}"
-    allowed = f"where gate.margin and luck allow {100 * fall.allowed:.1f} points"
+    allowed = f"where gate.margin and sampling error allow {100 * fall.allowed:.1f} points"
     if fall.earlier > _ROUNDING:
         return (
             f"{sentence}, and by {100 * fall.total:.1f} with earlier champions' falls, {allowed}."

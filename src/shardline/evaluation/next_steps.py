@@ -30,16 +30,23 @@ class Commands:
 
 
 def suggest(
-    model: Model, dataset: Dataset, metrics: Metrics, audit: AuditSummary | None, commands: Commands
+    model: Model,
+    dataset: Dataset,
+    metrics: Metrics,
+    audit: AuditSummary | None,
+    commands: Commands,
+    has_few_test_images: bool = False,
 ) -> list[NextStep]:
-    """The cheapest first."""
-    steps = [
-        _lower_target(model.card.review, commands),
-        _wrong_labels(audit, commands),
-        _weak_class(dataset, metrics, commands),
-    ]
+    """Returns the steps, the cheapest first.
+
+    Where the summary asks for more images anyway, no step says that they would not help.
+    """
+    weak_class, review = _weak_class(dataset, metrics, commands), metrics.review
+    steps = [_lower_target(model.card.review, commands), _wrong_labels(audit, commands), weak_class]
+    has_few_held_out = review is not None and review.held_out < review.held_out_needed
+    needs_images = bool(weak_class) or has_few_test_images or has_few_held_out
     if model.card.training.mode == "frozen":
-        steps.append(_by_curve(model, audit, commands))
+        steps.append(_by_curve(model, audit, commands, needs_images))
     elif model.card.training.mode != "taught":
         steps.append(_by_history(model, commands))
     return [step for step in steps if step]
@@ -90,7 +97,9 @@ def _weak_class(dataset: Dataset, metrics: Metrics, commands: Commands) -> NextS
     return NextStep(advice=advice, command=commands.run_with({}))
 
 
-def _by_curve(model: Model, audit: AuditSummary | None, commands: Commands) -> NextStep | None:
+def _by_curve(
+    model: Model, audit: AuditSummary | None, commands: Commands, needs_images: bool
+) -> NextStep | None:
     if not (audit and audit.learning_curve):
         return None
     half, whole = audit.learning_curve[-2:]
@@ -103,6 +112,8 @@ def _by_curve(model: Model, audit: AuditSummary | None, commands: Commands) -> N
     if gain + whole.margin > 3 * _WORTH_HAVING or whole.score > _GOOD_ENOUGH or not larger:
         return None
     advice = f"More of the same images would help little: {evidence}. A stronger backbone may"
+    if needs_images:
+        advice = "A stronger backbone may help too"
     return NextStep(advice=advice, command=commands.trying("model.name", f"{name},{larger}"))
 
 
@@ -121,7 +132,7 @@ def _by_history(model: Model, commands: Commands) -> NextStep | None:
     if kept.accuracy > _GOOD_ENOUGH:
         return None
     epochs = model.card.recipe.epochs
-    advice = f"Longer training may help more than more images: {evidence}"
+    advice = f"Longer training may help: {evidence}"
     return NextStep(
         advice=advice, command=commands.trying("train.epochs", f"{epochs},{3 * epochs}")
     )

@@ -1,5 +1,7 @@
 """The evaluation report with its charts, and each test image's prediction as CSV."""
 
+import collections
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -10,10 +12,10 @@ from PIL import Image, ImageOps
 
 from shardline import storage
 from shardline.base import machine, pages, spreadsheet
-from shardline.evaluation import gate, weaknesses
+from shardline.evaluation import gate, production, weaknesses
 from shardline.evaluation.assessment import Assessment
 from shardline.evaluation.comparison import Comparison
-from shardline.imaging import framing
+from shardline.imaging import decoding, framing
 from shardline.records.evaluations import AuditSummary, Metrics
 from shardline.records.runs import EvaluateResult
 from shardline.records.thresholds import Coverage
@@ -32,6 +34,7 @@ _COLOURS = ("#2563eb", "#d97706")
 Point = tuple[float, float]
 
 _THUMBNAILS, _THUMBNAIL_SIDE = 16, 160
+_DISAGREEMENTS = 40
 _CLASSES = 40
 _SLICES = 12
 _COLUMNS = (
@@ -120,10 +123,13 @@ def write(
     ours: Assessment,
     champion: Comparison | None,
     drawn: Mapping[str, str],
+    served: Sequence[production.Compared] = (),
 ) -> None:
     """The two files that the result names. `drawn` is from `drawn_mistakes`."""
     storage.write(storage.join(run.root, result.predictions), _predictions(ours, champion))
-    storage.write(storage.join(run.root, result.report), _page(run, result, ours, champion, drawn))
+    storage.write(
+        storage.join(run.root, result.report), _page(run, result, ours, champion, drawn, served)
+    )
 
 
 def drawn_mistakes(ours: Assessment) -> dict[str, str]:
@@ -145,6 +151,7 @@ def _page(
     ours: Assessment,
     champion: Comparison | None,
     drawn: Mapping[str, str],
+    served: Sequence[production.Compared],
 ) -> bytes:
     """It is self-contained, and opens with the verdict."""
     model, test_set = ours.model, ours.test_set
@@ -167,6 +174,7 @@ def _page(
             column: sorted(values.items(), key=lambda item: item[1].interval[1])[:_SLICES]
             for column, values in result.slices.items()
         },
+        served=[(one.summary, _disagreements(model, one)) for one in served],
         mistakes=_mistakes(ours),
         regressions=regressions,
         regression_count=len(champion.regressions) if champion else 0,
@@ -181,6 +189,23 @@ def _page(
         },
         versions={"Trained with": model.card.versions, "Evaluated with": machine.versions()},
     )
+
+
+def _disagreements(
+    model: Model, compared: production.Compared
+) -> list[tuple[production.Disagreement, str]]:
+    """Picks some with their thumbnails, taking each kind of change in turn, the commonest first."""
+    by_change = collections.defaultdict(list)
+    for one in compared.disagreements:
+        by_change[one.before, one.after].append(one)
+    kinds = sorted(by_change.values(), key=len, reverse=True)
+    turns = (one for turn in itertools.zip_longest(*kinds) for one in turn if one)
+    picked = set(itertools.islice(turns, _DISAGREEMENTS))
+
+    def thumbnail(data: bytes) -> str:
+        return pages.thumbnail(decoding.prepare(data, model.preprocessing).encoded, _THUMBNAIL_SIDE)
+
+    return [(one, thumbnail(one.image.data)) for kind in kinds for one in kind if one in picked]
 
 
 def _with_heat_maps(ours: Assessment, ids: set[str]) -> dict[str, str]:

@@ -1,8 +1,12 @@
 """A model's thresholds for review, as the settings ask for them. Others take no new training."""
 
+import itertools
+
 import numpy as np
 
+from shardline import tasks
 from shardline.datasets.dataset import Dataset
+from shardline.records.models import ModelCard
 from shardline.records.thresholds import Review, Watch
 from shardline.registry.features import Vectors
 from shardline.settings import schema
@@ -16,23 +20,26 @@ HeldOutAnswers = tuple[Digests, Vectors] | None
 
 
 def aimed(
-    review: Review, wanted: schema.Review, dataset: Dataset, answers: HeldOutAnswers
+    card: ModelCard, wanted: schema.Review, dataset: Dataset, answers: HeldOutAnswers
 ) -> Review:
-    """For a model of this dataset."""
-    targets = recall.targets(wanted, dataset.classes, dataset.task).items()
-    watches = [_watch(names, target, dataset, answers) for names, target in targets]
-    return statistics.review_aimed_at(review, wanted.precision).replace(watches=watches or None)
-
-
-def _watch(
-    names: tuple[str, ...], target: float, dataset: Dataset, answers: HeldOutAnswers
-) -> Watch:
-    if answers is None:
-        return recall.fitted(names, target, np.empty(0, np.float32), np.empty(0, int))
-    (ids, chances), images = answers, dataset.images("train", "validation").by_id()
+    """Returns the review rule that the settings ask for, for a model of this dataset."""
+    review, task = card.review, tasks.named(card.task, card.thresholds)
+    images = dataset.images("train", "validation").by_id()
+    ids, chances = answers or (np.empty(0, "S16"), np.empty((0, len(card.classes)), np.float32))
     images = images.take(columnar.positions(images.digests("id"), ids))
-    is_watched = np.isin(dataset.classes, names)
-    is_true = dataset.task.marks(dataset.targets(images), len(is_watched))[:, is_watched].any(1)
-    return recall.fitted(
-        names, target, chances[is_true][:, is_watched].sum(1), lots(images)[is_true]
-    )
+    truth = task.marks(dataset.targets(images), len(dataset.classes))
+    if len(images):
+        is_right = (task.decided(chances) == truth).all(1)
+        balanced = statistics.balanced_coverage(
+            task.confidence(chances), is_right, images.values("label"), review.worth_each
+        )
+        review = review.replace(balanced=balanced)
+
+    def watch(names: tuple[str, ...], target: float) -> Watch:
+        is_watched = np.isin(dataset.classes, names)
+        is_true = np.asarray(truth[:, is_watched].any(1))
+        summed = chances[is_true][:, is_watched].sum(1)
+        return recall.fitted(names, target, summed, lots(images.take(is_true)))
+
+    watches = list(itertools.starmap(watch, recall.targets(wanted, dataset.classes, task).items()))
+    return statistics.review_aimed_at(review, wanted.precision).replace(watches=watches or None)

@@ -1,7 +1,7 @@
 """Where a model fails, in a few words."""
 
 from shardline.base.errors import first_few
-from shardline.records.evaluations import Metrics
+from shardline.records.evaluations import ClassScore, Metrics
 from shardline.records.thresholds import WatchScore
 
 _CLASSES = 3
@@ -22,24 +22,41 @@ def lines(metrics: Metrics) -> dict[str, str]:
 
 
 def _weakest(metrics: Metrics) -> str:
-    rows = ((name, row.best_estimate) for name, row in metrics.per_class.items())
-    whole = round(metrics.score, 3)
-    below = [(name, row) for name, row in rows if row.count and round(row.score, 3) < whole]
+    """Names the classes that score below the rest, on the test images or with held-out ones."""
+    usual = round(max(metrics.headline, metrics.score), 3)
+    below = []
+    for name, row in metrics.per_class.items():
+        estimates = (
+            estimate for estimate in (row, row.with_held_out) if estimate and estimate.count
+        )
+        if weak := [e.interval[1] for e in estimates if round(e.score, 3) < usual]:
+            below.append((min(weak), name))
     parts = []
-    for name, row in sorted(below, key=lambda item: item[1].interval[1])[:_CLASSES]:
-        figure = f"{round(row.recall * row.count):,} right of {row.count:,}"
-        if row.average_precision is not None:
-            figure = f"{row.score:.1%} average precision"
-        parts.append(f"{name!r} {figure} ({row.interval[0]:.0%} to {row.interval[1]:.0%})")
-    is_pooled = any(metrics.per_class[name].with_held_out for name, _ in below)
-    return ", ".join(parts) + ("; with held-out images" if is_pooled else "")
+    for _, name in sorted(below)[:_CLASSES]:
+        row = metrics.per_class[name]
+        figures = [_figure(row)] if row.count else []
+        if row.with_held_out:
+            figures.append(f"{_figure(row.with_held_out)} with held-out images")
+        parts.append(f"{name!r} {' and '.join(figures)}")
+    return ", ".join(parts)
+
+
+def _figure(row: ClassScore) -> str:
+    figure = f"{round(row.recall * row.count):,} right of {row.count:,}"
+    if row.average_precision is not None:
+        figure = f"{row.score:.1%} average precision"
+    return f"{figure} ({row.interval[0]:.0%} to {row.interval[1]:.0%})"
 
 
 def _untested(metrics: Metrics) -> str:
-    """Classes whose score says next to nothing, however high it is."""
-    rows = metrics.per_class.items()
-    names = [name for name, row in rows if row.best_estimate.count < _SAYS_SOMETHING]
-    return f"too few images to score {first_few(sorted(names))}" if names else ""
+    """Names the classes that the test images say nothing or next to nothing about."""
+    rows = sorted(metrics.per_class.items())
+    parts = []
+    if others := metrics.scored_on_held_out:
+        parts.append(f"no test images of {first_few(others)}, so the score uses held-out ones")
+    if names := [name for name, row in rows if row.best_estimate.count < _SAYS_SOMETHING]:
+        parts.append(f"too few images to score {first_few(names)}")
+    return "; ".join(parts)
 
 
 def _confused(metrics: Metrics) -> str:
@@ -57,8 +74,12 @@ def _confused(metrics: Metrics) -> str:
 
 def _weak_slices(metrics: Metrics) -> str:
     """Those whose whole interval lies below the overall score."""
+    measure = "accuracy" if metrics.mean_average_precision is None else "mean average precision"
     below = sorted(
-        (part.interval[1], f"{column}={value!r} scores {part.score:.1%} on {part.count:,} images")
+        (
+            part.interval[1],
+            f"{column}={value!r} has {part.score:.1%} {measure} on {part.count:,} images",
+        )
         for column, values in metrics.slices.items()
         for value, part in values.items()
         if part.interval[1] < metrics.score and part.count > 1
@@ -72,9 +93,10 @@ def _review(metrics: Metrics) -> str:
         return ""
     target = f"review.precision={review.target:g}"
     if review.least_confidence is None and review.held_out < review.held_out_needed:
+        mix = f" while most are {review.escapes.commonest!r}" if review.escapes else ""
         return (
-            f"{target} takes {review.held_out_needed:,} held-out images to show, and there are "
-            f"{review.held_out:,}, so every answer needs review"
+            f"{target} takes {review.held_out_needed:,} held-out images to show{mix}, and there "
+            f"are {review.held_out:,}, so every answer needs review"
         )
     if review.least_confidence is None:
         return f"{target} is out of reach on held-out images, so every answer needs review"
@@ -83,7 +105,13 @@ def _review(metrics: Metrics) -> str:
     given = f"{review.answered:,} of {metrics.count:,} answers need no review"
     if review.precision is None:
         return f"{given} ({target})"
-    return f"{given}, and {review.precision:.1%} of those are right ({target})"
+    text = f"{given}, and {review.precision:.1%} of those are right ({target})"
+    if (escapes := review.escapes) and escapes.others:
+        text += (
+            f"; of {escapes.others:,} images of other classes, {escapes.passed:,} pass as "
+            f"{escapes.commonest!r} with no review"
+        )
+    return text
 
 
 def _recall(watch: WatchScore) -> str:

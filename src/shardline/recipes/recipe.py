@@ -194,8 +194,14 @@ def with_image_size(settings: Settings, size: int) -> Settings:
 
 
 def _side(name: str, wanted: int, image_size: int) -> int:
-    if name in catalog.DINOV2:  # It would not see what is left over beside its last patch.
-        unit = catalog.DINOV2_PATCH * catalog.tiles_each_way(name, wanted)
+    """Returns the side of the model's input, or 0 if that is `image_size`.
+
+    DINOv2 needs whole patches in whole tiles. Rounding to those may change the number of tiles, so
+    it is repeated until nothing changes.
+    """
+    while name in catalog.DINOV2 and wanted % (
+        unit := catalog.DINOV2_PATCH * catalog.tiles_each_way(name, wanted)
+    ):
         wanted = unit * max(1, round(wanted / unit))
     return 0 if wanted == image_size else wanted
 
@@ -305,22 +311,29 @@ def kept_choice(root: str, image_size: int, hardware: Hardware) -> Choice | None
 
 
 def named_model(model: Model) -> str | None:
-    """The model that the settings decide. Weights without a name are DINOv2's or ResNet-18's."""
+    """Returns the model that the settings decide, or None if it is to be chosen from the data.
+
+    Weights without `model.name` are named after their repository, or after their architecture.
+    """
     if model.name != "auto":
         return model.name
-    if model.weights == "auto":
-        return None
-    names = {catalog.PRESETS[name]: name for name in catalog.DINOV2}
+    if model.weights in ("auto", "none"):
+        return None if model.weights == "auto" else "resnet18"
     if not weights.is_path(model):
-        return names.get(model.weights, "resnet18")
-    with contextlib.suppress(OSError, ValueError):
-        config = json.loads(
-            storage.read(storage.join(storage.absolute(model.weights), "config.json"))
-        )
-        if config.get("model_type") == "dinov2":
-            is_small = config.get("hidden_size", 0) <= catalog.DINOV2["dinov2_small"]
-            return "dinov2_small" if is_small else "dinov2_base"
-    return "resnet18"
+        built_in = (name for name, preset in catalog.PRESETS.items() if preset == model.weights)
+        return next(built_in, model.weights)
+    config = {}
+    with contextlib.suppress(
+        OSError, ValueError, TypeError
+    ):  # Loading them will say what is wrong.
+        file = storage.join(storage.absolute(model.weights), "config.json")
+        config = dict(json.loads(storage.read(file)))
+    if config.get("model_type") == "dinov2":
+        is_small = config.get("hidden_size", 0) <= catalog.DINOV2["dinov2_small"]
+        return "dinov2_small" if is_small else "dinov2_base"
+    # The keys of timm, Transformers and keras-hub.
+    name = config.get("architecture") or config.get("model_type") or config.get("class_name")
+    return str(name) if name in catalog.PRESETS else f"preset:{name or 'unknown'}"
 
 
 def _choice(model: str, side: int, reason: str, image_size: int, hardware: Hardware) -> Choice:

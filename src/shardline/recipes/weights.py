@@ -12,7 +12,6 @@ from shardline.records import keys, store
 from shardline.records.models import WeightsHeader
 from shardline.settings import Model, catalog
 
-_HUB_FILES = ("preprocessor_config.json", "image_converter.json", "metadata.json")
 _REVISIONS = {
     "facebook/dinov2-small": "ed25f3a31f01632728cabb09d1542f84ab7b0056",
     "facebook/dinov2-base": "f9e44c814b77203eaa57a6bdbbd535f21ede1415",
@@ -132,8 +131,12 @@ def fetch_without_keras(root: str, model: Model) -> str | None:
 
 
 def _download(repository: str, folder: Path) -> None:
-    """All files are of one commit: the one that we pin, or else the newest."""
-    from huggingface_hub import errors, hf_hub_download
+    """Fetches a model's files, all of one commit: the one that we pin, or else the newest.
+
+    It asks only for files that this kind of model has, since offline the hub's cache cannot tell
+    an absent file from one that was never fetched.
+    """
+    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
 
     def get(name: str, revision: str | None) -> str:
         cached = Path(hf_hub_download(repository, name, revision=revision))
@@ -142,12 +145,21 @@ def _download(repository: str, folder: Path) -> None:
 
     commit = get("config.json", _REVISIONS.get(repository))
     config = (folder / "config.json").read_text()
-    get("model.weights.h5" if '"registered_name"' in config else "model.safetensors", commit)
-    for name in () if '"pretrained_cfg"' in config else _HUB_FILES:
+    if '"registered_name"' in config:
+        required, optional = "model.weights.h5", ["image_converter.json", "metadata.json"]
+    elif '"pretrained_cfg"' in config:  # timm's has its preprocessing within.
+        required, optional = "model.safetensors", []
+    else:
+        required, optional = "model.safetensors", ["preprocessor_config.json"]
+    get(required, commit)
+    for name in optional:
         try:
             get(name, commit)
-        except errors.EntryNotFoundError as error:  # It is also raised in an outage.
-            if _status(error) != 404:
+        except errors.EntryNotFoundError as error:  # It is also raised offline, and in an outage.
+            is_known_absent = try_to_load_from_cache(repository, name, revision=commit) is not None
+            # A built-in model's preprocessing is built in too, so offline it can do without.
+            can_do_without = _status(error) is None and repository in _REVISIONS
+            if not (_status(error) == 404 or is_known_absent or can_do_without):
                 raise
 
 

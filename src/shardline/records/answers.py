@@ -1,6 +1,8 @@
 """The results of the commands that are no pipeline step."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
+
+from pydantic import model_validator
 
 from shardline.records.base import ONLY_IF_SET, Record, SettingValues, Time
 from shardline.records.datasets import Split, TaskName
@@ -8,6 +10,7 @@ from shardline.records.evaluations import Verdict
 from shardline.records.logs import ChampionEntry
 from shardline.records.models import Mode, Recipe
 from shardline.records.runs import RunSummary
+from shardline.records.thresholds import NO_ANSWER
 
 Stage = Literal["read", "decode", "augment"]
 
@@ -32,6 +35,12 @@ class Prediction(Record):
     needs_review: bool = False
     reason: Annotated[str | None, ONLY_IF_SET] = None
     """Why it does."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _unreadable_needs_review(cls, values: Any) -> Any:
+        is_unreadable = isinstance(values, dict) and values.get("error") is not None
+        return values | {"needs_review": True, "reason": NO_ANSWER} if is_unreadable else values
 
 
 class Explained(Record):
@@ -247,6 +256,14 @@ class ReviewTable(Record):
     """The rows with no label."""
     new_classes: list[str] = []
     notes: list[str] = []
+
+
+class Withdrawal(Record):
+    """What `review --withdraw` took back."""
+
+    who: str
+    withdrawn: int
+    """The number of images that had a decision by `who`."""
 
 
 class SimilarImage(Record):

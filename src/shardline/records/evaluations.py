@@ -85,8 +85,10 @@ class Metrics(Score):
     """The figures of one model on one test set. All are finite, whatever the model answered."""
 
     mean_recall: Annotated[float | None, ONLY_IF_SET] = None
-    """With one label per image: over the classes that have test images."""
+    """With one label per image: over the classes with test images, and `scored_on_held_out`."""
     mean_recall_interval: Annotated[list[float] | None, ONLY_IF_SET] = None
+    scored_on_held_out: list[str] = []
+    """Classes with no test image. The headline scores them on images that training held out."""
     guessing: float | None = None
     """The `score` of a model that does not look at the images."""
     top_k: int
@@ -156,13 +158,48 @@ class NextStep(Record):
     command: str
 
 
-class Shortfall(Record):
-    """How far a champion is below the best that its line has shown, in one score."""
+class ScoreKey(Record):
+    """Names one of the scores that the gate watches."""
 
+    evidence: Evidence
+    with_new_classes: bool
+    """Whether the challenger had new classes. Those runs have a tolerance of their own."""
+    part: Literal["overall", "class", "class_mean", "slice"]
+    name: str = ""
+    """The class, or the slice's value."""
+    column: str = ""
+    """The slice's column."""
+
+
+class CumulativeRegression(Record):
+    """How far a champion is below the best level that earlier champions have shown in one score."""
+
+    score: ScoreKey
     share: float
-    """Negative for a lead that may yet be luck."""
+    """Negative for a lead that may yet be sampling error."""
     images: int
     """That it was last measured on."""
+
+
+class Overturned(Record):
+    """How many clear answers of an earlier model a challenger changes."""
+
+    count: int
+    """The served images that were compared."""
+    overturned: int
+    test_count: int
+    test_overturned: int
+    is_excessive: bool
+    """Whether it overturns so many more in production that a person must look."""
+
+
+class ProductionComparison(Record):
+    """A challenger against the earlier `model`, on served images."""
+
+    model: str
+    overall: Overturned
+    per_class: dict[str, Overturned]
+    """By the earlier model's answer, for the classes in which any was overturned."""
 
 
 class Decision(Record):
@@ -172,8 +209,10 @@ class Decision(Record):
     reason: str
     best: str | None = None
     """An earlier champion that did better than this model on the test images."""
-    shortfalls: dict[str, Shortfall] = {}
-    """By score, for the next challenger to be held to."""
+    cumulative_regressions: list[CumulativeRegression] = []
+    """For the next challenger to be held to."""
+    before_feedback: Annotated[str | None, ONLY_IF_SET] = None
+    """If it learnt from feedback: the last champion that did not, or that a person chose."""
     not_compared: list[str] = []
     """The champion's classes that had too few images that were new to both models."""
     warning: Annotated[str | None, ONLY_IF_SET] = None
@@ -206,6 +245,8 @@ class AuditSummary(Record):
     likely_wrong: int
     outlier_count: int
     copy_count: int
+    test_copy_count: int = 0
+    """The copies that are test images. The others are validation images."""
     learning_curve: list[CurvePoint]
     """Only for a frozen backbone. Other features have learnt from all the images already."""
 

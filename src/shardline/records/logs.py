@@ -11,7 +11,7 @@ from shardline.base.errors import DamagedError
 from shardline.records import store
 from shardline.records.base import ONLY_IF_SET, Record, SettingValues, Stored, Time, now
 from shardline.records.datasets import Preprocessing
-from shardline.records.evaluations import Shortfall, Verdict
+from shardline.records.evaluations import CumulativeRegression, Verdict
 from shardline.records.models import Hardware, Recipe
 from shardline.records.reviews import ImageDecision
 from shardline.records.runs import Fingerprint
@@ -58,14 +58,16 @@ class ChampionEntry(Entry):
     """The person, where it was not a run."""
     best: str | None = None
     replaces: str | None = None
-    shortfalls: dict[str, Shortfall] = {}
+    cumulative_regressions: list[CumulativeRegression] = []
+    before_feedback: Annotated[str | None, ONLY_IF_SET] = None
     lost_images: dict[str, int] = {}
     """By class, what was removed or relabelled, less what was added, since a person decided."""
 
     @classmethod
     def from_verdict(cls, verdict: Verdict, model: str, run: str) -> Self:
         """The promotion that a verdict allows."""
-        carried = verdict.model_dump(include={"reason", "best", "shortfalls", "lost_images"})
+        names = ("reason", "best", "cumulative_regressions", "before_feedback", "lost_images")
+        carried = {name: getattr(verdict, name) for name in names}
         return cls(action="promote", model=model, run=run, **carried)
 
 
@@ -97,12 +99,18 @@ class BaselineEntry(Entry):
 
 
 class DecisionEntry(Entry):
-    """What one person decided at one stroke, or the undoing of that."""
+    """Decisions that were saved together, or the taking back of earlier ones."""
 
     who: str
+    is_feedback: bool = False
+    """Whether a client sent it to `/feedback`. Otherwise it is a person's."""
     decisions: list[ImageDecision] = []
     undoes: int | None = None
     """An earlier entry's number."""
+    withdraws: str | None = None
+    """The `who` whose earlier decisions are all taken back."""
+    voids: list[str] = []
+    """The ids of images whose earlier decisions no longer count."""
 
 
 class Deployment(Stored):
@@ -132,6 +140,15 @@ class Log(Generic[Kind]):
         folders = (f"log/{self.name}", store.spare_of(f"log/{self.name}"))
         names = (name for at in folders for name in storage.children(storage.join(self.root, at)))
         return max((int(n[:8]) for n in names if re.fullmatch(r"[0-9]{8}\.json", n)), default=0)
+
+    def length_from(self, known: int) -> int:
+        """`length`, for a log that has at least `known` entries. It lists no folder."""
+        while any(
+            storage.exists(storage.join(self.root, file))
+            for file in (self.file(known + 1), store.spare_of(self.file(known + 1)))
+        ):
+            known += 1
+        return known
 
     def read(self, number: int, *, spare: bool = False) -> Kind | Gap:
         """An entry, or its spare copy."""

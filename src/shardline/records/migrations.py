@@ -1,13 +1,16 @@
 """Brings what an earlier release stored into today's form, as it is read. No file is changed.
 
 Only this module knows of releases. The first, ba2deb9, sealed nothing, kept no spare copies and
-left no marker; the second, fda193f, added those.
+left no marker; the second, fda193f, added those. The third, ddb3f7c, added review decisions and
+cumulative regressions.
 """
 
+import ast
 import contextlib
 import json
 import math
 import posixpath
+import re
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -59,8 +62,9 @@ def predates_marker(root: str) -> bool:
 
 def upgraded(kind: str, values: Values, root: str, file: str) -> Values:
     """The values of a record, by the name of its class. What is amiss is left for its schema."""
-    with contextlib.suppress(KeyError, TypeError, AttributeError):
-        return _UPGRADES[kind](values, root, file)
+    for upgrade in _UPGRADES.get(kind, ()):
+        with contextlib.suppress(KeyError, TypeError, AttributeError):
+            values = upgrade(values, root, file)
     return values
 
 
@@ -136,12 +140,51 @@ def _evaluation(outcome: Values, root: str, file: str) -> Values:
     return outcome | {"result": outcome["result"] | {"comparisons": comparisons}}
 
 
-_UPGRADES: dict[str, Callable[[Values, str, str], Values]] = {
-    "BaselineEntry": _baseline_entry,
-    "ChampionEntry": _champion_entry,
-    "ModelCard": _model_card,
-    "RunRequest": _run_request,
-    "StepOutcome[EvaluateResult]": _evaluation,
+def _decision_entry(entry: Values, root: str, file: str) -> Values:
+    """Marks feedback, which was logged like a person's decision.
+
+    Feedback added one image, under the client's name for it. A person's image has a whole path.
+    """
+    if "is_feedback" in entry or len(entry["decisions"]) != 1:
+        return entry
+    (decision,) = entry["decisions"]
+    if not decision["file"] or decision["path"].startswith(("/", *storage.SCHEMES)):
+        return entry
+    return entry | {"is_feedback": True, "decisions": [decision | {"source": None}]}
+
+
+_QUOTED = r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
+
+
+def _score_key(text: str) -> Values:
+    """Parses a key such as `test: recall for 'rose'` or `test: score where camera='b'`."""
+    evidence, _, score = text.partition(": ")
+    key: Values = {"evidence": evidence.partition(",")[0], "with_new_classes": "," in evidence}
+    if match := re.fullmatch(f"score where (.*?)={_QUOTED}", score, re.DOTALL):
+        return key | {"part": "slice", "column": match[1], "name": ast.literal_eval(match[2])}
+    if match := re.fullmatch(f"(?:recall|average precision) for {_QUOTED}", score):
+        return key | {"part": "class", "name": ast.literal_eval(match[1])}
+    return key | {"part": "class_mean" if score == "mean recall" else "overall"}
+
+
+def _cumulative_regressions(values: Values, root: str, file: str) -> Values:
+    """They were stored as `shortfalls`, under the text that described each score."""
+    regressions = [{"score": _score_key(text), **old} for text, old in values["shortfalls"].items()]
+    return values | {"cumulative_regressions": regressions}
+
+
+def _verdict(outcome: Values, root: str, file: str) -> Values:
+    verdict = _cumulative_regressions(outcome["result"]["verdict"], root, file)
+    return outcome | {"result": outcome["result"] | {"verdict": verdict}}
+
+
+_UPGRADES: dict[str, tuple[Callable[[Values, str, str], Values], ...]] = {
+    "BaselineEntry": (_baseline_entry,),
+    "ChampionEntry": (_champion_entry, _cumulative_regressions),
+    "DecisionEntry": (_decision_entry,),
+    "ModelCard": (_model_card,),
+    "RunRequest": (_run_request,),
+    "StepOutcome[EvaluateResult]": (_evaluation, _verdict),
 }
 
 

@@ -1,9 +1,16 @@
 """The records of captured images, and of what people have decided about images."""
 
+import base64
+
 from shardline.records.base import Record, Stored, Time
 
 CAPTURED, KEPT = "review/captured", "review/images"
 """The oldest captured images make room for new ones. One that gets a label is copied, for good."""
+EXPORTED = "review/exported"
+"""Copies of the captured images that an exported table lists, which no server evicts."""
+RECENT = "review/recent"
+ANSWER_KEY_FILE = "review/answer-ids.key"
+"""The secret with which servers sign the ids of their answers."""
 
 Names = list[str]
 """An image's classes, in order."""
@@ -27,6 +34,21 @@ class Captured(Stored):
     """Why it needs review; empty if it does not."""
     is_sample: bool
     """Whether the lot fell on it, whatever its answer."""
+
+
+class RecentImage(Stored):
+    """`review/recent/NUMBER.json`: one image of the sample that the gate compares models on."""
+
+    image: str
+    """The id of the file that was sent."""
+    name: str
+    pixels: str
+    """The shrunk JPEG or PNG, in base64."""
+
+    @property
+    def file_bytes(self) -> bytes:
+        """The shrunk JPEG or PNG."""
+        return base64.b64decode(self.pixels)
 
 
 class ImageDecision(Record):

@@ -21,6 +21,7 @@ from shardline.records.evaluations import (
     LeftOut,
     Metrics,
     NextStep,
+    ProductionComparison,
     Verdict,
 )
 from shardline.records.models import Hardware, Training
@@ -45,10 +46,18 @@ class RunRequest(Stored):
     """The settings that the user gave."""
     settings: dict[str, SettingValues]
     time: Time
+    number: int = 0
+    """Orders the runs of a root, since a clock may be wrong. Runs with the same go by `time`."""
     recorded: list[str]
     """The steps that have left a record, so that a deleted one is missed."""
     lost: list[str] = []
     """The steps whose records were damaged, and have been set aside."""
+
+
+class RunCounter(Stored):
+    """A cache of the highest `RunRequest.number`."""
+
+    number: int
 
 
 class StepOutcome(Stored, Generic[Result]):
@@ -195,6 +204,8 @@ class EvaluateResult(Metrics):
     """With the champion, on the test images."""
     other_comparisons: list[ComparisonSummary] = []
     """With the champion, on other evidence."""
+    production: list[ProductionComparison] = []
+    """With the champion, and perhaps an earlier one, on served images."""
     teacher_and_student: Annotated[tuple[Measured, Measured] | None, ONLY_IF_SET] = None
     verdict: Verdict
     audit: AuditSummary | None = None

@@ -10,6 +10,8 @@ Reason = Literal[
 UNSURE: Reason = "low confidence"
 UNFAMILIAR: Reason = "unlike the training images"
 MAY_MISS: Reason = "may be a class that must not be missed"
+NO_ANSWER = "unreadable"
+"""The reason for review of an image that got an `error` in place of an answer."""
 
 
 class Coverage(Record):
@@ -47,6 +49,25 @@ class WatchScore(Watch):
     """The chance of finding so few, if the target is met."""
 
 
+class Balanced(Record):
+    """The held-out answers again, weighted so that the commonest label counts for only half.
+
+    Where most images have one label, always giving that label would meet a plain precision target.
+    """
+
+    commonest: str
+    held_out: list[Coverage]
+    worth_each: float
+
+
+class Escapes(Record):
+    """How many images of other labels got the commonest one, and were not marked for review."""
+
+    commonest: str
+    others: int
+    passed: int
+
+
 class Review(Record):
     """Which answers a model marks as `needs_review`."""
 
@@ -60,6 +81,8 @@ class Review(Record):
     """From the surest answers to all of them. Another target needs nothing else."""
     worth_each: float = 1.0
     """How much of an independent image each of those is worth, given their groups."""
+    balanced: Annotated[Balanced | None, ONLY_IF_SET] = None
+    """Only where over half of the images have one label. The threshold must hold on this too."""
     watches: Annotated[list[Watch] | None, ONLY_IF_SET] = None
 
 
@@ -77,4 +100,5 @@ class ReviewScore(Record):
     precision: float | None
     """The share of those that was right."""
     marked: dict[Reason, int]
+    escapes: Annotated[Escapes | None, ONLY_IF_SET] = None
     watches: Annotated[list[WatchScore] | None, ONLY_IF_SET] = None

@@ -14,6 +14,7 @@ from shardline.datasets import dataset as datasets
 from shardline.datasets import labelling
 from shardline.datasets.dataset import Dataset
 from shardline.records import logs
+from shardline.records.base import now
 from shardline.records.datasets import SPLITS
 from shardline.registry import champion, models
 from shardline.settings import Data
@@ -47,7 +48,7 @@ def find(root: str) -> Accepted | None:
     """
     if (entry := logs.champions(root).last()) and entry.model:
         for made in logs.datasets(root).newest_first():
-            if made.time < entry.time:
+            if made.time < entry.time <= now():  # A clock may have been ahead.
                 break
             if made.accepted_at == entry.number and (dataset := _whole(root, made.dataset)):
                 return Accepted(dataset, f"dataset {dataset.id} was accepted", True)

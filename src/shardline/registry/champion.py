@@ -1,5 +1,6 @@
 """The champion is the last entry of one numbered, create-only log."""
 
+import itertools
 from typing import NamedTuple
 
 from shardline.base.errors import DamagedError, InputError, ShardlineError, repair_advice
@@ -42,6 +43,14 @@ def succession(root: str) -> list[ChampionEntry]:
 def rolled_back(root: str) -> set[str | None]:
     """The models that are never promoted automatically again."""
     return {entry.replaces for entry in history(root) if entry.action == "rollback"}
+
+
+def rollbacks_in_force(root: str) -> list[str]:
+    """Returns the models that have been rolled back since the last promotion."""
+    since = itertools.takewhile(
+        lambda e: e.action != "promote", logs.champions(root).newest_first()
+    )
+    return [entry.replaces for entry in since if entry.action == "rollback" and entry.replaces]
 
 
 def promotion(root: str) -> ChampionEntry:

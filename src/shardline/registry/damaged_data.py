@@ -20,7 +20,7 @@ from shardline.records.base import Stored
 from shardline.records.datasets import Manifest, Shard
 from shardline.records.logs import DEPLOYMENT_FILE, Deployment
 from shardline.records.models import CheckpointHeader, ModelCard, WeightsHeader
-from shardline.records.runs import Glance
+from shardline.records.runs import Glance, RunCounter
 from shardline.registry import champion, features, journal, models
 from shardline.registry.quarantine import FROM_SPARE, Finding, Quarantine, check, setting_aside
 from shardline.sources import archives
@@ -195,10 +195,13 @@ def find_in_caches(root: str) -> Iterator[Finding]:
         yield from check(partial(_read_pack, root, pack), setting_aside(_AGAIN, name, pack))
     for name in _names(root, "features", ".parquet"):
         yield from check(partial(features.read_part, root, name), setting_aside(_AGAIN, name))
-    for name in _matching(root, "cache", rf"(ids-{layout.KEY}|copies|neighbours|search)\.parquet"):
+    tables = rf"(ids-{layout.KEY}|copies|decisions|neighbours|search)\.parquet"
+    for name in _matching(root, "cache", tables):
         yield from check(partial(store.read_table, root, name, ()), setting_aside(_AGAIN, name))
     for name in _matching(root, "cache", rf"scan-{layout.KEY}\.json"):
         yield from check(partial(store.read, root, name, Glance), setting_aside(_AGAIN, name))
+    if storage.exists(storage.join(root, name := journal.COUNTER_FILE)):
+        yield from check(partial(store.read, root, name, RunCounter), setting_aside(_AGAIN, name))
     for name in _matching(root, "weights", rf"{layout.KEY}\.json"):
         yield from check(partial(_read_weights, root, name), partial(_drop_weights, name))
     for name in _matching(root, "registry", rf"{layout.KEY}\.json"):

@@ -73,7 +73,7 @@ def _what_it_found(result: Record) -> str:
         return passes + verdict.reason
     if isinstance(result, TrainResult):
         held_out = result.out_of_fold or result.validation
-        scores = f"It scores {held_out.score:.1%} on held-out images, and" if held_out else "It"
+        scores = f"Its validation score is {held_out.score:.1%}, and it" if held_out else "It"
         return f"{scores} was not judged in this run."
     if isinstance(result, AuditResult):
         return f"{result.likely_wrong:,} of {result.images:,} labels may be wrong."
@@ -100,15 +100,21 @@ def _outcomes(run: StoredRun) -> tuple[dict[str, StepOutcome[Any]], list[str]]:
     return outcomes, damaged
 
 
-def require_ending(root: str, id: str) -> RunSummary:
-    """The summary of a run that should be over. One that failed, or has no result, raises."""
+def require_ending(root: str, id: str, cause: str = "") -> RunSummary:
+    """Returns the summary of a run that should be over. One that failed, or has no result, raises.
+
+    `cause` is what the caller knows of why a step stopped without recording that itself.
+    """
     run = journal.find(root, id)
-    if run is None:
-        raise ShardlineError("The pipeline ended before its first step could start.")
+    if run is None or summary(run).status == "unfinished":
+        message = _died(run, cause)
+        try:
+            record_failure(root, id, message)
+        except OSError as error:  # That may be why the step could record nothing either.
+            raise ShardlineError(message if cause else Failure.from_error(error).message) from None
+        run = journal.find(root, id)
+    assert run is not None
     ended = summary(run)
-    if ended.status == "unfinished":
-        record_failure(root, id, _died(run))
-        ended = summary(run)
     if ended.error:
         raise ended.error.as_error()
     return ended
@@ -123,9 +129,10 @@ def record_failure(root: str, id: str, message: str) -> None:
         )
 
 
-def _died(run: StoredRun) -> str:
+def _died(run: StoredRun | None, cause: str) -> str:
+    if run is None:
+        return cause or "The pipeline ended before its first step could start."
     step = next(step for step in journal.RECORDS if run.result(step) is None)
-    return (
-        f"The {step.name} step ended without a result. It may have been killed for lack of "
-        f"memory. {journal.what_a_retry_does(run.request.force)}"
-    )
+    cause = cause or "It was stopped from outside, or killed for lack of memory."
+    retry = journal.what_a_retry_does(run.request.force)
+    return f"The {step.name} step ended without a result. {cause} {retry}"

@@ -27,6 +27,7 @@ from shardline.records.runs import (
     EvaluateResult,
     PromoteResult,
     Result,
+    RunCounter,
     RunRequest,
     ScanResult,
     ShardResult,
@@ -38,6 +39,8 @@ from shardline.storage import globs
 from shardline.table import filenames
 
 Arguments = ParamSpec("Arguments")
+
+COUNTER_FILE = "cache/runs.json"
 
 _OUR_ID = r"[0-9]{8}-[0-9]{6}-[0-9a-f]{4}\Z|-[0-9a-f]{6}\Z"
 """How `new_id` and `id_for` end."""
@@ -207,12 +210,24 @@ def start(
         time=now(),
         recorded=[],
     )
-    run = Run(root, id or new_id(), request, settings, writes)
+    id = id or new_id()
     if writes:
         roots.mark(root)
         roots.match_privacy_of_source(root, source)
-        store.write(root, run.file("run.json"), request)
-    return run
+        request = request.replace(number=_number_for(root, command))
+        store.write(root, f"runs/{id}/run.json", request)
+    return Run(root, id, request, settings, writes)
+
+
+def _number_for(root: str, command: Command) -> int:
+    """Returns a new run's number. Whole pipelines count up; a single step shares the last."""
+    try:
+        number = store.read(root, COUNTER_FILE, RunCounter).number
+    except DamagedError:
+        number = max((run.request.number for run in every(root)), default=0)
+    if command == "run":
+        store.write(root, COUNTER_FILE, RunCounter(number=(number := number + 1)))
+    return number
 
 
 def join_or_start(
@@ -259,10 +274,16 @@ def _from_its_steps(root: str, id: str) -> StoredRun | None:
 
 
 def every(root: str) -> list[StoredRun]:
-    """Oldest first."""
+    """Returns all runs, oldest first. Among equal numbers, one dated in the future comes first."""
     ids = storage.children(storage.join(root, "runs"))
     found = machine.in_threads(lambda id: find(root, id), ids, 8)
-    return sorted(filter(None, found), key=lambda run: (run.request.time, run.id))
+    runs = sorted(filter(None, found), key=lambda run: (run.request.time, run.id))
+    places, number, present = {}, 0, now()
+    for run in runs:
+        # A run whose request is lost stays behind the one before it in time.
+        number = number if "run" in run.request.lost else run.request.number
+        places[run.id] = number, run.request.time <= present
+    return sorted(runs, key=lambda run: places[run.id])
 
 
 def last_evaluation(root: str, model: str) -> EvaluateResult | None:

@@ -31,9 +31,10 @@ def needed(root: str, settings: Retention) -> Needed:
     """Follows every reference from the logs and from recent runs."""
     found = Needed()
     units = found.units
-    for entry in champion.succession(root)[-1 - settings.predecessors :]:
-        units["models"].add(entry.model)
+    promotions = champion.succession(root)[-1 - settings.predecessors :]
+    units["models"].update(entry.model for entry in promotions)
     units["models"].add(champion.current(root).model)
+    units["models"].update(champion.rollbacks_in_force(root))  # The gate looks for their causes.
     if newest_model := logs.models(root).last():
         units["models"].add(newest_model.model)
     if newest_dataset := logs.datasets(root).last():
@@ -53,12 +54,15 @@ def needed(root: str, settings: Retention) -> Needed:
     for id in list(units["models"]):
         if model := id and models.find(root, id):
             units["models"].add(model.card.teacher)
+    # The gate asks these only for their answers, so their datasets need not stay.
+    only_asked = {entry.before_feedback for entry in promotions} - units["models"]
+    units["models"] |= only_asked
     for id in units["models"]:
         if model := id and models.find(root, id):
             units["backbones"] |= set(map(layout.unit_of, model.card.backbone_crc32c))
             units["tensorboard"].add(model.card.key)
             units["features"] |= {model.card.features, *model.card.trained_on_features}
-            units["datasets"].add(model.card.dataset)
+            units["datasets"].add(None if id in only_asked else model.card.dataset)
     for id in list(units["datasets"]):
         if dataset := id and datasets.find(root, id):
             units["datasets"].add(dataset.manifest.unlabelled)

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from shardline.base import machine
 from shardline.base.errors import InputError, first_few
 from shardline.datasets import dataset as datasets
 from shardline.datasets import decisions, labelling
+from shardline.datasets.decision_log import Decisions
 from shardline.evaluation import audit as audits
 from shardline.evaluation import embeddings
 from shardline.evaluation.embeddings import Embeddings
@@ -27,7 +28,7 @@ from shardline.review import looking, similarity
 from shardline.review.looking import File, Looker
 from shardline.serving import capture
 from shardline.table import columnar, filenames
-from shardline.table.examples import IN_ROOT, Example
+from shardline.table.examples import IN_ROOT, LABEL_CONFLICT, Example
 
 Queue = Literal["captured", "sample", "suspects", "copies", "unlabelled"]
 
@@ -56,14 +57,32 @@ class Item:
         return self.file.example.id
 
 
+class Saved(NamedTuple):
+    """What became of some decisions."""
+
+    entry: int | None
+    """The number of their log entry; None if none was saved."""
+    skipped: dict[str, str]
+    """By image id, why a decision was not saved."""
+
+
+class Undone(NamedTuple):
+    """What undoing a log entry did."""
+
+    images: int
+    """How many of its decisions still counted, and no longer do."""
+    overruled_by: list[str]
+    """The people whose later decisions on its other images stand."""
+
+
 class Desk:
     """Threads may share it, and several desks a root. The queues fill while they are in use."""
 
     def __init__(self, root: str, paths: Sequence[str] = (), model_id: str | None = None) -> None:
         self.root, self.dataset = root, datasets.load(root)
         self._model, self.task = looking.model_for(root, model_id), self.dataset.task
-        self._lock, self.log = threading.RLock(), decisions.Decisions(root)
-        holding = self.log.holding(self.dataset)
+        self._lock, self.log = threading.RLock(), Decisions(root)
+        holding = decisions.holding(self.log, self.dataset)
         self._overruled = {id: d for id, d in self.log.standing.items() if id not in holding}
         self.index = self.dataset.index()
         self._labelled = self.dataset.images(*SPLITS).by_id()
@@ -134,20 +153,32 @@ class Desk:
         self.still_to_come = 0
 
     def take_in_captured(self) -> None:
-        """Those that servers have kept since the last call."""
+        """Queues the images that servers have kept. One that cannot be read is tried next time."""
         listed = {id for id, file in capture.own_files(self.root) if file.name.endswith(".json")}
         gone, new = self._seen_captured - listed, listed - self._seen_captured
-        self._seen_captured = listed
+        self._seen_captured &= listed
         with self._lock:
             for id in gone:
                 if (item := self.items.get(id)) and item.queue in ("captured", "sample"):
                     del self.items[id]
             self._ranked = [item for item in self._ranked if item.id in self.items]
         threads = machine.REMOTE_THREADS if storage.is_remote(self.root) else 1
-        records = machine.in_threads(
-            lambda id: capture.find(self.root, id), self._new(new), threads
-        )
-        self._add(map(captured_item, filter(None, records)))
+        failures: list[OSError] = []
+
+        def read(id: str) -> Captured | None:
+            try:
+                return capture.find(self.root, id)
+            except OSError as error:
+                failures.append(error)
+                return None
+
+        unlabelled = self._new(new)
+        self._seen_captured |= new.difference(unlabelled)
+        for record in filter(None, machine.in_threads(read, unlabelled, threads)):
+            self._add([captured_item(record)])
+            self._seen_captured.add(record.image)
+        if failures:
+            raise failures[0]
 
     def look_at_captured(self) -> None:
         """For `most_alike`."""
@@ -166,10 +197,10 @@ class Desk:
 
         Each is suggested its own label: a small defect may be all that tells two apart.
         """
-        index = self.index
-        for image in index.take(index.where("outcome", "rejected")):
-            if conflict := image.reason.partition("label conflict: ")[2]:
-                yield self._item_of_dataset(image, "copies", image.label, 0, conflict)
+        for image in self.index.take(self.index.where("outcome", "rejected")):
+            kind, details = image.reason_parts()
+            if kind == LABEL_CONFLICT:
+                yield self._item_of_dataset(image, "copies", image.label, 0, details)
         pictures = collections.defaultdict(list)
         for image in self._labelled.take(~self._labelled.where("copy_group", "")):
             pictures[image.copy_group].append(image)
@@ -194,8 +225,20 @@ class Desk:
         with self._lock:
             self.log.refresh()
             self._ranked.sort(key=lambda item: item.rank)
-            decided = {id for id, d in self.log.standing.items() if d != self._overruled.get(id)}
-            return [i for i in self._ranked if queue in (None, i.queue) and i.id not in decided]
+            fair = self.log.sample_labels()
+
+            def is_answered(item: Item) -> bool:
+                if item.queue in ("suspects", "copies") or (item.is_sample and item.id not in fair):
+                    return self._is_reviewed(item.id)  # Feedback does not settle these.
+                return self._is_decided(item.id)
+
+            return [i for i in self._ranked if queue in (None, i.queue) and not is_answered(i)]
+
+    def _is_decided(self, id: str) -> bool:
+        return self.log.standing.get(id) not in (None, self._overruled.get(id))
+
+    def _is_reviewed(self, id: str) -> bool:
+        return self._is_decided(id) and self.log.is_by_person(id)
 
     def classes(self) -> list[str]:
         """The dataset's, and those that people have made since."""
@@ -252,18 +295,28 @@ class Desk:
                 raise InputError(f"There is no class {name!r}. Did you mean {twin!r}?")
         return names
 
-    def decide(self, who: str, labels: Sequence[tuple[Item, Names | None]]) -> int:
-        """None leaves an image out. Returns the log entry's number, once it is safely stored."""
-        said = decisions.said_by_source(self.index, self.task, (item.id for item, _ in labels))
+    def decide(
+        self, who: str, labels: Sequence[tuple[Item, Names | None]], only_if_waiting: bool = False
+    ) -> Saved:
+        """Logs a person's labels, where None leaves an image out. Returns once they are stored.
 
-        def decision(pair: tuple[Item, Names | None]) -> ImageDecision:
+        An image whose file is gone is skipped. With `only_if_waiting`, so is one that another
+        reviewer has decided on meanwhile.
+        """
+        said = decisions.said_by_source(self.index, self.task, (item.id for item, _ in labels))
+        skipped: dict[str, str] = {}
+
+        def decision(pair: tuple[Item, Names | None]) -> ImageDecision | None:
             item, names = pair
             source, data = said.get(item.id), b""
             if source is None and names is not None:
                 try:
                     data = item.file.read(self.root)
+                except ConnectionError:  # An outage says nothing about the file.
+                    raise
                 except OSError as error:
-                    raise InputError(f"{item.file.path(self.root)}: {error.strerror}.") from None
+                    skipped[item.id] = f"its file cannot be read ({error.strerror})"
+                    return None
             return ImageDecision(
                 image=item.id,
                 path=filenames.printable(item.file.path(self.root)),
@@ -274,16 +327,35 @@ class Desk:
                 sampled_answer=item.suggested if item.is_sample else None,
             )
 
-        entry = DecisionEntry(who=who, decisions=list(machine.in_threads(decision, labels, 8)))
-        with self._lock:
-            return self.log.append(entry)
+        made = list(filter(None, machine.in_threads(decision, labels, 8)))
 
-    def undo(self, who: str, number: int) -> None:
-        """Takes back all the decisions of an entry."""
+        def entry() -> DecisionEntry | None:
+            for id in filter(self._is_reviewed, (d.image for d in made if only_if_waiting)):
+                theirs = self.log.standing[id].labels
+                shown = (
+                    "left out" if theirs is None else self.task.shown(self.task.label_of(theirs))
+                )
+                skipped[id] = f"{self.log.entry_of[id].who} was first, with “{shown}”"
+            left = [decision for decision in made if decision.image not in skipped]
+            return DecisionEntry(who=who, decisions=left) if left else None
+
         with self._lock:
-            if not (number in self.log.entries and self.log.entries[number].decisions):
+            return Saved(self.log.append_if(entry), skipped)
+
+    def undo(self, who: str, number: int) -> Undone:
+        """Takes back the decisions of a log entry. Later decisions on the same images stand."""
+        with self._lock:
+            log = self.log
+            log.refresh()
+            if not (number in log.entries and log.entries[number].decisions):
                 raise InputError(f"There is no decision number {number}.")
-            self.log.append(DecisionEntry(who=who, undoes=number))
+            ids = (decision.image for decision in log.entries[number].decisions)
+            counting = [log.entry_of[id] for id in ids if id in log.standing]
+            log.append_if(lambda: DecisionEntry(who=who, undoes=number))
+            return Undone(
+                sum(entry.number == number for entry in counting),
+                sorted({entry.who for entry in counting if entry.number > number}),
+            )
 
 
 def captured_item(record: Captured) -> Item:

@@ -2,7 +2,6 @@
 
 import collections
 import os
-import re
 import threading
 import time
 from collections.abc import Awaitable, Callable
@@ -20,11 +19,10 @@ from shardline.base import machine, progress
 from shardline.base.errors import InputError, ShardlineError, first_line
 from shardline.imaging import decoding
 from shardline.review.desk import Desk, Item, Queue
-from shardline.serving import heat_maps, listening
+from shardline.serving import access, heat_maps, listening
 
 _PER_PAGE, _THUMBNAIL, _PICTURE = 48, 256, 640
 _POLL_SECONDS = 5
-_OWN_HOST = re.compile(r"(127\.0\.0\.1|localhost|\[::1\])(:\d+)?")
 _FILES = {
     "": ("review.html", "html"),
     "review.js": ("review.js", "javascript"),
@@ -89,15 +87,20 @@ class _Page:
 
     def decide(self, asked: _Asked) -> dict[str, Any]:
         desk, classes = self._desk, self._desk.classes()
+        items = {id: desk.items.get(id) for id in asked.labels}
         labels = [
-            (desk.items[id], None if names is None else desk.checked(names, classes))
+            (item, None if names is None else desk.checked(names, classes))
             for id, names in asked.labels.items()
+            if (item := items[id])
         ]
-        return {"entry": desk.decide(asked.who or machine.user(), labels)}
+        saved = desk.decide(asked.who or machine.user(), labels, only_if_waiting=True)
+        evicted = {id: "it is no longer kept" for id, item in items.items() if not item}
+        skipped = evicted | saved.skipped
+        return {"entry": saved.entry} | ({"skipped": skipped} if skipped else {})
 
     def undo(self, asked: _Asked) -> dict[str, Any]:
-        self._desk.undo(asked.who or machine.user(), asked.entry)
-        return {}
+        undone = self._desk.undo(asked.who or machine.user(), asked.entry)
+        return {"images": undone.images, "overruledBy": undone.overruled_by}
 
     def nearest(self, asked: _Asked) -> dict[str, Any]:
         images = [image for id in asked.like[:1] for image in self._desk.nearest(id)]
@@ -131,12 +134,10 @@ def _shown(item: Item) -> dict[str, Any]:
 
 def _is_own(request: Request) -> bool:
     """Another site can make a browser send requests here, also under that site's name."""
-    host, said = request.headers.get("host", ""), request.headers.get
     is_opening = request.url.path == "/" and request.method == "GET"
-    return (
-        bool(_OWN_HOST.fullmatch(host))
-        and said("origin", f"http://{host}") == f"http://{host}"
-        and (is_opening or said("sec-fetch-site", "none") in ("none", "same-origin"))
+    is_link = is_opening and "origin" not in request.headers
+    return access.has_loopback_host(request.headers) and (
+        is_link or not access.is_cross_site(request.headers)
     )
 
 

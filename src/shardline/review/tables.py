@@ -1,20 +1,24 @@
-"""Decisions as CSV: out with the images that wait, and in again."""
+"""Exports the decisions and the waiting images as CSV, and applies a table of labels."""
 
-import contextlib
+import collections
 import posixpath
-from collections.abc import Iterator
+from typing import NamedTuple, get_args
 
 from shardline import storage
-from shardline.base import spreadsheet
-from shardline.base.errors import InputError
+from shardline.base import limits, spreadsheet
+from shardline.base.errors import InputError, first_few
+from shardline.datasets import decisions
+from shardline.imaging import decoding
 from shardline.records import roots
 from shardline.records.answers import ReviewTable
-from shardline.records.reviews import Names
-from shardline.review.desk import Desk, Item, captured_item
+from shardline.records.reviews import CAPTURED, EXPORTED, KEPT, Names
+from shardline.review import exported
+from shardline.review.desk import Desk, Item, Queue
 from shardline.review.looking import File
 from shardline.serving import capture
 from shardline.settings import Data
 from shardline.sources import formats
+from shardline.sources.roles import LabelRow, LabelTable
 from shardline.table import filenames
 from shardline.table.examples import Example, content_id
 
@@ -24,7 +28,7 @@ _PROBLEMS_SHOWN = 10
 
 
 def export(desk: Desk) -> tuple[bytes, int, int]:
-    """The file, and how many decisions and waiting images it has.
+    """Returns the CSV file, and how many decisions and waiting images it has.
 
     A waiting image's label is empty: a suggestion that stood there would be accepted unseen.
     """
@@ -32,106 +36,215 @@ def export(desk: Desk) -> tuple[bytes, int, int]:
     def cell(names: Names | None) -> str:
         return LEAVE_OUT if names is None else desk.task.label_of(names)
 
-    waiting = desk.waiting()
-    standing = desk.log.holding(desk.dataset)
-    rows: list[tuple[str, ...]] = []
-    for id, decision in standing.items():
+    waiting = []
+    for item in sorted(desk.waiting(), key=lambda item: item.queue):
+        path: str | None = item.file.path(desk.root)
+        if item.queue in ("captured", "sample"):
+            path = exported.keep(desk.root, item.id)
+        if path:
+            now = "" if item.given is None else cell(item.given)
+            waiting.append((filenames.printable(path), "", cell(item.suggested), now, item.queue))
+    exported.clear(desk.root, _labelled_by_people(desk))
+    decided = []
+    for id, decision in decisions.holding(desk.log, desk.dataset).items():
         entry = desk.log.entry_of[id]
         path = storage.join(desk.root, decision.file) if decision.file else decision.path
-        rows.append((path, cell(decision.labels), "", "", "", entry.who, entry.time))
-    for item in sorted(waiting, key=lambda item: item.queue):
-        now = "" if item.given is None else cell(item.given)
-        path = filenames.printable(item.file.path(desk.root))
-        rows.append((path, "", cell(item.suggested), now, item.queue))
-    return spreadsheet.encode(_COLUMNS, rows), len(standing), len(waiting)
+        decided.append((path, cell(decision.labels), "", "", "", entry.who, entry.time))
+    return spreadsheet.encode(_COLUMNS, [*decided, *waiting]), len(decided), len(waiting)
+
+
+def _labelled_by_people(desk: Desk) -> set[str]:
+    """The ids of the images that have their lasting copy in the root."""
+    return {id for id, d in desk.log.standing.items() if d.file and desk.log.is_by_person(id)}
+
+
+class _Row(NamedTuple):
+    """A labelled row of a table, with the image that it names."""
+
+    row: LabelRow
+    item: Item
+    labels: Names | None
+    is_gone: bool
+    """Whether it names a captured image of which the root no longer has a copy."""
 
 
 def apply(desk: Desk, path: str, who: str, encoding: str = "") -> ReviewTable:
-    """All of its labels, or none. A row that an export wrote, and nobody changed, does nothing."""
+    """Logs a table's labels as decisions by `who`. If any row is bad, it logs none.
+
+    A row that an export wrote, and nobody changed, does nothing. A row of an export is also passed
+    over, with a note, if another person has decided on its image since.
+    """
+    table, classes, log = _read(desk, path, encoding), desk.classes(), desk.log
+    rows = _resolved(desk, table, path)
+    holding = decisions.holding(log, desk.dataset)
+    logged = {
+        (decision.image, entry.time, repr(decision.labels))
+        for entry in log.entries.values()
+        for decision in entry.decisions
+    }
+    times = {time for _, time, _ in logged}
+    wanted: dict[str, _Row] = {}
+    passed_over, problems = collections.defaultdict(list), []
+    for one in rows:
+        id, cells = one.item.id, set(one.row.user_values)
+        if any((id, time, repr(one.labels)) in logged for time in cells):
+            continue
+        if wanted.setdefault(id, one).labels != one.labels:
+            problems.append((one.row.number, "An earlier row gives the same image another label."))
+    _refuse_if_any(problems, path)
+
+    new = []
+    for id, one in wanted.items():
+        cells = set(one.row.user_values)
+        by = log.entry_of[id] if id in holding and log.is_by_person(id) else None
+        is_exported = not (cells.isdisjoint(times) and cells.isdisjoint(get_args(Queue)))
+        if by and holding[id].labels == one.labels:
+            continue
+        if by and by.who != who and is_exported and by.time not in cells:
+            why = f"{by.who!r} decided otherwise after the export. Export again to overrule that"
+            passed_over[why].append(one.row.path)
+        elif one.is_gone and one.labels is not None:
+            passed_over["the root no longer has the image"].append(one.row.path)
+        else:
+            new.append((one.item, one.labels))
+    notes = [*table.notes, *_restore_copies(desk, rows)]
+    if replaced := [log.entry_of[item.id].who for item, _ in new if item.id in holding]:
+        notes.append(
+            f"{len(replaced):,} labels replace earlier ones by {first_few(sorted(set(replaced)))}."
+        )
+    saved = desk.decide(who, new)
+    for id, why in saved.skipped.items():
+        passed_over[why].append(wanted[id].row.path)
+    notes += [
+        f"{len(paths):,} rows were not applied ({first_few(paths, 2)}): {why}."
+        for why, paths in passed_over.items()
+    ]
+    exported.clear(desk.root, _labelled_by_people(desk))
+    return ReviewTable(
+        path=path,
+        decisions=len(new) - len(saved.skipped),
+        waiting=len(table.rows) - len(rows),
+        new_classes=sorted(set(desk.classes()) - set(classes)),
+        notes=notes,
+    )
+
+
+def _read(desk: Desk, path: str, encoding: str) -> LabelTable:
     try:
+        if (file := storage.stat(path)) and file.size > limits.FILE_BYTES:
+            raise OSError(0, limits.too_big(file.size))
         data = storage.read(path)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
     settings = Data(group_column="none", multi_label=desk.task.has_thresholds, encoding=encoding)
-    table = formats.parse(data, path, settings).with_labels()
-    rows = [row for row in table.rows if row.labels is not None]
-    finder, classes = (
-        _Finder(desk, posixpath.dirname(path), [row.path for row in rows]),
-        desk.classes(),
-    )
-    exported = {
-        (decision.image, entry.time, repr(decision.labels))
-        for entry in desk.log.entries.values()
-        for decision in entry.decisions
-    }
-    holding, problems = desk.log.holding(desk.dataset), []
-    wanted: dict[str, tuple[Item, Names | None]] = {}
-    for row in rows:
+    return formats.parse(data, path, settings).with_labels()
+
+
+def _resolved(desk: Desk, table: LabelTable, path: str) -> list[_Row]:
+    """Finds the image and checks the labels of each row that has any."""
+    labelled = [row for row in table.rows if row.labels is not None]
+    finder = _Finder(desk, posixpath.dirname(path), [row.path for row in labelled])
+    classes, rows, problems = desk.classes(), [], []
+    for row in labelled:
         try:
-            item, labels = finder.item(row.path), row.labels or []
-            is_left_out = [name.casefold() for name in labels] == [LEAVE_OUT]
-            names = None if is_left_out else desk.checked(labels, classes)
-            if any((item.id, time, repr(names)) in exported for time in row.user_values):
-                continue
-            if wanted.setdefault(item.id, (item, names))[1] != names:
-                raise InputError("An earlier row gives the same image another label.")
+            is_left_out = [name.casefold() for name in row.labels or ()] == [LEAVE_OUT]
+            names = None if is_left_out else desk.checked(row.labels or [], classes)
+            file, is_gone = finder.file(row.path, must_decode=not is_left_out)
+            rows.append(_Row(row, _as_item(desk, file), names, is_gone))
         except InputError as error:
-            problems.append(f"row {row.number}: {error}")
+            problems.append((row.number, str(error)))
+    _refuse_if_any(problems, path)
+    return rows
+
+
+def _refuse_if_any(problems: list[tuple[int, str]], path: str) -> None:
     if problems:
-        shown = "".join(f"\n  {problem}" for problem in problems[:_PROBLEMS_SHOWN])
+        shown = "".join(f"\n  row {number}: {text}" for number, text in problems[:_PROBLEMS_SHOWN])
         raise InputError(
             f"Nothing was applied, as {len(problems):,} rows of {path} cannot be:{shown}"
         )
-    new = [
-        pair for id, pair in wanted.items() if id not in holding or holding[id].labels != pair[1]
-    ]
-    if new:
-        desk.decide(who, new)
-    made = sorted(set(desk.classes()) - set(classes))
-    return ReviewTable(
-        path=path,
-        decisions=len(new),
-        waiting=len(table.rows) - len(rows),
-        new_classes=made,
-        notes=list(table.notes),
-    )
+
+
+def _as_item(desk: Desk, file: File) -> Item:
+    """An image of the server's random sample keeps the answer that it got."""
+    earlier = desk.log.standing.get(file.example.id)
+    answer = earlier.sampled_answer if earlier else None
+    if answer is None and (record := exported.record_of(desk.root, file.example.id)):
+        answer = record.answer if record.is_sample else None
+    if answer is None:
+        return Item(file, "unlabelled", [], 0)
+    return Item(file, "sample", answer, 0, is_sample=True)
+
+
+def _restore_copies(desk: Desk, rows: list[_Row]) -> list[str]:
+    """Restores the root's copies of these images, if missing or damaged. Returns any note."""
+    restored = 0
+    for _, item, _, is_gone in rows:
+        decision = desk.log.standing.get(item.id)
+        if is_gone or not (decision and decision.file):
+            continue
+        if decisions.read_copy(desk.root, decision.file, item.id) is None:
+            storage.write(storage.join(desk.root, decision.file), item.file.read(desk.root))
+            restored += 1
+    return [f"The root's copies of {restored:,} images were restored."] if restored else []
 
 
 class _Finder:
-    """The image that a row means: one of the dataset by its path there, or else a file."""
+    """Finds the image that a row means: one of the root, one of the dataset, or else a file."""
 
     def __init__(self, desk: Desk, folder: str, paths: list[str]) -> None:
         self._desk, self._folder, base = desk, folder, desk.dataset.manifest.base
-        self._files: dict[str, File] = {}
-        for decision in desk.log.standing.values():
-            if decision.labels is None:  # Its file need not be there any more.
-                self._files[decision.path] = File(Example(decision.path, decision.image), "")
+        self._left_out = {  # Their files need not be there any more.
+            decision.path: File(Example(decision.path, decision.image), "")
+            for decision in desk.log.standing.values()
+            if decision.labels is None
+        }
+        self._in_dataset: dict[str, File] = {}
         relative = {path.removeprefix(storage.join(base, "")) for path in paths}
         for example in desk.index.take(desk.index.by_path(relative.__contains__).where(True)):
             if example.id:
                 file = File(example, base)
-                self._files[example.path] = self._files[storage.join(base, example.path)] = file
+                self._in_dataset[example.path] = file
+                self._in_dataset[storage.join(base, example.path)] = file
 
-    def item(self, path: str) -> Item:
-        path, root = path.replace("\\", "/") if path not in self._files else path, self._desk.root
-        file = self._files.get(path)
-        if file is None or not file.base:
-            file = next(self._existing(path), file)
-        if file is None:
-            raise InputError(f"There is no image at {path}.")
-        earlier = self._desk.log.standing.get(file.example.id)
-        if earlier and earlier.sampled_answer is not None:
-            return Item(file, "sample", earlier.sampled_answer, 0, is_sample=True)
-        record = capture.find(root, file.example.id)
-        return captured_item(record) if record else Item(file, "unlabelled", [], 0)
-
-    def _existing(self, path: str) -> Iterator[File]:
-        """Beside the table, or else from the current folder."""
+    def file(self, typed: str, must_decode: bool) -> tuple[File, bool]:
+        """Returns the image, and whether its bytes are no longer to be had."""
+        is_known = typed in self._in_dataset or typed in self._left_out
+        path = typed if is_known else typed.replace("\\", "/")
+        if file := self._in_dataset.get(path):
+            return file, False
+        folder, name = posixpath.split(path)
+        if folder.endswith((CAPTURED, EXPORTED, KEPT)) and (
+            own := capture.OWN_NAME.fullmatch(name)
+        ):
+            if copy := exported.whole_copy(self._desk.root, own[1], name):
+                return _file_at(copy, own[1]), False
+            if path.startswith(self._desk.root) or not storage.exists(path):  # Not another root's.
+                return _file_at(path, own[1]), True
         for whole in (storage.join(self._folder, path), path):
-            with contextlib.suppress(
-                FileNotFoundError, IsADirectoryError, NotADirectoryError, InputError
-            ):
-                data = storage.read(whole := storage.absolute(whole))
-                if filenames.starts_as_image(data):
-                    roots.match_privacy_of_source(self._desk.root, whole)
-                    yield File(Example(whole, content_id(data), location=whole.encode()), "")
+            if "\0" not in whole and (file := self._checked(whole, must_decode)):
+                return file, False
+        if file := self._left_out.get(path):
+            return file, True
+        raise InputError(f"There is no image at {path}.")
+
+    def _checked(self, path: str, must_decode: bool) -> File | None:
+        """Returns None if there is no such file, and refuses one that could not be trained on."""
+        if not (found := storage.stat(path := storage.absolute(path))):
+            return None
+        try:
+            if found.problem or found.size > limits.FILE_BYTES:
+                raise decoding.UnreadableImage(found.problem or limits.too_big(found.size))
+            data = storage.read(path)
+            if must_decode:
+                decoding.prepare(data, self._desk.dataset.preprocessing)
+        except decoding.UnreadableImage as error:
+            raise InputError(f"{path} is unreadable: {error}.") from None
+        except PermissionError as error:
+            raise InputError(f"{path} is unreadable: {error.strerror}.") from None
+        roots.match_privacy_of_source(self._desk.root, path)
+        return _file_at(path, content_id(data))
+
+
+def _file_at(path: str, id: str) -> File:
+    return File(Example(path, id, location=path.encode()), "")

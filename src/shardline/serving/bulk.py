@@ -195,15 +195,16 @@ def _write_csv(
         header = ["labels", "probabilities", "error"]
 
     def row(answer: Prediction) -> list[object]:
+        review = [int(answer.needs_review), answer.reason]
         if answer.error:
-            return [answer.source, None, None, answer.error]
+            return [answer.source, None, None, answer.error, *[None] * (len(header) - 3), *review]
         cells: list[object] = [answer.label, answer.probability, None]
         if is_multi_label:
             chances = {guess.label: round(guess.probability, 6) for guess in answer.top or ()}
             cells[:2] = (json.dumps(cell, ensure_ascii=False) for cell in (answer.labels, chances))
         else:
             cells += [value for guess in (answer.top or [])[1:] for _, value in guess]
-        return [answer.source, *cells, int(answer.needs_review), answer.reason]
+        return [answer.source, *cells, *review]
 
     with open(file, "w", encoding="utf-8", newline="") as text:
         rows = (row(answer) for batch in batches for answer in batch)

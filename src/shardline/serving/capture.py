@@ -1,7 +1,8 @@
-"""Keeps the served images that are worth a person's time, and takes their true labels."""
+"""Keeps the served images that are worth a person's time, and gives each answer an id."""
 
 import collections
 import contextlib
+import hmac
 import logging
 import queue
 import re
@@ -9,16 +10,17 @@ import secrets
 import threading
 import time
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from shardline import storage
-from shardline.base.errors import DamagedError, first_few, first_line
-from shardline.datasets import decisions, splits
+from shardline.base.errors import DamagedError, first_line
+from shardline.datasets import splits
 from shardline.records import store
 from shardline.records.base import now
-from shardline.records.logs import DecisionEntry
-from shardline.records.reviews import CAPTURED, Captured, ImageDecision, Names
+from shardline.records.models import Description
+from shardline.records.reviews import ANSWER_KEY_FILE, CAPTURED, Captured
 from shardline.serving.protocol import Refusal
+from shardline.serving.recent import RecentSample
 from shardline.table import filenames
 from shardline.table.examples import content_id
 
@@ -30,46 +32,72 @@ _WAITING_BYTES = 64 << 20
 _RECENT_BYTES = 128 << 20
 """Of the latest images, which can get a true label though they were not kept."""
 _OVERHEAD_BYTES = 2000
+_SHARE_FOR_THE_GATE = 0.2
+"""Of `--capture-mb`, the most that the sample of recent images takes."""
+_FINISH_SECONDS = 10
 _LISTED_EVERY = 600
 """Seconds. Other servers may write to the same root."""
-_OURS = re.compile(r"([0-9a-f]{32})\.\w+")
+OWN_NAME = re.compile(r"([0-9a-f]{32})\.\w+")
+_ANSWER_ID = re.compile(r"([0-9a-f]{32})-([0-9a-f]{8})[0-9a-f]*")
+"""An image's id, a random part, and then the signature of both."""
 
 _log = logging.getLogger("shardline")
 
 
-def own_files(root: str) -> Iterator[tuple[str, storage.FileInfo]]:
-    """Each captured image's id, with its file and with its record's."""
-    for file in storage.files(storage.join(root, CAPTURED)):
-        if match := _OURS.fullmatch(file.name):
+def own_files(root: str, folder: str = CAPTURED) -> Iterator[tuple[str, storage.FileInfo]]:
+    """Yields each file in a folder of images that Shardline wrote, with its image's id."""
+    for file in storage.files(storage.join(root, folder)):
+        if match := OWN_NAME.fullmatch(file.name):
             yield match[1], file
 
 
-def find(root: str, image: str) -> Captured | None:
-    """None if it was never kept, has made room for another, or is damaged."""
+def find(root: str, image: str, folder: str = CAPTURED) -> Captured | None:
+    """Returns an image's record; None if it was never kept, was evicted, or is damaged."""
     with contextlib.suppress(DamagedError):
-        return store.read(root, f"{CAPTURED}/{image}.json", Captured)
+        return store.read(root, f"{folder}/{image}.json", Captured)
     return None
 
 
+def _answer_key(root: str) -> bytes:
+    """Returns the secret that all servers of a root share, so that ids outlast a restart."""
+    path, new = storage.join(root, ANSWER_KEY_FILE), secrets.token_hex(32).encode()
+    with contextlib.suppress(OSError):  # It is there already, or the root cannot be written.
+        storage.create(path, new)
+    with contextlib.suppress(OSError):
+        return storage.read(path) or new
+    return new
+
+
+class _Write(NamedTuple):
+    record: Captured
+    data: bytes
+    recent_for: Description | None
+    """The served model, if the image was drawn for the sample of recent images."""
+
+
 class Capture:
-    """A thread of its own writes, so that no answer waits for the root or fails with it."""
+    """Keeps served images in a root. Thread-safe.
+
+    A thread of its own writes, so that no answer waits for the root or fails with it.
+    """
 
     def __init__(self, root: str, most_bytes: int) -> None:
-        self.root, self._most_bytes, self.dropped = root, most_bytes, 0
-        self._lock, self._deciding = threading.Lock(), threading.Lock()
+        for_the_gate = round(_SHARE_FOR_THE_GATE * most_bytes)
+        self.root, self._most_bytes, self.dropped = root, most_bytes - for_the_gate, 0
+        self._sample, self._key = RecentSample(root, for_the_gate), _answer_key(root)
+        self._lock = threading.Lock()
         self._recent = collections.OrderedDict[str, tuple[Captured, bytes]]()
-        self._waiting = queue.SimpleQueue[tuple[Captured, bytes]]()
+        self._waiting = queue.SimpleQueue[_Write]()
         self._recent_bytes = self._waiting_bytes = self._stored_bytes = 0
         self._stored = collections.OrderedDict[str, dict[str, int]]()
         """Oldest first: for each image, the sizes of its files by name."""
-        self._decisions: decisions.Decisions | None = None
         threading.Thread(target=self._write_for_ever, daemon=True).start()
 
-    def offer(self, data: bytes, name: str, row: Mapping[str, Any]) -> str:
-        """For an image and its row of a reply. Returns the answer's id."""
+    def offer(self, data: bytes, name: str, row: Mapping[str, Any], model: Description) -> str:
+        """Keeps an image if its row of a reply, or a draw, calls for it. Returns an answer id."""
         image = content_id(data)
         record = Captured(
-            request=f"{image}-{secrets.token_hex(4)}",
+            request=self._signed_id(image, secrets.token_hex(4)),
             image=image,
             file="",
             name=filenames.printable(name)[-200:],
@@ -87,23 +115,33 @@ class Capture:
             self._recent.move_to_end(image)
             while self._recent_bytes > _RECENT_BYTES:
                 self._recent_bytes -= len(self._recent.popitem(last=False)[1][1]) + _OVERHEAD_BYTES
-            if record.reason or record.is_sample:
+            is_drawn = self._sample.is_drawn(row["label"], len(model.classes))
+            if record.reason or record.is_sample or is_drawn:
                 if self._waiting_bytes > _WAITING_BYTES:
                     self.dropped += 1
                 else:
                     self._waiting_bytes += size
-                    self._waiting.put((record, data))
+                    self._waiting.put(_Write(record, data, model if is_drawn else None))
         return record.request
+
+    def finish(self) -> None:
+        """Waits a few seconds at most for the images that are still to be written."""
+        deadline = time.monotonic() + _FINISH_SECONDS
+        while self._waiting_bytes and time.monotonic() < deadline:
+            time.sleep(0.02)
 
     def _write_for_ever(self) -> None:
         listed_at, complaint = -float(_LISTED_EVERY), ""
         while True:
-            record, data = self._waiting.get()
+            record, data, model = self._waiting.get()
             try:
-                if not self._stored or time.monotonic() - listed_at > _LISTED_EVERY:
-                    self._list()
-                    listed_at = time.monotonic()
-                self._write(record, data)
+                if record.reason or record.is_sample:
+                    if not self._stored or time.monotonic() - listed_at > _LISTED_EVERY:
+                        self._list()
+                        listed_at = time.monotonic()
+                    self._write(record, data)
+                if model:
+                    self._sample.write(record, data, model)
             except Exception as error:  # noqa: BLE001 - Nothing that a root does may stop serving.
                 self.dropped += 1
                 if complaint != (complaint := getattr(error, "strerror", "") or first_line(error)):
@@ -131,34 +169,22 @@ class Capture:
         self._stored[record.image] = sizes
         self._stored_bytes += sum(sizes.values())
 
-    def label(self, request: str, labels: Names, classes: list[str], who: str) -> None:
-        """Logs the true label of an earlier answer's image. Only a person makes a new class."""
-        if unknown := set(labels) - set(classes):
-            raise Refusal(
-                400, f"There is no class {first_few(unknown)}; `shardline review` makes one."
-            )
-        record, data = self._image_of(request)
-        with self._deciding:
-            log = self._decisions = self._decisions or decisions.Decisions(self.root)
-            log.refresh()
-            earlier = log.standing.get(record.image)
-            decision = ImageDecision(
-                image=record.image,
-                path=record.name or record.request,
-                labels=sorted(set(labels)),
-                source=earlier.source if earlier else None,
-                file=decisions.keep(self.root, data),
-                size=len(data),
-                sampled_answer=record.answer if record.is_sample else None,
-            )
-            if decision != earlier:
-                log.append(DecisionEntry(who=who, decisions=[decision]))
+    def _signed_id(self, image: str, random_part: str) -> str:
+        start = f"{image}-{random_part}"
+        return start + hmac.digest(self._key, start.encode(), "sha256")[:12].hex()
 
-    def _image_of(self, request: str) -> tuple[Captured, bytes]:
-        image = request.partition("-")[0]
-        if recent := self._recent.get(image):
-            return recent
-        if _OURS.fullmatch(f"{image}.json") and (record := find(self.root, image)):
-            with contextlib.suppress(FileNotFoundError):
-                return record, storage.read(storage.join(self.root, record.file))
-        raise Refusal(404, "The image of that id is no longer kept. Send it again, for a new id.")
+    def image_of(self, answer_id: str) -> tuple[Captured, bytes]:
+        """Returns the record and the file of an answer's image. Refuses an id never given."""
+        if match := _ANSWER_ID.fullmatch(answer_id):
+            recent, stored = self._recent.get(match[1]), find(self.root, match[1])
+            given = self._signed_id(*match.groups()), stored.request if stored else ""
+            if any(hmac.compare_digest(answer_id, id) for id in given):
+                if recent:
+                    return recent
+                with contextlib.suppress(FileNotFoundError):
+                    if stored:
+                        return stored, storage.read(storage.join(self.root, stored.file))
+        raise Refusal(
+            404,
+            "No answer has that id, or its image is no longer kept. Send it again, for a new id.",
+        )

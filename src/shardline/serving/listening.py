@@ -3,10 +3,11 @@
 import asyncio
 import logging
 import socket
+from collections.abc import Callable
 from typing import Any
 
 import uvicorn
-from starlette.applications import Starlette
+from starlette.types import ASGIApp
 from typing_extensions import override
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
@@ -55,8 +56,20 @@ def opened(host: str, port: int, options: str) -> socket.socket:
     return listener
 
 
-def run(application: Starlette, listener: socket.socket, greeting: str) -> None:
-    """Until a signal stops it."""
+def run(
+    application: ASGIApp,
+    listener: socket.socket,
+    greeting: str,
+    before_exit: Callable[[], None] = lambda: None,
+) -> None:
+    """Serves until a signal comes, and calls `before_exit` after the last reply."""
+
+    class Server(uvicorn.Server):
+        @override
+        async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+            await super().shutdown(sockets)
+            before_exit()  # Uvicorn raises the signal again before `run` would return.
+
     logging.basicConfig(format="%(message)s")
     log = logging.getLogger("shardline")
     log.setLevel(logging.INFO)
@@ -64,4 +77,4 @@ def run(application: Starlette, listener: socket.socket, greeting: str) -> None:
     config = uvicorn.Config(
         application, http=_Impatient, ws="none", lifespan="off", log_config=None, access_log=False
     )
-    uvicorn.Server(config).run([listener])
+    Server(config).run([listener])

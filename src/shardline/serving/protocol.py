@@ -101,9 +101,10 @@ def feedback(body: bytes, classifier: Classifier) -> tuple[str, list[str], str]:
 def row(classifier: Classifier, image: Upload, output: Output | str) -> dict[str, object]:
     """The SavedModel's outputs for one image, or its `error`."""
     named = {"source": image.name} if image.name else {}
+    answer = classifier.prediction("", output)
     if isinstance(output, str):
-        return {**named, "error": output}
-    answer, probabilities = classifier.prediction("", output), output.probabilities
+        return named | answer.model_dump(include={"error", "needs_review", "reason"})
+    probabilities = output.probabilities
     return {
         **named,
         **answer.model_dump(include={"label", "probability", "labels", "needs_review"}),

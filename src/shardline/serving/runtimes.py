@@ -81,10 +81,12 @@ class Runtime(abc.ABC):
 
     def _output(self, outputs: dict[str, Vectors]) -> Output:
         """From those of a converted graph."""
-        probabilities = self._finite(outputs["probabilities"])
+        return self.output(self._finite(outputs["probabilities"]), outputs["distance"].item())
+
+    def output(self, probabilities: Probabilities, distance: float = 0.0) -> Output:
+        """Applies the review rule to an answer, at this distance from the training images."""
         confidence = float(self.task.confidence(probabilities[None])[0])
         may_miss = any(likely and not said for said, likely in self.alarms(probabilities))
-        distance = outputs["distance"].item()
         return Output(
             probabilities, self.description.reason_for_review(confidence, distance, may_miss)
         )

@@ -1,6 +1,7 @@
 """`shardline serve`: a model over HTTP, replaced when the champion changes."""
 
 import asyncio
+import ipaddress
 import logging
 import os
 import threading
@@ -21,14 +22,16 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
+from starlette.types import ASGIApp
 
 from shardline import storage
 from shardline.base import machine
 from shardline.base.errors import InputError, first_line
 from shardline.registry import champion
-from shardline.serving import listening, open_inference, protocol, runtimes
+from shardline.serving import access, listening, open_inference, protocol, runtimes
 from shardline.serving.capture import Capture
 from shardline.serving.classifier import Classifier
+from shardline.serving.feedback import Feedback
 from shardline.serving.inputs import from_base64
 from shardline.serving.protocol import Question, Refusal, Upload
 from shardline.table import filenames
@@ -129,10 +132,17 @@ class Limits:
 
 class _Predictions:
     def __init__(
-        self, name: str, served: Served, limits: Limits, metrics: Metrics, capture: Capture | None
+        self,
+        name: str,
+        served: Served,
+        limits: Limits,
+        metrics: Metrics,
+        capture: Capture | None,
+        has_token: bool,
     ) -> None:
         self._name, self._served, self._limits, self._metrics = name, served, limits, metrics
-        self._capture = capture
+        self._capture, self._feedback = capture, capture and Feedback(capture)
+        self._has_token, self._saving = has_token, asyncio.Lock()
         self._workers = ThreadPoolExecutor(machine.cores())
         self._under_way = self._arriving_bytes = 0
         metrics.under_way.set_function(lambda: self._under_way)
@@ -151,7 +161,20 @@ class _Predictions:
         self._metrics.requests.labels(response.status_code).inc()
         return response
 
+    def _require_own_client(self, headers: Headers) -> None:
+        """Refuses a request by which a web page could put images or labels into the root."""
+        if access.is_cross_site(headers):
+            raise Refusal(403, "A server that captures does not answer other sites' pages.")
+        if not (self._has_token or access.has_loopback_host(headers)):
+            raise Refusal(
+                403,
+                "Call this server by localhost or 127.0.0.1. To use another name, as a proxy may, "
+                f"start it with {access.TOKEN_VARIABLE} set, and send that token.",
+            )
+
     async def _admitted(self, request: Request) -> Response:
+        if self._capture and "origin" in request.headers:  # A browser sends it with every POST.
+            self._require_own_client(request.headers)
         self._require_size(int(request.headers.get("content-length", 0)))
         if (packing := request.headers.get("content-encoding", "identity").lower()) != "identity":
             raise Refusal(415, f"The body is compressed with {packing[:20]}. Send it as it is.")
@@ -209,19 +232,25 @@ class _Predictions:
             row = protocol.row(classifier, image, output)
         self._metrics.count(row)
         if self._capture and "error" not in row:
-            row["id"] = self._capture.offer(from_base64(image.data) or image.data, image.name, row)
+            data = from_base64(image.data) or image.data
+            row["id"] = self._capture.offer(data, image.name, row, classifier.runtime.description)
         return row
 
     async def feedback(self, request: Request) -> Response:
         classifier = self._served.classifier
         try:
-            if not self._capture:
+            if not self._feedback:
                 raise Refusal(404, "Only `shardline serve --capture` takes true labels.")
+            self._require_own_client(request.headers)
             id, labels, who = protocol.feedback(await self._body(request), classifier)
-            await asyncio.to_thread(self._capture.label, id, labels, classifier.classes, who)
+            async with self._saving:  # Or waiting feedback could take the threads of predictions.
+                save = partial(self._feedback.save, id, labels, classifier.classes, who)
+                reason = await asyncio.to_thread(save)
         except Refusal as refusal:
             return JSONResponse({"error": str(refusal)}, refusal.status)
-        return JSONResponse({"id": id, "saved": True})
+        return JSONResponse(
+            {"id": id, "saved": not reason} | ({"reason": reason} if reason else {})
+        )
 
 
 async def _question(headers: Headers, body: bytes) -> Question:
@@ -264,7 +293,7 @@ def _files_of_form(content_type: str, body: bytes) -> list[Upload]:
 
 
 def _application(
-    name: str, served: Served, limits: Limits, metrics: Metrics, capture: Capture | None
+    name: str, served: Served, metrics: Metrics, predictions: _Predictions
 ) -> Starlette:
     """It also answers on the routes that Vertex AI names in the environment."""
 
@@ -296,7 +325,6 @@ def _application(
         message = f"{error.detail}. POST images to /v1/models/{name}:predict."
         return JSONResponse({"error": message}, error.status_code, error.headers)
 
-    predictions = _Predictions(name, served, limits, metrics, capture)
     respond, given = predictions.respond, os.environ.get
     models = (f"/v1/models/{name}", f"/v1/models/{name}/versions/1")
     to_predict = ("/predict", *(f"{model}:predict" for model in models), given("AIP_PREDICT_ROUTE"))
@@ -330,10 +358,19 @@ def serve(
     port: int,
     limits: Limits,
     capture_bytes: int = 0,
+    token: str = "",
 ) -> None:
     """`path` is an export, or a root. It follows the root's champion unless given a model."""
     # Vertex AI restarts a container whose port stays closed. Requests wait until the model is in.
     listener = listening.opened(host, port, "--host or --port")
+    is_public = not ipaddress.ip_address(listener.getsockname()[0]).is_loopback
+    if capture_bytes and is_public and not token:
+        listener.close()
+        raise InputError(
+            f"With --capture on {host}, whoever can reach the server could add training images. "
+            f"Set {access.TOKEN_VARIABLE} to a secret, which clients then send in the header "
+            "`Authorization: Bearer ...`."
+        )
     exported, metrics = None if model_id else runtimes.for_export(path), Metrics()
     first = (
         Classifier(exported)
@@ -351,5 +388,9 @@ def serve(
         served.follow(path)
     shown = f"[{host}]" if ":" in host else host
     address = f"http://{shown}:{listener.getsockname()[1]}/v1/models/{name}:predict"
-    application = _application(name, served, limits, metrics, capture)
-    listening.run(application, listener, f"Serving model {served.classifier.id} at {address}")
+    predictions = _Predictions(name, served, limits, metrics, capture, bool(token))
+    application: ASGIApp = _application(name, served, metrics, predictions)
+    if token:
+        application = access.requiring_token(application, token)
+    greeting = f"Serving model {served.classifier.id} at {address}"
+    listening.run(application, listener, greeting, capture.finish if capture else lambda: None)

@@ -16,7 +16,7 @@ from shardline.base import machine
 from shardline.base.errors import InputError, first_few
 from shardline.settings import Data
 from shardline.table import filenames
-from shardline.table.examples import Example, Examples
+from shardline.table.examples import UNREADABLE, Example, Examples
 from shardline.table.filenames import FOREIGN_KINDS
 
 _LOOKED_AT = 10_000
@@ -92,7 +92,7 @@ def screened(example: Example, problem: str) -> Example:
         return example.settled("ignored", "hidden or system file")
     if filenames.named_as_image(example.path) is False:
         return example.settled("ignored", "not an image")
-    return example.settled("rejected", f"unreadable: {problem}") if problem else example
+    return example.settled("rejected", f"{UNREADABLE}: {problem}") if problem else example
 
 
 def without_excluded(found: Found, settings: Data) -> Found:

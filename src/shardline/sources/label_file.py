@@ -18,7 +18,7 @@ from shardline.sources.found import (
 from shardline.sources.locating import Locator, not_found
 from shardline.sources.roles import LabelRow, LabelTable
 from shardline.table import filenames
-from shardline.table.examples import Example, Examples
+from shardline.table.examples import UNREADABLE, Example, Examples
 
 _MAY_BE_MISSING = 0.02
 """With more rows' files missing than this, the whole folder is searched."""
@@ -134,7 +134,7 @@ def _in_folder(base: str, table: LabelTable, name: str, folders: _Folders) -> Fo
         present.add(relative)
         found = Example.from_file(file._replace(name=relative), base, row.number)
         if file.problem:
-            found = found.settled("rejected", f"unreadable: {file.problem}")
+            found = found.settled("rejected", f"{UNREADABLE}: {file.problem}")
         return row.applied_to(found)
 
     examples, notes = Examples.collect(map(example, table.rows, paths), table.user_titles), []

@@ -50,6 +50,7 @@ _VARIANTS = _words(
     "preprocessed thumbnails rgb depth thermal nir"
 )
 _UNLABELLED = _words("unknown unlabeled unlabelled unsorted unclassified predict pred")
+_CLASS_WORDS = _words("class cls label category grade type level stage digit")
 _DATE = re.compile(r"(19|20)\d\d([-_.]?[01]\d([-_.]?[0-3]\d)?)?")
 
 
@@ -365,6 +366,15 @@ def labelled_by_pattern(found: Found, pattern: str, layout: str) -> Found:
     return found.having(examples, layout=layout)
 
 
+def _are_a_numbered_series(names: list[str]) -> bool:
+    """Whether names differ only by a number, as those of exposures do: `exp1_num`, `exp2_num`.
+
+    Names such as `class1_img` say that the number is a class.
+    """
+    shapes = {re.sub(r"\d+", "#", name) for name in names}
+    return len(shapes) == 1 and _CLASS_WORDS.isdisjoint(filenames.words(names[0]))
+
+
 def from_file_names(found: Found) -> Found | None:
     """If nearly all names outside the test images are one of a few words and a number."""
     examples = found.examples
@@ -377,6 +387,7 @@ def from_file_names(found: Found) -> Found | None:
             counts.total() >= _NEARLY_ALL * len(paths)
             and 2 <= len(counts) <= counts.total() / _FEWEST_PER_CLASS
             and not any(_BY_DEVICES.fullmatch(n) or only_holds(n) for n in counts)
+            and not _are_a_numbered_series(list(counts))
         ):
             found = labelled_by_pattern(
                 found, pattern, f"labels in the file names, as in {paths[0]}"

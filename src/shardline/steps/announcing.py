@@ -10,6 +10,9 @@ import time
 import urllib.error
 import urllib.request
 from collections.abc import Callable, Iterator
+from typing import Any
+
+from typing_extensions import override
 
 from shardline import storage
 from shardline.base import progress
@@ -137,14 +140,25 @@ def _figures(root: str, ended: RunSummary) -> dict[str, object]:
     return figures
 
 
+class _RepeatingPosts(urllib.request.HTTPRedirectHandler):
+    """Follows a redirect with the same POST. By default urllib would send an empty GET."""
+
+    @override
+    def redirect_request(
+        self, req: urllib.request.Request, fp: Any, code: int, msg: str, headers: Any, newurl: str
+    ) -> urllib.request.Request | None:
+        if not newurl.startswith(("https://", f"{req.type}://")):  # Never from https to http.
+            return None
+        return urllib.request.Request(newurl, req.data, req.headers)
+
+
 def _post(address: str, message: dict[str, object]) -> None:
     body, headers = json.dumps(message).encode(), {"Content-Type": "application/json"}
+    opener = urllib.request.build_opener(_RepeatingPosts)
     for attempt in range(_ATTEMPTS):
         time.sleep(attempt)
         try:
-            with urllib.request.urlopen(
-                urllib.request.Request(address, body, headers), timeout=_SECONDS
-            ):
+            with opener.open(urllib.request.Request(address, body, headers), timeout=_SECONDS):
                 return
         except urllib.error.HTTPError as error:
             problem = f"it answered with {error.code}"

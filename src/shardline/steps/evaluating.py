@@ -23,7 +23,7 @@ from shardline.evaluation import (
 )
 from shardline.evaluation import audit as audits
 from shardline.evaluation.assessment import Assessment, ImageSet
-from shardline.evaluation.contest import Contest
+from shardline.evaluation.promotion_check import PromotionCheck
 from shardline.records.datasets import FULL_DEPTH, SPLITS
 from shardline.records.evaluations import CurvePoint, LeftOut, NextStep, Verdict
 from shardline.records.runs import EvaluateResult, Measured, SourceImages
@@ -47,23 +47,28 @@ def evaluate(
     _require_testable(model, dataset)
     test_set = ImageSet(dataset, run.settings)
     _loaded = runtimes.for_model(model)  # While this is held, its backbone is not read again.
-    contest = Contest(model, run.settings)
+    check = PromotionCheck(model, run.settings)
     ours = assessment.assess(model, test_set, test_set.examples, run.settings.data)
     teacher = model.teacher()
     sizes = _side_by_side(teacher, ours) if teacher else None
     with ThreadPoolExecutor(1) as beside:  # The audit leaves a core idle.
         drawn = beside.submit(report.drawn_mistakes, ours)
         audit = _audit(teacher or model, dataset)
-    comparisons = contest.compare(ours, audit.originals() if audit else {})
+    comparisons = check.compare(ours, audit.originals() if audit else {})
     found, commands = audit.summary() if audit else None, commands_for(run, model, dataset)
-    result = ours.result(run, contest.verdict(ours, comparisons)).replace(
+    served = check.compare_in_production(ours)
+    verdict = check.verdict(ours, comparisons, served)
+    result = ours.result(run, verdict).replace(
         comparisons=[compared.summary() for compared in comparisons[:1]],
         other_comparisons=[compared.summary() for compared in comparisons[1:]],
+        production=[compared.summary for compared in served],
         teacher_and_student=sizes,
         audit=found,
-        next_steps=next_steps.suggest(model, dataset, ours.metrics, found, commands),
+        next_steps=next_steps.suggest(
+            model, dataset, ours.metrics, found, commands, bool(verdict.warning)
+        ),
     )
-    report.write(run, result, ours, next(iter(comparisons), None), drawn.result())
+    report.write(run, result, ours, next(iter(comparisons), None), drawn.result(), served)
     return result
 
 
@@ -157,7 +162,10 @@ def evaluate_source(run: Run, model_id: str | None = None) -> EvaluateResult:
         dataset, notes = _sharded(run, _settings_for(model, run), scratch)
         ours, left_out = _assessed(model, dataset, run.settings)
         current = champion.current(run.root)
-        reason = f"It scores {ours.metrics.score:.1%} on {ours.metrics.count:,} images of {source}."
+        reason = (
+            f"Its {model.task.headline_name} is {ours.metrics.headline:.1%} on "
+            f"{ours.metrics.count:,} images of {source}."
+        )
         verdict = Verdict(
             promote=False, reason=reason, champion=current.model, champion_entry=current.number
         )
@@ -238,7 +246,7 @@ def _if_it_has_fallen(run: Run, ours: Assessment) -> list[NextStep]:
     if not (before and trained_on and ours.metrics.interval[1] < before.interval[0]):
         return []
     text = (
-        f"Add these images to {trained_on.manifest.source}: it scored {before.score:.1%} on its "
-        "test split, so they differ from what it learnt"
+        f"Add these images to {trained_on.manifest.source}: its {model.task.score_name} was "
+        f"{before.score:.1%} on its test split, so they differ from what it learnt"
     )
     return [NextStep(advice=text, command=commands_for(run, model, trained_on).run_with({}))]

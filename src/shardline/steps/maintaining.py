@@ -15,7 +15,7 @@ from shardline.datasets import dataset as datasets
 from shardline.records import layout, roots, store
 from shardline.records.answers import Damage, Pruning, Repair, Verification
 from shardline.records.base import Failure
-from shardline.registry import damaged_data, damaged_history, models, retention
+from shardline.registry import damaged_data, damaged_history, damaged_reviews, models, retention
 from shardline.registry.damaged_data import shard_users
 from shardline.registry.journal import Run
 from shardline.registry.quarantine import Finding, Quarantine
@@ -38,6 +38,7 @@ _ALL_FINDERS: tuple[Finder, ...] = (
     damaged_data.find_in_models,
     damaged_data.find_in_datasets,
     damaged_data.find_in_caches,
+    damaged_reviews.find_in_reviewed_images,
     damaged_data.find_in_shards,
     damaged_history.find_in_references,
 )

@@ -4,7 +4,7 @@ import collections
 
 from shardline.base import machine, spreadsheet
 from shardline.datasets import dataset as datasets
-from shardline.datasets import decisions
+from shardline.datasets.decision_log import Decisions
 from shardline.records import logs, outputs
 from shardline.records.answers import Lineage, RootStatus, SampleScore
 from shardline.records.datasets import SPLITS
@@ -21,13 +21,13 @@ _LAST_SAMPLED = 1000
 def status(root: str) -> RootStatus:
     """With every run."""
     runs = list(machine.in_threads(endings.summary, journal.every(root), 8))
-    ends = (run.ended for run in runs if run.status in endings.FINISHED and run.ended)
+    ends = [run.ended for run in runs if run.status in endings.FINISHED]
     log = champion.history(root)
     return RootStatus(
         champion=log[-1].model if log else None,
         runs=runs,
         champions=log,
-        last_finished=max(ends, default=None),
+        last_finished=ends[-1] if ends else None,
         production=_on_the_sample(root),
         trouble=_trouble(runs, log),
     )
@@ -53,8 +53,7 @@ def _trouble(runs: list[RunSummary], log: list[ChampionEntry]) -> str | None:
 def _on_the_sample(root: str) -> SampleScore | None:
     if not logs.decisions(root).length():
         return None
-    standing = decisions.Decisions(root).standing.values()
-    sampled = [d for d in standing if d.sampled_answer is not None and d.labels is not None]
+    sampled = list(Decisions(root).sample_labels().values())
     if not (is_right := [d.labels == d.sampled_answer for d in sampled[-_LAST_SAMPLED:]]):
         return None
     from shardline.tasks import statistics  # It imports SciPy.

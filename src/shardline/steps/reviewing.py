@@ -5,8 +5,9 @@ import numpy as np
 from shardline import storage
 from shardline.base import machine, progress
 from shardline.base.errors import InputError
+from shardline.datasets.decision_log import Decisions
 from shardline.records import outputs
-from shardline.records.answers import ReviewTable, SimilarImage
+from shardline.records.answers import ReviewTable, SimilarImage, Withdrawal
 from shardline.review import looking, similarity, tables
 from shardline.review.desk import Desk
 from shardline.review.looking import File, Looker
@@ -27,6 +28,11 @@ def export(root: str, paths: list[str], model_id: str | None, file: str) -> Revi
 def apply(root: str, file: str, encoding: str) -> ReviewTable:
     """Logs a table's labels as decisions."""
     return tables.apply(Desk(root), file, machine.user(), encoding)
+
+
+def withdraw(root: str, sender: str) -> Withdrawal:
+    """Takes back all the decisions of one feedback sender or reviewer."""
+    return Withdrawal(who=sender, withdrawn=Decisions(root).withdraw(sender, machine.user()))
 
 
 def similar(

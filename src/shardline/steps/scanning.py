@@ -11,6 +11,7 @@ from shardline.datasets import dataset as datasets
 from shardline.datasets import listing as listings
 from shardline.datasets import plan as planning
 from shardline.datasets.dataset import Dataset
+from shardline.datasets.decision_log import Decisions
 from shardline.datasets.listing import Listing
 from shardline.recipes import hardware, weights
 from shardline.recipes import recipe as recipes
@@ -26,6 +27,7 @@ from shardline.settings import Settings
 from shardline.sources import reading
 from shardline.steps import advice, promoting
 from shardline.table import images as distinct
+from shardline.table.examples import UNREADABLE
 from shardline.tasks import recall
 
 
@@ -54,13 +56,16 @@ def scan(run: Run) -> ScanResult:
 def _scan_whole(run: Run, source: str, previous: Manifest | None) -> ScanResult:
     is_whole_run = run.request.command == "run"
     glance_key = _glance_key(run)  # First, or a decision that is made meanwhile would be missed.
-    listing = listings.scan(source, run.root, run.settings.data, previous)
+    log = Decisions(run.root)
+    listing = listings.scan(source, run.root, run.settings.data, previous, log=log)
     lines = [
         f"{title:<10}{text}" for title, text in listings.overview_lines(listings.overview(listing))
     ]
     for line in lines:
         progress.say(line)
     _check(listing, run.root, run.settings, is_whole_run)
+    log.void(listing.taken_over, "the source")
+    log.save_snapshot()
     result = ScanResult(found=len(listing.examples), changed=True)
     if is_whole_run:
         result = _result_for_listing(run, listing)
@@ -209,8 +214,8 @@ def _require_few_unreadable(listing: Listing, last: BaselineEntry, run: Run) -> 
         before = dataset.index()
         rejected = before.take(before.where("outcome", "rejected"))
         numbers = listing.images.find(rejected.digests("id")).tolist()
-        causes = (reason.partition("unreadable: ")[2] for reason in rejected.values("reason"))
-        problems = {n: cause for n, cause in zip(numbers, causes, strict=True) if n >= 0 and cause}
+        reasons = zip(numbers, (file.reason_parts() for file in rejected), strict=True)
+        problems = {n: cause for n, (kind, cause) in reasons if n >= 0 and kind == UNREADABLE}
         examples = planning.with_unreadable_rejected(listing.examples, listing.images, problems)
         checks.require_few_rejected(examples, run.settings.data)
 
@@ -220,8 +225,8 @@ def _remember_glance(
 ) -> None:
     """For a scan that passed its checks."""
     examples = listing.examples
-    reasons = examples.take(examples.where("outcome", "rejected")).values("reason")
-    could_mend_unseen = any(reason.startswith("unreadable") for reason in reasons)
+    rejected = examples.take(examples.where("outcome", "rejected"))
+    could_mend_unseen = any(file.reason_parts()[0] == UNREADABLE for file in rejected)
     is_all_listed = listing.state and not run.settings.data.unlabelled
     if is_all_listed and result.fingerprint and not could_mend_unseen:
         glance = Glance(

@@ -191,9 +191,7 @@ def _reusable(run: Run, plan: Plan, is_chief: bool) -> Model | None:
         if not model.card.teacher or models.is_whole(run.root, model.card.teacher)
     ]
     wanted = [
-        thresholds.aimed(
-            model.card.review, run.settings.review, plan.dataset, model.held_out_table()
-        )
+        thresholds.aimed(model.card, run.settings.review, plan.dataset, model.held_out_table())
         for model in stored
     ]
     for model, review in zip(stored, wanted, strict=True):
@@ -259,9 +257,7 @@ def _as_model(run: Run, plan: Plan, trained: Trained, choice: Choice | None, wri
         task=dataset.task.name,
         classes=dataset.classes,
         thresholds=trained.fitted.thresholds,
-        review=thresholds.aimed(
-            trained.fitted.review, run.settings.review, dataset, trained.fitted.answers
-        ),
+        review=trained.fitted.review,
         preprocessing=dataset.preprocessing,
         only_eight_bits=files and not (files.bit_depth or dataset.preprocessing.bit_depth),
         recipe=plan.recipe,
@@ -277,7 +273,8 @@ def _as_model(run: Run, plan: Plan, trained: Trained, choice: Choice | None, wri
         crc32c={},
         created=now(),
     )
-    model = Model(run.root, models.new_id(plan.key), card)
+    review = thresholds.aimed(card, run.settings.review, dataset, trained.fitted.answers)
+    model = Model(run.root, models.new_id(plan.key), card.replace(review=review))
     if not writes:
         return model
 

@@ -27,7 +27,8 @@ from shardline.table.columnar import DIGEST, Coded, Digests, Mask, Rows
 IN_ROOT = b"root:"
 """Starts the location of an image that was unpacked into the root."""
 NO_STAMP = bytes(16)
-NO_LABEL = "no label"
+NO_LABEL, LABEL_CONFLICT, UNREADABLE = "no label", "label conflict", "unreadable"
+"""Kinds of `reason`. Indexes store them, so they are never reworded."""
 _LISTED = "\0"
 _NUMBERS = ("size", "offset", "row", "width", "height", "phash")
 _STORED_TYPES = {"location": pa.binary(), "stamp": DIGEST, **dict.fromkeys(_NUMBERS, pa.int64())}
@@ -86,6 +87,11 @@ class Example(NamedTuple):
     def settled(self, outcome: Outcome, reason: str) -> "Example":
         """The same row, with its fate decided."""
         return self._replace(outcome=outcome, reason=with_row(reason, self.row))
+
+    def reason_parts(self) -> tuple[str, str]:
+        """Returns the kind of its reason, such as `UNREADABLE`, and the details that follow."""
+        kind, _, details = self.reason.removeprefix(with_row("", self.row)).partition(": ")
+        return kind, details
 
     def must_be_image(self) -> bool:
         """Whether it is named as an image, or a label file lists it as one."""

@@ -1,5 +1,6 @@
 """Intervals, tests and calibration, and the threshold from which answers can be trusted."""
 
+import collections
 import itertools
 import math
 from collections.abc import Iterable, Sequence
@@ -9,7 +10,7 @@ import numpy.typing as npt
 from scipy import special  # scipy.stats takes five times as long to import, in every step.
 
 from shardline.records.evaluations import ConfidenceBin
-from shardline.records.thresholds import Coverage, Review
+from shardline.records.thresholds import Balanced, Coverage, Review
 from shardline.table.columnar import Rows
 from shardline.tasks.task import Answer
 
@@ -185,23 +186,63 @@ def log_loss(likelihoods: npt.ArrayLike) -> float:
     return float(-np.log(np.maximum(likelihoods, np.finfo(np.float32).eps)).mean())
 
 
-def coverage_curve(confidences: npt.ArrayLike, is_right: npt.ArrayLike) -> list[Coverage]:
-    """From the surest answers to all of them. Equally sure ones are never parted."""
+def coverage_curve(
+    confidences: npt.ArrayLike, is_right: npt.ArrayLike, weights: npt.ArrayLike = 1
+) -> list[Coverage]:
+    """Counts the answers and the right ones, from the surest answers to all of them.
+
+    Equally sure ones are never parted. With `weights`, the mistakes are rounded up.
+    """
     order = np.argsort(-np.asarray(confidences), kind="stable")
-    ranked, right = np.asarray(confidences)[order], np.cumsum(np.asarray(is_right)[order])
+    ranked, each = np.asarray(confidences)[order], np.broadcast_to(weights, order.shape)[order]
+    answered = np.cumsum(each).round()
+    wrong = np.ceil(np.cumsum(each * np.logical_not(is_right)[order]).round(6))
     ends = np.flatnonzero(np.diff(ranked, append=-1))
     if len(ends) > _POINTS:
         ends = ends[np.linspace(0, len(ends) - 1, _POINTS).round().astype(int)]
     return [
-        Coverage(confidence=float(ranked[end]), answered=int(end) + 1, right=int(right[end]))
+        Coverage(
+            confidence=float(ranked[end]),
+            answered=int(answered[end]),
+            right=max(0, int(answered[end] - wrong[end])),
+        )
         for end in ends
     ]
 
 
+def balanced_coverage(
+    confidences: npt.ArrayLike, is_right: npt.ArrayLike, labels: Sequence[str], worth_each: float
+) -> Balanced | None:
+    """Weights the held-out answers so that the commonest label and all others count the same.
+
+    Returns None unless over half of `labels`, the true ones, are the same. `worth_each` is as for
+    `Review`.
+    """
+    ((commonest, count),) = collections.Counter(labels).most_common(1)
+    total, others = len(labels), len(labels) - count
+    if count <= others:
+        return None
+    if not others:  # Nothing shows that any other label would be noticed.
+        curve = coverage_curve(confidences, np.zeros(total, bool))
+        return Balanced(commonest=commonest, held_out=curve, worth_each=worth_each)
+    weights = total / 2 / np.where([label == commonest for label in labels], count, others)
+    return Balanced(
+        commonest=commonest,
+        held_out=coverage_curve(confidences, is_right, weights),
+        worth_each=worth_each * 4 * count * others / total**2,  # Kish's effective sample size.
+    )
+
+
 def review_aimed_at(review: Review, precision: float) -> Review:
-    """With this target, and the threshold for it."""
-    threshold = least_confidence(review.held_out, precision, review.worth_each)
-    return review.replace(precision=precision, least_confidence=threshold)
+    """Returns the review rule with this target, and with the threshold that meets it."""
+    thresholds = [
+        least_confidence(curve.held_out, precision, curve.worth_each)
+        for curve in (review, review.balanced or review)
+    ]
+    met = [threshold for threshold in thresholds if threshold is not None]
+    return review.replace(
+        precision=precision, least_confidence=max(met) if met == thresholds else None
+    )
 
 
 def fewest_to_show(precision: float, risk: float = _RISK) -> int:
@@ -210,10 +251,9 @@ def fewest_to_show(precision: float, risk: float = _RISK) -> int:
 
 
 def held_out_needed(review: Review) -> int:
-    """Of images in such groups as the review's, for its target."""
-    return (
-        math.ceil(fewest_to_show(review.precision) / review.worth_each) if review.precision else 0
-    )
+    """Returns how many held-out images, in the same groups and classes, could show the target."""
+    worth_each = (review.balanced or review).worth_each
+    return math.ceil(fewest_to_show(review.precision) / worth_each) if review.precision else 0
 
 
 def least_confidence(

@@ -6,6 +6,7 @@ const QUEUES = {
   copies: "Copies that differ", unlabelled: "Unlabelled",
 };
 const MOST_HEADINGS = 8; // With more classes on a page, each card names its own.
+const THUMBNAIL_WAIT = 1000; // Milliseconds for which a new grid waits for all its pictures.
 const $ = (id) => document.getElementById(id);
 
 const asked = { queue: null, only: null, like: [], offset: 0 };
@@ -14,7 +15,9 @@ let items = []; // Those of the view, in the order of the grid.
 let focus = 0;
 let selected = new Set();
 let showsHeat = false;
+let isBusy = false; // Whether the grid is about to change.
 const saved = []; // The log's entries that this page has made, for undoing.
+const edits = new Map(); // With several labels per image: by image id, those not yet saved.
 
 function element(tag, properties = {}, ...children) {
   const made = Object.assign(document.createElement(tag), properties);
@@ -23,6 +26,7 @@ function element(tag, properties = {}, ...children) {
 }
 
 const shown = (names) => names.join(", ") || "(none)";
+const labelsOf = (item) => edits.get(item.id) ?? item.suggested;
 const counted = (count) => count.toLocaleString("en");
 
 function say(text, isBad = false) {
@@ -39,37 +43,54 @@ async function call(action, body) {
   return answer;
 }
 
-// One thing at a time, so that a quick second key acts on the image that comes next.
-let turn = Promise.resolve();
-function inTurn(work) {
-  turn = turn.then(work).catch((error) => say(error.message, true));
+// Does one thing at a time. Input that comes meanwhile is dropped and not queued, since it would
+// act on images that the person has not seen.
+async function exclusively(work) {
+  if (isBusy) return;
+  isBusy = $("grid").ariaBusy = true;
+  try {
+    await work();
+  } catch (error) {
+    say(error.message, true);
+  } finally {
+    isBusy = $("grid").ariaBusy = false;
+  }
 }
 
 // Drawing
 
-async function load(changes = {}) {
-  view = await call("view", { ...asked, ...changes });
+// `focusOn` is the id of the image to go to, if the new grid has it.
+async function load(changes = {}, focusOn = null) {
+  const next = await call("view", { ...asked, ...changes });
+  const isRanked = (changes.like ?? asked.like).length > 0;
+  const groups = Map.groupBy(next.items, (item) => (isRanked ? "" : shown(item.suggested)));
+  const hasHeadings = !isRanked && groups.size <= MOST_HEADINGS;
+  const cells = [...groups].flatMap(([name, members]) => [
+    ...(hasHeadings || isRanked ? [element("h2", {}, name || "The most alike first")] : []),
+    ...members.map((item) => card(item, !hasHeadings)),
+  ]);
+  const ordered = [...groups.values()].flat();
+  let place = ordered.findIndex(({ id }) => id === focusOn);
+  if (place < 0) place = Object.keys(changes).length ? 0 : Math.min(focus, ordered.length - 1);
+  const loading = ordered.map(({ picture }) => picture.decode().catch(() => {}));
+  const timeout = new Promise((resolve) => setTimeout(resolve, THUMBNAIL_WAIT));
+  await Promise.all([loading[place], Promise.race([Promise.all(loading), timeout])]);
+
+  [view, items] = [next, ordered];
   Object.assign(asked, changes, { queue: view.queue, offset: view.offset });
   $("who").value ||= localStorage.who || view.user;
-  const groups = Map.groupBy(view.items, (item) => (asked.like.length ? "" : shown(item.suggested)));
-  items = [...groups.values()].flat();
-  if (Object.keys(changes).length) focus = 0;
   selected = new Set(items.map((item) => item.id).filter((id) => selected.has(id)));
-  const hasHeadings = !asked.like.length && groups.size <= MOST_HEADINGS;
-  $("grid").replaceChildren(...[...groups].flatMap(([name, members]) => [
-    ...(hasHeadings || asked.like.length ? [element("h2", {}, name || "The most alike first")] : []),
-    ...members.map((item) => card(item, !hasHeadings)),
-  ]));
+  $("grid").replaceChildren(...cells);
   if (!items.length) $("grid").append(element("p", {}, "Nothing waits here."));
   drawHeader();
-  moveTo(focus);
+  moveTo(place);
 }
 
 function drawHeader() {
-  $("queues").replaceChildren(...Object.entries(view.queues).map(([name, count]) => element("button", {
-    ariaPressed: name === view.queue && !asked.like.length,
-    onclick: () => inTurn(() => openQueue(name)),
-  }, `${QUEUES[name]} ${counted(count)}`)));
+  for (const button of $("queues").children) { // They are not replaced, so they keep the focus.
+    button.textContent = `${QUEUES[button.value]} ${counted(view.queues[button.value])}`;
+    button.ariaPressed = button.value === view.queue && !asked.like.length;
+  }
   const options = view.suggestions.map(([names, count]) =>
     new Option(`${shown(names)} (${counted(count)})`, JSON.stringify(names)));
   $("only").replaceChildren(new Option("All classes", "null"), ...options);
@@ -86,16 +107,19 @@ function card(item, namesClass) {
   const caption = element("figcaption", {},
     isDisputed ? element("b", { className: "bad" }, `now ${shown(item.given)}`) : "",
     namesClass ? element("b", {}, shown(item.suggested)) : "",
-    element("small", {}, item.note));
-  const picture = element("img", { src: `picture/small/${item.id}`, alt: item.path, loading: "lazy" });
-  item.card = element("figure", { role: "option", title: item.path }, picture, caption);
+    element("small", {}, edits.has(item.id) ? unsaved(item) : item.note));
+  item.picture = element("img", { src: `picture/small/${item.id}`, alt: item.path });
+  item.card = element("figure", { role: "option", title: item.path }, item.picture, caption);
   item.card.onclick = (event) => {
-    const at = items.indexOf(item);
-    if (event.ctrlKey || event.metaKey || (at === focus && !event.shiftKey)) toggle(item);
-    moveTo(at, event.shiftKey);
+    if (isBusy) return;
+    if (event.ctrlKey || event.metaKey) toggle(item);
+    else if (!event.shiftKey) selected.clear();
+    moveTo(items.indexOf(item), event.shiftKey);
   };
   return item.card;
 }
+
+const unsaved = (item) => `Not saved: ${shown(labelsOf(item))}`;
 
 let pause = null;
 function moveTo(place, extendsSelection = false) {
@@ -108,23 +132,37 @@ function moveTo(place, extendsSelection = false) {
     item.card.classList.toggle("focus", at === focus);
     item.card.ariaSelected = selected.has(item.id);
   });
-  const item = items[focus];
-  $("detail").hidden = !item;
-  if (!item) return;
-  item.card.scrollIntoView({ block: "nearest" });
+  items[focus]?.card.scrollIntoView({ block: "nearest" });
+  drawPreview();
+}
+
+// The side panel shows exactly the images that a decision would apply to.
+function drawPreview() {
+  const chosen = targets();
+  clearTimeout(pause);
+  $("detail").hidden = chosen.length !== 1;
+  $("selection").hidden = chosen.length < 2;
+  $("howMany").textContent = `${chosen.length} selected`;
+  $("chosen").replaceChildren(...chosen.map(({ picture }) => picture.cloneNode()));
+  if (chosen.length !== 1) return;
+  const [item] = chosen;
   $("about").textContent = [
-    item.path, `Suggested: ${shown(item.suggested)}`, item.given && `Now: ${shown(item.given)}`, item.note,
+    selected.size && "1 selected", item.path, `Suggested: ${shown(item.suggested)}`,
+    edits.has(item.id) && unsaved(item), item.given && `Now: ${shown(item.given)}`, item.note,
   ].filter(Boolean).join("\n");
-  $("large").src = `picture/large/${item.id}`;
+  // An <img> goes on showing its last picture until the next has arrived, so each gets a new one.
+  const large = element("img", { id: "large", src: `picture/large/${item.id}`, alt: item.path });
+  large.style.backgroundImage = `url(picture/small/${item.id})`;
+  $("large").replaceWith(large);
   $("nearest").replaceChildren();
-  clearTimeout(pause); // These two take the model, so they wait until the focus rests.
+  // The heat map and the nearest images take the model, so they wait until the focus rests.
   pause = setTimeout(() => drawEvidence(item).catch((error) => say(error.message, true)), 250);
 }
 
 async function drawEvidence(item) {
   if (showsHeat) $("large").src = `picture/heat/${item.id}`;
   const nearest = await call("nearest", { like: [item.id] });
-  if (item !== items[focus]) return;
+  if (item !== targets()[0]) return;
   $("nearest").replaceChildren(...nearest.items.map(({ id, path, label }) => element("figure", { title: path },
     element("img", { src: `picture/small/${id}`, alt: path }),
     element("figcaption", {}, element("span", {}, label)))));
@@ -139,28 +177,46 @@ function toggle({ id }) {
 const targets = () => (selected.size ? items.filter(({ id }) => selected.has(id)) : items.slice(focus, focus + 1));
 const openQueue = (queue) => load({ queue, only: null, like: [], offset: 0 });
 
-async function decide(labelsOf, chosen = targets()) {
+async function decide(labelsFor, chosen = targets()) {
   if (!chosen.length) return;
+  if (chosen.some(({ picture }) => !picture.complete)) {
+    throw new Error("Not saved. Some of these images have not been shown yet.");
+  }
   say("Saving…");
-  const labels = Object.fromEntries(chosen.map((item) => [item.id, labelsOf(item)]));
-  const { entry } = await call("decide", { labels }).catch((error) => {
+  const labels = Object.fromEntries(chosen.map((item) => [item.id, labelsFor(item)]));
+  const { entry, skipped = {} } = await call("decide", { labels }).catch((error) => {
     throw new Error(`Not saved. ${error.message}`);
   });
-  saved.push(entry);
-  const names = new Set(Object.values(labels).map((one) => (one ? shown(one) : "left out")));
-  say(`Saved ${chosen.length}: ${[...names].slice(0, 3).join("; ")}${names.size > 3 ? "; …" : ""}.`);
+  if (entry) saved.push(entry);
+  chosen.forEach(({ id }) => (edits.delete(id), selected.delete(id)));
+  const firstFew = (texts) => [...new Set(texts)].slice(0, 4).map((text, at) => (at < 3 ? text : "…")).join("; ");
+  const done = chosen.filter(({ id }) => !skipped[id]).map(({ id }) => (labels[id] ? shown(labels[id]) : "left out"));
+  const reasons = Object.values(skipped);
+  const outcome = [
+    done.length && `Saved ${done.length}: ${firstFew(done)}.`,
+    reasons.length && `Not saved ${reasons.length}: ${firstFew(reasons)}.`,
+  ].filter(Boolean).join(" ");
   const next = items.slice(focus).find((item) => !chosen.includes(item));
-  await load();
-  const at = items.findIndex(({ id }) => id === next?.id);
-  if (at >= 0) moveTo(at);
+  await reloadAndSay(outcome, reasons.length > 0, next?.id);
 }
 
 async function undo() {
   if (!saved.length) return say("There is nothing to undo.");
-  await call("undo", { entry: saved.at(-1) });
+  const { images, overruledBy } = await call("undo", { entry: saved.at(-1) });
   saved.pop();
-  say("Undone.");
-  await load();
+  const others = overruledBy.join(", ");
+  const outcome = others
+    ? `${images ? `Undone for ${images} only` : "Nothing changed"}: a later decision by ${others} stands.`
+    : images ? "Undone." : "Nothing changed: that decision had been taken back already.";
+  await reloadAndSay(outcome, Boolean(others) || !images, items[focus]?.id);
+}
+
+// The outcome appears together with the new grid, which is when the page takes input again.
+async function reloadAndSay(outcome, isBad, focusOn) {
+  await load({}, focusOn).catch((error) => {
+    throw new Error(`${outcome} ${error.message}`);
+  });
+  say(outcome, isBad);
 }
 
 // Asks for one of some choices, which typing narrows. `offer` may add one for what was typed.
@@ -202,33 +258,29 @@ function choose(question, choices, offer = () => []) {
   });
 }
 
-// It opens at once, and not in turn, or the letters that follow would be taken for commands.
-function relabel() {
+// These two open their dialog even while the page is busy, or the letters that follow would be
+// taken for commands.
+async function relabel() {
+  const chosen = isBusy ? null : targets();
   const known = view.classes.map((name) => ({ text: name, name }));
   const offer = (name) => (name && !view.classes.includes(name) ? [{ text: `Make the class “${name}”`, name }] : []);
-  const answer = choose(view.hasLists ? "Add or remove the class" : "Label as", known, offer);
-  inTurn(async () => {
-    const choice = await answer;
-    if (!choice) return;
-    if (!view.hasLists) return decide(() => [choice.name]);
-    const chosen = targets();
-    const removes = chosen.every(({ suggested }) => suggested.includes(choice.name));
-    for (const item of chosen) {
-      item.suggested = item.suggested.filter((name) => name !== choice.name).concat(removes ? [] : choice.name);
-      item.card.querySelector("small").textContent = shown(item.suggested);
-    }
-    moveTo(focus);
-    say("Enter saves these labels.");
-  });
+  const choice = await choose(view.hasLists ? "Add or remove the class" : "Label as", known, offer);
+  if (!choice) return;
+  if (!chosen) return say("Not saved. The images were changing; look at them, and choose again.", true);
+  if (!view.hasLists) return exclusively(() => decide(() => [choice.name], chosen));
+  const removes = chosen.every((item) => labelsOf(item).includes(choice.name));
+  for (const item of chosen) {
+    edits.set(item.id, labelsOf(item).filter((name) => name !== choice.name).concat(removes ? [] : choice.name));
+    item.card.querySelector("small").textContent = unsaved(item);
+  }
+  drawPreview();
+  say("Enter saves these labels.");
 }
 
-function filter() {
+async function filter() {
   const all = view.suggestions.map(([names]) => ({ text: shown(names), names }));
-  const answer = choose("Show only", [{ text: "All classes", names: null }, ...all]);
-  inTurn(async () => {
-    const choice = await answer;
-    if (choice) await load({ only: choice.names, offset: 0 });
-  });
+  const choice = await choose("Show only", [{ text: "All classes", names: null }, ...all]);
+  if (choice) exclusively(() => load({ only: choice.names, offset: 0 }));
 }
 
 function selectClass() {
@@ -262,7 +314,7 @@ function rowStep(direction) {
 
 // By key: the button's title if it has one, and what it does.
 const ACTIONS = {
-  Enter: ["Accept", () => decide((item) => item.suggested)],
+  Enter: ["Accept", () => decide(labelsOf)],
   l: ["Label…", relabel],
   k: ["Keep label", () => decide((item) => item.given, targets().filter((item) => item.given))],
   x: ["Leave out", () => decide(() => null)],
@@ -283,26 +335,40 @@ const ACTIONS = {
 };
 
 function perform(action, event) {
-  if (view && (action === relabel || action === filter)) action();
-  else inTurn(() => action(event));
+  if (!view) return;
+  if (action === relabel || action === filter) action();
+  else exclusively(() => action(event));
 }
 
 document.onkeydown = (event) => {
   const [, action] = ACTIONS[event.key.length > 1 ? event.key : event.key.toLowerCase()] ?? [];
   const isTyping = $("choosing").open || event.target === $("who") || event.target === $("only");
   if (!action || isTyping || event.ctrlKey || event.metaKey || event.altKey) return;
+  const isOnButton = event.target instanceof HTMLButtonElement;
+  if (isOnButton && !event.repeat && ["Enter", " "].includes(event.key)) return; // It presses that.
   event.preventDefault();
-  if (!event.repeat || event.key.startsWith("Arrow")) perform(action, event);
+  if (event.repeat && !event.key.startsWith("Arrow")) return;
+  if (isOnButton) event.target.blur();
+  perform(action, event);
 };
 
+// The second click of a double click would meet the next image, so it does nothing. A click also
+// leaves the button without the keyboard's focus, so that Enter goes on accepting.
+function button(action, properties, ...children) {
+  const onclick = (event) => event.detail < 2 && perform(action, event);
+  const onmousedown = (event) => (event.preventDefault(), document.activeElement.blur());
+  return element("button", { onclick, onmousedown, ...properties }, ...children);
+}
+
+$("queues").append(...Object.entries(QUEUES).map(([value, title]) => button(() => openQueue(value), { value }, title)));
 for (const [key, [title, action]] of Object.entries(ACTIONS)) {
   const hint = element("kbd", {}, key === " " ? "Space" : key[0].toUpperCase() + key.slice(1));
-  if (title) $("actions").append(element("button", { onclick: (event) => perform(action, event) }, title, hint));
+  if (title) $("actions").append(button(action, {}, title, hint));
 }
 $("only").onchange = () => {
   const only = JSON.parse($("only").value);
   $("only").blur();
-  inTurn(() => load({ only, offset: 0 }));
+  exclusively(() => load({ only, offset: 0 }));
 };
 $("who").onchange = () => {
   localStorage.who = $("who").value;
@@ -310,10 +376,13 @@ $("who").onchange = () => {
 };
 
 // The counts follow the queues as they fill. The grid changes under nobody's hands, unless it is empty.
-setInterval(() => inTurn(async () => {
-  if (!items.length) return load();
-  const { queues, toCome, problems, firstProblems } = await call("view", { queue: view.queue });
+async function refresh() {
+  if (!view) return exclusively(load);
+  const { queues, count, toCome, problems, firstProblems } = await call("view", asked);
+  if (!items.length && count && !$("choosing").open) return exclusively(load);
   Object.assign(view, { queues, toCome, problems, firstProblems });
   if (document.activeElement !== $("only")) drawHeader();
-}), 3000);
-inTurn(() => load());
+}
+
+setInterval(() => refresh().catch((error) => say(error.message, true)), 3000);
+refresh();

@@ -212,9 +212,13 @@ def _backbone_features(model: Model, path: Path | None, images: Any) -> Any:
     """One vector per image. `path` is a local copy of the weights; None starts at random."""
     build = _from_hub if catalog.kind(model.name) == "hub" else _from_application
     output = (_small if model.name == catalog.SMALL else build)(model, path, images)
-    if len(output.shape) == 4:
-        return pooling.averaged(output)
-    return output[:, 0] if len(output.shape) == 3 else output  # A transformer's class token.
+    if len(output.shape) == 3:
+        _, tokens, width = output.shape
+        side = math.isqrt(tokens)
+        if side**2 < tokens:  # A class token comes before the square of patches.
+            return output[:, 0]
+        output = layers.Reshape((side, side, width))(output)  # As in Swin, all are patches.
+    return pooling.averaged(output) if len(output.shape) == 4 else output
 
 
 def _small(model: Model, path: Path | None, images: Any) -> Any:
