@@ -34,10 +34,10 @@ def wrong_labels(setup: Setup) -> None:
     for name, images in labelled(setup).items():
         root, classes, found = with_features(setup, name), sorted({c for _, c in images}), {}
         for seed in range(100, 100 + setup.rounds):
-            dice, given = np.random.default_rng(seed), dict(images)
-            for at in dice.choice(len(images), len(images) // 20, replace=False):
+            rng, given = np.random.default_rng(seed), dict(images)
+            for at in rng.choice(len(images), len(images) // 20, replace=False):
                 file, label = images[at]
-                given[file] = dice.choice([other for other in classes if other != label])
+                given[file] = rng.choice([other for other in classes if other != label])
             table = write_labels(setup.work / f"{name}.csv", ("path", "label"), given.items())
             command_json("shard", table, "--root", root)
             ranked = {
@@ -98,8 +98,8 @@ def review(setup: Setup) -> None:
     flowers = setup.work / "flowers.npy"
     root = with_features(setup, "flowers")
     model, ids = models.load(str(root)), features_in(root).images.digests("id")
-    parts = FeatureStore(str(root), model.card.features, model.card.layout).whole(ids)
-    np.save(flowers, np.concatenate([rows for _, rows in parts]))
+    store = FeatureStore(str(root), model.card.features, model.card.layout)
+    np.save(flowers, store.get(ids, store.layout.names).vectors)
     print("\n| Answered | Right | Flowers marked |\n|--:|--:|--:|")
     rows = []
     for score in fold_scores(setup, "clothing", "--set=review.precision=0.95", "--force"):

@@ -11,10 +11,10 @@ from scipy import special
 
 from benchmarks.harness import Setup
 from shardline import tasks
-from shardline.serving import familiarity
+from shardline.inference import out_of_distribution
 from shardline.table.examples import Example
 from shardline.tasks import multi_label_metrics, paired, statistics
-from shardline.tasks.task import Answer, Answers
+from shardline.tasks.answers import Answer, Answers
 
 SINGLE, MULTI = tasks.named("single_label"), tasks.named("multi_label")
 _ROUNDS = 1000
@@ -24,14 +24,14 @@ _ALIKE = 0.5
 Trial = Callable[[np.random.Generator], bool]
 
 
-def _luck(dice, numbers: np.ndarray) -> np.ndarray:
+def _luck(rng, numbers: np.ndarray) -> np.ndarray:
     """Standard normal, and alike within a group."""
-    shared = dice.normal(size=numbers.max() + 1)[numbers]
-    return _ALIKE**0.5 * shared + (1 - _ALIKE) ** 0.5 * dice.normal(size=len(numbers))
+    shared = rng.normal(size=numbers.max() + 1)[numbers]
+    return _ALIKE**0.5 * shared + (1 - _ALIKE) ** 0.5 * rng.normal(size=len(numbers))
 
 
-def _groups(dice, count: int, size: int) -> np.ndarray:
-    return np.arange(count) if size == 1 else dice.integers(count // size, size=count)
+def _groups(rng, count: int, size: int) -> np.ndarray:
+    return np.arange(count) if size == 1 else rng.integers(count // size, size=count)
 
 
 def _answers(truth: np.ndarray, said: np.ndarray, numbers: np.ndarray) -> Answers:
@@ -44,55 +44,55 @@ def _answers(truth: np.ndarray, said: np.ndarray, numbers: np.ndarray) -> Answer
     return Answers(by_id, sorted({str(c) for c in (*truth.tolist(), *said.tolist())}))
 
 
-def share(count: int, true: float, size: int, dice) -> bool:
+def share(count: int, true: float, size: int, rng) -> bool:
     """Accuracy, a slice's, and a class's recall."""
-    numbers = _groups(dice, count, size)
-    is_right = _luck(dice, numbers) < special.ndtri(true)
+    numbers = _groups(rng, count, size)
+    is_right = _luck(rng, numbers) < special.ndtri(true)
     worth = statistics.effective_count(is_right, numbers)
     low, high = statistics.proportion_interval(is_right.mean() * worth, worth)
     return low <= true <= high
 
 
-def mean_recall(counts: tuple[int, ...], recalls: tuple[float, ...], size: int, dice) -> bool:
+def mean_recall(counts: tuple[int, ...], recalls: tuple[float, ...], size: int, rng) -> bool:
     truth = np.repeat(np.arange(len(counts)), counts)
-    numbers = _groups(dice, len(truth), size)
-    is_right = _luck(dice, numbers) < special.ndtri(recalls)[truth]
+    numbers = _groups(rng, len(truth), size)
+    is_right = _luck(rng, numbers) < special.ndtri(recalls)[truth]
     answers = _answers(truth, np.where(is_right, truth, (truth + 1) % len(counts)), numbers)
     low, high = SINGLE.metrics(answers, answers.classes).mean_recall_interval
     return low <= np.mean(recalls) <= high
 
 
-def _two_models(dice, count: int, size: int, ours: float, theirs: float) -> paired.Tally:
-    numbers = _groups(dice, count, size)
-    shared = _luck(dice, numbers)
+def _two_models(rng, count: int, size: int, ours: float, theirs: float) -> paired.Tally:
+    numbers = _groups(rng, count, size)
+    shared = _luck(rng, numbers)
     rights = (
-        0.9 * shared + 0.19**0.5 * _luck(dice, numbers) < special.ndtri(true)
+        0.9 * shared + 0.19**0.5 * _luck(rng, numbers) < special.ndtri(true)
         for true in (ours, theirs)
     )
     return paired.tally(*rights, numbers)
 
 
-def difference(count: int, size: int, dice) -> bool:
-    low, high = _two_models(dice, count, size, 0.9, 0.95).interval
+def difference(count: int, size: int, rng) -> bool:
+    low, high = _two_models(rng, count, size, 0.9, 0.95).interval
     return low <= -0.05 <= high
 
 
-def no_difference(count: int, size: int, dice) -> bool:
-    return _two_models(dice, count, size, 0.85, 0.85).p_value >= 0.05
+def no_difference(count: int, size: int, rng) -> bool:
+    return _two_models(rng, count, size, 0.85, 0.85).p_value >= 0.05
 
 
-def no_better_than_guessing(counts: tuple[int, ...], habits: tuple[float, ...], dice) -> bool:
+def no_better_than_guessing(counts: tuple[int, ...], habits: tuple[float, ...], rng) -> bool:
     truth = np.repeat(np.arange(len(counts)), counts)
-    said = dice.choice(len(counts), len(truth), p=habits)
+    said = rng.choice(len(counts), len(truth), p=habits)
     score = np.mean([np.mean(said[truth == c] == c) for c in range(len(counts))])
     return SINGLE.guessing(_answers(truth, said, np.arange(len(truth)))).chance_of(score) >= 0.05
 
 
-def _ranked(dice, count: int, classes: int, signal: float, truth=None):
+def _ranked(rng, count: int, classes: int, signal: float, truth=None):
     if truth is None:
-        truth = dice.random((count, classes)) < np.linspace(0.4, 0.1, classes)
+        truth = rng.random((count, classes)) < np.linspace(0.4, 0.1, classes)
         truth[0] |= ~truth.any(0)
-    noise = (dice.normal(size=(count, 1)) + dice.normal(size=truth.shape)) / 2**0.5
+    noise = (rng.normal(size=(count, 1)) + rng.normal(size=truth.shape)) / 2**0.5
     return truth, np.float32(special.expit(signal * (truth - 0.5) + noise))
 
 
@@ -112,35 +112,35 @@ def _multi_answers(truth: np.ndarray, probabilities: np.ndarray) -> Answers:
     return Answers(by_id, classes)
 
 
-def mean_average_precision(count: int, classes: int, signal: float, dice) -> bool:
-    low, high = MULTI.score(_multi_answers(*_ranked(dice, count, classes, signal))).interval
+def mean_average_precision(count: int, classes: int, signal: float, rng) -> bool:
+    low, high = MULTI.score(_multi_answers(*_ranked(rng, count, classes, signal))).interval
     return low <= _true_precision(classes, signal) <= high
 
 
-def class_average_precision(count: int, signal: float, dice) -> bool:
-    answers = _multi_answers(*_ranked(dice, count, 1, signal))
+def class_average_precision(count: int, signal: float, rng) -> bool:
+    answers = _multi_answers(*_ranked(rng, count, 1, signal))
     low, high = MULTI.metrics(answers, answers.classes).per_class["00"].interval
     return low <= _true_precision(1, signal) <= high
 
 
-def precision_difference(count: int, signal: float, dice) -> bool:
-    truth, ours = _ranked(dice, count, 5, signal - 0.5)
-    _, theirs = _ranked(dice, count, 5, signal, truth)
+def precision_difference(count: int, signal: float, rng) -> bool:
+    truth, ours = _ranked(rng, count, 5, signal - 0.5)
+    _, theirs = _ranked(rng, count, 5, signal, truth)
     low, high = MULTI.paired(_multi_answers(truth, ours), _multi_answers(truth, theirs))[0].interval
     return low <= _true_precision(5, signal - 0.5) - _true_precision(5, signal) <= high
 
 
-def random_ranking(count: int, dice) -> bool:
-    truth, probabilities = _ranked(dice, count, 5, 0)
+def random_ranking(count: int, rng) -> bool:
+    truth, probabilities = _ranked(rng, count, 5, 0)
     score = multi_label_metrics.mean_average_precision(probabilities, truth)
     return MULTI.guessing(_multi_answers(truth, probabilities)).chance_of(score) >= 0.05
 
 
-def review(count: int, target: float, slope: float, size: int, dice) -> bool:
+def review(count: int, target: float, slope: float, size: int, rng) -> bool:
     """With no `slope`, every threshold falls just short of the target: the hardest case."""
-    numbers = _groups(dice, count, size)
-    confidence, surest = dice.random(count), (1 - target) * (0.5 if slope else 1.05)
-    is_right = special.ndtr(_luck(dice, numbers)) > surest + slope * (1 - confidence)
+    numbers = _groups(rng, count, size)
+    confidence, surest = rng.random(count), (1 - target) * (0.5 if slope else 1.05)
+    is_right = special.ndtr(_luck(rng, numbers)) > surest + slope * (1 - confidence)
     worth_each = statistics.effective_count(is_right, numbers) / count
     threshold = statistics.least_confidence(
         statistics.coverage_curve(confidence, is_right), target, worth_each
@@ -148,12 +148,12 @@ def review(count: int, target: float, slope: float, size: int, dice) -> bool:
     return threshold is None or 1 - surest - slope * (1 - threshold) / 2 >= target
 
 
-def familiar(count: int, dice) -> bool:
+def familiar(count: int, rng) -> bool:
     """One more ordinary image lies within the limit. The manual says 98%."""
     *held_out, new = np.float32(
-        np.sqrt(dice.chisquare(20, count + 1)) * dice.lognormal(0, 0.2, count + 1)
+        np.sqrt(rng.chisquare(20, count + 1)) * rng.lognormal(0, 0.2, count + 1)
     )
-    return new <= familiarity.limit(np.array(held_out))
+    return new <= out_of_distribution.limit(np.array(held_out))
 
 
 def statements(large: int = 2000) -> Iterator[tuple[str, list[Trial]]]:
@@ -232,8 +232,8 @@ def statements(large: int = 2000) -> Iterator[tuple[str, list[Trial]]]:
 
 
 def held(trial: Trial, rounds: int) -> float:
-    dice = np.random.default_rng(0)
-    return float(np.mean([trial(dice) for _ in range(rounds)]))
+    rng = np.random.default_rng(0)
+    return float(np.mean([trial(rng) for _ in range(rounds)]))
 
 
 def confidence(setup: Setup) -> None:

@@ -98,12 +98,12 @@ def good_or_defective(setup: Setup) -> None:
 
 def _plate(number: int, is_scratched: bool) -> tuple[Image.Image, tuple[float, float]]:
     """Mottled metal of 2,000 px, and the middle of its scratch, which is 60 levels darker."""
-    dice = np.random.default_rng(number)
+    rng = np.random.default_rng(number)
     layers = (
-        Image.fromarray(np.float32(dice.normal(0, 10, (cells, cells)))).resize((2000, 2000))
+        Image.fromarray(np.float32(rng.normal(0, 10, (cells, cells)))).resize((2000, 2000))
         for cells in (6, 60, 250, 1000)
     )
-    middle, angle = dice.uniform(100, 1900, 2), dice.uniform(0, np.pi)
+    middle, angle = rng.uniform(100, 1900, 2), rng.uniform(0, np.pi)
     reach, scratch = 20 * np.array([np.cos(angle), np.sin(angle)]), Image.new("L", (2000, 2000))
     ImageDraw.Draw(scratch).line([*(middle - reach), *(middle + reach)], 60 * is_scratched, 3)
     pixels = 140 + sum(map(np.asarray, layers)) - np.asarray(scratch)
@@ -130,7 +130,8 @@ def scratch(setup: Setup) -> None:
         for w in model.explain(list(middles))
     ]
     print(
-        f"At {model.runtime.description.framing.side} px: {ended['evaluation']['accuracy']:.1%} "
-        f"right, in {measured.seconds:.0f} s; the peak is within 60 px of "
+        f"At {model.runtime.description.resize_mode.side} px: "
+        f"{ended['evaluation']['accuracy']:.1%} right, in {measured.seconds:.0f} s; "
+        "the peak is within 60 px of "
         f"{sum(distance < 60 for distance in apart)} of {len(apart)} scratches"
     )

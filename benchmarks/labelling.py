@@ -24,10 +24,10 @@ from shardline.records.datasets import SPLITS
 from shardline.records.reviews import CAPTURED, Captured
 from shardline.records.thresholds import UNSURE
 from shardline.registry import models
-from shardline.registry.features import FeatureStore, FeatureTable
+from shardline.registry.features import FeatureStore
 from shardline.review.similarity import Similarity, unit
 from shardline.table.examples import content_id
-from shardline.table.images import lots
+from shardline.table.images import fold_hashes
 
 FIRST, EACH, ROUNDS, SEEDS = 100, 100, 5, 4
 WAITING = 100_000
@@ -47,8 +47,8 @@ def _features(setup: Setup, name: str):
     command_json("evaluate", "--root", root)
     dataset = datasets.load(str(root))
     images = dataset.images(*SPLITS).by_id()
-    table = FeatureTable(images.digests("id"))
-    table.take_in(FeatureStore(str(root), model.card.features, model.card.layout).whole(table.ids))
+    store = FeatureStore(str(root), model.card.features, model.card.layout)
+    table = store.get(images.digests("id"), store.layout.names)
     return model, dataset, images, np.array(table.vectors)
 
 
@@ -67,7 +67,11 @@ def queue(setup: Setup) -> None:
                 for number in range(ROUNDS + 1):
                     known = np.sort(pool[: (count := FIRST + number * EACH)])
                     problem = linear.problem_for(
-                        vectors, known, labels[known], lots(images)[known], len(dataset.classes)
+                        vectors,
+                        known,
+                        labels[known],
+                        fold_hashes(images)[known],
+                        len(dataset.classes),
                     )
                     chances = task.probabilities(linear.solve(problem, loss).head.logits(vectors))
                     is_right = (chances.argmax(1) == labels)[is_test]
@@ -89,7 +93,7 @@ def similar(setup: Setup) -> None:
         model, _, images, features = _features(setup, name)
         is_test = images.where("split", "test")
         usual, pool = features[~is_test][:400], features[is_test]
-        labels, groups = np.array(images.values("label"))[is_test], lots(images)[is_test]
+        labels, groups = np.array(images.values("label"))[is_test], fold_hashes(images)[is_test]
         summaries = unit(pool[:, model.description.summary])
         precisions = {"a plain cosine": [], "similar": []}
         for label in sorted(set(labels) - {GOOD}):

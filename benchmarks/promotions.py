@@ -51,16 +51,16 @@ class Line:
     """A root: its test images, its champion, and what the gate has handed on."""
 
     def __init__(self, images: int, seed: int, held_out: int = 0) -> None:
-        self.dice, self.images = np.random.default_rng(seed), images
+        self.rng, self.images = np.random.default_rng(seed), images
         classes = np.repeat(np.arange(len(SHARES)), np.round(SHARES * images).astype(int))
         self.classes = np.tile(classes, 1 + held_out)
-        self.difficulty = self.dice.normal(size=len(self.classes))
+        self.difficulty = self.rng.normal(size=len(self.classes))
         self.is_old = np.ones(len(self.classes), bool)
         self.champion, self.standing = self.trained(RECALLS), gate.Standing()
 
     def trained(self, recalls: np.ndarray) -> Model:
-        wobble = self.dice.normal(0, _CLASS_NOISE, len(recalls))
-        noise = self.dice.normal(size=len(self.classes))
+        wobble = self.rng.normal(0, _CLASS_NOISE, len(recalls))
+        noise = self.rng.normal(size=len(self.classes))
         return Model(special.ndtr(special.ndtri(recalls.clip(0.001, 0.999)) + wobble), noise)
 
     def is_right(self, model: Model) -> np.ndarray:
@@ -68,8 +68,8 @@ class Line:
         return hardness < special.ndtri(model.recalls)[self.classes]
 
     def renew_some_images(self) -> None:
-        new = self.dice.random(len(self.classes)) < _NEW_EACH_NIGHT
-        self.difficulty[new], self.champion.noise[new] = self.dice.normal(size=(2, new.sum()))
+        new = self.rng.random(len(self.classes)) < _NEW_EACH_NIGHT
+        self.difficulty[new], self.champion.noise[new] = self.rng.normal(size=(2, new.sum()))
         self.is_old[new] = False
 
     def decision(self, challenger: Model):
@@ -126,8 +126,8 @@ def one_class_sliding(night: int, champion: np.ndarray) -> np.ndarray:
     return champion - 0.05 * (np.arange(len(champion)) == 4)
 
 
-def mixed(dice: np.random.Generator) -> Recalls:
-    return lambda night, champion: RECALLS + dice.choice([-0.1, -0.05, 0, 0.02])
+def mixed(rng: np.random.Generator) -> Recalls:
+    return lambda night, champion: RECALLS + rng.choice([-0.1, -0.05, 0, 0.02])
 
 
 def passing(line: Line, change: float, tries: int = 25) -> float:

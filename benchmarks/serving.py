@@ -24,7 +24,7 @@ from benchmarks.harness import SHARDLINE, Setup, contender, measure
 from shardline.evaluation.drift import compare_samples, reference_for
 from shardline.records.evaluations import DRIFT_FALSE_ALARMS
 from shardline.registry import champion, models
-from shardline.serving import runtimes
+from shardline.serving import loading
 from shardline.steps import promoting
 
 CLIENTS, REQUESTS = 8, 120
@@ -167,18 +167,18 @@ def drift(setup: Setup) -> None:
         every[name] = features_in(root)
     print("\n| Model | Alarms on its own source | With a tenth foreign |\n|---|--:|--:|")
     for name, other in itertools.permutations(sets):
-        dice, root = np.random.default_rng(0), setup.work / f"{name}-folds"
-        kept = [image for image in sets[name] if dice.random() < 0.7]
+        rng, root = np.random.default_rng(0), setup.work / f"{name}-folds"
+        kept = [image for image in sets[name] if rng.random() < 0.7]
         table = write_labels(setup.work / f"{name}.csv", ("path", "label"), kept)
         command_json("shard", table, "--root", root, "--set=data.allow_shrink=true")
         model = models.load(str(root), command_json("train", "--root", root)["model"])
-        standard = reference_for(model, runtimes.for_model(model))
+        standard = reference_for(model, loading.for_model(model))
         known = features_in(root).images.digests("id")
         unseen = every[name].vectors[~np.isin(every[name].images.digests("id"), known)]
         alarms = dict.fromkeys((0, 10), 0)
         for foreign, _ in itertools.product(alarms, range(100)):
             parts = ((unseen, 100 - foreign), (every[other].vectors, foreign))
-            vectors = np.concatenate([dice.choice(rows, n, replace=False) for rows, n in parts])
+            vectors = np.concatenate([rng.choice(rows, n, replace=False) for rows, n in parts])
             tests = compare_samples(
                 standard.sample, standard.sample_of(vectors), model.classes, DRIFT_FALSE_ALARMS
             )

@@ -12,7 +12,7 @@ from shardline.base import machine
 from shardline.pipelines.request import Request
 from shardline.pipelines.step_process import AS_KFP_SETS, StepProcess
 from shardline.records.runs import RunSummary
-from shardline.registry import endings
+from shardline.registry import outcomes
 
 
 def run(request: Request, scratch: Path) -> RunSummary:
@@ -29,7 +29,7 @@ def run(request: Request, scratch: Path) -> RunSummary:
                 _execute(SubprocessRunner(use_venv=False), request, scratch)
         finally:
             subprocess_task_handler.run_local_subprocess = own
-        return endings.require_ending(request.root, request.run_id, process.cause_of_death)
+        return outcomes.require_outcome(request.root, request.run_id, process.cause_of_death)
 
 
 def _import_kfp_without_its_client() -> None:
@@ -45,7 +45,7 @@ def _import_kfp_without_its_client() -> None:
 def run_with(runner: Any, request: Request, scratch: Path) -> RunSummary:
     """The result comes from what the steps recorded, never from KFP's word that all went well."""
     _execute(runner, request, scratch)
-    return endings.require_ending(request.root, request.run_id)
+    return outcomes.require_outcome(request.root, request.run_id)
 
 
 def _execute(runner: Any, request: Request, scratch: Path) -> None:

@@ -184,9 +184,9 @@ def _in_words(error: Exception) -> str:
 
 
 def _record_that_it_cannot_start(step: str, root: str, run_id: str, error: Exception) -> None:
-    from shardline.registry import endings
+    from shardline.registry import outcomes
 
-    endings.record_failure(root, run_id, f"The {step} step could not start: {_in_words(error)}")
+    outcomes.record_failure(root, run_id, f"The {step} step could not start: {_in_words(error)}")
 
 
 if __name__ == "__main__":

@@ -126,7 +126,7 @@ def train(root, settings=None, **options):
 
 def run(source, root, settings=None, **options):
     """The pipeline's steps in this process, which spares each its start-up."""
-    from shardline.registry import endings
+    from shardline.registry import outcomes
     from shardline.steps import evaluating, promoting, scanning, sharding, training
 
     current = start(root, "run", source, settings, **options)
@@ -134,7 +134,7 @@ def run(source, root, settings=None, **options):
         dataset = sharding.shard(current).id
         model = training.train(current, dataset).model
         promoting.promote(current, evaluating.evaluate(current, model, dataset))
-    return endings.summary(current).model_dump()
+    return outcomes.summary(current).model_dump()
 
 
 def index(root):
@@ -174,14 +174,14 @@ def cli_json(*arguments, **options):
 
 
 def keras_model(root, id=None):
-    from shardline.training import model_files
+    from shardline.exports import keras_model
 
-    return model_files.network(models.load(str(root), id)).whole
+    return keras_model.network(models.load(str(root), id)).whole
 
 
 def serve(root, files, id=None):
     """The answer of a model's SavedModel in a fresh process, which has TensorFlow alone."""
-    from shardline.training import model_files
+    from shardline.exports import saved_model
 
     script = """
 import json, sys
@@ -194,7 +194,7 @@ answer = {key: value.numpy().tolist() for key, value in answer.items()}
 print(json.dumps(answer, default=bytes.decode))
 """
     with tempfile.TemporaryDirectory() as folder:
-        model_files.write_saved_model(models.load(str(root), id), saved := Path(folder, "1"))
+        saved_model.write_saved_model(models.load(str(root), id), saved := Path(folder, "1"))
         command = [sys.executable, "-c", script, saved, *files]
         return json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
 

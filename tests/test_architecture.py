@@ -43,7 +43,9 @@ def test_an_image_goes_through_each_function_of_the_trace(source, root, tiny_wei
 
 def test_the_packages_are_listed_in_the_order_that_the_linter_holds_them_to():
     contracts = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())["tool"]["importlinter"]
-    layers = " | ".join(contracts["contracts"][0]["layers"]).split(" | ")
+    layers = " | ".join(next(c for c in contracts["contracts"] if "layers" in c)["layers"]).split(
+        " | "
+    )
     assert [names[0].rstrip("/") for names in rows_below("Packages")] == layers
 
 

@@ -12,15 +12,16 @@ from ai_edge_litert.interpreter import Interpreter
 from onnxruntime.quantization import quantize_dynamic
 
 from shardline.base import machine
+from shardline.exports import converting
+from shardline.inference import eight_bits
+from shardline.nn import networks
 from shardline.registry import models
-from shardline.serving import eight_bits
 from shardline.settings import Model
-from shardline.training import converting, networks
 
 BATCH, SECONDS, CORES = 8, 1.5, machine.cores()
 root, scratch = sys.argv[1], Path(sys.argv[2])
 model = Model(name=models.load(root).card.recipe.model)
-weights = Path(networks.fetch_weights(root, model))
+weights = [Path(path) for path in networks.fetch_weights(root, model)]
 backbones = {
     policy: networks.build(model, weights, 224, 2, policy).backbone
     for policy in ("float32", "mixed_bfloat16")

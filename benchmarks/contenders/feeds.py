@@ -12,7 +12,7 @@ import tensorflow as tf
 import shardline
 from benchmarks.contenders.timing import BATCH, SIZE, report_rate, train_shards
 from shardline import storage
-from shardline.training import crops
+from shardline.nn import crops
 
 AUTO = tf.data.AUTOTUNE
 FEATURES = {

@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 
 from shardline import Classifier
-from shardline.serving import eight_bits
+from shardline.inference import eight_bits
 
 root, folder, precision, *ids = sys.argv[1:]
 if precision == "float32":  # As on a processor that has no quick 8 bits.

@@ -13,17 +13,17 @@ def features(ids, classes):
 
     Of each hundred images, the first is a near twin of the second.
     """
-    dice, table = np.random.default_rng(0), FeatureTable(ids)
-    turn = np.linalg.qr(dice.normal(size=(WIDTH, WIDTH)))[0]
+    rng, table = np.random.default_rng(0), FeatureTable(ids)
+    turn = np.linalg.qr(rng.normal(size=(WIDTH, WIDTH)))[0]
     mixing = np.float32(np.arange(1, WIDTH + 1)[:, None] ** -0.5 * turn)
-    labels = dice.integers(0, classes, len(ids))
+    labels = rng.integers(0, classes, len(ids))
     labels[::100] = labels[1::100]
-    centres = np.float32(dice.normal(0, 0.2, (classes, WIDTH)))
+    centres = np.float32(rng.normal(0, 0.2, (classes, WIDTH)))
     for start in range(0, len(ids), _AT_ONCE):
         span = slice(start, start + _AT_ONCE)
-        rows = centres[labels[span]] + dice.standard_normal((_AT_ONCE, WIDTH), np.float32)
-        rows[::100] = rows[1::100] + dice.normal(0, 0.3, rows[::100].shape)
-        table.take_in([(ids[span], rows @ mixing)])
+        rows = centres[labels[span]] + rng.standard_normal((_AT_ONCE, WIDTH), np.float32)
+        rows[::100] = rows[1::100] + rng.normal(0, 0.3, rows[::100].shape)
+        table.fill([(ids[span], rows @ mixing)])
     return table.vectors, labels
 
 

@@ -20,7 +20,7 @@ from shardline.pipelines import dag
 from shardline.pipelines.kubeflow import spec
 from shardline.pipelines.request import Request, State, Submission, until_ended
 from shardline.records.runs import RunSummary
-from shardline.registry import endings, journal
+from shardline.registry import journal, outcomes
 from shardline.settings.schema import Kubeflow
 
 TOKEN_VARIABLE = "SHARDLINE_KUBEFLOW_TOKEN"
@@ -152,8 +152,8 @@ def follow(request: Request, job: str) -> RunSummary | None:
         api = client(request.settings.kubeflow)
         ended = until_ended(look)
     if _is_in_reach(request):
-        endings.record_failure(request.root, request.run_id, ended.failure)
-        return endings.require_ending(request.root, request.run_id)
+        outcomes.record_failure(request.root, request.run_id, ended.failure)
+        return outcomes.require_outcome(request.root, request.run_id)
     if ended.ending != "SUCCEEDED":
         raise ShardlineError(f"{ended.failure}\n{link(request.settings.kubeflow, 'runs', job)}")
     return None

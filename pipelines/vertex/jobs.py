@@ -18,7 +18,7 @@ from shardline.pipelines.scheduling import Existing, Scheduler, ScheduleSummary
 from shardline.pipelines.vertex import spec
 from shardline.records import keys
 from shardline.records.runs import RunSummary
-from shardline.registry import endings, journal
+from shardline.registry import journal, outcomes
 from shardline.settings import Vertex
 
 _ENDED = ("SUCCEEDED", "FAILED", "CANCELLED")
@@ -95,8 +95,8 @@ def follow(request: Request, name: str) -> RunSummary:
     with vertex.explaining_errors():
         api = vertex.client(aiplatform_v1.PipelineServiceClient, request.settings.vertex)
         ended = until_ended(look)
-    endings.record_failure(request.root, request.run_id, ended.failure)
-    return endings.require_ending(request.root, request.run_id)
+    outcomes.record_failure(request.root, request.run_id, ended.failure)
+    return outcomes.require_outcome(request.root, request.run_id)
 
 
 def describe_schedule(request: Request, expression: str, timezone: str) -> Any:

@@ -33,19 +33,19 @@ def embedded(vectors, labels, task="single_label", groups=None, root="", key="ke
 @pytest.mark.parametrize("name", ["single_label", "multi_label"])
 @pytest.mark.parametrize("seed", range(3))
 def test_changed_labels_are_ranked_first_and_given_back(name, seed):
-    dice, task = np.random.default_rng(seed), tasks.named(name)
-    truth = np.eye(4, dtype=bool)[dice.choice(4, 600, p=[0.6, 0.2, 0.15, 0.05])]
+    rng, task = np.random.default_rng(seed), tasks.named(name)
+    truth = np.eye(4, dtype=bool)[rng.choice(4, 600, p=[0.6, 0.2, 0.15, 0.05])]
     if name == "multi_label":
-        truth |= dice.random((600, 4)) < 0.2
+        truth |= rng.random((600, 4)) < 0.2
     given = truth.copy()
     if name == "multi_label":
-        given[np.arange(20), dice.integers(4, size=20)] ^= True
+        given[np.arange(20), rng.integers(4, size=20)] ^= True
     else:
         given[:20] = np.roll(truth[:20], 1, axis=1)
     true, written = (
         [task.label_of(np.array(CLASSES)[m].tolist()) for m in t] for t in (truth, given)
     )
-    vectors = truth @ dice.normal(0, 2, (4, 48)) + dice.normal(size=(600, 48))
+    vectors = truth @ rng.normal(0, 2, (4, 48)) + rng.normal(size=(600, 48))
     found = audits.examine(embedded(vectors, written, name), is_frozen=True)
     assert set(found.suspects[:20]) == set(range(20))
     assert [found.suggestions[row] for row in range(20)] == true[:20]
@@ -53,8 +53,8 @@ def test_changed_labels_are_ranked_first_and_given_back(name, seed):
 
 
 def test_no_image_vouches_for_itself_or_its_group():
-    dice = np.random.default_rng(0)
-    vectors, labels = dice.normal(size=(60, 256)).repeat(5, 0), dice.choice(CLASSES, 60).repeat(5)
+    rng = np.random.default_rng(0)
+    vectors, labels = rng.normal(size=(60, 256)).repeat(5, 0), rng.choice(CLASSES, 60).repeat(5)
     leaky, honest = (
         audits.examine(embedded(vectors, labels, groups=groups), is_frozen=True)
         for groups in (None, np.arange(60).repeat(5))
@@ -66,9 +66,9 @@ def test_no_image_vouches_for_itself_or_its_group():
 
 @pytest.mark.parametrize(("signal", "rises"), [(0.1, True), (1.0, False)])
 def test_the_learning_curve_rises_only_while_images_are_scarce(signal, rises):
-    dice = np.random.default_rng(0)
-    numbers = dice.integers(4, size=800)
-    vectors = dice.normal(0, signal, (4, 256))[numbers] + dice.normal(size=(800, 256))
+    rng = np.random.default_rng(0)
+    numbers = rng.integers(4, size=800)
+    vectors = rng.normal(0, signal, (4, 256))[numbers] + rng.normal(size=(800, 256))
     half, whole = audits.examine(
         embedded(vectors, np.array(CLASSES)[numbers]), True
     ).learning_curve[-2:]
@@ -77,9 +77,9 @@ def test_the_learning_curve_rises_only_while_images_are_scarce(signal, rises):
 
 
 def test_an_earlier_curve_stands_only_while_the_images_and_their_score_are_about_the_same():
-    dice = np.random.default_rng(0)
-    numbers = dice.integers(4, size=900)
-    vectors = dice.normal(0, 1, (4, 64))[numbers] + dice.normal(size=(900, 64))
+    rng = np.random.default_rng(0)
+    numbers = rng.integers(4, size=900)
+    vectors = rng.normal(0, 1, (4, 64))[numbers] + rng.normal(size=(900, 64))
     labels = np.array(CLASSES)[numbers]
 
     def curve(count, labels, earlier=()):
@@ -95,11 +95,11 @@ def test_an_earlier_curve_stands_only_while_the_images_and_their_score_are_about
 
 def with_twins(count):
     """The first hundred are near twins of those in the returned rows."""
-    dice = np.random.default_rng(count)
-    vectors = dice.normal(size=(40, 24))[dice.integers(40, size=count)]
-    vectors = vectors + dice.normal(0, 0.7, vectors.shape)
-    twins = dice.choice(np.arange(100, count), 100, replace=False)
-    vectors[:100] = vectors[twins] + dice.normal(0, 0.05, (100, 24))
+    rng = np.random.default_rng(count)
+    vectors = rng.normal(size=(40, 24))[rng.integers(40, size=count)]
+    vectors = vectors + rng.normal(0, 0.7, vectors.shape)
+    twins = rng.choice(np.arange(100, count), 100, replace=False)
+    vectors[:100] = vectors[twins] + rng.normal(0, 0.05, (100, 24))
     return vectors, twins
 
 

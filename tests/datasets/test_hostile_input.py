@@ -108,7 +108,8 @@ def test_placeholders_misencoded_names_and_control_characters_stay_text(tmp_path
     (config := tmp_path / "settings.yaml").write_text("data.label_column: '{{$.inputs}}'")
     done = cli("run", folder / "labels.csv", "--root", root, "--config", config, *flags(settings))
     assert "Promoted" in done.stdout
-    assert r"Control characters are part of these labels: 'a\x1b[31mloud', 'nu\x00l'" in done.stdout
+    assert (done.stdout + done.stderr).count("Control characters are part") == 1
+    assert r"Control characters are part of these labels: 'a\x1b[31mloud', 'nu\x00l'" in done.stderr
     assert not {"\x1b", "\0"} & set(done.stdout + done.stderr)
     assert {path.name for path in tmp_path.iterdir()} == {folder.name, root.name, config.name}
     answers = cli_json("predict", folder / "blue", "--root", root)

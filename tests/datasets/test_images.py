@@ -147,7 +147,7 @@ def test_a_bad_file_is_refused_with_its_reason(data, reason):
     st.integers(1, 255),
 )
 def test_whatever_damage_does_tensorflow_can_decode_what_was_accepted(format, place, change):
-    from shardline.training import crops
+    from shardline.nn import crops
 
     data = bytearray(picture(1, size=(40, 30), format=format))
     data[place % len(data)] ^= change

@@ -175,7 +175,7 @@ def test_damage_is_named_before_training_and_by_verify_and_shard_repairs_it(sour
     os.truncate(cut, 1000)
     os.truncate(
         boundary,
-        shards.read_receipt(str(root), str(boundary.relative_to(root)))["offset"][3].as_py(),
+        shards.read_index(str(root), str(boundary.relative_to(root)))["offset"][3].as_py(),
     )
     data = flipped.read_bytes()
     flipped.write_bytes(data[:500] + bytes([data[500] ^ 1]) + data[501:])
@@ -197,7 +197,7 @@ def test_damage_is_named_before_training_and_by_verify_and_shard_repairs_it(sour
 def test_kill_9_at_random_moments_keeps_the_previous_dataset_and_the_finished_shards(source, root):
     previous = helpers.shard(source, root)["id"]
     helpers.make_source(source, each=400, start=40, size=(300, 300))
-    dice, command = (
+    rng, command = (
         random.Random(0),
         [*helpers.COMMAND, "shard", source, "--root", root, *flags(SMALL)],
     )
@@ -214,7 +214,7 @@ def test_kill_9_at_random_moments_keeps_the_previous_dataset_and_the_finished_sh
         ) as process:
             while process.poll() is None and helpers.matching(root, pattern) <= before:
                 time.sleep(0.002)
-            time.sleep(dice.uniform(0, 0.02))
+            time.sleep(rng.uniform(0, 0.02))
             process.kill()
         assert verify(str(root)).ok
     assert datasets.load(str(root)).id == previous

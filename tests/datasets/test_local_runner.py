@@ -20,9 +20,9 @@ pytestmark = pytest.mark.skipif(machine.cores() < 2, reason="one core runs one p
 
 @pytest.mark.slow
 def test_processes_write_the_dataset_that_beam_does(tmp_path):
-    dice, source = np.random.default_rng(0), tmp_path / "source"
+    rng, source = np.random.default_rng(0), tmp_path / "source"
     for number in range(5_000):
-        pixels = dice.integers(256, size=(4, 4), dtype=np.uint8)
+        pixels = rng.integers(256, size=(4, 4), dtype=np.uint8)
         helpers.put(source / f"{number % 3}/{number}.png", helpers.encode(pixels))
     helpers.put(source / "0/half.png", helpers.picture(0)[:80])
     ours = helpers.shard(source, tmp_path / "a")

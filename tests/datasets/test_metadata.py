@@ -10,7 +10,7 @@ from PIL import Image, PngImagePlugin
 from shardline.base import pages
 from shardline.datasets import dataset as datasets
 from shardline.datasets import shards, worker
-from shardline.imaging import decoding, framing
+from shardline.imaging import decoding, resizing
 from shardline.records.datasets import Preprocessing
 from shardline.settings import Data
 from shardline.steps import maintaining
@@ -73,7 +73,7 @@ def test_a_stored_image_has_no_metadata(kind):
 @pytest.mark.parametrize("kind", JPEGS)
 def test_a_small_jpeg_keeps_its_pixels(kind):
     stored = decoding.prepare(JPEGS[kind], DEFAULT).encoded
-    np.testing.assert_array_equal(framing.decode(stored), framing.decode(JPEGS[kind]))
+    np.testing.assert_array_equal(resizing.decode(stored), resizing.decode(JPEGS[kind]))
 
 
 @pytest.mark.parametrize("side", [32, 128])
@@ -105,9 +105,7 @@ def earlier_root(photos, tmp_path, root):
             record._replace(encoded=(photos / index[record.id].path).read_bytes())
             for record in shards.read(str(first), shard)
         ]
-        contents = (
-            (worker.receipt_row(index[r.id], r, 32), tfrecord.serialize(r)) for r in records
-        )
+        contents = ((worker.index_row(index[r.id], r, 32), tfrecord.serialize(r)) for r in records)
         shards.write(str(root), dataset.preprocessing, contents)
     assert helpers.shard(photos, root, AS_THEY_ARE)["decoded"] == 0
     return root

@@ -51,7 +51,7 @@ def test_the_copies_of_a_picture_share_a_split_a_fold_and_a_group(tmp_path, root
     assert f"{40 * len(qualities)} images have a copy" in " ".join(result["notes"])
     written = datasets.load(str(root)).images("train", "validation", "test")
     assert len(set(written.values("group"))) == 40
-    assert len(set(distinct.lots(written))) == 40
+    assert len(set(distinct.fold_hashes(written))) == 40
 
 
 @pytest.mark.slow

@@ -203,7 +203,7 @@ def test_features_on_two_dask_workers_give_the_same_model_though_one_is_killed(
     helpers.shard(source, root := tmp_path / "there", settings)
 
     def pid_if_embedding():
-        module = sys.modules.get("shardline.serving.feature_job")
+        module = sys.modules.get("shardline.inference.feature_job")
         return getattr(module, "_loaded", None) and os.getpid()
 
     def kill_the_first_that_works(client):

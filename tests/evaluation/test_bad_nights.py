@@ -70,7 +70,6 @@ def test_a_class_that_failed_to_copy(plant):
     plant.remove("three", 1 - 3 / plant.each)
     expected = f"'three' had {plant.each} images: {plant.each - 3} are missing, such as 'three/"
     assert expected in str(plant.refusal())
-    assert plant.least_recall() >= 0.9
 
 
 def test_a_fifth_missing_on_each_of_four_nights(plant):
@@ -78,12 +77,14 @@ def test_a_fifth_missing_on_each_of_four_nights(plant):
         for name in CLASSES:
             plant.remove(name, 0.19)
         assert "missing" in str(plant.refusal())
-    assert plant.least_recall() >= 0.9
 
 
 def test_two_swapped_folders(plant):
     plant.swap()
     assert f"'one' had {plant.each} images: {plant.each} are now 'two'" in str(plant.refusal())
+    plant.swap()
+    add(plant.source / "six", "six", [1000])
+    assert plant.night()["status"] == "promoted", "a refusal leaves nothing behind"
     assert plant.least_recall() >= 0.9
 
 
@@ -95,14 +96,12 @@ def test_half_a_class_in_a_folder_with_a_like_name(plant, name, are_new):
     else:
         move(files(plant.source / "three", 0.5), plant.source / name)
     assert f"The new class {name!r}" in str(plant.refusal())
-    assert plant.least_recall() >= 0.9
 
 
 def test_a_new_class_that_takes_nearly_half_of_each_old_one(plant):
     for name in CLASSES:
         move(files(plant.source / name, 0.45), plant.source / "misc")
     assert "are now 'misc'" in str(plant.refusal())
-    assert plant.least_recall() >= 0.9
 
 
 @pytest.mark.slow

@@ -8,7 +8,7 @@ from shardline.evaluation import guessing
 from shardline.settings import Gate
 from shardline.table.examples import Example
 from shardline.tasks import SINGLE_LABEL
-from shardline.tasks.task import Answer, Answers
+from shardline.tasks.answers import Answer, Answers
 from tests import helpers
 
 

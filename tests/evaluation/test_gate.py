@@ -9,11 +9,11 @@ from PIL import Image
 from shardline import InputError, ShardlineError
 from shardline.datasets import dataset as datasets
 from shardline.evaluation.assessment import ImageSet, answers_on
+from shardline.exports.saved_model import SavedModel
 from shardline.registry import champion, models
 from shardline.settings import Settings
 from shardline.steps import exporting
 from shardline.tasks import single_label_metrics as metrics
-from shardline.training.model_files import SavedModel
 from tests import helpers
 from tests.evaluation.nights import advised_settings
 from tests.helpers import picture, put

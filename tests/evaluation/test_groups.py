@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from shardline import tasks
 from shardline.table.examples import Example
 from shardline.tasks import paired, statistics
-from shardline.tasks.task import Answers
+from shardline.tasks.answers import Answers
 
 
 def answered(task, probabilities, labels, copies, grouped):
@@ -24,11 +24,11 @@ def answered(task, probabilities, labels, copies, grouped):
 
 @pytest.mark.parametrize("name", ["single_label", "multi_label"])
 def test_ten_copies_of_each_image_in_its_group_add_no_certainty(name):
-    task, dice = tasks.named(name), np.random.default_rng(0)
-    truth = dice.integers(2, size=60)
+    task, rng = tasks.named(name), np.random.default_rng(0)
+    truth = rng.integers(2, size=60)
     labels = [task.label_of(["ab"[number]]) for number in truth]
     ours, theirs = (
-        task.probabilities(np.eye(2)[truth] * skill + dice.normal(size=(60, 2)))
+        task.probabilities(np.eye(2)[truth] * skill + rng.normal(size=(60, 2)))
         for skill in (0.6, 1)
     )
 
@@ -51,17 +51,17 @@ def test_the_chance_of_a_fall_is_that_of_trying_every_sign(nets):
 
 
 def test_one_group_that_fails_wholly_is_not_a_significant_fall():
-    rival, numbers = np.ones(100, bool), np.arange(100) // 10
+    champion, numbers = np.ones(100, bool), np.arange(100) // 10
     challenger = numbers > 0
-    assert paired.tally(challenger, rival, np.arange(100)).p_value_of_fall < 0.001
-    assert paired.tally(challenger, rival, numbers).p_value_of_fall == 0.5
+    assert paired.tally(challenger, champion, np.arange(100)).p_value_of_drop < 0.001
+    assert paired.tally(challenger, champion, numbers).p_value_of_drop == 0.5
 
 
 def test_the_interval_covers_the_truth_when_groups_differ():
-    dice, covered = np.random.default_rng(0), []
+    rng, covered = np.random.default_rng(0), []
     for _ in range(400):
-        numbers = np.arange(20).repeat(dice.integers(2, 30, 20))
-        is_right = dice.random(len(numbers)) < dice.beta(3, 1, 20)[numbers]
+        numbers = np.arange(20).repeat(rng.integers(2, 30, 20))
+        is_right = rng.random(len(numbers)) < rng.beta(3, 1, 20)[numbers]
         counts = statistics.effective_count(is_right, numbers), len(numbers)
         intervals = [statistics.proportion_interval(is_right.mean() * n, n) for n in counts]
         covered.append([low <= 0.75 <= high for low, high in intervals])

@@ -10,22 +10,22 @@ from scipy import special
 from sklearn import metrics as sk
 
 from shardline import tasks
+from shardline.nn import losses
 from shardline.table.examples import Example
-from shardline.tasks.task import PADDING, Answers
-from shardline.training import losses
+from shardline.tasks.answers import PADDING, Answers
 
 CLASSES = ["a", "b", "c"]
 TASK = tasks.named("multi_label")
 
 
-def truth_of(dice, count):
-    truth = np.int8(dice.random((count, 3)) < [0.5, 0.3, 0.2])
+def truth_of(rng, count):
+    truth = np.int8(rng.random((count, 3)) < [0.5, 0.3, 0.2])
     truth[0] = 1
     return truth
 
 
-def noisy(dice, truth, signal):
-    return np.float32(special.expit(signal * (2 * truth - 1) + dice.normal(size=truth.shape)))
+def noisy(rng, truth, signal):
+    return np.float32(special.expit(signal * (2 * truth - 1) + rng.normal(size=truth.shape)))
 
 
 def answered(truth, probabilities):
@@ -39,8 +39,8 @@ def answered(truth, probabilities):
 @settings(max_examples=20)
 @given(st.integers(0, 999), st.integers(1, 60), st.integers(1, 4))
 def test_the_metrics_are_scikit_learn_s_also_with_ties(seed, count, digits):
-    dice = np.random.default_rng(seed)
-    probabilities = noisy(dice, truth := truth_of(dice, count), 1).round(digits)
+    rng = np.random.default_rng(seed)
+    probabilities = noisy(rng, truth := truth_of(rng, count), 1).round(digits)
     figures = TASK.metrics(answered(truth, probabilities), CLASSES)
     assert figures.score == pytest.approx(sk.average_precision_score(truth, probabilities))
     assert figures.accuracy == pytest.approx(sk.accuracy_score(truth, probabilities >= 0.5))
@@ -50,8 +50,8 @@ def test_the_metrics_are_scikit_learn_s_also_with_ties(seed, count, digits):
 
 
 def test_the_loss_is_keras_s_and_padding_adds_nothing():
-    dice = np.random.default_rng(0)
-    logits, truth = np.float32(dice.normal(size=(6, 3))), np.int32(truth_of(dice, 6))
+    rng = np.random.default_rng(0)
+    logits, truth = np.float32(rng.normal(size=(6, 3))), np.int32(truth_of(rng, 6))
     expected = (
         3 * keras.losses.binary_crossentropy(truth, logits, True, label_smoothing=0.2).numpy()
     )
@@ -63,8 +63,8 @@ def test_the_loss_is_keras_s_and_padding_adds_nothing():
 
 
 def test_each_threshold_has_the_best_f1_on_the_held_out_images():
-    dice = np.random.default_rng(0)
-    probabilities = noisy(dice, truth := truth_of(dice, 400), 1)
+    rng = np.random.default_rng(0)
+    probabilities = noisy(rng, truth := truth_of(rng, 400), 1)
     thresholds = TASK.fitted_thresholds(special.logit(probabilities), truth)
     for column, wanted, threshold in zip(probabilities.T, truth.T, thresholds, strict=True):
         precision, recall, _ = sk.precision_recall_curve(wanted, column)
@@ -76,11 +76,11 @@ def test_each_threshold_has_the_best_f1_on_the_held_out_images():
 def test_the_tests_rarely_see_a_difference_that_is_not_there_and_do_see_one_that_is():
     def alarms(our_signal):
         falls = lucky = 0
-        for dice in map(np.random.default_rng, range(60)):
-            truth = truth_of(dice, 80)
-            ours, theirs = (answered(truth, noisy(dice, truth, s)) for s in (our_signal, 0.8))
+        for rng in map(np.random.default_rng, range(60)):
+            truth = truth_of(rng, 80)
+            ours, theirs = (answered(truth, noisy(rng, truth, s)) for s in (our_signal, 0.8))
             overall = TASK.paired(ours, theirs).overall
-            falls += overall.p_value_of_fall < 0.05
+            falls += overall.p_value_of_drop < 0.05
             lucky += TASK.guessing(ours).chance_of(overall.challenger) < 0.05
         return falls, lucky
 

@@ -10,6 +10,7 @@ from shardline.evaluation import next_steps
 from shardline.records.evaluations import AuditSummary, ClassScore, CurvePoint, Metrics
 from shardline.records.models import Epoch
 from shardline.records.thresholds import Review
+from shardline.settings import catalog
 from shardline.tasks import statistics
 from shardline.tasks.statistics import proportion_interval
 
@@ -29,6 +30,7 @@ def advised(
     card = Fields(
         training=Fields(mode=mode, best_epoch=1),
         recipe=Fields(model="dinov2_small", epochs=5),
+        backbones=[catalog.BUILT_IN["dinov2_small"]],
         review=statistics.review_aimed_at(review, 0.95),
         history={"model": [epoch]},
     )

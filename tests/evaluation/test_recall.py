@@ -20,14 +20,14 @@ from tests.helpers import put
     ("target", "groups", "each"), [(0.99, 300, 1), (0.99, 1500, 1), (0.9, 80, 1), (0.9, 60, 6)]
 )
 def test_a_promised_recall_is_met_nine_times_in_ten(target, groups, each):
-    dice, reached = np.random.default_rng(0), []
+    rng, reached = np.random.default_rng(0), []
     for _ in range(400):
-        logits = dice.normal(0, 0.96, (groups, 1)) + dice.normal(0, 0.28, (groups, each))
-        watch = recall.fitted(
+        logits = rng.normal(0, 0.96, (groups, 1)) + rng.normal(0, 0.28, (groups, each))
+        recall_target = recall.fitted(
             ["a"], target, special.expit(logits).ravel(), np.arange(groups).repeat(each)
         )
-        assert watch.held_out >= watch.held_out_needed
-        reached.append(special.ndtr(-special.logit(watch.least_probability)))
+        assert recall_target.held_out >= recall_target.held_out_needed
+        reached.append(special.ndtr(-special.logit(recall_target.least_probability)))
     assert np.mean(np.array(reached) >= target) >= 0.9
     assert np.median(reached) < 1 - (1 - target) / 6, "and it is not needlessly careful"
 
@@ -36,10 +36,10 @@ def test_a_promised_recall_is_met_nine_times_in_ten(target, groups, each):
 def plant(tmp_path_factory, tiny_weights):
     """Good and cracked parts overlap, so a plain answer misses many cracks."""
     folder = tmp_path_factory.mktemp("plant")
-    dice = np.random.default_rng(0)
+    rng = np.random.default_rng(0)
     for name, red in (("good", 100), ("crack", 130), ("dent", 250)):
         for number in range(150):
-            colour = (int(dice.normal(red, 14)), 100, 100)
+            colour = (int(rng.normal(red, 14)), 100, 100)
             put(folder / f"source/{name}/{number}.png", helpers.picture((name, number), colour))
     settings = tiny_weights | {"review.precision": 0}
     helpers.run(folder / "source", folder / "root", settings)
@@ -52,11 +52,14 @@ def plant(tmp_path_factory, tiny_weights):
 def test_it_takes_no_new_training_and_the_summary_gives_its_price(plant):
     *_, ended = plant
     assert (ended["status"], ended["training"]["reused"]) == ("promoted", True)
-    (watch,) = ended["evaluation"]["review"]["watches"]
+    (recall_target,) = ended["evaluation"]["review"]["watches"]
     plain = ended["evaluation"]["per_class"]["crack"]["recall"]
-    assert watch["found"] / watch["images"] >= max(0.93, plain + 0.03)
+    assert recall_target["found"] / recall_target["images"] >= max(0.93, plain + 0.03)
     line = weaknesses.lines(Metrics.model_validate(ended["evaluation"]))["Recall"]
-    assert f"{watch['false_alarms']} false alarms among {watch['others']} other" in line
+    assert (
+        f"{recall_target['false_alarms']} false alarms among {recall_target['others']} other"
+        in line
+    )
     assert "not promised" not in line
 
 
@@ -75,17 +78,22 @@ def test_one_figure_covers_all_but_the_normal_class_and_too_few_are_said_to_be(p
     folder, settings, _ = plant
     asked = settings | {"review.recall": 0.999, "review.normal": "good"}
     ended = helpers.run(folder / "source", folder / "root", asked)
-    assert models.load(str(folder / "root")).card.review.watches[0].classes == ["crack", "dent"]
+    assert models.load(str(folder / "root")).card.review.recall_targets[0].classes == [
+        "crack",
+        "dent",
+    ]
     line = weaknesses.lines(Metrics.model_validate(ended["evaluation"]))["Recall"]
     assert "is not promised: that takes 2,995 held-out examples" in line
 
 
 def test_the_gate_keeps_out_a_model_that_clearly_misses_it(plant):
     metrics = Metrics.model_validate(plant[2]["evaluation"])
-    (watch,) = models.load(str(plant[0] / "root")).card.review.watches
+    (recall_target,) = models.load(str(plant[0] / "root")).card.review.recall_targets
     for missed, passes in ((0, True), (10, False)):
-        score = recall.score(watch, np.arange(60) >= missed, np.ones(60, bool), np.arange(60))
-        scored = metrics.replace(review=metrics.review.replace(watches=[score]))
+        score = recall.score(
+            recall_target, np.arange(60) >= missed, np.ones(60, bool), np.arange(60)
+        )
+        scored = metrics.replace(review=metrics.review.replace(recall_targets=[score]))
         assert gate.decide(scored, [], Gate()).promote == passes
 
 

@@ -18,8 +18,8 @@ from shardline.steps import component_api
 from shardline.table.examples import Example
 from shardline.tasks import SINGLE_LABEL as TASK
 from shardline.tasks import statistics
+from shardline.tasks.answers import Answers
 from shardline.tasks.paired import Paired, Tally
-from shardline.tasks.task import Answers
 from tests.fakes import vertex_rules
 
 

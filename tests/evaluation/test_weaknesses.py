@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from shardline.evaluation import weaknesses
 from shardline.table.examples import Example
 from shardline.tasks import SINGLE_LABEL, statistics
-from shardline.tasks.task import Answers
+from shardline.tasks.answers import Answers
 
 
 def metrics_of(counts):

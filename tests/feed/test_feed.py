@@ -11,8 +11,9 @@ from hypothesis import strategies as st
 
 import shardline
 from shardline.datasets import dataset as datasets
-from shardline.training import crops, streams
+from shardline.nn import crops
 from shardline.training import feed as feeds
+from shardline.training import streams
 from shardline.training.streams import FileRange
 from tests import helpers
 

@@ -2,14 +2,16 @@
 
 import csv
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+import typer
 from PIL import Image
 
-from shardline.serving import eight_bits
+from shardline.inference import eight_bits
 from tests import helpers
 from tests.fakes import vertex_rules
 from tests.helpers import IMPORTS, SMALL, cli, cli_json, flags, imported
@@ -18,16 +20,13 @@ from tests.helpers import IMPORTS, SMALL, cli, cli_json, flags, imported
 @pytest.mark.slow
 def test_the_demo_promotes_a_good_model_and_then_has_nothing_to_do(tmp_path):
     done = cli("demo", cwd=tmp_path)
-    # These depend on the model, and so on the processor.
-    advice = done.stdout.count("\nTry ") + done.stdout.count("\nConfused ")
-    assert advice <= 4
-    assert len(done.stdout.splitlines()) - advice < 15
+    assert len(done.stdout.splitlines()) < 10
     assert len(done.stderr.splitlines()) < 20  # A slow machine reports its progress more often.
     lines = dict(line.split(maxsplit=1) for line in done.stdout.splitlines() if line[:1].isalpha())
-    assert float(lines["Accuracy"].partition("%")[0]) >= 95
-    assert "guessing scores 1" in lines["Accuracy"]
-    assert " right of " in lines["Weakest"]
-    assert (tmp_path / lines["Model"] / "model.json").is_file()
+    assert " ".join(lines).replace(" Try", "") == "Read Score Promoted Report Next"
+    assert lines["Read"].startswith("1,797 images in 10 classes")
+    assert float(lines["Score"].partition("%")[0]) >= 95
+    assert "test images are labelled correctly; the weakest class is" in done.stdout
     assert "Confusion matrix" in (tmp_path / lines["Report"]).read_text()
     assert "7 " in cli(*lines["Next"].split()[1:], cwd=tmp_path).stdout.splitlines()[1]
 
@@ -114,7 +113,7 @@ def test_with_no_way_to_the_hub_the_message_says_how_to_supply_the_weights(tmp_p
     offline = {"env": {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path / "empty")}, "cwd": tmp_path}
     advice = "`hf download facebook/dinov2-small --local-dir DIR`"
     assert advice in cli(*command, status=1, **offline).stderr
-    done = cli(*command, "--set", f"model.weights={tiny_dinov2['model.weights']}", **offline)
+    done = cli(*command, "--set", f"model.weights={tiny_dinov2['model.weights']}", "-v", **offline)
     assert "dinov2_small (frozen backbone), head solved" in done.stdout
 
 
@@ -185,3 +184,13 @@ def test_the_flowers_with_the_default_model(real_data, root, tmp_path):
     assert later["evaluation"]["accuracy"] >= 0.89
     assert list((root / "backbones").iterdir()) == [backbone]
     assert cli_json("verify", "--root", root)["ok"]
+
+
+def test_the_help_groups_every_command_and_starts_with_the_everyday_ones():
+    from shardline.cli import commands
+
+    first, *others = cli("--help").stdout.partition("Everyday commands:")[2].split("\n\n")
+    listed = [re.findall(r"^  (\w+)", group, re.MULTILINE) for group in (first, *others)]
+    assert listed[0] == ["demo", "run", "predict", "serve", "review", "status"]
+    every = typer.main.get_command(commands.app).commands
+    assert sorted(name for group in listed for name in group) == sorted(every)

@@ -13,7 +13,7 @@ from kfp import compiler, dsl, kubernetes
 from shardline import InputError, ShardlineError, components, storage
 from shardline.pipelines.kubeflow import runs, schedules
 from shardline.pipelines.request import Request
-from shardline.registry import endings, journal
+from shardline.registry import journal, outcomes
 from shardline.settings import parsing
 from tests import helpers
 from tests.fakes import minio as fake_minio
@@ -67,7 +67,7 @@ def test_a_recurring_run_trains_on_the_first_night_and_ends_early_on_the_next(
     assert "120 images" in cluster.stored(cluster.artifacts["shard"]["report"]).read_text()
     assert (cluster.stored(cluster.artifacts["train"]["model"]) / "model.json").is_file()
     assert night() == ["scan"]
-    history = [endings.summary(run) for run in journal.every(str(tmp_path / "claim/root"))]
+    history = [outcomes.summary(run) for run in journal.every(str(tmp_path / "claim/root"))]
     assert [(run.status, run.id[:10]) for run in history] == [
         ("promoted", "shardline-"),
         ("unchanged", "shardline-"),

@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from shardline.pipelines.step_process import StepProcess
-from shardline.registry import endings, journal
+from shardline.registry import journal, outcomes
 from tests import helpers
 
 
@@ -61,7 +61,7 @@ def test_a_library_that_cannot_be_imported_is_named(source, root, tmp_path):
     env = {"PYTHONPATH": str(tmp_path / "broken")}
     failed = helpers.cli("run", source, "--root", root, env=env, status=1)
     (run,) = journal.every(str(root))
-    for message in (failed.stderr, endings.summary(run).reason):
+    for message in (failed.stderr, outcomes.summary(run).reason):
         assert "The shard step could not start" in message
         assert "libGL.so.1: cannot open" in message
         assert "memory" not in message

@@ -14,7 +14,7 @@ from kfp import dsl, local
 from shardline import InputError, ShardlineError, components
 from shardline.pipelines.request import Request
 from shardline.pipelines.vertex import jobs
-from shardline.registry import endings, journal
+from shardline.registry import journal, outcomes
 from shardline.settings import parsing
 from shardline.steps import component_api, scanning, sharding
 from tests import helpers
@@ -117,7 +117,7 @@ def test_bad_input_ends_the_tpu_s_job_well_and_fails_the_next_step(source, root)
     component_api.train(str(root), dataset, model, {}, run.id, fail_later)
     with pytest.raises(InputError, match=r"The train step failed: .*outputs of shape"):
         component_api.evaluate(str(root), dataset, model, *[None] * 4, {}, run.id)
-    assert endings.summary(helpers.rejoin(root, run.id)).error.step == "train"
+    assert outcomes.summary(helpers.rejoin(root, run.id)).error.step == "train"
 
 
 def test_a_model_is_found_though_the_platform_kept_neither_its_uri_nor_its_metadata(source, root):
@@ -241,7 +241,7 @@ def test_following_shows_each_step_and_a_failed_step_s_error_is_reported_and_rec
         "scan: running", "scan: succeeded", "train: pending", "train: failed",
     ]  # fmt: skip
     assert "The train step failed: TPU quota exceeded" in done.stderr
-    assert [endings.summary(run).status for run in journal.every(ROOT)] == ["failed"]
+    assert [outcomes.summary(run).status for run in journal.every(ROOT)] == ["failed"]
 
 
 def test_following_takes_the_result_from_the_root_and_not_from_the_job_s_word(vertex, source, root):
@@ -270,7 +270,7 @@ def test_the_exit_handler_records_a_step_that_died_without_a_word(root, tmp_path
         local.SubprocessRunner(use_venv=False), str(tmp_path / "outputs"), raise_on_error=False
     )
     night(root=str(root))
-    (ended,) = map(endings.summary, journal.every(str(root)))
+    (ended,) = map(outcomes.summary, journal.every(str(root)))
     assert ended.id == journal.id_for("Nightly Job 1234")
     assert ended.status == "failed"
     assert "FAILED" in ended.reason

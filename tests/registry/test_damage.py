@@ -14,7 +14,7 @@ import pytest
 from shardline import ShardlineError
 from shardline.records import store
 from shardline.records.runs import RunRequest
-from shardline.registry import champion, endings, journal
+from shardline.registry import champion, journal, outcomes
 from shardline.settings import Retention
 from shardline.steps import promoting
 from shardline.steps.maintaining import prune, repair, verify
@@ -23,14 +23,14 @@ from tests.helpers import QUICK, SMALL, cli, cli_json, contents, flags, put
 from tests.release.conftest import FIXTURES
 
 
-def cut(file, dice=None):
+def cut(file, rng=None):
     data = file.read_bytes()
-    file.write_bytes(data[: dice.randrange(1, len(data)) if dice else len(data) // 2])
+    file.write_bytes(data[: rng.randrange(1, len(data)) if rng else len(data) // 2])
 
 
-def flip(file, dice):
+def flip(file, rng):
     data = bytearray(file.read_bytes())
-    data[dice.randrange(len(data))] ^= 1 << dice.randrange(8)
+    data[rng.randrange(len(data))] ^= 1 << rng.randrange(8)
     file.write_bytes(data)
 
 
@@ -77,10 +77,10 @@ def varied(tmp_path_factory):
     return root, archive, ours
 
 
-def harm_one(varied, root, name, harm, dice):
+def harm_one(varied, root, name, harm, rng):
     """Returns the user's files."""
     shutil.copytree(varied[0], root)
-    HARMS[harm](root / name, dice)
+    HARMS[harm](root / name, rng)
     if not ONLY_A_CACHE_OR_A_LOG.match(name) and not is_a_cache_s_absence(name, harm):
         assert not verify(str(root)).ok, (name, harm)
     before = contents(root)
@@ -101,24 +101,20 @@ def kinds(names):
 @pytest.mark.slow
 @pytest.mark.parametrize("harm", HARMS)
 def test_verify_notices_and_repairs_any_harm_to_each_kind_of_file(varied, tmp_path, harm):
-    dice = random.Random(harm)
+    rng = random.Random(harm)
     for number, names in enumerate(kinds(varied[2])):
-        name = dice.choice(
-            [name for name in names if (varied[0] / name).stat().st_size > 1] or [""]
-        )
-        mine = name and harm_one(varied, tmp_path / str(number), name, harm, dice)
+        name = rng.choice([name for name in names if (varied[0] / name).stat().st_size > 1] or [""])
+        mine = name and harm_one(varied, tmp_path / str(number), name, harm, rng)
         assert not name or mine.items() <= contents(tmp_path / str(number)).items()
 
 
 @pytest.mark.parametrize("seed", range(16))
 def test_after_any_one_file_is_harmed_and_repaired_a_run_works(varied, root, seed):
-    dice = random.Random(seed)
+    rng = random.Random(seed)
     names = [name for name in varied[2] if not ONLY_A_CACHE_OR_A_LOG.match(name)]
-    mine = harm_one(
-        varied, root, dice.choice(dice.choice(kinds(names))), dice.choice([*HARMS]), dice
-    )
+    mine = harm_one(varied, root, rng.choice(rng.choice(kinds(names))), rng.choice([*HARMS]), rng)
     ended = helpers.run(varied[1], root, QUICK | {"retention.auto": True, "retention.days": 0})
-    assert ended["status"] in endings.FINISHED
+    assert ended["status"] in outcomes.FINISHED
     assert ended["warnings"] == []
     assert champion.model(str(root), champion.current(str(root)).model)
     assert verify(str(root)).ok
@@ -211,7 +207,7 @@ def test_settings_that_are_not_today_s_stop_neither_status_nor_prune(used):
     request = store.read(str(used.root), file, RunRequest)
     request.given["train"]["momentum"] = request.settings["train"]["momentum"] = 0.9
     store.write(str(used.root), file, request)
-    assert [endings.summary(run).status for run in journal.every(str(used.root))] == [
+    assert [outcomes.summary(run).status for run in journal.every(str(used.root))] == [
         "promoted"
     ] * 2
     assert prune(str(used.root), Retention(days=0, predecessors=0)).bytes > 0

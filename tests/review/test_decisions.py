@@ -8,7 +8,7 @@ import pytest
 
 import shardline
 from shardline.records import logs
-from shardline.review.desk import Desk
+from shardline.review.session import ReviewSession
 from shardline.steps import auditing, maintaining, reviewing
 from tests import helpers
 from tests.helpers import COLOURS, picture, put
@@ -68,7 +68,7 @@ def test_many_relabels_by_a_person_are_not_suspicious_and_neither_is_undoing_the
     )
     assert apply(root, tmp_path, f"path,label\n{rows}").new_classes == ["olive"]
     assert "olive" in helpers.shard(source, root)["classes"]
-    Desk(str(root)).undo("ann", 1)
+    ReviewSession(str(root)).undo("ann", 1)
     assert helpers.shard(source, root)["classes"] == list(COLOURS)
 
 
@@ -126,25 +126,25 @@ def test_a_table_with_a_bad_row_changes_nothing(root, tmp_path, row, message):
 
 def test_two_desks_at_once_lose_nothing_and_a_damaged_entry_is_restored(root, tmp_path):
     new = helpers.make_source(tmp_path / "new", 8)
-    desks = [Desk(str(root), [str(new)]) for _ in range(2)]
-    for desk in desks:
-        desk.fill()
+    sessions = [ReviewSession(str(root), [str(new)]) for _ in range(2)]
+    for session in sessions:
+        session.fill()
 
-    def decide(desk, items):
+    def decide(session, items):
         for item in items:
-            desk.decide("somebody", [(item, item.suggested)])
+            session.decide("somebody", [(item, item.suggested)])
 
-    items = desks[0].waiting("unlabelled")
-    threads = [threading.Thread(target=decide, args=(desks[n], items[n::2])) for n in range(2)]
+    items = sessions[0].waiting("unlabelled")
+    threads = [threading.Thread(target=decide, args=(sessions[n], items[n::2])) for n in range(2)]
     for step in ("start", "join"):
         for thread in threads:
             getattr(thread, step)()
-    assert [desk.waiting("unlabelled") for desk in desks] == [[], []]
+    assert [session.waiting("unlabelled") for session in sessions] == [[], []]
 
     put(root / "log/decisions/00000003.json", b"{")
     assert not maintaining.verify(str(root)).ok
     assert maintaining.repair(str(root)).ok
-    assert len(Desk(str(root)).log.standing) == 24
+    assert len(ReviewSession(str(root)).log.standing) == 24
 
 
 def test_several_labels_go_out_and_in_and_keep_the_user_s_columns(source, tmp_path, tiny_weights):

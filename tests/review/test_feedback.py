@@ -9,7 +9,7 @@ from shardline.datasets.decision_log import Decisions
 from shardline.records import logs
 from shardline.records.logs import DecisionEntry
 from shardline.records.reviews import ImageDecision
-from shardline.review.desk import Desk
+from shardline.review.session import ReviewSession
 from shardline.steps import auditing, maintaining, reviewing
 from shardline.table.examples import content_id
 from tests import helpers
@@ -94,8 +94,8 @@ def test_a_wrong_label_from_a_client_is_a_suspect_like_any_other(source, root, t
     helpers.run(source, root, tiny_weights)
     suspects = auditing.audit(helpers.start(root, "audit"), None, None).suspects
     assert any(content_id(data)[:8] in suspect.path for suspect in suspects)
-    (desk := Desk(str(root))).fill()
-    assert content_id(data) in [item.id for item in desk.waiting("suspects")]
+    (session := ReviewSession(str(root))).fill()
+    assert content_id(data) in [item.id for item in session.waiting("suspects")]
 
 
 def test_a_client_that_sends_only_corrections_does_not_measure_production(root):
@@ -103,8 +103,8 @@ def test_a_client_that_sends_only_corrections_does_not_measure_production(root):
         tell(client, data := next(reds(True)), "blue")
         until(lambda: (root / f"review/captured/{content_id(data)}.json").exists())
     assert "production" not in helpers.cli_json("status", "--root", root)
-    (desk := Desk(str(root))).take_in_captured()
-    assert [item.id for item in desk.waiting("sample")] == [content_id(data)]
+    (session := ReviewSession(str(root))).take_in_captured()
+    assert [item.id for item in session.waiting("sample")] == [content_id(data)]
 
 
 def test_only_an_id_that_was_given_counts_also_after_a_restart(root):

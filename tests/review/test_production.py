@@ -77,6 +77,18 @@ def test_labels_that_are_off_by_one_wait_for_a_person_who_can_withdraw_them(sour
     assert accuracy(root) > 0.95
 
 
+def test_wrong_labels_that_are_too_few_to_be_learnt_wait_for_a_person(root, run):
+    wrong = served(range(5), COLOURS)
+    send(root, served(range(5, 40), COLOURS), lambda *_: None)
+    send(root, wrong, lambda true, _: FOLLOWING[true])
+    ended = run()
+    assert ended["evaluation"]["production"][0]["overall"]["overturned"] == 0
+    assert "contradict the new feedback on 15 of 120 images" in ended["reason"]
+    assert "<b>Feedback: green</b>" in Path(ended["evaluation"]["report"]).read_text()
+    follow(ended["reason"], "promote")
+    assert run({"train.seed": 1})["status"] == "promoted", "a person has accepted them"
+
+
 def test_a_root_without_the_recent_sample_is_judged_on_the_feedback_itself(root, run):
     send(root, served(range(40)), lambda true, _: FOLLOWING[true])
     for folder in ("recent", "captured"):

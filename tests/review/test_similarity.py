@@ -1,17 +1,19 @@
 import numpy as np
 
-from shardline.records.models import Description, FeatureLayout
+from shardline.records.features import FeatureLayout
+from shardline.records.models import Description
 from shardline.review.similarity import Similarity
 from tests import helpers
 from tests.helpers import COLOURS, picture, put
 
 
 def test_one_shared_rare_patch_outweighs_a_like_whole():
-    dice, layout = np.random.default_rng(0), FeatureLayout(blocks=2, channels=32, patches=8)
-    features = dice.normal(size=(270, layout.width)).astype(np.float32)
-    patches = features[:, layout.pooled :].reshape(270, 8, -1)
-    patches[:] = dice.normal(size=(6, 32))[dice.integers(0, 6, (270, 8))] + 0.2 * patches
-    patches[:5, :3] += 3 * dice.normal(size=32).astype(np.float32)
+    rng = np.random.default_rng(0)
+    layout = FeatureLayout(shapes={"pooled": (64,), "earlier_blocks": (64,), "patches": (8, 32)})
+    features = rng.normal(size=(270, layout.width)).astype(np.float32)
+    patches = layout.split(features)["patches"]
+    patches[:] = rng.normal(size=(6, 32))[rng.integers(0, 6, (270, 8))] + 0.2 * patches
+    patches[:5, :3] += 3 * rng.normal(size=32).astype(np.float32)
     measure = Similarity(features[:1], features[70:], Description.model_construct(layout=layout))
     assert set(np.argsort(-measure.scores(features[1:70]))[:4]) == {0, 1, 2, 3}
 

@@ -8,7 +8,7 @@ import pytest
 
 import shardline
 from shardline.datasets.decision_log import Decisions
-from shardline.review.desk import Desk
+from shardline.review.session import ReviewSession
 from shardline.serving import capture
 from shardline.steps import maintaining, reviewing
 from shardline.table.examples import content_id
@@ -51,9 +51,9 @@ def test_captures_outlast_their_eviction_while_their_table_is_filled_in(root, tm
 
 def test_a_stale_export_overwrites_no_other_reviewer_but_its_author_can_mend_it(root, tmp_path):
     table = exported(root, tmp_path, "suspects", "green")
-    (desk := Desk(str(root))).fill()
-    theirs, ours = desk.waiting("suspects")
-    desk.decide("bob", [(theirs, ["red"])])
+    (session := ReviewSession(str(root))).fill()
+    theirs, ours = session.waiting("suspects")
+    session.decide("bob", [(theirs, ["red"])])
     assert "'bob' decided otherwise after the export" in apply(root, tmp_path, table).notes[0]
     apply(root, tmp_path, table.replace(",green,", ",blue,"))
     labels = {id: decision.labels for id, decision in Decisions(str(root)).standing.items()}

@@ -5,19 +5,21 @@ import numpy as np
 import pytest
 
 from shardline import Classifier
-from shardline.heads.head import Head
+from shardline.exports import converting, keras_model
+from shardline.heads.ensemble import Ensemble
+from shardline.inference import eight_bits
+from shardline.inference.extractor import Extractor
+from shardline.inference.runtimes import LiteModel
 from shardline.recipes import hardware
 from shardline.records.datasets import Preprocessing
-from shardline.records.models import Description, Framing
+from shardline.records.features import POOLED_ONLY
+from shardline.records.models import Description, ResizeMode
 from shardline.registry import models
-from shardline.serving import eight_bits, runtimes
-from shardline.serving.extractor import Extractor
-from shardline.serving.runtimes import LiteModel
+from shardline.serving import loading
 from shardline.settings import Data
-from shardline.training import converting, model_files
 from tests import helpers
 
-VIEW = Framing(view="whole", side=8)
+VIEW = ResizeMode(view="whole", side=8)
 
 
 @pytest.fixture(scope="module")
@@ -28,21 +30,23 @@ def extractor():
     hidden = keras.layers.Conv2D(64, 3, activation="relu")(hidden)
     hidden = keras.layers.Conv2D(128, 3, groups=2, padding="same")(hidden)
     features = keras.layers.Dense(64)(keras.layers.Flatten()(hidden))
-    return Extractor(converting.backbone_to_litert(keras.Model(pixels, features)), VIEW, None)
+    return Extractor(
+        converting.backbone_to_litert(keras.Model(pixels, features)), VIEW, POOLED_ONLY
+    )
 
 
-def noise(count, spread=60):
-    dice = np.random.default_rng(0)
-    shared = dice.uniform(60, 190, (8, 8, 3))
-    images = shared + dice.normal(0, spread, (count, 8, 8, 3))
+def noise(count, std=60):
+    rng = np.random.default_rng(0)
+    shared = rng.uniform(60, 190, (8, 8, 3))
+    images = shared + rng.normal(0, std, (count, 8, 8, 3))
     return [helpers.encode(np.uint8(image.clip(0, 255))) for image in images]
 
 
-@pytest.mark.parametrize(("spread", "is_close"), [(60, True), (1, False)])
-def test_eight_bits_are_too_coarse_for_images_that_hardly_differ(extractor, spread, is_close):
+@pytest.mark.parametrize(("std", "is_close"), [(60, True), (1, False)])
+def test_eight_bits_are_too_coarse_for_images_that_hardly_differ(extractor, std, is_close):
     rounded = extractor.in_eight_bits()
     assert len(rounded.content) < len(extractor.content) / 2
-    both = (np.stack(list(map(one, noise(24, spread)))) for one in (rounded, extractor))
+    both = (np.stack(list(map(one, noise(24, std)))) for one in (rounded, extractor))
     assert eight_bits.are_close(*both) is is_close
 
 
@@ -60,14 +64,14 @@ def test_close_calls_are_made_in_float_so_labels_and_reviews_are_float_s(extract
     images = noise(1500)
     rows = np.stack(list(map(extractor, images)))
     kernel = np.float32(np.random.default_rng(0).normal(0, 0.5, (64, 3)) / rows.std(0)[:, None])
-    head = Head(kernel, -rows.mean(0) @ kernel, (), None)
+    head = Ensemble(kernel, -rows.mean(0) @ kernel)
     described = Description(
         model="m",
         task=task,
         classes=["a", "b", "c"],
         thresholds=None,
         preprocessing=Preprocessing.from_settings(Data()),
-        framing=VIEW,
+        resize_mode=VIEW,
         least_confidence=0.8,
         most_distance=None,
     )
@@ -89,9 +93,11 @@ def test_close_calls_are_made_in_float_so_labels_and_reviews_are_float_s(extract
 def test_the_backbone_for_a_gpu_answers_as_litert_does(source, root, tiny_dinov2, monkeypatch):
     """On the CPU, since nothing here has a GPU."""
     model = models.load(str(root), helpers.train(root, tiny_dinov2)["model"])
-    stored, usual = (source / "red/2.png").read_bytes(), runtimes.for_model(model)
-    network = model_files.under_tensorflow(model)
-    extractor = Extractor(usual.extractor.content, model.card.framing, model.card.layout, network)
+    stored, usual = (source / "red/2.png").read_bytes(), loading.for_model(model)
+    network = keras_model.under_tensorflow(model)
+    extractor = Extractor(
+        usual.extractor.content, model.card.resize_mode, model.card.layout, network
+    )
     ours, theirs = (
         runtime.with_evidence(stored)
         for runtime in (LiteModel(model.description, extractor, usual.files), usual)

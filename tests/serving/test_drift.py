@@ -17,13 +17,13 @@ EXAMPLE = Path(__file__).parents[2] / "examples/nightly_check.py"
 
 
 def alarms(seed, foreign=0, shift=0.0, shares=None):
-    dice = np.random.default_rng(seed)
-    old, new = (np.float32(dice.normal(size=(count, 16))) for count in (120, 50))
+    rng = np.random.default_rng(seed)
+    old, new = (np.float32(rng.normal(size=(count, 16))) for count in (120, 50))
     new[:foreign] *= 4
     new += shift
 
     def sample(vectors, shares):
-        marks = np.eye(3, dtype=bool)[dice.choice(3, len(vectors), p=shares)]
+        marks = np.eye(3, dtype=bool)[rng.choice(3, len(vectors), p=shares)]
         return drift.Sample(vectors, np.linalg.norm(vectors, axis=1), marks)
 
     tests = drift.compare_samples(

@@ -64,11 +64,17 @@ for path in sys.argv[2:]:
 """
 
 
-@pytest.mark.parametrize("bits", [8, 32])
-def test_mediapipe_s_image_classifier_gives_our_labels(promoted, photos, tmp_path, bits):
+def mediapipe_python():
+    """Returns the Python that has MediaPipe, or skips the test."""
     python = Path(__file__).parents[2] / "build/mediapipe/bin/python"
     if not python.exists():
         pytest.skip("MediaPipe is not installed; run `make mediapipe`")
+    return python
+
+
+@pytest.mark.parametrize("bits", [8, 32])
+def test_mediapipe_s_image_classifier_gives_our_labels(promoted, photos, tmp_path, bits):
+    python = mediapipe_python()
     path = exporting.export(str(promoted), str(tmp_path / "a.tflite"), "litert", bits=bits).path
     printed = subprocess.check_output([python, "-c", IN_MEDIAPIPE, path, *photos])
     theirs, ours = (

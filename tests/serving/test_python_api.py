@@ -16,9 +16,9 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import shardline
-from shardline.imaging import framing
-from shardline.records.models import Framing
-from shardline.training import crops
+from shardline.imaging import resizing
+from shardline.nn import crops
+from shardline.records.models import ResizeMode
 from tests import helpers
 from tests.helpers import COLOURS, picture
 
@@ -151,9 +151,9 @@ def test_a_dataset_by_number_holds_what_the_shards_hold(promoted):
 def test_the_model_s_input_is_the_same_without_tensorflow(shape, view, format, bands):
     pixels = np.random.default_rng(shape).integers(0, 256, (*shape, bands), np.uint8)
     stored = helpers.encode(pixels if bands == 3 else pixels[..., 0], format)
-    frame = Framing(view=view, side=28, is_sharp=view == "whole" and bands == 3)
+    frame = ResizeMode(view=view, side=28, is_sharp=view == "whole" and bands == 3)
     apart = (
-        framing.model_input(stored, frame).astype(int)
+        resizing.model_input(stored, frame).astype(int)
         - crops.framed(crops.decode(stored), frame).numpy()
     )
     assert np.abs(apart).max() <= 1  # An exact half may be rounded either way.

@@ -17,7 +17,7 @@ from shardline.registry import models
 from shardline.steps import explaining, exporting
 from tests import helpers
 from tests.serving.server import instance, serving
-from tests.serving.test_export import ALONE, EXAMPLE, IN_MEDIAPIPE
+from tests.serving.test_export import ALONE, EXAMPLE, IN_MEDIAPIPE, mediapipe_python
 
 pytestmark = pytest.mark.slow
 
@@ -31,11 +31,11 @@ def spotted(seed, *labels, size=(WIDTH, HEIGHT), cells=8):
 
     A spot fills a cell of a grid, since a random backbone knows no part of a patch from another.
     """
-    dice, cell = np.random.default_rng(seed), np.array(size) // cells
-    blotches = np.uint8(dice.integers(185, 215, 3) + dice.integers(-15, 15, (3, 3, 3)))
+    rng, cell = np.random.default_rng(seed), np.array(size) // cells
+    blotches = np.uint8(rng.integers(185, 215, 3) + rng.integers(-15, 15, (3, 3, 3)))
     pixels, place = np.array(Image.fromarray(blotches).resize(size)), None
     for label in labels:
-        x, y = corner = dice.integers(cells, size=2) * cell
+        x, y = corner = rng.integers(cells, size=2) * cell
         pixels[y : y + cell[1], x : x + cell[0]], place = SPOTS[label], corner + cell / 2
     return pixels, place
 
@@ -162,15 +162,15 @@ def test_each_export_answers_as_the_root_does(root, fresh, tmp_path, format):
     if format == "saved_model":
         assert helpers.serve(root, list(map(str, files)))["label"] == labels
         return
-    readers = [[sys.executable, "-c", ALONE, EXAMPLE]]
-    if (
-        format == "litert"
-        and (python := EXAMPLE.parents[1] / "build/mediapipe/bin/python").exists()
-    ):
-        readers.append([python, "-c", IN_MEDIAPIPE])
-    for reader in readers:
-        printed = subprocess.check_output([*reader, path, *files], text=True)
-        assert re.findall('"(blue|plain|red)"', printed) == labels
+    printed = subprocess.check_output([sys.executable, "-c", ALONE, EXAMPLE, path, *files])
+    assert re.findall('"(blue|plain|red)"', printed.decode()) == labels
+
+
+def test_mediapipe_runs_the_patch_heads(root, fresh, tmp_path):
+    (files, labels, _), python = fresh, mediapipe_python()
+    exporting.export(str(root), path := str(tmp_path / "export.tflite"), "litert")
+    printed = subprocess.check_output([python, "-c", IN_MEDIAPIPE, path, *files], text=True)
+    assert re.findall('"(blue|plain|red)"', printed) == labels
 
 
 def test_with_several_labels_each_spot_is_found(tiny_dinov2, tmp_path):
@@ -203,7 +203,7 @@ def test_large_images_get_a_larger_input_only_if_that_pays(
     assert (size > 224) == is_enlarged
     assert ended["evaluation"]["accuracy"] > 0.85
     assert ended["training"]["embedded"] == 0, "the trial's features serve"
-    assert models.load(str(root)).card.framing.side == size
+    assert models.load(str(root)).card.resize_mode.side == size
     assert helpers.run(tmp_path / "source", root, settings)["status"] == "unchanged"
     (tmp_path / "source/red/1.png").unlink()
     assert helpers.run(tmp_path / "source", root, settings)["dataset"]["decoded"] == 0

@@ -42,12 +42,12 @@ def night(source, root):
     return start
 
 
-def glance(run):
-    return scanning.glance_if_unchanged(run, run.request.source, datasets.previous(run.root))
+def quick_scan(run):
+    return scanning.quick_scan_if_unchanged(run, run.request.source, datasets.previous(run.root))
 
 
 def test_it_says_and_returns_what_a_whole_scan_does(night, root, capsys):
-    assert glance(night()) is not None
+    assert quick_scan(night()) is not None
     capsys.readouterr()
 
     def scanned():
@@ -57,7 +57,7 @@ def test_it_says_and_returns_what_a_whole_scan_does(night, root, capsys):
     short = scanned()
     for file in root.glob("cache/scan-*.json"):
         file.write_text("{")
-    assert glance(night()) is None
+    assert quick_scan(night()) is None
     assert scanned() == short
     assert "Classes" in short[1][1]
 

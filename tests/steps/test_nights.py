@@ -4,7 +4,7 @@ import signal
 import pytest
 
 from shardline import InputError
-from shardline.registry import champion, endings, journal
+from shardline.registry import champion, journal, outcomes
 from shardline.steps import promoting
 from tests import helpers
 from tests.helpers import SMALL, cli, cli_json, flags
@@ -19,7 +19,7 @@ def test_five_nights(tmp_path, root):
     helpers.make_source(source / "test", 12)
 
     def state():
-        statuses = [endings.summary(run).status for run in journal.every(str(root))]
+        statuses = [outcomes.summary(run).status for run in journal.every(str(root))]
         return champion.current(str(root)).model, statuses
 
     first = helpers.run(source, root, SETTINGS)["training"]["model"]

@@ -61,15 +61,19 @@ def test_the_distillation_step_is_lowered_with_its_teacher_and_compiles(root, ti
     settings = tiny_dinov2 | {"model.size": "small", "data.image_size": 28}
     if tpu_compiler.is_installed():
         result = cli_json("preflight", "--root", root, "--classes", 5, *flags(settings))
-        assert (result["model"], result["mode"], result["fits"]) == (catalog.SMALL, "taught", True)
+        assert (result["model"], result["mode"], result["fits"]) == (
+            catalog.STUDENT,
+            "taught",
+            True,
+        )
         return
     from shardline.training import lowering
 
     checked, chips = parsing.build(settings), Hardware(kind="tpu", replicas=4)
     full = recipes.resolve(checked, chips, 10_000)
     small = recipes.for_student(full, checked, chips, 10_000)
-    teacher = lowering.Planned(checked.model.named(full.model), Path(checked.model.weights), full)
-    student = lowering.Planned(checked.model.student(), None, small)
+    teacher = lowering.Planned(checked.model.named(full.model), [Path(checked.model.weights)], full)
+    student = lowering.Planned(checked.model.student(), (), small)
     text = lowering.distillation_step(teacher, student, 28, 5, tasks.SINGLE_LABEL).stablehlo(8)
     assert "feature_group_count = 1152" in text, "the student's depthwise convolutions"
     assert "tensor<14x14x3x32xf32>" in text, "the teacher's patches"

@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from shardline import InputError, ShardlineError
-from shardline.registry import champion, endings, journal
+from shardline.registry import champion, journal, outcomes
 from shardline.steps import evaluating, promoting, scanning, sharding, training
 from tests import helpers
 
@@ -73,10 +73,10 @@ def test_a_run_that_failed_after_sharding_sets_no_baseline(source, root):
     run = helpers.start(root, "run", source)
     scanning.scan(run)
     sharding.shard(run)
-    assert endings.summary(run).status == "unfinished"
+    assert outcomes.summary(run).status == "unfinished"
     with pytest.raises(ShardlineError, match="train step ended without a result"):
-        endings.require_ending(str(root), run.id)
-    assert endings.summary(run).status == "failed"
+        outcomes.require_outcome(str(root), run.id)
+    assert outcomes.summary(run).status == "failed"
     assert changed(source, root)
 
 
@@ -134,7 +134,7 @@ def test_bad_input_is_explained_and_changes_nothing(source, root, folder, settin
     with pytest.raises(InputError, match=message):
         helpers.run(source.parent / folder, root, settings)
     assert helpers.stored_files(root) == before
-    assert endings.summary(journal.every(str(root))[-1]).status == "failed"
+    assert outcomes.summary(journal.every(str(root))[-1]).status == "failed"
 
 
 def test_changes_add_up_until_they_reach_the_minimum(source, root):

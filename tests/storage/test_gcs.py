@@ -11,7 +11,7 @@ from shardline import storage
 from shardline.datasets import dataset as datasets
 from shardline.records import logs
 from shardline.records.logs import ModelEntry
-from shardline.registry import champion, endings, journal
+from shardline.registry import champion, journal, outcomes
 from shardline.steps import evaluating, promoting, scanning, sharding, training
 from tests import helpers
 from tests.helpers import SMALL, cli, cli_json, flags
@@ -87,10 +87,10 @@ def test_a_log_entry_whose_answer_was_lost_still_counts_as_won(gcs):
 @pytest.mark.slow
 def test_the_whole_pipeline_survives_paging_throttling_and_cut_connections(gcs, source):
     uri = gcs.upload(source, "my photos [v2]")
-    dice, injected = random.Random(0), []
+    rng, injected = random.Random(0), []
 
     def fault(request):
-        injected.append(dice.choice([429, 503, "cut", "lost"]) if dice.random() < 0.05 else None)
+        injected.append(rng.choice([429, 503, "cut", "lost"]) if rng.random() < 0.05 else None)
         return injected[-1]
 
     gcs.page_size, gcs.fault = 50, fault
@@ -122,7 +122,7 @@ def test_two_runs_racing_to_promote_leave_one_champion_and_both_in_the_history(g
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(lambda id: promoting.promote(helpers.rejoin(moved, id), judged[id]), judged))
 
-    ended = {run.status: run for run in map(endings.summary, journal.every(moved))}
+    ended = {run.status: run for run in map(outcomes.summary, journal.every(moved))}
     assert ended.keys() == {"promoted", "kept"}
     assert "champion changed" in ended["kept"].reason
     (entry,) = champion.history(moved)

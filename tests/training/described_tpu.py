@@ -14,10 +14,11 @@ from tensorflow.python.client.session import _DeviceAttributes
 
 from shardline import tasks
 from shardline.datasets import dataset as datasets
+from shardline.nn import networks
 from shardline.recipes import recipe as recipes
 from shardline.recipes.hardware import Cluster
 from shardline.settings import Model, parsing
-from shardline.training import features, networks
+from shardline.training import features
 from shardline.training.distillation import HINTS, Distillation, Student, Teacher
 from shardline.training.loop import Loop
 from shardline.training.strategies import Devices
@@ -57,7 +58,7 @@ def transformer(dataset, settings, devices):
     planned = recipes.for_dataset(dataset, settings, devices.hardware, None)
     trainer = Trainer(dataset, settings, planned, "described", devices=devices)
     with devices.strategy.scope():
-        whole = trainer.build(settings.model.weights, devices.policy).whole
+        whole = trainer.build([settings.model.weights], devices.policy).whole
     loop = Loop(devices, whole, trainer.objective(100))
     return {
         "recipe": [planned.model, planned.mode, planned.layer_decay],
@@ -73,22 +74,22 @@ def distillation(dataset, settings, devices):
     full = recipes.for_dataset(dataset, settings, devices.hardware, None)
     settings = recipes.with_image_size(settings, dataset.preprocessing.image_size)
     small = recipes.for_student(full, settings, devices.hardware, dataset.count("train"))
-    trainer, dice = (
+    trainer, rng = (
         Trainer(dataset, settings, small, "described", devices=devices),
         np.random.default_rng(0),
     )
-    framing, classes = full.framing(dataset.preprocessing), len(dataset.classes)
-    side, own_side = framing.side, trainer.framing.side
+    resize_mode, classes = full.resize_mode(dataset.preprocessing), len(dataset.classes)
+    side, own_side = resize_mode.side, trainer.resize_mode.side
     with devices.strategy.scope():
         big = networks.build(
-            settings.model.named(full.model), settings.model.weights, side, classes, "float32"
+            settings.model.named(full.model), [settings.model.weights], side, classes, "float32"
         )
-        teacher = Teacher.fit(dataset.task, big.halves(side), dice.random((8, 64), np.float32))
-        network = networks.build(settings.model.student(), None, own_side, classes, devices.policy)
-        features, said = (dice.random((8, n), np.float32) for n in (1280, classes + HINTS))
+        teacher = Teacher.fit(dataset.task, big.halves(side), rng.random((8, 64), np.float32))
+        network = networks.build(settings.model.student(), (), own_side, classes, devices.policy)
+        features, said = (rng.random((8, n), np.float32) for n in (1280, classes + HINTS))
         student = Student(network, features, said, dataset.task)
     loop = Distillation(devices, student, trainer.objective(100), teacher)
-    inputs = trainer.image_inputs(dataset.images("train").values("id"), (), framing)
+    inputs = trainer.image_inputs(dataset.images("train").values("id"), (), resize_mode)
     return {
         "gradients": len(student.model.trainable_variables),
         "train": operations(loop.train_steps, inputs.iterator(devices.strategy, "train")),
@@ -105,17 +106,19 @@ def main(root, cores, dinov2_weights):
     planned = recipes.resolve_and_check(settings, devices.hardware, dataset.count("train"))
     trainer = Trainer(dataset, settings, planned, "described", devices=devices)
     with devices.strategy.scope():
-        network = trainer.build(None, devices.policy)
-        convnet = networks.build(Model(name="convnet"), None, 16, 3, devices.policy).whole
+        network = trainer.build((), devices.policy)
+        convnet = networks.build(Model(name="convnet"), (), 16, 3, devices.policy).whole
     objective, inputs = trainer.objective(100), trainer.image_inputs()
     loop, head = Loop(devices, network.whole, objective), Loop(devices, network.head, objective)
     rows = tf.data.Dataset.from_tensors((tf.zeros((8, 512)), tf.zeros(8, tf.int32))).repeat()
     several = dataclasses.replace(objective, task=tasks.named("multi_label"))
-    marks = tf.data.Dataset.from_tensors((tf.zeros((8, 512)), tf.zeros((8, 3), tf.int32))).repeat()
+    multi_hot = tf.data.Dataset.from_tensors(
+        (tf.zeros((8, 512)), tf.zeros((8, 3), tf.int32))
+    ).repeat()
     return {
         "several labels": operations(
             Loop(devices, network.head, several).train_steps,
-            iter(devices.strategy.distribute_datasets_from_function(lambda _: marks)),
+            iter(devices.strategy.distribute_datasets_from_function(lambda _: multi_hot)),
         ),
         "frozen statistics": len(loop.statistics),
         "strategy": type(devices.strategy).__name__,

@@ -29,7 +29,7 @@ def fit(root, settings, checkpoints):
     planned = recipes.resolve_and_check(checked, devices.hardware, dataset.count("train"))
     trainer = Trainer(dataset, checked, planned, "probe", devices=devices)
     with devices.strategy.scope():
-        model = trainer.build(None, devices.policy).whole
+        model = trainer.build((), devices.policy).whole
     inputs = trainer.image_inputs()
     objective = trainer.objective(planned.epochs * inputs.steps_per_epoch)
     loop = Loop(devices, model, objective)

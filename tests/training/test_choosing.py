@@ -38,7 +38,7 @@ def test_the_model_and_its_input_suit_the_images(tmp_path, options, model, side)
         dataset, settings, CPU, recipes.choose_model(dataset, settings, CPU, False)
     )
     assert planned.model == model
-    assert planned.framing(dataset.preprocessing).side == side
+    assert planned.resize_mode(dataset.preprocessing).side == side
     expected = ("none", "trained") if model == "convnet" else ("crop_flip", "chosen")
     assert (planned.view, planned.augment, planned.head) == ("whole", *expected)
 
@@ -88,7 +88,7 @@ def test_naming_the_model_that_would_be_chosen_changes_nothing(tmp_path, options
 def test_every_backbone_sees_the_whole_picture_and_gets_a_head(name):
     planned = recipes.resolve(parsing.build({"model.name": name}), TPU, 10_000)
     assert planned.view == "whole"
-    assert planned.head == ("chosen" if name.startswith("dinov2") else "solved")
+    assert planned.head == ("chosen" if "dinov2" in name else "solved")
 
 
 def test_weights_without_a_name_are_named_for_what_they_are(tiny_dinov2, tiny_weights, tmp_path):

@@ -11,16 +11,17 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
+from shardline.exports import decoding_in_graph, storing_in_graph
 from shardline.imaging import decoding
+from shardline.nn import crops
 from shardline.records.datasets import Preprocessing
-from shardline.records.models import Framing
+from shardline.records.models import ResizeMode
 from shardline.registry import models
 from shardline.settings import Data
-from shardline.training import crops, decoding_in_graph, storing_in_graph
 from tests import helpers
 
 PREPROCESSING = Preprocessing.from_settings(Data(image_size=64))
-as_served = decoding_in_graph.traced(PREPROCESSING, Framing(view="centre", side=64))
+as_served = decoding_in_graph.traced(PREPROCESSING, ResizeMode(view="centre", side=64))
 
 
 def through_shards(data):
@@ -115,16 +116,16 @@ def test_serving_sees_the_very_pixels_of_the_shard_from_the_original_or_the_stor
 
 @pytest.mark.parametrize("bands", [1, 3])
 def test_serving_scales_by_the_bits_that_the_model_was_trained_with(bands):
-    twelve, framing = (
+    twelve, resize_mode = (
         Preprocessing.from_settings(Data(image_size=64, bit_depth=12)),
-        Framing(view="whole", side=64),
+        ResizeMode(view="whole", side=64),
     )
     values = np.random.default_rng(0).integers(0, 5000, (64, 64, bands), np.uint16)
     for data in (cv2.imencode(".png", values)[1].tobytes(), textured((64, 64), "PNG")):
         expected = helpers.decode(decoding.prepare(data, twelve).encoded)
         assert expected.mean() > 100
         np.testing.assert_array_equal(
-            decoding_in_graph.prepare(tf.constant(data), twelve, framing), expected
+            decoding_in_graph.prepare(tf.constant(data), twelve, resize_mode), expected
         )
 
 

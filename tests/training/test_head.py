@@ -10,15 +10,16 @@ from sklearn.preprocessing import StandardScaler
 
 import shardline
 from shardline import Classifier, tasks
+from shardline.exports import converting
 from shardline.heads import linear
-from shardline.heads.head import Head
+from shardline.heads.ensemble import Ensemble
 from shardline.heads.linear import Solver, problem_for
 from shardline.heads.loss import Loss
+from shardline.inference.extractor import Extractor
+from shardline.nn import backbones, losses, networks
 from shardline.recipes.hardware import Cluster
-from shardline.records.models import Framing
-from shardline.serving.extractor import Extractor
+from shardline.records.models import ResizeMode
 from shardline.settings import Model
-from shardline.training import converting, losses, networks, pooling
 from shardline.training.loop import Loop, Objective
 from shardline.training.strategies import Devices
 from tests import helpers
@@ -28,12 +29,12 @@ PLAIN, ONE_DEVICE = Loss(tasks.SINGLE_LABEL), tf.distribute.get_strategy()
 
 def blobs(count, width=40, signal=0.3):
     """Five classes, in features that are correlated and differ in scale and offset."""
-    dice = np.random.default_rng(0)
-    centres, mixing = signal * dice.normal(size=(5, width)), np.eye(width) + 0.2
-    scales = dice.uniform(0.1, 30, width)
-    labels = dice.integers(0, 5, count)
+    rng = np.random.default_rng(0)
+    centres, mixing = signal * rng.normal(size=(5, width)), np.eye(width) + 0.2
+    scales = rng.uniform(0.1, 30, width)
+    labels = rng.integers(0, 5, count)
     return np.float32(
-        (centres[labels] + dice.normal(size=(count, width))) @ mixing * scales + 9
+        (centres[labels] + rng.normal(size=(count, width))) @ mixing * scales + 9
     ), labels
 
 
@@ -70,14 +71,14 @@ def test_its_probabilities_are_calibrated_on_images_that_it_never_saw(count, hel
 @pytest.mark.parametrize("name", ["single_label", "multi_label"])
 @pytest.mark.parametrize("smoothing", [0.0, 0.2])
 def test_a_head_s_loss_and_its_slopes_are_the_loop_s(name, smoothing):
-    dice, task = np.random.default_rng(0), tasks.named(name)
-    logits = tf.Variable(np.float32(dice.normal(0, 60, (50, 3))))
-    labels = dice.integers(0, 2, (50, 3)) if task.has_thresholds else dice.integers(0, 3, 50)
+    rng, task = np.random.default_rng(0), tasks.named(name)
+    logits = tf.Variable(np.float32(rng.normal(0, 60, (50, 3))))
+    labels = rng.integers(0, 2, (50, 3)) if task.is_multi_label else rng.integers(0, 3, 50)
     with tf.GradientTape() as tape:
         expected = losses.per_image(task, logits, np.int32(labels), smoothing, ())
-    ours, slopes = Loss(task, (), smoothing).with_slopes(logits.numpy(), labels)
+    ours, gradients = Loss(task, (), smoothing).with_gradients(logits.numpy(), labels)
     np.testing.assert_allclose(ours, expected, atol=1e-3)
-    np.testing.assert_allclose(slopes, tape.gradient(expected, logits), atol=1e-5)
+    np.testing.assert_allclose(gradients, tape.gradient(expected, logits), atol=1e-5)
 
 
 def test_features_that_are_read_again_on_each_pass_give_the_same_head(monkeypatch):
@@ -96,8 +97,8 @@ def test_from_an_earlier_head_it_reaches_the_same_one_sooner(count):
         rows = np.arange(images)
         return linear.solve(problem_for(features, rows, labels[rows], rows, 5), PLAIN, earlier)
 
-    afresh, near = solved(count), solved(count, solved(count - 6).memory)
-    misled = solved(count, solved(count, labels=np.roll(labels, 1)).memory)
+    afresh, near = solved(count), solved(count, solved(count - 6).warm_start)
+    misled = solved(count, solved(count, labels=np.roll(labels, 1)).warm_start)
     for other in (near, misled):
         assert other.summary.inverse_penalty == afresh.summary.inverse_penalty
         np.testing.assert_allclose(other.held_out.logits, afresh.held_out.logits, atol=0.05)
@@ -111,11 +112,11 @@ def test_from_an_earlier_head_it_reaches_the_same_one_sooner(count):
 
 def test_the_penalty_follows_the_data():
     """A clean signal beneath a loud common noise needs large weights; pure noise needs none."""
-    dice, labels = np.random.default_rng(0), np.arange(500) % 2
+    rng, labels = np.random.default_rng(0), np.arange(500) % 2
     hidden = (
-        20 * dice.normal(size=(500, 1)) + labels[:, None] * [1, -1] + dice.normal(0, 0.5, (500, 2))
+        20 * rng.normal(size=(500, 1)) + labels[:, None] * [1, -1] + rng.normal(0, 0.5, (500, 2))
     )
-    features = np.float32(np.hstack([hidden, dice.normal(size=(500, 8))]))
+    features = np.float32(np.hstack([hidden, rng.normal(size=(500, 8))]))
     solved = linear.solve(
         problem_for(features, np.arange(500), labels, np.arange(500) % 5, 2), PLAIN
     )
@@ -169,12 +170,14 @@ def test_fine_tuning_that_helps_is_kept_and_stored(tmp_path, tiny_dinov2):
 
 def built(tiny_dinov2, size=28, name="dinov2_small"):
     model = Model(name=name, weights=tiny_dinov2["model.weights"])
-    return networks.build(model, model.weights, size, 3, "float32")
+    return networks.build(model, [model.weights], size, 3, "float32")
 
 
 def test_each_lower_block_learns_more_slowly(tiny_dinov2):
-    backbone, kernel = built(tiny_dinov2).backbone, np.random.default_rng(0).normal(size=(64, 3))
-    whole = networks.with_head(backbone, Head(kernel, np.zeros(3), (), None)).whole
+    network, kernel = built(tiny_dinov2), np.random.default_rng(0).normal(size=(64, 3))
+    whole = networks.with_head(
+        network.backbone, Ensemble(kernel, np.zeros(3), (), network.layout)
+    ).whole
     loop = Loop(
         Devices(ONE_DEVICE, "cpu", Cluster()),
         whole,
@@ -192,20 +195,22 @@ def test_each_lower_block_learns_more_slowly(tiny_dinov2):
         for v, b in zip(kernels, before, strict=True)
     ]
     assert moved == [0.25, *[0.5] * 6, *[1] * 7]
-    assert networks.depth_from_top(keras.Sequential([keras.layers.Dense(1)])) == {}
+    assert backbones.depth_from_top(keras.Sequential([keras.layers.Dense(1)])) == {}
 
 
 @pytest.mark.parametrize("size", [8, 50, 56])
 def test_a_transformer_takes_any_image_size(tiny_dinov2, size):
-    backbone = built(tiny_dinov2, size, "hf://facebook/dinov2-small").backbone
-    assert backbone(np.zeros((1, size, size, 3))).shape == (1, 32)
+    network = built(tiny_dinov2, size, "hf://facebook/dinov2-small")
+    features = network.layout.split(network.backbone(np.zeros((1, size, size, 3))).numpy())
+    assert list(features) == ["pooled", "earlier_blocks", "patches"]
+    assert features["pooled"].shape == (1, 64)
 
 
 def test_the_extractor_gives_the_network_s_features(tiny_dinov2):
-    backbone = built(tiny_dinov2).backbone
+    backbone = (network := built(tiny_dinov2)).backbone
     pixels = np.random.default_rng(0).integers(0, 256, (4, 28, 28, 3), np.uint8)
-    converted, view = converting.backbone_to_litert(backbone), Framing(view="whole", side=28)
-    extractor = Extractor(converted, view, pooling.layout_of(backbone))
+    converted, view = converting.backbone_to_litert(backbone), ResizeMode(view="whole", side=28)
+    extractor = Extractor(converted, view, network.layout)
     features = [extractor(helpers.encode(image)) for image in pixels]
     np.testing.assert_allclose(features, backbone(np.float32(pixels)), atol=2e-3)
 

@@ -69,7 +69,7 @@ def test_one_command_makes_the_saved_model_and_the_keras_file(root):
     serve = tf.saved_model.load(paths["saved_model"]).signatures["serving_default"]
     served = serve(image_bytes=tf.constant([photo]))["probabilities"]
     assert np.max(served) == pytest.approx(expected.probability, abs=1e-3)
-    side = model.card.framing.side
+    side = model.card.resize_mode.side
     logits = keras.saving.load_model(paths["keras"])(np.full((1, side, side, 3), (200.0, 40, 40)))
     assert model.classes[np.argmax(logits)] == "red"
     assert maintaining.verify(str(root)).ok

@@ -6,11 +6,12 @@ import numpy as np
 import pytest
 
 from shardline import InputError, tasks
+from shardline.nn import backbones, networks
 from shardline.recipes import recipe as recipes
 from shardline.recipes import user_code, weights
 from shardline.records.models import Hardware
 from shardline.settings import Model, catalog, parsing
-from shardline.training import lowering, networks
+from shardline.training import lowering
 from tests import helpers
 
 
@@ -20,7 +21,7 @@ from tests import helpers
 def test_every_built_in_model_s_step_lowers_to_xla(name):
     settings = parsing.build({"model.name": name})
     planned = recipes.resolve_and_check(settings, Hardware(kind="tpu", replicas=1), 1000)
-    network = lowering.Planned(settings.model, None, planned)
+    network = lowering.Planned(settings.model, (), planned)
     text = lowering.training_step(network, 72, 3, tasks.SINGLE_LABEL).stablehlo(8)
     assert "stablehlo.convolution" in text
     assert "xbf16>" in text
@@ -52,7 +53,7 @@ def test_an_application_s_input_is_scaled_once_as_its_makers_do(
     published(scaled, training=True)
     published.save_weights(file := tmp_path / "published.weights.h5")
 
-    backbone = networks.build(Model(name=name), file, 72, 3, "float32").backbone
+    backbone = networks.build(Model(name=name), [file], 72, 3, "float32").backbone
     expected = np.mean(published(scaled), (1, 2))
     assert expected.std(0).mean() > 0.01
     np.testing.assert_allclose(backbone(pixels), expected, atol=0.01)
@@ -68,7 +69,7 @@ def test_resnet18_scales_as_its_preset_says_and_needs_the_hub_only_once(root, mo
     pixels = np.random.default_rng(0).uniform(0, 255, (2, 224, 224, 3)).astype("float32")
     converted = keras_hub.layers.ImageConverter.from_preset(folder)(pixels)
     expected = np.mean(keras_hub.models.Backbone.from_preset(folder)(converted), (1, 2))
-    backbone = networks.build(Model(name="resnet18"), folder, 224, 3, "float32").backbone
+    backbone = networks.build(Model(name="resnet18"), [folder], 224, 3, "float32").backbone
     np.testing.assert_allclose(backbone(pixels), expected, atol=1e-3)
 
     offline = {"HF_HUB_OFFLINE": "1", "HF_HOME": str(root / "empty")}
@@ -81,11 +82,11 @@ def test_resnet18_scales_as_its_preset_says_and_needs_the_hub_only_once(root, mo
 
 def test_a_transformers_backbone_scales_as_its_preprocessor_says(tmp_path):
     (tmp_path / "config.json").write_text('{"model_type": "vit"}')
-    assert networks._scaling(str(tmp_path), pretrained=True) is None
+    assert backbones._scaling(str(tmp_path), pretrained=True) is None
     (tmp_path / "preprocessor_config.json").write_text(
         '{"image_mean": [0.5, 0.4, 0], "image_std": [0.5, 0.2, 1]}'
     )
-    scale, offset = networks._scaling(str(tmp_path), pretrained=True)
+    scale, offset = backbones._scaling(str(tmp_path), pretrained=True)
     assert np.array([0, 255, 51]) * scale + offset == pytest.approx([-1, 3, 0.2])
 
 
@@ -133,7 +134,7 @@ def test_squeezenet_learns(root):
 )
 def test_a_user_model_that_breaks_the_contract_is_explained(function, message):
     with pytest.raises(InputError, match=message):
-        networks.build(Model(name=f"user_models:{function}"), None, 16, 3, "float32")
+        networks.build(Model(name=f"user_models:{function}"), (), 16, 3, "float32")
 
 
 def test_any_file_of_the_user_s_package_counts_as_model_code(tmp_path, monkeypatch):
@@ -164,7 +165,7 @@ def test_at_every_image_size_dinov2_gets_whole_patches_in_whole_tiles():
     for size in range(8, 2049):
         settings = parsing.build({"model.name": "dinov2_small", "data.image_size": size})
         side = recipes.resolve(settings, Hardware(), 1000).side or size
-        assert side % (catalog.DINOV2_PATCH * catalog.tiles_each_way("dinov2_small", side)) == 0
+        assert side % (14 * catalog.BUILT_IN["dinov2_small"].tiles_each_way(side)) == 0
         assert abs(side - size) <= max(14, 0.05 * size)
 
 
@@ -174,7 +175,7 @@ def test_a_transformer_without_a_class_token_sees_the_whole_image(tmp_path):
     keras_hub.models.SwinTransformerBackbone((32, 32, 3), 8, (1,), (2,), 2).save_to_preset(tmp_path)
     keras_hub.layers.ImageConverter(scale=1 / 255).save_to_preset(tmp_path)
     model = Model(name="preset:swin", weights=str(tmp_path))
-    backbone = networks.build(model, tmp_path, 32, 2, "float32").backbone
+    backbone = networks.build(model, [tmp_path], 32, 2, "float32").backbone
     images = np.zeros((2, 32, 32, 3), np.float32)
     images[1, 24:, 24:] = 255
     plain, with_far_corner = backbone(images).numpy()

@@ -6,9 +6,9 @@ import shutil
 import numpy as np
 import pytest
 
+from shardline.inference import out_of_distribution
 from shardline.records.thresholds import UNFAMILIAR, UNSURE
 from shardline.registry import models
-from shardline.serving import familiarity
 from shardline.steps import predicting
 from shardline.tasks import statistics
 from tests import helpers
@@ -17,10 +17,10 @@ from tests.helpers import picture, put
 
 @pytest.mark.parametrize(("count", "least_share"), [(150, 0.05), (1500, 0.35)])
 def test_new_answers_above_the_threshold_meet_the_target_on_average(count, least_share):
-    dice, precisions, shares = np.random.default_rng(count), [], []
+    rng, precisions, shares = np.random.default_rng(count), [], []
     for _ in range(100):
-        held_out, new = dice.beta(4, 1, count), dice.beta(4, 1, 5000)
-        curve = statistics.coverage_curve(held_out, dice.random(count) < held_out)
+        held_out, new = rng.beta(4, 1, count), rng.beta(4, 1, 5000)
+        curve = statistics.coverage_curve(held_out, rng.random(count) < held_out)
         answered = new[new >= (statistics.least_confidence(curve, 0.9) or 2)]
         precisions += [answered.mean()] if len(answered) else []
         shares.append(len(answered) / len(new))
@@ -47,16 +47,18 @@ def test_a_target_that_only_a_lucky_few_meet_is_out_of_reach():
 
 @pytest.mark.parametrize("held_out", [15, 1000])
 def test_the_distance_limit_lets_ordinary_features_pass_and_stops_others(held_out):
-    dice, alarms = np.random.default_rng(0), []
-    mixing = dice.normal(size=(6, 32))
-    spread = familiarity.Spread.fit(np.float32(dice.normal(size=(500, 6)) @ mixing))
+    rng, alarms = np.random.default_rng(0), []
+    mixing = rng.normal(size=(6, 32))
+    spread = out_of_distribution.DistanceModel.fit(np.float32(rng.normal(size=(500, 6)) @ mixing))
     for _ in range(50):
-        distances = spread.distances(dice.normal(size=(held_out + 200, 6)) @ mixing)
+        distances = spread.distances(rng.normal(size=(held_out + 200, 6)) @ mixing)
         alarms.append(
-            (distances[held_out:] > (limit := familiarity.limit(distances[:held_out]))).mean()
+            (
+                distances[held_out:] > (limit := out_of_distribution.limit(distances[:held_out]))
+            ).mean()
         )
-    assert np.mean(alarms) < 1.5 * familiarity.FALSE_ALARMS
-    assert (spread.distances(dice.normal(0, 2, size=(100, 32))) > limit).all()
+    assert np.mean(alarms) < 1.5 * out_of_distribution.FALSE_ALARMS
+    assert (spread.distances(rng.normal(0, 2, size=(100, 32))) > limit).all()
 
 
 @pytest.fixture(scope="module")
@@ -83,12 +85,12 @@ SETTINGS = {
 def test_predict_and_the_saved_model_mark_the_same_answers(trained, tmp_path):
     _, root, files = trained
     answers = helpers.cli_json("predict", *files, "--root", root, "--csv", tmp_path / "out.csv")
-    marks = [(answer["needs_review"], answer.get("reason", "")) for answer in answers]
-    assert marks == [(False, ""), (True, UNSURE), (True, UNFAMILIAR)]
+    multi_hot = [(answer["needs_review"], answer.get("reason", "")) for answer in answers]
+    assert multi_hot == [(False, ""), (True, UNSURE), (True, UNFAMILIAR)]
     served = helpers.serve(root, files)
-    assert list(zip(served["needs_review"], served["reason"], strict=True)) == marks
+    assert list(zip(served["needs_review"], served["reason"], strict=True)) == multi_hot
     rows = csv.DictReader((tmp_path / "out.csv").read_text().splitlines())
-    assert [(row["needs_review"] == "1", row["reason"]) for row in rows] == marks
+    assert [(row["needs_review"] == "1", row["reason"]) for row in rows] == multi_hot
 
 
 def test_another_target_needs_no_training_and_no_pass_through_the_network(trained, tmp_path):

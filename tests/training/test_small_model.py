@@ -16,19 +16,16 @@ from safetensors.numpy import save_file
 import shardline
 from shardline.datasets import dataset as datasets
 from shardline.evaluation import costs
-from shardline.imaging import framing
+from shardline.exports import converting, keras_model
+from shardline.imaging import resizing
+from shardline.inference import eight_bits, runtimes
+from shardline.nn import efficientnet_lite
 from shardline.recipes.hardware import Cluster
 from shardline.registry import models
-from shardline.serving import eight_bits, runtimes
+from shardline.serving import loading
 from shardline.settings import parsing
 from shardline.steps import comparing, exporting, maintaining
-from shardline.training import (
-    converting,
-    efficientnet_lite,
-    model_files,
-    strategies,
-    student_trainer,
-)
+from shardline.training import strategies, student_trainer
 from tests import helpers
 from tests.helpers import COLOURS, put
 
@@ -40,11 +37,11 @@ SIZE = {"size": (48, 40)}
 @pytest.fixture(scope="module")
 def small(tmp_path_factory):
     """Settings, with random weights in the names and shapes of timm's file."""
-    folder, dice, tensors = tmp_path_factory.mktemp("lite"), np.random.default_rng(0), {}
+    folder, rng, tensors = tmp_path_factory.mktemp("lite"), np.random.default_rng(0), {}
 
     def add(name, norm, outputs, inputs, kernel=1, gain=1.0):
         spread = gain * (2 / (inputs * kernel**2)) ** 0.5
-        tensors[f"{name}.weight"] = dice.normal(0, spread, (outputs, inputs, kernel, kernel))
+        tensors[f"{name}.weight"] = rng.normal(0, spread, (outputs, inputs, kernel, kernel))
         for part, value in (("weight", 1), ("bias", 0), ("running_mean", 0), ("running_var", 1)):
             tensors[f"{norm}.{part}"] = np.full(outputs, value)
 
@@ -166,8 +163,8 @@ def test_integers_answer_where_they_are_quick_but_are_not_kept_if_they_move_answ
     model = models.load(str(first.root))
     assert not model.find(models.INTEGERS_FILE)
     photos = [file.read_bytes() for file in sorted(first.source.glob("test/*/*.png"))]
-    pixels = [framing.model_input(photo, model.card.framing) for photo in photos]
-    exact, backbone = runtimes.for_model(model), model_files.network(model).backbone
+    pixels = [resizing.model_input(photo, model.card.resize_mode) for photo in photos]
+    exact, backbone = loading.for_model(model), keras_model.network(model).backbone
     files = exact.files | {models.INTEGERS_FILE: converting.backbone_to_integers(backbone, pixels)}
     quick = runtimes.LiteModel(model.description, exact.extractor, files)
     ours, theirs = (np.log([r.answer(p).probabilities for p in photos]) for r in (quick, exact))

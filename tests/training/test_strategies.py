@@ -193,12 +193,12 @@ def test_training_and_validation_trace_under_a_real_tpu_strategy(root, tiny_dino
     assert transformer["train"]["CrossReplicaSum"] >= transformer["gradients"] > 30
     assert transformer["train"]["Einsum"] == transformer["train"]["Einsum in bfloat16"]
     assert "dynamic shape" not in transformer["train"]
-    lesson = traced["distillation"]["train"]
-    assert lesson["CrossReplicaSum"] >= traced["distillation"]["gradients"] > 60
-    assert lesson["DepthwiseConv2dNative in bfloat16"] == 16
-    assert lesson["Einsum"] > 0, "the teacher is within the step"
-    assert (lesson["TPUReplicateMetadata"], lesson["While"]) == (1, 1)
-    assert "dynamic shape" not in lesson
+    distillation = traced["distillation"]["train"]
+    assert distillation["CrossReplicaSum"] >= traced["distillation"]["gradients"] > 60
+    assert distillation["DepthwiseConv2dNative in bfloat16"] == 16
+    assert distillation["Einsum"] > 0, "the teacher is within the step"
+    assert (distillation["TPUReplicateMetadata"], distillation["While"]) == (1, 1)
+    assert "dynamic shape" not in distillation
 
 
 @pytest.mark.slow

@@ -1,13 +1,17 @@
 """The list of commands, and how failures become exit statuses."""
 
 import io
+import itertools
 import json
 import sys
 import traceback
+from collections.abc import Callable
 from importlib import metadata
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
+from typing_extensions import override
 
 from shardline.cli import (
     checks,
@@ -23,20 +27,48 @@ from shardline.cli import (
 from shardline.imaging import libraries
 from shardline.records.base import Failure
 
+_GROUPS: dict[str, tuple[Callable[..., None], ...]] = {
+    "Everyday commands": (
+        *(pipeline.demo, pipeline.run, production.predict, production.serve),
+        *(reviewing.review, history.status),
+    ),
+    "Understand a model and its data": (
+        *(production.explain, steps.audit, reviewing.similar, steps.compare, production.drift),
+    ),
+    "Ship a model, or take it back": (production.export, history.promote, history.rollback),
+    "Run one step of the pipeline": (steps.shard, steps.train, steps.evaluate),
+    "Clusters, the cloud and TPUs": (
+        *(pipeline.compile, checks.doctor, checks.preflight, checks.profile),
+    ),
+    "Look after the stored files": (history.verify, history.prune),
+}
+_GROUP_OF = {command.__name__: title for title, group in _GROUPS.items() for command in group}
+_GROUP_OF["schedule"] = _GROUP_OF["compile"]
+
+
+class _GroupedHelp(TyperGroup):
+    """Lists the commands in `--help` by what they are for."""
+
+    @override
+    def format_commands(self, ctx: Any, formatter: Any) -> None:
+        width = max(map(len, self.commands))
+        for title in _GROUPS:
+            with formatter.section(title):
+                formatter.write_dl(
+                    (name.ljust(width), command.get_short_help_str(limit=200))
+                    for name, command in self.commands.items()
+                    if _GROUP_OF[name] == title
+                )
+
+
 app = typer.Typer(
+    cls=_GroupedHelp,
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (
-    *(pipeline.demo, pipeline.run, steps.shard, steps.train, steps.evaluate),
-    *(steps.audit, steps.compare, production.predict, production.explain),
-    *(production.export, production.serve, production.drift),
-    *(reviewing.review, reviewing.similar),
-    *(history.status, history.promote, history.rollback, history.verify, history.prune),
-    *(pipeline.compile, checks.doctor, checks.preflight, checks.profile),
-):
+for command in itertools.chain(*_GROUPS.values()):
     app.command(short_help=command.__doc__, epilog=guidance.epilog(command.__name__))(command)
 app.add_typer(schedule.app, name="schedule")
 

@@ -108,7 +108,7 @@ _NOTES = {
     ],
     "serve": [
         "\b\nThen:\n  curl -F file=@photo.jpg localhost:8080/predict\n  curl localhost:8080/health",
-        "It has no authentication and no TLS, so put a proxy before it.",
+        "It has no TLS, so put a proxy before it. --token makes every route need a bearer token.",
     ],
     "drift": ["The images need no labels."],
     "review": ["Decisions go into a log in the root. The source is never edited."],

@@ -6,7 +6,7 @@ import typer
 
 DEFAULT_ROOT = "./shardline-root"
 
-Source = Annotated[
+SourceArgument = Annotated[
     str,
     typer.Argument(metavar="SOURCE", help="The labelled images: a path, or a gs:// or s3:// URI."),
 ]
@@ -26,6 +26,9 @@ Set = Annotated[
     ),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as one JSON document.")]
+Verbose = Annotated[
+    bool, typer.Option("--verbose", "-v", help="Print every step's details at the end.")
+]
 Force = Annotated[bool, typer.Option("--force", help="Train afresh even if nothing has changed.")]
 DatasetId = Annotated[
     str | None, typer.Option(metavar="ID", help="A dataset other than the newest.")

@@ -3,7 +3,8 @@
 import dataclasses
 import importlib
 import io
-import shlex
+from collections.abc import Callable
+from functools import partial
 from typing import Annotated, Literal
 
 import numpy as np
@@ -12,8 +13,18 @@ import typer
 from shardline import storage
 from shardline.base import progress
 from shardline.base.errors import InputError
-from shardline.cli import output, session, summaries
-from shardline.cli.options import DEFAULT_ROOT, Config, DryRun, Force, Json, Root, Set, Source
+from shardline.cli import output, run_summary, session, summaries
+from shardline.cli.options import (
+    DEFAULT_ROOT,
+    Config,
+    DryRun,
+    Force,
+    Json,
+    Root,
+    Set,
+    SourceArgument,
+    Verbose,
+)
 from shardline.pipelines.request import Request
 from shardline.records import outputs
 from shardline.records.runs import RunSummary
@@ -37,24 +48,21 @@ def demo(
     force: Force = False,
     config: Config = None,
     assignments: Set = None,
+    verbose: Verbose = False,
     as_json: Json = False,
 ) -> None:
     """Run the whole pipeline on handwritten digits that come with the install."""
-
     settings = parsing.from_command_line(config, assignments, DIGITS_SETTINGS)
     source = storage.join(storage.absolute(root), "digits")
     write_digits(source)
     request = Request(source, storage.absolute(root), settings, journal.new_id(), force)
-    output.show(_run_here(request), as_json, summaries.run)
-    if not as_json:
-        sample = shlex.join(
-            [output.short_path(storage.join(source, "7", "0007.png")), "--root", root]
-        )
-        output.line("Next", f"shardline predict {sample}")
+    sample = output.short_path(storage.join(source, "7", "0007.png"))
+    summary = partial(run_summary.show, root=root, verbose=verbose, image=sample)
+    output.show(_run_here(request), as_json, summary)
 
 
 def run(
-    source: Source,
+    source: SourceArgument,
     root: Root = DEFAULT_ROOT,
     on: Annotated[Place, typer.Option(help="Where the steps run.")] = "local",
     force: Force = False,
@@ -62,6 +70,7 @@ def run(
     dry_run: DryRun = False,
     config: Config = None,
     assignments: Set = None,
+    verbose: Verbose = False,
     as_json: Json = False,
 ) -> None:
     """Scan, shard, train, evaluate and promote; or stop early if nothing has changed."""
@@ -72,8 +81,9 @@ def run(
     request = Request(
         storage.absolute(source), storage.absolute(root), settings, journal.new_id(), force
     )
+    summary = partial(run_summary.show, root=root, verbose=verbose)
     if is_elsewhere:
-        _run_elsewhere(request, on, wait, dry_run, as_json)
+        _run_elsewhere(request, on, wait, dry_run, as_json, summary)
     elif dry_run:
         with session.quiet():
             from shardline.steps import scanning
@@ -81,7 +91,7 @@ def run(
             understood = scanning.preview(request.source, request.root, settings)
         output.show(understood, as_json, summaries.dry_run)
     else:
-        output.show(_run_here(request, on), as_json, summaries.run)
+        output.show(_run_here(request, on), as_json, summary)
 
 
 def _run_here(request: Request, on: str = "local") -> RunSummary:
@@ -96,7 +106,14 @@ def _run_here(request: Request, on: str = "local") -> RunSummary:
     return ended.replace(log=storage.join(request.root, "runs", request.run_id, "log.txt"))
 
 
-def _run_elsewhere(request: Request, on: Place, wait: bool, dry_run: bool, as_json: bool) -> None:
+def _run_elsewhere(
+    request: Request,
+    on: Place,
+    wait: bool,
+    dry_run: bool,
+    as_json: bool,
+    summary: Callable[[RunSummary], None],
+) -> None:
     name = getattr(request.settings, on).name
     request = dataclasses.replace(request, run_id=f"{name}-{request.run_id}")
     with session.quiet():
@@ -107,7 +124,7 @@ def _run_elsewhere(request: Request, on: Place, wait: bool, dry_run: bool, as_js
             progress.say(f"Submitted: {sent.console}\nCtrl-C stops following; the job goes on.")
             ended, sent = service.follow(request, sent.job), sent.replace(status="succeeded")
     if ended:
-        output.show(ended.replace(job=sent.job, console=sent.console), as_json, summaries.run)
+        output.show(ended.replace(job=sent.job, console=sent.console), as_json, summary)
     else:
         output.show(sent, as_json, summaries.submission)
 

@@ -51,7 +51,7 @@ def review(
         return
     with session.quiet():
         from shardline.review import page
-        from shardline.review.desk import Desk
+        from shardline.review.session import ReviewSession
         from shardline.steps import reviewing
 
         if apply:
@@ -59,12 +59,12 @@ def review(
         elif export:
             result = reviewing.export(root, paths or [], model, storage.absolute(export))
         else:
-            desk = Desk(root, paths or [], model)
+            review_session = ReviewSession(root, paths or [], model)
     if apply or export:
         output.show(result, as_json, _applied if apply else _exported)
         return
     with contextlib.suppress(KeyboardInterrupt):
-        page.serve(desk, port)
+        page.serve(review_session, port)
 
 
 def _withdrawn(result: Withdrawal) -> None:

@@ -8,7 +8,7 @@ import typer
 
 from shardline import storage
 from shardline.cli import guidance, output, session
-from shardline.cli.options import DEFAULT_ROOT, Config, DryRun, Json, Root, Set, Source
+from shardline.cli.options import DEFAULT_ROOT, Config, DryRun, Json, Root, Set, SourceArgument
 from shardline.pipelines.request import Request
 from shardline.pipelines.scheduling import SchedulePlan, Scheduler, ScheduleSummary
 from shardline.settings import Settings, parsing
@@ -52,7 +52,7 @@ def _described(request: Request, on: str, *timing: str) -> tuple[Any, dict[str, 
 
 @app.command(epilog=guidance.epilog("schedule apply"))
 def apply(
-    source: Source,
+    source: SourceArgument,
     cron: Annotated[str, typer.Option(metavar="EXPRESSION", help="Such as '0 2 * * *'.")],
     timezone: Annotated[str, typer.Option(metavar="ZONE", help="Such as Europe/Paris.")] = "UTC",
     root: Root = DEFAULT_ROOT,

@@ -9,7 +9,16 @@ import typer
 from shardline import storage
 from shardline.base.errors import InputError
 from shardline.cli import output, session, summaries
-from shardline.cli.options import DEFAULT_ROOT, Config, DatasetId, Force, Json, Root, Set, Source
+from shardline.cli.options import (
+    DEFAULT_ROOT,
+    Config,
+    DatasetId,
+    Force,
+    Json,
+    Root,
+    Set,
+    SourceArgument,
+)
 from shardline.recipes import hardware
 from shardline.records import outputs, roots
 from shardline.records.answers import Leaderboard, RankedModel
@@ -32,7 +41,7 @@ def _alone(
 
 
 def shard(
-    source: Source,
+    source: SourceArgument,
     root: Root = DEFAULT_ROOT,
     config: Config = None,
     assignments: Set = None,

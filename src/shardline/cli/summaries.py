@@ -1,14 +1,13 @@
-"""The closing summaries of the pipeline and its steps."""
+"""The closing summaries of single steps. `run --verbose` prints them too."""
 
 from shardline.cli.output import line, short_path
 from shardline.evaluation import weaknesses
 from shardline.pipelines.request import Submission
 from shardline.records.answers import Overview
 from shardline.records.datasets import Counts
-from shardline.records.evaluations import AuditResult
+from shardline.records.evaluations import AuditResult, Metrics
 from shardline.records.runs import (
     EvaluateResult,
-    RunSummary,
     ShardResult,
     SourceImages,
     TrainResult,
@@ -17,8 +16,8 @@ from shardline.records.runs import (
 _SKIPPED = 6
 
 
-def dataset(result: ShardResult) -> None:
-    """What became of the files."""
+def dataset(result: ShardResult, notes: bool = True) -> None:
+    """Prints what became of the files."""
     counts = result.counts
     splits = ", ".join(f"{count:,} {name}" for name, count in result.splits.items())
     line("Dataset", f"{result.id}: {len(result.classes):,} classes; {splits}")
@@ -32,7 +31,7 @@ def dataset(result: ShardResult) -> None:
     if result.decisions:
         kinds = (f"{n:,} {kind.replace('_', ' ')}" for kind, n in result.decisions if n)
         line("Decisions", ", ".join(kinds))
-    for note in result.notes:
+    for note in result.notes if notes else ():
         line("Note", note, "yellow")
     line("Data", short_path(result.report))
 
@@ -65,8 +64,8 @@ def training(result: TrainResult) -> None:
         line("Training", f"{result.steps:,} steps done; the chief saves the model.")
         return
     mode = {"frozen": "frozen backbone", "fine_tune": "fine-tuned", "scratch": "from scratch"}
-    if lesson := result.lesson:
-        mode["taught"] = f"taught by {lesson.teacher}"
+    if distillation := result.distillation:
+        mode["taught"] = f"distilled from {distillation.teacher}"
     devices = f"{result.replicas} × {result.accelerator.upper()}"
     title = f"{result.name} ({mode[result.mode]})"
     solved = result.solved_head
@@ -85,11 +84,11 @@ def training(result: TrainResult) -> None:
             f"{title}, {result.steps:,} steps on {devices}; "
             f"kept epoch {result.best_epoch} of {result.epochs}",
         )
-    if lesson and lesson.unlabelled + lesson.look_alikes:
+    if distillation and distillation.unlabelled + distillation.look_alikes:
         line(
             "",
-            f"With {lesson.unlabelled:,} unlabelled images; "
-            f"{lesson.look_alikes:,} more look like held-out ones, and were left out",
+            f"With {distillation.unlabelled:,} unlabelled images; "
+            f"{distillation.look_alikes:,} more look like held-out ones, and were left out",
         )
     if solved and solved.tried:
         used = " and ".join(head.name for head in solved.tried if head.is_used)
@@ -115,21 +114,28 @@ def training(result: TrainResult) -> None:
     line("Model", short_path(result.folder))
 
 
+def headline(result: Metrics) -> str:
+    """Returns the score in which every class counts the same, with its measure and interval."""
+    interval = "95% interval {:.1%} to {:.1%}".format(*result.headline_interval)
+    if result.mean_recall is None:
+        return f"{result.headline:.1%} mean average precision ({interval})"
+    rows = result.per_class.values()
+    scored = sum(row.count > 0 for row in rows) + len(result.scored_on_held_out)
+    classes = f"{scored:,}" if scored == len(rows) else f"only {scored:,} of {len(rows):,}"
+    return f"{result.headline:.1%} mean recall over {classes} classes ({interval})"
+
+
 def evaluation(result: EvaluateResult) -> None:
-    """The score, and where the model fails."""
+    """Prints the scores, and where the model fails."""
     guessing = "" if result.guessing is None else f"; guessing scores {result.guessing:.1%}"
-    headline = "95% interval {:.1%} to {:.1%}".format(*result.headline_interval)
     accuracy = "95% interval {:.1%} to {:.1%}".format(*result.accuracy_interval)
     accuracy += f", over {result.groups:,} groups" if result.groups else ""
     tested = f"{result.accuracy:.1%} of {result.count:,} test images"
     if result.mean_recall is None:
-        line("Score", f"{result.headline:.1%} mean average precision ({headline}){guessing}")
+        line("Score", headline(result) + guessing)
         line("Accuracy", f"{tested} with every label right ({accuracy})")
     else:
-        rows = result.per_class.values()
-        scored = sum(row.count > 0 for row in rows) + len(result.scored_on_held_out)
-        classes = f"{scored:,}" if scored == len(rows) else f"only {scored:,} of {len(rows):,}"
-        line("Score", f"{result.headline:.1%} mean recall over {classes} classes ({headline})")
+        line("Score", headline(result))
         line("Accuracy", f"{tested} ({accuracy}){guessing}")
     for title, one in zip(("Full", "Small"), result.teacher_and_student or (), strict=False):
         line(
@@ -183,7 +189,7 @@ def audit(result: AuditResult) -> None:
     for suspect in [suspect for suspect in result.suspects if suspect.likely][:_SKIPPED]:
         line("", f"{suspect.path}: {suspect.label} → {suspect.suggested}")
     line("Outliers", f"{result.outlier_count:,} unlike the rest")
-    line("Copies", f"{result.copy_count:,} held out, but with a twin in another split")
+    line("Copies", f"{result.copy_count:,} held out, but with a near-duplicate in another split")
     line("Gallery", short_path(result.report))
     line("Table", short_path(result.table))
 
@@ -198,22 +204,3 @@ def submission(result: Submission) -> None:
         line("Ended", f"No step failed. The root is out of reach from here; see {result.console}")
     else:
         line("Submitted", str(result.console))
-
-
-def run(result: RunSummary) -> None:
-    """A whole run that finished."""
-    if result.status != "unchanged" and result.dataset and result.training and result.evaluation:
-        print()
-        dataset(result.dataset)
-        training(result.training)
-        evaluation(result.evaluation)
-    headline, style = {
-        "promoted": ("Promoted", "bold green"),
-        "kept": ("Kept out", "bold yellow"),
-    }.get(result.status, (result.status.capitalize(), "bold"))
-    hint = " --force trains anyway." if result.status == "unchanged" else ""
-    line(headline, result.reason + hint, style)
-    if result.registered:
-        line("Default", result.registered)
-    for warning in result.warnings:
-        line("Warning", warning, "yellow")

@@ -11,7 +11,7 @@ from apache_beam.options.pipeline_options import PipelineOptions
 from shardline import storage
 from shardline.base.errors import InputError, ShardlineError, require_extra
 from shardline.cloud import dataflow
-from shardline.datasets.jobs import Job
+from shardline.datasets.job import Job
 from shardline.records.base import Failure
 from shardline.records.runs import DataflowJob
 from shardline.settings import Settings

@@ -57,7 +57,7 @@ class Round:
     """With the files that are known to be unreadable rejected."""
     classes: list[str]
     inventory: Inventory
-    plan: planning.Plan
+    plan: planning.ShardPlan
 
 
 @jobs.keeping_processes()
@@ -116,7 +116,7 @@ def plan_round(
     ]
     classes = list(task.class_counts(labels.counts(images.usable_rows())))
     while True:
-        class_numbers = _receipt_numbers(labels, task, classes)[images.rows]
+        class_numbers = _shard_index_numbers(labels, task, classes)[images.rows]
         inventory = Inventory(root, listing.examples, images, class_numbers, work.sound)
         inventory.add_stored(
             preprocessing, preferred, decoding.budget_in_bytes(settings.data.decode_memory_mb)
@@ -140,10 +140,12 @@ def plan_round(
     is_unjudged = images.is_conflicted & ~inventory.is_judged
     is_unjudged[gone] = False
     to_judge = [np.flatnonzero(is_unjudged)] if is_unjudged.any() else []
-    return Round(examples, classes, inventory, planning.Plan(made.kept, made.to_write + to_judge))
+    return Round(
+        examples, classes, inventory, planning.ShardPlan(made.kept, made.to_write + to_judge)
+    )
 
 
-def _receipt_numbers(labels: Coded, task: Task, classes: list[str]) -> Rows:
+def _shard_index_numbers(labels: Coded, task: Task, classes: list[str]) -> Rows:
     """By row, `shards.number_of` the classes that its record should hold."""
     numbers = {name: number for number, name in enumerate(classes)}
     each = [shards.number_of([numbers.get(n, -1) for n in task.names(v)]) for v in labels.values]

@@ -129,7 +129,7 @@ def _for_unseen_classes(
     def same_as(name: str) -> str | None:
         parts = f"_{re.sub(r'[ .-]', '_', name.casefold())}_"
         within = [other for other in trained if f"_{other.casefold()}_" in parts]
-        return labelling.twin(name, trained) or (within[0] if len(within) == 1 else None)
+        return labelling.similar_class(name, trained) or (within[0] if len(within) == 1 else None)
 
     renames = {name: same_as(name) for name in names}
     if all(renames.values()):

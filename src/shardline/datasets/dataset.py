@@ -11,7 +11,8 @@ from shardline.records.datasets import SPLITS, Manifest, Preprocessing, Shard, S
 from shardline.records.logs import DatasetEntry
 from shardline.records.runs import DatasetSummary
 from shardline.table.examples import Examples
-from shardline.tasks.task import Targets, Task
+from shardline.tasks.answers import Targets
+from shardline.tasks.task import Task
 
 MANIFEST, INDEX = "manifest.json", "index.parquet"
 _NOT_IN_ID = {"format", "id", "created"}
@@ -98,7 +99,7 @@ class Dataset:
         try:
             read(self.root, self.id)
         except DamagedError:
-            store.write(self.root, self.file(MANIFEST), self.manifest, spare=True)
+            store.write(self.root, self.file(MANIFEST), self.manifest, backup=True)
 
 
 def stage(root: str, manifest: Manifest, index: bytes) -> Dataset:

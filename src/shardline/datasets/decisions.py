@@ -111,7 +111,7 @@ def applied(
     texts: dict[str, dict[int, str]] = collections.defaultdict(dict)
     for id, decision in decisions.items():
         labels, now = renamed(decision.labels), said.get(id)
-        is_unfit = labels is not None and len(labels) != 1 and not task.has_thresholds
+        is_unfit = labels is not None and not task.accepts(labels)
         if now is not None and now == labels:
             counts["confirmed"] += 1
         elif is_unfit or now not in (decision.source, renamed(decision.source)):

@@ -203,8 +203,10 @@ def _thumbnails(dataset: Dataset, images: list[Example]) -> dict[str, str]:
 
     @functools.cache
     def places(shard: str) -> dict[str, tuple[int, int]]:
-        receipt = shards.read_receipt(dataset.root, shard)
-        rows = zip(*(receipt[name].to_pylist() for name in ("id", "offset", "size")), strict=True)
+        shard_index = shards.read_index(dataset.root, shard)
+        rows = zip(
+            *(shard_index[name].to_pylist() for name in ("id", "offset", "size")), strict=True
+        )
         return {id: (offset, size) for id, offset, size in rows if id in ids}
 
     def thumbnail(job: tuple[Example, tuple[int, int]]) -> tuple[str, str]:

@@ -1,4 +1,4 @@
-"""A job of numbered tasks, such as sharding or predicting, and running it here or through Beam."""
+"""Runs a job, such as sharding or predicting, on this machine or through Beam."""
 
 import atexit
 import contextlib
@@ -11,49 +11,13 @@ from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from contextvars import ContextVar
 from functools import partial
-from typing import ClassVar, Protocol, Self
 
 from shardline.base import machine, signals
 from shardline.base.errors import ShardlineError
+from shardline.datasets.job import Job
 from shardline.records.base import Failure
 from shardline.records.runs import DataflowJob
 from shardline.settings import Settings
-
-
-class Job(Protocol):
-    """Each task reads what it needs from files, so that only its number travels."""
-
-    kind: ClassVar[str]
-
-    @property
-    def root(self) -> str:
-        """Where it writes."""
-
-    @property
-    def folder(self) -> str:
-        """Of this attempt, relative to that."""
-
-    @property
-    def places(self) -> tuple[str, ...]:
-        """The folders that its workers must reach."""
-
-    @property
-    def tasks(self) -> int:
-        """How many there are."""
-
-    @property
-    def images(self) -> int:
-        """In all of them."""
-
-    @property
-    def most_threads(self) -> int:
-        """That one process can keep busy. A machine with more cores runs several processes."""
-
-    def with_threads(self, threads: int) -> Self:
-        """For each task."""
-
-    def run(self, task: int) -> None:
-        """Does one task. Doing it twice is harmless."""
 
 
 def choose_runner(job: Job, settings: Settings) -> str:

@@ -61,7 +61,7 @@ def settled(found: Found, settings: Data, was_multi_label: bool) -> tuple[Found,
     if is_multi_label == "auto":  # As long as they can be rejected as mistakes, they are.
         most = 0 if was_multi_label else settings.max_rejected
         is_multi_label = bool(is_odd.sum() > most * (~examples.where("outcome", "ignored")).sum())
-    task = tasks.named("multi_label" if is_multi_label else "single_label")
+    task = tasks.with_several_labels(is_multi_label)
     if not is_multi_label and is_odd.any():
         odd = (names[code] for code in labels.codes[is_odd])
         reasons = [f"{SEVERAL}: {first_few(some)}" if some else NONE_APPLIES for some in odd]
@@ -118,7 +118,7 @@ def lookalikes(classes: Iterable[str]) -> list[list[str]]:
     return [names for names in spellings.values() if len(names) > 1]
 
 
-def twin(name: str, classes: Iterable[str]) -> str | None:
+def similar_class(name: str, classes: Iterable[str]) -> str | None:
     """The class that a new one is probably another spelling of, or a stray copy of a folder of."""
 
     def stem(text: str) -> str:

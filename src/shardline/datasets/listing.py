@@ -137,7 +137,7 @@ def from_found(
     is_for_training: bool = True,
 ) -> Listing:
     """The part of `scan` that is the same for every kind of source."""
-    was_multi_label = earlier is not None and earlier.task == "multi_label"
+    was_multi_label = earlier is not None and tasks.named(earlier.task).is_multi_label
     found, task = labelling.settled(found, settings, was_multi_label)
     base, layout, notes, examples = found.base, found.layout, found.notes, found.examples
     state = found.state
@@ -147,7 +147,7 @@ def from_found(
         examples = examples.with_column("split", Coded(np.zeros(len(examples), np.int8), [""]))
     examples = examples.with_column("given_split", examples.coded("split"))
     images = Images.among(examples)
-    if task.name == "multi_label" and images.is_conflicted.any():
+    if task.is_multi_label and images.is_conflicted.any():
         examples = labelling.with_copies_merged(examples, images, task)
         images = Images.among(examples)
     examples, on_groups = relatives.grouped(examples, settings)
@@ -363,7 +363,9 @@ def overview_lines(overview: Overview) -> Iterator[tuple[str, str]]:
         more = f" and {len(counts) - most:,} more" if len(counts) > most else ""
         return ", ".join(f"{name} ({count:,})" for name, count in counts[:most]) + more
 
-    several = "; any number of labels per image" if overview.task == "multi_label" else ""
+    several = (
+        "; any number of labels per image" if tasks.named(overview.task).is_multi_label else ""
+    )
     images = sum(overview.splits.values())
     yield "Source", f"{images:,} images; {overview.layout}{several}"
     largest = sorted(overview.class_counts.items(), key=lambda item: -item[1])

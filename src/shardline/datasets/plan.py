@@ -82,23 +82,23 @@ class Inventory:
     def add_stored(self, preprocessing: Preprocessing, preferred: list[str], budget: int) -> None:
         """Adds the shards in `preferred`, and then the others, newest first."""
         paths = _committed(self._root, preprocessing, preferred)
-        for path, receipt in zip(paths, machine.in_threads(self._read, paths, 2), strict=True):
-            if receipt is not None:
-                numbers = self._images.find(columnar.ids_of(receipt["id"]))
-                self._add_verdicts(receipt, numbers, budget)
-                held = numbers[receipt["size"].to_numpy() > 0]
-                self._add_records(path, shards.held(receipt), held, path in preferred)
+        for path, shard_index in zip(paths, machine.in_threads(self._read, paths, 2), strict=True):
+            if shard_index is not None:
+                numbers = self._images.find(columnar.ids_of(shard_index["id"]))
+                self._add_verdicts(shard_index, numbers, budget)
+                held = numbers[shard_index["size"].to_numpy() > 0]
+                self._add_records(path, shards.held(shard_index), held, path in preferred)
 
     def _read(self, path: str) -> pa.Table | None:
         try:
-            return shards.read_receipt(self._root, path)
+            return shards.read_index(self._root, path)
         except DamagedError:  # Its images are then decoded again.
             return None
 
-    def _add_verdicts(self, receipt: pa.Table, numbers: Rows, budget: int) -> None:
-        needed = receipt["needed_bytes"].to_numpy()
+    def _add_verdicts(self, shard_index: pa.Table, numbers: Rows, budget: int) -> None:
+        needed = shard_index["needed_bytes"].to_numpy()
         is_final = (needed == 0) | (needed > budget)
-        problems = np.array(receipt["problem"].to_pylist(), object)
+        problems = np.array(shard_index["problem"].to_pylist(), object)
         # That an image once fitted the budget outweighs that it once did not.
         for at in np.flatnonzero((numbers >= 0) & is_final & (problems != "")):
             if not self.is_judged[numbers[at]]:
@@ -107,9 +107,9 @@ class Inventory:
         for number in self.problems.keys() & set(numbers[is_good].tolist()):
             del self.problems[number]
         self.is_judged[numbers[(numbers >= 0) & is_final]] = True
-        np.maximum.at(self.bits, numbers[is_good], np.int8(receipt["bits"].to_numpy()[is_good]))
+        np.maximum.at(self.bits, numbers[is_good], np.int8(shard_index["bits"].to_numpy()[is_good]))
         for name, values in self.measures.items():
-            values[numbers[is_good]] = receipt[name].to_numpy()[is_good]
+            values[numbers[is_good]] = shard_index[name].to_numpy()[is_good]
 
     def _add_records(self, path: str, held: pa.Table, numbers: Rows, is_preferred: bool) -> None:
         is_new = (numbers >= 0) & (self.copy_from[numbers] == 0)
@@ -146,16 +146,16 @@ class Inventory:
 def _committed(root: str, preprocessing: Preprocessing, preferred: list[str]) -> list[str]:
     folder = shards.folder(preprocessing)
     written = {
-        f"{folder}/{file.name.removesuffix(shards.RECEIPT_SUFFIX)}{shards.SUFFIX}": file.modified
+        f"{folder}/{file.name.removesuffix(shards.INDEX_SUFFIX)}{shards.SUFFIX}": file.modified
         for file in storage.walk(storage.join(root, folder))
-        if file.name.endswith(shards.RECEIPT_SUFFIX)
+        if file.name.endswith(shards.INDEX_SUFFIX)
     }
     others = sorted(written, key=lambda path: (-written[path], path))
     return [path for path in dict.fromkeys([*preferred, *others]) if path in written]
 
 
 @dataclass(frozen=True)
-class Plan:
+class ShardPlan:
     """The shards that stay, and the images of each shard to write, in the order of its records."""
 
     kept: dict[Shard, Kept]
@@ -169,7 +169,7 @@ def make_plan(
     kinds: Rows,
     inventory: Inventory,
     preprocessing: Preprocessing,
-) -> Plan:
+) -> ShardPlan:
     """`is_wanted` and `kinds` are by image number. Images with one label have one kind, from 0."""
     # Writing the same records in the same order restores a damaged file for older datasets too.
     kept, to_write = dict(inventory.whole), list(inventory.damaged.values())
@@ -188,7 +188,7 @@ def make_plan(
             is_loose[kept.pop(shard).images] = True
         numbers = narrow(np.flatnonzero(is_loose & is_member))
         to_write += _mixed(numbers, kinds, max(1, round(len(numbers) / target)))
-    return Plan(kept, to_write)
+    return ShardPlan(kept, to_write)
 
 
 def _records_per_shard(file_sizes: Rows, split: Split, preprocessing: Preprocessing) -> int:
@@ -233,7 +233,7 @@ def with_unreadable_rejected(
 
 
 def completed_index(
-    examples: Examples, found: Images, inventory: Inventory, plan: Plan
+    examples: Examples, found: Images, inventory: Inventory, plan: ShardPlan
 ) -> Examples:
     """Settles what is not yet: label conflicts, then duplicates, and the rest is written."""
     is_open = examples.where("outcome", "")
@@ -279,7 +279,7 @@ def stage_dataset(
     listing: Listing,
     examples: Examples,
     classes: list[str],
-    plan: Plan,
+    plan: ShardPlan,
     preprocessing: Preprocessing,
 ) -> Dataset:
     """Writes a `completed_index`, and returns the dataset that it belongs to."""

@@ -25,11 +25,11 @@ from shardline.records.datasets import Preprocessing, Shard
 from shardline.storage import local, tfrecord
 
 SUFFIX = ".tfrecord"
-RECEIPT_SUFFIX = ".parquet"
+INDEX_SUFFIX = ".parquet"
 _FLUSH_BYTES = 4 << 20
 
 
-class ReceiptRow(NamedTuple):
+class ShardIndexRow(NamedTuple):
     """One image that was put through the decoder or copied."""
 
     id: str
@@ -72,24 +72,24 @@ def name_of(shard: Shard) -> str:
     return posixpath.basename(shard.path).removesuffix(SUFFIX)
 
 
-def receipt_of(path: str) -> str:
+def index_of(path: str) -> str:
     """The path of a shard's receipt."""
-    return path.removesuffix(SUFFIX) + RECEIPT_SUFFIX
+    return path.removesuffix(SUFFIX) + INDEX_SUFFIX
 
 
-def read_receipt(root: str, path: str) -> pa.Table:
-    """A column for each field of `ReceiptRow`."""
-    return store.read_table(root, receipt_of(path), ReceiptRow._fields)
+def read_index(root: str, path: str) -> pa.Table:
+    """A column for each field of `ShardIndexRow`."""
+    return store.read_table(root, index_of(path), ShardIndexRow._fields)
 
 
-def held(receipt: pa.Table) -> pa.Table:
+def held(shard_index: pa.Table) -> pa.Table:
     """The rows of the images that are in the shard."""
-    return receipt.filter(pc.greater(receipt["size"], 0))
+    return shard_index.filter(pc.greater(shard_index["size"], 0))
 
 
 def describe(path: str, rows: pa.Table) -> Shard:
     """From the `held` rows of its receipt, of which there must be some."""
-    last = ReceiptRow(**rows.slice(len(rows) - 1).to_pylist()[0])
+    last = ShardIndexRow(**rows.slice(len(rows) - 1).to_pylist()[0])
     values = {"split": last.split, "bytes": last.offset + last.size, "crc32c": last.crc32c}
     return Shard.model_validate({"path": path, "records": len(rows), **values})
 
@@ -97,7 +97,7 @@ def describe(path: str, rows: pa.Table) -> Shard:
 def write(
     root: str,
     preprocessing: Preprocessing,
-    contents: Iterable[tuple[ReceiptRow, bytes | None]],
+    contents: Iterable[tuple[ShardIndexRow, bytes | None]],
     only_as: str = "",
 ) -> str:
     """Writes each row's serialized record, if it has one, and then the receipt.
@@ -126,7 +126,7 @@ def write(
             return path
         if offset:
             storage.publish(scratch / "shard", storage.join(root, path))
-    store.write_table(root, receipt_of(path), store.table_of_rows(ReceiptRow, rows))
+    store.write_table(root, index_of(path), store.table_of_rows(ShardIndexRow, rows))
     return path
 
 

@@ -16,7 +16,7 @@ from shardline.base.errors import DamagedError, InputError, ShardlineError
 from shardline.datasets import dataset as datasets
 from shardline.datasets import shards
 from shardline.datasets.dataset import Dataset
-from shardline.imaging import decoding, framing
+from shardline.imaging import decoding, resizing
 from shardline.records.datasets import SPLITS, Preprocessing, Shard
 from shardline.storage import tfrecord
 from shardline.table.examples import Example, Examples
@@ -50,7 +50,7 @@ def from_shard(root: str, shard: Shard, ids: set[str]) -> Iterator[tuple[str, by
 
 
 def _picked(root: str, shard: Shard, ids: set[str]) -> Iterator[tfrecord.ImageRecord]:
-    rows = shards.held(shards.read_receipt(root, shard.path))
+    rows = shards.held(shards.read_index(root, shard.path))
     rows = rows.filter(pc.is_in(rows["id"], pa.array(ids)))
     places = zip(rows["offset"].to_pylist(), rows["size"].to_pylist(), strict=True)
     threads = machine.REMOTE_THREADS if storage.is_remote(root) else 1
@@ -106,11 +106,11 @@ class ImageDataset:
             raise InputError(f"split must be train, validation or test; got {split!r}.")
         found = datasets.load(storage.absolute(root), dataset)
         self.classes, self._root = found.classes, found.root
-        self._is_multi_label = found.task.has_thresholds
+        self._is_multi_label = found.task.is_multi_label
         self._shards = [shard.path for shard in found.shards() if shard.split == split]
-        receipts = [shards.held(shards.read_receipt(found.root, path)) for path in self._shards]
-        self._starts = np.cumsum([0, *map(len, receipts)])
-        self._places = [np.stack([rows["offset"], rows["size"]], 1) for rows in receipts]
+        shard_indexes = [shards.held(shards.read_index(found.root, path)) for path in self._shards]
+        self._starts = np.cumsum([0, *map(len, shard_indexes)])
+        self._places = [np.stack([rows["offset"], rows["size"]], 1) for rows in shard_indexes]
 
     def __len__(self) -> int:
         return int(self._starts[-1])
@@ -120,7 +120,7 @@ class ImageDataset:
         shard = int(np.searchsorted(self._starts, number, "right")) - 1
         offset, size = self._places[shard][number - self._starts[shard]].tolist()
         record = record_at(self._root, self._shards[shard], offset, size)
-        image = Image.fromarray(framing.decode(record.encoded))
+        image = Image.fromarray(resizing.decode(record.encoded))
         if self._is_multi_label:
             return image, np.isin(np.arange(len(self.classes)), record.labels).astype(np.float32)
         return image, record.labels[0]
@@ -144,4 +144,4 @@ def blankness_note(dataset: Dataset) -> str:
 
 def _span(encoded: bytes) -> int:
     """Of the colour that varies most."""
-    return max(int(np.ptp(plane)) for plane in cv2.split(framing.decode(encoded)))
+    return max(int(np.ptp(plane)) for plane in cv2.split(resizing.decode(encoded)))

@@ -41,7 +41,7 @@ def scan(labelled: Listing, root: str, settings: Data) -> Listing:
     examples = examples.settled(np.flatnonzero(is_unwanted), "ignored", decisions.LEFT_OUT)
     for column in ("split", "given_split"):
         examples = examples.with_column(column, Coded(np.zeros(len(examples), np.int8), ["train"]))
-    task, images = tasks.named("multi_label"), Images.among(examples)
+    task, images = tasks.MULTI_LABEL, Images.among(examples)
     return Listing(path, found.base, [], examples, images, "", task, None, is_for_training=False)
 
 

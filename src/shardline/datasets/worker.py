@@ -10,7 +10,7 @@ from shardline import storage, tasks
 from shardline.base import machine, progress
 from shardline.datasets import shards
 from shardline.datasets.dataset import Dataset
-from shardline.datasets.shards import ReceiptRow
+from shardline.datasets.shards import ShardIndexRow
 from shardline.imaging import decoding, libraries, plain_files
 from shardline.records import store
 from shardline.records.base import Stored
@@ -131,7 +131,9 @@ def _write(
     def own_file(example: Example) -> str | None:
         return None if example.shard or example.offset >= 0 else example.file(job.base, job.root)
 
-    def convert(files: list[tuple[Example, bytes | None]]) -> list[tuple[ReceiptRow, bytes | None]]:
+    def convert(
+        files: list[tuple[Example, bytes | None]],
+    ) -> list[tuple[ShardIndexRow, bytes | None]]:
         """A stage at a time, since decoding drives all other code out of the processor's cache."""
         at_hand = [(example, data) for example, data in files if data is not None]
         images = [_stored_form(*file, job, bool(with_metadata_as)) for file in at_hand]
@@ -161,13 +163,13 @@ def _write(
     return TaskResult(shard=path, decoded=decoded, unavailable=unavailable)
 
 
-def receipt_row(example: Example, record: tfrecord.ImageRecord, size: int) -> ReceiptRow:
+def index_row(example: Example, record: tfrecord.ImageRecord, size: int) -> ShardIndexRow:
     """For an image that is stored as this record, for a model whose input has this side."""
     # As the feed caches it, which enlarges an image that is smaller than the model's input.
     scale = max(1, size / min(record.width, record.height))
     pixels = round(record.width * record.height * scale**2)
     measures = (example.width, example.height, example.phash, pixels)
-    return ReceiptRow(
+    return ShardIndexRow(
         example.id,
         example.path,
         example.label,
@@ -202,12 +204,12 @@ def _stored_form(example: Example, data: bytes, job: Job, keeps_metadata: bool) 
 
 def _with_record(
     example: Example, image: _Image, numbers: Mapping[str, int], job: Job
-) -> tuple[ReceiptRow, bytes | None]:
+) -> tuple[ShardIndexRow, bytes | None]:
     names, bits = tuple(tasks.named(job.task).names(example.label)), 0
     class_numbers = (-1,) if example.outcome else tuple(numbers[name] for name in names)
     if isinstance(image, _Problem):
         number = shards.number_of(class_numbers)
-        row = ReceiptRow(example.id, example.path, example.label, number, example.split)
+        row = ShardIndexRow(example.id, example.path, example.label, number, example.split)
         return row._replace(problem=image.reason, needed_bytes=image.needed_bytes), None
     if isinstance(image, decoding.Prepared):
         bits = image.bits
@@ -216,7 +218,7 @@ def _with_record(
         )
     stored = image.encoded, image.format, image.height, image.width
     record = tfrecord.ImageRecord(*stored, class_numbers, names, example.path, example.id)
-    row = receipt_row(example, record, job.preprocessing.image_size)._replace(bits=bits)
+    row = index_row(example, record, job.preprocessing.image_size)._replace(bits=bits)
     return row, None if example.outcome else tfrecord.serialize(record)
 
 
@@ -231,11 +233,11 @@ def restore_shard(dataset: Dataset, shard: Shard) -> bool:
     return not shards.damage(root, shard)
 
 
-def restore_receipt(dataset: Dataset, shard: Shard) -> None:
+def restore_shard_index(dataset: Dataset, shard: Shard) -> None:
     """The shard's own file must be whole."""
     size = dataset.preprocessing.image_size
     pairs = zip(_examples(dataset, shard), shards.read(dataset.root, shard), strict=True)
-    contents = ((receipt_row(e, r, size), tfrecord.serialize(r)) for e, r in pairs)
+    contents = ((index_row(e, r, size), tfrecord.serialize(r)) for e, r in pairs)
     shards.write(dataset.root, dataset.preprocessing, contents)
 
 

@@ -17,6 +17,8 @@ from shardline.datasets.dataset import Dataset
 from shardline.evaluation import embeddings
 from shardline.evaluation.embeddings import Embeddings
 from shardline.imaging import decoding
+from shardline.inference import review_rule
+from shardline.inference.runtimes import InHalves, Output, Runtime
 from shardline.records.datasets import Preprocessing
 from shardline.records.evaluations import ClassScore, Metrics, Score, Verdict
 from shardline.records.runs import EvaluateResult
@@ -25,18 +27,18 @@ from shardline.records.thresholds import (
     UNFAMILIAR,
     UNSURE,
     Escapes,
+    RecallTarget,
+    RecallTargetScore,
     ReviewScore,
-    Watch,
-    WatchScore,
 )
 from shardline.registry.journal import Run
 from shardline.registry.models import Model
-from shardline.serving import runtimes
-from shardline.serving.runtimes import InHalves, Output, Runtime
+from shardline.serving import loading
 from shardline.settings import Data, Settings
 from shardline.table.examples import Example, Examples
 from shardline.tasks import recall, statistics
-from shardline.tasks.task import Answer, Answers, Probabilities, Task
+from shardline.tasks.answers import Answer, Answers, Probabilities
+from shardline.tasks.task import Task
 
 Slicing = Mapping[str, Mapping[str, str]]
 """For each column, the value of each image by id."""
@@ -138,7 +140,7 @@ def answers_on(
     """Returns the model's answers on these images, by image id."""
     if not ids:
         return {}
-    runtime = runtimes.for_model(model)
+    runtime = loading.for_model(model)
     return _as_answers(model, runtime, outputs_on(model, runtime, test_set, ids, title))
 
 
@@ -150,7 +152,10 @@ def _as_answers(
     def noting() -> Iterator[tuple[Example, Probabilities]]:
         for image, output in outputs:
             reviews[image.id] = output.review
-            alarms[image.id] = tuple(map(any, runtime.alarms(output.probabilities)))
+            raised = review_rule.recall_alarms(
+                runtime.description, runtime.task, output.probabilities[None]
+            )
+            alarms[image.id] = tuple(bool(answered[0] | likely[0]) for answered, likely in raised)
             yield image, output.probabilities
 
     return {
@@ -251,10 +256,10 @@ class Assessment:
         model, balanced = self.model, self.model.card.review.balanced
         if balanced is None:
             return None
-        runtime, names = runtimes.for_model(model), model.task.names
+        runtime, names = loading.for_model(model), model.task.names
         images = (answer.image for answer in self.held_out.values())
         outputs = (
-            (image, runtime.output(model.held_out[image.id]))
+            (image, next(runtime.outputs(model.held_out[image.id][None], np.zeros(1, np.float32))))
             for image in images
             if self._untested_classes.intersection(names(image.label))
         )
@@ -271,7 +276,7 @@ class Assessment:
         answers = self.answers.by_id.values()
         reasons = collections.Counter(answer.review for answer in answers)
         right = sum(answer.correct for answer in answers if not answer.review)
-        watched = [MAY_MISS] if review.watches else []
+        watched = [MAY_MISS] if review.recall_targets else []
         return ReviewScore(
             target=review.precision,
             least_confidence=review.least_confidence,
@@ -281,15 +286,17 @@ class Assessment:
             precision=right / reasons[""] if reasons[""] else None,
             marked={reason: reasons[reason] for reason in (UNSURE, UNFAMILIAR, *watched)},
             escapes=self._escapes(),
-            watches=review.watches
-            and list(map(self._watch_score, review.watches, itertools.count())),
+            recall_targets=review.recall_targets
+            and list(map(self._recall_target_score, review.recall_targets, itertools.count())),
         )
 
-    def _watch_score(self, watch: Watch, number: int) -> WatchScore:
+    def _recall_target_score(self, recall_target: RecallTarget, number: int) -> RecallTargetScore:
         answers, names = self.answers.by_id.values(), self.model.task.names
         is_alarm = np.array([answer.alarms[number] for answer in answers])
-        is_true = np.array([bool({*names(a.image.label)} & {*watch.classes}) for a in answers])
-        return recall.score(watch, is_alarm, is_true, statistics.group_numbers(answers))
+        is_true = np.array(
+            [bool({*names(a.image.label)} & {*recall_target.classes}) for a in answers]
+        )
+        return recall.score(recall_target, is_alarm, is_true, statistics.group_numbers(answers))
 
     def result(self, run: Run, verdict: Verdict) -> EvaluateResult:
         """With no comparison and no advice yet."""

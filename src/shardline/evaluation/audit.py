@@ -13,6 +13,7 @@ from shardline.datasets import decisions, stored_images
 from shardline.datasets.decision_log import Decisions
 from shardline.evaluation import copies
 from shardline.evaluation.embeddings import Embeddings, chunks
+from shardline.inference import out_of_distribution
 from shardline.records.evaluations import (
     AuditResult,
     AuditSummary,
@@ -21,15 +22,15 @@ from shardline.records.evaluations import (
     Outlier,
     Suspect,
 )
+from shardline.records.models import LINEAR_HEADS
 from shardline.registry.features import Vectors
 from shardline.registry.journal import Run
 from shardline.registry.models import Model
-from shardline.serving import familiarity
 from shardline.table import columnar
 from shardline.table import images as distinct
 from shardline.table.columnar import Mask, Rows
 from shardline.table.examples import Example
-from shardline.tasks.task import Marks, Probabilities
+from shardline.tasks.answers import MultiHot, Probabilities
 
 _FOLDS = 10
 _PENALTY = 2.5
@@ -63,7 +64,7 @@ class Probe:
         self._embeddings, dataset = embeddings, embeddings.dataset
         self._task, self._classes = dataset.task, len(dataset.classes)
         self._targets = dataset.targets(embeddings.images)
-        draws, self._folds = np.divmod(distinct.lots(embeddings.images), _FOLDS)
+        draws, self._folds = np.divmod(distinct.fold_hashes(embeddings.images), _FOLDS)
         learnt_from = np.flatnonzero(draws % one_in == 0)
         self.images = len(learnt_from)
         size = int(np.clip(_SAMPLE_CELLS // self._classes, *_SAMPLE_IMAGES))
@@ -71,13 +72,14 @@ class Probe:
         self._weights = list(self._fitted(learnt_from))
         self._slopes, self._offsets = self._calibration()
 
-    def marks(self, rows: Rows) -> Marks:
+    def multi_hot(self, rows: Rows) -> MultiHot:
         """The labels as they were given."""
-        return self._task.marks(self._targets[rows], self._classes)
+        return self._task.multi_hot(self._targets[rows], self._classes)
 
     def probabilities(self, rows: Rows) -> Probabilities:
         """Each from the fold that did not see it, nor its group."""
-        return self._task.probabilities(self._scores(rows) * self._slopes + self._offsets)
+        logits = self._scores(rows) * self._slopes + self._offsets
+        return np.asarray(self._task.probabilities(logits))
 
     def _inputs(self, rows: Rows) -> Vectors:
         standardised = self._embeddings.standardised(self._embeddings.vectors[rows])
@@ -91,7 +93,7 @@ class Probe:
             for some in chunks(rows[self._folds[rows] == fold]):
                 inputs = self._inputs(some)
                 squares[fold] += inputs.T @ inputs
-                products[fold] += inputs.T @ self.marks(some).astype(np.float32)
+                products[fold] += inputs.T @ self.multi_hot(some).astype(np.float32)
         # Float32 takes half the time, and suffices while the penalty is not tiny beside the sums.
         precision = np.float32 if len(rows) <= _MOST_IN_FLOAT32 else np.float64
         penalties = np.array([*[_PENALTY * width] * width, 1], precision)
@@ -111,18 +113,20 @@ class Probe:
 
     def _calibration(self) -> tuple[Vectors, Vectors]:
         """A slope and an offset for each class, since ridge regression slights the rare ones."""
-        scores, marks = self._scores(self.sample), self.marks(self.sample)
+        scores, multi_hot = self._scores(self.sample), self.multi_hot(self.sample)
         mean, spread = scores.mean(0), scores.std(0) + 1e-6
         standardised = (scores - mean) / spread.astype(float)
 
         def loss(point: npt.NDArray[np.float64]) -> tuple[float, npt.NDArray[np.float64]]:
             shared, (own, offsets) = point[0], point[1:].reshape(2, -1)
             probabilities = self._task.probabilities(standardised * shared * (1 + own) + offsets)
-            errors = probabilities - marks
+            errors = probabilities - multi_hot
             by_slope = (errors * standardised).sum(0)
             pulls = np.r_[0, _CLASS_SLOPE_PENALTY * own, _OFFSET_PENALTY * offsets]
             gradient = np.r_[by_slope @ (1 + own), shared * by_slope, errors.sum(0)] + pulls
-            return self._task.surprise(probabilities, marks) + pulls @ point / 2, gradient
+            return self._task.summed_log_loss(
+                probabilities, multi_hot
+            ) + pulls @ point / 2, gradient
 
         start = np.r_[1.0, np.zeros(2 * self._classes)]
         # A fold that has much of a class leaves the others less, which a negative slope would use.
@@ -141,7 +145,7 @@ def _learning_curve(
 
     An `earlier` curve stands while its last point is still about right.
     """
-    task, truth = embeddings.dataset.task, whole.marks(whole.sample)
+    task, truth = embeddings.dataset.task, whole.multi_hot(whole.sample)
     if earlier and math.isclose(whole.images, earlier[-1].images, rel_tol=_SAME_SIZE):
         score = task.score_of(whole.probabilities(whole.sample), truth)
         if abs(score - earlier[-1].score) <= _SAME_SCORE:
@@ -214,7 +218,7 @@ def examine(
     chance, confidence = np.empty((2, len(embeddings.images)))
     suggestions = {}
     for rows in chunks(np.arange(len(chance))):
-        probabilities, given = probe.probabilities(rows), probe.marks(rows)
+        probabilities, given = probe.probabilities(rows), probe.multi_hot(rows)
         # A label stands if either finds it likely: the probe cannot see a small defect.
         for at in np.flatnonzero(np.isin(rows, list(seen_closely))):
             both = np.stack([probabilities[at], seen_closely[rows[at]]])
@@ -250,7 +254,7 @@ def _answers_by_patches(model: Model, embeddings: Embeddings) -> dict[int, Proba
     """By row, the model's own on the images that it held out, if it looks at single patches."""
     solved = model.card.training.solved_head
     used = {head.name for head in (solved and solved.tried) or () if head.is_used}
-    if used.isdisjoint(("attention", "peak")) or model.classes != embeddings.dataset.classes:
+    if used <= set(LINEAR_HEADS) or model.classes != embeddings.dataset.classes:
         return {}
     ids, answers = embeddings.images.digests("id"), model.held_out
     rows = columnar.positions(ids, columnar.parse_ids(list(answers))).tolist()
@@ -261,7 +265,7 @@ def _strangeness(embeddings: Embeddings) -> Scores:
     """Each half of the images is measured against the other."""
     vectors, scores = embeddings.vectors, np.empty(len(embeddings.vectors))
     for half in (0, 1):
-        spread = familiarity.Spread.fit(vectors[1 - half :: 2])
+        spread = out_of_distribution.DistanceModel.fit(vectors[1 - half :: 2])
         rows = np.arange(half, len(vectors), 2)
         distances = np.concatenate([spread.distances(vectors[some]) for some in chunks(rows)])
         beyond = np.log(distances + 1e-6) - np.median(np.log(distances + 1e-6))

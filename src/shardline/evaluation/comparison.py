@@ -21,8 +21,8 @@ from shardline.registry.models import Model
 from shardline.table import images as distinct
 from shardline.table.examples import Example, Examples
 from shardline.tasks import statistics
+from shardline.tasks.answers import Answer, Answers
 from shardline.tasks.paired import NOTHING_COMPARED, Difference, Paired
-from shardline.tasks.task import Answer, Answers
 
 Name = TypeVar("Name", str, Slice)
 
@@ -30,7 +30,7 @@ _SEEN_PER_CLASS = 30
 
 ById = dict[str, Answer]
 
-STEPS_OF_LUCK = 2
+TOLERATED_ANSWERS = 2
 """So many answers may always change for the worse. A few borderline images do on most nights."""
 
 
@@ -38,7 +38,7 @@ STEPS_OF_LUCK = 2
 class Comparison:
     """The tallies overall, by class and by slice."""
 
-    rival: str
+    champion: str
     evidence: Evidence
     new_classes: list[str]
     removed_classes: list[str]
@@ -61,13 +61,13 @@ class Comparison:
         for (column, value), compared in _with_p_values(self.by_slice).items():
             slices.setdefault(column, {})[value] = compared
         return ComparisonSummary(
-            model=self.rival,
+            model=self.champion,
             evidence=self.evidence,
             count=overall.images,
             left_out=self.left_out,
             new_classes=self.new_classes,
             removed_classes=self.removed_classes,
-            score=overall.rival,
+            score=overall.champion,
             challenger_score=overall.challenger,
             difference=overall.difference,
             difference_interval=overall.interval,
@@ -82,25 +82,28 @@ class Comparison:
 def _with_p_values(tallies: Mapping[Name, Difference]) -> dict[Name, PartComparison]:
     """They are corrected for the number of classes or slices."""
     ordered = sorted(tallies.items())
-    p_values = statistics.holm([tally.p_value_of_fall for _, tally in ordered])
+    p_values = statistics.holm([tally.p_value_of_drop for _, tally in ordered])
     return {
         name: PartComparison(
-            count=tally.images, score=tally.rival, challenger_score=tally.challenger, p_value=p
+            count=tally.images, score=tally.champion, challenger_score=tally.challenger, p_value=p
         )
         for (name, tally), p in zip(ordered, p_values, strict=True)
     }
 
 
 def between(
-    rival: Model, theirs: Answers, ours: Answers, evidence: Evidence, sliced: Slicing
+    champion: Model, theirs: Answers, ours: Answers, evidence: Evidence, sliced: Slicing
 ) -> Comparison:
     """On the images that the rival has answered."""
-    new, removed = set(ours.classes) - set(rival.classes), set(rival.classes) - set(ours.classes)
-    compared = Comparison(rival.id, evidence, sorted(new), sorted(removed), LeftOut())
+    new, removed = (
+        set(ours.classes) - set(champion.classes),
+        set(champion.classes) - set(ours.classes),
+    )
+    compared = Comparison(champion.id, evidence, sorted(new), sorted(removed), LeftOut())
     if theirs.by_id:
-        compared.paired = rival.task.paired(ours, theirs)
+        compared.paired = champion.task.paired(ours, theirs)
         for name, part in assessment.slice_answers(sliced, theirs):
-            compared.by_slice[name] = rival.task.paired(ours, part).overall
+            compared.by_slice[name] = champion.task.paired(ours, part).overall
     for id, answer in theirs.by_id.items():
         compared.answers[id] = answer.predicted
         if answer.correct and not ours.by_id[id].correct:
@@ -129,7 +132,7 @@ def unseen(
 
 
 @dataclass(frozen=True)
-class Bench:
+class Comparator:
     """Both models are for the same task."""
 
     ours: Assessment
@@ -150,7 +153,7 @@ class Bench:
         return set(self.ours.model.classes) & set(self.champion.classes)
 
     @cached_property
-    def _tonight(self) -> Examples:
+    def _current_images(self) -> Examples:
         return self.ours.test_set.dataset.images(*SPLITS)
 
     def _of_shared_classes(self, images: Iterable[Example]) -> list[Example]:
@@ -193,7 +196,7 @@ class Bench:
         if self.accepted is None:
             return None
         test_set = ImageSet(self.accepted, self.ours.test_set.settings)
-        disputed = distinct.with_other(test_set.table, self._tonight, "label")
+        disputed = distinct.with_other(test_set.table, self._current_images, "label")
         fair, left_out = self._fair(test_set.table.take(~disputed))
         theirs = {id: answer for id, answer in self._tested[0].items() if id in fair}
         ours: ById = {}
@@ -211,7 +214,7 @@ class Bench:
 
     def _on_held_out(self) -> Comparison | None:
         """On the test images, and on those that training held out from both models."""
-        ours, images = self.ours.held_out, self._tonight.with_ids(self.ours.held_out)
+        ours, images = self.ours.held_out, self._current_images.with_ids(self.ours.held_out)
         if self.accepted:  # A model that knew less of their groups had an easier time.
             images = images.take(
                 ~distinct.with_other(images, self.accepted.images(*SPLITS), "group")
@@ -219,17 +222,17 @@ class Bench:
         theirs = assessment.held_out_answers(self.champion, self._of_shared_classes(images))
         if not theirs:
             return None
-        return self._compared("held_out", self._tested[0] | theirs, ours, self._tonight)
+        return self._compared("held_out", self._tested[0] | theirs, ours, self._current_images)
 
     def _on_seen(self, classes: list[str]) -> Comparison:
         """Images that a model has seen cannot show that it is good, but can that it is not."""
-        labels, task = self._tonight.coded("label"), self.champion.task
-        chosen = np.zeros(len(self._tonight), bool)
+        labels, task = self._current_images.coded("label"), self.champion.task
+        chosen = np.zeros(len(self._current_images), bool)
         for name in classes:
             has_it = labels.where(*(label for label in labels.values if name in task.names(label)))
             chosen[np.flatnonzero(has_it)[:_SEEN_PER_CLASS]] = True
-        tonight = self.ours.test_set
-        test_set = ImageSet(tonight.dataset, tonight.settings, self._tonight.take(chosen))
+        current = self.ours.test_set
+        test_set = ImageSet(current.dataset, current.settings, self._current_images.take(chosen))
         theirs = assessment.answers_on(self.champion, test_set, test_set.examples, "Champion")
         ours = assessment.answers_on(self.ours.model, test_set, test_set.examples)
         return self._compared("seen", theirs, ours, test_set.table)
@@ -241,6 +244,6 @@ def not_compared(classes: Iterable[str], comparisons: list[Comparison]) -> list[
         name
         for some in comparisons
         for name, tally in some.paired.by_class.items()
-        if some.evidence != "seen" and tally.images > STEPS_OF_LUCK
+        if some.evidence != "seen" and tally.images > TOLERATED_ANSWERS
     }
     return sorted(set(classes) - compared)

@@ -13,7 +13,7 @@ from shardline.datasets import dataset as datasets
 from shardline.datasets import shards
 from shardline.registry import models
 from shardline.registry.models import Model
-from shardline.serving import runtimes
+from shardline.serving import loading
 
 _TIMED_CALLS = 7
 
@@ -27,7 +27,7 @@ def size_bytes(model: Model) -> int:
 
 def latency_ms(model: Model) -> float:
     """For one of its own images, as the server runs it, on this machine."""
-    runtime, seconds = runtimes.for_model(model), []
+    runtime, seconds = loading.for_model(model), []
     for stored in itertools.islice(itertools.cycle(_some_images(model)), _TIMED_CALLS):
         started = time.perf_counter()
         runtime.answer(stored)

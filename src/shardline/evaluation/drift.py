@@ -15,15 +15,15 @@ from shardline.base import progress
 from shardline.base.errors import InputError
 from shardline.datasets import dataset as datasets
 from shardline.evaluation import embeddings
+from shardline.inference import out_of_distribution
+from shardline.inference.out_of_distribution import DistanceModel
+from shardline.inference.runtimes import InHalves
 from shardline.records.evaluations import DriftTest
 from shardline.registry.features import Vectors
 from shardline.registry.models import Model
-from shardline.serving import familiarity
-from shardline.serving.familiarity import Spread
-from shardline.serving.runtimes import InHalves
 from shardline.settings import Settings
 from shardline.table.examples import Examples
-from shardline.tasks.task import Marks
+from shardline.tasks.answers import MultiHot
 
 _SHUFFLES = 1999
 _STRANGEST_SHARE, _FEWEST_STRANGEST = 0.02, 8
@@ -40,7 +40,7 @@ class Sample(NamedTuple):
 
     vectors: Vectors
     distances: Figures
-    marks: Marks
+    multi_hot: MultiHot
     """The predictions, which may be for other images than the rest."""
 
 
@@ -52,8 +52,8 @@ def compare_samples(
         "strangers": _strangers(before.distances, now.distances),
         "features": _features(before.vectors, now.vectors),
     }
-    if len(before.marks) >= FEWEST_IMAGES:
-        found["classes"] = _classes(before.marks, now.marks, classes)
+    if len(before.multi_hot) >= FEWEST_IMAGES:
+        found["classes"] = _classes(before.multi_hot, now.multi_hot, classes)
     return [
         DriftTest.model_validate(
             {"name": name, "finding": text, "p_value": p, "alarm": p <= rate / len(found)}
@@ -87,7 +87,7 @@ def _features(before: Vectors, now: Vectors) -> tuple[float, str]:
     return p, f"as a whole they lie {times:+.1f} standard deviations beyond a random draw"
 
 
-def _classes(before: Marks, now: Marks, classes: Sequence[str]) -> tuple[float, str]:
+def _classes(before: MultiHot, now: MultiHot, classes: Sequence[str]) -> tuple[float, str]:
     """Pearson's statistic, for how often each class is predicted."""
     pooled = np.concatenate([before, now]).astype(np.float32)
     shares = pooled.mean(0)
@@ -117,13 +117,15 @@ class Reference:
     """The spread of some training images, and a sample of other images."""
 
     runtime: InHalves
-    spread: Spread
+    distance_model: DistanceModel
     sample: Sample
 
     def sample_of(self, vectors: Vectors) -> Sample:
         """For new images' features."""
-        summaries = vectors[:, self.runtime.description.summary]
-        return Sample(summaries, self.spread.distances(vectors), _predicted(self.runtime, vectors))
+        summaries = self.runtime.description.layout.pooled(vectors)
+        return Sample(
+            summaries, self.distance_model.distances(vectors), _predicted(self.runtime, vectors)
+        )
 
 
 def reference_for(model: Model, runtime: InHalves) -> Reference:
@@ -151,10 +153,17 @@ def reference_for(model: Model, runtime: InHalves) -> Reference:
         with progress.Bar("Reference", len(chosen)) as bar:
             return embeddings.exact(model, runtime, dataset, chosen, bar, Settings()).vectors
 
-    fitted = embeddings.complete(model, dataset, _first(trained_on, familiarity.MOST_FITTED), 0)
-    spread, vectors = Spread.fit(fitted.vectors), exact(compared)[:, model.description.summary]
-    marks = _predicted(runtime, exact(held_out))
-    return Reference(runtime, spread, Sample(vectors, spread.distances(vectors), marks))
+    fitted = embeddings.complete(
+        model, dataset, _first(trained_on, out_of_distribution.MOST_FITTED), 0
+    )
+    distance_model, vectors = (
+        DistanceModel.fit(fitted.vectors),
+        model.card.layout.pooled(exact(compared)),
+    )
+    multi_hot = _predicted(runtime, exact(held_out))
+    return Reference(
+        runtime, distance_model, Sample(vectors, distance_model.distances(vectors), multi_hot)
+    )
 
 
 def _first(images: Examples, most: int) -> Examples:
@@ -162,7 +171,7 @@ def _first(images: Examples, most: int) -> Examples:
     return images.by_id().take(np.arange(min(most, len(images))))
 
 
-def _predicted(runtime: InHalves, vectors: Vectors) -> Marks:
+def _predicted(runtime: InHalves, vectors: Vectors) -> MultiHot:
     rows = [output.probabilities for output in runtime.from_features(vectors)]
     shape = len(rows), len(runtime.description.classes)
-    return runtime.task.decided(np.array(rows, np.float32).reshape(shape))
+    return np.asarray(runtime.task.decided(np.array(rows, np.float32).reshape(shape)))

@@ -1,6 +1,6 @@
 """A model's features for a dataset's images: those that are stored, or all of them."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -10,17 +10,17 @@ from shardline.base import progress
 from shardline.datasets import stored_images
 from shardline.datasets.dataset import Dataset
 from shardline.imaging import decoding
+from shardline.inference import feature_job
+from shardline.inference.runtimes import LiteModel, Runtime
 from shardline.records import keys
-from shardline.registry.features import FeatureStore, FeatureTable, Vectors, moments
+from shardline.records.features import POOLED
+from shardline.registry.features import Batch, FeatureStore, FeatureTable, Vectors, moments
 from shardline.registry.models import Model
-from shardline.serving import feature_job, runtimes
-from shardline.serving.runtimes import LiteModel, Runtime
+from shardline.serving import loading
 from shardline.settings import Settings
 from shardline.table import columnar
-from shardline.table.columnar import Digests, Rows
+from shardline.table.columnar import Mask, Rows
 from shardline.table.examples import Examples
-
-Embed = Callable[[Iterable[tuple[str, bytes]]], Iterator[tuple[Sequence[str], Vectors]]]
 
 _SAMPLE = 20_000
 _CHUNK = 8192
@@ -42,8 +42,8 @@ class Embeddings:
 
     def standardised(self, vectors: Vectors) -> Vectors:
         """On the scale on which each of these features has a spread of 1."""
-        mean, spread = self._moments
-        return (vectors - mean) / spread
+        mean, std = self._moments
+        return (vectors - mean) / std
 
     def rows(self, *splits: str) -> Rows:
         """Those of the images in these splits."""
@@ -56,9 +56,9 @@ def chunks(rows: Rows) -> Iterator[Rows]:
 
 
 def stored(model: Model, dataset: Dataset, images: Examples) -> Embeddings:
-    """The summaries of those images that have been through the model already."""
+    """Returns the pooled embeddings of those of the images that have been through the model."""
     images = images.by_id()
-    table = _summaries(model, dataset, images)
+    table = _pooled(model, dataset, images)
     if table.is_known.all():
         return Embeddings(dataset, images, table.vectors, key_of(model))
     is_known = table.is_known
@@ -66,14 +66,21 @@ def stored(model: Model, dataset: Dataset, images: Examples) -> Embeddings:
 
 
 def complete(model: Model, dataset: Dataset, images: Examples, budget_bytes: int) -> Embeddings:
-    """The summaries of all these images. The model is loaded only if some are not stored."""
+    """Returns the pooled embeddings of all the images. It loads the model only if it must."""
     images = images.by_id()
-    table = _summaries(model, dataset, images)
+    table = _pooled(model, dataset, images)
     if missing := images.take(~table.is_known):
-        embed = runtimes.with_features(model).embed
+        runtime = loading.with_features(model)
         with progress.Bar("Features", len(missing)) as bar:
-            parts = _added(model, embed, dataset, missing, budget_bytes, bar)
-            table.take_in((ids, rows[:, model.description.summary]) for ids, rows in parts)
+            table.fill(
+                _store(model, dataset, key_of(model)).stream(
+                    missing.digests("id"),
+                    [POOLED],
+                    lambda m: _computed(
+                        model, runtime, dataset, missing.take(m), budget_bytes, bar
+                    ),
+                )
+            )
     return Embeddings(dataset, images, table.vectors, key_of(model))
 
 
@@ -85,18 +92,20 @@ def exact(
     bar: progress.Bar,
     settings: Settings,
 ) -> Embeddings:
-    """Whole, and from float32 alone, as a score needs them. A backbone's models share these."""
-    images = images.by_id()
-    table, store = FeatureTable(images.digests("id")), _store(model, dataset, key_of(model))
-    bar.advance(int(table.take_in(store.whole(table.ids)).sum()))
-    shards_suit_it = model.preprocessing == dataset.preprocessing
-    if isinstance(runtime, LiteModel) and shards_suit_it and not table.is_known.all():
-        missing = images.take(~table.is_known)
-        feature_job.run(runtime.extractor, store.key, dataset, missing, settings, bar.name)
-        table.take_in(store.whole(missing.digests("id")))
-    if missing := images.take(~table.is_known):
+    """Returns all the images' features from the backbone in float32, as a score needs them."""
+    images, store = images.by_id(), _store(model, dataset, key_of(model))
+
+    def compute(is_missing: Mask) -> Iterable[Batch]:
+        bar.advance(int((~is_missing).sum()))
+        if not (missing := images.take(is_missing)):
+            return ()
+        if isinstance(runtime, LiteModel) and model.preprocessing == dataset.preprocessing:
+            feature_job.run(runtime.extractor, store.key, dataset, missing, settings, bar.name)
+            return ()
         budget_bytes = decoding.budget_in_bytes(settings.data.decode_memory_mb)
-        table.take_in(_added(model, runtime.embed, dataset, missing, budget_bytes, bar))
+        return _computed(model, runtime, dataset, missing, budget_bytes, bar)
+
+    table = store.get(images.digests("id"), store.layout.names, compute)
     return Embeddings(dataset, images, table.vectors, store.key)
 
 
@@ -118,24 +127,22 @@ def _store(model: Model, dataset: Dataset, key: str) -> FeatureStore:
     return FeatureStore(dataset.root, key, model.card.layout)
 
 
-def _summaries(model: Model, dataset: Dataset, images: Examples) -> FeatureTable:
+def _pooled(model: Model, dataset: Dataset, images: Examples) -> FeatureTable:
     table = FeatureTable(images.digests("id"))
     for key in dict.fromkeys(_keys_of_any_precision(model)):
-        if not table.is_known.all():
-            table.take_in(_store(model, dataset, key).summaries(table.ids))
+        table.fill(_store(model, dataset, key).stream(table.ids[~table.is_known], [POOLED]))
     return table
 
 
-def _added(
+def _computed(
     model: Model,
-    embed: Embed,
+    runtime: Runtime,
     dataset: Dataset,
     images: Examples,
     budget_bytes: int,
     bar: progress.Bar,
-) -> Iterator[tuple[Digests, Vectors]]:
-    """Their features, which are stored as they pass."""
+) -> Iterator[Batch]:
+    """Sends images through a model in this process, prepared as that model expects."""
     files = stored_images.for_model(dataset, images, model.preprocessing, budget_bytes)
-    batches = ((columnar.parse_ids(ids), rows) for ids, rows in embed(files))
-    added = _store(model, dataset, key_of(model)).adding(batches)
-    return bar.track(added, lambda batch: len(batch[0]))
+    batches = ((columnar.parse_ids(ids), rows) for ids, rows in runtime.embed(files))
+    return bar.track(batches, lambda batch: len(batch[0]))

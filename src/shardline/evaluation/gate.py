@@ -16,7 +16,7 @@ from scipy import special
 from shardline import tasks
 from shardline.base.errors import first_few
 from shardline.evaluation import comparison
-from shardline.evaluation.comparison import STEPS_OF_LUCK, Comparison
+from shardline.evaluation.comparison import TOLERATED_ANSWERS, Comparison
 from shardline.records.evaluations import (
     CumulativeRegression,
     Decision,
@@ -42,7 +42,7 @@ IMAGES: dict[Evidence, str] = {
 }
 
 
-class Fall(NamedTuple):
+class ScoreDrop(NamedTuple):
     """One score of the champion, and of the challenger on the same images."""
 
     key: ScoreKey
@@ -50,7 +50,7 @@ class Fall(NamedTuple):
     images: int
     before: float
     after: float
-    allowed: float
+    tolerance: float
     earlier: float
     """The champion's own cumulative regression."""
 
@@ -62,12 +62,12 @@ class Fall(NamedTuple):
     @property
     def is_too_far(self) -> bool:
         """A model that is level with the champion never is."""
-        return self.before - self.after > _ROUNDING and self.total > self.allowed + _ROUNDING
+        return self.before - self.after > _ROUNDING and self.total > self.tolerance + _ROUNDING
 
     @property
     def cumulative(self) -> CumulativeRegression:
         """What the challenger carries forward, if it becomes the champion."""
-        share = max(self.earlier + self.before - self.after, -self.allowed)
+        share = max(self.earlier + self.before - self.after, -self.tolerance)
         return CumulativeRegression(score=self.key, share=round(share, 12), images=self.images)
 
 
@@ -78,12 +78,12 @@ class _Score(NamedTuple):
     before: float
     after: float
     step: float
-    luck: float
+    sampling_error: float
 
 
-def _falls(
+def _score_drops(
     comparison: Comparison, earlier: Mapping[ScoreKey, CumulativeRegression], gate: Gate, task: Task
-) -> Iterator[Fall]:
+) -> Iterator[ScoreDrop]:
     """The whole score first, then each class, their mean, and each slice."""
     if not comparison.overall.images:
         return
@@ -93,8 +93,10 @@ def _falls(
     )
 
     def score(name: str, tally: Difference, key: ScoreKey) -> _Score:
-        luck = tally.luck(comparison.overall)
-        return _Score(key, name, tally.images, tally.rival, tally.challenger, tally.step, luck)
+        sampling_error = tally.sampling_error(comparison.overall)
+        return _Score(
+            key, name, tally.images, tally.champion, tally.challenger, tally.step, sampling_error
+        )
 
     classes = [
         score(f"{task.class_score_name} for {name!r}", t, overall.replace(part="class", name=name))
@@ -122,21 +124,23 @@ def _falls(
         families.append((slices, part_margin))
 
     for scores, least in families:
-        for key, name, images, before, after, step, luck in scores:
+        for key, name, images, before, after, step, sampling_error in scores:
             risk = gate.significance / (len(scores) * len(families))
             deviations = float(special.ndtri(1 - risk))
-            allowed = max(least, STEPS_OF_LUCK * step, step + deviations * luck)
+            tolerance = max(least, TOLERATED_ANSWERS * step, step + deviations * sampling_error)
             if not least:
-                allowed = 0.0
-            yield Fall(
-                key, name, images, before, after, allowed, _carried(earlier.get(key), images)
+                tolerance = 0.0
+            yield ScoreDrop(
+                key, name, images, before, after, tolerance, _carried(earlier.get(key), images)
             )
 
 
 def _mean(key: ScoreKey, name: str, classes: list[_Score]) -> _Score:
-    _, _, images, before, after, steps, lucks = zip(*classes, strict=True)
-    step, luck = max(steps) / len(classes), math.hypot(*lucks) / len(classes)
-    return _Score(key, name, sum(images), float(np.mean(before)), float(np.mean(after)), step, luck)
+    _, _, images, before, after, steps, sampling_errors = zip(*classes, strict=True)
+    step, sampling_error = max(steps) / len(classes), math.hypot(*sampling_errors) / len(classes)
+    return _Score(
+        key, name, sum(images), float(np.mean(before)), float(np.mean(after)), step, sampling_error
+    )
 
 
 def _carried(regression: CumulativeRegression | None, images: int) -> float:
@@ -173,47 +177,47 @@ def decide(
             + (f", and on held-out images of {first_few(more, 3)}." if more else "."),
         )
 
-    tonight = comparisons[0]
-    old_classes = [name for name in metrics.per_class if name not in tonight.new_classes]
-    lacking = comparison.not_compared(set(old_classes) - {*tonight.removed_classes}, comparisons)
+    current = comparisons[0]
+    old_classes = [name for name in metrics.per_class if name not in current.new_classes]
+    lacking = comparison.not_compared(set(old_classes) - {*current.removed_classes}, comparisons)
     earlier = {regression.score: regression for regression in standing.regressions}
     measured = [
-        (compared.evidence, fall)
+        (compared.evidence, drop)
         for compared in comparisons
-        for fall in _falls(compared, earlier, gate, task)
+        for drop in _score_drops(compared, earlier, gate, task)
     ]
-    if objection := next(_objections(metrics, tonight, lacking, measured, gate, task), None):
-        is_open = tonight.overall.images < gate.min_images or _wholly_left_out(
-            metrics, tonight, lacking
+    if objection := next(_objections(metrics, current, lacking, measured, gate, task), None):
+        is_open = current.overall.images < gate.min_images or _wholly_left_out(
+            metrics, current, lacking
         )
         return Decision(
             promote=False, reason=objection, not_compared=lacking, needs_person=bool(is_open)
         )
 
-    carried = earlier | {fall.key: fall.cumulative for _, fall in measured}
+    carried = earlier | {drop.key: drop.cumulative for _, drop in measured}
     whole = measured[0][1]
     return Decision(
         promote=True,
-        reason=_why_it_passes(tonight, lacking, task),
-        best=(standing.best or tonight.rival) if whole.cumulative.share > _ROUNDING else None,
+        reason=_why_it_passes(current, lacking, task),
+        best=(standing.best or current.champion) if whole.cumulative.share > _ROUNDING else None,
         cumulative_regressions=[regression for regression in carried.values() if regression.share],
         not_compared=lacking,
     )
 
 
-def _why_it_passes(tonight: Comparison, lacking: list[str], task: Task) -> str:
+def _why_it_passes(current: Comparison, lacking: list[str], task: Task) -> str:
     """Gives the headline's measure, in which every class counts the same."""
     which = "no class that could be compared" if lacking else "no class"
-    tallies = [*tonight.paired.by_class.values()] or [tonight.overall]
-    ours, theirs = np.mean([(tally.challenger, tally.rival) for tally in tallies], 0)
-    scores = _scores(task.headline_name, ours, theirs, tonight.overall.images)
+    tallies = [*current.paired.by_class.values()] or [current.overall]
+    ours, theirs = np.mean([(tally.challenger, tally.champion) for tally in tallies], 0)
+    scores = _scores(task.headline_name, ours, theirs, current.overall.images)
     parts = [f"{scores}, and {which} fell by more than sampling error explains"]
     if lacking:
         parts.append(f"too few unseen images leave {first_few(lacking)} not compared")
-    if tonight.new_classes:
-        parts.append(f"it adds {first_few(tonight.new_classes, 3)}")
-    if tonight.removed_classes:
-        parts.append(f"it drops {first_few(tonight.removed_classes, 3)}")
+    if current.new_classes:
+        parts.append(f"it adds {first_few(current.new_classes, 3)}")
+    if current.removed_classes:
+        parts.append(f"it drops {first_few(current.removed_classes, 3)}")
     return "; ".join(parts) + "."
 
 
@@ -228,11 +232,12 @@ def _below_floors(metrics: Metrics, gate: Gate, task: Task) -> Iterator[str]:
     if metrics.score < gate.min_accuracy:
         score = f"Its {task.score_name} is {metrics.score:.1%}"
         yield f"{score}, below gate.min_accuracy={gate.min_accuracy}."
-    for watch in (metrics.review and metrics.review.watches) or ():
-        if watch.p_value < gate.significance:
+    for recall_target in (metrics.review and metrics.review.recall_targets) or ():
+        if recall_target.p_value < gate.significance:
             yield (
-                f"It finds {watch.found:,} of {watch.images:,} test images of "
-                f"{first_few(watch.classes, 3)}, clearly fewer than review.recall={watch.recall}."
+                f"It finds {recall_target.found:,} of {recall_target.images:,} test images of "
+                f"{first_few(recall_target.classes, 3)}, clearly fewer than "
+                f"review.recall={recall_target.recall}."
             )
     for name, row in metrics.per_class.items():
         tested = row if row.count else row.best_estimate
@@ -245,60 +250,60 @@ def _below_floors(metrics: Metrics, gate: Gate, task: Task) -> Iterator[str]:
 
 def _objections(
     metrics: Metrics,
-    tonight: Comparison,
+    current: Comparison,
     lacking: list[str],
-    measured: Sequence[tuple[Evidence, Fall]],
+    measured: Sequence[tuple[Evidence, ScoreDrop]],
     gate: Gate,
     task: Task,
 ) -> Iterator[str]:
-    overall = tonight.overall
+    overall = current.overall
     if overall.images < gate.min_images:
         yield (
             f"Only {overall.images:,} test images are of classes that both models know and new to "
             f"both, fewer than gate.min_images={gate.min_images}, so the champion stays."
         )
-    if names := _wholly_left_out(metrics, tonight, lacking):
+    if names := _wholly_left_out(metrics, current, lacking):
         yield (
             f"Every test image of {first_few(names)} was left out, as one that a model has seen or "
             "a copy of one, so that was not compared and does not count as safe."
         )
-    too_far = [(evidence, fall) for evidence, fall in measured if fall.is_too_far]
+    too_far = [(evidence, drop) for evidence, drop in measured if drop.is_too_far]
     if too_far:
         evidence, worst = max(too_far, key=lambda item: item[1].before - item[1].after)
-        yield _fell(worst, evidence, tonight.new_classes)
-    for name, tally in tonight.paired.by_class.items():
+        yield _describe_drop(worst, evidence, current.new_classes)
+    for name, tally in current.paired.by_class.items():
         if -tally.difference > gate.max_recall_drop + _ROUNDING:
             yield (
-                f"Its {task.class_score_name} for {name!r} fell from {tally.rival:.1%} to "
+                f"Its {task.class_score_name} for {name!r} fell from {tally.champion:.1%} to "
                 f"{tally.challenger:.1%}, by more than "
                 f"gate.max_recall_drop={gate.max_recall_drop}."
             )
     p_value = overall.p_value
     if gate.only_if_better and not (overall.difference > 0 and p_value < gate.significance):
-        scores = _scores(task.score_name, overall.challenger, overall.rival, overall.images)
+        scores = _scores(task.score_name, overall.challenger, overall.champion, overall.images)
         yield f"{scores}, which is not significantly better (p = {p_value:.2g})."
 
 
-def _wholly_left_out(metrics: Metrics, tonight: Comparison, lacking: list[str]) -> list[str]:
+def _wholly_left_out(metrics: Metrics, current: Comparison, lacking: list[str]) -> list[str]:
     """Other evidence makes up for one or two test images, and no more."""
     return [
         name
         for name, row in metrics.per_class.items()
-        if name not in (*tonight.paired.by_class, *tonight.new_classes, *tonight.removed_classes)
-        and row.count > (0 if name in lacking else comparison.STEPS_OF_LUCK)
+        if name not in (*current.paired.by_class, *current.new_classes, *current.removed_classes)
+        and row.count > (0 if name in lacking else comparison.TOLERATED_ANSWERS)
     ]
 
 
-def _fell(fall: Fall, evidence: Evidence, new_classes: list[str]) -> str:
+def _describe_drop(drop: ScoreDrop, evidence: Evidence, new_classes: list[str]) -> str:
     sentence = (
-        f"Its {fall.score_name} fell from {fall.before:.1%} to {fall.after:.1%} on "
-        f"{fall.images:,} {IMAGES[evidence]}"
+        f"Its {drop.score_name} fell from {drop.before:.1%} to {drop.after:.1%} on "
+        f"{drop.images:,} {IMAGES[evidence]}"
     )
     if new_classes:
         sentence += f", now that it can also answer {first_few(new_classes, 3)}"
-    allowed = f"where gate.margin and sampling error allow {100 * fall.allowed:.1f} points"
-    if fall.earlier > _ROUNDING:
+    tolerance = f"where gate.margin and sampling error allow {100 * drop.tolerance:.1f} points"
+    if drop.earlier > _ROUNDING:
         return (
-            f"{sentence}, and by {100 * fall.total:.1f} with earlier champions' falls, {allowed}."
+            f"{sentence}, and by {100 * drop.total:.1f} with earlier champions' falls, {tolerance}."
         )
-    return f"{sentence}, {allowed}."
+    return f"{sentence}, {tolerance}."

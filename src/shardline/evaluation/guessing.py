@@ -9,7 +9,8 @@ from shardline.datasets.dataset import Dataset
 from shardline.records.evaluations import Metrics
 from shardline.registry.models import Model
 from shardline.settings import Gate
-from shardline.tasks.task import Answers, Task
+from shardline.tasks.answers import Answers
+from shardline.tasks.task import Task
 
 Scored = tuple[Answers, Metrics]
 

@@ -15,7 +15,6 @@ _WORTH_HAVING = 0.01
 _SCARCE = 0.75
 _OVERFITTED = 0.05
 _GOOD_ENOUGH = 0.98
-_NEXT_LARGER = {"dinov2_small": "dinov2_base", "dinov2_base": None}
 
 
 @dataclass(frozen=True)
@@ -108,7 +107,8 @@ def _by_curve(
     if gain > max(_WORTH_HAVING, whole.margin):
         return NextStep(advice=f"More images would help: {evidence}", command=commands.run_with({}))
     name = model.card.recipe.model
-    larger = _NEXT_LARGER.get(name, "dinov2_small")
+    first, *others = model.card.backbones
+    larger = None if others else first.larger
     if gain + whole.margin > 3 * _WORTH_HAVING or whole.score > _GOOD_ENOUGH or not larger:
         return None
     advice = f"More of the same images would help little: {evidence}. A stronger backbone may"

@@ -4,6 +4,9 @@ Wrong feedback can teach a model wrong answers for exactly the images that produ
 leave its test score as it was. What gives it away is that it overturns far more of the champion's
 answers in production than on the test images. Right feedback after a change of camera looks the
 same, so such a model is not rejected: it waits for a person.
+
+Wrong labels that are too few to be learnt still blur a model. They give themselves away by being
+contradicted: both models clearly answer otherwise, although the challenger was trained on them.
 """
 
 import collections
@@ -24,12 +27,12 @@ from shardline.records.datasets import SPLITS
 from shardline.records.evaluations import Overturned, ProductionComparison
 from shardline.registry.features import Vectors
 from shardline.registry.models import Model
-from shardline.serving import capture, recent, runtimes
+from shardline.serving import capture, loading, recent
 from shardline.serving.classifier import Classifier
 from shardline.table.columnar import Coded, Mask
 from shardline.table.examples import Example
 from shardline.tasks import statistics
-from shardline.tasks.task import Marks, Probabilities
+from shardline.tasks.answers import MultiHot, Probabilities
 
 _ODDS = 3.0
 """An answer counts as overturned only if the champion found it this many times as likely as the
@@ -37,6 +40,9 @@ challenger's. Close calls change with any retraining, and are most of what right
 _MARGIN, _CLASS_MARGIN, _TIMES_MENDED = 0.05, 0.25, 2.0
 """The share that may be overturned: a margin, plus twice the share of the test images that is
 overturned for the better. An equally good model overturns as many again for the worse."""
+_CONTRADICTED_MARGIN = 0.02
+"""The share of served images whose new feedback may be contradicted, besides twice the share of the
+test images whose labels are."""
 _FEWEST_RECENT = 100
 _MOST_TEST_IMAGES = 2000
 
@@ -55,6 +61,8 @@ class Disagreement(NamedTuple):
     image: ServedImage
     before: str
     after: str
+    is_feedback: bool = False
+    """Whether `after` is feedback that the models contradict, and not the challenger's answer."""
 
 
 @dataclass(frozen=True)
@@ -82,11 +90,14 @@ def compare(
     tested = list(itertools.islice(from_source, _MOST_TEST_IMAGES))
     ours_on_test = _on_test(challenger, test_set, tested)
     is_right = _gives(challenger, ours_on_test, [image.label for image in tested])
-    is_confirmed = _gives(challenger, ours, _checked_labels(images, test_set.dataset, log))
+    labels, senders = _labels(images, test_set.dataset), log.feedback()
+    checked = [None if image.id in senders else labels.get(image.id) for image in images]
+    is_confirmed = _gives(challenger, ours, checked)
 
     def against(model: Model, probabilities: Probabilities) -> Compared:
         served = _Pair(model, probabilities, challenger, ours)
-        on_test = _Pair(model, _on_test(model, test_set, tested), challenger, ours_on_test)
+        theirs_on_test = _on_test(model, test_set, tested)
+        on_test = _Pair(model, theirs_on_test, challenger, ours_on_test)
         is_overturned = served.is_overturned & ~is_confirmed
 
         def counts(here: Mask, there: Mask, margin: float, risk: float) -> Overturned:
@@ -102,6 +113,13 @@ def compare(
                 is_excessive=statistics.least_share(overturned, count, risk) > tolerance,
             )
 
+        new = senders.keys() - set(model.seen()["id"].to_pylist()) if senders else set()
+        feedback = [labels.get(image.id) if image.id in new else None for image in images]
+        with_feedback, is_contradicted = served.contradict(feedback)
+        contradicted = int(is_contradicted.sum())
+        test_contradicted = int(on_test.contradict([image.label for image in tested])[1].sum())
+        usual = _CONTRADICTED_MARGIN + _TIMES_MENDED * test_contradicted / max(1, len(tested))
+
         affected = np.flatnonzero(served.before[is_overturned].any(0)).tolist()
         risk = significance / max(1, served.before.any(0).sum())
         summary = ProductionComparison(
@@ -111,9 +129,21 @@ def compare(
                 model.classes[at]: counts(served.of(at), on_test.of(at), _CLASS_MARGIN, risk)
                 for at in affected
             },
+            feedback=Overturned(
+                count=len(images),
+                overturned=contradicted,
+                test_count=len(tested),
+                test_overturned=test_contradicted,
+                is_excessive=statistics.least_share(contradicted, len(images), significance)
+                > usual,
+            ),
         )
-        rows = np.flatnonzero(is_overturned).tolist()
-        return Compared(summary, [Disagreement(images[at], *served.labels(at)) for at in rows])
+        disagreements = [
+            Disagreement(images[at], *pair.labels(at), is_feedback=pair is with_feedback)
+            for pair, mask in ((served, is_overturned), (with_feedback, is_contradicted))
+            for at in np.flatnonzero(mask).tolist()
+        ]
+        return Compared(summary, disagreements)
 
     return list(map(against, earlier, theirs))
 
@@ -125,6 +155,7 @@ class _Pair:
         self, earlier: Model, theirs: Probabilities, challenger: Model, ours: Probabilities
     ) -> None:
         self._earlier, self._challenger, task = earlier, challenger, earlier.task
+        self._theirs, self._ours = theirs, ours
         self.before, self._after = task.decided(theirs), challenger.task.decided(ours)
         shared = set(earlier.classes) & set(challenger.classes)
         self.is_comparable = np.array(
@@ -147,6 +178,19 @@ class _Pair:
         """Marks the comparable images to which the earlier model gives one of its classes."""
         return np.asarray(self.is_comparable & self.before[:, class_number])
 
+    def contradict(self, labels: Sequence[str | None]) -> tuple["_Pair", Mask]:
+        """Marks the images whose label both models clearly contradict. None is no label.
+
+        It also returns the earlier model's answers paired with those labels.
+        """
+        challenger, as_answers = self._challenger, self._ours.copy()
+        for row, label in enumerate(labels):
+            if label is not None:
+                as_answers[row] = np.isin(challenger.classes, challenger.task.names(label))
+        theirs = _Pair(self._earlier, self._theirs, challenger, as_answers)
+        ours = _Pair(challenger, self._ours, challenger, as_answers)
+        return theirs, theirs.is_overturned & ours.is_overturned
+
     def labels(self, row: int) -> tuple[str, str]:
         """Returns both answers for one image, as people read them."""
         shown = self._earlier.task.shown
@@ -154,7 +198,7 @@ class _Pair:
         return shown(_label(self._earlier, before)), shown(_label(self._challenger, after))
 
 
-def _label(model: Model, answer: Marks) -> str:
+def _label(model: Model, answer: MultiHot) -> str:
     return model.task.label_of([model.classes[at] for at in np.flatnonzero(answer)])
 
 
@@ -196,7 +240,7 @@ def _probabilities(
     Models with the same backbone share one pass through it.
     """
     classifiers = list(map(Classifier.from_model, models))
-    heads = list(map(runtimes.for_model, models))
+    heads = list(map(loading.for_model, models))
 
     def answered(image: ServedImage) -> list[Probabilities] | None:
         features: dict[str, Vectors | str] = {}
@@ -223,18 +267,15 @@ def _probabilities(
 def _on_test(model: Model, test_set: ImageSet, images: list[Example]) -> Probabilities:
     """Returns the model's probabilities for these test images, a row each."""
     ids = [image.id for image in images]
-    outputs = assessment.outputs_on(model, runtimes.for_model(model), test_set, ids, "Compare")
+    outputs = assessment.outputs_on(model, loading.for_model(model), test_set, ids, "Compare")
     by_id = {image.id: output.probabilities for image, output in outputs}
     return np.array([by_id[id] for id in ids], np.float32).reshape(len(ids), len(model.classes))
 
 
-def _checked_labels(
-    images: list[ServedImage], dataset: Dataset, log: Decisions
-) -> list[str | None]:
-    """Returns each image's label from the source or from a reviewer, where it has one."""
-    ids = {image.id for image in images} - log.feedback().keys()
-    labels = {image.id: image.label for image in dataset.images(*SPLITS).with_ids(ids)}
-    return [labels.get(image.id) for image in images]
+def _labels(images: list[ServedImage], dataset: Dataset) -> dict[str, str]:
+    """Returns by id the labels of the served images that are in the dataset."""
+    in_dataset = dataset.images(*SPLITS).with_ids({image.id for image in images})
+    return {image.id: image.label for image in in_dataset}
 
 
 def _gives(model: Model, probabilities: Probabilities, labels: Sequence[str | None]) -> Mask:
@@ -257,12 +298,26 @@ def objection(compared: Sequence[Compared], champion: str) -> str | None:
             whose = "the champion's"
             if summary.model != champion:
                 whose = f"the earlier champion {summary.model}'s"
-            changes = collections.Counter((d.before, d.after) for d in one.disagreements)
-            (((before, after), times),) = changes.most_common(1)
+            before, after, times = _commonest(one.disagreements, is_feedback=False)
             return (
                 f"It overturns {counts.overturned:,} of {whose} {counts.count:,} {what} on images "
                 f"from production, against {counts.test_overturned:,} of {counts.test_count:,} on "
                 f"the test images; {times:,} times {before!r} becomes {after!r}. The report shows "
                 "those images."
             )
+        if (counts := summary.feedback).is_excessive:
+            before, after, times = _commonest(one.disagreements, is_feedback=True)
+            return (
+                f"Both models clearly contradict the new feedback on {counts.overturned:,} of "
+                f"{counts.count:,} images from production, against {counts.test_overturned:,} of "
+                f"the {counts.test_count:,} labels of the test images; {times:,} times the "
+                f"feedback calls {before!r} {after!r}. The report shows those images."
+            )
     return None
+
+
+def _commonest(disagreements: list[Disagreement], is_feedback: bool) -> tuple[str, str, int]:
+    """Returns the commonest change of label, and how often it is made."""
+    changes = ((d.before, d.after) for d in disagreements if d.is_feedback == is_feedback)
+    (((before, after), times),) = collections.Counter(changes).most_common(1)
+    return before, after, times

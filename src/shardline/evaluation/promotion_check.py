@@ -12,7 +12,7 @@ from shardline.datasets.dataset import Dataset
 from shardline.datasets.decision_log import Decisions
 from shardline.evaluation import gate, guessing, production, rollbacks
 from shardline.evaluation.assessment import Assessment
-from shardline.evaluation.comparison import Bench, Comparison
+from shardline.evaluation.comparison import Comparator, Comparison
 from shardline.records.datasets import SPLITS
 from shardline.records.evaluations import Decision, Verdict
 from shardline.registry import accepted, champion, models
@@ -49,7 +49,7 @@ class PromotionCheck:
             return []
         known = originals if self._rules.exclude_similar else None
         dataset = self._accepted.dataset if self._accepted else None
-        return Bench(ours, self._champion, dataset, known).comparisons()
+        return Comparator(ours, self._champion, dataset, known).comparisons()
 
     def compare_in_production(self, ours: Assessment) -> list[production.Compared]:
         """Compares the model with the champion on served images.

@@ -15,17 +15,17 @@ from shardline.base import machine, pages, spreadsheet
 from shardline.evaluation import gate, production, weaknesses
 from shardline.evaluation.assessment import Assessment
 from shardline.evaluation.comparison import Comparison
-from shardline.imaging import decoding, framing
+from shardline.imaging import decoding, resizing
 from shardline.records.evaluations import AuditSummary, Metrics
 from shardline.records.runs import EvaluateResult
 from shardline.records.thresholds import Coverage
 from shardline.registry.journal import Run
 from shardline.registry.models import Model
-from shardline.serving import heat_maps, runtimes
+from shardline.serving import heat_maps, loading
 from shardline.table.examples import Example
 from shardline.tasks import statistics
+from shardline.tasks.answers import Answer
 from shardline.tasks.statistics import coverage_curve
-from shardline.tasks.task import Answer
 
 WIDTH, HEIGHT = 440, 250
 _LEFT, _RIGHT, _TOP, _BOTTOM = 48, 22, 26, 38
@@ -197,7 +197,7 @@ def _disagreements(
     """Picks some with their thumbnails, taking each kind of change in turn, the commonest first."""
     by_change = collections.defaultdict(list)
     for one in compared.disagreements:
-        by_change[one.before, one.after].append(one)
+        by_change[one.before, one.after, one.is_feedback].append(one)
     kinds = sorted(by_change.values(), key=len, reverse=True)
     turns = (one for turn in itertools.zip_longest(*kinds) for one in turn if one)
     picked = set(itertools.islice(turns, _DISAGREEMENTS))
@@ -212,12 +212,12 @@ def _with_heat_maps(ours: Assessment, ids: set[str]) -> dict[str, str]:
     """Thumbnails of these test images, by id."""
     if not ids:
         return {}
-    runtime = runtimes.for_model(ours.model)
+    runtime = loading.for_model(ours.model)
 
     def thumbnail(image: tuple[Example, bytes]) -> tuple[str, str]:
         example, stored = image
         heat = heat_maps.answer_and_heat(runtime, stored)[1]
-        pixels = Image.fromarray(framing.decode(stored))
+        pixels = Image.fromarray(resizing.decode(stored))
         enlarged = np.asarray(ImageOps.contain(pixels, (_THUMBNAIL_SIDE, _THUMBNAIL_SIDE)))
         picture = heat_maps.as_jpeg(heat_maps.drawn(enlarged, heat))
         return example.id, pages.thumbnail(picture, _THUMBNAIL_SIDE)

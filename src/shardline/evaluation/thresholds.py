@@ -7,12 +7,12 @@ import numpy as np
 from shardline import tasks
 from shardline.datasets.dataset import Dataset
 from shardline.records.models import ModelCard
-from shardline.records.thresholds import Review, Watch
+from shardline.records.thresholds import RecallTarget, Review
 from shardline.registry.features import Vectors
 from shardline.settings import schema
 from shardline.table import columnar
 from shardline.table.columnar import Digests
-from shardline.table.images import lots
+from shardline.table.images import fold_hashes
 from shardline.tasks import recall, statistics
 
 HeldOutAnswers = tuple[Digests, Vectors] | None
@@ -27,7 +27,7 @@ def aimed(
     images = dataset.images("train", "validation").by_id()
     ids, chances = answers or (np.empty(0, "S16"), np.empty((0, len(card.classes)), np.float32))
     images = images.take(columnar.positions(images.digests("id"), ids))
-    truth = task.marks(dataset.targets(images), len(dataset.classes))
+    truth = task.multi_hot(dataset.targets(images), len(dataset.classes))
     if len(images):
         is_right = (task.decided(chances) == truth).all(1)
         balanced = statistics.balanced_coverage(
@@ -35,11 +35,15 @@ def aimed(
         )
         review = review.replace(balanced=balanced)
 
-    def watch(names: tuple[str, ...], target: float) -> Watch:
-        is_watched = np.isin(dataset.classes, names)
-        is_true = np.asarray(truth[:, is_watched].any(1))
-        summed = chances[is_true][:, is_watched].sum(1)
-        return recall.fitted(names, target, summed, lots(images.take(is_true)))
+    def recall_target(names: tuple[str, ...], target: float) -> RecallTarget:
+        is_targeted = np.isin(dataset.classes, names)
+        is_true = np.asarray(truth[:, is_targeted].any(1))
+        summed = chances[is_true][:, is_targeted].sum(1)
+        return recall.fitted(names, target, summed, fold_hashes(images.take(is_true)))
 
-    watches = list(itertools.starmap(watch, recall.targets(wanted, dataset.classes, task).items()))
-    return statistics.review_aimed_at(review, wanted.precision).replace(watches=watches or None)
+    recall_targets = list(
+        itertools.starmap(recall_target, recall.targets(wanted, dataset.classes, task).items())
+    )
+    return statistics.review_aimed_at(review, wanted.precision).replace(
+        recall_targets=recall_targets or None
+    )

@@ -2,7 +2,7 @@
 
 from shardline.base.errors import first_few
 from shardline.records.evaluations import ClassScore, Metrics
-from shardline.records.thresholds import WatchScore
+from shardline.records.thresholds import RecallTargetScore
 
 _CLASSES = 3
 _SAYS_SOMETHING = 3
@@ -16,13 +16,23 @@ def lines(metrics: Metrics) -> dict[str, str]:
         "Confused": _confused(metrics),
         "Slices": _weak_slices(metrics),
         "Review": _review(metrics),
-        "Recall": "; ".join(map(_recall, (metrics.review and metrics.review.watches) or ())),
+        "Recall": "; ".join(map(_recall, (metrics.review and metrics.review.recall_targets) or ())),
     }
     return {title: text for title, text in found.items() if text}
 
 
-def _weakest(metrics: Metrics) -> str:
-    """Names the classes that score below the rest, on the test images or with held-out ones."""
+def weakest_in_counts(metrics: Metrics) -> str:
+    """Names the weakest class, and says how many of its images are found. Empty if none is weak."""
+    for name in _weak_classes(metrics)[:1]:
+        row = metrics.per_class[name]
+        is_tested = row.count and row.score < max(metrics.headline, metrics.score)
+        row, which = (row, "") if is_tested else (row.best_estimate, ", counting held-out images")
+        return f"{name!r}, with {round(row.recall * row.count):,} of {row.count:,} found{which}"
+    return ""
+
+
+def _weak_classes(metrics: Metrics) -> list[str]:
+    """Returns the classes that score below the rest, on the test images or with held-out ones."""
     usual = round(max(metrics.headline, metrics.score), 3)
     below = []
     for name, row in metrics.per_class.items():
@@ -31,8 +41,12 @@ def _weakest(metrics: Metrics) -> str:
         )
         if weak := [e.interval[1] for e in estimates if round(e.score, 3) < usual]:
             below.append((min(weak), name))
+    return [name for _, name in sorted(below)]
+
+
+def _weakest(metrics: Metrics) -> str:
     parts = []
-    for _, name in sorted(below)[:_CLASSES]:
+    for name in _weak_classes(metrics)[:_CLASSES]:
         row = metrics.per_class[name]
         figures = [_figure(row)] if row.count else []
         if row.with_held_out:
@@ -105,7 +119,8 @@ def _review(metrics: Metrics) -> str:
     given = f"{review.answered:,} of {metrics.count:,} answers need no review"
     if review.precision is None:
         return f"{given} ({target})"
-    text = f"{given}, and {review.precision:.1%} of those are right ({target})"
+    right = round(review.precision * review.answered)
+    text = f"{given}, and {right:,} of those are right ({target})"
     if (escapes := review.escapes) and escapes.others:
         text += (
             f"; of {escapes.others:,} images of other classes, {escapes.passed:,} pass as "
@@ -114,14 +129,14 @@ def _review(metrics: Metrics) -> str:
     return text
 
 
-def _recall(watch: WatchScore) -> str:
+def _recall(target: RecallTargetScore) -> str:
     text = (
-        f"{first_few(watch.classes, 3)}: {watch.found:,} of {watch.images:,} found, at "
-        f"{watch.false_alarms:,} false alarms among {watch.others:,} other images"
+        f"{first_few(target.classes, 3)}: {target.found:,} of {target.images:,} found, at "
+        f"{target.false_alarms:,} false alarms among {target.others:,} other images"
     )
-    if watch.held_out >= watch.held_out_needed:
-        return f"{text} (review.recall={watch.recall:g})"
+    if target.held_out >= target.held_out_needed:
+        return f"{text} (review.recall={target.recall:g})"
     return (
-        f"{text}, but review.recall={watch.recall:g} is not promised: that takes "
-        f"{watch.held_out_needed:,} held-out examples, and there are {watch.held_out:,}"
+        f"{text}, but review.recall={target.recall:g} is not promised: that takes "
+        f"{target.held_out_needed:,} held-out examples, and there are {target.held_out:,}"
     )

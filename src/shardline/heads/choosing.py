@@ -1,30 +1,31 @@
-"""Tries each kind of head on the same held-out images, and takes the best or an average."""
+"""Cross-validates each kind of head on the same folds, and takes the best one or an average."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
 from threadpoolctl import threadpool_limits
 
 from shardline.base import machine
-from shardline.heads import linear
-from shardline.heads.head import Head, mean_of
+from shardline.heads import ensemble, linear
+from shardline.heads.ensemble import Ensemble, mean_of
+from shardline.heads.head import Head, TrainingSet
 from shardline.heads.linear import HeldOut, Problem, Solved
 from shardline.heads.loss import Loss
-from shardline.heads.memory import Candidate, Memory
-from shardline.heads.patches import PatchTrainer
-from shardline.records.models import FeatureLayout, HeadName, TriedHead
+from shardline.heads.warm_start import Candidate, WarmStart
+from shardline.records.features import EARLIER_BLOCKS, POOLED, FeatureLayout
+from shardline.records.models import LINEAR_HEADS, TriedHead
 from shardline.registry.features import Vectors
 from shardline.table.columnar import Rows
-from shardline.tasks.task import Targets
+from shardline.tasks.answers import Targets
 
-Details = Callable[[Rows], Vectors]
-"""Gives the whole features of some rows, which are in order."""
+AllFeatures = Callable[[Rows], Vectors]
+"""Returns all the features of some rows, which are in order."""
 
-_IN_DETAIL: tuple[HeadName, ...] = ("blocks", "attention", "peak")
+_LINEAR, _BLOCKS = LINEAR_HEADS
 _MOST_BYTES = 1 << 30
-"""Of the features that those heads learn from: about 8,700 images at 224 px."""
+"""Of the features that the other heads learn from: about 8,700 images of DINOv2 at 224 px."""
 _FEWEST_IMAGES = 40
 _LEAST_GAIN = 0.005
 """In loss. Less is only more confidence in answers that are right already."""
@@ -33,145 +34,172 @@ _LITTLE_TO_LEARN = 0.05
 _ROWS_AT_ONCE = 256
 
 
-def best(
+def choose_heads(
     problem: Problem,
-    layout: FeatureLayout | None,
-    details: Details,
+    layout: FeatureLayout,
+    all_features: AllFeatures,
     loss: Loss,
     seed: int = 0,
-    earlier: Memory | None = None,
+    earlier: WarmStart | None = None,
+    own_heads: Sequence[str] = (),
 ) -> Solved:
-    """`problem` has the summaries. The linear head on those stays, unless others beat it by more
-    than luck would.
+    """Fits every head whose features the model has, and returns the best calibrated ensemble.
+
+    `problem` has the pooled embeddings. The linear head on those is kept, unless an average of some
+    heads beats its held-out loss by more than a standard error. `own_heads` are the user's.
     """
-    if not (layout and problem.held_out) or len(problem.rows) < _FEWEST_IMAGES:
+    kinds = ensemble.kinds_for(layout, own_heads)
+    names = [_BLOCKS] * (EARLIER_BLOCKS in layout.names) + [kind.name for kind in kinds]
+    if not (names and problem.held_out) or len(problem.rows) < _FEWEST_IMAGES:
         plain = linear.solve(problem, loss, earlier)
         return replace(plain, head=replace(plain.head, layout=layout))
     fingerprints, labels = problem.fingerprints(), problem.labels[problem.judged]
-    if earlier and (others := _kept(earlier, problem, fingerprints, details, loss)):
+    if earlier and (others := _reused(earlier, names, problem, fingerprints, all_features, loss)):
         plain, learnt = linear.solve(problem, loss, earlier, keeps_penalty=True), earlier.learnt
     else:
         plain, learnt = linear.solve(problem, loss, earlier), fingerprints
-        others = _fitted(problem, layout, details, loss, seed)
-    candidates = plain.memory.candidates | others
-    memory = Memory(plain.memory.inverse_penalty, candidates, learnt, fingerprints[problem.judged])
+        others = _cross_validated(problem, layout, kinds, all_features, loss, seed)
+    candidates = plain.warm_start.candidates | others
+    warm_start = WarmStart(
+        plain.warm_start.inverse_penalty, candidates, learnt, fingerprints[problem.judged]
+    )
 
-    heads, logits = {"linear": plain.head}, {"linear": plain.held_out.logits}
+    heads, logits = {_LINEAR: plain.head}, {_LINEAR: plain.held_out.logits}
     for name, candidate in others.items():
         fit = loss.calibrate(candidate.held_out, labels)
         heads[name] = candidate.head.scaled(1 / fit.temperature, fit.offsets)
         logits[name] = fit.applied(candidate.held_out)
 
-    def averaged(team: tuple[HeadName, ...]) -> tuple[Head, Vectors]:
-        if len(team) == 1:
-            return heads[team[0]], logits[team[0]]
-        mean = np.mean([logits[name] for name in team], 0)
+    def averaged(members: tuple[str, ...]) -> tuple[Ensemble, Vectors]:
+        if len(members) == 1:
+            return heads[members[0]], logits[members[0]]
+        mean = np.mean([logits[name] for name in members], 0)
         fit = loss.calibrate(mean, labels, is_again=True)
-        head = mean_of([heads[name] for name in team])
+        head = mean_of([heads[name] for name in members])
         return head.scaled(1 / fit.temperature, fit.offsets), fit.applied(mean)
 
-    teams = [t for n in range(len(candidates)) for t in itertools.combinations(candidates, n + 1)]
-    losses = {team: loss.judged(averaged(team)[1], labels) for team in teams}
-    team = min(teams, key=lambda names: float(losses[names].mean()))
-    gains = losses["linear",] - losses[team]
+    subsets = [s for n in range(len(candidates)) for s in itertools.combinations(candidates, n + 1)]
+    losses = {members: loss.judged(averaged(members)[1], labels) for members in subsets}
+    best = min(subsets, key=lambda members: float(losses[members].mean()))
+    gains = losses[_LINEAR,] - losses[best]
     if gains.mean() <= max(_LEAST_GAIN, gains.std() / len(gains) ** 0.5):
-        team = ("linear",)
+        best = (_LINEAR,)
     tried = [
         TriedHead(
             name=name,
             loss=float(losses[name,].mean()),
             accuracy=loss.accuracy(logits[name], labels),
-            is_used=name in team,
+            is_used=name in best,
         )
         for name in candidates
     ]
-    head, held_out = averaged(team)
+    head, held_out = averaged(best)
     summary = plain.summary.replace(held_out_accuracy=loss.accuracy(held_out, labels), tried=tried)
     answers = HeldOut(plain.held_out.rows, held_out)
-    return Solved(replace(head, layout=layout), summary, answers, memory)
+    return Solved(replace(head, layout=layout), summary, answers, warm_start)
 
 
-def _kept(
-    earlier: Memory, problem: Problem, fingerprints: Rows, details: Details, loss: Loss
-) -> dict[HeadName, Candidate] | None:
-    """The earlier heads, if all that they learnt still holds, and new images add little to it."""
+def _reused(
+    earlier: WarmStart,
+    names: list[str],
+    problem: Problem,
+    fingerprints: Rows,
+    all_features: AllFeatures,
+    loss: Loss,
+) -> dict[str, Candidate] | None:
+    """Returns the last run's heads, if all that they learnt holds and new images add little."""
     learnt, judged = earlier.learnt, fingerprints[problem.judged]
     if len(fingerprints) > (1 + _LITTLE_TO_LEARN) * len(learnt):
         return None
-    is_same_folds = list(earlier.candidates["peak"].members) == problem.held_out
-    if not (is_same_folds and np.isin(learnt, fingerprints).all()):
+    if earlier.candidates.keys() != {_LINEAR, *names} or not np.isin(learnt, fingerprints).all():
+        return None
+    if [fold for fold in earlier.candidates[names[-1]].members if fold >= 0] != problem.held_out:
         return None
     row_of = {fingerprint: row for row, fingerprint in enumerate(earlier.judged.tolist())}
     rows = np.array([row_of.get(fingerprint, -1) for fingerprint in judged.tolist()])
     new = np.flatnonzero(rows < 0)
     new = new[np.argsort(problem.judged[new])]
     places = problem.judged[new]
-    vectors = details(problem.rows[places])
-    kept = {}
-    for name in _IN_DETAIL:
+    vectors = all_features(problem.rows[places])
+    reused = {}
+    for name in names:
         members, before = earlier.candidates[name]
         logits = before[rows]
         for at, fold, features in zip(new, problem.folds[places], vectors, strict=True):
             logits[at] = members[fold].logits(features[None])[0]
-        kept[name] = Candidate(members, logits)
-    together = np.mean([candidate.held_out for candidate in kept.values()], 0)
+        reused[name] = Candidate(members, logits)
+    together = np.mean([candidate.held_out for candidate in reused.values()], 0)
     labels, is_learnt = problem.labels[problem.judged], np.isin(judged, learnt)
     losses = loss.judged(loss.calibrate(together, labels).applied(together), labels)
-    return kept if losses[~is_learnt].sum() <= _LITTLE_TO_LEARN * losses[is_learnt].sum() else None
+    is_little = losses[~is_learnt].sum() <= _LITTLE_TO_LEARN * losses[is_learnt].sum()
+    return reused if is_little else None
 
 
-def _fitted(
-    whole: Problem, layout: FeatureLayout, details: Details, loss: Loss, seed: int
-) -> dict[HeadName, Candidate]:
-    """They learn from a sample if the images are many, and are judged on all that are held out."""
-    kinds = _kinds(whole.labels)
-    sample = _sample(kinds, _MOST_BYTES // (4 * layout.width))
-    places = np.union1d(sample, whole.judged)
-    vectors = details(whole.rows[places])
-    problem = whole._replace(
-        vectors=vectors[:, : layout.pooled],
-        rows=np.arange(len(places)),
-        labels=whole.labels[places],
-        folds=whole.folds[places],
+def _cross_validated(
+    problem: Problem,
+    layout: FeatureLayout,
+    kinds: list[type[Head]],
+    all_features: AllFeatures,
+    loss: Loss,
+    seed: int,
+) -> dict[str, Candidate]:
+    """Fits each kind of head once for each held-out fold.
+
+    Large datasets are subsampled for fitting, but every held-out image is scored.
+    """
+    label_numbers = _label_numbers(problem.labels)
+    sample = _sample(label_numbers, _MOST_BYTES // (4 * (layout.width or problem.vectors.shape[1])))
+    places = np.union1d(sample, problem.judged)
+    vectors, folds = all_features(problem.rows[places]), problem.folds[places]
+    features, labels = layout.split(vectors), problem.labels[sample]
+    image_weights, remaining_loss = loss.as_image_weights(labels)
+    weights = _stands_for(label_numbers, sample) * image_weights
+    data = TrainingSet(
+        features, np.searchsorted(places, sample), labels, problem.classes, remaining_loss
     )
-    odds = _stands_for(kinds, sample)
-    if loss.class_weights and not loss.task.has_thresholds:
-        odds *= np.array(loss.class_weights)[whole.labels[sample]]
-    trainer = PatchTrainer(vectors, np.searchsorted(places, sample), layout)
+    no_kernel = np.zeros((features[POOLED].shape[1], problem.classes), np.float32)
 
-    def without_fold(job: tuple[bool, int]) -> tuple[Head, Vectors]:
-        is_peak, fold = job
-        drawn = odds * (whole.folds[sample] != fold)
-        head = trainer.fit(whole.labels[sample], drawn, whole.classes, loss, is_peak, seed + fold)
-        rows = np.flatnonzero(problem.folds == fold)
+    def without_fold(job: tuple[type[Head], int]) -> tuple[Ensemble, Vectors]:
+        kind, fold = job
+        head, bias = kind.fit(data, weights * (problem.folds[sample] != fold), seed + fold)
+        fitted, rows = Ensemble(no_kernel, bias, (head,), layout), np.flatnonzero(folds == fold)
         parts = np.array_split(rows, len(rows) // _ROWS_AT_ONCE + 1)
-        return head, np.concatenate([head.logits(vectors[part]) for part in parts])
+        return fitted, np.concatenate([fitted.logits(vectors[part]) for part in parts])
 
-    def of_all_folds(fits: list[tuple[Head, Vectors]]) -> Candidate:
-        heads, logits = zip(*fits, strict=True)
-        return Candidate(dict(zip(whole.held_out, heads, strict=True)), np.concatenate(logits))
+    with threadpool_limits(1):  # Each fit has a core to itself.
+        jobs = list(itertools.product(kinds, problem.held_out))
+        fits = dict(zip(jobs, machine.in_threads(without_fold, jobs, machine.cores()), strict=True))
+    candidates = {}
+    if EARLIER_BLOCKS in features:
+        wider = problem._replace(
+            vectors=np.hstack([features[POOLED], features[EARLIER_BLOCKS]]),
+            rows=np.arange(len(places)),
+            labels=problem.labels[places],
+            folds=folds,
+        )
+        solved, logits = linear.solve(wider, loss).warm_start.candidates[_LINEAR]
+        members = {fold: replace(head, layout=layout) for fold, head in solved.items()}
+        candidates[_BLOCKS] = Candidate(members, logits)
+    for kind in kinds:
+        members = {fold: fits[kind, fold][0] for fold in problem.held_out}
+        logits = np.concatenate([fits[kind, fold][1] for fold in problem.held_out])
+        candidates[kind.name] = Candidate(members, logits)
+    return candidates
 
-    with threadpool_limits(1):  # Each has a core to itself.
-        jobs = itertools.product((False, True), whole.held_out)
-        fits = list(machine.in_threads(without_fold, jobs, machine.cores()))
-    return {
-        "blocks": linear.solve(problem, loss).memory.candidates["linear"],
-        "attention": of_all_folds(fits[: len(whole.held_out)]),
-        "peak": of_all_folds(fits[len(whole.held_out) :]),
-    }
 
-
-def _kinds(labels: Targets) -> Rows:
+def _label_numbers(labels: Targets) -> Rows:
+    """Numbers the distinct labels, or sets of labels."""
     return np.unique(labels.reshape(len(labels), -1), axis=0, return_inverse=True)[1].ravel()
 
 
-def _sample(kinds: Rows, most: int) -> Rows:
-    """The places of at most so many images: the first of each label, so rare ones keep them all."""
-    order = np.argsort(kinds, kind="stable")
-    ranks = np.arange(len(order)) - np.searchsorted(kinds[order], kinds[order])
+def _sample(label_numbers: Rows, most: int) -> Rows:
+    """Picks at most so many images, taking each label in turn, so that rare ones keep them all."""
+    order = np.argsort(label_numbers, kind="stable")
+    ranks = np.arange(len(order)) - np.searchsorted(label_numbers[order], label_numbers[order])
     return np.sort(order[np.lexsort((order, ranks))[:most]])
 
 
-def _stands_for(kinds: Rows, sample: Rows) -> Vectors:
-    """How many images each of the sample stands for."""
-    return np.asarray(np.bincount(kinds)[kinds[sample]] / np.bincount(kinds[sample])[kinds[sample]])
+def _stands_for(label_numbers: Rows, sample: Rows) -> Vectors:
+    """Returns how many images each one of the sample stands for."""
+    sampled = label_numbers[sample]
+    return np.asarray(np.bincount(label_numbers)[sampled] / np.bincount(sampled)[sampled])

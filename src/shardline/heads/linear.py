@@ -10,13 +10,13 @@ from scipy import optimize
 from threadpoolctl import threadpool_limits
 
 from shardline.base import machine
-from shardline.heads.head import Head
+from shardline.heads.ensemble import Ensemble
 from shardline.heads.loss import Calibrated, Loss
-from shardline.heads.memory import NO_FOLD, Candidate, Memory
+from shardline.heads.warm_start import NO_FOLD, Candidate, WarmStart
 from shardline.records.models import SolvedHead
 from shardline.registry.features import Vectors, moments
 from shardline.table.columnar import Rows
-from shardline.tasks.task import Targets
+from shardline.tasks.answers import Targets
 
 MOST_HELD_OUT = 20_000
 """More would say no more."""
@@ -29,7 +29,7 @@ _TOLERANCE = 1e-6
 """Of the loss's relative fall in one iteration. Float32 sums resolve little less."""
 _CURVATURE = 0.02
 """About that of the loss per image near a good fit. It affects only how fast the solver is."""
-_SPREAD_SAMPLE = 20_000
+_STD_SAMPLE = 20_000
 _AXES, _IMAGES_PER_AXIS = (64, 1024), 12
 """Within these bounds, scaling along the principal axes costs a fraction of a pass."""
 
@@ -76,7 +76,7 @@ class Problem(NamedTuple):
 class Solution(NamedTuple):
     """A fit, and what it took."""
 
-    head: Head
+    head: Ensemble
     iterations: int
 
 
@@ -93,16 +93,16 @@ class Solver:
         self._can_hold = 4 * len(self._rows) * self._vectors.shape[1] <= _MOST_BYTES_HELD
         self._held: dict[int, Vectors] = {}
 
-        sample = self._vectors[self._rows[:_SPREAD_SAMPLE]]
-        self._mean, self._spread = moments(sample)
-        self._variances, self._axes = _principal_axes((sample - self._mean) / self._spread)
+        sample = self._vectors[self._rows[:_STD_SAMPLE]]
+        self._mean, self._std = moments(sample)
+        self._variances, self._axes = _principal_axes((sample - self._mean) / self._std)
 
     def fit(
         self,
         inverse_penalty: float,
         without_fold: int = NO_FOLD,
         most_rows: int = 0,
-        start: Head | None = None,
+        start: Ensemble | None = None,
     ) -> Solution:
         """On all rows but one fold's; with `most_rows`, on about so many of them."""
         starts = range(0, min(len(self._rows), most_rows or len(self._rows)), _CHUNK_ROWS)
@@ -120,24 +120,24 @@ class Solver:
         def loss_and_gradient(point: npt.NDArray[Any]) -> tuple[float, Vectors]:
             weights = stretched(point)
             kernel, bias = weights[:-1], weights[-1]
-            loss, slope = 0.0, np.zeros(weights.shape)
+            loss, gradient = 0.0, np.zeros(weights.shape)
             for first in starts:
                 span, features = slice(first, first + _CHUNK_ROWS), self._standardised(first)
-                losses, slopes = self._loss.with_slopes(
+                losses, gradients = self._loss.with_gradients(
                     features @ kernel + bias, self._labels[span]
                 )
                 is_held_out = self._folds[span] == without_fold
-                losses[is_held_out] = slopes[is_held_out] = 0
+                losses[is_held_out] = gradients[is_held_out] = 0
                 loss += losses.sum(dtype=np.float64) / count
-                slope[:-1] += (slopes.T @ features).T / count
-                slope[-1] += slopes.sum(0) / count
-            slope[:-1] += penalty * kernel
+                gradient[:-1] += (gradients.T @ features).T / count
+                gradient[-1] += gradients.sum(0) / count
+            gradient[:-1] += penalty * kernel
             loss += penalty * float(np.square(kernel).sum(dtype=np.float64)) / 2
-            return loss, stretched(slope).ravel()
+            return loss, stretched(gradient).ravel()
 
         weights = np.zeros((len(self._mean) + 1, self._classes), np.float32)
         if start:
-            weights[:-1] = start.kernel * self._spread[:, None]
+            weights[:-1] = start.kernel * self._std[:, None]
             weights[-1] = start.bias + self._mean @ start.kernel
         found = optimize.minimize(
             loss_and_gradient,
@@ -147,14 +147,14 @@ class Solver:
             options={"maxiter": _MOST_ITERATIONS, "ftol": _TOLERANCE, "gtol": 0},
         )
         weights = stretched(found.x)
-        kernel = weights[:-1] / self._spread[:, None]
-        return Solution(Head(kernel, weights[-1] - self._mean @ kernel, (), None), int(found.nit))
+        kernel = weights[:-1] / self._std[:, None]
+        return Solution(Ensemble(kernel, weights[-1] - self._mean @ kernel), int(found.nit))
 
     def _standardised(self, first: int) -> Vectors:
         if first in self._held:
             return self._held[first]
         rows = self._rows[first : first + _CHUNK_ROWS]
-        features: Vectors = (self._vectors[rows] - self._mean) / self._spread
+        features: Vectors = (self._vectors[rows] - self._mean) / self._std
         if self._can_hold:
             self._held[first] = features
         return features
@@ -173,22 +173,24 @@ def _principal_axes(centred: Vectors) -> tuple[Vectors, Vectors]:
 class Solved:
     """A calibrated head, for the backbone's features as they are."""
 
-    head: Head
+    head: Ensemble
     summary: SolvedHead
     held_out: HeldOut
-    memory: Memory
+    warm_start: WarmStart
 
 
-def problem_for(vectors: Vectors, rows: Rows, labels: Targets, lots: Rows, classes: int) -> Problem:
+def problem_for(
+    vectors: Vectors, rows: Rows, labels: Targets, fold_hashes: Rows, classes: int
+) -> Problem:
     """Images with the same lot are held out together."""
-    folds = lots % max(_FOLDS, len(rows) // MOST_HELD_OUT)
+    folds = fold_hashes % max(_FOLDS, len(rows) // MOST_HELD_OUT)
     present = np.unique(folds).tolist()
     held_out = present[:1] if len(rows) > _CROSS_VALIDATED_UP_TO else present
     return Problem(vectors, rows, labels, folds, classes, held_out if len(present) > 1 else [])
 
 
 def solve(
-    problem: Problem, loss: Loss, earlier: Memory | None = None, *, keeps_penalty: bool = False
+    problem: Problem, loss: Loss, earlier: WarmStart | None = None, *, keeps_penalty: bool = False
 ) -> Solved:
     """Tries penalties on the held-out folds, and then fits all that it can spare.
 
@@ -202,14 +204,14 @@ def solve(
     starts = earlier.candidates["linear"].members if earlier else {}
     tried: dict[int, tuple[Calibrated, Candidate]] = {}
 
-    def judge(members: dict[int, Head]) -> tuple[Calibrated, Candidate]:
+    def judge(members: dict[int, Ensemble]) -> tuple[Calibrated, Candidate]:
         logits = np.concatenate([members[fold].logits(of_fold[fold]) for fold in held_out])
         return loss.calibrate(logits, labels[judged]), Candidate(members, logits)
 
     def loss_at(index: int) -> float:
         near = tried[best][1].members if tried else starts
 
-        def without(fold: int) -> Head:
+        def without(fold: int) -> Ensemble:
             inverse_penalty = _INVERSE_PENALTIES[index]
             return solver.fit(inverse_penalty, fold, _MOST_FOR_CHOOSING, near.get(fold)).head
 
@@ -245,7 +247,10 @@ def solve(
         held_out=len(judged),
         held_out_accuracy=score.accuracy if score else None,
     )
-    logits, memory = candidate.held_out, Memory(summary.inverse_penalty, {"linear": candidate})
+    logits, warm_start = (
+        candidate.held_out,
+        WarmStart(summary.inverse_penalty, {"linear": candidate}),
+    )
     if score:
         head, logits = head.scaled(1 / score.temperature, score.offsets), score.applied(logits)
-    return Solved(head, summary, HeldOut(rows[judged], logits), memory)
+    return Solved(head, summary, HeldOut(rows[judged], logits), warm_start)

@@ -1,6 +1,6 @@
 """What a head minimises, and calibrating its logits."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -9,7 +9,8 @@ import numpy.typing as npt
 from scipy import optimize
 
 from shardline.registry.features import Vectors
-from shardline.tasks.task import Targets, Task
+from shardline.tasks.answers import Targets
+from shardline.tasks.task import Task
 
 _HOTTEST, _COLDEST, _COLDEST_AGAIN = 8.0, 0.25, 2 / 3
 """Where no held-out answer is wrong, each calibration would sharpen the logits without end."""
@@ -41,22 +42,19 @@ class Loss:
     """Whether held-out images are judged halfway between the weights and none. With the weights
     of equal classes, that counts accuracy and mean recall alike."""
 
-    def with_slopes(self, logits: Vectors, labels: Targets) -> tuple[Vectors, Vectors]:
+    def with_gradients(self, logits: Vectors, labels: Targets) -> tuple[Vectors, Vectors]:
         """Each image's loss, and its gradient by the logits."""
         weights = np.array(self.class_weights or np.ones(logits.shape[1]), np.float32)
-        slopes, smoothing = self.task.probabilities(logits), self.smoothing
-        if self.task.has_thresholds:
-            targets = (labels > 0) * np.float32(1 - smoothing) + smoothing / 2
-            weights = np.where(labels > 0, weights, 1)
-            losses = (np.logaddexp(0, logits) - targets * logits) * weights
-            return losses.sum(1), (slopes - targets) * weights
-        rows, best = np.arange(len(labels)), logits.argmax(1)
-        log_total = logits[rows, best] - np.log(slopes[rows, best])
-        losses = log_total - (1 - smoothing) * logits[rows, labels] - smoothing * logits.mean(1)
-        slopes -= smoothing / logits.shape[1]
-        slopes[rows, labels] -= 1 - smoothing
-        slopes *= weights[labels, None]
-        return losses * weights[labels], slopes
+        return self.task.losses_and_gradients(logits, labels, self.smoothing, weights)
+
+    def as_image_weights(self, labels: Targets) -> tuple[Vectors, "Loss"]:
+        """Returns how much each image counts, and the loss with what is left of the class weights.
+
+        A trainer that draws each image that often then needs no weights of its own.
+        """
+        if not (by_image := self.task.image_weights(self.class_weights)):
+            return np.ones(len(labels), np.float32), self
+        return np.array(by_image)[labels], replace(self, class_weights=())
 
     @cached_property
     def _judging(self) -> "Loss":
@@ -65,12 +63,12 @@ class Loss:
 
     def judged(self, logits: Vectors, labels: Targets) -> Vectors:
         """Each held-out image's loss."""
-        return self._judging.with_slopes(logits, labels)[0]
+        return self._judging.with_gradients(logits, labels)[0]
 
     def accuracy(self, logits: Vectors, labels: Targets) -> float:
         """The share of the images whose labels are all right."""
         answers = self.task.decided(self.task.probabilities(logits))
-        return float((answers == self.task.marks(labels, logits.shape[1])).all(1).mean())
+        return float((answers == self.task.multi_hot(labels, logits.shape[1])).all(1).mean())
 
     def calibrate(self, logits: Vectors, labels: Targets, is_again: bool = False) -> Calibrated:
         """A temperature, and with uneven classes a lean towards the rare ones or away from them.
@@ -78,15 +76,20 @@ class Loss:
         A head that has learnt a rare class's few images by heart feels their weights no more.
         """
         rarity = np.zeros(logits.shape[1], np.float32)
-        if self.class_weights and not self.task.has_thresholds:
-            rarity += np.log(self.class_weights, dtype=np.float32)
+        if by_image := self.task.image_weights(self.class_weights):
+            rarity += np.log(by_image, dtype=np.float32)
 
         def loss(point: npt.NDArray[np.float64]) -> tuple[float, list[float]]:
             sharpness, lean = point.tolist()
-            each, slopes = self._judging.with_slopes(sharpness * logits + lean * rarity, labels)
+            each, gradients = self._judging.with_gradients(
+                sharpness * logits + lean * rarity, labels
+            )
             total = each.sum(dtype=np.float64) + _LEAN_PENALTY * lean**2 / 2
-            by_lean = float(slopes.sum(0) @ rarity) + _LEAN_PENALTY * lean
-            return total, [float(np.einsum("ic,ic->", slopes, logits, dtype=np.float64)), by_lean]
+            by_lean = float(gradients.sum(0) @ rarity) + _LEAN_PENALTY * lean
+            return total, [
+                float(np.einsum("ic,ic->", gradients, logits, dtype=np.float64)),
+                by_lean,
+            ]
 
         bounds = [(1 / _HOTTEST, 1 / (_COLDEST_AGAIN if is_again else _COLDEST)), (-1, 1)]
         found = optimize.minimize(loss, [1, 0], jac=True, bounds=bounds, options={"ftol": 1e-6})

@@ -1,99 +1,195 @@
-"""Trains a network on images' unusual patches, by AdamW. The gradients are worked out by hand."""
+"""Two heads that look at single patches, so that a small defect can decide the answer.
 
+Both describe each patch by one hidden layer, give it some scores, and pool the patches by a softmax
+over those. They are trained by AdamW in NumPy, with the gradients written out.
+"""
+
+import abc
 import math
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import numpy as np
 import numpy.typing as npt
+from typing_extensions import override
 
-from shardline.heads.head import Head, PatchNetwork, new_network, patches_of
+from shardline.base.array_ops import NUMPY, Array, Ops
+from shardline.heads.head import Dense, Head, TrainingSet
 from shardline.heads.loss import Loss
-from shardline.records.models import FeatureLayout
-from shardline.registry.features import Vectors, moments
+from shardline.records.features import PATCHES, NamedFeatures
+from shardline.registry.features import Vectors
 from shardline.table.columnar import Rows
-from shardline.tasks.task import Targets
+from shardline.tasks.answers import Targets
 
+_HIDDEN, _QUERIES = 64, 4
 _BATCH, _RATE, _DECAY = 16, 1e-3, 0.01
 _USUAL_STEPS, _FEWEST_EPOCHS, _MOST_EPOCHS = 700, 4, 100
 _CHANNELS_KEPT, _PATCHES_KEPT, _UNITS_KEPT = 0.3, 0.75, 0.8
-"""In each step. With less dropped, it learns a few hundred images by heart."""
-_SPREAD_SAMPLE = 256
+"""The shares that dropout keeps. With less dropped, a head memorises a few hundred images."""
 
 
-class PatchTrainer:
-    """Holds these rows' patches in memory. Any number of threads may call `fit`."""
+@dataclass(frozen=True)
+class PatchHead(Head):
+    """A head with the layers `hidden`, `scoring` and `reading`. Subclasses say how it pools."""
 
-    def __init__(self, vectors: Vectors, rows: Rows, layout: FeatureLayout) -> None:
-        self._layout = layout
-        self._patches = patches_of(vectors, layout)[rows]
-        sample = self._patches[:_SPREAD_SAMPLE].reshape(-1, layout.patch_width)
-        self._mean, self._spread = moments(sample)
-        self._patches -= self._mean
-        self._patches /= self._spread
+    needs = (PATCHES,)
 
-    def fit(
-        self, labels: Targets, odds: Vectors, classes: int, loss: Loss, is_peak: bool, seed: int
-    ) -> Head:
-        """Each image is drawn as often as its `odds` say; one with none is held out."""
-        dice, count = np.random.default_rng(seed), np.count_nonzero(odds)
-        network = new_network(self._layout.patch_width, classes, is_peak, dice)
-        offsets = np.zeros(classes, np.float32)
-        epoch = math.ceil(count / _BATCH)
+    @classmethod
+    @abc.abstractmethod
+    def _initial_reading(cls, classes: int) -> tuple[int, npt.NDArray[Any]]:
+        """Returns how many scores a patch gets, and the first kernel of the last layer."""
+
+    @abc.abstractmethod
+    def _pool(self, hidden: Array, dense: Dense, ops: Ops) -> tuple[Array, Array]:
+        """Returns the softmax over the patches of each score, and the logits."""
+
+    @abc.abstractmethod
+    def _pool_gradients(
+        self, hidden: Vectors, shares: Vectors, by_logits: Vectors
+    ) -> tuple[Vectors, Vectors | float, Vectors]:
+        """Returns the gradients by the scores, by `hidden` apart from those, and by `reading`."""
+
+    @abc.abstractmethod
+    def _contributions(self, centred: Vectors, shares: Vectors) -> Vectors:
+        """Returns patches × classes, from one image's hidden units less their mean."""
+
+    @classmethod
+    def untrained(cls, width: int, classes: int, rng: np.random.Generator) -> Self:
+        """Returns a head with random weights, for standardised patches of this width."""
+        scores, reading = cls._initial_reading(classes)
+        layers = {
+            "hidden": (rng.normal(0, width**-0.5, (width, _HIDDEN)), np.zeros(_HIDDEN)),
+            "scoring": (rng.normal(0, 0.1 * _HIDDEN**-0.5, (_HIDDEN, scores)),),
+            "reading": (reading,),
+        }
+        return cls({name: tuple(a.astype(np.float32) for a in v) for name, v in layers.items()})
+
+    @override
+    def forward(self, features: NamedFeatures, dense: Dense, ops: Ops) -> Array:
+        return self._pool(ops.relu(dense("hidden", features[PATCHES])), dense, ops)[1]
+
+    @override
+    def patch_contributions(self, features: NamedFeatures) -> Vectors:
+        hidden = NUMPY.relu(self.dense("hidden", features[PATCHES]))
+        (shares,), _ = self._pool(hidden, self.dense, NUMPY)
+        return self._contributions(hidden[0] - hidden[0].mean(0), shares)
+
+    @classmethod
+    @override
+    def fit(cls, data: TrainingSet, weights: Vectors, seed: int) -> tuple[Self, Vectors]:
+        patches, mean, std = data.standardised(PATCHES)
+        rng, epoch = np.random.default_rng(seed), math.ceil(np.count_nonzero(weights) / _BATCH)
+        head = cls.untrained(patches.shape[2], data.classes, rng)
+        bias = np.zeros(data.classes, np.float32)
         steps = int(np.clip(_USUAL_STEPS, _FEWEST_EPOCHS * epoch, _MOST_EPOCHS * epoch))
-        if not loss.task.has_thresholds:  # The odds stand in for the weights.
-            loss = replace(loss, class_weights=())
-        optimiser = _AdamW([*network, offsets], steps)
-        for batch in dice.choice(len(odds), (steps, _BATCH), p=odds / odds.sum()):
-            patches = self._thinned(batch, dice)
-            kept = _kept(dice, (*patches.shape[:2], len(network.bias)), _UNITS_KEPT)
-            optimiser.step(gradients(network, offsets, patches, kept, labels[batch], loss))
-        kernel = network.kernel / self._spread[:, None]
-        network = network._replace(kernel=kernel, bias=network.bias - self._mean @ kernel)
-        no_kernel = np.zeros((self._layout.summary, classes), np.float32)
-        return Head(no_kernel, offsets, (network,), self._layout)
+        arrays = [array for layer in head.layers.values() for array in layer]
+        optimiser = _AdamW([*arrays, bias], steps)
+        for batch in rng.choice(len(weights), (steps, _BATCH), p=weights / weights.sum()):
+            inputs = _with_dropout(patches, batch, rng)
+            mask = _dropout_mask(rng, (*inputs.shape[:2], _HIDDEN), _UNITS_KEPT)
+            optimiser.step(head.gradients(bias, inputs, mask, data.labels[batch], data.loss))
+        kernel, offsets = head.layers["hidden"]
+        kernel = kernel / std[:, None]  # From here on it takes the features as they are.
+        return replace(
+            head, layers=head.layers | {"hidden": (kernel, offsets - mean @ kernel)}
+        ), bias
 
-    def _thinned(self, batch: Rows, dice: np.random.Generator) -> Vectors:
-        _, count, width = self._patches.shape
-        order = dice.random((len(batch), count)).argsort(1)
-        patches: Vectors = self._patches[
-            batch[:, None], order[:, : math.ceil(_PATCHES_KEPT * count)]
-        ]
-        patches *= _kept(dice, (len(batch), 1, width), _CHANNELS_KEPT)
-        return patches
+    def gradients(
+        self, bias: Vectors, patches: Vectors, mask: Vectors, labels: Targets, loss: Loss
+    ) -> list[Vectors]:
+        """Returns the mean loss's gradients by each array of `layers` in turn, and then by `bias`.
+
+        `mask` is dropout's, for the hidden units.
+        """
+        hidden = NUMPY.relu(self.dense("hidden", patches)) * mask
+        shares, logits = self._pool(hidden, self.dense, NUMPY)
+        by_logits = loss.with_gradients(logits + bias, labels)[1] / np.float32(len(labels))
+        by_scores, by_hidden, by_reading = self._pool_gradients(hidden, shares, by_logits)
+        by_hidden = by_hidden + by_scores @ self.layers["scoring"][0].T
+        by_units = _by_patch(by_hidden * mask * (hidden > 0))
+        by_scoring = _by_patch(hidden).T @ _by_patch(by_scores)
+        by_kernel = _by_patch(patches).T @ by_units
+        return [by_kernel, by_units.sum(0), by_scoring, by_reading, by_logits.sum(0)]
 
 
-def _kept(dice: np.random.Generator, shape: tuple[int, ...], share: float) -> Vectors:
-    return np.asarray((dice.random(shape, np.float32) < share) / np.float32(share))
+@dataclass(frozen=True)
+class AttentionHead(PatchHead):
+    """Attention pooling: a linear layer reads some weighted means of the patches."""
 
+    name = "attention"
 
-def gradients(
-    network: PatchNetwork,
-    offsets: Vectors,
-    patches: Vectors,
-    kept: Vectors,
-    labels: Targets,
-    loss: Loss,
-) -> list[Vectors]:
-    """Of the mean loss, by each of the network's arrays and by the offsets of the logits."""
-    hidden = network.described(patches) * kept
-    shares, logits = network.pooled(hidden)
-    by_logits = loss.with_slopes(logits + offsets, labels)[1] / len(labels)
-    by_reading: npt.NDArray[Any]
-    if network.is_peak:
-        by_scores = shares * by_logits[:, None] * network.reading
-        by_hidden, by_reading = by_scores @ network.scoring.T, 0 * network.reading
-    else:
+    @classmethod
+    @override
+    def _initial_reading(cls, classes: int) -> tuple[int, npt.NDArray[Any]]:
+        return _QUERIES, np.zeros((_QUERIES * _HIDDEN, classes))
+
+    @override
+    def _pool(self, hidden: Array, dense: Dense, ops: Ops) -> tuple[Array, Array]:
+        scores = dense("scoring", hidden)
+        shares = ops.exp(scores - ops.logsumexp(scores, 1, keepdims=True))
+        means = ops.matmul(ops.swapaxes(shares, 1, 2), hidden)
+        return shares, dense("reading", ops.reshape(means, (-1, len(self.layers["reading"][0]))))
+
+    @override
+    def _pool_gradients(
+        self, hidden: Vectors, shares: Vectors, by_logits: Vectors
+    ) -> tuple[Vectors, Vectors, Vectors]:
         means = shares.swapaxes(1, 2) @ hidden
-        by_means = (by_logits @ network.reading.T).reshape(means.shape)
+        by_means = (by_logits @ self.layers["reading"][0].T).reshape(means.shape)
         by_shares = hidden @ by_means.swapaxes(1, 2)
         by_scores = shares * (by_shares - (shares * by_shares).sum(1, keepdims=True))
-        by_hidden = shares @ by_means + by_scores @ network.scoring.T
-        by_reading = means.reshape(len(means), -1).T @ by_logits
-    by_units = _by_patch(by_hidden * kept * (hidden > 0))
-    by_scoring = _by_patch(hidden).T @ _by_patch(by_scores)
-    by_kernel = _by_patch(patches).T @ by_units
-    return [by_kernel, by_units.sum(0), by_scoring, by_reading, by_logits.sum(0)]
+        return by_scores, shares @ by_means, means.reshape(len(means), -1).T @ by_logits
+
+    @override
+    def _contributions(self, centred: Vectors, shares: Vectors) -> Vectors:
+        parts = shares[:, :, None] * centred[:, None]
+        return np.asarray(parts.reshape(len(parts), -1) @ self.layers["reading"][0])
+
+
+@dataclass(frozen=True)
+class PeakHead(PatchHead):
+    """Log-sum-exp pooling: a class's logit is the soft maximum of its scores over the patches.
+
+    Its last layer is a single factor, which only calibration changes.
+    """
+
+    name = "peak"
+
+    @classmethod
+    @override
+    def _initial_reading(cls, classes: int) -> tuple[int, npt.NDArray[Any]]:
+        return classes, np.ones((1, 1))
+
+    @override
+    def _pool(self, hidden: Array, dense: Dense, ops: Ops) -> tuple[Array, Array]:
+        scores = dense("scoring", hidden)
+        peaks = ops.logsumexp(scores, 1, keepdims=True)
+        return ops.exp(scores - peaks), dense("reading", ops.swapaxes(peaks, 1, 2))[:, :, 0]
+
+    @override
+    def _pool_gradients(
+        self, hidden: Vectors, shares: Vectors, by_logits: Vectors
+    ) -> tuple[Vectors, float, Vectors]:
+        (factor,) = self.layers["reading"]
+        return shares * by_logits[:, None] * factor, 0.0, 0 * factor
+
+    @override
+    def _contributions(self, centred: Vectors, shares: Vectors) -> Vectors:
+        (scoring,), (factor,) = self.layers["scoring"], self.layers["reading"]
+        return np.asarray(shares * (centred @ scoring) * factor)
+
+
+def _with_dropout(patches: Vectors, batch: Rows, rng: np.random.Generator) -> Vectors:
+    """Returns a batch of images, each with only some of its patches and of their channels."""
+    _, count, width = patches.shape
+    order = rng.random((len(batch), count)).argsort(1)
+    inputs: Vectors = patches[batch[:, None], order[:, : math.ceil(_PATCHES_KEPT * count)]]
+    inputs *= _dropout_mask(rng, (len(batch), 1, width), _CHANNELS_KEPT)
+    return inputs
+
+
+def _dropout_mask(rng: np.random.Generator, shape: tuple[int, ...], share: float) -> Vectors:
+    return np.asarray((rng.random(shape, np.float32) < share) / np.float32(share))
 
 
 def _by_patch(values: npt.NDArray[Any]) -> npt.NDArray[Any]:
@@ -101,19 +197,19 @@ def _by_patch(values: npt.NDArray[Any]) -> npt.NDArray[Any]:
 
 
 class _AdamW:
-    """Changes the arrays in place. The rate falls along a cosine."""
+    """Updates arrays in place, at a learning rate that decays along a cosine."""
 
     def __init__(self, arrays: list[Vectors], steps: int) -> None:
         self._arrays, self._steps, self._done = arrays, steps, 0
         self._means, self._squares = ([np.zeros_like(a) for a in arrays] for _ in range(2))
 
-    def step(self, slopes: list[Vectors]) -> None:
+    def step(self, gradients: list[Vectors]) -> None:
         self._done += 1
         rate = _RATE * (1 + math.cos(math.pi * self._done / self._steps)) / 2
         unbiased = rate * math.sqrt(1 - 0.999**self._done) / (1 - 0.9**self._done)
-        moments = zip(self._arrays, slopes, self._means, self._squares, strict=True)
-        for array, slope, mean, square in moments:
-            mean += 0.1 * (slope - mean)
-            square += 0.001 * (slope * slope - square)
+        moments = zip(self._arrays, gradients, self._means, self._squares, strict=True)
+        for array, gradient, mean, square in moments:
+            mean += 0.1 * (gradient - mean)
+            square += 0.001 * (gradient * gradient - square)
             array *= 1 - rate * _DECAY
             array -= unbiased * mean / (np.sqrt(square) + 1e-8)

@@ -14,11 +14,12 @@ from shardline.base import machine, progress
 from shardline.base.errors import DamagedError, InputError
 from shardline.datasets import shards
 from shardline.datasets.dataset import Dataset
-from shardline.recipes import user_code, weights
+from shardline.recipes import backbones, user_code, weights
 from shardline.records import logs
-from shardline.records.models import Choice, Framing, Hardware, Mode, Recipe
+from shardline.records.models import Choice, Hardware, Mode, Recipe, ResizeMode
 from shardline.registry import models
 from shardline.settings import Model, Settings, View, catalog
+from shardline.settings.catalog import Backbone, Schedule
 
 _ON_ONE_MACHINE = ("local", "DirectRunner")
 
@@ -28,16 +29,16 @@ VERSION = 1
 _PER_REPLICA = {"cpu": (32, 32), "gpu": (64, 32), "tpu": (128, 8)}
 """The default batch per replica, and how far it is halved to keep some steps in an epoch."""
 _FEWEST_STEPS = 16
-_EPOCHS = {"frozen": 30, "fine_tune": 8, "scratch": 30}
-_LEARNING_RATES = {"frozen": 1e-3, "fine_tune": 1e-4, "scratch": 2e-3}
-"""For AdamW at a batch of 32. They grow with the square root of the batch."""
-_TRANSFORMER_EPOCHS, _TRANSFORMER_RATE, _LAYER_DECAY = 6, 5e-5, 0.85
-"""The rate is the top block's, and each lower one has this share of the one above."""
+_SCHEDULES = {
+    "frozen": Schedule(epochs=30, learning_rate=1e-3),
+    "scratch": Schedule(epochs=30, learning_rate=2e-3),
+}
+"""Fine-tuning's is the backbone's own. The rates grow with the square root of the batch."""
 _TINY_IMAGES_SEEN, _FEWEST_EPOCHS, _MANY_TINY_IMAGES = 400_000, 6, 16_000
 """A chosen network from scratch sees about so many images; many of them come in larger batches."""
 _ON_CPU, _ON_ACCELERATOR = (34_000, 10, 5_000), (2_000_000, 100, 16_000)
 """About how many images a small model sees; its most epochs; its most views of the usual size."""
-_VIEWS_EACH, _FEWEST_LESSONS = 5, 3
+_VIEWS_EACH, _FEWEST_STUDENT_EPOCHS = 5, 3
 _STUDENT_SIDE, _STUDENT_SIDE_UNIT = 5 / 7, 16
 """As a share of its teacher's, which halves its work."""
 _STUDENT_RATE = 0.015
@@ -45,7 +46,6 @@ _STUDENT_RATE = 0.015
 _REVISION_LENGTH, _REVISION_RATE = 0.25, 0.3
 """Shares of the epochs and the views, and of the rate, for one that begins as an earlier one."""
 
-_FOR_PHOTOS, _FOR_MANY_PHOTOS, _FOR_TINY_IMAGES = "dinov2_small", "resnet18", "convnet"
 _SMALLEST_PHOTO, _LARGEST_GLYPH = 32, 64
 """Colour images count as photos from CIFAR's size up. Small grey ones are digits and the like."""
 _SMALLEST_SIDE = 112
@@ -79,22 +79,22 @@ def resolve(
     mode: Mode = "scratch"
     if weights.origin(model):
         mode = "fine_tune" if fine_tune else "frozen"
-    is_tiny, is_transformer = bool(choice) and mode == "scratch", name in catalog.DINOV2
+    described, is_tiny = backbones.of_name(name), bool(choice) and mode == "scratch"
+    is_transformer = any(backbone.patch_size for backbone in described)
+    has_more_features = any(backbone.outputs[1:] for backbone in described)
+    gentlest = min((backbone.fine_tuning for backbone in described), key=lambda s: s.learning_rate)
+    schedule = _SCHEDULES.get(mode, gentlest)
 
-    side = _side(name, choice.framing.side if choice else size, size)
+    side = _side(described, choice.resize_mode.side if choice else size, size)
     area = ((side or size) / catalog.USUAL_SIZE) ** 2 if is_transformer else 1
-    batch, epochs = _default_batch(hardware, images, area), _EPOCHS[mode]
-    tunes_transformer = is_transformer and mode == "fine_tune"
-    if tunes_transformer:
-        epochs = _TRANSFORMER_EPOCHS
+    batch, epochs = _default_batch(hardware, images, area), schedule.epochs
     if is_tiny:
         batch = max(batch, 128 * hardware.replicas) if images >= _MANY_TINY_IMAGES else batch
         epochs = min(epochs, max(_FEWEST_EPOCHS, round(_TINY_IMAGES_SEEN / images)))
     batch = batch if train.batch_size == "auto" else train.batch_size
-    rate = _TRANSFORMER_RATE if tunes_transformer else _LEARNING_RATES[mode]
-    rate *= math.sqrt(batch / 32)
+    rate = schedule.learning_rate * math.sqrt(batch / 32)
     # The user's own code may count on unsqueezed pixels.
-    view: View = "centre" if catalog.kind(name) == "user" else "whole"
+    view: View = "centre" if described[0].is_users_classifier else "whole"
     is_unweighted = train.class_weights == "auto" and not is_uneven
     return Recipe(
         model=name,
@@ -115,8 +115,8 @@ def resolve(
         version=VERSION,
         view=view if model.view == "auto" else model.view,
         side=side,
-        head="trained" if mode == "scratch" else "chosen" if is_transformer else "solved",
-        layer_decay=_LAYER_DECAY if tunes_transformer else 1.0,
+        head="trained" if mode == "scratch" else "chosen" if has_more_features else "solved",
+        layer_decay=schedule.layer_decay,
     )
 
 
@@ -143,9 +143,15 @@ def for_dataset(
     return resolve_and_check(sized, hardware, dataset.count("train"), choice, is_uneven)
 
 
-def is_taught(settings: Settings, full: Recipe) -> bool:
+def is_distilled(settings: Settings, full: Recipe) -> bool:
     """Whether the model of this recipe goes on to teach a small one. Some are small already."""
-    return settings.model.size == "small" and full.model not in (*catalog.SCRATCH, catalog.SMALL)
+    return needs_student(settings.model.named(full.model))
+
+
+def needs_student(model: Model) -> bool:
+    """Whether `model.size=small` is set for a model that is not small already."""
+    is_small = all(backbone.is_small for backbone in backbones.of_name(model.name))
+    return model.size == "small" and not is_small
 
 
 def for_student(full: Recipe, settings: Settings, hardware: Hardware, images: int) -> Recipe:
@@ -159,18 +165,18 @@ def for_student(full: Recipe, settings: Settings, hardware: Hardware, images: in
     seen, most_epochs, most_views = _ON_CPU if hardware.kind == "cpu" else _ON_ACCELERATOR
     area = max(1, side / catalog.USUAL_SIZE) ** 2
     views = min(_VIEWS_EACH * images, round(most_views / area))
-    epochs = min(most_epochs, max(_FEWEST_LESSONS, round(seen / (images + views))))
+    epochs = min(most_epochs, max(_FEWEST_STUDENT_EPOCHS, round(seen / (images + views))))
     if full.view == "whole":  # A smaller centre would be less of the picture.
         side = _STUDENT_SIDE_UNIT * math.ceil(_STUDENT_SIDE * side / _STUDENT_SIDE_UNIT)
     return full.replace(
-        model=catalog.SMALL,
+        model=catalog.STUDENT,
         weights=weights.identity(settings.model.student()),
         code="",
         mode="taught",
         epochs=epochs if train.epochs == "auto" else train.epochs,
         batch_size=batch,
         learning_rate=_STUDENT_RATE,
-        side=_side(catalog.SMALL, side, size),
+        side=_side(backbones.of_name(catalog.STUDENT), side, size),
         head="trained",
         layer_decay=1.0,
         views=views,
@@ -193,14 +199,14 @@ def with_image_size(settings: Settings, size: int) -> Settings:
     )
 
 
-def _side(name: str, wanted: int, image_size: int) -> int:
+def _side(described: list[Backbone], wanted: int, image_size: int) -> int:
     """Returns the side of the model's input, or 0 if that is `image_size`.
 
-    DINOv2 needs whole patches in whole tiles. Rounding to those may change the number of tiles, so
-    it is repeated until nothing changes.
+    A vision transformer needs whole patches in whole tiles. Rounding to those may change the number
+    of tiles, so it is repeated until nothing changes.
     """
-    while name in catalog.DINOV2 and wanted % (
-        unit := catalog.DINOV2_PATCH * catalog.tiles_each_way(name, wanted)
+    while wanted % (
+        unit := math.lcm(*((b.patch_size or 1) * b.tiles_each_way(wanted) for b in described))
     ):
         wanted = unit * max(1, round(wanted / unit))
     return 0 if wanted == image_size else wanted
@@ -243,16 +249,16 @@ def choose_model(
     return choice_if_it_applies(_automatic(dataset, settings, hardware, afresh), settings.model)
 
 
-def _features_are_spread(settings: Settings) -> bool:
+def _features_are_distributed(settings: Settings) -> bool:
     runner = settings.beam.runner
     return settings.vertex.enabled if runner == "auto" else runner not in _ON_ONE_MACHINE
 
 
 def without_idle_accelerator(settings: Settings) -> Settings:
     """For a pipeline on a service. A frozen model needs only Beam's workers and a solver."""
-    train, name = settings.train, named_model(settings.model) or _FOR_PHOTOS
+    train, name = settings.train, named_model(settings.model) or catalog.FOR_PHOTOS
     is_frozen = train.fine_tune is False and weights.origin(settings.model.named(name))
-    is_idle = is_frozen and _features_are_spread(settings) and not settings.vertex.machine_type
+    is_idle = is_frozen and _features_are_distributed(settings) and not settings.vertex.machine_type
     if not is_idle or settings.model.size == "small" or train.accelerator in ("auto", "cpu"):
         return settings
     progress.say(f"A frozen backbone needs no {train.accelerator}, so none is asked for.")
@@ -274,27 +280,27 @@ def _automatic(dataset: Dataset, settings: Settings, hardware: Hardware, afresh:
     if side < _SMALLEST_PHOTO or (sample.is_grey and side <= _LARGEST_GLYPH):
         kind = "grey images" if sample.is_grey else "images"
         reason = f"{kind} of {side} px are too small for a backbone that learnt from photos"
-        return _choice(_FOR_TINY_IMAGES, max(8, side), reason, size, hardware)
+        return _choice(catalog.FOR_TINY_IMAGES, max(8, side), reason, size, hardware)
 
     # Enlarging a photo more than this only costs time.
     side = max(_SMALLEST_SIDE, min(size, round(3.5 * sample.short_side)))
     if hours := hours_if_too_many(count, side, settings, hardware):
         reason = f"DINOv2 would take about {hours:.0f} hours for {count:,} images on this CPU"
-        return _choice(_FOR_MANY_PHOTOS, side, reason, size, hardware)
+        return _choice(catalog.FOR_MANY_PHOTOS, side, reason, size, hardware)
     return choice_for_photos(size, hardware, side)
 
 
 def hours_if_too_many(images: int, side: int, settings: Settings, hardware: Hardware) -> float:
     """That DINOv2 would take on this machine alone; 0 if they are few, or others will help."""
     hours = images * (side / catalog.USUAL_SIZE) ** 2 / (_PER_CORE_HOUR * machine.cores())
-    is_alone = hardware.kind == "cpu" and not _features_are_spread(settings)
+    is_alone = hardware.kind == "cpu" and not _features_are_distributed(settings)
     return hours if is_alone and hours > _MOST_HOURS else 0
 
 
 def choice_for_photos(image_size: int, hardware: Hardware, side: int = 0) -> Choice:
     """The usual choice, which also stands in where there are no images to look at yet."""
     side, reason = side or max(_SMALLEST_SIDE, image_size), "it is the most accurate on photos"
-    return _choice(_FOR_PHOTOS, side, reason, image_size, hardware)
+    return _choice(catalog.FOR_PHOTOS, side, reason, image_size, hardware)
 
 
 def kept_choice(root: str, image_size: int, hardware: Hardware) -> Choice | None:
@@ -318,29 +324,21 @@ def named_model(model: Model) -> str | None:
     if model.name != "auto":
         return model.name
     if model.weights in ("auto", "none"):
-        return None if model.weights == "auto" else "resnet18"
+        return None if model.weights == "auto" else catalog.FOR_MANY_PHOTOS
     if not weights.is_path(model):
-        built_in = (name for name, preset in catalog.PRESETS.items() if preset == model.weights)
-        return next(built_in, model.weights)
+        return catalog.describe(model.weights).name
     config = {}
-    with contextlib.suppress(
-        OSError, ValueError, TypeError
-    ):  # Loading them will say what is wrong.
+    with contextlib.suppress(OSError, ValueError, TypeError):  # Loading will say what is wrong.
         file = storage.join(storage.absolute(model.weights), "config.json")
         config = dict(json.loads(storage.read(file)))
-    if config.get("model_type") == "dinov2":
-        is_small = config.get("hidden_size", 0) <= catalog.DINOV2["dinov2_small"]
-        return "dinov2_small" if is_small else "dinov2_base"
-    # The keys of timm, Transformers and keras-hub.
-    name = config.get("architecture") or config.get("model_type") or config.get("class_name")
-    return str(name) if name in catalog.PRESETS else f"preset:{name or 'unknown'}"
+    return catalog.name_for_config(config)
 
 
 def _choice(model: str, side: int, reason: str, image_size: int, hardware: Hardware) -> Choice:
     return Choice(
         model=model,
         reason=reason,
-        framing=Framing(view="whole", side=side),
+        resize_mode=ResizeMode(view="whole", side=side),
         image_size=image_size,
         on_accelerator=hardware.kind != "cpu",
     )
@@ -363,7 +361,7 @@ def _class_sizes(dataset: Dataset) -> list[int]:
 
 def _weighting_strength(dataset: Dataset) -> float:
     """From 0 for no weights to 1 for balanced ones. Ranking several labels needs none."""
-    if dataset.task.has_thresholds:
+    if dataset.task.is_scored_by_ranking:
         return 0.0
     counts = _class_sizes(dataset)
     ratio = max(counts) / min(counts)

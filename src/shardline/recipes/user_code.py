@@ -7,7 +7,6 @@ import importlib.util
 import os
 import sys
 import sysconfig
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -25,8 +24,15 @@ def identity(name: str) -> str:
 
     Nothing is imported for this. Installed libraries do not count.
     """
-    if catalog.kind(name) != "user":
-        return ""
+    hashes = (
+        _hash_of(part.removeprefix(catalog.USER_BACKBONE_PREFIX))
+        for part in name.split(catalog.JOINED_BY)
+        if catalog.describe(part).is_users_classifier
+    )
+    return "".join(hashes)
+
+
+def _hash_of(name: str) -> str:
     _allow_current_folder()
     top = name.partition(":")[0].partition(".")[0]
     files = {top: _files_of(top, even_installed=True)}
@@ -87,12 +93,11 @@ def _imported_by(file: Path) -> set[str]:
     return {name.partition(".")[0] for name in names} - {"", "shardline"}
 
 
-def load(name: str) -> Callable[..., Any]:
-    """Imports the function."""
+def load(name: str) -> Any:
+    """Imports what `package.module:attribute` names."""
     _allow_current_folder()
     module, _, attribute = name.partition(":")
     try:
-        function: Callable[..., Any] = getattr(importlib.import_module(module), attribute)
+        return getattr(importlib.import_module(module), attribute)
     except (ImportError, AttributeError, SyntaxError) as error:
         raise InputError(f"model.name={name} cannot be loaded: {error}") from error
-    return function

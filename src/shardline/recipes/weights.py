@@ -2,34 +2,26 @@
 
 import contextlib
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 
 from shardline import storage
 from shardline.base import machine, progress
 from shardline.base.errors import DamagedError, InputError, ShardlineError, first_line
+from shardline.recipes import backbones
 from shardline.records import keys, store
 from shardline.records.models import WeightsHeader
 from shardline.settings import Model, catalog
 
-_REVISIONS = {
-    "facebook/dinov2-small": "ed25f3a31f01632728cabb09d1542f84ab7b0056",
-    "facebook/dinov2-base": "f9e44c814b77203eaa57a6bdbbd535f21ede1415",
-    "timm/resnet18.a1_in1k": "491b427b45c94c7fb0e78b5474cc919aff584bbf",
-    "timm/efficientnet_lite0.ra_in1k": "29046ba6cc39eacfd5c7e6ffc1ae6188cfaa7609",
-}
-
 
 def origin(model: Model) -> str:
-    """Where the weights come from: a preset, `imagenet`, a path, or nowhere (the empty string)."""
-    kind = catalog.kind(model.name)
-    if kind in ("scratch", "user") and model.weights not in ("auto", "none"):
+    """Returns where the weights come from: a preset, `imagenet` or a path; empty if nowhere."""
+    published = catalog.JOINED_BY.join(b.weights for b in backbones.of_name(model.name))
+    if model.weights in ("auto", "none"):
+        return published if model.weights == "auto" else ""
+    if not published:
         raise InputError(f"model.weights does not apply to {model.name}, which has no backbone.")
-    if kind in ("scratch", "user") or model.weights == "none":
-        return ""
-    if model.weights != "auto":
-        return model.weights
-    return catalog.preset(model.name) if kind == "hub" else "imagenet"
+    return model.weights
 
 
 def is_path(model: Model) -> bool:
@@ -59,7 +51,7 @@ def identity(model: Model) -> str:
     names = sorted(file.name for file in storage.walk(path) if not file.name.startswith("."))
     if not names:
         raise InputError(f"{setting_of(model)}: there is nothing at {path}.")
-    if catalog.kind(model.name) == "hub" and "config.json" not in names:
+    if backbones.of_name(model.name)[0].needs_keras_hub and "config.json" not in names:
         raise InputError(f"{setting_of(model)}: {path} has no config.json beside its weights.")
     sums = machine.in_threads(lambda name: storage.crc32c(storage.join(path, name)), names, 4)
     return keys.digest(names, list(sums))
@@ -87,8 +79,10 @@ def keep(root: str, model: Model, download: Callable[[Path], None]) -> str:
     if kept(root, model) is None:
         progress.say(f"Fetching the weights of {model.name}, once.")
         with storage.staging(storage.join(root, "weights")) as scratch:
-            with explaining_failure(model, is_download=True):
+            try:
                 download(scratch)
+            except Exception as error:  # Hubs and loaders share no exception type.
+                raise failure(model, error, is_download=True) from error
             checksums = storage.checksums(str(scratch))
             storage.publish(scratch, folder)
         header = WeightsHeader(model=model.name, origin=origin(model), crc32c=checksums)
@@ -96,19 +90,14 @@ def keep(root: str, model: Model, download: Callable[[Path], None]) -> str:
     return folder
 
 
-@contextlib.contextmanager
-def explaining_failure(model: Model, is_download: bool = False) -> Iterator[None]:
-    """Any failure in the block becomes a message about the weights. An outage may be retried."""
-    try:
-        yield
-    except Exception as error:  # Hubs and loaders share no exception type.
-        is_lasting = _status(error) in (401, 403, 404) or isinstance(error, ValueError)
-        may_pass = is_download and not is_lasting
-        raise (ShardlineError if may_pass else InputError)(
-            f"Cannot get the weights of {model.name} from {origin(model) or 'its preset'}: "
-            f"{first_line(error)}\n"
-            f"{_how_to_supply(model)}, or train from scratch with model.name=convnet."
-        ) from error
+def failure(model: Model, error: Exception, is_download: bool = False) -> ShardlineError:
+    """Returns the error to show when weights cannot be fetched or loaded."""
+    is_lasting = _status(error) in (401, 403, 404) or isinstance(error, ValueError)
+    return (ShardlineError if is_download and not is_lasting else InputError)(
+        f"Cannot get the weights of {model.name} from {origin(model) or 'its preset'}: "
+        f"{first_line(error)}\n"
+        f"{_how_to_supply(model)}, or train from scratch with model.name=convnet."
+    )
 
 
 def _how_to_supply(model: Model) -> str:
@@ -143,7 +132,8 @@ def _download(repository: str, folder: Path) -> None:
         shutil.copyfile(cached, folder / name)
         return cached.parent.name
 
-    commit = get("config.json", _REVISIONS.get(repository))
+    built_in = catalog.published_at(f"hf://{repository}")
+    commit = get("config.json", built_in.revision if built_in else None)
     config = (folder / "config.json").read_text()
     if '"registered_name"' in config:
         required, optional = "model.weights.h5", ["image_converter.json", "metadata.json"]
@@ -158,7 +148,7 @@ def _download(repository: str, folder: Path) -> None:
         except errors.EntryNotFoundError as error:  # It is also raised offline, and in an outage.
             is_known_absent = try_to_load_from_cache(repository, name, revision=commit) is not None
             # A built-in model's preprocessing is built in too, so offline it can do without.
-            can_do_without = _status(error) is None and repository in _REVISIONS
+            can_do_without = _status(error) is None and built_in is not None
             if not (_status(error) == 404 or is_known_absent or can_do_without):
                 raise
 

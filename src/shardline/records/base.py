@@ -2,7 +2,7 @@
 
 import traceback
 from datetime import UTC, datetime
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, JsonValue
 
@@ -17,6 +17,12 @@ RootPath = Annotated[str, _IN_ROOT]
 OptionalRootPath = Annotated[str | None, _IN_ROOT]
 ONLY_IF_SET = Field(exclude_if=lambda value: value is None)
 """For a key that the JSON has only where it applies."""
+
+
+def stored_as(key: str) -> Any:
+    """Annotates a field whose key in the JSON is not its name."""
+    return Field(alias=key)
+
 
 SettingValues = dict[str, JsonValue]
 """Settings as they were at the time, which need not be valid today."""
@@ -39,7 +45,13 @@ def now() -> Time:
 class Record(BaseModel):
     """A frozen value with a JSON form. Keys that a later release added are passed over."""
 
-    model_config = ConfigDict(frozen=True, allow_inf_nan=False, defer_build=True)
+    model_config = ConfigDict(
+        frozen=True,
+        allow_inf_nan=False,
+        defer_build=True,
+        validate_by_name=True,
+        serialize_by_alias=True,
+    )
 
     def replace(self, **changes: object) -> Self:
         """A copy with these fields changed."""

@@ -200,6 +200,8 @@ class ProductionComparison(Record):
     overall: Overturned
     per_class: dict[str, Overturned]
     """By the earlier model's answer, for the classes in which any was overturned."""
+    feedback: Overturned
+    """Counts the labels that both models clearly contradict: new feedback, and on test images."""
 
 
 class Decision(Record):

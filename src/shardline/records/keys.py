@@ -43,10 +43,12 @@ def of_features(recipe: Recipe, backbone: str, preprocessing: Preprocessing, pre
 
     `backbone` names the last change that training made to the backbone, if it has made any.
     """
+    if recipe.weights:  # The user's own code may then be what makes a frozen backbone.
+        backbone += recipe.code
     network = (recipe.model, recipe.weights, recipe.version, backbone)
     if recipe.head == "chosen":  # Its features go beyond a summary.
         precision += " in detail"
-    return digest(network, of_pixels(preprocessing), recipe.framing(preprocessing), precision)
+    return digest(network, of_pixels(preprocessing), recipe.resize_mode(preprocessing), precision)
 
 
 def of_weights(arrays: Iterable[Any]) -> str:

@@ -137,7 +137,7 @@ class Log(Generic[Kind]):
 
     def length(self) -> int:
         """The last entry's number, or 0. Spare copies count, so a deleted entry is missed."""
-        folders = (f"log/{self.name}", store.spare_of(f"log/{self.name}"))
+        folders = (f"log/{self.name}", store.backup_of(f"log/{self.name}"))
         names = (name for at in folders for name in storage.children(storage.join(self.root, at)))
         return max((int(n[:8]) for n in names if re.fullmatch(r"[0-9]{8}\.json", n)), default=0)
 
@@ -145,14 +145,14 @@ class Log(Generic[Kind]):
         """`length`, for a log that has at least `known` entries. It lists no folder."""
         while any(
             storage.exists(storage.join(self.root, file))
-            for file in (self.file(known + 1), store.spare_of(self.file(known + 1)))
+            for file in (self.file(known + 1), store.backup_of(self.file(known + 1)))
         ):
             known += 1
         return known
 
-    def read(self, number: int, *, spare: bool = False) -> Kind | Gap:
+    def read(self, number: int, *, backup: bool = False) -> Kind | Gap:
         """An entry, or its spare copy."""
-        file = store.spare_of(self.file(number)) if spare else self.file(number)
+        file = store.backup_of(self.file(number)) if backup else self.file(number)
         values = store.read_json(self.root, file)
         entry: Kind | Gap
         if "gap" in values:
@@ -186,7 +186,7 @@ class Log(Generic[Kind]):
 
     def put(self, entry: Kind | Gap) -> None:
         """Writes an entry under the number that it has, which must be free."""
-        store.write(self.root, self.file(entry.number), entry, spare=True, new=True)
+        store.write(self.root, self.file(entry.number), entry, backup=True, new=True)
 
     def append(self, entry: Kind | Gap) -> None:
         """Appends, unless the last entry already says the same."""

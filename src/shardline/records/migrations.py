@@ -15,6 +15,7 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 from shardline import storage
+from shardline.settings import catalog
 
 Values = dict[str, Any]
 
@@ -40,13 +41,13 @@ _FIRST_KEYS = {
 _STEPS = ("scan", "shard", "train", "evaluate", "promote")
 
 
-def record_predates_seals(file: str, keys: Collection[str], spare: str) -> bool:
-    """A later record has further keys, or a `spare` copy. Without its checksum it is damaged."""
+def record_predates_checksums(file: str, keys: Collection[str], backup: str) -> bool:
+    """A later record has further keys, or a `backup` copy. Without its checksum it is damaged."""
     first_keys = _FIRST_KEYS.get(file.partition("/")[0], "").split()
-    return set(keys) <= {"format", *first_keys} and not storage.exists(spare)
+    return set(keys) <= {"format", *first_keys} and not storage.exists(backup)
 
 
-def table_predates_seals(file: str, columns: Collection[str]) -> bool:
+def table_predates_checksums(file: str, columns: Collection[str]) -> bool:
     """The same for a table. An index, a listing and a model's tables are also hashed elsewhere."""
     if file.startswith("shards/"):
         return "bits" not in columns
@@ -178,14 +179,51 @@ def _verdict(outcome: Values, root: str, file: str) -> Values:
     return outcome | {"result": outcome["result"] | {"verdict": verdict}}
 
 
+def _feature_layout(values: Values, root: str, file: str) -> Values:
+    """Names the features, which were described by DINOv2's blocks, channels and patches."""
+    blocks, channels, patches = (values["layout"][key] for key in ("blocks", "channels", "patches"))
+    shapes = {
+        "pooled": [2 * channels],
+        "earlier_blocks": [2 * channels * (blocks - 1)],
+        "patches": [patches, max(1, blocks - 1) * channels],
+    }
+    means = [
+        [start, start + channels] for start in range(channels, 2 * channels * blocks, 2 * channels)
+    ]
+    layout = {"shapes": {name: s for name, s in shapes.items() if s[0]}, "patch_means": means}
+    return values | {"layout": layout}
+
+
+def _backbones(card: Values, root: str, file: str) -> Values:
+    """Describes the backbone, which only had its name."""
+    return {"backbones": [catalog.describe(card["recipe"]["model"])]} | card
+
+
 _UPGRADES: dict[str, tuple[Callable[[Values, str, str], Values], ...]] = {
     "BaselineEntry": (_baseline_entry,),
     "ChampionEntry": (_champion_entry, _cumulative_regressions),
     "DecisionEntry": (_decision_entry,),
-    "ModelCard": (_model_card,),
+    "Description": (_feature_layout,),
+    "ModelCard": (_model_card, _feature_layout, _backbones),
     "RunRequest": (_run_request,),
     "StepOutcome[EvaluateResult]": (_evaluation, _verdict),
 }
+
+
+def head_arrays(arrays: Values) -> Values:
+    """Names the numbered arrays of an older `head.npz`: the linear head's, then four a head."""
+    if "kernel" in arrays:
+        return arrays
+    kernel, bias, *rest = arrays.values()
+    named = {"kernel": kernel, "bias": bias}
+    for number in range(len(rest) // 4):
+        *layers, reading = rest[4 * number : 4 * number + 4]
+        kind, reading = ("attention", reading) if reading.ndim else ("peak", reading.reshape(1, 1))
+        titles = ("hidden/0", "hidden/1", "scoring/0", "reading/0")
+        named |= {
+            f"{number}/{kind}/{t}": a for t, a in zip(titles, [*layers, reading], strict=True)
+        }
+    return named
 
 
 def recipe_as_hashed(recipe: Values) -> Values:

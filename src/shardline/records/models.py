@@ -2,14 +2,25 @@
 
 from typing import Annotated, Literal, Self
 
-from shardline.records.base import ONLY_IF_SET, Record, RootPath, SettingValues, Stored, Time
+from shardline.records.base import (
+    ONLY_IF_SET,
+    Record,
+    RootPath,
+    SettingValues,
+    Stored,
+    Time,
+    stored_as,
+)
 from shardline.records.datasets import Classes, Preprocessing, TaskName
-from shardline.records.thresholds import MAY_MISS, UNFAMILIAR, UNSURE, Review, Watch
+from shardline.records.features import POOLED_ONLY, FeatureLayout
+from shardline.records.thresholds import RecallTarget, Review
 from shardline.settings import Augment, View
+from shardline.settings.catalog import Backbone
 
 HardwareKind = Literal["cpu", "gpu", "tpu"]
 Mode = Literal["frozen", "fine_tune", "scratch", "taught"]
-HeadName = Literal["linear", "blocks", "attention", "peak"]
+LINEAR_HEADS = ("linear", "blocks")
+"""The linear head on the pooled embedding, and the one that also reads the earlier blocks'."""
 PhaseName = Literal["head", "model"]
 
 Format = Literal["litert", "onnx", "saved_model"]
@@ -22,7 +33,7 @@ class Hardware(Record):
     replicas: int = 1
 
 
-class Framing(Record):
+class ResizeMode(Record):
     """How a stored image becomes the square that a model sees."""
 
     view: View
@@ -32,44 +43,12 @@ class Framing(Record):
     """Whether it is squeezed with a cubic filter, which blurs less than a linear one."""
 
 
-class FeatureLayout(Record):
-    """The parts of an image's features, where they go beyond a summary.
-
-    First come the class token and the mean patch of each block, the last block first. Then come
-    the image's most unusual patches, as all blocks but the earliest see them.
-    """
-
-    blocks: int
-    channels: int
-    patches: int
-
-    @property
-    def summary(self) -> int:
-        """The width of the last block's two tokens. Whatever compares images goes by those."""
-        return 2 * self.channels
-
-    @property
-    def pooled(self) -> int:
-        """The width of all that comes before the patches."""
-        return self.blocks * self.summary
-
-    @property
-    def patch_width(self) -> int:
-        """Of one patch."""
-        return max(1, self.blocks - 1) * self.channels
-
-    @property
-    def width(self) -> int:
-        """Of the whole."""
-        return self.pooled + self.patches * self.patch_width
-
-
 class Choice(Record):
     """What `model.name=auto` chose and why, and the circumstances that it holds for."""
 
     model: str
     reason: str
-    framing: Framing
+    resize_mode: Annotated[ResizeMode, stored_as("framing")]
     image_size: int
     on_accelerator: bool
 
@@ -107,11 +86,11 @@ class Recipe(Record):
     views: Annotated[int | None, ONLY_IF_SET] = None
     """A `taught` network also learns from so many changed copies of its images."""
 
-    def framing(self, preprocessing: Preprocessing) -> Framing:
+    def resize_mode(self, preprocessing: Preprocessing) -> ResizeMode:
         """For images that were stored with this preprocessing."""
         is_sharp = self.head == "chosen" and self.view == "whole"
         side = self.side or preprocessing.image_size
-        return Framing(view=self.view, side=side, is_sharp=is_sharp or None)
+        return ResizeMode(view=self.view, side=side, is_sharp=is_sharp or None)
 
 
 class Epoch(Record):
@@ -152,7 +131,7 @@ class CheckpointHeader(Stored):
 class TriedHead(Record):
     """How one kind of head did on the held-out images."""
 
-    name: HeadName
+    name: str
     loss: float
     accuracy: float
     is_used: bool
@@ -188,7 +167,7 @@ class Estimate(Record):
     count: int
 
 
-class Lesson(Record):
+class DistillationSummary(Record):
     """What a small model was taught by."""
 
     teacher: str
@@ -227,7 +206,7 @@ class Training(Record):
     """On the validation split."""
     out_of_fold: Estimate | None = None
     """Of a solved head, on all the images that it held out in turn."""
-    lesson: Annotated[Lesson | None, ONLY_IF_SET] = None
+    distillation: Annotated[DistillationSummary | None, ONLY_IF_SET, stored_as("lesson")] = None
 
 
 class ModelCard(Stored):
@@ -246,12 +225,13 @@ class ModelCard(Stored):
     only_eight_bits: Annotated[bool | None, ONLY_IF_SET] = None
     """Whether it is known to have met no 16-bit file, and so not how bright one should be."""
     recipe: Recipe
+    backbones: list[Backbone]
     parent: str | None
     backbone: str
     """The key of the training that last changed the backbone; empty if none has."""
     features: str | None = None
     """The key of its features. None if it is run as a SavedModel that gives none."""
-    layout: Annotated[FeatureLayout | None, ONLY_IF_SET] = None
+    layout: FeatureLayout = POOLED_ONLY
     trained_on_features: list[str] = []
     """The keys of the stored features that training read, and will want again."""
     settings: dict[str, SettingValues]
@@ -265,14 +245,14 @@ class ModelCard(Stored):
     created: Time
 
     @property
-    def framing(self) -> Framing:
+    def resize_mode(self) -> ResizeMode:
         """What the model sees of an image."""
-        return self.recipe.framing(self.preprocessing)
+        return self.recipe.resize_mode(self.preprocessing)
 
     @property
     def teacher(self) -> str | None:
         """The id of the model that taught it, if any did."""
-        return self.training.lesson.teacher if self.training.lesson else None
+        return self.training.distillation.teacher if self.training.distillation else None
 
 
 class WeightsHeader(Stored):
@@ -291,15 +271,15 @@ class Description(Stored):
     classes: list[str]
     thresholds: list[float] | None
     preprocessing: Preprocessing
-    framing: Framing
+    resize_mode: Annotated[ResizeMode, stored_as("framing")]
     least_confidence: float | None
     """Below it an answer needs review. With None, every answer does."""
     most_distance: float | None
     """Beyond it an answer needs review."""
-    watches: Annotated[list[Watch] | None, ONLY_IF_SET] = None
+    recall_targets: Annotated[list[RecallTarget] | None, ONLY_IF_SET, stored_as("watches")] = None
     decode_memory_mb: int | None = None
     only_eight_bits: Annotated[bool | None, ONLY_IF_SET] = None
-    layout: Annotated[FeatureLayout | None, ONLY_IF_SET] = None
+    layout: FeatureLayout = POOLED_ONLY
     suits_eight_bits: Annotated[bool | None, ONLY_IF_SET] = None
     """Whether its backbone in 8 bits may give the answers that are not close calls."""
 
@@ -313,28 +293,15 @@ class Description(Stored):
             classes=card.classes,
             thresholds=card.thresholds,
             preprocessing=card.preprocessing,
-            framing=card.framing,
+            resize_mode=card.resize_mode,
             least_confidence=review.least_confidence,
             most_distance=review.most_distance,
-            watches=review.watches,
+            recall_targets=review.recall_targets,
             decode_memory_mb=memory if isinstance(memory, int) else None,
             only_eight_bits=card.only_eight_bits,
             layout=card.layout,
             suits_eight_bits=card.training.in_eight_bits,
         )
-
-    @property
-    def summary(self) -> slice:
-        """The part of its features that images are compared by."""
-        return slice(self.layout.summary if self.layout else None)
-
-    def reason_for_review(self, confidence: float, distance: float, may_miss: bool) -> str:
-        """Empty if there is none."""
-        if self.most_distance is not None and distance > self.most_distance:
-            return UNFAMILIAR
-        if self.least_confidence is None or confidence < self.least_confidence:
-            return UNSURE
-        return MAY_MISS if may_miss else ""
 
 
 class ExportResult(Record):

@@ -86,7 +86,7 @@ class Fingerprint(Record):
     """The same, of `data.unlabelled`."""
 
 
-class Glance(Stored):
+class QuickScan(Stored):
     """What a scan made of a source, which holds for as long as its files stay as they are."""
 
     settings: str

@@ -21,15 +21,15 @@ from shardline.base.errors import DamagedError, InputError, MissingError, first_
 from shardline.records import migrations
 from shardline.records.base import FORMAT, Stored
 
-_BLANK_SEAL = "crc32:00000000"
-"""Stands near a file's end until `_seal` fills it in."""
+_BLANK_CHECKSUM = "crc32:00000000"
+"""Stands near a file's end until `_fill_in_checksum` fills it in."""
 
-_SEAL = re.compile(rb"crc32:([0-9a-f]{8})")
+_CHECKSUM = re.compile(rb"crc32:([0-9a-f]{8})")
 _TAIL = 1 << 20
 
 Kind = TypeVar("Kind", bound=Stored)
 
-SPARES = "cache/spares"
+BACKUPS = "cache/spares"
 """Holds a second copy of each small record that nothing else could rebuild."""
 
 Row = TypeVar("Row", bound=NamedTuple)
@@ -40,21 +40,21 @@ BATCH_ROWS = 65_536
 _TYPES = {str: pa.string(), int: pa.int64(), bytes: pa.binary()}
 
 
-def _seal(data: memoryview) -> None:
-    """Replaces the last `_BLANK_SEAL` with the checksum of all the other bytes."""
-    start, end = _last_seal(data)
+def _fill_in_checksum(data: memoryview) -> None:
+    """Replaces the last `_BLANK_CHECKSUM` with the checksum of all the other bytes."""
+    start, end = _last_checksum_span(data)
     data[start:end] = _checksum(data, start, end)
 
 
 def _is_intact(data: bytes) -> bool:
     """Whether the bytes hold a seal, and are as they were when it was made."""
     view = memoryview(data)
-    start, end = _last_seal(view)
+    start, end = _last_checksum_span(view)
     return start < end and view[start:end] == _checksum(view, start, end)
 
 
-def _last_seal(data: memoryview) -> tuple[int, int]:
-    spans = [match.span(1) for match in _SEAL.finditer(data, max(0, len(data) - _TAIL))]
+def _last_checksum_span(data: memoryview) -> tuple[int, int]:
+    spans = [match.span(1) for match in _CHECKSUM.finditer(data, max(0, len(data) - _TAIL))]
     return spans[-1] if spans else (0, 0)
 
 
@@ -81,7 +81,9 @@ def read_bytes(root: str, file: str) -> bytes:
         raise MissingError(root, file) from None
 
 
-def read_json(root: str, file: str, *, check_seal: bool = True) -> dict[str, pydantic.JsonValue]:
+def read_json(
+    root: str, file: str, *, check_checksum: bool = True
+) -> dict[str, pydantic.JsonValue]:
     """A file's keys as they stand, for records whose shape is not yet known."""
     data = read_bytes(root, file)
     try:
@@ -90,9 +92,9 @@ def read_json(root: str, file: str, *, check_seal: bool = True) -> dict[str, pyd
         raise DamagedError(root, file, "is cut short, or is not JSON") from None
     if not isinstance(values, dict):
         raise DamagedError(root, file, "is not a record")
-    if check_seal and not _is_intact(data):
-        spare = storage.join(root, spare_of(file))
-        if not migrations.record_predates_seals(file, values, spare):
+    if check_checksum and not _is_intact(data):
+        backup = storage.join(root, backup_of(file))
+        if not migrations.record_predates_checksums(file, values, backup):
             raise DamagedError(root, file, "fails its checksum")
     values.pop("checksum", None)
     check_format(values.get("format"), root, file)
@@ -109,9 +111,9 @@ def parse(values: migrations.Values, kind: type[Kind], root: str, file: str) -> 
         raise DamagedError(root, file, f"has a bad {where or 'record'} ({why})") from None
 
 
-def read(root: str, file: str, kind: type[Kind], *, check_seal: bool = True) -> Kind:
+def read(root: str, file: str, kind: type[Kind], *, check_checksum: bool = True) -> Kind:
     """Raises DamagedError unless the file is there, whole, and of this kind."""
-    return parse(read_json(root, file, check_seal=check_seal), kind, root, file)
+    return parse(read_json(root, file, check_checksum=check_checksum), kind, root, file)
 
 
 def read_if_present(root: str, file: str, kind: type[Kind]) -> Kind | None:
@@ -122,20 +124,22 @@ def read_if_present(root: str, file: str, kind: type[Kind]) -> Kind | None:
         return None
 
 
-def write(root: str, file: str, record: Stored, *, spare: bool = False, new: bool = False) -> None:
+def write(root: str, file: str, record: Stored, *, backup: bool = False, new: bool = False) -> None:
     """With `new`, all but one of racing writers get FileExistsError."""
-    text = json.dumps({**record.model_dump(), "checksum": _BLANK_SEAL}, indent=1, allow_nan=False)
+    text = json.dumps(
+        {**record.model_dump(), "checksum": _BLANK_CHECKSUM}, indent=1, allow_nan=False
+    )
     data = bytearray(text.encode())
-    _seal(memoryview(data))
+    _fill_in_checksum(memoryview(data))
     (storage.create if new else storage.write)(storage.join(root, file), bytes(data))
-    if spare:
+    if backup:
         with contextlib.suppress(OSError):  # The record itself is committed.
-            storage.write(storage.join(root, spare_of(file)), bytes(data))
+            storage.write(storage.join(root, backup_of(file)), bytes(data))
 
 
-def spare_of(file: str) -> str:
+def backup_of(file: str) -> str:
     """Where a record's second copy is."""
-    return f"{SPARES}/{file}"
+    return f"{BACKUPS}/{file}"
 
 
 def require_checksums(root: str, checksums: Mapping[str, int]) -> None:
@@ -156,9 +160,9 @@ def encode_table(schema: pa.Schema, batches: Iterable[pa.Table]) -> bytes:
     with pq.ParquetWriter(sink, marked, compression="zstd", use_dictionary=repeats) as writer:
         for batch in batches:
             writer.write_table(batch)
-        writer.add_key_value_metadata({"checksum": _BLANK_SEAL})
+        writer.add_key_value_metadata({"checksum": _BLANK_CHECKSUM})
     with sink.getbuffer() as data:
-        _seal(data)
+        _fill_in_checksum(data)
     return sink.getvalue()
 
 
@@ -174,8 +178,10 @@ def table_batches(
     try:
         table = pq.ParquetFile(pa.BufferReader(data))
         marks, names = table.metadata.metadata or {}, table.schema_arrow.names
-        is_sealed = marks.keys() - {b"format", b"ARROW:schema"}
-        if not _is_intact(data) and (is_sealed or not migrations.table_predates_seals(file, names)):
+        has_checksum = marks.keys() - {b"format", b"ARROW:schema"}
+        if not _is_intact(data) and (
+            has_checksum or not migrations.table_predates_checksums(file, names)
+        ):
             raise DamagedError(root, file, "fails its checksum")
         check_format(int(marks.get(b"format", 0)), root, file)
         lacking = [name for name in required if name not in names]

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from shardline.records.base import ONLY_IF_SET, Record
+from shardline.records.base import ONLY_IF_SET, Record, stored_as
 
 Reason = Literal[
     "low confidence", "unlike the training images", "may be a class that must not be missed"
@@ -22,7 +22,7 @@ class Coverage(Record):
     right: int
 
 
-class Watch(Record):
+class RecallTarget(Record):
     """Classes that must not be missed. An answer that lacks them is marked if they are likely."""
 
     classes: list[str]
@@ -36,7 +36,7 @@ class Watch(Record):
     """Fewer could not show that the target is met."""
 
 
-class WatchScore(Watch):
+class RecallTargetScore(RecallTarget):
     """What it made of some labelled images."""
 
     images: int
@@ -83,7 +83,7 @@ class Review(Record):
     """How much of an independent image each of those is worth, given their groups."""
     balanced: Annotated[Balanced | None, ONLY_IF_SET] = None
     """Only where over half of the images have one label. The threshold must hold on this too."""
-    watches: Annotated[list[Watch] | None, ONLY_IF_SET] = None
+    recall_targets: Annotated[list[RecallTarget] | None, ONLY_IF_SET, stored_as("watches")] = None
 
 
 class ReviewScore(Record):
@@ -101,4 +101,6 @@ class ReviewScore(Record):
     """The share of those that was right."""
     marked: dict[Reason, int]
     escapes: Annotated[Escapes | None, ONLY_IF_SET] = None
-    watches: Annotated[list[WatchScore] | None, ONLY_IF_SET] = None
+    recall_targets: Annotated[list[RecallTargetScore] | None, ONLY_IF_SET, stored_as("watches")] = (
+        None
+    )

@@ -26,7 +26,7 @@ from shardline.tasks.task import Task
 
 _ORDINARY = 0.05
 """The share of images that an ordinary night may remove or correct."""
-_MOST_IN_A_NIGHT, _MOST_OVER_TIME = 0.1, 0.2
+_MOST_IN_A_RUN, _MOST_OVER_TIME = 0.1, 0.2
 _FALSE_ALARMS = 0.01
 _SHOWN = 8
 
@@ -154,7 +154,7 @@ class Change:
         if not self._accepted.guards_a_champion:
             return list(self._half_synced())
         found = [*self._lookalikes(), *self._losses()]
-        if not found and self._lost > max(2, _MOST_IN_A_NIGHT * len(self._old)):
+        if not found and self._lost > max(2, _MOST_IN_A_RUN * len(self._old)):
             found.append(
                 f"{self._lost:,} of the {len(self._old):,} images are missing or relabelled, such "
                 f"as {self._examples(np.isin(self._pairs, list(self._moves)))}."
@@ -173,9 +173,9 @@ class Change:
     def _lookalikes(self) -> Iterator[str]:
         old = {name for name, c in self._classes.items() if c.before}
         for name in self._counts_now.keys() - old:
-            if twin := labelling.twin(name, old):
+            if similar := labelling.similar_class(name, old):
                 count = self._counts_now[name]
-                yield f"The new class {name!r}, with {count:,} images, is named like {twin!r}."
+                yield f"The new class {name!r}, with {count:,} images, is named like {similar!r}."
 
     def _losses(self) -> Iterator[str]:
         over_time = self.lost_images()
@@ -183,14 +183,14 @@ class Change:
         for name, c in old.items():
             lost, now = c.missing + c.relabelled.total(), self._counts_now.get(name, 0)
             worn = over_time.get(name, 0)
-            if lost and (not now or _is_beyond(lost, c.before, _MOST_IN_A_NIGHT, len(old))):
+            if lost and (not now or _is_beyond(lost, c.before, _MOST_IN_A_RUN, len(old))):
                 yield f"{name!r} had {c.before:,} images: {self._fate(name)}."
             elif lost and _is_beyond(worn, now + worn, _MOST_OVER_TIME, len(old)):
                 yield (
                     f"{name!r} has lost {worn:,} images over several nights, and has {now:,} left: "
                     f"tonight {self._fate(name)}."
                 )
-            elif c.taken_over > max(10, min(c.before, _MOST_IN_A_NIGHT * len(self._old))):
+            elif c.taken_over > max(10, min(c.before, _MOST_IN_A_RUN * len(self._old))):
                 yield f"{name!r} had {c.before:,} images, and {c.taken_over:,} others now have it."
 
     def _fate(self, name: str) -> str:

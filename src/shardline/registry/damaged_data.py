@@ -20,9 +20,9 @@ from shardline.records.base import Stored
 from shardline.records.datasets import Manifest, Shard
 from shardline.records.logs import DEPLOYMENT_FILE, Deployment
 from shardline.records.models import CheckpointHeader, ModelCard, WeightsHeader
-from shardline.records.runs import Glance, RunCounter
+from shardline.records.runs import QuickScan, RunCounter
 from shardline.registry import champion, features, journal, models
-from shardline.registry.quarantine import FROM_SPARE, Finding, Quarantine, check, setting_aside
+from shardline.registry.quarantine import FROM_BACKUP, Finding, Quarantine, check, setting_aside
 from shardline.sources import archives
 from shardline.storage import tfrecord
 from shardline.table.examples import content_id
@@ -67,10 +67,10 @@ def _in_units(
     """`name` is the record that commits a unit. A folder that never had one is work under way."""
 
     def repair(id: str, quarantine: Quarantine) -> str:
-        if quarantine.restore_from_spare(f"{kind}s/{id}/{name}", record):
+        if quarantine.restore_from_backup(f"{kind}s/{id}/{name}", record):
             with contextlib.suppress(DamagedError):
                 read(id)
-                return FROM_SPARE
+                return FROM_BACKUP
         quarantine.take_unit(f"{kind}s/{id}")
         return f"Set aside with the rest of {kind} {id}; a run that needs it makes it again."
 
@@ -80,7 +80,7 @@ def _in_units(
             f.name.rpartition("/")[2] for f in layout.own_files(root, folder, through_links=True)
         }
         was_committed = id in logged or storage.exists(
-            storage.join(root, store.spare_of(f"{folder}/{name}"))
+            storage.join(root, store.backup_of(f"{folder}/{name}"))
         )
         if name in names or (was_committed and names and layout.PRUNED not in names):
             yield from check(partial(read, id), partial(repair, id), [id])
@@ -117,17 +117,17 @@ def find_in_shards(root: str) -> Iterator[Finding]:
         if problem:
             yield _of_shard(shard, problem, users[shard])
         else:
-            repair = partial(_repair_receipt, shard, users[shard])
-            read = partial(_read_receipt, root, shard.path, shard)
+            repair = partial(_repair_shard_index, shard, users[shard])
+            read = partial(_read_shard_index, root, shard.path, shard)
             yield from check(read, repair, [dataset.id for dataset in users[shard]])
 
     # What a killed job finished, which the next job will trust.
-    listed = {shards.receipt_of(shard.path) for shard in users}
+    listed = {shards.index_of(shard.path) for shard in users}
     for file in layout.own_files(root, "shards", through_links=True):
-        if file.name.endswith(shards.RECEIPT_SUFFIX) and file.name not in listed:
-            path = file.name.removesuffix(shards.RECEIPT_SUFFIX) + shards.SUFFIX
+        if file.name.endswith(shards.INDEX_SUFFIX) and file.name not in listed:
+            path = file.name.removesuffix(shards.INDEX_SUFFIX) + shards.SUFFIX
             aside = setting_aside("no dataset uses it", file.name, path)
-            yield from check(partial(_read_receipt, root, path, None), aside)
+            yield from check(partial(_read_shard_index, root, path, None), aside)
 
 
 def _problem(root: str, shard: Shard) -> str:
@@ -140,11 +140,11 @@ def _problem(root: str, shard: Shard) -> str:
     return "" if count == shard.records else f"has {count:,} records instead of {shard.records:,}"
 
 
-def _read_receipt(root: str, path: str, listed: Shard | None) -> None:
-    held = shards.held(shards.read_receipt(root, path))
+def _read_shard_index(root: str, path: str, listed: Shard | None) -> None:
+    held = shards.held(shards.read_index(root, path))
     described = shards.describe(path, held) if len(held) else None
     if listed and described != listed:
-        raise DamagedError(root, shards.receipt_of(path), "does not match its shard")
+        raise DamagedError(root, shards.index_of(path), "does not match its shard")
     if not listed and described and (problem := shards.damage(root, described)):
         raise DamagedError(root, path, problem)
 
@@ -157,7 +157,7 @@ def _of_shard(shard: Shard, problem: str, users: list[Dataset]) -> Finding:
 def _repair_shard(shard: Shard, users: list[Dataset], quarantine: Quarantine) -> str:
     from shardline.datasets import worker  # It imports the codecs.
 
-    quarantine.take(shard.path, shards.receipt_of(shard.path))
+    quarantine.take(shard.path, shards.index_of(shard.path))
     for dataset in users:
         with contextlib.suppress(DamagedError):  # An earlier repair may have set it aside.
             if worker.restore_shard(dataset, shard):
@@ -168,13 +168,13 @@ def _repair_shard(shard: Shard, users: list[Dataset], quarantine: Quarantine) ->
     return f"Set aside with dataset {named}, since the source no longer has all of its images."
 
 
-def _repair_receipt(shard: Shard, users: list[Dataset], quarantine: Quarantine) -> str:
+def _repair_shard_index(shard: Shard, users: list[Dataset], quarantine: Quarantine) -> str:
     from shardline.datasets import worker
 
-    quarantine.take(shards.receipt_of(shard.path))
+    quarantine.take(shards.index_of(shard.path))
     for dataset in users:
         with contextlib.suppress(DamagedError):
-            worker.restore_receipt(dataset, shard)
+            worker.restore_shard_index(dataset, shard)
             return "Written again from its shard."
     return "Set aside; no dataset uses it any more."
 
@@ -194,12 +194,12 @@ def find_in_caches(root: str) -> Iterator[Finding]:
         pack = name.removesuffix(".parquet")
         yield from check(partial(_read_pack, root, pack), setting_aside(_AGAIN, name, pack))
     for name in _names(root, "features", ".parquet"):
-        yield from check(partial(features.read_part, root, name), setting_aside(_AGAIN, name))
+        yield from check(partial(features.read_vectors, root, name), setting_aside(_AGAIN, name))
     tables = rf"(ids-{layout.KEY}|copies|decisions|neighbours|search)\.parquet"
     for name in _matching(root, "cache", tables):
         yield from check(partial(store.read_table, root, name, ()), setting_aside(_AGAIN, name))
     for name in _matching(root, "cache", rf"scan-{layout.KEY}\.json"):
-        yield from check(partial(store.read, root, name, Glance), setting_aside(_AGAIN, name))
+        yield from check(partial(store.read, root, name, QuickScan), setting_aside(_AGAIN, name))
     if storage.exists(storage.join(root, name := journal.COUNTER_FILE)):
         yield from check(partial(store.read, root, name, RunCounter), setting_aside(_AGAIN, name))
     for name in _matching(root, "weights", rf"{layout.KEY}\.json"):
@@ -208,7 +208,7 @@ def find_in_caches(root: str) -> Iterator[Finding]:
         yield from check(partial(store.read_json, root, name), setting_aside(_AGAIN, name))
     if any(
         storage.exists(storage.join(root, f))
-        for f in (DEPLOYMENT_FILE, store.spare_of(DEPLOYMENT_FILE))
+        for f in (DEPLOYMENT_FILE, store.backup_of(DEPLOYMENT_FILE))
     ):
         yield from check(partial(store.read, root, DEPLOYMENT_FILE, Deployment), _repair_deployment)
 
@@ -253,7 +253,7 @@ def _drop_weights(header: str, quarantine: Quarantine) -> str:
 
 
 def _repair_deployment(quarantine: Quarantine) -> str:
-    if quarantine.restore_from_spare(DEPLOYMENT_FILE, Deployment):
-        return FROM_SPARE
-    quarantine.take(DEPLOYMENT_FILE, store.spare_of(DEPLOYMENT_FILE))
+    if quarantine.restore_from_backup(DEPLOYMENT_FILE, Deployment):
+        return FROM_BACKUP
+    quarantine.take(DEPLOYMENT_FILE, store.backup_of(DEPLOYMENT_FILE))
     return "Set aside; the next run with Vertex AI enabled writes it again."

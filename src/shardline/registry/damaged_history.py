@@ -17,7 +17,7 @@ from shardline.records.logs import ChampionEntry, Entry, Gap, Log
 from shardline.records.runs import RunRequest
 from shardline.registry import champion, journal, models
 from shardline.registry.journal import Step, StoredRun
-from shardline.registry.quarantine import FROM_SPARE, Finding, Quarantine, check
+from shardline.registry.quarantine import FROM_BACKUP, Finding, Quarantine, check
 
 
 def find_in_runs(root: str) -> Iterator[Finding]:
@@ -36,7 +36,7 @@ def find_in_runs(root: str) -> Iterator[Finding]:
 def _in_step(run: StoredRun, step: Step[Any]) -> Iterator[Finding]:
     def read() -> None:
         try:
-            run.read_outcome(step, check_seal=True)
+            run.read_outcome(step, check_checksum=True)
         except MissingError:
             if step.name in run.request.recorded:
                 raise
@@ -102,7 +102,7 @@ def _promotions(root: str) -> dict[int, ChampionEntry]:
     entries = {}
     for run in journal.every(root):
         ending, evaluation = run.result(journal.PROMOTE), run.result(journal.EVALUATE)
-        if ending and ending.status == "promoted" and evaluation and _is_sealed_well(run):
+        if ending and ending.status == "promoted" and evaluation and _has_valid_checksums(run):
             number = evaluation.verdict.champion_entry + 1
             entry = ChampionEntry.from_verdict(evaluation.verdict, ending.model, run.id)
             entries[number] = entry.replace(
@@ -111,16 +111,16 @@ def _promotions(root: str) -> dict[int, ChampionEntry]:
     return entries
 
 
-def _is_sealed_well(run: journal.StoredRun) -> bool:
+def _has_valid_checksums(run: journal.StoredRun) -> bool:
     with contextlib.suppress(DamagedError):
-        run.read_outcome(journal.EVALUATE, check_seal=True)
-        return bool(run.read_outcome(journal.PROMOTE, check_seal=True))
+        run.read_outcome(journal.EVALUATE, check_checksum=True)
+        return bool(run.read_outcome(journal.PROMOTE, check_checksum=True))
     return False
 
 
 def _repair_entry(log: Log[Any], number: int, quarantine: Quarantine) -> str:
-    if quarantine.restore_from_spare(log.file(number), Entry):
-        return FROM_SPARE
+    if quarantine.restore_from_backup(log.file(number), Entry):
+        return FROM_BACKUP
     quarantine.take(log.file(number))
     log.put(Gap(gap="lost", number=number))
     return "Set aside; the log goes on without it."
@@ -129,8 +129,8 @@ def _repair_entry(log: Log[Any], number: int, quarantine: Quarantine) -> str:
 def _repair_champion_entry(
     log: Log[ChampionEntry], number: int, from_run: ChampionEntry | None, quarantine: Quarantine
 ) -> str:
-    if quarantine.restore_from_spare(log.file(number), Entry):
-        return FROM_SPARE
+    if quarantine.restore_from_backup(log.file(number), Entry):
+        return FROM_BACKUP
     if entry := from_run or _from_its_start(log, number):
         quarantine.take(log.file(number))
         log.put(entry)

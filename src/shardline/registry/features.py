@@ -1,138 +1,128 @@
-"""A backbone's features, kept by image id, so that each image goes through it only once."""
+"""The feature store, which keeps features by image id so that each is computed only once."""
 
 import contextlib
 import hashlib
 import os
 import tempfile
 import time
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
 
+from shardline import storage
 from shardline.base import machine
-from shardline.base.errors import DamagedError, ShardlineError
+from shardline.base.errors import DamagedError, MissingError, ShardlineError
 from shardline.records import layout, store
-from shardline.records.models import FeatureLayout
+from shardline.records.features import POOLED, FeatureLayout
 from shardline.storage.local import naming_if_full
 from shardline.table import columnar
 from shardline.table.columnar import Digests, Mask, Rows
 from shardline.table.examples import Examples
 
 Vectors = npt.NDArray[np.float32]
-"""A row per image."""
+"""An array with a row for each image."""
 
-Parts = Iterator[tuple[Digests, Vectors]]
-"""Some images' ids and features at a time."""
+Batch = tuple[Digests, Vectors]
+"""Some images' ids, and their rows of features."""
 
-_PART_BYTES, _PART_SECONDS = 64 << 20, 60
-"""Bound a file's size, and the work that is lost with a killed job."""
+Compute = Callable[[Mask], Iterable[Batch]]
+"""Computes the features of the images that a mask marks among the requested ids. It yields them,
+for the store to save; or it saves them itself, as a distributed job does, and yields nothing."""
+
+_TABLE_BYTES, _TABLE_SECONDS = 64 << 20, 60
+"""These bound a file's size, and the work that is lost with a killed job."""
+_MOST_SMALL_TABLES = 16
+"""With more tables that are under half full, those are merged."""
 _FEW_ROWS = 96
-"""An image of 896 px has so many unusual patches."""
 _ROWS_JOINED = 16
 """So few stay in the processor's cache on their way into a table."""
-_DETAILS = ".details.parquet"
+_SECOND_TABLE = ".details.parquet"
+
+
+class FeatureTable:
+    """Holds a row of features for each of some sorted ids, in a temporary file if they are many."""
+
+    def __init__(self, ids: Digests) -> None:
+        self.ids, self.is_known = ids, np.zeros(len(ids), bool)
+        self.vectors: Vectors = np.empty((len(ids), 0), np.float32)
+
+    def fill(self, batches: Iterable[Batch]) -> "FeatureTable":
+        """Copies in the rows of those images that it has a place for, and returns itself."""
+        for ids, rows in batches:
+            if len(self.ids) and not self.vectors.size:
+                self.vectors = _zeros(len(self.ids), rows.shape[1])
+            places = columnar.positions(self.ids, ids)
+            if (is_wanted := places >= 0).any():
+                self.vectors[places[is_wanted]] = rows if is_wanted.all() else rows[is_wanted]
+                self.is_known[places[is_wanted]] = True
+        return self
 
 
 @dataclass(frozen=True)
 class FeatureStore:
-    """`features/KEY`, to which tables are only ever added. `keys.of_features` names it.
+    """The folder `features/KEY`, which `keys.of_features` names. Processes may share it.
 
-    What goes beyond a summary lies in half precision in a second table, which few readers need.
+    It is a set of Parquet tables that never change. The pooled embeddings are in float32. All other
+    features lie in float16 in a second table beside each, which few readers need.
     """
 
     root: str
     key: str
-    layout: FeatureLayout | None
+    layout: FeatureLayout
+    _ids_in: dict[str, Digests] = field(default_factory=dict, repr=False, compare=False)
 
-    def files(self) -> list[str]:
-        """Its tables of summaries, without those whose details are missing."""
-        own = layout.own_files(self.root, f"features/{self.key}", through_links=True)
-        names = {file.name for file in own if file.name.endswith(".parquet")}
-        return sorted(name for name in names if not self.layout or _details_of(name) in names)
+    def stream(
+        self, ids: Digests, names: Collection[str], compute: Compute | None = None
+    ) -> Iterator[Batch]:
+        """Yields these features of the images with these sorted ids, and computes missing ones.
 
-    def has(self, ids: Digests) -> Mask:
-        """Which of these it has."""
-        held = [ids[:0]]
-        for file in self.files():
-            with contextlib.suppress(DamagedError):
-                held.append(columnar.digests(store.read_column(self.root, file, "id")))
-        return np.isin(ids, np.concatenate(held))
+        Each image comes once, in no particular order, as a row that `layout.split` cuts into its
+        named features. One that is not stored, and that `compute` passes over, is left out.
+        """
+        is_missing, is_whole = np.ones(len(ids), bool), set(names) != {POOLED}
+        yield from self._stored(ids, is_missing, is_whole)
+        if compute is None:
+            return
+        for done, rows in self.saving(compute(is_missing.copy())):
+            is_missing[columnar.positions(ids, done)] = False
+            yield done, rows if is_whole else self.layout.pooled(rows)
+        yield from self._stored(ids, is_missing, is_whole)
 
-    def summaries(self, wanted: Digests) -> Parts:
-        """The parts that hold any of these sorted ids."""
-        return filter(None, machine.in_threads(partial(self._read, wanted), self.files(), 2))
-
-    def whole(self, wanted: Digests) -> Parts:
-        """`summaries`, with their details. Rows that are not wanted may be left out."""
-        for file in self.files():
-            if (part := self._read(wanted, file)) and not self.layout:
-                yield part
-            elif part and (details := self._read(wanted, _details_of(file))):
-                rows = np.flatnonzero(columnar.positions(wanted, part[0]) >= 0)
-                for some in machine.batched(rows.tolist(), _ROWS_JOINED):
-                    yield part[0][some], np.hstack([part[1][some], details[1][some]])
-
-    def gathered(
-        self,
-        images: Examples,
-        add: Callable[[Examples], None],
-        agreed: Callable[[Mask], Mask] = np.asarray,
-    ) -> "Features":
-        """`add` stores the features of images that it lacks, as far as `agreed` confirms that."""
-
-        def table_of(wanted: Examples, read: Callable[[Digests], Parts]) -> tuple[Vectors, int]:
-            table = FeatureTable(wanted.digests("id"))
-            is_missing = agreed(~table.take_in(read(table.ids)))
-            if is_missing.any():
-                add(wanted.take(is_missing))
-                table.take_in(read(table.ids[is_missing]))
+    def get(
+        self, ids: Digests, names: Collection[str], compute: Compute | None = None
+    ) -> FeatureTable:
+        """Collects what `stream` yields into a table, in the order of the ids."""
+        table = FeatureTable(ids).fill(self.stream(ids, names, compute))
+        if compute:
             if not table.is_known.all():
                 raise ShardlineError(f"Features are being deleted from {self.root}.")
-            return table.vectors, int(is_missing.sum())
+            self.compact()
+        return table
 
-        def whole(rows: Rows) -> Vectors:
-            return table_of(images.take(rows), self.whole)[0] if self.layout else vectors[rows]
+    def has(self, ids: Digests) -> Mask:
+        """Marks the ids whose features are stored."""
+        return np.isin(ids, np.concatenate([ids[:0], *map(self._ids, self._tables())]))
 
-        vectors, embedded = table_of(images, self.summaries)
-        return Features(self, images, vectors, whole, embedded)
-
-    def _read(self, wanted: Digests, file: str) -> tuple[Digests, Vectors] | None:
-        with contextlib.suppress(DamagedError):  # Its images then go through the backbone again.
-            data = store.read_bytes(self.root, file)
-            ids = columnar.digests(store.read_column(self.root, file, "id", data))
-            if (columnar.positions(wanted, ids) >= 0).any():
-                return ids, _vectors_of(store.read_column(self.root, file, "features", data))
-        return None
-
-    def add(self, ids: Digests, vectors: Vectors) -> None:
-        """Writes one more part."""
-        file = f"features/{self.key}/{hashlib.sha256(ids.tobytes()).hexdigest()[:20]}.parquet"
-        if self.layout:
-            vectors, details = np.split(vectors, [self.layout.summary], 1)
-            write_part(self.root, _details_of(file), ids, details.astype(np.float16))
-        write_part(self.root, file, ids, vectors)
-
-    def adding(self, batches: Parts) -> Parts:
-        """Passes the batches on, and stores them every so often and however the loop ends."""
-        held: list[tuple[Digests, Vectors]] = []
+    def saving(self, batches: Iterable[Batch]) -> Iterator[Batch]:
+        """Passes the batches on, and saves them every so often and however the loop ends."""
+        held: list[Batch] = []
         written_at = time.monotonic()
 
         def flush() -> None:
             if held:
-                self.add(*map(np.concatenate, zip(*held, strict=True)))
+                self._write(*map(np.concatenate, zip(*held, strict=True)))
                 held.clear()
 
         try:
             for batch in batches:
                 held.append(batch)
                 if (
-                    len(held) * batch[1].nbytes >= _PART_BYTES
-                    or time.monotonic() - written_at > _PART_SECONDS
+                    len(held) * batch[1].nbytes >= _TABLE_BYTES
+                    or time.monotonic() - written_at > _TABLE_SECONDS
                 ):
                     flush()
                     written_at = time.monotonic()
@@ -140,75 +130,202 @@ class FeatureStore:
         finally:
             flush()
 
+    def drop(self, ids: Digests) -> None:
+        """Deletes the features of these images, by writing each table that has one without them."""
+        tables = self._tables()
+        for file in tables:
+            if np.isin(self._ids(file), ids).any():
+                self._merge([file], without=ids)
+        # A killed write may have left half of a pair, which no reader uses.
+        whole = {name for file in self._tables() for name in (file, _second_table(file))}
+        for file in self._files().keys() - whole:
+            if np.isin(self._ids(file), ids).any():
+                storage.delete(storage.join(self.root, file))
+
+    def compact(self) -> None:
+        """Merges the small tables that each run adds, so that reading does not get slower."""
+        small = {file: size for file, size in self._tables().items() if size < _TABLE_BYTES // 4}
+        if len(small) <= _MOST_SMALL_TABLES:
+            return
+        group: list[str] = []
+        for file in small:
+            group.append(file)
+            if sum(map(small.__getitem__, group)) >= _TABLE_BYTES // 4:
+                self._merge(group)
+                group = []
+        if len(group) > 1:
+            self._merge(group)
+
+    def _files(self) -> dict[str, int]:
+        own = layout.own_files(self.root, f"features/{self.key}", through_links=True)
+        return {file.name: file.size for file in own if file.name.endswith(".parquet")}
+
+    def _tables(self) -> dict[str, int]:
+        """Returns each table of pooled embeddings that is complete, and the size of its files."""
+        sizes = self._files()
+        if self.layout.is_pooled_only:
+            return dict(sorted(sizes.items()))
+        complete = (file for file in sorted(sizes) if _second_table(file) in sizes)
+        return {file: sizes[file] + sizes[_second_table(file)] for file in complete}
+
+    def _ids(self, file: str) -> Digests:
+        if file not in self._ids_in:
+            with contextlib.suppress(DamagedError):  # Its images are then computed again.
+                self._ids_in[file] = columnar.digests(store.read_column(self.root, file, "id"))
+        return self._ids_in.get(file, np.empty(0, "S16"))
+
+    def _stored(self, ids: Digests, is_missing: Mask, is_whole: bool) -> Iterator[Batch]:
+        """Yields the stored rows of the missing ids, and unmarks them in `is_missing`."""
+        tried: set[str] = set()
+        has_changed, is_whole = True, is_whole and not self.layout.is_pooled_only
+
+        def read(file: str) -> tuple[Digests, list[Vectors]] | None:
+            nonlocal has_changed
+            try:
+                return self._read(file, ids, is_missing, is_whole)
+            except DamagedError as error:  # A missing one may just have been merged into another.
+                has_changed |= isinstance(error, MissingError)
+                return None
+
+        while has_changed and is_missing.any():
+            has_changed, files = False, sorted(self._tables().keys() - tried)
+            tried.update(files)
+            for found, parts in filter(None, machine.in_threads(read, files, 1 if is_whole else 2)):
+                places = columnar.positions(ids, found)
+                rows = np.flatnonzero((places >= 0) & is_missing[places])
+                rows = np.sort(rows[np.unique(places[rows], return_index=True)[1]])
+                is_missing[places[rows]] = False
+                for some in machine.batched(
+                    rows.tolist(), _ROWS_JOINED if is_whole else len(found)
+                ):
+                    yield found[some], np.hstack([part[some] for part in parts], dtype=np.float32)
+
+    def _read(
+        self, file: str, ids: Digests, is_missing: Mask, is_whole: bool
+    ) -> tuple[Digests, list[Vectors]] | None:
+        """Returns a table's ids and its arrays, or None if it has none of the missing images."""
+
+        def is_wanted(found: Digests) -> bool:
+            places = columnar.positions(ids, found)
+            return bool(is_missing[places[places >= 0]].any())
+
+        if file in self._ids_in and not is_wanted(self._ids_in[file]):
+            return None
+        data = store.read_bytes(self.root, file)
+        found = self._ids_in[file] = columnar.digests(
+            store.read_column(self.root, file, "id", data)
+        )
+        if not is_wanted(found):
+            return None
+        columns = [store.read_column(self.root, file, "features", data)]
+        if is_whole:
+            columns.append(store.read_column(self.root, _second_table(file), "features"))
+        return found, list(map(_vectors_of, columns))
+
+    def _write(self, ids: Digests, vectors: Vectors) -> str:
+        file = f"features/{self.key}/{hashlib.sha256(ids.tobytes()).hexdigest()[:20]}.parquet"
+        pooled = self.layout.pooled(vectors)
+        if not self.layout.is_pooled_only:
+            others = vectors[:, pooled.shape[1] :].astype(np.float16)
+            write_vectors(self.root, _second_table(file), ids, others)
+        write_vectors(self.root, file, ids, pooled)
+        return file
+
+    def _merge(self, files: list[str], without: Digests | None = None) -> None:
+        """Replaces tables by one. That is written first, so a kill or a reader loses nothing."""
+        batches = []
+        for file in files:
+            with contextlib.suppress(DamagedError):  # It is of no use, so it goes too.
+                ids, vectors = read_vectors(self.root, file)
+                if not self.layout.is_pooled_only:
+                    vectors = np.hstack([vectors, read_vectors(self.root, _second_table(file))[1]])
+                is_kept = ~np.isin(ids, ids[:0] if without is None else without)
+                batches += [(ids[is_kept], vectors[is_kept])] if is_kept.any() else []
+        merged = None
+        if batches:
+            ids, vectors = map(np.concatenate, zip(*batches, strict=True))
+            ids, rows = np.unique(ids, return_index=True)
+            merged = self._write(ids, vectors[rows])
+        for file in set(files) - {merged}:
+            for name in (file, _second_table(file)):
+                storage.delete(storage.join(self.root, name))
+
 
 @dataclass(frozen=True)
 class Features:
-    """Of some of a dataset's images, in order of id."""
+    """The features of some of a dataset's images, in order of id."""
 
     store: FeatureStore
     images: Examples
     vectors: Vectors
-    """Their summaries. A temporary file holds them, so they need not fit in memory."""
+    """Their pooled embeddings. A temporary file holds them, so they need not fit in memory."""
     whole: Callable[[Rows], Vectors]
-    """All the features of some rows, which are in order."""
+    """Returns all the features of some rows, which are in order."""
     embedded: int
-    """How many had to go through the backbone."""
+    """How many images had to go through the backbone."""
 
 
-def to_learn_from(images: Examples) -> Examples:
-    """In order of id, with only the columns that training needs."""
-    return images.only("id", "label", "group", "split", "shard", "phash", "copy_group").by_id()
+def for_training(
+    feature_store: FeatureStore,
+    images: Examples,
+    compute: Callable[[Examples], Iterable[Batch]],
+    agreed: Callable[[Mask], Mask] = np.asarray,
+) -> Features:
+    """Returns the features of a dataset's images, and computes the missing ones with `compute`.
+
+    On several hosts, `agreed` turns one host's mask of missing images into the same for all.
+    """
+    images = images.only("id", "label", "group", "split", "shard", "phash", "copy_group").by_id()
+    counts = []
+
+    def get(wanted: Examples, names: Collection[str]) -> Vectors:
+        def missing(is_missing: Mask) -> Iterable[Batch]:
+            counts.append(len(some := wanted.take(agreed(is_missing))))
+            return compute(some) if len(some) else ()
+
+        return feature_store.get(wanted.digests("id"), names, missing).vectors
+
+    def whole(rows: Rows) -> Vectors:
+        is_all_here = feature_store.layout.is_pooled_only
+        return pooled[rows] if is_all_here else get(images.take(rows), feature_store.layout.names)
+
+    pooled = get(images, [POOLED])
+    return Features(feature_store, images, pooled, whole, counts[0])
 
 
-def _details_of(file: str) -> str:
-    return file.removesuffix(".parquet") + _DETAILS
+def _second_table(file: str) -> str:
+    return file.removesuffix(".parquet") + _SECOND_TABLE
 
 
-def as_stored(vectors: Vectors, layout: FeatureLayout | None) -> Vectors:
-    """Rounded as a store rounds them, so that an answer is the same from either."""
-    if layout:
-        vectors[..., layout.summary :] = vectors[..., layout.summary :].astype(np.float16)
+def as_stored(vectors: Vectors, feature_layout: FeatureLayout) -> Vectors:
+    """Rounds rows in place as a store does, so that an answer is the same from either."""
+    if not feature_layout.is_pooled_only:
+        others = vectors[..., feature_layout.pooled(vectors).shape[-1] :]
+        others[...] = others.astype(np.float16)
     return vectors
 
 
 def moments(sample: Vectors) -> tuple[Vectors, Vectors]:
-    """Each feature's mean and spread, to standardise by. A dead feature then stays small."""
+    """Returns each feature's mean and standard deviation. The latter is kept away from zero."""
     mean = sample.mean(0, np.float64).astype(np.float32)
-    spread = np.sqrt(np.square(sample - mean).mean(0))
-    return mean, np.maximum(spread, 1e-2 * spread.mean() + 1e-12)
+    std = np.sqrt(np.square(sample - mean).mean(0))
+    return mean, np.maximum(std, 1e-2 * std.mean() + 1e-12)
 
 
 def product(rows: Vectors, matrix: Vectors) -> Vectors:
-    """`rows @ matrix`. For one image, BLAS would wait for threads whose cores have other images."""
+    """Returns `rows @ matrix`.
+
+    A few rows, such as one image's patches, do without BLAS, which would wait for threads whose
+    cores are busy with other images.
+    """
     result: Vectors = (
         rows @ matrix if len(rows) > _FEW_ROWS else np.einsum("rc,ch->rh", rows, matrix)
     )
     return result
 
 
-class FeatureTable:
-    """A row for each of some sorted ids. If they are many, a temporary file holds them."""
-
-    def __init__(self, ids: Digests) -> None:
-        self.ids, self.is_known = ids, np.zeros(len(ids), bool)
-        self.vectors: Vectors = np.empty((len(ids), 0), np.float32)
-
-    def take_in(self, parts: Iterable[tuple[Digests, Vectors]]) -> Mask:
-        """Copies in the rows that it has a place for, and says which those were."""
-        is_found = np.zeros(len(self.ids), bool)
-        for ids, rows in parts:
-            if len(self.ids) and not self.vectors.size:
-                self.vectors = _zeros(len(self.ids), rows.shape[1])
-            places = columnar.positions(self.ids, ids)
-            if (is_wanted := places >= 0).any():
-                self.vectors[places[is_wanted]] = rows if is_wanted.all() else rows[is_wanted]
-                is_found[places[is_wanted]] = True
-        self.is_known |= is_found
-        return is_found
-
-
 def _zeros(rows: int, width: int) -> Vectors:
-    if 4 * rows * width <= _PART_BYTES:  # A part is in memory anyway.
+    if 4 * rows * width <= _TABLE_BYTES:  # A stored table of that size is in memory anyway.
         return np.zeros((rows, width), np.float32)
     with tempfile.TemporaryFile(prefix="shardline-") as file, naming_if_full(tempfile.gettempdir):
         if hasattr(os, "posix_fallocate"):  # Or a full disk would kill the process without a word.
@@ -216,8 +333,8 @@ def _zeros(rows: int, width: int) -> Vectors:
         return np.asarray(np.memmap(file, np.float32, "w+", shape=(rows, width)))
 
 
-def write_part(root: str, file: str, ids: Digests, vectors: npt.NDArray[Any]) -> None:
-    """A table with a vector for each image."""
+def write_vectors(root: str, file: str, ids: Digests, vectors: npt.NDArray[Any]) -> None:
+    """Writes a table with a vector for each image."""
     if vectors.dtype == np.float16:  # As bytes, since Parquet is slow with long lists.
         kind, data = pa.binary(vectors[0].nbytes), pa.py_buffer(vectors.tobytes())
         rows = pa.Array.from_buffers(kind, len(vectors), [None, data])
@@ -226,8 +343,8 @@ def write_part(root: str, file: str, ids: Digests, vectors: npt.NDArray[Any]) ->
     store.write_table(root, file, pa.table({"id": columnar.from_digests(ids), "features": rows}))
 
 
-def read_part(root: str, file: str) -> tuple[Digests, Vectors]:
-    """The inverse of `write_part`."""
+def read_vectors(root: str, file: str) -> Batch:
+    """Reads a table that `write_vectors` wrote."""
     table = store.read_table(root, file, ("id", "features"))
     ids, rows = (table[name].combine_chunks() for name in ("id", "features"))
     return columnar.digests(ids), _vectors_of(rows)

@@ -84,10 +84,14 @@ class StoredRun:
         """The whole path of one of its files."""
         return storage.join(self.root, self.file(name))
 
-    def read_outcome(self, step: Step[Result], *, check_seal: bool = False) -> StepOutcome[Result]:
+    def read_outcome(
+        self, step: Step[Result], *, check_checksum: bool = False
+    ) -> StepOutcome[Result]:
         """Raises DamagedError, or its MissingError if the step has not ended."""
         kind = StepOutcome[step.result_type]  # type: ignore[name-defined]
-        return store.read(self.root, self.file(f"{step.name}.json"), kind, check_seal=check_seal)
+        return store.read(
+            self.root, self.file(f"{step.name}.json"), kind, check_checksum=check_checksum
+        )
 
     def result(self, step: Step[Result]) -> Result | None:
         """None unless the step has succeeded, and its record can be read."""
@@ -247,7 +251,7 @@ def join_or_start(
 def find(root: str, id: str) -> StoredRun | None:
     """If its request is damaged, a stand-in follows from the files beside it."""
     try:
-        request = store.read(root, f"runs/{id}/run.json", RunRequest, check_seal=False)
+        request = store.read(root, f"runs/{id}/run.json", RunRequest, check_checksum=False)
     except DamagedError:
         return _from_its_steps(root, id)
     return StoredRun(root, id, request)

@@ -18,7 +18,8 @@ from shardline.records.models import Description, ModelCard
 from shardline.registry import features
 from shardline.table import columnar
 from shardline.table.columnar import Digests
-from shardline.tasks.task import Probabilities, Task
+from shardline.tasks.answers import Probabilities
+from shardline.tasks.task import Task
 
 CARD = "model.json"
 BACKBONE_FILE, HEAD_FILE = "backbone.tflite", "head.tflite"
@@ -34,7 +35,7 @@ SAVED_MODEL = "saved_model/1"
 LITE_FOLDER = "assets.extra"
 """Within the SavedModel, where TensorFlow leaves room for other programs' files."""
 DESCRIPTION_FILE = "description.json"
-SPREAD_FILE = "spread.npz"
+DISTANCE_MODEL_FILE = "spread.npz"
 HELD_OUT_FILE = "held_out.parquet"
 SEEN_FILE = "seen.parquet"
 SEEN_COLUMNS = ("id", "split", "phash", "copy_group")
@@ -108,7 +109,7 @@ class Model:
     def held_out_table(self) -> tuple[Digests, Probabilities] | None:
         """`held_out`, as it is stored."""
         is_stored = HELD_OUT_FILE in self.card.crc32c
-        return features.read_part(self.root, self.file(HELD_OUT_FILE)) if is_stored else None
+        return features.read_vectors(self.root, self.file(HELD_OUT_FILE)) if is_stored else None
 
     @cached_property
     def held_out(self) -> dict[str, Probabilities]:
@@ -126,7 +127,7 @@ class Model:
     def commit(self) -> None:
         """Makes it the root's newest model. An existing one keeps its card."""
         if not storage.exists(self.path(CARD)):
-            store.write(self.root, self.file(CARD), self.card, spare=True)
+            store.write(self.root, self.file(CARD), self.card, backup=True)
         logs.models(self.root).append(ModelEntry(model=self.id))
 
 
@@ -135,7 +136,9 @@ def lite_files(find: Callable[[str], str | None]) -> dict[str, str]:
     graphs = BACKBONE_FILE, INTEGERS_FILE, HEAD_FILE
     found = {name: path for name in graphs if (path := find(name))}
     if HEAD_FILE not in found:
-        found |= {name: path for name in (HEAD_WEIGHTS_FILE, SPREAD_FILE) if (path := find(name))}
+        found |= {
+            name: path for name in (HEAD_WEIGHTS_FILE, DISTANCE_MODEL_FILE) if (path := find(name))
+        }
     has_head = HEAD_FILE in found or HEAD_WEIGHTS_FILE in found
     return found if has_head and BACKBONE_FILE in found else {}
 

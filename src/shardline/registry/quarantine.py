@@ -35,12 +35,12 @@ class Quarantine:
         """Moves our files of a model, a dataset or a listing."""
         self.take(*(file.name for file in layout.own_files(self.root, folder, through_links=True)))
 
-    def restore_from_spare(self, file: str, kind: type[Stored]) -> bool:
+    def restore_from_backup(self, file: str, kind: type[Stored]) -> bool:
         """Sets a record aside for its spare copy, if that is whole and differs."""
         path = storage.join(self.root, file)
         with contextlib.suppress(DamagedError):
-            store.read(self.root, store.spare_of(file), kind)
-            data = storage.read(storage.join(self.root, store.spare_of(file)))
+            store.read(self.root, store.backup_of(file), kind)
+            data = storage.read(storage.join(self.root, store.backup_of(file)))
             if not storage.exists(path) or storage.read(path) != data:
                 self.take(file)
                 storage.write(path, data)
@@ -56,7 +56,7 @@ class Finding:
     repair: Callable[[Quarantine], str]
 
 
-FROM_SPARE = "Restored from its spare copy."
+FROM_BACKUP = "Restored from its spare copy."
 
 
 def check(

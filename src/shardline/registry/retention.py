@@ -6,7 +6,7 @@ from datetime import UTC, datetime, timedelta
 
 from shardline.datasets import dataset as datasets
 from shardline.records import layout, logs
-from shardline.registry import accepted, champion, endings, journal, models
+from shardline.registry import accepted, champion, journal, models, outcomes
 from shardline.registry.journal import EVALUATE, SCAN, SHARD, TRAIN, StoredRun
 from shardline.settings import Retention
 
@@ -47,7 +47,7 @@ def needed(root: str, settings: Retention) -> Needed:
         units["scans"].add(last.listing)
     for run in journal.every(root):
         age = datetime.now(UTC) - datetime.fromisoformat(run.request.time)
-        is_running = age < _RUNNING_FOR and endings.summary(run).status == "unfinished"
+        is_running = age < _RUNNING_FOR and outcomes.summary(run).status == "unfinished"
         if is_running or age < timedelta(days=settings.days):
             _add_run(found, run, is_running)
 

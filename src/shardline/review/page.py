@@ -18,7 +18,7 @@ from starlette.routing import Route
 from shardline.base import machine, progress
 from shardline.base.errors import InputError, ShardlineError, first_line
 from shardline.imaging import decoding
-from shardline.review.desk import Desk, Item, Queue
+from shardline.review.session import Item, Queue, ReviewSession
 from shardline.serving import access, heat_maps, listening
 
 _PER_PAGE, _THUMBNAIL, _PICTURE = 48, 256, 640
@@ -49,18 +49,18 @@ class _Asked(pydantic.BaseModel):
 
 
 class _Page:
-    def __init__(self, desk: Desk) -> None:
-        self._desk = desk
+    def __init__(self, session: ReviewSession) -> None:
+        self._session = session
         self._alike: tuple[list[str], list[Item]] = [], []
 
     def view(self, asked: _Asked) -> dict[str, Any]:
-        desk, waiting = self._desk, self._desk.waiting()
+        session, waiting = self._session, self._session.waiting()
         counts = collections.Counter(item.queue for item in waiting)
         queues = {name: counts[name] for name in get_args(Queue)}
         queue = asked.queue or next((name for name in queues if queues[name]), None)
         if asked.like:
             if (alike := self._alike)[0] != asked.like:
-                alike = self._alike = asked.like, desk.most_alike(asked.like)
+                alike = self._alike = asked.like, session.most_alike(asked.like)
             ids = {item.id for item in waiting}
             items = [item for item in alike[1] if item.id in ids]
         else:
@@ -71,8 +71,8 @@ class _Page:
         offset = min(asked.offset, max(0, len(items) - 1) // _PER_PAGE * _PER_PAGE)
         return {
             "user": machine.user(),
-            "hasLists": desk.task.has_thresholds,
-            "classes": desk.classes(),
+            "hasLists": session.task.is_multi_label,
+            "classes": session.classes(),
             "queues": queues,
             "queue": queue,
             "suggestions": sorted(suggestions.items()),
@@ -80,46 +80,46 @@ class _Page:
             "offset": offset,
             "perPage": _PER_PAGE,
             "items": list(map(_shown, items[offset : offset + _PER_PAGE])),
-            "toCome": desk.still_to_come,
-            "problems": len(desk.problems),
-            "firstProblems": desk.problems[:3],
+            "toCome": session.still_to_come,
+            "problems": len(session.problems),
+            "firstProblems": session.problems[:3],
         }
 
     def decide(self, asked: _Asked) -> dict[str, Any]:
-        desk, classes = self._desk, self._desk.classes()
-        items = {id: desk.items.get(id) for id in asked.labels}
+        session, classes = self._session, self._session.classes()
+        items = {id: session.items.get(id) for id in asked.labels}
         labels = [
-            (item, None if names is None else desk.checked(names, classes))
+            (item, None if names is None else session.checked(names, classes))
             for id, names in asked.labels.items()
             if (item := items[id])
         ]
-        saved = desk.decide(asked.who or machine.user(), labels, only_if_waiting=True)
+        saved = session.decide(asked.who or machine.user(), labels, only_if_waiting=True)
         evicted = {id: "it is no longer kept" for id, item in items.items() if not item}
         skipped = evicted | saved.skipped
         return {"entry": saved.entry} | ({"skipped": skipped} if skipped else {})
 
     def undo(self, asked: _Asked) -> dict[str, Any]:
-        undone = self._desk.undo(asked.who or machine.user(), asked.entry)
+        undone = self._session.undo(asked.who or machine.user(), asked.entry)
         return {"images": undone.images, "overruledBy": undone.overruled_by}
 
     def nearest(self, asked: _Asked) -> dict[str, Any]:
-        images = [image for id in asked.like[:1] for image in self._desk.nearest(id)]
-        shown = self._desk.task.shown
+        images = [image for id in asked.like[:1] for image in self._session.nearest(id)]
+        shown = self._session.task.shown
         return {"items": [{"id": i.id, "path": i.path, "label": shown(i.label)} for i in images]}
 
     def picture(self, kind: str, id: str) -> Response:
         """Never the file itself, which a browser might take for something else."""
-        desk = self._desk
-        data = desk.file_of(id).read(desk.root)
+        session = self._session
+        data = session.file_of(id).read(session.root)
         if kind == "heat":
-            _, why = desk.looker.classifier.explained("", data, _PICTURE)
+            _, why = session.embedder.classifier.explained("", data, _PICTURE)
             if not why.picture:
                 raise InputError(str(why.error))
             content = heat_maps.as_jpeg(why.picture)
         else:
             side = _THUMBNAIL if kind == "small" else _PICTURE
             content = decoding.prepare(
-                data, desk.dataset.preprocessing.replace(short_side=side), 0
+                data, session.dataset.preprocessing.replace(short_side=side), 0
             ).encoded
         media_type = "image/jpeg" if content.startswith(b"\xff") else "image/png"
         return Response(
@@ -161,8 +161,8 @@ def _guarded(
     return respond
 
 
-def _application(desk: Desk) -> Starlette:
-    page = _Page(desk)
+def _application(session: ReviewSession) -> Starlette:
+    page = _Page(session)
 
     def file(path: str) -> Route:
         name, kind = _FILES[path]
@@ -180,30 +180,30 @@ def _application(desk: Desk) -> Starlette:
     return Starlette(routes=[*map(file, _FILES), *actions, Route("/picture/{kind}/{id}", pictures)])
 
 
-def _keep_filling(desk: Desk) -> None:
+def _keep_filling(session: ReviewSession) -> None:
     def attempt(work: Callable[[], None]) -> None:
         try:
             work()
         except Exception as error:  # noqa: BLE001 - The page shows it, and the other queues go on.
-            if (problem := first_line(error)) not in desk.problems:
-                desk.problems.insert(0, problem)
+            if (problem := first_line(error)) not in session.problems:
+                session.problems.insert(0, problem)
 
     def follow_servers() -> None:
         while True:
             started = time.monotonic()
-            attempt(desk.take_in_captured)
+            attempt(session.take_in_captured)
             time.sleep(max(_POLL_SECONDS, 10 * (time.monotonic() - started)))
 
-    attempt(desk.take_in_captured)
+    attempt(session.take_in_captured)
     threading.Thread(target=follow_servers, daemon=True).start()
-    attempt(desk.fill)
-    attempt(desk.look_at_captured)
+    attempt(session.fill)
+    attempt(session.look_at_captured)
 
 
-def serve(desk: Desk, port: int) -> None:
+def serve(session: ReviewSession, port: int) -> None:
     """Until it is interrupted."""
     listener = listening.opened("127.0.0.1", port, "--port")
     os.environ[progress.VARIABLE] = os.devnull  # The page shows what is under way.
-    threading.Thread(target=_keep_filling, args=(desk,), daemon=True).start()
+    threading.Thread(target=_keep_filling, args=(session,), daemon=True).start()
     address = f"http://127.0.0.1:{listener.getsockname()[1]}/"
-    listening.run(_application(desk), listener, f"Review at {address}")
+    listening.run(_application(session), listener, f"Review at {address}")

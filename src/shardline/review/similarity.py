@@ -5,10 +5,10 @@ import numpy as np
 from shardline.base import progress
 from shardline.datasets import dataset as datasets
 from shardline.evaluation import embeddings
-from shardline.heads.head import patches_of
+from shardline.records.features import PATCHES
 from shardline.records.models import Description
 from shardline.registry.features import Vectors, moments
-from shardline.review.looking import Looker
+from shardline.review.embedder import Embedder
 from shardline.settings import Settings
 
 _USUAL_IMAGES = 400
@@ -18,28 +18,27 @@ _COMMON = 0.8
 """A patch is rare if even the fifth of the usual images that come closest have nothing like it."""
 
 
-def usual_features(looker: Looker) -> Vectors:
+def usual_features(embedder: Embedder) -> Vectors:
     """Of some training images. They are from few shards, so that few tables are read."""
-    model = looker.model
+    model = embedder.model
     dataset = datasets.find(model.root, model.card.dataset) or datasets.load(model.root)
     images = dataset.images("train")
     images = images.take(np.argsort(images.coded("shard").codes, stable=True)[:_USUAL_IMAGES])
     with progress.Bar("Training images", len(images)) as bar:
-        return embeddings.exact(model, looker.runtime, dataset, images, bar, Settings()).vectors
+        return embeddings.exact(model, embedder.runtime, dataset, images, bar, Settings()).vectors
 
 
 class Similarity:
     """Its scores are in standard deviations above those of the usual images."""
 
     def __init__(self, examples: Vectors, usual: Vectors, model: Description) -> None:
-        self._summary, self._layout = model.summary, model.layout
-        summaries = usual[:, self._summary]
-        self._mean, self._spread = moments(summaries)
+        self._layout, self._has_patches = model.layout, PATCHES in model.layout.names
+        self._mean, self._std = moments(self._layout.pooled(usual))
         self._wholes = self._whole(examples)
         self._rare = np.empty((0, 0), np.float32)
-        if self._layout:
+        if self._has_patches:
             # Whitened, or the few directions in which lighting varies would decide.
-            patches = patches_of(usual, self._layout).reshape(-1, self._layout.patch_width)
+            patches = np.concatenate(self._layout.split(usual)[PATCHES])
             self._patch_mean = patches.mean(0)
             variances, axes = np.linalg.eigh(np.cov(patches.T, dtype=np.float32))
             floor = 1e-4 * variances[-1] + 1e-12
@@ -51,22 +50,21 @@ class Similarity:
     def scores(self, features: Vectors) -> Vectors:
         """For a row of features per image."""
         pairs = zip(self._matches(features), self._usual, strict=True)
-        parts = [((part - mean) / spread).mean(1) for part, (mean, spread) in pairs]
+        parts = [((part - mean) / std).mean(1) for part, (mean, std) in pairs]
         return np.asarray(np.mean(parts, 0))
 
     def _matches(self, features: Vectors) -> list[Vectors]:
         """Each image's cosine to each example, and that of its best patch to each rare one."""
         matches = [self._whole(features) @ self._wholes.T]
-        if self._layout:
+        if self._has_patches:
             matches.append((self._patches(features) @ self._rare.T).max(1))
         return matches
 
     def _whole(self, features: Vectors) -> Vectors:
-        return unit((features[:, self._summary] - self._mean) / self._spread)
+        return unit((self._layout.pooled(features) - self._mean) / self._std)
 
     def _patches(self, features: Vectors) -> Vectors:
-        assert self._layout
-        return unit((patches_of(features, self._layout) - self._patch_mean) @ self._whitening)
+        return unit((self._layout.split(features)[PATCHES] - self._patch_mean) @ self._whitening)
 
 
 def _rarest(own: Vectors, others: Vectors) -> Vectors:

@@ -13,8 +13,8 @@ from shardline.records import roots
 from shardline.records.answers import ReviewTable
 from shardline.records.reviews import CAPTURED, EXPORTED, KEPT, Names
 from shardline.review import exported
-from shardline.review.desk import Desk, Item, Queue
-from shardline.review.looking import File
+from shardline.review.embedder import File
+from shardline.review.session import Item, Queue, ReviewSession
 from shardline.serving import capture
 from shardline.settings import Data
 from shardline.sources import formats
@@ -27,35 +27,35 @@ _COLUMNS = ("path", "label", "suggestion", "now", "queue", "who", "time")
 _PROBLEMS_SHOWN = 10
 
 
-def export(desk: Desk) -> tuple[bytes, int, int]:
+def export(session: ReviewSession) -> tuple[bytes, int, int]:
     """Returns the CSV file, and how many decisions and waiting images it has.
 
     A waiting image's label is empty: a suggestion that stood there would be accepted unseen.
     """
 
     def cell(names: Names | None) -> str:
-        return LEAVE_OUT if names is None else desk.task.label_of(names)
+        return LEAVE_OUT if names is None else session.task.label_of(names)
 
     waiting = []
-    for item in sorted(desk.waiting(), key=lambda item: item.queue):
-        path: str | None = item.file.path(desk.root)
+    for item in sorted(session.waiting(), key=lambda item: item.queue):
+        path: str | None = item.file.path(session.root)
         if item.queue in ("captured", "sample"):
-            path = exported.keep(desk.root, item.id)
+            path = exported.keep(session.root, item.id)
         if path:
             now = "" if item.given is None else cell(item.given)
             waiting.append((filenames.printable(path), "", cell(item.suggested), now, item.queue))
-    exported.clear(desk.root, _labelled_by_people(desk))
+    exported.clear(session.root, _labelled_by_people(session))
     decided = []
-    for id, decision in decisions.holding(desk.log, desk.dataset).items():
-        entry = desk.log.entry_of[id]
-        path = storage.join(desk.root, decision.file) if decision.file else decision.path
+    for id, decision in decisions.holding(session.log, session.dataset).items():
+        entry = session.log.entry_of[id]
+        path = storage.join(session.root, decision.file) if decision.file else decision.path
         decided.append((path, cell(decision.labels), "", "", "", entry.who, entry.time))
     return spreadsheet.encode(_COLUMNS, [*decided, *waiting]), len(decided), len(waiting)
 
 
-def _labelled_by_people(desk: Desk) -> set[str]:
+def _labelled_by_people(session: ReviewSession) -> set[str]:
     """The ids of the images that have their lasting copy in the root."""
-    return {id for id, d in desk.log.standing.items() if d.file and desk.log.is_by_person(id)}
+    return {id for id, d in session.log.standing.items() if d.file and session.log.is_by_person(id)}
 
 
 class _Row(NamedTuple):
@@ -68,15 +68,15 @@ class _Row(NamedTuple):
     """Whether it names a captured image of which the root no longer has a copy."""
 
 
-def apply(desk: Desk, path: str, who: str, encoding: str = "") -> ReviewTable:
+def apply(session: ReviewSession, path: str, who: str, encoding: str = "") -> ReviewTable:
     """Logs a table's labels as decisions by `who`. If any row is bad, it logs none.
 
     A row that an export wrote, and nobody changed, does nothing. A row of an export is also passed
     over, with a note, if another person has decided on its image since.
     """
-    table, classes, log = _read(desk, path, encoding), desk.classes(), desk.log
-    rows = _resolved(desk, table, path)
-    holding = decisions.holding(log, desk.dataset)
+    table, classes, log = _read(session, path, encoding), session.classes(), session.log
+    rows = _resolved(session, table, path)
+    holding = decisions.holding(log, session.dataset)
     logged = {
         (decision.image, entry.time, repr(decision.labels))
         for entry in log.entries.values()
@@ -107,50 +107,50 @@ def apply(desk: Desk, path: str, who: str, encoding: str = "") -> ReviewTable:
             passed_over["the root no longer has the image"].append(one.row.path)
         else:
             new.append((one.item, one.labels))
-    notes = [*table.notes, *_restore_copies(desk, rows)]
+    notes = [*table.notes, *_restore_copies(session, rows)]
     if replaced := [log.entry_of[item.id].who for item, _ in new if item.id in holding]:
         notes.append(
             f"{len(replaced):,} labels replace earlier ones by {first_few(sorted(set(replaced)))}."
         )
-    saved = desk.decide(who, new)
+    saved = session.decide(who, new)
     for id, why in saved.skipped.items():
         passed_over[why].append(wanted[id].row.path)
     notes += [
         f"{len(paths):,} rows were not applied ({first_few(paths, 2)}): {why}."
         for why, paths in passed_over.items()
     ]
-    exported.clear(desk.root, _labelled_by_people(desk))
+    exported.clear(session.root, _labelled_by_people(session))
     return ReviewTable(
         path=path,
         decisions=len(new) - len(saved.skipped),
         waiting=len(table.rows) - len(rows),
-        new_classes=sorted(set(desk.classes()) - set(classes)),
+        new_classes=sorted(set(session.classes()) - set(classes)),
         notes=notes,
     )
 
 
-def _read(desk: Desk, path: str, encoding: str) -> LabelTable:
+def _read(session: ReviewSession, path: str, encoding: str) -> LabelTable:
     try:
         if (file := storage.stat(path)) and file.size > limits.FILE_BYTES:
             raise OSError(0, limits.too_big(file.size))
         data = storage.read(path)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
-    settings = Data(group_column="none", multi_label=desk.task.has_thresholds, encoding=encoding)
+    settings = Data(group_column="none", multi_label=session.task.is_multi_label, encoding=encoding)
     return formats.parse(data, path, settings).with_labels()
 
 
-def _resolved(desk: Desk, table: LabelTable, path: str) -> list[_Row]:
+def _resolved(session: ReviewSession, table: LabelTable, path: str) -> list[_Row]:
     """Finds the image and checks the labels of each row that has any."""
     labelled = [row for row in table.rows if row.labels is not None]
-    finder = _Finder(desk, posixpath.dirname(path), [row.path for row in labelled])
-    classes, rows, problems = desk.classes(), [], []
+    finder = _Finder(session, posixpath.dirname(path), [row.path for row in labelled])
+    classes, rows, problems = session.classes(), [], []
     for row in labelled:
         try:
             is_left_out = [name.casefold() for name in row.labels or ()] == [LEAVE_OUT]
-            names = None if is_left_out else desk.checked(row.labels or [], classes)
+            names = None if is_left_out else session.checked(row.labels or [], classes)
             file, is_gone = finder.file(row.path, must_decode=not is_left_out)
-            rows.append(_Row(row, _as_item(desk, file), names, is_gone))
+            rows.append(_Row(row, _as_item(session, file), names, is_gone))
         except InputError as error:
             problems.append((row.number, str(error)))
     _refuse_if_any(problems, path)
@@ -165,26 +165,26 @@ def _refuse_if_any(problems: list[tuple[int, str]], path: str) -> None:
         )
 
 
-def _as_item(desk: Desk, file: File) -> Item:
+def _as_item(session: ReviewSession, file: File) -> Item:
     """An image of the server's random sample keeps the answer that it got."""
-    earlier = desk.log.standing.get(file.example.id)
+    earlier = session.log.standing.get(file.example.id)
     answer = earlier.sampled_answer if earlier else None
-    if answer is None and (record := exported.record_of(desk.root, file.example.id)):
+    if answer is None and (record := exported.record_of(session.root, file.example.id)):
         answer = record.answer if record.is_sample else None
     if answer is None:
         return Item(file, "unlabelled", [], 0)
     return Item(file, "sample", answer, 0, is_sample=True)
 
 
-def _restore_copies(desk: Desk, rows: list[_Row]) -> list[str]:
+def _restore_copies(session: ReviewSession, rows: list[_Row]) -> list[str]:
     """Restores the root's copies of these images, if missing or damaged. Returns any note."""
     restored = 0
     for _, item, _, is_gone in rows:
-        decision = desk.log.standing.get(item.id)
+        decision = session.log.standing.get(item.id)
         if is_gone or not (decision and decision.file):
             continue
-        if decisions.read_copy(desk.root, decision.file, item.id) is None:
-            storage.write(storage.join(desk.root, decision.file), item.file.read(desk.root))
+        if decisions.read_copy(session.root, decision.file, item.id) is None:
+            storage.write(storage.join(session.root, decision.file), item.file.read(session.root))
             restored += 1
     return [f"The root's copies of {restored:,} images were restored."] if restored else []
 
@@ -192,16 +192,16 @@ def _restore_copies(desk: Desk, rows: list[_Row]) -> list[str]:
 class _Finder:
     """Finds the image that a row means: one of the root, one of the dataset, or else a file."""
 
-    def __init__(self, desk: Desk, folder: str, paths: list[str]) -> None:
-        self._desk, self._folder, base = desk, folder, desk.dataset.manifest.base
+    def __init__(self, session: ReviewSession, folder: str, paths: list[str]) -> None:
+        self._session, self._folder, base = session, folder, session.dataset.manifest.base
         self._left_out = {  # Their files need not be there any more.
             decision.path: File(Example(decision.path, decision.image), "")
-            for decision in desk.log.standing.values()
+            for decision in session.log.standing.values()
             if decision.labels is None
         }
         self._in_dataset: dict[str, File] = {}
         relative = {path.removeprefix(storage.join(base, "")) for path in paths}
-        for example in desk.index.take(desk.index.by_path(relative.__contains__).where(True)):
+        for example in session.index.take(session.index.by_path(relative.__contains__).where(True)):
             if example.id:
                 file = File(example, base)
                 self._in_dataset[example.path] = file
@@ -217,9 +217,11 @@ class _Finder:
         if folder.endswith((CAPTURED, EXPORTED, KEPT)) and (
             own := capture.OWN_NAME.fullmatch(name)
         ):
-            if copy := exported.whole_copy(self._desk.root, own[1], name):
+            if copy := exported.whole_copy(self._session.root, own[1], name):
                 return _file_at(copy, own[1]), False
-            if path.startswith(self._desk.root) or not storage.exists(path):  # Not another root's.
+            if path.startswith(self._session.root) or not storage.exists(
+                path
+            ):  # Not another root's.
                 return _file_at(path, own[1]), True
         for whole in (storage.join(self._folder, path), path):
             if "\0" not in whole and (file := self._checked(whole, must_decode)):
@@ -237,12 +239,12 @@ class _Finder:
                 raise decoding.UnreadableImage(found.problem or limits.too_big(found.size))
             data = storage.read(path)
             if must_decode:
-                decoding.prepare(data, self._desk.dataset.preprocessing)
+                decoding.prepare(data, self._session.dataset.preprocessing)
         except decoding.UnreadableImage as error:
             raise InputError(f"{path} is unreadable: {error}.") from None
         except PermissionError as error:
             raise InputError(f"{path} is unreadable: {error.strerror}.") from None
-        roots.match_privacy_of_source(self._desk.root, path)
+        roots.match_privacy_of_source(self._session.root, path)
         return _file_at(path, content_id(data))
 
 

@@ -18,6 +18,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from shardline import storage
+from shardline import tasks as label_tasks
 from shardline.base import machine, progress, spreadsheet
 from shardline.imaging import libraries
 from shardline.records import keys, outputs
@@ -191,7 +192,7 @@ def _write_csv(
 ) -> None:
     further = [f"{key}_{rank}" for rank in range(2, top + 1) for key in ("label", "probability")]
     header = ["label", "probability", "error", *further]
-    if is_multi_label := model.task == "multi_label":
+    if is_multi_label := label_tasks.named(model.task).is_multi_label:
         header = ["labels", "probabilities", "error"]
 
     def row(answer: Prediction) -> list[object]:

@@ -10,16 +10,16 @@ import numpy as np
 from shardline import storage
 from shardline.base import machine
 from shardline.base.errors import InputError
-from shardline.imaging import decoding, framing
+from shardline.imaging import decoding, resizing
+from shardline.inference.extractor import batch_size
+from shardline.inference.runtimes import Output, Runtime
 from shardline.records.answers import Prediction
 from shardline.registry import champion
 from shardline.registry.features import Vectors
 from shardline.registry.models import Model
-from shardline.serving import heat_maps, runtimes
-from shardline.serving.extractor import batch_size
+from shardline.serving import heat_maps, loading
 from shardline.serving.heat_maps import Explanation
 from shardline.serving.inputs import ImageLike, bytes_or_problem, each_image, name_of, threads_for
-from shardline.serving.runtimes import Output, Runtime
 
 Result = TypeVar("Result")
 
@@ -43,14 +43,14 @@ class Classifier:
     def load(cls, root_or_export: str | os.PathLike[str], model: str | None = None) -> Self:
         """A root's champion, or its model with this id; or what `shardline export` wrote."""
         path = storage.absolute(root_or_export)
-        if model is None and (exported := runtimes.for_export(path)):
+        if model is None and (exported := loading.for_export(path)):
             return cls(exported)
         return cls.from_model(champion.or_named(path, model))
 
     @classmethod
     def from_model(cls, model: Model) -> Self:
         """For a stored model."""
-        return cls(runtimes.for_model(model), model)
+        return cls(loading.for_model(model), model)
 
     @property
     def id(self) -> str:
@@ -89,7 +89,7 @@ class Classifier:
         for source, row in self.each(self._with_features.features, each_image(images)):
             if isinstance(row, str):
                 raise InputError(f"{source}: {row}")
-            rows.append(row[self.runtime.description.summary].copy())
+            rows.append(self.runtime.description.layout.pooled(row).copy())
         return np.stack(rows) if rows else np.empty((0, 0), np.float32)
 
     def explain(self, images: ImageLike | Iterable[ImageLike]) -> list[Explanation]:
@@ -122,13 +122,13 @@ class Classifier:
             shown = decoding.prepare(data, small, self._budget_bytes)
         answer = self.prediction(source, output)
         peak = heat_maps.peak(heat, shown.original_width, shown.original_height)
-        picture = heat_maps.drawn(framing.decode(shown.encoded), heat)
+        picture = heat_maps.drawn(resizing.decode(shown.encoded), heat)
         return output, Explanation(source, answer.label, answer.probability, peak, heat, picture)
 
     @cached_property
     def _with_features(self) -> Runtime:
         lacks_them = self._stored and not self._stored.card.features
-        return runtimes.with_features(self._stored) if self._stored and lacks_them else self.runtime
+        return loading.with_features(self._stored) if self._stored and lacks_them else self.runtime
 
     def prediction(self, source: str, output: Output | str, top_k: int = 1) -> Prediction:
         """From what `one` gave."""
@@ -175,5 +175,5 @@ class Classifier:
                     raise
                 return name, str(error.strerror)
 
-        chunk = 1 if threads > machine.cores() else batch_size(self.runtime.description.framing)
+        chunk = 1 if threads > machine.cores() else batch_size(self.runtime.description.resize_mode)
         return machine.in_chunks(on_one, enumerate(images), threads or machine.cores(), chunk)

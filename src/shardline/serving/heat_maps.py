@@ -3,16 +3,16 @@
 import io
 import itertools
 from dataclasses import dataclass
+from functools import partial
 
 import cv2
 import numpy as np
 from PIL import Image
 
-from shardline.imaging import framing
+from shardline.imaging import resizing
 from shardline.imaging.colour import Pixels
+from shardline.inference.runtimes import Output, Runtime
 from shardline.registry.features import Vectors
-from shardline.serving.runtimes import Output, Runtime
-from shardline.tasks.task import Probabilities, log_of
 
 _CELLS = 8
 """Along a side. A model that cannot tell its evidence has two by two of them hidden in turn."""
@@ -37,8 +37,8 @@ class Explanation:
 
 def answer_and_heat(runtime: Runtime, stored: bytes) -> tuple[Output, Vectors]:
     """The heat has the stored image's size, and is for the answer's likeliest class."""
-    pixels = framing.decode(stored)
-    window = framing.window(pixels, runtime.description.framing)
+    pixels = resizing.decode(stored)
+    window = resizing.window(pixels, runtime.description.resize_mode)
     answer, evidence = runtime.with_evidence(stored) or _by_hiding(runtime, stored, pixels, window)
     heat = np.zeros(pixels.shape[:2], np.float32)
     smooth = cv2.resize(evidence, heat[window].shape[::-1], interpolation=cv2.INTER_CUBIC)
@@ -53,9 +53,7 @@ def _by_hiding(
     answer = runtime.answer(stored)
     best, plain = int(answer.probabilities.argmax()), np.median(pixels, (0, 1))
 
-    def log_odds(chances: Probabilities) -> float:
-        rest = 1 - chances[best] if runtime.task.has_thresholds else np.delete(chances, best).sum()
-        return float(log_of(chances[best]) - log_of(rest))
+    log_odds = partial(runtime.task.log_odds, class_number=best)
 
     ys, xs = (np.linspace(span.start, span.stop, _CELLS + 1).astype(int) for span in window)
     falls, counts = np.zeros((2, _CELLS, _CELLS), np.float32)

@@ -84,5 +84,5 @@ def metadata(name: str, classifier: Classifier) -> dict[str, object]:
 
 
 def _outputs(classifier: Classifier) -> dict[str, tuple[str, object]]:
-    has_lists = classifier.runtime.description.task == "multi_label"
+    has_lists = classifier.runtime.task.is_multi_label
     return _OUTPUTS | ({"labels": ("BYTES", "[]")} if has_lists else {})

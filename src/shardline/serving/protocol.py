@@ -4,10 +4,10 @@ import base64
 import json
 from typing import Any, NamedTuple
 
+from shardline.inference.runtimes import Output
 from shardline.serving import heat_maps
 from shardline.serving.classifier import Classifier
 from shardline.serving.inputs import from_base64
-from shardline.serving.runtimes import Output
 from shardline.table import filenames
 
 MOST_IMAGES = 256
@@ -85,7 +85,7 @@ def upload(item: Any) -> Upload:
 
 def feedback(body: bytes, classifier: Classifier) -> tuple[str, list[str], str]:
     """The id of an earlier answer, its true labels, and who says so."""
-    has_lists = classifier.runtime.description.task == "multi_label"
+    has_lists = classifier.runtime.task.is_multi_label
     try:
         given = json.loads(body)
         labels = given["labels"] if has_lists and "labels" in given else [given["label"]]

@@ -28,7 +28,7 @@ from shardline import storage
 from shardline.base import machine
 from shardline.base.errors import InputError, first_line
 from shardline.registry import champion
-from shardline.serving import access, listening, open_inference, protocol, runtimes
+from shardline.serving import access, listening, loading, open_inference, protocol
 from shardline.serving.capture import Capture
 from shardline.serving.classifier import Classifier
 from shardline.serving.feedback import Feedback
@@ -371,7 +371,7 @@ def serve(
             f"Set {access.TOKEN_VARIABLE} to a secret, which clients then send in the header "
             "`Authorization: Bearer ...`."
         )
-    exported, metrics = None if model_id else runtimes.for_export(path), Metrics()
+    exported, metrics = None if model_id else loading.for_export(path), Metrics()
     first = (
         Classifier(exported)
         if exported

@@ -1,57 +1,204 @@
-"""The models that `model.name` can name. Building them is the job of `training.networks`."""
+"""Describes the backbones that `model.name` can name. `nn/backbones.py` builds them.
+
+Everything that differs between backbones is a field of `Backbone`, so no other module needs to ask
+which one it has.
+"""
 
 import difflib
 import re
-from typing import Literal
+from collections.abc import Mapping
 
-Kind = Literal["scratch", "hub", "application", "user"]
+from pydantic import BaseModel, ConfigDict, JsonValue
 
-SCRATCH = ("convnet", "squeezenet")
-APPLICATIONS = ("mobilenet_v2", "xception", "efficientnet_b0")
-DINOV2 = {"dinov2_small": 384, "dinov2_base": 768}
-"""Each with the width of its tokens."""
-DINOV2_PATCH = 14
-_DINOV2_SIDE = 518
 USUAL_SIZE = 224
-SMALL = "efficientnet_lite0"
+JOINED_BY = " + "
+"""Separates the backbones of a `model.name` that was given as a list."""
+INCLUDED = "included"
+"""As `Backbone.weights`: the builder sets pretrained weights itself, so nothing is fetched."""
+USER_BACKBONE_PREFIX = "backbone:"
+
+FOR_PHOTOS, FOR_MANY_PHOTOS, FOR_TINY_IMAGES = "dinov2_small", "resnet18", "convnet"
+"""What `model.name=auto` chooses between."""
+STUDENT = "efficientnet_lite0"
 """The network of `model.size=small`."""
-PRESETS = {
-    "resnet18": "hf://timm/resnet18.a1_in1k",
-    "dinov2_small": "hf://facebook/dinov2-small",
-    "dinov2_base": "hf://facebook/dinov2-base",
-    SMALL: "hf://timm/efficientnet_lite0.ra_in1k",
+
+_PRESET_PREFIX = "preset:"
+_IMPORT_PATH = r"\w+(\.\w+)*:\w+"
+
+
+class Schedule(BaseModel, frozen=True):
+    """What `train.epochs=auto` and `train.learning_rate=auto` stand for."""
+
+    epochs: int = 8
+    learning_rate: float = 1e-4
+    """For AdamW at a batch of 32, and for the top block."""
+    layer_decay: float = 1.0
+    """Each block's learning rate, as a share of that of the block above it."""
+
+
+class Backbone(BaseModel):
+    """Describes a network that turns pixels into named features. A model's card stores it."""
+
+    model_config = ConfigDict(frozen=True)
+
+    name: str
+    builder: str
+    """A key of `nn.backbones.BUILDERS`, or the user's own `package.module:function`."""
+    weights: str = ""
+    """Where its published weights are: `hf://OWNER/MODEL`, a keras-hub preset, `imagenet` or
+    `INCLUDED`. Empty for a network that is trained from scratch."""
+    revision: str | None = None
+    """The commit of the weights on the hub, if it is pinned."""
+    config: dict[str, JsonValue] = {}
+    """What the builder needs in order to make the architecture without any download."""
+    outputs: tuple[str, ...] = ("pooled",)
+    """The names of its features. Their shapes depend on the input size: see `FeatureLayout`."""
+    patch_size: int = 0
+    """A vision transformer's input is a whole number of patches of this side."""
+    largest_side: int = 0
+    """A larger input is cut into tiles of about the usual size. With 0 it never is."""
+    fine_tuning: Schedule = Schedule()
+    heads: tuple[str, ...] = ()
+    """The user's own heads, as `package.module:Class`, which are tried beside the built-in ones."""
+    larger: str | None = FOR_PHOTOS
+    """The backbone to advise when more images would not help."""
+    is_small: bool = False
+    """Whether distilling it into the student would gain nothing."""
+    suits_integers: bool = False
+    """Whether it keeps its answers when its activations are 8-bit integers too."""
+
+    @property
+    def is_users_classifier(self) -> bool:
+        """Whether it stands for a function of the user's that makes a whole classifier."""
+        return self.builder == "classifier"
+
+    @property
+    def needs_keras_hub(self) -> bool:
+        """Whether its weights are a keras-hub preset, and its layers keras-hub's."""
+        return self.builder in ("keras_hub", "dinov2")
+
+    def tiles_each_way(self, side: int) -> int:
+        """Returns into how many rows, and as many columns, an input of this side is cut."""
+        return round(side / USUAL_SIZE) if 0 < self.largest_side < side else 1
+
+
+IMAGENET: dict[str, JsonValue] = {
+    "input_size": [3, 224, 224],
+    "mean": [0.485, 0.456, 0.406],
+    "std": [0.229, 0.224, 0.225],
+    "interpolation": "bicubic",
 }
-BUILT_IN = (*PRESETS, *SCRATCH, *APPLICATIONS)
-
-_HUB_PREFIX = "preset:"
+"""ImageNet's preprocessing, as timm writes it."""
 
 
-def kind(name: str) -> Kind:
-    """Which builder a name belongs to."""
-    if name in SCRATCH:
-        return "scratch"
-    if name in APPLICATIONS:
-        return "application"
-    return "hub" if name in PRESETS or name.startswith((_HUB_PREFIX, "hf://")) else "user"
-
-
-def preset(name: str) -> str:
-    """What keras-hub calls a model of the kind `hub`."""
-    return PRESETS.get(name, name.removeprefix(_HUB_PREFIX))
-
-
-def check_name(name: str) -> str:
-    """Returns a valid `model.name`; otherwise raises with the nearest one."""
-    if name == "auto" or kind(name) != "user" or re.fullmatch(r"\w+(\.\w+)*:\w+", name):
-        return name
-    nearest = difflib.get_close_matches(name.lower(), BUILT_IN, n=1)
-    raise ValueError(
-        (f"did you mean {nearest[0]}? Otherwise " if nearest else "")
-        + f"expected auto, {', '.join(BUILT_IN)}, hf://OWNER/MODEL, preset:NAME or "
-        "package.module:function"
+def _dinov2(size: str, width: int, revision: str, larger: str | None) -> Backbone:
+    config: dict[str, JsonValue] = {
+        "model_type": "dinov2",
+        "image_size": 518,
+        "patch_size": 14,
+        "hidden_size": width,
+        "num_attention_heads": width // 64,
+        "num_hidden_layers": 12,
+        "mlp_ratio": 4,
+        "layerscale_value": 1.0,
+        "use_swiglu_ffn": False,
+        "hidden_dropout_prob": 0.0,
+        "drop_path_rate": 0.0,
+    }
+    return Backbone(
+        name=f"dinov2_{size}",
+        builder="dinov2",
+        weights=f"hf://facebook/dinov2-{size}",
+        revision=revision,
+        config=config,
+        outputs=("pooled", "earlier_blocks", "patches"),
+        patch_size=14,
+        largest_side=518,
+        fine_tuning=Schedule(epochs=6, learning_rate=5e-5, layer_decay=0.85),
+        larger=larger,
     )
 
 
-def tiles_each_way(name: str, side: int) -> int:
-    """DINOv2 takes a larger picture than it learnt from in tiles, whose cost follows the area."""
-    return round(side / USUAL_SIZE) if name in DINOV2 and side > _DINOV2_SIDE else 1
+def _application(name: str, constructor: str, is_rescaled: bool) -> Backbone:
+    """Describes one of `keras.applications`. `is_rescaled` if it expects pixels from -1 to 1."""
+    config: dict[str, JsonValue] = {"constructor": constructor, "is_rescaled": is_rescaled}
+    return Backbone(name=name, builder="application", weights="imagenet", config=config)
+
+
+BUILT_IN = {
+    backbone.name: backbone
+    for backbone in (
+        Backbone(
+            name="resnet18",
+            builder="keras_hub",
+            weights="hf://timm/resnet18.a1_in1k",
+            revision="491b427b45c94c7fb0e78b5474cc919aff584bbf",
+            config={"architecture": "resnet18", "pretrained_cfg": IMAGENET},
+        ),
+        _dinov2("small", 384, "ed25f3a31f01632728cabb09d1542f84ab7b0056", "dinov2_base"),
+        _dinov2("base", 768, "f9e44c814b77203eaa57a6bdbbd535f21ede1415", None),
+        Backbone(
+            name=STUDENT,
+            builder="efficientnet_lite",
+            weights="hf://timm/efficientnet_lite0.ra_in1k",
+            revision="29046ba6cc39eacfd5c7e6ffc1ae6188cfaa7609",
+            config={"architecture": "efficientnet_lite0"},
+            is_small=True,
+            suits_integers=True,
+        ),
+        Backbone(name="convnet", builder="convnet", is_small=True),
+        Backbone(name="squeezenet", builder="squeezenet", is_small=True),
+        _application("mobilenet_v2", "MobileNetV2", is_rescaled=True),
+        _application("xception", "Xception", is_rescaled=True),
+        _application("efficientnet_b0", "EfficientNetB0", is_rescaled=False),
+    )
+}
+
+
+def describe(name: str) -> Backbone:
+    """Describes one backbone by its name. `recipes.backbones` also finds the user's own."""
+    if name in BUILT_IN:
+        return BUILT_IN[name]
+    if not name.startswith((_PRESET_PREFIX, "hf://")):
+        return Backbone(name=name, builder="classifier")
+    weights = name.removeprefix(_PRESET_PREFIX)
+    return published_at(weights) or Backbone(name=name, builder="keras_hub", weights=weights)
+
+
+def published_at(weights: str) -> Backbone | None:
+    """Returns the built-in backbone whose weights are in this `hf://` repository, if any."""
+    matches = (backbone for backbone in BUILT_IN.values() if backbone.weights == weights)
+    return next(matches, None) if weights.startswith("hf://") else None
+
+
+def name_for_config(config: Mapping[str, JsonValue]) -> str:
+    """Names a folder of weights by its `config.json`, from timm, Transformers or keras-hub."""
+    keys = ("architecture", "model_type", "class_name")
+    key = next((key for key in keys if config.get(key)), keys[0])
+    family = [b for b in BUILT_IN.values() if key in config and b.config.get(key) == config[key]]
+    if not family:
+        return f"{_PRESET_PREFIX}{config.get(key) or 'unknown'}"
+
+    def width(values: Mapping[str, JsonValue]) -> int:
+        return size if isinstance(size := values.get("hidden_size"), int) else 0
+
+    return next((b for b in family if width(config) <= width(b.config)), family[-1]).name
+
+
+def joined_names(value: object) -> object:
+    """Turns a list of backbones, as `model.name` may be given, into one name."""
+    return JOINED_BY.join(map(str, value)) if isinstance(value, list) else value
+
+
+def check_name(name: str) -> str:
+    """Returns a valid `model.name`; otherwise raises ValueError with the nearest one."""
+    for part in name.split(JOINED_BY) if name != "auto" else ():
+        is_own = re.fullmatch(f"({USER_BACKBONE_PREFIX})?{_IMPORT_PATH}", part)
+        if describe(part).is_users_classifier and not is_own:
+            nearest = difflib.get_close_matches(part.lower(), BUILT_IN, n=1)
+            raise ValueError(
+                (f"did you mean {nearest[0]}? Otherwise " if nearest else "")
+                + f"expected auto, {', '.join(BUILT_IN)}, hf://OWNER/MODEL, preset:NAME or "
+                "package.module:function"
+            )
+    return name

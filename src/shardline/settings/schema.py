@@ -174,7 +174,9 @@ class Beam(Section):
 class Model(Section):
     """The network, and the weights that it starts from."""
 
-    name: Annotated[str, AfterValidator(catalog.check_name), FEATURES] = "auto"
+    name: Annotated[
+        str, BeforeValidator(catalog.joined_names), AfterValidator(catalog.check_name), FEATURES
+    ] = "auto"
     weights: Annotated[str, FEATURES] = "auto"
     view: Annotated[View | Auto, FEATURES] = "auto"
     size: Annotated[Literal["full", "small"], MODEL] = "full"
@@ -182,11 +184,21 @@ class Model(Section):
 
     def student(self) -> Self:
         """The network that `size=small` teaches."""
-        return self.model_copy(update={"name": catalog.SMALL, "weights": self.small_weights})
+        return self.model_copy(update={"name": catalog.STUDENT, "weights": self.small_weights})
 
     def named(self, name: str) -> Self:
         """The same settings, with the name that `auto` stood for."""
         return self.model_copy(update={"name": name})
+
+    def parts(self) -> list[Self]:
+        """Returns the same settings for each backbone of a name that joins several."""
+        return list(map(self.named, self.name.split(catalog.JOINED_BY)))
+
+    @model_validator(mode="after")
+    def _joins_only_published_weights(self) -> Self:
+        if catalog.JOINED_BY in self.name and self.weights != "auto":
+            raise ValueError("model.weights is for one backbone, and model.name lists several")
+        return self
 
 
 class Train(Section):

@@ -11,9 +11,9 @@ import pyarrow.compute as pc
 from shardline import storage
 from shardline.base.errors import InputError, NeedsChoice, first_few
 from shardline.records.datasets import Split
-from shardline.sources import roles, twins
+from shardline.sources import duplicates, roles
+from shardline.sources.duplicates import are_one_picture, holds_for_most, spread_sample
 from shardline.sources.found import Found
-from shardline.sources.twins import are_one_picture, holds_for_most, spread_sample
 from shardline.table import filenames
 from shardline.table.columnar import Coded, Mask
 from shardline.table.examples import Examples
@@ -170,7 +170,7 @@ def read(found: Found, root: str, skip: int) -> Reading:
     if upper == "variants":
         rows = np.flatnonzero(~tops.where(""))
         names = pc.replace_substring_regex(examples.columns["path"].take(rows), "^.*/", "")
-        pairs = zip(codes[rows].tolist(), twins.originals(names).to_pylist(), strict=True)
+        pairs = zip(codes[rows].tolist(), duplicates.originals(names).to_pylist(), strict=True)
         examples = examples.with_text("group", rows, [f"{labels[c]}/{name}" for c, name in pairs])
     return Reading(
         found.having(examples, *notes, layout=description),

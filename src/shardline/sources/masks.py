@@ -16,9 +16,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardline.base.errors import first_few
-from shardline.sources import levels, twins
+from shardline.sources import duplicates, levels
+from shardline.sources.duplicates import Thumbnail
 from shardline.sources.found import Found
-from shardline.sources.twins import Glance
 from shardline.table import filenames
 from shardline.table.columnar import Mask, Rows
 from shardline.table.examples import Examples
@@ -122,13 +122,13 @@ def set_aside(found: Found, root: str) -> Found:
     examples = found.examples
     is_open = examples.where("outcome", "") & examples.matching(filenames.IMAGE_ENDING)
     for kind, pairs in _kinds(examples, is_open):
-        pairs = twins.spread_sample([pair for pair in pairs if is_open[pair].all()])
+        pairs = duplicates.spread_sample([pair for pair in pairs if is_open[pair].all()])
         if not pairs:
             continue
         sample = [(mask, picture) for mask, picture in map(examples.take, pairs)]
         is_doubtful = kind.folder and not kind.is_named  # It could be a class.
         test = _are_so_and_of_one_size if is_doubtful else _are_mask_and_picture
-        if twins.holds_for_most(test, sample, found, root):
+        if duplicates.holds_for_most(test, sample, found, root):
             rows = _members(kind, examples, is_open)
             is_open[rows] = False
             found = found.having(found.examples.settled(rows, "ignored", REASON))
@@ -231,16 +231,16 @@ def _glob(kind: _Kind, path: str) -> str:
     return next((f"{name}/" for name in inner if kind.owns(name)), "")
 
 
-def _are_mask_and_picture(mask: Glance, picture: Glance) -> bool:
+def _are_mask_and_picture(mask: Thumbnail, picture: Thumbnail) -> bool:
     has_more_levels = len(np.unique(picture.levels)) > 4 * len(np.unique(mask.levels)) + 4
     return _is_flat(mask) and (has_more_levels or not _is_flat(picture))
 
 
-def _are_so_and_of_one_size(mask: Glance, picture: Glance) -> bool:
+def _are_so_and_of_one_size(mask: Thumbnail, picture: Thumbnail) -> bool:
     return mask.size == picture.size and _are_mask_and_picture(mask, picture)
 
 
-def _is_flat(image: Glance) -> bool:
+def _is_flat(image: Thumbnail) -> bool:
     """A few levels; or black and white, which JPEG may have smeared."""
     white, between = (image.levels > 239).mean(), (abs(image.levels - 127.5) < 112).mean()
     return len(np.unique(image.levels)) <= _MOST_LEVELS or bool(between < min(0.1, white))

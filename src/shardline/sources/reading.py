@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from shardline import storage
 from shardline.base.errors import InputError
 from shardline.settings import Data
-from shardline.sources import archives, containers, folders, label_file, pixel_tables, twins
+from shardline.sources import archives, containers, duplicates, folders, label_file, pixel_tables
 from shardline.sources.found import (
     Files,
     Found,
@@ -42,7 +42,7 @@ def read(path: str, root: str, settings: Data, scratch: str = "") -> Found:
     for reader in READERS:
         if found := reader(source):
             found = found.having(found.examples, *notes_on_foreign_files(found))
-            return twins.with_copies_grouped(without_excluded(found, settings))
+            return duplicates.with_copies_grouped(without_excluded(found, settings))
     refuse_foreign_files(Found(source.base, screened_files(source.files, source.base)), root)
     raise InputError(f"{path} cannot be used as a source. Expected {_KINDS}.")
 

@@ -18,7 +18,7 @@ from shardline import storage
 from shardline.base import progress
 from shardline.base.errors import InputError, ShardlineError, first_line, require_extra
 from shardline.records.runs import RunSummary
-from shardline.registry import champion, endings, journal
+from shardline.registry import champion, journal, outcomes
 from shardline.settings import Settings, parsing, schema
 from shardline.steps import tracking
 
@@ -76,7 +76,7 @@ def announce(root: str, run_id: str, settings: Settings | None = None, failure: 
     address = _address(settings)
     if not (address or settings.tracking.mlflow):
         return
-    ended = endings.summary(run) if run else None
+    ended = outcomes.summary(run) if run else None
     if not run or not ended or ended.status == "unfinished":
         if address and failure:
             _post(address, _message(root, run_id, "failed", failure))

@@ -11,7 +11,7 @@ from shardline.records.models import Hardware
 from shardline.registry.journal import Run
 from shardline.settings import catalog
 from shardline.table.examples import Examples
-from shardline.table.images import lots
+from shardline.table.images import fold_hashes
 
 _SIZES = tuple(times * catalog.USUAL_SIZE for times in (1, 2, 4))
 _SAMPLE, _MOST_LABELS = 120, 6
@@ -25,7 +25,7 @@ def best_size(run: Run, dataset: Dataset, hardware: Hardware) -> int | None:
     if is_decided or settings.data.image_size != "auto":
         return None
     sample, count = _sample(dataset), dataset.manifest.counts.written
-    if len(sample) < _FEWEST_IMAGES or len(set((lots(sample) % 5).tolist())) < 2:
+    if len(sample) < _FEWEST_IMAGES or len(set((fold_hashes(sample) % 5).tolist())) < 2:
         return None
     side = np.median(np.sqrt(sample.numbers("width").astype(float) * sample.numbers("height")))
     sizes = [

@@ -131,7 +131,7 @@ def _leaderboard(root: str, candidates: list[Model]) -> Leaderboard:
     with progress.Bar("Timing", len(candidates), "models") as bar:
         for model, differing in bar.track(zip(candidates, settings, strict=True)):
             recipe, training = model.card.recipe, model.card.training
-            network = (recipe.model, recipe.code, recipe.weights, model.card.framing)
+            network = (recipe.model, recipe.code, recipe.weights, model.card.resize_mode)
             if network not in latencies:
                 latencies[network] = costs.latency_ms(model)
             estimate = training.out_of_fold if has_folds else training.validation

@@ -23,7 +23,7 @@ from shardline.base.placeholders import unquote
 from shardline.records import keys, layout, roots, store
 from shardline.records.evaluations import Metrics
 from shardline.records.runs import Command, EvaluateResult, ShardResult, StepOutcome, TrainResult
-from shardline.registry import endings, journal, models
+from shardline.registry import journal, models, outcomes
 from shardline.registry.journal import Run
 from shardline.settings import parsing
 from shardline.steps import announcing
@@ -178,7 +178,7 @@ def record_ending(root: str, status: Any, run_id: str, job: str, job_name: str =
     message = f"The pipeline ended {status.state} with no result. {status.error_message or ''}"
     id = _run_id(run_id, job, job_name)
     with announcing.if_it_ends(root := storage.absolute(unquote(root)), id):
-        endings.record_failure(root, id, message.strip())
+        outcomes.record_failure(root, id, message.strip())
 
 
 def _run_id(given: str, job: str, job_name: str) -> str:

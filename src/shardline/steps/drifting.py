@@ -16,12 +16,13 @@ from shardline.evaluation.drift import (
     compare_samples,
     reference_for,
 )
+from shardline.inference import out_of_distribution
 from shardline.records import roots
 from shardline.records.evaluations import DRIFT_FALSE_ALARMS, ClassShare, DriftResult, DriftTest
 from shardline.registry import champion, journal
 from shardline.registry.features import Vectors
 from shardline.registry.journal import Run
-from shardline.serving import familiarity, runtimes
+from shardline.serving import loading
 from shardline.serving.classifier import Classifier
 from shardline.serving.inputs import image_files, threads_for
 
@@ -46,7 +47,7 @@ def drift(
     files = [file for path in paths for file in image_files(path)]
     drawn = sorted(random.Random(0).sample(files, min(len(files), MOST_IMAGES)))
     roots.match_privacy(run.root, map(storage.absolute, [*paths, *drawn]))
-    runtime = runtimes.with_features(model)
+    runtime = loading.with_features(model)
     images, errors = _embedded(Classifier(runtime), drawn)
     standard = reference_for(model, runtime)
     before, now = standard.sample, standard.sample_of(np.stack([i.features for i in images]))
@@ -65,7 +66,7 @@ def drift(
         strangest=[images[at].name for at in strangest],
         report=run.file("drift.html"),
     )
-    is_far = now.distances > np.quantile(before.distances, 1 - familiarity.FALSE_ALARMS)
+    is_far = now.distances > np.quantile(before.distances, 1 - out_of_distribution.FALSE_ALARMS)
     by_change = sorted(result.classes.items(), key=lambda item: -abs(item[1].now - item[1].before))
     page = pages.render(
         "drift.html",
@@ -109,5 +110,5 @@ def _reason(results: list[DriftTest], count: int, rate: float) -> str:
 
 
 def _shares(classes: list[str], before: Sample, now: Sample) -> dict[str, ClassShare]:
-    old, new = (sample.marks.sum(0) / max(1, len(sample.marks)) for sample in (before, now))
+    old, new = (sample.multi_hot.sum(0) / max(1, len(sample.multi_hot)) for sample in (before, now))
     return {name: ClassShare(before=old[at], now=new[at]) for at, name in enumerate(classes)}

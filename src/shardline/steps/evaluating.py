@@ -30,10 +30,10 @@ from shardline.records.runs import EvaluateResult, Measured, SourceImages
 from shardline.registry import champion, journal, models
 from shardline.registry.journal import Run
 from shardline.registry.models import Model
-from shardline.serving import runtimes
+from shardline.serving import loading
 from shardline.settings import Settings, differences, parsing
 from shardline.steps import advice
-from shardline.tasks.task import Answers
+from shardline.tasks.answers import Answers
 
 _INHERITED = ("data.rename_labels", "data.ignore_labels", "data.background")
 
@@ -46,7 +46,7 @@ def evaluate(
     model, dataset = models.load(run.root, model_id), datasets.load(run.root, dataset_id)
     _require_testable(model, dataset)
     test_set = ImageSet(dataset, run.settings)
-    _loaded = runtimes.for_model(model)  # While this is held, its backbone is not read again.
+    _loaded = loading.for_model(model)  # While this is held, its backbone is not read again.
     check = PromotionCheck(model, run.settings)
     ours = assessment.assess(model, test_set, test_set.examples, run.settings.data)
     teacher = model.teacher()
@@ -176,7 +176,7 @@ def evaluate_source(run: Run, model_id: str | None = None) -> EvaluateResult:
             dataset="",
             source=SourceImages(path=source, counts=counts, left_out=left_out, notes=notes),
             findings=run.file("findings.csv"),
-            next_steps=_if_it_has_fallen(run, ours),
+            next_steps=_advice_if_score_dropped(run, ours),
         )
         report.write(run, result, ours, None, report.drawn_mistakes(ours))
     return result
@@ -188,7 +188,7 @@ def _settings_for(model: Model, run: Run) -> Settings:
     fixed = {
         "data.image_size": model.preprocessing.image_size,
         "data.bit_depth": model.preprocessing.bit_depth or FULL_DEPTH,
-        "data.multi_label": model.card.task == "multi_label",
+        "data.multi_label": model.task.is_multi_label,
         "beam.runner": "local",  # The shards go to a folder of this machine.
         "beam.options": [],
     }
@@ -239,7 +239,7 @@ def _originals(model: Model, test_set: ImageSet) -> dict[str, str]:
     return copies.by_id(rows, new, known)
 
 
-def _if_it_has_fallen(run: Run, ours: Assessment) -> list[NextStep]:
+def _advice_if_score_dropped(run: Run, ours: Assessment) -> list[NextStep]:
     model = ours.model
     before = journal.last_evaluation(run.root, model.id)
     trained_on = datasets.find(run.root, model.card.dataset)

@@ -13,16 +13,16 @@ from shardline.base.errors import InputError, ShardlineError, first_line, requir
 from shardline.datasets import dataset as datasets
 from shardline.datasets import stored_images
 from shardline.datasets.dataset import Dataset
-from shardline.imaging import framing
+from shardline.imaging import resizing
 from shardline.imaging.colour import Pixels
+from shardline.inference import runtimes
+from shardline.inference.runtimes import Runtime
 from shardline.records import outputs
 from shardline.records.datasets import Split
 from shardline.records.models import ExportResult, Format
 from shardline.registry import champion
 from shardline.registry.models import Model
-from shardline.serving import runtimes
-from shardline.serving.runtimes import Runtime
-from shardline.settings import catalog
+from shardline.serving import loading
 
 LEAST_AGREEMENT, _LEAST_IN_INTEGERS = 0.99, 0.95
 _MOST_IMAGES, _SAMPLES = 5000, 200
@@ -50,10 +50,10 @@ def export(
     if format == "onnx":
         require_extra("onnx")
     model = champion.or_named(root, model_id)
-    if is_integer and model.card.recipe.model != catalog.SMALL:
+    if is_integer and not all(backbone.suits_integers for backbone in model.card.backbones):
         raise InputError(f"--integer is for a model of model.size=small, which {model.id} is not.")
     dataset = _with_test_images(model)
-    theirs = _answers(runtimes.for_model(model), model, dataset, "Model")
+    theirs = _answers(loading.for_model(model), model, dataset, "Model")
     with storage.staging(posixpath.dirname(path)) as scratch:
         staged = scratch / "export"
         for bits in widths:
@@ -138,26 +138,26 @@ def _with_test_images(model: Model) -> Dataset:
 def unpack(model: Model, with_keras_file: bool = False) -> None:
     """Adds the SavedModel to a model's own folder, and on request `model.keras`."""
     machine.prepare_tensorflow()
-    from shardline.training import model_files
+    from shardline.exports import saved_model
 
-    model_files.unpack(model, with_keras_file)
+    saved_model.unpack(model, with_keras_file)
 
 
 def _as_saved_model(model: Model, folder: Path) -> Runtime:
     machine.prepare_tensorflow()
-    from shardline.training import model_files
-    from shardline.training.model_files import SavedModel
+    from shardline.exports import saved_model
+    from shardline.exports.saved_model import SavedModel
 
-    model_files.write_saved_model(model, folder)
+    saved_model.write_saved_model(model, folder)
     return SavedModel(str(folder), model.description)
 
 
 def _converted(model: Model, format: Format, bits: int, samples: list[Pixels]) -> bytes:
     """With `samples` of its input, it computes in integers."""
     machine.prepare_tensorflow()
-    from shardline.training import converting, litert_metadata, model_files
+    from shardline.exports import converting, keras_model, litert_metadata
 
-    parts, description = model_files.parts(model), model.description
+    parts, description = keras_model.parts(model), model.description
     try:
         if format == "onnx":
             content = runtimes.described_onnx(
@@ -188,7 +188,7 @@ def _files(model: Model, dataset: Dataset, split: Split, most: int) -> Iterator[
 
 def _samples(model: Model, dataset: Dataset) -> list[Pixels]:
     files = _files(model, dataset, "train", _SAMPLES)
-    return [framing.model_input(stored, model.card.framing) for _, stored in files]
+    return [resizing.model_input(stored, model.card.resize_mode) for _, stored in files]
 
 
 def _answers(runtime: Runtime, model: Model, dataset: Dataset, title: str) -> dict[str, _Answer]:

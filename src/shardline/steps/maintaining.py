@@ -117,8 +117,8 @@ def _delete(root: str, area: str, unit: str, names: list[str]) -> None:
     last = [f"{area}/{unit}/{layout.PRUNED}"] if area in _COMMITS else []
     if last and (commit := f"{area}/{unit}/{_COMMITS[area]}") in names:
         storage.move(storage.join(root, commit), storage.join(root, last[0]))
-        storage.delete(storage.join(root, store.spare_of(commit)))
-        storage.delete_if_empty(storage.join(root, store.spare_of(f"{area}/{unit}")))
+        storage.delete(storage.join(root, store.backup_of(commit)))
+        storage.delete_if_empty(storage.join(root, store.backup_of(f"{area}/{unit}")))
     first = [name for name in names if name.endswith((".json", ".parquet")) and name not in last]
     for files in (first, {*names} - {*first, *last}, last):
         layout.delete(root, files)

@@ -20,7 +20,7 @@ from shardline.records.datasets import SPLITS
 from shardline.registry import champion
 from shardline.registry.features import Vectors
 from shardline.registry.models import Model
-from shardline.serving import bulk, runtimes
+from shardline.serving import bulk, loading
 from shardline.serving.classifier import Classifier
 from shardline.serving.inputs import bytes_or_problem, image_files, threads_for
 from shardline.settings import Settings
@@ -121,7 +121,7 @@ def pick(root: str, paths: list[str], model_id: str | None, count: int) -> list[
 
 def _candidates(model: Model, files: list[str]) -> Iterator[_Candidate]:
     """One for each readable image that the root does not have, however many files hold it."""
-    runtime = runtimes.with_features(model)
+    runtime = loading.with_features(model)
     classifier, known = Classifier(runtime), set(model.seen()["id"].to_pylist())
     if dataset := datasets.previous(model.root):
         known |= set(dataset.images(*SPLITS).values("id"))
@@ -137,7 +137,7 @@ def _candidates(model: Model, files: list[str]) -> Iterator[_Candidate]:
             return classifier.prediction(source, features)
         (output,) = runtime.from_features(features[None])
         confidence = float(runtime.task.confidence(output.probabilities[None])[0])
-        summary = features[runtime.description.summary].copy()
+        summary = runtime.description.layout.pooled(features).copy()
         return _Candidate(id, confidence, classifier.prediction(source, output), summary)
 
     unreadable = []

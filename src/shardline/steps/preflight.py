@@ -1,19 +1,18 @@
 """preflight: will this model and batch compile for, and fit on, that TPU?"""
 
-import contextlib
 import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from shardline import storage, tasks
+from shardline import tasks
 from shardline.base import machine, progress
 from shardline.base.errors import InputError
 from shardline.datasets import dataset as datasets
-from shardline.recipes import hardware, weights
+from shardline.recipes import backbones, hardware, weights
 from shardline.recipes import recipe as recipes
 from shardline.records.answers import Preflight
 from shardline.records.models import Hardware, Recipe
-from shardline.settings import Model, Settings, catalog
+from shardline.settings import Model, Settings
 from shardline.training import tpu_compiler
 from shardline.training.tpu_compiler import Compiled
 
@@ -50,27 +49,25 @@ def preflight(root: str, settings: Settings, classes: int | None = None) -> Pref
     )
     planned = recipes.resolve_and_check(settings, chips, images, choice)
     model = settings.model.named(planned.model)
-    path = _architecture(root, model)
+    paths = [_architecture(root, part) for part in model.parts()]
     tpu_compiler.require()
 
     progress.begin("compile")
     machine.prepare_tensorflow()
+    from shardline.nn import networks
     from shardline.training import lowering
 
-    has_several = settings.data.multi_label is True
-    task = (
-        dataset.task if dataset else tasks.named("multi_label" if has_several else "single_label")
-    )
-    with storage.local_copy(path) if path else contextlib.nullcontext() as local:
+    task = dataset.task if dataset else tasks.with_several_labels(settings.data.multi_label is True)
+    with networks.local_copies(paths) as local:
         full = lowering.Planned(model, local, planned)
         step = lowering.training_step(full, size, classes, task)
         result = _checked(step, planned, tpu, chips, size, classes)
-        if not (result.fits and recipes.is_taught(settings, planned)):
+        if not (result.fits and recipes.is_distilled(settings, planned)):
             return result
-        lesson = recipes.for_student(planned, settings, chips, images)
-        small = lowering.Planned(settings.model.student(), None, lesson)
+        distillation = recipes.for_student(planned, settings, chips, images)
+        small = lowering.Planned(settings.model.student(), (), distillation)
         step = lowering.distillation_step(full, small, size, classes, task)
-        return _checked(step, lesson, tpu, chips, size, classes)
+        return _checked(step, distillation, tpu, chips, size, classes)
 
 
 def _checked(
@@ -113,10 +110,11 @@ def _checked(
 
 def _architecture(root: str, model: Model) -> str | None:
     """Weights do not change what is compiled, but a preset's layers are described beside them."""
-    if catalog.kind(model.name) != "hub":
+    (backbone,) = backbones.of_name(model.name)
+    if not backbone.needs_keras_hub:
         return None
     path = weights.kept(root, model) if weights.origin(model) else None
-    if path is None and model.name not in catalog.PRESETS:
+    if path is None and not backbone.config:
         raise InputError(
             f"preflight downloads nothing, and {root} has no copy of {model.name}. "
             "Train with it once, or point model.weights at a local copy."

@@ -37,7 +37,7 @@ def profile(
     hardware.prepare_environment(train)
     from shardline.training import feed as feeds
     from shardline.training import strategies, streams
-    from shardline.training.bench import Bench, Trial
+    from shardline.training.bench import ThroughputBench, Trial
     from shardline.training.fit import explaining_errors
     from shardline.training.trainer import Trainer
 
@@ -56,7 +56,9 @@ def profile(
         return measured[trial][-1]
 
     with explaining_errors(root):
-        bench = Bench(Trainer(dataset, settings, planned, "profile", devices=devices), seconds)
+        bench = ThroughputBench(
+            Trainer(dataset, settings, planned, "profile", devices=devices), seconds
+        )
         cache = "none" if frozen else streams.resolve_cache(train.cache, sizes)
         threads = 2 * cores if train.parallelism == "auto" else train.parallelism
         steps = train.steps_per_execution

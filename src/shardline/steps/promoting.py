@@ -133,7 +133,7 @@ def follow_champion(root: str, settings: Settings) -> str | None:
 
     cloud = {key: value for key, value in settings.changed().items() if key in ("vertex", "images")}
     deployment = Deployment(root=root, settings=cloud)
-    store.write(root, DEPLOYMENT_FILE, deployment, spare=True)
+    store.write(root, DEPLOYMENT_FILE, deployment, backup=True)
     with vertex.explaining_errors():
         while model := champion.model(root, (current := champion.current(root)).model):
             evaluation = journal.last_evaluation(root, model.id)
@@ -147,7 +147,7 @@ def follow_champion(root: str, settings: Settings) -> str | None:
                 Endpoint(settings.vertex).serve(version)
             if champion.current(root) == current:  # Or another run has moved on.
                 done = keys.of_deployment(settings, model.id)
-                store.write(root, DEPLOYMENT_FILE, deployment.replace(done=done), spare=True)
+                store.write(root, DEPLOYMENT_FILE, deployment.replace(done=done), backup=True)
                 return version
     return None
 

@@ -10,7 +10,7 @@ from shardline.records.answers import Lineage, RootStatus, SampleScore
 from shardline.records.datasets import SPLITS
 from shardline.records.logs import ChampionEntry
 from shardline.records.runs import RunSummary
-from shardline.registry import champion, endings, journal, models
+from shardline.registry import champion, journal, models, outcomes
 from shardline.registry.models import Model
 from shardline.settings import parsing
 from shardline.table import filenames
@@ -20,8 +20,8 @@ _LAST_SAMPLED = 1000
 
 def status(root: str) -> RootStatus:
     """With every run."""
-    runs = list(machine.in_threads(endings.summary, journal.every(root), 8))
-    ends = [run.ended for run in runs if run.status in endings.FINISHED]
+    runs = list(machine.in_threads(outcomes.summary, journal.every(root), 8))
+    ends = [run.ended for run in runs if run.status in outcomes.FINISHED]
     log = champion.history(root)
     return RootStatus(
         champion=log[-1].model if log else None,
@@ -39,7 +39,7 @@ def _trouble(runs: list[RunSummary], log: list[ChampionEntry]) -> str | None:
     if not ended:
         return None
     last, verdict = ended[-1], ended[-1].evaluation and ended[-1].evaluation.verdict
-    if last.status not in endings.FINISHED:
+    if last.status not in outcomes.FINISHED:
         return f"The last run, {last.id}, failed: {last.reason}"
     if (
         verdict

@@ -8,26 +8,26 @@ from shardline.base.errors import InputError
 from shardline.datasets.decision_log import Decisions
 from shardline.records import outputs
 from shardline.records.answers import ReviewTable, SimilarImage, Withdrawal
-from shardline.review import looking, similarity, tables
-from shardline.review.desk import Desk
-from shardline.review.looking import File, Looker
+from shardline.review import similarity, tables
+from shardline.review.embedder import Embedder, File, files_at, model_for
+from shardline.review.session import ReviewSession
 
 
 def export(root: str, paths: list[str], model_id: str | None, file: str) -> ReviewTable:
     """The decisions, and all that waits."""
     outputs.require_free(file, "review")
-    desk = Desk(root, paths, model_id)
-    desk.take_in_captured()
-    with progress.Bar("Suggest", desk.still_to_come) as bar:
-        desk.fill(bar.advance)
-    content, decided, waiting = tables.export(desk)
+    session = ReviewSession(root, paths, model_id)
+    session.take_in_captured()
+    with progress.Bar("Suggest", session.still_to_come) as bar:
+        session.fill(bar.advance)
+    content, decided, waiting = tables.export(session)
     outputs.write(file, content, "review")
-    return ReviewTable(path=file, decisions=decided, waiting=waiting, notes=_on(desk.problems))
+    return ReviewTable(path=file, decisions=decided, waiting=waiting, notes=_on(session.problems))
 
 
 def apply(root: str, file: str, encoding: str) -> ReviewTable:
     """Logs a table's labels as decisions."""
-    return tables.apply(Desk(root), file, machine.user(), encoding)
+    return tables.apply(ReviewSession(root), file, machine.user(), encoding)
 
 
 def withdraw(root: str, sender: str) -> Withdrawal:
@@ -39,18 +39,18 @@ def similar(
     root: str, examples: list[str], path: str, model_id: str | None, top: int
 ) -> list[SimilarImage]:
     """The images at `path` that are most like the examples, best first, but not those."""
-    looker = Looker(looking.model_for(root, model_id))
-    given = {file.example.id: file for one in examples for file in looking.files_at(one, root)[0]}
-    files, problems = looking.files_at(path, root)
+    embedder = Embedder(model_for(root, model_id))
+    given = {file.example.id: file for one in examples for file in files_at(one, root)[0]}
+    files, problems = files_at(path, root)
     unreadable: list[str] = []
-    rows = [vectors for _, vectors in looker.features(given, unreadable)]
+    rows = [vectors for _, vectors in embedder.features(given, unreadable)]
     if unreadable:
         raise InputError("\n".join(unreadable))
-    usual = similarity.usual_features(looker)
-    measure = similarity.Similarity(np.concatenate(rows), usual, looker.runtime.description)
+    usual = similarity.usual_features(embedder)
+    measure = similarity.Similarity(np.concatenate(rows), usual, embedder.runtime.description)
     pool, scores = {f.example.id: f for f in files if f.example.id not in given}, dict[str, float]()
     with progress.Bar("Compare", len(pool)) as bar:
-        for ids, vectors in looker.features(pool, problems):
+        for ids, vectors in embedder.features(pool, problems):
             scores |= dict(zip(ids, measure.scores(vectors).tolist(), strict=True))
             bar.advance(len(ids))
     for note in _on(problems):

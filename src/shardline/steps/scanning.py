@@ -20,7 +20,7 @@ from shardline.records.answers import Overview
 from shardline.records.datasets import Manifest, Preprocessing
 from shardline.records.logs import BaselineEntry
 from shardline.records.models import Hardware
-from shardline.records.runs import Fingerprint, Glance, ScanResult
+from shardline.records.runs import Fingerprint, QuickScan, ScanResult
 from shardline.registry import accepted, champion, journal, models
 from shardline.registry.journal import Run
 from shardline.settings import Settings
@@ -42,20 +42,23 @@ def scan(run: Run) -> ScanResult:
         previous = datasets.previous(root)
         if is_whole_run:
             champion.model(root, champion.current(root).model)  # A damaged one fails the run now.
-        result = glance_if_unchanged(run, source, previous) if is_whole_run else None
+        result = quick_scan_if_unchanged(run, source, previous) if is_whole_run else None
         if result is None:
             result = _scan_whole(run, source, previous.manifest if previous else None)
     progress.say(f"Found {result.found:,} files. {result.reason}".strip())
     if not result.changed:
         return result.replace(registered=promoting.catch_up(root, settings))
     if is_whole_run and (name := recipes.named_model(settings.model)):
-        weights.fetch_without_keras(root, settings.model.named(name))
+        for part in settings.model.named(name).parts():
+            weights.fetch_without_keras(root, part)
     return result
 
 
 def _scan_whole(run: Run, source: str, previous: Manifest | None) -> ScanResult:
     is_whole_run = run.request.command == "run"
-    glance_key = _glance_key(run)  # First, or a decision that is made meanwhile would be missed.
+    quick_scan_key = _quick_scan_key(
+        run
+    )  # First, or a decision that is made meanwhile would be missed.
     log = Decisions(run.root)
     listing = listings.scan(source, run.root, run.settings.data, previous, log=log)
     lines = [
@@ -72,7 +75,7 @@ def _scan_whole(run: Run, source: str, previous: Manifest | None) -> ScanResult:
         notes = [f"{'Note':<10}{note}" for note in listing.notes]
         for note in notes:
             progress.say(note)
-        _remember_glance(run, glance_key, listing, result, [*lines, *notes])
+        _remember_quick_scan(run, quick_scan_key, listing, result, [*lines, *notes])
     return result.replace(listing=listing.commit(run.root)) if result.changed else result
 
 
@@ -220,7 +223,7 @@ def _require_few_unreadable(listing: Listing, last: BaselineEntry, run: Run) -> 
         checks.require_few_rejected(examples, run.settings.data)
 
 
-def _remember_glance(
+def _remember_quick_scan(
     run: Run, key: str, listing: Listing, result: ScanResult, printed: list[str]
 ) -> None:
     """For a scan that passed its checks."""
@@ -229,43 +232,43 @@ def _remember_glance(
     could_mend_unseen = any(file.reason_parts()[0] == UNREADABLE for file in rejected)
     is_all_listed = listing.state and not run.settings.data.unlabelled
     if is_all_listed and result.fingerprint and not could_mend_unseen:
-        glance = Glance(
+        quick_scan = QuickScan(
             settings=key,
             state=listing.state,
             fingerprint=result.fingerprint,
             found=result.found,
             printed=printed,
         )
-        store.write(run.root, _glance_file(listing.source), glance)
+        store.write(run.root, _quick_scan_file(listing.source), quick_scan)
 
 
-def glance_if_unchanged(run: Run, source: str, newest: Dataset | None) -> ScanResult | None:
+def quick_scan_if_unchanged(run: Run, source: str, newest: Dataset | None) -> ScanResult | None:
     """What a whole scan would say and return, or None if it takes one to tell."""
-    glance, last = None, logs.baselines(run.root).last()
+    quick_scan, last = None, logs.baselines(run.root).last()
     with contextlib.suppress(DamagedError):  # Only a cache.
-        glance = store.read(run.root, _glance_file(source), Glance)
-    if not (glance and last and newest and newest.manifest.source == source):
+        quick_scan = store.read(run.root, _quick_scan_file(source), QuickScan)
+    if not (quick_scan and last and newest and newest.manifest.source == source):
         return None
-    if (glance.settings, glance.fingerprint, newest.id) != (
-        _glance_key(run),
+    if (quick_scan.settings, quick_scan.fingerprint, newest.id) != (
+        _quick_scan_key(run),
         last.fingerprint,
         last.dataset,
     ):
         return None
     preprocessing = Preprocessing.from_settings(run.settings.data, newest.manifest.pixel_format)
-    result = _result(run, last, glance.found, glance.fingerprint, preprocessing)
-    if result.changed or reading.state(source, run.root, run.settings.data) != glance.state:
+    result = _result(run, last, quick_scan.found, quick_scan.fingerprint, preprocessing)
+    if result.changed or reading.state(source, run.root, run.settings.data) != quick_scan.state:
         return None
-    for line in glance.printed:
+    for line in quick_scan.printed:
         progress.say(line)
     return result
 
 
-def _glance_file(source: str) -> str:
+def _quick_scan_file(source: str) -> str:
     return f"cache/scan-{keys.digest(source)}.json"
 
 
-def _glance_key(run: Run) -> str:
+def _quick_scan_key(run: Run) -> str:
     settings, decided = run.settings.model_dump(mode="json"), logs.decisions(run.root).length()
     return keys.digest(settings, metadata.version("shardline"), decided)
 

@@ -17,7 +17,6 @@ from shardline.records.models import Hardware
 from shardline.records.runs import ShardResult, SkippedFile
 from shardline.registry import accepted, champion, journal
 from shardline.registry.journal import Run
-from shardline.settings import catalog
 from shardline.steps import advice, choosing_size
 from shardline.steps.scanning import scan
 
@@ -112,11 +111,11 @@ def fetch_weights(run: Run, dataset: Dataset, hardware: Hardware) -> None:
     choice = recipes.choose_model(dataset, run.settings, hardware, afresh=run.request.force)
     name = choice.model if choice else recipes.named_model(run.settings.model)
     model = run.settings.model.named(name or "")
-    weights.fetch_without_keras(run.root, model)
-    if model.size == "small" and model.name not in catalog.SCRATCH:
-        weights.fetch_without_keras(run.root, model.student())
-    if hardware.kind != "cpu" and weights.origin(model) and not weights.kept(run.root, model):
+    for part in [*model.parts(), *([model.student()] if recipes.needs_student(model) else [])]:
+        weights.fetch_without_keras(run.root, part)
+    is_missing = (weights.origin(p) and not weights.kept(run.root, p) for p in model.parts())
+    if hardware.kind != "cpu" and any(is_missing):
         machine.prepare_tensorflow()
-        from shardline.training import networks
+        from shardline.nn import networks
 
         networks.fetch_weights(run.root, model)

@@ -16,7 +16,7 @@ from shardline.datasets import dataset as datasets
 from shardline.datasets import shards, unlabelled
 from shardline.datasets.dataset import Dataset
 from shardline.evaluation import thresholds
-from shardline.recipes import hardware
+from shardline.recipes import backbones, hardware
 from shardline.recipes import recipe as recipes
 from shardline.records import keys, layout, logs, store
 from shardline.records.base import now
@@ -29,7 +29,7 @@ from shardline.registry.models import Model
 from shardline.settings import Settings
 from shardline.tasks import recall
 from shardline.training import head_only
-from shardline.training.plan import Plan, Trained
+from shardline.training.plan import Trained, TrainingPlan
 
 if TYPE_CHECKING:
     from shardline.training.strategies import Devices
@@ -60,9 +60,9 @@ def train(run: Run, dataset_id: str | None = None) -> TrainResult:
     _note_unused(settings, resolved)
     parent = _parent(dataset, resolved) if resolved.warm_start else None
     key = _key(run, dataset, dataset.manifest.content, resolved, parent)
-    plan = Plan(dataset, settings, resolved, key, parent, is_afresh=run.request.force)
+    plan = TrainingPlan(dataset, settings, resolved, key, parent, is_afresh=run.request.force)
     result = _trained(run, plan, devices, choice)
-    if recipes.is_taught(settings, resolved):
+    if recipes.is_distilled(settings, resolved):
         result = _trained(run, _for_student(run, plan, found), devices, choice, teacher_key=key)
     elif settings.model.size == "small":
         progress.say(f"{resolved.model} is small already, so it teaches no other network.")
@@ -107,7 +107,11 @@ def _key(run: Run, dataset: Dataset, images: str, recipe: Recipe, parent: Model 
 
 
 def _trained(
-    run: Run, plan: Plan, devices: "Devices | None", choice: Choice | None, teacher_key: str = ""
+    run: Run,
+    plan: TrainingPlan,
+    devices: "Devices | None",
+    choice: Choice | None,
+    teacher_key: str = "",
 ) -> TrainResult:
     """Its model is then the root's newest."""
     is_chief = _is_chief(devices)
@@ -115,7 +119,7 @@ def _trained(
         result = _result(model)
         result = result.replace(reused=True, resumed_from_step=result.steps, embedded=0)
     else:
-        trained = _carried_out(run, plan, devices, teacher_key)
+        trained = _train_plan(run, plan, devices, teacher_key)
         result = _result(model := _as_model(run, plan, trained, choice, is_chief))
     if is_chief:
         model.commit()
@@ -125,7 +129,9 @@ def _trained(
     return result
 
 
-def _carried_out(run: Run, plan: Plan, devices: "Devices | None", teacher_key: str) -> Trained:
+def _train_plan(
+    run: Run, plan: TrainingPlan, devices: "Devices | None", teacher_key: str
+) -> Trained:
     is_head_only = plan.recipe.mode == "frozen" and not plan.backbone_version
     is_one_cpu = devices is None or devices.hardware == Hardware()
     if is_head_only and is_one_cpu and (trained := head_only.train(plan)):
@@ -144,7 +150,7 @@ def _carried_out(run: Run, plan: Plan, devices: "Devices | None", teacher_key: s
         raise ShardlineError(f"{stop} {journal.what_a_retry_does(run.request.force)}") from None
 
 
-def _for_student(run: Run, full: Plan, found: Hardware) -> Plan:
+def _for_student(run: Run, full: TrainingPlan, found: Hardware) -> TrainingPlan:
     """Where it begins is not in its key, so the same images never get a second lesson."""
     dataset, more = full.dataset, unlabelled.of_dataset(full.dataset)
     if more:
@@ -159,7 +165,7 @@ def _for_student(run: Run, full: Plan, found: Hardware) -> Plan:
     if parent:
         progress.say(f"The small model starts from {parent.id}.")
         recipe = recipes.for_revision(recipe)
-    return Plan(dataset, run.settings, recipe, key, parent)
+    return TrainingPlan(dataset, run.settings, recipe, key, parent)
 
 
 def _last_student(dataset: Dataset, planned: Recipe) -> Model | None:
@@ -183,7 +189,7 @@ def _has_same_network(model: Model, dataset: Dataset, planned: Recipe) -> bool:
     )
 
 
-def _reusable(run: Run, plan: Plan, is_chief: bool) -> Model | None:
+def _reusable(run: Run, plan: TrainingPlan, is_chief: bool) -> Model | None:
     """Other review.* settings take only a copy, of a model that kept its held-out answers."""
     stored = [
         model
@@ -209,6 +215,7 @@ def _reusable(run: Run, plan: Plan, is_chief: bool) -> Model | None:
 
 def _copy(run: Run, model: Model, review: Review, writes: bool) -> Model:
     with machine.importing_tensorflow():
+        from shardline.exports import keras_model
         from shardline.training import model_files
 
     settings = model.card.settings | {"review": run.settings.review.model_dump(mode="json")}
@@ -219,7 +226,7 @@ def _copy(run: Run, model: Model, review: Review, writes: bool) -> Model:
         for name in (models.HELD_OUT_FILE, models.INTEGERS_FILE):
             if name in model.card.crc32c:
                 (folder / name).write_bytes(storage.read(model.path(name)))
-        parts = model_files.parts(model)
+        parts = keras_model.parts(model)
         parts.description = copy.description
         return model_files.write(copy, parts, None, folder)
 
@@ -229,7 +236,7 @@ def _copy(run: Run, model: Model, review: Review, writes: bool) -> Model:
 def _note_unused(settings: Settings, resolved: Recipe) -> None:
     of_the_loop = ("epochs", "learning_rate", "weight_decay", "patience")
     given = [f"train.{name}" for name in of_the_loop if name in settings.train.model_fields_set]
-    if given and resolved.mode == "frozen" and not recipes.is_taught(settings, resolved):
+    if given and resolved.mode == "frozen" and not recipes.is_distilled(settings, resolved):
         progress.say(f"A solved head has no use for {', '.join(given)}; train.fine_tune=true has.")
 
 
@@ -247,7 +254,9 @@ def _parent(dataset: Dataset, planned: Recipe) -> Model | None:
     return None
 
 
-def _as_model(run: Run, plan: Plan, trained: Trained, choice: Choice | None, writes: bool) -> Model:
+def _as_model(
+    run: Run, plan: TrainingPlan, trained: Trained, choice: Choice | None, writes: bool
+) -> Model:
     dataset, mode = plan.dataset, trained.training.mode
     files = dataset.manifest.pixel_format
     card = ModelCard(
@@ -261,6 +270,7 @@ def _as_model(run: Run, plan: Plan, trained: Trained, choice: Choice | None, wri
         preprocessing=dataset.preprocessing,
         only_eight_bits=files and not (files.bit_depth or dataset.preprocessing.bit_depth),
         recipe=plan.recipe,
+        backbones=backbones.of_name(plan.recipe.model),
         parent=plan.parent.id if plan.parent else None,
         backbone=plan.backbone_version if mode == "frozen" else plan.key,
         features=trained.features,
@@ -280,21 +290,21 @@ def _as_model(run: Run, plan: Plan, trained: Trained, choice: Choice | None, wri
 
     def write(folder: Path) -> dict[str, int]:
         if answers := trained.fitted.answers:
-            features.write_part(str(folder), models.HELD_OUT_FILE, *answers)
+            features.write_vectors(str(folder), models.HELD_OUT_FILE, *answers)
         return trained.write(model, folder)
 
     return _stored(model, write, _seen(plan, trained))
 
 
-def _seen(plan: Plan, trained: Trained) -> pa.Table:
+def _seen(plan: TrainingPlan, trained: Trained) -> pa.Table:
     """With what its parent and its teacher have seen."""
     tables = [
         pa.table({name: images.plain(name) for name in models.SEEN_COLUMNS})
         for images in (plan.dataset.images("train", "validation"), trained.unlabelled)
         if images is not None
     ]
-    seen, lesson = pa.concat_tables(tables), trained.training.lesson
-    teacher = models.read(plan.dataset.root, lesson.teacher) if lesson else None
+    seen, distillation = pa.concat_tables(tables), trained.training.distillation
+    teacher = models.read(plan.dataset.root, distillation.teacher) if distillation else None
     for other in filter(None, (plan.parent, teacher)):
         theirs = other.seen().select(models.SEEN_COLUMNS).replace_schema_metadata()
         seen = pa.concat_tables(

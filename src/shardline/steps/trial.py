@@ -43,9 +43,9 @@ def prepare(root: str, settings: Settings) -> None:
 
 def _write_images(folder: Path, count: int, side: int) -> None:
     """Dark and light blotches."""
-    dice = np.random.default_rng(0)
+    rng = np.random.default_rng(0)
     for number in range(count):
-        blotches = dice.integers(0, 150, (8, 8, 3), np.uint8) + np.uint8(100 * (number % 2))
+        blotches = rng.integers(0, 150, (8, 8, 3), np.uint8) + np.uint8(100 * (number % 2))
         (folder / str(number % 2)).mkdir(exist_ok=True)
         Image.fromarray(blotches).resize((side, side)).save(folder / f"{number % 2}/{number}.jpg")
 

@@ -96,7 +96,7 @@ def differs(ours: Examples, our_rows: Rows, theirs: Examples, their_rows: Rows, 
     return np.asarray(own.codes[our_rows] != theirs.coded(name).numbered(own.values)[their_rows])
 
 
-def lots(images: Examples) -> Rows:
+def fold_hashes(images: Examples) -> Rows:
     """A fixed random number for each image, the same throughout a group."""
     pairs = zip(images.values("group"), images.values("id"), strict=True)
     return np.array([zlib.crc32((group or id).encode()) for group, id in pairs], np.int64)

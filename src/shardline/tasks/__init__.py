@@ -8,6 +8,12 @@ from shardline.tasks.single_label import SingleLabel
 from shardline.tasks.task import Task
 
 SINGLE_LABEL: Task = SingleLabel()
+MULTI_LABEL: Task = MultiLabel()
+
+
+def with_several_labels(is_multi_label: bool) -> Task:
+    """Returns the task for images that may have several labels, or for those with exactly one."""
+    return MULTI_LABEL if is_multi_label else SINGLE_LABEL
 
 
 def named(name: TaskName, thresholds: Sequence[float] | None = None) -> Task:

@@ -7,22 +7,14 @@ from typing import TYPE_CHECKING
 import numpy as np
 from typing_extensions import override
 
+from shardline.base.array_ops import NUMPY, Array, Ops
 from shardline.records.answers import Prediction
 from shardline.records.datasets import TaskName
 from shardline.records.evaluations import Metrics, Score
 from shardline.table.columnar import Coded
 from shardline.table.examples import Example
-from shardline.tasks.task import (
-    Answer,
-    Answers,
-    Guessing,
-    Marks,
-    Probabilities,
-    Targets,
-    Task,
-    likeliest,
-    log_of,
-)
+from shardline.tasks.answers import Answer, Answers, MultiHot, Probabilities, Targets
+from shardline.tasks.task import Guessing, Task, likeliest, log_of
 
 if TYPE_CHECKING:
     from shardline.tasks.paired import Paired
@@ -41,7 +33,7 @@ class MultiLabel(Task):
     name: TaskName = "multi_label"
     score_name, class_score_name = "mean average precision", "average precision"
     headline_name = score_name
-    has_thresholds = True
+    is_multi_label = is_scored_by_ranking = True
 
     def __init__(self, thresholds: Sequence[float] | None = None) -> None:
         self.thresholds = np.array(_EVEN if thresholds is None else thresholds, np.float32)
@@ -49,6 +41,10 @@ class MultiLabel(Task):
     @override
     def label_of(self, names: Sequence[str]) -> str:
         return json.dumps(sorted(set(names)), ensure_ascii=False)
+
+    @override
+    def accepts(self, names: Sequence[str]) -> bool:
+        return True
 
     @override
     def names(self, label: str) -> list[str]:
@@ -78,25 +74,63 @@ class MultiLabel(Task):
         ]
 
     @override
-    def marks(self, targets: Targets, classes: int) -> Marks:
+    def multi_hot(self, targets: Targets, classes: int) -> MultiHot:
         return targets > 0
 
     @override
-    def probabilities(self, logits: Probabilities) -> Probabilities:
-        return np.asarray((1 + np.tanh(logits / 2)) / 2)
+    def probabilities(self, logits: Array, ops: Ops = NUMPY) -> Array:
+        return ops.sigmoid(logits)
 
     @override
-    def decided(self, probabilities: Probabilities) -> Marks:
+    def logits(self, probabilities: Probabilities) -> Probabilities:
+        return np.asarray(np.log(probabilities / (1 - probabilities)))
+
+    @override
+    def decided(self, probabilities: Array, ops: Ops = NUMPY) -> Array:
         return probabilities >= self.thresholds
 
     @override
-    def chance(self, probabilities: Probabilities, marks: Marks) -> Probabilities:
+    def chance(self, probabilities: Array, multi_hot: Array, ops: Ops = NUMPY) -> Array:
         """It takes the classes to be independent."""
-        return np.asarray(np.where(marks, probabilities, 1 - probabilities).prod(-1))
+        return ops.prod(ops.where(multi_hot, probabilities, 1 - probabilities), -1)
 
     @override
-    def surprise(self, probabilities: Probabilities, marks: Marks) -> float:
-        return -float(log_of(np.where(marks, probabilities, 1 - probabilities)).sum())
+    def log_odds(self, probabilities: Probabilities, class_number: int) -> float:
+        return float(log_of(probabilities[class_number]) - log_of(1 - probabilities[class_number]))
+
+    @override
+    def logit_direction(self, class_number: int, classes: int) -> Probabilities:
+        return np.asarray(np.arange(classes) == class_number, np.float32)
+
+    @override
+    def likeliest_targets(self, probabilities: Array, ops: Ops) -> Array:
+        return ops.cast(probabilities > _EVEN, "int32")
+
+    @override
+    def smoothed_targets(self, targets: Array, classes: int, smoothing: float, ops: Ops) -> Array:
+        return ops.cast(targets > 0, "float32") * (1 - smoothing) + smoothing / 2
+
+    @override
+    def cross_entropy(self, logits: Array, probabilities: Array, ops: Ops) -> Array:
+        return ops.sum(ops.binary_crossentropy(probabilities, logits, from_logits=True), -1)
+
+    @override
+    def losses_and_gradients(
+        self, logits: Probabilities, labels: Targets, smoothing: float, class_weights: Probabilities
+    ) -> tuple[Probabilities, Probabilities]:
+        targets = self.smoothed_targets(labels, logits.shape[1], smoothing, NUMPY)
+        weights = np.where(labels > 0, class_weights, 1)
+        losses = (np.logaddexp(0, logits) - targets * logits) * weights
+        return losses.sum(1), (self.probabilities(logits) - targets) * weights
+
+    @override
+    def image_weights(self, class_weights: tuple[float, ...]) -> tuple[float, ...]:
+        """None: a weight applies only to the part of an image's loss that is its class's."""
+        return ()
+
+    @override
+    def summed_log_loss(self, probabilities: Probabilities, multi_hot: MultiHot) -> float:
+        return -float(log_of(np.where(multi_hot, probabilities, 1 - probabilities)).sum())
 
     def _applying(self, probabilities: Probabilities, classes: Sequence[str]) -> list[str]:
         numbers = np.flatnonzero(self.decided(probabilities))
@@ -146,10 +180,10 @@ class MultiLabel(Task):
     # The module that these call imports SciPy and scikit-learn, which a scan can do without.
 
     @override
-    def score_of(self, probabilities: Probabilities, marks: Marks) -> float:
+    def score_of(self, probabilities: Probabilities, multi_hot: MultiHot) -> float:
         from shardline.tasks import multi_label_metrics
 
-        return multi_label_metrics.mean_average_precision(probabilities, marks)
+        return multi_label_metrics.mean_average_precision(probabilities, multi_hot)
 
     @override
     def score(self, answers: Answers) -> Score:
@@ -170,10 +204,10 @@ class MultiLabel(Task):
         return multi_label_metrics.guessing(self, answers)
 
     @override
-    def paired(self, challenger: Answers, rival: Answers) -> "Paired":
+    def paired(self, challenger: Answers, champion: Answers) -> "Paired":
         from shardline.tasks import multi_label_metrics
 
-        return multi_label_metrics.paired(self, challenger, rival)
+        return multi_label_metrics.paired(self, challenger, champion)
 
 
 def _with_best_f1(logits: Probabilities, truth: Targets) -> float:

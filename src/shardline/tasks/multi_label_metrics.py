@@ -12,8 +12,9 @@ from scipy import special
 from shardline.records.evaluations import ClassScore, Confusion, Metrics, Score
 from shardline.table.columnar import Coded, Rows
 from shardline.tasks import single_label_metrics, statistics
+from shardline.tasks.answers import Answer, Answers, MultiHot, Probabilities, Targets
 from shardline.tasks.paired import NOTHING_COMPARED, Paired, Resampled
-from shardline.tasks.task import Answer, Answers, Guessing, Marks, Probabilities, Targets, Task
+from shardline.tasks.task import Guessing, Task
 
 Figures = npt.NDArray[np.float64]
 
@@ -70,10 +71,10 @@ def _mean_over_classes(figures: Figures) -> Figures:
     return np.asarray(tested.sum(1) / max(1, tested.shape[1]))
 
 
-def mean_average_precision(probabilities: Probabilities, marks: Marks) -> float:
+def mean_average_precision(probabilities: Probabilities, multi_hot: MultiHot) -> float:
     """Over the classes that some image has."""
-    table = _Table(probabilities, marks.astype(np.int8), np.arange(len(marks)))
-    return float(_mean_over_classes(average_precisions(table, np.ones((1, len(marks)))))[0])
+    table = _Table(probabilities, multi_hot.astype(np.int8), np.arange(len(multi_hot)))
+    return float(_mean_over_classes(average_precisions(table, np.ones((1, len(multi_hot)))))[0])
 
 
 def score(task: Task, answers: Answers) -> Score:
@@ -161,11 +162,11 @@ def guessing(task: Task, answers: Answers) -> Guessing:
     """By ranking the images at random, many times."""
     labels = [answer.image.label for answer in answers.by_id.values()]
     truth = _targets(task, labels, _classes_of(task, answers))
-    dice, ranks = np.random.default_rng(0), np.arange(1, len(truth) + 1)[:, None]
-    shuffled = (dice.permutation(truth) for _ in range(_RESAMPLES))
+    rng, ranks = np.random.default_rng(0), np.arange(1, len(truth) + 1)[:, None]
+    shuffled = (rng.permutation(truth) for _ in range(_RESAMPLES))
     by_class = [(t * t.cumsum(0) / ranks).sum(0) / truth.sum(0) for t in shuffled]
     scores = _mean_over_classes(np.array(by_class))
-    mean, spread = float(scores.mean()), max(float(scores.std()), 1e-9)
+    mean, std = float(scores.mean()), max(float(scores.std()), 1e-9)
     numbers = statistics.group_numbers(answers.by_id.values())
     worth = min(
         (statistics.effective_count(column, numbers) for column in truth.T), default=len(truth)
@@ -175,22 +176,24 @@ def guessing(task: Task, answers: Answers) -> Guessing:
     def chance_of(score: float) -> float:
         """On a few images the scores have a longer tail than a normal curve."""
         lead = (score - mean) / widening
-        return max(float(special.ndtr(-lead / spread)), float(np.mean(scores - mean >= lead)))
+        return max(float(special.ndtr(-lead / std)), float(np.mean(scores - mean >= lead)))
 
     return Guessing(mean, chance_of)
 
 
-def paired(task: Task, challenger: Answers, rival: Answers) -> Paired:
+def paired(task: Task, challenger: Answers, champion: Answers) -> Paired:
     """Both models are scored on the same resamples, so only their differences add to the spread."""
-    shared = sorted(set(challenger.classes) & set(rival.classes))
-    our_table, their_table = (_table(task, a, rival.by_id, shared) for a in (challenger, rival))
+    shared = sorted(set(challenger.classes) & set(champion.classes))
+    our_table, their_table = (
+        _table(task, a, champion.by_id, shared) for a in (challenger, champion)
+    )
     if not our_table.truth.any():
         return NOTHING_COMPARED
     ours, theirs = _with_resamples(our_table), _with_resamples(their_table)
 
     def difference(images: int, worth: float, our: Figures, their: Figures) -> Resampled:
-        spread = float((our - their)[1:].std())
-        return Resampled(images, float(their[0]), float(our[0]), spread, worth)
+        std = float((our - their)[1:].std())
+        return Resampled(images, float(their[0]), float(our[0]), std, worth)
 
     by_class = {}
     for number, (name, has_it) in enumerate(zip(shared, our_table.truth.T > 0, strict=True)):
@@ -199,6 +202,8 @@ def paired(task: Task, challenger: Answers, rival: Answers) -> Paired:
             by_class[name] = difference(*counts, ours[:, number], theirs[:, number])
     worth = len(by_class) / math.hypot(*(1 / part.groups for part in by_class.values()))
     means = _mean_over_classes(ours), _mean_over_classes(theirs)
-    overall = difference(len(rival.by_id), min(worth, len(np.unique(our_table.groups))), *means)
-    changes = [challenger.by_id[id].correct - answer.correct for id, answer in rival.by_id.items()]
+    overall = difference(len(champion.by_id), min(worth, len(np.unique(our_table.groups))), *means)
+    changes = [
+        challenger.by_id[id].correct - answer.correct for id, answer in champion.by_id.items()
+    ]
     return Paired(replace(overall, gained=changes.count(1), lost=changes.count(-1)), by_class)

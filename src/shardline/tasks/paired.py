@@ -27,7 +27,7 @@ class Tally:
     lost: int = 0
 
     @property
-    def rival(self) -> float:
+    def champion(self) -> float:
         """The rival's accuracy."""
         return self.right / max(1, self.images)
 
@@ -52,7 +52,7 @@ class Tally:
         return statistics.mcnemar(self.gained, self.lost)
 
     @property
-    def p_value_of_fall(self) -> float:
+    def p_value_of_drop(self) -> float:
         """Of the challenger being this far behind."""
         return statistics.worse(self.gained, self.lost)
 
@@ -66,7 +66,7 @@ class Tally:
         """How far the score moves when one answer changes."""
         return 1 / max(1, self.images)
 
-    def luck(self, whole: "Difference") -> float:
+    def sampling_error(self, whole: "Difference") -> float:
         """The standard deviation of the difference between two equally good models.
 
         A few images show little of their own churn. So they are given at least that of the `whole`
@@ -94,11 +94,11 @@ class GroupedTally(Tally):
     @property
     @override
     def p_value(self) -> float:
-        return min(1.0, 2 * self.p_value_of_fall, 2 * statistics.chance_of_at_most(-self._nets))
+        return min(1.0, 2 * self.p_value_of_drop, 2 * statistics.chance_of_at_most(-self._nets))
 
     @property
     @override
-    def p_value_of_fall(self) -> float:
+    def p_value_of_drop(self) -> float:
         return statistics.chance_of_at_most(self._nets)
 
     @property
@@ -115,13 +115,13 @@ class GroupedTally(Tally):
 
 def _unsettled(tally: "Difference") -> float:
     """The variance of one of the rival's answers."""
-    return tally.rival * (1 - tally.rival)
+    return tally.champion * (1 - tally.champion)
 
 
-def tally(challenger: Mask, rival: Mask, group_numbers: Rows) -> Tally:
+def tally(challenger: Mask, champion: Mask, group_numbers: Rows) -> Tally:
     """From whether each model got each image right."""
-    changes = challenger.astype(np.int64) - rival
-    counts = len(rival), int(rival.sum()), int((changes > 0).sum()), int((changes < 0).sum())
+    changes = challenger.astype(np.int64) - champion
+    counts = len(champion), int(champion.sum()), int((changes > 0).sum()), int((changes < 0).sum())
     if statistics.group_count(group_numbers):
         return GroupedTally(*counts, changes=changes, group_numbers=group_numbers)
     return Tally(*counts)
@@ -132,9 +132,9 @@ class Resampled:
     """`Tally` for a score that is no share of images, so that its spread comes from a bootstrap."""
 
     images: int
-    rival: float
+    champion: float
     challenger: float
-    spread: float
+    std: float
     """The standard deviation of the difference."""
     groups: float
     """How many independent images the score rests on."""
@@ -145,34 +145,34 @@ class Resampled:
     @property
     def difference(self) -> float:
         """Positive if the challenger is ahead."""
-        return self.challenger - self.rival
+        return self.challenger - self.champion
 
     @property
     def step(self) -> float:
         """About how far the score moves when one answer changes."""
         return max(1 / self.images, min(1 / self.groups, _LARGEST_STEP))
 
-    def luck(self, whole: "Difference") -> float:
+    def sampling_error(self, whole: "Difference") -> float:
         """As for a `Tally`. The bootstrap has measured it."""
-        return self.spread
+        return self.std
 
     @property
     def interval(self) -> list[float]:
         """Of the difference, at 95%."""
-        spread = math.hypot(self.spread, 1 / (self.groups + 1))  # A few hide much of it.
-        return statistics.normal_interval(self.difference, spread, -1.0)
+        std = math.hypot(self.std, 1 / (self.groups + 1))  # A few hide much of it.
+        return statistics.normal_interval(self.difference, std, -1.0)
 
     @property
     def p_value(self) -> float:
         """Of a difference this large, either way."""
-        return 2 * min(self.p_value_of_fall, 1 - self.p_value_of_fall)
+        return 2 * min(self.p_value_of_drop, 1 - self.p_value_of_drop)
 
     @property
-    def p_value_of_fall(self) -> float:
+    def p_value_of_drop(self) -> float:
         """Student's, since a class may have only a few images."""
         if self.groups < 2:
             return 0.5
-        return float(special.stdtr(self.groups - 1, self.difference / max(self.spread, 1e-9)))
+        return float(special.stdtr(self.groups - 1, self.difference / max(self.std, 1e-9)))
 
 
 Difference = Tally | Resampled

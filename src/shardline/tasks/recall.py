@@ -6,11 +6,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from shardline.base.errors import InputError, first_few
-from shardline.records.thresholds import Watch, WatchScore
+from shardline.records.thresholds import RecallTarget, RecallTargetScore
 from shardline.settings.schema import Review
 from shardline.table import filenames
 from shardline.table.columnar import Mask, Rows
-from shardline.tasks.task import Probabilities, Task
+from shardline.tasks.answers import Probabilities
+from shardline.tasks.task import Task
 
 _RISK = 0.05
 """That a threshold does not meet its target."""
@@ -23,7 +24,7 @@ def targets(settings: Review, classes: Sequence[str], task: Task) -> dict[tuple[
     if isinstance(wanted, dict):
         found: dict[tuple[str, ...], float]
         found = {(filenames.class_name(name),): recall for name, recall in wanted.items()}
-    elif normal or task.has_thresholds:
+    elif normal or task.is_multi_label:
         found = {tuple(name for name in classes if name != normal): wanted}
     else:
         raise InputError(
@@ -38,7 +39,9 @@ def targets(settings: Review, classes: Sequence[str], task: Task) -> dict[tuple[
     return found
 
 
-def fitted(names: Sequence[str], recall: float, chances: Probabilities, groups: Rows) -> Watch:
+def fitted(
+    names: Sequence[str], recall: float, chances: Probabilities, groups: Rows
+) -> RecallTarget:
     """From the classes' summed probabilities for their own held-out images, and those's groups.
 
     The threshold leaves out as many as still lets the target be shown. With too few to show it,
@@ -53,7 +56,7 @@ def fitted(names: Sequence[str], recall: float, chances: Probabilities, groups: 
         statistics.least_share((count - missed - 1) * worth, count * worth, _RISK) >= recall
     ):
         missed += 1
-    return Watch(
+    return RecallTarget(
         classes=list(names),
         recall=recall,
         least_probability=_ROUNDING * float(np.sort(chances)[missed]) if count else 0.0,
@@ -62,7 +65,9 @@ def fitted(names: Sequence[str], recall: float, chances: Probabilities, groups: 
     )
 
 
-def score(watch: Watch, is_alarm: Mask, is_true: Mask, groups: Rows) -> WatchScore:
+def score(
+    recall_target: RecallTarget, is_alarm: Mask, is_true: Mask, groups: Rows
+) -> RecallTargetScore:
     """On some labelled images."""
     from shardline.tasks import statistics
 
@@ -70,11 +75,11 @@ def score(watch: Watch, is_alarm: Mask, is_true: Mask, groups: Rows) -> WatchSco
     own = np.unique(groups[is_true], return_inverse=True)[1]
     worth = statistics.effective_count(is_found, own) if len(is_found) else 0
     found = round(float(is_found.mean()) * round(worth)) if worth else 0
-    return WatchScore(
-        **dict(watch),
+    return RecallTargetScore(
+        **dict(recall_target),
         images=len(is_found),
         found=int(is_found.sum()),
         others=int((~is_true).sum()),
         false_alarms=int(is_alarm[~is_true].sum()),
-        p_value=float(statistics.binomial_at_most(found, round(worth), watch.recall)),
+        p_value=float(statistics.binomial_at_most(found, round(worth), recall_target.recall)),
     )

@@ -6,22 +6,14 @@ from typing import TYPE_CHECKING
 import numpy as np
 from typing_extensions import override
 
+from shardline.base.array_ops import NUMPY, Array, Ops
 from shardline.records.answers import Prediction
 from shardline.records.datasets import TaskName
 from shardline.records.evaluations import Metrics, Score
 from shardline.table.columnar import Coded
 from shardline.table.examples import Example
-from shardline.tasks.task import (
-    Answer,
-    Answers,
-    Guessing,
-    Marks,
-    Probabilities,
-    Targets,
-    Task,
-    likeliest,
-    log_of,
-)
+from shardline.tasks.answers import Answer, Answers, MultiHot, Probabilities, Targets
+from shardline.tasks.task import Guessing, Task, likeliest, log_of
 
 if TYPE_CHECKING:
     from shardline.tasks.paired import Paired
@@ -32,12 +24,16 @@ class SingleLabel(Task):
 
     name: TaskName = "single_label"
     score_name, class_score_name, headline_name = "accuracy", "recall", "mean recall"
-    has_thresholds = False
+    is_multi_label = is_scored_by_ranking = False
 
     @override
     def label_of(self, names: Sequence[str]) -> str:
         (name,) = names
         return name
+
+    @override
+    def accepts(self, names: Sequence[str]) -> bool:
+        return len(names) == 1
 
     @override
     def names(self, label: str) -> list[str]:
@@ -60,29 +56,71 @@ class SingleLabel(Task):
         return None
 
     @override
-    def marks(self, targets: Targets, classes: int) -> Marks:
+    def multi_hot(self, targets: Targets, classes: int) -> MultiHot:
         return np.asarray(targets[:, None] == np.arange(classes))
 
     @override
-    def probabilities(self, logits: Probabilities) -> Probabilities:
-        odds = np.exp(logits - logits.max(1, keepdims=True))
-        return np.asarray(odds / odds.sum(1, keepdims=True))
+    def probabilities(self, logits: Array, ops: Ops = NUMPY) -> Array:
+        return ops.softmax(logits)
 
     @override
-    def decided(self, probabilities: Probabilities) -> Marks:
-        return self.marks(probabilities.argmax(1), probabilities.shape[1])
+    def logits(self, probabilities: Probabilities) -> Probabilities:
+        return np.log(probabilities)
 
     @override
-    def chance(self, probabilities: Probabilities, marks: Marks) -> Probabilities:
-        return np.asarray((probabilities * marks).sum(1))
+    def decided(self, probabilities: Array, ops: Ops = NUMPY) -> Array:
+        return ops.argmax(probabilities, 1)[:, None] == ops.arange(probabilities.shape[1])
 
     @override
-    def surprise(self, probabilities: Probabilities, marks: Marks) -> float:
-        return -float(log_of(probabilities[marks]).sum())
+    def chance(self, probabilities: Array, multi_hot: Array, ops: Ops = NUMPY) -> Array:
+        return ops.sum(ops.where(multi_hot, probabilities, 0.0), 1)
 
     @override
-    def score_of(self, probabilities: Probabilities, marks: Marks) -> float:
-        return float((self.decided(probabilities) & marks).any(1).mean())
+    def log_odds(self, probabilities: Probabilities, class_number: int) -> float:
+        rest = np.delete(probabilities, class_number).sum()
+        return float(log_of(probabilities[class_number]) - log_of(rest))
+
+    @override
+    def logit_direction(self, class_number: int, classes: int) -> Probabilities:
+        """What raises all logits alike decides nothing, so their mean is taken off."""
+        return np.asarray((np.arange(classes) == class_number) - 1 / classes, np.float32)
+
+    @override
+    def likeliest_targets(self, probabilities: Array, ops: Ops) -> Array:
+        return ops.cast(ops.argmax(probabilities, -1), "int32")
+
+    @override
+    def smoothed_targets(self, targets: Array, classes: int, smoothing: float, ops: Ops) -> Array:
+        is_true = targets[:, None] == ops.arange(classes, dtype=targets.dtype)
+        return ops.cast(is_true, "float32") * (1 - smoothing) + smoothing / classes
+
+    @override
+    def cross_entropy(self, logits: Array, probabilities: Array, ops: Ops) -> Array:
+        return -ops.sum(probabilities * ops.log_softmax(logits), -1)
+
+    @override
+    def losses_and_gradients(
+        self, logits: Probabilities, labels: Targets, smoothing: float, class_weights: Probabilities
+    ) -> tuple[Probabilities, Probabilities]:
+        gradients, rows, best = self.probabilities(logits), np.arange(len(labels)), logits.argmax(1)
+        log_total = logits[rows, best] - np.log(gradients[rows, best])
+        losses = log_total - (1 - smoothing) * logits[rows, labels] - smoothing * logits.mean(1)
+        gradients -= smoothing / logits.shape[1]
+        gradients[rows, labels] -= 1 - smoothing
+        gradients *= class_weights[labels, None]
+        return losses * class_weights[labels], gradients
+
+    @override
+    def image_weights(self, class_weights: tuple[float, ...]) -> tuple[float, ...]:
+        return class_weights
+
+    @override
+    def summed_log_loss(self, probabilities: Probabilities, multi_hot: MultiHot) -> float:
+        return -float(log_of(probabilities[multi_hot]).sum())
+
+    @override
+    def score_of(self, probabilities: Probabilities, multi_hot: MultiHot) -> float:
+        return float((self.decided(probabilities) & multi_hot).any(1).mean())
 
     @override
     def prediction(
@@ -140,7 +178,7 @@ class SingleLabel(Task):
         return single_label_metrics.classes_not_found(metrics, significance)
 
     @override
-    def paired(self, challenger: Answers, rival: Answers) -> "Paired":
+    def paired(self, challenger: Answers, champion: Answers) -> "Paired":
         from shardline.tasks import single_label_metrics
 
-        return single_label_metrics.paired(challenger, rival)
+        return single_label_metrics.paired(challenger, champion)

@@ -8,8 +8,9 @@ import numpy as np
 
 from shardline.records.evaluations import ClassScore, Confusion, Metrics, Score
 from shardline.tasks import statistics
+from shardline.tasks.answers import Answer, Answers
 from shardline.tasks.paired import Paired, tally
-from shardline.tasks.task import Answer, Answers, Guessing
+from shardline.tasks.task import Guessing
 
 MATRIX_CLASSES = 30
 """More are unreadable, and from about 200 they overflow Vertex AI's metadata."""
@@ -136,10 +137,10 @@ def classes_not_found(metrics: Metrics, significance: float) -> list[str]:
     return [name for name, p in zip(tested, adjusted, strict=True) if p < significance]
 
 
-def paired(challenger: Answers, rival: Answers) -> Paired:
+def paired(challenger: Answers, champion: Answers) -> Paired:
     """By the images that only one of the two gets right."""
-    theirs = list(rival.by_id.values())
-    is_right = np.array([challenger.by_id[id].correct for id in rival.by_id])
+    theirs = list(champion.by_id.values())
+    is_right = np.array([challenger.by_id[id].correct for id in champion.by_id])
     was_right = np.array([answer.correct for answer in theirs])
     numbers = statistics.group_numbers(theirs)
     by_class = {

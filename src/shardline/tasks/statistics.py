@@ -12,7 +12,7 @@ from scipy import special  # scipy.stats takes five times as long to import, in 
 from shardline.records.evaluations import ConfidenceBin
 from shardline.records.thresholds import Balanced, Coverage, Review
 from shardline.table.columnar import Rows
-from shardline.tasks.task import Answer
+from shardline.tasks.answers import Answer
 
 Z = float(special.ndtri(0.975))
 
@@ -85,9 +85,9 @@ def holm(p_values: list[float]) -> list[float]:
     return adjusted
 
 
-def normal_interval(centre: float, spread: float, lowest: float = 0.0) -> list[float]:
+def normal_interval(centre: float, std: float, lowest: float = 0.0) -> list[float]:
     """At 95%, for a figure that is at most 1."""
-    reach = Z * spread
+    reach = Z * std
     return [max(lowest, centre - reach), min(1.0, centre + reach)]
 
 

@@ -2,57 +2,21 @@
 
 import collections
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import numpy as np
 import numpy.typing as npt
 
+from shardline.base.array_ops import NUMPY, Array, Ops
 from shardline.records.answers import Guess, Prediction
 from shardline.records.datasets import TaskName
 from shardline.records.evaluations import Metrics, Score
 from shardline.table.columnar import Coded
 from shardline.table.examples import Example
+from shardline.tasks.answers import Answer, Answers, MultiHot, Probabilities, Targets
 
 if TYPE_CHECKING:
     from shardline.tasks.paired import Paired
-
-Probabilities = npt.NDArray[np.float32]
-Targets = npt.NDArray[np.integer[Any]]
-"""Labels as a loss takes them. The first axis is the images."""
-
-Marks = npt.NDArray[np.bool_]
-"""Labels in the shape of probabilities: a row per image, and true where a class applies."""
-
-PADDING = -1
-"""Fills the target of the blank examples that make up a last batch."""
-
-
-@dataclass(frozen=True, slots=True)
-class Answer:
-    """A model's answer on a test image: a few numbers, and never its pixels."""
-
-    image: Example
-    predicted: str
-    """In the form of the image's label."""
-    correct: bool
-    confidence: float
-    true_probability: float
-    rank: int
-    """Of the true class, from 1; 0 if the model does not know that class."""
-    probabilities: Probabilities | None = field(default=None, compare=False)
-    """Of every class of the model, for a task that is judged by ranking."""
-    review: str = ""
-    """Why the model marked it for review, if it did."""
-    alarms: tuple[bool, ...] = ()
-    """For each of the model's watches: whether the image was given its classes, or is marked."""
-
-
-class Answers(NamedTuple):
-    """One model's, by image id."""
-
-    by_id: Mapping[str, Answer]
-    classes: Sequence[str]
 
 
 class Guessing(NamedTuple):
@@ -64,16 +28,22 @@ class Guessing(NamedTuple):
 
 
 class Task(Protocol):
-    """All in NumPy. `training.losses` has what is done with tensors."""
+    """One kind of label. A method that takes `ops` runs under NumPy and under Keras alike."""
 
     name: TaskName
     score_name: str
     class_score_name: str
     headline_name: str
-    has_thresholds: bool
+    is_multi_label: bool
+    """Whether an image's label is a list. It is for the formats that labels are shown in."""
+    is_scored_by_ranking: bool
+    """Whether its score ranks the images within each class, whatever the size of the class."""
 
     def label_of(self, names: Sequence[str]) -> str:
         """The text that the examples table holds for an image of these classes."""
+
+    def accepts(self, names: Sequence[str]) -> bool:
+        """Whether one image can have exactly these classes."""
 
     def names(self, label: str) -> list[str]:
         """The inverse of `label_of`."""
@@ -101,26 +71,52 @@ class Task(Protocol):
     def fitted_thresholds(self, logits: Probabilities, labels: Targets) -> list[float] | None:
         """For a model that gave these logits on held-out images."""
 
-    def marks(self, targets: Targets, classes: int) -> Marks:
+    def multi_hot(self, targets: Targets, classes: int) -> MultiHot:
         """The same labels, with a column for each class."""
 
-    def probabilities(self, logits: Probabilities) -> Probabilities:
-        """For each image and class."""
+    def probabilities(self, logits: Array, ops: Ops = NUMPY) -> Array:
+        """Returns the probability of each class, as images × classes."""
 
-    def decided(self, probabilities: Probabilities) -> Marks:
-        """The answer for each image."""
+    def logits(self, probabilities: Probabilities) -> Probabilities:
+        """Returns logits that give these probabilities, which must be neither 0 nor 1."""
 
-    def chance(self, probabilities: Probabilities, marks: Marks) -> Probabilities:
-        """For each image, how likely it is that exactly these are its labels."""
+    def decided(self, probabilities: Array, ops: Ops = NUMPY) -> Array:
+        """Returns the answer for each image, as multi-hot labels."""
 
-    def confidence(self, probabilities: Probabilities) -> Probabilities:
-        """For each image, how likely its answer is to be right."""
-        return self.chance(probabilities, self.decided(probabilities))
+    def chance(self, probabilities: Array, multi_hot: Array, ops: Ops = NUMPY) -> Array:
+        """Returns for each image how likely it is that exactly these are its labels."""
 
-    def surprise(self, probabilities: Probabilities, marks: Marks) -> float:
+    def confidence(self, probabilities: Array, ops: Ops = NUMPY) -> Array:
+        """Returns for each image how likely its answer is to be right."""
+        return self.chance(probabilities, self.decided(probabilities, ops), ops)
+
+    def log_odds(self, probabilities: Probabilities, class_number: int) -> float:
+        """Returns the log odds of one class, from one image's probabilities."""
+
+    def logit_direction(self, class_number: int, classes: int) -> Probabilities:
+        """Returns the weights by which the logits add up to the evidence for one class."""
+
+    def likeliest_targets(self, probabilities: Array, ops: Ops) -> Array:
+        """Returns the likeliest labels in the form of `targets`, in int32."""
+
+    def smoothed_targets(self, targets: Array, classes: int, smoothing: float, ops: Ops) -> Array:
+        """Returns the probabilities that a model should give for these targets."""
+
+    def cross_entropy(self, logits: Array, probabilities: Array, ops: Ops) -> Array:
+        """Returns each image's loss against the wanted probabilities. `ops` is Keras's."""
+
+    def losses_and_gradients(
+        self, logits: Probabilities, labels: Targets, smoothing: float, class_weights: Probabilities
+    ) -> tuple[Probabilities, Probabilities]:
+        """Returns each image's weighted cross-entropy, and its gradient by the logits, in NumPy."""
+
+    def image_weights(self, class_weights: tuple[float, ...]) -> tuple[float, ...]:
+        """Returns the class weights if each applies to whole images of its class; else none."""
+
+    def summed_log_loss(self, probabilities: Probabilities, multi_hot: MultiHot) -> float:
         """The summed loss, whose gradient by the logits is `probabilities - marks`."""
 
-    def score_of(self, probabilities: Probabilities, marks: Marks) -> float:
+    def score_of(self, probabilities: Probabilities, multi_hot: MultiHot) -> float:
         """The figure that `score_name` names."""
 
     def prediction(
@@ -148,7 +144,7 @@ class Task(Protocol):
     def is_comparable(self, label: str, shared: set[str]) -> bool:
         """Whether two models that share these classes can be compared on such an image."""
 
-    def paired(self, challenger: Answers, rival: Answers) -> "Paired":
+    def paired(self, challenger: Answers, champion: Answers) -> "Paired":
         """On the rival's images."""
 
 

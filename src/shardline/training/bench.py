@@ -26,7 +26,7 @@ class Trial(NamedTuple):
     steps_per_execution: int
 
 
-class Bench:
+class ThroughputBench:
     """Every result is in images per second."""
 
     def __init__(self, trainer: Trainer, seconds: float) -> None:
@@ -51,7 +51,7 @@ class Bench:
         ]
 
     def _feed(self, cache: str, parallelism: int, augment: str) -> Feed:
-        options = feeds.Options(cache, augment, parallelism, framing=self._trainer.framing)
+        options = feeds.Options(cache, augment, parallelism, resize_mode=self._trainer.resize_mode)
         feed = feeds.image_feed(self._trainer.dataset, self._shards(cache), options)
         if cache != "none":  # The first epoch fills it; the later ones are what counts.
             feed.stream.in_order().reduce(0, lambda count, _: count + 1)

@@ -14,11 +14,11 @@ import numpy as np
 from shardline import storage
 from shardline.base import progress
 from shardline.base.errors import DamagedError
+from shardline.nn import variables
+from shardline.nn.variables import Arrays
 from shardline.records import layout, migrations, store
 from shardline.records.models import CheckpointHeader, Position
-from shardline.training import variables
 from shardline.training.loop import LOSS_SCALE
-from shardline.training.variables import Arrays
 
 _KEPT = 2
 """The one before the newest is what a run falls back on if the newest turns out damaged."""

@@ -8,13 +8,13 @@ import tensorflow as tf
 from keras import layers
 from typing_extensions import override
 
-from shardline.heads.head import Head
+from shardline.heads.ensemble import Ensemble
+from shardline.nn import efficientnet_lite, losses, variables
+from shardline.nn.losses import Tensor
+from shardline.nn.networks import Network
 from shardline.registry.features import Vectors, moments
 from shardline.tasks.task import Task
-from shardline.training import efficientnet_lite, losses, variables
 from shardline.training.loop import Loop, Objective
-from shardline.training.losses import Tensor
-from shardline.training.networks import Network
 from shardline.training.strategies import Devices
 
 HINTS = 64
@@ -24,7 +24,7 @@ _MOST_MIXED = 0.5
 """Where the teacher sees it too, each image is blended with up to so much of another."""
 _DROPOUT = 0.2
 _READOUT_SHARE = 0.005
-_LEAST_SPREAD, _RIDGE = 0.02, 3000.0
+_LEAST_STD, _RIDGE = 0.02, 3000.0
 _LEAST_CHANCE = 1e-3
 
 
@@ -40,15 +40,15 @@ class Teacher(NamedTuple):
     @classmethod
     def fit(cls, task: Task, halves: tuple[Any, Any], summaries: Vectors) -> Self:
         """Its hints are scaled to these features of some training images."""
-        mean, spread = moments(summaries)
-        standardised = (summaries - mean) / spread
+        mean, std = moments(summaries)
+        standardised = (summaries - mean) / std
         axes = np.linalg.eigh(standardised.T @ standardised)[1][:, -HINTS:]
         axes /= (standardised @ axes).std() + 1e-12
-        return cls(task, *halves, mean, (axes / spread[:, None]).astype(np.float32))
+        return cls(task, *halves, mean, (axes / std[:, None]).astype(np.float32))
 
     def from_features(self, features: Tensor) -> Tensor:
         """What it says."""
-        chances = losses.probabilities(self.task, self.head(features, training=False))
+        chances = self.task.probabilities(self.head(features, training=False), keras.ops)
         return tf.concat([chances, (features[:, : len(self.mean)] - self.mean) @ self.axes], 1)
 
     def from_pixels(self, pixels: Tensor) -> Tensor:
@@ -64,29 +64,29 @@ class Student:
         self.backbone, self.classes = network.backbone, network.head.output_shape[1]
         for layer in self.backbone.layers:
             layer.trainable = not layer.name.startswith(efficientnet_lite.EARLY)
-        self._mean, self._spread = features.mean(0), features.std(0) + _LEAST_SPREAD
-        scaling = (1 / self._spread).tolist(), (-self._mean / self._spread).tolist()
+        self._mean, self._std = features.mean(0), features.std(0) + _LEAST_STD
+        scaling = (1 / self._std).tolist(), (-self._mean / self._std).tolist()
         scaled = layers.Rescaling(*scaling, dtype="float32")(self.backbone.output)
         self.readout = layers.Dense(said.shape[1], dtype="float32", name="readout")
         outputs = self.readout(layers.Dropout(_DROPOUT, dtype="float32")(scaled))
         self.model = keras.Model(self.backbone.input, outputs)
 
         chances = np.clip(said[:, : self.classes], _LEAST_CHANCE, 1 - _LEAST_CHANCE)
-        logits = np.log(chances / (1 - chances) if task.has_thresholds else chances)
+        logits = task.logits(chances)
         wanted = np.hstack([logits, said[:, self.classes :]])
-        given = (features - self._mean) / self._spread
+        given = (features - self._mean) / self._std
         kernel = np.linalg.solve(
             given.T @ given + _RIDGE * np.eye(given.shape[1]), given.T @ wanted
         )
         variables.assign(self.readout.weights, [kernel.astype(np.float32), wanted.mean(0)])
 
-    def head(self) -> Head:
+    def head(self) -> Ensemble:
         """The part of the layer that gives the logits, for the features as they are."""
         kernel, bias = (
             array[..., : self.classes] for array in variables.read(self.readout.weights)
         )
-        kernel = kernel / self._spread[:, None]
-        return Head(kernel, bias - self._mean @ kernel, (), None)
+        kernel = kernel / self._std[:, None]
+        return Ensemble(kernel, bias - self._mean @ kernel)
 
 
 class Distillation(Loop):
@@ -128,7 +128,7 @@ class Distillation(Loop):
         logits, chances = outputs[:, :classes], said[:, :classes]
         each = losses.cross_entropy(task, logits, chances)  # The teacher has weighed the classes.
         each += _HINT_WEIGHT * tf.reduce_mean(tf.square(outputs - said)[:, classes:], 1)
-        return each, logits, losses.labels_for(task, chances)
+        return each, logits, task.likeliest_targets(chances, keras.ops)
 
     @override
     def logits(self, inputs: Tensor, training: bool) -> Tensor:

@@ -1,28 +1,29 @@
 """Sends through a backbone the images whose features the root does not yet have."""
 
 import contextlib
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from shardline import storage
 from shardline.base import machine, progress
 from shardline.datasets import stored_images
 from shardline.datasets.dataset import Dataset
+from shardline.exports import converting
+from shardline.inference import feature_job, stored_backbone
+from shardline.inference.extractor import Extractor
+from shardline.nn import crops
+from shardline.nn.networks import Network
 from shardline.records.datasets import Split
-from shardline.records.models import Framing, Hardware
+from shardline.records.models import Hardware, ResizeMode
 from shardline.registry import models
-from shardline.registry.features import Features, FeatureStore, Vectors, to_learn_from
-from shardline.serving import feature_job
-from shardline.serving.extractor import Extractor
+from shardline.registry.features import Batch, Features, FeatureStore, Vectors, for_training
 from shardline.settings import Settings, catalog
 from shardline.table import columnar
 from shardline.table.columnar import Digests, Mask
 from shardline.table.examples import Examples
-from shardline.training import converting, crops, pooling
 from shardline.training.strategies import Devices
 
 _PER_REPLICA = {"cpu": 8, "gpu": 64, "tpu": 128}
@@ -34,7 +35,7 @@ class Extraction:
     """How a dataset's images go through a network. Every host must make the same calls."""
 
     dataset: Dataset
-    framing: Framing
+    resize_mode: ResizeMode
     devices: Devices
     settings: Settings
     threads: int = 0
@@ -45,7 +46,7 @@ class Extraction:
     def _batch_size(self) -> int:
         if self.fitting_batch:
             return self.fitting_batch
-        area = max(1, round(self.framing.side / catalog.USUAL_SIZE)) ** 2
+        area = max(1, round(self.resize_mode.side / catalog.USUAL_SIZE)) ** 2
         each = max(1, _PER_REPLICA[self.devices.kind] // area)
         if self.devices.kind == "cpu" and self.devices.cluster.hosts == 1:
             each = max(each, machine.cores())
@@ -53,23 +54,27 @@ class Extraction:
 
     def features(
         self,
-        backbone: Any,
+        network: Network,
         key: str,
         splits: Sequence[Split] = ("train", "validation"),
         extractor: Extractor | None = None,
     ) -> Features:
-        """`key` is `keys.of_features`. An `extractor` runs in the backbone's place, as a job."""
-        store = FeatureStore(self.dataset.root, key, pooling.layout_of(backbone))
+        """Returns the features of some splits, and computes those missing from the store `key`.
 
-        def add(images: Examples) -> None:
+        An `extractor` runs in the place of the network's backbone, as a job.
+        """
+        store = FeatureStore(self.dataset.root, key, network.layout)
+        backbone = network.halves(self.resize_mode.side)[0]
+
+        def compute(images: Examples) -> Iterable[Batch]:
             if extractor:
-                feature_job.add(extractor, store, self.dataset, images, self.settings)
-                return
+                return feature_job.add(extractor, key, self.dataset, images, self.settings)
             results = self.under_tensorflow(backbone, stored_images.read(self.dataset, images))
             with progress.Bar("Features", len(images)) as bar:
-                for ids, _ in store.adding(results) if self.devices.cluster.is_chief else results:
+                for ids, _ in store.saving(results) if self.devices.cluster.is_chief else results:
                     bar.advance(len(ids))
             self.devices.wait_for_all_hosts()
+            return ()
 
         def on_any_host(is_missing: Mask) -> Mask:
             """Only some may have seen another job's tables."""
@@ -77,17 +82,19 @@ class Extraction:
                 return is_missing
             return np.array(self.devices.maximum_over_hosts(*is_missing.astype(float)), bool)
 
-        return store.gathered(to_learn_from(self.dataset.images(*splits)), add, on_any_host)
+        return for_training(store, self.dataset.images(*splits), compute, on_any_host)
 
-    def extractor(self, backbone: Any, key: str) -> Extractor | None:
-        """The one that will be served, unless there is an accelerator or LiteRT cannot run it."""
+    def extractor(self, network: Network, key: str) -> Extractor | None:
+        """Returns the backbone as it will be served, unless on an accelerator or beyond LiteRT."""
         if self.devices.hardware != Hardware():
             return None
-        twin, layout = models.with_backbone(self.dataset.root, key), pooling.layout_of(backbone)
-        if twin and (stored := twin.find(models.BACKBONE_FILE)):
-            return Extractor(storage.read(stored), self.framing, layout)
+        model = models.with_backbone(self.dataset.root, key)
+        if model and model.find(models.BACKBONE_FILE):
+            return stored_backbone.extractor_of(model)
+        backbone = network.halves(self.resize_mode.side)[0]
         with contextlib.suppress(converting.Unconvertible):  # Storing the model will say so.
-            return Extractor(converting.backbone_to_litert(backbone), self.framing, layout)
+            content = converting.backbone_to_litert(backbone, network.layout)
+            return Extractor(content, self.resize_mode, network.layout)
         return None
 
     def outputs(self, network: Any, images: Examples) -> Vectors:
@@ -102,11 +109,11 @@ class Extraction:
         self, network: Any, stored: Iterator[tuple[str, bytes]]
     ) -> Generator[tuple[Digests, Vectors], None, None]:
         """A network's outputs for stored images, from batches that are filled up to one size."""
-        side, batch_size = self.framing.side, self._batch_size
+        side, batch_size = self.resize_mode.side, self._batch_size
 
         def to_batch(encoded: Any) -> Any:
             pixels = tf.map_fn(
-                lambda one: crops.framed(crops.decode(one), self.framing),
+                lambda one: crops.framed(crops.decode(one), self.resize_mode),
                 encoded,
                 fn_output_signature=tf.TensorSpec((side, side, 3), tf.uint8),
             )

@@ -10,11 +10,12 @@ from shardline import storage
 from shardline.base import machine
 from shardline.base.errors import InputError
 from shardline.datasets.dataset import Dataset
+from shardline.nn import crops, losses
 from shardline.records.datasets import SPLITS, Shard, Split
-from shardline.records.models import Framing
+from shardline.records.models import ResizeMode
 from shardline.settings import Augment, Cache
-from shardline.tasks.task import PADDING
-from shardline.training import crops, losses, streams
+from shardline.tasks.answers import PADDING
+from shardline.training import streams
 from shardline.training.streams import Feed, FileRange, Stream, as_written
 
 _FEATURES = {
@@ -37,7 +38,7 @@ class Options:
     """Images decoded at once; 0 chooses."""
     host: int = 0
     hosts: int = 1
-    framing: Framing | None = None
+    resize_mode: ResizeMode | None = None
     """By default the centre, at the dataset's image size."""
     only: Sequence[str] = ()
     """If given, the ids of the images that are wanted. Each one's place here is its label."""
@@ -85,8 +86,10 @@ def _parser(dataset: Dataset, only: Sequence[str], record_bytes: float) -> strea
 
 def image_feed(dataset: Dataset, shards: list[Shard], options: Options) -> Feed:
     """Of these shards of a dataset."""
-    framing = options.framing or Framing(view="centre", side=dataset.preprocessing.image_size)
-    size = framing.side
+    resize_mode = options.resize_mode or ResizeMode(
+        view="centre", side=dataset.preprocessing.image_size
+    )
+    size = resize_mode.side
     sizes = cache_sizes(dataset, options.hosts, size, len(options.only))
     mode = streams.resolve_cache(options.cache, sizes)
     record_bytes = max((shard.bytes / shard.records for shard in shards), default=1)
@@ -94,12 +97,12 @@ def image_feed(dataset: Dataset, shards: list[Shard], options: Options) -> Feed:
     threads = options.parallelism or 2 * machine.cores()
 
     def from_bytes(encoded: Any, height: Any, width: Any, label: Any, draw: Any = None) -> Any:
-        if framing.view == "whole":
+        if resize_mode.view == "whole":
             return from_pixels(crops.decode(encoded), label, draw)
         return crops.decode_and_crop(encoded, height, width, size, draw), label
 
     def from_pixels(pixels: Any, label: Any, draw: Any) -> Any:
-        return crops.framed(pixels, framing, draw), label
+        return crops.framed(pixels, resize_mode, draw), label
 
     def whole(encoded: Any, _height: Any, _width: Any, label: Any) -> Any:
         return crops.at_least(crops.decode(encoded), size), label

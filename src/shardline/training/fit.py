@@ -15,16 +15,16 @@ import tensorflow as tf
 from shardline import storage
 from shardline.base import progress, signals
 from shardline.base.errors import LastingError, ShardlineError, repair_advice
+from shardline.nn import variables
+from shardline.nn.variables import Arrays
 from shardline.records.datasets import Split
 from shardline.records.models import Epoch, Position
 from shardline.settings import Train
 from shardline.storage import tfrecord
-from shardline.training import variables
 from shardline.training.checkpoints import Checkpoint, Checkpoints, DoesNotFit
 from shardline.training.loop import Loop, Totals
 from shardline.training.strategies import Devices
 from shardline.training.streams import Feed
-from shardline.training.variables import Arrays
 
 _CALL_SECONDS = 0.5
 """Long enough that Python's share of a call vanishes; short enough to answer SIGTERM promptly."""

@@ -8,11 +8,11 @@ import numpy as np
 from shardline import tasks
 from shardline.datasets.dataset import Dataset
 from shardline.heads.linear import MOST_HELD_OUT, HeldOut
+from shardline.inference import out_of_distribution
+from shardline.inference.out_of_distribution import DistanceModel
 from shardline.records.models import Estimate
 from shardline.records.thresholds import Review
 from shardline.registry.features import Features, Vectors
-from shardline.serving import familiarity
-from shardline.serving.familiarity import Spread
 from shardline.table import images as distinct
 from shardline.table.columnar import Digests, Mask, Rows
 from shardline.table.examples import Examples
@@ -29,7 +29,7 @@ class Fitted:
 
     thresholds: list[float] | None
     review: Review
-    spread: Spread
+    distance_model: DistanceModel
     validation: Estimate | None
     overall: Estimate | None
     answers: tuple[Digests, Vectors] | None = None
@@ -55,19 +55,19 @@ def fit(
 ) -> Fitted:
     """`precision` is the target for answers that are not marked."""
     is_validation = features.images.where("split", "validation")
-    spread, most_distance = _familiarity(features, is_validation, is_frozen)
+    distance_model, most_distance = _familiarity(features, is_validation, is_frozen)
     review = Review(
         precision=precision, least_confidence=0.0, most_distance=most_distance, held_out=[]
     )
     if not len(held_out.rows):
-        return Fitted(None, review, spread, None, None)
+        return Fitted(None, review, distance_model, None, None)
 
     images = features.images.take(held_out.rows)
     targets = dataset.targets(images)
     thresholds = dataset.task.fitted_thresholds(held_out.logits, targets)
     task = tasks.named(dataset.task.name, thresholds)
     probabilities = task.probabilities(held_out.logits)
-    truth = task.marks(targets, len(dataset.classes))
+    truth = task.multi_hot(targets, len(dataset.classes))
 
     def estimate(chosen: Mask) -> Estimate | None:
         if not chosen.any():
@@ -83,7 +83,7 @@ def fit(
     return Fitted(
         thresholds,
         statistics.review_aimed_at(review, precision),
-        spread,
+        distance_model,
         estimate(is_validation[held_out.rows]),
         estimate(np.ones_like(is_right)),
         (images.digests("id"), np.where(probabilities < _NEGLIGIBLE, 0, probabilities)),
@@ -97,13 +97,15 @@ def _group_numbers(images: Examples) -> Rows:
 
 def _familiarity(
     features: Features, is_validation: Mask, is_frozen: bool
-) -> tuple[Spread, float | None]:
+) -> tuple[DistanceModel, float | None]:
     """A network draws its own training images together, so those would set the limit too low."""
     is_apart = is_validation
     if is_frozen or is_validation.sum() < _FEWEST_FOR_DISTANCE:
-        is_apart = is_validation | (distinct.lots(features.images) % 5 == 0)
+        is_apart = is_validation | (distinct.fold_hashes(features.images) % 5 == 0)
     if min(is_apart.sum(), (~is_apart).sum()) < _FEWEST_FOR_DISTANCE:
-        return Spread.fit(features.vectors), None
+        return DistanceModel.fit(features.vectors), None
     fitted, apart = (np.flatnonzero(chosen)[:MOST_HELD_OUT] for chosen in (~is_apart, is_apart))
-    spread = Spread.fit(features.vectors[fitted])
-    return spread, familiarity.limit(spread.distances(features.vectors[apart]))
+    distance_model = DistanceModel.fit(features.vectors[fitted])
+    return distance_model, out_of_distribution.limit(
+        distance_model.distances(features.vectors[apart])
+    )

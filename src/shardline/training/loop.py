@@ -14,11 +14,12 @@ import keras
 import tensorflow as tf
 from typing_extensions import override
 
+from shardline.nn import backbones, losses, variables
+from shardline.nn.variables import Variable
 from shardline.records.models import Recipe
-from shardline.tasks.task import PADDING, Task
-from shardline.training import losses, networks, variables
+from shardline.tasks.answers import PADDING
+from shardline.tasks.task import Task
 from shardline.training.strategies import Devices
-from shardline.training.variables import Variable
 
 _BETA_1, _BETA_2, _EPSILON = 0.9, 0.999, 1e-7
 _UNDECAYED = re.compile("bias|beta|gamma|lambda1|_token")
@@ -105,7 +106,7 @@ class Loop:
 
     def rate_shares(self) -> dict[int, float]:
         """Of the learning rate, by `id`, for the variables that do not get all of it."""
-        depths = networks.depth_from_top(self.model).items()
+        depths = backbones.depth_from_top(self.model).items()
         return {variable: self.objective.layer_decay**depth for variable, depth in depths}
 
     def state(self) -> dict[str, variables.Variable]:

@@ -1,17 +1,16 @@
 """The product's own training step for one TPU core, as StableHLO."""
 
 import re
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
+from shardline.nn import networks
 from shardline.recipes.hardware import Cluster
 from shardline.records.models import Recipe
 from shardline.settings import Model
 from shardline.tasks.task import Task
-from shardline.training import networks, pooling
 from shardline.training.distillation import Distillation, Student, Teacher
 from shardline.training.loop import Loop, Objective, objective_for
 from shardline.training.strategies import Devices
@@ -48,7 +47,7 @@ class Planned(NamedTuple):
     """A network that a run would train. `weights` is a local copy, if there is one."""
 
     model: Model
-    weights: Path | None
+    weights: networks.LocalWeights
     recipe: Recipe
 
 
@@ -64,13 +63,13 @@ def training_step(planned: Planned, size: int, classes: int, task: Task) -> Step
 
 def distillation_step(full: Planned, small: Planned, size: int, classes: int, task: Task) -> Step:
     """Both networks are in it. What they start from does not change what is compiled."""
-    side, dice = full.recipe.side or size, np.random.default_rng(0)
-    halves = networks.build(full.model, full.weights, side, classes, "float32").halves(side)
-    layout = pooling.layout_of(halves[0])
-    features = dice.random((8, halves[0].output_shape[1]), np.float32)
-    teacher = Teacher.fit(task, halves, features[:, : layout and layout.summary])
-    network = networks.build(small.model, None, small.recipe.side or size, classes, _TPU.policy)
-    own = dice.random((8, network.backbone.output_shape[1]), np.float32)
+    side, rng = full.recipe.side or size, np.random.default_rng(0)
+    built = networks.build(full.model, full.weights, side, classes, "float32")
+    halves = built.halves(side)
+    features = rng.random((8, halves[0].output_shape[1]), np.float32)
+    teacher = Teacher.fit(task, halves, built.layout.pooled(features))
+    network = networks.build(small.model, (), small.recipe.side or size, classes, _TPU.policy)
+    own = rng.random((8, network.backbone.output_shape[1]), np.float32)
     student = Student(network, own, np.asarray(teacher.from_features(features)), task)
     loop = Distillation(_TPU, student, _objective(small.recipe, classes, task), teacher)
     return Step(loop, side, ())

@@ -14,17 +14,19 @@ from shardline.datasets.dataset import Dataset
 from shardline.heads import choosing, linear
 from shardline.heads.linear import Solved
 from shardline.heads.loss import Loss
-from shardline.heads.memory import Memory
+from shardline.heads.warm_start import WarmStart
+from shardline.recipes import backbones
 from shardline.recipes import recipe as recipes
 from shardline.records import keys
-from shardline.records.models import Epoch, FeatureLayout, Framing, PhaseName, Recipe, Training
+from shardline.records.features import FeatureLayout
+from shardline.records.models import Epoch, PhaseName, Recipe, ResizeMode, Training
 from shardline.registry.features import Features
 from shardline.registry.models import Model
 from shardline.settings import Model as ModelSettings
 from shardline.settings import Settings
 from shardline.table.columnar import Mask
 from shardline.table.examples import Examples
-from shardline.table.images import lots
+from shardline.table.images import fold_hashes
 from shardline.training.held_out import Fitted
 
 _MEMORY_FILE = "cache/heads"
@@ -37,7 +39,7 @@ class Trained:
     write: Callable[[Model, Path], dict[str, int]]
     """Fills its folder, and stores its backbone unless the root has it. Returns those checksums."""
     training: Training
-    layout: FeatureLayout | None
+    layout: FeatureLayout
     features: str
     """The key of its features in float32."""
     feature_keys: list[str]
@@ -49,7 +51,7 @@ class Trained:
 
 
 @dataclass(frozen=True)
-class Plan:
+class TrainingPlan:
     """What is to be trained, and on which images."""
 
     dataset: Dataset
@@ -68,9 +70,9 @@ class Plan:
         return self.parent.card.backbone if self.parent else ""
 
     @property
-    def framing(self) -> Framing:
+    def resize_mode(self) -> ResizeMode:
         """What the model sees of an image."""
-        return self.recipe.framing(self.dataset.preprocessing)
+        return self.recipe.resize_mode(self.dataset.preprocessing)
 
     @property
     def network_settings(self) -> ModelSettings:
@@ -90,23 +92,28 @@ class Plan:
         version = version or self.backbone_version
         return keys.of_features(self.recipe, version, self.dataset.preprocessing, precision)
 
-    def solve(self, features: Features, chosen: Mask, earlier: Memory | None = None) -> Solved:
+    def solve(self, features: Features, chosen: Mask, earlier: WarmStart | None = None) -> Solved:
         """The best head for the chosen images."""
         progress.begin("solve")
         images, classes = features.images.take(chosen), len(self.dataset.classes)
         rows, targets = np.flatnonzero(chosen), self.dataset.targets(images)
-        problem = linear.problem_for(features.vectors, rows, targets, lots(images), classes)
+        problem = linear.problem_for(features.vectors, rows, targets, fold_hashes(images), classes)
         layout, seed = features.store.layout, self.recipe.seed
-        return choosing.best(problem, layout, features.whole, self.loss, seed, earlier)
+        own = [head for backbone in backbones.of_name(self.recipe.model) for head in backbone.heads]
+        return choosing.choose_heads(problem, layout, features.whole, self.loss, seed, earlier, own)
 
-    def solve_from_last_night(self, features: Features) -> Solved:
+    def solve_from_last_run(self, features: Features) -> Solved:
         """For all the images. The root remembers one choice, after a key of what it holds for."""
         recipe, file = self.recipe, storage.join(self.dataset.root, _MEMORY_FILE)
+        code = filter(None, [recipe.code])
         aim = self.dataset.task.name, recipe.class_weights, recipe.label_smoothing, recipe.seed
-        key, earlier = keys.digest(features.store.key, self.dataset.classes, aim).encode(), None
+        key, earlier = (
+            keys.digest(features.store.key, self.dataset.classes, aim, *code).encode(),
+            None,
+        )
         with contextlib.suppress(OSError, ValueError, EOFError, KeyError, zipfile.BadZipFile):
             if not self.is_afresh and (data := storage.read(file)).startswith(key):
-                earlier = Memory.decode(data.removeprefix(key), features.store.layout)
+                earlier = WarmStart.decode(data.removeprefix(key), features.store.layout)
         solved = self.solve(features, np.ones(len(features.images), bool), earlier)
-        storage.write(file, key + solved.memory.encode())
+        storage.write(file, key + solved.warm_start.encode())
         return solved

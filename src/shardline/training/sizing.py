@@ -1,5 +1,6 @@
 """Tries larger inputs on a sample of large images, to see whether their small details decide."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -7,18 +8,21 @@ import numpy as np
 from shardline.base import progress
 from shardline.datasets import stored_images
 from shardline.datasets.dataset import Dataset
+from shardline.exports import converting
 from shardline.heads import choosing, linear
 from shardline.heads.loss import Loss
+from shardline.inference.extractor import Extractor, in_batches
+from shardline.nn import networks
 from shardline.records import keys
 from shardline.records.datasets import Preprocessing
-from shardline.records.models import FeatureLayout, Recipe
-from shardline.registry.features import FeatureStore, FeatureTable, Vectors
-from shardline.serving.extractor import Extractor, in_batches
+from shardline.records.features import FeatureLayout
+from shardline.records.models import Recipe
+from shardline.registry.features import Batch, FeatureStore, Vectors
 from shardline.settings import Model
 from shardline.table import columnar
+from shardline.table.columnar import Mask
 from shardline.table.examples import Examples
-from shardline.table.images import lots
-from shardline.training import converting, networks, pooling
+from shardline.table.images import fold_hashes
 
 _GOOD_ENOUGH = 0.95
 _NOT_LEARNT = 2 / 3
@@ -44,8 +48,8 @@ class _Tried(NamedTuple):
 
     def beats(self, smaller: "_Tried") -> bool:
         gains = smaller.losses - self.losses
-        is_no_luck = gains.mean() > _STANDARD_ERRORS * gains.std() / len(gains) ** 0.5
-        return bool(is_no_luck) and self.accuracy >= smaller.accuracy + _LEAST_GAIN
+        is_significant = gains.mean() > _STANDARD_ERRORS * gains.std() / len(gains) ** 0.5
+        return bool(is_significant) and self.accuracy >= smaller.accuracy + _LEAST_GAIN
 
 
 def best_size(dataset: Dataset, sample: Examples, candidates: list[Candidate]) -> int:
@@ -67,9 +71,9 @@ def _tried(dataset: Dataset, sample: Examples, candidate: Candidate) -> _Tried:
     layout, vectors = _features(dataset, sample, candidate)
     labels, loss = dataset.targets(sample), Loss(dataset.task)
     classes = len(dataset.classes)
-    summaries, every = vectors[:, : layout and layout.summary], np.arange(len(sample))
-    problem = linear.problem_for(summaries, every, labels, lots(sample), classes)
-    rows, logits = choosing.best(problem, layout, vectors.__getitem__, loss).held_out
+    summaries, every = layout.pooled(vectors), np.arange(len(sample))
+    problem = linear.problem_for(summaries, every, labels, fold_hashes(sample), classes)
+    rows, logits = choosing.choose_heads(problem, layout, vectors.__getitem__, loss).held_out
     kinds = sample.coded("label").codes[rows]
     recalls = [loss.accuracy(logits[kinds == k], labels[rows][kinds == k]) for k in set(kinds)]
     accuracy = loss.accuracy(logits, labels[rows])
@@ -79,21 +83,22 @@ def _tried(dataset: Dataset, sample: Examples, candidate: Candidate) -> _Tried:
 
 def _features(
     dataset: Dataset, sample: Examples, candidate: Candidate
-) -> tuple[FeatureLayout | None, Vectors]:
+) -> tuple[FeatureLayout, Vectors]:
     """They are stored, so that training at the chosen size need not make them again."""
     preprocessing, recipe, model, budget_bytes = candidate
-    view = recipe.framing(preprocessing)
-    backbone = networks.pretrained_backbone(dataset.root, model, view)
-    key, layout = (
-        keys.of_features(recipe, "", preprocessing, "float32"),
-        pooling.layout_of(backbone),
-    )
-    store, table = FeatureStore(dataset.root, key, layout), FeatureTable(sample.digests("id"))
-    if missing := sample.take(~table.take_in(store.whole(table.ids))):
-        extractor = Extractor(converting.backbone_to_litert(backbone), view, layout)
+    view = recipe.resize_mode(preprocessing)
+    network = networks.pretrained(dataset.root, model, view.side)
+    key, layout = keys.of_features(recipe, "", preprocessing, "float32"), network.layout
+
+    def compute(is_missing: Mask) -> Iterator[Batch]:
+        if not (missing := sample.take(is_missing)):
+            return
+        extractor = Extractor(converting.backbone_to_litert(network.backbone, layout), view, layout)
         files = stored_images.for_model(dataset, missing, preprocessing, budget_bytes)
-        batches = in_batches(extractor, files, view)
-        added = store.adding((columnar.parse_ids(ids), np.stack(rows)) for ids, rows in batches)
         with progress.Bar(f"Try {preprocessing.image_size} px", len(missing)) as bar:
-            table.take_in(bar.track(added, lambda batch: len(batch[0])))
-    return layout, table.vectors
+            for ids, rows in in_batches(extractor, files, view):
+                bar.advance(len(ids))
+                yield columnar.parse_ids(ids), np.stack(rows)
+
+    store = FeatureStore(dataset.root, key, layout)
+    return layout, store.get(sample.digests("id"), layout.names, compute).vectors

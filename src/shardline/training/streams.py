@@ -16,7 +16,7 @@ import tensorflow as tf
 from shardline import storage
 from shardline.base import machine
 from shardline.storage import tfrecord
-from shardline.tasks.task import PADDING
+from shardline.tasks.answers import PADDING
 
 ELEMENT_OVERHEAD = 600
 """Bytes that tf.data spends on each cached element besides its content."""

@@ -11,29 +11,31 @@ from shardline.base import progress
 from shardline.datasets import stored_images, unlabelled
 from shardline.evaluation import copies
 from shardline.evaluation.embeddings import Embeddings
+from shardline.exports import converting, keras_model
+from shardline.exports.converting import Parts
 from shardline.heads.linear import MOST_HELD_OUT
 from shardline.imaging import likeness
-from shardline.imaging.framing import model_input
-from shardline.records.models import Lesson
+from shardline.imaging.resizing import model_input
+from shardline.inference import eight_bits
+from shardline.inference.extractor import Interpreters
+from shardline.nn import networks, variables
+from shardline.nn.networks import Network
+from shardline.records.models import DistillationSummary
 from shardline.registry.features import Vectors
 from shardline.registry.models import Model
-from shardline.serving import eight_bits
-from shardline.serving.extractor import Interpreters
 from shardline.storage.tfrecord import ImageRecord
 from shardline.table.columnar import Rows
 from shardline.table.examples import Examples
-from shardline.training import converting, model_files, networks, variables, views
-from shardline.training.converting import Parts
+from shardline.training import augmented_views
 from shardline.training.distillation import Distillation, Student, Teacher
-from shardline.training.networks import Network
-from shardline.training.teacher_features import Source, TeacherBackbone
+from shardline.training.teacher_features import TeacherBackbone, TeacherImages
 from shardline.training.trainer import Learnt, Trainer
 
 _SAMPLE = 2048
 """Training images, on which the student's last layer is first fitted."""
 _OF_A_CLOSE_CALL = 2 / 3
 """The share of its margins by which integers may move the answers on a sample."""
-_SPREAD_WIDTH = 640
+_DISTANCE_MODEL_WIDTH = 640
 """Of the features that tell familiar images. For all, the matrix would be half of the model."""
 
 
@@ -42,22 +44,26 @@ class StudentTrainer(Trainer):
     """The labels serve only to calibrate it."""
 
     teacher: Model
-    spread_width: int | None = _SPREAD_WIDTH
+    distance_model_width: int | None = _DISTANCE_MODEL_WIDTH
 
     @override
     def learn(self, built: Network, done: Learnt) -> Network:
-        framing = self.teacher.card.framing
+        resize_mode = self.teacher.card.resize_mode
         with self.devices.strategy.scope():
-            halves = model_files.network(self.teacher).halves(framing.side)
-        extraction = replace(self.extraction, framing=framing)
-        backbone = TeacherBackbone.for_model(self.teacher, halves[0], extraction)
+            network = keras_model.network(self.teacher)
+            halves = network.halves(resize_mode.side)
+        extraction = replace(self.extraction, resize_mode=resize_mode)
+        backbone = TeacherBackbone.for_model(self.teacher, network, extraction)
         labelled = backbone.source(self.dataset, "train")
         sources = [labelled, *self._unlabelled(backbone, done)]
 
         sample = labelled.first(_SAMPLE)
         teacher = Teacher.fit(self.dataset.task, halves, sample.features.vectors[sample.rows])
         student = self._student(built, sample.images, sample.said(teacher))
-        with views.in_a_shard(self.dataset.root, self._views(sources)) as (shard, ids_of_views):
+        with augmented_views.in_a_shard(self.dataset.root, self._views(sources)) as (
+            shard,
+            ids_of_views,
+        ):
             ids = [id for source in sources for id in source.images.values("id")] + ids_of_views
             extra = [shard, *(part for source in sources[1:] for part in source.dataset.shards())]
             if self.devices.kind == "cpu":  # At each step, the teacher would take most time.
@@ -65,15 +71,15 @@ class StudentTrainer(Trainer):
                 said += map(teacher.from_features, backbone.features_in(shard))
                 inputs, stored = self.image_inputs(ids, extra), np.concatenate(said)
             else:
-                inputs, stored = self.image_inputs(ids, extra, framing), None
+                inputs, stored = self.image_inputs(ids, extra, resize_mode), None
             objective = self.objective(self.recipe.epochs * inputs.steps_per_epoch)
             loop = Distillation(self.devices, student, objective, teacher, stored)
             done.fit = self.fit("Teach small model", loop, inputs)
         return self._finished(student)
 
-    def _unlabelled(self, backbone: TeacherBackbone, done: Learnt) -> list[Source]:
+    def _unlabelled(self, backbone: TeacherBackbone, done: Learnt) -> list[TeacherImages]:
         """Those that look like no held-out image, if there are any."""
-        done.lesson = Lesson(teacher=self.teacher.id)
+        done.distillation = DistillationSummary(teacher=self.teacher.id)
         if not (others := unlabelled.of_dataset(self.dataset)):
             return []
         found = backbone.source(others, "train")
@@ -81,16 +87,16 @@ class StudentTrainer(Trainer):
         rows = _unlike(found.embeddings, held_out.embeddings)
         usable, left_out = found._replace(rows=rows), len(found.rows) - len(rows)
         done.unlabelled = usable.images
-        done.lesson = done.lesson.replace(unlabelled=len(rows), look_alikes=left_out)
+        done.distillation = done.distillation.replace(unlabelled=len(rows), look_alikes=left_out)
         return [usable] if len(rows) else []
 
-    def _views(self, sources: list[Source]) -> Iterator[ImageRecord]:
+    def _views(self, sources: list[TeacherImages]) -> Iterator[ImageRecord]:
         """Every source gives its share. Images are in order of id, so the first are a fair draw."""
         wanted = (self.recipe.views or 1) / sum(len(source.rows) for source in sources)
         each = math.ceil(wanted)
         chosen = (source.first(math.ceil(len(source.rows) * wanted / each)) for source in sources)
         stored = (one for some in chosen for one in stored_images.read(some.dataset, some.images))
-        return views.records(stored, each, self.key)
+        return augmented_views.records(stored, each, self.key)
 
     def _student(self, built: Network, images: Examples, said: Vectors) -> Student:
         progress.begin("solve")
@@ -116,7 +122,7 @@ class StudentTrainer(Trainer):
         images = self.dataset.images("train").by_id()
         images = images.take(np.arange(min(len(images), 2 * eight_bits.SAMPLE)))
         stored = (encoded for _, encoded in stored_images.read(self.dataset, images))
-        pixels = [model_input(encoded, self.framing) for encoded in stored]
+        pixels = [model_input(encoded, self.resize_mode) for encoded in stored]
         content = converting.backbone_to_integers(parts.backbone, pixels[::2])
         network, unseen = Interpreters(content), pixels[1::2] or pixels
         rounded = np.stack([network(one)["features"] for one in unseen])

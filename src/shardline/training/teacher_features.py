@@ -11,10 +11,11 @@ from shardline.datasets import shards
 from shardline.datasets.dataset import Dataset
 from shardline.evaluation import embeddings
 from shardline.evaluation.embeddings import Embeddings
+from shardline.inference.extractor import Extractor, in_batches
+from shardline.nn.networks import Network
 from shardline.records.datasets import Shard, Split
 from shardline.registry.features import Features, Vectors
 from shardline.registry.models import Model
-from shardline.serving.extractor import Extractor, in_batches
 from shardline.table.columnar import Rows
 from shardline.table.examples import Examples
 from shardline.training.distillation import Teacher
@@ -23,7 +24,7 @@ from shardline.training.features import Extraction
 _TOGETHER = 64
 
 
-class Source(NamedTuple):
+class TeacherImages(NamedTuple):
     """Some images of a dataset, as rows of the teacher's features."""
 
     dataset: Dataset
@@ -53,34 +54,35 @@ class Source(NamedTuple):
 class TeacherBackbone(NamedTuple):
     """In the precision that the teacher has learnt from, since those features are stored."""
 
-    backbone: Any
+    network: Network
     extraction: Extraction
     extractor: Extractor | None
     key: str
 
     @classmethod
-    def for_model(cls, teacher: Model, backbone: Any, extraction: Extraction) -> Self:
-        """`backbone` is the teacher's, in Keras."""
+    def for_model(cls, teacher: Model, network: Network, extraction: Extraction) -> Self:
+        """`network` is the teacher, in Keras."""
         card = teacher.card
-        extractor = extraction.extractor(backbone, key := card.features or "")
+        extractor = extraction.extractor(network, key := card.features or "")
         if extractor and card.training.in_eight_bits:
             extractor, key = extractor.in_eight_bits(), card.trained_on_features[0]
-        return cls(backbone, extraction, extractor, key)
+        return cls(network, extraction, extractor, key)
 
-    def source(self, dataset: Dataset, *splits: Split) -> Source:
+    def source(self, dataset: Dataset, *splits: Split) -> TeacherImages:
         """All the images of these splits. Only those that the root lacks go through it."""
         extraction = replace(self.extraction, dataset=dataset)
-        features = extraction.features(self.backbone, self.key, splits, self.extractor)
-        return Source(dataset, features, np.arange(len(features.images)))
+        features = extraction.features(self.network, self.key, splits, self.extractor)
+        return TeacherImages(dataset, features, np.arange(len(features.images)))
 
     def features_in(self, shard: Shard) -> Iterator[Vectors]:
         """In order, a few at a time. They are not stored, since another night has other views."""
         records = shards.read(self.extraction.dataset.root, shard)
+        side = self.extraction.resize_mode.side
         stored = ((record.id, record.encoded) for record in records)
         batches: Iterator[tuple[Any, Any]] = (
-            in_batches(self.extractor, stored, self.extraction.framing)
+            in_batches(self.extractor, stored, self.extraction.resize_mode)
             if self.extractor
-            else self.extraction.under_tensorflow(self.backbone, stored)
+            else self.extraction.under_tensorflow(self.network.halves(side)[0], stored)
         )
         with progress.Bar("Views", shard.records) as bar:
             for some in machine.batched((row for _, rows in batches for row in rows), _TOGETHER):

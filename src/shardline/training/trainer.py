@@ -11,35 +11,36 @@ import numpy as np
 
 from shardline import storage
 from shardline.base import progress
-from shardline.heads import linear
-from shardline.heads.head import Head
+from shardline.exports import keras_model
+from shardline.exports.converting import Parts
+from shardline.heads.ensemble import Ensemble
 from shardline.heads.linear import MOST_HELD_OUT
+from shardline.inference.extractor import Extractor
+from shardline.nn import networks, variables
+from shardline.nn.networks import LocalWeights, Network
 from shardline.records import keys
 from shardline.records.datasets import Shard, Split
 from shardline.records.models import (
+    DistillationSummary,
     Epoch,
     FineTuning,
-    Framing,
-    Lesson,
     PhaseName,
+    ResizeMode,
     SolvedHead,
     Training,
 )
 from shardline.registry import models
 from shardline.registry.features import Features
 from shardline.registry.models import Model
-from shardline.serving.extractor import Extractor
 from shardline.table.examples import Examples
 from shardline.training import feed as feeds
 from shardline.training import fit as fitting
-from shardline.training import held_out, model_files, networks, pooling, variables
+from shardline.training import frozen, held_out, model_files
 from shardline.training.checkpoints import Checkpoints
-from shardline.training.converting import Parts
 from shardline.training.features import Extraction
 from shardline.training.fit import Fit, Inputs, Phase, explaining_errors
 from shardline.training.loop import Loop, Objective, objective_for
-from shardline.training.networks import Network
-from shardline.training.plan import Plan, Trained
+from shardline.training.plan import Trained, TrainingPlan
 from shardline.training.strategies import Devices
 from shardline.training.streams import Feed
 
@@ -53,36 +54,36 @@ class Learnt:
     extractor: Extractor | None = None
     """Of the backbone that gave the latest features."""
     solved_head: SolvedHead | None = None
-    out_of_fold: linear.HeldOut | None = None
+    """The head that fine-tuning began with, if fine-tuning was kept."""
+    frozen_fit: frozen.FrozenFit | None = None
     """Set if the backbone stays frozen."""
     fit: Fit | None = None
     fine_tuning: FineTuning | None = None
-    lesson: Lesson | None = None
+    distillation: DistillationSummary | None = None
     unlabelled: Examples | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
-class Trainer(Plan):
+class Trainer(TrainingPlan):
     """A plan, and the devices that TensorFlow carries it out on."""
 
     devices: Devices
-    spread_width: int | None = None
+    distance_model_width: int | None = None
     """So many of its features tell familiar images; by default the whole summary."""
 
     @contextlib.contextmanager
-    def pretrained_weights(self) -> Iterator[Path | None]:
-        """A local copy, or None for a model that has none."""
+    def pretrained_weights(self) -> Iterator[LocalWeights]:
+        """Yields local copies of the backbones' weights."""
         root, model = self.dataset.root, self.network_settings
         if self.devices.cluster.is_chief:
             networks.fetch_weights(root, model)
         self.devices.wait_for_all_hosts()  # The others use the chief's copy.
-        path = networks.fetch_weights(root, model)
-        with storage.local_copy(path) if path else contextlib.nullcontext() as local:
+        with networks.local_copies(networks.fetch_weights(root, model)) as local:
             yield local
 
-    def build(self, weights: Path | None, policy: str, classes: int = 0) -> Network:
+    def build(self, weights: LocalWeights, policy: str, classes: int = 0) -> Network:
         """The seeded network, for the dataset's classes unless given another number."""
-        size, classes = self.framing.side, classes or len(self.dataset.classes)
+        size, classes = self.resize_mode.side, classes or len(self.dataset.classes)
         # tf.data cannot take a tensor for a seed while the global seed is 0.
         keras.utils.set_random_seed(self.recipe.seed + 1)
         return networks.build(self.network_settings, weights, size, classes, policy)
@@ -94,25 +95,26 @@ class Trainer(Plan):
             with devices.strategy.scope():
                 built = self.build(weights, devices.policy)
             if self.parent and built.backbone:  # Its head is solved anew.
-                theirs = model_files.network(self.parent).backbone.weights
+                theirs = keras_model.network(self.parent).backbone.weights
                 variables.assign(built.backbone.weights, variables.read(theirs))
             elif self.parent:
                 _carry_over(
                     self.parent,
                     built.whole,
                     self.dataset.classes,
-                    lambda classes: self.build(None, "float32", classes).whole,
+                    lambda classes: self.build((), "float32", classes).whole,
                 )
             built = self.learn(built, done)
-            if done.frozen_features and done.out_of_fold:
-                computed, key = done.frozen_features, self.features_key("float32")
-                answers = done.out_of_fold
+            if done.frozen_fit:
+                key, fitted = self.features_key("float32"), done.frozen_fit.fitted
             else:
                 computed, key = self._own_features(built, done)
-                answers = held_out.on_validation(built.halves(self.framing.side)[1], computed)
-            target, is_frozen = self.settings.review.precision, done.out_of_fold is not None
-            narrowed = replace(computed, vectors=computed.vectors[:, : self.spread_width])
-            fitted = held_out.fit(self.dataset, narrowed, answers, target, is_frozen)
+                answers = held_out.on_validation(built.halves(self.resize_mode.side)[1], computed)
+                narrowed = replace(
+                    computed, vectors=computed.vectors[:, : self.distance_model_width]
+                )
+                target = self.settings.review.precision
+                fitted = held_out.fit(self.dataset, narrowed, answers, target, is_frozen=False)
             if devices.policy != "float32" or devices.hardware.replicas > 1:
                 built = self._in_float32(built, weights)
         history: dict[PhaseName, list[Epoch]] = {}
@@ -121,14 +123,14 @@ class Trainer(Plan):
         converted = done.extractor.content if done.extractor else None
 
         def write(model: Model, folder: Path) -> dict[str, int]:
-            parts = Parts(built, model.description, fitted.spread)
+            parts = Parts(built, model.description, fitted.distance_model)
             if integers := self.in_integers(parts):
                 (folder / models.INTEGERS_FILE).write_bytes(integers)
             return model_files.write(model, parts, converted, folder)
 
-        summary, layout = self._summary(done, fitted), pooling.layout_of(built.backbone)
+        summary = self._summary(done, fitted)
         return Trained(
-            write, summary, layout, key, done.feature_keys, fitted, history, done.unlabelled
+            write, summary, built.layout, key, done.feature_keys, fitted, history, done.unlabelled
         )
 
     def learn(self, built: Network, done: Learnt) -> Network:
@@ -142,32 +144,33 @@ class Trainer(Plan):
         """Its backbone for LiteRT, if it is of a kind that bears them."""
         return None
 
-    def _in_float32(self, trained: Network, weights: Path | None) -> Network:
+    def _in_float32(self, trained: Network, weights: LocalWeights) -> Network:
         built = self.build(weights, "float32")
         if trained.backbone:
-            head = pooling.head_in(trained.head, pooling.layout_of(trained.backbone))
-            built = networks.with_head(built.backbone, head)
+            built = networks.with_head(built.backbone, trained.ensemble())
         variables.assign(built.whole.weights, variables.read(trained.whole.weights))
         return built
 
     def _summary(self, done: Learnt, fitted: held_out.Fitted) -> Training:
-        solved, tuning, computed = done.solved_head, done.fine_tuning, done.frozen_features
-        summary = Training(
-            batch_size=self.recipe.batch_size,
-            mode="frozen" if done.out_of_fold else self.recipe.mode,
-            accelerator=self.devices.kind,
-            replicas=self.devices.hardware.replicas,
-            validation_accuracy=solved.held_out_accuracy if solved else None,
-            tensorboard=f"tensorboard/{self.key}",
-            solved_head=solved,
-            fine_tuning=tuning,
-            lesson=done.lesson,
-            validation=fitted.validation,
-            out_of_fold=fitted.overall if done.out_of_fold else None,
-        )
-        if computed:
-            runtime = "LiteRT" if done.extractor else "TensorFlow"
-            summary = summary.replace(embedded=computed.embedded, backbone_runtime=runtime)
+        tuning = done.fine_tuning
+        if done.frozen_fit:
+            summary = done.frozen_fit.training.replace(fine_tuning=tuning)
+        else:
+            summary = Training(
+                batch_size=self.recipe.batch_size,
+                mode=self.recipe.mode,
+                accelerator=self.devices.kind,
+                replicas=self.devices.hardware.replicas,
+                validation_accuracy=None,
+                tensorboard=f"tensorboard/{self.key}",
+                solved_head=done.solved_head,
+                fine_tuning=tuning,
+                distillation=done.distillation,
+                validation=fitted.validation,
+            )
+            if computed := done.frozen_features:
+                runtime = _runtime_name(done.extractor)
+                summary = summary.replace(embedded=computed.embedded, backbone_runtime=runtime)
         if not done.fit:
             return summary
         position = done.fit.position
@@ -189,24 +192,26 @@ class Trainer(Plan):
 
         Two attempts at one training need not end alike, so the weights themselves name them.
         """
-        backbone, _ = built.halves(self.framing.side)
+        backbone, _ = built.halves(self.resize_mode.side)
         version = keys.of_weights(variables.read(backbone.weights))
         stored, exact = (self.features_key(p, version) for p in (self.devices.policy, "float32"))
         done.feature_keys.append(stored)
         extraction = replace(self.extraction, fitting_batch=self.recipe.batch_size)
-        done.extractor = extraction.extractor(backbone, stored)
-        return extraction.features(backbone, stored, extractor=done.extractor), exact
+        done.extractor = extraction.extractor(built, stored)
+        return extraction.features(built, stored, extractor=done.extractor), exact
 
     @property
     def extraction(self) -> Extraction:
         """How the dataset's images go through its network."""
-        return Extraction(self.dataset, self.framing, self.devices, self.settings, self._threads)
+        return Extraction(
+            self.dataset, self.resize_mode, self.devices, self.settings, self._threads
+        )
 
     def _solve_and_fine_tune(self, built: Network, done: Learnt) -> Network:
         """Fine-tuning is kept only if it beats the frozen backbone on the validation images."""
         done.feature_keys.append(key := self.features_key(self.devices.policy))
-        done.extractor = self.extraction.extractor(built.backbone, key)
-        computed = self.extraction.features(built.backbone, key, extractor=done.extractor)
+        done.extractor = self.extraction.extractor(built, key)
+        computed = self.extraction.features(built, key, extractor=done.extractor)
         done.frozen_features = computed
         is_validation = computed.images.where("split", "validation")
         if self.recipe.mode == "fine_tune" and not is_validation.any():
@@ -219,31 +224,33 @@ class Trainer(Plan):
             labels = self.dataset.targets(judged)
             start = self.solve(computed, ~is_validation)
             built = self._with_head(built, start.head)
-            frozen = loss.calibrate(held_out.logits_of(built.head, computed.whole(rows)), labels)
+            untuned = loss.calibrate(held_out.logits_of(built.head, computed.whole(rows)), labels)
             before = variables.read(built.backbone.weights)
             done.fit = self._fit_to_labels(built)
             tuned = loss.calibrate(self.extraction.outputs(built.whole, judged), labels)
             # Accuracy would let common classes outvote the user's weights, and ignores ranking.
             kept = (
-                tuned.loss < frozen.loss
-                if loss.class_weights or loss.task.has_thresholds
-                else tuned.accuracy > frozen.accuracy
+                tuned.loss < untuned.loss
+                if loss.class_weights or loss.task.is_scored_by_ranking
+                else tuned.accuracy > untuned.accuracy
             )
             # The hosts must agree, even if rounding has made their figures differ.
             kept = not self.devices.maximum_over_hosts(float(not kept))[0]
             done.fine_tuning = FineTuning(
-                kept=kept, accuracy=tuned.accuracy, frozen_accuracy=frozen.accuracy
+                kept=kept, accuracy=tuned.accuracy, frozen_accuracy=untuned.accuracy
             )
             if kept:
                 done.solved_head = start.summary
-                head = pooling.head_in(built.head, start.head.layout)
+                head = built.ensemble()
                 return self._with_head(built, head.scaled(1 / tuned.temperature, tuned.offsets))
             variables.assign(built.backbone.weights, before)
-        solved = self.solve(computed, np.ones_like(is_validation))
-        done.solved_head, done.out_of_fold = solved.summary, solved.held_out
-        return self._with_head(built, solved.head)
+        runtime, devices = _runtime_name(done.extractor), self.devices
+        done.frozen_fit = frozen.fit(
+            self, computed, devices.hardware, runtime, devices.cluster.hosts
+        )
+        return self._with_head(built, done.frozen_fit.heads)
 
-    def _with_head(self, built: Network, head: Head) -> Network:
+    def _with_head(self, built: Network, head: Ensemble) -> Network:
         with self.devices.strategy.scope():
             return networks.with_head(built.backbone, head)
 
@@ -252,19 +259,22 @@ class Trainer(Plan):
         return 0 if self.settings.train.parallelism == "auto" else self.settings.train.parallelism
 
     def image_inputs(
-        self, only: Sequence[str] = (), extra: Sequence[Shard] = (), framing: Framing | None = None
+        self,
+        only: Sequence[str] = (),
+        extra: Sequence[Shard] = (),
+        resize_mode: ResizeMode | None = None,
     ) -> Inputs:
         """The dataset's images, augmented for training, which the arguments are for."""
 
         def feed(split: Split, host: int, hosts: int) -> Feed:
             shards = self.dataset.shards(split)
             options = feeds.Options(
-                self.settings.train.cache, "none", self._threads, host, hosts, self.framing
+                self.settings.train.cache, "none", self._threads, host, hosts, self.resize_mode
             )
             if split == "train":
                 shards += extra
-                seen = framing or self.framing
-                options = replace(options, augment=self.recipe.augment, only=only, framing=seen)
+                seen = resize_mode or self.resize_mode
+                options = replace(options, augment=self.recipe.augment, only=only, resize_mode=seen)
             return feeds.image_feed(self.dataset, shards, options)
 
         counts = len(only) or self.dataset.count("train"), self.dataset.count("validation")
@@ -298,11 +308,15 @@ class Trainer(Plan):
         return fitted
 
 
+def _runtime_name(extractor: Extractor | None) -> str:
+    return "LiteRT" if extractor else "TensorFlow"
+
+
 def _carry_over(
     parent: models.Model, child: Any, classes: list[str], build: Callable[[int], Any]
 ) -> None:
     """`build` makes the same network for a given number of classes. New classes start afresh."""
-    arrays = variables.read(model_files.network(parent).whole.weights)
+    arrays = variables.read(keras_model.network(parent).whole.weights)
     if classes != parent.classes:
         # What differs in a network with one more class belongs to the classes, in any model.
         wider, fresh = build(len(parent.classes) + 1).weights, variables.read(child.weights)

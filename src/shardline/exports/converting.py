@@ -11,14 +11,15 @@ from tensorflow.lite.python import convert
 from shardline import tasks
 from shardline.base.errors import ShardlineError, first_line
 from shardline.imaging.colour import Pixels
+from shardline.inference.extractor import Extractor, Interpreters
+from shardline.inference.out_of_distribution import DistanceModel
+from shardline.inference.runtimes import LiteModel
+from shardline.nn import pooling
+from shardline.nn.losses import Tensor
+from shardline.nn.networks import Network
+from shardline.records.features import POOLED_ONLY, FeatureLayout
 from shardline.records.models import Description
 from shardline.registry import models
-from shardline.serving.extractor import Extractor, Interpreters
-from shardline.serving.familiarity import Spread
-from shardline.serving.runtimes import LiteModel
-from shardline.training import losses, pooling
-from shardline.training.losses import Tensor
-from shardline.training.networks import Network
 
 _TOLERANCE = 2e-3
 _OF_THE_HEAD = [
@@ -119,20 +120,19 @@ def _noise(backbone: Any) -> Any:
 
 def with_inner_outputs(backbone: Any) -> Any:
     """From pixels to their `features`, and to the `grid` of patches and any `places` in that."""
-    outputs = {"features": backbone.output, **pooling.inner_outputs(backbone)}
-    outputs.pop(pooling.CHOSEN, None)
+    outputs = {"features": backbone.output, **pooling.heat_map_outputs(backbone)}
     return keras.Model(backbone.input, outputs)
 
 
-def backbone_to_litert(backbone: Any) -> bytes:
+def backbone_to_litert(backbone: Any, layout: FeatureLayout = POOLED_ONLY) -> bytes:
     """`with_inner_outputs`, for one image. Raises Unconvertible."""
-    pixels, layout = _noise(backbone), pooling.layout_of(backbone)
+    pixels = _noise(backbone)
 
     def source() -> Graph:
         return graph(frozen(with_inner_outputs(backbone)), "pixels", (1, *pixels.shape))
 
     # Rounding may decide between two patches that are equally unusual.
-    expected = np.asarray(backbone(pixels[None], training=False))[0, : layout and layout.pooled]
+    expected = layout.pooled(np.asarray(backbone(pixels[None], training=False))[0])
     return _checked(source, pixels, "features", expected)
 
 
@@ -145,18 +145,25 @@ def backbone_to_integers(backbone: Any, images: list[Pixels]) -> bytes:
 class Parts:
     """A trained network's two halves, and the spread of its features if it has one."""
 
-    def __init__(self, network: Network, description: Description, spread: Spread | None) -> None:
-        self.network, self.description, self.spread = network, description, spread
-        self.backbone, self.head = network.halves(description.framing.side)
+    def __init__(
+        self, network: Network, description: Description, distance_model: DistanceModel | None
+    ) -> None:
+        self.network, self.description, self.distance_model = network, description, distance_model
+        self.backbone, self.head = network.halves(description.resize_mode.side)
         self.task = tasks.named(description.task, description.thresholds)
 
     def under_litert(self, backbone: bytes | None = None) -> LiteModel:
         """`backbone` may have been converted already. Raises Unconvertible."""
-        about, content = self.description, backbone or backbone_to_litert(self.backbone)
-        extractor = Extractor(content, about.framing, about.layout)
+        about = self.description
+        content = backbone or backbone_to_litert(self.backbone, about.layout)
+        extractor = Extractor(content, about.resize_mode, about.layout)
         if self.network.backbone:
-            files = {models.HEAD_WEIGHTS_FILE: pooling.head_in(self.head, about.layout).encode()}
-            files |= {models.SPREAD_FILE: self.spread.encode()} if self.spread else {}
+            files = {models.HEAD_WEIGHTS_FILE: self.network.ensemble().encode()}
+            files |= (
+                {models.DISTANCE_MODEL_FILE: self.distance_model.encode()}
+                if self.distance_model
+                else {}
+            )
             return LiteModel(about, extractor, files)
         features = Interpreters(content)(_noise(self.backbone))["features"]
         logits = np.asarray(self.head(features[None], training=False))
@@ -177,7 +184,7 @@ class Parts:
             answer = second(features)
             if for_litert:  # MediaPipe refuses an output with one axis.
                 answer["distance"] = answer["distance"][:, None]
-            return answer | {"features": features[:, self.description.summary]}
+            return answer | {"features": self.description.layout.pooled(features)}
 
         return graph(outputs, "pixels", (1 if for_litert else None, *self.backbone.input_shape[1:]))
 
@@ -185,18 +192,16 @@ class Parts:
         head = frozen(self.head)
 
         def outputs(features: Tensor) -> dict[str, Tensor]:
-            answer = losses.outputs(self.task, head(features), self.description.classes)
-            return {"probabilities": answer["probabilities"], "distance": self.distance(features)}
+            chances = self.task.probabilities(tf.cast(head(features), tf.float32), keras.ops)
+            return {"probabilities": chances, "distance": self.distance(features)}
 
         return outputs
 
     def distance(self, features: Tensor) -> Tensor:
         """Of each row, from the training images."""
-        if self.spread is None:
+        if self.distance_model is None:
             return 0 * features[:, 0]
-        mean, whitening = self.spread
-        whitened = (features[:, : len(mean)] - mean) @ whitening
-        return tf.sqrt(tf.reduce_sum(tf.square(whitened), 1))
+        return self.distance_model.distances(features, keras.ops)
 
 
 def to_onnx(source: Graph) -> Any:

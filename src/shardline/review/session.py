@@ -24,8 +24,8 @@ from shardline.records.logs import DecisionEntry
 from shardline.records.reviews import Captured, ImageDecision, Names
 from shardline.records.thresholds import UNSURE
 from shardline.registry.features import Vectors
-from shardline.review import looking, similarity
-from shardline.review.looking import File, Looker
+from shardline.review import similarity
+from shardline.review.embedder import Embedder, File, files_at, model_for
 from shardline.serving import capture
 from shardline.table import columnar, filenames
 from shardline.table.examples import IN_ROOT, LABEL_CONFLICT, Example
@@ -75,12 +75,12 @@ class Undone(NamedTuple):
     """The people whose later decisions on its other images stand."""
 
 
-class Desk:
+class ReviewSession:
     """Threads may share it, and several desks a root. The queues fill while they are in use."""
 
     def __init__(self, root: str, paths: Sequence[str] = (), model_id: str | None = None) -> None:
         self.root, self.dataset = root, datasets.load(root)
-        self._model, self.task = looking.model_for(root, model_id), self.dataset.task
+        self._model, self.task = model_for(root, model_id), self.dataset.task
         self._lock, self.log = threading.RLock(), Decisions(root)
         holding = decisions.holding(self.log, self.dataset)
         self._overruled = {id: d for id, d in self.log.standing.items() if id not in holding}
@@ -92,16 +92,16 @@ class Desk:
         self.problems: list[str] = []
         self._unlabelled: dict[str, File] = {}
         for path in paths:
-            files, problems = looking.files_at(path, root)
+            files, problems = files_at(path, root)
             self._unlabelled |= {file.example.id: file for file in files}
             self.problems += problems
         self._unlabelled = {id: self._unlabelled[id] for id in self._new(self._unlabelled)}
         self.still_to_come = len(self._unlabelled)
 
     @cached_property
-    def looker(self) -> Looker:
+    def embedder(self) -> Embedder:
         """The model that suggests and explains."""
-        return Looker(self._model)
+        return Embedder(self._model)
 
     @cached_property
     def _known(self) -> Embeddings:
@@ -109,7 +109,7 @@ class Desk:
 
     @cached_property
     def _usual(self) -> Vectors:
-        return similarity.usual_features(self.looker)
+        return similarity.usual_features(self.embedder)
 
     def _new(self, ids: Iterable[str]) -> list[str]:
         """Those that the dataset lacks."""
@@ -129,9 +129,9 @@ class Desk:
         self._add(self._suspects())
         task, classes = self._model.task, np.array(self._model.classes, object)
         for ids, vectors in (
-            self.looker.features(self._unlabelled, self.problems) if self._unlabelled else ()
+            self.embedder.features(self._unlabelled, self.problems) if self._unlabelled else ()
         ):
-            for id, output in zip(ids, self.looker.runtime.from_features(vectors), strict=True):
+            for id, output in zip(ids, self.embedder.runtime.from_features(vectors), strict=True):
                 chances = output.probabilities[None]
                 names, sure = (
                     classes[task.decided(chances)[0]].tolist(),
@@ -184,7 +184,7 @@ class Desk:
         """For `most_alike`."""
         items = self.waiting("captured") + self.waiting("sample")
         if files := {item.id: item.file for item in items[:_CAPTURED_TO_LOOK_AT]}:
-            collections.deque(self.looker.features(files, []), 0)
+            collections.deque(self.embedder.features(files, []), 0)
 
     def _item_of_dataset(
         self, image: Example, queue: Queue, label: str, rank: float, note: str
@@ -257,10 +257,12 @@ class Desk:
 
     def nearest(self, id: str) -> list[Example]:
         """The labelled images that are most like it."""
-        features, known = self.looker.one(self.file_of(id)), self._known
+        features, known = self.embedder.one(self.file_of(id)), self._known
         if isinstance(features, str) or not len(known.images):
             return []
-        own = similarity.unit(known.standardised(features[self.looker.runtime.description.summary]))
+        own = similarity.unit(
+            known.standardised(self.embedder.runtime.description.layout.pooled(features))
+        )
         chunks = embeddings.chunks(np.arange(len(known.images)))
         cosines = np.concatenate(
             [similarity.unit(known.standardised(known.vectors[r])) @ own for r in chunks]
@@ -271,28 +273,26 @@ class Desk:
     def most_alike(self, ids: Sequence[str]) -> list[Item]:
         """All that wait and have been looked at, those first that are most like these."""
         examples = [
-            row for id in ids if not isinstance(row := self.looker.one(self.file_of(id)), str)
+            row for id in ids if not isinstance(row := self.embedder.one(self.file_of(id)), str)
         ]
         if not examples:
             raise InputError("None of those images can be read.")
         measure = similarity.Similarity(
-            np.stack(examples), self._usual, self.looker.runtime.description
+            np.stack(examples), self._usual, self.embedder.runtime.description
         )
         items, scores = {item.id: item for item in self.waiting()}, dict[str, float]()
-        for found, vectors in self.looker.stored(columnar.parse_ids(list(items))):
+        for found, vectors in self.embedder.stored(columnar.parse_ids(list(items))):
             scores |= dict(zip(found, measure.scores(vectors).tolist(), strict=True))
         return [items[id] for id in sorted(scores, key=scores.__getitem__, reverse=True)]
 
     def checked(self, labels: Sequence[str], classes: Sequence[str]) -> Names:
         """As a source would give them. It refuses a new class that is named like one of these."""
         names = sorted({filenames.class_name(name) for name in labels})
-        if not all(name.strip() for name in names) or (
-            len(names) != 1 and not self.task.has_thresholds
-        ):
+        if not all(name.strip() for name in names) or not self.task.accepts(names):
             raise InputError(f"Expected one label, with a name; got {first_few(labels) or 'none'}.")
         for name in set(names) - set(classes):
-            if twin := labelling.twin(name, classes):
-                raise InputError(f"There is no class {name!r}. Did you mean {twin!r}?")
+            if similar := labelling.similar_class(name, classes):
+                raise InputError(f"There is no class {name!r}. Did you mean {similar!r}?")
         return names
 
     def decide(

@@ -4,6 +4,7 @@ import json
 import secrets
 import sys
 import threading
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import ClassVar, Self
 
@@ -13,12 +14,13 @@ from shardline import storage
 from shardline.base import machine, progress
 from shardline.datasets import jobs, stored_images
 from shardline.datasets.dataset import Dataset
+from shardline.inference.extractor import Extractor, in_batches
 from shardline.records import layout
 from shardline.records.datasets import Shard
-from shardline.records.models import FeatureLayout, Framing
-from shardline.registry.features import FeatureStore
+from shardline.records.features import FeatureLayout
+from shardline.records.models import ResizeMode
+from shardline.registry.features import Batch, FeatureStore
 from shardline.registry.models import BACKBONE_FILE
-from shardline.serving.extractor import Extractor, in_batches
 from shardline.settings import Settings
 from shardline.table import columnar
 from shardline.table.examples import Examples
@@ -37,8 +39,8 @@ class Job:
     root: str
     folder: str
     key: str
-    framing: Framing
-    layout: FeatureLayout | None
+    resize_mode: ResizeMode
+    layout: FeatureLayout
     bar: str
     tasks: int
     images: int
@@ -63,10 +65,10 @@ class Job:
         """Adds the features to the root as it goes, so that a kill loses little."""
         shard, ids = json.loads(storage.read(self.file(f"{task}.json")))
         stored = stored_images.from_shard(self.root, Shard.model_validate(shard), set(ids))
-        batches = in_batches(self._extractor(), stored, self.framing, self.threads)
+        batches = in_batches(self._extractor(), stored, self.resize_mode, self.threads)
         results = ((columnar.parse_ids(done), np.stack(rows)) for done, rows in batches)
         with progress.Bar(self.bar) as bar:
-            for done, _ in FeatureStore(self.root, self.key, self.layout).adding(results):
+            for done, _ in FeatureStore(self.root, self.key, self.layout).saving(results):
                 bar.advance(len(done))
 
     def _extractor(self) -> Extractor:
@@ -74,20 +76,17 @@ class Job:
             if self.folder not in _loaded:
                 _loaded.clear()
                 content = storage.read(self.file(BACKBONE_FILE))
-                _loaded[self.folder] = Extractor(content, self.framing, self.layout)
+                _loaded[self.folder] = Extractor(content, self.resize_mode, self.layout)
             return _loaded[self.folder]
 
 
 def add(
-    extractor: Extractor,
-    store: FeatureStore,
-    dataset: Dataset,
-    images: Examples,
-    settings: Settings,
-) -> None:
-    """`run`, with a bar of its own."""
+    extractor: Extractor, key: str, dataset: Dataset, images: Examples, settings: Settings
+) -> Iterable[Batch]:
+    """Runs the job under a progress bar of its own. It saves the features, and so returns none."""
     with progress.Bar("Features", len(images)) as bar:
-        run(extractor, store.key, dataset, images, settings, bar.name)
+        run(extractor, key, dataset, images, settings, bar.name)
+    return ()
 
 
 def run(

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from shardline.heads.head import Head, mean_of
-from shardline.records.models import FeatureLayout, HeadName
+from shardline.heads.ensemble import Ensemble, mean_of
+from shardline.records.features import FeatureLayout
 from shardline.registry.features import Vectors
 from shardline.table.columnar import Rows
 
@@ -19,23 +19,23 @@ NO_FOLD = -1
 class Candidate(NamedTuple):
     """One kind of head, before it is calibrated."""
 
-    members: dict[int, Head]
+    members: dict[int, Ensemble]
     """By the fold that each has never seen."""
     held_out: Vectors
     """Their logits, as `Problem.judged` orders the images."""
 
     @property
-    def head(self) -> Head:
+    def head(self) -> Ensemble:
         """The one that answers."""
         return self.members.get(NO_FOLD) or mean_of(list(self.members.values()))
 
 
 @dataclass(frozen=True)
-class Memory:
+class WarmStart:
     """The linear head is only a place to start from. The others may be used as they are."""
 
     inverse_penalty: float
-    candidates: dict[HeadName, Candidate]
+    candidates: dict[str, Candidate]
     learnt: Rows = field(default_factory=lambda: np.empty(0, np.int64))
     """`Problem.fingerprints` of the images that the others were fitted to."""
     judged: Rows = field(default_factory=lambda: np.empty(0, np.int64))
@@ -52,13 +52,13 @@ class Memory:
         return file.getvalue()
 
     @classmethod
-    def decode(cls, data: bytes, layout: FeatureLayout | None) -> Self:
+    def decode(cls, data: bytes, layout: FeatureLayout) -> Self:
         """The inverse of `encode`."""
         arrays = dict(np.load(io.BytesIO(data)))
-        members: dict[Any, dict[int, Head]] = collections.defaultdict(dict)
+        members: dict[Any, dict[int, Ensemble]] = collections.defaultdict(dict)
         for title, array in arrays.items():
             name, _, fold = title.partition(" ")
             if fold:
-                members[name][int(fold)] = Head.decode(array.tobytes(), layout)
+                members[name][int(fold)] = Ensemble.decode(array.tobytes(), layout)
         candidates = {name: Candidate(heads, arrays[name]) for name, heads in members.items()}
         return cls(float(arrays["inverse_penalty"]), candidates, arrays["learnt"], arrays["judged"])

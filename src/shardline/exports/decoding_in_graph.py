@@ -11,10 +11,11 @@ import numpy as np
 import tensorflow as tf
 from PIL import ImageCms
 
+from shardline.exports import storing_in_graph
 from shardline.imaging import decoding
+from shardline.nn import crops
 from shardline.records.datasets import FULL_DEPTH, Preprocessing
-from shardline.records.models import Framing
-from shardline.training import crops, storing_in_graph
+from shardline.records.models import ResizeMode
 
 _JPEG = b"\xff\xd8"
 _ONE = 1 << 14
@@ -23,16 +24,16 @@ _MOST_TAGS, _MOST_DESCRIPTION_BYTES = 100, 512
 
 
 @functools.lru_cache(maxsize=8)
-def traced(preprocessing: Preprocessing, framing: Framing) -> Any:
+def traced(preprocessing: Preprocessing, resize_mode: ResizeMode) -> Any:
     """`prepare` as a function of one file. Tracing takes seconds, so a process does it once."""
     return tf.function(
-        lambda encoded: prepare(encoded, preprocessing, framing),
+        lambda encoded: prepare(encoded, preprocessing, resize_mode),
         [tf.TensorSpec((), tf.string)],
         autograph=False,  # It is written as a graph already.
     )
 
 
-def prepare(encoded: Any, preprocessing: Preprocessing, framing: Framing) -> Any:
+def prepare(encoded: Any, preprocessing: Preprocessing, resize_mode: ResizeMode) -> Any:
     """From the bytes of a JPEG, PNG, GIF or BMP file to the model's uint8 input.
 
     It is shrunk and compressed as for a shard, so the model sees the pixels that it was scored on.
@@ -66,7 +67,7 @@ def prepare(encoded: Any, preprocessing: Preprocessing, framing: Framing) -> Any
     stored = tf.cond(
         is_lossy & suits_jpeg, lambda: storing_in_graph.through_jpeg(turned), lambda: turned
     )
-    return crops.framed(tf.ensure_shape(stored, (None, None, 3)), framing)
+    return crops.framed(tf.ensure_shape(stored, (None, None, 3)), resize_mode)
 
 
 class _Decoded(NamedTuple):

@@ -4,7 +4,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from shardline.records.models import Framing
+from shardline.records.models import ResizeMode
 
 # TensorFlow's default transform is no faster on current processors, and is off by about 2 levels.
 _JPEG = {"channels": 3, "dct_method": "INTEGER_ACCURATE"}
@@ -62,11 +62,11 @@ def squeezed(pixels: Any, size: int, draw: Any = None, is_sharp: bool = False) -
     return tf.ensure_shape(tf.saturate_cast(resized + 0.5, tf.uint8), (size, size, 3))
 
 
-def framed(pixels: Any, framing: Framing, draw: Any = None) -> Any:
+def framed(pixels: Any, resize_mode: ResizeMode, draw: Any = None) -> Any:
     """The model's input. With the random bits `draw`, it is shifted a little for training."""
-    if framing.view == "centre":
-        return crop(pixels, framing.side, draw)
-    return squeezed(pixels, framing.side, draw, bool(framing.is_sharp))
+    if resize_mode.view == "centre":
+        return crop(pixels, resize_mode.side, draw)
+    return squeezed(pixels, resize_mode.side, draw, bool(resize_mode.is_sharp))
 
 
 def at_least(pixels: Any, size: int) -> Any:

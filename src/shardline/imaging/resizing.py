@@ -9,18 +9,18 @@ import numpy as np
 import simplejpeg
 
 from shardline.imaging.colour import Pixels
-from shardline.records.models import Framing
+from shardline.records.models import ResizeMode
 
 
-def model_input(stored: bytes, framing: Framing) -> Pixels:
+def model_input(stored: bytes, resize_mode: ResizeMode) -> Pixels:
     """The square that a model sees."""
-    pixels, side = decode(stored), framing.side
-    pixels = pixels[window(pixels, framing)]
+    pixels, side = decode(stored), resize_mode.side
+    pixels = pixels[window(pixels, resize_mode)]
     if pixels.shape[:2] == (side, side):
         return pixels
     resized: Any = pixels.astype(np.float32)
     for _ in ("rows", "columns"):
-        places, weights = _taps(len(resized), side, bool(framing.is_sharp))
+        places, weights = _taps(len(resized), side, bool(resize_mode.is_sharp))
         lines = np.einsum("st,stv->sv", weights, resized.reshape(len(resized), -1)[places])
         resized = cv2.transpose(lines.reshape(side, -1, 3))
     return np.asarray(np.clip(resized + 0.5, 0, 255), np.uint8)
@@ -45,12 +45,12 @@ def _taps(given: int, side: int, is_cubic: bool) -> tuple[Any, Any]:
     return places.clip(0, given - 1), np.float32(weights / weights.sum(1, keepdims=True))
 
 
-def window(pixels: Pixels, framing: Framing) -> tuple[slice, slice]:
+def window(pixels: Pixels, resize_mode: ResizeMode) -> tuple[slice, slice]:
     """The rows and the columns of a stored image that a model sees."""
     height, width = pixels.shape[:2]
-    if framing.view == "whole":
+    if resize_mode.view == "whole":
         return slice(0, height), slice(0, width)
-    kept = min(framing.side, height, width)
+    kept = min(resize_mode.side, height, width)
     top, left = (height - kept) // 2, (width - kept) // 2
     return slice(top, top + kept), slice(left, left + kept)
 

@@ -15,7 +15,7 @@ from shardline.table.examples import Example
 
 Item = TypeVar("Item")
 
-_GLANCES = 8
+_SAMPLED_PAIRS = 8
 _MOST_PIXELS = 40_000_000
 
 _EDIT = (
@@ -31,7 +31,7 @@ _BEFORE_NAME = rf"(^|/){_EDIT}(?:\d*|_\d+)[_-]+([^/]+)$"
 _MOST_COPIES = 50
 
 
-class Glance(NamedTuple):
+class Thumbnail(NamedTuple):
     """An image's size, and a grid of its grey levels."""
 
     size: tuple[int, int]
@@ -40,11 +40,11 @@ class Glance(NamedTuple):
 
 def spread_sample(items: Sequence[Item]) -> list[Item]:
     """A few, from all over."""
-    return list(items[:: max(1, len(items) // _GLANCES)][:_GLANCES])
+    return list(items[:: max(1, len(items) // _SAMPLED_PAIRS)][:_SAMPLED_PAIRS])
 
 
 def holds_for_most(
-    test: Callable[[Glance, Glance], bool],
+    test: Callable[[Thumbnail, Thumbnail], bool],
     pairs: Sequence[tuple[Example, Example]],
     found: Found,
     root: str,
@@ -52,7 +52,7 @@ def holds_for_most(
     """Whether more than half of these pairs of files pass. One that cannot be read fails."""
     passed = failed = 0
     for pair in pairs:
-        first, second = (_glance(file, found.base, root) for file in pair)
+        first, second = (_thumbnail(file, found.base, root) for file in pair)
         if first and second and test(first, second):
             passed += 1
         else:
@@ -62,13 +62,13 @@ def holds_for_most(
     return 2 * passed > len(pairs)
 
 
-def are_one_picture(first: Glance, second: Glance) -> bool:
+def are_one_picture(first: Thumbnail, second: Thumbnail) -> bool:
     """Whether light and dark lie in the same places."""
     a, b = first.levels - first.levels.mean(), second.levels - second.levels.mean()
     return bool((a * b).sum() > 0.85 * np.linalg.norm(a) * np.linalg.norm(b))
 
 
-def _glance(file: Example, base: str, root: str) -> Glance | None:
+def _thumbnail(file: Example, base: str, root: str) -> Thumbnail | None:
     from PIL import Image
 
     # Damage is the shard step's to report.
@@ -78,7 +78,7 @@ def _glance(file: Example, base: str, root: str) -> Glance | None:
             if image.width * image.height <= _MOST_PIXELS:
                 small = image.resize((48, 48), Image.Resampling.NEAREST)
                 grey = small if small.mode[0] in "IF" else small.convert("L")
-                return Glance(image.size, np.asarray(grey, float))
+                return Thumbnail(image.size, np.asarray(grey, float))
     return None
 
 

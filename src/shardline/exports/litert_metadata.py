@@ -11,8 +11,8 @@ import numpy as np
 from tensorflow.lite.python import schema_py_generated as schema
 from tensorflow.lite.tools import flatbuffer_utils
 
+from shardline.inference.runtimes import LABELS_FILE
 from shardline.records.models import Description
-from shardline.serving.runtimes import LABELS_FILE
 
 _FEATURE_PROPERTIES, _IMAGE_PROPERTIES, _RGB, _NORMALIZATION, _AXIS_LABELS = 1, 2, 1, 1, 2
 

@@ -6,6 +6,7 @@ from typing import NamedTuple, Self
 import numpy as np
 import numpy.typing as npt
 
+from shardline.base.array_ops import NUMPY, Array, Ops
 from shardline.registry.features import Vectors, product
 
 FALSE_ALARMS = 0.02
@@ -16,7 +17,7 @@ _SHRINKAGE = 0.1
 """Of the mean variance, added in every direction, so that none seems to have no spread at all."""
 
 
-class Spread(NamedTuple):
+class DistanceModel(NamedTuple):
     """One Gaussian for all classes. It needs no labels, and beat the nearest training image."""
 
     mean: Vectors
@@ -35,10 +36,11 @@ class Spread(NamedTuple):
         root = np.linalg.cholesky(covariance + floor * np.eye(len(covariance)))
         return cls(mean, np.ascontiguousarray(lapack.dtrtri(root.T)[0], np.float32))
 
-    def distances(self, vectors: Vectors) -> npt.NDArray[np.float32]:
-        """Mahalanobis's, for each row. Features past those that it was fitted to do not count."""
-        summaries = vectors[:, : len(self.mean)]
-        return np.asarray(np.linalg.norm(product(summaries - self.mean, self.whitening), axis=1))
+    def distances(self, vectors: Array, ops: Ops = NUMPY) -> Array:
+        """Returns each row's Mahalanobis distance. Features past those fitted do not count."""
+        centred = vectors[:, : len(self.mean)] - self.mean
+        whitened = (product if ops is NUMPY else ops.matmul)(centred, self.whitening)
+        return ops.sqrt(ops.sum(ops.square(whitened), 1))
 
     def encode(self) -> bytes:
         """The bytes of its file. Half of the matrix is zeros."""
@@ -53,7 +55,7 @@ class Spread(NamedTuple):
 
 def limit(distances: npt.NDArray[np.float32]) -> float:
     """From images that were held out. A few have no tail, so a log-normal one stands in for it."""
-    from scipy import special  # As in `Spread.fit`.
+    from scipy import special  # As in `DistanceModel.fit`.
 
     logarithms, count = np.log(np.maximum(distances, 1e-6)), len(distances)
     deviations = special.stdtrit(count - 1, 1 - FALSE_ALARMS) * (1 + 1 / count) ** 0.5

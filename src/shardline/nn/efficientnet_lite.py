@@ -12,7 +12,7 @@ import numpy as np
 from keras import layers
 from safetensors.numpy import load_file
 
-from shardline.training import variables
+from shardline.nn import variables
 
 STAGES = (
     # Blocks, kernel, stride, channels.

@@ -5,6 +5,7 @@ import os
 import queue
 import threading
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -12,10 +13,11 @@ import numpy.typing as npt
 from ai_edge_litert.interpreter import Interpreter
 
 from shardline.base import machine
-from shardline.imaging import framing
-from shardline.records.models import FeatureLayout, Framing
+from shardline.imaging import resizing
+from shardline.inference import eight_bits
+from shardline.records.features import FeatureLayout
+from shardline.records.models import ResizeMode
 from shardline.registry.features import Vectors, as_stored
-from shardline.serving import eight_bits
 
 _MOST = 8
 """Each holds a copy of the weights, so further cores become threads of these."""
@@ -82,10 +84,13 @@ class Extractor:
     def __init__(
         self,
         content: bytes,
-        view: Framing,
-        layout: FeatureLayout | None,
+        view: ResizeMode,
+        layout: FeatureLayout,
         on_gpu: Network | None = None,
+        read_eight_bits: Callable[[], bytes] | None = None,
     ) -> None:
+        """`read_eight_bits` returns the graph with 8-bit weights, if one is stored."""
+        self._read_eight_bits = read_eight_bits or partial(eight_bits.converted, content)
         self.content, self.view, self.layout = content, view, layout
         self._interpreters = Interpreters(content)
         self._backbone, self.is_on_gpu = on_gpu or self._interpreters, on_gpu is not None
@@ -101,9 +106,7 @@ class Extractor:
         """Its features differ from these by a little noise."""
         with self._rounding:
             if not self._rounded:
-                self._rounded = Extractor(
-                    eight_bits.converted(self.content), self.view, self.layout
-                )
+                self._rounded = Extractor(self._read_eight_bits(), self.view, self.layout)
         return self._rounded
 
     def __call__(self, stored: bytes) -> Vectors:
@@ -112,19 +115,19 @@ class Extractor:
 
     def outputs(self, stored: bytes, *wanted: str) -> dict[str, Vectors]:
         """`features`, and with `has_patches` also the `grid` of them, and any `places` in that."""
-        outputs = self._backbone(framing.model_input(stored, self.view), *wanted)
+        outputs = self._backbone(resizing.model_input(stored, self.view), *wanted)
         return outputs | {"features": as_stored(outputs["features"], self.layout)}
 
 
-def batch_size(framing: Framing) -> int:
+def batch_size(resize_mode: ResizeMode) -> int:
     """Small images go to a thread many at a time."""
-    return max(1, min(64, _PIXELS_AT_A_TIME // framing.side**2))
+    return max(1, min(64, _PIXELS_AT_A_TIME // resize_mode.side**2))
 
 
 def in_batches(
     function: Callable[[bytes], Result],
     images: Iterable[tuple[Key, bytes]],
-    framing: Framing,
+    resize_mode: ResizeMode,
     threads: int = 0,
 ) -> Iterator[tuple[list[Key], list[Result]]]:
     """What a function makes of stored images, on every core, with the keys that they came with."""
@@ -132,5 +135,5 @@ def in_batches(
     def on_batch(batch: list[tuple[Key, bytes]]) -> tuple[list[Key], list[Result]]:
         return [key for key, _ in batch], [function(stored) for _, stored in batch]
 
-    batches = machine.batched(images, batch_size(framing))
+    batches = machine.batched(images, batch_size(resize_mode))
     return machine.in_threads(on_batch, batches, threads or machine.cores())

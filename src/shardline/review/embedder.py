@@ -11,14 +11,14 @@ from shardline.base.errors import InputError
 from shardline.datasets import listing as listings
 from shardline.evaluation import embeddings
 from shardline.registry import champion, models
-from shardline.registry.features import FeatureStore, Vectors
+from shardline.registry.features import Batch, Compute, FeatureStore, Vectors
 from shardline.registry.models import Model
-from shardline.serving import runtimes
+from shardline.serving import loading
 from shardline.serving.classifier import Classifier
 from shardline.settings import Data
 from shardline.sources import reading
 from shardline.table import columnar
-from shardline.table.columnar import Digests
+from shardline.table.columnar import Digests, Mask
 from shardline.table.examples import Example
 
 
@@ -59,20 +59,23 @@ def model_for(root: str, typed_id: str | None) -> Model:
     return model.teacher() or model
 
 
-class Looker:
+class Embedder:
     """Threads may share it."""
 
     def __init__(self, model: Model) -> None:
-        self.model, self.runtime = model, runtimes.with_features(model)
+        self.model, self.runtime = model, loading.with_features(model)
         self.classifier = Classifier(self.runtime)
         self._store = FeatureStore(model.root, embeddings.key_of(model), model.card.layout)
 
     def stored(self, ids: Digests) -> Iterator[tuple[list[str], Vectors]]:
         """The features of those of the images that have been looked at, a part at a time."""
-        wanted = ids[columnar.sorting_order(ids)]
-        for known, vectors in self._store.whole(wanted):
-            is_wanted = columnar.positions(wanted, known) >= 0
-            yield columnar.format_ids(known[is_wanted]).to_pylist(), vectors[is_wanted]
+        return self._stream(ids[columnar.sorting_order(ids)])
+
+    def _stream(
+        self, ids: Digests, compute: Compute | None = None
+    ) -> Iterator[tuple[list[str], Vectors]]:
+        for found, vectors in self._store.stream(ids, self._store.layout.names, compute):
+            yield columnar.format_ids(found).to_pylist(), vectors
 
     def one(self, file: File) -> Vectors | str:
         """Its features, or why it is unreadable."""
@@ -87,12 +90,11 @@ class Looker:
         self, files: Mapping[str, File], problems: list[str]
     ) -> Iterator[tuple[list[str], Vectors]]:
         """Of all these files, which are by id. The unreadable ones are added to `problems`."""
-        missing = dict(files)
-        for ids, vectors in self.stored(columnar.parse_ids(list(files))):
-            is_new = [missing.pop(id, None) is not None for id in ids]
-            yield [id for id, new in zip(ids, is_new, strict=True) if new], vectors[is_new]
+        ids = sorted(files)
 
-        def computed() -> Iterator[tuple[Digests, Vectors]]:
+        def compute(is_missing: Mask) -> Iterator[Batch]:
+            wanted = {id for id, missing in zip(ids, is_missing, strict=True) if missing}
+            missing = {id: file for id, file in files.items() if id in wanted}
             results = machine.in_threads(self.one, missing.values(), machine.cores())
             for (id, file), row in zip(missing.items(), results, strict=True):
                 if isinstance(row, str):
@@ -100,5 +102,4 @@ class Looker:
                 else:
                     yield columnar.parse_ids([id]), np.asarray(row)[None]
 
-        for digests, vectors in self._store.adding(computed()):
-            yield columnar.format_ids(digests).to_pylist(), vectors
+        return self._stream(columnar.parse_ids(ids), compute)

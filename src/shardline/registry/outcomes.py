@@ -100,7 +100,7 @@ def _outcomes(run: StoredRun) -> tuple[dict[str, StepOutcome[Any]], list[str]]:
     return outcomes, damaged
 
 
-def require_ending(root: str, id: str, cause: str = "") -> RunSummary:
+def require_outcome(root: str, id: str, cause: str = "") -> RunSummary:
     """Returns the summary of a run that should be over. One that failed, or has no result, raises.
 
     `cause` is what the caller knows of why a step stopped without recording that itself.

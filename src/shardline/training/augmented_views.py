@@ -12,7 +12,7 @@ import numpy as np
 
 from shardline import storage
 from shardline.base import machine
-from shardline.imaging import decoding, framing
+from shardline.imaging import decoding, resizing
 from shardline.imaging.colour import Pixels
 from shardline.records import layout
 from shardline.records.datasets import Shard
@@ -27,14 +27,14 @@ _LONGEST_SIDE = 8192
 """A model sees far less of a longer strip, and OpenCV cannot warp one of four times this."""
 
 
-def view(pixels: Pixels, dice: np.random.Generator) -> Pixels:
+def view(pixels: Pixels, rng: np.random.Generator) -> Pixels:
     """It has the size of the whole."""
 
     def up_to(most: float, count: int | None = None) -> Any:
-        return dice.uniform(-most, most, count)
+        return rng.uniform(-most, most, count)
 
     size = np.array(pixels.shape[1::-1])
-    shares = np.exp(dice.uniform(*np.log(_SHARES)) + up_to(_MOST_STRETCH) * np.array([1, -1]))
+    shares = np.exp(rng.uniform(*np.log(_SHARES)) + up_to(_MOST_STRETCH) * np.array([1, -1]))
     centre = size * (0.5 + up_to(1, 2) * np.maximum(_LEAST_SHIFT, (1 - shares) / 2))
     angle = up_to(_MOST_RADIANS)
     turned = np.array([[np.cos(angle), -np.sin(angle)], [np.sin(angle), np.cos(angle)]]) * shares
@@ -56,7 +56,7 @@ def records(stored: Iterable[tuple[str, bytes]], each: int, key: str) -> Iterato
 
     def of_one(image: tuple[str, bytes]) -> list[ImageRecord]:
         (id, encoded), made = image, []
-        pixels = framing.decode(encoded)
+        pixels = resizing.decode(encoded)
         height, width = (min(side, _LONGEST_SIDE) for side in pixels.shape[:2])
         pixels = np.asarray(cv2.resize(pixels, (width, height), interpolation=cv2.INTER_AREA))
         for number in range(each):

@@ -1,0 +1,71 @@
+"""The few lines in which a run ends: what was read, the score, the verdict and the next step."""
+
+import shlex
+
+from shardline.cli import summaries
+from shardline.cli.options import DEFAULT_ROOT
+from shardline.cli.output import line, short_path
+from shardline.evaluation import weaknesses
+from shardline.records.evaluations import Metrics
+from shardline.records.runs import RunSummary, ShardResult
+
+_VERDICTS = {"promoted": ("Promoted", "bold green"), "kept": ("Kept out", "bold yellow")}
+
+
+def show(result: RunSummary, root: str, verbose: bool, image: str = "IMAGE") -> None:
+    """Prints a finished run. `root` is as the user typed it, and `image` is one to try out."""
+    dataset, training, evaluation = result.dataset, result.training, result.evaluation
+    if result.status == "unchanged" or not (dataset and training and evaluation):
+        _verdict(result)
+        return
+    is_elsewhere = result.job is not None  # A run on this machine printed its notes on the way.
+    print()
+    if verbose:
+        summaries.dataset(dataset, notes=is_elsewhere)
+        summaries.training(training)
+        summaries.evaluation(evaluation)
+        _verdict(result)
+    else:
+        line("Read", _what_was_read(dataset))
+        for note in dataset.notes if is_elsewhere else ():
+            line("Note", note, "yellow")
+        line("Score", f"{summaries.headline(evaluation)}, by {training.name}")
+        for text in _in_counts(evaluation):
+            line("", text)
+        _verdict(result)
+        line("Report", short_path(evaluation.report))
+        for step in evaluation.next_steps[:1]:
+            line("Try", f"{step.advice}:  {step.command}")
+    if result.status == "promoted":
+        at_root = ["--root", root] if root != DEFAULT_ROOT else []
+        line("Next", shlex.join(["shardline", "predict", image, *at_root]))
+
+
+def _what_was_read(dataset: ShardResult) -> str:
+    counts = dataset.counts
+    splits = ", ".join(f"{count:,} {name}" for name, count in dataset.splits.items())
+    text = f"{counts.written:,} images in {len(dataset.classes):,} classes: {splits}"
+    if left_out := counts.found - counts.written:
+        text += f". Left out: {left_out:,} of {counts.found:,} files ({short_path(dataset.report)})"
+    return text
+
+
+def _in_counts(metrics: Metrics) -> list[str]:
+    """Says what the score means, and what it does not cover."""
+    right = f"{round(metrics.accuracy * metrics.count):,} of {metrics.count:,} test images"
+    right += " get every label right" if metrics.mean_recall is None else " are labelled correctly"
+    if weakest := weaknesses.weakest_in_counts(metrics):
+        right += f"; the weakest class is {weakest}"
+    details = weaknesses.lines(metrics)
+    more = (details.get(title) for title in ("Untested", "Review", "Recall"))
+    return [right, *filter(None, more)]
+
+
+def _verdict(result: RunSummary) -> None:
+    title, style = _VERDICTS.get(result.status, (result.status.capitalize(), "bold"))
+    hint = " --force trains anyway." if result.status == "unchanged" else ""
+    line(title, result.reason + hint, style)
+    if result.registered:
+        line("Default", result.registered)
+    for warning in result.warnings:
+        line("Warning", warning, "yellow")

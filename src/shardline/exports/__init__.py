@@ -1,0 +1,1 @@
+"""Converts trained Keras networks to LiteRT, ONNX and the SavedModel."""

@@ -1,0 +1,138 @@
+"""Writes a model as a TensorFlow SavedModel, and runs one."""
+
+import contextlib
+import logging
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+from typing_extensions import override
+
+from shardline import storage
+from shardline.base.errors import ShardlineError, first_line
+from shardline.exports import decoding_in_graph, keras_model
+from shardline.exports.converting import Parts
+from shardline.inference import review_rule
+from shardline.inference.runtimes import InHalves, Output
+from shardline.nn import losses
+from shardline.nn.losses import Tensor
+from shardline.records import store
+from shardline.records.models import Description
+from shardline.registry import models
+from shardline.registry.features import Vectors
+from shardline.registry.models import Model
+
+_FILES = tf.TensorSpec([None], tf.string, "image_bytes")
+
+_FEATURE_BATCH = 1024
+
+
+def write_saved_model(model: Model, folder: Path) -> None:
+    """With its description, and its halves for LiteRT if it has or can be given those."""
+    if model.find("saved_model.pb"):
+        with storage.local_copy(model.path(models.SAVED_MODEL)) as stored:
+            shutil.copytree(stored, folder)
+    else:
+        trace(keras_model.parts(model), folder)
+    extras = str(folder / models.LITE_FOLDER)
+    files = {name: storage.read(path) for name, path in model.lite_files().items()}
+    if not model.card.features:
+        with contextlib.suppress(ShardlineError):  # It then needs TensorFlow, as in the root.
+            files = keras_model.parts(model).under_litert().files
+    for name, content in files.items():
+        storage.write(storage.join(extras, name), content)
+    store.write(extras, models.DESCRIPTION_FILE, model.description)
+
+
+def unpack(model: Model, with_keras_file: bool = False) -> None:
+    """Adds the SavedModel to a model's own folder. Its description comes last, and commits it."""
+    with storage.staging(storage.join(model.root, "models")) as scratch:
+        write_saved_model(model, scratch / models.SAVED_MODEL)
+        if with_keras_file and not model.find(models.KERAS_FILE):
+            keras_model.network(model).whole.save(scratch / models.KERAS_FILE)
+        names = {file.name for file in storage.walk(str(scratch))} - model.card.crc32c.keys()
+        for name in sorted(names, key=lambda name: name.endswith(models.DESCRIPTION_FILE)):
+            storage.publish(scratch / name, model.path(name))
+
+
+def trace(trained: Parts, folder: Path) -> None:
+    """Beside the whole, it offers its two halves: `embed` and `from_features`."""
+    model, size = trained.description, trained.description.resize_mode.side
+    module = tf.Module()
+    module.model_variables = [variable.value for variable in trained.network.whole.variables]
+
+    def first_half(image_bytes: Tensor) -> Tensor:
+        images = tf.map_fn(
+            decoding_in_graph.traced(model.preprocessing, model.resize_mode),
+            image_bytes,
+            fn_output_signature=tf.TensorSpec((size, size, 3), tf.uint8),
+            parallel_iterations=8,
+        )
+        return trained.backbone(tf.cast(images, tf.float32), training=False)
+
+    def second_half(features: Tensor) -> dict[str, Tensor]:
+        logits = trained.head(features, training=False)
+        outputs = losses.outputs(trained.task, logits, model.classes)
+        numbers = review_rule.reason_numbers(
+            model, trained.task, outputs["probabilities"], trained.distance(features), keras.ops
+        )
+        reasons = tf.gather(tf.constant(review_rule.REASONS), numbers)
+        return outputs | {"needs_review": numbers > 0, "reason": reasons}
+
+    # Each half is traced and stored once, for both of its signatures.
+    embed = tf.function(first_half, [_FILES])
+    rows = tf.TensorSpec(trained.backbone.output_shape, tf.float32, "features")
+    answer = tf.function(second_half, [rows])
+    module.serve = tf.function(lambda image_bytes: answer(embed(image_bytes)), [_FILES])
+    signatures = {
+        "serving_default": module.serve,
+        "from_features": answer,
+        "embed": tf.function(lambda image_bytes: {"features": embed(image_bytes)}, [_FILES]),
+    }
+    logging.getLogger("absl").setLevel(logging.WARNING)  # Or it remarks on each weight's name.
+    tf.saved_model.save(module, str(folder), signatures)
+
+
+def _load(folder: str) -> Any:
+    try:
+        with storage.local_copy(folder) as path, TemporaryDirectory() as scratch:
+            # TensorFlow takes the path of a model's variables for a pattern, so `[v2]` would fail.
+            (link := Path(scratch, "model")).symlink_to(path)
+            return tf.saved_model.load(str(link))
+    except Exception as error:  # A damaged SavedModel fails in protobuf, C++ or Python.
+        raise ShardlineError(f"The model {folder} cannot be read: {first_line(error)}") from error
+
+
+class SavedModel(InHalves):
+    """Only one whose card has `features` can give and take those."""
+
+    def __init__(self, folder: str, description: Description) -> None:
+        super().__init__(description)
+        self._loaded = _load(folder)
+
+    @override
+    def answer(self, stored: bytes) -> Output:
+        return next(self._outputs(self._call("serving_default", image_bytes=[stored])))
+
+    @override
+    def features(self, stored: bytes) -> Vectors:
+        return self._finite(self._call("embed", image_bytes=[stored])["features"].numpy()[0])
+
+    @override
+    def from_features(self, vectors: Vectors) -> Iterator[Output]:
+        for start in range(0, len(vectors), _FEATURE_BATCH):
+            batch = np.asarray(vectors[start : start + _FEATURE_BATCH])
+            yield from self._outputs(self._call("from_features", features=batch))
+
+    def _call(self, signature: str, **inputs: Any) -> Any:
+        return self._loaded.signatures[signature](**{n: tf.constant(v) for n, v in inputs.items()})
+
+    def _outputs(self, answer: Any) -> Iterator[Output]:
+        rows = self._finite(answer["probabilities"].numpy())
+        reasons = answer["reason"].numpy() if "reason" in answer else [b""] * len(rows)
+        return map(Output, rows, map(bytes.decode, reasons))

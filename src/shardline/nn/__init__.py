@@ -1,0 +1,1 @@
+"""Keras networks: the architectures, the layers of heads, input crops and losses."""

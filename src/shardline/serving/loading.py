@@ -1,0 +1,94 @@
+"""Chooses the runtime for a stored model or an export, and loads it.
+
+TensorFlow is imported only for a GPU, or for a model that LiteRT cannot run.
+"""
+
+import importlib.util
+import os
+import weakref
+
+from shardline import storage
+from shardline.base import machine
+from shardline.base.errors import InputError, ShardlineError, first_line
+from shardline.inference import stored_backbone
+from shardline.inference.extractor import Extractor, Network
+from shardline.inference.runtimes import InHalves, LiteModel, Runtime, load_single_file
+from shardline.recipes import hardware
+from shardline.records import store
+from shardline.records.models import Description
+from shardline.registry import models
+from shardline.registry.models import Model
+
+_in_use: weakref.WeakValueDictionary[object, Extractor] = weakref.WeakValueDictionary()
+"""Models that share a backbone's file also share it in memory, for as long as one is loaded."""
+
+
+def for_model(model: Model) -> InHalves:
+    """It can give and take features only if the model's card has `features`."""
+    if not (files := model.lite_files()):
+        return _saved_model(model.description, model.path(models.SAVED_MODEL))
+    key = files[models.BACKBONE_FILE], model.card.features
+    extractor = _in_use.get(key) or stored_backbone.extractor_of(model, _on_gpu(model))
+    _in_use[key] = extractor
+    return _lite_model(model.description, extractor, files)
+
+
+def _lite_model(description: Description, extractor: Extractor, files: dict[str, str]) -> LiteModel:
+    others = {name: path for name, path in files.items() if name != models.BACKBONE_FILE}
+    return LiteModel(description, extractor, {n: storage.read(path) for n, path in others.items()})
+
+
+def _on_gpu(model: Model) -> Network | None:
+    """A user's own layers would need the user's own code, so those stay with LiteRT."""
+    if model.card.recipe.code or not (hardware.gpus() and importlib.util.find_spec("tensorflow")):
+        return None
+    os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")  # Or it takes all the memory.
+    machine.prepare_tensorflow()
+    from shardline.exports import keras_model
+
+    return keras_model.on_gpu(model)
+
+
+def with_features(model: Model) -> InHalves:
+    """A model whose SavedModel gives none is converted on the spot."""
+    if model.card.features:
+        return for_model(model)
+    machine.prepare_tensorflow()
+    from shardline.exports import keras_model
+
+    return keras_model.parts(model).under_litert()
+
+
+def _saved_model(description: Description, folder: str) -> InHalves:
+    if not importlib.util.find_spec("tensorflow"):
+        raise InputError(
+            f"{folder} has no files for LiteRT, so it needs TensorFlow. Where that is installed, "
+            "`shardline export -o model.tflite` makes a file that `shardline serve` takes."
+        )
+    machine.prepare_tensorflow()
+    from shardline.exports.saved_model import SavedModel
+
+    return SavedModel(folder, description)
+
+
+def for_export(path: str) -> Runtime | None:
+    """For a file or a folder that `export` wrote, or a model's `saved_model`; else None."""
+    if storage.exists(path):
+        try:
+            return load_single_file(storage.read(path))
+        except (ShardlineError, OSError):
+            raise
+        except Exception as error:  # Each runtime has its own errors for a damaged file.
+            raise InputError(f"{path} cannot be used as a model: {first_line(error)}") from error
+    if not storage.is_folder(path):
+        raise InputError(f"There is neither a root nor an export at {path}.")
+    for folder in (path, storage.join(path, "1")):
+        extras = storage.join(folder, models.LITE_FOLDER)
+        if description := store.read_if_present(extras, models.DESCRIPTION_FILE, Description):
+            present = {name: storage.join(extras, name) for name in storage.children(extras)}
+            if files := models.lite_files(present.get):
+                content = storage.read(files[models.BACKBONE_FILE])
+                extractor = Extractor(content, description.resize_mode, description.layout)
+                return _lite_model(description, extractor, files)
+            return _saved_model(description, folder)
+    return None
