@@ -1,4 +1,4 @@
-"""Keras networks as graphs whose weights are constants, and those as LiteRT or ONNX files."""
+"""Converts Keras networks to frozen TensorFlow graphs, and those graphs to LiteRT or ONNX."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -22,18 +22,18 @@ from shardline.records.models import Description
 from shardline.registry import models
 
 _TOLERANCE = 2e-3
-_OF_THE_HEAD = [
+_HEAD_OPERATIONS = [
     *("MEAN", "STRIDED_SLICE", "RESHAPE", "FULLY_CONNECTED", "SOFTMAX", "LOGISTIC"),
     *("SUB", "SQUARE", "SUM", "SQRT"),
 ]
 
 
 class Unconvertible(ShardlineError):
-    """The network has operations that LiteRT lacks, or does otherwise."""
+    """Raised if the network has operations that LiteRT lacks, or computes differently."""
 
 
 class Graph(NamedTuple):
-    """It has one input, of float32."""
+    """A frozen TensorFlow graph, with one float32 input and named outputs."""
 
     definition: Any
     input: Tensor
@@ -41,11 +41,14 @@ class Graph(NamedTuple):
 
 
 def frozen(network: Any) -> Callable[[Tensor], Tensor]:
-    """For use in `graph`. Freezing a traced function instead would take twice as long."""
+    """Returns the network as a function whose weights are constants, for use in `graph`.
+
+    Freezing a traced function instead would take twice as long.
+    """
     for layer in network._flatten_layers():
-        # Such as `Normalization`'s mean. A graph can take in an array, but not an eager tensor.
-        held = vars(layer).items()
-        vars(layer).update({name: v.numpy() for name, v in held if isinstance(v, tf.Tensor)})
+        # A graph can capture an array, but not an eager tensor such as `Normalization`'s mean.
+        attributes = vars(layer).items()
+        vars(layer).update({name: v.numpy() for name, v in attributes if isinstance(v, tf.Tensor)})
     kinds = network.trainable_variables, network.non_trainable_variables
     weights = [[variable.numpy() for variable in kind] for kind in kinds]
 
@@ -59,7 +62,10 @@ def frozen(network: Any) -> Callable[[Tensor], Tensor]:
 def graph(
     function: Callable[[Tensor], Mapping[str, Tensor]], name: str, shape: tuple[int | None, ...]
 ) -> Graph:
-    """The input has this name and shape, and the outputs the names that the function gives."""
+    """Builds a graph of `function`, for an input with this name and shape.
+
+    The outputs are named by the keys of the mapping that the function returns.
+    """
     with tf.Graph().as_default() as built:
         given = tf.compat.v1.placeholder(tf.float32, shape, name)
         with tf.name_scope("model"):
@@ -73,7 +79,11 @@ def _converter(source: Graph) -> Any:
 
 
 def to_litert(source: Graph, bits: int = 32, for_any_runtime: bool = False) -> bytes:
-    """Without `for_any_runtime` it is seconds quicker, but needs a LiteRT of 2023 or later."""
+    """Returns the graph as a LiteRT file, with weights of 32, 16 or 8 bits.
+
+    Without `for_any_runtime` the conversion is seconds quicker, but the file needs a LiteRT of 2023
+    or later.
+    """
     converter = _converter(source)
     converter.optimizations = [tf.lite.Optimize.DEFAULT] if bits < 32 else []
     converter.target_spec.supported_types = [tf.float16] if bits == 16 else []
@@ -82,68 +92,81 @@ def to_litert(source: Graph, bits: int = 32, for_any_runtime: bool = False) -> b
 
 
 def to_integers(source: Graph, images: list[Pixels]) -> bytes:
-    """For LiteRT, from uint8 pixels on, with ranges that suit these images.
+    """Returns the graph as an integer-quantised LiteRT file that takes uint8 pixels.
 
-    The head stays in float. It is little work, and 8 bits would blur its probabilities.
+    `images` calibrate the ranges of the activations. The head stays in float: it is little work,
+    and 8 bits would make its probabilities imprecise.
     """
-    spanning = images[0].copy()  # So that one step of the input is one level.
-    spanning[0, :2] = [[0], [255]]
+    full_range = images[0].copy()  # Spans 0 to 255, so that the input's scale is exactly 1.
+    full_range[0, :2] = [[0], [255]]
     converter = _converter(source)
     converter.optimizations = [tf.lite.Optimize.DEFAULT]
     converter.representative_dataset = lambda: (
-        [np.float32(pixels[None])] for pixels in (spanning, *images)
+        [np.float32(pixels[None])] for pixels in (full_range, *images)
     )
     converter._experimental_calibrate_only = True
     return bytes(
         convert.mlir_quantize(
-            converter.convert(), denylisted_ops=_OF_THE_HEAD, input_data_type=tf.uint8
+            converter.convert(), denylisted_ops=_HEAD_OPERATIONS, input_data_type=tf.uint8
         )
     )
 
 
-def _checked(source: Callable[[], Graph], sample: Any, name: str, expected: Any) -> bytes:
-    """A graph for LiteRT, if its output of this name for the sample starts as expected."""
+def _convert_and_verify(
+    source: Callable[[], Graph], sample: Any, name: str, expected: Any
+) -> bytes:
+    """Converts a graph to LiteRT, and verifies the result on one sample input.
+
+    Raises Unconvertible unless the first values of the output `name` are close to `expected`.
+    """
     try:
         content = to_litert(source())
         output = Interpreters(content)(sample)[name][: len(expected)]
     except Exception as error:  # The converter fails in many ways.
         raise Unconvertible(f"LiteRT cannot run this network: {first_line(error)}") from error
-    # A sigmoid's probabilities may all be nearly 0.
+    # The absolute term is needed because a sigmoid's probabilities may all be nearly 0.
     if not np.linalg.norm(output - expected) <= _TOLERANCE * np.linalg.norm(expected) + 1e-5:
         raise Unconvertible("LiteRT does not answer as TensorFlow does for this network.")
     return content
 
 
-def _noise(backbone: Any) -> Any:
+def _random_image(backbone: Any) -> Any:
     return np.random.default_rng(0).integers(0, 256, backbone.input_shape[1:]).astype(np.float32)
 
 
 def with_inner_outputs(backbone: Any) -> Any:
-    """From pixels to their `features`, and to the `grid` of patches and any `places` in that."""
+    """Returns the backbone as a Keras model that also outputs what heat maps need.
+
+    The outputs are `features` and, if the backbone has them, the `grid` of patch tokens and the
+    `places` of the selected patches in that grid.
+    """
     outputs = {"features": backbone.output, **pooling.heat_map_outputs(backbone)}
     return keras.Model(backbone.input, outputs)
 
 
 def backbone_to_litert(backbone: Any, layout: FeatureLayout = POOLED_ONLY) -> bytes:
-    """`with_inner_outputs`, for one image. Raises Unconvertible."""
-    pixels = _noise(backbone)
+    """Converts a backbone to a LiteRT file that takes one image. Raises Unconvertible.
+
+    The file has the outputs of `with_inner_outputs`.
+    """
+    pixels = _random_image(backbone)
 
     def source() -> Graph:
         return graph(frozen(with_inner_outputs(backbone)), "pixels", (1, *pixels.shape))
 
-    # Rounding may decide between two patches that are equally unusual.
+    # Compare only the pooled embedding: rounding may break a tie between two patches differently.
     expected = layout.pooled(np.asarray(backbone(pixels[None], training=False))[0])
-    return _checked(source, pixels, "features", expected)
+    return _convert_and_verify(source, pixels, "features", expected)
 
 
 def backbone_to_integers(backbone: Any, images: list[Pixels]) -> bytes:
-    """`to_integers`, from pixels to `features`."""
+    """Converts a backbone to an integer-quantised LiteRT file, calibrated on `images`."""
     network, shape = frozen(backbone), (1, *images[0].shape)
     return to_integers(graph(lambda pixels: {"features": network(pixels)}, "pixels", shape), images)
 
 
 class Parts:
-    """A trained network's two halves, and the spread of its features if it has one."""
+    """A trained network split into backbone and head, with its out-of-distribution model if any."""
 
     def __init__(
         self, network: Network, description: Description, distance_model: DistanceModel | None
@@ -153,10 +176,13 @@ class Parts:
         self.task = tasks.named(description.task, description.thresholds)
 
     def under_litert(self, backbone: bytes | None = None) -> LiteModel:
-        """`backbone` may have been converted already. Raises Unconvertible."""
-        about = self.description
-        content = backbone or backbone_to_litert(self.backbone, about.layout)
-        extractor = Extractor(content, about.resize_mode, about.layout)
+        """Returns the model as a LiteRT runtime. Raises Unconvertible.
+
+        `backbone` is the backbone's LiteRT file, if it has been converted already.
+        """
+        description = self.description
+        content = backbone or backbone_to_litert(self.backbone, description.layout)
+        extractor = Extractor(content, description.resize_mode, description.layout)
         if self.network.backbone:
             files = {models.HEAD_WEIGHTS_FILE: self.network.ensemble().encode()}
             files |= (
@@ -164,20 +190,20 @@ class Parts:
                 if self.distance_model
                 else {}
             )
-            return LiteModel(about, extractor, files)
-        features = Interpreters(content)(_noise(self.backbone))["features"]
+            return LiteModel(description, extractor, files)
+        features = Interpreters(content)(_random_image(self.backbone))["features"]
         logits = np.asarray(self.head(features[None], training=False))
-        head = _checked(
-            lambda: graph(self._second_half(), "vector", (1, len(features))),
+        head = _convert_and_verify(
+            lambda: graph(self._head_function(), "vector", (1, len(features))),
             features,
             "probabilities",
             self.task.probabilities(logits)[0],
         )
-        return LiteModel(about, extractor, {models.HEAD_FILE: head})
+        return LiteModel(description, extractor, {models.HEAD_FILE: head})
 
     def whole(self, for_litert: bool) -> Graph:
-        """From `pixels` to `probabilities`, `distance` and `features`."""
-        first, second = frozen(self.backbone), self._second_half()
+        """Returns one graph from `pixels` to `probabilities`, `distance` and `features`."""
+        first, second = frozen(self.backbone), self._head_function()
 
         def outputs(pixels: Tensor) -> dict[str, Tensor]:
             features = first(pixels)
@@ -188,24 +214,24 @@ class Parts:
 
         return graph(outputs, "pixels", (1 if for_litert else None, *self.backbone.input_shape[1:]))
 
-    def _second_half(self) -> Callable[[Tensor], dict[str, Tensor]]:
+    def _head_function(self) -> Callable[[Tensor], dict[str, Tensor]]:
         head = frozen(self.head)
 
         def outputs(features: Tensor) -> dict[str, Tensor]:
-            chances = self.task.probabilities(tf.cast(head(features), tf.float32), keras.ops)
-            return {"probabilities": chances, "distance": self.distance(features)}
+            probabilities = self.task.probabilities(tf.cast(head(features), tf.float32), keras.ops)
+            return {"probabilities": probabilities, "distance": self.distance(features)}
 
         return outputs
 
     def distance(self, features: Tensor) -> Tensor:
-        """Of each row, from the training images."""
+        """Returns each row's out-of-distribution score, or zeros if there is no distance model."""
         if self.distance_model is None:
             return 0 * features[:, 0]
         return self.distance_model.distances(features, keras.ops)
 
 
 def to_onnx(source: Graph) -> Any:
-    """An `onnx.ModelProto`."""
+    """Converts the graph to an `onnx.ModelProto`."""
     from tf2onnx.convert import from_graph_def
 
     names = {tensor.name: tensor.op.name for tensor in (source.input, *source.outputs)}
@@ -222,7 +248,7 @@ def to_onnx(source: Graph) -> Any:
 
 
 def _erfc_as_erf(onnx_graph: Any, node: Any, name: str, _: object) -> Any:
-    """GELU uses `1 - erf`, which ONNX has no operation for."""
+    """Rewrites an Erfc node as `1 - erf`. GELU uses Erfc, which ONNX lacks."""
     one = onnx_graph.make_const(f"{name}/one", np.ones((), np.float32))
     erf = onnx_graph.make_node("Erf", [node.input[0]])
     node.type = "Sub"

@@ -24,7 +24,7 @@ from shardline.settings import Model as ModelSettings
 
 
 def network(model: Model) -> Network:
-    """A stored model in Keras. A user's own layers need the user's own code."""
+    """Loads a stored model into Keras. A model with custom layers needs the user's code."""
     if backbone := model.find(models.KERAS_BACKBONE_FILE):
         head = Ensemble.decode(
             storage.read(model.path(models.HEAD_WEIGHTS_FILE)), model.card.layout
@@ -55,19 +55,19 @@ def _read_keras(model: Model, file: str) -> Any:
 
 
 def parts(model: Model) -> Parts:
-    """A stored model, to be converted."""
+    """Loads a stored model as `Parts`, ready to be converted."""
     file = model.find(models.DISTANCE_MODEL_FILE)
     distance_model = DistanceModel.decode(storage.read(file)) if file else None
     return Parts(network(model), model.description, distance_model)
 
 
 def on_gpu(model: Model) -> extractor.Network | None:
-    """Its backbone under TensorFlow; None if that can use no GPU."""
+    """Returns the model's backbone under TensorFlow, or None if TensorFlow finds no GPU."""
     return under_tensorflow(model) if tf.config.list_physical_devices("GPU") else None
 
 
 def under_tensorflow(model: Model) -> extractor.Network:
-    """Its backbone, with the outputs that it has under LiteRT."""
+    """Returns a function that runs the backbone in TensorFlow, with the same outputs as LiteRT."""
     backbone = converting.with_inner_outputs(network(model).halves(model.card.resize_mode.side)[0])
     one_image = tf.TensorSpec(backbone.input_shape[1:], tf.uint8)
 

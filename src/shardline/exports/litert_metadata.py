@@ -1,7 +1,7 @@
-"""The `TFLITE_METADATA` buffer, by which MediaPipe and ML Kit know what a LiteRT file is for.
+"""Writes the `TFLITE_METADATA` buffer, which describes a LiteRT file to MediaPipe and ML Kit.
 
-Fields are numbered as in TensorFlow Lite's `metadata_schema.fbs`, whose generated classes come
-only in packages that pin another protobuf.
+Fields are numbered as in TensorFlow Lite's `metadata_schema.fbs`, whose generated classes come only
+in packages that pin another protobuf.
 """
 
 from collections.abc import Callable, Sequence
@@ -18,7 +18,7 @@ _FEATURE_PROPERTIES, _IMAGE_PROPERTIES, _RGB, _NORMALIZATION, _AXIS_LABELS = 1, 
 
 
 def added(content: bytes, description: Description) -> bytes:
-    """The same model with its metadata. Each of its outputs must have two axes."""
+    """Returns the LiteRT file with metadata added. Each model output must have two axes."""
     model = flatbuffer_utils.convert_bytearray_to_object(bytearray(content))
     graph = model.subgraphs[0]
     outputs = [graph.tensors[at].name.decode() for at in graph.outputs]

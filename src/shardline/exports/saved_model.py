@@ -33,7 +33,10 @@ _FEATURE_BATCH = 1024
 
 
 def write_saved_model(model: Model, folder: Path) -> None:
-    """With its description, and its halves for LiteRT if it has or can be given those."""
+    """Writes a model into `folder` as a SavedModel, with its description.
+
+    The LiteRT backbone and head are included if the model has them or can be converted.
+    """
     if model.find("saved_model.pb"):
         with storage.local_copy(model.path(models.SAVED_MODEL)) as stored:
             shutil.copytree(stored, folder)
@@ -42,7 +45,7 @@ def write_saved_model(model: Model, folder: Path) -> None:
     extras = str(folder / models.LITE_FOLDER)
     files = {name: storage.read(path) for name, path in model.lite_files().items()}
     if not model.card.features:
-        with contextlib.suppress(ShardlineError):  # It then needs TensorFlow, as in the root.
+        with contextlib.suppress(ShardlineError):  # The export then needs TensorFlow to run.
             files = keras_model.parts(model).under_litert().files
     for name, content in files.items():
         storage.write(storage.join(extras, name), content)
@@ -50,7 +53,7 @@ def write_saved_model(model: Model, folder: Path) -> None:
 
 
 def unpack(model: Model, with_keras_file: bool = False) -> None:
-    """Adds the SavedModel to a model's own folder. Its description comes last, and commits it."""
+    """Adds the SavedModel to a model's own folder. The description, written last, commits it."""
     with storage.staging(storage.join(model.root, "models")) as scratch:
         write_saved_model(model, scratch / models.SAVED_MODEL)
         if with_keras_file and not model.find(models.KERAS_FILE):
@@ -61,7 +64,11 @@ def unpack(model: Model, with_keras_file: bool = False) -> None:
 
 
 def trace(trained: Parts, folder: Path) -> None:
-    """Beside the whole, it offers its two halves: `embed` and `from_features`."""
+    """Traces a trained network, and saves it in `folder` as a SavedModel.
+
+    Besides `serving_default`, it has the signatures `embed`, which runs the backbone, and
+    `from_features`, which runs the head.
+    """
     model, size = trained.description, trained.description.resize_mode.side
     module = tf.Module()
     module.model_variables = [variable.value for variable in trained.network.whole.variables]
@@ -94,14 +101,14 @@ def trace(trained: Parts, folder: Path) -> None:
         "from_features": answer,
         "embed": tf.function(lambda image_bytes: {"features": embed(image_bytes)}, [_FILES]),
     }
-    logging.getLogger("absl").setLevel(logging.WARNING)  # Or it remarks on each weight's name.
+    logging.getLogger("absl").setLevel(logging.WARNING)  # Or it logs a note on each weight's name.
     tf.saved_model.save(module, str(folder), signatures)
 
 
 def _load(folder: str) -> Any:
     try:
         with storage.local_copy(folder) as path, TemporaryDirectory() as scratch:
-            # TensorFlow takes the path of a model's variables for a pattern, so `[v2]` would fail.
+            # TensorFlow treats the path of a model's variables as a glob, so `[v2]` would fail.
             (link := Path(scratch, "model")).symlink_to(path)
             return tf.saved_model.load(str(link))
     except Exception as error:  # A damaged SavedModel fails in protobuf, C++ or Python.
@@ -109,7 +116,10 @@ def _load(folder: str) -> Any:
 
 
 class SavedModel(InHalves):
-    """Only one whose card has `features` can give and take those."""
+    """Runs a SavedModel under TensorFlow.
+
+    The methods `features` and `from_features` work only for a model whose card has `features`.
+    """
 
     def __init__(self, folder: str, description: Description) -> None:
         super().__init__(description)

@@ -1,1 +1,1 @@
-"""From a backbone's features to answers, in NumPy: the heads, and how they are fitted."""
+"""Classification heads on a backbone's features, and how they are fitted, in NumPy."""

@@ -21,16 +21,16 @@ from shardline.table.columnar import Rows
 from shardline.tasks.answers import Targets
 
 AllFeatures = Callable[[Rows], Vectors]
-"""Returns all the features of some rows, which are in order."""
+"""Returns the complete feature vectors of some rows, whose numbers are in ascending order."""
 
 _LINEAR, _BLOCKS = LINEAR_HEADS
 _MOST_BYTES = 1 << 30
-"""Of the features that the other heads learn from: about 8,700 images of DINOv2 at 224 px."""
+"""The cap on the features that non-linear heads train on: about 8,700 DINOv2 images at 224 px."""
 _FEWEST_IMAGES = 40
 _LEAST_GAIN = 0.005
-"""In loss. Less is only more confidence in answers that are right already."""
-_LITTLE_TO_LEARN = 0.05
-"""New images, as a share of the others, both in number and in summed loss."""
+"""The smallest gain in loss that counts. Less is only more confidence in correct answers."""
+_MOST_NEW_SHARE = 0.05
+"""Heads are reused while new images add at most this share, in both number and summed loss."""
 _ROWS_AT_ONCE = 256
 
 
@@ -54,11 +54,13 @@ def choose_heads(
         plain = linear.solve(problem, loss, earlier)
         return replace(plain, head=replace(plain.head, layout=layout))
     fingerprints, labels = problem.fingerprints(), problem.labels[problem.judged]
-    if earlier and (others := _reused(earlier, names, problem, fingerprints, all_features, loss)):
+    if earlier and (
+        others := _reusable_heads(earlier, names, problem, fingerprints, all_features, loss)
+    ):
         plain, learnt = linear.solve(problem, loss, earlier, keeps_penalty=True), earlier.learnt
     else:
         plain, learnt = linear.solve(problem, loss, earlier), fingerprints
-        others = _cross_validated(problem, layout, kinds, all_features, loss, seed)
+        others = _cross_validate(problem, layout, kinds, all_features, loss, seed)
     candidates = plain.warm_start.candidates | others
     warm_start = WarmStart(
         plain.warm_start.inverse_penalty, candidates, learnt, fingerprints[problem.judged]
@@ -74,7 +76,7 @@ def choose_heads(
         if len(members) == 1:
             return heads[members[0]], logits[members[0]]
         mean = np.mean([logits[name] for name in members], 0)
-        fit = loss.calibrate(mean, labels, is_again=True)
+        fit = loss.calibrate(mean, labels, is_recalibration=True)
         head = mean_of([heads[name] for name in members])
         return head.scaled(1 / fit.temperature, fit.offsets), fit.applied(mean)
 
@@ -99,7 +101,7 @@ def choose_heads(
     return Solved(replace(head, layout=layout), summary, answers, warm_start)
 
 
-def _reused(
+def _reusable_heads(
     earlier: WarmStart,
     names: list[str],
     problem: Problem,
@@ -107,9 +109,13 @@ def _reused(
     all_features: AllFeatures,
     loss: Loss,
 ) -> dict[str, Candidate] | None:
-    """Returns the last run's heads, if all that they learnt holds and new images add little."""
+    """Returns the last run's heads, or None if they must be fitted again.
+
+    They are reused if all their training images are unchanged, and the new images are few and add
+    little loss.
+    """
     learnt, judged = earlier.learnt, fingerprints[problem.judged]
-    if len(fingerprints) > (1 + _LITTLE_TO_LEARN) * len(learnt):
+    if len(fingerprints) > (1 + _MOST_NEW_SHARE) * len(learnt):
         return None
     if earlier.candidates.keys() != {_LINEAR, *names} or not np.isin(learnt, fingerprints).all():
         return None
@@ -128,14 +134,14 @@ def _reused(
         for at, fold, features in zip(new, problem.folds[places], vectors, strict=True):
             logits[at] = members[fold].logits(features[None])[0]
         reused[name] = Candidate(members, logits)
-    together = np.mean([candidate.held_out for candidate in reused.values()], 0)
+    mean_logits = np.mean([candidate.held_out for candidate in reused.values()], 0)
     labels, is_learnt = problem.labels[problem.judged], np.isin(judged, learnt)
-    losses = loss.judged(loss.calibrate(together, labels).applied(together), labels)
-    is_little = losses[~is_learnt].sum() <= _LITTLE_TO_LEARN * losses[is_learnt].sum()
-    return reused if is_little else None
+    losses = loss.judged(loss.calibrate(mean_logits, labels).applied(mean_logits), labels)
+    adds_little = losses[~is_learnt].sum() <= _MOST_NEW_SHARE * losses[is_learnt].sum()
+    return reused if adds_little else None
 
 
-def _cross_validated(
+def _cross_validate(
     problem: Problem,
     layout: FeatureLayout,
     kinds: list[type[Head]],
@@ -148,12 +154,14 @@ def _cross_validated(
     Large datasets are subsampled for fitting, but every held-out image is scored.
     """
     label_numbers = _label_numbers(problem.labels)
-    sample = _sample(label_numbers, _MOST_BYTES // (4 * (layout.width or problem.vectors.shape[1])))
+    sample = _balanced_sample(
+        label_numbers, _MOST_BYTES // (4 * (layout.width or problem.vectors.shape[1]))
+    )
     places = np.union1d(sample, problem.judged)
     vectors, folds = all_features(problem.rows[places]), problem.folds[places]
     features, labels = layout.split(vectors), problem.labels[sample]
     image_weights, remaining_loss = loss.as_image_weights(labels)
-    weights = _stands_for(label_numbers, sample) * image_weights
+    weights = _sampling_weights(label_numbers, sample) * image_weights
     data = TrainingSet(
         features, np.searchsorted(places, sample), labels, problem.classes, remaining_loss
     )
@@ -188,18 +196,18 @@ def _cross_validated(
 
 
 def _label_numbers(labels: Targets) -> Rows:
-    """Numbers the distinct labels, or sets of labels."""
+    """Returns for each image a number that identifies its label, or its set of labels."""
     return np.unique(labels.reshape(len(labels), -1), axis=0, return_inverse=True)[1].ravel()
 
 
-def _sample(label_numbers: Rows, most: int) -> Rows:
-    """Picks at most so many images, taking each label in turn, so that rare ones keep them all."""
+def _balanced_sample(label_numbers: Rows, most: int) -> Rows:
+    """Picks at most `most` images, from each label in turn, so that rare labels keep all theirs."""
     order = np.argsort(label_numbers, kind="stable")
     ranks = np.arange(len(order)) - np.searchsorted(label_numbers[order], label_numbers[order])
     return np.sort(order[np.lexsort((order, ranks))[:most]])
 
 
-def _stands_for(label_numbers: Rows, sample: Rows) -> Vectors:
-    """Returns how many images each one of the sample stands for."""
+def _sampling_weights(label_numbers: Rows, sample: Rows) -> Vectors:
+    """Returns how many images of the dataset each sampled image represents."""
     sampled = label_numbers[sample]
     return np.asarray(np.bincount(label_numbers)[sampled] / np.bincount(sampled)[sampled])

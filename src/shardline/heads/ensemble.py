@@ -50,7 +50,7 @@ class Ensemble:
             arrays = self.heads[number].layers[layer]
             return apply_layer(self.layer_name(number, layer), arrays, inputs)
 
-        if ops is NUMPY:  # Or each head would copy its features.
+        if ops is NUMPY:  # Copy once here, or each head would copy its features.
             needed = {name for head in self.heads for name in head.needs}
             features = {name: np.ascontiguousarray(features[name]) for name in needed}
         for number, head in enumerate(self.heads):
@@ -71,8 +71,8 @@ class Ensemble:
     ) -> Vectors:
         """Returns what each patch of one image adds to `logits @ toward`, as rows × columns.
 
-        `row` has the image's features, and `grid` all its patches. `places` numbers the patches of
-        the grid that are among the features.
+        `row` has the image's features, and `grid` all its patch tokens. `places` are the indices in
+        the flattened grid of the patches that are among the features.
         """
         weights = self.kernel @ toward
         if spans := self.layout.patch_means:  # A class token's part belongs to no patch.
@@ -113,7 +113,7 @@ class Ensemble:
 
     @classmethod
     def decode(cls, data: bytes, layout: FeatureLayout) -> Self:
-        """Reads what `encode` wrote. A head of the user's own needs the user's module."""
+        """Reads what `encode` wrote. A custom head needs the user's module to be importable."""
         arrays = migrations.head_arrays(dict(np.load(io.BytesIO(data))))
         kernel, bias = arrays.pop("kernel"), arrays.pop("bias")
         layers: dict[tuple[str, str], dict[str, tuple[Vectors, ...]]] = collections.defaultdict(
@@ -146,7 +146,7 @@ def mean_of(ensembles: list[Ensemble]) -> Ensemble:
 
 
 def untrained(width: int, classes: int, layout: FeatureLayout) -> Ensemble:
-    """Returns an ensemble with each built-in kind of head, to stand in for the one to be chosen."""
+    """Returns an untrained ensemble of the built-in heads, as a placeholder until one is fitted."""
     rng, features = np.random.default_rng(0), layout.split(np.empty((1, width), np.float32))
     heads: tuple[Head, ...] = ()
     if PATCHES in features:

@@ -1,4 +1,4 @@
-"""A linear head: L-BFGS fits it, and held-out images choose its penalty and calibrate it."""
+"""Fits a linear head by L-BFGS. Held-out images choose its L2 penalty and calibrate it."""
 
 import hashlib
 from dataclasses import dataclass
@@ -19,25 +19,25 @@ from shardline.table.columnar import Rows
 from shardline.tasks.answers import Targets
 
 MOST_HELD_OUT = 20_000
-"""More would say no more."""
+"""The cap on held-out images. More would not improve the estimates."""
 
 _CHUNK_ROWS = 4096
 _MOST_BYTES_HELD = 512 << 20
-"""More features are read again on each pass."""
+"""Standardised features are cached up to this size. Larger ones are read again on each pass."""
 _MOST_ITERATIONS = 500
 _TOLERANCE = 1e-6
-"""Of the loss's relative fall in one iteration. Float32 sums resolve little less."""
+"""The solver stops at this relative decrease of the loss. Float32 sums resolve little less."""
 _CURVATURE = 0.02
-"""About that of the loss per image near a good fit. It affects only how fast the solver is."""
+"""The approximate curvature of one image's loss near a good fit. It affects only solver speed."""
 _STD_SAMPLE = 20_000
 _AXES, _IMAGES_PER_AXIS = (64, 1024), 12
-"""Within these bounds, scaling along the principal axes costs a fraction of a pass."""
+"""Bounds on the number of principal axes, so that preconditioning costs a fraction of a pass."""
 
 _INVERSE_PENALTIES = (0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0)
 _FIRST_TRIED = 2
 _FOLDS = 5
 _CROSS_VALIDATED_UP_TO = 10_000
-"""With more images one held-out part says enough, and the head can spare it."""
+"""With more images, one held-out fold is enough, and the head can be trained without it."""
 _MOST_FOR_CHOOSING = 100_000
 
 
@@ -49,7 +49,11 @@ class HeldOut(NamedTuple):
 
 
 class Problem(NamedTuple):
-    """`labels` and `folds` are for these `rows` of `vectors`, which are in random order."""
+    """The data that a head is fitted to, split into folds.
+
+    `rows` selects rows of `vectors`, in random order. `labels` and `folds` have one entry for each
+    of `rows`.
+    """
 
     vectors: Vectors
     rows: Rows
@@ -57,16 +61,16 @@ class Problem(NamedTuple):
     folds: Rows
     classes: int
     held_out: list[int]
-    """The folds that are held out in turn. A single one is never learnt from."""
+    """The folds that are held out in turn. If there is only one, it is never trained on."""
 
     @property
     def judged(self) -> Rows:
-        """The places of their images among the rows, fold by fold."""
+        """The positions within `rows` of the held-out images, fold by fold."""
         places = (np.flatnonzero(self.folds == fold) for fold in self.held_out)
         return np.concatenate([np.empty(0, int), *places])
 
     def fingerprints(self) -> Rows:
-        """A number for each of the rows, which changes with its features, its label or its fold."""
+        """Returns a hash for each of `rows`, which changes with its features, label or fold."""
         parts = self.vectors[self.rows, :16], self.labels, self.folds
         rows = np.column_stack(parts).astype(np.float32)
         digests = (hashlib.blake2b(row, digest_size=8).digest() for row in rows)
@@ -74,24 +78,25 @@ class Problem(NamedTuple):
 
 
 class Solution(NamedTuple):
-    """A fit, and what it took."""
+    """A fitted head, and the number of solver iterations that it took."""
 
     head: Ensemble
     iterations: int
 
 
 class Solver:
-    """Minimises the summed loss plus |W|² / 2C, for W on standardised features.
+    """Minimises the summed loss plus |W|² / 2C, for W on standardised features. Thread-safe.
 
-    It scales its steps along the features' main axes by their expected curvature, which takes a
-    fraction of the iterations. Memory follows the chunk, never the images. Threads may share it.
+    Steps are preconditioned by the expected curvature along the features' principal axes, so it
+    needs only a fraction of the iterations. It works in chunks, so memory stays bounded however
+    many images there are.
     """
 
     def __init__(self, problem: Problem, loss: Loss) -> None:
         self._vectors, self._rows, self._labels, self._folds, self._classes, _ = problem
         self._loss = loss
-        self._can_hold = 4 * len(self._rows) * self._vectors.shape[1] <= _MOST_BYTES_HELD
-        self._held: dict[int, Vectors] = {}
+        self._can_cache = 4 * len(self._rows) * self._vectors.shape[1] <= _MOST_BYTES_HELD
+        self._cached_chunks: dict[int, Vectors] = {}
 
         sample = self._vectors[self._rows[:_STD_SAMPLE]]
         self._mean, self._std = moments(sample)
@@ -104,25 +109,31 @@ class Solver:
         most_rows: int = 0,
         start: Ensemble | None = None,
     ) -> Solution:
-        """On all rows but one fold's; with `most_rows`, on about so many of them."""
+        """Fits a head to all rows except those of `without_fold`.
+
+        With `most_rows`, only about that many rows are used. `start` gives the initial weights.
+        """
         starts = range(0, min(len(self._rows), most_rows or len(self._rows)), _CHUNK_ROWS)
         count = max(1, int((self._folds[: starts[-1] + _CHUNK_ROWS] != without_fold).sum()))
         penalty = 1 / (inverse_penalty * count)
         scales = (_CURVATURE * self._variances[:, None] + penalty) ** -0.5
 
-        def stretched(point: npt.NDArray[Any], power: int = 1) -> Vectors:
-            """Between the solver's coordinates and the weights, whose last row is the bias."""
+        def precondition(point: npt.NDArray[Any], power: int = 1) -> Vectors:
+            """Maps the solver's coordinates to weights, or back with `power=-1`.
+
+            The last row of the weights is the bias.
+            """
             point, along = point.reshape(-1, self._classes).astype(np.float32), scales**power
-            kernel = along[-1] * point[:-1]  # The axes that it lacks count as its last one.
+            kernel = along[-1] * point[:-1]  # All other directions are scaled like the last axis.
             kernel += self._axes @ ((along - along[-1]) * (self._axes.T @ point[:-1]))
             return np.vstack([kernel, point[-1] * _CURVATURE ** (-power / 2)])
 
         def loss_and_gradient(point: npt.NDArray[Any]) -> tuple[float, Vectors]:
-            weights = stretched(point)
+            weights = precondition(point)
             kernel, bias = weights[:-1], weights[-1]
             loss, gradient = 0.0, np.zeros(weights.shape)
             for first in starts:
-                span, features = slice(first, first + _CHUNK_ROWS), self._standardised(first)
+                span, features = slice(first, first + _CHUNK_ROWS), self._standardised_chunk(first)
                 losses, gradients = self._loss.with_gradients(
                     features @ kernel + bias, self._labels[span]
                 )
@@ -133,7 +144,7 @@ class Solver:
                 gradient[-1] += gradients.sum(0) / count
             gradient[:-1] += penalty * kernel
             loss += penalty * float(np.square(kernel).sum(dtype=np.float64)) / 2
-            return loss, stretched(gradient).ravel()
+            return loss, precondition(gradient).ravel()
 
         weights = np.zeros((len(self._mean) + 1, self._classes), np.float32)
         if start:
@@ -141,37 +152,37 @@ class Solver:
             weights[-1] = start.bias + self._mean @ start.kernel
         found = optimize.minimize(
             loss_and_gradient,
-            stretched(weights, -1).ravel().astype(np.float64),
+            precondition(weights, -1).ravel().astype(np.float64),
             jac=True,
             method="L-BFGS-B",
             options={"maxiter": _MOST_ITERATIONS, "ftol": _TOLERANCE, "gtol": 0},
         )
-        weights = stretched(found.x)
+        weights = precondition(found.x)
         kernel = weights[:-1] / self._std[:, None]
         return Solution(Ensemble(kernel, weights[-1] - self._mean @ kernel), int(found.nit))
 
-    def _standardised(self, first: int) -> Vectors:
-        if first in self._held:
-            return self._held[first]
+    def _standardised_chunk(self, first: int) -> Vectors:
+        if first in self._cached_chunks:
+            return self._cached_chunks[first]
         rows = self._rows[first : first + _CHUNK_ROWS]
         features: Vectors = (self._vectors[rows] - self._mean) / self._std
-        if self._can_hold:
-            self._held[first] = features
+        if self._can_cache:
+            self._cached_chunks[first] = features
         return features
 
 
 def _principal_axes(centred: Vectors) -> tuple[Vectors, Vectors]:
-    """Roughly the main ones, as columns, and their variances. The largest comes first."""
+    """Returns the approximate top variances, largest first, and their principal axes as columns."""
     count = min(*centred.shape, int(np.clip(len(centred) // _IMAGES_PER_AXIS, *_AXES)))
     basis = np.linalg.qr(centred.T @ (centred @ centred[:count].T))[0]
     projected = centred @ basis
-    variances, turns = np.linalg.eigh(projected.T @ projected / len(centred))
-    return np.maximum(variances[::-1], 0), basis @ turns[:, ::-1]
+    variances, rotation = np.linalg.eigh(projected.T @ projected / len(centred))
+    return np.maximum(variances[::-1], 0), basis @ rotation[:, ::-1]
 
 
 @dataclass(frozen=True)
 class Solved:
-    """A calibrated head, for the backbone's features as they are."""
+    """A calibrated head that takes unstandardised features, and the results of its fit."""
 
     head: Ensemble
     summary: SolvedHead
@@ -182,7 +193,7 @@ class Solved:
 def problem_for(
     vectors: Vectors, rows: Rows, labels: Targets, fold_hashes: Rows, classes: int
 ) -> Problem:
-    """Images with the same lot are held out together."""
+    """Splits images into folds by their fold hash, and chooses the folds to hold out."""
     folds = fold_hashes % max(_FOLDS, len(rows) // MOST_HELD_OUT)
     present = np.unique(folds).tolist()
     held_out = present[:1] if len(rows) > _CROSS_VALIDATED_UP_TO else present
@@ -192,39 +203,40 @@ def problem_for(
 def solve(
     problem: Problem, loss: Loss, earlier: WarmStart | None = None, *, keeps_penalty: bool = False
 ) -> Solved:
-    """Tries penalties on the held-out folds, and then fits all that it can spare.
+    """Chooses the L2 penalty on the held-out folds, and then fits and calibrates the final head.
 
-    The loss is convex, so an `earlier` head is only a nearer place to start from. With
-    `keeps_penalty`, no other than its penalty is tried.
+    The final head is fitted to all images, except that a single held-out fold stays out. The loss
+    is convex, so an `earlier` head only gives a closer starting point. With `keeps_penalty`, only
+    the earlier head's penalty is tried.
     """
     vectors, rows, labels, folds, classes, held_out = problem
     solver, judged = Solver(problem, loss), problem.judged
-    of_fold = {fold: vectors[rows[folds == fold]] for fold in held_out}
+    fold_vectors = {fold: vectors[rows[folds == fold]] for fold in held_out}
     best = _INVERSE_PENALTIES.index(earlier.inverse_penalty) if earlier else _FIRST_TRIED
     starts = earlier.candidates["linear"].members if earlier else {}
     tried: dict[int, tuple[Calibrated, Candidate]] = {}
 
-    def judge(members: dict[int, Ensemble]) -> tuple[Calibrated, Candidate]:
-        logits = np.concatenate([members[fold].logits(of_fold[fold]) for fold in held_out])
+    def evaluate(members: dict[int, Ensemble]) -> tuple[Calibrated, Candidate]:
+        logits = np.concatenate([members[fold].logits(fold_vectors[fold]) for fold in held_out])
         return loss.calibrate(logits, labels[judged]), Candidate(members, logits)
 
     def loss_at(index: int) -> float:
         near = tried[best][1].members if tried else starts
 
-        def without(fold: int) -> Ensemble:
+        def fit_without(fold: int) -> Ensemble:
             inverse_penalty = _INVERSE_PENALTIES[index]
             return solver.fit(inverse_penalty, fold, _MOST_FOR_CHOOSING, near.get(fold)).head
 
         if index not in tried:
-            heads = machine.in_threads(without, held_out, machine.cores())
-            tried[index] = judge(dict(zip(held_out, heads, strict=True)))
+            heads = machine.in_threads(fit_without, held_out, machine.cores())
+            tried[index] = evaluate(dict(zip(held_out, heads, strict=True)))
         return tried[index][0].loss
 
-    spared = held_out[0] if len(held_out) == 1 else NO_FOLD
-    with threadpool_limits(1 if spared == NO_FOLD else None):  # Folds have a core each.
+    excluded_fold = held_out[0] if len(held_out) == 1 else NO_FOLD
+    with threadpool_limits(1 if excluded_fold == NO_FOLD else None):  # One core per fold.
         if held_out:
             loss_at(best)
-        # The held-out loss has one valley, so walk downhill.
+        # The held-out loss has a single minimum, so walk downhill.
         for step in (1, -1) if held_out and not keeps_penalty else ():
             while (
                 0 <= best + step < len(_INVERSE_PENALTIES)
@@ -234,11 +246,11 @@ def solve(
         score, candidate = tried.get(
             best, (None, Candidate({}, np.empty((0, classes), np.float32)))
         )
-        start = starts.get(spared) or next(iter(candidate.members.values()), None)
-        head, iterations = solver.fit(_INVERSE_PENALTIES[best], spared, start=start)
-    candidate.members[spared] = head
-    if spared != NO_FOLD:
-        score, candidate = judge(candidate.members)
+        start = starts.get(excluded_fold) or next(iter(candidate.members.values()), None)
+        head, iterations = solver.fit(_INVERSE_PENALTIES[best], excluded_fold, start=start)
+    candidate.members[excluded_fold] = head
+    if excluded_fold != NO_FOLD:
+        score, candidate = evaluate(candidate.members)
     summary = SolvedHead(
         inverse_penalty=_INVERSE_PENALTIES[best],
         temperature=score.temperature if score else 1.0,

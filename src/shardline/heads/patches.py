@@ -1,7 +1,8 @@
 """Two heads that look at single patches, so that a small defect can decide the answer.
 
-Both describe each patch by one hidden layer, give it some scores, and pool the patches by a softmax
-over those. They are trained by AdamW in NumPy, with the gradients written out.
+Both pass each patch token through one hidden layer, score it, and pool the patches by a softmax
+over the scores. They are trained by AdamW in NumPy, with explicit gradients. In this module, `by_x`
+is the gradient of the loss with respect to `x`.
 """
 
 import abc
@@ -25,7 +26,7 @@ _HIDDEN, _QUERIES = 64, 4
 _BATCH, _RATE, _DECAY = 16, 1e-3, 0.01
 _USUAL_STEPS, _FEWEST_EPOCHS, _MOST_EPOCHS = 700, 4, 100
 _CHANNELS_KEPT, _PATCHES_KEPT, _UNITS_KEPT = 0.3, 0.75, 0.8
-"""The shares that dropout keeps. With less dropped, a head memorises a few hundred images."""
+"""Dropout's keep probabilities. With less dropout, a head memorises a few hundred images."""
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ class PatchHead(Head):
     @classmethod
     @abc.abstractmethod
     def _initial_reading(cls, classes: int) -> tuple[int, npt.NDArray[Any]]:
-        """Returns how many scores a patch gets, and the first kernel of the last layer."""
+        """Returns the number of scores per patch, and the initial kernel of the last layer."""
 
     @abc.abstractmethod
     def _pool(self, hidden: Array, dense: Dense, ops: Ops) -> tuple[Array, Array]:
@@ -45,13 +46,16 @@ class PatchHead(Head):
 
     @abc.abstractmethod
     def _pool_gradients(
-        self, hidden: Vectors, shares: Vectors, by_logits: Vectors
+        self, hidden: Vectors, attention: Vectors, by_logits: Vectors
     ) -> tuple[Vectors, Vectors | float, Vectors]:
-        """Returns the gradients by the scores, by `hidden` apart from those, and by `reading`."""
+        """Returns the gradients with respect to the scores, `hidden` and the `reading` kernel.
+
+        The gradient for `hidden` leaves out the part that flows through the scores.
+        """
 
     @abc.abstractmethod
-    def _contributions(self, centred: Vectors, shares: Vectors) -> Vectors:
-        """Returns patches × classes, from one image's hidden units less their mean."""
+    def _contributions(self, centred: Vectors, attention: Vectors) -> Vectors:
+        """Returns each patch's part of each logit, from one image's mean-centred hidden units."""
 
     @classmethod
     def untrained(cls, width: int, classes: int, rng: np.random.Generator) -> Self:
@@ -71,8 +75,8 @@ class PatchHead(Head):
     @override
     def patch_contributions(self, features: NamedFeatures) -> Vectors:
         hidden = NUMPY.relu(self.dense("hidden", features[PATCHES]))
-        (shares,), _ = self._pool(hidden, self.dense, NUMPY)
-        return self._contributions(hidden[0] - hidden[0].mean(0), shares)
+        (attention,), _ = self._pool(hidden, self.dense, NUMPY)
+        return self._contributions(hidden[0] - hidden[0].mean(0), attention)
 
     @classmethod
     @override
@@ -89,7 +93,7 @@ class PatchHead(Head):
             mask = _dropout_mask(rng, (*inputs.shape[:2], _HIDDEN), _UNITS_KEPT)
             optimiser.step(head.gradients(bias, inputs, mask, data.labels[batch], data.loss))
         kernel, offsets = head.layers["hidden"]
-        kernel = kernel / std[:, None]  # From here on it takes the features as they are.
+        kernel = kernel / std[:, None]  # Fold the standardisation into the hidden layer.
         return replace(
             head, layers=head.layers | {"hidden": (kernel, offsets - mean @ kernel)}
         ), bias
@@ -97,18 +101,18 @@ class PatchHead(Head):
     def gradients(
         self, bias: Vectors, patches: Vectors, mask: Vectors, labels: Targets, loss: Loss
     ) -> list[Vectors]:
-        """Returns the mean loss's gradients by each array of `layers` in turn, and then by `bias`.
+        """Returns the gradients of the mean loss for each array of `layers`, and then for `bias`.
 
-        `mask` is dropout's, for the hidden units.
+        `mask` is the dropout mask of the hidden units.
         """
         hidden = NUMPY.relu(self.dense("hidden", patches)) * mask
-        shares, logits = self._pool(hidden, self.dense, NUMPY)
+        attention, logits = self._pool(hidden, self.dense, NUMPY)
         by_logits = loss.with_gradients(logits + bias, labels)[1] / np.float32(len(labels))
-        by_scores, by_hidden, by_reading = self._pool_gradients(hidden, shares, by_logits)
+        by_scores, by_hidden, by_reading = self._pool_gradients(hidden, attention, by_logits)
         by_hidden = by_hidden + by_scores @ self.layers["scoring"][0].T
-        by_units = _by_patch(by_hidden * mask * (hidden > 0))
-        by_scoring = _by_patch(hidden).T @ _by_patch(by_scores)
-        by_kernel = _by_patch(patches).T @ by_units
+        by_units = _flatten_patches(by_hidden * mask * (hidden > 0))
+        by_scoring = _flatten_patches(hidden).T @ _flatten_patches(by_scores)
+        by_kernel = _flatten_patches(patches).T @ by_units
         return [by_kernel, by_units.sum(0), by_scoring, by_reading, by_logits.sum(0)]
 
 
@@ -126,23 +130,23 @@ class AttentionHead(PatchHead):
     @override
     def _pool(self, hidden: Array, dense: Dense, ops: Ops) -> tuple[Array, Array]:
         scores = dense("scoring", hidden)
-        shares = ops.exp(scores - ops.logsumexp(scores, 1, keepdims=True))
-        means = ops.matmul(ops.swapaxes(shares, 1, 2), hidden)
-        return shares, dense("reading", ops.reshape(means, (-1, len(self.layers["reading"][0]))))
+        attention = ops.exp(scores - ops.logsumexp(scores, 1, keepdims=True))
+        means = ops.matmul(ops.swapaxes(attention, 1, 2), hidden)
+        return attention, dense("reading", ops.reshape(means, (-1, len(self.layers["reading"][0]))))
 
     @override
     def _pool_gradients(
-        self, hidden: Vectors, shares: Vectors, by_logits: Vectors
+        self, hidden: Vectors, attention: Vectors, by_logits: Vectors
     ) -> tuple[Vectors, Vectors, Vectors]:
-        means = shares.swapaxes(1, 2) @ hidden
+        means = attention.swapaxes(1, 2) @ hidden
         by_means = (by_logits @ self.layers["reading"][0].T).reshape(means.shape)
-        by_shares = hidden @ by_means.swapaxes(1, 2)
-        by_scores = shares * (by_shares - (shares * by_shares).sum(1, keepdims=True))
-        return by_scores, shares @ by_means, means.reshape(len(means), -1).T @ by_logits
+        by_attention = hidden @ by_means.swapaxes(1, 2)
+        by_scores = attention * (by_attention - (attention * by_attention).sum(1, keepdims=True))
+        return by_scores, attention @ by_means, means.reshape(len(means), -1).T @ by_logits
 
     @override
-    def _contributions(self, centred: Vectors, shares: Vectors) -> Vectors:
-        parts = shares[:, :, None] * centred[:, None]
+    def _contributions(self, centred: Vectors, attention: Vectors) -> Vectors:
+        parts = attention[:, :, None] * centred[:, None]
         return np.asarray(parts.reshape(len(parts), -1) @ self.layers["reading"][0])
 
 
@@ -168,19 +172,19 @@ class PeakHead(PatchHead):
 
     @override
     def _pool_gradients(
-        self, hidden: Vectors, shares: Vectors, by_logits: Vectors
+        self, hidden: Vectors, attention: Vectors, by_logits: Vectors
     ) -> tuple[Vectors, float, Vectors]:
         (factor,) = self.layers["reading"]
-        return shares * by_logits[:, None] * factor, 0.0, 0 * factor
+        return attention * by_logits[:, None] * factor, 0.0, 0 * factor
 
     @override
-    def _contributions(self, centred: Vectors, shares: Vectors) -> Vectors:
+    def _contributions(self, centred: Vectors, attention: Vectors) -> Vectors:
         (scoring,), (factor,) = self.layers["scoring"], self.layers["reading"]
-        return np.asarray(shares * (centred @ scoring) * factor)
+        return np.asarray(attention * (centred @ scoring) * factor)
 
 
 def _with_dropout(patches: Vectors, batch: Rows, rng: np.random.Generator) -> Vectors:
-    """Returns a batch of images, each with only some of its patches and of their channels."""
+    """Returns the patch tokens of a batch of images, with random patches and channels dropped."""
     _, count, width = patches.shape
     order = rng.random((len(batch), count)).argsort(1)
     inputs: Vectors = patches[batch[:, None], order[:, : math.ceil(_PATCHES_KEPT * count)]]
@@ -192,7 +196,7 @@ def _dropout_mask(rng: np.random.Generator, shape: tuple[int, ...], share: float
     return np.asarray((rng.random(shape, np.float32) < share) / np.float32(share))
 
 
-def _by_patch(values: npt.NDArray[Any]) -> npt.NDArray[Any]:
+def _flatten_patches(values: npt.NDArray[Any]) -> npt.NDArray[Any]:
     return values.reshape(-1, values.shape[2])
 
 

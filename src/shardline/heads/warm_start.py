@@ -1,4 +1,4 @@
-"""What one night's choice of head leaves to the next, so that it need not begin from nothing."""
+"""The heads that one run saves, so that the next run need not fit its own from scratch."""
 
 import collections
 import io
@@ -13,36 +13,40 @@ from shardline.registry.features import Vectors
 from shardline.table.columnar import Rows
 
 NO_FOLD = -1
-"""Is left out of a fit to all the images."""
+"""The fold number that means that no fold is held out, so a head is fitted to all images."""
 
 
 class Candidate(NamedTuple):
-    """One kind of head, before it is calibrated."""
+    """The cross-validated fits of one kind of head, before calibration."""
 
     members: dict[int, Ensemble]
-    """By the fold that each has never seen."""
+    """The fitted heads, by the fold that each was trained without."""
     held_out: Vectors
-    """Their logits, as `Problem.judged` orders the images."""
+    """The out-of-fold logits, in the order of `Problem.judged`."""
 
     @property
     def head(self) -> Ensemble:
-        """The one that answers."""
+        """The head that predicts: the one fitted to all images, or else the mean of the folds'."""
         return self.members.get(NO_FOLD) or mean_of(list(self.members.values()))
 
 
 @dataclass(frozen=True)
 class WarmStart:
-    """The linear head is only a place to start from. The others may be used as they are."""
+    """The heads of an earlier run.
+
+    The linear head is only a starting point for the solver. The other heads may be reused
+    unchanged.
+    """
 
     inverse_penalty: float
     candidates: dict[str, Candidate]
     learnt: Rows = field(default_factory=lambda: np.empty(0, np.int64))
-    """`Problem.fingerprints` of the images that the others were fitted to."""
+    """`Problem.fingerprints` of the images that the other heads were fitted to."""
     judged: Rows = field(default_factory=lambda: np.empty(0, np.int64))
-    """And of those that they have logits for."""
+    """`Problem.fingerprints` of the images that the candidates have held-out logits for."""
 
     def encode(self) -> bytes:
-        """The bytes of its file."""
+        """Returns the warm start as the bytes of an `.npz` file."""
         arrays: dict[str, Any] = {"inverse_penalty": self.inverse_penalty}
         arrays |= {"learnt": self.learnt, "judged": self.judged}
         for name, (members, held_out) in self.candidates.items():
@@ -53,7 +57,7 @@ class WarmStart:
 
     @classmethod
     def decode(cls, data: bytes, layout: FeatureLayout) -> Self:
-        """The inverse of `encode`."""
+        """Reads what `encode` wrote."""
         arrays = dict(np.load(io.BytesIO(data)))
         members: dict[Any, dict[int, Ensemble]] = collections.defaultdict(dict)
         for title, array in arrays.items():

@@ -1,4 +1,4 @@
-"""A backbone in 8 bits, which takes half the time where the processor multiplies bytes quickly."""
+"""Quantises a backbone's weights to 8 bits, which halves its time on CPUs with fast int8."""
 
 import collections
 import contextlib
@@ -13,36 +13,42 @@ from ai_edge_litert import schema_py_generated as schema
 from shardline.registry.features import Vectors, moments
 
 SAMPLE = 24
-"""So many images show whether 8 bits are close enough."""
+"""The number of images on which 8-bit results are compared with float32."""
 
 CLOSE_LOGITS, CLOSE_DISTANCE = 0.5, 0.06
-"""About the most that 8 bits moved a logit of a photo by; and a share of its distance."""
+"""About the most that 8 bits changed a photo's logit, and its distance in relative terms."""
 
 _MOST_NOISE = 0.1
-"""Of the features' spread. Everyday photos have 0.06; images that are all alike have more."""
+"""The largest RMS quantisation error, in standard deviations of the features.
+
+Everyday photos have 0.06. Images that are all alike have more.
+"""
 _FLAGS = {"avx512_vnni", "avx_vnni", "asimddp"}
 _FEWEST_WEIGHTS = 30_000
 _VERSIONS = {schema.BuiltinOperator.FULLY_CONNECTED: 12, schema.BuiltinOperator.CONV_2D: 5}
-"""From which these operations take weights with a scale for each output."""
+"""The first version of each operation that supports per-channel weight scales."""
 
 
 def are_quick(system: Path = Path("/")) -> bool:
-    """Whether this processor has VNNI or Arm's dot product."""
+    """Returns whether this CPU has fast int8 instructions: VNNI, or Arm's dot product."""
     with contextlib.suppress(OSError):
         return not _FLAGS.isdisjoint((system / "proc/cpuinfo").read_text().split())
     return (platform.system(), platform.machine()) == ("Darwin", "arm64")
 
 
 def are_close(rounded: Vectors, exact: Vectors) -> bool:
-    """Whether some images' features in 8 bits differ little, beside how the images differ."""
+    """Returns whether 8-bit features are close to float32, relative to how much images differ."""
     return bool(np.sqrt(np.mean(np.square((rounded - exact) / moments(exact)[1]))) <= _MOST_NOISE)
 
 
 def converted(content: bytes) -> bytes:
-    """A LiteRT file with its large weights rounded. LiteRT rounds those layers' inputs itself."""
+    """Returns a LiteRT file with its large weights quantised to 8 bits.
+
+    LiteRT quantises the inputs of those layers itself, at run time.
+    """
     model = schema.ModelT.InitFromPackedBuf(content)
     for buffer in model.buffers:
-        if buffer.offset > 1:  # It lies behind the graph.
+        if buffer.offset > 1:  # Its data is stored after the flatbuffer.
             buffer.data = np.frombuffer(content, np.uint8, buffer.size, buffer.offset)
             buffer.offset = buffer.size = 0
     graph, has_changed = model.subgraphs[0], False
@@ -50,7 +56,7 @@ def converted(content: bytes) -> bytes:
     for operation in graph.operators:
         kind = model.operatorCodes[operation.opcodeIndex]
         weights = graph.tensors[operation.inputs[1]] if kind.builtinCode in _VERSIONS else None
-        if weights and uses[weights.buffer] == 1 and _round(model, graph, operation):
+        if weights and uses[weights.buffer] == 1 and _quantise_weights(model, graph, operation):
             kind.version, has_changed = _VERSIONS[kind.builtinCode], True
             operation.builtinOptions.asymmetricQuantizeInputs = True
     builder = flatbuffers.Builder(len(content) // 3)
@@ -58,8 +64,11 @@ def converted(content: bytes) -> bytes:
     return bytes(builder.Output()) if has_changed else content
 
 
-def _round(model: Any, graph: Any, operation: Any) -> bool:
-    """Whether it has weights that are worth it. A grouped convolution has no quick 8-bit form."""
+def _quantise_weights(model: Any, graph: Any, operation: Any) -> bool:
+    """Quantises an operation's weights in place if that pays off, and returns whether it did.
+
+    Small weights are skipped. So are grouped convolutions, which have no fast 8-bit kernel.
+    """
     given, tensor = (graph.tensors[number] for number in operation.inputs[:2])
     buffer = model.buffers[tensor.buffer]
     if len(tensor.shape) == 4 and tensor.shape[-1] != given.shape[-1]:

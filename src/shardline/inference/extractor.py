@@ -1,4 +1,4 @@
-"""Runs a backbone under LiteRT, with an image to each core."""
+"""Runs a backbone under LiteRT, with one image per core."""
 
 import contextlib
 import os
@@ -19,8 +19,8 @@ from shardline.records.features import FeatureLayout
 from shardline.records.models import ResizeMode
 from shardline.registry.features import Vectors, as_stored
 
-_MOST = 8
-"""Each holds a copy of the weights, so further cores become threads of these."""
+_MOST_INTERPRETERS = 8
+"""Each interpreter holds a copy of the weights, so any further cores become their threads."""
 _FIRST_START = threading.Lock()
 
 _PIXELS_AT_A_TIME = 224 * 224
@@ -29,14 +29,17 @@ Key = TypeVar("Key")
 Result = TypeVar("Result")
 
 Network = Callable[..., dict[str, Vectors]]
-"""From one image's pixels, and the names of the wanted outputs if not all are, to those."""
+"""Maps one image's pixels to outputs by name. Further arguments name the outputs wanted."""
 
 
 class Interpreters:
-    """An image to a core is faster than all cores on one image. Each starts when first needed."""
+    """A thread-safe pool of LiteRT interpreters for one model. Each starts when first needed.
+
+    One image per core is faster than all cores on one image.
+    """
 
     def __init__(self, content: bytes) -> None:
-        self.content, self.count = content, min(_MOST, machine.cores())
+        self.content, self.count = content, min(_MOST_INTERPRETERS, machine.cores())
         self._idle: queue.LifoQueue[Any] = queue.LifoQueue()
         for _ in range(self.count):
             self._idle.put(None)
@@ -45,10 +48,10 @@ class Interpreters:
         self.outputs = {one["name"]: one["index"] for one in unstarted.get_output_details()}
 
     def __call__(self, one: npt.ArrayLike, *wanted: str) -> dict[str, Vectors]:
-        """The outputs by name, or those that are wanted, for an input with no batch axis."""
+        """Returns the `wanted` outputs by name, or all, for one input without a batch axis."""
         interpreter = self._idle.get()
         try:
-            interpreter = interpreter or self._started()
+            interpreter = interpreter or self._start_interpreter()
             interpreter.set_tensor(
                 self._input["index"], np.asarray(one, self._input["dtype"])[None]
             )
@@ -57,19 +60,19 @@ class Interpreters:
         finally:
             self._idle.put(interpreter)
 
-    def _started(self) -> Any:
+    def _start_interpreter(self) -> Any:
         interpreter = Interpreter(
             model_content=self.content, num_threads=machine.cores() // self.count
         )
         is_first = _FIRST_START.acquire(blocking=False)
-        with _muted() if is_first else contextlib.nullcontext():
+        with _mute_stderr() if is_first else contextlib.nullcontext():
             interpreter.allocate_tensors()
         return interpreter
 
 
 @contextlib.contextmanager
-def _muted() -> Iterator[None]:
-    """The first interpreter of a process announces itself on stderr, from C++."""
+def _mute_stderr() -> Iterator[None]:
+    """Silences stderr, where the first interpreter of a process logs a message from C++."""
     with open(os.devnull, "wb") as nowhere, open(os.dup(2), "wb") as stderr:
         os.dup2(nowhere.fileno(), 2)
         try:
@@ -79,48 +82,55 @@ def _muted() -> Iterator[None]:
 
 
 class Extractor:
-    """A backbone under LiteRT. Training, evaluation and serving get features here."""
+    """Computes features with a backbone under LiteRT, for training, evaluation and serving."""
 
     def __init__(
         self,
         content: bytes,
-        view: ResizeMode,
+        resize_mode: ResizeMode,
         layout: FeatureLayout,
         on_gpu: Network | None = None,
         read_eight_bits: Callable[[], bytes] | None = None,
     ) -> None:
-        """`read_eight_bits` returns the graph with 8-bit weights, if one is stored."""
+        """Loads the LiteRT file `content`. If `on_gpu` is given, it runs the backbone instead.
+
+        `read_eight_bits` returns the graph with 8-bit weights, if one is stored.
+        """
         self._read_eight_bits = read_eight_bits or partial(eight_bits.converted, content)
-        self.content, self.view, self.layout = content, view, layout
+        self.content, self.resize_mode, self.layout = content, resize_mode, layout
         self._interpreters = Interpreters(content)
         self._backbone, self.is_on_gpu = on_gpu or self._interpreters, on_gpu is not None
-        self._rounded: Extractor | None = None
-        self._rounding = threading.Lock()
+        self._quantised: Extractor | None = None
+        self._quantising = threading.Lock()
 
     @property
     def has_patches(self) -> bool:
-        """Whether it gives the `grid` of them."""
+        """Whether the backbone outputs its `grid` of patch tokens."""
         return "grid" in self._interpreters.outputs
 
     def in_eight_bits(self) -> "Extractor":
-        """Its features differ from these by a little noise."""
-        with self._rounding:
-            if not self._rounded:
-                self._rounded = Extractor(self._read_eight_bits(), self.view, self.layout)
-        return self._rounded
+        """Returns the extractor with 8-bit weights, whose features differ by a little noise."""
+        with self._quantising:
+            if not self._quantised:
+                self._quantised = Extractor(self._read_eight_bits(), self.resize_mode, self.layout)
+        return self._quantised
 
     def __call__(self, stored: bytes) -> Vectors:
-        """The features of one stored image."""
+        """Returns the features of one stored image."""
         return self.outputs(stored, "features")["features"]
 
     def outputs(self, stored: bytes, *wanted: str) -> dict[str, Vectors]:
-        """`features`, and with `has_patches` also the `grid` of them, and any `places` in that."""
-        outputs = self._backbone(resizing.model_input(stored, self.view), *wanted)
+        """Returns the `wanted` outputs for one stored image, or all of them.
+
+        They are `features` and, with `has_patches`, the `grid` of patch tokens and perhaps the
+        `places` of the selected patches in it.
+        """
+        outputs = self._backbone(resizing.model_input(stored, self.resize_mode), *wanted)
         return outputs | {"features": as_stored(outputs["features"], self.layout)}
 
 
 def batch_size(resize_mode: ResizeMode) -> int:
-    """Small images go to a thread many at a time."""
+    """Returns how many images a thread takes at a time. Small images come in larger batches."""
     return max(1, min(64, _PIXELS_AT_A_TIME // resize_mode.side**2))
 
 
@@ -130,7 +140,7 @@ def in_batches(
     resize_mode: ResizeMode,
     threads: int = 0,
 ) -> Iterator[tuple[list[Key], list[Result]]]:
-    """What a function makes of stored images, on every core, with the keys that they came with."""
+    """Applies a function to stored images on all cores, and yields batches of keys and results."""
 
     def on_batch(batch: list[tuple[Key, bytes]]) -> tuple[list[Key], list[Result]]:
         return [key for key, _ in batch], [function(stored) for _, stored in batch]

@@ -1,4 +1,4 @@
-"""Images through a backbone, as a job with a task for each shard. It needs no TensorFlow."""
+"""Computes backbone features as a job with one task per shard. It needs no TensorFlow."""
 
 import json
 import secrets
@@ -26,13 +26,17 @@ from shardline.table import columnar
 from shardline.table.examples import Examples
 
 _loaded: dict[str, Extractor] = {}
-"""The extractor that this process's tasks share, under their job's folder."""
+"""The extractor that this process's tasks share, keyed by their job's folder."""
 _loading = threading.Lock()
 
 
 @dataclass(frozen=True)
 class Job:
-    """Its folder has the backbone, and for each task a shard and the ids to take from it."""
+    """A job that computes features.
+
+    Its folder holds the backbone, and for each task a file that names a shard and the ids to take
+    from it.
+    """
 
     kind: ClassVar[str] = "features"
 
@@ -46,23 +50,23 @@ class Job:
     images: int
     threads: int = 0
     most_threads: int = sys.maxsize
-    """LiteRT releases the GIL."""
+    """Threads per process are unlimited, because LiteRT releases the GIL."""
 
     @property
     def places(self) -> tuple[str, ...]:
-        """Its workers need no source."""
+        """The locations that workers must reach: only the root, not the source."""
         return (self.root,)
 
     def with_threads(self, threads: int) -> Self:
-        """For each task."""
+        """Returns the job with this many threads for each task."""
         return replace(self, threads=threads)
 
     def file(self, name: str) -> str:
-        """In its folder."""
+        """Returns the path of a file in the job's folder."""
         return storage.join(self.root, self.folder, name)
 
     def run(self, task: int) -> None:
-        """Adds the features to the root as it goes, so that a kill loses little."""
+        """Computes one task's features, and saves them as it goes, so that a kill loses little."""
         shard, ids = json.loads(storage.read(self.file(f"{task}.json")))
         stored = stored_images.from_shard(self.root, Shard.model_validate(shard), set(ids))
         batches = in_batches(self._extractor(), stored, self.resize_mode, self.threads)
@@ -83,7 +87,7 @@ class Job:
 def add(
     extractor: Extractor, key: str, dataset: Dataset, images: Examples, settings: Settings
 ) -> Iterable[Batch]:
-    """Runs the job under a progress bar of its own. It saves the features, and so returns none."""
+    """Runs the job under its own progress bar. It returns no batches, as the job saves them."""
     with progress.Bar("Features", len(images)) as bar:
         run(extractor, key, dataset, images, settings, bar.name)
     return ()
@@ -92,19 +96,21 @@ def add(
 def run(
     extractor: Extractor, key: str, dataset: Dataset, images: Examples, settings: Settings, bar: str
 ) -> None:
-    """Waits for the job, wherever `beam.runner` has it run. It adds to the store with this key."""
+    """Runs the job where `beam.runner` says, and waits. Features go to the store named `key`."""
     wanted = stored_images.by_shard(dataset, images)
     folder, tasks = f"work/{secrets.token_hex(8)}", len(images.coded("shard").counts())
-    job = Job(dataset.root, folder, key, extractor.view, extractor.layout, bar, tasks, len(images))
+    job = Job(
+        dataset.root, folder, key, extractor.resize_mode, extractor.layout, bar, tasks, len(images)
+    )
 
-    def describe(numbered: tuple[int, tuple[Shard, set[str]]]) -> None:
+    def write_task(numbered: tuple[int, tuple[Shard, set[str]]]) -> None:
         task, (shard, ids) = numbered
         storage.write(
             job.file(f"{task}.json"), json.dumps([shard.model_dump(), sorted(ids)]).encode()
         )
 
     try:
-        list(machine.in_threads(describe, enumerate(wanted), 8))
+        list(machine.in_threads(write_task, enumerate(wanted), 8))
         if jobs.stays_here(job, settings):
             _loaded[folder] = extractor
         else:

@@ -1,4 +1,4 @@
-"""How far an image's features lie from those of the training images."""
+"""Out-of-distribution scores: how far an image's features lie from the training images'."""
 
 import io
 from typing import NamedTuple, Self
@@ -10,22 +10,25 @@ from shardline.base.array_ops import NUMPY, Array, Ops
 from shardline.registry.features import Vectors, product
 
 FALSE_ALARMS = 0.02
-"""The share of ordinary images that lies beyond the limit."""
+"""The share of in-distribution images whose distance exceeds the limit."""
 MOST_FITTED = 20_000
 
 _SHRINKAGE = 0.1
-"""Of the mean variance, added in every direction, so that none seems to have no spread at all."""
+"""The share of the mean variance that is added in every direction, so that no variance is zero."""
 
 
 class DistanceModel(NamedTuple):
-    """One Gaussian for all classes. It needs no labels, and beat the nearest training image."""
+    """The out-of-distribution model: one Gaussian over the features of all classes.
+
+    It needs no labels, and did better than the distance to the nearest training image.
+    """
 
     mean: Vectors
     whitening: Vectors
 
     @classmethod
     def fit(cls, vectors: Vectors) -> Self:
-        """From at most `MOST_FITTED` of them, which are in random order."""
+        """Fits the Gaussian to the first `MOST_FITTED` vectors, which must be in random order."""
         from scipy.linalg import lapack  # Only training needs it, and the serving install lacks it.
 
         sample = np.asarray(vectors[:MOST_FITTED], np.float32)
@@ -37,24 +40,28 @@ class DistanceModel(NamedTuple):
         return cls(mean, np.ascontiguousarray(lapack.dtrtri(root.T)[0], np.float32))
 
     def distances(self, vectors: Array, ops: Ops = NUMPY) -> Array:
-        """Returns each row's Mahalanobis distance. Features past those fitted do not count."""
+        """Returns each row's Mahalanobis distance. Columns beyond the fitted ones are ignored."""
         centred = vectors[:, : len(self.mean)] - self.mean
         whitened = (product if ops is NUMPY else ops.matmul)(centred, self.whitening)
         return ops.sqrt(ops.sum(ops.square(whitened), 1))
 
     def encode(self) -> bytes:
-        """The bytes of its file. Half of the matrix is zeros."""
+        """Returns the bytes of an `.npz` file. It is compressed, as half of the matrix is zeros."""
         np.savez_compressed(file := io.BytesIO(), mean=self.mean, whitening=self.whitening)
         return file.getvalue()
 
     @classmethod
     def decode(cls, data: bytes) -> Self:
-        """The inverse of `encode`."""
+        """Reads what `encode` wrote."""
         return cls(**np.load(io.BytesIO(data)))
 
 
 def limit(distances: npt.NDArray[np.float32]) -> float:
-    """From images that were held out. A few have no tail, so a log-normal one stands in for it."""
+    """Returns the distance above which an image is unfamiliar, given held-out images' distances.
+
+    A small sample says little about the tail, so the limit is at least that of a fitted log-normal
+    distribution.
+    """
     from scipy import special  # As in `DistanceModel.fit`.
 
     logarithms, count = np.log(np.maximum(distances, 1e-6)), len(distances)

@@ -11,13 +11,13 @@ from shardline.records.thresholds import MAY_MISS, UNFAMILIAR, UNSURE
 from shardline.tasks.task import Task
 
 REASONS = ("", MAY_MISS, UNSURE, UNFAMILIAR)
-"""If several apply, the later one is given."""
+"""The reasons for review. If several apply, the later one is given."""
 
 
 def reason_numbers(
     model: Description, task: Task, probabilities: Array, distances: Array, ops: Ops = NUMPY
 ) -> Array:
-    """Returns for each image the place of its reason in `REASONS`, where 0 needs no review.
+    """Returns for each image the index of its reason in `REASONS`, where 0 needs no review.
 
     `probabilities` is images × classes, and `distances` has each image's out-of-distribution score.
     """
@@ -33,7 +33,11 @@ def reason_numbers(
 def recall_alarms(
     model: Description, task: Task, probabilities: Array, ops: Ops = NUMPY
 ) -> Iterator[tuple[Array, Array]]:
-    """Yields for each recall target whether each answer has its classes, and they are likely."""
+    """Yields two masks over the images for each recall target.
+
+    The first is true where the answer has one of the target's classes. The second is true where
+    their summed probability reaches the target's threshold.
+    """
     for target in model.recall_targets or ():
         is_targeted = np.isin(model.classes, target.classes)
         is_answered = ops.any(task.decided(probabilities, ops) & is_targeted, 1)

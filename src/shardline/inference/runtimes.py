@@ -1,6 +1,6 @@
 """The ways to run a model: a backbone and a head under LiteRT, one exported file, or a SavedModel.
 
-Images come in their stored form.
+Images are passed as the encoded bytes that a shard would store.
 """
 
 import abc
@@ -32,22 +32,22 @@ from shardline.tasks.answers import Probabilities
 Key = TypeVar("Key")
 
 _ROWS_AT_A_TIME = 100
-"""Their patches stay in the processor's cache from one network of a head to the next."""
+"""Few enough rows that their patch tokens stay in the CPU cache from one head to the next."""
 
 LABELS_FILE = "labels.txt"
 _ONNX_KEY = "shardline"
 
 
 class Output(NamedTuple):
-    """A model's word on one image."""
+    """A model's prediction for one image."""
 
     probabilities: Probabilities
     review: str
-    """Why it needs one, if it does."""
+    """The reason why the prediction needs review, or the empty string."""
 
 
 class Runtime(abc.ABC):
-    """A loaded model. Any number of threads may call it."""
+    """A loaded model. Thread-safe."""
 
     def __init__(self, description: Description) -> None:
         self.description = description
@@ -55,23 +55,26 @@ class Runtime(abc.ABC):
 
     @abc.abstractmethod
     def answer(self, stored: bytes) -> Output:
-        """For one image."""
+        """Returns the prediction for one image."""
 
     @abc.abstractmethod
     def features(self, stored: bytes) -> Vectors:
-        """Of one image."""
+        """Returns the features of one image."""
 
     def with_evidence(self, stored: bytes) -> tuple[Output, Vectors] | None:
-        """`answer`, and what each patch adds to its likeliest class, if the model can tell."""
+        """Returns the prediction, and each patch's contribution to the likeliest class.
+
+        Returns None if the model cannot attribute its prediction to patches.
+        """
         return None
 
     def classify(self, images: Iterable[tuple[Key, bytes]]) -> Iterator[tuple[Key, Output]]:
-        """Each image's output, with the key that it came with."""
+        """Yields each image's key and prediction."""
         for keys, outputs in in_batches(self.answer, images, self.description.resize_mode):
             yield from zip(keys, outputs, strict=True)
 
     def embed(self, images: Iterable[tuple[Key, bytes]]) -> Iterator[tuple[Sequence[Key], Vectors]]:
-        """Their features, a batch at a time."""
+        """Yields the images' keys and features, a batch at a time."""
         batches = in_batches(self.features, images, self.description.resize_mode)
         return ((keys, np.stack(rows)) for keys, rows in batches)
 
@@ -83,7 +86,7 @@ class Runtime(abc.ABC):
         return map(Output, probabilities, (review_rule.REASONS[n] for n in numbers.tolist()))
 
     def _from_graph(self, results: dict[str, Vectors]) -> Output:
-        """Returns the output for what a converted graph gave for one image."""
+        """Returns the prediction for one image, from the outputs of a converted graph."""
         return next(self.outputs(results["probabilities"][None], results["distance"].reshape(1)))
 
     def _finite(self, values: Vectors) -> Vectors:
@@ -94,20 +97,20 @@ class Runtime(abc.ABC):
 
 
 class InHalves(Runtime):
-    """A runtime that can go on from stored features."""
+    """A runtime with a separate backbone and head, so that it can predict from stored features."""
 
     @abc.abstractmethod
     def from_features(self, vectors: Vectors) -> Iterator[Output]:
-        """The second half of `classify`."""
+        """Yields a prediction for each row of features, by running the head alone."""
 
 
 class LiteModel(InHalves):
-    """A backbone under LiteRT. Its head is a `Ensemble`, or else a graph for LiteRT too."""
+    """A model whose backbone runs under LiteRT. Its head is an `Ensemble` or a LiteRT graph."""
 
     def __init__(
         self, description: Description, extractor: Extractor, files: dict[str, bytes]
     ) -> None:
-        """`files` are those besides the backbone's."""
+        """Loads the head and the distance model from `files`, which need not hold the backbone."""
         super().__init__(description)
         self.extractor, self.files = extractor, files | {models.BACKBONE_FILE: extractor.content}
         self._head: Ensemble | Interpreters
@@ -120,7 +123,7 @@ class LiteModel(InHalves):
 
     @functools.cached_property
     def _in_eight_bits(self) -> Extractor | None:
-        """If the model suits them, and they are quicker here."""
+        """The 8-bit extractor, or None unless it suits the model and is faster on this machine."""
         if self.extractor.is_on_gpu or not eight_bits.are_quick():
             return None
         if content := self.files.get(models.INTEGERS_FILE):
@@ -129,19 +132,21 @@ class LiteModel(InHalves):
 
     @override
     def answer(self, stored: bytes) -> Output:
-        """Where 8 bits are quicker they answer, and only a close call is made again in float32."""
+        """Predicts in 8 bits where that is faster, and repeats only a close call in float32."""
         if self._in_eight_bits and isinstance(self._head, Ensemble):
-            logits, distance = self._judged(self._head, self._in_eight_bits(stored)[None])
+            logits, distance = self._logits_and_distances(
+                self._head, self._in_eight_bits(stored)[None]
+            )
             if not self._is_close_call(logits, distance):
                 return next(self._from_logits(logits, distance))
         return next(self.from_features(self.features(stored)[None]))
 
     def _is_close_call(self, logits: Vectors, distance: Vectors) -> bool:
-        """Whether a little more or less certainty would change its labels, or its review."""
-        surer = 2 * self.task.decided(self.task.probabilities(logits)).astype(np.float32) - 1
+        """Returns whether quantisation error could change the labels or the reason for review."""
+        directions = 2 * self.task.decided(self.task.probabilities(logits)).astype(np.float32) - 1
         verdicts = set()
         for sign in (1, -1):
-            moved = logits + sign * eight_bits.CLOSE_LOGITS * surer
+            moved = logits + sign * eight_bits.CLOSE_LOGITS * directions
             (output,) = self._from_logits(moved, distance * (1 - sign * eight_bits.CLOSE_DISTANCE))
             verdicts.add((self.task.decided(output.probabilities[None]).tobytes(), output.review))
         return len(verdicts) > 1
@@ -157,7 +162,7 @@ class LiteModel(InHalves):
             return
         for start in range(0, len(vectors), _ROWS_AT_A_TIME):
             rows = vectors[start : start + _ROWS_AT_A_TIME]
-            yield from self._from_logits(*self._judged(self._head, rows))
+            yield from self._from_logits(*self._logits_and_distances(self._head, rows))
 
     @override
     def with_evidence(self, stored: bytes) -> tuple[Output, Vectors] | None:
@@ -166,12 +171,12 @@ class LiteModel(InHalves):
         outputs = self.extractor.outputs(stored)
         features = self._finite(outputs["features"])
         (answer,) = self.from_features(features[None])
-        chances = answer.probabilities
-        toward = self.task.logit_direction(int(chances.argmax()), len(chances))
+        probabilities = answer.probabilities
+        toward = self.task.logit_direction(int(probabilities.argmax()), len(probabilities))
         places = outputs.get("places", features[:0])
         return answer, self._head.contributions(features, outputs["grid"], places, toward)
 
-    def _judged(self, head: Ensemble, rows: Vectors) -> tuple[Vectors, Vectors]:
+    def _logits_and_distances(self, head: Ensemble, rows: Vectors) -> tuple[Vectors, Vectors]:
         distances = (
             self._distance_model.distances(rows)
             if self._distance_model
@@ -184,7 +189,7 @@ class LiteModel(InHalves):
 
 
 class SingleFile(Runtime):
-    """`network` gives the outputs for one image's pixels."""
+    """An exported LiteRT or ONNX file. `network` returns its outputs for one image's pixels."""
 
     def __init__(self, description: Description, network: Network) -> None:
         super().__init__(description)
@@ -203,7 +208,10 @@ class SingleFile(Runtime):
 
 
 def described_litert(content: bytes, description: Description) -> bytes:
-    """LiteRT's own way to attach files is a zip archive at the end."""
+    """Returns a LiteRT file with the description and the class names attached.
+
+    They are appended as a zip archive, which is LiteRT's own way to attach files.
+    """
     file = io.BytesIO(content)
     with zipfile.ZipFile(file, "a") as archive:
         archive.writestr(zipfile.ZipInfo(DESCRIPTION_FILE), description.model_dump_json(indent=1))
@@ -213,7 +221,7 @@ def described_litert(content: bytes, description: Description) -> bytes:
 
 
 def described_onnx(model: Any, description: Description) -> bytes:
-    """`model` is an `onnx.ModelProto`."""
+    """Adds the description to an `onnx.ModelProto`, and returns the bytes of its file."""
     model.metadata_props.add(key=_ONNX_KEY, value=description.model_dump_json())
     return bytes(model.SerializeToString())
 
@@ -224,7 +232,7 @@ def _description(text: str | bytes) -> Description:
 
 
 def load_single_file(content: bytes) -> SingleFile:
-    """Either format, told by the content."""
+    """Loads an exported LiteRT or ONNX file. The format is detected from the content."""
     if content[4:8] == b"TFL3":
         with zipfile.ZipFile(io.BytesIO(content)) as archive:
             description = _description(archive.read(DESCRIPTION_FILE))

@@ -9,13 +9,13 @@ from shardline.registry.models import Model
 
 
 def extractor_of(model: Model, on_gpu: Network | None = None) -> Extractor:
-    """Returns the backbone of a model that has one for LiteRT."""
-    file, rounded = map(model.find, (models.BACKBONE_FILE, models.EIGHT_BITS_FILE))
+    """Returns an extractor for a model's backbone. The model must have a LiteRT backbone file."""
+    file, eight_bits_file = map(model.find, (models.BACKBONE_FILE, models.EIGHT_BITS_FILE))
     assert file
     return Extractor(
         storage.read(file),
         model.card.resize_mode,
         model.card.layout,
         on_gpu,
-        partial(storage.read, rounded) if rounded else None,
+        partial(storage.read, eight_bits_file) if eight_bits_file else None,
     )

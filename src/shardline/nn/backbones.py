@@ -21,12 +21,15 @@ from shardline.settings import catalog
 from shardline.settings.catalog import Backbone
 
 Builder = Callable[[Backbone, Path | None, Any], Outputs]
-"""Takes a description, a local copy of its weights or None for random ones, and a Keras tensor of
-images × side × side × RGB from 0 to 255."""
+"""Applies a backbone to a Keras tensor of images × side × side × RGB, from 0 to 255.
+
+Its arguments are the description, a local copy of the weights (None for random ones) and the
+tensor.
+"""
 
 APPLICATION_FILE = "backbone.weights.h5"
 _BLOCKS = 4
-"""So many of a vision transformer's blocks, evenly spaced, give its features."""
+"""The number of a vision transformer's blocks, evenly spaced, that give its features."""
 
 
 class LoadingError(Exception):
@@ -84,9 +87,9 @@ def _squeezenet(_: Backbone, __: Path | None, images: Any) -> Outputs:
 
 
 def _efficientnet_lite(_: Backbone, weights: Path | None, images: Any) -> Outputs:
-    # For a whole row. Three values at a time would take a quarter of an integer export's time.
+    # Repeated for a whole row: broadcasting 3 values takes a quarter of an integer export's time.
     mean, std = ([catalog.IMAGENET[name]] * images.shape[2] for name in ("mean", "std"))
-    scaled = layers.Rescaling(*_normalising(mean, std))(images)
+    scaled = layers.Rescaling(*_scale_and_offset(mean, std))(images)
     with _loading():
         return pooling.from_last_layer(efficientnet_lite.grid(scaled, weights))
 
@@ -111,7 +114,7 @@ def _from_application(backbone: Backbone, weights: Path | None, images: Any) -> 
 
 def _from_keras_hub(backbone: Backbone, weights: Path | None, images: Any) -> Outputs:
     network, scaling = _load_preset(backbone, weights, images.shape[1])
-    scaled = _prepared(backbone, network, scaling, images)
+    scaled = _preprocess(backbone, network, scaling, images)
     inputs = dict.fromkeys(network.input, scaled) if isinstance(network.input, dict) else scaled
     return pooling.from_last_layer(network(inputs))
 
@@ -119,15 +122,15 @@ def _from_keras_hub(backbone: Backbone, weights: Path | None, images: Any) -> Ou
 def _dinov2(backbone: Backbone, weights: Path | None, images: Any) -> Outputs:
     tiles = backbone.tiles_each_way(images.shape[1])
     network, scaling = _load_preset(backbone, weights, images.shape[1] / tiles)
-    # A `.keras` file would keep trained ones only roughly: resampled, and resampled back.
+    # A `.keras` file resamples position embeddings and back, which would distort trained ones.
     network.embeddings.interpolated_position_embeddings.trainable = False
-    scaling = scaling or _normalising(catalog.IMAGENET["mean"], catalog.IMAGENET["std"])
+    scaling = scaling or _scale_and_offset(catalog.IMAGENET["mean"], catalog.IMAGENET["std"])
     images = pooling.as_tiles(images, tiles) if tiles > 1 else images
     depth = network.num_layers
     numbers = sorted({math.ceil(depth * n / _BLOCKS) for n in range(1, _BLOCKS + 1)}, reverse=True)
     stages = [network.layernorm(network.pyramid_outputs[f"stage{number}"]) for number in numbers]
     blocks = keras.Model(network.input, ops.concatenate(stages, 2))
-    tokens = blocks({"images": _prepared(backbone, network, scaling, images)})
+    tokens = blocks({"images": _preprocess(backbone, network, scaling, images)})
     return pooling.from_tokens(tokens, len(numbers), 1 + network.num_register_tokens, tiles)
 
 
@@ -159,7 +162,7 @@ def _load_preset(
 
 @contextlib.contextmanager
 def _preset_folder(backbone: Backbone, weights: Path | None) -> Iterator[str]:
-    """Yields what keras-hub loads. Without weights, a built-in backbone needs no download."""
+    """Yields the preset for keras-hub. Without weights, a built-in backbone needs no download."""
     if weights or not backbone.config:
         yield str(weights or backbone.weights)
         return
@@ -188,14 +191,14 @@ def _scaling(preset: str, pretrained: bool) -> tuple[Any, Any] | None:
     scale = config.get("rescale_factor", 1 / 255) if config.get("do_rescale", True) else 1.0
     if not config.get("do_normalize", True):
         return scale, 0.0
-    return _normalising(config["image_mean"], config["image_std"], scale)
+    return _scale_and_offset(config["image_mean"], config["image_std"], scale)
 
 
-def _normalising(mean: Any, std: Any, scale: float = 1 / 255) -> tuple[Any, Any]:
+def _scale_and_offset(mean: Any, std: Any, scale: float = 1 / 255) -> tuple[Any, Any]:
     return (scale / np.array(std)).tolist(), (-np.array(mean) / std).tolist()
 
 
-def _prepared(
+def _preprocess(
     backbone: Backbone, network: Any, scaling: tuple[Any, Any] | None, images: Any
 ) -> Any:
     """Resizes and scales pixels as a keras-hub backbone takes them."""

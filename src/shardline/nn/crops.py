@@ -1,4 +1,4 @@
-"""From a stored image to the square that a model sees, in training and in serving alike."""
+"""Crops or resizes a stored image to a model's square input, in training and serving alike."""
 
 from typing import Any
 
@@ -6,17 +6,17 @@ import tensorflow as tf
 
 from shardline.records.models import ResizeMode
 
-# TensorFlow's default transform is no faster on current processors, and is off by about 2 levels.
+# TensorFlow's default DCT method is no faster on current processors, and is off by about 2 levels.
 _JPEG = {"channels": 3, "dct_method": "INTEGER_ACCURATE"}
 
 
 def window(height: Any, width: Any, size: int, draw: Any = None) -> tuple[Any, Any, Any]:
-    """Top, left and side of the crop: in the centre, or where the random bits `draw` put it."""
+    """Returns the top, left and side of a crop: centred, or placed by the random bits `draw`."""
     short = tf.minimum(height, width)
     side = tf.minimum(short, size)
     if draw is None:
         return (height - side) // 2, (width - side) // 2, side
-    # The lowest bit is the flip's. An image with little margin to move in gives up to an eighth.
+    # The lowest bit is for `flip`. With little room to move, the crop shrinks by up to an eighth.
     bits = tf.cast(draw // 2, tf.int32)
     side -= tf.where(tf.maximum(height, width) - side < side // 16, bits % (side // 8 + 1), 0)
     rows, columns = height - side + 1, width - side + 1
@@ -25,7 +25,7 @@ def window(height: Any, width: Any, size: int, draw: Any = None) -> tuple[Any, A
 
 
 def cut(pixels: Any, top: Any, left: Any, side: Any) -> Any:
-    """A square of an image."""
+    """Returns the square of an image at this position."""
     return tf.slice(pixels, [top, left, 0], [side, side, 3])
 
 
@@ -41,16 +41,17 @@ def fit(square: Any, side: Any, size: int) -> Any:
 
 
 def crop(pixels: Any, size: int, draw: Any = None) -> Any:
-    """A square of the image: the centre, or where the random bits `draw` put it."""
+    """Returns a square crop of this size: centred, or placed by the random bits `draw`."""
     shape = tf.shape(pixels)
     top, left, side = window(shape[0], shape[1], size, draw)
     return fit(cut(pixels, top, left, side), side, size)
 
 
 def squeezed(pixels: Any, size: int, draw: Any = None, is_sharp: bool = False) -> Any:
-    """The whole picture as a square. The random bits `draw` trim up to a sixteenth of each side.
+    """Resizes the whole image to a square, ignoring its aspect ratio.
 
-    Twice that would cut off a small defect at the edge in one view of ten.
+    The random bits `draw` first trim up to a sixteenth of each side. Twice that would cut off a
+    small defect at the edge in one augmented view of ten.
     """
     if draw is not None:
         sides, bits = tf.shape(pixels)[:2], tf.cast(draw // 2, tf.int32)
@@ -63,21 +64,24 @@ def squeezed(pixels: Any, size: int, draw: Any = None, is_sharp: bool = False) -
 
 
 def framed(pixels: Any, resize_mode: ResizeMode, draw: Any = None) -> Any:
-    """The model's input. With the random bits `draw`, it is shifted a little for training."""
+    """Returns the model's input for a resize mode. Random bits `draw` jitter it for training."""
     if resize_mode.view == "centre":
         return crop(pixels, resize_mode.side, draw)
     return squeezed(pixels, resize_mode.side, draw, bool(resize_mode.is_sharp))
 
 
 def at_least(pixels: Any, size: int) -> Any:
-    """Enlarges a whole image so that crops of it need no enlarging; worth it before a cache."""
+    """Enlarges an image until its short side is at least `size`.
+
+    Its crops then need no enlarging, which saves work if the result is cached.
+    """
     sides = tf.shape(pixels)[:2]
     short = tf.reduce_min(sides)
     return tf.cond(short < size, lambda: _resize(pixels, sides * size // short), lambda: pixels)
 
 
 def decode(encoded: Any, ratio: int = 1) -> Any:
-    """A stored image as RGB; a JPEG at `1 / ratio` of its size."""
+    """Decodes a stored image as RGB. A JPEG is decoded at `1 / ratio` of its size."""
     return tf.io.decode_jpeg(encoded, ratio=ratio, **_JPEG)  # This op also reads PNG.
 
 

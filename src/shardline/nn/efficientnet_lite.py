@@ -25,20 +25,23 @@ STAGES = (
     (1, 3, 1, 320),
 )
 EARLY = ("conv_stem", "blocks_0", "blocks_1", "blocks_2")
-"""The layers that work on large grids. They take a third of the time of a training step."""
+"""The name prefixes of the layers on large feature maps, which take a third of a training step."""
 
 _STEM, _EXPANSION, _FEATURES = 32, 6, 1280
 _EPSILON = 1e-5
 
 
 def grid(pixels: Any, folder: Path | None) -> Any:
-    """The last layer's output for normalised pixels. Without a folder, its weights are random."""
+    """Applies the network to normalised pixels, and returns its last feature map.
+
+    `folder` holds the pretrained weights. Without one, the weights are random.
+    """
     published = load_file(folder / "model.safetensors") if folder else None
 
     def convolution(
         x: Any, name: str, norm: str, filters: int, kernel: int = 1, stride: int = 1, **options: Any
     ) -> Any:
-        """With no `filters` it is depthwise."""
+        """Applies a convolution, which is depthwise if `filters` is 0."""
         if stride > 1:  # PyTorch pads both sides alike.
             x = layers.ZeroPadding2D(kernel // 2)(x)
         options = {"activation": "relu6", "name": name.replace(".", "_"), **options}
@@ -49,7 +52,7 @@ def grid(pixels: Any, folder: Path | None) -> Any:
             layer = layers.DepthwiseConv2D(*shape, **options)
         output = layer(x)
         if published:
-            weights, bias = _folded(published, name, norm)
+            weights, bias = _fold_batch_norm(published, name, norm)
             axes = (2, 3, 1, 0) if filters else (2, 3, 0, 1)
             variables.assign(layer.weights, [weights.transpose(axes), bias])
         return output
@@ -67,7 +70,7 @@ def grid(pixels: Any, folder: Path | None) -> Any:
     return convolution(x, "conv_head", "bn2", _FEATURES)
 
 
-def _folded(published: Mapping[str, Any], name: str, norm: str) -> tuple[Any, Any]:
+def _fold_batch_norm(published: Mapping[str, Any], name: str, norm: str) -> tuple[Any, Any]:
     scale = published[f"{norm}.weight"] / np.sqrt(published[f"{norm}.running_var"] + _EPSILON)
     bias = published[f"{norm}.bias"] - scale * published[f"{norm}.running_mean"]
     return published[f"{name}.weight"] * scale[:, None, None, None], bias

@@ -29,7 +29,7 @@ def build(ensemble: Ensemble, width: int) -> Any:
 
 
 def read(model: Any, built_from: Ensemble) -> Ensemble:
-    """Returns an ensemble with the weights that its Keras model has now."""
+    """Returns the ensemble `built_from` with the current weights of its Keras model."""
 
     def weights(name: str) -> tuple[Vectors, ...]:
         return tuple(variables.read(model.get_layer(name).weights))

@@ -34,10 +34,11 @@ def per_image(
 def cross_entropy(
     task: Task, logits: Tensor, targets: Tensor, class_weights: Sequence[float] = ()
 ) -> Tensor:
-    """Returns each image's cross-entropy against these probabilities.
+    """Returns each image's cross-entropy against the target probabilities.
 
-    A class's weight is applied by logit adjustment (Menon et al., 2021). That has the optimum of a
-    weighted loss, but no rare image jolts a batch, and it still holds once all are memorised.
+    Class weights are applied by logit adjustment (Menon et al., 2021). That has the same optimum as
+    a weighted loss, but no rare image dominates a batch, and it still works once all images are
+    memorised.
     """
     if class_weights:
         logits -= tf.math.log(tf.constant(class_weights, tf.float32))
@@ -51,18 +52,18 @@ def is_right(task: Task, logits: Tensor, labels: Tensor) -> Tensor:
 
 
 def outputs(task: Task, logits: Tensor, classes: Sequence[str]) -> dict[str, Tensor]:
-    """Returns what the SavedModel answers, besides whether the answer needs review."""
+    """Returns the SavedModel's outputs, except for those about review."""
     names, logits = tf.constant(classes), tf.cast(logits, tf.float32)
-    chances = task.probabilities(logits, ops)
+    probabilities = task.probabilities(logits, ops)
     answer = {
         "label": tf.gather(names, tf.argmax(logits, -1)),
         # Repeated for each image: TensorFlow Serving's row format splits every output by row.
         "classes": tf.tile(names[None], (tf.shape(logits)[0], 1)),
-        "probabilities": chances,
-        "confidence": task.confidence(chances, ops),
+        "probabilities": probabilities,
+        "confidence": task.confidence(probabilities, ops),
     }
     if task.is_multi_label:
-        applies = task.decided(chances, ops)
-        order = tf.argsort(tf.where(applies, -chances, 1.0), stable=True)
+        applies = task.decided(probabilities, ops)
+        order = tf.argsort(tf.where(applies, -probabilities, 1.0), stable=True)
         answer["labels"] = tf.gather(tf.where(applies, list(classes), ""), order, batch_dims=1)
     return answer

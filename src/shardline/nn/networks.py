@@ -31,19 +31,19 @@ class Network:
 
     whole: Any
     backbone: Any = None
-    """From pixels to a row of the features of all its backbones."""
+    """The Keras model from pixels to one row with the features of all backbones."""
     head: Any = None
-    """From such rows to logits. `whole` is the two in a row."""
+    """The Keras model from such rows to logits. `whole` is `backbone` followed by `head`."""
     built_from: Ensemble | None = None
-    """What `head` was built from. Fine-tuning changes the weights of `head` alone."""
+    """The ensemble that `head` was built from. Fine-tuning changes only the weights in `head`."""
 
     @property
     def layout(self) -> FeatureLayout:
-        """The named features of a row."""
+        """The layout of the named features within a row."""
         return self.built_from.layout if self.built_from else POOLED_ONLY
 
     def ensemble(self) -> Ensemble:
-        """Returns the heads with the weights that they have now. It needs a pretrained backbone."""
+        """Returns the heads with their current weights. It needs a pretrained backbone."""
         assert self.built_from
         return head_layers.read(self.head, self.built_from)
 
@@ -95,7 +95,7 @@ def _build(model: Model, local: LocalWeights, size: int, classes: int) -> Networ
         return Network(keras.Model(images, logits, name="classifier"))
 
     backbone = keras.Model(images, features, name="backbone")
-    # Statistics from a small batch of one user's images would undo what the weights learnt with.
+    # Freeze batch norm: a small batch's statistics would differ from those used in pretraining.
     for layer in backbone._flatten_layers():
         if isinstance(layer, layers.BatchNormalization):
             layer.trainable = False
@@ -134,7 +134,7 @@ def _from_user(name: str, size: int, classes: int) -> Any:
 
 
 def _require_saveable(name: str, model: Any) -> None:
-    """Saving comes only after training, whose time a failure there would waste."""
+    """Raises InputError if Keras cannot serialise the model, before any training time is spent."""
     try:
         keras.saving.serialize_keras_object(model)
     except (NotImplementedError, TypeError) as error:
@@ -143,7 +143,7 @@ def _require_saveable(name: str, model: Any) -> None:
 
 
 def fetch_weights(root: str, model: Model) -> list[str | None]:
-    """Returns the path of each backbone's pretrained weights, which the root then has."""
+    """Stores each backbone's pretrained weights in the root if needed, and returns their paths."""
     return [_fetch(root, part) for part in model.parts()]
 
 
@@ -172,7 +172,7 @@ def _save_preset(preset: str, folder: Path) -> None:
 
 @contextlib.contextmanager
 def local_copies(paths: Sequence[str | None]) -> Iterator[LocalWeights]:
-    """Yields what `fetch_weights` returned as files on this machine."""
+    """Yields local copies of the weights at the paths that `fetch_weights` returned."""
     with contextlib.ExitStack() as stack:
         yield [stack.enter_context(storage.local_copy(path)) if path else None for path in paths]
 

@@ -15,22 +15,22 @@ GRID, PLACES = "grid", "places"
 """The names of the layers, and of the converted graph's outputs, that heat maps are drawn from."""
 
 _PATCHES_PER_SIDE = 1.5
-"""So many patches are kept for each patch along a side: 24 of 256."""
+"""The number of patches kept, as a multiple of the grid's side: 24 of a 16 × 16 grid."""
 _NEAR_SHARE = 8
-"""A patch is unusual if it is far from the nearest eighth of its tile's."""
+"""A patch is unusual if it is far from the nearest eighth of the patches in its tile."""
 
 
 class Outputs(NamedTuple):
     """What a backbone's builder returns. All are Keras tensors, with the images as first axis."""
 
     features: dict[str, Any]
-    """By name. It must have `POOLED`, of images × channels."""
+    """The features by name. They must include `POOLED`, of images × channels."""
     grid: Any = None
     """All patches, as images × rows × columns × channels, if the backbone has them."""
     patch_means: Sequence[tuple[str, int, int]] = ()
-    """The parts of the features, as name, start and end, that side by side are the grid's mean."""
+    """The feature slices, as (name, start, end), that concatenate to the mean of the grid."""
     places: Any = None
-    """The numbers within the grid of the patches that `PATCHES` holds."""
+    """The indices in the flattened grid of the patches that `PATCHES` holds."""
 
 
 def from_last_layer(output: Any) -> Outputs:
@@ -49,10 +49,11 @@ def from_last_layer(output: Any) -> Outputs:
 
 
 def joined(outputs: Sequence[Outputs]) -> tuple[Any, FeatureLayout]:
-    """Joins the features of some backbones into one row per image, and says where each lies.
+    """Joins the features of some backbones into one row per image, and returns it with its layout.
 
-    Vectors of the same name are put side by side. Of any other feature, the first backbone's is
-    taken. Heat maps are drawn on the grid of that backbone, or else on the first that there is.
+    Vectors of the same name are concatenated. Any other feature is taken from the first backbone
+    that has it. Heat maps use the grid of the backbone that gives the patch tokens, or else the
+    first grid.
     """
     parts: dict[str, list[tuple[int, Any]]] = {POOLED: [], EARLIER_BLOCKS: []}
     for number, one in enumerate(outputs):
@@ -80,13 +81,13 @@ def joined(outputs: Sequence[Outputs]) -> tuple[Any, FeatureLayout]:
 
 
 def heat_map_outputs(backbone: Any) -> dict[str, Any]:
-    """Returns the tensors `GRID` and `PLACES` of a Keras backbone, as far as it has them."""
+    """Returns whichever of the tensors `GRID` and `PLACES` a Keras backbone has."""
     every = getattr(backbone, "operations", [])
     return {step.name: step.output for step in every if step.name in (GRID, PLACES)}
 
 
 def as_tiles(images: Any, each_way: int) -> Any:
-    """Cuts each image into so many squares each way, which follow each other in the batch."""
+    """Cuts each image into `each_way` × `each_way` tiles, which are consecutive in the batch."""
     side = images.shape[1] // each_way
     cut = ops.reshape(images, (-1, each_way, side, each_way, side * 3))
     return ops.reshape(ops.swapaxes(cut, 2, 3), (-1, side, side, 3))
@@ -95,13 +96,14 @@ def as_tiles(images: Any, each_way: int) -> Any:
 def from_tokens(tokens: Any, blocks: int, prefix_tokens: int, tiles_each_way: int) -> Outputs:
     """Pools a vision transformer's tokens, and picks each image's most unusual patches.
 
-    `tokens` is tiles × tokens × channels, with the outputs of so many blocks side by side, the last
-    block first. The first of the `prefix_tokens` is the class token. A block's pooled embedding is
-    its class token and its mean patch. The patches are described by all blocks but the earliest.
+    `tokens` is tiles × tokens × channels, with the outputs of `blocks` blocks concatenated, the
+    last block first. The first of the `prefix_tokens` is the class token. A block's pooled
+    embedding is its class token and its mean patch token. The picked patches have the channels of
+    all blocks but the earliest.
     """
     tokens, width = ops.cast(tokens, "float32"), tokens.shape[2]
     channels, side = width // blocks, tiles_each_way * math.isqrt(tokens.shape[1] - prefix_tokens)
-    grid = exposed(_stitched(tokens[:, prefix_tokens:], tiles_each_way))
+    grid = exposed(_stitch_tiles(tokens[:, prefix_tokens:], tiles_each_way))
     patches = ops.reshape(grid, (-1, side**2, width))
     class_token = ops.mean(ops.reshape(tokens[:, 0], (-1, tiles_each_way**2, width)), 1)
     pair = [
@@ -116,10 +118,10 @@ def from_tokens(tokens: Any, blocks: int, prefix_tokens: int, tiles_each_way: in
         patch_means += [(EARLIER_BLOCKS, start, start + channels) for start in starts]
 
     patch_width = max(1, blocks - 1) * channels
-    rarity = _stitched(_rarity(tokens[:, prefix_tokens:, :patch_width]), tiles_each_way)
+    rarity = _stitch_tiles(_rarity(tokens[:, prefix_tokens:, :patch_width]), tiles_each_way)
     count = min(side**2, round(_PATCHES_PER_SIDE * side))
     places = exposed(ops.top_k(ops.reshape(rarity, (-1, side**2)), count)[1])
-    # A product, since every runtime and a TPU can do that.
+    # Gather by a one-hot matrix product, which every runtime and a TPU support.
     features[PATCHES] = ops.matmul(ops.one_hot(places, side**2), patches[:, :, :patch_width])
     return Outputs(features, grid, patch_means, places)
 
@@ -132,7 +134,7 @@ def exposed(tensor: Any) -> Any:
     return layers.Identity(dtype="float32")(tensor)
 
 
-def _stitched(of_tiles: Any, each_way: int) -> Any:
+def _stitch_tiles(of_tiles: Any, each_way: int) -> Any:
     """Rearranges tiles × patches × channels as images × rows × columns × channels."""
     side, width = math.isqrt(of_tiles.shape[1]), of_tiles.shape[2]
     tiled = ops.reshape(of_tiles, (-1, each_way, each_way, side, side * width))

@@ -1,4 +1,4 @@
-"""Reads and sets Keras variables, and gives them names that hold from one process to the next."""
+"""Reads and sets Keras variables, and gives them names that are the same in every process."""
 
 import collections
 import re
@@ -14,18 +14,21 @@ Arrays = list[npt.NDArray[Any]]
 
 
 def read(variables: Iterable[Variable]) -> Arrays:
-    """Copies of their values; under a strategy, the first replica's."""
+    """Returns copies of the variables' values. Under a strategy, they are the first replica's."""
     return [np.array(variable.value.numpy()) for variable in variables]
 
 
 def assign(variables: Iterable[Variable], arrays: Arrays) -> None:
-    """Sets them on every replica."""
+    """Sets the variables to these values, on every replica."""
     for variable, array in zip(variables, arrays, strict=True):
         variable.value.assign(array)
 
 
 def by_name(variables: Iterable[Variable]) -> dict[str, Variable]:
-    """Keras numbers layers by how many the process has made, so these are numbered afresh."""
+    """Returns the variables under names that are the same in every process.
+
+    Keras numbers layers by how many the process has made, so those numbers are replaced.
+    """
     named, counts = {}, collections.Counter[str]()
     for variable in variables:
         role = re.sub(r"_\d+(?=/|$)", "", variable.path)

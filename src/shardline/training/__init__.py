@@ -1,1 +1,1 @@
-"""Everything that imports TensorFlow: networks, the feed, the loop, and converting a model."""
+"""Trains models: plans, the input pipeline, the training loop, checkpoints and distillation."""

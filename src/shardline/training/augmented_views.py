@@ -1,4 +1,4 @@
-"""Training images zoomed, turned and lit anew, from which a small model learns as from more."""
+"""Augmented views for distillation: training images randomly zoomed, rotated and recoloured."""
 
 import contextlib
 import hashlib
@@ -19,28 +19,31 @@ from shardline.records.datasets import Shard
 from shardline.storage import tfrecord
 from shardline.storage.tfrecord import ImageRecord
 
-_SHARES = 0.4, 1.3
-"""Of each side. A view may well lack the defect or the colour: the teacher then says so."""
+_CROP_SHARES = 0.4, 1.3
+"""The range of the share of each side that an augmented view covers.
+
+A view may well lose the defect or the colour. That is fine, because the teacher labels each view.
+"""
 _LEAST_SHIFT, _MOST_STRETCH, _MOST_RADIANS = 0.12, 0.15, 0.8
 _MOST_CONTRAST, _MOST_TINT, _MOST_LEVELS = 0.3, 0.12, 25
 _LONGEST_SIDE = 8192
-"""A model sees far less of a longer strip, and OpenCV cannot warp one of four times this."""
+"""Longer sides are shrunk to this. Models see far less, and OpenCV cannot warp 4 times this."""
 
 
 def view(pixels: Pixels, rng: np.random.Generator) -> Pixels:
-    """It has the size of the whole."""
+    """Returns a random augmented view of an image, of the same size as the image."""
 
     def up_to(most: float, count: int | None = None) -> Any:
         return rng.uniform(-most, most, count)
 
     size = np.array(pixels.shape[1::-1])
-    shares = np.exp(rng.uniform(*np.log(_SHARES)) + up_to(_MOST_STRETCH) * np.array([1, -1]))
+    shares = np.exp(rng.uniform(*np.log(_CROP_SHARES)) + up_to(_MOST_STRETCH) * np.array([1, -1]))
     centre = size * (0.5 + up_to(1, 2) * np.maximum(_LEAST_SHIFT, (1 - shares) / 2))
     angle = up_to(_MOST_RADIANS)
-    turned = np.array([[np.cos(angle), -np.sin(angle)], [np.sin(angle), np.cos(angle)]]) * shares
+    matrix = np.array([[np.cos(angle), -np.sin(angle)], [np.sin(angle), np.cos(angle)]]) * shares
     part = cv2.warpAffine(
         pixels,
-        np.column_stack([turned, centre - turned @ size / 2]),
+        np.column_stack([matrix, centre - matrix @ size / 2]),
         size.tolist(),
         flags=cv2.INTER_CUBIC | cv2.WARP_INVERSE_MAP,
         borderMode=cv2.BORDER_REFLECT,
@@ -52,9 +55,9 @@ def view(pixels: Pixels, rng: np.random.Generator) -> Pixels:
 
 
 def records(stored: Iterable[tuple[str, bytes]], each: int, key: str) -> Iterator[ImageRecord]:
-    """So many views of each stored image. The same key gives the same views."""
+    """Yields `each` augmented views of every stored image. The same key gives the same views."""
 
-    def of_one(image: tuple[str, bytes]) -> list[ImageRecord]:
+    def views_of(image: tuple[str, bytes]) -> list[ImageRecord]:
         (id, encoded), made = image, []
         pixels = resizing.decode(encoded)
         height, width = (min(side, _LONGEST_SIDE) for side in pixels.shape[:2])
@@ -65,14 +68,15 @@ def records(stored: Iterable[tuple[str, bytes]], each: int, key: str) -> Iterato
             made.append(ImageRecord(part, "jpeg", height, width, (), (), "", name))
         return made
 
-    return itertools.chain.from_iterable(machine.in_threads(of_one, stored, machine.cores()))
+    return itertools.chain.from_iterable(machine.in_threads(views_of, stored, machine.cores()))
 
 
 @contextlib.contextmanager
 def in_a_shard(root: str, views: Iterable[ImageRecord]) -> Iterator[tuple[Shard, list[str]]]:
-    """With their ids in its order. Each attempt and each host has its own, for as long as it needs.
+    """Writes augmented views to a temporary shard, and yields it with their ids in order.
 
-    It lies in the root, since a TPU may read from no other place.
+    Each attempt and each host has its own shard, which is deleted on exit. It lies in the root,
+    since a TPU may be unable to read any other place.
     """
     folder, ids = f"work/{secrets.token_hex(8)}", []
     try:

@@ -1,4 +1,4 @@
-"""Times the user's own feed and training step, apart and together."""
+"""Measures the throughput of the user's input pipeline and training step, apart and together."""
 
 import time
 from collections.abc import Callable
@@ -15,11 +15,11 @@ from shardline.training.streams import Feed
 from shardline.training.trainer import Trainer
 
 _SAMPLE = 2048
-"""Images behind a cache, so that filling it is quick. Its speed does not depend on its size."""
+"""The images to cache: few, so that filling is quick. A cache's size does not affect its speed."""
 
 
 class Trial(NamedTuple):
-    """The settings that decide speed and not the result."""
+    """A combination of the settings that affect speed but not the result."""
 
     cache: str
     parallelism: int
@@ -27,7 +27,7 @@ class Trial(NamedTuple):
 
 
 class ThroughputBench:
-    """Every result is in images per second."""
+    """Benchmarks a trainer's input pipeline and step. All rates are in images per second."""
 
     def __init__(self, trainer: Trainer, seconds: float) -> None:
         self._trainer, self._seconds = trainer, seconds
@@ -58,7 +58,10 @@ class ThroughputBench:
         return feed
 
     def _rate(self, work: Callable[[], int]) -> float:
-        """`work` returns how many images it went through. Its first call is not timed."""
+        """Returns the images per second of `work`, which returns how many images it processed.
+
+        The first call is a warm-up, and is not timed.
+        """
         work()
         started, count = time.monotonic(), 0
         while (elapsed := time.monotonic() - started) < self._seconds:
@@ -70,11 +73,11 @@ class ThroughputBench:
         return self._rate(lambda: int(tf.nest.flatten(next(iterator))[-1].shape[0]))
 
     def reading(self) -> float:
-        """Of raw records."""
+        """Returns the rate of reading raw records."""
         return self._drain(self._feed("none", 0, "none").stream.records().repeat().batch(256))
 
     def feeding(self, cache: str, parallelism: int, augment: bool = True) -> float:
-        """Of the feed, with no model behind it."""
+        """Returns the rate of the input pipeline alone, with no model."""
         feed = self._feed(cache, parallelism, self._augment if augment else "none")
         return self._drain(feed.epochs(self._batch, feed.stream.count // self._batch, 0, 0))
 
@@ -88,7 +91,7 @@ class ThroughputBench:
         return steps * self._batch
 
     def automatic_steps(self, trial: Trial) -> int:
-        """What `steps_per_execution=auto` settles on."""
+        """Returns the value that `steps_per_execution=auto` settles on."""
         pacer, batches = Pacer("auto", self.steps_per_epoch), self._batches(trial)
         self._call(batches, 1)
         while not pacer.settled:
@@ -98,14 +101,14 @@ class ThroughputBench:
         return pacer.steps
 
     def stepping(self, trial: Trial) -> float:
-        """Of the step, on a batch that is already there."""
+        """Returns the rate of the training step alone, on one batch that is already in memory."""
         ready = fitting.one_batch_repeated(
             self._loop.strategy, self._batches(trial._replace(cache="none"))
         )
         return self._rate(lambda: self._call(ready, trial.steps_per_execution))
 
     def training(self, trial: Trial) -> float:
-        """Of both together."""
+        """Returns the rate of the input pipeline and the training step together."""
         batches = self._batches(trial)
         return self._rate(lambda: self._call(batches, trial.steps_per_execution))
 

@@ -1,4 +1,7 @@
-"""Numbered checkpoints. Each attempt writes its own folder; a JSON file, written last, commits."""
+"""Saves and restores numbered checkpoints.
+
+Each attempt writes to its own folder. A JSON header, written last, commits a checkpoint.
+"""
 
 import contextlib
 import io
@@ -20,17 +23,17 @@ from shardline.records import layout, migrations, store
 from shardline.records.models import CheckpointHeader, Position
 from shardline.training.loop import LOSS_SCALE
 
-_KEPT = 2
-"""The one before the newest is what a run falls back on if the newest turns out damaged."""
+_CHECKPOINTS_KEPT = 2
+"""The number of checkpoints kept. A run falls back on the older one if the newest is damaged."""
 
 
 class DoesNotFit(Exception):
-    """A checkpoint is of another network than the one that it should be restored into."""
+    """Raised if a checkpoint's variables do not match the network that it is restored into."""
 
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """Everything that training needs to carry on."""
+    """Everything that training needs to resume."""
 
     position: Position
     names: list[str] | None
@@ -40,7 +43,10 @@ class Checkpoint:
     """The model's variables at its best epoch so far."""
 
     def restore_into(self, state: Mapping[str, Any]) -> None:
-        """By name. Loss scaling, which only float16 has, is dropped or left as it starts."""
+        """Assigns the stored values to the variables in `state`, by name. Raises DoesNotFit.
+
+        Loss-scale variables exist only under float16. They are skipped if only one side has them.
+        """
         names = self.names or migrations.checkpoint_names(list(state), len(self.arrays), LOSS_SCALE)
         stored = dict(zip(names, self.arrays, strict=False))
         for name in sorted({*state, *stored}):
@@ -52,7 +58,7 @@ class Checkpoint:
 
 
 class Checkpoints:
-    """Those of one phase of one training, in a folder of the root."""
+    """The checkpoints of one phase of one training, in a folder of the root."""
 
     def __init__(self, root: str, folder: str, writes: bool) -> None:
         self._root, self._folder, self._writes = root, folder, writes
@@ -60,15 +66,15 @@ class Checkpoints:
         self._writer = ThreadPoolExecutor(1)
         self._writing: Future[None] | None = None
 
-    def _committed(self) -> list[str]:
-        """Their paths without an extension, newest first."""
+    def _committed_stems(self) -> list[str]:
+        """Returns the paths of the committed checkpoints, without an extension, newest first."""
         files = layout.own_files(self._root, self._folder)
         stems = (file.name.removesuffix(".json") for file in files if file.name.endswith(".json"))
         return sorted(stems, key=lambda stem: stem.rpartition("/")[2], reverse=True)
 
     def newest(self) -> Checkpoint | None:
-        """The newest that is whole. Damaged ones on the way to it are dropped."""
-        for stem in self._committed():
+        """Returns the newest intact checkpoint, or None. Any newer, damaged ones are deleted."""
+        for stem in self._committed_stems():
             try:
                 return self._read(stem)
             except DamagedError as error:
@@ -77,12 +83,12 @@ class Checkpoints:
         return None
 
     def discard(self) -> None:
-        """Drops them all, so that none outranks those of a fresh start."""
-        for stem in self._committed():
+        """Deletes all checkpoints, so that none seems newer than those of a fresh start."""
+        for stem in self._committed_stems():
             self._delete(stem)
 
     def save(self, checkpoint: Checkpoint) -> None:
-        """Returns at once and writes in the background, so that the accelerator does not wait."""
+        """Writes a checkpoint in the background, so that the accelerator does not wait."""
         self.wait()
         if self._writes:
             self._writing = self._writer.submit(self._write, checkpoint)
@@ -109,7 +115,7 @@ class Checkpoints:
             crc32c=checksum,
         )
         store.write(self._root, f"{stem}.json", header)
-        for old in self._committed()[_KEPT:]:
+        for old in self._committed_stems()[_CHECKPOINTS_KEPT:]:
             self._delete(old)
 
     def _read(self, stem: str) -> Checkpoint:

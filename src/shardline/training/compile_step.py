@@ -1,4 +1,4 @@
-"""Run by the compiler's own Python, which has JAX and nothing of Shardline's.
+"""A script that compiles a step for a TPU. Its Python environment has JAX, but not Shardline.
 
 Reads StableHLO from stdin, compiles it for one core of the topology named in argv[1], and prints
 one line of JSON.

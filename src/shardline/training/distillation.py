@@ -1,4 +1,4 @@
-"""The step in which a small network learns a full model's answers and its view of an image."""
+"""The distillation step, in which a small network learns a teacher's predictions and features."""
 
 from typing import Any, NamedTuple, Self
 
@@ -18,18 +18,21 @@ from shardline.training.loop import Loop, Objective
 from shardline.training.strategies import Devices
 
 HINTS = 64
-"""So many principal components of the teacher's features are learnt beside its answers."""
+"""The number of hints: principal components of the teacher's features that the student learns."""
 _HINT_WEIGHT = 3.0
-_MOST_MIXED = 0.5
-"""Where the teacher sees it too, each image is blended with up to so much of another."""
+_MOST_MIXUP = 0.5
+"""The largest mixup share of another image. Mixup is used only if the teacher runs in the step."""
 _DROPOUT = 0.2
 _READOUT_SHARE = 0.005
 _LEAST_STD, _RIDGE = 0.02, 3000.0
-_LEAST_CHANCE = 1e-3
+_LEAST_PROBABILITY = 1e-3
 
 
 class Teacher(NamedTuple):
-    """A full model's halves. What it *says* of an image is its probabilities, and then hints."""
+    """The backbone and head of the full model, which give the student's targets.
+
+    An image's targets are one row: the teacher's probabilities, followed by the hints.
+    """
 
     task: Task
     backbone: Any
@@ -38,42 +41,50 @@ class Teacher(NamedTuple):
     axes: Vectors
 
     @classmethod
-    def fit(cls, task: Task, halves: tuple[Any, Any], summaries: Vectors) -> Self:
-        """Its hints are scaled to these features of some training images."""
-        mean, std = moments(summaries)
-        standardised = (summaries - mean) / std
+    def fit(cls, task: Task, halves: tuple[Any, Any], embeddings: Vectors) -> Self:
+        """Returns a teacher whose hints are fitted to some training images' pooled embeddings."""
+        mean, std = moments(embeddings)
+        standardised = (embeddings - mean) / std
         axes = np.linalg.eigh(standardised.T @ standardised)[1][:, -HINTS:]
         axes /= (standardised @ axes).std() + 1e-12
         return cls(task, *halves, mean, (axes / std[:, None]).astype(np.float32))
 
     def from_features(self, features: Tensor) -> Tensor:
-        """What it says."""
-        chances = self.task.probabilities(self.head(features, training=False), keras.ops)
-        return tf.concat([chances, (features[:, : len(self.mean)] - self.mean) @ self.axes], 1)
+        """Returns the student's targets for rows of the teacher's features."""
+        probabilities = self.task.probabilities(self.head(features, training=False), keras.ops)
+        return tf.concat(
+            [probabilities, (features[:, : len(self.mean)] - self.mean) @ self.axes], 1
+        )
 
     def from_pixels(self, pixels: Tensor) -> Tensor:
-        """What it says."""
+        """Returns the student's targets for a batch of images."""
         return tf.stop_gradient(self.from_features(self.backbone(pixels, training=False)))
 
 
 class Student:
-    """A small backbone, and a layer that reads from its features what the teacher would say."""
+    """A small backbone, and a linear readout layer that predicts the teacher's targets."""
 
-    def __init__(self, network: Network, features: Vectors, said: Vectors, task: Task) -> None:
-        """In the strategy's scope. The layer starts as a ridge regression on these examples."""
+    def __init__(self, network: Network, features: Vectors, targets: Vectors, task: Task) -> None:
+        """Builds the student. Call it in the strategy's scope.
+
+        The readout layer starts as a ridge regression from `features`, the small backbone's outputs
+        for some images, to the teacher's `targets` for them.
+        """
         self.backbone, self.classes = network.backbone, network.head.output_shape[1]
         for layer in self.backbone.layers:
             layer.trainable = not layer.name.startswith(efficientnet_lite.EARLY)
         self._mean, self._std = features.mean(0), features.std(0) + _LEAST_STD
         scaling = (1 / self._std).tolist(), (-self._mean / self._std).tolist()
         scaled = layers.Rescaling(*scaling, dtype="float32")(self.backbone.output)
-        self.readout = layers.Dense(said.shape[1], dtype="float32", name="readout")
+        self.readout = layers.Dense(targets.shape[1], dtype="float32", name="readout")
         outputs = self.readout(layers.Dropout(_DROPOUT, dtype="float32")(scaled))
         self.model = keras.Model(self.backbone.input, outputs)
 
-        chances = np.clip(said[:, : self.classes], _LEAST_CHANCE, 1 - _LEAST_CHANCE)
-        logits = task.logits(chances)
-        wanted = np.hstack([logits, said[:, self.classes :]])
+        probabilities = np.clip(
+            targets[:, : self.classes], _LEAST_PROBABILITY, 1 - _LEAST_PROBABILITY
+        )
+        logits = task.logits(probabilities)
+        wanted = np.hstack([logits, targets[:, self.classes :]])
         given = (features - self._mean) / self._std
         kernel = np.linalg.solve(
             given.T @ given + _RIDGE * np.eye(given.shape[1]), given.T @ wanted
@@ -81,7 +92,7 @@ class Student:
         variables.assign(self.readout.weights, [kernel.astype(np.float32), wanted.mean(0)])
 
     def head(self) -> Ensemble:
-        """The part of the layer that gives the logits, for the features as they are."""
+        """Returns the readout layer's logits as a linear head on unstandardised features."""
         kernel, bias = (
             array[..., : self.classes] for array in variables.read(self.readout.weights)
         )
@@ -90,9 +101,11 @@ class Student:
 
 
 class Distillation(Loop):
-    """With `stored`, a row for each image, a training batch's labels are places in that.
+    """The training loop of a student.
 
-    Without it, they count for nothing: the teacher sees the batch, and the student sees it shrunk.
+    `stored` holds precomputed targets, one row per image, and a training batch's labels are then
+    row numbers in it. Without `stored`, the labels are ignored: the teacher runs on each batch, and
+    the student sees the same batch downscaled.
     """
 
     def __init__(
@@ -109,7 +122,11 @@ class Distillation(Loop):
 
     @override
     def rate_shares(self) -> dict[int, float]:
-        """With the batch norms folded in, some layers' weights are hundreds of times others'."""
+        """Scales each backbone variable's learning rate by the RMS of its weights.
+
+        With the batch norms folded in, some layers' weights are hundreds of times larger than
+        others'.
+        """
         trained = self._student.backbone.trainable_variables
         sizes = (float(np.sqrt(np.mean(array**2))) for array in variables.read(trained))
         shares = dict(zip(map(id, trained), sizes, strict=True))
@@ -119,31 +136,37 @@ class Distillation(Loop):
     def judged(self, inputs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         pixels, classes = tf.cast(inputs, tf.float32), self._student.classes
         if self._stored is None:
-            pixels = _mixed(pixels)
-            said = self._teacher.from_pixels(pixels)
+            pixels = _mixup(pixels)
+            targets = self._teacher.from_pixels(pixels)
             pixels = shrunk(pixels, self.model.input_shape[1])
         else:
-            said = tf.gather(self._stored, labels)
+            targets = tf.gather(self._stored, labels)
         outputs, task = self.model(pixels, training=True), self.objective.task
-        logits, chances = outputs[:, :classes], said[:, :classes]
-        each = losses.cross_entropy(task, logits, chances)  # The teacher has weighed the classes.
-        each += _HINT_WEIGHT * tf.reduce_mean(tf.square(outputs - said)[:, classes:], 1)
-        return each, logits, task.likeliest_targets(chances, keras.ops)
+        logits, probabilities = outputs[:, :classes], targets[:, :classes]
+        image_losses = losses.cross_entropy(
+            task, logits, probabilities
+        )  # No class weights: the teacher applied them.
+        image_losses += _HINT_WEIGHT * tf.reduce_mean(tf.square(outputs - targets)[:, classes:], 1)
+        return image_losses, logits, task.likeliest_targets(probabilities, keras.ops)
 
     @override
     def logits(self, inputs: Tensor, training: bool) -> Tensor:
         return super().logits(inputs, training)[:, : self._student.classes]
 
 
-def _mixed(batch: Tensor) -> Tensor:
-    """A batch is in random order, so an image's place in it can decide its partner and share."""
-    shares = np.linspace(0, _MOST_MIXED, batch.shape[0], dtype=np.float32)
+def _mixup(batch: Tensor) -> Tensor:
+    """Applies mixup to a batch.
+
+    A batch is in random order, so an image's position can decide its partner and the partner's
+    share.
+    """
+    shares = np.linspace(0, _MOST_MIXUP, batch.shape[0], dtype=np.float32)
     partners = tf.concat([batch[1:], batch[:1]], 0)
     return batch + shares[:, None, None, None] * (partners - batch)
 
 
 def shrunk(batch: Tensor, side: int) -> Tensor:
-    """As two products, since a TPU has no operation that resizes with a filter."""
+    """Downscales a batch by two matrix products, since a TPU has no antialiased resize."""
     given = batch.shape[1]
     with tf.init_scope(), tf.device("CPU"):
         weights = tf.image.resize(np.eye(given)[..., None], (side, given), antialias=True)

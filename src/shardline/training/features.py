@@ -1,4 +1,4 @@
-"""Sends through a backbone the images whose features the root does not yet have."""
+"""Computes backbone features for the images whose features are not yet stored in the root."""
 
 import contextlib
 from collections.abc import Generator, Iterable, Iterator, Sequence
@@ -27,12 +27,12 @@ from shardline.table.examples import Examples
 from shardline.training.strategies import Devices
 
 _PER_REPLICA = {"cpu": 8, "gpu": 64, "tpu": 128}
-"""Of images of the usual size."""
+"""The batch size per replica, for images of the usual size."""
 
 
 @dataclass(frozen=True)
 class Extraction:
-    """How a dataset's images go through a network. Every host must make the same calls."""
+    """Runs a dataset's images through a network. Every host must make the same calls."""
 
     dataset: Dataset
     resize_mode: ResizeMode
@@ -61,7 +61,7 @@ class Extraction:
     ) -> Features:
         """Returns the features of some splits, and computes those missing from the store `key`.
 
-        An `extractor` runs in the place of the network's backbone, as a job.
+        If an `extractor` is given, it computes them as a job, instead of the network's backbone.
         """
         store = FeatureStore(self.dataset.root, key, network.layout)
         backbone = network.halves(self.resize_mode.side)[0]
@@ -77,7 +77,7 @@ class Extraction:
             return ()
 
         def on_any_host(is_missing: Mask) -> Mask:
-            """Only some may have seen another job's tables."""
+            """Marks the images that any host lacks. Only some may have seen another job's files."""
             if self.devices.cluster.hosts == 1:
                 return is_missing
             return np.array(self.devices.maximum_over_hosts(*is_missing.astype(float)), bool)
@@ -85,20 +85,23 @@ class Extraction:
         return for_training(store, self.dataset.images(*splits), compute, on_any_host)
 
     def extractor(self, network: Network, key: str) -> Extractor | None:
-        """Returns the backbone as it will be served, unless on an accelerator or beyond LiteRT."""
+        """Returns the backbone under LiteRT, as it will be served.
+
+        Returns None on an accelerator or several replicas, or if LiteRT cannot run the backbone.
+        """
         if self.devices.hardware != Hardware():
             return None
         model = models.with_backbone(self.dataset.root, key)
         if model and model.find(models.BACKBONE_FILE):
             return stored_backbone.extractor_of(model)
         backbone = network.halves(self.resize_mode.side)[0]
-        with contextlib.suppress(converting.Unconvertible):  # Storing the model will say so.
+        with contextlib.suppress(converting.Unconvertible):  # Reported when the model is stored.
             content = converting.backbone_to_litert(backbone, network.layout)
             return Extractor(content, self.resize_mode, network.layout)
         return None
 
     def outputs(self, network: Any, images: Examples) -> Vectors:
-        """A network's outputs for these images, which are in order of id. Nothing is stored."""
+        """Returns a network's outputs for images that are sorted by id. Nothing is stored."""
         ids = images.digests("id")
         outputs = np.empty((len(ids), network.output_shape[-1]), np.float32)
         for done, rows in self.under_tensorflow(network, stored_images.read(self.dataset, images)):
@@ -108,7 +111,10 @@ class Extraction:
     def under_tensorflow(
         self, network: Any, stored: Iterator[tuple[str, bytes]]
     ) -> Generator[tuple[Digests, Vectors], None, None]:
-        """A network's outputs for stored images, from batches that are filled up to one size."""
+        """Yields batches of ids and a network's outputs for stored images.
+
+        Batches are padded to one size for the network, and the padding is removed from the outputs.
+        """
         side, batch_size = self.resize_mode.side, self._batch_size
 
         def to_batch(encoded: Any) -> Any:
@@ -121,7 +127,7 @@ class Extraction:
 
         decode = tf.function(to_batch, [tf.TensorSpec([None], tf.string)], autograph=False)
 
-        def decoded(batch: list[tuple[str, bytes]]) -> tuple[Digests, Any]:
+        def decode_batch(batch: list[tuple[str, bytes]]) -> tuple[Digests, Any]:
             ids, encoded = zip(*batch, strict=True)
             with tf.device("CPU"):
                 return columnar.parse_ids(ids), decode(tf.constant(encoded))
@@ -129,22 +135,22 @@ class Extraction:
         extract = on_replicas(network, self.devices.strategy)
         threads = min(16, self.threads or machine.cores())
         for ids, pixels in machine.in_threads(
-            decoded, machine.batched(stored, batch_size), threads
+            decode_batch, machine.batched(stored, batch_size), threads
         ):
             yield ids, extract(pixels).numpy()[: len(ids)]
 
 
 def on_replicas(backbone: Any, strategy: Any) -> Any:
-    """A function from a global batch of pixels to its features, computed by all replicas."""
+    """Returns a function that computes the features of a global batch of pixels on all replicas."""
 
     def forward(pixels: Any) -> Any:
         return tf.cast(backbone(tf.cast(pixels, tf.float32), training=False), tf.float32)
 
     def extract(pixels: Any) -> Any:
         parts = tf.split(pixels, strategy.num_replicas_in_sync)
-        spread = strategy.experimental_distribute_values_from_function(
+        per_replica = strategy.experimental_distribute_values_from_function(
             lambda context: parts[context.replica_id_in_sync_group]
         )
-        return strategy.gather(strategy.run(forward, (spread,)), axis=0)
+        return strategy.gather(strategy.run(forward, (per_replica,)), axis=0)
 
     return tf.function(extract)

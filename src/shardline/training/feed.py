@@ -1,4 +1,4 @@
-"""The feed of a dataset's images, for our loop and for `shardline.load`."""
+"""Builds the tf.data input pipeline of a dataset, for training and for `shardline.load`."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -30,26 +30,27 @@ _PARSE_BYTES = 1 << 20
 
 @dataclass(frozen=True)
 class Options:
-    """How images are read, and by which of how many hosts."""
+    """How images are read, and which host's share of them."""
 
     cache: str = "auto"
     augment: str = "none"
     parallelism: int = 0
-    """Images decoded at once; 0 chooses."""
+    """The number of images decoded at once. 0 chooses it from the number of cores."""
     host: int = 0
     hosts: int = 1
     resize_mode: ResizeMode | None = None
-    """By default the centre, at the dataset's image size."""
+    """How an image becomes the input. The default is a centre crop at the dataset's image size."""
     only: Sequence[str] = ()
-    """If given, the ids of the images that are wanted. Each one's place here is its label."""
+    """If given, only the images with these ids are read. Each one's label is its index here."""
 
 
 def cache_sizes(
     dataset: Dataset, hosts: int, side: int = 0, train_images: int = 0
 ) -> streams.CacheSizes:
-    """Of the training and validation splits together, since both caches live at once.
+    """Estimates one host's cache sizes for the training and validation splits together.
 
-    With unlabelled images, `train_images` are more than the dataset has.
+    Both caches exist at the same time. `train_images` is the number of training images, if
+    unlabelled images make it larger than the dataset's.
     """
     pixels = encoded = 0.0
     growth = max(1.0, side / dataset.preprocessing.image_size) ** 2  # For a larger model input.
@@ -62,8 +63,8 @@ def cache_sizes(
 
 
 def _parser(dataset: Dataset, only: Sequence[str], record_bytes: float) -> streams.Stage:
-    """From records to the wanted ones' images, heights, widths and labels."""
-    together = max(1, min(256, int(_PARSE_BYTES / record_bytes)))
+    """Returns a stage that parses the wanted records into (bytes, height, width, label)."""
+    records_per_batch = max(1, min(256, int(_PARSE_BYTES / record_bytes)))
     features = _FEATURES | (_ID if only else _LABELS)
     if only:
         pairs = tf.lookup.KeyValueTensorInitializer(tf.constant(only), tf.range(len(only)))
@@ -78,14 +79,14 @@ def _parser(dataset: Dataset, only: Sequence[str], record_bytes: float) -> strea
         return encoded, *(tf.cast(side, tf.int32) for side in sides), labels
 
     def parsed(records: tf.data.Dataset) -> tf.data.Dataset:
-        every = records.batch(together).map(as_written(parse)).unbatch()
+        every = records.batch(records_per_batch).map(as_written(parse)).unbatch()
         return every.filter(as_written(lambda *element: element[-1] != PADDING)) if only else every
 
     return parsed
 
 
 def image_feed(dataset: Dataset, shards: list[Shard], options: Options) -> Feed:
-    """Of these shards of a dataset."""
+    """Returns the input pipeline for these shards of a dataset."""
     resize_mode = options.resize_mode or ResizeMode(
         view="centre", side=dataset.preprocessing.image_size
     )
@@ -147,7 +148,7 @@ def one_pass(
     seed: int | None,
     context: tf.distribute.InputContext | None,
 ) -> tf.data.Dataset:
-    """Checks the arguments of `shardline.load`, which describes them."""
+    """Returns one pass over a split, for `shardline.load`, which documents the arguments."""
     for name, value, allowed in (
         ("split", split, SPLITS),
         ("cache", cache, get_args(Cache)),

@@ -1,4 +1,4 @@
-"""Training by steps: pacing the calls, validating, checkpointing and resuming."""
+"""Runs gradient training: sizing the calls of the loop, validating, checkpointing and resuming."""
 
 import contextlib
 import math
@@ -27,14 +27,18 @@ from shardline.training.strategies import Devices
 from shardline.training.streams import Feed
 
 _CALL_SECONDS = 0.5
-"""Long enough that Python's share of a call vanishes; short enough to answer SIGTERM promptly."""
+"""A call should be long enough to hide Python's overhead, and short enough to answer SIGTERM."""
 _MOST_STEPS_PER_CALL = 4096
 
 _TAGS = {"loss", "accuracy", "validation_loss", "validation_accuracy"}
 
 
 class Pacer:
-    """With `auto`, calls start at one step and grow until they are long enough, then stay."""
+    """Chooses the number of training steps per call of the loop.
+
+    With `auto`, calls start at one step and grow until they take long enough. The number then stays
+    fixed.
+    """
 
     def __init__(self, setting: int | str, steps_per_epoch: int) -> None:
         self._most = min(_MOST_STEPS_PER_CALL, steps_per_epoch)
@@ -42,7 +46,7 @@ class Pacer:
         self.steps = setting if isinstance(setting, int) else 1
 
     def observe(self, steps: int, seconds: float) -> None:
-        """Takes the timing of a call that did not have to trace."""
+        """Adjusts `steps` to the duration of a call. The call must not have included tracing."""
         if self.settled or steps < self.steps:
             return
         enough = max(1, min(self._most, round(_CALL_SECONDS * steps / max(seconds, 1e-9))))
@@ -52,7 +56,7 @@ class Pacer:
 
 
 class Stopped(ShardlineError):
-    """Training was told to stop, and has saved a checkpoint."""
+    """Raised when a signal has stopped training, after a checkpoint was saved."""
 
 
 @dataclass(frozen=True)
@@ -60,7 +64,7 @@ class Inputs:
     """What a phase trains and validates on."""
 
     feed: Callable[[Split, int, int], Feed]
-    """For a split, this host's number, and the number of hosts."""
+    """Returns the input pipeline, given a split, this host's number and the number of hosts."""
     train_count: int
     validation_count: int
     batch_size: int
@@ -68,16 +72,16 @@ class Inputs:
 
     @property
     def steps_per_epoch(self) -> int:
-        """Images that do not fill a batch wait for the next epoch."""
+        """The number of full batches in an epoch. Leftover images are skipped in that epoch."""
         return self.train_count // self.batch_size
 
     @property
     def validation_steps(self) -> int:
-        """The last batch is padded."""
+        """The number of validation batches. The last one is padded."""
         return math.ceil(self.validation_count / self.batch_size)
 
     def iterator(self, strategy: Any, split: Split, first_step: int = 0) -> Any:
-        """Endless batches for every replica."""
+        """Returns an endless iterator over a split's batches, distributed to the replicas."""
 
         def for_host(context: Any) -> tf.data.Dataset:
             feed = self.feed(split, context.input_pipeline_id, context.num_input_pipelines)
@@ -94,7 +98,7 @@ class Inputs:
 
 @dataclass(frozen=True)
 class Phase:
-    """A network's training by steps."""
+    """One phase of gradient training: its loop, inputs, length and checkpoints."""
 
     title: str
     loop: Loop
@@ -103,11 +107,11 @@ class Phase:
     checkpoints: Checkpoints
     after_epoch: Callable[[Sequence[Epoch]], None]
     keeps_last: bool = False
-    """Otherwise the epoch with the lowest validation loss is kept."""
+    """True keeps the last epoch's weights. False keeps those with the lowest validation loss."""
 
 
 class Fit:
-    """After `run`, the model holds the weights of the epoch that is kept."""
+    """Runs a phase from its newest checkpoint. The model ends with the kept epoch's weights."""
 
     def __init__(self, phase: Phase, devices: Devices, settings: Train) -> None:
         self._phase, self._devices, self._settings = phase, devices, settings
@@ -117,7 +121,7 @@ class Fit:
         self.position, self._best = self._restore()
         self.resumed_from_step = self.position.step
         self.input_bound: float | None = None
-        """The share of the steps' time that a feed that costs nothing would have saved."""
+        """The share of the step time that an infinitely fast input pipeline would have saved."""
 
     def _restore(self) -> tuple[Position, Arrays]:
         checkpoint = self._phase.checkpoints.newest()
@@ -195,7 +199,7 @@ class Fit:
             self._measure_input_bound(batches)
 
     def _measure_input_bound(self, batches: Any) -> None:
-        """Makes a few steps on one batch that is already there, and undoes them."""
+        """Sets `input_bound` by timing a few steps on one in-memory batch, and undoes the steps."""
         position, loop = self.position, self._loop
         step_seconds = self._devices.maximum_over_hosts(position.seconds / position.timed_steps)[0]
         count = max(1, min(self.pacer.steps, self._inputs.steps_per_epoch, int(0.5 / step_seconds)))
@@ -259,7 +263,7 @@ class Fit:
 
 
 def one_batch_repeated(strategy: Any, batches: Any) -> Any:
-    """An iterator like `batches` that costs nothing: it yields the next of them again and again."""
+    """Returns an iterator that repeats the next batch of `batches` for ever, at no input cost."""
     batch = tuple(strategy.experimental_local_results(part)[0].numpy() for part in next(batches))
     return iter(
         strategy.distribute_datasets_from_function(
@@ -269,7 +273,10 @@ def one_batch_repeated(strategy: Any, batches: Any) -> Any:
 
 
 def write_tensorboard_events(folder: str, history: Sequence[Epoch]) -> None:
-    """Writes the whole file anew, so a resumed run shows no epoch twice."""
+    """Writes the history as TensorBoard events.
+
+    The whole file is rewritten, so a resumed run shows no epoch twice.
+    """
     events = [tf.compat.v1.Event(wall_time=history[0].time, file_version="brain.Event:2")]
     for epoch in history:
         events.append(tf.compat.v1.Event(wall_time=epoch.time, step=epoch.step))
@@ -281,7 +288,7 @@ def write_tensorboard_events(folder: str, history: Sequence[Epoch]) -> None:
 
 @contextlib.contextmanager
 def explaining_errors(root: str) -> Iterator[None]:
-    """Turns TensorFlow's errors about memory and about the shards into ours."""
+    """Turns TensorFlow's errors about memory and about the shards into Shardline's errors."""
     try:
         yield
     except tf.errors.ResourceExhaustedError as error:

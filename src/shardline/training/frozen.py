@@ -12,7 +12,7 @@ from shardline.training.plan import TrainingPlan
 
 
 class FrozenFit(NamedTuple):
-    """The chosen heads, what their held-out answers decide, and what there is to say about them."""
+    """The chosen heads, the thresholds fitted on held-out answers, and the training record."""
 
     heads: Ensemble
     fitted: held_out.Fitted
@@ -24,7 +24,7 @@ def fit(
 ) -> FrozenFit:
     """Chooses and calibrates the heads. `runtime` names what computed the features.
 
-    Several hosts must end alike, so they do not start from the last run's heads.
+    Several hosts must all get the same result, so they do not warm-start from the last run's heads.
     """
     if hosts == 1:
         solved = plan.solve_from_last_run(features)

@@ -24,7 +24,7 @@ from shardline.training import frozen
 from shardline.training.plan import Trained, TrainingPlan
 
 _FEWEST_FOR_EIGHT_BITS = 200
-"""Fewer images are done in float32 before the trial has paid."""
+"""With fewer images, trying out 8 bits would cost more time than it saves."""
 
 
 class _Backbone(NamedTuple):
@@ -33,25 +33,28 @@ class _Backbone(NamedTuple):
     stored_with: Model | None = None
     """A model that has this backbone, if the root has one."""
     network: Any = None
-    """Otherwise the backbone in Keras, to be stored."""
+    """The backbone in Keras, if the root does not have it yet and it must be stored."""
 
 
 def train(plan: TrainingPlan) -> Trained | None:
-    """Computes the features under LiteRT, and fits the heads. None if LiteRT cannot run it."""
+    """Computes the features under LiteRT, and fits the heads.
+
+    Returns None if LiteRT cannot run the backbone.
+    """
     exact_key = plan.features_key("float32")
-    if not (backbone := _stored(plan, exact_key) or _converted(plan)):
+    if not (backbone := _load_stored_backbone(plan, exact_key) or _convert_backbone(plan)):
         return None
-    exact, rounded = (
+    exact, quantised = (
         FeatureStore(plan.dataset.root, key, backbone.layout)
         for key in (exact_key, plan.features_key("8 bits"))
     )
     images = plan.dataset.images("train", "validation").by_id()
-    store = _with_most(images, rounded, exact) or (
-        rounded if _eight_bits_pay(plan, images, backbone.load()) else exact
+    store = _store_with_most(images, quantised, exact) or (
+        quantised if _should_use_eight_bits(plan, images, backbone.load()) else exact
     )
 
     def compute(missing: Examples) -> Iterable[Batch]:
-        extractor = backbone.load().in_eight_bits() if store is rounded else backbone.load()
+        extractor = backbone.load().in_eight_bits() if store is quantised else backbone.load()
         return feature_job.add(extractor, store.key, plan.dataset, missing, plan.settings)
 
     computed = features.for_training(store, images, compute)
@@ -65,22 +68,22 @@ def train(plan: TrainingPlan) -> Trained | None:
         from shardline.training import model_files
 
         graphs = {models.BACKBONE_FILE: backbone.load().content}
-        if store is rounded:
+        if store is quantised:
             graphs[models.EIGHT_BITS_FILE] = backbone.load().in_eight_bits().content
         return model_files.store_backbone(model, backbone.network, graphs)
 
-    training = training.replace(in_eight_bits=store is rounded or None)
+    training = training.replace(in_eight_bits=store is quantised or None)
     return Trained(write, training, backbone.layout, exact_key, [store.key], fitted)
 
 
-def _stored(plan: TrainingPlan, key: str) -> _Backbone | None:
+def _load_stored_backbone(plan: TrainingPlan, key: str) -> _Backbone | None:
     model = models.with_backbone(plan.dataset.root, key)
     if not (model and model.find(models.BACKBONE_FILE)):
         return None
     return _Backbone(cache(partial(stored_backbone.extractor_of, model)), model.card.layout, model)
 
 
-def _converted(plan: TrainingPlan) -> _Backbone | None:
+def _convert_backbone(plan: TrainingPlan) -> _Backbone | None:
     with machine.importing_tensorflow():
         from shardline.exports import converting
         from shardline.nn import networks
@@ -94,16 +97,16 @@ def _converted(plan: TrainingPlan) -> _Backbone | None:
     return _Backbone(lambda: extractor, network.layout, network=network.backbone)
 
 
-def _with_most(images: Examples, *stores: FeatureStore) -> FeatureStore | None:
-    """Returns the store that has most of the images already, whichever machine filled it.
+def _store_with_most(images: Examples, *stores: FeatureStore) -> FeatureStore | None:
+    """Returns the first store that has over half of the images, whichever machine filled it.
 
-    A head learns from one precision alone, or it could tell the classes by their rounding.
+    A head must learn from a single precision, or it could tell the classes by their rounding.
     """
     return next((store for store in stores if store.has(images.digests("id")).mean() > 0.5), None)
 
 
-def _eight_bits_pay(plan: TrainingPlan, images: Examples, exact: Extractor) -> bool:
-    """Whether they are quicker here, and close enough to float32 on a sample of the images."""
+def _should_use_eight_bits(plan: TrainingPlan, images: Examples, exact: Extractor) -> bool:
+    """Returns whether 8 bits are faster here, and close to float32 on a sample of the images."""
     if len(images) < _FEWEST_FOR_EIGHT_BITS or not eight_bits.are_quick():
         return False
     sample = list(stored_images.read(plan.dataset, images.take(np.arange(eight_bits.SAMPLE))))
@@ -112,6 +115,6 @@ def _eight_bits_pay(plan: TrainingPlan, images: Examples, exact: Extractor) -> b
         batches = in_batches(extractor, sample, plan.resize_mode)
         return np.asarray(exact.layout.pooled(np.concatenate([rows for _, rows in batches])))
 
-    rounded = exact.in_eight_bits()
-    has_large_weights = rounded.content != exact.content
-    return has_large_weights and eight_bits.are_close(pooled(rounded), pooled(exact))
+    quantised = exact.in_eight_bits()
+    has_large_weights = quantised.content != exact.content
+    return has_large_weights and eight_bits.are_close(pooled(quantised), pooled(exact))

@@ -1,4 +1,4 @@
-"""What a trained model's answers on held-out images decide: its thresholds, and when to ask."""
+"""Fits a model's thresholds, review rule and out-of-distribution model, using held-out images."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -20,12 +20,12 @@ from shardline.tasks import statistics
 
 _FEWEST_FOR_DISTANCE = 5
 _NEGLIGIBLE = 1e-5
-"""A smaller probability is stored as 0, which takes no room."""
+"""A smaller probability is stored as 0, which compresses well."""
 
 
 @dataclass(frozen=True)
 class Fitted:
-    """Nothing here has seen the test split."""
+    """The thresholds, review rule and score estimates of a model. None has seen the test split."""
 
     thresholds: list[float] | None
     review: Review
@@ -37,7 +37,7 @@ class Fitted:
 
 
 def on_validation(head: Any, features: Features) -> HeldOut:
-    """For a model that was trained by steps."""
+    """Returns a Keras head's logits for the validation images, after gradient training."""
     rows = np.flatnonzero(features.images.where("split", "validation"))[:MOST_HELD_OUT]
     if not len(rows):
         return HeldOut(rows, np.empty((0, 0), np.float32))
@@ -45,7 +45,7 @@ def on_validation(head: Any, features: Features) -> HeldOut:
 
 
 def logits_of(head: Any, vectors: Vectors) -> Vectors:
-    """From a Keras head, a few rows at a time."""
+    """Returns a Keras head's logits for rows of features, computed in batches."""
     parts = np.array_split(vectors, len(vectors) // 1024 + 1)
     return np.concatenate([head(part, training=False) for part in parts], dtype=np.float32)
 
@@ -53,9 +53,12 @@ def logits_of(head: Any, vectors: Vectors) -> Vectors:
 def fit(
     dataset: Dataset, features: Features, held_out: HeldOut, precision: float, is_frozen: bool
 ) -> Fitted:
-    """`precision` is the target for answers that are not marked."""
+    """Fits the thresholds, the review rule and the out-of-distribution model.
+
+    `precision` is the target for the answers that are not marked for review.
+    """
     is_validation = features.images.where("split", "validation")
-    distance_model, most_distance = _familiarity(features, is_validation, is_frozen)
+    distance_model, most_distance = _fit_distance_model(features, is_validation, is_frozen)
     review = Review(
         precision=precision, least_confidence=0.0, most_distance=most_distance, held_out=[]
     )
@@ -95,17 +98,24 @@ def _group_numbers(images: Examples) -> Rows:
     return np.unique([group or id for group, id in names], return_inverse=True)[1]
 
 
-def _familiarity(
+def _fit_distance_model(
     features: Features, is_validation: Mask, is_frozen: bool
 ) -> tuple[DistanceModel, float | None]:
-    """A network draws its own training images together, so those would set the limit too low."""
-    is_apart = is_validation
+    """Returns the out-of-distribution model, and its distance limit if there are enough images.
+
+    The limit comes from images that the model was not fitted to. For a trained backbone, these are
+    validation images where possible: it clusters its own training images, so they would set the
+    limit too low.
+    """
+    sets_limit = is_validation
     if is_frozen or is_validation.sum() < _FEWEST_FOR_DISTANCE:
-        is_apart = is_validation | (distinct.fold_hashes(features.images) % 5 == 0)
-    if min(is_apart.sum(), (~is_apart).sum()) < _FEWEST_FOR_DISTANCE:
+        sets_limit = is_validation | (distinct.fold_hashes(features.images) % 5 == 0)
+    if min(sets_limit.sum(), (~sets_limit).sum()) < _FEWEST_FOR_DISTANCE:
         return DistanceModel.fit(features.vectors), None
-    fitted, apart = (np.flatnonzero(chosen)[:MOST_HELD_OUT] for chosen in (~is_apart, is_apart))
+    fitted, limit_rows = (
+        np.flatnonzero(chosen)[:MOST_HELD_OUT] for chosen in (~sets_limit, sets_limit)
+    )
     distance_model = DistanceModel.fit(features.vectors[fitted])
     return distance_model, out_of_distribution.limit(
-        distance_model.distances(features.vectors[apart])
+        distance_model.distances(features.vectors[limit_rows])
     )

@@ -30,7 +30,7 @@ LOSS_SCALE = "loss_scale/"
 
 @dataclass(frozen=True)
 class Objective:
-    """What training minimises, and how."""
+    """The loss that training minimises, and the optimiser's hyperparameters."""
 
     task: Task
     batch_size: int
@@ -42,13 +42,13 @@ class Objective:
     layer_decay: float = 1.0
 
     def losses(self, logits: Any, labels: Any, is_smoothed: bool = True) -> Any:
-        """One per image. Validation goes without smoothing, and classes weigh as in training."""
+        """Returns each image's loss. Validation uses the same class weights, but no smoothing."""
         smoothing = self.label_smoothing if is_smoothed else 0.0
         return losses.per_image(self.task, logits, labels, smoothing, self.class_weights)
 
 
 def objective_for(task: Task, recipe: Recipe, steps: int, weights: tuple[float, ...]) -> Objective:
-    """For so many steps, with these `weights` for the classes."""
+    """Returns a recipe's objective for this number of steps and these class `weights`."""
     return Objective(
         task,
         recipe.batch_size,
@@ -62,7 +62,7 @@ def objective_for(task: Task, recipe: Recipe, steps: int, weights: tuple[float, 
 
 
 class Totals(NamedTuple):
-    """Sums over the images of one call."""
+    """The summed loss, correct answers and images of one call of the loop."""
 
     loss: float
     correct: float
@@ -75,7 +75,7 @@ class Loop:
     def __init__(self, devices: Devices, model: Any, objective: Objective) -> None:
         self.strategy, self.model, self.objective = devices.strategy, model, objective
         if self.strategy.num_replicas_in_sync > 1:
-            _draw_apart_on_each_replica(model)
+            _use_per_replica_seeds(model)
         with self.strategy.scope():
             self.optimizer = build_optimizer(
                 objective.learning_rate,
@@ -101,18 +101,19 @@ class Loop:
             if isinstance(layer, keras.layers.BatchNormalization) and layer.trainable
             for variable in layer.non_trainable_weights
         ]
-        """Of the batch norms that learn. Without any, there is nothing to average."""
+        """The moving statistics of the trainable batch norms, to be averaged over replicas."""
         self.average_statistics = tf.function(self._average_on_replicas)
 
     def rate_shares(self) -> dict[int, float]:
-        """Of the learning rate, by `id`, for the variables that do not get all of it."""
+        """Returns learning-rate multipliers by variable `id`. Any other variable has 1."""
         depths = backbones.depth_from_top(self.model).items()
         return {variable: self.objective.layer_decay**depth for variable, depth in depths}
 
     def state(self) -> dict[str, variables.Variable]:
-        """The model's variables and then the optimiser's, by name.
+        """Returns the model's variables and then the optimiser's, by name.
 
-        Not `tf.train.Checkpoint(model=...)`, which silently omits dropout's random state.
+        `tf.train.Checkpoint(model=...)` is not used, because it silently omits dropout's random
+        state.
         """
         named = variables.by_name(self.model.variables)
         return named | _optimizer_state(self.optimizer, named)
@@ -121,7 +122,7 @@ class Loop:
         self.strategy.run(self._average_statistics)
 
     def _average_statistics(self) -> None:
-        """Keras leaves each replica its own batch-norm statistics; a checkpoint holds only one."""
+        """Averages the replicas' batch-norm statistics, since a checkpoint holds only one set."""
         own = [tf.identity(variable.value) for variable in self.statistics]
         means = tf.distribute.get_replica_context().all_reduce("MEAN", own)
         for variable, mean in zip(self.statistics, means, strict=True):
@@ -135,11 +136,11 @@ class Loop:
         return steps
 
     def train_step(self, inputs: Any, labels: Any) -> None:
-        """One replica's part of one update."""
+        """Runs one replica's part of one update."""
         with tf.GradientTape() as tape:
-            each, logits, labels = self.judged(inputs, labels)
+            image_losses, logits, labels = self.judged(inputs, labels)
             # Optimisers sum the replicas' gradients, so each divides by the global batch.
-            loss = tf.reduce_sum(each) / self.objective.batch_size
+            loss = tf.reduce_sum(image_losses) / self.objective.batch_size
             if self.model.losses:
                 penalties = [tf.reduce_sum(tf.cast(term, tf.float32)) for term in self.model.losses]
                 loss += tf.nn.scale_regularization_loss(tf.add_n(penalties))
@@ -150,25 +151,27 @@ class Loop:
             for gradient, variable in zip(tape.gradient(scaled, trainable), trainable, strict=True)
         ]
         self.optimizer.apply(gradients, trainable)
-        self._add(each, logits, labels)
+        self._add_to_totals(image_losses, logits, labels)
 
     def judged(self, inputs: Any, labels: Any) -> tuple[Any, Any, Any]:
-        """For a training batch: each image's loss, its logits, and the label that is right."""
+        """Runs the forward pass on a training batch, and returns its losses, logits and labels."""
         logits = self.logits(inputs, training=True)
         return self.objective.losses(logits, labels), logits, labels
 
     def validation_step(self, inputs: Any, labels: Any) -> None:
         """Adds one replica's batch to the totals."""
         logits = self.logits(inputs, training=False)
-        self._add(self.objective.losses(logits, labels, is_smoothed=False), logits, labels)
+        self._add_to_totals(
+            self.objective.losses(logits, labels, is_smoothed=False), logits, labels
+        )
 
     def logits(self, inputs: Any, training: bool) -> Any:
-        """In float32."""
+        """Returns the model's logits for a batch, in float32."""
         return tf.cast(self.model(tf.cast(inputs, tf.float32), training=training), tf.float32)
 
-    def _add(self, each_loss: Any, logits: Any, labels: Any) -> None:
+    def _add_to_totals(self, per_image_loss: Any, logits: Any, labels: Any) -> None:
         is_real = (labels if labels.shape.rank == 1 else labels[:, 0]) != PADDING
-        columns = (each_loss, losses.is_right(self.objective.task, logits, labels), is_real)
+        columns = (per_image_loss, losses.is_right(self.objective.task, logits, labels), is_real)
         self._totals.assign_add(
             tf.reduce_sum([tf.cast(column, tf.float32) for column in columns], 1)
         )
@@ -182,7 +185,10 @@ class Loop:
 
 
 class _ReplicaSeeds(keras.random.SeedGenerator):  # type: ignore[misc]
-    """The state stays the same on all replicas, so that one checkpoint serves any number."""
+    """A seed generator that gives each replica different seeds.
+
+    Its state stays the same on all replicas, so that one checkpoint serves any number of them.
+    """
 
     def next(self, ordered: bool = True) -> Any:
         seed = super().next(ordered)
@@ -191,8 +197,8 @@ class _ReplicaSeeds(keras.random.SeedGenerator):  # type: ignore[misc]
         return seed + replica * tf.constant([1_000_003, 0], seed.dtype)
 
 
-def _draw_apart_on_each_replica(model: Any) -> None:
-    """Keras mirrors its random state, so every replica would draw the same dropout mask."""
+def _use_per_replica_seeds(model: Any) -> None:
+    """Gives each replica its own dropout masks. Keras would mirror the seeds to all of them."""
     for layer in model._flatten_layers():
         for generator in layer._seed_generators:
             generator.__class__ = _ReplicaSeeds
@@ -234,7 +240,7 @@ class AdamW(keras.optimizers.Optimizer):  # type: ignore[misc]
         self._decayed = [self._decay and not _UNDECAYED.search(v.name) for v in variables]
 
     def slot_names(self, names: Mapping[int, str]) -> dict[int, str]:
-        """By `id`, a name for each of its variables, given those of the model's."""
+        """Returns a name for each optimiser variable by `id`, given the model variables' names."""
         slots = {id(self._iterations): "step"}
         for kind, moments in (("mean", self._means), ("square", self._squares)):
             pairs = zip(self._trainable_variables, moments, strict=True)
@@ -285,7 +291,10 @@ def build_optimizer(
     loss_scaling: bool,
     rate_shares: Mapping[int, float] | None = None,
 ) -> Any:
-    """For a phase of so many steps. `rate_shares` lower the peak rate, by a variable's `id`."""
+    """Returns AdamW with a warm-up and cosine schedule over `steps`, and optional loss scaling.
+
+    `rate_shares` has learning-rate multipliers, by a variable's `id`.
+    """
     optimizer = AdamW(Schedule(learning_rate, steps), weight_decay, rate_shares or {})
     return LossScaling(optimizer) if loss_scaling else optimizer
 
@@ -293,7 +302,7 @@ def build_optimizer(
 def _optimizer_state(
     optimizer: Any, model_variables: Mapping[str, Variable]
 ) -> dict[str, Variable]:
-    """An optimiser's variables by name, given the model's."""
+    """Returns an optimiser's variables by name, given the model's variables by name."""
     adam = getattr(optimizer, "inner_optimizer", optimizer)
     names = adam.slot_names({id(variable): name for name, variable in model_variables.items()})
     return {names.get(id(v), LOSS_SCALE + v.name): v for v in optimizer.variables}

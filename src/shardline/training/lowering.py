@@ -1,4 +1,4 @@
-"""The product's own training step for one TPU core, as StableHLO."""
+"""Lowers Shardline's training step for one TPU core to StableHLO."""
 
 import re
 from typing import NamedTuple
@@ -19,11 +19,11 @@ _TPU = Devices(tf.distribute.get_strategy(), "tpu", Cluster())
 
 
 class NotCompilable(Exception):
-    """The step holds an operation that XLA has no kernel for."""
+    """Raised if the step has an operation that XLA has no kernel for."""
 
 
 class Step:
-    """A loop's training step, built once and lowered for any batch."""
+    """A loop's training step, built once and lowered for any batch size."""
 
     def __init__(self, loop: Loop, side: int, target_shape: tuple[int, ...]) -> None:
         self.parameters = int(loop.model.count_params())
@@ -31,7 +31,7 @@ class Step:
         self._step = tf.function(loop.train_step, jit_compile=True)
 
     def stablehlo(self, batch: int) -> str:
-        """For so many images on one core."""
+        """Returns the step as StableHLO text, for this batch size on one core."""
         images = tf.TensorSpec((batch, self._size, self._size, 3), tf.uint8)
         targets = tf.TensorSpec((batch, *self._target_shape), tf.int32)
         try:
@@ -52,17 +52,20 @@ class Planned(NamedTuple):
 
 
 def training_step(planned: Planned, size: int, classes: int, task: Task) -> Step:
-    """Of the full model."""
+    """Returns the training step of the full model."""
     recipe, side = planned.recipe, planned.recipe.side or size
     network = networks.build(planned.model, planned.weights, side, classes, _TPU.policy)
-    if recipe.mode == "frozen":  # Its two parts, as one: features, and then the head's step.
+    if recipe.mode == "frozen":  # One step covers both the features and the head's update.
         network.backbone.trainable = False
     loop = Loop(_TPU, network.whole, _objective(recipe, classes, task))
     return Step(loop, side, task.target_shape(classes))
 
 
 def distillation_step(full: Planned, small: Planned, size: int, classes: int, task: Task) -> Step:
-    """Both networks are in it. What they start from does not change what is compiled."""
+    """Returns the distillation step, which runs both the teacher and the student.
+
+    Random features initialise them, since the values do not change what is compiled.
+    """
     side, rng = full.recipe.side or size, np.random.default_rng(0)
     built = networks.build(full.model, full.weights, side, classes, "float32")
     halves = built.halves(side)

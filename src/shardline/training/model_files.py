@@ -12,9 +12,10 @@ from shardline.registry.models import Model
 
 
 def write(model: Model, trained: Parts, converted: bytes | None, folder: Path) -> dict[str, int]:
-    """Its own files go into `folder`, and its backbone into the root, unless that has it.
+    """Writes a model's own files into `folder`, and stores its backbone unless the root has it.
 
-    `converted` is the backbone for LiteRT, if that is at hand. Returns the backbone's checksums.
+    `converted` is the backbone's LiteRT file, if it has been converted already. Returns the
+    checksums of the backbone's files.
     """
     if trained.distance_model:
         (folder / models.DISTANCE_MODEL_FILE).write_bytes(trained.distance_model.encode())
@@ -44,7 +45,11 @@ def write(model: Model, trained: Parts, converted: bytes | None, folder: Path) -
 
 
 def store_backbone(model: Model, network: Any, graphs: dict[str, bytes]) -> dict[str, int]:
-    """Its folder is named for the first model that has it, so that two jobs never share one."""
+    """Stores a backbone's Keras network and LiteRT graphs, and returns their checksums by path.
+
+    The folder is named after the first model that has the backbone, so that two jobs never share
+    one.
+    """
     folder = f"backbones/{model.id}"
     with storage.staging(storage.join(model.root, "backbones")) as scratch:
         if network:

@@ -1,4 +1,4 @@
-"""One training, as far as it needs no TensorFlow: what it learns from, and what it gives."""
+"""The inputs and the result of one training, and the parts of it that need no TensorFlow."""
 
 import contextlib
 import zipfile
@@ -29,25 +29,25 @@ from shardline.table.examples import Examples
 from shardline.table.images import fold_hashes
 from shardline.training.held_out import Fitted
 
-_MEMORY_FILE = "cache/heads"
+_WARM_START_FILE = "cache/heads"
 
 
 @dataclass(frozen=True)
 class Trained:
-    """A model that is yet to be stored, and what there is to say about it."""
+    """A trained model that is not stored yet, with the records of its training."""
 
     write: Callable[[Model, Path], dict[str, int]]
-    """Fills its folder, and stores its backbone unless the root has it. Returns those checksums."""
+    """Writes the model's folder and, if new, its backbone. Returns the backbone's checksums."""
     training: Training
     layout: FeatureLayout
     features: str
     """The key of its features in float32."""
     feature_keys: list[str]
-    """Of the stored features that it may have learnt from, or that were made for it."""
+    """The keys of the feature stores that it may have been trained on, or that were made for it."""
     fitted: Fitted
     history: dict[PhaseName, list[Epoch]] = field(default_factory=dict)
     unlabelled: Examples | None = None
-    """The images that it learnt from besides the dataset's."""
+    """The unlabelled images that it was trained on, besides the dataset's."""
 
 
 @dataclass(frozen=True)
@@ -58,42 +58,42 @@ class TrainingPlan:
     settings: Settings
     recipe: Recipe
     key: str
-    """Names this training, so that a later attempt finds its checkpoints."""
+    """The key of this training, by which a later attempt finds its checkpoints."""
     parent: Model | None = None
     """The model to begin from."""
     is_afresh: bool = False
-    """Whether it takes nothing from earlier heads."""
+    """Whether to fit the heads from scratch, with no warm start from an earlier run."""
 
     @property
     def backbone_version(self) -> str:
-        """Names the training that last changed the backbone that this one begins with."""
+        """The version of the initial backbone: the parent model's, or empty without a parent."""
         return self.parent.card.backbone if self.parent else ""
 
     @property
     def resize_mode(self) -> ResizeMode:
-        """What the model sees of an image."""
+        """How an image is resized to the model's input."""
         return self.recipe.resize_mode(self.dataset.preprocessing)
 
     @property
     def network_settings(self) -> ModelSettings:
-        """Those that its network is built from."""
+        """The model settings that the network is built from."""
         model = self.settings.model
         return model.student() if self.recipe.mode == "taught" else model.named(self.recipe.model)
 
     @property
     def loss(self) -> Loss:
-        """What its head is solved and calibrated by."""
+        """The loss that the heads are fitted and calibrated with."""
         weights = recipes.class_weights(self.dataset, self.recipe.class_weights)
         is_halfway = self.recipe.class_weights == "auto"
         return Loss(self.dataset.task, weights, self.recipe.label_smoothing, is_halfway)
 
     def features_key(self, precision: str, version: str = "") -> str:
-        """In this precision, of the backbone that it begins with unless given another."""
+        """Returns the key of the features in this precision, by default of the initial backbone."""
         version = version or self.backbone_version
         return keys.of_features(self.recipe, version, self.dataset.preprocessing, precision)
 
     def solve(self, features: Features, chosen: Mask, earlier: WarmStart | None = None) -> Solved:
-        """The best head for the chosen images."""
+        """Fits heads to the chosen images, and returns the best ensemble."""
         progress.begin("solve")
         images, classes = features.images.take(chosen), len(self.dataset.classes)
         rows, targets = np.flatnonzero(chosen), self.dataset.targets(images)
@@ -103,12 +103,21 @@ class TrainingPlan:
         return choosing.choose_heads(problem, layout, features.whole, self.loss, seed, earlier, own)
 
     def solve_from_last_run(self, features: Features) -> Solved:
-        """For all the images. The root remembers one choice, after a key of what it holds for."""
-        recipe, file = self.recipe, storage.join(self.dataset.root, _MEMORY_FILE)
+        """Fits heads to all images, with a warm start from the last run if that applies.
+
+        The root caches one warm start. Its file begins with a key of the features, classes and loss
+        settings that it is valid for.
+        """
+        recipe, file = self.recipe, storage.join(self.dataset.root, _WARM_START_FILE)
         code = filter(None, [recipe.code])
-        aim = self.dataset.task.name, recipe.class_weights, recipe.label_smoothing, recipe.seed
+        loss_settings = (
+            self.dataset.task.name,
+            recipe.class_weights,
+            recipe.label_smoothing,
+            recipe.seed,
+        )
         key, earlier = (
-            keys.digest(features.store.key, self.dataset.classes, aim, *code).encode(),
+            keys.digest(features.store.key, self.dataset.classes, loss_settings, *code).encode(),
             None,
         )
         with contextlib.suppress(OSError, ValueError, EOFError, KeyError, zipfile.BadZipFile):

@@ -19,7 +19,7 @@ POLICIES = {"cpu": "float32", "gpu": "mixed_float16", "tpu": "mixed_bfloat16"}
 
 @dataclass(frozen=True)
 class Devices:
-    """The strategy that training runs under, and where this process stands in it."""
+    """The `tf.distribute` strategy, the kind of device, and this process's place in the cluster."""
 
     strategy: Any
     kind: HardwareKind
@@ -27,7 +27,7 @@ class Devices:
 
     @property
     def hardware(self) -> Hardware:
-        """As a record."""
+        """The kind of device and the number of replicas, as a record."""
         return Hardware(kind=self.kind, replicas=self.strategy.num_replicas_in_sync)
 
     @property
@@ -36,7 +36,7 @@ class Devices:
         return POLICIES[self.kind]
 
     def maximum_over_hosts(self, *values: float) -> list[float]:
-        """Each value's maximum over the hosts, which must all call this at the same point.
+        """Returns each value's maximum over the hosts, which must all call this at the same point.
 
         Hosts that decided alone, by their own clock or signals, would fall out of step and hang.
         """
@@ -52,13 +52,16 @@ class Devices:
 
     @functools.cached_property
     def _gather(self) -> Any:
-        """As a function, because an eager `gather` is traced anew on every call."""
+        """A `tf.function` that gathers from all replicas. An eager `gather` always retraces."""
         strategy = self.strategy
         return tf.function(lambda own: strategy.gather(strategy.run(tf.identity, (own,)), axis=0))
 
 
 def connect(settings: Train) -> Devices:
-    """Call this before any other TensorFlow operation, and once per process."""
+    """Sets up the devices and the strategy that the settings ask for.
+
+    Call this before any other TensorFlow operation, and once per process.
+    """
     if hardware.wants_tpu(settings):
         return Devices(_tpu(settings), "tpu", Cluster())
     gpus = [] if settings.accelerator == "cpu" else tf.config.list_physical_devices("GPU")
@@ -114,7 +117,7 @@ def _tpu(settings: Train) -> Any:
 
 
 def _require_listening(address: str, absent: str) -> None:
-    """TensorFlow would retry a dead address for many minutes."""
+    """Raises InputError if nothing listens at the address. TensorFlow would retry for minutes."""
     host, _, port = address.split(",")[0].rpartition(":")
     try:
         socket.create_connection((host.strip("[]"), int(port)), timeout=20).close()

@@ -21,25 +21,25 @@ from shardline.tasks.answers import PADDING
 ELEMENT_OVERHEAD = 600
 """Bytes that tf.data spends on each cached element besides its content."""
 
-_RESERVED = 1 << 30
-"""For TensorFlow itself and the model."""
-_SHARE = 0.4
-"""Of the rest, for the caches of all splits; activations and buffers need room too."""
+_RESERVED_BYTES = 1 << 30
+"""The bytes of memory that are reserved for TensorFlow itself and the model."""
+_CACHE_SHARE = 0.4
+"""The share of the remaining memory for all caches. Activations and buffers need room too."""
 
 Opener = Callable[[Any], tf.data.Dataset]
-"""From a path, as a tensor, to the file's records."""
+"""Opens a file, whose path is a tensor, as a dataset of its records."""
 Stage = Callable[[tf.data.Dataset], tf.data.Dataset]
 
 _FILES_AT_ONCE = 16
 _SHUFFLE_BYTES = 512 << 20
 
 as_written: Callable[[Callable[..., Any]], Any] = tf.autograph.experimental.do_not_convert
-"""For a function that is a graph already. Rewriting the feed's would cost a process two seconds."""
+"""Turns AutoGraph off for a function. Converting the pipeline's would cost a process 2 seconds."""
 
 
 @dataclass(frozen=True)
 class CacheSizes:
-    """Of everything that one host reads, over all splits."""
+    """The bytes that one host would cache over all splits, as pixels or as encoded images."""
 
     pixels: float
     encoded: float
@@ -47,12 +47,12 @@ class CacheSizes:
 
 
 def cache_budget() -> float:
-    """The bytes of memory that all caches together may take."""
-    return _SHARE * max(0, machine.memory_bytes() - _RESERVED)
+    """Returns the bytes of memory that all caches together may take."""
+    return _CACHE_SHARE * max(0, machine.memory_bytes() - _RESERVED_BYTES)
 
 
 def cache_choices(sizes: CacheSizes, memory: float, free_disk: float) -> list[str]:
-    """The modes that fit, the one that saves most work first."""
+    """Returns the cache modes that fit, starting with the one that saves the most work."""
     fits = {
         "pixels": sizes.pixels <= memory,
         "bytes": sizes.encoded <= memory,
@@ -63,17 +63,17 @@ def cache_choices(sizes: CacheSizes, memory: float, free_disk: float) -> list[st
 
 
 def fitting_caches(sizes: CacheSizes) -> list[str]:
-    """`cache_choices` on this machine."""
+    """Returns the cache modes that fit this machine's memory and disk."""
     return cache_choices(sizes, cache_budget(), shutil.disk_usage(tempfile.gettempdir()).free)
 
 
 def resolve_cache(mode: str, sizes: CacheSizes) -> str:
-    """The mode that a value of `train.cache` stands for."""
+    """Returns the cache mode that a value of `train.cache` stands for."""
     return fitting_caches(sizes)[0] if mode == "auto" else mode
 
 
 def cache_location(mode: str) -> str | None:
-    """The argument for `Dataset.cache`, or None for no cache."""
+    """Returns the argument for `Dataset.cache`, or None for no cache."""
     if mode != "disk":
         return None if mode == "none" else ""
     folder = tempfile.mkdtemp(prefix="shardline-cache-")
@@ -82,27 +82,27 @@ def cache_location(mode: str) -> str | None:
 
 
 def _request_bytes() -> int:
-    """A request to a bucket costs tens of milliseconds, so each should bring a good deal."""
+    """Returns the size of a read from a bucket. It is large, as each costs tens of milliseconds."""
     return min(8 << 20, machine.memory_bytes() // 512)
 
 
 def tfrecord_opener(root: str, record_bytes: float) -> Opener:
-    """For shards in this root, whose records have about this size."""
+    """Returns an opener for the shards in this root, whose records have about this size."""
     if not storage.suits_tensorflow(root):
-        return _through_storage(record_bytes)
+        return _storage_opener(record_bytes)
     buffer = _request_bytes() if storage.is_remote(root) else None
     return lambda path: tf.data.TFRecordDataset(path, buffer_size=buffer)
 
 
-def _through_storage(record_bytes: float) -> Opener:
-    """Python hands over a request's worth at a time, while the next request is under way."""
-    together = max(1, int(_request_bytes() / record_bytes))
+def _storage_opener(record_bytes: float) -> Opener:
+    """Returns an opener that reads in Python, and prefetches one request's worth of records."""
+    records_per_request = max(1, int(_request_bytes() / record_bytes))
 
     def batches(path: bytes) -> Iterator[Any]:
         file = io.BufferedReader(_RangedFile(path.decode()), _request_bytes())
         # Damage ends the file early, which the stream reports as missing records.
         with contextlib.suppress(tfrecord.DamagedRecord):
-            for batch in machine.batched(tfrecord.payloads(file), together):
+            for batch in machine.batched(tfrecord.payloads(file), records_per_request):
                 yield np.array(batch, object)
 
     def open_file(path: Any) -> tf.data.Dataset:
@@ -128,7 +128,7 @@ class _RangedFile(io.RawIOBase):
 
 
 class FileRange(NamedTuple):
-    """A run of records in one file."""
+    """A range of consecutive records in one file."""
 
     path: str
     skip: int
@@ -136,7 +136,10 @@ class FileRange(NamedTuple):
 
 
 def share_of_host(pieces: list[FileRange], host: int, hosts: int) -> list[FileRange]:
-    """One host's records. Shares are disjoint and equal to within one, however few the files."""
+    """Returns one host's records. Shares are disjoint and equal to within one record.
+
+    That holds even with fewer files than hosts.
+    """
     total = sum(piece.take for piece in pieces)
     low, high = total * host // hosts, total * (host + 1) // hosts
     own, start = [], 0
@@ -150,19 +153,19 @@ def share_of_host(pieces: list[FileRange], host: int, hosts: int) -> list[FileRa
 
 @dataclass
 class Stream:
-    """The elements of some files, before anything random has been done to them."""
+    """The parsed and perhaps cached elements of some files, before any augmentation."""
 
     pieces: list[FileRange]
     open_file: Opener
     parse: Stage
-    """Of one file's records, in the thread that reads them."""
+    """Parses one file's records, in the thread that reads them."""
     prepare: Stage
-    """From those to elements: the rest of the work that a cache saves."""
+    """Turns parsed records into elements. This is the rest of the work that a cache saves."""
     element_bytes: float
     cache: str | None
     """None for no cache, the empty string for memory, otherwise a file name."""
     is_whole: bool = True
-    """Whether every record becomes an element. Keras's `fit` wants to know their number."""
+    """Whether every record becomes an element, so that Keras's `fit` can be told their number."""
 
     def __post_init__(self) -> None:
         self.count = sum(piece.take for piece in self.pieces)
@@ -171,10 +174,10 @@ class Stream:
     def records(
         self, parse: Stage = lambda raw: raw, shuffled: bool = False, seed: Any = None
     ) -> tf.data.Dataset:
-        """From several files at once."""
+        """Returns the records, interleaved from several files at once."""
 
         @as_written
-        def of_piece(path: Any, skip: Any, take: Any) -> tf.data.Dataset:
+        def read_piece(path: Any, skip: Any, take: Any) -> tf.data.Dataset:
             # A file with fewer records than promised is an error, never a short epoch.
             complete = tf.data.experimental.assert_cardinality(take)
             return parse(self.open_file(path).skip(skip).take(take).apply(complete))
@@ -190,7 +193,7 @@ class Stream:
         if shuffled:
             files = files.shuffle(max(1, len(self.pieces)), seed)
         return files.interleave(
-            of_piece,
+            read_piece,
             cycle_length=width,
             block_length=16,
             num_parallel_calls=width,
@@ -203,11 +206,11 @@ class Stream:
         return elements.apply(counted) if self.is_whole else elements
 
     def in_order(self) -> tf.data.Dataset:
-        """Each element once, always in the same order."""
+        """Returns each element once, always in the same order."""
         return self._read() if self._cached is None else self._cached
 
     def shuffled(self, seed: Any) -> tf.data.Dataset:
-        """Each element once, shuffled as well as memory allows."""
+        """Returns each element once, shuffled as well as memory allows."""
         if self.cache == "":  # The buffer then holds only references to the cache's tensors.
             return self.in_order().shuffle(max(1, self.count), seed)
         budget = min(_SHUFFLE_BYTES, machine.memory_bytes() // 16)
@@ -224,13 +227,13 @@ def with_draws(elements: tf.data.Dataset, seed: Any, fresh: bool = False) -> tf.
 
 @dataclass(frozen=True)
 class Feed:
-    """A stream, and how its elements become examples."""
+    """An input pipeline: a stream, and the functions that turn its elements into examples."""
 
     stream: Stream
     plain: Callable[..., Any] | None
-    """From an element to an example; None if it is one already."""
+    """Turns an element into an example. None if elements are examples already."""
     augmented: Callable[[Any, Any], Any] | None
-    """From an element and its random bits to an example; None for no augmentation."""
+    """Turns an element and its random bits into an example. None for no augmentation."""
     example_bytes: int
     parallelism: int = 1
 
@@ -255,12 +258,12 @@ class Feed:
         return batches.prefetch(ahead).with_options(options)
 
     def in_order(self, batch_size: int) -> tf.data.Dataset:
-        """Every example once. The last batch may be short."""
+        """Returns batches with every example once. The last batch may be short."""
         examples = self._map(self.stream.in_order(), self.plain)
         return self._finish(examples.batch(batch_size), batch_size)
 
     def padded(self, batch_size: int, batches: int) -> tf.data.Dataset:
-        """Every example once, then blanks, in so many full batches, for ever."""
+        """Returns all examples, padded with blanks to `batches` full batches, repeated for ever."""
         examples = self._map(self.stream.in_order(), self.plain)
         inputs, targets = examples.element_spec
         blank = tf.data.Dataset.from_tensors(
@@ -270,7 +273,7 @@ class Feed:
         return self._finish(filled.batch(batch_size, drop_remainder=True).repeat(), batch_size)
 
     def one_epoch(self, batch_size: int, batches: int, seed: int | None) -> tf.data.Dataset:
-        """So many full batches, in a new order and with new crops on each pass."""
+        """Returns `batches` full batches, in a new order and with new crops on each pass."""
         elements = self._shuffled(seed, fresh=True)
         if batches < self.stream.count // batch_size:  # Another host has a batch fewer.
             elements = elements.take(batches * batch_size)
@@ -278,10 +281,10 @@ class Feed:
         return self._finish(examples.batch(batch_size, drop_remainder=True), batch_size)
 
     def epochs(self, batch_size: int, batches: int, seed: int, first_batch: int) -> tf.data.Dataset:
-        """Endless epochs of so many batches, from `first_batch` on.
+        """Returns endless epochs of `batches` batches each, starting at batch `first_batch`.
 
-        A batch depends only on the seed and its number, so a resumed run sees what an unbroken
-        one would have.
+        A batch depends only on the seed and its number, so a resumed run sees the same batches as
+        an uninterrupted one.
         """
 
         @as_written

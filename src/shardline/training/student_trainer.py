@@ -1,4 +1,4 @@
-"""Trains the small model: what it learns from, its lesson, and what makes it a whole model."""
+"""Trains the small model by distillation: gathers its data, runs the loop, and calibrates it."""
 
 import math
 from collections.abc import Iterator
@@ -32,16 +32,16 @@ from shardline.training.teacher_features import TeacherBackbone, TeacherImages
 from shardline.training.trainer import Learnt, Trainer
 
 _SAMPLE = 2048
-"""Training images, on which the student's last layer is first fitted."""
+"""The number of training images on which the student's last layer is initialised."""
 _OF_A_CLOSE_CALL = 2 / 3
-"""The share of its margins by which integers may move the answers on a sample."""
+"""The share of the close-call margins by which quantisation may move a sample's outputs."""
 _DISTANCE_MODEL_WIDTH = 640
-"""Of the features that tell familiar images. For all, the matrix would be half of the model."""
+"""The number of features for the distance model. With all, it would be half the model's size."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class StudentTrainer(Trainer):
-    """The labels serve only to calibrate it."""
+    """Distils a teacher into a small model. The labels serve only to calibrate it."""
 
     teacher: Model
     distance_model_width: int | None = _DISTANCE_MODEL_WIDTH
@@ -55,59 +55,62 @@ class StudentTrainer(Trainer):
         extraction = replace(self.extraction, resize_mode=resize_mode)
         backbone = TeacherBackbone.for_model(self.teacher, network, extraction)
         labelled = backbone.source(self.dataset, "train")
-        sources = [labelled, *self._unlabelled(backbone, done)]
+        sources = [labelled, *self._unlabelled_sources(backbone, done)]
 
         sample = labelled.first(_SAMPLE)
         teacher = Teacher.fit(self.dataset.task, halves, sample.features.vectors[sample.rows])
-        student = self._student(built, sample.images, sample.said(teacher))
-        with augmented_views.in_a_shard(self.dataset.root, self._views(sources)) as (
+        student = self._build_student(built, sample.images, sample.targets(teacher))
+        with augmented_views.in_a_shard(self.dataset.root, self._augmented_views(sources)) as (
             shard,
-            ids_of_views,
+            view_ids,
         ):
-            ids = [id for source in sources for id in source.images.values("id")] + ids_of_views
+            ids = [id for source in sources for id in source.images.values("id")] + view_ids
             extra = [shard, *(part for source in sources[1:] for part in source.dataset.shards())]
-            if self.devices.kind == "cpu":  # At each step, the teacher would take most time.
-                said = [source.said(teacher) for source in sources]
-                said += map(teacher.from_features, backbone.features_in(shard))
-                inputs, stored = self.image_inputs(ids, extra), np.concatenate(said)
+            if self.devices.kind == "cpu":  # Precompute the targets, or the teacher would dominate.
+                targets = [source.targets(teacher) for source in sources]
+                targets += map(teacher.from_features, backbone.features_in(shard))
+                inputs, stored = self.image_inputs(ids, extra), np.concatenate(targets)
             else:
                 inputs, stored = self.image_inputs(ids, extra, resize_mode), None
             objective = self.objective(self.recipe.epochs * inputs.steps_per_epoch)
             loop = Distillation(self.devices, student, objective, teacher, stored)
-            done.fit = self.fit("Teach small model", loop, inputs)
-        return self._finished(student)
+            done.fit = self.fit("Distil small model", loop, inputs)
+        return self._finish(student)
 
-    def _unlabelled(self, backbone: TeacherBackbone, done: Learnt) -> list[TeacherImages]:
-        """Those that look like no held-out image, if there are any."""
+    def _unlabelled_sources(self, backbone: TeacherBackbone, done: Learnt) -> list[TeacherImages]:
+        """Returns the unlabelled images, if any, without near-duplicates of held-out images."""
         done.distillation = DistillationSummary(teacher=self.teacher.id)
         if not (others := unlabelled.of_dataset(self.dataset)):
             return []
         found = backbone.source(others, "train")
         held_out = backbone.source(self.dataset, "validation", "test")
-        rows = _unlike(found.embeddings, held_out.embeddings)
+        rows = _rows_without_duplicates(found.embeddings, held_out.embeddings)
         usable, left_out = found._replace(rows=rows), len(found.rows) - len(rows)
         done.unlabelled = usable.images
         done.distillation = done.distillation.replace(unlabelled=len(rows), look_alikes=left_out)
         return [usable] if len(rows) else []
 
-    def _views(self, sources: list[TeacherImages]) -> Iterator[ImageRecord]:
-        """Every source gives its share. Images are in order of id, so the first are a fair draw."""
+    def _augmented_views(self, sources: list[TeacherImages]) -> Iterator[ImageRecord]:
+        """Yields the augmented views, drawn from each source in proportion to its size.
+
+        Images are sorted by id, which is a hash, so the first ones are a random sample.
+        """
         wanted = (self.recipe.views or 1) / sum(len(source.rows) for source in sources)
         each = math.ceil(wanted)
         chosen = (source.first(math.ceil(len(source.rows) * wanted / each)) for source in sources)
         stored = (one for some in chosen for one in stored_images.read(some.dataset, some.images))
         return augmented_views.records(stored, each, self.key)
 
-    def _student(self, built: Network, images: Examples, said: Vectors) -> Student:
+    def _build_student(self, built: Network, images: Examples, targets: Vectors) -> Student:
         progress.begin("solve")
         features = self.extraction.outputs(built.backbone, images)
         with self.devices.strategy.scope():
-            return Student(built, features, said, self.dataset.task)
+            return Student(built, features, targets, self.dataset.task)
 
-    def _finished(self, student: Student) -> Network:
-        """Calibrated, with weights that lose nothing in an 8-bit export."""
+    def _finish(self, student: Student) -> Network:
+        """Returns the calibrated student, with weights rounded for a lossless 8-bit export."""
         kernels = [v for v in student.backbone.weights if len(v.shape) == 4]
-        variables.assign(kernels, list(map(_in_eight_bits, variables.read(kernels))))
+        variables.assign(kernels, list(map(_round_to_eight_bits, variables.read(kernels))))
         head, images = student.head(), self.dataset.images("validation").by_id()
         if images := images.take(np.arange(min(len(images), MOST_HELD_OUT))):
             logits = head.logits(self.extraction.outputs(student.backbone, images))
@@ -118,33 +121,38 @@ class StudentTrainer(Trainer):
 
     @override
     def in_integers(self, parts: Parts) -> bytes | None:
-        """Half of a sample sets the ranges, and the other half must keep its answers."""
+        """Returns the integer-quantised backbone, or None if quantisation moves outputs too much.
+
+        Half of a sample of images calibrates the ranges, and the other half checks the outputs.
+        """
         images = self.dataset.images("train").by_id()
         images = images.take(np.arange(min(len(images), 2 * eight_bits.SAMPLE)))
         stored = (encoded for _, encoded in stored_images.read(self.dataset, images))
         pixels = [model_input(encoded, self.resize_mode) for encoded in stored]
         content = converting.backbone_to_integers(parts.backbone, pixels[::2])
         network, unseen = Interpreters(content), pixels[1::2] or pixels
-        rounded = np.stack([network(one)["features"] for one in unseen])
+        quantised = np.stack([network(one)["features"] for one in unseen])
         exact = np.asarray(parts.backbone(np.array(unseen, np.float32), training=False))
-        moved = np.abs(parts.head(rounded) - parts.head(exact)) / eight_bits.CLOSE_LOGITS
-        farther = np.abs(parts.distance(rounded) / parts.distance(exact) - 1)
-        worst = max(moved.max(), farther.max() / eight_bits.CLOSE_DISTANCE)
+        logit_error = np.abs(parts.head(quantised) - parts.head(exact)) / eight_bits.CLOSE_LOGITS
+        distance_error = np.abs(parts.distance(quantised) / parts.distance(exact) - 1)
+        worst = max(logit_error.max(), distance_error.max() / eight_bits.CLOSE_DISTANCE)
         return content if worst <= _OF_A_CLOSE_CALL else None
 
 
-def _unlike(images: Embeddings, held_out: Embeddings) -> Rows:
-    """The rows of those that are no copy, crop or mirror image of a held-out one."""
+def _rows_without_duplicates(images: Embeddings, held_out: Embeddings) -> Rows:
+    """Returns the rows of the images that are no copy, crop or mirror image of a held-out one."""
     every = np.arange(len(images.images))
     if not len(held_out.images):
         return every
-    alike = likeness.find_copies(images.images.numbers("phash"), held_out.images.numbers("phash"))
-    alike |= copies.find(images, every, held_out, np.arange(len(held_out.images)))
-    return np.setdiff1d(every, list(alike))
+    duplicates = likeness.find_copies(
+        images.images.numbers("phash"), held_out.images.numbers("phash")
+    )
+    duplicates |= copies.find(images, every, held_out, np.arange(len(held_out.images)))
+    return np.setdiff1d(every, list(duplicates))
 
 
-def _in_eight_bits(kernel: Vectors) -> Vectors:
-    """Rounded as LiteRT rounds it: each output channel to 127 steps either side of zero."""
+def _round_to_eight_bits(kernel: Vectors) -> Vectors:
+    """Rounds a kernel as LiteRT does: each output channel to 127 steps either side of zero."""
     channels = kernel.shape[2] if kernel.shape[3] == 1 else kernel.shape[3]
     columns = kernel.reshape(-1, channels)
     step = np.abs(columns).max(0) / 127 + 1e-30

@@ -1,4 +1,4 @@
-"""A teacher's features for the images and the views that a small model learns from."""
+"""Computes a teacher's features for the images and augmented views used in distillation."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -21,7 +21,7 @@ from shardline.table.examples import Examples
 from shardline.training.distillation import Teacher
 from shardline.training.features import Extraction
 
-_TOGETHER = 64
+_BATCH_ROWS = 64
 
 
 class TeacherImages(NamedTuple):
@@ -33,26 +33,26 @@ class TeacherImages(NamedTuple):
 
     @property
     def images(self) -> Examples:
-        """In the order of the rows."""
+        """The images, in the order of `rows`."""
         return self.features.images.take(self.rows)
 
     @property
     def embeddings(self) -> Embeddings:
-        """Their summaries, by which copies are found."""
+        """The images' pooled embeddings, by which near-duplicates are found."""
         return Embeddings(self.dataset, self.images, self.features.vectors[self.rows], "")
 
     def first(self, count: int) -> Self:
-        """So many of them."""
+        """Returns the first `count` images."""
         return self._replace(rows=self.rows[:count])
 
-    def said(self, teacher: Teacher) -> Vectors:
-        """What the teacher says of each."""
+    def targets(self, teacher: Teacher) -> Vectors:
+        """Returns the distillation targets that the teacher gives for each image."""
         chunks = map(self.features.whole, embeddings.chunks(self.rows))
         return np.concatenate(list(map(teacher.from_features, chunks)))
 
 
 class TeacherBackbone(NamedTuple):
-    """In the precision that the teacher has learnt from, since those features are stored."""
+    """The teacher's backbone, in the precision it was trained on, to reuse its stored features."""
 
     network: Network
     extraction: Extraction
@@ -61,7 +61,7 @@ class TeacherBackbone(NamedTuple):
 
     @classmethod
     def for_model(cls, teacher: Model, network: Network, extraction: Extraction) -> Self:
-        """`network` is the teacher, in Keras."""
+        """Returns the backbone of a stored teacher. `network` is the teacher loaded in Keras."""
         card = teacher.card
         extractor = extraction.extractor(network, key := card.features or "")
         if extractor and card.training.in_eight_bits:
@@ -69,13 +69,16 @@ class TeacherBackbone(NamedTuple):
         return cls(network, extraction, extractor, key)
 
     def source(self, dataset: Dataset, *splits: Split) -> TeacherImages:
-        """All the images of these splits. Only those that the root lacks go through it."""
+        """Returns all images of these splits with their features, computing any missing ones."""
         extraction = replace(self.extraction, dataset=dataset)
         features = extraction.features(self.network, self.key, splits, self.extractor)
         return TeacherImages(dataset, features, np.arange(len(features.images)))
 
     def features_in(self, shard: Shard) -> Iterator[Vectors]:
-        """In order, a few at a time. They are not stored, since another night has other views."""
+        """Yields the features of a shard of augmented views, in order and in batches.
+
+        They are not stored, since another run has other augmented views.
+        """
         records = shards.read(self.extraction.dataset.root, shard)
         side = self.extraction.resize_mode.side
         stored = ((record.id, record.encoded) for record in records)
@@ -84,7 +87,7 @@ class TeacherBackbone(NamedTuple):
             if self.extractor
             else self.extraction.under_tensorflow(self.network.halves(side)[0], stored)
         )
-        with progress.Bar("Views", shard.records) as bar:
-            for some in machine.batched((row for _, rows in batches for row in rows), _TOGETHER):
+        with progress.Bar("Augmented views", shard.records) as bar:
+            for some in machine.batched((row for _, rows in batches for row in rows), _BATCH_ROWS):
                 bar.advance(len(some))
                 yield np.array(some, np.float32)

@@ -1,4 +1,7 @@
-"""The TPU compiler, in an environment of its own: its libtpu would break TensorFlow's import."""
+"""Installs and runs the TPU compiler.
+
+It has a virtual environment of its own, because its libtpu would break TensorFlow's import.
+"""
 
 import json
 import os
@@ -23,30 +26,30 @@ _UNITS = {"K": 1 << 10, "M": 1 << 20, "G": 1 << 30, "T": 1 << 40}
 
 @dataclass(frozen=True)
 class Compiled:
-    """The compiler's answer."""
+    """The result of compiling a step for a TPU."""
 
     fits: bool = False
     memory: int | None = None
-    """Bytes on each core."""
+    """The bytes of memory that the step needs on each core."""
     flops: float | None = None
     error: str = ""
     """Why it does not compile, if the reason is not memory."""
 
 
 def environment() -> Path:
-    """The folder that it is, or would be, installed in."""
+    """Returns the folder that the compiler is, or would be, installed in."""
     cache = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
     return Path(os.environ.get(VARIABLE) or f"{cache}/shardline/tpu-compiler").expanduser()
 
 
 def is_installed() -> bool:
-    """Whether it is there, in the version that we pin."""
+    """Returns whether the compiler is installed, in the pinned version."""
     marker = environment() / "shardline-packages.txt"
     return marker.exists() and tuple(marker.read_text().split()) == PACKAGES
 
 
 def require() -> None:
-    """Says how to install it, if it is not there."""
+    """Raises InputError, with install instructions, if the compiler is not installed."""
     if not is_installed():
         raise InputError(
             "The TPU compiler is an optional install of 1.3 GB, in an environment of its own.\n"
@@ -56,7 +59,7 @@ def require() -> None:
 
 
 def install() -> None:
-    """Makes its environment, with pip."""
+    """Creates the compiler's virtual environment, and installs the compiler with pip."""
     if (sys.platform, platform.machine()) != ("linux", "x86_64"):
         raise InputError("Google publishes the TPU compiler only for Linux on x86-64.")
     folder = environment()
@@ -76,7 +79,7 @@ def compile_for(generation: str, stablehlo: str) -> Compiled:
     """Compiles a step for one core of a TPU generation, such as `v5e`."""
     script = Path(__file__).with_name("compile_step.py")
     with tempfile.TemporaryDirectory() as logs:
-        # Told all this, libtpu has no reason to ask a metadata server, or to claim a chip.
+        # With these set, libtpu has no reason to ask a metadata server, or to claim a chip.
         offline = {
             "JAX_PLATFORMS": "cpu",
             "TPU_SKIP_MDS_QUERY": "1",
@@ -103,11 +106,14 @@ def compile_for(generation: str, stablehlo: str) -> Compiled:
         )
     if "RESOURCE_EXHAUSTED" not in answer["error"]:
         return Compiled(error=answer["error"].splitlines()[0][:400])
-    return Compiled(memory=_needed(answer["error"]))
+    return Compiled(memory=_bytes_needed(answer["error"]))
 
 
-def _needed(message: str) -> int | None:
-    """The compiler words a shortage in several ways; the first size in each is what it wanted."""
+def _bytes_needed(message: str) -> int | None:
+    """Returns the bytes needed, from an out-of-memory message.
+
+    The compiler words that message in several ways. In each, the first size is what it needed.
+    """
     match = re.search(r"(\d+(?:\.\d+)?)([KMGT])\b|size=(\d+)", message)
     if match is None:
         return None

@@ -47,12 +47,12 @@ from shardline.training.streams import Feed
 
 @dataclass
 class Learnt:
-    """Filled in as training goes; a part that did not run leaves its default."""
+    """The results that training collects as it goes. A part that did not run leaves its default."""
 
     feature_keys: list[str] = field(default_factory=list)
     frozen_features: Features | None = None
     extractor: Extractor | None = None
-    """Of the backbone that gave the latest features."""
+    """The LiteRT extractor of the backbone that gave the latest features."""
     solved_head: SolvedHead | None = None
     """The head that fine-tuning began with, if fine-tuning was kept."""
     frozen_fit: frozen.FrozenFit | None = None
@@ -65,11 +65,11 @@ class Learnt:
 
 @dataclass(frozen=True, kw_only=True)
 class Trainer(TrainingPlan):
-    """A plan, and the devices that TensorFlow carries it out on."""
+    """Carries out a training plan with TensorFlow, on some devices."""
 
     devices: Devices
     distance_model_width: int | None = None
-    """So many of its features tell familiar images; by default the whole summary."""
+    """The number of features that the distance model uses. None is the whole pooled embedding."""
 
     @contextlib.contextmanager
     def pretrained_weights(self) -> Iterator[LocalWeights]:
@@ -82,23 +82,23 @@ class Trainer(TrainingPlan):
             yield local
 
     def build(self, weights: LocalWeights, policy: str, classes: int = 0) -> Network:
-        """The seeded network, for the dataset's classes unless given another number."""
+        """Builds the seeded network, for the dataset's classes unless given another number."""
         size, classes = self.resize_mode.side, classes or len(self.dataset.classes)
         # tf.data cannot take a tensor for a seed while the global seed is 0.
         keras.utils.set_random_seed(self.recipe.seed + 1)
         return networks.build(self.network_settings, weights, size, classes, policy)
 
     def train(self) -> Trained:
-        """It goes on from the newest checkpoint."""
+        """Trains the model, resuming from the newest checkpoint if there is one."""
         devices, done = self.devices, Learnt()
         with self.pretrained_weights() as weights, explaining_errors(self.dataset.root):
             with devices.strategy.scope():
                 built = self.build(weights, devices.policy)
             if self.parent and built.backbone:  # Its head is solved anew.
-                theirs = keras_model.network(self.parent).backbone.weights
-                variables.assign(built.backbone.weights, variables.read(theirs))
+                parent_weights = keras_model.network(self.parent).backbone.weights
+                variables.assign(built.backbone.weights, variables.read(parent_weights))
             elif self.parent:
-                _carry_over(
+                _copy_parent_weights(
                     self.parent,
                     built.whole,
                     self.dataset.classes,
@@ -134,14 +134,14 @@ class Trainer(TrainingPlan):
         )
 
     def learn(self, built: Network, done: Learnt) -> Network:
-        """The network with what it has learnt."""
+        """Returns the network `built` after training it, and records other results in `done`."""
         if self.recipe.mode != "scratch":
             return self._solve_and_fine_tune(built, done)
         done.fit = self._fit_to_labels(built)
         return built
 
     def in_integers(self, parts: Parts) -> bytes | None:
-        """Its backbone for LiteRT, if it is of a kind that bears them."""
+        """Returns the integer-quantised LiteRT backbone, or None if the model does not suit one."""
         return None
 
     def _in_float32(self, trained: Network, weights: LocalWeights) -> Network:
@@ -188,9 +188,10 @@ class Trainer(TrainingPlan):
         )
 
     def _own_features(self, built: Network, done: Learnt) -> tuple[Features, str]:
-        """Of a network that training has changed, and their key in float32.
+        """Returns the features of a backbone that training has changed, and their float32 key.
 
-        Two attempts at one training need not end alike, so the weights themselves name them.
+        Two attempts at one training may end with different weights, so the key comes from the
+        weights themselves.
         """
         backbone, _ = built.halves(self.resize_mode.side)
         version = keys.of_weights(variables.read(backbone.weights))
@@ -202,13 +203,16 @@ class Trainer(TrainingPlan):
 
     @property
     def extraction(self) -> Extraction:
-        """How the dataset's images go through its network."""
+        """The `Extraction` that runs the dataset's images through the network."""
         return Extraction(
             self.dataset, self.resize_mode, self.devices, self.settings, self._threads
         )
 
     def _solve_and_fine_tune(self, built: Network, done: Learnt) -> Network:
-        """Fine-tuning is kept only if it beats the frozen backbone on the validation images."""
+        """Fits heads to the frozen backbone, and fine-tunes it if the recipe says so.
+
+        Fine-tuning is kept only if it beats the frozen backbone on the validation images.
+        """
         done.feature_keys.append(key := self.features_key(self.devices.policy))
         done.extractor = self.extraction.extractor(built, key)
         computed = self.extraction.features(built, key, extractor=done.extractor)
@@ -264,7 +268,11 @@ class Trainer(TrainingPlan):
         extra: Sequence[Shard] = (),
         resize_mode: ResizeMode | None = None,
     ) -> Inputs:
-        """The dataset's images, augmented for training, which the arguments are for."""
+        """Returns the training and validation inputs. Training images are augmented.
+
+        The arguments affect only training: `only` selects images by id, `extra` adds shards, and
+        `resize_mode` replaces the model's own.
+        """
 
         def feed(split: Split, host: int, hosts: int) -> Feed:
             shards = self.dataset.shards(split)
@@ -281,7 +289,7 @@ class Trainer(TrainingPlan):
         return Inputs(feed, *counts, self.recipe.batch_size, self.recipe.seed)
 
     def objective(self, steps: int) -> Objective:
-        """For a training of so many steps."""
+        """Returns the objective for a training of this number of steps."""
         return objective_for(self.dataset.task, self.recipe, steps, self.loss.class_weights)
 
     def _fit_to_labels(self, built: Network) -> Fit:
@@ -312,13 +320,16 @@ def _runtime_name(extractor: Extractor | None) -> str:
     return "LiteRT" if extractor else "TensorFlow"
 
 
-def _carry_over(
+def _copy_parent_weights(
     parent: models.Model, child: Any, classes: list[str], build: Callable[[int], Any]
 ) -> None:
-    """`build` makes the same network for a given number of classes. New classes start afresh."""
+    """Copies the parent's weights into `child`. Weights of new classes keep their initial values.
+
+    `build` makes the same network for a given number of classes.
+    """
     arrays = variables.read(keras_model.network(parent).whole.weights)
     if classes != parent.classes:
-        # What differs in a network with one more class belongs to the classes, in any model.
+        # In any model, the per-class weights are those whose shape changes with one more class.
         wider, fresh = build(len(parent.classes) + 1).weights, variables.read(child.weights)
         before = {name: number for number, name in enumerate(parent.classes)}
         kept = [number for number, name in enumerate(classes) if name in before]
