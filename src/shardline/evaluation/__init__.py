@@ -1,1 +1,1 @@
-"""Judging a model and its data: scores, the gate, the audit, drift and the reports."""
+"""Evaluates a model and its data: scores, the promotion gate, the audit, drift and reports."""

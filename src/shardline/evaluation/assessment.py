@@ -1,4 +1,4 @@
-"""One model's answers on test images, and the figures that follow from them."""
+"""Runs one model on test images, and computes its metrics."""
 
 import collections
 import dataclasses
@@ -41,13 +41,13 @@ from shardline.tasks.answers import Answer, Answers, Probabilities
 from shardline.tasks.task import Task
 
 Slicing = Mapping[str, Mapping[str, str]]
-"""For each column, the value of each image by id."""
+"""Maps each slice column to the value that each image has in it, by image id."""
 
 _ENOUGH_FOR_A_CLASS = 30
 
 
 class ImageSet:
-    """Some of a dataset's images: its test split, unless given others."""
+    """Images of a dataset to evaluate on. By default they are its test split."""
 
     def __init__(self, dataset: Dataset, settings: Settings, table: Examples | None = None) -> None:
         self.dataset, self.settings = dataset, settings
@@ -56,13 +56,13 @@ class ImageSet:
 
     @cached_property
     def examples(self) -> dict[str, Example]:
-        """By id."""
+        """The images' rows of the examples table, by image id."""
         return {example.id: example for example in self.table}
 
     def images(
         self, preprocessing: Preprocessing, ids: Iterable[str]
     ) -> Iterator[tuple[Example, bytes]]:
-        """Each prepared as a given model expects."""
+        """Yields each of these images with its encoded pixels, prepared with `preprocessing`."""
         wanted = self.table.with_ids(ids)
         budget_bytes = decoding.budget_in_bytes(self.settings.data.decode_memory_mb)
         files = stored_images.for_model(self.dataset, wanted, preprocessing, budget_bytes)
@@ -71,7 +71,10 @@ class ImageSet:
     def features(
         self, model: Model, runtime: Runtime, ids: Collection[str], bar: progress.Bar
     ) -> Embeddings:
-        """Of at least these images. The last are kept for the next model with that backbone."""
+        """Returns the model's features for these images, and possibly for others too.
+
+        The last result is cached for the next model with the same backbone.
+        """
         last = self._features
         if last and last.key == model.card.features and len(last.images.with_ids(ids)) == len(ids):
             bar.advance(len(ids))
@@ -82,7 +85,7 @@ class ImageSet:
 
 
 class Slice(NamedTuple):
-    """The images in which a column has a value."""
+    """The subset of the images in which a column has a given value."""
 
     column: str
     value: str
@@ -92,7 +95,10 @@ class Slice(NamedTuple):
 
 
 def sliced_by(images: Examples, columns: Mapping[str, str]) -> Slicing:
-    """By those of the columns, as `checks.slice_columns` chooses them, that these images have."""
+    """Returns the images' values in each slice column that they have.
+
+    `columns` maps titles to column names, as `checks.slice_columns` returns them.
+    """
     ids = images.values("id")
     return {
         title: dict(zip(ids, images.values(name), strict=True))
@@ -102,7 +108,7 @@ def sliced_by(images: Examples, columns: Mapping[str, str]) -> Slicing:
 
 
 def slice_answers(slicing: Slicing, answers: Answers) -> Iterator[tuple[Slice, Answers]]:
-    """Each slice that has any of these answers."""
+    """Yields each slice that contains any of these answers, with its answers."""
     for column, value_of in slicing.items():
         by_value: dict[str, dict[str, Answer]] = collections.defaultdict(dict)
         for id, answer in answers.by_id.items():
@@ -112,7 +118,7 @@ def slice_answers(slicing: Slicing, answers: Answers) -> Iterator[tuple[Slice, A
 
 
 def _slice_scores(slicing: Slicing, task: Task, answers: Answers) -> dict[str, dict[str, Score]]:
-    """By column, and then by value."""
+    """Returns the score of each slice, by column and then by value."""
     found: dict[str, dict[str, Score]] = {column: {} for column in slicing}
     for (column, value), part in slice_answers(slicing, answers):
         found[column][value] = task.score(part)
@@ -149,7 +155,7 @@ def _as_answers(
 ) -> dict[str, Answer]:
     reviews, alarms = {}, {}
 
-    def noting() -> Iterator[tuple[Example, Probabilities]]:
+    def record_review_and_alarms() -> Iterator[tuple[Example, Probabilities]]:
         for image, output in outputs:
             reviews[image.id] = output.review
             raised = review_rule.recall_alarms(
@@ -160,12 +166,12 @@ def _as_answers(
 
     return {
         id: dataclasses.replace(answer, review=reviews[id], alarms=alarms[id])
-        for id, answer in model.task.answers(noting(), model.classes).items()
+        for id, answer in model.task.answers(record_review_and_alarms(), model.classes).items()
     }
 
 
 def held_out_answers(model: Model, images: Iterable[Example]) -> dict[str, Answer]:
-    """Its answers on those of the images that training held out, as training noted them."""
+    """Returns the answers that training recorded for those of the images that it held out."""
     known = model.held_out
     scored = ((image, known[image.id]) for image in images if image.id in known)
     return model.task.answers(scored, model.classes)
@@ -173,7 +179,10 @@ def held_out_answers(model: Model, images: Iterable[Example]) -> dict[str, Answe
 
 @dataclass(frozen=True)
 class Assessment:
-    """`speed` is in images per second."""
+    """A model's answers on a set of test images, and the metrics computed from them.
+
+    `speed` is the scoring throughput, in images per second.
+    """
 
     model: Model
     test_set: ImageSet
@@ -183,12 +192,12 @@ class Assessment:
 
     @cached_property
     def slicing(self) -> Slicing:
-        """Of the test images."""
+        """The test images' values in each slice column."""
         return sliced_by(self.test_set.table, self.slice_columns)
 
     @cached_property
     def held_out(self) -> dict[str, Answer]:
-        """The model's answers on the dataset's other images, where training held them out."""
+        """The model's answers on the train and validation images that training held out."""
         others = self.test_set.dataset.images("train", "validation")
         return held_out_answers(self.model, others.with_ids(self.model.held_out))
 
@@ -207,7 +216,10 @@ class Assessment:
 
     @cached_property
     def with_held_out(self) -> tuple[Answers, Metrics]:
-        """On the test images and, if some class has too few of those, on the held-out ones too."""
+        """The answers and metrics on the test and held-out images together.
+
+        The held-out images are added only if some class has too few test images.
+        """
         if not (self._thin_classes and self.held_out):
             return self.answers, self._on_test_images
         answers = Answers({**self.answers.by_id, **self.held_out}, self.answers.classes)
@@ -215,7 +227,7 @@ class Assessment:
 
     @cached_property
     def metrics(self) -> Metrics:
-        """Overall, by class and by slice."""
+        """The model's metrics: overall, by class and by slice."""
         per_class, (_, pooled) = dict(self._on_test_images.per_class), self.with_held_out
         for name in self._thin_classes:
             if pooled.per_class[name].count > per_class[name].count:
@@ -276,7 +288,7 @@ class Assessment:
         answers = self.answers.by_id.values()
         reasons = collections.Counter(answer.review for answer in answers)
         right = sum(answer.correct for answer in answers if not answer.review)
-        watched = [MAY_MISS] if review.recall_targets else []
+        recall_reasons = [MAY_MISS] if review.recall_targets else []
         return ReviewScore(
             target=review.precision,
             least_confidence=review.least_confidence,
@@ -284,7 +296,7 @@ class Assessment:
             held_out_needed=statistics.held_out_needed(review),
             answered=reasons[""],
             precision=right / reasons[""] if reasons[""] else None,
-            marked={reason: reasons[reason] for reason in (UNSURE, UNFAMILIAR, *watched)},
+            marked={reason: reasons[reason] for reason in (UNSURE, UNFAMILIAR, *recall_reasons)},
             escapes=self._escapes(),
             recall_targets=review.recall_targets
             and list(map(self._recall_target_score, review.recall_targets, itertools.count())),
@@ -299,7 +311,7 @@ class Assessment:
         return recall.score(recall_target, is_alarm, is_true, statistics.group_numbers(answers))
 
     def result(self, run: Run, verdict: Verdict) -> EvaluateResult:
-        """With no comparison and no advice yet."""
+        """Returns the evaluate step's result, without comparisons or next steps yet."""
         return EvaluateResult(
             **dict(self.metrics),
             model=self.model.id,
@@ -314,7 +326,7 @@ class Assessment:
 
 
 def assess(model: Model, test_set: ImageSet, ids: Collection[str], settings: Data) -> Assessment:
-    """Scores the exported model on these of the test images."""
+    """Scores the exported model on the test images with these ids."""
     columns = checks.slice_columns(test_set.table, settings)
     started = time.monotonic()
     answers = Answers(answers_on(model, test_set, ids), model.classes)

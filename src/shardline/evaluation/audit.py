@@ -1,4 +1,4 @@
-"""Scores every image: is its label wrong, is it unlike the rest, is it a copy?"""
+"""Audits a dataset for wrong labels, outliers, and near-duplicates across splits."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -34,8 +34,8 @@ from shardline.tasks.answers import MultiHot, Probabilities
 
 _FOLDS = 10
 _PENALTY = 2.5
-"""Per feature. So strong a one keeps a wrong label from teaching the probe to agree with it."""
-_CLASS_SLOPE_PENALTY, _OFFSET_PENALTY = 50.0, 0.1
+"""The ridge penalty per feature. It is strong, so that the probe cannot fit wrong labels."""
+_CLASS_SCALE_PENALTY, _OFFSET_PENALTY = 50.0, 0.1
 _SAMPLE_CELLS, _SAMPLE_IMAGES = 1_000_000, (2_000, 20_000)
 _CURVE_SHARES = (8, 4, 2)
 _FEWEST_FOR_A_POINT = 25
@@ -47,7 +47,7 @@ Scores = npt.NDArray[np.float64]
 FEWEST_IMAGES = 20
 _LIKELY_SCORE, _LIKELY_CONFIDENCE = 0.9, 0.75
 _OUTLYING = 3.5
-"""Robust standard deviations, as Iglewicz and Hoaglin advise."""
+"""The outlier threshold in robust standard deviations, as Iglewicz and Hoaglin advise."""
 
 _LISTED = 10_000
 _SHOWN_SUSPECTS, _SHOWN_OTHERS = 96, 24
@@ -58,7 +58,10 @@ _COLUMNS = (
 
 
 class Probe:
-    """With `one_in`, it learns from only that share of the groups."""
+    """A cross-validated, calibrated linear probe (ridge regression) on the embeddings.
+
+    With `one_in` = n, it is fitted to only one in n of the groups of images.
+    """
 
     def __init__(self, embeddings: Embeddings, one_in: int = 1) -> None:
         self._embeddings, dataset = embeddings, embeddings.dataset
@@ -69,23 +72,26 @@ class Probe:
         self.images = len(learnt_from)
         size = int(np.clip(_SAMPLE_CELLS // self._classes, *_SAMPLE_IMAGES))
         self.sample = np.arange(min(size, len(self._folds)))
-        self._weights = list(self._fitted(learnt_from))
-        self._slopes, self._offsets = self._calibration()
+        self._weights = list(self._fit_folds(learnt_from))
+        self._scales, self._offsets = self._calibration()
 
     def multi_hot(self, rows: Rows) -> MultiHot:
-        """The labels as they were given."""
+        """Returns the dataset's labels for these rows, as multi-hot labels."""
         return self._task.multi_hot(self._targets[rows], self._classes)
 
     def probabilities(self, rows: Rows) -> Probabilities:
-        """Each from the fold that did not see it, nor its group."""
-        logits = self._scores(rows) * self._slopes + self._offsets
+        """Returns out-of-fold probabilities for these rows, as images × classes.
+
+        Each image is scored by weights that were fitted without it and without its group.
+        """
+        logits = self._scores(rows) * self._scales + self._offsets
         return np.asarray(self._task.probabilities(logits))
 
     def _inputs(self, rows: Rows) -> Vectors:
         standardised = self._embeddings.standardised(self._embeddings.vectors[rows])
         return np.pad(standardised, [(0, 0), (0, 1)], constant_values=1)
 
-    def _fitted(self, rows: Rows) -> Iterator[Vectors]:
+    def _fit_folds(self, rows: Rows) -> Iterator[Vectors]:
         width = self._embeddings.vectors.shape[1]
         squares = np.zeros((_FOLDS, width + 1, width + 1), np.float32)
         products = np.zeros((_FOLDS, width + 1, self._classes), np.float32)
@@ -107,43 +113,50 @@ class Probe:
     def _scores(self, rows: Rows) -> Vectors:
         scores = np.empty((len(rows), self._classes), np.float32)
         for fold, weights in enumerate(self._weights):
-            is_its = self._folds[rows] == fold
-            scores[is_its] = self._inputs(rows[is_its]) @ weights
+            is_in_fold = self._folds[rows] == fold
+            scores[is_in_fold] = self._inputs(rows[is_in_fold]) @ weights
         return scores
 
     def _calibration(self) -> tuple[Vectors, Vectors]:
-        """A slope and an offset for each class, since ridge regression slights the rare ones."""
+        """Fits a scale and an offset for each class, which turn the ridge scores into logits.
+
+        Each class needs its own, because ridge regression underestimates rare classes.
+        """
         scores, multi_hot = self._scores(self.sample), self.multi_hot(self.sample)
-        mean, spread = scores.mean(0), scores.std(0) + 1e-6
-        standardised = (scores - mean) / spread.astype(float)
+        mean, std = scores.mean(0), scores.std(0) + 1e-6
+        standardised = (scores - mean) / std.astype(float)
 
         def loss(point: npt.NDArray[np.float64]) -> tuple[float, npt.NDArray[np.float64]]:
             shared, (own, offsets) = point[0], point[1:].reshape(2, -1)
             probabilities = self._task.probabilities(standardised * shared * (1 + own) + offsets)
             errors = probabilities - multi_hot
-            by_slope = (errors * standardised).sum(0)
-            pulls = np.r_[0, _CLASS_SLOPE_PENALTY * own, _OFFSET_PENALTY * offsets]
-            gradient = np.r_[by_slope @ (1 + own), shared * by_slope, errors.sum(0)] + pulls
+            by_scale = (errors * standardised).sum(0)
+            penalty_gradient = np.r_[0, _CLASS_SCALE_PENALTY * own, _OFFSET_PENALTY * offsets]
+            gradient = (
+                np.r_[by_scale @ (1 + own), shared * by_scale, errors.sum(0)] + penalty_gradient
+            )
             return self._task.summed_log_loss(
                 probabilities, multi_hot
-            ) + pulls @ point / 2, gradient
+            ) + penalty_gradient @ point / 2, gradient
 
         start = np.r_[1.0, np.zeros(2 * self._classes)]
-        # A fold that has much of a class leaves the others less, which a negative slope would use.
+        # Scales must not be negative. A fold with many images of a class leaves fewer of them to
+        # fit on, which lowers that class's scores, and a negative scale would exploit that.
         bounds = [(0, None), *[(-1, None)] * self._classes, *[(None, None)] * self._classes]
         options = {"maxiter": 60, "ftol": 1e-6}
         point = optimize.minimize(loss, start, jac=True, bounds=bounds, options=options).x
         own, offsets = point[1:].reshape(2, -1)
-        slopes = point[0] * (1 + own) / spread
-        return slopes.astype(np.float32), (offsets - mean * slopes).astype(np.float32)
+        scales = point[0] * (1 + own) / std
+        return scales.astype(np.float32), (offsets - mean * scales).astype(np.float32)
 
 
 def _learning_curve(
     embeddings: Embeddings, whole: Probe, earlier: Sequence[CurvePoint]
 ) -> list[CurvePoint]:
-    """With an eighth, a quarter, a half and all of the images, each scored on the same ones.
+    """Returns the probe's score when fitted to an eighth, a quarter, a half and all of the images.
 
-    An `earlier` curve stands while its last point is still about right.
+    Every point is scored on the same images. An `earlier` curve is reused if its last point still
+    has about the right number of images and score.
     """
     task, truth = embeddings.dataset.task, whole.multi_hot(whole.sample)
     if earlier and math.isclose(whole.images, earlier[-1].images, rel_tol=_SAME_SIZE):
@@ -164,13 +177,17 @@ def _learning_curve(
 
 @dataclass(frozen=True)
 class Audit:
-    """Each array has a value for each row of the embeddings."""
+    """The findings of an audit. Each array has a value for each row of the embeddings.
+
+    `strangeness` is the outlier score. `copies` maps the row of each near-duplicate to the row of
+    its original in another split.
+    """
 
     embeddings: Embeddings
     doubt: Scores
-    """From 0 to 1: how little the other images bear out its label."""
+    """How little the other images support each image's label, from 0 to 1."""
     suggestions: dict[int, str]
-    """By row, where they would give it another."""
+    """The predicted label by row, for the images where it differs from the given label."""
     is_likely_wrong: Mask
     strangeness: Scores
     copies: dict[int, int]
@@ -178,23 +195,26 @@ class Audit:
 
     @property
     def suspects(self) -> Rows:
-        """The rows that have a suggestion, the likeliest first."""
+        """The rows that have a suggested label, the most doubtful first."""
         rows = np.array(list(self.suggestions), np.int64)
         return rows[np.argsort(-self.doubt[rows], kind="stable")]
 
     @property
     def outliers(self) -> Rows:
-        """The strangest first."""
+        """The rows of the outliers, the most unusual first."""
         return np.argsort(-self.strangeness)[: int((self.strangeness > _OUTLYING).sum())]
 
     def originals(self) -> dict[str, str]:
-        """`copies`, by id. A look-alike with another label gives away no answer, and is none."""
+        """Maps the id of each near-duplicate to the id of its original.
+
+        Pairs with different labels are omitted, because they do not leak the right answer.
+        """
         labels = self.embeddings.images.coded("label").codes
         alike = {row: other for row, other in self.copies.items() if labels[row] == labels[other]}
         return copies.by_id(alike, self.embeddings, self.embeddings)
 
     def summary(self) -> AuditSummary:
-        """In counts."""
+        """Returns the number of findings of each kind, and the learning curve."""
         return AuditSummary(
             images=len(self.doubt),
             likely_wrong=int(self.is_likely_wrong.sum()),
@@ -211,17 +231,22 @@ def examine(
     model: Model | None = None,
     earlier_curve: Sequence[CurvePoint] = (),
 ) -> Audit:
-    """`is_frozen` if the features have learnt nothing from these images. They are `model`'s."""
-    seen_closely = _answers_by_patches(model, embeddings) if model else {}
+    """Audits the images that have these embeddings.
+
+    `is_frozen` says that the backbone was not trained on these images; only then is a learning
+    curve computed. `model`, if given, is the model that produced the embeddings.
+    """
+    patch_answers = _answers_by_patches(model, embeddings) if model else {}
     dataset, probe = embeddings.dataset, Probe(embeddings)
     task, classes = dataset.task, np.array(dataset.classes, object)
     chance, confidence = np.empty((2, len(embeddings.images)))
     suggestions = {}
     for rows in chunks(np.arange(len(chance))):
         probabilities, given = probe.probabilities(rows), probe.multi_hot(rows)
-        # A label stands if either finds it likely: the probe cannot see a small defect.
-        for at in np.flatnonzero(np.isin(rows, list(seen_closely))):
-            both = np.stack([probabilities[at], seen_closely[rows[at]]])
+        # Use the probe or the patch head, whichever finds the given label likelier. The probe
+        # alone cannot see a small defect.
+        for at in np.flatnonzero(np.isin(rows, list(patch_answers))):
+            both = np.stack([probabilities[at], patch_answers[rows[at]]])
             probabilities[at] = both[task.chance(both, given[[at, at]]).argmax()]
         chance[rows] = task.chance(probabilities, given)
         confidence[rows], decided = task.confidence(probabilities), task.decided(probabilities)
@@ -236,7 +261,7 @@ def examine(
     log = Decisions(dataset.root)
     ids = list(filter(log.is_by_person, decisions.holding(log, dataset)))
     reviewed = np.flatnonzero(np.isin(embeddings.images.digests("id"), columnar.parse_ids(ids)))
-    doubt[reviewed], is_likely_wrong[reviewed] = 0, False  # A person has looked at those.
+    doubt[reviewed], is_likely_wrong[reviewed] = 0, False  # A person has reviewed these.
     for row in reviewed.tolist():
         suggestions.pop(row, None)
     return Audit(
@@ -244,14 +269,14 @@ def examine(
         doubt,
         suggestions,
         is_likely_wrong,
-        _strangeness(embeddings),
+        _outlier_scores(embeddings),
         copies.across_splits(embeddings),
         _learning_curve(embeddings, probe, earlier_curve) if is_frozen else [],
     )
 
 
 def _answers_by_patches(model: Model, embeddings: Embeddings) -> dict[int, Probabilities]:
-    """By row, the model's own on the images that it held out, if it looks at single patches."""
+    """Returns by row the model's held-out probabilities if it has a patch head, else nothing."""
     solved = model.card.training.solved_head
     used = {head.name for head in (solved and solved.tried) or () if head.is_used}
     if used <= set(LINEAR_HEADS) or model.classes != embeddings.dataset.classes:
@@ -261,13 +286,18 @@ def _answers_by_patches(model: Model, embeddings: Embeddings) -> dict[int, Proba
     return {row: answer for row, answer in zip(rows, answers.values(), strict=True) if row >= 0}
 
 
-def _strangeness(embeddings: Embeddings) -> Scores:
-    """Each half of the images is measured against the other."""
+def _outlier_scores(embeddings: Embeddings) -> Scores:
+    """Returns each image's outlier score, in robust standard deviations of its log distance.
+
+    Each half of the images is scored by an out-of-distribution model fitted to the other half.
+    """
     vectors, scores = embeddings.vectors, np.empty(len(embeddings.vectors))
     for half in (0, 1):
-        spread = out_of_distribution.DistanceModel.fit(vectors[1 - half :: 2])
+        distance_model = out_of_distribution.DistanceModel.fit(vectors[1 - half :: 2])
         rows = np.arange(half, len(vectors), 2)
-        distances = np.concatenate([spread.distances(vectors[some]) for some in chunks(rows)])
+        distances = np.concatenate(
+            [distance_model.distances(vectors[some]) for some in chunks(rows)]
+        )
         beyond = np.log(distances + 1e-6) - np.median(np.log(distances + 1e-6))
         scores[rows] = 0.6745 * beyond / (np.median(np.abs(beyond)) + 1e-6)
     return scores
@@ -283,7 +313,7 @@ def _copies(audit: Audit, most: int) -> list[tuple[Example, Example]]:
 
 
 def as_result(run: Run, audit: Audit, model: Model) -> AuditResult:
-    """What the command prints."""
+    """Returns the audit as the record that `shardline audit` prints."""
     suspects, outliers = audit.suspects[:_LISTED], audit.outliers[:_LISTED]
     return AuditResult(
         **dict(audit.summary()),
@@ -316,7 +346,7 @@ def as_result(run: Run, audit: Audit, model: Model) -> AuditResult:
 
 
 def as_page(audit: Audit, found: AuditResult, model: Model) -> bytes:
-    """One self-contained page."""
+    """Renders the audit as a self-contained HTML page."""
     dataset = audit.embeddings.dataset
     ranked = audit.suspects[:_LISTED]
     places = np.argsort(~audit.is_likely_wrong[ranked], kind="stable")[:_SHOWN_SUSPECTS]
@@ -336,7 +366,7 @@ def as_page(audit: Audit, found: AuditResult, model: Model) -> bytes:
 
 
 def as_table(audit: Audit) -> bytes:
-    """A row for each file of each image, the most doubtful label first."""
+    """Returns the audit as CSV: a row for each file of each image, the most doubtful first."""
     index, images = audit.embeddings.dataset.index(), audit.embeddings.images
     files = index.take(index.where("outcome", "written", "duplicate"))
     rows = columnar.positions(images.digests("id"), files.digests("id"))

@@ -1,6 +1,6 @@
-"""A challenger against the champion, on each set of images that they can be compared on.
+"""Compares a challenger with the champion, on each set of images that allows a comparison.
 
-Tonight's test split alone would not do, since tonight's data may be what went wrong.
+The current test split alone is not enough, because the current data may be what went wrong.
 """
 
 from collections.abc import Iterable, Mapping
@@ -31,12 +31,12 @@ _SEEN_PER_CLASS = 30
 ById = dict[str, Answer]
 
 TOLERATED_ANSWERS = 2
-"""So many answers may always change for the worse. A few borderline images do on most nights."""
+"""The number of answers that may always get worse. A few borderline ones do in most runs."""
 
 
 @dataclass
 class Comparison:
-    """The tallies overall, by class and by slice."""
+    """A paired comparison of two models on one set of images: overall, by class and by slice."""
 
     champion: str
     evidence: Evidence
@@ -46,16 +46,16 @@ class Comparison:
     paired: Paired = NOTHING_COMPARED
     by_slice: dict[Slice, Difference] = field(default_factory=dict)
     answers: dict[str, str] = field(default_factory=dict)
-    """The rival's, by image id."""
+    """The champion's predicted labels, by image id."""
     regressions: list[Answer] = field(default_factory=list)
 
     @property
     def overall(self) -> Difference:
-        """Over all classes."""
+        """The difference between the two models over all classes."""
         return self.paired.overall
 
     def summary(self) -> ComparisonSummary:
-        """With its intervals and tests."""
+        """Returns the comparison as a record, with confidence intervals and p-values."""
         overall = self.overall
         slices: dict[str, dict[str, PartComparison]] = {}
         for (column, value), compared in _with_p_values(self.by_slice).items():
@@ -80,7 +80,7 @@ class Comparison:
 
 
 def _with_p_values(tallies: Mapping[Name, Difference]) -> dict[Name, PartComparison]:
-    """They are corrected for the number of classes or slices."""
+    """Returns each class's or slice's scores, with a Holm-corrected p-value for a drop."""
     ordered = sorted(tallies.items())
     p_values = statistics.holm([tally.p_value_of_drop for _, tally in ordered])
     return {
@@ -94,7 +94,10 @@ def _with_p_values(tallies: Mapping[Name, Difference]) -> dict[Name, PartCompari
 def between(
     champion: Model, theirs: Answers, ours: Answers, evidence: Evidence, sliced: Slicing
 ) -> Comparison:
-    """On the images that the rival has answered."""
+    """Compares the challenger's answers (`ours`) with the champion's (`theirs`).
+
+    Only the images in `theirs` are compared. `ours` must include all of them.
+    """
     new, removed = (
         set(ours.classes) - set(champion.classes),
         set(champion.classes) - set(ours.classes),
@@ -114,9 +117,10 @@ def between(
 def unseen(
     images: list[Example], models: list[Model], originals: Mapping[str, str] | None
 ) -> tuple[dict[str, Example], LeftOut]:
-    """Those that none of the models was trained or validated on.
+    """Returns by id the images that no model was trained or validated on, and counts the rest.
 
-    Given `originals`, the id behind each known crop or mirror image, copies count as seen.
+    If `originals` is given, near-duplicates of seen images count as seen too. It maps the id of
+    each known crop or mirror image to the id of its original.
     """
     seen: dict[str, tuple[int, str]] = {}
     for model in models:
@@ -133,17 +137,17 @@ def unseen(
 
 @dataclass(frozen=True)
 class Comparator:
-    """Both models are for the same task."""
+    """Runs all comparisons between a challenger (`ours`) and a champion for the same task."""
 
     ours: Assessment
     champion: Model
     accepted: Dataset | None
-    """What the champion was accepted on, unless that is lost."""
+    """The dataset that the champion was accepted on, or None if it is no longer available."""
     originals: Mapping[str, str] | None
-    """As for `unseen`."""
+    """The known near-duplicates, in the form that `unseen` takes."""
 
     def comparisons(self) -> list[Comparison]:
-        """The first is on tonight's test images."""
+        """Returns a comparison for each set of images. The first is on the current test split."""
         fair = [self._on_test(), *filter(None, [self._on_accepted(), self._on_held_out()])]
         lacking = not_compared(self._shared, fair)
         return [*fair, self._on_seen(lacking)] if lacking else fair
@@ -160,18 +164,18 @@ class Comparator:
         task = self.champion.task
         return [image for image in images if task.is_comparable(image.label, self._shared)]
 
-    def _fair(self, images: Examples) -> tuple[dict[str, Example], LeftOut]:
+    def _comparable_images(self, images: Examples) -> tuple[dict[str, Example], LeftOut]:
         known = self._of_shared_classes(images)
         fair, left_out = unseen(known, [self.ours.model, self.champion], self.originals)
         return fair, left_out.replace(other_classes=len(images) - len(known))
 
     @cached_property
-    def _tested(self) -> tuple[ById, LeftOut]:
-        """The champion's answers on tonight's test images."""
-        fair, left_out = self._fair(self.ours.test_set.table)
+    def _champion_on_test(self) -> tuple[ById, LeftOut]:
+        """The champion's answers on the current test images, and counts of those left out."""
+        fair, left_out = self._comparable_images(self.ours.test_set.table)
         return assessment.answers_on(self.champion, self.ours.test_set, fair, "Champion"), left_out
 
-    def _compared(
+    def _compare(
         self, evidence: Evidence, theirs: ById, ours: ById, images: Examples
     ) -> Comparison:
         return between(
@@ -183,22 +187,22 @@ class Comparator:
         )
 
     def _on_test(self) -> Comparison:
-        theirs, left_out = self._tested
-        compared = self._compared("test", theirs, {}, self.ours.test_set.table)
+        theirs, left_out = self._champion_on_test
+        compared = self._compare("test", theirs, {}, self.ours.test_set.table)
         compared.left_out = left_out
         return compared
 
     def _on_accepted(self) -> Comparison | None:
-        """On the test images that the champion was accepted on, also those that are gone.
+        """Compares on the test images that the champion was accepted on, even if since removed.
 
-        One that was relabelled since is in dispute, and speaks for neither model.
+        An image that has been relabelled since is left out, because its true label is in dispute.
         """
         if self.accepted is None:
             return None
         test_set = ImageSet(self.accepted, self.ours.test_set.settings)
         disputed = distinct.with_other(test_set.table, self._current_images, "label")
-        fair, left_out = self._fair(test_set.table.take(~disputed))
-        theirs = {id: answer for id, answer in self._tested[0].items() if id in fair}
+        fair, left_out = self._comparable_images(test_set.table.take(~disputed))
+        theirs = {id: answer for id, answer in self._champion_on_test[0].items() if id in fair}
         ours: ById = {}
         gone = fair.keys() - theirs.keys()
         # Their files may be gone too, so a model for other pixels cannot be scored on them.
@@ -208,24 +212,31 @@ class Comparator:
             shards.require_whole(self.accepted.root, self.accepted.shards("test"))
             theirs |= assessment.answers_on(self.champion, test_set, gone, "Champion")
             ours = assessment.answers_on(self.ours.model, test_set, gone)
-        compared = self._compared("accepted", theirs, ours, test_set.table)
+        compared = self._compare("accepted", theirs, ours, test_set.table)
         compared.left_out = left_out
         return compared
 
     def _on_held_out(self) -> Comparison | None:
-        """On the test images, and on those that training held out from both models."""
+        """Compares on the test images plus the images that training held out from both models."""
         ours, images = self.ours.held_out, self._current_images.with_ids(self.ours.held_out)
-        if self.accepted:  # A model that knew less of their groups had an easier time.
+        # Skip images whose group has changed. A model that knew less of the grouping may have been
+        # trained on related images, which inflates its held-out score.
+        if self.accepted:
             images = images.take(
                 ~distinct.with_other(images, self.accepted.images(*SPLITS), "group")
             )
         theirs = assessment.held_out_answers(self.champion, self._of_shared_classes(images))
         if not theirs:
             return None
-        return self._compared("held_out", self._tested[0] | theirs, ours, self._current_images)
+        return self._compare(
+            "held_out", self._champion_on_test[0] | theirs, ours, self._current_images
+        )
 
     def _on_seen(self, classes: list[str]) -> Comparison:
-        """Images that a model has seen cannot show that it is good, but can that it is not."""
+        """Compares on a few images of each of these classes, which the models may have seen.
+
+        Such images cannot show that a model is good, but they can show that it is bad.
+        """
         labels, task = self._current_images.coded("label"), self.champion.task
         chosen = np.zeros(len(self._current_images), bool)
         for name in classes:
@@ -235,11 +246,11 @@ class Comparator:
         test_set = ImageSet(current.dataset, current.settings, self._current_images.take(chosen))
         theirs = assessment.answers_on(self.champion, test_set, test_set.examples, "Champion")
         ours = assessment.answers_on(self.ours.model, test_set, test_set.examples)
-        return self._compared("seen", theirs, ours, test_set.table)
+        return self._compare("seen", theirs, ours, test_set.table)
 
 
 def not_compared(classes: Iterable[str], comparisons: list[Comparison]) -> list[str]:
-    """Those with so few images that are new to both models that no fall could have shown."""
+    """Returns the classes with too few images unseen by both models to reveal a regression."""
     compared = {
         name
         for some in comparisons

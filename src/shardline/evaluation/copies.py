@@ -1,4 +1,7 @@
-"""Crops and mirror images: the features propose neighbours, and the pixels decide."""
+"""Finds near-duplicates, such as crops and mirror images.
+
+A nearest-neighbour search on the embeddings proposes pairs, and a pixel comparison confirms them.
+"""
 
 import contextlib
 from collections.abc import Iterable, Iterator
@@ -19,12 +22,15 @@ from shardline.table.columnar import Mask, Rows
 
 _NEIGHBOURS, _PROPOSED = 8, 2
 _STANDS_OUT = 0.7
-"""Of the last neighbour's distance. Images that all look alike, as on a conveyor, are no copies."""
+"""A neighbour is proposed if its distance is below this share of the last neighbour's.
+
+So images that all look alike, as on a conveyor belt, are not taken for near-duplicates.
+"""
 _PAIRS_AT_ONCE = 4096
 _VERDICTS, _SEARCH = "cache/copies.parquet", "cache/search.parquet"
 _RANKS = ("nearest", "next")
 _NONE, _GONE = -1, -2
-"""In place of a proposed row."""
+"""Placeholders for a proposed row: there is none, or its image is no longer where it was."""
 
 Pair = tuple[int, int]
 """The rows of a query and of a reference."""
@@ -32,12 +38,15 @@ Pair = tuple[int, int]
 
 class _Verdict(NamedTuple):
     pair: str
-    """A hash of both images, as they are stored."""
+    """A hash of both images' ids and of the preprocessing that they are stored with."""
     is_copy: int
 
 
 def across_splits(embeddings: Embeddings) -> dict[int, int]:
-    """The row of each held-out copy, and that of its original. No pair is compared twice."""
+    """Maps the row of each test or validation near-duplicate to its original's in another split.
+
+    The results of pixel comparisons are cached in the root, so no pair is compared twice.
+    """
     if not (pairs := proposed_across_splits(embeddings)):
         return {}
     root, pixels = embeddings.dataset.root, keys.of_pixels(embeddings.dataset.preprocessing)
@@ -55,7 +64,10 @@ def across_splits(embeddings: Embeddings) -> dict[int, int]:
 
 
 def proposed_across_splits(embeddings: Embeddings) -> list[Pair]:
-    """The pairs whose pixels are worth comparing. Among many, it searches only near a change."""
+    """Returns the pairs across splits whose pixels are worth comparing.
+
+    For a large dataset it reuses the last search, and searches again only near changed images.
+    """
     among, images = Neighbours(embeddings, is_kept=True), embeddings.images
     proposals, is_due = np.full((len(images), _PROPOSED), _NONE), np.ones(len(images), bool)
     if is_large := len(images) > EXACT_UP_TO:
@@ -71,7 +83,7 @@ def proposed_across_splits(embeddings: Embeddings) -> list[Pair]:
 
 
 def _identities(embeddings: Embeddings) -> Rows:
-    """A number for each image, which changes with its split and with the backbone."""
+    """Returns a cache key for each image, which changes with its split and with the backbone."""
     halves = embeddings.images.digests("id").view(np.int64).reshape(-1, 2)
     splits = embeddings.images.coded("split").numbered(SPLITS)
     return np.asarray(
@@ -80,7 +92,7 @@ def _identities(embeddings: Embeddings) -> Rows:
 
 
 def _from_last_search(embeddings: Embeddings, among: Neighbours) -> tuple[Rows, Mask]:
-    """The proposals that it made, and the images for which those may no longer hold."""
+    """Returns the last search's proposals, and a mask of the images that need a new search."""
     last = store.read_table(embeddings.dataset.root, _SEARCH, ("image", *_RANKS))
     count, theirs = len(embeddings.images), np.stack([last[rank] for rank in _RANKS], 1)
     _, now, then = np.intersect1d(_identities(embeddings), last["image"], return_indices=True)
@@ -99,14 +111,17 @@ def _from_last_search(embeddings: Embeddings, among: Neighbours) -> tuple[Rows, 
 
 
 def find(asking: Embeddings, queries: Rows, known: Embeddings, references: Rows) -> dict[int, int]:
-    """For each query that is a copy of a reference, the rows of both."""
+    """Maps each query row that is a near-duplicate of a reference to that reference's row.
+
+    `queries` are rows of `asking`, and `references` are rows of `known`.
+    """
     pairs = _pairs(queries, _proposals(asking, queries, Neighbours(known), references))
     verdicts = list(zip(pairs, _are_copies(asking, known, pairs), strict=True))
     return dict(pair for pair, is_copy in reversed(verdicts) if is_copy)
 
 
 def _proposals(asking: Embeddings, queries: Rows, among: Neighbours, references: Rows) -> Rows:
-    """For each query, the rows of the references that stand out."""
+    """Returns for each query the rows of the references that are unusually close, or `_NONE`."""
     proposals = np.full((len(queries), _PROPOSED), _NONE)
     is_large_enough = asking.images.numbers("phash")[queries] != likeness.NO_HASH
     if is_large_enough.any() and len(references) >= _NEIGHBOURS:
@@ -131,7 +146,7 @@ def _are_copies(asking: Embeddings, known: Embeddings, pairs: list[Pair]) -> Ite
 
 
 def by_id(found: dict[int, int], asking: Embeddings, known: Embeddings) -> dict[str, str]:
-    """What `find` gave, with ids in place of rows."""
+    """Converts a result of `find` from rows to image ids."""
     return dict(zip(_ids(asking, found), _ids(known, found.values()), strict=True))
 
 

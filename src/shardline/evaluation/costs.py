@@ -1,4 +1,4 @@
-"""What answering with a model costs on this machine."""
+"""Measures a model's size, and its latency on this machine."""
 
 import io
 import itertools
@@ -19,14 +19,14 @@ _TIMED_CALLS = 7
 
 
 def size_bytes(model: Model) -> int:
-    """Of what is loaded to answer in float32."""
+    """Returns the total size of the files that are loaded to run the model in float32."""
     if paths := [path for name, path in model.lite_files().items() if name != models.INTEGERS_FILE]:
         return sum(file.size for file in map(storage.stat, paths) if file)
     return sum(file.size for file in storage.walk(model.path(models.SAVED_MODEL)))
 
 
 def latency_ms(model: Model) -> float:
-    """For one of its own images, as the server runs it, on this machine."""
+    """Returns the median time to classify one training image here, as the server would run it."""
     runtime, seconds = loading.for_model(model), []
     for stored in itertools.islice(itertools.cycle(_some_images(model)), _TIMED_CALLS):
         started = time.perf_counter()
@@ -36,7 +36,10 @@ def latency_ms(model: Model) -> float:
 
 
 def _some_images(model: Model) -> list[bytes]:
-    """Noise would be a close call, which takes longer. It serves once the images are gone."""
+    """Returns a few encoded training images, or an image of noise if those are gone.
+
+    Real images are preferred because noise gives a close call, which takes longer to answer.
+    """
     dataset = datasets.find(model.root, model.card.dataset)
     if dataset and not shards.damage(model.root, dataset.shards("train")[0]):
         records = shards.first_records(model.root, dataset.shards("train")[0], _TIMED_CALLS)

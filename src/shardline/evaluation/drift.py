@@ -1,7 +1,7 @@
-"""Three tests of whether two sets of images come from one source.
+"""Detects drift with three tests of whether two sets of images come from one distribution.
 
-Each asks how often a random split of all the images would differ as much, so its p-value holds
-whatever the features are like.
+Each is a permutation test: it asks how often a random split of all the images would differ as much.
+So its p-value is valid however the features are distributed.
 """
 
 from collections.abc import Callable, Sequence
@@ -32,28 +32,31 @@ FEWEST_IMAGES = 10
 Figures = npt.NDArray[np.float32]
 
 MOST_IMAGES = 2000
-"""On either side. More would find differences too small to matter."""
+"""The most images in either sample. More would find differences too small to matter."""
 
 
 class Sample(NamedTuple):
-    """Images that neither the features nor the distances were fitted to."""
+    """One side of a drift test: pooled embeddings, out-of-distribution distances and predictions.
+
+    Neither the backbone nor the distance model was fitted to its images.
+    """
 
     vectors: Vectors
     distances: Figures
     multi_hot: MultiHot
-    """The predictions, which may be for other images than the rest."""
+    """The predicted labels. They may be for other images than `vectors` and `distances` are."""
 
 
 def compare_samples(
     before: Sample, now: Sample, classes: Sequence[str], rate: float
 ) -> list[DriftTest]:
-    """They share the rate of false alarms equally."""
+    """Runs the drift tests on two samples. The tests share the false alarm `rate` equally."""
     found = {
-        "strangers": _strangers(before.distances, now.distances),
-        "features": _features(before.vectors, now.vectors),
+        "strangers": _test_outliers(before.distances, now.distances),
+        "features": _test_features(before.vectors, now.vectors),
     }
     if len(before.multi_hot) >= FEWEST_IMAGES:
-        found["classes"] = _classes(before.multi_hot, now.multi_hot, classes)
+        found["classes"] = _test_classes(before.multi_hot, now.multi_hot, classes)
     return [
         DriftTest.model_validate(
             {"name": name, "finding": text, "p_value": p, "alarm": p <= rate / len(found)}
@@ -62,8 +65,11 @@ def compare_samples(
     ]
 
 
-def _strangers(before: Figures, now: Figures) -> tuple[float, str]:
-    """For a few images that are far off: how many of the farthest are new?"""
+def _test_outliers(before: Figures, now: Figures) -> tuple[float, str]:
+    """Tests whether too many of the most distant images are new, which detects a few outliers.
+
+    Like the other two tests, it returns the p-value and a description of the finding.
+    """
     from scipy import stats  # Slow to import, and training needs this module too.
 
     total = len(before) + len(now)
@@ -75,33 +81,38 @@ def _strangers(before: Figures, now: Figures) -> tuple[float, str]:
     return float(stats.hypergeom.sf(new - 1, total, len(now), looked_at)), text
 
 
-def _features(before: Vectors, now: Vectors) -> tuple[float, str]:
-    """For a small change in all of them: the maximum mean discrepancy, with a Gaussian kernel."""
+def _test_features(before: Vectors, now: Vectors) -> tuple[float, str]:
+    """Tests for a small shift in all images, by maximum mean discrepancy with a Gaussian kernel."""
     pooled = np.concatenate([before, now])
     pooled = (pooled - pooled.mean(0)) / (pooled.std(0) + 1e-2 * pooled.std(0).mean() + 1e-12)
     squares = (pooled**2).sum(1)
     apart = np.maximum(squares[:, None] + squares - 2 * pooled @ pooled.T, 0)
     kernel = np.exp(-apart / (np.median(apart) + 1e-12))
     np.fill_diagonal(kernel, kernel.mean())
-    p, times = _shuffled(len(before), len(now), lambda signs: ((signs @ kernel) * signs).sum(1))
+    p, times = _permutation_test(
+        len(before), len(now), lambda signs: ((signs @ kernel) * signs).sum(1)
+    )
     return p, f"as a whole they lie {times:+.1f} standard deviations beyond a random draw"
 
 
-def _classes(before: MultiHot, now: MultiHot, classes: Sequence[str]) -> tuple[float, str]:
-    """Pearson's statistic, for how often each class is predicted."""
+def _test_classes(before: MultiHot, now: MultiHot, classes: Sequence[str]) -> tuple[float, str]:
+    """Tests for a change in how often each class is predicted, by Pearson's statistic."""
     pooled = np.concatenate([before, now]).astype(np.float32)
     shares = pooled.mean(0)
     scaled = pooled / np.sqrt(np.maximum(shares, 1e-9))
-    p, _ = _shuffled(len(before), len(now), lambda signs: ((signs @ scaled) ** 2).sum(1))
+    p, _ = _permutation_test(len(before), len(now), lambda signs: ((signs @ scaled) ** 2).sum(1))
     old, new = before.mean(0), now.mean(0)
     most = int(np.abs(new - old).argmax())
     return p, f"{classes[most]!r} changed most, from {old[most]:.0%} to {new[most]:.0%} of answers"
 
 
-def _shuffled(old: int, new: int, statistic: Callable[[Figures], Figures]) -> tuple[float, float]:
-    """The p-value, and how many standard deviations the true split is above the random ones.
+def _permutation_test(
+    old: int, new: int, statistic: Callable[[Figures], Figures]
+) -> tuple[float, float]:
+    """Returns a permutation test's p-value, and the true split's z-score among the random splits.
 
-    `statistic` is given a row of weights for each split, which make a difference of two means.
+    `statistic` gets a row of weights for each split. A sum with those weights is the difference
+    between the means of the split's two sides.
     """
     true = np.r_[np.full(old, -1 / old), np.full(new, 1 / new)].astype(np.float32)
     random = np.random.default_rng(0).permuted(np.tile(true, (_SHUFFLES, 1)), axis=1)
@@ -114,22 +125,31 @@ def _shuffled(old: int, new: int, statistic: Callable[[Figures], Figures]) -> tu
 
 @dataclass(frozen=True)
 class Reference:
-    """The spread of some training images, and a sample of other images."""
+    """The baseline that new images are compared with.
+
+    It has an out-of-distribution model fitted to some training images, and a sample of other
+    images.
+    """
 
     runtime: InHalves
     distance_model: DistanceModel
     sample: Sample
 
     def sample_of(self, vectors: Vectors) -> Sample:
-        """For new images' features."""
-        summaries = self.runtime.description.layout.pooled(vectors)
+        """Returns the sample for new images, given a row of features for each."""
+        pooled_embeddings = self.runtime.description.layout.pooled(vectors)
         return Sample(
-            summaries, self.distance_model.distances(vectors), _predicted(self.runtime, vectors)
+            pooled_embeddings,
+            self.distance_model.distances(vectors),
+            _predict_labels(self.runtime, vectors),
         )
 
 
 def reference_for(model: Model, runtime: InHalves) -> Reference:
-    """A model answers otherwise for images that it was fitted to, so those are no standard."""
+    """Builds a model's drift baseline from the dataset that it was trained on.
+
+    A model behaves differently on images that it was fitted to, so the sample avoids those.
+    """
     dataset, training = datasets.find(model.root, model.card.dataset), model.card.training
     if dataset is None:
         raise InputError(
@@ -137,10 +157,10 @@ def reference_for(model: Model, runtime: InHalves) -> Reference:
         )
     trained_on = dataset.images("train").by_id()
     held_out = dataset.images("test", "validation")
-    if training.solved_head and training.mode == "frozen":  # It learns from both other splits.
+    if training.solved_head and training.mode == "frozen":  # It is fitted to validation too.
         held_out = dataset.images("test")
     compared = held_out
-    if training.mode == "frozen":  # Its features have learnt nothing from any of them.
+    if training.mode == "frozen":  # A frozen backbone was not fitted to the training images.
         trained_on, compared = (trained_on.take(np.arange(n, len(trained_on), 2)) for n in (0, 1))
     if len(compared) < FEWEST_IMAGES:
         raise InputError(
@@ -149,29 +169,29 @@ def reference_for(model: Model, runtime: InHalves) -> Reference:
         )
 
     def exact(images: Examples) -> Vectors:
-        chosen = _first(images, MOST_IMAGES)
+        chosen = _random_sample(images, MOST_IMAGES)
         with progress.Bar("Reference", len(chosen)) as bar:
             return embeddings.exact(model, runtime, dataset, chosen, bar, Settings()).vectors
 
     fitted = embeddings.complete(
-        model, dataset, _first(trained_on, out_of_distribution.MOST_FITTED), 0
+        model, dataset, _random_sample(trained_on, out_of_distribution.MOST_FITTED), 0
     )
     distance_model, vectors = (
         DistanceModel.fit(fitted.vectors),
         model.card.layout.pooled(exact(compared)),
     )
-    multi_hot = _predicted(runtime, exact(held_out))
+    multi_hot = _predict_labels(runtime, exact(held_out))
     return Reference(
         runtime, distance_model, Sample(vectors, distance_model.distances(vectors), multi_hot)
     )
 
 
-def _first(images: Examples, most: int) -> Examples:
-    """A random draw, since an id is a hash."""
+def _random_sample(images: Examples, most: int) -> Examples:
+    """Returns up to `most` images in order of id, which is a random sample as ids are hashes."""
     return images.by_id().take(np.arange(min(most, len(images))))
 
 
-def _predicted(runtime: InHalves, vectors: Vectors) -> MultiHot:
+def _predict_labels(runtime: InHalves, vectors: Vectors) -> MultiHot:
     rows = [output.probabilities for output in runtime.from_features(vectors)]
     shape = len(rows), len(runtime.description.classes)
     return np.asarray(runtime.task.decided(np.array(rows, np.float32).reshape(shape)))

@@ -1,4 +1,4 @@
-"""A model's features for a dataset's images: those that are stored, or all of them."""
+"""Reads a model's features for a dataset's images, and computes missing ones on request."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -28,37 +28,37 @@ _CHUNK = 8192
 
 @dataclass(frozen=True)
 class Embeddings:
-    """In order of id, which is a random order."""
+    """Images and their feature vectors, a row each. They are sorted by id, so in random order."""
 
     dataset: Dataset
     images: Examples
     vectors: Vectors
     key: str
-    """Names the backbone that gave them."""
+    """The key of the backbone that produced the vectors."""
 
     @cached_property
     def _moments(self) -> tuple[Vectors, Vectors]:
         return moments(self.vectors[:_SAMPLE])
 
     def standardised(self, vectors: Vectors) -> Vectors:
-        """On the scale on which each of these features has a spread of 1."""
+        """Standardises `vectors` by the mean and standard deviation of these embeddings."""
         mean, std = self._moments
         return (vectors - mean) / std
 
     def rows(self, *splits: str) -> Rows:
-        """Those of the images in these splits."""
+        """Returns the rows of the images in these splits."""
         return np.flatnonzero(self.images.where("split", *splits))
 
 
 def chunks(rows: Rows) -> Iterator[Rows]:
-    """So few at a time that their features fit in memory."""
+    """Yields the rows in chunks that are small enough for their features to fit in memory."""
     return (rows[start : start + _CHUNK] for start in range(0, len(rows), _CHUNK))
 
 
 def stored(model: Model, dataset: Dataset, images: Examples) -> Embeddings:
     """Returns the pooled embeddings of those of the images that have been through the model."""
     images = images.by_id()
-    table = _pooled(model, dataset, images)
+    table = _read_pooled(model, dataset, images)
     if table.is_known.all():
         return Embeddings(dataset, images, table.vectors, key_of(model))
     is_known = table.is_known
@@ -68,7 +68,7 @@ def stored(model: Model, dataset: Dataset, images: Examples) -> Embeddings:
 def complete(model: Model, dataset: Dataset, images: Examples, budget_bytes: int) -> Embeddings:
     """Returns the pooled embeddings of all the images. It loads the model only if it must."""
     images = images.by_id()
-    table = _pooled(model, dataset, images)
+    table = _read_pooled(model, dataset, images)
     if missing := images.take(~table.is_known):
         runtime = loading.with_features(model)
         with progress.Bar("Features", len(missing)) as bar:
@@ -76,7 +76,7 @@ def complete(model: Model, dataset: Dataset, images: Examples, budget_bytes: int
                 _store(model, dataset, key_of(model)).stream(
                     missing.digests("id"),
                     [POOLED],
-                    lambda m: _computed(
+                    lambda m: _compute_features(
                         model, runtime, dataset, missing.take(m), budget_bytes, bar
                     ),
                 )
@@ -103,19 +103,22 @@ def exact(
             feature_job.run(runtime.extractor, store.key, dataset, missing, settings, bar.name)
             return ()
         budget_bytes = decoding.budget_in_bytes(settings.data.decode_memory_mb)
-        return _computed(model, runtime, dataset, missing, budget_bytes, bar)
+        return _compute_features(model, runtime, dataset, missing, budget_bytes, bar)
 
     table = store.get(images.digests("id"), store.layout.names, compute)
     return Embeddings(dataset, images, table.vectors, store.key)
 
 
 def key_of(model: Model) -> str:
-    """Names a model's features in float32."""
+    """Returns the key under which a model's float32 features are stored."""
     return model.card.features or keys.digest(model.id)
 
 
 def _keys_of_any_precision(model: Model) -> list[str]:
-    """A fine-tuned model was also trained on the features of the backbone that it began with."""
+    """Returns the keys of the model's stored features in any precision, float32 first.
+
+    A fine-tuned model was also trained on features of its initial backbone. Those are left out.
+    """
     card = model.card
     if not card.features:
         return [key_of(model)]
@@ -127,14 +130,14 @@ def _store(model: Model, dataset: Dataset, key: str) -> FeatureStore:
     return FeatureStore(dataset.root, key, model.card.layout)
 
 
-def _pooled(model: Model, dataset: Dataset, images: Examples) -> FeatureTable:
+def _read_pooled(model: Model, dataset: Dataset, images: Examples) -> FeatureTable:
     table = FeatureTable(images.digests("id"))
     for key in dict.fromkeys(_keys_of_any_precision(model)):
         table.fill(_store(model, dataset, key).stream(table.ids[~table.is_known], [POOLED]))
     return table
 
 
-def _computed(
+def _compute_features(
     model: Model,
     runtime: Runtime,
     dataset: Dataset,
@@ -142,7 +145,7 @@ def _computed(
     budget_bytes: int,
     bar: progress.Bar,
 ) -> Iterator[Batch]:
-    """Sends images through a model in this process, prepared as that model expects."""
+    """Yields batches of features computed in this process, with the model's own preprocessing."""
     files = stored_images.for_model(dataset, images, model.preprocessing, budget_bytes)
     batches = ((columnar.parse_ids(ids), rows) for ids, rows in runtime.embed(files))
     return bar.track(batches, lambda batch: len(batch[0]))

@@ -1,9 +1,9 @@
 """Decides whether a challenger may replace the champion, and says why in one sentence.
 
 Small regressions cannot add up, because each score is measured from the best level that earlier
-champions have shown. A level set at the best score so far would rise with every champion that did
-well by chance, until no model could reach it. So it follows a rise only as far as sampling error
-cannot explain that, and it never comes down.
+champions have shown. If that level were simply the best score so far, it would rise with every
+champion that did well by chance, until no model could reach it. So it rises only by the part of a
+gain that sampling error cannot explain, and it is never lowered.
 """
 
 import math
@@ -29,9 +29,9 @@ from shardline.tasks.paired import Difference
 from shardline.tasks.task import Task
 
 _PART_MARGIN = 0.03
-"""Of a class or a slice. Equally good models place the borders between classes differently."""
+"""The margin for a class or a slice. Equally good models draw class borders differently."""
 _NEW_CLASS_MARGIN, _NEW_CLASS_PART_MARGIN = 0.03, 0.1
-"""Even a real new class takes a few answers from the old ones."""
+"""Wider margins for a model with new classes, which always take a few answers from old ones."""
 _ROUNDING = 1e-9
 
 IMAGES: dict[Evidence, str] = {
@@ -43,7 +43,7 @@ IMAGES: dict[Evidence, str] = {
 
 
 class ScoreDrop(NamedTuple):
-    """One score of the champion, and of the challenger on the same images."""
+    """One score of the champion (`before`) and of the challenger (`after`) on the same images."""
 
     key: ScoreKey
     score_name: str
@@ -56,17 +56,17 @@ class ScoreDrop(NamedTuple):
 
     @property
     def total(self) -> float:
-        """Below the bar, or below the champion if that is higher."""
+        """The drop from the best earlier level, or from the champion's score if that is higher."""
         return self.before - self.after + max(0.0, self.earlier)
 
     @property
     def is_too_far(self) -> bool:
-        """A model that is level with the champion never is."""
+        """Whether the total drop exceeds the tolerance. Never true if level with the champion."""
         return self.before - self.after > _ROUNDING and self.total > self.tolerance + _ROUNDING
 
     @property
     def cumulative(self) -> CumulativeRegression:
-        """What the challenger carries forward, if it becomes the champion."""
+        """The cumulative regression that the challenger carries forward if it is promoted."""
         share = max(self.earlier + self.before - self.after, -self.tolerance)
         return CumulativeRegression(score=self.key, share=round(share, 12), images=self.images)
 
@@ -84,7 +84,7 @@ class _Score(NamedTuple):
 def _score_drops(
     comparison: Comparison, earlier: Mapping[ScoreKey, CumulativeRegression], gate: Gate, task: Task
 ) -> Iterator[ScoreDrop]:
-    """The whole score first, then each class, their mean, and each slice."""
+    """Yields the drop in the overall score, then in each class, their mean, and each slice."""
     if not comparison.overall.images:
         return
 
@@ -131,7 +131,13 @@ def _score_drops(
             if not least:
                 tolerance = 0.0
             yield ScoreDrop(
-                key, name, images, before, after, tolerance, _carried(earlier.get(key), images)
+                key,
+                name,
+                images,
+                before,
+                after,
+                tolerance,
+                _carried_regression(earlier.get(key), images),
             )
 
 
@@ -143,15 +149,23 @@ def _mean(key: ScoreKey, name: str, classes: list[_Score]) -> _Score:
     )
 
 
-def _carried(regression: CumulativeRegression | None, images: int) -> float:
-    """More images tolerate less sampling error, and what was put down to that shrinks in step."""
+def _carried_regression(regression: CumulativeRegression | None, images: int) -> float:
+    """Returns the champion's cumulative regression, scaled down if there are more images now.
+
+    More images mean less sampling error and a smaller tolerance. So a regression that was accepted
+    as sampling error shrinks by the same factor.
+    """
     if regression is None:
         return 0.0
     return regression.share * math.sqrt(min(1.0, regression.images / images))
 
 
 class Standing(NamedTuple):
-    """What the champion's promotion carried forward."""
+    """What the champion's promotion carried forward.
+
+    `regressions` are its cumulative regressions, and `best` is the id of an earlier champion that
+    scored higher, if there is one.
+    """
 
     regressions: Sequence[CumulativeRegression] = ()
     best: str | None = None
@@ -164,7 +178,10 @@ def decide(
     task: Task = tasks.SINGLE_LABEL,
     standing: Standing = Standing(),  # noqa: B008 - It cannot be changed.
 ) -> Decision:
-    """The first comparison is on tonight's test images. A first model has none."""
+    """Decides whether the challenger with these metrics passes the gate.
+
+    The first of `comparisons` is on the current test split. A root's first model has none.
+    """
     if objection := next(_below_floors(metrics, gate, task), None):
         return Decision(promote=False, reason=objection)
     if not comparisons:
@@ -206,7 +223,7 @@ def decide(
 
 
 def _why_it_passes(current: Comparison, lacking: list[str], task: Task) -> str:
-    """Gives the headline's measure, in which every class counts the same."""
+    """Returns the reason for a promotion. It quotes the headline metric, a mean over classes."""
     which = "no class that could be compared" if lacking else "no class"
     tallies = [*current.paired.by_class.values()] or [current.overall]
     ours, theirs = np.mean([(tally.challenger, tally.champion) for tally in tallies], 0)
@@ -285,7 +302,10 @@ def _objections(
 
 
 def _wholly_left_out(metrics: Metrics, current: Comparison, lacking: list[str]) -> list[str]:
-    """Other evidence makes up for one or two test images, and no more."""
+    """Returns the shared classes whose test images were all left out of the comparison.
+
+    A class with only one or two test images is excused if it was compared on other images.
+    """
     return [
         name
         for name, row in metrics.per_class.items()
@@ -304,6 +324,6 @@ def _describe_drop(drop: ScoreDrop, evidence: Evidence, new_classes: list[str]) 
     tolerance = f"where gate.margin and sampling error allow {100 * drop.tolerance:.1f} points"
     if drop.earlier > _ROUNDING:
         return (
-            f"{sentence}, and by {100 * drop.total:.1f} with earlier champions' falls, {tolerance}."
+            f"{sentence}, and by {100 * drop.total:.1f} with earlier champions' drops, {tolerance}."
         )
     return f"{sentence}, {tolerance}."

@@ -15,13 +15,15 @@ from shardline.tasks.task import Task
 Scored = tuple[Answers, Metrics]
 
 _LEAST_GAIN = 0.2
-"""The share of the way from guessing to a perfect score that a first model must have come. With
-fewer mistakes spared than that, Cohen's kappa calls an agreement slight."""
+"""The share of the gap between guessing and a perfect score that a first model must close.
+
+This is Cohen's kappa, for which agreement below 0.2 is conventionally called slight.
+"""
 _WEAK_SCORE = 0.5
 
 
 class AgainstGuessing(NamedTuple):
-    """Both are empty for a model that is clearly better."""
+    """The result of comparing a model with guessing. Both texts are empty if it clearly wins."""
 
     objection: str = ""
     warning: str = ""
@@ -70,7 +72,7 @@ def against_guessing(task: Task, tested: Scored, pooled: Scored, gate: Gate) -> 
 
 
 def likely_cause(model: Model, dataset: Dataset, metrics: Metrics, answers: Answers) -> str:
-    """Why a model is no better than guessing, as far as the evidence goes."""
+    """Returns a message with the likeliest reason why a model is no better than guessing."""
     card, training = model.card, model.card.training
     trained = dict(zip(dataset.classes, dataset.manifest.class_counts["train"], strict=True))
     untrained = {

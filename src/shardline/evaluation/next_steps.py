@@ -1,4 +1,4 @@
-"""At most four things that are worth doing about a model's mistakes."""
+"""Suggests up to four next steps for improving a model."""
 
 import statistics
 from collections.abc import Callable
@@ -19,13 +19,13 @@ _GOOD_ENOUGH = 0.98
 
 @dataclass(frozen=True)
 class Commands:
-    """For this root, and with the user's settings."""
+    """The command lines that advice can quote, for this root and with the user's settings."""
 
     audit: str
     run_with: Callable[[dict[str, object]], str]
-    """From the settings that are to change."""
+    """Builds the command that runs the pipeline with the given settings changed."""
     trying: Callable[[str, str], str]
-    """From a setting's key, and its values with commas between them."""
+    """Builds the command that tries values of a setting, from its key and a comma-joined list."""
 
 
 def suggest(
@@ -36,7 +36,7 @@ def suggest(
     commands: Commands,
     has_few_test_images: bool = False,
 ) -> list[NextStep]:
-    """Returns the steps, the cheapest first.
+    """Returns the suggested steps, the cheapest first.
 
     Where the summary asks for more images anyway, no step says that they would not help.
     """
@@ -45,24 +45,24 @@ def suggest(
     has_few_held_out = review is not None and review.held_out < review.held_out_needed
     needs_images = bool(weak_class) or has_few_test_images or has_few_held_out
     if model.card.training.mode == "frozen":
-        steps.append(_by_curve(model, audit, commands, needs_images))
+        steps.append(_step_from_learning_curve(model, audit, commands, needs_images))
     elif model.card.training.mode != "taught":
-        steps.append(_by_history(model, commands))
+        steps.append(_step_from_history(model, commands))
     return [step for step in steps if step]
 
 
 def _lower_target(review: Review, commands: Commands) -> NextStep | None:
-    """Where every answer needs review, the highest round target at which some would not."""
+    """If every answer needs review, suggests the highest round precision target that is met."""
     if review.least_confidence is not None:
         return None
     for target in _ROUND_TARGETS:
         least = review_aimed_at(review, target).least_confidence
         if target < review.precision and least is not None:
-            spared = max(point.answered for point in review.held_out if point.confidence >= least)
+            passed = max(point.answered for point in review.held_out if point.confidence >= least)
             held_out = review.held_out[-1].answered
             advice = (
                 f"Aim at a precision of {target:.0%}: its {held_out:,} held-out images show that "
-                f"much, and {spared / held_out:.0%} of them would need no review. It trains nothing"
+                f"much, and {passed / held_out:.0%} of them would need no review. It trains nothing"
             )
             command = commands.run_with({"review.precision": target})
             return NextStep(advice=advice, command=command)
@@ -77,7 +77,7 @@ def _wrong_labels(audit: AuditSummary | None, commands: Commands) -> NextStep | 
 
 
 def _weak_class(dataset: Dataset, metrics: Metrics, commands: Commands) -> NextStep | None:
-    """One that is clearly below the whole, and is short of training images."""
+    """Suggests more images for a class that has few, and scores clearly below the overall score."""
     counts = dict(zip(dataset.classes, dataset.manifest.class_counts["train"], strict=True))
     usual = statistics.mean(counts.values())
     bounds = (
@@ -96,7 +96,7 @@ def _weak_class(dataset: Dataset, metrics: Metrics, commands: Commands) -> NextS
     return NextStep(advice=advice, command=commands.run_with({}))
 
 
-def _by_curve(
+def _step_from_learning_curve(
     model: Model, audit: AuditSummary | None, commands: Commands, needs_images: bool
 ) -> NextStep | None:
     if not (audit and audit.learning_curve):
@@ -117,8 +117,11 @@ def _by_curve(
     return NextStep(advice=advice, command=commands.trying("model.name", f"{name},{larger}"))
 
 
-def _by_history(model: Model, commands: Commands) -> NextStep | None:
-    """A network that learnt its own features has no cheap learning curve, but its epochs tell."""
+def _step_from_history(model: Model, commands: Commands) -> NextStep | None:
+    """Suggests more images or more epochs, judging by the training and validation accuracy.
+
+    It is for networks that learnt their own features, which have no cheap learning curve.
+    """
     training = model.card.training
     kept = model.card.history["model"][training.best_epoch - 1]
     if kept.validation_accuracy is None or kept.validation_accuracy > _GOOD_ENOUGH:

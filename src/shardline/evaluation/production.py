@@ -1,6 +1,6 @@
 """Compares a challenger with the champion on served images, which need no labels.
 
-Wrong feedback can teach a model wrong answers for exactly the images that production sees, and
+Wrong feedback can train a model to misclassify exactly the images that production sees, and
 leave its test score as it was. What gives it away is that it overturns far more of the champion's
 answers in production than on the test images. Right feedback after a change of camera looks the
 same, so such a model is not rejected: it waits for a person.

@@ -1,4 +1,4 @@
-"""Gives the verdict on a model: against the root's champion, or as the first against guessing."""
+"""Decides on a model's promotion: against the champion or, for a first model, against guessing."""
 
 import collections
 import contextlib
@@ -32,7 +32,7 @@ class PromotionCheck:
         found = accepted.find(model.root)
         self._accepted = found if found and found.guards_a_champion else None
         self._rules = settings.gate
-        # With the champion's own weights, it could never be better; only its review differs.
+        # A model with the champion's weights can never be better: only its review rule differs.
         if self._champion and self._champion.card.key == model.card.key:
             self._rules = settings.gate.model_copy(update={"only_if_better": False})
 
@@ -76,9 +76,9 @@ class PromotionCheck:
         if obstacle := self._obstacle(change, dataset):
             decision = obstacle
         elif comparisons:
-            decision = self._against_the_champion(ours, comparisons, served)
+            decision = self._decide_against_champion(ours, comparisons, served)
         else:
-            decision = self._as_the_first(ours)
+            decision = self._decide_on_first_model(ours)
             decision = decision.replace(needs_person=not decision.promote)  # Nothing is served.
         return Verdict(
             **dict(decision),
@@ -90,8 +90,8 @@ class PromotionCheck:
     def _command(self, *words: str) -> str:
         return f"`{shlex.join(['shardline', *words, '--root', self._model.root])}`"
 
-    def _kept_out(self, reason: str, dataset: Dataset, needs_person: bool) -> Decision:
-        """Adds to a reason what a person can do about it."""
+    def _refusal(self, reason: str, dataset: Dataset, needs_person: bool) -> Decision:
+        """Returns a refusal with this reason, followed by what a person can do about it."""
         advice = [f"{self._command('promote', self._model.id)} promotes it all the same."]
         if senders := self._new_feedback(dataset):
             ((sender, count),) = senders.most_common(1)
@@ -119,7 +119,7 @@ class PromotionCheck:
         return collections.Counter(who for id, who in senders if id not in known)
 
     def _obstacle(self, change: accepted.Change | None, dataset: Dataset) -> Decision | None:
-        """Returns the decision on a model that stays out whatever its scores are."""
+        """Returns a refusal if the model cannot be promoted whatever its scores are, else None."""
         model, current = self._model, self._champion
         if self._current.model == model.id:
             return Decision(promote=False, reason="It is the champion already.")
@@ -134,9 +134,9 @@ class PromotionCheck:
             objection = f"Its data differs from the champion's. {found[0]}"
         else:
             objection = rollbacks.objection(model, current, self._log) if current else None
-        return self._kept_out(objection, dataset, needs_person=True) if objection else None
+        return self._refusal(objection, dataset, needs_person=True) if objection else None
 
-    def _against_the_champion(
+    def _decide_against_champion(
         self, ours: Assessment, comparisons: list[Comparison], served: list[production.Compared]
     ) -> Decision:
         last, dataset = champion.promotion(self._model.root), ours.test_set.dataset
@@ -147,7 +147,7 @@ class PromotionCheck:
             objections.append(overturning)
         if objections:
             needs_person = decision.needs_person or bool(overturning)
-            refusal = self._kept_out(" ".join(objections), dataset, needs_person)
+            refusal = self._refusal(" ".join(objections), dataset, needs_person)
             return refusal.replace(not_compared=decision.not_compared)
         if last.before_feedback and self._feedback_in(dataset):
             return decision.replace(before_feedback=last.before_feedback)
@@ -155,7 +155,7 @@ class PromotionCheck:
             return decision.replace(before_feedback=self._current.model)
         return decision
 
-    def _as_the_first(self, ours: Assessment) -> Decision:
+    def _decide_on_first_model(self, ours: Assessment) -> Decision:
         task = self._model.task
         decision = gate.decide(ours.metrics, [], self._rules, task)
         if not decision.promote:

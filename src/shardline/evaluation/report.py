@@ -1,4 +1,4 @@
-"""The evaluation report with its charts, and each test image's prediction as CSV."""
+"""Writes the evaluation report with its charts, and each test image's prediction as CSV."""
 
 import collections
 import itertools
@@ -46,7 +46,7 @@ _FEWEST_ANSWERS = 10
 
 
 class Series(NamedTuple):
-    """One line, in the picture's coordinates."""
+    """One line of a chart, in SVG coordinates."""
 
     name: str
     colour: str
@@ -55,7 +55,7 @@ class Series(NamedTuple):
 
 @dataclass(frozen=True)
 class Chart:
-    """`xs` and `ys` are the ticks: where each is, and what it says."""
+    """A line chart laid out for `chart.html`. `xs` and `ys` are its ticks: position and text."""
 
     size: tuple[int, int]
     label: str
@@ -68,7 +68,7 @@ class Chart:
 
 
 def _ticks(values: Sequence[float], least_step: float) -> list[float]:
-    """About five round numbers that enclose the values."""
+    """Returns about five round numbers that enclose the values."""
     low, high = min(values), max(values)
     rough = max((high - low) / 5, least_step)
     power = 10.0 ** math.floor(math.log10(rough))
@@ -87,9 +87,11 @@ def line_chart(
     mark: float | None = None,
     level: float | None = None,
 ) -> Chart:
-    """With `shares`, x runs from 0 to 100%, and with `diagonal` y too.
+    """Lays out a line chart of up to two named series. `label` is the title of the x axis.
 
-    `mark` is an x to draw a rule at, and `level` a y.
+    `percent` shows y as a percentage. With `shares`, x runs from 0 to 100%. With `diagonal`, y does
+    too, and the diagonal is drawn. `mark` is the x of a vertical dashed line, and `level` the y of
+    a horizontal one.
     """
     series = {name: points for name, points in series.items() if points}
     extent = [(0.0, 0.0), (1.0, 1.0)] if diagonal else [p for ps in series.values() for p in ps]
@@ -125,7 +127,10 @@ def write(
     drawn: Mapping[str, str],
     served: Sequence[production.Compared] = (),
 ) -> None:
-    """The two files that the result names. `drawn` is from `drawn_mistakes`."""
+    """Writes the predictions CSV and the HTML report, at the paths that `result` names.
+
+    `drawn` is the result of `drawn_mistakes`.
+    """
     storage.write(storage.join(run.root, result.predictions), _predictions(ours, champion))
     storage.write(
         storage.join(run.root, result.report), _page(run, result, ours, champion, drawn, served)
@@ -133,7 +138,7 @@ def write(
 
 
 def drawn_mistakes(ours: Assessment) -> dict[str, str]:
-    """By id, thumbnails with heat maps of those that the page shows."""
+    """Returns by image id the thumbnails, with heat maps, of the mistakes that the report shows."""
     return _with_heat_maps(ours, {answer.image.id for answer in _mistakes(ours)})
 
 
@@ -153,7 +158,7 @@ def _page(
     drawn: Mapping[str, str],
     served: Sequence[production.Compared],
 ) -> bytes:
-    """It is self-contained, and opens with the verdict."""
+    """Renders the report as a self-contained HTML page that opens with the verdict."""
     model, test_set = ours.model, ours.test_set
     regressions = _most_confident(champion.regressions) if champion else []
     undrawn = {answer.image.id for answer in regressions} - drawn.keys()
@@ -194,7 +199,10 @@ def _page(
 def _disagreements(
     model: Model, compared: production.Compared
 ) -> list[tuple[production.Disagreement, str]]:
-    """Picks some with their thumbnails, taking each kind of change in turn, the commonest first."""
+    """Returns the disagreements to show, each with its thumbnail.
+
+    It picks from each kind of label change in turn, the commonest kind first.
+    """
     by_change = collections.defaultdict(list)
     for one in compared.disagreements:
         by_change[one.before, one.after, one.is_feedback].append(one)
@@ -209,7 +217,7 @@ def _disagreements(
 
 
 def _with_heat_maps(ours: Assessment, ids: set[str]) -> dict[str, str]:
-    """Thumbnails of these test images, by id."""
+    """Returns by id the thumbnails of these test images, with their heat maps drawn on them."""
     if not ids:
         return {}
     runtime = loading.for_model(ours.model)
@@ -227,7 +235,7 @@ def _with_heat_maps(ours: Assessment, ids: set[str]) -> dict[str, str]:
 
 
 def _predictions(ours: Assessment, champion: Comparison | None) -> bytes:
-    """A row for each test image, which ends with its slices."""
+    """Returns CSV with a row for each test image. The last columns are its slice values."""
     theirs = champion.answers if champion else {}
     rows = (
         (
@@ -242,7 +250,7 @@ def _predictions(ours: Assessment, champion: Comparison | None) -> bytes:
 
 
 def _training_charts(model: Model) -> dict[str, Chart]:
-    """Of the last phase that had epochs. A solved head has none."""
+    """Returns the loss and accuracy charts of the last training phase; none for a solved head."""
     if not model.card.history:
         return {}
     history = list(model.card.history.values())[-1]
@@ -259,7 +267,7 @@ def _training_charts(model: Model) -> dict[str, Chart]:
 
 
 def _reliability_chart(metrics: Metrics) -> Chart:
-    """Accuracy against confidence."""
+    """Returns the chart of accuracy against confidence."""
     points = [
         (part.confidence, part.accuracy) for part in statistics.pooled_bins(metrics.reliability)
     ]
@@ -267,7 +275,7 @@ def _reliability_chart(metrics: Metrics) -> Chart:
 
 
 def _coverage_chart(ours: Assessment) -> Chart:
-    """Precision against the share of images that are answered, the surest first."""
+    """Returns the chart of precision against the share of images answered, most confident first."""
     review = ours.model.card.review
 
     def points(steps: Sequence[Coverage]) -> list[Point]:
@@ -286,6 +294,6 @@ def _coverage_chart(ours: Assessment) -> Chart:
 
 
 def _learning_chart(audit: AuditSummary | None) -> Chart | None:
-    """The score against the number of images."""
+    """Returns the chart of the score against the number of images, if there is a learning curve."""
     points = [(point.images, point.score) for point in audit.learning_curve] if audit else []
     return line_chart({"score": points}, "images", percent=True) if points else None

@@ -1,4 +1,4 @@
-"""Keeps a rollback in force while new models are trained on what the rolled-back one was.
+"""Blocks the promotion of models that still have the likely cause of a rollback.
 
 Nobody says why a model was rolled back, so the cause is taken to be how it differed from the
 restored champion: in its labelled images, and in its settings. The cause counts as gone once a
@@ -59,7 +59,7 @@ def _labels(dataset: Dataset) -> dict[str, str]:
 
 
 def _settings(model: Model) -> dict[str, object]:
-    """Returns what decided a model besides its images, by dotted key."""
+    """Returns the settings and the code that affected a model's training, by dotted key."""
     stored = parsing.from_stored(model.card.settings).by_key()
     deciding = {k: v for k, v in stored.items() if schema.affects(k) is not Affects.NOTHING}
     return deciding | {"the model's code": model.card.recipe.code}

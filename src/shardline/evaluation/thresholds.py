@@ -1,4 +1,4 @@
-"""A model's thresholds for review, as the settings ask for them. Others take no new training."""
+"""Fits a model's review thresholds to the settings' targets. Changing them needs no training."""
 
 import itertools
 

@@ -1,15 +1,15 @@
-"""Where a model fails, in a few words."""
+"""Summarises in short phrases where a model fails."""
 
 from shardline.base.errors import first_few
 from shardline.records.evaluations import ClassScore, Metrics
 from shardline.records.thresholds import RecallTargetScore
 
 _CLASSES = 3
-_SAYS_SOMETHING = 3
+_FEWEST_TO_SCORE = 3
 
 
 def lines(metrics: Metrics) -> dict[str, str]:
-    """By title. Those with nothing to say are left out."""
+    """Returns the summary's lines by title. Empty ones are left out."""
     found = {
         "Weakest": _weakest(metrics),
         "Untested": _untested(metrics),
@@ -68,13 +68,16 @@ def _untested(metrics: Metrics) -> str:
     parts = []
     if others := metrics.scored_on_held_out:
         parts.append(f"no test images of {first_few(others)}, so the score uses held-out ones")
-    if names := [name for name, row in rows if row.best_estimate.count < _SAYS_SOMETHING]:
+    if names := [name for name, row in rows if row.best_estimate.count < _FEWEST_TO_SCORE]:
         parts.append(f"too few images to score {first_few(names)}")
     return "; ".join(parts)
 
 
 def _confused(metrics: Metrics) -> str:
-    """One mistake is no pattern. The matrix's last label may stand for many classes."""
+    """Describes the commonest confusion of two classes, if it happened more than once.
+
+    The matrix's last label may stand for many classes, and is then ignored.
+    """
     labels = metrics.confusion.labels
     mistakes = (
         (count, true, said)
@@ -87,7 +90,7 @@ def _confused(metrics: Metrics) -> str:
 
 
 def _weak_slices(metrics: Metrics) -> str:
-    """Those whose whole interval lies below the overall score."""
+    """Describes the slices whose whole confidence interval lies below the overall score."""
     measure = "accuracy" if metrics.mean_average_precision is None else "mean average precision"
     below = sorted(
         (

@@ -1,1 +1,1 @@
-"""The images that wait for a person, finding more like some, and the page for deciding."""
+"""Human review: the queues of images to label, similarity search, and the review page."""

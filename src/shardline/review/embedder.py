@@ -1,4 +1,4 @@
-"""A model's features for images that lie anywhere. The root keeps them, for training too."""
+"""Computes a model's features for any image files, and caches them in the root for training too."""
 
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
@@ -23,22 +23,22 @@ from shardline.table.examples import Example
 
 
 class File(NamedTuple):
-    """An image, and the folder that its path starts from."""
+    """An image file: its row of the examples table, and the folder that its path is relative to."""
 
     example: Example
     base: str
 
     def path(self, root: str) -> str:
-        """Its whole path; or the source's name for it, if it lies in a container."""
+        """Returns the file's full path, or the source's name for it if it is inside a container."""
         return self.example.file(self.base, root) if self.example.offset < 0 else self.example.path
 
     def read(self, root: str) -> bytes:
-        """Raises OSError if it is gone or has changed."""
+        """Returns the file's bytes. Raises OSError if the file is gone or has changed."""
         return self.example.read_original(self.base, root)
 
 
 def files_at(path: str, root: str) -> tuple[list[File], list[str]]:
-    """The images of a file, a folder or a pattern; and for each that cannot be read, why."""
+    """Returns the images of a file, folder or pattern, and a message for each unreadable one."""
     found = reading.without_labels(storage.absolute(path), root, Data())
     examples = listings.identified(found.examples, found.base, root)
     files = [File(example, found.base) for example in examples.take(examples.where("outcome", ""))]
@@ -50,7 +50,10 @@ def files_at(path: str, root: str) -> tuple[list[File], list[str]]:
 
 
 def model_for(root: str, typed_id: str | None) -> Model:
-    """The one named, the champion, or else the newest; for a small one, its teacher."""
+    """Returns the model to review with: the one named, else the champion, else the newest.
+
+    For a distilled model, it returns the teacher instead.
+    """
     model = (
         champion.or_named(root, typed_id)
         if champion.current(root).model
@@ -60,7 +63,7 @@ def model_for(root: str, typed_id: str | None) -> Model:
 
 
 class Embedder:
-    """Threads may share it."""
+    """Computes and caches image embeddings. Thread-safe."""
 
     def __init__(self, model: Model) -> None:
         self.model, self.runtime = model, loading.with_features(model)
@@ -68,7 +71,7 @@ class Embedder:
         self._store = FeatureStore(model.root, embeddings.key_of(model), model.card.layout)
 
     def stored(self, ids: Digests) -> Iterator[tuple[list[str], Vectors]]:
-        """The features of those of the images that have been looked at, a part at a time."""
+        """Yields batches of ids and features for those of the images that are already cached."""
         return self._stream(ids[columnar.sorting_order(ids)])
 
     def _stream(
@@ -78,7 +81,7 @@ class Embedder:
             yield columnar.format_ids(found).to_pylist(), vectors
 
     def one(self, file: File) -> Vectors | str:
-        """Its features, or why it is unreadable."""
+        """Computes one file's features, or returns the reason why it is unreadable."""
         try:
             return self.classifier.one(self.runtime.features, file.read(self.model.root))
         except ConnectionError:  # An outage says nothing about the file.
@@ -89,7 +92,10 @@ class Embedder:
     def features(
         self, files: Mapping[str, File], problems: list[str]
     ) -> Iterator[tuple[list[str], Vectors]]:
-        """Of all these files, which are by id. The unreadable ones are added to `problems`."""
+        """Yields batches of ids and features for all `files`, and computes those not yet cached.
+
+        `files` is keyed by image id. A message for each unreadable file is appended to `problems`.
+        """
         ids = sorted(files)
 
         def compute(is_missing: Mask) -> Iterator[Batch]:

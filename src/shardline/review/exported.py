@@ -10,7 +10,7 @@ from shardline.records.reviews import CAPTURED, EXPORTED, KEPT, Captured
 from shardline.serving import capture
 
 DAYS = 90
-"""How long a copy is kept after the last export that listed it."""
+"""The number of days that a copy is kept after the last export that listed it."""
 
 
 def keep(root: str, image: str) -> str | None:
@@ -33,12 +33,12 @@ def clear(root: str, decided: Container[str]) -> None:
 
 
 def record_of(root: str, image: str) -> Captured | None:
-    """Returns what the server said of an image, also if it has since been evicted."""
+    """Returns the server's record of a captured image, even if the image has since been evicted."""
     return capture.find(root, image) or capture.find(root, image, EXPORTED)
 
 
 def whole_copy(root: str, image: str, name: str) -> str | None:
-    """Returns the path of an undamaged copy of an image, whose files have this name, if any."""
+    """Returns the path of an undamaged copy of an image with this file name, or None."""
     files = (f"{folder}/{name}" for folder in (KEPT, EXPORTED, CAPTURED))
     whole = (file for file in files if decisions.read_copy(root, file, image))
     return next((storage.join(root, file) for file in whole), None)

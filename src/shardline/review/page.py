@@ -1,4 +1,4 @@
-"""The review page's server. It answers only its own page, on this machine."""
+"""The review page's HTTP server. It answers only requests from its own page, on this machine."""
 
 import collections
 import os
@@ -35,13 +35,13 @@ _HEADERS = {
 }
 
 
-class _Asked(pydantic.BaseModel):
-    """What any of the page's requests may say."""
+class _RequestBody(pydantic.BaseModel):
+    """The JSON body of a request from the page. Each action reads only some of the fields."""
 
     who: Annotated[str, pydantic.Field(max_length=200)] = ""
     queue: Queue | None = None
     only: list[str] | None = None
-    """A suggestion, to see no other."""
+    """If given, only the images with these suggested labels are shown."""
     like: list[str] = []
     offset: pydantic.NonNegativeInt = 0
     labels: dict[str, list[str] | None] = {}
@@ -53,7 +53,7 @@ class _Page:
         self._session = session
         self._alike: tuple[list[str], list[Item]] = [], []
 
-    def view(self, asked: _Asked) -> dict[str, Any]:
+    def view(self, asked: _RequestBody) -> dict[str, Any]:
         session, waiting = self._session, self._session.waiting()
         counts = collections.Counter(item.queue for item in waiting)
         queues = {name: counts[name] for name in get_args(Queue)}
@@ -79,13 +79,13 @@ class _Page:
             "count": len(items),
             "offset": offset,
             "perPage": _PER_PAGE,
-            "items": list(map(_shown, items[offset : offset + _PER_PAGE])),
+            "items": list(map(_item_as_json, items[offset : offset + _PER_PAGE])),
             "toCome": session.still_to_come,
             "problems": len(session.problems),
             "firstProblems": session.problems[:3],
         }
 
-    def decide(self, asked: _Asked) -> dict[str, Any]:
+    def decide(self, asked: _RequestBody) -> dict[str, Any]:
         session, classes = self._session, self._session.classes()
         items = {id: session.items.get(id) for id in asked.labels}
         labels = [
@@ -98,17 +98,20 @@ class _Page:
         skipped = evicted | saved.skipped
         return {"entry": saved.entry} | ({"skipped": skipped} if skipped else {})
 
-    def undo(self, asked: _Asked) -> dict[str, Any]:
+    def undo(self, asked: _RequestBody) -> dict[str, Any]:
         undone = self._session.undo(asked.who or machine.user(), asked.entry)
         return {"images": undone.images, "overruledBy": undone.overruled_by}
 
-    def nearest(self, asked: _Asked) -> dict[str, Any]:
+    def nearest(self, asked: _RequestBody) -> dict[str, Any]:
         images = [image for id in asked.like[:1] for image in self._session.nearest(id)]
         shown = self._session.task.shown
         return {"items": [{"id": i.id, "path": i.path, "label": shown(i.label)} for i in images]}
 
     def picture(self, kind: str, id: str) -> Response:
-        """Never the file itself, which a browser might take for something else."""
+        """Returns an image as a thumbnail, a large picture or a heat map, according to `kind`.
+
+        It never sends the original file, which a browser might interpret as something else.
+        """
         session = self._session
         data = session.file_of(id).read(session.root)
         if kind == "heat":
@@ -127,13 +130,16 @@ class _Page:
         )
 
 
-def _shown(item: Item) -> dict[str, Any]:
+def _item_as_json(item: Item) -> dict[str, Any]:
     shown = {"id": item.id, "path": item.file.example.path, "note": item.note}
     return shown | {"suggested": item.suggested, "given": item.given}
 
 
-def _is_own(request: Request) -> bool:
-    """Another site can make a browser send requests here, also under that site's name."""
+def _is_from_own_page(request: Request) -> bool:
+    """Returns whether a request comes from the review page itself, or is a link that opens it.
+
+    Another site can make a browser send requests here, even under that site's own host name.
+    """
     is_opening = request.url.path == "/" and request.method == "GET"
     is_link = is_opening and "origin" not in request.headers
     return access.has_loopback_host(request.headers) and (
@@ -145,7 +151,7 @@ def _guarded(
     work: Callable[[Request, bytes], Response],
 ) -> Callable[[Request], Awaitable[Response]]:
     async def respond(request: Request) -> Response:
-        if not _is_own(request):
+        if not _is_from_own_page(request):
             return JSONResponse({"error": "Only the review page itself is answered."}, 403)
         try:
             response = await run_in_threadpool(work, request, await request.body())
@@ -169,9 +175,9 @@ def _application(session: ReviewSession) -> Starlette:
         content = resources.files("shardline.templates").joinpath(name).read_bytes()
         return Route(f"/{path}", _guarded(lambda *_: Response(content, media_type=f"text/{kind}")))
 
-    def action(method: Callable[[_Asked], dict[str, Any]]) -> Route:
+    def action(method: Callable[[_RequestBody], dict[str, Any]]) -> Route:
         def work(_: Request, body: bytes) -> Response:
-            return JSONResponse(method(_Asked.model_validate_json(body)))
+            return JSONResponse(method(_RequestBody.model_validate_json(body)))
 
         return Route(f"/{method.__name__}", _guarded(work), methods=["POST"])
 
@@ -197,11 +203,11 @@ def _keep_filling(session: ReviewSession) -> None:
     attempt(session.take_in_captured)
     threading.Thread(target=follow_servers, daemon=True).start()
     attempt(session.fill)
-    attempt(session.look_at_captured)
+    attempt(session.embed_captured)
 
 
 def serve(session: ReviewSession, port: int) -> None:
-    """Until it is interrupted."""
+    """Serves the review page on a loopback port until the process is interrupted."""
     listener = listening.opened("127.0.0.1", port, "--port")
     os.environ[progress.VARIABLE] = os.devnull  # The page shows what is under way.
     threading.Thread(target=_keep_filling, args=(session,), daemon=True).start()

@@ -1,4 +1,4 @@
-"""The queues of images that wait for a person, and recording what a person decides."""
+"""Holds the queues of images that wait for review, and records the reviewers' decisions."""
 
 import collections
 import contextlib
@@ -34,13 +34,13 @@ Queue = Literal["captured", "sample", "suspects", "copies", "unlabelled"]
 
 _LEAST_DOUBT = 0.5
 _NEAREST = 6
-_CAPTURED_TO_LOOK_AT = 2000
-"""So many go through the model again, so that they can be found by their likeness."""
+_CAPTURED_TO_EMBED = 2000
+"""The most captured images whose features are computed, so that similarity search finds them."""
 
 
 @dataclass(frozen=True, slots=True)
 class Item:
-    """An image that waits. Those of the lowest `rank` are the most worth a look."""
+    """An image that waits for review. The lower its `rank`, the earlier it is shown."""
 
     file: File
     queue: Queue
@@ -48,17 +48,17 @@ class Item:
     rank: float
     note: str = ""
     given: Names | None = None
-    """Its label in the dataset."""
+    """The image's current labels, if it is in the dataset."""
     is_sample: bool = False
 
     @property
     def id(self) -> str:
-        """The image's."""
+        """The image's id."""
         return self.file.example.id
 
 
 class Saved(NamedTuple):
-    """What became of some decisions."""
+    """The result of saving some decisions."""
 
     entry: int | None
     """The number of their log entry; None if none was saved."""
@@ -67,7 +67,7 @@ class Saved(NamedTuple):
 
 
 class Undone(NamedTuple):
-    """What undoing a log entry did."""
+    """The result of undoing a log entry."""
 
     images: int
     """How many of its decisions still counted, and no longer do."""
@@ -76,7 +76,10 @@ class Undone(NamedTuple):
 
 
 class ReviewSession:
-    """Threads may share it, and several desks a root. The queues fill while they are in use."""
+    """The review queues of a root, and the decisions made on them. Thread-safe.
+
+    Several sessions may share a root. The queues can be used while they are still filling.
+    """
 
     def __init__(self, root: str, paths: Sequence[str] = (), model_id: str | None = None) -> None:
         self.root, self.dataset = root, datasets.load(root)
@@ -95,12 +98,14 @@ class ReviewSession:
             files, problems = files_at(path, root)
             self._unlabelled |= {file.example.id: file for file in files}
             self.problems += problems
-        self._unlabelled = {id: self._unlabelled[id] for id in self._new(self._unlabelled)}
+        self._unlabelled = {
+            id: self._unlabelled[id] for id in self._not_in_dataset(self._unlabelled)
+        }
         self.still_to_come = len(self._unlabelled)
 
     @cached_property
     def embedder(self) -> Embedder:
-        """The model that suggests and explains."""
+        """The embedder of the model that suggests labels and draws heat maps."""
         return Embedder(self._model)
 
     @cached_property
@@ -111,8 +116,8 @@ class ReviewSession:
     def _usual(self) -> Vectors:
         return similarity.usual_features(self.embedder)
 
-    def _new(self, ids: Iterable[str]) -> list[str]:
-        """Those that the dataset lacks."""
+    def _not_in_dataset(self, ids: Iterable[str]) -> list[str]:
+        """Returns those of the ids that are not among the dataset's labelled images."""
         ids = list(ids)
         places = columnar.positions(self._labelled.digests("id"), columnar.parse_ids(ids))
         return [id for id, place in zip(ids, places, strict=True) if place < 0]
@@ -124,7 +129,10 @@ class ReviewSession:
                     self._ranked.append(item)
 
     def fill(self, advance: Callable[[int], None] = lambda _: None) -> None:
-        """All queues but those of captured images, the quickest first."""
+        """Fills all queues except those of captured images, the quickest to compute first.
+
+        `advance` is called with the size of each finished batch of unlabelled images.
+        """
         self._add(self._copies())
         self._add(self._suspects())
         task, classes = self._model.task, np.array(self._model.classes, object)
@@ -172,7 +180,7 @@ class ReviewSession:
                 failures.append(error)
                 return None
 
-        unlabelled = self._new(new)
+        unlabelled = self._not_in_dataset(new)
         self._seen_captured |= new.difference(unlabelled)
         for record in filter(None, machine.in_threads(read, unlabelled, threads)):
             self._add([captured_item(record)])
@@ -180,10 +188,10 @@ class ReviewSession:
         if failures:
             raise failures[0]
 
-    def look_at_captured(self) -> None:
-        """For `most_alike`."""
+    def embed_captured(self) -> None:
+        """Computes the features of waiting captured images, so that `most_alike` can find them."""
         items = self.waiting("captured") + self.waiting("sample")
-        if files := {item.id: item.file for item in items[:_CAPTURED_TO_LOOK_AT]}:
+        if files := {item.id: item.file for item in items[:_CAPTURED_TO_EMBED]}:
             collections.deque(self.embedder.features(files, []), 0)
 
     def _item_of_dataset(
@@ -193,14 +201,15 @@ class ReviewSession:
         return Item(file, queue, names(label), rank, note, names(image.label))
 
     def _copies(self) -> Iterable[Item]:
-        """One image under several labels, and then pictures whose copies differ in theirs.
+        """Yields duplicates with conflicting labels, and then near-duplicates with such labels.
 
-        Each is suggested its own label: a small defect may be all that tells two apart.
+        Each image's suggestion is its own label, since a small defect may be all that tells two
+        apart.
         """
         for image in self.index.take(self.index.where("outcome", "rejected")):
-            kind, details = image.reason_parts()
+            kind, explanation = image.reason_parts()
             if kind == LABEL_CONFLICT:
-                yield self._item_of_dataset(image, "copies", image.label, 0, details)
+                yield self._item_of_dataset(image, "copies", image.label, 0, explanation)
         pictures = collections.defaultdict(list)
         for image in self._labelled.take(~self._labelled.where("copy_group", "")):
             pictures[image.copy_group].append(image)
@@ -221,7 +230,7 @@ class ReviewSession:
             yield self._item_of_dataset(image, "suspects", audit.suggestions[row], -doubt, note)
 
     def waiting(self, queue: Queue | None = None) -> list[Item]:
-        """Those that nobody has decided on, the most worth a look first."""
+        """Returns the undecided items of one queue or of all, in order of rank."""
         with self._lock:
             self.log.refresh()
             self._ranked.sort(key=lambda item: item.rank)
@@ -241,13 +250,13 @@ class ReviewSession:
         return self._is_decided(id) and self.log.is_by_person(id)
 
     def classes(self) -> list[str]:
-        """The dataset's, and those that people have made since."""
+        """Returns the dataset's classes, and any that reviewers have added since."""
         with self._lock:
             made = {name for d in self.log.standing.values() for name in d.labels or ()}
         return sorted({*self.dataset.classes, *made})
 
     def file_of(self, id: str) -> File:
-        """Of an image that waits, or that has a label. Raises KeyError for any other."""
+        """Returns the file of a queued or labelled image. Raises KeyError for any other id."""
         if item := self.items.get(id):
             return item.file
         with contextlib.suppress(ValueError):
@@ -256,7 +265,7 @@ class ReviewSession:
         raise KeyError(id)
 
     def nearest(self, id: str) -> list[Example]:
-        """The labelled images that are most like it."""
+        """Returns the labelled images that are most similar to this image."""
         features, known = self.embedder.one(self.file_of(id)), self._known
         if isinstance(features, str) or not len(known.images):
             return []
@@ -271,7 +280,7 @@ class ReviewSession:
         return [image for image in closest if image.id != id][:_NEAREST]
 
     def most_alike(self, ids: Sequence[str]) -> list[Item]:
-        """All that wait and have been looked at, those first that are most like these."""
+        """Returns the waiting items with cached features, the most similar to `ids` first."""
         examples = [
             row for id in ids if not isinstance(row := self.embedder.one(self.file_of(id)), str)
         ]
@@ -286,7 +295,11 @@ class ReviewSession:
         return [items[id] for id in sorted(scores, key=scores.__getitem__, reverse=True)]
 
     def checked(self, labels: Sequence[str], classes: Sequence[str]) -> Names:
-        """As a source would give them. It refuses a new class that is named like one of these."""
+        """Validates typed labels, and returns them normalised as a source's labels would be.
+
+        Raises InputError if the task does not accept them, or if a new class's name is close to one
+        of `classes`.
+        """
         names = sorted({filenames.class_name(name) for name in labels})
         if not all(name.strip() for name in names) or not self.task.accepts(names):
             raise InputError(f"Expected one label, with a name; got {first_few(labels) or 'none'}.")
@@ -359,7 +372,11 @@ class ReviewSession:
 
 
 def captured_item(record: Captured) -> Item:
-    """The sample waits in the order of its lots, so that any first few are a fair draw."""
+    """Returns the queue item for an image that a server captured.
+
+    The random sample is ranked by image id, which is a hash. So however few of its first images are
+    reviewed, they are an unbiased sample.
+    """
     example = Example(
         record.name or record.request, record.image, location=IN_ROOT + record.file.encode()
     )

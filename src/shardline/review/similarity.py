@@ -1,4 +1,4 @@
-"""How alike images are to some examples: as a whole, and in what makes each example unusual."""
+"""Scores how similar images are to some examples: overall, and in the examples' rarest patches."""
 
 import numpy as np
 
@@ -15,11 +15,17 @@ _USUAL_IMAGES = 400
 _AXES = 256
 _RARE_PATCHES = 4
 _COMMON = 0.8
-"""A patch is rare if even the fifth of the usual images that come closest have nothing like it."""
+"""The quantile over the usual images, of their best match to a patch, that rates its commonness.
+
+So a patch is rare if even the closest fifth of the usual images have nothing like it.
+"""
 
 
 def usual_features(embedder: Embedder) -> Vectors:
-    """Of some training images. They are from few shards, so that few tables are read."""
+    """Returns the features of some training images, as a baseline for `Similarity`.
+
+    The images are taken from few shards, so that few tables are read.
+    """
     model = embedder.model
     dataset = datasets.find(model.root, model.card.dataset) or datasets.load(model.root)
     images = dataset.images("train")
@@ -29,7 +35,10 @@ def usual_features(embedder: Embedder) -> Vectors:
 
 
 class Similarity:
-    """Its scores are in standard deviations above those of the usual images."""
+    """Scores images by their similarity to `examples`.
+
+    A score is in standard deviations above the mean similarity of the `usual` images.
+    """
 
     def __init__(self, examples: Vectors, usual: Vectors, model: Description) -> None:
         self._layout, self._has_patches = model.layout, PATCHES in model.layout.names
@@ -37,7 +46,7 @@ class Similarity:
         self._wholes = self._whole(examples)
         self._rare = np.empty((0, 0), np.float32)
         if self._has_patches:
-            # Whitened, or the few directions in which lighting varies would decide.
+            # Whiten the patches, or the few directions in which lighting varies would dominate.
             patches = np.concatenate(self._layout.split(usual)[PATCHES])
             self._patch_mean = patches.mean(0)
             variances, axes = np.linalg.eigh(np.cov(patches.T, dtype=np.float32))
@@ -48,13 +57,16 @@ class Similarity:
         self._usual = [(part.mean(0), part.std(0) + 1e-6) for part in self._matches(usual)]
 
     def scores(self, features: Vectors) -> Vectors:
-        """For a row of features per image."""
+        """Returns each image's score, given a row of features per image."""
         pairs = zip(self._matches(features), self._usual, strict=True)
         parts = [((part - mean) / std).mean(1) for part, (mean, std) in pairs]
         return np.asarray(np.mean(parts, 0))
 
     def _matches(self, features: Vectors) -> list[Vectors]:
-        """Each image's cosine to each example, and that of its best patch to each rare one."""
+        """Returns each image's cosine similarity to each example, as images × examples.
+
+        With patch tokens, a second array has that of each image's best patch to each rare patch.
+        """
         matches = [self._whole(features) @ self._wholes.T]
         if self._has_patches:
             matches.append((self._patches(features) @ self._rare.T).max(1))
@@ -73,5 +85,5 @@ def _rarest(own: Vectors, others: Vectors) -> Vectors:
 
 
 def unit(vectors: Vectors) -> Vectors:
-    """Of length 1 along the last axis."""
+    """Scales vectors to unit length along the last axis."""
     return np.asarray(vectors / (np.linalg.norm(vectors, axis=-1, keepdims=True) + 1e-12))

@@ -28,9 +28,10 @@ _PROBLEMS_SHOWN = 10
 
 
 def export(session: ReviewSession) -> tuple[bytes, int, int]:
-    """Returns the CSV file, and how many decisions and waiting images it has.
+    """Returns the CSV file, and the numbers of decisions and of waiting images in it.
 
-    A waiting image's label is empty: a suggestion that stood there would be accepted unseen.
+    A waiting image's label is left empty, because a suggestion in that column would be accepted
+    without anyone looking at it.
     """
 
     def cell(names: Names | None) -> str:
@@ -54,7 +55,7 @@ def export(session: ReviewSession) -> tuple[bytes, int, int]:
 
 
 def _labelled_by_people(session: ReviewSession) -> set[str]:
-    """The ids of the images that have their lasting copy in the root."""
+    """Returns the ids of the images that a person labelled and the root has a permanent copy of."""
     return {id for id, d in session.log.standing.items() if d.file and session.log.is_by_person(id)}
 
 
@@ -75,7 +76,7 @@ def apply(session: ReviewSession, path: str, who: str, encoding: str = "") -> Re
     over, with a note, if another person has decided on its image since.
     """
     table, classes, log = _read(session, path, encoding), session.classes(), session.log
-    rows = _resolved(session, table, path)
+    rows = _resolve_rows(session, table, path)
     holding = decisions.holding(log, session.dataset)
     logged = {
         (decision.image, entry.time, repr(decision.labels))
@@ -140,7 +141,7 @@ def _read(session: ReviewSession, path: str, encoding: str) -> LabelTable:
     return formats.parse(data, path, settings).with_labels()
 
 
-def _resolved(session: ReviewSession, table: LabelTable, path: str) -> list[_Row]:
+def _resolve_rows(session: ReviewSession, table: LabelTable, path: str) -> list[_Row]:
     """Finds the image and checks the labels of each row that has any."""
     labelled = [row for row in table.rows if row.labels is not None]
     finder = _Finder(session, posixpath.dirname(path), [row.path for row in labelled])
@@ -166,7 +167,7 @@ def _refuse_if_any(problems: list[tuple[int, str]], path: str) -> None:
 
 
 def _as_item(session: ReviewSession, file: File) -> Item:
-    """An image of the server's random sample keeps the answer that it got."""
+    """Wraps a file as an item. An image of the server's random sample keeps its served answer."""
     earlier = session.log.standing.get(file.example.id)
     answer = earlier.sampled_answer if earlier else None
     if answer is None and (record := exported.record_of(session.root, file.example.id)):
@@ -190,7 +191,7 @@ def _restore_copies(session: ReviewSession, rows: list[_Row]) -> list[str]:
 
 
 class _Finder:
-    """Finds the image that a row means: one of the root, one of the dataset, or else a file."""
+    """Finds the image that a row names: one of the root, one of the dataset, or else a file."""
 
     def __init__(self, session: ReviewSession, folder: str, paths: list[str]) -> None:
         self._session, self._folder, base = session, folder, session.dataset.manifest.base
@@ -208,7 +209,7 @@ class _Finder:
                 self._in_dataset[storage.join(base, example.path)] = file
 
     def file(self, typed: str, must_decode: bool) -> tuple[File, bool]:
-        """Returns the image, and whether its bytes are no longer to be had."""
+        """Returns the image at a path from the table, and whether its bytes are gone."""
         is_known = typed in self._in_dataset or typed in self._left_out
         path = typed if is_known else typed.replace("\\", "/")
         if file := self._in_dataset.get(path):
@@ -224,13 +225,13 @@ class _Finder:
             ):  # Not another root's.
                 return _file_at(path, own[1]), True
         for whole in (storage.join(self._folder, path), path):
-            if "\0" not in whole and (file := self._checked(whole, must_decode)):
+            if "\0" not in whole and (file := self._check_file(whole, must_decode)):
                 return file, False
         if file := self._left_out.get(path):
             return file, True
         raise InputError(f"There is no image at {path}.")
 
-    def _checked(self, path: str, must_decode: bool) -> File | None:
+    def _check_file(self, path: str, must_decode: bool) -> File | None:
         """Returns None if there is no such file, and refuses one that could not be trained on."""
         if not (found := storage.stat(path := storage.absolute(path))):
             return None

@@ -1,4 +1,4 @@
-"""Predictions into a table, in parts that any worker can take and that survive a kill."""
+"""Bulk prediction into a table, in parts that any worker can take and that survive a kill."""
 
 import collections
 import functools
@@ -32,7 +32,7 @@ from shardline.table import filenames
 BAR = "Predict"
 
 _FIRST_PART, _LARGEST_PART, _PARTS_PER_DOUBLING = 64, 4096, 32
-"""A short job loses little to a kill, and a long one has few files."""
+"""Parts grow in size, so that a killed short job loses little and a long job has few files."""
 _OURS = re.compile(
     r"task-[0-9]+\.json|[0-9a-f]{16}\.jsonl|\.staging-[0-9a-f]{16}|[0-9a-f]{8}/dataflow/.+"
 )
@@ -55,7 +55,11 @@ _SCHEMA = pa.schema(
 
 @dataclass(frozen=True)
 class Job:
-    """Its `root` is the folder of parts: a list of files for each task, and then their answers."""
+    """A bulk prediction job.
+
+    Its `root` is the folder of parts, which holds each task's list of files and later its
+    predictions.
+    """
 
     kind: ClassVar[str] = "predict"
 
@@ -69,14 +73,14 @@ class Job:
     tasks: int
     images: int
     most_threads: int = sys.maxsize
-    """One process holds the model, and its runtime releases the GIL."""
+    """No limit on threads: one process holds the model, and its runtime releases the GIL."""
 
     def with_threads(self, threads: int) -> Self:
-        """A model's runtime chooses its own."""
+        """Returns the job unchanged, because a model's runtime chooses its own thread count."""
         return self
 
     def run(self, task: int) -> None:
-        """Answers for the task's files, unless that has been done."""
+        """Writes the predictions for one task's files, unless they exist already."""
         libraries.claim_process()
         name, files = _read_task(self, task)
         if storage.exists(target := storage.join(self.root, name)):
@@ -116,7 +120,7 @@ def _read_task(job: Job, task: int) -> tuple[str, list[str]]:
 
 
 def planned(model: models.Model, paths: list[str], top: int, folder: str) -> tuple[Job, int]:
-    """Lists the files into tasks. Also returns how many images have their answers already."""
+    """Splits the files into tasks. Returns the job, and how many images are already done."""
     finished = {file.name for file in storage.files(folder)}
     listed = itertools.chain.from_iterable(map(versioned_image_files, paths))
     images = done = 0
@@ -137,7 +141,7 @@ def planned(model: models.Model, paths: list[str], top: int, folder: str) -> tup
 
 
 def answers(job: Job) -> Iterator[Prediction]:
-    """Of a finished job, in order."""
+    """Yields the predictions of a finished job, in input order."""
     for task in range(job.tasks):
         name, _ = _read_task(job, task)
         yield from map(
@@ -154,7 +158,7 @@ def clear(job: Job) -> None:
 
 
 class Table(NamedTuple):
-    """Where the answers go."""
+    """The output file of a bulk prediction: Parquet or CSV."""
 
     path: str
     is_parquet: bool
@@ -163,7 +167,7 @@ class Table(NamedTuple):
 def write_table(
     table: Table, answers: Iterable[Prediction], model: Description, top: int
 ) -> BulkResult:
-    """The file appears whole, or not at all."""
+    """Writes the predictions to the table atomically, and returns their counts."""
     counts = collections.Counter[str]()
 
     def batches() -> Iterator[list[Prediction]]:

@@ -1,4 +1,4 @@
-"""Keeps the served images that are worth a person's time, and gives each answer an id."""
+"""Stores the served images that are worth reviewing, and gives each answer an id."""
 
 import collections
 import contextlib
@@ -25,21 +25,21 @@ from shardline.table import filenames
 from shardline.table.examples import content_id
 
 SAMPLED = 0.02
-"""The share of all images that is kept by lot."""
+"""The share of all served images that is kept as a random sample."""
 
 _WAITING_BYTES = 64 << 20
-"""Of images that are still to be written. While a store is slow, further ones are not kept."""
+"""The most bytes of images that may wait to be written. Further images are dropped."""
 _RECENT_BYTES = 128 << 20
-"""Of the latest images, which can get a true label though they were not kept."""
+"""The memory for the latest images, which can get feedback even if they were not stored."""
 _OVERHEAD_BYTES = 2000
 _SHARE_FOR_THE_GATE = 0.2
-"""Of `--capture-mb`, the most that the sample of recent images takes."""
+"""The largest share of `--capture-mb` that the sample of recent images may take."""
 _FINISH_SECONDS = 10
 _LISTED_EVERY = 600
-"""Seconds. Other servers may write to the same root."""
+"""Seconds between listings of the captured files, as other servers may write to the same root."""
 OWN_NAME = re.compile(r"([0-9a-f]{32})\.\w+")
 _ANSWER_ID = re.compile(r"([0-9a-f]{32})-([0-9a-f]{8})[0-9a-f]*")
-"""An image's id, a random part, and then the signature of both."""
+"""Matches an answer id: an image's id, a random part, and then the signature of both."""
 
 _log = logging.getLogger("shardline")
 
@@ -76,9 +76,9 @@ class _Write(NamedTuple):
 
 
 class Capture:
-    """Keeps served images in a root. Thread-safe.
+    """Stores served images in a root. Thread-safe.
 
-    A thread of its own writes, so that no answer waits for the root or fails with it.
+    A background thread does the writing, so that a slow or failing root affects no answer.
     """
 
     def __init__(self, root: str, most_bytes: int) -> None:
@@ -90,11 +90,14 @@ class Capture:
         self._waiting = queue.SimpleQueue[_Write]()
         self._recent_bytes = self._waiting_bytes = self._stored_bytes = 0
         self._stored = collections.OrderedDict[str, dict[str, int]]()
-        """Oldest first: for each image, the sizes of its files by name."""
+        """The sizes of each stored image's files by name, the oldest image first."""
         threading.Thread(target=self._write_for_ever, daemon=True).start()
 
     def offer(self, data: bytes, name: str, row: Mapping[str, Any], model: Description) -> str:
-        """Keeps an image if its row of a reply, or a draw, calls for it. Returns an answer id."""
+        """Queues an image for storing if it needs review or is sampled. Returns its answer id.
+
+        `row` is the image's row of the reply, from `protocol.row`.
+        """
         image = content_id(data)
         record = Captured(
             request=self._signed_id(image, secrets.token_hex(4)),
@@ -174,7 +177,10 @@ class Capture:
         return start + hmac.digest(self._key, start.encode(), "sha256")[:12].hex()
 
     def image_of(self, answer_id: str) -> tuple[Captured, bytes]:
-        """Returns the record and the file of an answer's image. Refuses an id never given."""
+        """Returns the record and the bytes of an answer's image.
+
+        Raises a 404 Refusal if the id was never issued, or if the image is no longer kept.
+        """
         if match := _ANSWER_ID.fullmatch(answer_id):
             recent, stored = self._recent.get(match[1]), find(self.root, match[1])
             given = self._signed_id(*match.groups()), stored.request if stored else ""

@@ -1,4 +1,4 @@
-"""A model that answers for images of any kind. Every way of predicting goes through it."""
+"""`Classifier`, which runs a model on images in any form. All prediction goes through it."""
 
 import os
 from collections.abc import Callable, Iterable, Iterator
@@ -25,11 +25,11 @@ Result = TypeVar("Result")
 
 _NEARLY_FULL_BITS = 15
 _LARGEST_PICTURE = 4096
-"""The short side of an explanation's."""
+"""The longest that the short side of an explanation's picture may be, in pixels."""
 
 
 class Classifier:
-    """A trained model, loaded. Threads may share it.
+    """A trained model, loaded and ready to classify images. Thread-safe.
 
     Images are paths or bucket URIs of files or folders; open files, or their bytes in any buffer or
     as base64; Pillow images; or uint8 arrays of height × width × RGB.
@@ -41,7 +41,7 @@ class Classifier:
 
     @classmethod
     def load(cls, root_or_export: str | os.PathLike[str], model: str | None = None) -> Self:
-        """A root's champion, or its model with this id; or what `shardline export` wrote."""
+        """Loads a root's champion, or its model with this id, or what `shardline export` wrote."""
         path = storage.absolute(root_or_export)
         if model is None and (exported := loading.for_export(path)):
             return cls(exported)
@@ -49,24 +49,27 @@ class Classifier:
 
     @classmethod
     def from_model(cls, model: Model) -> Self:
-        """For a stored model."""
+        """Loads a model that is stored in a root."""
         return cls(loading.for_model(model), model)
 
     @property
     def id(self) -> str:
-        """The model's, as `shardline status` lists it."""
+        """The model's id, as `shardline status` lists it."""
         return self.runtime.description.model
 
     @property
     def classes(self) -> list[str]:
-        """All the labels that it knows."""
+        """The names of the model's classes, in the order of its outputs."""
         return self.runtime.description.classes
 
     def __repr__(self) -> str:
         return f"<Classifier {self.id} of {len(self.classes):,} classes>"
 
     def predict(self, images: ImageLike | Iterable[ImageLike], top_k: int = 1) -> list[Prediction]:
-        """An answer for each image, in order. A bad one gets an `error`, and stops no other."""
+        """Returns a prediction for each image, in order, with its `top_k` likeliest classes.
+
+        An unreadable image gets a prediction with an `error`, and does not stop the others.
+        """
         if top_k < 1:
             raise InputError(f"top_k must be 1 or more; got {top_k}.")
         return list(self._predictions(each_image(images), top_k, machine.cores()))
@@ -74,7 +77,7 @@ class Classifier:
     def for_files(
         self, files: list[str], top_k: int = 1, stop_at_outage: bool = False
     ) -> Iterator[Prediction]:
-        """`predict` for paths that have been listed already, a few at a time."""
+        """Yields predictions lazily, as `predict` makes them, for files that are already listed."""
         return self._predictions(files, top_k, threads_for(files), stop_at_outage)
 
     def _predictions(
@@ -84,7 +87,7 @@ class Classifier:
         return (self.prediction(source, output, top_k) for source, output in outputs)
 
     def embed(self, images: ImageLike | Iterable[ImageLike]) -> Vectors:
-        """A row of features for each image. A bad one raises InputError."""
+        """Returns a pooled embedding per image. Raises InputError if an image is unreadable."""
         rows = []
         for source, row in self.each(self._with_features.features, each_image(images)):
             if isinstance(row, str):
@@ -93,11 +96,11 @@ class Classifier:
         return np.stack(rows) if rows else np.empty((0, 0), np.float32)
 
     def explain(self, images: ImageLike | Iterable[ImageLike]) -> list[Explanation]:
-        """For each image, a heat map of its answer. A bad one gets an `error`."""
+        """Returns a heat map of each image's prediction. An unreadable image gets an `error`."""
         return list(self.explanations(each_image(images)))
 
     def explanations(self, images: Iterable[ImageLike]) -> Iterator[Explanation]:
-        """`explain` for images that have been listed already, a few at a time."""
+        """Yields explanations lazily, as `explain` makes them, for images already listed."""
 
         def on_one(numbered: tuple[int, ImageLike]) -> Explanation:
             number, image = numbered
@@ -108,7 +111,10 @@ class Classifier:
     def explained(
         self, source: str, image: ImageLike, most_side: int
     ) -> tuple[Output | str, Explanation]:
-        """What `one` would give, and why. The picture's short side is at most `most_side`."""
+        """Returns one image's model output, or why it is unreadable, and its explanation.
+
+        The short side of the explanation's picture is at most `most_side` pixels.
+        """
         data = bytes_or_problem(image)
         if isinstance(data, str):
             return data, Explanation(source, error=data)
@@ -131,14 +137,17 @@ class Classifier:
         return loading.with_features(self._stored) if self._stored and lacks_them else self.runtime
 
     def prediction(self, source: str, output: Output | str, top_k: int = 1) -> Prediction:
-        """From what `one` gave."""
+        """Converts a model output, or the reason why an image is unreadable, to a `Prediction`."""
         if isinstance(output, str):
             return Prediction(source=source, error=output)
         answer = self.runtime.task.prediction(source, output.probabilities, self.classes, top_k)
         return answer.replace(needs_review=bool(output.review), reason=output.review or None)
 
     def one(self, function: Callable[[bytes], Result], image: ImageLike) -> Result | str:
-        """What a function makes of the image as a shard would hold it; or why it is unreadable."""
+        """Preprocesses an image as for a shard, and returns `function` of the encoded result.
+
+        If the image is unreadable, it returns the reason as a string instead.
+        """
         if isinstance(data := bytes_or_problem(image), str):
             return data
         model = self.runtime.description
@@ -160,9 +169,9 @@ class Classifier:
         threads: int = 0,
         stop_at_outage: bool = True,
     ) -> Iterator[tuple[str, Result | str]]:
-        """`one` for many images, in order, each with its name.
+        """Applies `one` to many images in threads, and yields each name and result in order.
 
-        A bucket that cannot be reached says nothing about a file, so by default that raises.
+        An unreachable bucket says nothing about a file, so by default that raises ConnectionError.
         """
 
         def on_one(numbered: tuple[int, ImageLike]) -> tuple[str, Result | str]:

@@ -28,7 +28,7 @@ class Feedback:
         self._log: Decisions | None = None
         self._datasets_read: set[str] = set()
         self._source_ids = np.empty(0, "S16")
-        """Sorted. It holds the images of every dataset that this server has found in the root."""
+        """The sorted ids of the source's images, in every dataset that this server has read."""
         threading.Thread(target=self._read_ahead, daemon=True).start()
 
     def save(self, answer_id: str, labels: Names, classes: list[str], who: str) -> str | None:
@@ -63,7 +63,10 @@ class Feedback:
             return None if log.append_if(entry) else _REVIEWED
 
     def _read_ahead(self) -> None:
-        """Spares the first feedback the wait. If this fails, that request reports the cause."""
+        """Reads the log and the datasets early, so that the first feedback need not wait.
+
+        If this fails, the first feedback request reports the cause.
+        """
         with self._lock, contextlib.suppress(Exception):
             self._up_to_date_log()
 

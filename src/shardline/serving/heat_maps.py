@@ -1,4 +1,4 @@
-"""Where in a picture a model found the evidence for its answer, and drawing that on the picture."""
+"""Computes and draws heat maps, which show where a model found the evidence for its answer."""
 
 import io
 import itertools
@@ -15,13 +15,16 @@ from shardline.inference.runtimes import Output, Runtime
 from shardline.registry.features import Vectors
 
 _CELLS = 8
-"""Along a side. A model that cannot tell its evidence has two by two of them hidden in turn."""
+"""Cells along a side of the occlusion grid. Blocks of 2 × 2 cells are hidden in turn.
+
+Occlusion is used for a model that cannot report its own evidence.
+"""
 _OPACITY = 0.55
 
 
 @dataclass(frozen=True)
 class Explanation:
-    """An image's likeliest label and where that came from; or only an `error`."""
+    """An image's likeliest label with its heat map, or only an `error` if it is unreadable."""
 
     source: str
     label: str | None = None
@@ -29,53 +32,58 @@ class Explanation:
     peak: tuple[int, int] | None = None
     """The x and y of the strongest evidence, in the pixels of the upright file."""
     heat: Vectors | None = None
-    """From 0 to 1. It covers the whole upright picture, at the size that shards hold."""
+    """The heat map, from 0 to 1. It covers the whole upright image, at its size in a shard."""
     picture: Image.Image | None = None
-    """The upright image with that drawn on it."""
+    """The upright image with the heat map drawn on it."""
     error: str | None = None
 
 
 def answer_and_heat(runtime: Runtime, stored: bytes) -> tuple[Output, Vectors]:
-    """The heat has the stored image's size, and is for the answer's likeliest class."""
+    """Returns the model's output for a preprocessed image, and the likeliest class's heat map.
+
+    The heat map has the image's height and width, and values from 0 to 1.
+    """
     pixels = resizing.decode(stored)
     window = resizing.window(pixels, runtime.description.resize_mode)
-    answer, evidence = runtime.with_evidence(stored) or _by_hiding(runtime, stored, pixels, window)
+    answer, evidence = runtime.with_evidence(stored) or _occlusion_map(
+        runtime, stored, pixels, window
+    )
     heat = np.zeros(pixels.shape[:2], np.float32)
     smooth = cv2.resize(evidence, heat[window].shape[::-1], interpolation=cv2.INTER_CUBIC)
     heat[window] = np.maximum(smooth, 0)
     return answer, heat / max(float(heat.max()), 1e-12)
 
 
-def _by_hiding(
+def _occlusion_map(
     runtime: Runtime, stored: bytes, pixels: Pixels, window: tuple[slice, slice]
 ) -> tuple[Output, Vectors]:
-    """How much less sure the model becomes without each part."""
+    """Returns the output, and how far hiding each grid cell lowers the best class's log odds."""
     answer = runtime.answer(stored)
     best, plain = int(answer.probabilities.argmax()), np.median(pixels, (0, 1))
 
     log_odds = partial(runtime.task.log_odds, class_number=best)
 
     ys, xs = (np.linspace(span.start, span.stop, _CELLS + 1).astype(int) for span in window)
-    falls, counts = np.zeros((2, _CELLS, _CELLS), np.float32)
+    drops, counts = np.zeros((2, _CELLS, _CELLS), np.float32)
     for row, column in itertools.product(range(_CELLS - 1), repeat=2):
         hidden = pixels.copy()
         hidden[ys[row] : ys[row + 2], xs[column] : xs[column + 2]] = plain
         Image.fromarray(hidden).save(file := io.BytesIO(), "PNG", compress_level=0)
         without = runtime.answer(file.getvalue()).probabilities
         cells = slice(row, row + 2), slice(column, column + 2)
-        falls[cells] += log_odds(answer.probabilities) - log_odds(without)
+        drops[cells] += log_odds(answer.probabilities) - log_odds(without)
         counts[cells] += 1
-    return answer, falls / counts
+    return answer, drops / counts
 
 
 def peak(heat: Vectors, width: int, height: int) -> tuple[int, int]:
-    """Its x and y in a picture of this size."""
+    """Returns the x and y of the heat map's maximum, in a picture of this size."""
     row, column = divmod(int(heat.argmax()), heat.shape[1])
     return int((column + 0.5) * width / heat.shape[1]), int((row + 0.5) * height / heat.shape[0])
 
 
 def drawn(pixels: Pixels, heat: Vectors) -> Image.Image:
-    """Red and then yellow where the evidence is strong, with a ring round its peak."""
+    """Draws a heat map on an image: red to yellow for strong evidence, and a ring at the peak."""
     height, width = pixels.shape[:2]
     levels = cv2.resize(np.asarray(255 * heat, np.uint8), (width, height))
     colours = cv2.cvtColor(cv2.applyColorMap(levels, cv2.COLORMAP_AUTUMN), cv2.COLOR_BGR2RGB)
@@ -90,6 +98,6 @@ def drawn(pixels: Pixels, heat: Vectors) -> Image.Image:
 
 
 def as_jpeg(picture: Image.Image) -> bytes:
-    """With every pixel's own colour, which thin lines need."""
+    """Encodes a picture as JPEG without chroma subsampling, which would blur thin lines."""
     picture.save(file := io.BytesIO(), "JPEG", quality=90, subsampling=0)
     return file.getvalue()

@@ -1,4 +1,4 @@
-"""Images as programs pass them, each turned into the bytes of a file."""
+"""Converts the forms in which programs pass images to the bytes of an image file."""
 
 import base64
 import contextlib
@@ -27,15 +27,18 @@ _LONGEST_PATH, _LONGEST_NAME = 4096, 255
 
 
 def each_image(images: ImageLike | Iterable[ImageLike]) -> Iterator[ImageLike]:
-    """One image or many. A folder stands for the images below it, and a 4-D array for its rows."""
+    """Yields the single images of an input, which may be one image or many.
+
+    A folder stands for the images below it, and a 4-D array for its rows.
+    """
     many: Any = [images] if _is_one(images) else images
     for image in many:
         if _is_path(image):
             yield from image_files(os.fspath(image))
-        elif _is_open_file(image):  # Here, since threads may not share it.
+        elif _is_open_file(image):  # Read it now, because threads cannot share an open file.
             yield _Opened(image)
         else:
-            yield image.as_py() if hasattr(image, "as_py") else image  # A value of Arrow's.
+            yield image.as_py() if hasattr(image, "as_py") else image  # Unwraps an Arrow scalar.
 
 
 def _is_one(images: Any) -> bool:
@@ -65,7 +68,7 @@ def _is_path(image: object) -> bool:
 
 
 class _Opened(io.BytesIO):
-    """What was left to read in an open file."""
+    """An in-memory copy of the unread rest of an open file."""
 
     def __init__(self, file: Any) -> None:
         self.name, self.problem = getattr(file, "name", None), ""
@@ -79,12 +82,15 @@ class _Opened(io.BytesIO):
 
 
 def image_files(path: str) -> Iterator[str]:
-    """Named as the user named them. A file that was named and is missing gets its own error."""
+    """Yields the path of a file, or the images below a folder, spelled as the user gave it.
+
+    A missing file is yielded too, so that it gets its own error later.
+    """
     return (name for name, _ in versioned_image_files(path))
 
 
 def versioned_image_files(path: str) -> Iterator[tuple[str, str]]:
-    """`image_files`, each with a text that changes when the file does."""
+    """Yields each path of `image_files`, with a version that changes when the file does."""
     whole, count = storage.absolute(path), 0
     if not storage.is_folder(whole):
         yield path, file.version if (file := storage.stat(whole)) else ""
@@ -108,13 +114,13 @@ def _may_be_image(folder: str, file: storage.FileInfo) -> bool:
 
 
 def name_of(image: ImageLike, number: int) -> str:
-    """A path as it was given, or else the image's place among those given."""
+    """Returns an image's name for the output: its path as given, or else `#` and its position."""
     name = image.name if isinstance(image, _Opened) else image
     return filenames.printable(name) if isinstance(name, str) and _is_path(name) else f"#{number}"
 
 
 def bytes_or_problem(image: ImageLike) -> bytes | str:
-    """The image as a file; or why it cannot be had."""
+    """Returns an image as the bytes of a file, or a string that says why it is unreadable."""
     try:
         return _as_file(image)
     except ConnectionError:  # An outage says nothing about the file.
@@ -124,7 +130,7 @@ def bytes_or_problem(image: ImageLike) -> bytes | str:
 
 
 def from_base64(text: bytes) -> bytes | None:
-    """The image file that this spells, perhaps as a data URL; or None."""
+    """Decodes an image file from base64 or a data URL. Returns None if the text is neither."""
     url = _DATA_URL.match(text)
     start = url.end() if url else 0
     with contextlib.suppress(ValueError):
@@ -152,7 +158,7 @@ def _as_file(image: ImageLike) -> bytes:
             raise UnreadableImage(f"over the limit of {limits.FILE_BYTES:,} bytes")
         return data
     if isinstance(image, Image.Image):
-        return _encoded(image)
+        return _encode(image)
     try:
         values = np.asarray(image)
     except ValueError:
@@ -162,10 +168,10 @@ def _as_file(image: ImageLike) -> bytes:
         data = values.tobytes()
         if values.ndim == 1 or filenames.starts_as_image(data):
             return data
-    return _encoded(_from_array(values))
+    return _encode(_from_array(values))
 
 
-def _encoded(picture: Image.Image) -> bytes:
+def _encode(picture: Image.Image) -> bytes:
     kept = {key: picture.info[key] for key in ("exif", "icc_profile") if picture.info.get(key)}
     is_png = picture.mode in _KEPT_BY_PNG
     try:
@@ -189,5 +195,5 @@ def _from_array(pixels: npt.NDArray[Any]) -> Image.Image:
 
 
 def threads_for(paths: Iterable[str]) -> int:
-    """A bucket takes more waiting than work."""
+    """Returns the number of threads to read these paths with: more for a bucket's latency."""
     return machine.REMOTE_THREADS if any(map(storage.is_remote, paths)) else machine.cores()

@@ -1,4 +1,4 @@
-"""Takes HTTP connections for an application, and lets go of those that say nothing."""
+"""Serves an ASGI application over HTTP, and closes idle connections."""
 
 import asyncio
 import logging
@@ -14,11 +14,14 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 from shardline.base.errors import InputError
 
 _HEADER_SECONDS = 6
-"""From when a connection opens or has its reply, to the end of the next request's headers."""
+"""The time allowed for a request's headers, from the connection's opening or the last reply."""
 
 
-class _Impatient(H11Protocol):
-    """Uvicorn's own timer starts only after a reply, and the first byte stops it."""
+class _HeaderTimeoutProtocol(H11Protocol):
+    """An HTTP protocol that closes a connection if a request's headers do not arrive in time.
+
+    Uvicorn's own timer is not enough: it starts only after a reply, and the first byte stops it.
+    """
 
     _deadline: asyncio.TimerHandle | None = None
 
@@ -43,7 +46,7 @@ class _Impatient(H11Protocol):
 
 
 def opened(host: str, port: int, options: str) -> socket.socket:
-    """`options` are those that the user could change."""
+    """Returns a listening socket. `options` names the flags to suggest changing if that fails."""
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         listener = socket.create_server((host, port), family=family, backlog=2048)
@@ -51,7 +54,7 @@ def opened(host: str, port: int, options: str) -> socket.socket:
         raise InputError(
             f"Cannot listen on {host}, port {port}: {error.strerror}. Try another {options}."
         ) from None
-    # Connections inherit it. Without it, each reply waits for a delayed acknowledgement.
+    # Connections inherit TCP_NODELAY. Without it, each reply waits for a delayed acknowledgement.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener
 
@@ -75,6 +78,11 @@ def run(
     log.setLevel(logging.INFO)
     log.info(greeting)
     config = uvicorn.Config(
-        application, http=_Impatient, ws="none", lifespan="off", log_config=None, access_log=False
+        application,
+        http=_HeaderTimeoutProtocol,
+        ws="none",
+        lifespan="off",
+        log_config=None,
+        access_log=False,
     )
     Server(config).run([listener])

@@ -20,11 +20,11 @@ from shardline.registry import models
 from shardline.registry.models import Model
 
 _in_use: weakref.WeakValueDictionary[object, Extractor] = weakref.WeakValueDictionary()
-"""Models that share a backbone's file also share it in memory, for as long as one is loaded."""
+"""The loaded backbones. Models with the same backbone file share it while any is loaded."""
 
 
 def for_model(model: Model) -> InHalves:
-    """It can give and take features only if the model's card has `features`."""
+    """Loads a stored model. The runtime gives and takes features only if its card names some."""
     if not (files := model.lite_files()):
         return _saved_model(model.description, model.path(models.SAVED_MODEL))
     key = files[models.BACKBONE_FILE], model.card.features
@@ -39,7 +39,10 @@ def _lite_model(description: Description, extractor: Extractor, files: dict[str,
 
 
 def _on_gpu(model: Model) -> Network | None:
-    """A user's own layers would need the user's own code, so those stay with LiteRT."""
+    """Returns the model's backbone on a GPU, or None if LiteRT is to run it.
+
+    A model with custom layers would need the user's own code, so it stays with LiteRT.
+    """
     if model.card.recipe.code or not (hardware.gpus() and importlib.util.find_spec("tensorflow")):
         return None
     os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")  # Or it takes all the memory.
@@ -50,7 +53,7 @@ def _on_gpu(model: Model) -> Network | None:
 
 
 def with_features(model: Model) -> InHalves:
-    """A model whose SavedModel gives none is converted on the spot."""
+    """Loads a model so that it can give features. If its SavedModel gives none, it is converted."""
     if model.card.features:
         return for_model(model)
     machine.prepare_tensorflow()
@@ -72,7 +75,10 @@ def _saved_model(description: Description, folder: str) -> InHalves:
 
 
 def for_export(path: str) -> Runtime | None:
-    """For a file or a folder that `export` wrote, or a model's `saved_model`; else None."""
+    """Loads a file or folder that `export` wrote, or a model's `saved_model` folder.
+
+    Returns None for any other folder, such as a root.
+    """
     if storage.exists(path):
         try:
             return load_single_file(storage.read(path))

@@ -10,10 +10,10 @@ from shardline.serving.classifier import Classifier
 from shardline.serving.protocol import Refusal, Upload
 
 LENGTH_HEADER = "inference-header-content-length"
-"""Where it is given, only so many bytes of the body are JSON. The images follow as they are."""
+"""The header that gives the length of the body's JSON part. The raw images follow that part."""
 
 _INPUT = {"name": "image_bytes", "datatype": "BYTES", "shape": [-1]}
-# Each with its type, and with what an image that could not be read gets.
+# Each output's datatype, and its value for an image that could not be read.
 _OUTPUTS: dict[str, tuple[str, object]] = {
     "label": ("BYTES", ""),
     "probability": ("FP32", 0.0),
@@ -25,7 +25,7 @@ _OUTPUTS: dict[str, tuple[str, object]] = {
 
 
 def question(body: bytes, json_length: str | None) -> tuple[list[Upload], dict[str, Any]]:
-    """The images of the one input, and the request's JSON."""
+    """Parses an inference request. Returns the images of its one input, and its JSON."""
     try:
         end = int(json_length or len(body))
         document = json.loads(body[:end])
@@ -58,7 +58,10 @@ def _each_after_its_length(data: bytes) -> list[Upload]:
 def reply(
     name: str, classifier: Classifier, asked: dict[str, Any], rows: list[dict[str, object]]
 ) -> dict[str, object]:
-    """An output for each key of the rows. With several labels, `labels` holds lists in JSON."""
+    """Builds the reply, with an output tensor for each of the protocol's keys of the rows.
+
+    For a multi-label model, each element of the output `labels` is a list in JSON.
+    """
     outputs = []
     captured = {"id": ("BYTES", "")} if any("id" in row for row in rows) else {}
     for key, (datatype, blank) in (_outputs(classifier) | captured).items():
@@ -74,7 +77,7 @@ def reply(
 
 
 def metadata(name: str, classifier: Classifier) -> dict[str, object]:
-    """The model's inputs and outputs."""
+    """Returns the model's metadata: the names, types and shapes of its inputs and outputs."""
     width = [len(classifier.classes)]
     outputs = [
         {"name": key, "datatype": kind, "shape": [-1, *(width if key == "probabilities" else [])]}

@@ -17,7 +17,7 @@ _EXPECTED = 'expected {"image_bytes": {"b64": "..."}}; paths and URLs are never 
 
 
 class Refusal(Exception):
-    """A request that is not answered at all."""
+    """An error that rejects a whole request, with an HTTP status."""
 
     def __init__(self, status: int, message: str) -> None:
         super().__init__(message)
@@ -33,14 +33,14 @@ class Upload(NamedTuple):
 
 
 class Question(NamedTuple):
-    """A request's images."""
+    """The images of a request, and whether it used the columnar form."""
 
     images: list[Upload]
     is_columnar: bool = False
 
 
 def require_count(images: int) -> None:
-    """Refuses a request with too few, or too many."""
+    """Raises Refusal if a request has no images, or more than `MOST_IMAGES`."""
     if not images:
         raise Refusal(400, "The request holds no image.")
     if images > MOST_IMAGES:
@@ -48,7 +48,7 @@ def require_count(images: int) -> None:
 
 
 def from_json(body: bytes) -> Question:
-    """The row form, `instances`, or the columnar form, `inputs`."""
+    """Parses a JSON request in the row form, `instances`, or the columnar form, `inputs`."""
     try:
         document = json.loads(body)
     except (ValueError, RecursionError) as error:
@@ -57,19 +57,19 @@ def from_json(body: bytes) -> Question:
         raise Refusal(400, 'The body needs either "instances" or "inputs".')
     if document.get("signature_name") not in (None, "", "serving_default"):
         raise Refusal(400, 'The only signature is "serving_default".')
-    items = _unwrapped(document.get("instances", document.get("inputs")))
+    items = _unwrap(document.get("instances", document.get("inputs")))
     if not isinstance(items, list):
         raise Refusal(400, f"The images must be a list, and of each is {_EXPECTED}.")
     require_count(len(items))
-    return Question([upload(_unwrapped(item)) for item in items], "inputs" in document)
+    return Question([upload(_unwrap(item)) for item in items], "inputs" in document)
 
 
-def _unwrapped(value: Any) -> Any:
+def _unwrap(value: Any) -> Any:
     return value.get("image_bytes", value) if isinstance(value, dict) else value
 
 
 def upload(item: Any) -> Upload:
-    """From one image in JSON."""
+    """Decodes one image of a JSON request. An invalid one gets a `problem` instead of data."""
     text = item.get("b64") if isinstance(item, dict) else item
     if not isinstance(text, str):
         return Upload(b"", _EXPECTED)
@@ -84,7 +84,7 @@ def upload(item: Any) -> Upload:
 
 
 def feedback(body: bytes, classifier: Classifier) -> tuple[str, list[str], str]:
-    """The id of an earlier answer, its true labels, and who says so."""
+    """Parses a feedback request into an earlier answer's id, its true labels, and the sender."""
     has_lists = classifier.runtime.task.is_multi_label
     try:
         given = json.loads(body)
@@ -99,7 +99,7 @@ def feedback(body: bytes, classifier: Classifier) -> tuple[str, list[str], str]:
 
 
 def row(classifier: Classifier, image: Upload, output: Output | str) -> dict[str, object]:
-    """The SavedModel's outputs for one image, or its `error`."""
+    """Returns one image's row of a reply: the same outputs as the SavedModel's, or an `error`."""
     named = {"source": image.name} if image.name else {}
     answer = classifier.prediction("", output)
     if isinstance(output, str):
@@ -117,7 +117,7 @@ def row(classifier: Classifier, image: Upload, output: Output | str) -> dict[str
 
 
 def explained_row(classifier: Classifier, image: Upload) -> dict[str, object]:
-    """`row`, with the heat map drawn on a JPEG, and its peak."""
+    """Returns an image's `row`, plus a JPEG with the heat map drawn on it, and the map's peak."""
     output, why = classifier.explained(image.name, image.data, _PICTURE_SIDE)
     if not why.picture:
         return row(classifier, image, output)
@@ -126,7 +126,7 @@ def explained_row(classifier: Classifier, image: Upload) -> dict[str, object]:
 
 
 def reply(asked: Question, rows: list[dict[str, object]]) -> dict[str, object]:
-    """In the form that was asked in."""
+    """Builds the reply from the rows, in the request's form: rows or columns."""
     if not asked.is_columnar:
         return {"predictions": rows}
     names = dict.fromkeys(name for one in rows for name in one)
@@ -134,7 +134,7 @@ def reply(asked: Question, rows: list[dict[str, object]]) -> dict[str, object]:
 
 
 def status(name: str, classifier: Classifier) -> dict[str, object]:
-    """With the keys of TensorFlow Serving and those of KServe."""
+    """Returns the model's status, with the keys of both TensorFlow Serving and KServe."""
     version = {
         "version": "1",
         "state": "AVAILABLE",
@@ -144,6 +144,6 @@ def status(name: str, classifier: Classifier) -> dict[str, object]:
 
 
 def metadata(name: str, classifier: Classifier) -> dict[str, object]:
-    """The model's description: its classes, preprocessing and thresholds."""
+    """Returns the model's metadata, including its classes, preprocessing and thresholds."""
     spec = {"name": name, "signature_name": "", "version": "1"}
     return {"model_spec": spec, "metadata": classifier.runtime.description.model_dump()}

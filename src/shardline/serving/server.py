@@ -1,4 +1,4 @@
-"""`shardline serve`: a model over HTTP, replaced when the champion changes."""
+"""Implements `shardline serve`: serves a model over HTTP, and follows changes of champion."""
 
 import asyncio
 import ipaddress
@@ -37,7 +37,7 @@ from shardline.serving.protocol import Question, Refusal, Upload
 from shardline.table import filenames
 
 _POLL_SECONDS = {False: 0.5, True: 10.0}
-"""On a disk, and in a bucket."""
+"""Seconds between checks for a new champion, by whether the root is in a bucket."""
 _RETRY_SECONDS = 30
 
 _log = logging.getLogger("shardline")
@@ -47,33 +47,50 @@ _BODY_SECONDS = 30
 
 
 class Metrics:
-    """No label's value comes from a request, so a client cannot make them grow."""
+    """The server's Prometheus metrics.
+
+    No label's value comes from a request, so a client cannot make the number of series grow.
+    """
 
     def __init__(self) -> None:
         self.registry = kept = CollectorRegistry()
         ProcessCollector(registry=kept)
-        self.requests = Counter("shardline_requests", "For predictions.", ["status"], registry=kept)
-        self.seconds = Histogram("shardline_request_seconds", "Of those answered.", registry=kept)
-        self.under_way = Gauge("shardline_requests_under_way", "Admitted.", registry=kept)
-        self.images = Counter("shardline_images", "In requests.", ["outcome"], registry=kept)
-        self.labels = Counter("shardline_labels", "The likeliest.", ["label"], registry=kept)
-        self.failed_changes = Counter(
-            "shardline_failed_model_changes", "Attempts to load a new champion.", registry=kept
+        self.requests = Counter(
+            "shardline_requests", "Prediction requests, by HTTP status.", ["status"], registry=kept
         )
-        self._model = Info("shardline_model", "The one being served.", registry=kept)
+        self.seconds = Histogram(
+            "shardline_request_seconds",
+            "Duration of the answered prediction requests.",
+            registry=kept,
+        )
+        self.under_way = Gauge(
+            "shardline_requests_under_way", "Prediction requests in progress.", registry=kept
+        )
+        self.images = Counter(
+            "shardline_images", "Images in requests, by outcome.", ["outcome"], registry=kept
+        )
+        self.labels = Counter(
+            "shardline_labels", "Images, by their likeliest label.", ["label"], registry=kept
+        )
+        self.failed_changes = Counter(
+            "shardline_failed_model_changes",
+            "Failed attempts to load a new champion.",
+            registry=kept,
+        )
+        self._model = Info("shardline_model", "The model being served.", registry=kept)
 
-    def watch(self, capture: Capture) -> None:
-        """Counts what it fails to keep."""
+    def track_dropped_captures(self, capture: Capture) -> None:
+        """Adds a gauge of the images that `capture` failed to store."""
         about = "Images that a slow or failing root kept from being captured."
         dropped = Gauge("shardline_captures_dropped", about, registry=self.registry)
         dropped.set_function(lambda: capture.dropped)
 
     def now_serving(self, model: str) -> None:
-        """Names the model."""
+        """Records the id of the model that is being served."""
         self._model.info({"model": model})
 
     def count(self, row: dict[str, object]) -> None:
-        """One image's row of a reply."""
+        """Counts one image's outcome and label, from its row of a reply."""
         if "error" in row:
             self.images.labels("unreadable").inc()
         else:
@@ -82,18 +99,22 @@ class Metrics:
 
 
 class Served:
-    """A request takes `classifier` once, and finishes with it whatever happens meanwhile."""
+    """Holds the classifier being served, and replaces it when the champion changes.
+
+    A request reads `classifier` once, and finishes with that model even if it is replaced
+    meanwhile.
+    """
 
     def __init__(self, classifier: Classifier, metrics: Metrics) -> None:
         self._metrics = metrics
         self._adopt(classifier)
 
     def follow(self, root: str) -> None:
-        """From now on, in a thread of its own."""
+        """Starts a background thread that switches to each new champion of the root."""
         threading.Thread(target=self._follow, args=(root,), daemon=True).start()
 
     def _adopt(self, classifier: Classifier) -> None:
-        """It has answered once before any request sees it."""
+        """Warms a classifier up with one prediction, and then starts serving it."""
         classifier.predict(np.zeros((32, 32, 3), np.uint8))
         self.classifier = classifier
         self._metrics.now_serving(classifier.id)
@@ -123,11 +144,14 @@ class Served:
 
 @dataclass(frozen=True)
 class Limits:
-    """Past these a request is refused, if possible before its body is read."""
+    """The limits past which a request is refused, if possible before its body is read."""
 
     body_bytes: int
     requests: int
-    """That have arrived whole. One that is still arriving takes only the memory that it fills."""
+    """The most requests in progress at once, counting those whose body has fully arrived.
+
+    A request that is still arriving counts only by the memory that it fills.
+    """
 
 
 class _Predictions:
@@ -150,7 +174,7 @@ class _Predictions:
     async def respond(self, request: Request) -> Response:
         started = time.monotonic()
         try:
-            response = await self._admitted(request)
+            response = await self._admit_and_answer(request)
             self._metrics.seconds.observe(time.monotonic() - started)
         except Refusal as refusal:
             wait = {"Retry-After": "1"} if refusal.status == 429 else None
@@ -172,7 +196,7 @@ class _Predictions:
                 f"start it with {access.TOKEN_VARIABLE} set, and send that token.",
             )
 
-    async def _admitted(self, request: Request) -> Response:
+    async def _admit_and_answer(self, request: Request) -> Response:
         if self._capture and "origin" in request.headers:  # A browser sends it with every POST.
             self._require_own_client(request.headers)
         self._require_size(int(request.headers.get("content-length", 0)))
@@ -188,7 +212,7 @@ class _Predictions:
                 images, document = await asyncio.to_thread(open_inference.question, body, length)
                 asked = Question(images)
             else:
-                asked = await _question(request.headers, body)
+                asked = await _parse_request(request.headers, body)
             classifier, run = self._served.classifier, asyncio.get_running_loop().run_in_executor
             row = partial(self._row, classifier, request.url.path.endswith(_EXPLAIN))
             rows = await asyncio.gather(*(run(self._workers, row, one) for one in asked.images))
@@ -243,7 +267,8 @@ class _Predictions:
                 raise Refusal(404, "Only `shardline serve --capture` takes true labels.")
             self._require_own_client(request.headers)
             id, labels, who = protocol.feedback(await self._body(request), classifier)
-            async with self._saving:  # Or waiting feedback could take the threads of predictions.
+            # One at a time, or waiting feedback could occupy the threads that predictions need.
+            async with self._saving:
                 save = partial(self._feedback.save, id, labels, classifier.classes, who)
                 reason = await asyncio.to_thread(save)
         except Refusal as refusal:
@@ -253,8 +278,11 @@ class _Predictions:
         )
 
 
-async def _question(headers: Headers, body: bytes) -> Question:
-    """`curl -d` calls whatever it sends a form, so the body itself says what it is."""
+async def _parse_request(headers: Headers, body: bytes) -> Question:
+    """Parses a request's body as a multipart form, as JSON, or as one raw image.
+
+    `curl -d` labels whatever it sends as a form, so JSON is also recognised by its first byte.
+    """
     kind = headers.get("content-type", "").lower()
     if kind.startswith("multipart/form-data"):
         images = await asyncio.to_thread(_files_of_form, headers["content-type"], body)
@@ -267,7 +295,7 @@ async def _question(headers: Headers, body: bytes) -> Question:
 
 
 def _files_of_form(content_type: str, body: bytes) -> list[Upload]:
-    """A part with no file name counts if it holds an image. Other fields are passed over."""
+    """Returns the files of a multipart form, and any other fields that hold an image."""
     images = []
 
     def on_field(field: Field) -> None:
@@ -295,7 +323,7 @@ def _files_of_form(content_type: str, body: bytes) -> list[Upload]:
 def _application(
     name: str, served: Served, metrics: Metrics, predictions: _Predictions
 ) -> Starlette:
-    """It also answers on the routes that Vertex AI names in the environment."""
+    """Builds the application with all routes, including those that Vertex AI's variables name."""
 
     async def status(_: Request) -> Response:
         return JSONResponse(
@@ -360,8 +388,12 @@ def serve(
     capture_bytes: int = 0,
     token: str = "",
 ) -> None:
-    """`path` is an export, or a root. It follows the root's champion unless given a model."""
-    # Vertex AI restarts a container whose port stays closed. Requests wait until the model is in.
+    """Serves the export or the root at `path` until a signal stops the process.
+
+    For a root, it follows the champion unless `model_id` is given. A nonzero `capture_bytes` turns
+    capturing on, and a `token` is required of every request as a bearer token.
+    """
+    # Vertex AI restarts a container whose port stays closed. Requests wait for the model to load.
     listener = listening.opened(host, port, "--host or --port")
     is_public = not ipaddress.ip_address(listener.getsockname()[0]).is_loopback
     if capture_bytes and is_public and not token:
@@ -382,7 +414,7 @@ def serve(
         if exported:
             raise InputError("--capture keeps the images in a root, so serve one with --root.")
         capture = Capture(path, capture_bytes)
-        metrics.watch(capture)
+        metrics.track_dropped_captures(capture)
     del first
     if not (exported or model_id):
         served.follow(path)

@@ -1,4 +1,4 @@
-"""What a label is. `task.Task` lists everything that depends on that."""
+"""Single-label and multi-label classification. `task.Task` lists all that differs between them."""
 
 from collections.abc import Sequence
 
@@ -17,5 +17,8 @@ def with_several_labels(is_multi_label: bool) -> Task:
 
 
 def named(name: TaskName, thresholds: Sequence[float] | None = None) -> Task:
-    """The task that a manifest or a model card names. A card may also have `thresholds`."""
+    """Returns the task that a manifest or a model card names.
+
+    `thresholds` are a multi-label model's decision thresholds, one for each class.
+    """
     return MultiLabel(thresholds) if name == "multi_label" else SINGLE_LABEL

@@ -11,37 +11,37 @@ from shardline.table.examples import Example
 
 Probabilities = npt.NDArray[np.float32]
 Targets = npt.NDArray[np.integer[Any]]
-"""Labels as a loss takes them. The first axis is the images."""
+"""Labels in the form that a loss takes. The first axis is the images."""
 
 MultiHot = npt.NDArray[np.bool_]
-"""Labels in the shape of probabilities: a row per image, and true where a class applies."""
+"""Multi-hot labels, as images × classes: true where a class applies."""
 
 PADDING = -1
-"""Fills the target of the blank examples that make up a last batch."""
+"""The target of the blank examples that pad the last batch."""
 
 
 @dataclass(frozen=True, slots=True)
 class Answer:
-    """A model's answer on a test image: a few numbers, and never its pixels."""
+    """A model's prediction for one labelled image, and how right it was. It holds no pixels."""
 
     image: Example
     predicted: str
-    """In the form of the image's label."""
+    """The predicted label, in the same form as the image's label."""
     correct: bool
     confidence: float
     true_probability: float
     rank: int
-    """Of the true class, from 1; 0 if the model does not know that class."""
+    """The rank of the true class, from 1; 0 if the model does not know that class."""
     probabilities: Probabilities | None = field(default=None, compare=False)
-    """Of every class of the model, for a task that is judged by ranking."""
+    """The probability of each of the model's classes. Set only for a task scored by ranking."""
     review: str = ""
-    """Why the model marked it for review, if it did."""
+    """The reason why the model marked the image for review; empty if it did not."""
     alarms: tuple[bool, ...] = ()
-    """For each of the model's watches: whether the image was given its classes, or is marked."""
+    """For each recall target: whether the image was given one of its classes, or marked for it."""
 
 
 class Answers(NamedTuple):
-    """One model's, by image id."""
+    """One model's answers by image id, and that model's classes."""
 
     by_id: Mapping[str, Answer]
     classes: Sequence[str]

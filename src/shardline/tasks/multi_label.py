@@ -1,4 +1,4 @@
-"""Any number of labels for each image."""
+"""The multi-label task: each image has any number of labels."""
 
 import json
 from collections.abc import Iterable, Sequence
@@ -21,13 +21,17 @@ if TYPE_CHECKING:
 
 _EVEN = 0.5
 _FEWEST_TO_FIT = 5
-"""Of held-out images with a class, and without it. With fewer, its threshold stays at a half."""
+"""Fitting a class's threshold needs this many held-out images with it, and as many without.
+
+With fewer, the threshold stays at 0.5.
+"""
 
 
 class MultiLabel(Task):
-    """A sigmoid and a threshold for each class, judged by mean average precision.
+    """Multi-label classification, with a sigmoid and a threshold for each class.
 
-    A label is the JSON list of its classes, in order. A target has a 0 or a 1 for each class.
+    It is scored by mean average precision. A label is the sorted JSON list of its classes. A target
+    has a 0 or a 1 for each class.
     """
 
     name: TaskName = "multi_label"
@@ -64,13 +68,14 @@ class MultiLabel(Task):
 
     @override
     def balancing_weights(self, counts: Sequence[int], images: int) -> tuple[float, ...]:
-        """Of the images that have a class, against those that lack it."""
+        """Returns for each class the weight of its positive images, relative to its negatives."""
         return tuple(max(1, images - count) / max(1, count) for count in counts)
 
     @override
     def fitted_thresholds(self, logits: Probabilities, labels: Targets) -> list[float]:
         return [
-            _with_best_f1(column, truth) for column, truth in zip(logits.T, labels.T, strict=True)
+            _best_f1_threshold(column, truth)
+            for column, truth in zip(logits.T, labels.T, strict=True)
         ]
 
     @override
@@ -91,7 +96,7 @@ class MultiLabel(Task):
 
     @override
     def chance(self, probabilities: Array, multi_hot: Array, ops: Ops = NUMPY) -> Array:
-        """It takes the classes to be independent."""
+        """Returns the probability of exactly these labels, assuming independent classes."""
         return ops.prod(ops.where(multi_hot, probabilities, 1 - probabilities), -1)
 
     @override
@@ -125,14 +130,14 @@ class MultiLabel(Task):
 
     @override
     def image_weights(self, class_weights: tuple[float, ...]) -> tuple[float, ...]:
-        """None: a weight applies only to the part of an image's loss that is its class's."""
+        """Returns no weights: a class weight applies only to that class's term of the loss."""
         return ()
 
     @override
     def summed_log_loss(self, probabilities: Probabilities, multi_hot: MultiHot) -> float:
         return -float(log_of(np.where(multi_hot, probabilities, 1 - probabilities)).sum())
 
-    def _applying(self, probabilities: Probabilities, classes: Sequence[str]) -> list[str]:
+    def _predicted_classes(self, probabilities: Probabilities, classes: Sequence[str]) -> list[str]:
         numbers = np.flatnonzero(self.decided(probabilities))
         return [classes[n] for n in numbers[np.argsort(-probabilities[numbers], kind="stable")]]
 
@@ -140,7 +145,7 @@ class MultiLabel(Task):
     def prediction(
         self, source: str, probabilities: Probabilities, classes: Sequence[str], top: int
     ) -> Prediction:
-        labels = self._applying(probabilities, classes)
+        labels = self._predicted_classes(probabilities, classes)
         ranked = likeliest(probabilities, classes, len(classes))
         shown = [guess for at, guess in enumerate(ranked) if at < top or guess.label in labels]
         return Prediction(source=source, **dict(ranked[0]), labels=labels, top=shown)
@@ -155,7 +160,7 @@ class MultiLabel(Task):
             return float(self.chance(probabilities, np.isin(names, labels)))
 
         for image, probabilities in scored:
-            said, truth = self._applying(probabilities, classes), self.names(image.label)
+            said, truth = self._predicted_classes(probabilities, classes), self.names(image.label)
             is_true = np.isin(names[np.argsort(-probabilities, kind="stable")], truth)
             answers[image.id] = Answer(
                 image,
@@ -170,14 +175,14 @@ class MultiLabel(Task):
 
     @override
     def classes_not_found(self, metrics: Metrics, significance: float) -> list[str]:
-        """None: a ranking that has learnt nothing is as good as guessing, and no worse."""
+        """Returns no classes: a ranking that has learnt nothing is no worse than guessing."""
         return []
 
     @override
     def is_comparable(self, label: str, shared: set[str]) -> bool:
         return bool(shared)
 
-    # The module that these call imports SciPy and scikit-learn, which a scan can do without.
+    # The metrics module is imported lazily: it loads SciPy, which a scan does not need.
 
     @override
     def score_of(self, probabilities: Probabilities, multi_hot: MultiHot) -> float:
@@ -210,8 +215,11 @@ class MultiLabel(Task):
         return multi_label_metrics.paired(self, challenger, champion)
 
 
-def _with_best_f1(logits: Probabilities, truth: Targets) -> float:
-    """Midway between the last image that is better included, and the first that is not."""
+def _best_f1_threshold(logits: Probabilities, truth: Targets) -> float:
+    """Returns the probability threshold that maximises one class's F1 on these images.
+
+    It lies midway, in logits, between the last image included and the first one excluded.
+    """
     if min(truth.sum(), (1 - truth).sum()) < _FEWEST_TO_FIT:
         return _EVEN
     order = np.argsort(-logits, kind="stable")

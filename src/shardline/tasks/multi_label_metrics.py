@@ -1,4 +1,4 @@
-"""The figures of a model that gives each image any number of labels."""
+"""Computes the metrics of a multi-label model."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -22,7 +22,10 @@ _RESAMPLES = 200
 
 
 class _Table(NamedTuple):
-    """A row for each image and a column for each class. One that the model lacks has 0."""
+    """Probabilities and true labels as images × classes, and each image's group number.
+
+    A class that the model does not know has probability 0.
+    """
 
     probabilities: Probabilities
     truth: Targets
@@ -42,7 +45,10 @@ def _targets(task: Task, labels: list[str], classes: Sequence[str]) -> Targets:
 
 
 def average_precisions(table: _Table, weights: Figures) -> Figures:
-    """A row per weighting of the images, and a column per class; NaN where a class has none."""
+    """Returns the weighted average precisions, as weightings × classes.
+
+    `weights` is weightings × images. A class with no positive image gets NaN.
+    """
     columns = []
     for probabilities, truth in zip(table.probabilities.T, table.truth.T, strict=True):
         order = np.argsort(-probabilities, kind="stable")
@@ -55,10 +61,10 @@ def average_precisions(table: _Table, weights: Figures) -> Figures:
 
 
 def _with_resamples(table: _Table) -> Figures:
-    """`average_precisions` of the images as they are, and then in a Bayesian bootstrap.
+    """Returns `average_precisions` unweighted in row 0, and then for Bayesian bootstrap resamples.
 
-    Its weights are never 0, so no resample lacks a class. They are the same for every model, and
-    for all images of a group.
+    The bootstrap's weights are never 0, so no resample lacks a class. They are the same for every
+    model, and for all images of a group.
     """
     weights = np.random.default_rng(0).exponential(size=(1 + _RESAMPLES, len(table.truth)))
     weights[0] = 1
@@ -66,19 +72,19 @@ def _with_resamples(table: _Table) -> Figures:
 
 
 def _mean_over_classes(figures: Figures) -> Figures:
-    """Of those that some image has."""
+    """Returns each row's mean over the classes that have a positive image."""
     tested = figures[:, ~np.isnan(figures[0])]
     return np.asarray(tested.sum(1) / max(1, tested.shape[1]))
 
 
 def mean_average_precision(probabilities: Probabilities, multi_hot: MultiHot) -> float:
-    """Over the classes that some image has."""
+    """Returns the mean average precision over the classes that have a positive image."""
     table = _Table(probabilities, multi_hot.astype(np.int8), np.arange(len(multi_hot)))
     return float(_mean_over_classes(average_precisions(table, np.ones((1, len(multi_hot)))))[0])
 
 
 def score(task: Task, answers: Answers) -> Score:
-    """Over the classes that these images have."""
+    """Returns the mean average precision over these images' classes, and exact-match accuracy."""
     table = _table(task, answers, answers.by_id, _classes_of(task, answers) or answers.classes)
     return _score(answers, table, _with_resamples(table))
 
@@ -87,11 +93,12 @@ def _classes_of(task: Task, answers: Answers) -> list[str]:
     return list(task.class_counts({a.image.label: 1 for a in answers.by_id.values()}))
 
 
-def _worths(table: _Table, figures: Figures) -> list[float]:
-    """For each class, on how many images a plain share would be as sure as its score.
+def _effective_counts(table: _Table, figures: Figures) -> list[float]:
+    """Returns the effective sample size of each class's average precision.
 
-    That is the groups that have it, or fewer if the bootstrap says so. The bootstrap alone is far
-    too sure of a few images, and wholly sure of a perfect ranking.
+    That is the number of images on which a plain proportion would be as certain. It is the number
+    of groups that have the class, or less if the bootstrap's variance says so. The bootstrap alone
+    is overconfident on a few images, and shows no variance for a perfect ranking.
     """
     worths = []
     for has_it, (score, *resampled) in zip(table.truth.T > 0, figures.T, strict=True):
@@ -103,15 +110,16 @@ def _worths(table: _Table, figures: Figures) -> list[float]:
 
 
 def _score(answers: Answers, table: _Table, figures: Figures) -> Score:
-    means, worths = _mean_over_classes(figures), np.array(_worths(table, figures))
+    means, worths = _mean_over_classes(figures), np.array(_effective_counts(table, figures))
     mean, interval = float(means[0]), [0.0, 1.0]
     if worths.any():
         scores, worths = figures[0, worths > 0], worths[worths > 0]
         low, high = statistics.mean_interval(scores.tolist(), worths.tolist())
-        # A few images flatter each class, by about one image's share, and no mean evens that out.
-        flattery = float(np.mean((1 - scores) / (1 + worths)))
+        # On few images, average precision is biased upwards by about one image's share. Averaging
+        # over the classes does not remove that bias.
+        upward_bias = float(np.mean((1 - scores) / (1 + worths)))
         together = statistics.normal_interval(mean, float(means[1:].std()))
-        interval = [max(0.0, min(low, together[0]) - flattery), max(high, together[1])]
+        interval = [max(0.0, min(low, together[0]) - upward_bias), max(high, together[1])]
     return single_label_metrics.score(list(answers.by_id.values())).replace(
         mean_average_precision=mean, mean_average_precision_interval=interval
     )
@@ -120,14 +128,17 @@ def _score(answers: Answers, table: _Table, figures: Figures) -> Score:
 def compute(
     task: Task, answers: Answers, classes: Sequence[str], thresholds: Probabilities
 ) -> Metrics:
-    """`thresholds` are for the model's own classes."""
+    """Computes all metrics of these answers, over `classes`.
+
+    `thresholds` are in the order of the model's own classes, `answers.classes`.
+    """
     every: list[Answer] = list(answers.by_id.values())
     table, count = _table(task, answers, answers.by_id, classes), len(every)
     said = _targets(task, [answer.predicted for answer in every], classes)
     right, support = (table.truth & said).sum(0), table.truth.sum(0)
     precision, recall, f1 = statistics.precision_recall_f1(right, said.sum(0), support)
     figures = _with_resamples(table)
-    scores, worths = np.nan_to_num(figures[0]), _worths(table, figures)
+    scores, worths = np.nan_to_num(figures[0]), _effective_counts(table, figures)
     likelihoods = np.where(table.truth, table.probabilities, 1 - table.probabilities)
     bins = statistics.confidence_bins(table.probabilities, table.truth)
     limits = np.broadcast_to(thresholds, len(answers.classes)).tolist()
@@ -159,7 +170,7 @@ def compute(
 
 
 def guessing(task: Task, answers: Answers) -> Guessing:
-    """By ranking the images at random, many times."""
+    """Estimates the mean average precision of guessing, from many random rankings of the images."""
     labels = [answer.image.label for answer in answers.by_id.values()]
     truth = _targets(task, labels, _classes_of(task, answers))
     rng, ranks = np.random.default_rng(0), np.arange(1, len(truth) + 1)[:, None]
@@ -174,7 +185,10 @@ def guessing(task: Task, answers: Answers) -> Guessing:
     widening = math.sqrt(len(truth) / worth)
 
     def chance_of(score: float) -> float:
-        """On a few images the scores have a longer tail than a normal curve."""
+        """Returns the p-value of a score, by the normal curve or the shuffles, whichever is larger.
+
+        On a few images, the scores have a longer tail than a normal curve.
+        """
         lead = (score - mean) / widening
         return max(float(special.ndtr(-lead / std)), float(np.mean(scores - mean >= lead)))
 
@@ -182,7 +196,10 @@ def guessing(task: Task, answers: Answers) -> Guessing:
 
 
 def paired(task: Task, challenger: Answers, champion: Answers) -> Paired:
-    """Both models are scored on the same resamples, so only their differences add to the spread."""
+    """Compares two models' average precisions by a paired bootstrap.
+
+    Both are scored on the same resamples, so only their differences add to the variance.
+    """
     shared = sorted(set(challenger.classes) & set(champion.classes))
     our_table, their_table = (
         _table(task, a, champion.by_id, shared) for a in (challenger, champion)

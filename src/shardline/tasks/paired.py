@@ -1,4 +1,4 @@
-"""Two models' scores on the same images, and how sure the difference is."""
+"""Paired comparisons: two models' scores on the same images, and the difference's uncertainty."""
 
 import math
 from collections.abc import Mapping
@@ -13,22 +13,26 @@ from shardline.table.columnar import Mask, Rows
 from shardline.tasks import statistics
 
 _LARGEST_STEP = 1 / 8
-"""However few the groups, a fall in a large part of the images is not put down to one of them."""
+"""The cap on `step`. Even with few groups, a drop in many images is not put down to one group."""
 
 
 @dataclass(frozen=True)
 class Tally:
-    """Counts of paired answers. `gained` and `lost` are from the side of the challenger."""
+    """The counts of a paired comparison of two models' accuracy.
+
+    `gained` counts the images that only the challenger gets right, and `lost` those that only the
+    champion does.
+    """
 
     images: int = 0
     right: int = 0
-    """By the rival."""
+    """The number of images that the champion gets right."""
     gained: int = 0
     lost: int = 0
 
     @property
     def champion(self) -> float:
-        """The rival's accuracy."""
+        """The champion's accuracy."""
         return self.right / max(1, self.images)
 
     @property
@@ -38,27 +42,27 @@ class Tally:
 
     @property
     def difference(self) -> float:
-        """Positive if the challenger is ahead."""
+        """The challenger's accuracy minus the champion's."""
         return (self.gained - self.lost) / max(1, self.images)
 
     @property
     def interval(self) -> list[float]:
-        """Of the difference, at 95%."""
+        """The 95% confidence interval of the difference."""
         return statistics.difference_interval(self.gained, self.lost, self.images)
 
     @property
     def p_value(self) -> float:
-        """Of a difference this large, either way."""
+        """The two-sided p-value of the difference, by McNemar's exact test."""
         return statistics.mcnemar(self.gained, self.lost)
 
     @property
     def p_value_of_drop(self) -> float:
-        """Of the challenger being this far behind."""
+        """The one-sided p-value of the challenger being at least this far behind."""
         return statistics.worse(self.gained, self.lost)
 
     @property
     def churn(self) -> float:
-        """The share of images that changed by luck: what was gained, and as much of the loss."""
+        """The estimated share of answers that changed by chance: gains and losses that cancel."""
         return (2 * min(self.gained, self.lost) + bool(self.gained)) / max(1, self.images)
 
     @property
@@ -67,18 +71,20 @@ class Tally:
         return 1 / max(1, self.images)
 
     def sampling_error(self, whole: "Difference") -> float:
-        """The standard deviation of the difference between two equally good models.
+        """Returns the standard deviation of the difference between two equally good models.
 
-        A few images show little of their own churn. So they are given at least that of the `whole`
-        that they are part of, and more if they are harder.
+        A few images give a poor estimate of their own churn. So they are given at least the churn
+        of the `whole` set that they are part of, and more if they are harder than that set.
         """
-        usual = whole.churn * max(1.0, _unsettled(self) / max(_unsettled(whole), 0.01))
+        usual = whole.churn * max(
+            1.0, _champion_variance(self) / max(_champion_variance(whole), 0.01)
+        )
         return math.sqrt(max(self.churn, usual) * self.step)
 
 
 @dataclass(frozen=True, kw_only=True)
 class GroupedTally(Tally):
-    """A `Tally` whose interval and tests count groups."""
+    """A `Tally` whose interval and tests treat groups, not images, as independent."""
 
     changes: Rows
     """For each image: 1 if gained, -1 if lost, else 0."""
@@ -94,32 +100,34 @@ class GroupedTally(Tally):
     @property
     @override
     def p_value(self) -> float:
-        return min(1.0, 2 * self.p_value_of_drop, 2 * statistics.chance_of_at_most(-self._nets))
+        return min(
+            1.0, 2 * self.p_value_of_drop, 2 * statistics.chance_of_at_most(-self._net_gains)
+        )
 
     @property
     @override
     def p_value_of_drop(self) -> float:
-        return statistics.chance_of_at_most(self._nets)
+        return statistics.chance_of_at_most(self._net_gains)
 
     @property
     @override
     def step(self) -> float:
-        """Answers that change together are one step."""
-        together = (self._nets**2).sum() / max(1, self.gained + self.lost)
+        """How far the score moves in one step. A group's answers that change together are one."""
+        together = (self._net_gains**2).sum() / max(1, self.gained + self.lost)
         return max(1 / self.images, min(float(together) / self.images, _LARGEST_STEP))
 
     @property
-    def _nets(self) -> Rows:
+    def _net_gains(self) -> Rows:
         return np.bincount(self.group_numbers, self.changes).astype(np.int64)
 
 
-def _unsettled(tally: "Difference") -> float:
-    """The variance of one of the rival's answers."""
+def _champion_variance(tally: "Difference") -> float:
+    """Returns the Bernoulli variance of whether the champion gets one image right."""
     return tally.champion * (1 - tally.champion)
 
 
 def tally(challenger: Mask, champion: Mask, group_numbers: Rows) -> Tally:
-    """From whether each model got each image right."""
+    """Counts a paired comparison, from masks of the images that each model got right."""
     changes = challenger.astype(np.int64) - champion
     counts = len(champion), int(champion.sum()), int((changes > 0).sum()), int((changes < 0).sum())
     if statistics.group_count(group_numbers):
@@ -129,7 +137,10 @@ def tally(challenger: Mask, champion: Mask, group_numbers: Rows) -> Tally:
 
 @dataclass(frozen=True)
 class Resampled:
-    """`Tally` for a score that is no share of images, so that its spread comes from a bootstrap."""
+    """The counterpart of `Tally` for a score that is not a proportion, such as average precision.
+
+    Its standard deviation comes from a bootstrap.
+    """
 
     images: int
     champion: float
@@ -137,14 +148,14 @@ class Resampled:
     std: float
     """The standard deviation of the difference."""
     groups: float
-    """How many independent images the score rests on."""
+    """The number of independent images that the score rests on."""
     gained: int = 0
     lost: int = 0
     churn: float = 0.0
 
     @property
     def difference(self) -> float:
-        """Positive if the challenger is ahead."""
+        """The challenger's score minus the champion's."""
         return self.challenger - self.champion
 
     @property
@@ -153,23 +164,24 @@ class Resampled:
         return max(1 / self.images, min(1 / self.groups, _LARGEST_STEP))
 
     def sampling_error(self, whole: "Difference") -> float:
-        """As for a `Tally`. The bootstrap has measured it."""
+        """Returns the bootstrap's standard deviation of the difference. `whole` is not needed."""
         return self.std
 
     @property
     def interval(self) -> list[float]:
-        """Of the difference, at 95%."""
-        std = math.hypot(self.std, 1 / (self.groups + 1))  # A few hide much of it.
+        """The 95% confidence interval of the difference."""
+        # Widened, because the bootstrap underestimates the standard deviation on few groups.
+        std = math.hypot(self.std, 1 / (self.groups + 1))
         return statistics.normal_interval(self.difference, std, -1.0)
 
     @property
     def p_value(self) -> float:
-        """Of a difference this large, either way."""
+        """The two-sided p-value of the difference."""
         return 2 * min(self.p_value_of_drop, 1 - self.p_value_of_drop)
 
     @property
     def p_value_of_drop(self) -> float:
-        """Student's, since a class may have only a few images."""
+        """The one-sided p-value of a drop, by Student's t, as a class may have few images."""
         if self.groups < 2:
             return 0.5
         return float(special.stdtr(self.groups - 1, self.difference / max(self.std, 1e-9)))
@@ -179,7 +191,10 @@ Difference = Tally | Resampled
 
 
 class Paired(NamedTuple):
-    """Over the classes that both models know, each answering as it would be served."""
+    """The differences between two models, overall and for each class that both know.
+
+    Each model answers as it would when served.
+    """
 
     overall: Difference
     by_class: Mapping[str, Difference]

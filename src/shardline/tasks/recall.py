@@ -1,4 +1,4 @@
-"""`review.recall`: the thresholds from which a class that must not be missed raises an alarm."""
+"""Implements `review.recall`: alarm thresholds for the classes that must not be missed."""
 
 import math
 from collections.abc import Sequence
@@ -14,12 +14,15 @@ from shardline.tasks.answers import Probabilities
 from shardline.tasks.task import Task
 
 _RISK = 0.05
-"""That a threshold does not meet its target."""
+"""The accepted probability that a threshold does not meet its target."""
 _ROUNDING = 0.999
 
 
 def targets(settings: Review, classes: Sequence[str], task: Task) -> dict[tuple[str, ...], float]:
-    """For each set of classes that is watched as one. It refuses names that are no classes."""
+    """Returns the recall target of each set of classes that shares one.
+
+    Raises InputError if the settings name an unknown class, or lack a needed `review.normal`.
+    """
     normal, wanted = filenames.class_name(settings.normal), settings.recall
     if isinstance(wanted, dict):
         found: dict[tuple[str, ...], float]
@@ -42,10 +45,14 @@ def targets(settings: Review, classes: Sequence[str], task: Task) -> dict[tuple[
 def fitted(
     names: Sequence[str], recall: float, chances: Probabilities, groups: Rows
 ) -> RecallTarget:
-    """From the classes' summed probabilities for their own held-out images, and those's groups.
+    """Fits the alarm threshold at which the classes `names` reach this recall.
 
-    The threshold leaves out as many as still lets the target be shown. With too few to show it,
-    it leaves out none. A group's images are taken to be missed together.
+    `chances` has the summed probability of those classes for each held-out image that truly has
+    one, and `groups` has those images' groups.
+
+    The threshold misses as many of the images as it can while the target is still met with 95%
+    confidence. With too few images to show that, it misses none. A group's images are assumed to be
+    missed together.
     """
     from shardline.tasks import statistics  # It imports SciPy, which the serving install lacks.
 
@@ -68,7 +75,11 @@ def fitted(
 def score(
     recall_target: RecallTarget, is_alarm: Mask, is_true: Mask, groups: Rows
 ) -> RecallTargetScore:
-    """On some labelled images."""
+    """Scores a recall target on labelled images, and tests whether the recall is below it.
+
+    The masks say for each image whether it raised the alarm, and whether it truly has one of the
+    target's classes.
+    """
     from shardline.tasks import statistics
 
     is_found = is_alarm[is_true]

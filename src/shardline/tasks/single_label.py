@@ -1,4 +1,4 @@
-"""Exactly one label for each image."""
+"""The single-label task: each image has exactly one label."""
 
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 class SingleLabel(Task):
-    """A softmax over the classes, trained by cross-entropy and judged by accuracy."""
+    """Single-label classification: a softmax, trained by cross-entropy and scored by accuracy."""
 
     name: TaskName = "single_label"
     score_name, class_score_name, headline_name = "accuracy", "recall", "mean recall"
@@ -82,7 +82,7 @@ class SingleLabel(Task):
 
     @override
     def logit_direction(self, class_number: int, classes: int) -> Probabilities:
-        """What raises all logits alike decides nothing, so their mean is taken off."""
+        """Returns a one-hot vector minus its mean, as raising all logits alike changes nothing."""
         return np.asarray((np.arange(classes) == class_number) - 1 / classes, np.float32)
 
     @override
@@ -151,7 +151,7 @@ class SingleLabel(Task):
     def is_comparable(self, label: str, shared: set[str]) -> bool:
         return label in shared
 
-    # The module that these call imports SciPy and scikit-learn, which a scan can do without.
+    # The metrics module is imported lazily: it loads SciPy, which a scan does not need.
 
     @override
     def score(self, answers: Answers) -> Score:

@@ -1,4 +1,4 @@
-"""The figures of a model that gives each image one label."""
+"""Computes the metrics of a single-label model."""
 
 import collections
 from collections.abc import Sequence
@@ -13,11 +13,14 @@ from shardline.tasks.paired import Paired, tally
 from shardline.tasks.task import Guessing
 
 MATRIX_CLASSES = 30
-"""More are unreadable, and from about 200 they overflow Vertex AI's metadata."""
+"""The most classes in a confusion matrix.
+
+More are unreadable, and from about 200 they overflow Vertex AI's metadata.
+"""
 
 
 def score(answers: Sequence[Answer]) -> Score:
-    """The share of answers that are wholly right."""
+    """Returns the accuracy, the share of answers that are wholly right, with its 95% interval."""
     is_right, numbers = [answer.correct for answer in answers], statistics.group_numbers(answers)
     accuracy, worth = sum(is_right) / len(answers), statistics.effective_count(is_right, numbers)
     return Score(
@@ -29,7 +32,7 @@ def score(answers: Sequence[Answer]) -> Score:
 
 
 def compute(answers: Sequence[Answer], classes: Sequence[str]) -> Metrics:
-    """`classes` are those of the test images and of the model together."""
+    """Computes all metrics of these answers. `classes` covers the test images' and the model's."""
     numbers = {name: number for number, name in enumerate(classes)}
     truth = [numbers[answer.image.label] for answer in answers]
     predicted = [numbers[answer.predicted] for answer in answers]
@@ -72,11 +75,11 @@ def compute(answers: Sequence[Answer], classes: Sequence[str]) -> Metrics:
 class _Recall(NamedTuple):
     share: float
     worth: float
-    """How many independent images would say as much."""
+    """The effective sample size: the number of independent images that would be as informative."""
 
 
 def _recalls(answers: Sequence[Answer]) -> dict[str, _Recall]:
-    """Of each class that has images."""
+    """Returns the recall of each class that has images."""
     is_right, numbers = np.array([a.correct for a in answers]), statistics.group_numbers(answers)
     return {
         name: _Recall(
@@ -94,7 +97,10 @@ def _places_by_class(answers: Sequence[Answer]) -> dict[str, list[int]]:
 
 
 def _mean_recall_interval(answers: Sequence[Answer], recalls: dict[str, _Recall]) -> list[float]:
-    """A group with images of several classes ties their recalls together, which widens it."""
+    """Returns the 95% interval of the mean recall.
+
+    A group with images of several classes correlates their recalls, which widens the interval.
+    """
     counts = collections.Counter(answer.image.label for answer in answers)
     deviations = [
         (a.correct - recalls[a.image.label].share) / counts[a.image.label] for a in answers
@@ -106,7 +112,10 @@ def _mean_recall_interval(answers: Sequence[Answer], recalls: dict[str, _Recall]
 
 
 def guessing(answers: Answers) -> Guessing:
-    """Whatever a blind model answers, its mean recall is one in the number of classes."""
+    """Returns the mean recall of guessing, and a test of whether a score beats it.
+
+    Whatever a model answers without seeing the images, its expected mean recall is 1 / classes.
+    """
     every = list(answers.by_id.values())
     recalls, said = _recalls(every), collections.Counter(answer.predicted for answer in every)
     classes = max(2, len(recalls))
@@ -114,7 +123,7 @@ def guessing(answers: Answers) -> Guessing:
     evenly = sum(blind * (1 - blind) / recall.worth for recall in recalls.values())
     shares = {name: said[name] / len(every) for name in recalls}
     as_this_model = sum(q * (1 - q) / recalls[name].worth for name, q in shares.items())
-    # The number of images on which a plain share would vary as much.
+    # The effective sample size: a plain proportion of this many images would vary as much.
     worth = max(1, round(blind * (1 - blind) * len(recalls) ** 2 / max(evenly, as_this_model)))
 
     def chance_of(mean_recall: float) -> float:
@@ -125,7 +134,10 @@ def guessing(answers: Answers) -> Guessing:
 
 
 def classes_not_found(metrics: Metrics, significance: float) -> list[str]:
-    """By an exact test of each class, corrected for their number."""
+    """Returns the classes whose recall is significantly below that of guessing.
+
+    Each class gets an exact binomial test, with Holm's correction for the number of classes.
+    """
     rows = metrics.per_class
     tested = {name: row for name, row in rows.items() if row.count}
     p_values = []
@@ -138,7 +150,7 @@ def classes_not_found(metrics: Metrics, significance: float) -> list[str]:
 
 
 def paired(challenger: Answers, champion: Answers) -> Paired:
-    """By the images that only one of the two gets right."""
+    """Compares two models by counting the images that only one of them gets right."""
     theirs = list(champion.by_id.values())
     is_right = np.array([challenger.by_id[id].correct for id in champion.by_id])
     was_right = np.array([answer.correct for answer in theirs])
@@ -151,7 +163,10 @@ def paired(challenger: Answers, champion: Answers) -> Paired:
 
 
 def confusion(answers: Sequence[Answer], classes: Sequence[str]) -> Confusion:
-    """Rows are true classes. Past a limit, the least confused share a last row and column."""
+    """Returns the confusion matrix, whose rows are the true classes.
+
+    With more than `MATRIX_CLASSES` classes, the least confused share the last row and column.
+    """
     labels = list(classes)
     if len(labels) > MATRIX_CLASSES:
         wrong = [answer for answer in answers if not answer.correct]

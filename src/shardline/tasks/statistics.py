@@ -1,4 +1,8 @@
-"""Intervals, tests and calibration, and the threshold from which answers can be trusted."""
+"""Confidence intervals, significance tests, calibration, and the review threshold.
+
+Here and in the metrics, `worth` is an effective sample size, and `worth_each` is that size divided
+by the number of images.
+"""
 
 import collections
 import itertools
@@ -19,14 +23,15 @@ Z = float(special.ndtri(0.975))
 _POINTS = 200
 _EVEN = 0.5
 _RISK = 0.05
-"""That a threshold does not meet its target."""
+"""The accepted probability that a threshold does not meet its target."""
 _MOST_STARTS = 4
 
 
 def least_share(successes: float, count: float, risk: float) -> float:
-    """Clopper and Pearson's lower bound, which is too high with at most this chance.
+    """Returns the Clopper-Pearson lower confidence bound of a proportion.
 
-    With groups, the counts need not be whole.
+    The bound is too high with probability at most `risk`. The counts may be fractional, as
+    effective counts of grouped images are.
     """
     if successes <= 0:
         return 0.0
@@ -34,15 +39,18 @@ def least_share(successes: float, count: float, risk: float) -> float:
 
 
 def proportion_interval(successes: float, count: float) -> list[float]:
-    """The exact 95% interval. Wilson's covers as little as 84% for a nearly perfect model."""
+    """Returns the exact (Clopper-Pearson) 95% interval of a proportion.
+
+    Wilson's interval covers as little as 84% for a nearly perfect model.
+    """
     return [least_share(successes, count, 0.025), 1 - least_share(count - successes, count, 0.025)]
 
 
 def mean_interval(shares: Sequence[float], counts: Sequence[float]) -> list[float]:
-    """At 95%, for the mean of independent shares.
+    """Returns a 95% interval for the mean of independent proportions with these sample sizes.
 
-    Zou and Donner's is too narrow for many small counts, and that of one pooled share is where the
-    shares differ much. This spans both.
+    Zou and Donner's interval is too narrow for many small counts. The interval of one pooled
+    proportion is too narrow where the proportions differ much. The result spans both.
     """
     intervals = [proportion_interval(s * n, n) for s, n in zip(shares, counts, strict=True)]
     below, above = np.linalg.norm(np.transpose(intervals) - shares, axis=1) / len(shares)
@@ -54,23 +62,29 @@ def mean_interval(shares: Sequence[float], counts: Sequence[float]) -> list[floa
 def binomial_at_most(
     successes: int | npt.NDArray[np.int64], trials: int, chance: float
 ) -> npt.NDArray[np.float64]:
-    """The chance of no more successes than these. `special.bdtr` loses digits on many trials."""
+    """Returns the binomial probability of at most this many successes.
+
+    It avoids `special.bdtr`, which loses precision on many trials.
+    """
     failures = trials - successes
     return np.where(failures > 0, special.betaincc(successes + 1, failures, chance), 1.0)
 
 
 def mcnemar(gained: int, lost: int) -> float:
-    """The exact two-sided p-value."""
+    """Returns the two-sided p-value of McNemar's exact test."""
     return min(1.0, 2 * worse(min(gained, lost), max(gained, lost)))
 
 
 def worse(gained: int, lost: int) -> float:
-    """The exact one-sided p-value for a loss at least this large."""
+    """Returns McNemar's exact one-sided p-value for a net loss at least this large."""
     return float(binomial_at_most(gained, gained + lost, 0.5))
 
 
 def difference_interval(gained: float, lost: float, count: float) -> list[float]:
-    """Agresti and Min's 95% interval, which adds half an image to each cell of the 2 × 2 table."""
+    """Returns Agresti and Min's 95% interval for the difference of two paired proportions.
+
+    It adds half an image to each cell of the 2 × 2 table.
+    """
     total = count + 2
     difference = (gained - lost) / total
     variance = ((gained + lost + 1) / total - difference**2) / total
@@ -78,7 +92,7 @@ def difference_interval(gained: float, lost: float, count: float) -> list[float]
 
 
 def holm(p_values: list[float]) -> list[float]:
-    """Corrects for the number of tests, so many classes bring no more false alarms than one."""
+    """Returns Holm-corrected p-values, so that many tests raise no more false alarms than one."""
     adjusted, highest = [1.0] * len(p_values), 0.0
     for rank, at in enumerate(sorted(range(len(p_values)), key=p_values.__getitem__)):
         adjusted[at] = highest = max(highest, min(1.0, (len(p_values) - rank) * p_values[at]))
@@ -86,7 +100,7 @@ def holm(p_values: list[float]) -> list[float]:
 
 
 def normal_interval(centre: float, std: float, lowest: float = 0.0) -> list[float]:
-    """At 95%, for a figure that is at most 1."""
+    """Returns the normal 95% interval, clipped to the range from `lowest` to 1."""
     reach = Z * std
     return [max(lowest, centre - reach), min(1.0, centre + reach)]
 
@@ -94,45 +108,52 @@ def normal_interval(centre: float, std: float, lowest: float = 0.0) -> list[floa
 def precision_recall_f1(
     right: npt.NDArray[np.int64], said: npt.NDArray[np.int64], true: npt.NDArray[np.int64]
 ) -> list[npt.NDArray[np.float64]]:
-    """From each class's counts of images. A share of no images is 0."""
+    """Returns the precision, recall and F1 of each class. A ratio over no images is 0.
+
+    The arguments count for each class its true positives, its predictions and its true images.
+    """
     shares = (right, said), (right, true), (2 * right, said + true)
     return [part / np.maximum(whole, 1) for part, whole in shares]
 
 
 def group_numbers(answers: Iterable[Answer]) -> Rows:
-    """Each image's group, from 0. An image with none is a group of its own."""
+    """Returns each image's group number, from 0. An ungrouped image is a group of its own."""
     numbers: dict[str | int, int] = {}
     names = (answer.image.group or at for at, answer in enumerate(answers))
     return np.array([numbers.setdefault(name, len(numbers)) for name in names], np.int64)
 
 
 def group_count(groups: Rows) -> int | None:
-    """None if every image stands alone."""
+    """Returns the number of groups, or None if every image is a group of its own."""
     distinct = len(np.unique(groups))
     return distinct if distinct < len(groups) else None
 
 
 def effective_count(values: npt.ArrayLike, groups: Rows) -> float:
-    """How many independent images would pin down the mean of these values as well.
+    """Returns the effective sample size for the mean of these values, given their groups.
 
-    It is Korn and Graubard's, which also allows for the spread being taken from few groups.
+    That is the number of independent images that would estimate the mean as precisely. It is Korn
+    and Graubard's formula, which also allows for a variance estimated from few groups.
     """
     if (distinct := group_count(groups)) is None or distinct == 1:
         return distinct or len(groups)
     deviations = np.asarray(values, float) - np.mean(np.asarray(values, float))
     alone = (deviations**2).sum()
     together = (np.bincount(groups, deviations) ** 2).sum() * distinct / (distinct - 1)
-    if not alone:  # Nothing shows how alike a group's images are, so they count as one.
+    if not alone:  # Nothing shows how alike a group's images are, so each group counts once.
         return float(len(groups) ** 2 / (np.bincount(groups) ** 2).sum())
     few_groups = (Z / special.stdtrit(distinct - 1, 0.975)) ** 2
     return float(max(1, len(groups) * few_groups * alone / max(together, alone)))
 
 
 def chance_of_at_most(nets: Rows) -> float:
-    """Of a sum this low, if each group's net gain could as well have been a loss. It is exact."""
+    """Returns the exact p-value of a sign-flip test on each group's net gain.
+
+    That is the probability of a sum this low, if each net gain could as well have been a loss.
+    """
     sizes = np.abs(nets[nets != 0])
     ones = int((sizes == 1).sum())
-    # Of each total of the gains.
+    # The probability of each possible total of the gains.
     chances = np.diff(binomial_at_most(np.arange(ones + 1), ones, 0.5), prepend=0)
     for size in sizes[sizes > 1]:
         chances = (np.pad(chances, (0, size)) + np.pad(chances, (size, 0))) / 2
@@ -140,7 +161,7 @@ def chance_of_at_most(nets: Rows) -> float:
 
 
 def confidence_bins(confidences: npt.ArrayLike, outcomes: npt.ArrayLike) -> list[ConfidenceBin]:
-    """Accuracy against confidence, in ten bins of equal width. Empty ones are left out."""
+    """Returns accuracy against confidence, in ten bins of equal width. Empty bins are omitted."""
     said, was_right = np.ravel(confidences).astype(float), np.ravel(outcomes)
     numbers = np.minimum(9, (10 * said).astype(int))
     return [
@@ -154,13 +175,13 @@ def confidence_bins(confidences: npt.ArrayLike, outcomes: npt.ArrayLike) -> list
 
 
 def calibration_error(parts: Sequence[ConfidenceBin]) -> float:
-    """The mean gap between the two."""
+    """Returns the expected calibration error: the mean gap between accuracy and confidence."""
     gaps = sum(part.count * abs(part.accuracy - part.confidence) for part in parts)
     return gaps / sum(part.count for part in parts)
 
 
 def pooled_bins(parts: Sequence[ConfidenceBin], least: int = 20) -> list[ConfidenceBin]:
-    """Joins neighbours until each has `least` answers. The accuracy of a few is mostly chance."""
+    """Merges adjacent bins until each has `least` answers, since a smaller bin is mostly noise."""
     groups: list[list[ConfidenceBin]] = [[]]
     for part in parts:
         groups[-1].append(part)
@@ -169,10 +190,10 @@ def pooled_bins(parts: Sequence[ConfidenceBin], least: int = 20) -> list[Confide
     if len(groups) > 1:
         too_few = groups.pop()
         groups[-1] += too_few
-    return [_joined(group) for group in groups if group]
+    return [_merge_bins(group) for group in groups if group]
 
 
-def _joined(parts: Sequence[ConfidenceBin]) -> ConfidenceBin:
+def _merge_bins(parts: Sequence[ConfidenceBin]) -> ConfidenceBin:
     count = sum(part.count for part in parts)
     return ConfidenceBin(
         confidence=sum(part.count * part.confidence for part in parts) / count,
@@ -182,16 +203,16 @@ def _joined(parts: Sequence[ConfidenceBin]) -> ConfidenceBin:
 
 
 def log_loss(likelihoods: npt.ArrayLike) -> float:
-    """From the probabilities that were given to the truth. It is finite even if one is 0."""
+    """Returns the mean log loss from the true labels' probabilities. It is finite even for a 0."""
     return float(-np.log(np.maximum(likelihoods, np.finfo(np.float32).eps)).mean())
 
 
 def coverage_curve(
     confidences: npt.ArrayLike, is_right: npt.ArrayLike, weights: npt.ArrayLike = 1
 ) -> list[Coverage]:
-    """Counts the answers and the right ones, from the surest answers to all of them.
+    """Counts the answers and the right ones at each confidence threshold, the highest first.
 
-    Equally sure ones are never parted. With `weights`, the mistakes are rounded up.
+    Answers of equal confidence are never separated. With `weights`, the mistakes are rounded up.
     """
     order = np.argsort(-np.asarray(confidences), kind="stable")
     ranked, each = np.asarray(confidences)[order], np.broadcast_to(weights, order.shape)[order]
@@ -246,7 +267,10 @@ def review_aimed_at(review: Review, precision: float) -> Review:
 
 
 def fewest_to_show(precision: float, risk: float = _RISK) -> int:
-    """Fewer independent answers could all be right by luck, though this target is not met."""
+    """Returns the fewest independent answers that can show that a precision target is met.
+
+    Fewer could all be right by chance, with probability over `risk`, though the target is missed.
+    """
     return math.ceil(math.log(risk) / math.log(precision))
 
 
@@ -259,10 +283,13 @@ def held_out_needed(review: Review) -> int:
 def least_confidence(
     held_out: Sequence[Coverage], precision: float, worth_each: float = 1.0
 ) -> float | None:
-    """A threshold that meets the target with 95% confidence; None if none can be shown to.
+    """Returns a confidence threshold that meets the precision target with 95% confidence.
 
-    The lowest of all thresholds that pass a test would be a lucky one. So from each of a few
-    starts, which share the risk, it is lowered only until a test first fails.
+    Returns None if no threshold can be shown to meet it.
+
+    The lowest of all thresholds that pass a test would probably have passed by chance. So this uses
+    fixed-sequence testing: from each of a few starting points, which share the risk, the threshold
+    is lowered only until a test first fails.
     """
     if not held_out or not precision:
         return 0.0

@@ -1,4 +1,4 @@
-"""What the rest of Shardline may ask about labels, for one per image and for several."""
+"""The interface that hides whether images have one label or several from the rest of Shardline."""
 
 import collections
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -20,59 +20,68 @@ if TYPE_CHECKING:
 
 
 class Guessing(NamedTuple):
-    """What a model that does not look at the images would get as its `Metrics.headline`."""
+    """The `Metrics.headline` score of a model that does not look at the images."""
 
     score: float
     chance_of: Callable[[float], float]
-    """That it scores at least so much."""
+    """Returns the probability that guessing reaches at least the given score."""
 
 
 class Task(Protocol):
-    """One kind of label. A method that takes `ops` runs under NumPy and under Keras alike."""
+    """A kind of classification: how its labels are encoded, predicted and scored.
+
+    A method that takes `ops` runs under NumPy and under Keras alike.
+    """
 
     name: TaskName
     score_name: str
     class_score_name: str
     headline_name: str
     is_multi_label: bool
-    """Whether an image's label is a list. It is for the formats that labels are shown in."""
+    """Whether an image's label is a list. It is meant for choosing how labels are formatted."""
     is_scored_by_ranking: bool
     """Whether its score ranks the images within each class, whatever the size of the class."""
 
     def label_of(self, names: Sequence[str]) -> str:
-        """The text that the examples table holds for an image of these classes."""
+        """Returns the label text that the examples table holds for an image of these classes."""
 
     def accepts(self, names: Sequence[str]) -> bool:
-        """Whether one image can have exactly these classes."""
+        """Returns whether one image can have exactly these classes."""
 
     def names(self, label: str) -> list[str]:
-        """The inverse of `label_of`."""
+        """Returns the class names in a label. It is the inverse of `label_of`."""
 
     def shown(self, label: str) -> str:
-        """A label for people to read."""
+        """Formats a label for people to read."""
         return ", ".join(self.names(label)) or "(none)"
 
     def class_counts(self, labels: Mapping[str, int]) -> dict[str, int]:
-        """From the number of images with each label. Its order is that of the model's outputs."""
+        """Returns the number of images of each class, given the number with each label.
+
+        The classes are in the order of the model's outputs.
+        """
         counts: collections.Counter[str] = collections.Counter()
         for label, count in labels.items():
             counts.update(dict.fromkeys(self.names(label), count))
         return dict(sorted(counts.items()))
 
     def target_shape(self, classes: int) -> tuple[int, ...]:
-        """Of one image's target."""
+        """Returns the shape of one image's target."""
 
     def targets(self, labels: Coded, classes: Sequence[str]) -> Targets:
-        """For a column of labels."""
+        """Encodes a column of labels as training targets."""
 
     def balancing_weights(self, counts: Sequence[int], images: int) -> tuple[float, ...]:
-        """For `train.class_weights=balanced`, from each class's number of training images."""
+        """Returns the weights for `train.class_weights=balanced`.
+
+        `counts` has each class's number of training images, and `images` is the number of all.
+        """
 
     def fitted_thresholds(self, logits: Probabilities, labels: Targets) -> list[float] | None:
-        """For a model that gave these logits on held-out images."""
+        """Fits each class's decision threshold to held-out logits. None if the task uses none."""
 
     def multi_hot(self, targets: Targets, classes: int) -> MultiHot:
-        """The same labels, with a column for each class."""
+        """Converts targets to multi-hot labels, as images × classes."""
 
     def probabilities(self, logits: Array, ops: Ops = NUMPY) -> Array:
         """Returns the probability of each class, as images × classes."""
@@ -114,47 +123,47 @@ class Task(Protocol):
         """Returns the class weights if each applies to whole images of its class; else none."""
 
     def summed_log_loss(self, probabilities: Probabilities, multi_hot: MultiHot) -> float:
-        """The summed loss, whose gradient by the logits is `probabilities - marks`."""
+        """Returns the summed log loss, whose logit gradient is `probabilities - multi_hot`."""
 
     def score_of(self, probabilities: Probabilities, multi_hot: MultiHot) -> float:
-        """The figure that `score_name` names."""
+        """Returns the metric that `score_name` names, from arrays of images × classes."""
 
     def prediction(
         self, source: str, probabilities: Probabilities, classes: Sequence[str], top: int
     ) -> Prediction:
-        """What `predict` says of one image."""
+        """Builds the record that `predict` returns for one image, with its `top` classes."""
 
     def answers(
         self, scored: Iterable[tuple[Example, Probabilities]], classes: Sequence[str]
     ) -> dict[str, Answer]:
-        """Judges a model's outputs against the labels. By image id."""
+        """Checks each image's probabilities against its label. Returns the answers by image id."""
 
     def score(self, answers: Answers) -> Score:
-        """The part of `metrics` that is worth having for a few images."""
+        """Returns the overall score: the part of `metrics` that is meaningful for a few images."""
 
     def metrics(self, answers: Answers, classes: Sequence[str]) -> Metrics:
-        """Of one model on one test set. `classes` are those of both together."""
+        """Returns all metrics of one model on one test set. `classes` covers those of both."""
 
     def guessing(self, answers: Answers) -> Guessing:
-        """On the images of these answers."""
+        """Returns what guessing would score on the images of these answers."""
 
     def classes_not_found(self, metrics: Metrics, significance: float) -> list[str]:
-        """Those in which the model does significantly worse than guessing."""
+        """Returns the classes on which the model does significantly worse than guessing."""
 
     def is_comparable(self, label: str, shared: set[str]) -> bool:
-        """Whether two models that share these classes can be compared on such an image."""
+        """Returns whether two models with these shared classes can be compared on this label."""
 
     def paired(self, challenger: Answers, champion: Answers) -> "Paired":
-        """On the rival's images."""
+        """Compares two models on the images that the champion has answered."""
 
 
 def log_of(likelihoods: Probabilities) -> npt.NDArray[np.float64]:
-    """Finite, even for 0."""
+    """Returns the logarithm of probabilities, clipped so that it is finite even for 0."""
     return np.log(np.maximum(likelihoods, 1e-30, dtype=np.float64))
 
 
 def likeliest(probabilities: Probabilities, classes: Sequence[str], count: int) -> list[Guess]:
-    """So many classes, the likeliest first."""
+    """Returns the `count` likeliest classes with their probabilities, the likeliest first."""
     return [
         Guess(label=classes[number], probability=float(probabilities[number]))
         for number in np.argsort(-probabilities, kind="stable")[:count]

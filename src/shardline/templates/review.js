@@ -11,13 +11,13 @@ const $ = (id) => document.getElementById(id);
 
 const asked = { queue: null, only: null, like: [], offset: 0 };
 let view = null; // The server's last answer.
-let items = []; // Those of the view, in the order of the grid.
+let items = []; // The view's items, in the order of the grid.
 let focus = 0;
 let selected = new Set();
 let showsHeat = false;
 let isBusy = false; // Whether the grid is about to change.
 const saved = []; // The log's entries that this page has made, for undoing.
-const edits = new Map(); // With several labels per image: by image id, those not yet saved.
+const edits = new Map(); // For a multi-label task: the unsaved labels, by image id.
 
 function element(tag, properties = {}, ...children) {
   const made = Object.assign(document.createElement(tag), properties);
@@ -155,7 +155,7 @@ function drawPreview() {
   large.style.backgroundImage = `url(picture/small/${item.id})`;
   $("large").replaceWith(large);
   $("nearest").replaceChildren();
-  // The heat map and the nearest images take the model, so they wait until the focus rests.
+  // The heat map and the nearest images need the model, so they wait until the focus stops moving.
   pause = setTimeout(() => drawEvidence(item).catch((error) => say(error.message, true)), 250);
 }
 
@@ -219,7 +219,7 @@ async function reloadAndSay(outcome, isBad, focusOn) {
   say(outcome, isBad);
 }
 
-// Asks for one of some choices, which typing narrows. `offer` may add one for what was typed.
+// Opens a dialog of choices that typing filters. `offer` may add a choice for the typed text.
 function choose(question, choices, offer = () => []) {
   let matches = [];
   let at = 0;
@@ -258,8 +258,8 @@ function choose(question, choices, offer = () => []) {
   });
 }
 
-// These two open their dialog even while the page is busy, or the letters that follow would be
-// taken for commands.
+// `relabel` and `filter` open their dialog even while the page is busy. Otherwise the letters typed
+// next would be taken for commands.
 async function relabel() {
   const chosen = isBusy ? null : targets();
   const known = view.classes.map((name) => ({ text: name, name }));
@@ -303,7 +303,7 @@ function nextQueue() {
   return openQueue(names[(names.indexOf(view.queue) + 1) % names.length] ?? null);
 }
 
-// The card in the next row, up or down, that is nearest to the one in focus.
+// Returns the index of the card in the next row, up or down, that is nearest to the one in focus.
 function rowStep(direction) {
   const box = (item) => item.card.getBoundingClientRect();
   const own = box(items[focus]);
@@ -312,7 +312,7 @@ function rowStep(direction) {
   return beyond.length ? items.indexOf(beyond.reduce((a, b) => (distance(b) < distance(a) ? b : a))) : focus;
 }
 
-// By key: the button's title if it has one, and what it does.
+// For each keyboard shortcut: its button's title, if it has a button, and its action.
 const ACTIONS = {
   Enter: ["Accept", () => decide(labelsOf)],
   l: ["Label…", relabel],
@@ -345,14 +345,14 @@ document.onkeydown = (event) => {
   const isTyping = $("choosing").open || event.target === $("who") || event.target === $("only");
   if (!action || isTyping || event.ctrlKey || event.metaKey || event.altKey) return;
   const isOnButton = event.target instanceof HTMLButtonElement;
-  if (isOnButton && !event.repeat && ["Enter", " "].includes(event.key)) return; // It presses that.
+  if (isOnButton && !event.repeat && ["Enter", " "].includes(event.key)) return; // The key presses that button.
   event.preventDefault();
   if (event.repeat && !event.key.startsWith("Arrow")) return;
   if (isOnButton) event.target.blur();
   perform(action, event);
 };
 
-// The second click of a double click would meet the next image, so it does nothing. A click also
+// The second click of a double click would act on the next image, so it does nothing. A click also
 // leaves the button without the keyboard's focus, so that Enter goes on accepting.
 function button(action, properties, ...children) {
   const onclick = (event) => event.detail < 2 && perform(action, event);
@@ -375,7 +375,8 @@ $("who").onchange = () => {
   $("who").blur();
 };
 
-// The counts follow the queues as they fill. The grid changes under nobody's hands, unless it is empty.
+// Updates the counts as the queues fill. The grid is reloaded only if it is empty, so that it never
+// changes while someone is working on it.
 async function refresh() {
   if (!view) return exclusively(load);
   const { queues, count, toCome, problems, firstProblems } = await call("view", asked);
