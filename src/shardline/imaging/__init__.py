@@ -1,1 +1,1 @@
-"""From an image file to the pixels that a model sees. Nothing here imports TensorFlow."""
+"""Turns an image file into the pixels that a model sees. Nothing here imports TensorFlow."""

@@ -1,4 +1,4 @@
-"""Brings every bit depth, colour space and transparency to opaque 8-bit sRGB or grey."""
+"""Converts every bit depth, colour space and transparency to opaque 8-bit sRGB or grey."""
 
 import functools
 import io
@@ -13,7 +13,7 @@ from PIL import Image, ImageCms, TiffImagePlugin
 from shardline.records.datasets import FULL_DEPTH, Preprocessing
 
 _ALPHA_KINDS = {1, 2, 999}
-"""Of TIFF's ExtraSamples: premultiplied, plain, and Corel's."""
+"""The values of TIFF's ExtraSamples tag that mean alpha: premultiplied, plain, and Corel's."""
 
 Pixels = npt.NDArray[np.uint8]
 """Height × width for grey, height × width × 3 for colour."""
@@ -23,14 +23,14 @@ _STRIP_PIXELS = 1 << 21
 
 
 def is_deep(image: Image.Image, data: bytes) -> bool:
-    """From the header: whether its samples are integers of more than 8 bits."""
+    """Returns whether the header declares integer samples of more than 8 bits."""
     if isinstance(image, TiffImagePlugin.TiffImageFile) and image.mode.startswith("RGB"):
         return 16 in image.tag_v2.get(TiffImagePlugin.BITSPERSAMPLE, ())
     return image.mode.startswith("I") or (image.format == "PNG" and data[24] == 16)
 
 
 def has_fourth_band(image: Image.Image) -> bool:
-    """Pillow takes it for transparency, though the file does not declare that."""
+    """Returns whether a TIFF has a fourth band that Pillow wrongly reads as alpha."""
     return (
         isinstance(image, TiffImagePlugin.TiffImageFile)
         and image.mode == "RGBA"
@@ -39,20 +39,24 @@ def has_fourth_band(image: Image.Image) -> bool:
 
 
 def depth_for(bits: int) -> int:
-    """Cameras have 8, 10, 12, 14 or 16."""
+    """Rounds a number of bits up to a depth that cameras use: 8, 10, 12, 14 or 16."""
     return min(FULL_DEPTH, max(8, bits + bits % 2))
 
 
 def to_eight_bits(values: npt.NDArray[Any], bit_depth: int) -> npt.NDArray[np.uint8]:
-    """By the depth, never by the image's own range, so that brightness stays comparable."""
+    """Scales values of `bit_depth` bits to 8 bits.
+
+    The scale never depends on the image's own range, so brightness stays comparable across images.
+    """
     scaled = values * np.float32(255 / (2**bit_depth - 1))
     return np.asarray(np.rint(np.minimum(scaled, 255)), np.uint8)
 
 
 def interpreted(image: Image.Image, data: bytes, bit_depth: int | None) -> tuple[Image.Image, int]:
-    """The image as `to_pixels` should see it, and the bits that it uses; 0 if it is not deep.
+    """Returns the image ready for `to_pixels`, and the bits in use (0 for an 8-bit file).
 
-    Of deep colour Pillow keeps only the upper 8 bits, which is right only if all 16 are in use.
+    Pillow keeps only the upper 8 bits of 16-bit colour, which is right only if all 16 are in use.
+    So when `bit_depth` is given, such an image is decoded again with OpenCV.
     """
     result, bits = image, 0
     if image.mode.startswith("I"):
@@ -72,7 +76,7 @@ def interpreted(image: Image.Image, data: bytes, bit_depth: int | None) -> tuple
 
 
 def bands_of_tiff(data: bytes) -> int:
-    """Of a TIFF file that Pillow cannot open; 0 if it is none, or that cannot be told."""
+    """Returns the number of bands of a TIFF that Pillow cannot open, or 0 if unknown or no TIFF."""
     try:
         start = data[: 16 if b"+" in data[2:4] else 8]
         directory, file = TiffImagePlugin.ImageFileDirectory_v2(start), io.BytesIO(data)
@@ -84,11 +88,11 @@ def bands_of_tiff(data: bytes) -> int:
 
 
 def to_pixels(image: Image.Image, preprocessing: Preprocessing) -> tuple[Pixels, bytes | None]:
-    """The pixels, and the ICC profile that is still to be applied to them."""
+    """Returns an image's opaque 8-bit pixels, and any ICC profile that is still to be applied."""
     rows = max(1, _STRIP_PIXELS // image.width)
     if image.height <= rows:
         return _convert(image, preprocessing)
-    # Converting makes several copies, so a large image goes a strip at a time.
+    # Converting makes several copies, so a large image is converted one strip at a time.
     for top in range(0, image.height, rows):
         strip = image.crop((0, top, image.width, min(image.height, top + rows)))
         pixels, profile = _convert(strip, preprocessing)
@@ -126,14 +130,14 @@ def _from_deep_grey(image: Image.Image, preprocessing: Preprocessing) -> Pixels:
 
 
 def to_srgb(pixels: Pixels, profile: bytes | None) -> Pixels:
-    """Returns the same array when there is nothing to convert."""
+    """Converts pixels from an ICC profile to sRGB. Returns the same array if nothing changes."""
     transform = _transform(profile, "RGB") if profile and pixels.ndim == 3 else None
     return np.asarray(transform.apply(Image.fromarray(pixels))) if transform else pixels
 
 
 @functools.lru_cache(maxsize=32)
 def _transform(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
-    """None for sRGB itself, and for a profile that is damaged or made for another mode."""
+    """Returns the transform to sRGB, or None for an sRGB, damaged or mismatched profile."""
     try:
         source = ImageCms.ImageCmsProfile(io.BytesIO(profile))
         if "srgb" in (source.profile.profile_description or "").lower():

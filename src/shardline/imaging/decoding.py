@@ -29,35 +29,35 @@ libraries.set_up_if_ours()
 
 JPEG_QUALITY, JPEG_MAX_SIDE = 90, 65_500
 ALWAYS_PNG_UP_TO = 64
-"""At this short side JPEG's blocks are a visible part of the picture, and PNG costs little."""
+"""Images up to this short side are stored as PNG: JPEG blocks would show, and PNG costs little."""
 METADATA_BYTES = 4096
-"""A small JPEG is not encoded again, unless it is larger than its pixels by this much."""
+"""A small JPEG is re-encoded only if its file exceeds its raw pixel size by this many bytes."""
 AREA_ABOVE = 2
-"""Shrinking by more than this ratio averages areas; by less, it blurs and then samples."""
+"""Shrinking by more than this ratio uses area averaging; by less, a blur and bilinear sampling."""
 _LOSSY = ("JPEG", "MPO", "AVIF", "HEIF")
 _DAMAGE = ("premature end", "bad huffman", "bad arithmetic", "instead of rst")
-"""libjpeg's warnings that mean lost pixels. Pillow would fill those with grey and say nothing."""
+"""The libjpeg warnings that mean lost pixels. Pillow would silently fill those with grey."""
 _PLAIN_BYTES_PER_PIXEL = 8
-"""Pillow's four, our three, and the strips between them."""
+"""Peak decoding memory per pixel: 4 bytes in Pillow, 3 in our array, and 1 for the strips."""
 _BYTES_PER_PIXEL = {"WEBP": 17, "AVIF": 14, "HEIF": 12, "JPEG2000": 21}
-"""These codecs hold further copies of their own."""
+"""Peak decoding memory per pixel for the codecs that hold extra copies of their own."""
 _DEEP_COLOUR_BYTES_PER_PIXEL = 48
 
 
 def _automatic_bytes() -> int:
-    """The default budget: a quarter of what this process may use, up to a fixed limit."""
+    """Returns the default budget: a quarter of the memory available, up to a fixed limit."""
     address_space, _ = resource.getrlimit(resource.RLIMIT_AS)
     shares = [machine.memory_bytes() // 4, *([address_space // 8] if address_space > 0 else [])]
     return min(limits.DECODE_BYTES, *shares)
 
 
 def budget_in_bytes(megabytes: object) -> int:
-    """What a value of `data.decode_memory_mb` allows."""
+    """Returns the decoding memory budget in bytes for a value of `data.decode_memory_mb`."""
     return megabytes * 10**6 if isinstance(megabytes, int) else _automatic_bytes()
 
 
 class _Budget:
-    """The bytes that the threads of one process hold."""
+    """Limits the total memory that the threads of one process use for decoding."""
 
     def __init__(self) -> None:
         self._held = 0
@@ -65,7 +65,7 @@ class _Budget:
 
     @contextlib.contextmanager
     def holding(self, needed: int, most: int) -> Iterator[None]:
-        """Waits until so many bytes are free of `most`."""
+        """Reserves `needed` bytes, waiting until they fit within `most` or nothing else is held."""
         with self._freed:
             self._freed.wait_for(lambda: not self._held or self._held + needed <= most)
             self._held += needed
@@ -79,11 +79,14 @@ class _Budget:
 
 class _WholeHeif(pillow_heif.HeifImageFile):  # type: ignore[misc]
     def draft(self, mode: str | None, size: tuple[int, int] | None) -> None:
-        """The plugin's own would decode an embedded thumbnail in place of the image."""
+        """Does nothing. The plugin's version would decode an embedded thumbnail, not the image."""
 
 
 def open_image(data: bytes) -> ImageFile.ImageFile:
-    """`Image.open`, which needs no HEIF plugin registered and leaves the size to the caller."""
+    """Opens an image like `Image.open`, but needs no registered HEIF plugin.
+
+    It does not check the image's size: the caller must.
+    """
     Image.preinit()
     for format in _FORMATS:
         with contextlib.suppress(SyntaxError, IndexError, TypeError, struct.error):  # As Pillow.
@@ -100,8 +103,8 @@ def _open_as(format: str, data: bytes) -> ImageFile.ImageFile | None:
     if format not in Image.OPEN:
         Image.init()
     factory, accepts = Image.OPEN[format]
-    verdict = not accepts or accepts(start)  # A text says that Pillow was built without the codec.
-    return factory(io.BytesIO(data), "") if verdict and not isinstance(verdict, str) else None
+    accepted = not accepts or accepts(start)  # A string means that Pillow lacks the codec.
+    return factory(io.BytesIO(data), "") if accepted and not isinstance(accepted, str) else None
 
 
 _BUDGET, _AUTOMATIC_BYTES = _Budget(), _automatic_bytes()
@@ -123,7 +126,7 @@ class OverBudget(UnreadableImage):
 
 
 class Prepared(NamedTuple):
-    """An image as it is stored, and what the original was like."""
+    """An image encoded for storage, with its size and the size of the original."""
 
     encoded: bytes
     format: str
@@ -132,22 +135,24 @@ class Prepared(NamedTuple):
     original_width: int
     original_height: int
     pixels: Pixels
-    """Before they were encoded; perhaps only in grey."""
+    """The pixels before encoding. They are grey for a colour JPEG that was not re-encoded."""
     bits: int = 0
-    """In use, if it is a 16-bit file."""
+    """The number of bits in use if the original is a 16-bit file, and otherwise 0."""
 
     @property
     def phash(self) -> int:
-        """Its perceptual hash, which predicting has no use for."""
+        """The image's perceptual hash. Computed on demand, because prediction does not need it."""
         if min(self.original_width, self.original_height) < likeness.SMALLEST_HASHED:
             return likeness.NO_HASH
         return likeness.perceptual_hash(self.pixels)
 
 
 def prepare(data: bytes, preprocessing: Preprocessing, budget_bytes: int = 0) -> Prepared:
-    """Decodes the whole image, so that whatever it returns is safe to train on.
+    """Returns an image made upright, sRGB and small, ready to store, or raises UnreadableImage.
 
-    `budget_bytes` is for all threads together; 0 chooses. An image that needs more is refused.
+    The whole image is decoded, so whatever is returned is safe to train on. `budget_bytes` limits
+    the decoding memory of all threads together, and 0 selects the default. An image that needs more
+    raises OverBudget.
     """
     if (small := plain_files.png_pixels(data, preprocessing)) is not None:
         size = (small.shape[1], small.shape[0])
@@ -170,7 +175,7 @@ def prepare(data: bytes, preprocessing: Preprocessing, budget_bytes: int = 0) ->
                 finally:
                     image.close()  # Frees its pixels before the next image may start.
     except UnidentifiedImageError:
-        raise UnreadableImage(_what_it_is(data)) from None
+        raise UnreadableImage(_unreadable_reason(data)) from None
     except Image.DecompressionBombError:
         raise UnreadableImage(f"claims more than the limit of {_most_pixels():,} pixels") from None
     except (MemoryError, UnreadableImage):
@@ -180,12 +185,16 @@ def prepare(data: bytes, preprocessing: Preprocessing, budget_bytes: int = 0) ->
 
 
 def _most_pixels() -> int:
-    """A few of Pillow's decoders refuse twice the limit that a host program has left it with."""
+    """Returns the effective pixel limit.
+
+    A few of Pillow's decoders refuse images above twice `Image.MAX_IMAGE_PIXELS`, which a program
+    that imports Shardline may have left lower than our limit.
+    """
     return min(limits.PIXELS, 2 * (Image.MAX_IMAGE_PIXELS or limits.PIXELS))
 
 
 def _bytes_to_decode(image: Image.Image, data: bytes, preprocessing: Preprocessing) -> int:
-    """The peak, from the header alone."""
+    """Estimates the peak memory needed to decode an image, from its header alone."""
     pixels = image.width * image.height
     if preprocessing.bit_depth and image.mode.startswith("RGB") and colour.is_deep(image, data):
         return pixels * _DEEP_COLOUR_BYTES_PER_PIXEL
@@ -197,12 +206,16 @@ def _bytes_to_decode(image: Image.Image, data: bytes, preprocessing: Preprocessi
 
 
 def _jpeg_ratio(image: Image.Image, preprocessing: Preprocessing) -> int:
-    """Only halves, quarters and eighths have vectorised code; other scales are slower than none."""
-    spare = min(image.size) // preprocessing.short_side
-    return max(ratio for ratio in (1, 2, 4, 8) if ratio <= max(1, spare))
+    """Returns the factor by which a JPEG is shrunk while it is decoded: 1, 2, 4 or 8.
+
+    Only these have vectorised code. Other scales are slower than decoding at full size.
+    """
+    largest = min(image.size) // preprocessing.short_side
+    return max(ratio for ratio in (1, 2, 4, 8) if ratio <= max(1, largest))
 
 
-def _what_it_is(data: bytes) -> str:
+def _unreadable_reason(data: bytes) -> str:
+    """Returns the reason to show the user for bytes that no decoder recognises."""
     if not data:
         return "empty file"
     if data.lstrip()[:14].lower().startswith((b"<!doctype html", b"<html")):
@@ -225,14 +238,14 @@ def _what_it_is(data: bytes) -> str:
 def _prepare(image: Image.Image, data: bytes, preprocessing: Preprocessing) -> Prepared:
     is_jpeg = image.format in ("JPEG", "MPO")
     if is_jpeg and _needs_no_change(image, data, preprocessing):
-        # Its colours are read all the same, so damage to them shows.
+        # Decoding to grey still reads the colour data, so damage there is detected.
         grey = _decode_jpeg(image, data, preprocessing, "GRAY")
         if grey is not None:
             kept = plain_files.without_metadata(data)
             return Prepared(kept, "jpeg", *image.size, *image.size, grey)
     pixels = _decode_jpeg(image, data, preprocessing) if is_jpeg else None
     if not is_jpeg:
-        image.load()  # Some decoders turn the image themselves, which changes its size.
+        image.load()  # Some decoders rotate the image themselves, which changes its size.
     original = image.size
     size = preprocessing.stored_size(*original)
     bits = 0
@@ -261,7 +274,10 @@ def _prepare(image: Image.Image, data: bytes, preprocessing: Preprocessing) -> P
 
 
 def _needs_no_change(jpeg: Image.Image, data: bytes, preprocessing: Preprocessing) -> bool:
-    """Passing a small JPEG through saves time and a generation of loss, unless it is bloated."""
+    """Returns whether a JPEG can be stored without re-encoding: small, upright, sRGB, not bloated.
+
+    That saves time and avoids another round of compression loss.
+    """
     one_pixel = np.zeros((1, 1, 3) if jpeg.mode == "RGB" else (1, 1), np.uint8)
     return (
         preprocessing.stored_size(*jpeg.size) == jpeg.size
@@ -275,7 +291,7 @@ def _needs_no_change(jpeg: Image.Image, data: bytes, preprocessing: Preprocessin
 def _decode_jpeg(
     image: Image.Image, data: bytes, preprocessing: Preprocessing, space: str = ""
 ) -> Pixels | None:
-    """Decodes at the smallest scale that is still large enough. None leaves the file to Pillow."""
+    """Decodes at the smallest scale that is large enough. Returns None if Pillow must decode it."""
     if image.mode not in ("RGB", "L"):
         return None
     width, height = (side // _jpeg_ratio(image, preprocessing) for side in image.size)
@@ -294,7 +310,10 @@ def _is_lossy(image: Image.Image, data: bytes) -> bool:
 
 
 def blur_weight(ratio: float) -> float:
-    """Three taps widen bilinear sampling to a triangle filter, at a third of INTER_AREA's cost."""
+    """Returns the outer weight of the three-tap blur that precedes shrinking by `ratio`.
+
+    The blur widens bilinear sampling to a triangle filter, at a third of the cost of INTER_AREA.
+    """
     return (ratio**2 - 1) / 12
 
 
@@ -333,7 +352,7 @@ def _encode_png(pixels: Pixels) -> bytes:
 
 
 def encode_jpeg(pixels: Pixels) -> bytes:
-    """As a shard holds a photo."""
+    """Encodes pixels as JPEG, with the settings used for photos in shards."""
     planes, *layout = (
         (pixels[:, :, None], "GRAY", "Gray") if pixels.ndim == 2 else (pixels, "RGB", "420")
     )

@@ -1,5 +1,6 @@
-"""The image libraries' settings that hold for a whole process, and so are not ours to change in a
-program that only imports Shardline.
+"""Applies the process-wide settings of OpenCV and Pillow, but only in Shardline's own processes.
+
+A program that merely imports Shardline keeps its own settings.
 """
 
 import sys
@@ -11,7 +12,11 @@ _is_our_process = False
 
 
 def claim_process() -> None:
-    """For a command, a step or a job's worker. It imports nothing that is not yet needed."""
+    """Marks this process as Shardline's own: a command, a step or a job's worker.
+
+    The settings are applied now if OpenCV is loaded, and otherwise later, so that nothing is
+    imported early.
+    """
     global _is_our_process
     _is_our_process = True
     if "cv2" in sys.modules:
@@ -19,7 +24,10 @@ def claim_process() -> None:
 
 
 def set_up_if_ours() -> None:
-    """For whatever imports the libraries, which may happen before `claim_process` or after."""
+    """Applies the settings if `claim_process` has been called.
+
+    A module that imports the libraries calls this, since it may load before or after the claim.
+    """
     if not _is_our_process:
         return
     import cv2

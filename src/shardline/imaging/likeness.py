@@ -1,4 +1,4 @@
-"""Whether images show one picture. A perceptual hash proposes pairs, and the pixels decide."""
+"""Detects near-duplicate images. A perceptual hash proposes pairs, and the pixels confirm them."""
 
 import collections
 import itertools
@@ -14,35 +14,47 @@ from shardline.table.columnar import Rows
 
 NO_HASH = 0
 SMALLEST_HASHED = 32
-"""Below this short side, different pictures too often share a hash; they get none."""
+"""Images with a shorter side than this get no hash, since different ones too often collide."""
 
 MAX_DISTANCE = 4
-"""Of 64 bits."""
+"""The largest Hamming distance, out of 64 bits, at which two hashes match."""
 
 # Hashes that differ in at most four bits agree on at least two of six blocks.
 _BLOCKS = [sum(1 << bit for bit in range(start, 64, 6)) for start in range(MAX_DISTANCE + 2)]
 MOST_COPIES = 32
-"""An image that matches so many is taken for one of a kind that all look alike, such as parts on a
-conveyor, and not for a copy. That also bounds the time on any data."""
+"""An image with this many matches is treated as having none.
+
+It is probably one of many that look alike, such as parts on a conveyor, and not a copy. The limit
+also bounds the search time on any data.
+"""
 _MOST_PICTURES = 4
-"""The same, where the hashes alone decide, and a picture's known copies count as one."""
+"""The limit on matches in `find_copies`, where hashes alone decide. Known copies count as one."""
 
 Grey = npt.NDArray[np.float32]
 
 _SIDE = 56
-"""The longer side of the larger picture, while it is searched."""
+"""The longer side, in pixels, to which an image is scaled when it is searched for a crop."""
 _STEP, _STEPS = 0.965, 21
-"""The sizes that are tried, down to a crop of half of each side."""
+"""The ratio between the crop sizes that are tried, and their number: down to half of each side."""
 _MARGIN = 2
 _PROMISING = 0.6
 _LEAST_CORRELATION = 0.88
-"""Crops of flower and clothing photos reach 0.9, and other garments on the same floor 0.84."""
+"""The correlation at which an image counts as a crop of another.
+
+Crops of flower and clothing photos reach 0.9, and different garments on the same floor 0.84.
+"""
 _OUTLINE_SIDE, _SAME_OUTLINE = 32, 0.95
-"""Photos at JPEG quality 30, or at a third of their size, reach 0.98."""
+"""The side of an `outline` in pixels, and the cosine similarity at which two outlines match.
+
+Copies at JPEG quality 30, or at a third of the original size, reach 0.98.
+"""
 
 
 def perceptual_hash(pixels: Pixels) -> int:
-    """One bit per low spatial frequency: is it above their median? Signed, to fit Parquet."""
+    """Returns a 64-bit DCT hash, as a signed integer to fit Parquet.
+
+    Each bit says whether one low-frequency coefficient is above the median of all 64.
+    """
     grey = cv2.cvtColor(pixels, cv2.COLOR_RGB2GRAY) if pixels.ndim == 3 else pixels
     if min(grey.shape) > 64:
         # OpenCV averages far faster by halves, so first sample a multiple of 32.
@@ -55,7 +67,10 @@ def perceptual_hash(pixels: Pixels) -> int:
 def close_pairs(
     queries: npt.ArrayLike, references: npt.ArrayLike, distance: int = MAX_DISTANCE
 ) -> tuple[Rows, Rows]:
-    """The positions of queries and references that match. Past `MAX_DISTANCE` it misses some."""
+    """Returns the query indices and reference indices of the hashes within `distance` bits.
+
+    With a `distance` above `MAX_DISTANCE`, some pairs are missed.
+    """
     asked, known = (np.array(hashes, np.int64).view(np.uint64) for hashes in (queries, references))
     is_open, codes = asked != NO_HASH, np.empty(0, np.int64)
     for first, second in itertools.combinations(_BLOCKS, 2):
@@ -82,9 +97,9 @@ def close_pairs(
 def find_copies(
     queries: npt.ArrayLike, references: npt.ArrayLike, pictures: Sequence[str] = ()
 ) -> dict[int, int]:
-    """For each query that is a copy of a reference, the positions of both.
+    """Maps the index of each query hash that is a near-duplicate to the index of a reference.
 
-    `pictures` has a name for each reference, the same for those that are known to be copies.
+    `pictures` has a name for each reference, which is equal for references known to be copies.
     """
     matches = collections.defaultdict(list)
     for query, reference in zip(
@@ -99,7 +114,7 @@ def find_copies(
 
 
 def grey(encoded: bytes) -> Grey:
-    """A stored image, small enough to hold thousands."""
+    """Decodes a stored image to a grey thumbnail, small enough to keep thousands in memory."""
     if encoded.startswith(b"\xff"):
         decoded = simplejpeg.decode_jpeg(encoded, "GRAY", min_width=2 * _SIDE, strict=False)[..., 0]
     else:
@@ -109,7 +124,7 @@ def grey(encoded: bytes) -> Grey:
 
 
 def outline(encoded: bytes) -> Grey:
-    """The detail of a stored image, as a vector of length 1."""
+    """Returns the fine detail of a stored image as a unit vector, for comparing with `is_same`."""
     small = cv2.resize(grey(encoded), (_OUTLINE_SIDE, _OUTLINE_SIDE), interpolation=cv2.INTER_AREA)
     detail = _detail(np.asarray(small, np.float32)).ravel()
     detail -= detail.mean()
@@ -117,24 +132,27 @@ def outline(encoded: bytes) -> Grey:
 
 
 def is_same(first: Grey, second: Grey) -> bool:
-    """Whether two outlines differ only as re-encoding, resizing or another exposure makes them."""
+    """Returns whether two outlines differ only by re-encoding, resizing or exposure."""
     return float(first @ second) >= _SAME_OUTLINE
 
 
 def is_copy(first: Grey, second: Grey) -> bool:
-    """Whether either lies within the other, mirrored or not."""
+    """Returns whether either grey image is a copy or a crop of the other, mirrored or not."""
     orders = ((first, second), (second, first))
     return any(correlation(part, whole) >= _LEAST_CORRELATION for part, whole in orders)
 
 
 def correlation(part: Grey, whole: Grey) -> float:
-    """Of their detail, at the size and place where it is highest."""
+    """Returns the highest correlation of `part` with a region of `whole`, on fine detail.
+
+    It searches over scales, positions and mirroring.
+    """
     searched = _detail(_scaled(whole, _SIDE / max(whole.shape)))
     largest = float(np.divide(searched.shape, part.shape).min())
 
     def at(step: int, direction: int) -> float:
         inner = _detail(_scaled(part, largest * _STEP**step))[_MARGIN:-_MARGIN, _MARGIN:-_MARGIN]
-        if min(inner.shape) < _SIDE // 4 or inner.std() < 1:  # Too little to tell by.
+        if min(inner.shape) < _SIDE // 4 or inner.std() < 1:  # Too small or flat to compare.
             return 0.0
         return float(cv2.matchTemplate(searched, inner[:, ::direction], cv2.TM_CCOEFF_NORMED).max())
 
@@ -151,6 +169,6 @@ def _scaled(pixels: Grey, scale: float) -> Grey:
 
 
 def _detail(pixels: Grey) -> Grey:
-    """Without the broad shapes, which any two shirts on a table share."""
+    """Removes the broad shapes, which any two shirts on a table share, with a band-pass filter."""
     fine, coarse = (cv2.GaussianBlur(pixels, (0, 0), sigma) for sigma in (0.8, 2.0))
     return np.asarray(fine - coarse, np.float32)

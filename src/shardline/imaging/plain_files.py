@@ -1,4 +1,4 @@
-"""Small PNG and JPEG files that can be stored without being encoded again."""
+"""Fast paths for small PNG and JPEG files, which can be stored without re-encoding."""
 
 import re
 import struct
@@ -13,7 +13,7 @@ from shardline.records.datasets import Preprocessing
 _PNG_START = b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR"
 _PNG_END = b"\0\0\0\0IEND\xaeB`\x82"
 _HEADER = struct.Struct(">16xII5s4xI4s")
-"""Up to the content of the second chunk."""
+"""The layout of a PNG file up to the content of its second chunk."""
 _GREY, _COLOUR = b"\x08\0\0\0\0", b"\x08\x02\0\0\0"
 _CHECKSUM_BYTES = 4
 _DEFLATE_OVERHEAD_BYTES = 256
@@ -21,15 +21,18 @@ _LONGEST_SIDE = 256
 
 _JPEG_START, _JPEG_END = b"\xff\xd8", b"\xff\xd9"
 _MARKER = re.compile(rb"\xff[^\x00\x01\xd0-\xd8\xff]")
-"""One that starts a segment or ends the image. The others occur within the compressed data."""
+"""Matches a marker that starts a segment or ends the image, but none inside compressed data."""
 _SCAN, _JFIF, _ADOBE, _COMMENT = 0xDA, 0xE0, 0xEE, 0xFE
 _APPLICATIONS = range(0xE0, 0xF0)
 _HEADER_BYTES = 12
-"""Of JFIF's segment up to its thumbnail, and of Adobe's."""
+"""The length of a JFIF segment up to its thumbnail, and also of an Adobe segment."""
 
 
 def png_pixels(data: bytes, preprocessing: Preprocessing) -> Pixels | None:
-    """None for any other file, for a damaged one, and for one that must be shrunk."""
+    """Returns the pixels of a small 8-bit grey or RGB PNG that can be stored as it is.
+
+    Returns None for any other file, including one that is damaged, has metadata or must be shrunk.
+    """
     if not data.startswith(_PNG_START) or not data.endswith(_PNG_END) or len(data) < _HEADER.size:
         return None
     width, height, kind, length, chunk = _HEADER.unpack_from(data)
@@ -49,7 +52,10 @@ def png_pixels(data: bytes, preprocessing: Preprocessing) -> Pixels | None:
 
 
 def _holds_exactly(stream: bytes, size: int) -> bool:
-    """OpenCV forgives faults at the end of the stream that another decoder may not."""
+    """Returns whether a zlib stream is intact and inflates to exactly `size` bytes.
+
+    OpenCV tolerates faults at the end of the stream that another decoder may not.
+    """
     if len(stream) > size + _DEFLATE_OVERHEAD_BYTES:
         return False
     inflater = zlib.decompressobj()
@@ -61,9 +67,9 @@ def _holds_exactly(stream: bytes, size: int) -> bool:
 
 
 def without_metadata(data: bytes) -> bytes:
-    """Without EXIF, XMP, profiles, comments, thumbnails and whatever follows the image.
+    """Returns a JPEG without EXIF, XMP, profiles, comments, thumbnails or trailing data.
 
-    It decodes to the same pixels. Any other kind of file comes back as it is.
+    The result decodes to the same pixels. Any other kind of file is returned unchanged.
     """
     if not data.startswith(_JPEG_START):
         return data
@@ -82,7 +88,10 @@ def without_metadata(data: bytes) -> bytes:
 
 
 def _colour_space(kind: int, content: bytes) -> bytes:
-    """What a decoder needs of an application's segment: two kinds tell YCbCr from RGB."""
+    """Returns the part of an APPn segment that a decoder needs, or no bytes.
+
+    Only the JFIF and Adobe segments matter: they tell YCbCr from RGB.
+    """
     if kind == _JFIF and content.startswith(b"JFIF\0") and len(content) >= _HEADER_BYTES + 2:
         content = content[:_HEADER_BYTES] + b"\0\0"  # A thumbnail of no width and no height.
     elif kind == _ADOBE and content.startswith(b"Adobe"):

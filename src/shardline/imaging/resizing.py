@@ -1,4 +1,4 @@
-"""What `crops.framed` does to a stored image, without TensorFlow."""
+"""Crops and resizes a stored image as `crops.framed` does, but without TensorFlow."""
 
 import functools
 import math
@@ -13,7 +13,7 @@ from shardline.records.models import ResizeMode
 
 
 def model_input(stored: bytes, resize_mode: ResizeMode) -> Pixels:
-    """The square that a model sees."""
+    """Returns the square that a model sees of a stored image: side × side × 3, uint8."""
     pixels, side = decode(stored), resize_mode.side
     pixels = pixels[window(pixels, resize_mode)]
     if pixels.shape[:2] == (side, side):
@@ -27,26 +27,30 @@ def model_input(stored: bytes, resize_mode: ResizeMode) -> Pixels:
 
 
 @functools.lru_cache(256)
-def _taps(given: int, side: int, is_cubic: bool) -> tuple[Any, Any]:
-    """For each new line, the old ones that make it and their weights, as TensorFlow has them.
+def _taps(input_size: int, side: int, is_cubic: bool) -> tuple[Any, Any]:
+    """Returns the input indices and weights for each output row or column, matching TensorFlow.
 
-    OpenCV has no such filter, and Pillow takes three times as long in floats.
+    Both arrays are `side` × taps. OpenCV has no such filter, and Pillow takes three times as long
+    in floats.
     """
-    centres, width = (np.arange(side)[:, None] + 0.5) * given / side, max(1, given / side)
+    centres, width = (np.arange(side)[:, None] + 0.5) * input_size / side, max(1, input_size / side)
     reach = 2 * width if is_cubic else width
-    places = np.floor(centres - reach + 0.5).astype(int) + np.arange(math.ceil(2 * reach))
-    far = np.abs(places + 0.5 - centres) / width
+    indices = np.floor(centres - reach + 0.5).astype(int) + np.arange(math.ceil(2 * reach))
+    distance = np.abs(indices + 0.5 - centres) / width
     if is_cubic:
-        inner, outer = (1.5 * far - 2.5) * far**2 + 1, -0.5 * (far - 1) * (far - 2) ** 2
-        weights = np.select([far < 1, far < 2], [inner, outer])
+        inner, outer = (
+            (1.5 * distance - 2.5) * distance**2 + 1,
+            -0.5 * (distance - 1) * (distance - 2) ** 2,
+        )
+        weights = np.select([distance < 1, distance < 2], [inner, outer])
     else:
-        weights = np.maximum(0, 1 - far)
-    weights *= (places >= 0) & (places < given)
-    return places.clip(0, given - 1), np.float32(weights / weights.sum(1, keepdims=True))
+        weights = np.maximum(0, 1 - distance)
+    weights *= (indices >= 0) & (indices < input_size)
+    return indices.clip(0, input_size - 1), np.float32(weights / weights.sum(1, keepdims=True))
 
 
 def window(pixels: Pixels, resize_mode: ResizeMode) -> tuple[slice, slice]:
-    """The rows and the columns of a stored image that a model sees."""
+    """Returns the row and column slices that a model sees: the whole image or a centre crop."""
     height, width = pixels.shape[:2]
     if resize_mode.view == "whole":
         return slice(0, height), slice(0, width)
@@ -56,7 +60,7 @@ def window(pixels: Pixels, resize_mode: ResizeMode) -> tuple[slice, slice]:
 
 
 def decode(stored: bytes) -> Pixels:
-    """A stored image as RGB."""
+    """Decodes a stored JPEG or PNG to RGB, height × width × 3."""
     if stored.startswith(b"\xff"):
         return np.asarray(simplejpeg.decode_jpeg(stored, "RGB", strict=False))
     return np.asarray(cv2.imdecode(np.frombuffer(stored, np.uint8), cv2.IMREAD_COLOR_RGB), np.uint8)

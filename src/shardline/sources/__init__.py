@@ -1,1 +1,1 @@
-"""From a user's files to the examples table. `reading` lists the readers."""
+"""Reads a user's files into the examples table. `reading.READERS` lists the readers."""

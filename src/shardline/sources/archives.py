@@ -1,7 +1,8 @@
-"""Zip and tar archives, and the pack that the images of any container are copied into.
+"""Reads zip and tar archives, and copies the images of any container into a pack.
 
-A pack is one file in the root, in which any worker can read any image by its offset. No name from
-the container becomes a path, so none can lead outside the root.
+A container is a file that holds many images. A pack is one file in the root, from which any worker
+can read any image by its offset. Member names are never used as paths, so they cannot lead outside
+the root.
 """
 
 import contextlib
@@ -31,7 +32,7 @@ Wanted = Callable[[str], bool]
 _TAR = re.compile(rb"\x1f\x8b|BZh|\xfd7zXZ|.{257}ustar", re.DOTALL)
 _OUTSIDE = "its name leads outside the archive"
 _NO_IMAGE = "no image"
-"""The `label` of a member that is kept because it may be a label file."""
+"""The `label` of a member that is not an image, but is kept because it may be a label file."""
 DAMAGE = (zipfile.BadZipFile, tarfile.TarError, EOFError, zlib.error, lzma.LZMAError)
 
 
@@ -42,20 +43,20 @@ class Member(NamedTuple):
     label: str = ""
     problem: str = ""
     link: str = ""
-    """The member that this one is a link to."""
+    """The name of the target member, if this member is a link."""
     id: str = ""
-    """Empty if its bytes were not kept."""
+    """The content id of its bytes, or empty if they were not copied into the pack."""
     offset: int = 0
     size: int = 0
     cells: str = ""
-    """What its container says about it besides, as a JSON object."""
+    """The other fields that the container holds for this member, as a JSON object."""
 
 
 Contents = Iterator[tuple[Member, bytes | None]]
 
 
 def check_expansion(file: storage.FileInfo, size: int, members: int) -> None:
-    """Refuses a container that holds so many bytes or members."""
+    """Raises InputError if `size` unpacked bytes or `members` members exceed the archive limits."""
     most = max(limits.FILE_BYTES, limits.ARCHIVE_RATIO * file.size)
     if size > most or members > limits.ARCHIVE_MEMBERS:
         raise InputError(
@@ -71,10 +72,11 @@ def unpack(
     contents: Callable[[], Contents],
     is_lacking: Callable[[Member], bool] = lambda _: False,
 ) -> Iterator[tuple[Member, Example]]:
-    """Reads the container only if this version of it has not been read before.
+    """Yields each member of a container with its row, copying the contents into a pack if needed.
 
-    A pack never changes, so one in which a member `is_lacking` what is read today is left as it
-    is, and a second is made.
+    `contents` is called only if this version of the container has not been unpacked before.
+    `is_lacking` recognises a member that was stored without data that the reader now needs. Packs
+    are immutable, so a pack with such a member is left as it is, and a second one is written.
     """
     pack = f"unpacked/{keys.digest(path, file.version)}.pack"
     members = _stored_members(root, pack)
@@ -83,7 +85,7 @@ def unpack(
         members = _stored_members(root, pack)
     if members is None:
         progress.say(f"Reading {file.name}.")
-        members = _write(storage.join(root, pack), file, contents())
+        members = _write_pack(storage.join(root, pack), file, contents())
         store.write_table(root, f"{pack}.parquet", store.table_of_rows(Member, members))
     location = IN_ROOT + pack.encode()
     targets = {member.link for member in members if member.link}
@@ -107,7 +109,10 @@ def _stored_members(root: str, pack: str) -> list[Member] | None:
 
 
 def read_members(root: str, pack: str) -> list[Member]:
-    """Raises DamagedError unless a pack is there, with the size that its table says."""
+    """Returns the members that a pack's table lists.
+
+    Raises DamagedError if the pack is missing, or if its size differs from the table's total.
+    """
     members = list(store.read_rows(root, f"{pack}.parquet", Member))
     stored = storage.stat(storage.join(root, pack))
     if stored is None or stored.size != sum(member.size for member in members):
@@ -115,7 +120,7 @@ def read_members(root: str, pack: str) -> list[Member]:
     return members
 
 
-def _write(path: str, container: storage.FileInfo, contents: Contents) -> list[Member]:
+def _write_pack(path: str, container: storage.FileInfo, contents: Contents) -> list[Member]:
     members: list[Member] = []
     with storage.staging(path.rpartition("/")[0]) as scratch:
         with open(scratch / "pack", "wb") as file:
@@ -132,7 +137,7 @@ def _write(path: str, container: storage.FileInfo, contents: Contents) -> list[M
 
 
 def read(source: Source) -> Found | None:
-    """Takes a file that starts as an archive does."""
+    """Reads a single file whose first bytes are those of a zip or tar archive, or returns None."""
     file = source.single_file
     if file is None or filenames.named_as_image(file.name):
         return None
@@ -146,7 +151,7 @@ def read(source: Source) -> Found | None:
         lambda: contents(source.path, file, filenames.may_name_images),
         lambda member: _is_table(member.name) and not (member.id or member.problem or member.link),
     )
-    examples = Examples.collect(itertools.starmap(_screened, members))
+    examples = Examples.collect(itertools.starmap(_screen_member, members))
     outside = examples.take(examples.where("reason", _OUTSIDE)).values("path")
     notes = [f"The archive has names that lead outside it, such as {n!r}." for n in outside[-1:]]
     found = Found(source.path, examples, notes=notes)
@@ -154,11 +159,14 @@ def read(source: Source) -> Found | None:
 
 
 def contents(path: str, file: storage.FileInfo, is_wanted: Wanted) -> Contents:
-    """Every member, with the bytes of the images and of those whose name `is_wanted`."""
+    """Yields every member of an archive with its bytes, or with None if they are not needed.
+
+    Bytes are read for images, and for members whose name passes `is_wanted`.
+    """
     with storage.local_copy(path) as local:
         is_zip = storage.read(str(local), 0, 2) == b"PK"
         try:
-            yield from (_zip if is_zip else _tar)(local, file, is_wanted)
+            yield from (_zip_contents if is_zip else _tar_contents)(local, file, is_wanted)
         except (*DAMAGE, OSError) as error:
             raise InputError(
                 f"{path} is cut short, damaged or no archive: {first_line(error)}"
@@ -169,7 +177,7 @@ def _is_table(name: str) -> bool:
     return filenames.named_as_table(name) and not filenames.is_hidden(name)
 
 
-def _screened(member: Member, example: Example) -> Example:
+def _screen_member(member: Member, example: Example) -> Example:
     if member.name.startswith("/") or ".." in member.name.split("/"):
         return example.settled("ignored", _OUTSIDE)
     example = screened(example, member.problem)
@@ -177,11 +185,11 @@ def _screened(member: Member, example: Example) -> Example:
     return example if example.outcome or is_image else example.settled("ignored", "not an image")
 
 
-def _clean(name: str) -> str:
+def _normalised_name(name: str) -> str:
     return posixpath.normpath(filenames.printable(name.replace("\\", "/")))
 
 
-def _take(
+def _read_member(
     name: str, size: int, open_member: Callable[[], IO[bytes] | None], is_wanted: Wanted
 ) -> tuple[Member, bytes | None]:
     member, named = Member(name), filenames.named_as_image(name)
@@ -202,7 +210,7 @@ def _take(
     return member, start + stream.read(max(0, size - len(start)) + 1)
 
 
-def _zip(path: Path, file: storage.FileInfo, is_wanted: Wanted) -> Contents:
+def _zip_contents(path: Path, file: storage.FileInfo, is_wanted: Wanted) -> Contents:
     with zipfile.ZipFile(path) as archive:
         listed = [info for info in archive.infolist() if not info.filename.endswith(("/", "\\"))]
         check_expansion(file, sum(info.file_size for info in listed), len(listed))
@@ -214,31 +222,40 @@ def _zip(path: Path, file: storage.FileInfo, is_wanted: Wanted) -> Contents:
             if info.flag_bits & 1:
                 raise InputError(f"{file.name} needs a password. Extract it and give the folder.")
             try:
-                yield _take(
-                    _clean(name), info.file_size, functools.partial(archive.open, info), is_wanted
+                yield _read_member(
+                    _normalised_name(name),
+                    info.file_size,
+                    functools.partial(archive.open, info),
+                    is_wanted,
                 )
             except (*DAMAGE, NotImplementedError) as error:  # The other members are unharmed.
-                yield Member(_clean(name), problem=str(error)), None
+                yield Member(_normalised_name(name), problem=str(error)), None
 
 
-def _tar(path: Path, file: storage.FileInfo, is_wanted: Wanted) -> Contents:
+def _tar_contents(path: Path, file: storage.FileInfo, is_wanted: Wanted) -> Contents:
     with tarfile.open(path, encoding="utf-8") as archive:
-        holes = None
+        sparse_bytes = None
         for count, info in enumerate(archive, 1):
             # A sparse member takes no room in the archive, so the offsets do not tell its size.
-            if holes is None and info.issparse():
-                holes = sum(member.size for member in archive.getmembers() if member.issparse())
+            if sparse_bytes is None and info.issparse():
+                sparse_bytes = sum(
+                    member.size for member in archive.getmembers() if member.issparse()
+                )
             end = info.offset_data + (0 if info.issparse() else info.size)
-            check_expansion(file, end + (holes or 0), count)
-            name = _clean(info.name)
+            check_expansion(file, end + (sparse_bytes or 0), count)
+            name = _normalised_name(info.name)
             if info.issym() or info.islnk():
                 start = posixpath.dirname(name) if info.issym() else ""
-                yield Member(name, link=_clean(posixpath.join(start, info.linkname))), None
+                yield (
+                    Member(name, link=_normalised_name(posixpath.join(start, info.linkname))),
+                    None,
+                )
             elif info.isfile():
-                yield _take(
+                yield _read_member(
                     name, info.size, functools.partial(archive.extractfile, info), is_wanted
                 )
-        # tarfile takes a cut between two members for the end, and leaves gzip's checksum unread.
+        # tarfile mistakes truncation between two members for the end of the archive, and does not
+        # read gzip's checksum.
         archive.fileobj.seek(archive.offset)
         if archive.fileobj.read(1 << 20)[: tarfile.BLOCKSIZE] != bytes(tarfile.BLOCKSIZE):
             raise EOFError("it has no end marker")

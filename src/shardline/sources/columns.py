@@ -1,4 +1,4 @@
-"""Reads the rows of cells below a header: labels in a column, in lists, or marked in columns."""
+"""Parses the rows below a header. Labels are in one column, maybe as lists, or in 0/1 columns."""
 
 import ast
 import collections
@@ -29,7 +29,7 @@ from shardline.table import filenames
 
 Lists = dict[str, list[str]]
 Labeller = Callable[[LabelRow, list[str]], LabelRow]
-"""Gives a row the labels that its cells hold."""
+"""A function that returns a row with the labels found in its cells."""
 
 _PLURAL = re.compile(r".*(labels|tags|classes|categories|targets|choices|ids)")
 _BOXES = {"xmin", "bbox", "boxes", "objects", "encodedpixels", "rle", "mask", "maskpath"}
@@ -38,7 +38,7 @@ _BLANK_ON_PURPOSE = 0.05
 
 
 def as_cell(value: object) -> str:
-    """A value of a workbook or of JSON, as a CSV file would show it."""
+    """Returns a workbook or JSON value as the text that a CSV file would hold."""
     if isinstance(value, list | dict):
         return json.dumps(value, ensure_ascii=False, default=str)
     if isinstance(value, float) and value.is_integer():
@@ -46,19 +46,19 @@ def as_cell(value: object) -> str:
     return "" if value is None else filenames.trimmed(str(value))
 
 
-def _separated(roles: Roles) -> tuple[Lists, list[str]]:
-    """The labels in each cell that is a list, and a note if others might be."""
+def _parse_label_lists(roles: Roles) -> tuple[Lists, list[str]]:
+    """Returns the labels of each cell that is a list, and a note if other cells might be lists."""
     if "label" not in roles.of:
         return {}, []
     title, wanted = roles.header[roles.of["label"]], roles.settings.multi_label
     cells = set(roles.cells(roles.of["label"])) - {""}
-    lists = {cell: items for cell in cells if (items := _written_out(cell)) is not None}
+    lists = {cell: items for cell in cells if (items := _parse_list_literal(cell)) is not None}
     lists = _split_at("[;|]", cells) | lists
     alone = cells - lists.keys()
     for separator in "," if lists else ", ":
         parts = _split_at(separator, alone)
         names = {name for cell in alone for name in parts.get(cell, [cell])}
-        # `cat, dog` is a list if both also stand alone; `Lion, Asian` is one name.
+        # `cat, dog` is a list if both words are also whole cells; `Lion, Asian` is one name.
         proven = {cell: found for cell, found in parts.items() if alone.issuperset(found)}
         lengths = {len(parts.get(cell, [cell])) for cell in alone}
         are_combinations = len(alone) > len(names) and len(lengths) > 1
@@ -82,7 +82,7 @@ def _separated(roles: Roles) -> tuple[Lists, list[str]]:
 
 
 def _may_be_tags(parts: Lists, cells: set[str], names: int) -> bool:
-    """Whether the words recur, or many cells are another cell with one word more."""
+    """Returns whether the words recur, or many cells equal another cell plus one word."""
     sets = {frozenset(parts.get(cell, [cell])) for cell in cells}
     extended = sum(any(words - {word} in sets for word in words) for words in sets)
     return len(cells) > names or 3 * extended >= len(cells)
@@ -94,8 +94,8 @@ def _split_at(separator: str, cells: set[str]) -> Lists:
     return {cell: parts for cell, parts in split.items() if len(parts) > 1 and all(parts)}
 
 
-def _written_out(cell: str) -> list[str] | None:
-    """A list as JSON or Python prints it, or Label Studio's `{"choices": [...]}`."""
+def _parse_list_literal(cell: str) -> list[str] | None:
+    """Parses a JSON or Python list, or Label Studio's `{"choices": [...]}`, or returns None."""
     if cell[0] + cell[-1] not in ("[]", "{}"):
         return None
     for parse in (json.loads, ast.literal_eval):
@@ -110,21 +110,26 @@ def _written_out(cell: str) -> list[str] | None:
 def below_header(
     header: list[str], cells: Iterable[Cells], name: str, settings: Data
 ) -> LabelTable:
-    """Raises NoLabels unless there is a column of paths."""
-    # A repeated header is what joining two files leaves.
+    """Parses the rows below a header. Raises NoLabels if there is no column of paths.
+
+    `name` is the file's name, for messages. A table without labels is returned with `lacks` set.
+    """
+    # Skip repeated headers, which are left when two files are concatenated.
     rows = [(n, row + [""] * (len(header) - len(row))) for n, row in cells if row != header]
     if own := own_tables.kind(header):
         settings = own_tables.settings_for(header, rows, settings)
     roles = Roles(name, header, rows, settings)
     if "path" not in roles.of:
-        raise _lacking(roles)
+        raise _missing_column_error(roles)
     one_hot = [] if "label" in roles.of or settings.label_column else _one_hot_columns(roles)
-    lacks = None if "label" in roles.of or one_hot else _lacking(roles)
+    lacks = None if "label" in roles.of or one_hot else _missing_column_error(roles)
     if not lacks:
         roles.check()
-    labelled, notes = _from_marks(roles, one_hot) if one_hot else _from_column(roles, bool(own))
+    labelled, notes = (
+        _multi_hot_labeller(roles, one_hot) if one_hot else _column_labeller(roles, bool(own))
+    )
     numbered_splits = _numbered_splits(roles)
-    kept = [
+    user_columns = [
         at
         for at in roles.others
         if at not in one_hot and not (own and own_tables.is_our_title(header[at]))
@@ -137,10 +142,10 @@ def below_header(
                 f"{name}, row {number}: a cell runs over several lines. Is a quote left open?"
             )
         word = value.get("split", "")
-        given = _flagged(row, roles.split_flags) or numbered_splits.get(word)
+        given = _split_from_flags(row, roles.split_flags) or numbered_splits.get(word)
         split = given or parse_split(word, name, number)
-        theirs = tuple(row[at] for at in kept)
-        bare = LabelRow(number, value["path"], None, split, value.get("group", ""), theirs)
+        user_values = tuple(row[at] for at in user_columns)
+        bare = LabelRow(number, value["path"], None, split, value.get("group", ""), user_values)
         parsed.append(labelled(bare, row))
     if numbered_splits:
         meanings = ", ".join(f"{code} for {split}" for code, split in numbered_splits.items())
@@ -148,7 +153,7 @@ def below_header(
     has_folder = own and rows and "image_folder" in header
     return LabelTable(
         parsed,
-        [header[at] for at in kept],
+        [header[at] for at in user_columns],
         [*roles.notes(), *notes],
         label_title=header[roles.of["label"]] if "label" in roles.of else "",
         lacks=lacks,
@@ -157,16 +162,16 @@ def below_header(
     )
 
 
-def _from_column(roles: Roles, is_own: bool) -> tuple[Labeller, list[str]]:
+def _column_labeller(roles: Roles, is_own: bool) -> tuple[Labeller, list[str]]:
     if "label" not in roles.of:
         return lambda row, _: row, []
     at = roles.of["label"]
-    if is_own:  # We write a list as JSON, so anything else is one name.
+    if is_own:  # Shardline writes lists as JSON, so any other cell is one class name.
         cells = (cell for cell in set(roles.cells(at)) if cell.startswith(('["', "[]")))
-        lists = {cell: items for cell in cells if (items := _written_out(cell)) is not None}
+        lists = {cell: items for cell in cells if (items := _parse_list_literal(cell)) is not None}
         notes: list[str] = []
     else:
-        lists, notes = _separated(roles)
+        lists, notes = _parse_label_lists(roles)
 
     def labelled(row: LabelRow, cells: list[str]) -> LabelRow:
         if past_the_header := list(filter(None, cells[len(roles.header) :])):
@@ -176,8 +181,11 @@ def _from_column(roles: Roles, is_own: bool) -> tuple[Labeller, list[str]]:
     return labelled, notes
 
 
-def _from_marks(roles: Roles, columns: list[int]) -> tuple[Labeller, list[str]]:
-    """-1 means "no" in a table that has no 0, and otherwise "uncertain"."""
+def _multi_hot_labeller(roles: Roles, columns: list[int]) -> tuple[Labeller, list[str]]:
+    """Returns a labeller for multi-hot columns, and notes on how their cells are read.
+
+    -1 means "no" in a table that has no 0, and otherwise "uncertain".
+    """
     counts = collections.Counter(row[at] for _, row in roles.rows for at in columns)
     uncertain = {cell for cell in counts if cell.startswith("-") and flag(cell) is False}
     if not any(flag(cell) is False for cell in counts.keys() - uncertain):
@@ -188,25 +196,28 @@ def _from_marks(roles: Roles, columns: list[int]) -> tuple[Labeller, list[str]]:
         notes.append(f"-1 in {roles.name} is read as uncertain; such images are set aside.")
 
     def labelled(row: LabelRow, cells: list[str]) -> LabelRow:
-        marks = {roles.header[at]: cells[at] for at in columns}
-        if not any(marks.values()):
+        flags = {roles.header[at]: cells[at] for at in columns}
+        if not any(flags.values()):
             return row
-        if uncertain.intersection(marks.values()):
+        if uncertain.intersection(flags.values()):
             return row._replace(skipped="a label is uncertain")
-        unclear = [t for t, c in marks.items() if flag(c) is None and (c or not blank_is_no)]
+        unclear = [t for t, c in flags.items() if flag(c) is None and (c or not blank_is_no)]
         if unclear:
             raise InputError(
                 f"{roles.name}, row {row.number}: expected 0 or 1 under {first_few(unclear)}."
             )
-        marked = [title for title, cell in marks.items() if flag(cell)]
-        names = [title for title in marked if plain(title) != "unlabeled"]  # Roboflow's word.
-        return row._replace(labels=names if names or not marked else None)
+        positive = [title for title, cell in flags.items() if flag(cell)]
+        names = [title for title in positive if plain(title) != "unlabeled"]  # Roboflow's word.
+        return row._replace(labels=names if names or not positive else None)
 
     return labelled, notes
 
 
 def _numbered_splits(roles: Roles) -> dict[str, Split]:
-    """0, 1 and 2, of which most are 0. Refuses a column that holds no splits at all."""
+    """Returns the split for each code, if the split column holds 0, 1 and 2 and is mostly 0.
+
+    Raises NeedsChoice if the column holds no splits at all.
+    """
     if "split" not in roles.of:
         return {}
     counts = collections.Counter(filter(None, roles.cells(roles.of["split"])))
@@ -225,14 +236,15 @@ def _numbered_splits(roles: Roles) -> dict[str, Split]:
 def from_records(
     records: Iterable[tuple[int, Mapping[str, object]]], name: str, settings: Data
 ) -> LabelTable:
-    """`below_header`, for numbered objects whose keys are the titles."""
+    """Parses (row number, record) pairs like `below_header`, with the keys as column titles."""
     numbered = list(records)
     header = list({key: None for _, record in numbered for key in record})
     rows = ((n, [as_cell(record.get(key)) for key in header]) for n, record in numbered)
     return below_header(header, rows, name, settings)
 
 
-def _lacking(roles: Roles) -> NoLabels:
+def _missing_column_error(roles: Roles) -> NoLabels:
+    """Returns the error for a table with no path column or no label column, with advice."""
     found = f"found {first_few(filter(None, roles.header), 12) or 'no columns'}"
     missing = [role for role in ("path", "label") if role not in roles.of]
     problem = (
@@ -240,14 +252,14 @@ def _lacking(roles: Roles) -> NoLabels:
     )
     if missing == ["label"] and _BOXES.intersection(map(plain, roles.header)):
         return ForAnotherJob(roles.name, "a table of boxes or masks")
-    marks, others = _columns_of_flags(roles)
-    rivals = _possible_classes(roles, others)
-    if missing == ["label"] and len(marks) > 1:
+    flag_columns, others = _columns_of_flags(roles)
+    classes = _possible_classes(roles, others)
+    if missing == ["label"] and len(flag_columns) > 1:
         advice = "If the labels are its columns of 0 and 1:"
-        if rivals:
-            advice = f"If they are in {roles.header[rivals[0]]!r}, set data.label_column. {advice}"
+        if classes:
+            advice = f"If they are in {roles.header[classes[0]]!r}, set data.label_column. {advice}"
         return UnnamedLabels(f"{problem}\n{advice}", {"data.multi_label": True})
-    if missing == ["label"] and (likely := rivals or marks):
+    if missing == ["label"] and (likely := classes or flag_columns):
         title = roles.header[likely[0]]
         return UnnamedLabels(
             f"{problem}\nIf the labels are in {title!r}:", {"data.label_column": title}
@@ -257,15 +269,15 @@ def _lacking(roles: Roles) -> NoLabels:
 
 
 def _columns_of_flags(roles: Roles) -> tuple[list[int], list[int]]:
-    """Of those with no role: the ones that hold mostly 0 and 1, and the others."""
+    """Splits the columns with no role into those that hold mostly 0 and 1, and the others."""
 
     def holds_flags(at: int) -> bool:
         filled = list(filter(None, roles.cells(at)))
         return 0 < len(filled) <= 2 * sum(flag(cell) is not None for cell in filled)
 
     free = [at for at in roles.others if at not in roles.split_flags]
-    marks = list(filter(holds_flags, free))
-    return marks, [at for at in free if at not in marks]
+    flag_columns = list(filter(holds_flags, free))
+    return flag_columns, [at for at in free if at not in flag_columns]
 
 
 def _possible_classes(roles: Roles, columns: list[int]) -> list[int]:
@@ -273,16 +285,21 @@ def _possible_classes(roles: Roles, columns: list[int]) -> list[int]:
 
 
 def _one_hot_columns(roles: Roles) -> list[int]:
-    """Beside a column that could be the label, they may be `is_dark` and `is_blurred`."""
-    marks, others = _columns_of_flags(roles)
-    if len(marks) < 2 or not others or roles.settings.multi_label is True:
-        return marks if len(marks) > 1 else []
-    covers_each = all(any(flag(row[at]) for at in marks) for _, row in roles.rows)
+    """Returns the 0/1 columns that hold the labels, if there are any.
+
+    Next to a column that could be the label, 0/1 columns may be mere attributes, such as `is_dark`
+    and `is_blurred`.
+    """
+    flag_columns, others = _columns_of_flags(roles)
+    if len(flag_columns) < 2 or not others or roles.settings.multi_label is True:
+        return flag_columns if len(flag_columns) > 1 else []
+    covers_each = all(any(flag(row[at]) for at in flag_columns) for _, row in roles.rows)
     is_alone = not _possible_classes(roles, others)
-    return marks if len(roles.rows) > len(marks) and (covers_each or is_alone) else []
+    return flag_columns if len(roles.rows) > len(flag_columns) and (covers_each or is_alone) else []
 
 
-def _flagged(row: list[str], columns: dict[int, Split]) -> Split | Literal[""]:
+def _split_from_flags(row: list[str], columns: dict[int, Split]) -> Split | Literal[""]:
+    """Returns the split that a row's flag columns, such as `is_valid`, give it."""
     if not columns:
         return ""
     marked = {split for at, split in columns.items() if flag(row[at])}

@@ -1,4 +1,4 @@
-"""Files that hold images with their labels: Parquet, WebDataset and TFRecords."""
+"""Reads containers that hold images with their labels: Parquet, WebDataset and TFRecords."""
 
 import contextlib
 import functools
@@ -41,14 +41,17 @@ _SNIFFED_BYTES, _SNIFFED_FILES = 4 << 20, 4
 _IMAGE_KEYS = ("image/encoded", "image", "image_raw")
 _LABEL_KEYS = ("image/class/text", "image/class/label", "class", "label")
 _NUMBER = "#"
-"""Marks a label that is a number, to be looked up in labels.txt."""
+"""The prefix of a label that is a class number, to be looked up in labels.txt."""
 _TEXT = "="
 _SNIFFED = 20
 
 
 @dataclass
 class ClassNames:
-    """For the containers below `base`. It looks beside each, and then in `base`."""
+    """Maps class numbers to names, for the containers below `base`.
+
+    It looks for one of `file_names` next to each container, and then in `base`.
+    """
 
     base: str
     file_names: tuple[str, ...]
@@ -57,9 +60,14 @@ class ClassNames:
     _by_folder: dict[str, tuple[str, dict[str, str]]] = field(default_factory=dict)
 
     def name(self, number: str, example: str) -> str:
-        """The number itself if there is no such file. `example` starts with its file's path."""
+        """Returns the class name for a number, or the number itself if there is no file of names.
+
+        `example` starts with the container's path, relative to `base`.
+        """
         folder = posixpath.dirname(storage.join(self.base, example))
-        file, names = self._in(folder) if self._in(folder)[1] else self._in(self.base)
+        file, names = (
+            self._names_in(folder) if self._names_in(folder)[1] else self._names_in(self.base)
+        )
         if names and number not in names:
             raise InputError(
                 f"{example} has label {number}, and {file} names {len(names)} classes. "
@@ -67,7 +75,7 @@ class ClassNames:
             )
         return names.get(number, number)
 
-    def _in(self, folder: str) -> tuple[str, dict[str, str]]:
+    def _names_in(self, folder: str) -> tuple[str, dict[str, str]]:
         if folder not in self._by_folder:
             paths = (storage.join(folder, name) for name in self.file_names)
             path = next(filter(storage.exists, paths), "")
@@ -77,11 +85,11 @@ class ClassNames:
     def _read(self, path: str) -> dict[str, str]:
         content, encoding = formats.as_text(storage.read(path), path, self.settings)
         self.notes += formats.on_encoding(path, encoding, content.splitlines())
-        return _numbered(content, path)
+        return _parse_class_names(content, path)
 
 
-def _numbered(content: str, path: str) -> dict[str, str]:
-    """From lines of `name`, counted from 0, or of `number:name`."""
+def _parse_class_names(content: str, path: str) -> dict[str, str]:
+    """Parses class names by number, from lines of `name` (counted from 0) or `number:name`."""
     lines = [filenames.class_name(line.strip()) for line in content.strip().splitlines()]
     numbered = [re.fullmatch(r"(\d+)\s*:\s*(.+)", line) for line in lines if line]
     if all(numbered):
@@ -92,7 +100,10 @@ def _numbered(content: str, path: str) -> dict[str, str]:
 
 
 def outnumbering_images(source: Source, endings: tuple[str, ...]) -> list[storage.FileInfo]:
-    """The first files with these endings, unless the source is mostly image files."""
+    """Returns the files at the start of the listing that have one of these extensions.
+
+    Returns an empty list if image files outnumber them.
+    """
     first = [file for file in source.files.first if not filenames.is_hidden(file.name)]
     named = [file for file in first if file.name.lower().endswith(endings) and not file.problem]
     images = sum(filenames.named_as_image(file.name) is True for file in first)
@@ -106,7 +117,11 @@ def read_described(
     layout: str,
     class_name: Callable[[str, str], str] = lambda label, _: label,
 ) -> Found:
-    """`class_name` is given a label, and the path of its container below the source."""
+    """Reads the containers with these extensions, whose members have their labels in `cells`.
+
+    `contents` yields the members of one container. `class_name` maps a label and its container's
+    path, relative to the source, to a class name.
+    """
     images, records, others = [], [], []
     for file in source.files:
         path = storage.join(source.base, file.name)
@@ -150,7 +165,7 @@ def read_described(
 
 
 def read_parquet(source: Source) -> Found | None:
-    """Takes files that are named as Parquet, unless they are mostly image files."""
+    """Reads the source's Parquet files, or returns None if it has none or is mostly image files."""
     if not outnumbering_images(source, PARQUET_ENDINGS):
         return None
     return read_described(source, PARQUET_ENDINGS, _parquet_contents, "Parquet files")
@@ -160,23 +175,30 @@ def _parquet_contents(path: str, _file: storage.FileInfo) -> Contents:
     try:
         with storage.local_copy(path) as local, pq.ParquetFile(local) as table:
             schema, number = table.schema_arrow, 0
-            holders = [field.name for field in schema if formats.holds_bytes(field.type)]
-            if not holders:
+            image_columns = [field.name for field in schema if formats.holds_bytes(field.type)]
+            if not image_columns:
                 raise InputError(
                     f"{path} has no column of encoded images; it has {first_few(schema.names, 10)}."
                     "\nIf it lists image files and their labels, give that one file as the source."
                 )
-            column, names = "image" if "image" in holders else holders[0], _class_names(schema)
+            column, names = (
+                "image" if "image" in image_columns else image_columns[0],
+                _class_names(schema),
+            )
             if (
-                len(holders) > 1
+                len(image_columns) > 1
                 and not names
-                and not any(map(roles.is_label_title, set(schema.names) - set(holders)))
+                and not any(map(roles.is_label_title, set(schema.names) - set(image_columns)))
             ):
-                raise ForAnotherJob(path, f"pairs of images, in {first_few(holders)}")
+                raise ForAnotherJob(path, f"pairs of images, in {first_few(image_columns)}")
             for batch in table.iter_batches(_BATCH_ROWS):
                 for row in batch.to_pylist():
                     number += 1
-                    cells = {k: _named(v, names.get(k)) for k, v in row.items() if k not in holders}
+                    cells = {
+                        k: _with_class_names(v, names.get(k))
+                        for k, v in row.items()
+                        if k not in image_columns
+                    }
                     yield _member(row[column], number, json.dumps(cells, default=str))
     except (pa.ArrowException, OSError) as error:
         if isinstance(error, ConnectionError):
@@ -185,7 +207,7 @@ def _parquet_contents(path: str, _file: storage.FileInfo) -> Contents:
 
 
 def _class_names(schema: pa.Schema) -> dict[str, list[str]]:
-    """By column, from the `ClassLabel` features that the hub's library describes."""
+    """Returns class names by column, from the `ClassLabel` metadata of Hugging Face datasets."""
     with contextlib.suppress(KeyError, TypeError, ValueError, AttributeError):
         features = json.loads(schema.metadata[b"huggingface"])["info"]["features"]
         inner = {
@@ -196,10 +218,10 @@ def _class_names(schema: pa.Schema) -> dict[str, list[str]]:
     return {}
 
 
-def _named(value: Any, names: list[str] | None) -> Any:
-    """The hub writes -1 for an image that has no label."""
+def _with_class_names(value: Any, names: list[str] | None) -> Any:
+    """Replaces class numbers with names, and -1 (Hugging Face's "unlabelled") with None."""
     if isinstance(value, list):
-        return [_named(item, names) for item in value]
+        return [_with_class_names(item, names) for item in value]
     if isinstance(value, int) and names and 0 <= value < len(names):
         return names[value]
     return None if isinstance(value, int) and value == -1 else value
@@ -212,7 +234,7 @@ def _member(image: Any, number: int, cells: str) -> tuple[Member, bytes | None]:
 
 
 def read_webdataset(source: Source) -> Found | None:
-    """Takes tar files whose first samples have a label beside them."""
+    """Reads tar files whose first samples pair an image with a label file, or returns None."""
     files = outnumbering_images(source, _ENDINGS)
     sample = files[:: max(1, len(files) // _SNIFFED_FILES)]
     if not any(_has_samples(storage.join(source.base, file.name)) for file in sample):
@@ -228,12 +250,12 @@ def read_webdataset(source: Source) -> Found | None:
     return found.having(found.examples, *names.notes)
 
 
-def _key(name: str) -> str:
-    """A sample's members share their path up to the first dot of the name."""
+def _sample_key(name: str) -> str:
+    """Returns a member's sample key: its path up to the first dot of the file name."""
     return posixpath.join(posixpath.dirname(name), posixpath.basename(name).partition(".")[0])
 
 
-def _describes(name: str) -> bool:
+def _is_label_member(name: str) -> bool:
     return name.lower().endswith((".cls", ".json"))
 
 
@@ -245,30 +267,32 @@ def _has_samples(path: str) -> bool:
     ):
         for member in itertools.islice(tar, 50):
             names.append(posixpath.normpath(member.name))
-    images = {_key(name) for name in names if filenames.named_as_image(name)}
-    # In class folders, JSON beside an image is a camera's or a tool's, and the folders are right.
+    images = {_sample_key(name) for name in names if filenames.named_as_image(name)}
+    # Inside a folder, JSON next to an image is camera or tool metadata; the folder is the label.
     beside = (n for n in names if n.endswith(".cls") or (n.endswith(".json") and "/" not in n))
-    return any(_key(name) in images for name in beside)
+    return any(_sample_key(name) in images for name in beside)
 
 
 def _webdataset_contents(path: str, file: storage.FileInfo) -> Contents:
     members = (
-        m for m in archives.contents(path, file, _describes) if not filenames.is_hidden(m[0].name)
+        m
+        for m in archives.contents(path, file, _is_label_member)
+        if not filenames.is_hidden(m[0].name)
     )
-    for key, sample in itertools.groupby(members, lambda pair: _key(pair[0].name)):
+    for key, sample in itertools.groupby(members, lambda pair: _sample_key(pair[0].name)):
         cells: dict[str, object] = {}
         images, problem = [], ""
         for member, data in sample:
-            if not _describes(member.name):
+            if not _is_label_member(member.name):
                 images += [(member, data)] if data is not None or member.problem else []
                 continue
             try:
-                said = (data or b"").decode().strip()
+                text = (data or b"").decode().strip()
                 is_class = member.name.lower().endswith(".cls")
                 cells |= (
-                    {"label": None if said == "-1" else said}
+                    {"label": None if text == "-1" else text}
                     if is_class
-                    else dict(json.loads(said))
+                    else dict(json.loads(text))
                 )
             except (ValueError, TypeError):
                 problem = f"{member.name} cannot be read"
@@ -278,7 +302,7 @@ def _webdataset_contents(path: str, file: storage.FileInfo) -> Contents:
 
 
 def read_tfrecords(source: Source) -> Found | None:
-    """Takes files that hold records, going by content, unless they are mostly image files."""
+    """Reads TFRecord files, recognised by content. Returns None if the source is mostly images."""
     first, holds_records = source.files.first, functools.partial(_holds_records, source.base)
     unknown = list(filter(_is_candidate, first))
     images = sum(filenames.named_as_image(file.name) is True for file in first)
@@ -286,8 +310,8 @@ def read_tfrecords(source: Source) -> Found | None:
         return None
 
     def is_records(file: storage.FileInfo) -> bool:
-        # One that is named as records and does not start as such is damaged, which reading reports.
-        return _is_candidate(file) and (_is_named(file.name) or holds_records(file))
+        # A file with a TFRecord name but no valid header is damaged. Reading it reports that.
+        return _is_candidate(file) and (_has_tfrecord_name(file.name) or holds_records(file))
 
     files = list(source.files)
     class_names = ClassNames(source.base, ("labels.txt", "label.labels.txt"), source.settings)
@@ -316,7 +340,7 @@ def _is_candidate(file: storage.FileInfo) -> bool:
     return is_unknown and file.size > 0 and not file.problem and not filenames.is_hidden(file.name)
 
 
-def _is_named(name: str) -> bool:
+def _has_tfrecord_name(name: str) -> bool:
     return re.search(r"\.tfrec(ords?)?(\.gz)?$|-\d+-of-\d+$", name) is not None
 
 
@@ -345,7 +369,9 @@ def _tfrecord_contents(path: str) -> Contents:
         encoded = number = 0
         try:
             for number, payload in enumerate(tfrecord.payloads(stream), 1):
-                member, data = _example(tfrecord.Example.FromString(payload).features.feature, path)
+                member, data = _parse_example(
+                    tfrecord.Example.FromString(payload).features.feature, path
+                )
                 encoded += filenames.starts_as_image(data)
                 if number == _SNIFFED and not encoded:
                     break
@@ -359,10 +385,10 @@ def _tfrecord_contents(path: str) -> Contents:
         ) as error:
             raise InputError(f"{path} is not a whole file of tf.train.Example: {error}.") from error
         if number and not encoded:
-            raise _raw_pixels(path, "its image bytes are no JPEG, PNG or other image file")
+            raise _raw_pixels_error(path, "its image bytes are no JPEG, PNG or other image file")
 
 
-def _raw_pixels(path: str, evidence: str) -> InputError:
+def _raw_pixels_error(path: str, evidence: str) -> InputError:
     return InputError(
         f"{path} seems to hold raw pixels: {evidence}. Only encoded images can be read."
     )
@@ -373,12 +399,12 @@ def _values(features: Any, key: str) -> list[Any]:
     return list(getattr(features[key], kind).value) if kind else []
 
 
-def _example(features: Any, path: str) -> tuple[Member, bytes]:
+def _parse_example(features: Any, path: str) -> tuple[Member, bytes]:
     image = next(filter(None, (_values(features, key) for key in _IMAGE_KEYS)), [])
     if len(image) != 1 or not isinstance(image[0], bytes):
         key = max(features, key=lambda key: len(_values(features, key)), default="")
         if (count := len(_values(features, key))) >= 16:
-            raise _raw_pixels(path, f"{key!r} is a list of {count:,} values")
+            raise _raw_pixels_error(path, f"{key!r} is a list of {count:,} values")
         raise InputError(
             f"{path} has no image under {first_few(_IMAGE_KEYS)}; "
             f"it has {first_few(sorted(features), 10)}."
@@ -392,5 +418,5 @@ def _example(features: Any, path: str) -> tuple[Member, bytes]:
     if not labels or not all(float(label).is_integer() and label >= 0 for label in labels):
         return Member(""), image[0]
     if len(labels) > 2 and set(labels) <= {0, 1}:  # One-hot.
-        labels = [number for number, mark in enumerate(labels) if mark]
+        labels = [number for number, is_set in enumerate(labels) if is_set]
     return Member("", _NUMBER + written_label([str(int(label)) for label in labels])), image[0]

@@ -1,4 +1,4 @@
-"""Files that show one picture: a look at a few pairs, and the names of augmented copies."""
+"""Finds files that show the same picture, by sampling pairs or by the names of augmented copies."""
 
 import contextlib
 import io
@@ -22,12 +22,12 @@ _EDIT = (
     r"(?:aug|augmented|[hv]?flip|flipped|flip_?(?:lr|ud|h|v)|mirror|mirrored|rot|rotated?|rotation"
     r"|bright|brightness|blur|blurred|nois[ey]|zoom|zoomed|shear|sheared|copy|final_masked)"
 )
-_MARKS = (
+_COPY_SUFFIXES = (
     r"\.rf\.[0-9a-f]{6,}$",  # Roboflow
     r"\.(jpe?g|png)_[0-9a-f-]{36}$",  # Augmentor
     rf"([ _.-]+{_EDIT}[ _-]*\(?\d*\)?)+$",
 )
-_BEFORE_NAME = rf"(^|/){_EDIT}(?:\d*|_\d+)[_-]+([^/]+)$"
+_COPY_PREFIX = rf"(^|/){_EDIT}(?:\d*|_\d+)[_-]+([^/]+)$"
 _MOST_COPIES = 50
 
 
@@ -38,8 +38,8 @@ class Thumbnail(NamedTuple):
     levels: npt.NDArray[np.float64]
 
 
-def spread_sample(items: Sequence[Item]) -> list[Item]:
-    """A few, from all over."""
+def evenly_spaced_sample(items: Sequence[Item]) -> list[Item]:
+    """Returns a few items, evenly spaced through the sequence."""
     return list(items[:: max(1, len(items) // _SAMPLED_PAIRS)][:_SAMPLED_PAIRS])
 
 
@@ -49,7 +49,7 @@ def holds_for_most(
     found: Found,
     root: str,
 ) -> bool:
-    """Whether more than half of these pairs of files pass. One that cannot be read fails."""
+    """Returns whether more than half of the pairs pass `test`. An unreadable pair fails."""
     passed = failed = 0
     for pair in pairs:
         first, second = (_thumbnail(file, found.base, root) for file in pair)
@@ -63,7 +63,7 @@ def holds_for_most(
 
 
 def are_one_picture(first: Thumbnail, second: Thumbnail) -> bool:
-    """Whether light and dark lie in the same places."""
+    """Returns whether two thumbnails show the same picture, by the correlation of grey levels."""
     a, b = first.levels - first.levels.mean(), second.levels - second.levels.mean()
     return bool((a * b).sum() > 0.85 * np.linalg.norm(a) * np.linalg.norm(b))
 
@@ -71,7 +71,7 @@ def are_one_picture(first: Thumbnail, second: Thumbnail) -> bool:
 def _thumbnail(file: Example, base: str, root: str) -> Thumbnail | None:
     from PIL import Image
 
-    # Damage is the shard step's to report.
+    # Ignore damaged files here: the shard step reports them.
     with contextlib.suppress(Exception):
         data = io.BytesIO(file.read(base, root))
         with Image.open(data, formats=("JPEG", "PNG", "TIFF", "BMP", "GIF", "WEBP")) as image:
@@ -83,23 +83,28 @@ def _thumbnail(file: Example, base: str, root: str) -> Thumbnail | None:
 
 
 def originals(paths: pa.Array) -> pa.Array:
-    """Each path without its extension and any mark of a copy."""
+    """Returns each path without its extension or any augmentation affix, such as `_flip`."""
     stems = pc.replace_substring_regex(paths, r"\.[^./]+$", "")
-    stems = pc.replace_substring_regex(stems, f"(?i){'|'.join(_MARKS)}", "")
-    return pc.replace_substring_regex(stems, f"(?i){_BEFORE_NAME}", r"\1\2")
+    stems = pc.replace_substring_regex(stems, f"(?i){'|'.join(_COPY_SUFFIXES)}", "")
+    return pc.replace_substring_regex(stems, f"(?i){_COPY_PREFIX}", r"\1\2")
 
 
 def with_copies_grouped(found: Found) -> Found:
-    """Gives each picture and its copies a group, unless they have one."""
+    """Puts each image and its augmented copies, found by name, in one group.
+
+    Rows that already have a group keep it.
+    """
     examples = found.examples
-    is_copy = examples.matching("|".join([*(m[:-1] + r"\.[^./]+$" for m in _MARKS), _BEFORE_NAME]))
+    is_copy = examples.matching(
+        "|".join([*(m[:-1] + r"\.[^./]+$" for m in _COPY_SUFFIXES), _COPY_PREFIX])
+    )
     if not is_copy.any():
         return found
     rows = np.flatnonzero(examples.where("outcome", "") & examples.where("group", ""))
     names = pc.dictionary_encode(originals(examples.columns["path"].take(rows)))
     codes = names.indices.to_numpy()
     sizes, copies = np.bincount(codes), np.bincount(codes, is_copy[rows])
-    # More than an augmentation makes are unrelated pictures that were all called `image.jpg`.
+    # A set larger than augmentation would make is unrelated images that share a name: `image.jpg`.
     most = min(_MOST_COPIES, max(10, len(rows) // 10))
     is_group = (sizes > 1) & (sizes <= most) & (copies > 0)
     if not is_group.any():

@@ -1,4 +1,4 @@
-"""JSON and XML: plain records, and what labelling tools export."""
+"""Parses JSON and XML label files: plain records, and the exports of labelling tools."""
 
 import contextlib
 import io
@@ -14,17 +14,17 @@ from shardline.sources.roles import ForAnotherJob, LabelRow, LabelTable, NoLabel
 from shardline.table import filenames
 
 Items = list[tuple[int, Any]]
-"""Each with its line, or with its place in a list."""
+"""Parsed JSON values, each with its line number or its position in a list, counted from 1."""
 
 _ONLY_SHAPES = "it has only boxes or outlines"
-_COCO_S_OWN = {"id", "file_name", "width", "height", "license", "coco_url", "flickr_url"}
-_WHOLE_IMAGES = 0.05
-"""With fewer of its annotations lacking a box than this, a COCO file is for detection."""
+_COCO_STANDARD_FIELDS = {"id", "file_name", "width", "height", "license", "coco_url", "flickr_url"}
+_MIN_WHOLE_IMAGE_SHARE = 0.05
+"""A COCO file is for detection if less than this share of its annotations has no box or outline."""
 
 
 def read_json(content: str, name: str, settings: Data) -> LabelTable:
-    """The rows of the file `name`."""
-    items = _items(content, name)
+    """Parses a JSON or JSON Lines label file, detecting which tool wrote it."""
+    items = _parse_items(content, name)
     first = items[0][1] if items else {}
     if all(isinstance(item, list) and item for _, item in items):
         return grids.read(
@@ -33,20 +33,22 @@ def read_json(content: str, name: str, settings: Data) -> LabelTable:
     if odd := [number for number, item in items if not isinstance(item, dict)]:
         raise NoLabels(f"{name}, row {odd[0]}: expected an object with a path and a label.")
     if "imageGcsUri" in first:
-        return _each(_vertex_row, items, name, "Vertex AI")
+        return _parse_export(_vertex_row, items, name, "Vertex AI")
     if isinstance(first.get("data"), dict) and "annotations" in first:
-        return _each(_label_studio_row, items, name, "Label Studio")
+        return _parse_export(_label_studio_row, items, name, "Label Studio")
     if "source-ref" in first and any(key.endswith("-metadata") for _, i in items for key in i):
-        return _each(_ground_truth_row, items, name, "SageMaker Ground Truth")
+        return _parse_export(_ground_truth_row, items, name, "SageMaker Ground Truth")
     if isinstance(first.get("labels"), dict) and "classes" in first:
-        targets = [(path, said, first["classes"]) for path, said in first["labels"].items()]
-        return _each(_fiftyone_row, list(enumerate(targets, 1)), name, "FiftyOne")
+        targets = [
+            (path, label_data, first["classes"]) for path, label_data in first["labels"].items()
+        ]
+        return _parse_export(_fiftyone_row, list(enumerate(targets, 1)), name, "FiftyOne")
     return columns.from_records(items, name, settings)
 
 
-def _items(content: str, name: str) -> Items:
+def _parse_items(content: str, name: str) -> Items:
     with contextlib.suppress(ValueError, RecursionError):
-        return list(enumerate(_listed(json.loads(content), name), 1))
+        return list(enumerate(_document_rows(json.loads(content), name), 1))
     items: Items = []
     for number, line in enumerate(io.StringIO(content, newline=None), 1):
         try:
@@ -63,8 +65,11 @@ def _is_whole(line: str) -> bool:
     return line.strip()[0] + line.strip()[-1] in ("{}", "[]")
 
 
-def _listed(document: Any, name: str) -> list[Any]:
-    """The rows of a document that is a list, wraps one, or maps files to labels or the reverse."""
+def _document_rows(document: Any, name: str) -> list[Any]:
+    """Returns the rows of a JSON document.
+
+    The document may be a list, wrap a list, or map files to labels or labels to files.
+    """
     if not isinstance(document, dict):
         return document if isinstance(document, list) else [document]
     if {"images", "annotations", "categories"} <= document.keys():
@@ -84,8 +89,11 @@ def _listed(document: Any, name: str) -> list[Any]:
         return [{"path": path, role: key} for key, paths in lists.items() for path in paths]
     if document and all(map(grids.is_key, document)):
         return [
-            {"path": path, **(said if isinstance(said, dict) else {"label": said})}
-            for path, said in document.items()
+            {
+                "path": path,
+                **(label_data if isinstance(label_data, dict) else {"label": label_data}),
+            }
+            for path, label_data in document.items()
         ]
     tables = {key: rows for key, rows in lists.items() if isinstance(rows[0], dict | list)}
     if len(tables) > 1 and all(
@@ -97,18 +105,24 @@ def _listed(document: Any, name: str) -> list[Any]:
 
 
 def _coco_rows(document: dict[str, Any], name: str) -> list[Any]:
-    """An image's other fields, such as a camera trap's `seq_id`, are columns."""
+    """Returns a row for each image of a COCO file.
+
+    An image's non-standard fields, such as a camera trap's `seq_id`, become columns.
+    """
     try:
-        marks = document["annotations"]
-        whole = sum(not (mark.get("bbox") or mark.get("segmentation")) for mark in marks)
-        if whole < _WHOLE_IMAGES * len(marks):
+        annotations = document["annotations"]
+        whole = sum(
+            not (annotation.get("bbox") or annotation.get("segmentation"))
+            for annotation in annotations
+        )
+        if whole < _MIN_WHOLE_IMAGE_SHARE * len(annotations):
             raise ForAnotherJob(name, "COCO's boxes or outlines")
         names = {category["id"]: category["name"] for category in document["categories"]}
         labels: dict[object, list[str]] = {}
-        for mark in marks:
-            labels.setdefault(mark["image_id"], []).append(names[mark["category_id"]])
+        for annotation in annotations:
+            labels.setdefault(annotation["image_id"], []).append(names[annotation["category_id"]])
         return [
-            {key: value for key, value in image.items() if key not in _COCO_S_OWN}
+            {key: value for key, value in image.items() if key not in _COCO_STANDARD_FIELDS}
             | {"path": image["file_name"], "label": labels.get(image["id"])}
             for image in document["images"]
         ]
@@ -116,10 +130,13 @@ def _coco_rows(document: dict[str, Any], name: str) -> list[Any]:
         raise InputError(f"{name} is not whole as a COCO file: {error!r}.") from None
 
 
-def _each(
+def _parse_export(
     read_row: Callable[[Any, int, str], LabelRow], items: Items, name: str, tool: str
 ) -> LabelTable:
-    """Boxes make it a file for detection only if no image has a label of its own."""
+    """Parses each item of a tool's export with `read_row`.
+
+    Raises ForAnotherJob if there are boxes or outlines, and no image has a whole-image label.
+    """
     rows = []
     for number, item in items:
         try:
@@ -144,13 +161,13 @@ def _vertex_row(item: Any, number: int, name: str) -> LabelRow:
     labels = [annotation["displayName"] for annotation in annotations]
     use = (item.get("dataItemResourceLabels") or {}).get("aiplatform.googleapis.com/ml_use")
     row = _row(number, item["imageGcsUri"], labels, boxes := item.get("boundingBoxAnnotations"))
-    # As in its CSV form, a row with no label is a mistake.
+    # As in Vertex AI's CSV format, a row with no label is a mistake, so it is not skipped.
     split = parse_split(str(use or ""), name, number)
     return row._replace(split=split, skipped=row.skipped if boxes else "")
 
 
 def _label_studio_row(task: Any, number: int, _name: str) -> LabelRow:
-    """Of several annotations, the last that was not cancelled counts."""
+    """Parses a Label Studio task, using its last annotation that was not cancelled."""
     texts = (value for value in task["data"].values() if isinstance(value, str))
     path = next(filter(filenames.named_as_image, texts), None) or task["data"]["image"]
     done = [answer for answer in task["annotations"] if not answer.get("was_cancelled")]
@@ -160,7 +177,10 @@ def _label_studio_row(task: Any, number: int, _name: str) -> LabelRow:
 
 
 def _ground_truth_row(item: Any, number: int, _name: str) -> LabelRow:
-    """Each job adds a key and its `-metadata`. The last one that classifies counts."""
+    """Parses a SageMaker Ground Truth item, using the last classification job.
+
+    Each labelling job adds a key and a matching `-metadata` key.
+    """
     labels, has_shapes = [], False
     for key in filter(lambda key: key.endswith("-metadata"), item):
         about, value = item[key], item.get(key.removesuffix("-metadata"))
@@ -174,12 +194,17 @@ def _ground_truth_row(item: Any, number: int, _name: str) -> LabelRow:
 
 
 def _fiftyone_row(target: tuple[str, Any, list[str] | None], number: int, _name: str) -> LabelRow:
-    """A label is a name, a place in the list of classes, an object with either, or a list."""
-    path, said, classes = target
-    marks = [m if isinstance(m, dict) else {"label": m} for m in _as_list(said) if m is not None]
-    labels = [mark["label"] for mark in marks if "bounding_box" not in mark]
+    """Parses one FiftyOne entry.
+
+    A label is a name, an index into the classes, an object that holds either, or a list of these.
+    """
+    path, label_data, classes = target
+    annotations = [
+        m if isinstance(m, dict) else {"label": m} for m in _as_list(label_data) if m is not None
+    ]
+    labels = [entry["label"] for entry in annotations if "bounding_box" not in entry]
     names = [classes[label] if classes and isinstance(label, int) else label for label in labels]
-    return _row(number, path, names, marks)
+    return _row(number, path, names, annotations)
 
 
 def _as_list(value: Any) -> list[Any]:
@@ -187,13 +212,13 @@ def _as_list(value: Any) -> list[Any]:
 
 
 def read_xml(data: bytes, name: str) -> LabelTable:
-    """CVAT's, in which an image has tags and shapes."""
+    """Parses a CVAT XML export, whose image tags are the labels. Other XML raises InputError."""
     try:
         document = ElementTree.fromstring(data)
     except (ElementTree.ParseError, ValueError) as error:
         raise InputError(f"{name} is not valid XML: {error}.") from None
     if images := document.findall("image[@name]"):
-        return _each(_cvat_row, list(enumerate(images, 1)), name, "CVAT")
+        return _parse_export(_cvat_row, list(enumerate(images, 1)), name, "CVAT")
     if any(element.tag in ("box", "bndbox", "polygon") for element in document.iter()):
         raise ForAnotherJob(name, "boxes or outlines")
     raise NoLabels(f"{name} is XML, but not as CVAT writes it. List its labels in a CSV file.")

@@ -1,4 +1,4 @@
-"""Whether the label files among the images or their paths give the labels, and the two joined."""
+"""Decides whether labels come from the label files in a folder or from paths, and merges them."""
 
 import collections
 import re
@@ -18,66 +18,85 @@ from shardline.table import filenames
 from shardline.table.examples import Example, Examples, written_label, written_names
 
 Spelling = dict[str, str]
-"""For each label of the tables, the class that the paths call the same images by."""
+"""Maps each label in the tables to the class name that the paths give the same images."""
 Guide = Literal["folders", "file names", ""]
-"""What in the paths gives labels that make sense."""
+"""The part of the paths that gives plausible labels, or "" if none does."""
 
-_LAST_RESORT = re.compile(r"prediction[^/]*$", re.IGNORECASE)
-"""Named as some other model's answers, so it gives the labels only where nothing else does."""
-_AN_ID = re.compile(r"\d|^[a-f]{1,2}$")
-"""Folders such as `site1`, or the first letters of a hash, yield to a table without asking."""
+_PREDICTIONS_FILE = re.compile(r"prediction[^/]*$", re.IGNORECASE)
+"""Matches files named like a model's predictions, which give labels only if nothing else does."""
+_ID_LIKE_FOLDER = re.compile(r"\d|^[a-f]{1,2}$")
+"""Matches id-like folders, such as `site1` or a hash prefix, which a table may override.
+
+The user is not asked first.
+"""
 _COVERS, _AGREES = 0.9, 0.8
 _OR_THE_FOLDERS = "If the folders are right, set data.label_column=none."
 
 
 def labelled(found: Found, guide: Guide, listed: Listed, settings: Data) -> tuple[Found, bool]:
-    """`found` is labelled by its paths. Also says whether the tables have replaced that."""
-    of_path = found.examples.values("label") if listed.tables else []
-    classes = set(of_path) - {""}
-    tables = [_in_the_folders_words(t, classes) if guide == "folders" else t for t in listed.tables]
-    others = [table for table in tables if not _LAST_RESORT.search(table.path)]
+    """Merges the label files into `found`, whose labels so far come from the paths.
+
+    Returns the result, and whether the tables' labels replaced those of the paths. Raises
+    NeedsChoice if the two disagree and the settings do not say which to use.
+    """
+    path_labels = found.examples.values("label") if listed.tables else []
+    classes = set(path_labels) - {""}
+    tables = [
+        _label_from_folder_column(t, classes) if guide == "folders" else t for t in listed.tables
+    ]
+    others = [table for table in tables if not _PREDICTIONS_FILE.search(table.path)]
     if guide or any(table.labels for table in others):
         tables = others
     tables.sort(key=lambda table: (-len(table.labels), table.path.count("/")))
     labelling = [table for table in tables if table.labels]
-    notes = _unused(tables, listed, guide, of_path, settings)
+    notes = _check_unused_files(tables, listed, guide, path_labels, settings)
     found = found.having(found.examples, *notes)
-    overruled = replace(found, notes=[*listed.found.notes, *notes])  # Without those on the paths.
-    _refuse_rivals(labelling, found, settings)
-    tables = [table for table in tables if table.labels or _places_images(table)]
+    overruled = replace(found, notes=[*listed.found.notes, *notes])  # Drops notes on the paths.
+    _refuse_conflicting_tables(labelling, found, settings)
+    tables = [table for table in tables if table.labels or _gives_splits_or_groups(table)]
     if not labelling:
-        return _joined(found, tables, {}) if tables else found, False
+        return _merge_tables(found, tables, {}) if tables else found, False
     if not guide:
-        return _joined(overruled, tables, None), True
+        return _merge_tables(overruled, tables, None), True
 
-    spelling, differing, share = _compared(labelling, found.examples, of_path)
+    spelling, differing, share = _compare_with_paths(labelling, found.examples, path_labels)
     are_numbers = all(label.isdigit() for table in labelling for label in table.labels.values())
     if spelling is not None and not differing and (guide == "folders" or are_numbers):
-        return _joined(found, tables, spelling), False
+        return _merge_tables(found, tables, spelling), False
     if guide == "file names":
-        return _joined(overruled, tables, None), True
-    only_numbered = spelling is None and share >= _COVERS and all(map(_AN_ID.search, classes))
+        return _merge_tables(overruled, tables, None), True
+    only_numbered = (
+        spelling is None and share >= _COVERS and all(map(_ID_LIKE_FOLDER.search, classes))
+    )
     if not (settings.label_column or only_numbered):
-        raise _disagreement(labelling, differing or list(labelling[0].labels), found)
+        raise _disagreement_error(labelling, differing or list(labelling[0].labels), found)
     note = f"Labels come from {_names(labelling)}, and not the folders. {_OR_THE_FOLDERS}"
-    joined = _joined(overruled if spelling is None else found, tables, spelling)
+    joined = _merge_tables(overruled if spelling is None else found, tables, spelling)
     layout = f"the labels in {_names(labelling)}"
     return joined.having(joined.examples, note, layout=layout), spelling is None
 
 
-def _compared(
-    tables: list[Table], examples: Examples, of_path: list[str]
+def _compare_with_paths(
+    tables: list[Table], examples: Examples, path_labels: list[str]
 ) -> tuple[Spelling | None, list[int], float]:
-    """Their spelling, the rows that they label otherwise, and their share of the images."""
-    said = {at: label for table in tables for at, label in table.labels.items()}
+    """Compares the tables' labels with those from the paths.
+
+    Returns the mapping between the two, the rows on which they disagree, and the share of the
+    non-test images that the tables list.
+    """
+    table_labels = {at: label for table in tables for at, label in table.labels.items()}
     wanted = examples.where("outcome", "") & ~examples.where("split", "test")
     wanted &= examples.matching(filenames.IMAGE_ENDING)
     named = list({at for table in tables for at in table.rows})
     share = float(wanted[named].sum() / max(1, wanted.sum()))
-    pairs = collections.Counter((label, of_path[at]) for at, label in said.items())
-    spelling = _spelling(pairs, set(of_path) - {""}, share)
-    spelt = {at: (spelling or {}).get(label, label) for at, label in said.items()}
-    return spelling, [at for at, label in spelt.items() if of_path[at] not in ("", label)], share
+    pairs = collections.Counter((label, path_labels[at]) for at, label in table_labels.items())
+    spelling = _infer_spelling(pairs, set(path_labels) - {""}, share)
+    spelt = {at: (spelling or {}).get(label, label) for at, label in table_labels.items()}
+    return (
+        spelling,
+        [at for at, label in spelt.items() if path_labels[at] not in ("", label)],
+        share,
+    )
 
 
 def _names(tables: list[Table]) -> str:
@@ -89,8 +108,11 @@ def _column(table: Table, title: str) -> dict[int, str]:
     return {at: row.user_values[place] for at, row in table.rows.items()}
 
 
-def _in_the_folders_words(table: Table, classes: set[str]) -> Table:
-    """Whatever its title, a column of the folders' names holds labels, even with boxes after it."""
+def _label_from_folder_column(table: Table, classes: set[str]) -> Table:
+    """Uses a column of folder names as the labels of a table that has none, whatever its title.
+
+    A cell may have box coordinates after the name.
+    """
     for place, title in enumerate(table.content.user_titles if table.content.lacks else ()):
 
         def labels(cell: str) -> list[str] | None:
@@ -107,14 +129,14 @@ def _in_the_folders_words(table: Table, classes: set[str]) -> Table:
     return table
 
 
-def _places_images(table: Table) -> bool:
+def _gives_splits_or_groups(table: Table) -> bool:
     return bool(_split_of(table.path)) or any(r.split or r.group for r in table.rows.values())
 
 
-def _unused(
-    tables: list[Table], listed: Listed, guide: Guide, of_path: list[str], settings: Data
+def _check_unused_files(
+    tables: list[Table], listed: Listed, guide: Guide, path_labels: list[str], settings: Data
 ) -> list[str]:
-    """Notes on the files that give no labels. Refuses one that may hold some after all."""
+    """Returns notes on the files that give no labels. Raises if one may hold labels after all."""
     has_labels = any(table.labels for table in tables)
     notes = []
     for path, error in listed.problems.items():
@@ -124,7 +146,7 @@ def _unused(
             notes.append(f"The boxes or outlines in {path} are not used.")
         elif isinstance(error, NeedsChoice):
             raise error
-        elif not _LAST_RESORT.search(path):
+        elif not _PREDICTIONS_FILE.search(path):
             raise NeedsChoice(
                 f"{path} may hold labels, but cannot be used. {error}\nOr, to go on without it:",
                 {"data.exclude": [*settings.exclude, path]},
@@ -138,19 +160,22 @@ def _unused(
         if lacks and not has_labels and (is_needed or (not guide and type(lacks) is not NoLabels)):
             raise lacks
         if guide == "folders" and not has_labels:
-            _refuse_other_classes(table, of_path)
-        if not _places_images(table) and len(table.rows) <= len(table.content.rows):
+            _refuse_other_classes(table, path_labels)
+        if not _gives_splits_or_groups(table) and len(table.rows) <= len(table.content.rows):
             notes.append(f"{table.path} names images, but gives no labels, splits or groups.")
     return notes
 
 
-def _refuse_other_classes(table: Table, of_path: list[str]) -> None:
-    """A column with no usual title may still be the labels, if it cuts across the folders."""
+def _refuse_other_classes(table: Table, path_labels: list[str]) -> None:
+    """Raises NeedsChoice if a column looks like classes, but does not follow the folders.
+
+    Such a column may hold the labels, even though it has none of the usual titles.
+    """
     for title in (
         table.content.user_titles if isinstance(table.content.lacks, UnnamedLabels) else ()
     ):
         cells = _column(table, title)
-        pairs = {(cell, of_path[at]) for at, cell in cells.items()}
+        pairs = {(cell, path_labels[at]) for at, cell in cells.items()}
         follows_folders = len(pairs) == len({folder for _, folder in pairs})
         if roles.could_be_classes(title, list(cells.values())) and not follows_folders:
             raise NeedsChoice(
@@ -160,23 +185,23 @@ def _refuse_other_classes(table: Table, of_path: list[str]) -> None:
             )
 
 
-def _refuse_rivals(tables: list[Table], found: Found, settings: Data) -> None:
-    """Those that are mostly about the same images as an earlier one, and give other labels."""
-    rivals, said = [], dict[int, str]()
+def _refuse_conflicting_tables(tables: list[Table], found: Found, settings: Data) -> None:
+    """Raises NeedsChoice if a table mostly covers an earlier one's images, with other labels."""
+    conflicting, table_labels = [], dict[int, str]()
     for table in tables:
-        shared = table.labels.keys() & said.keys()
-        differs = any(_as_set(table.labels[at]) != _as_set(said[at]) for at in shared)
+        shared = table.labels.keys() & table_labels.keys()
+        differs = any(_as_set(table.labels[at]) != _as_set(table_labels[at]) for at in shared)
         if differs and 2 * len(shared) > len(table.labels):
-            rivals.append(table.path)
+            conflicting.append(table.path)
         else:
-            said |= table.labels
-    if rivals:
+            table_labels |= table.labels
+    if conflicting:
         refuse_annotations(found)
-        kept = _names([table for table in tables if table.path not in rivals])
+        kept = _names([table for table in tables if table.path not in conflicting])
         raise NeedsChoice(
-            f"{kept} and {first_few(rivals, 3)} give the same images different labels. To use the "
-            "first:",
-            {"data.exclude": [*settings.exclude, *rivals]},
+            f"{kept} and {first_few(conflicting, 3)} give the same images different labels. To "
+            "use the first:",
+            {"data.exclude": [*settings.exclude, *conflicting]},
         )
 
 
@@ -184,15 +209,18 @@ def _as_set(label: str) -> set[str]:
     return set(written_names(label) or ())
 
 
-def _spelling(
+def _infer_spelling(
     pairs: collections.Counter[tuple[str, str]], classes: set[str], share: float
 ) -> Spelling | None:
-    """From the counts of (label, folder). None if the tables have other classes altogether."""
+    """Infers which folder each table label stands for, from the counts of (label, folder) pairs.
+
+    Returns None if the tables use an entirely different set of classes.
+    """
     filed = collections.Counter({pair: count for pair, count in pairs.items() if pair[1]})
     usual = dict(pair for pair, _ in reversed(filed.most_common()))
     agreeing = sum(filed[pair] for pair in usual.items())
     is_one_to_one = len(set(usual.values())) == len(usual) and agreeing >= _AGREES * filed.total()
-    # A few rows with new words are corrections, and say nothing of how the classes are called.
+    # New labels in a table that covers few images are corrections, not other names for the classes.
     is_telling = 2 * share >= 1 or all(
         label.isdigit() or filenames.loose(label) == filenames.loose(name)
         for label, name in usual.items()
@@ -202,7 +230,7 @@ def _spelling(
     return spelling if 2 * known > pairs.total() or 2 * share < 1 else None
 
 
-def _disagreement(tables: list[Table], rows: list[int], found: Found) -> InputError:
+def _disagreement_error(tables: list[Table], rows: list[int], found: Found) -> InputError:
     (file,) = found.examples.take(np.array(rows[:1]))
     table = next(table for table in tables if rows[0] in table.labels)
     labels = first_few(table.rows[rows[0]].labels or ()) or "no label"
@@ -215,8 +243,12 @@ def _disagreement(tables: list[Table], rows: list[int], found: Found) -> InputEr
     )
 
 
-def _joined(found: Found, tables: list[Table], spelling: Spelling | None) -> Found:
-    """With a `spelling`, an image that no table labels keeps the label of its path."""
+def _merge_tables(found: Found, tables: list[Table], spelling: Spelling | None) -> Found:
+    """Applies the tables' rows to the files.
+
+    With a `spelling`, an image that no table labels keeps the label from its path. Without one, it
+    is ignored.
+    """
     labelling = [table for table in tables if table.labels]
     titles = list(dict.fromkeys(title for t in labelling for title in t.content.user_titles))
     files = [file._replace(user_values=("",) * len(titles)) for file in found.examples]
@@ -229,32 +261,31 @@ def _joined(found: Found, tables: list[Table], spelling: Spelling | None) -> Fou
             if len(candidates) != 1:
                 if spelling is None and table.labels:
                     paths = [files[at].path for at in candidates]
-                    rows.append(locating.not_found(_under(titles, row, table), paths))
+                    rows.append(locating.not_found(_align_user_values(titles, row, table), paths))
                 else:
                     absent += 1
                 continue
             (at,) = candidates
-            if split := row.split or split_of_table:  # Given in two, it is held out.
+            if split := row.split or split_of_table:  # If two differ, the held-out split wins.
                 splits[at] = max(split, splits.get(at, split), key=SPLITS.index)
-            row = _under(titles, row, table)._replace(split=splits.get(at, ""))
+            row = _align_user_values(titles, row, table)._replace(split=splits.get(at, ""))
             earlier = labelled_by.get(at)
             is_repeat = (
-                earlier and earlier is not table and _says_no_more(row, earlier.labels.get(at))
+                earlier and earlier is not table and _adds_no_label(row, earlier.labels.get(at))
             )
             if is_repeat or not table.labels:
-                rows[at] = _placed(rows[at], row)
+                rows[at] = _merge_metadata(rows[at], row)
             elif earlier:
-                rows.append(_applied(row, files[at], spelling))
+                rows.append(_apply_row(row, files[at], spelling))
             else:
-                rows[at], labelled_by[at] = _applied(row, files[at], spelling), table
+                rows[at], labelled_by[at] = _apply_row(row, files[at], spelling), table
     names = _names(tables)
     notes = list(dict.fromkeys(note for table in tables for note in table.content.notes))
     if absent:
         notes.append(f"{absent:,} rows of {names} name no single file.")
     examples = Examples.collect(rows, titles)
-    if splits and not all(
-        table.labels for table in tables
-    ):  # What no list holds out is trained on.
+    # An image that no split list holds out goes into the training split.
+    if splits and not all(table.labels for table in tables):
         examples = examples.with_text("split", np.flatnonzero(examples.where("split", "")), "train")
     if spelling is not None:
         return found.having(examples, *notes, layout=f"{found.layout}, with {names}")
@@ -272,17 +303,18 @@ def _joined(found: Found, tables: list[Table], spelling: Spelling | None) -> Fou
     return found.having(examples, *notes, layout=layout)
 
 
-def _under(titles: list[str], row: LabelRow, table: Table) -> LabelRow:
+def _align_user_values(titles: list[str], row: LabelRow, table: Table) -> LabelRow:
+    """Returns the row with its `user_values` rearranged to match `titles`."""
     theirs = dict(zip(table.content.user_titles, row.user_values, strict=True))
     return row._replace(user_values=tuple(theirs.get(title, "") for title in titles))
 
 
-def _says_no_more(row: LabelRow, label: str | None) -> bool:
+def _adds_no_label(row: LabelRow, label: str | None) -> bool:
     return row.labels is None or _as_set(written_label(row.labels)) == _as_set(label or "")
 
 
-def _placed(example: Example, row: LabelRow) -> Example:
-    """With what a further table knows besides the label."""
+def _merge_metadata(example: Example, row: LabelRow) -> Example:
+    """Returns the example with the split, group and user values that another table's row adds."""
     pairs = zip(example.user_values, row.user_values, strict=True)
     return example._replace(
         split=row.split or example.split,
@@ -292,12 +324,15 @@ def _placed(example: Example, row: LabelRow) -> Example:
 
 
 def _split_of(table: str) -> Split | Literal[""]:
-    """`train.csv` and `valid/_classes.csv` are of a split; `freight train/labels.csv` is not."""
+    """Returns the split that a table's path names, or "".
+
+    `train.csv` and `valid/_classes.csv` name a split; `freight train/labels.csv` does not.
+    """
     *folders, name = table.split("/")
     return filenames.split_of_path("/".join([*filter(levels.only_holds, folders), name]))
 
 
-def _applied(row: LabelRow, file: Example, spelling: Spelling | None) -> Example:
+def _apply_row(row: LabelRow, file: Example, spelling: Spelling | None) -> Example:
     example = row.applied_to(file)
     if spelling is None:
         return example

@@ -21,7 +21,7 @@ from shardline.table.columnar import Mask
 
 
 def read(source: Source) -> Found | None:
-    """Takes any folder or pattern."""
+    """Reads any folder or glob. Returns None for a single file."""
     if source.single_file:
         return None
     found = Found(source.base, screened_files(source.files, source.base))
@@ -29,41 +29,46 @@ def read(source: Source) -> Found | None:
 
 
 def labelled(found: Found, source: Source, skip: int = 0) -> Found:
-    """The first `skip` folders enclose everything, and mean nothing."""
+    """Labels the rows from `data.pattern`, or else from label files, folders or file names.
+
+    The first `skip` levels of folders enclose every image, so they are not read as classes or
+    splits.
+    """
     settings = source.settings
     refuse_foreign_files(found, source.root)
     found = masks.set_aside(without_excluded(found, settings), source.root)
     if settings.pattern:
         found = found.having(levels.read(found, source.root, skip).found.examples)
         found = levels.labelled_by_pattern(found, settings.pattern, "labels found by data.pattern")
-        return _without_strays(found, "does not match data.pattern")
+        return _ignore_unlabelled(found, "does not match data.pattern")
 
     no_tables = settings.label_column == "none"
     listed = listed_tables.Listed(found) if no_tables else listed_tables.read(found, source)
-    if not skip and (listed.tables or listed.problems or no_tables):  # As `images/` beside them.
+    if not skip and (listed.tables or listed.problems or no_tables):  # E.g. `images/`.
         skip = levels.enclosing(listed.found.examples)
     by_folders = levels.read(listed.found, source.root, skip)
-    only_pack = not by_folders.makes_sense and all(map(levels.is_packing, by_folders.classes))
-    by_names = levels.from_file_names(by_folders.found) if only_pack else None
+    are_all_generic = not by_folders.makes_sense and all(map(levels.is_packing, by_folders.classes))
+    by_names = levels.from_file_names(by_folders.found) if are_all_generic else None
     guide: folder_tables.Guide = "file names" if by_names else ""
     if by_folders.makes_sense:
         guide = "folders"
-    found, is_settled = folder_tables.labelled(
+    found, tables_gave_labels = folder_tables.labelled(
         by_names or by_folders.found, guide, listed, settings
     )
-    if is_settled:
+    if tables_gave_labels:
         return found
     if by_names:
-        return _without_strays(found, "no label in its name")
-    if only_pack:
+        return _ignore_unlabelled(found, "no label in its name")
+    if are_all_generic:
         refuse_annotations(found)
-        found = _with_warning_about_packing(found, by_folders.classes)
+        found = _check_generic_folders(found, by_folders.classes)
     if by_folders.refusal:
         raise by_folders.refusal
-    return _without_strays(found, "not inside a class folder", by_folders.is_outside)
+    return _ignore_unlabelled(found, "not inside a class folder", by_folders.is_outside)
 
 
-def _with_warning_about_packing(found: Found, classes: list[str]) -> Found:
+def _check_generic_folders(found: Found, classes: list[str]) -> Found:
+    """Adds a warning, or raises InputError, when the folder names are generic, like `images`."""
     if len(classes) < 2 and found.examples.where("reason", masks.REASON).any():
         is_flat = not found.examples.matching(r"/.*/")[found.examples.where("outcome", "")].any()
         if is_flat or not found.examples.where("split", "").all():
@@ -79,17 +84,20 @@ def _with_warning_about_packing(found: Found, classes: list[str]) -> Found:
     return found.having(found.examples, note) if len(classes) > 1 else found
 
 
-def _without_strays(found: Found, reason: str, is_outside: Mask | None = None) -> Found:
-    """Sets aside and counts the files that have no label."""
+def _ignore_unlabelled(found: Found, reason: str, is_outside: Mask | None = None) -> Found:
+    """Marks the files that have no label as ignored, and counts them in a note.
+
+    Raises InputError if there are images and none of them has a label.
+    """
     examples = found.examples
     is_blank = examples.where("label", "")
     is_outside = np.zeros_like(is_blank) if is_outside is None else is_outside & is_blank
-    # One that is already rejected may be a class folder that cannot be opened.
-    is_stray = is_blank & ~is_outside & examples.where("outcome", "")
+    # A rejected row stays rejected: it may be a class folder that cannot be opened.
+    is_unlabelled = is_blank & ~is_outside & examples.where("outcome", "")
     examples = examples.settled(np.flatnonzero(is_outside), "ignored", "outside the split folders")
-    examples = examples.settled(np.flatnonzero(is_stray), "ignored", reason)
-    strays = examples.only().take(is_outside | is_stray).values("path")
-    if not (images := list(filter(filenames.named_as_image, strays))):
+    examples = examples.settled(np.flatnonzero(is_unlabelled), "ignored", reason)
+    unlabelled = examples.only().take(is_outside | is_unlabelled).values("path")
+    if not (images := list(filter(filenames.named_as_image, unlabelled))):
         return found.having(examples)
     if is_blank.all():
         is_ours = examples.where("reason", own_tables.REASON)

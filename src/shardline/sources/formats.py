@@ -1,4 +1,4 @@
-"""From the bytes of a label file to its rows: delimited text, a workbook, Parquet, JSON or XML."""
+"""Parses the bytes of a label file: delimited text, a workbook, Parquet, JSON or XML."""
 
 import codecs
 import contextlib
@@ -21,7 +21,7 @@ from shardline.table import filenames
 
 PARQUET_ENDINGS = (".parquet", ".pq")
 ANY_COLUMN = "any"
-"""As `data.label_column`, it lets the tables in a folder give the labels, each in its own way."""
+"""The `data.label_column` that takes labels from a folder's tables, detecting each one's column."""
 
 _DELIMITERS = ",;\t|"
 _WORKBOOK_ENDINGS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
@@ -29,7 +29,7 @@ _FOOTER_END_BYTES = 8
 
 
 def parse(data: bytes, name: str, settings: Data) -> LabelTable:
-    """It has at least one row."""
+    """Parses a label file in any supported format. Raises NoLabels if it has no rows."""
     if settings.label_column == ANY_COLUMN:
         settings = settings.model_copy(update={"label_column": ""})
     if name.lower().endswith(_WORKBOOK_ENDINGS):
@@ -50,14 +50,18 @@ def parse(data: bytes, name: str, settings: Data) -> LabelTable:
 
 
 def as_text(data: bytes, name: str, settings: Data) -> tuple[str, str]:
-    """And its encoding: that of its byte-order mark, or else the first that fits."""
+    """Returns the decoded text and its encoding.
+
+    The encoding is that of the byte-order mark, or else the first that fits: `data.encoding` if it
+    is set, and otherwise UTF-8 and then Windows-1252.
+    """
     from bs4.dammit import UnicodeDammit
 
     tried = [settings.encoding] if settings.encoding else ["utf-8", "windows-1252"]
     decoded = UnicodeDammit(data, user_encodings=tried)
     content, encoding = decoded.unicode_markup or "", decoded.original_encoding or "utf-8"
     allowed = (*tried, decoded.detector.sniffed_encoding or "utf-8")
-    # The library goes on to guess, and guesses are often wrong for a short file.
+    # UnicodeDammit falls back to guessing, which is often wrong for a short file.
     if codecs.lookup(encoding) not in map(codecs.lookup, allowed) or "\0" in content[:4]:
         raise InputError(
             f"{name} is not text in {' or '.join(tried)}. Save it as UTF-8, or set data.encoding "
@@ -67,7 +71,11 @@ def as_text(data: bytes, name: str, settings: Data) -> tuple[str, str]:
 
 
 def on_encoding(name: str, encoding: str, texts: list[str]) -> list[str]:
-    """A note that shows them, since nearly any bytes pass for text in an older encoding."""
+    """Returns a note that shows the non-ASCII `texts`, if the file was read in a legacy encoding.
+
+    Nearly any bytes are valid in such an encoding, so only the user can tell if it is the right
+    one.
+    """
     shown = [] if encoding.startswith("utf") else [text for text in texts if not text.isascii()]
     if not shown:
         return []
@@ -79,7 +87,7 @@ def on_encoding(name: str, encoding: str, texts: list[str]) -> list[str]:
 
 
 def cells(content: str, delimiter: str, name: str) -> Iterator[Cells]:
-    """The rows that are not empty."""
+    """Yields the non-empty rows of delimited text, each with its row number."""
     reader = csv.reader(
         io.StringIO(content, newline=""), delimiter=delimiter, skipinitialspace=True
     )
@@ -112,7 +120,7 @@ def _read_parquet(data: bytes, name: str, settings: Data) -> LabelTable:
 
 
 def _read_workbook(data: bytes, name: str, settings: Data) -> LabelTable:
-    """The first sheet with labels; or all of them, if they are named for splits."""
+    """Parses the first sheet with labels, or all such sheets if they are named after splits."""
     sheets, failures = {}, []
     for title, rows in _sheets(data, name).items():
         try:
@@ -170,7 +178,7 @@ def _sheets(data: bytes, name: str) -> dict[str, list[Cells]]:
 
 
 def lists_files(path: str, size: int) -> bool:
-    """Whether it is a Parquet file that holds no images itself. This reads only its footer."""
+    """Returns whether a file is Parquet with no column of images. Reads only the footer."""
     if not path.lower().endswith(PARQUET_ENDINGS) or size < _FOOTER_END_BYTES:
         return False
     with contextlib.suppress(FileNotFoundError, NotADirectoryError, PermissionError):
@@ -184,7 +192,7 @@ def lists_files(path: str, size: int) -> bool:
 
 
 def holds_bytes(kind: pa.DataType) -> bool:
-    """Whether a column of Parquet could be one of encoded images."""
+    """Returns whether a Parquet column of this type could hold encoded images."""
     if pa.types.is_struct(kind):
         return bool(kind.get_field_index("bytes") >= 0)
     return bool(pa.types.is_binary(kind) or pa.types.is_large_binary(kind))

@@ -1,4 +1,4 @@
-"""What a source's reader is given and what it yields, with what a file's name alone settles."""
+"""The input (`Source`) and output (`Found`) of a source reader, and checks on file names."""
 
 import collections
 import fnmatch
@@ -19,31 +19,36 @@ from shardline.table import filenames
 from shardline.table.examples import UNREADABLE, Example, Examples
 from shardline.table.filenames import FOREIGN_KINDS
 
-_LOOKED_AT = 10_000
+_PEEKED_FILES = 10_000
 
 EXCLUDED = "matches data.exclude"
 
 
 class Files:
-    """A listing that can be gone through once. Its start can be looked at before."""
+    """A file listing that can be iterated only once. `first` allows a peek at its start."""
 
     def __init__(self, listed: Iterable[storage.FileInfo]) -> None:
-        self._seen = hashlib.sha256()
-        self._rest = itertools.chain.from_iterable(map(self._noted, machine.batched(listed, 500)))
-        self.first = list(itertools.islice(self._rest, _LOOKED_AT))
+        self._hash = hashlib.sha256()
+        self._rest = itertools.chain.from_iterable(
+            map(self._add_to_hash, machine.batched(listed, 500))
+        )
+        self.first = list(itertools.islice(self._rest, _PEEKED_FILES))
 
     def __iter__(self) -> Iterator[storage.FileInfo]:
         return itertools.chain(self.first, self._rest)
 
-    def _noted(self, files: list[storage.FileInfo]) -> list[storage.FileInfo]:
+    def _add_to_hash(self, files: list[storage.FileInfo]) -> list[storage.FileInfo]:
         text = "".join([f"{file.name}\0{file.version}\0{file.problem}\0" for file in files])
-        self._seen.update(text.encode(errors="surrogatepass"))
+        self._hash.update(text.encode(errors="surrogatepass"))
         return files
 
     def state(self) -> str:
-        """Differs whenever a file has come or gone, or may have changed. It ends the listing."""
+        """Returns a hash that changes whenever a file is added, removed or may have been modified.
+
+        This consumes the rest of the listing.
+        """
         collections.deque(self._rest, 0)
-        return self._seen.hexdigest()
+        return self._hash.hexdigest()
 
 
 @dataclass(frozen=True)
@@ -56,38 +61,44 @@ class Source:
     files: Files
     single_file: storage.FileInfo | None
     root: str
-    """Where containers are unpacked."""
+    """The folder that archives and other containers are unpacked into."""
     settings: Data
 
 
 @dataclass(frozen=True)
 class Found:
-    """A row for every file, with its label and any split and group that it was given."""
+    """A reader's result: a row for every file, with its label and any given split and group."""
 
     base: str
     """The folder that the paths are relative to."""
     examples: Examples
-    """An open row may have no label, or several: see `examples.written_label`."""
+    """The rows. One with no outcome yet may have no label, or several.
+
+    See `examples.written_label` for the encoding.
+    """
     layout: str = ""
     """Where the labels came from, for the user: "class folders"."""
     notes: list[str] = field(default_factory=list)
     state: str = ""
-    """`Files.state`, if the rows rest on no other file."""
+    """The value of `Files.state`, or empty if the rows also depend on files outside the listing."""
 
     def having(self, examples: Examples, *notes: str, layout: str = "") -> Self:
-        """With these rows instead, and further notes."""
+        """Returns a copy with the rows replaced, the notes appended, and any new `layout`."""
         return replace(
             self, examples=examples, layout=layout or self.layout, notes=[*self.notes, *notes]
         )
 
 
 def screened_files(files: Iterable[storage.FileInfo], base: str) -> Examples:
-    """A row for each file of a folder."""
+    """Returns a table with a row for each file of a folder, after applying `screened`."""
     return Examples.collect(screened(Example.from_file(file, base), file.problem) for file in files)
 
 
 def screened(example: Example, problem: str) -> Example:
-    """Ignores what is hidden or no image, and rejects what the listing could not open."""
+    """Returns the row, ignored if hidden or not an image, or rejected if it has a `problem`.
+
+    `problem` is the error that the listing met when it tried to open the file.
+    """
     if filenames.is_hidden(example.path):
         return example.settled("ignored", "hidden or system file")
     if filenames.named_as_image(example.path) is False:
@@ -96,7 +107,7 @@ def screened(example: Example, problem: str) -> Example:
 
 
 def without_excluded(found: Found, settings: Data) -> Found:
-    """Applies `data.exclude`. Doing so twice changes nothing."""
+    """Marks the rows that match `data.exclude` as ignored. Idempotent."""
     examples = found.examples
     if not settings.exclude:
         return found
@@ -110,16 +121,17 @@ def without_excluded(found: Found, settings: Data) -> Found:
 
 
 def globs_matching(path: str, settings: Data) -> list[str]:
-    """Those of `data.exclude` that match the file or a folder above it, at any depth."""
+    """Returns the `data.exclude` globs that match the file or a parent folder, at any depth."""
     whole = f"/{path.lower()}/"
     return [
         glob
         for glob in settings.exclude
-        if fnmatch.fnmatchcase(whole, f"*/{_middle(glob)}/*") or f"/{glob.lower()}/" in whole
+        if fnmatch.fnmatchcase(whole, f"*/{_normalised_glob(glob)}/*")
+        or f"/{glob.lower()}/" in whole
     ]
 
 
-def _middle(glob: str) -> str:
+def _normalised_glob(glob: str) -> str:
     return re.sub(r"^(\*{1,2}/|\./|/)+", "", glob.replace("\\", "/").lower()).rstrip("/")
 
 
@@ -133,7 +145,7 @@ START_BYTES = 132
 
 
 def refuse_foreign_files(found: Found, root: str) -> None:
-    """Refuses a source that has no images, and whose files are of a kind that we know."""
+    """Raises InputError if a source has no images, but a known unsupported format such as DICOM."""
     examples = found.examples
     if examples.matching(filenames.IMAGE_ENDING).any():
         return
@@ -152,7 +164,7 @@ def refuse_foreign_files(found: Found, root: str) -> None:
 
 
 def notes_on_foreign_files(found: Found) -> list[str]:
-    """On such files beside the images, where they are too many to be stray."""
+    """Returns a note for each unsupported format that makes up over 5% of the files."""
     examples = found.examples
     if not examples.matching(filenames.FOREIGN_ENDING).any():
         return []
@@ -165,7 +177,10 @@ def notes_on_foreign_files(found: Found) -> list[str]:
 
 
 def refuse_annotations(found: Found) -> None:
-    """For a source whose folders are no classes: refuses it if it has boxes or outlines."""
+    """Raises InputError if the source holds detection or segmentation annotations.
+
+    Call it only for a source whose folders are not classes.
+    """
     for what, pattern in _ANNOTATIONS.items():
         if (rows := found.examples.matching(pattern)).any():
             shown = first_few(found.examples.only().take(rows).values("path"), 1)
@@ -173,7 +188,7 @@ def refuse_annotations(found: Found) -> None:
 
 
 def for_another_job(name: str, what: str) -> str:
-    """The message for annotations that say where things are."""
+    """Returns the error message for a source that is meant for detection or segmentation."""
     return (
         f"{name} is for detection or segmentation: it holds {what}. Shardline labels whole "
         "images.\nCrop each object into a folder for its class; or list what each image shows in a "

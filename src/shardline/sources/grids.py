@@ -1,4 +1,4 @@
-"""Finds the header in rows of cells, which may follow a title. Without one, the cells must tell."""
+"""Finds the header in rows of cells, even below a title. Without one, infers the columns."""
 
 import collections
 import io
@@ -14,7 +14,7 @@ from shardline.sources.roles import Cells, ForAnotherJob, LabelTable, NoLabels
 from shardline.table import filenames
 
 Grid = Callable[[], Iterator[Cells]]
-"""One way to cut a file into cells. Each call gives the rows that are not empty."""
+"""One way to split a file into cells, such as by commas. Each call yields the non-empty rows."""
 Columns = dict[str, list[str]]
 
 _HEADER_WITHIN = 30
@@ -26,7 +26,10 @@ _NUMBER = re.compile(r"-?\d+(\.\d*)?")
 
 
 def read(grids: Sequence[Grid], name: str, settings: Data) -> LabelTable:
-    """The first header that has labels wins: from the top, and then by its number of cells."""
+    """Parses a table using the first candidate header that gives labels, or else without a header.
+
+    Candidates from all `grids` are tried from the top row down, and within a row by most cells.
+    """
     starts = [list(itertools.islice(grid(), _HEADER_WITHIN)) for grid in grids]
     candidates = sorted(
         (number, -len(cells), way, at)
@@ -42,7 +45,7 @@ def read(grids: Sequence[Grid], name: str, settings: Data) -> LabelTable:
             if way not in failures:
                 return _without_header(list(grids[way]()), name, settings)
             continue
-        # A long file is gone through only below a row that may be its header.
+        # The file may be long, so read all of it only if this row is a likely header.
         is_likely = roles.by_title(cells, settings) or (
             way not in failures and any(_has_path(row) for _, row in below[:1])
         )
@@ -76,12 +79,12 @@ def _has_path(cells: list[str]) -> bool:
 
 
 def is_key(cell: str) -> bool:
-    """Whether it could stand for an image or a folder, and is no title."""
+    """Returns whether a cell could identify an image or a folder, and so is not a column title."""
     return _is_path(cell) or bool(re.search(r"[\d/\\]", cell))
 
 
 def spaced(content: str) -> list[Cells]:
-    """The rows of a list with spaces between its columns; none for any other text."""
+    """Returns the rows of a space-separated list, or no rows for any other text."""
     numbered = enumerate(map(filenames.trimmed, io.StringIO(content, newline=None)), 1)
     lines = ((number, line) for number, line in numbered if line and not line.startswith("#"))
     start = list(itertools.islice(lines, _HEADER_WITHIN))
@@ -98,7 +101,7 @@ def spaced(content: str) -> list[Cells]:
         return []
     tails = {number: match.string[match.end() :].strip() for number, match in cut.items()}
     before = _columns_before_the_path([match[0] for match in cut.values()], any(tails.values()))
-    # Words are columns only if every row has as many. Otherwise a label has spaces.
+    # Words are separate columns only if every row has equally many. Otherwise labels have spaces.
     are_columns = len({len(tail.split()) for tail in tails.values()}) == 1
     rows = []
     for number, line in itertools.dropwhile(lambda line: line[0] not in cut, start):
@@ -117,7 +120,11 @@ def spaced(content: str) -> list[Cells]:
 
 
 def _columns_before_the_path(heads: list[str], has_tails: bool) -> int:
-    """A path may hold spaces too. Words before it are its own, unless the labels must be there."""
+    """Returns how many space-separated columns come before the path.
+
+    A path may contain spaces too. So leading words count as part of the path, unless they are
+    numbers, or nothing follows the path and they must be the labels.
+    """
     count = 0
     for words in zip(*(head.split()[:-1] for head in heads), strict=False):
         are_words = not has_tails and not any("/" in word or "\\" in word for word in words)
@@ -128,7 +135,7 @@ def _columns_before_the_path(heads: list[str], has_tails: bool) -> int:
 
 
 def _without_header(rows: list[Cells], name: str, settings: Data) -> LabelTable:
-    """A path, perhaps with a running number and a split. The other cells are its labels."""
+    """Parses rows with no header: a path, perhaps a running number and a split, and labels."""
     places = [next((at for at, c in enumerate(cells) if _is_path(c)), None) for _, cells in rows]
     usual = next((at for at in places if at is not None), 0)
     title_rows = places.index(usual) if usual in places else 0
@@ -148,7 +155,7 @@ def _without_header(rows: list[Cells], name: str, settings: Data) -> LabelTable:
     if "split" not in found and all(cells and _is_split(cells[-1]) for cells in afters):
         found["split"] = [cells.pop() for cells in afters]
     values = [before + after for before, after in zip(befores, afters, strict=True)]
-    rest = _meaning(values, name, has_repeats=len(set(paths)) < len(paths))
+    rest = _infer_columns(values, name, has_repeats=len(set(paths)) < len(paths))
     found |= rest or {}
 
     asked = Data(
@@ -168,8 +175,8 @@ def _is_split(cell: str) -> bool:
     return bool(filenames.split_named(cell)) or cell.lower() == "unassigned"
 
 
-def _meaning(values: list[list[str]], name: str, has_repeats: bool) -> Columns | None:
-    """Titles for what stands beside each path. None if that says where things are."""
+def _infer_columns(values: list[list[str]], name: str, has_repeats: bool) -> Columns | None:
+    """Returns the cells next to the paths as titled columns, or None if they are coordinates."""
     if not any(values):
         return {}
     values = [[re.sub(r"^(-?\d+)\.0{3,}$", r"\1", cell) for cell in row] for row in values]
@@ -190,7 +197,7 @@ def _meaning(values: list[list[str]], name: str, has_repeats: bool) -> Columns |
 
 
 def _split_codes(cells: list[str], words: list[str]) -> Columns:
-    """For a list of numbers whose name says that they are splits."""
+    """Returns a split column for codes 0 to 2, if the `words` of the file's name suggest splits."""
     counts = collections.Counter(cells)
     if not {"split", "splits", "partition"}.intersection(words) or counts.keys() - set("012"):
         return {}

@@ -21,7 +21,7 @@ from shardline.table import filenames
 from shardline.table.examples import UNREADABLE, Example, Examples
 
 _MAY_BE_MISSING = 0.02
-"""With more rows' files missing than this, the whole folder is searched."""
+"""If a larger share of the rows' files is missing, the whole folder tree is searched by name."""
 
 
 class _Folders:
@@ -31,6 +31,7 @@ class _Folders:
         self._listed: dict[str, dict[str, list[storage.FileInfo]]] = {}
 
     def list_all(self, folders: set[str]) -> None:
+        """Lists, in parallel, those of the folders that are not cached yet."""
         new = sorted(folders - self._listed.keys())
         self._listed.update(zip(new, machine.in_threads(self._list, new, 8), strict=True))
 
@@ -44,7 +45,10 @@ class _Folders:
         return by_name
 
     def find(self, path: str) -> list[storage.FileInfo]:
-        """The exact name; else the same in another case or Unicode form, or with an extension."""
+        """Returns the file with this exact name, or else the near matches.
+
+        A near match differs only in case or Unicode form, or by having an image extension.
+        """
         folder, _, name = path.rpartition("/")
         if folder not in self._listed:
             self._listed[folder] = self._list(folder)
@@ -52,6 +56,7 @@ class _Folders:
         return [file for file in similar if file.name == name] or similar
 
     def images(self, folders: set[str]) -> int:
+        """Returns the number of non-hidden images in folders that have already been listed."""
         files = {
             (at, f.name) for at in folders for found in self._listed[at].values() for f in found
         }
@@ -71,13 +76,13 @@ def _resolve(base: str, path: str) -> str:
 
 
 def image_folder(source: str, settings: Data) -> str:
-    """Beside the label file if there is such a folder, and otherwise from the current one."""
+    """Resolves `data.image_folder` from the label file's folder, or else the working directory."""
     beside = _resolve(posixpath.dirname(source), settings.image_folder)
     return beside if storage.is_folder(beside) else storage.absolute(settings.image_folder)
 
 
 def read(source: Source) -> Found | None:
-    """Takes a file that is named as a table, is text, or is Parquet that holds no images."""
+    """Reads a single label file (a table, text, or Parquet without images), or returns None."""
     if source.single_file is None:
         return None
     name, size, settings = source.single_file.name, source.single_file.size, source.settings
@@ -96,7 +101,8 @@ def read(source: Source) -> Found | None:
     found = _in_folder(bases[0], table, name, folders)
     present = _files_by_row(found)
     if len(bases) > 1 or len(present) < (1 - _MAY_BE_MISSING) * len(table.rows):
-        # Only if that finds the same files and more; else it may have found copies or namesakes.
+        # Use the search only if it finds the same files and more. Otherwise it may have found
+        # copies, or other files with the same names.
         searched = _anywhere_below(home, table, name, source)
         if _files_by_row(searched) > present:
             return searched
@@ -164,14 +170,18 @@ def _anywhere_below(home: str, table: LabelTable, name: str, source: Source) -> 
 
 
 def _likely_folders(source: str, table: LabelTable, folders: _Folders) -> list[str]:
-    """The label file's own folder, or, as on Kaggle, those beside it that hold its images."""
+    """Returns the folders that the table's paths are most likely relative to.
+
+    That is the label file's own folder or, as on Kaggle, the folders next to the file that hold its
+    images.
+    """
     home, name = posixpath.split(source)
     sample = table.rows[:: max(1, len(table.rows) // 20)]
 
     def hits(base: str) -> int:
         return sum(bool(folders.find(_resolve(base, row.path))) for row in sample)
 
-    # `predict` names images from the current folder, wherever it writes its table.
+    # `predict` writes paths relative to the working directory, wherever its table is saved.
     ours = [table.image_folder, storage.absolute("."), posixpath.dirname(home)] if table.own else []
     for folder in filter(None, [home, *ours]):
         if hits(folder):

@@ -1,4 +1,4 @@
-"""What the paths say: which level of folders holds the splits and the classes, or a pattern."""
+"""Reads labels and splits from paths: from levels of folders, a pattern or the file names."""
 
 import collections
 import posixpath
@@ -12,7 +12,7 @@ from shardline import storage
 from shardline.base.errors import InputError, NeedsChoice, first_few
 from shardline.records.datasets import Split
 from shardline.sources import duplicates, roles
-from shardline.sources.duplicates import are_one_picture, holds_for_most, spread_sample
+from shardline.sources.duplicates import are_one_picture, evenly_spaced_sample, holds_for_most
 from shardline.sources.found import Found
 from shardline.table import filenames
 from shardline.table.columnar import Coded, Mask
@@ -22,12 +22,12 @@ Folders = tuple[str, ...]
 
 EXPECTED = "Expected SOURCE/CLASS/IMAGE or SOURCE/train|validation|test/CLASS/IMAGE."
 
-_USUAL = (
+_FILE_NAME_PATTERNS = (
     r"(?:^|/)(?P<label>[^/]*?[^\W\d_])[ ._(-]*\d[\d ._()-]*\.\w+$",  # cat.12.jpg
     r"(?:^|/)\d[\d._-]*[ ._-](?P<label>[^\W\d_][^/.]*)\.\w+$",  # 12_cat.jpg
     r"(?:^|/)(?P<label>[^\W\d_][^/]*?)[ ._-]+[0-9a-f-]{8,}\.\w+$",  # cat_9f86d081.jpg
 )
-_BY_DEVICES = re.compile(
+_DEVICE_PREFIX = re.compile(
     r"(img|dsc|dscn|dscf|pxl|dji|gopr|imgp|mvimg|pict?|p|screenshot|screen shot|scan|frame|capture"
     r"|untitled|whatsapp image|cam(era)?[ _-]?\w?)",
     re.IGNORECASE,
@@ -40,7 +40,7 @@ def _words(text: str) -> set[str]:
     return set(text.split())
 
 
-_HOLDERS = _words(
+_GENERIC_WORDS = _words(
     "image images img imgs photo photos picture pictures pics jpg jpeg jpegimages png files data "
     "dataset set all"
 )
@@ -55,42 +55,50 @@ _DATE = re.compile(r"(19|20)\d\d([-_.]?[01]\d([-_.]?[0-3]\d)?)?")
 
 
 def only_holds(name: str) -> bool:
-    """Such as `images`, `train_set` and `test1`."""
+    """Returns whether a folder's name is generic, such as `images`, `train_set` or `test1`."""
     words = filenames.words(name)
-    return bool(words) and all(word in _HOLDERS or filenames.split_named(word) for word in words)
+    return bool(words) and all(
+        word in _GENERIC_WORDS or filenames.split_named(word) for word in words
+    )
 
 
 def is_part(name: str) -> bool:
-    """Such as `fold_0`, `images_part_2`, `Batch B` and `2025-03-01`."""
+    """Returns whether a folder is named as one part of a dataset.
+
+    Examples: `fold_0`, `images_part_2`, `Batch B` and `2025-03-01`.
+    """
     words = filenames.words(name)
     is_numbered = re.search(r"\d$|[ _-][A-Za-z]$", name)
     return bool(_DATE.fullmatch(name) or (is_numbered and _PARTS.intersection(words)))
 
 
 def is_packing(name: str) -> bool:
-    """`only_holds` or `is_part`."""
+    """Returns whether a folder only organises files, and is no class: `only_holds` or `is_part`."""
     return only_holds(name) or is_part(name)
 
 
 def is_variant(name: str) -> bool:
-    """Such as `grayscale` and `augmented_images`."""
-    words = set(filenames.words(name)) - _HOLDERS
+    """Returns whether a folder is named as a variant, such as `grayscale` or `augmented_images`."""
+    words = set(filenames.words(name)) - _GENERIC_WORDS
     return bool(words) and words <= _VARIANTS
 
 
 def is_named_for_a_group(name: str) -> bool:
-    """Such as `patient_7` and `Case 12`."""
+    """Returns whether a folder is named as a group, such as `patient_7` or `Case 12`."""
     return bool(re.match(rf"{roles.GROUP_WORD}[\W_]*(id)?[\W_]*\d", name, re.IGNORECASE))
 
 
 def says_unlabelled(name: str) -> bool:
-    """Such as `unknown` and `test_images`."""
-    words = set(filenames.words(name)) - _HOLDERS
+    """Returns whether a name suggests unlabelled images, such as `unknown` or `test_images`."""
+    words = set(filenames.words(name)) - _GENERIC_WORDS
     return bool(words) and words <= _UNLABELLED | {"test", "testing"}
 
 
 def enclosing(examples: Examples) -> int:
-    """How many folders enclose every image, as `flower_photos/` does in flower_photos.tgz."""
+    """Returns how many levels of folders enclose every image, not counting a final split folder.
+
+    For example, `flower_photos/` encloses everything in flower_photos.tgz.
+    """
     is_open = examples.where("outcome", "")
     is_named = is_open & examples.matching(filenames.IMAGE_ENDING)
     used = examples.by_path(posixpath.dirname).counts(is_named if is_named.any() else is_open)
@@ -100,14 +108,14 @@ def enclosing(examples: Examples) -> int:
 
 
 class Reading(NamedTuple):
-    """What the folders say, before anything else has been asked."""
+    """The labels and splits that the folders give, before label files or file names are tried."""
 
     found: Found
-    """With labels and splits. No file is left out yet."""
+    """The rows with their labels and splits. Unlabelled files are not yet marked as ignored."""
     is_outside: Mask
-    """Of the split folders, where there are some."""
+    """For each row, whether it is outside the split folders. All false if there are none."""
     refusal: InputError | None
-    """Why these labels must not be used."""
+    """The error to raise if nothing else gives labels, when the folders' labels are unusable."""
 
     @property
     def classes(self) -> list[str]:
@@ -116,7 +124,7 @@ class Reading(NamedTuple):
 
     @property
     def makes_sense(self) -> bool:
-        """Whether the labels could be what the images show."""
+        """Whether the folder names are plausible classes."""
         names = self.classes
         return not self.refusal and len(names) > 1 and not all(map(is_packing, names))
 
@@ -128,7 +136,7 @@ class _Place(NamedTuple):
 
 
 def read(found: Found, root: str, skip: int) -> Reading:
-    """Of the folders below the first `skip`."""
+    """Reads labels and splits from the folders below the first `skip` levels."""
     examples = found.examples
     relevant = ~examples.where("outcome", "ignored")
     folders = examples.by_path(lambda path: tuple(path.split("/")[skip:-1][:4]))
@@ -150,7 +158,7 @@ def read(found: Found, root: str, skip: int) -> Reading:
     description = "class folders inside split folders" if splits else "class folders"
     refusal = None if splits else _splits_one_level_down(found.base, layout, skip)
     if not upper and _may_be_patients(inside):
-        pattern = _at_level(skip + bool(splits))
+        pattern = _pattern_for_level(skip + bool(splits))
         refusal = refusal or NeedsChoice(
             f"Each of {first_few(sorted(inside), 3)} holds folders such as "
             f"{first_few(sorted(set().union(*inside.values())), 3)}. If the outer ones are the "
@@ -163,10 +171,10 @@ def read(found: Found, root: str, skip: int) -> Reading:
         notes.append(
             f"{first_few(sorted(inside), 3)} are read as {upper}, and the folders inside them as "
             "classes. If they are the classes, set "
-            f"data.pattern={_at_level(skip + bool(splits))!r}."
+            f"data.pattern={_pattern_for_level(skip + bool(splits))!r}."
         )
     else:
-        notes += _doubts(inside, skip + bool(splits))
+        notes += _ambiguity_notes(inside, skip + bool(splits))
     if upper == "variants":
         rows = np.flatnonzero(~tops.where(""))
         names = pc.replace_substring_regex(examples.columns["path"].take(rows), "^.*/", "")
@@ -179,8 +187,8 @@ def read(found: Found, root: str, skip: int) -> Reading:
     )
 
 
-def _at_level(level: int) -> str:
-    """The `data.pattern` that takes the folders at this depth for the classes."""
+def _pattern_for_level(level: int) -> str:
+    """Returns the `data.pattern` that reads the folders at this depth as the classes."""
     return "^" + "[^/]+/" * level + "(?P<label>[^/]+)/"
 
 
@@ -202,7 +210,7 @@ def _place(folders: Folders, splits: dict[str, Split]) -> _Place:
 
 
 def _split_folders(layout: set[Folders]) -> dict[str, Split]:
-    """The top folders that are splits. `train` may also be a class, next to `bus` and `car`."""
+    """Returns the top folders that are splits. `train` may also be a class, next to `bus`."""
     inside = _children({f[1:] if len(f) > 2 and f[0] == f[1] else f for f in layout})
     splits = {top: split for top in inside if (split := filenames.split_named(top))}
     loosely = {top: split for top in inside if (split := filenames.split_within(top))}
@@ -221,7 +229,7 @@ def _split_folders(layout: set[Folders]) -> dict[str, Split]:
     classes = [inside[top] for top in loosely if inside[top]]
     if len(classes) > 1 and len(set.intersection(*classes)) > 1:
         return loosely
-    # So does a folder of classes beside a flat one for testing.
+    # They also count when the training folder holds classes and the test folder is flat.
     has_classes = {split for top, split in loosely.items() if len(inside[top]) > 1}
     is_all = len(loosely) == len(inside) and len(set(loosely.values())) > 1
     return loosely if is_all and "train" in has_classes else {}
@@ -230,7 +238,7 @@ def _split_folders(layout: set[Folders]) -> dict[str, Split]:
 def _above_classes(
     inside: dict[str, set[str]], in_splits: bool, found: Found, tops: Coded, root: str
 ) -> str:
-    """What the top folders are, if the classes lie one level further down."""
+    """Returns "parts", "groups" or "variants" if the classes are below the top folders, else ""."""
     below = set().union(*inside.values())
     if (
         len(below) < 2
@@ -252,7 +260,7 @@ def _above_classes(
 
 
 def _may_be_patients(inside: dict[str, set[str]]) -> bool:
-    """Numbered folders, each with some of a few folders that could be classes."""
+    """Returns whether the top folders are numbered, and each holds some of a few likely classes."""
     below = set().union(*inside.values())
     fewest = 3 if all(map(is_named_for_a_group, inside)) else roles.FEWEST_GROUPS
     return (
@@ -264,23 +272,28 @@ def _may_be_patients(inside: dict[str, set[str]]) -> bool:
 
 
 def _is_upper(place: _Place, inside: dict[str, set[str]]) -> bool:
-    """A held-out split may have its classes at the top, or parts of its own."""
+    """Returns whether a path's first folder is above the classes.
+
+    A held-out split may have its classes at the top, or have part folders of its own.
+    """
     return bool(place.below) and (place.below[0] in inside or is_packing(place.below[0]))
 
 
 def _hold_the_same_pictures(names: list[str], found: Found, tops: Coded, root: str) -> bool:
     examples, (first, second, *_) = found.examples, names
     theirs, pairs = examples.take(tops.where(second)), []
-    sample = examples.take(np.array(spread_sample(np.flatnonzero(tops.where(first)).tolist())))
+    sample = examples.take(
+        np.array(evenly_spaced_sample(np.flatnonzero(tops.where(first)).tolist()))
+    )
     for file in sample:
         stem = posixpath.splitext(f"/{file.path}".replace(f"/{first}/", f"/{second}/", 1))[0][1:]
-        twins = theirs.take(np.asarray(pc.starts_with(theirs.columns["path"], f"{stem}.")))
-        pairs += [(file, twin) for twin in list(twins)[:1]]
+        matches = theirs.take(np.asarray(pc.starts_with(theirs.columns["path"], f"{stem}.")))
+        pairs += [(file, counterpart) for counterpart in list(matches)[:1]]
     return 2 * len(pairs) > len(sample) and holds_for_most(are_one_picture, pairs, found, root)
 
 
 def _without_unlabelled_splits(labels: list[str], places: list[_Place]) -> list[str]:
-    """A held-out split with one folder, such as `test/unknown`, has no labels."""
+    """Clears the labels of a held-out split whose only folder is not a class, as `test/unknown`."""
     in_split = collections.defaultdict(set)
     for label, place in zip(labels, places, strict=True):
         in_split[place.split].update([label] if label else [])
@@ -296,14 +309,14 @@ def _without_unlabelled_splits(labels: list[str], places: list[_Place]) -> list[
     return ["" if place.split in unlabelled else label for label, place in pairs]
 
 
-def _doubts(inside: dict[str, set[str]], level: int) -> list[str]:
-    """Where the top folders stay the classes, though there is another reading."""
+def _ambiguity_notes(inside: dict[str, set[str]], level: int) -> list[str]:
+    """Returns notes for when the top folders are read as classes, but could be read otherwise."""
     notes = []
     shared = set.intersection(*inside.values()) if len(inside) > 1 else set()
     if len([n for n in shared if not ((n.isdigit() and len(n) > 3) or is_packing(n))]) > 1:
         notes.append(
             f"Each class folder holds {first_few(sorted(shared), 3)}. If those are the classes, "
-            f"set data.pattern={_at_level(level + 1)!r}."
+            f"set data.pattern={_pattern_for_level(level + 1)!r}."
         )
     for name in filter(says_unlabelled, sorted(inside)):
         notes.append(
@@ -314,9 +327,12 @@ def _doubts(inside: dict[str, set[str]], level: int) -> list[str]:
 
 
 def _splits_one_level_down(base: str, layout: set[Folders], skip: int) -> NeedsChoice | None:
-    """They would pass for folders inside a class, and the splits would be silently lost."""
+    """Returns an error if the split folders are one level deeper than expected.
+
+    They would be mistaken for folders inside a class, and the splits would be silently lost.
+    """
     inside, above = _children(layout), "^" + "[^/]+/" * skip
-    # Whole data sets side by side share classes. Classes do not share their patients.
+    # Sibling datasets have class folders in common, whereas classes have no patients in common.
     trained = _children({(p[0], p[2]) for p in layout if len(p) > 2 and not is_packing(p[2])})
     are_data_sets = len(inside) == 1 or (trained and set.intersection(*trained.values()))
     for path in sorted(layout):
@@ -339,10 +355,14 @@ def _splits_one_level_down(base: str, layout: set[Folders], skip: int) -> NeedsC
 
 
 def labelled_by_pattern(found: Found, pattern: str, layout: str) -> Found:
-    """A file that does not match has no label. With no `split` group, the folders' splits stay."""
+    """Sets each file's label, split and group from the named groups of a regular expression.
+
+    A file that does not match gets no label. If the pattern has no `split` group, the splits from
+    the folders are kept.
+    """
     examples, compiled = found.examples, re.compile(pattern)
 
-    def said(path: str) -> tuple[str, str, str]:
+    def parse_path(path: str) -> tuple[str, str, str]:
         groups = match.groupdict("") if (match := compiled.search(path)) else {}
         split = filenames.split_within(word := groups.get("split", ""))
         if word and not split:
@@ -353,7 +373,7 @@ def labelled_by_pattern(found: Found, pattern: str, layout: str) -> Found:
         return filenames.class_name(groups.get("label", "")), split, groups.get("group", "")
 
     rows = np.flatnonzero(~examples.where("outcome", "ignored"))
-    answers = examples.only().take(rows).by_path(said)
+    answers = examples.only().take(rows).by_path(parse_path)
     codes = np.full(len(examples), len(answers.values), np.int32)
     codes[rows] = answers.codes
     columns = zip(*answers.values, ("", "", ""), strict=True)
@@ -367,26 +387,29 @@ def labelled_by_pattern(found: Found, pattern: str, layout: str) -> Found:
 
 
 def _are_a_numbered_series(names: list[str]) -> bool:
-    """Whether names differ only by a number, as those of exposures do: `exp1_num`, `exp2_num`.
+    """Returns whether names differ only by a number, as exposures do: `exp1_num`, `exp2_num`.
 
-    Names such as `class1_img` say that the number is a class.
+    Names such as `class1_img` do not count, because there the number is a class.
     """
     shapes = {re.sub(r"\d+", "#", name) for name in names}
     return len(shapes) == 1 and _CLASS_WORDS.isdisjoint(filenames.words(names[0]))
 
 
 def from_file_names(found: Found) -> Found | None:
-    """If nearly all names outside the test images are one of a few words and a number."""
+    """Labels the images by file name, as in `cat.12.jpg`, or returns None if that does not fit.
+
+    Nearly all names outside the test split must consist of one of a few words and a number.
+    """
     examples = found.examples
     rows = examples.where("outcome", "") & examples.matching(filenames.IMAGE_ENDING)
     paths = examples.only().take(rows & ~examples.where("split", "test")).values("path")
-    for pattern in _USUAL:
+    for pattern in _FILE_NAME_PATTERNS:
         compiled = re.compile(pattern)
         counts = collections.Counter(m["label"] for m in map(compiled.search, paths) if m)
         if (
             counts.total() >= _NEARLY_ALL * len(paths)
             and 2 <= len(counts) <= counts.total() / _FEWEST_PER_CLASS
-            and not any(_BY_DEVICES.fullmatch(n) or only_holds(n) for n in counts)
+            and not any(_DEVICE_PREFIX.fullmatch(n) or only_holds(n) for n in counts)
             and not _are_a_numbered_series(list(counts))
         ):
             found = labelled_by_pattern(

@@ -1,4 +1,4 @@
-"""Finds and reads the label files among a source's images: any file that names them."""
+"""Finds and reads the label files among a source's images. Any file that names images counts."""
 
 import posixpath
 import re
@@ -28,7 +28,7 @@ _DOCUMENT = re.compile(r"\.(html?|md|pdf|py|ipynb|sh|log)$", re.IGNORECASE)
 _CLASS_LIST = re.compile(r"(class(es|_?names)|labels?(_names)?|categories)\.(txt|names)")
 _DICTIONARY = re.compile(r"class|categor|map|names")
 _MOST_OF_A_KIND = 100
-"""Of more files with one extension, a few are looked at first."""
+"""If more files than this share an extension, a few are sampled before all are read."""
 _FEWEST_NAMED = 10
 _START_BYTES = 1 << 16
 
@@ -43,17 +43,17 @@ class Table:
 
     @cached_property
     def rows(self) -> dict[int, roles.LabelRow]:
-        """By row of the listing, for the files that it found."""
+        """The label rows that match exactly one file, keyed by that file's row in the listing."""
         return {found[0]: row for row, found in self.located if len(found) == 1}
 
     @cached_property
     def labels(self) -> dict[int, str]:
-        """The same, for those that it labels."""
+        """The encoded label of each of `rows` that has one, keyed by row in the listing."""
         rows = self.rows.items()
         return {at: written_label(row.labels) for at, row in rows if row.labels is not None}
 
     def relabelled(self, names: dict[str, str]) -> "Table":
-        """With these names in place of its labels."""
+        """Returns a copy whose labels are mapped through `names`."""
         located = [
             (row._replace(labels=row.labels and [names.get(n, n) for n in row.labels]), found)
             for row, found in self.located
@@ -63,17 +63,20 @@ class Table:
 
 @dataclass
 class Listed:
-    """What the files of a source that are no images turn out to be."""
+    """The label files that were found among a source's non-image files."""
 
     found: Found
     tables: list[Table] = field(default_factory=list)
-    """Some may only name images, or give their splits."""
+    """The parsed label files. Some may only list images, or give their splits."""
     problems: dict[str, InputError] = field(default_factory=dict)
-    """By path, for files that name images and cannot be read."""
+    """The error for each file that names images but cannot be parsed, by path."""
 
 
 def read(found: Found, source: Source) -> Listed:
-    """Reads the start of a few dozen files at most, besides those that name images."""
+    """Finds and parses the label files of a source.
+
+    Apart from files that name images, it reads only the start of a few dozen files at most.
+    """
     return _Reader(found, source).read()
 
 
@@ -83,7 +86,7 @@ class _Reader:
         self._is_image = found.examples.matching(filenames.IMAGE_ENDING)
         self._notes: list[str] = []
         self._class_names: dict[str, dict[str, str]] = {}
-        self._on_class_names: dict[str, Sequence[str]] = {}
+        self._class_name_notes: dict[str, Sequence[str]] = {}
 
     @cached_property
     def _locator(self) -> Locator:
@@ -95,10 +98,11 @@ class _Reader:
 
     @cached_property
     def _last_words(self) -> pa.Array:
-        """The distinct ones of the images' names, since a search for words parts them at spaces."""
+        """The distinct last words of the image names, since `_names_images` splits at spaces."""
         return pc.replace_substring_regex(self._stems, r"^.* ", "").unique()
 
     def read(self) -> Listed:
+        """Parses each candidate file, and returns the tables that name at least one file."""
         listed, examples, ours = Listed(self._found), self._found.examples, []
         for row, file in self._candidates():
             try:
@@ -150,7 +154,10 @@ class _Reader:
             return b""
 
     def _table(self, file: Example) -> Table | None:
-        """Raises InputError only for a file that is meant as a label file."""
+        """Parses a file as a label file, or returns None if it is something else.
+
+        Raises InputError only for a file that is meant as a label file.
+        """
         base, root, settings = self._found.base, self._source.root, self._source.settings
         name, start = posixpath.basename(file.path).lower(), self._start(file)
         is_table = filenames.named_as_table(name) or (
@@ -166,9 +173,9 @@ class _Reader:
         if file.size <= limits.FILE_BYTES and (is_table or filenames.starts_as_text(start[:512])):
             try:
                 data = start if len(start) == file.size else file.read(base, root)
-                self._note_class_list(file.path, data)
+                self._record_class_list(file.path, data)
                 content = formats.parse(data, file.path, settings)
-                if self._note_dictionary(file.path, content):
+                if self._record_class_mapping(file.path, content):
                     return None
                 table = Table(file.path, content, self._locator.find(file.path, content.rows))
                 if is_table or 2 * len(table.rows) >= len(content.rows):
@@ -193,7 +200,7 @@ class _Reader:
         return None
 
     def _names_images(self, start: bytes) -> bool:
-        """Whether several images are named in it, whatever its format."""
+        """Returns whether the start of a file, in any format, names several of the images."""
         text = start.replace(b"\0", b"").decode(errors="replace")
         words = set(re.findall(r"[\w().-]+", text))
         stems = {word[: end.start()] for word in words if (end := _IMAGE_ENDING.search(word))}
@@ -204,17 +211,20 @@ class _Reader:
         named = np.asarray(pc.is_in(self._last_words, pa.array(stems, pa.string())))
         return bool(named.sum() >= max(1, min(_FEWEST_NAMED, len(named) / 2)))
 
-    def _note_class_list(self, path: str, data: bytes) -> None:
-        """One name in each line."""
+    def _record_class_list(self, path: str, data: bytes) -> None:
+        """Records the class names in a file such as `classes.txt`, which has one name per line."""
         if _CLASS_LIST.fullmatch(posixpath.basename(path).lower()):
             content, encoding = formats.as_text(data, path, self._source.settings)
             lines = content.strip().splitlines()
             if all(line.strip() and not re.search(r"^\d+\W|\.\w{3,4}\b", line) for line in lines):
                 self._class_names[path] = {str(at): line for at, line in enumerate(lines)}
-                self._on_class_names[path] = formats.on_encoding(path, encoding, lines)
+                self._class_name_notes[path] = formats.on_encoding(path, encoding, lines)
 
-    def _note_dictionary(self, path: str, content: LabelTable) -> bool:
-        """Whether it is a table of the classes, in which no label comes twice."""
+    def _record_class_mapping(self, path: str, content: LabelTable) -> bool:
+        """Records a table that maps class numbers to names, and returns whether this is one.
+
+        No label occurs twice in such a table.
+        """
         pairs = {row.path: row.labels[0] for row in content.rows if row.labels}
         if content.label_title and not _DICTIONARY.search(posixpath.basename(path).lower()):
             return False
@@ -224,11 +234,11 @@ class _Reader:
             return False
         is_reversed = not all(map(str.isdigit, pairs))
         self._class_names[path] = {n: name for name, n in pairs.items()} if is_reversed else pairs
-        self._on_class_names[path] = content.notes
+        self._class_name_notes[path] = content.notes
         return True
 
     def _with_class_names(self, tables: list[Table]) -> list[Table]:
-        """Where the labels are numbers, and one list has a name for each."""
+        """Replaces numeric labels with names, if exactly one list of class names fits them."""
         numbers = {n for table in tables for row in table.rows.values() for n in row.labels or ()}
         if not numbers or not all(map(str.isdigit, numbers)):
             return tables
@@ -246,7 +256,7 @@ class _Reader:
             f"The names of the classes come from {first_few(fitting)}: "
             f"{first_few((f'{n} is {names[n]}' for n in sorted(numbers, key=int)), 3)}."
         )
-        self._notes += [note for path in fitting for note in self._on_class_names[path]]
+        self._notes += [note for path in fitting for note in self._class_name_notes[path]]
         return [table.relabelled(names) for table in tables]
 
 
@@ -255,7 +265,7 @@ def _order(number: str) -> tuple[int, str]:
 
 
 def _kind_of_file(path: str) -> str | None:
-    """Its extension; None for one that is no label file."""
+    """Returns a file's extension, or None if it cannot be a label file."""
     name = posixpath.basename(path).lower()
     if not filenames.may_name_images(path) or _NEVER_LABELS.search(name):
         return None
@@ -263,7 +273,7 @@ def _kind_of_file(path: str) -> str | None:
 
 
 def _joined_by_number(tables: list[Table]) -> list[Table]:
-    """One list may give each image a number, by which the others name it."""
+    """Resolves tables that refer to images by an id, when another table maps ids to files."""
     for index in (table for table in tables if table.content.lacks and table.rows):
         titles = [roles.plain(title) for title in index.content.user_titles]
         for column in (at for at, title in enumerate(titles) if title.endswith(("id", "index"))):
@@ -281,11 +291,11 @@ def _by_number(table: Table, files: dict[str, list[int]]) -> Table:
 
 
 def _without_false_labels(table: Table) -> Table:
-    """Captions and checksums are no labels; nor is what a competition fills its test list with."""
+    """Drops labels that are really captions, checksums, or placeholders in a Kaggle test list."""
     count, distinct = len(table.labels), len(set(table.labels.values()))
     are_captions = not table.content.label_title and distinct > max(10, count / 2)
-    are_fillers = distinct == 1 and count > 9 and filenames.split_of_path(table.path) == "test"
-    if not (are_captions or are_fillers):
+    are_placeholders = distinct == 1 and count > 9 and filenames.split_of_path(table.path) == "test"
+    if not (are_captions or are_placeholders):
         return table
     lacks = NoLabels(f"What {table.path} says of each image does not look like a class.")
     located = [(row._replace(labels=None), found) for row, found in table.located]

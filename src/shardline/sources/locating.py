@@ -15,26 +15,26 @@ from shardline.table import filenames
 from shardline.table.examples import Example, Examples
 
 Candidates = list[int]
-"""Rows of the listing. A table's row has found its file if it has exactly one."""
+"""The rows of the listing that a label row could refer to. Exactly one means a match."""
 Located = list[tuple[LabelRow, Candidates]]
 
 _UPLOAD_PREFIX = re.compile(r"^[0-9a-f]{8}-")
-"""Label Studio puts this before the name of each file."""
+"""The prefix that Label Studio adds to the name of each uploaded file."""
 _NEARLY_ALL = 0.9
 
 
 def not_found(row: LabelRow, names: Sequence[str]) -> Example:
-    """The example for a row that has no file, or could have any of these."""
+    """Returns a rejected example for a row that matches no file, or all the files in `names`."""
     reason = f"could be any of {first_few(names)}" if names else "no such file"
     return row.applied_to(Example(row.path, row=row.number).settled("rejected", reason))
 
 
-def _end_alike(some: list[str], others: list[str]) -> bool:
+def _have_same_suffix(some: list[str], others: list[str]) -> bool:
     return all(a == b for a, b in zip(some[::-1], others[::-1], strict=False))
 
 
 class Locator:
-    """For the files of one listing."""
+    """Matches the paths written in label files to the files of one listing."""
 
     def __init__(self, examples: Examples) -> None:
         self.paths: list[str] = examples.values("path")
@@ -43,8 +43,8 @@ class Locator:
         self._exact = {path: at for at, path in enumerate(self.paths)}
 
     @cached_property
-    def _by_ending(self) -> dict[str, Candidates]:
-        """Under its name, with and without the extension, and with and without its folder."""
+    def _by_path_suffix(self) -> dict[str, Candidates]:
+        """The files indexed by name, with and without the extension and the parent folder."""
         found = collections.defaultdict(list)
         for at in np.flatnonzero(self._is_image | ~self._is_ignored).tolist():
             ending = "/".join(filenames.loose(self.paths[at]).split("/")[-2:])
@@ -55,7 +55,7 @@ class Locator:
 
     @cached_property
     def _folders(self) -> dict[str, dict[str, Candidates]]:
-        """Each with the images below it; under its name, with and without the one above."""
+        """Each folder's images at any depth, indexed by its name with and without its parent."""
         inside = collections.defaultdict(list)
         for at in np.flatnonzero(self._is_image & ~self._is_ignored).tolist():
             inside[posixpath.dirname(self.paths[at])].append(at)
@@ -68,29 +68,33 @@ class Locator:
         return found
 
     def find(self, table: str, rows: Sequence[LabelRow]) -> Located:
-        """For the table at this path in the listing. A folder's row comes once for each image.
+        """Returns each row with its candidate files. `table` is the label file's listed path.
 
-        Names alone count only if no row is found by its path: a missing `cat/1.jpg` is not
-        `dog/1.jpg`.
+        A row that names a folder is repeated for each image in it. Bare file names are matched only
+        if no row is found by its path, because a missing `cat/1.jpg` is not `dog/1.jpg`.
         """
         home, split = posixpath.dirname(table), filenames.split_of_path(table)
         for search in (self._by_path, self._by_name):
-            found = [self._narrowed(search(row.path, home), row, home, split) for row in rows]
+            found = [self._disambiguate(search(row.path, home), row, home, split) for row in rows]
             if any(found):
                 break
         if not any(len(candidates) == 1 for candidates in found):
-            below = [self._below(row.path) for row in rows]
+            below = [self._images_in_folder(row.path) for row in rows]
             if any(below):
                 each = ([[at] for at in files] or [[]] for files in below)
                 return [(row, one) for row, some in zip(rows, each, strict=True) for one in some]
-        return list(zip(rows, self._without_strays(found) if split else found, strict=True))
+        return list(zip(rows, self._drop_other_splits(found) if split else found, strict=True))
 
-    def _below(self, written: str) -> Candidates:
+    def _images_in_folder(self, written: str) -> Candidates:
         if filenames.named_as_image(written):
             return []
         parts = filenames.loose(posixpath.normpath(written.replace("\\", "/"))).split("/")
         similar = self._folders.get("/".join(parts[-2:])) or self._folders.get(parts[-1], {})
-        found = [files for folder, files in similar.items() if _end_alike(parts, folder.split("/"))]
+        found = [
+            files
+            for folder, files in similar.items()
+            if _have_same_suffix(parts, folder.split("/"))
+        ]
         return found[0] if len(found) == 1 else []
 
     def _by_path(self, written: str, home: str) -> Candidates:
@@ -101,19 +105,19 @@ class Locator:
         *folders, name = filenames.loose(path).replace("../", "").split("/")
 
         def agrees(at: int) -> bool:
-            return _end_alike(folders, filenames.loose(self.paths[at]).split("/")[:-1])
+            return _have_same_suffix(folders, filenames.loose(self.paths[at]).split("/")[:-1])
 
-        return list(filter(agrees, self._by_ending.get("/".join([*folders[-1:], name]), ())))
+        return list(filter(agrees, self._by_path_suffix.get("/".join([*folders[-1:], name]), ())))
 
     def _by_name(self, written: str, _home: str) -> Candidates:
-        """As a labelling tool or another machine may have written it."""
+        """Matches by file name alone, for a path written by a labelling tool or another machine."""
         name = filenames.loose(re.split(r"[/\\]|\?d=", urllib.parse.unquote(written))[-1])
         name = name if filenames.named_as_image(name) else name.partition("?")[0]
         plain = _UPLOAD_PREFIX.sub("", name)
         stem = posixpath.splitext(plain)[0] if filenames.named_as_image(plain) else plain
-        return next(filter(None, map(self._by_ending.get, (name, plain, stem))), [])
+        return next(filter(None, map(self._by_path_suffix.get, (name, plain, stem))), [])
 
-    def _narrowed(self, found: Candidates, row: LabelRow, home: str, split: str) -> Candidates:
+    def _disambiguate(self, found: Candidates, row: LabelRow, home: str, split: str) -> Candidates:
         if len(found) < 2:
             return found
         hints: list[Callable[[int], object]] = [
@@ -129,8 +133,11 @@ class Locator:
     def _split_of(self, at: int) -> str:
         return filenames.split_of_path(posixpath.dirname(self.paths[at]))
 
-    def _without_strays(self, found: list[Candidates]) -> list[Candidates]:
-        """A file that is missing from `train/` is not its namesake in `test/`."""
+    def _drop_other_splits(self, found: list[Candidates]) -> list[Candidates]:
+        """Drops matches in another split's folder, if nearly all matches are in one split.
+
+        A file that is missing from `train/` is not the file with the same name in `test/`.
+        """
         folders = [posixpath.dirname(self.paths[f[0]]) if len(f) == 1 else None for f in found]
         split_of = {
             name: filenames.split_of_path(name) for name in set(folders) if name is not None

@@ -1,7 +1,8 @@
-"""Sets aside masks: flat images whose name or folder makes each the twin of a picture.
+"""Finds segmentation masks and marks them as ignored.
 
-A sample of the files suggests kinds of twin, such as "the same name with `-d`". A few pairs of each
-kind are looked at, and that decides for the whole kind.
+A mask is an image with few grey levels, whose name or folder pairs it with a picture. A sample of
+the files suggests kinds of mask, which are naming rules such as "the same name with `-d`". A few
+pairs of each kind are decoded, and the result decides for the whole kind.
 """
 
 import collections
@@ -33,11 +34,11 @@ _AFFIX = re.compile(rf"(?<![a-z]){_WORD}(?![a-z])", re.IGNORECASE)
 _FOLDER = re.compile(rf"(?:.*[ _-])?{_WORD}", re.IGNORECASE)
 _LAST_WORD = r"[ _.-]+[A-Za-z]+$"
 _NAMED_FOLDER = "/"
-"""As a kind's folder: any that is named for masks."""
+"""A value of `_Kind.folder` that matches any folder named like `masks` or `annotations`."""
 
 _SAMPLE, _FEWEST_PAIRS, _MOST_KINDS = 200, 3, 8
-_MOST_TWINS, _NEARBY = 50_000, 40
-_MOST_NAMESAKES = 6
+_MOST_CANDIDATES, _NEARBY = 50_000, 40
+_MOST_WITH_SAME_NAME = 6
 _MOST_LEVELS = 24
 
 
@@ -45,28 +46,35 @@ class _File(NamedTuple):
     row: int
     folders: list[str]
     stem: str
-    ending: str
+    extension: str
 
 
 class _Kind(NamedTuple):
-    """What a mask's path has that its picture's lacks."""
+    """A naming rule for masks: the folder, prefix, suffix and extension that identify them."""
 
     folder: str
     before: str
     after: str
-    ending: str
+    extension: str
 
     @property
     def is_named(self) -> bool:
+        """Whether the rule contains a word for masks, such as `mask`, `seg` or `gt`."""
         return self.folder == _NAMED_FOLDER or bool(_AFFIX.search(self.before + self.after))
 
     def owns(self, folder: str) -> bool:
+        """Returns whether a folder with this name holds this kind of mask."""
         is_named = self.folder == _NAMED_FOLDER
         return bool(_FOLDER.fullmatch(folder)) if is_named else folder == self.folder
 
-    def stems_of_twin(self, file: _File) -> list[str]:
-        """None unless the file is of this kind. `1_mask_2` and `mask_1` may go with `image_1`."""
-        if file.ending != self.ending or (self.folder and not any(map(self.owns, file.folders))):
+    def picture_stems(self, file: _File) -> list[str]:
+        """Returns the stems that a mask's picture could have, or [] if the rule does not match.
+
+        For example, `1_mask_2` and `mask_1` may belong to `image_1`.
+        """
+        if file.extension != self.extension or (
+            self.folder and not any(map(self.owns, file.folders))
+        ):
             return []
         stem = _without_count(file.stem) if self.after[-1:].isalpha() else file.stem
         if not (stem.startswith(self.before) and stem.endswith(self.after)):
@@ -78,7 +86,7 @@ class _Kind(NamedTuple):
 
 
 class _Pictures:
-    """The files that could be a mask's twin, each also under its name without the last word."""
+    """An index of the files that a mask could belong to, by name with and without the last word."""
 
     def __init__(self, files: Iterable[_File]) -> None:
         self._by_place: dict[tuple[str, ...], list[_File]] = collections.defaultdict(list)
@@ -93,16 +101,19 @@ class _Pictures:
             if not any(map(_FOLDER.fullmatch, file.folders)):
                 self._anywhere[file.stem] = file
 
-    def twin(self, file: _File, kind: _Kind) -> _File | None:
-        """In the same or a parallel folder; or else the nearest, if no other is as near."""
+    def picture_for(self, file: _File, kind: _Kind) -> _File | None:
+        """Returns the picture that a mask belongs to, or None.
+
+        It prefers the same or a parallel folder, and then the nearest match, if that is unique.
+        """
 
         def could_be(other: _File) -> bool:
-            is_namesake = (other.stem, other.ending) == (file.stem, file.ending)
-            return not any(map(kind.owns, other.folders)) and bool(kind.folder or not is_namesake)
+            has_same_name = (other.stem, other.extension) == (file.stem, file.extension)
+            return not any(map(kind.owns, other.folders)) and bool(kind.folder or not has_same_name)
 
         folders = [name for name in file.folders if not kind.owns(name)]
-        for stem in kind.stems_of_twin(file):
-            beside = self._by_place.get(_place(folders, stem), [])[:_MOST_NAMESAKES]
+        for stem in kind.picture_stems(file):
+            beside = self._by_place.get(_place(folders, stem), [])[:_MOST_WITH_SAME_NAME]
             for other in filter(could_be, beside):
                 if other.stem == stem or kind.after:
                     return other
@@ -110,7 +121,7 @@ class _Pictures:
                 return self._anywhere[stem]
             for depth in range(len(file.folders), -1, -1):
                 near = self._below.get((*file.folders[:depth], stem), [])
-                if len(near) > _MOST_NAMESAKES:
+                if len(near) > _MOST_WITH_SAME_NAME:
                     break
                 if others := list(filter(could_be, near)):
                     return others[0] if len(others) == 1 else None
@@ -118,21 +129,21 @@ class _Pictures:
 
 
 def set_aside(found: Found, root: str) -> Found:
-    """Also warns of files that are only named as masks."""
+    """Marks masks as ignored, and warns about files that are only named like masks."""
     examples = found.examples
     is_open = examples.where("outcome", "") & examples.matching(filenames.IMAGE_ENDING)
     for kind, pairs in _kinds(examples, is_open):
-        pairs = duplicates.spread_sample([pair for pair in pairs if is_open[pair].all()])
+        pairs = duplicates.evenly_spaced_sample([pair for pair in pairs if is_open[pair].all()])
         if not pairs:
             continue
         sample = [(mask, picture) for mask, picture in map(examples.take, pairs)]
         is_doubtful = kind.folder and not kind.is_named  # It could be a class.
-        test = _are_so_and_of_one_size if is_doubtful else _are_mask_and_picture
+        test = _are_mask_and_picture_of_same_size if is_doubtful else _are_mask_and_picture
         if duplicates.holds_for_most(test, sample, found, root):
-            rows = _members(kind, examples, is_open)
+            rows = _mask_rows(kind, examples, is_open)
             is_open[rows] = False
             found = found.having(found.examples.settled(rows, "ignored", REASON))
-        elif glob := _glob(kind, sample[0][0].path):
+        elif glob := _exclude_glob(kind, sample[0][0].path):
             note = (
                 f"Files such as {sample[0][0].path!r} are named as masks, but do not look it, so "
                 f"they are examples. data.exclude={glob!r} leaves them out."
@@ -144,7 +155,7 @@ def set_aside(found: Found, root: str) -> Found:
 
 
 def _kinds(examples: Examples, is_open: Mask) -> list[tuple[_Kind, list[Rows]]]:
-    """Those that a sample shows, each with the rows of its pairs. The likeliest come first."""
+    """Returns the kinds of mask that a sample suggests, likeliest first, with their pairs' rows."""
     chosen, random = [], np.random.default_rng(0)
     for pattern in ("", rf"(^|[/ _.\d-]){_WORD}[/ _.\d-]", r"\.(png|bmp|gif|tiff?)$"):
         rows = np.flatnonzero(is_open & examples.matching(pattern) if pattern else is_open)
@@ -154,35 +165,38 @@ def _kinds(examples: Examples, is_open: Mask) -> list[tuple[_Kind, list[Rows]]]:
     if not tried:
         return []
     stems = pa.array(
-        {stem for file, kind in tried for stem in kind.stems_of_twin(file)}, pa.string()
+        {stem for file, kind in tried for stem in kind.picture_stems(file)}, pa.string()
     )
     whole = examples.stems()
     short = pc.replace_substring_regex(whole, _LAST_WORD, "")
     rows = np.flatnonzero(
         is_open & np.asarray(pc.or_(pc.is_in(whole, stems), pc.is_in(short, stems)))
     )
-    if len(rows) > _MOST_TWINS:  # Every folder has the same names, so a twin is listed nearby.
+    if len(rows) > _MOST_CANDIDATES:  # Names repeat in every folder: search nearby rows only.
         places = np.searchsorted(rows, sampled)[:, None] + np.arange(-_NEARBY, _NEARBY)
         rows = np.unique(rows.take(places, mode="clip"))
     pictures = _Pictures(_files(examples, rows))
     pairs = collections.defaultdict(list)
     for file, kind in tried:
-        if twin := pictures.twin(file, kind):
-            pairs[kind].append((file, twin))
-    kinds = [kind for kind in pairs if kind.is_named or _is_no_class(kind, pairs[kind])]
-    kinds.sort(key=lambda kind: (not kind.is_named, -len(pairs[kind]), kind.ending != ".png"))
+        if picture := pictures.picture_for(file, kind):
+            pairs[kind].append((file, picture))
+    kinds = [kind for kind in pairs if kind.is_named or _are_likely_masks(kind, pairs[kind])]
+    kinds.sort(key=lambda kind: (not kind.is_named, -len(pairs[kind]), kind.extension != ".png"))
     return [(k, [np.array([a.row, b.row]) for a, b in pairs[k]]) for k in kinds[:_MOST_KINDS]]
 
 
-def _is_no_class(kind: _Kind, pairs: list[tuple[_File, _File]]) -> bool:
-    """If the twins all lie in one other folder, these are two classes that are numbered alike."""
+def _are_likely_masks(kind: _Kind, pairs: list[tuple[_File, _File]]) -> bool:
+    """Returns whether the pairs suggest masks, and not two classes with the same file numbers.
+
+    If the pictures all lie in one other folder, the two folders are classes.
+    """
 
     def folders(file: _File) -> set[str]:
         return {n for n in file.folders if not kind.owns(n) and not levels.is_packing(n)}
 
-    are_beside = all(folders(file) == folders(twin) for file, twin in pairs)
-    are_spread = len({frozenset(folders(twin)) for _, twin in pairs}) > 1
-    return len(pairs) >= _FEWEST_PAIRS and (are_beside or are_spread)
+    are_beside = all(folders(file) == folders(picture) for file, picture in pairs)
+    are_in_many_folders = len({frozenset(folders(picture)) for _, picture in pairs}) > 1
+    return len(pairs) >= _FEWEST_PAIRS and (are_beside or are_in_many_folders)
 
 
 def _possible_kinds(file: _File) -> Iterator[_Kind]:
@@ -193,11 +207,11 @@ def _possible_kinds(file: _File) -> Iterator[_Kind]:
         affixes.append((first_word[0], ""))
     folders = (_NAMED_FOLDER if _FOLDER.fullmatch(name) else name for name in file.folders)
     for folder in dict.fromkeys(["", *folders]):
-        yield from (_Kind(folder, before, after, file.ending) for before, after in affixes)
+        yield from (_Kind(folder, before, after, file.extension) for before, after in affixes)
 
 
 def _without_count(stem: str) -> str:
-    """A picture's second mask may be `1_mask_2`."""
+    """Removes the number after a word for masks, as in `1_mask_2`, a picture's second mask."""
     return re.sub(rf"(?i)(?<=.)({_WORD})[ _-]?\d{{1,2}}$", r"\1", stem)
 
 
@@ -208,23 +222,26 @@ def _files(examples: Examples, rows: Rows) -> Iterator[_File]:
 
 
 def _place(folders: list[str], stem: str) -> tuple[str, ...]:
-    """The same in `cat/` and in `cat/images/`."""
-    return (*filter(_tells_apart, folders), stem)
+    """Returns a lookup key that skips generic folders, so `cat/` and `cat/images/` are equal."""
+    return (*filter(_is_significant_folder, folders), stem)
 
 
 @functools.lru_cache(maxsize=1024)
-def _tells_apart(folder: str) -> bool:
+def _is_significant_folder(folder: str) -> bool:
     return not levels.only_holds(folder) or bool(filenames.split_within(folder))
 
 
-def _members(kind: _Kind, examples: Examples, is_open: Mask) -> Rows:
+def _mask_rows(kind: _Kind, examples: Examples, is_open: Mask) -> Rows:
     files = list(_files(examples, np.flatnonzero(is_open)))
     pictures = _Pictures(files)
-    return np.array([file.row for file in files if pictures.twin(file, kind)], int)
+    return np.array([file.row for file in files if pictures.picture_for(file, kind)], int)
 
 
-def _glob(kind: _Kind, path: str) -> str:
-    """For a kind that is named as masks, unless it is a class, as `masks` beside `gloves`."""
+def _exclude_glob(kind: _Kind, path: str) -> str:
+    """Returns a `data.exclude` glob for a kind that is named as masks, and otherwise "".
+
+    A top folder gets none, because it may be a class, as `masks` is next to `gloves`.
+    """
     if _AFFIX.search(kind.before + kind.after):
         return f"{kind.before}*" if kind.before else f"*{kind.after}*"
     inner = path.split("/")[1:-1] if kind.is_named else []
@@ -236,11 +253,11 @@ def _are_mask_and_picture(mask: Thumbnail, picture: Thumbnail) -> bool:
     return _is_flat(mask) and (has_more_levels or not _is_flat(picture))
 
 
-def _are_so_and_of_one_size(mask: Thumbnail, picture: Thumbnail) -> bool:
+def _are_mask_and_picture_of_same_size(mask: Thumbnail, picture: Thumbnail) -> bool:
     return mask.size == picture.size and _are_mask_and_picture(mask, picture)
 
 
 def _is_flat(image: Thumbnail) -> bool:
-    """A few levels; or black and white, which JPEG may have smeared."""
+    """Returns whether an image has few grey levels, or is black and white with JPEG artefacts."""
     white, between = (image.levels > 239).mean(), (abs(image.levels - 127.5) < 112).mean()
     return len(np.unique(image.levels)) <= _MOST_LEVELS or bool(between < min(0.1, white))

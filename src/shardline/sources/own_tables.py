@@ -1,4 +1,4 @@
-"""Tells the tables that Shardline wrote, which give labels only when the user names them."""
+"""Recognises the tables that Shardline wrote, which give labels only if passed as the source."""
 
 import re
 from collections.abc import Iterable
@@ -10,8 +10,8 @@ from shardline.sources.roles import Cells, by_title, plain
 REASON = "a table that Shardline wrote"
 _EVALUATION, _FINDINGS = "an evaluation's predictions", "a scan's findings"
 
-# Few of each table's titles, since people delete columns, and add their own.
-_TELLING_TITLES = {
+# Only a few titles identify each table, since people delete columns and add their own.
+_IDENTIFYING_TITLES = {
     _EVALUATION: ("championpredicted", "id label predicted probability correct"),
     "the answers of `shardline predict`": (
         "source label probability",
@@ -35,24 +35,24 @@ _OUR_TITLES = re.compile(
 
 
 def kind(header: Iterable[str]) -> str:
-    """What a table with these titles holds, if it is ours."""
+    """Returns a description of the Shardline table with this header, or "" for any other table."""
     titles = set(map(plain, header))
     # Beside a column of paths, `source` says where a user's image came from.
     if "path" in by_title(sorted(titles - {"id", "name"}), Data()):
         titles.discard("source")
-    for holds, sets in _TELLING_TITLES.items():
-        if any(titles.issuperset(telling.split()) for telling in sets):
+    for holds, sets in _IDENTIFYING_TITLES.items():
+        if any(titles.issuperset(identifying.split()) for identifying in sets):
             return holds
     return ""
 
 
 def is_our_title(title: str) -> bool:
-    """As opposed to that of a column which the user added."""
+    """Returns whether a column title is one of Shardline's, and not one that the user added."""
     return bool(_OUR_TITLES.fullmatch(plain(title)))
 
 
 def settings_for(header: list[str], rows: list[Cells], settings: Data) -> Data:
-    """With the columns of one of our tables named."""
+    """Returns the settings with the label and path columns of a Shardline table filled in."""
     places = {plain(title): at for at, title in enumerate(header)}
     # With several labels per image, `label` is only the likeliest.
     has_lists = "labels" in places and any(row[places["labels"]] for _, row in rows)
@@ -64,12 +64,15 @@ def settings_for(header: list[str], rows: list[Cells], settings: Data) -> Data:
 
 
 def passed_over(paths: list[str]) -> str:
-    """The sentence about those that lie in a source."""
+    """Returns the note that these Shardline tables, found inside a source, are not used."""
     return f"Shardline wrote {first_few(paths, 3)}, and takes no labels from its own tables."
 
 
 def warning(name: str, holds: str) -> str:
-    """The note on one that is the source. Raises InputError if it lists only some images."""
+    """Returns the warning for a Shardline table that is given as the source.
+
+    `holds` is the result of `kind`. Raises InputError for a kind that lists only some images.
+    """
     if holds in (_EVALUATION, _FINDINGS):
         raise InputError(
             f"Shardline wrote {name}: it holds {holds}, for some of the images only. Give the "

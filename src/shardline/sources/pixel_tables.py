@@ -1,4 +1,4 @@
-"""CSV files whose rows hold small grey images as numbers: in one cell, or in a column each."""
+"""Reads CSV files whose rows are small grey images, with pixels in one cell or one per column."""
 
 import functools
 import io
@@ -22,7 +22,7 @@ _PIXEL_TITLE = re.compile(r"(pixel|px|p)?[ _]?\d+(x\d+)?", re.IGNORECASE)
 
 
 def read(source: Source) -> Found | None:
-    """Takes a source with no image files, if a CSV file in it starts so."""
+    """Reads CSV files of pixel values. Returns None if the source has none, or has image files."""
     first = source.files.first
     if any(filenames.named_as_image(file.name) for file in first):
         return None
@@ -36,7 +36,10 @@ def read(source: Source) -> Found | None:
 
 
 def _holds_pixels(path: str) -> bool:
-    """A table with a column for each of many classes names files, or has only 0 and 1."""
+    """Returns whether the start of a CSV file looks like pixel values.
+
+    A table with a column for each of many classes differs: it names files, or has only 0 and 1.
+    """
     start = storage.read(path, 0, _SNIFFED_BYTES)
     names_files = re.search(filenames.IMAGE_ENDING[:-1].encode() + rb"\b", start.lower())
     is_bright = re.search(rb"[ ,]\d{2,3}[ ,]\d{2,3}[ ,]", start)

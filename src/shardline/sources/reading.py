@@ -1,4 +1,4 @@
-"""Finds the reader for a source."""
+"""Opens a source and passes it to the reader that recognises it."""
 
 import dataclasses
 import posixpath
@@ -28,13 +28,16 @@ READERS: tuple[Callable[[Source], Found | None], ...] = (
     archives.read,
     folders.read,
 )
-"""Each returns None unless the source is of its kind. The first that does not, wins."""
+"""The readers, in the order in which they are tried.
+
+Each returns None unless it recognises the source. The first result is used.
+"""
 
 _KINDS = "a folder, a glob, a zip or tar archive, a label file, Parquet or TFRecords"
 
 
 def read(path: str, root: str, settings: Data, scratch: str = "") -> Found:
-    """The examples of a source, not yet identified or placed in splits.
+    """Returns the examples of a source, before they are given ids or assigned to splits.
 
     Containers are unpacked into `scratch` if that is given, and otherwise into the root.
     """
@@ -48,7 +51,10 @@ def read(path: str, root: str, settings: Data, scratch: str = "") -> Found:
 
 
 def without_labels(path: str, root: str, settings: Data) -> Found:
-    """One file, or those of a folder or a pattern. No table or container among them is opened."""
+    """Returns unlabelled rows for one file, or for the files of a folder or a glob.
+
+    Label files and containers among them are not opened.
+    """
     if not (storage.is_folder(path) or storage.exists(path) or globs.is_pattern(path)):
         raise InputError(f"There is nothing at {path}. Expected images, or a folder of them.")
     source = _open(path, root, settings)
@@ -56,12 +62,12 @@ def without_labels(path: str, root: str, settings: Data) -> Found:
 
 
 def state(path: str, root: str, settings: Data) -> str:
-    """What `read` would give as `Found.state`. It only lists."""
+    """Returns the `Found.state` that `read` would give. It lists files but does not read them."""
     return _open(path, root, settings).files.state()
 
 
 def places(source: str, settings: Data) -> list[str]:
-    """The folders that reading a source needs, as far as can be told without reading it."""
+    """Returns the folders needed to read a source, as far as is known without reading it."""
     if storage.is_folder(source):
         return [source]
     if not storage.exists(source):
@@ -80,6 +86,6 @@ def _open(path: str, root: str, settings: Data) -> Source:
         base, listed = globs.match(path)
     else:
         raise InputError(f"The source {path} does not exist. Expected {_KINDS}.")
-    own = storage.join(root, "").removeprefix(storage.join(base, ""))
-    files = Files(file for file in listed if not file.name.startswith(own))
+    root_prefix = storage.join(root, "").removeprefix(storage.join(base, ""))
+    files = Files(file for file in listed if not file.name.startswith(root_prefix))
     return Source(path, base, files, None, root, settings)

@@ -13,12 +13,12 @@ from shardline.table import filenames
 from shardline.table.examples import Example, written_label
 
 Cells = tuple[int, list[str]]
-"""A row's number as a spreadsheet shows it, and its cells."""
+"""A row's number as a spreadsheet shows it, and the row's cells."""
 
 Role = Literal["path", "label", "split", "group"]
 
-# In order of preference, lower-cased and without spaces or punctuation.
-_USUAL: dict[Role, str] = {
+# The usual titles for each role, in order of preference, normalised as by `plain`.
+_USUAL_TITLES: dict[Role, str] = {
     "path": (
         "path filepath imagepath imgpath relativepath filename file imagefile imagename "
         "gcsfilepath uri imageuri url image img images filepaths filenames imagepaths imagenames "
@@ -38,29 +38,35 @@ GROUP_WORD = (
     "|session|sequence|seq|burst|slide|specimen|group)"
 )
 _OFTEN_GROUPS = re.compile(rf"{GROUP_WORD}(s|ids?|(instance)?uid|no|nr|number|name|code)?")
-"""Taken for the group only if the column also looks like one: `subject` may be what is shown."""
+"""Titles that usually name a group column.
+
+The values must look like groups too, because `subject` may mean what the image shows.
+"""
 _SOMETIMES_GROUPS = re.compile(r".+ids?|sender|author|user|owner|photographer|album")
 _EQUIPMENT = re.compile(r"(camera|device|site|location|batch|lot|line|machine|station)(ids?)?")
-"""The model will mostly meet the same ones again, so holding some out is for the user to choose."""
-_CIRCUMSTANCES = re.compile(
+"""Titles of equipment columns, which are not used as groups unless the user chooses so.
+
+In production the model will mostly see the same equipment again.
+"""
+_METADATA = re.compile(
     r".*(licen[cs]e|author|credit|copyright|attribution|photographer|source|url|width|height|size"
     r"|date|time|year|format|fold|split).*|sex|gender|age|view|mode|channels|[xy](min|max|\d)?"
 )
-"""These say where an image came from or what its file is like, and not what it shows."""
+"""Titles of metadata columns, which describe an image's origin or file and not its content."""
 FEWEST_GROUPS = 10
 _FLAGS = {"true": True, "false": False, "yes": True, "no": False}
 
 
 class NoLabels(InputError):
-    """A file that may be perfectly good, but is no table of images and their labels."""
+    """Raised for a file that may be valid, but is not a table of images and their labels."""
 
 
 class UnnamedLabels(NoLabels, NeedsChoice):
-    """A table of images in which some column may be the label, though none is called so."""
+    """Raised for a table in which some column may hold the labels, but none has a label title."""
 
 
 class ForAnotherJob(NoLabels):
-    """Annotations that say where things are in an image."""
+    """Raised for detection or segmentation annotations, such as boxes, outlines or masks."""
 
     def __init__(self, name: str, what: str) -> None:
         super().__init__(name, what)
@@ -75,15 +81,15 @@ class LabelRow(NamedTuple):
     number: int
     path: str
     labels: list[str] | None
-    """None if it has not been labelled; empty if no label applies to it."""
+    """The labels: None if the image is unlabelled, and an empty list if no label applies."""
     split: Split | Literal[""] = ""
     group: str = ""
     user_values: tuple[str, ...] = ()
     skipped: str = ""
-    """Why it is no example, if the file itself says so."""
+    """The reason to ignore this row, if the label file itself gives one."""
 
     def applied_to(self, file: Example) -> Example:
-        """The example for the file that this row names."""
+        """Returns the file's example with this row's label, split, group and other values."""
         example = file._replace(
             row=self.number,
             listed_as="" if self.path == file.path else filenames.printable(self.path),
@@ -96,29 +102,32 @@ class LabelRow(NamedTuple):
 
 
 class LabelTable(NamedTuple):
-    """A label file's rows, the titles of their `user_values`, and notes on what was chosen."""
+    """A parsed label file: its rows, the titles of their `user_values`, and notes for the user."""
 
     rows: list[LabelRow]
     user_titles: Sequence[str] = ()
     notes: Sequence[str] = ()
     label_title: str = ""
-    """Empty where the labels were told by their place or their look."""
+    """The title of the label column, or empty if labels were found by position or by content."""
     lacks: NoLabels | None = None
-    """Why no row has a label, in a list that only names images and perhaps their splits."""
+    """The error that explains why there are no labels, if the file only lists images or splits."""
     own: str = ""
-    """What it holds, if Shardline wrote it."""
+    """A description of the table if Shardline wrote it, and otherwise empty."""
     image_folder: str = ""
-    """Where its paths start, if it says so."""
+    """The folder that the paths are relative to, if the table names one."""
 
     def with_labels(self) -> "LabelTable":
-        """Raises `lacks`."""
+        """Returns this table, or raises `lacks` if it has no labels."""
         if self.lacks:
             raise self.lacks
         return self
 
 
 def parse_split(cell: str, name: str, number: int) -> Split | Literal[""]:
-    """The split in row `number` of the file `name`."""
+    """Returns the split that a cell names, or "" if it is empty or `unassigned`.
+
+    Raises InputError for any other text, citing row `number` of the file `name`.
+    """
     split = filenames.split_named(cell)
     if not split and cell.lower() not in ("", "unassigned"):
         raise InputError(
@@ -129,12 +138,12 @@ def parse_split(cell: str, name: str, number: int) -> Split | Literal[""]:
 
 
 def plain(title: str) -> str:
-    """Without case, spaces or punctuation."""
+    """Returns a title in lower case, without spaces or punctuation."""
     return re.sub(r"[\W_]+", "", title.casefold())
 
 
 def flag(cell: str) -> bool | None:
-    """What a cell of a yes-or-no column says, or None if it is not one."""
+    """Returns the value of a yes-or-no cell, or None for any other text. -1 counts as no."""
     try:
         return {-1.0: False, 0.0: False, 1.0: True}.get(float(cell))
     except ValueError:
@@ -142,55 +151,61 @@ def flag(cell: str) -> bool | None:
 
 
 def is_label_title(title: str) -> bool:
-    """Whether it is one of the usual names of a label column."""
-    return plain(title) in _USUAL["label"].split()
+    """Returns whether a title is one of the usual names of a label column."""
+    return plain(title) in _USUAL_TITLES["label"].split()
 
 
 def is_word_for_a_group(name: str) -> bool:
-    """Such as `patient` and `video_id`."""
+    """Returns whether a name usually denotes a group, such as `patient` or `video_id`."""
     return bool(_OFTEN_GROUPS.fullmatch(plain(name)))
 
 
 def is_equipment(name: str) -> bool:
-    """Such as `camera` and `lot_id`."""
+    """Returns whether a name denotes equipment or a site, such as `camera` or `lot_id`."""
     return bool(_EQUIPMENT.fullmatch(plain(name)))
 
 
 def could_be_classes(title: str, cells: Sequence[str]) -> bool:
-    """Whether a column has a few values, which recur, and its title does not rule that out."""
-    others = (_CIRCUMSTANCES, _OFTEN_GROUPS, _EQUIPMENT)
+    """Returns whether a column could hold classes: a few recurring values, and a fitting title."""
+    others = (_METADATA, _OFTEN_GROUPS, _EQUIPMENT)
     if any(kind.fullmatch(plain(title)) for kind in others):
         return False
     return 2 <= len(set(cells)) <= max(2, len(cells) / 2)
 
 
 def may_name_groups(title: str) -> bool:
-    """Whether a column with enough values that recur is taken for groups, such as `sender_id`."""
+    """Returns whether a title, such as `sender_id`, suggests a group column.
+
+    Such a column is treated as groups only if it has enough recurring values.
+    """
     return bool(
         _SOMETIMES_GROUPS.fullmatch(plain(title)) and not _EQUIPMENT.fullmatch(plain(title))
     )
 
 
 def by_title(header: list[str], settings: Data) -> dict[Role, int]:
-    """The columns that the settings name, and then those with a usual name."""
+    """Returns the column index for each role, from the settings or else from the usual titles."""
     titles = [plain(title) for title in header]
     roles: dict[Role, int] = {}
-    for role in sorted(_USUAL, key=lambda role: not _given(settings, role)):
-        given = _given(settings, role)
-        for wanted in [plain(given)] if given else _USUAL[role].split():
+    for role in sorted(_USUAL_TITLES, key=lambda role: not _configured_column(settings, role)):
+        given = _configured_column(settings, role)
+        for wanted in [plain(given)] if given else _USUAL_TITLES[role].split():
             if wanted in titles and titles.index(wanted) not in roles.values():
                 roles[role] = titles.index(wanted)
                 break
     return roles
 
 
-def _given(settings: Data, role: Role) -> str:
+def _configured_column(settings: Data, role: Role) -> str:
     return str(getattr(settings, f"{role}_column"))
 
 
 @dataclass
 class Roles:
-    """The columns of one table. What no title settles, the cells may."""
+    """Assigns roles to the columns of one table, by title or, failing that, by their cells.
+
+    `of` maps each role that was found to its column index.
+    """
 
     name: str
     header: list[str]
@@ -199,8 +214,8 @@ class Roles:
 
     def __post_init__(self) -> None:
         self.of = by_title(self.header, self.settings)
-        is_open = "path" not in self.of and not self.settings.path_column
-        if is_open and (key := self._key()) is not None:
+        needs_guess = "path" not in self.of and not self.settings.path_column
+        if needs_guess and (key := self._guess_path_column()) is not None:
             self.of["path"] = key
         self.split_flags = self._split_flags()
         """Columns such as `is_valid`, each with the split that it marks."""
@@ -212,15 +227,15 @@ class Roles:
 
     @property
     def others(self) -> list[int]:
-        """The titled columns that have no role."""
+        """The indices of the columns that have a title but no role."""
         return [at for at, title in enumerate(self.header) if title and at not in self.of.values()]
 
     def cells(self, at: int) -> list[str]:
-        """Of one column."""
+        """Returns the cells of the column at index `at`."""
         return [row[at] for _, row in self.rows]
 
-    def _key(self) -> int | None:
-        """A column of image names, or else one with a row for each patient or clip."""
+    def _guess_path_column(self) -> int | None:
+        """Returns a column of image names, or else one with a row for each patient or clip."""
         for at in self.others:
             if self._names_images(at):
                 return at
@@ -246,7 +261,7 @@ class Roles:
             is_named = given or words[:1] == ["is"] or (len(words) == 1 and "label" in self.of)
             if not (split and is_named) or None in (flags := list(map(flag, self.cells(at)))):
                 continue
-            # If most rows are `is_valid`, that is about their quality.
+            # If `is_valid` is true for most rows, it describes quality and not a split.
             if given or split == "train" or 2 * flags.count(True) <= len(flags):
                 found[at] = split
         return found
@@ -263,10 +278,10 @@ class Roles:
         return [a for a in self.others if titles.fullmatch(plain(self.header[a])) and has_groups(a)]
 
     def check(self) -> None:
-        """Refuses a column that the settings name and the table lacks, or that it has twice."""
+        """Raises InputError if a column named in the settings is missing, or a used one repeats."""
         titles = list(map(plain, self.header))
-        for role in _USUAL:
-            if (wanted := _given(self.settings, role)) not in ("", "none") and (
+        for role in _USUAL_TITLES:
+            if (wanted := _configured_column(self.settings, role)) not in ("", "none") and (
                 plain(wanted) not in titles
             ):
                 raise InputError(
@@ -280,14 +295,16 @@ class Roles:
                 )
 
     def notes(self) -> Iterator[str]:
-        """On each choice that the user might make otherwise."""
+        """Yields a note on each automatic choice of column that the user might want to override."""
         header, settings = self.header, self.settings
         if "label" in self.of and not settings.label_column:
             chosen = header[self.of["label"]]
-            if rivals := [title for title in header if title != chosen and is_label_title(title)]:
+            if alternatives := [
+                title for title in header if title != chosen and is_label_title(title)
+            ]:
                 yield (
-                    f"Labels come from {chosen!r}, not {first_few(rivals)}; data.label_column "
-                    "chooses."
+                    f"Labels come from {chosen!r}, not {first_few(alternatives)}; "
+                    "data.label_column chooses."
                 )
         if self.split_flags and not settings.split_column:
             titles = first_few(header[at] for at in self.split_flags)

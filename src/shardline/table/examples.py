@@ -1,7 +1,7 @@
 """The examples table: one Arrow row per file, from a scan's listing to a dataset's index.
 
-In memory, ids are 16 bytes, repeated text is coded, and numbers are as narrow as their values
-allow: about 45 bytes a row besides its path. Stored, every column has its plain type.
+In memory, ids are 16 bytes, repeated text is dictionary-encoded, and integers are as narrow as
+their values allow: about 45 bytes a row besides its path. On disk, every column has its plain type.
 """
 
 import collections
@@ -25,56 +25,62 @@ from shardline.table import columnar, filenames
 from shardline.table.columnar import DIGEST, Coded, Digests, Mask, Rows
 
 IN_ROOT = b"root:"
-"""Starts the location of an image that was unpacked into the root."""
+"""The prefix of the `location` of an image that was unpacked into the root."""
 NO_STAMP = bytes(16)
 NO_LABEL, LABEL_CONFLICT, UNREADABLE = "no label", "label conflict", "unreadable"
-"""Kinds of `reason`. Indexes store them, so they are never reworded."""
-_LISTED = "\0"
+"""Kinds of `reason`. Dataset indexes store them, so they must never be reworded."""
+_LIST_SEPARATOR = "\0"
 _NUMBERS = ("size", "offset", "row", "width", "height", "phash")
 _STORED_TYPES = {"location": pa.binary(), "stamp": DIGEST, **dict.fromkeys(_NUMBERS, pa.int64())}
 
 
 class Example(NamedTuple):
-    """Sources yield these, and tables show their rows as these. Nothing holds one per file."""
+    """One row of the examples table, as sources yield it and as iterating a table gives it.
+
+    To save memory, rows are kept in `Examples`, and not as one Python object per file.
+    """
 
     path: str
-    """As the user knows it: relative to the source."""
+    """The path as the user knows it, relative to the source."""
     id: str = ""
     label: str = ""
     group: str = ""
     split: Split | Literal[""] = ""
     outcome: Outcome | Literal[""] = ""
-    """Empty in a listing for images whose fate depends on decoding them."""
+    """What happened to the file. Empty in a listing if that depends on decoding the image."""
     reason: str = ""
     shard: str = ""
     size: int = 0
     location: bytes = b""
-    """Where the bytes are, if not at `path` in the source. Bytes, as file names can be."""
+    """Where the file is, if not at `path` in the source. Bytes, as a name may not be UTF-8."""
     offset: int = -1
-    """Where the image starts in a file that holds many."""
+    """The byte offset of the image in a file that holds many, or -1."""
     row: int = 0
-    """The row of the label file that named it."""
+    """The number of the label file's row that named the image, or 0."""
     width: int = 0
     height: int = 0
     phash: int = 0
     given_split: Split | Literal[""] = ""
     """The split that the source named, if any."""
     listed_as: str = ""
-    """How the label file names it, if not by `path`."""
+    """The path as the label file writes it, if that differs from `path`."""
     placed_by: str = ""
-    """What its split is drawn from, if not its id or a group that the source gave."""
+    """The key that is hashed to choose the split, if not the id or a group from the source."""
     copy_group: str = ""
-    """The same for images that show one picture."""
+    """A key shared by images that are near-duplicates of each other."""
     before_review: str = ""
-    """Where a person has decided on it: the labels that the source gave, in JSON."""
+    """The source's original labels as JSON, if a review decision applies to the image."""
     stamp: bytes = NO_STAMP
-    """For a file that must be read to be identified: while this stays the same, so does its id."""
+    """A hash of the file's path and version, if the file must be read to compute its id.
+
+    While the stamp stays the same, so does the id.
+    """
     user_values: tuple[str, ...] = ()
-    """Of the label file's other columns."""
+    """The values in the label file's other columns."""
 
     @classmethod
     def from_file(cls, file: storage.FileInfo, base: str, row: int = 0) -> "Example":
-        """For a file whose name is relative to `base`, or else is a whole path."""
+        """Returns the row for a listed file, whose name is relative to `base` or is a full path."""
         path, location = filenames.printable(file.name), b""
         if file.name.startswith(("/", *storage.SCHEMES)):
             location = os.fsencode(file.name)
@@ -85,7 +91,7 @@ class Example(NamedTuple):
         return cls(path, file.md5, size=file.size, location=location, row=row, stamp=stamp)
 
     def settled(self, outcome: Outcome, reason: str) -> "Example":
-        """The same row, with its fate decided."""
+        """Returns a copy with this outcome and reason."""
         return self._replace(outcome=outcome, reason=with_row(reason, self.row))
 
     def reason_parts(self) -> tuple[str, str]:
@@ -94,29 +100,32 @@ class Example(NamedTuple):
         return kind, details
 
     def must_be_image(self) -> bool:
-        """Whether it is named as an image, or a label file lists it as one."""
+        """Returns whether the file has an image extension, or a label file lists it as an image."""
         return bool(self.row or filenames.named_as_image(self.path))
 
     def file(self, base: str, root: str) -> str:
-        """The file that holds it. `base` is the folder that its path is relative to."""
+        """Returns the full path of the file that holds the image. `path` is relative to `base`."""
         if self.location.startswith(IN_ROOT):
             return storage.join(root, self.location.removeprefix(IN_ROOT).decode())
         return os.fsdecode(self.location) or storage.join(base, self.path)
 
     def read(self, base: str, root: str) -> bytes:
-        """The bytes that it has now."""
+        """Returns the image's current bytes, without checking that they match its id."""
         place = () if self.offset < 0 else (self.offset, self.size)
         return storage.read(self.file(base, root), *place)
 
     def read_original(self, base: str, root: str) -> bytes:
-        """The bytes that the scan identified. Raises OSError if they are gone or have changed."""
+        """Returns the bytes that the scan saw. Raises OSError if they are gone or have changed."""
         data = self.read(base, root)
-        if not self._keeps_its_stamp(self.file(base, root)) and content_id(data) != self.id:
+        if not self._has_same_stamp(self.file(base, root)) and content_id(data) != self.id:
             raise OSError(0, "it changed after the scan")
         return data
 
-    def _keeps_its_stamp(self, file: str) -> bool:
-        """Asking a disk is quicker than hashing again. Asking a bucket is not."""
+    def _has_same_stamp(self, file: str) -> bool:
+        """Returns whether a local file is unchanged, by its stamp. Always false for a remote one.
+
+        A `stat` is faster than hashing again on a disk, but not in a bucket.
+        """
         if self.stamp == NO_STAMP or storage.is_remote(file):
             return False
         now = storage.stat(file)
@@ -124,30 +133,33 @@ class Example(NamedTuple):
 
 
 def written_label(names: Sequence[str] | None) -> str:
-    """A source's word on one image, before the task is known.
+    """Encodes the labels that a source gives one image as a string, before the task is known.
 
-    None is for an image that nobody has labelled; an empty list for one that no label applies to.
+    `names` is None for an unlabelled image, and an empty list for one that no label applies to.
     """
     if names is None:
         return ""
     distinct = list(dict.fromkeys(map(filenames.class_name, names)))
-    return distinct[0] if len(distinct) == 1 else _LISTED + _LISTED.join(distinct)
+    return distinct[0] if len(distinct) == 1 else _LIST_SEPARATOR + _LIST_SEPARATOR.join(distinct)
 
 
 def written_names(label: str) -> list[str] | None:
-    """The inverse of `written_label`."""
-    if label.startswith(_LISTED):
-        return list(filter(None, label.split(_LISTED)))
+    """Decodes a label string into its class names. The inverse of `written_label`."""
+    if label.startswith(_LIST_SEPARATOR):
+        return list(filter(None, label.split(_LIST_SEPARATOR)))
     return [label] if label else None
 
 
 def with_row(reason: str, row: int) -> str:
-    """A reason, led by the row of the label file where there is one."""
+    """Returns a reason prefixed with the label file's row number, if there is one."""
     return f"row {row}: {reason}" if row else reason
 
 
 def content_id(data: bytes) -> str:
-    """MD5, because Cloud Storage lists it: most objects are identified without being read."""
+    """Returns an image's id: the MD5 of its bytes, in hexadecimal.
+
+    Cloud Storage listings include the MD5, so most objects are identified without being read.
+    """
     return hashlib.md5(data, usedforsecurity=False).hexdigest()
 
 
@@ -157,20 +169,20 @@ def _stamp(path: str, version: str) -> bytes:
     return hashlib.blake2b(f"{path}\0{version}".encode(), digest_size=16).digest()
 
 
-_OWN = Example._fields[:-1]
-_STORED = [name for name in _OWN if name != "stamp"]
+_BUILT_IN_COLUMNS = Example._fields[:-1]
+_STORED = [name for name in _BUILT_IN_COLUMNS if name != "stamp"]
 
 
 @dataclass(frozen=True)
 class Examples:
-    """A column for each field of `Example`, and then the user's own. Changes give a new table."""
+    """An immutable table with a column for each field of `Example`, and then the user's columns."""
 
     columns: dict[str, pa.Array]
 
     @classmethod
     def collect(cls, rows: Iterable[Example], user_titles: Sequence[str] = ()) -> Self:
-        """Holds only a batch of the rows as Python objects at a time."""
-        names = [*_OWN, *_free_names(user_titles)]
+        """Builds a table from rows, holding only one batch as Python objects at a time."""
+        names = [*_BUILT_IN_COLUMNS, *_user_column_names(user_titles)]
 
         def as_batch(batch: list[Example]) -> pa.RecordBatch:
             *own, user_values = zip(*batch, strict=True) if batch else [()] * len(Example._fields)
@@ -187,7 +199,7 @@ class Examples:
 
     @classmethod
     def read(cls, root: str, file: str, data: bytes | None = None) -> Self:
-        """A stored table."""
+        """Reads a stored table from `file` in the root, or from its bytes if `data` is given."""
         return cls._from_batches(store.table_batches(root, file, _STORED, data))
 
     @classmethod
@@ -201,12 +213,12 @@ class Examples:
                     parts[name].append(_compact(name, column))
         columns = {"path": paths.joined()}
         for name in list(parts):  # One at a time, so that only one is ever held twice.
-            columns[name] = _joined(name, parts.pop(name))
+            columns[name] = _concatenate(name, parts.pop(name))
             pa.default_memory_pool().release_unused()
         return cls(columns)
 
     def encode(self, order: Rows | None = None) -> bytes:
-        """The bytes of its Parquet file, with the rows in this order."""
+        """Returns the table as the bytes of a Parquet file, with the rows in `order` if given."""
         names = [*_STORED, *self.columns.keys() & {"stamp"}, *self.user_columns]
         schema = pa.schema([(name, _stored_type(name)) for name in names])
         parts = (pa.table([part.plain(n) for n in names], schema) for part in self.batches(order))
@@ -218,22 +230,25 @@ class Examples:
     def __iter__(self) -> Iterator[Example]:
         for part in self.batches():
             defaults = Example._field_defaults
-            own = (part.values(n) if n in part.columns else [defaults[n]] * len(part) for n in _OWN)
+            own = (
+                part.values(n) if n in part.columns else [defaults[n]] * len(part)
+                for n in _BUILT_IN_COLUMNS
+            )
             theirs = list(zip(*map(part.values, self.user_columns), strict=True))
             yield from map(Example._make, zip(*own, theirs or [()] * len(part), strict=True))
 
     @property
     def user_columns(self) -> list[str]:
         """The names of the columns that came from the user's label file."""
-        return [name for name in self.columns if name not in _OWN]
+        return [name for name in self.columns if name not in _BUILT_IN_COLUMNS]
 
     def take(self, rows: Rows | Mask) -> Self:
-        """A copy of some rows."""
+        """Returns a copy of the rows selected by indices or by a mask."""
         chosen = pa.array(np.flatnonzero(rows) if rows.dtype == bool else rows)
         return type(self)({name: column.take(chosen) for name, column in self.columns.items()})
 
     def extended(self, rows: Sequence[Example]) -> Self:
-        """With these rows after its own. They have none of the user's values."""
+        """Returns the table with these rows appended. Their user columns are left blank."""
         if not rows:
             return self
         blank = ("",) * len(self.user_columns)
@@ -245,15 +260,15 @@ class Examples:
         )
 
     def with_ids(self, ids: Iterable[str]) -> Self:
-        """A copy of the rows of these images."""
+        """Returns a copy of the rows that have one of these ids."""
         return self.take(np.isin(self.digests("id"), columnar.parse_ids(list(ids))))
 
     def by_id(self) -> Self:
-        """A copy in order of id."""
+        """Returns a copy sorted by id."""
         return self.take(columnar.sorting_order(self.digests("id")))
 
     def batches(self, rows: Rows | None = None) -> Iterator[Self]:
-        """All rows, or these in this order, a bounded number at a time."""
+        """Yields tables of bounded size, covering all rows, or `rows` in the order given."""
         step = store.BATCH_ROWS
         for start in range(0, len(self if rows is None else rows), step):
             if rows is None:
@@ -264,17 +279,17 @@ class Examples:
                 yield self.take(rows[start : start + step])
 
     def only(self, *names: str) -> Self:
-        """Without the other columns, so that taking rows copies less. `path` always stays."""
+        """Returns a table of just `path` and these columns, so that taking rows copies less."""
         return type(self)({name: self.columns[name] for name in ("path", *names)})
 
     def plain(self, name: str) -> pa.Array:
-        """A column as it is stored."""
+        """Returns a column as an Arrow array of its stored type."""
         if name == "id":
             return columnar.format_ids(self.digests("id"))
         return self.columns[name].cast(_stored_type(name))
 
     def values(self, name: str) -> list[Any]:
-        """A column as Python objects."""
+        """Returns a column as a list of Python objects."""
         column = self.columns[name]
         if pa.types.is_dictionary(column.type) and len(column.dictionary) <= len(column):
             codes, values = self.coded(name)
@@ -282,24 +297,24 @@ class Examples:
         return list(self.plain(name).to_numpy(zero_copy_only=False).tolist())
 
     def digests(self, name: str) -> Digests:
-        """The column `id` or `stamp`."""
+        """Returns the column `id` or `stamp` as an array of 16-byte digests."""
         return columnar.digests(self.columns[name])
 
     def numbers(self, name: str) -> Rows:
-        """A column of numbers, in a type that may be too narrow for arithmetic."""
+        """Returns an integer column, in a type that may be too narrow for arithmetic."""
         return np.asarray(self.columns[name].to_numpy())
 
     def coded(self, name: str) -> Coded:
-        """A column of text other than `path` and `id`."""
+        """Returns a text column other than `path` and `id` as codes and their values."""
         column = self.columns[name]
         return Coded(column.indices.to_numpy(), column.dictionary.to_pylist())
 
     def where(self, name: str, *values: object) -> Mask:
-        """The rows in which a column of text has one of these values."""
+        """Returns a mask of the rows in which a text column has one of these values."""
         return self.coded(name).where(*values)
 
     def by_path(self, function: Callable[[str], object]) -> Coded:
-        """What a function says of each path. It should give few distinct values."""
+        """Applies a function to each path. The function should give few distinct values."""
         codes: dict[object, int] = {}
         parts = (
             np.array(
@@ -310,21 +325,21 @@ class Examples:
         return Coded(columnar.narrow(np.concatenate([np.empty(0, np.int32), *parts])), list(codes))
 
     def matching(self, pattern: str) -> Mask:
-        """The rows in whose path an RE2 expression is found, in any case. It is quick."""
+        """Returns a mask of the paths that contain an RE2 pattern, ignoring case. Vectorised."""
         return np.asarray(pc.match_substring_regex(self.columns["path"], pattern, ignore_case=True))
 
     def stems(self) -> pa.Array:
-        """Each file's name without its folders and its extension. It is quick."""
+        """Returns each file's name without its folders and its extension. Vectorised."""
         parts = pc.split_pattern(self.columns["path"], "/", max_splits=1, reverse=True)
         names = parts.values.take(parts.offsets.to_numpy()[1:] - 1)
         return pc.list_element(pc.split_pattern(names, ".", max_splits=1, reverse=True), 0)
 
     def without(self, name: str) -> Self:
-        """Drops a column that has served its purpose."""
+        """Returns the table without this column."""
         return type(self)({other: v for other, v in self.columns.items() if other != name})
 
     def with_column(self, name: str, column: Coded | Rows | Digests) -> Self:
-        """Replaces a column."""
+        """Returns the table with this column replaced."""
         if isinstance(column, Coded):
             array = column.to_arrow(_stored_type(name))
         elif name in ("id", "stamp"):
@@ -334,7 +349,7 @@ class Examples:
         return type(self)(self.columns | {name: array})
 
     def with_text(self, name: str, rows: Rows, texts: str | Sequence[str]) -> Self:
-        """Sets these rows of a column to one text, or to one each."""
+        """Returns the table with these rows of a column set to one text, or to one text each."""
         codes, values = self.coded(name)
         added = [texts] if isinstance(texts, str) else list(texts)
         codes = codes.astype(np.int32)
@@ -342,7 +357,7 @@ class Examples:
         return self.with_column(name, Coded(codes, values + added))
 
     def settled(self, rows: Rows, outcome: Outcome, reasons: str | Sequence[str]) -> Self:
-        """Decides the fate of these rows, for one reason or for one each."""
+        """Returns the table with an outcome set on these rows, and one reason or one for each."""
         if not len(rows):
             return self
         each = [reasons] * len(rows) if isinstance(reasons, str) else reasons
@@ -356,15 +371,17 @@ def _stored_type(name: str) -> pa.DataType:
 
 def _as_array(name: str, values: Sequence[Any]) -> pa.Array:
     if values and values[0] is values[-1] and values.count(values[0]) == len(values):
-        return pa.repeat(pa.scalar(values[0], _stored_type(name)), len(values))  # As most are.
+        return pa.repeat(
+            pa.scalar(values[0], _stored_type(name)), len(values)
+        )  # A constant column.
     return pa.array(values, _stored_type(name))
 
 
-def _free_names(titles: Sequence[str]) -> list[str]:
-    """A user's column keeps its title, with `user_` before it if that is taken."""
+def _user_column_names(titles: Sequence[str]) -> list[str]:
+    """Returns the names of the user's columns: each title, prefixed with `user_` if it is taken."""
     names: list[str] = []
     for title in titles:
-        while title in _OWN or title in names:
+        while title in _BUILT_IN_COLUMNS or title in names:
             title = f"user_{title}"
         names.append(title)
     return names
@@ -378,7 +395,7 @@ def _compact(name: str, column: pa.Array) -> Any:
     return column if name == "stamp" else column.dictionary_encode()
 
 
-def _joined(name: str, parts: list[Any]) -> pa.Array:
+def _concatenate(name: str, parts: list[Any]) -> pa.Array:
     if name in _NUMBERS:
         return pa.array(np.concatenate(parts))
     whole = pa.concat_arrays(parts)

@@ -1,4 +1,4 @@
-"""What a file's name and first bytes say about it."""
+"""Classifies files by name and first bytes, and normalises the names of splits and classes."""
 
 import functools
 import io
@@ -30,8 +30,8 @@ _SPLIT_NAMES = {name: split for split, names in _SPELLINGS.items() for name in n
 _TEXT = re.compile(rb"\xff\xfe|\xfe\xff|[^\x00-\x08\x0e-\x19]+\Z")
 
 # Zero-width spaces, soft hyphens and marks of direction. Joiners matter inside a word.
-_NEVER_SEEN = r"\u00ad\u061c\u200b\u200e\u200f\u202a-\u202e\u2060-\u206f\ufeff"
-_BLANK = rf"[\s\x00-\x1f\x7f-\x9f\u034f\u180e\u200c\u200d\u2800\u3164\uffa0{_NEVER_SEEN}]"
+_INVISIBLE = r"\u00ad\u061c\u200b\u200e\u200f\u202a-\u202e\u2060-\u206f\ufeff"
+_BLANK = rf"[\s\x00-\x1f\x7f-\x9f\u034f\u180e\u200c\u200d\u2800\u3164\uffa0{_INVISIBLE}]"
 _AT_THE_ENDS = re.compile(rf"^{_BLANK}+|{_BLANK}+\Z|(?<=\w)[\ufe00-\ufe0f]+\Z")
 
 SIGNATURE_BYTES = 16
@@ -40,12 +40,12 @@ TABLE_ENDING = r"\.(csv|tsv|tab|txt|lst|jsonl?|ndjson|manifest|xml|xls[xmb]?|ods
 
 
 def is_hidden(path: str) -> bool:
-    """Whether a path below the source is hidden, or is something an operating system left."""
+    """Returns whether a path below the source is hidden, or is a system file such as Thumbs.db."""
     return _HIDDEN.search(f"/{path.lower()}/") is not None
 
 
 def named_as_image(path: str) -> bool | None:
-    """None when the extension does not tell, and the first bytes must."""
+    """Returns whether the extension is an image's, or None if only the first bytes can tell."""
     stem, _, ending = path.rpartition(".")
     if "/" in ending or not stem.rpartition("/")[2].strip("."):
         return None
@@ -61,67 +61,75 @@ def _ending_is_of_image(ending: str) -> bool | None:
 
 
 def named_as_table(path: str) -> bool:
-    """Whether it has the extension of a kind of label file."""
+    """Returns whether a path has the extension of a label file format."""
     return re.search(TABLE_ENDING, path.lower()) is not None
 
 
 def starts_as_image(data: bytes) -> bool:
-    """Whether the first `SIGNATURE_BYTES` are those of a format that we read."""
+    """Returns whether the first `SIGNATURE_BYTES` are those of a supported image format."""
     return _SIGNATURE.match(data) is not None
 
 
 def starts_as_text(start: bytes) -> bool:
-    """Whether the first few hundred bytes are UTF-16, or have no control character."""
+    """Returns whether the first few hundred bytes are UTF-16, or have no control character."""
     return _TEXT.match(start) is not None and not starts_as_image(start)
 
 
 def split_named(name: str) -> Split | Literal[""]:
-    """The split that a folder or cell stands for, or the empty string."""
+    """Returns the split that a whole folder name or cell stands for, or ""."""
     return _SPLIT_NAMES.get(name.strip().lower(), "")
 
 
 def split_within(name: str) -> Split | Literal[""]:
-    """The split that a word of a name stands for, as in `seg_train` or `cifar10-test.tfrecord`."""
+    """Returns the split named by a word in a name, as in `seg_train`, or "" if none or several."""
     splits = {split_named(word) for word in words(name)} - {""}
     return splits.pop() if len(splits) == 1 else ""
 
 
 def split_of_path(path: str) -> Split | Literal[""]:
-    """`split_within` the innermost part that names one."""
+    """Returns the split named by the innermost part of a path that names one, or ""."""
     return next(filter(None, map(split_within, reversed(path.split("/")))), "")
 
 
 def words(name: str) -> list[str]:
-    """In lower case, without digits: `trainLabels_2` has `train` and `labels`."""
+    """Returns a name's words, in lower case and without digits.
+
+    For example, `trainLabels_2` gives `train` and `labels`.
+    """
     return re.findall(r"[^\W\d_]+", re.sub(r"([a-z])([A-Z])", r"\1 \2", name).lower())
 
 
 def loose(name: str) -> str:
-    """The same for names that differ only by case or Unicode form."""
+    """Returns a key that is equal for names that differ only by case or Unicode form."""
     return name.lower() if name.isascii() else unicodedata.normalize("NFC", name).casefold()
 
 
 def printable(name: str) -> str:
-    """A name as valid Unicode, with the bytes of a misencoded one written as escapes."""
+    """Returns a name as valid Unicode, with any undecodable bytes written as escapes."""
     if name.isascii():
         return name
     return name.encode(errors="surrogateescape").decode(errors="backslashreplace")
 
 
 def trimmed(text: str) -> str:
-    """Without the spaces and invisible characters around it."""
+    """Returns the text without the spaces and invisible characters around it."""
     if text.isascii() and text.isprintable():
         return text.strip()
     return _AT_THE_ENDS.sub("", text)
 
 
 def class_name(name: str) -> str:
-    """The same for names that look the same. macOS and Linux spell accents differently."""
-    seen = trimmed(re.sub(f"[{_NEVER_SEEN}]", "", printable(name)))
+    """Normalises a class name, so that names that look the same are equal.
+
+    It removes invisible characters and applies NFC, as macOS and Linux encode accents differently.
+    """
+    seen = trimmed(re.sub(f"[{_INVISIBLE}]", "", printable(name)))
     return unicodedata.normalize("NFC", seen or printable(name))
 
 
 class _ForeignKind(NamedTuple):
+    """An unsupported file format: patterns for its extension and first bytes, and advice."""
+
     name: str
     ending: str
     advice: str
@@ -155,12 +163,12 @@ FOREIGN_ENDING = "|".join(kind.ending for kind in FOREIGN_KINDS)
 
 
 def may_name_images(path: str) -> bool:
-    """Whether a file could be a label file, as any can that is not known as something else."""
+    """Returns whether a file could be a label file: it is not hidden or known as something else."""
     return not (named_as_image(path) or is_hidden(path) or re.search(FOREIGN_ENDING, path.lower()))
 
 
 def foreign_by_content(start: bytes) -> str | None:
-    """What to say of one file that starts so, if it is of a kind that we know."""
+    """Returns advice for a file whose first bytes show a known unsupported format, or None."""
     named = (
         f"a {kind.name} file. {kind.advice}"
         for kind in FOREIGN_KINDS
@@ -170,7 +178,7 @@ def foreign_by_content(start: bytes) -> str | None:
 
 
 def ending_for(data: bytes) -> str:
-    """For the name of an image file with these bytes."""
+    """Returns the file extension, with its dot, for an image with these bytes."""
     from PIL import Image
 
     try:

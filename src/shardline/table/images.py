@@ -16,19 +16,25 @@ from shardline.table.examples import Examples
 
 @dataclass(frozen=True)
 class Images:
-    """An image's number is its place in the order of ids. Arrays here are by that number."""
+    """The distinct images of a table, numbered in order of id.
+
+    `ids`, `rows` and `is_conflicted` are indexed by that number.
+    """
 
     ids: Digests
     rows: Rows
-    """Of the copy to keep: one that was given the strictest split, and of those the first."""
+    """The table row of the copy to keep: the first of those given the strictest split.
+
+    Test is stricter than validation, and validation than train.
+    """
     is_conflicted: Mask
-    """Whether its copies disagree on the label."""
+    """Whether the image's copies disagree on the label."""
     of_row: Rows
-    """By row of the table: its image, or -1 for a row whose fate is already decided."""
+    """For each table row, the number of its image, or -1 if `among` left the row out."""
 
     @classmethod
     def among(cls, examples: Examples) -> Self:
-        """Of the rows that have no outcome yet, or were written."""
+        """Finds the distinct images among the rows that have no outcome yet, or were written."""
         rows = columnar.narrow(np.flatnonzero(examples.where("outcome", "", "written")))
         rows = rows[np.argsort(-examples.coded("given_split").numbered(SPLITS)[rows], stable=True)]
         rows = rows[columnar.sorting_order(examples.digests("id")[rows])]
@@ -46,20 +52,20 @@ class Images:
         return len(self.ids)
 
     def usable_rows(self) -> Rows:
-        """Of the images that will be written, unless they turn out to be unreadable."""
+        """Returns the rows of the images that will be written, unless they prove unreadable."""
         return self.rows[~self.is_conflicted]
 
     def find(self, ids: Digests) -> Rows:
-        """The numbers of these images, or -1."""
+        """Returns the image number for each id, or -1 if it is absent."""
         return columnar.positions(self.ids, ids)
 
     def rows_of(self, chosen: Mask) -> Rows:
-        """The rows of every copy of the chosen images."""
+        """Returns the table rows of every copy of the chosen images."""
         return np.flatnonzero(np.append(chosen, False)[self.of_row])
 
 
 def key(examples: Examples, rows: Rows) -> str:
-    """`keys.of_images` for these rows, which are in order of id."""
+    """Returns the `keys.of_images` hash of these rows, which must be in order of id."""
 
     def triples() -> Iterator[tuple[str, str, str]]:
         for part in examples.only("id", "label", "split").batches(rows):
@@ -69,7 +75,7 @@ def key(examples: Examples, rows: Rows) -> str:
 
 
 def count_changed(now: Examples, before: Examples) -> int:
-    """How many images were added, removed, relabelled or moved to another split."""
+    """Returns how many images were added, removed, relabelled or moved to another split."""
     new, old = (Images.among(table).usable_rows() for table in (now, before))
     places = columnar.positions(before.digests("id")[old], now.digests("id")[new])
     shared, theirs = new[places >= 0], old[places[places >= 0]]
@@ -80,7 +86,7 @@ def count_changed(now: Examples, before: Examples) -> int:
 
 
 def with_other(images: Examples, elsewhere: Examples, name: str) -> Mask:
-    """The rows of `images` that are also `elsewhere`, with another text in a column."""
+    """Returns a mask of the `images` that are also in `elsewhere`, but differ in column `name`."""
     elsewhere = elsewhere.only("id", name).by_id()
     places = columnar.positions(elsewhere.digests("id"), images.digests("id"))
     is_other = places >= 0
@@ -91,12 +97,12 @@ def with_other(images: Examples, elsewhere: Examples, name: str) -> Mask:
 
 
 def differs(ours: Examples, our_rows: Rows, theirs: Examples, their_rows: Rows, name: str) -> Mask:
-    """For pairs of rows from two tables, whether a column of repeated text differs."""
+    """Returns, for pairs of rows from two tables, whether they differ in the text column `name`."""
     own = ours.coded(name)
     return np.asarray(own.codes[our_rows] != theirs.coded(name).numbered(own.values)[their_rows])
 
 
 def fold_hashes(images: Examples) -> Rows:
-    """A fixed random number for each image, the same throughout a group."""
+    """Returns a stable hash for each image, for assigning folds. A group shares one hash."""
     pairs = zip(images.values("group"), images.values("id"), strict=True)
     return np.array([zlib.crc32((group or id).encode()) for group, id in pairs], np.int64)
