@@ -1,4 +1,4 @@
-"""Labelled images in; a tested, servable classifier out.
+"""Turns labelled images into a tested classifier that is ready to serve.
 
 Importing this package imports neither TensorFlow nor Beam.
 """
@@ -38,7 +38,7 @@ __all__ = [
     "shard",
 ]
 
-_HOMES = {
+_MODULE_OF_CLASS = {
     "Classifier": "serving.classifier",
     "Explanation": "serving.heat_maps",
     "ImageDataset": "datasets.stored_images",
@@ -54,9 +54,9 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> Any:
         if name in _MODULES:
             return importlib.import_module(f"shardline.{_MODULES[name]}")
-        if name not in _HOMES:
+        if name not in _MODULE_OF_CLASS:
             raise AttributeError(f"module 'shardline' has no attribute {name!r}")
-        return getattr(importlib.import_module(f"shardline.{_HOMES[name]}"), name)
+        return getattr(importlib.import_module(f"shardline.{_MODULE_OF_CLASS[name]}"), name)
 
 
 def run(
@@ -67,7 +67,7 @@ def run(
     force: bool = False,
     verbose: bool = False,
 ) -> "RunSummary":
-    """The whole pipeline on this machine, as `shardline run` does it.
+    """Runs the whole pipeline on this machine, as `shardline run` does.
 
     Args:
         source: The labelled images: a path, or a gs:// or s3:// URI.
@@ -96,7 +96,7 @@ def shard(
     *,
     verbose: bool = False,
 ) -> "ShardResult":
-    """Only scans and shards, as `shardline shard` does. The arguments are those of `run`."""
+    """Scans and shards a source, as `shardline shard` does. See `run` for the arguments."""
     from shardline.cli import from_python
     from shardline.records.runs import ShardResult
 
@@ -115,9 +115,9 @@ def load(
     input_context: "tf.distribute.InputContext | None" = None,
     dataset: str | None = None,
 ) -> "tf.data.Dataset":
-    """One pass over a split, as batches of `(uint8 images, int32 labels)`.
+    """Returns one pass over a split, as batches of `(uint8 images, int32 labels)`.
 
-    With several labels per image, each image's labels are a 0 or a 1 for every class.
+    For multi-label data, the labels are multi-hot: a 0 or a 1 for every class.
 
     Args:
         root: A folder or bucket URI that `shardline shard` or `shardline run` wrote to.
@@ -130,7 +130,7 @@ def load(
         seed: Makes the order and the crops repeatable.
         input_context: From `distribute_datasets_from_function`. The result is then this host's
             share of the images, in per-replica batches.
-        dataset: A dataset's id, or its start; the newest by default.
+        dataset: A dataset's id, or a prefix of it; the newest by default.
     """
     from shardline import storage
     from shardline.datasets.dataset import load as load_dataset
@@ -149,7 +149,7 @@ def load(
 
 
 def info(root: str | os.PathLike[str], *, dataset: str | None = None) -> dict[str, Any]:
-    """A dataset's `id`, `classes` in label order, `image_size`, `splits` and `counts`."""
+    """Returns a dataset's `id`, `classes` in label order, `image_size`, `splits` and `counts`."""
     from shardline import storage
     from shardline.datasets.dataset import load as load_dataset
 

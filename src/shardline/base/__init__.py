@@ -1,1 +1,1 @@
-"""What any program needs: errors, limits, progress, the machine, and safe pages and CSV."""
+"""General utilities: errors, limits, progress, machine resources, and safe HTML and CSV."""

@@ -11,7 +11,7 @@ import numpy as np
 Ops = Any
 """`NUMPY`, or `keras.ops`."""
 Array = Any
-"""A NumPy array or a tensor, to go with the `Ops`."""
+"""A NumPy array or a tensor, whichever the `Ops` in use works on."""
 
 
 class _NumPyOps:

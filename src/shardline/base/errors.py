@@ -1,4 +1,4 @@
-"""Failures that we expect. They are shown as a few lines, with no traceback."""
+"""Expected failures, which are shown as a short message with no traceback."""
 
 import functools
 import importlib.util
@@ -21,17 +21,20 @@ class ShardlineError(Exception):
 
 
 class LastingError(ShardlineError):
-    """A failure that trying again would only repeat."""
+    """A permanent failure: a retry would fail in the same way."""
 
 
 class InputError(LastingError):
-    """Bad data or settings. The message names the file, row or setting, and the way out."""
+    """Bad data or settings. The message names the file, row or setting, and how to fix it."""
 
     exit_status = 2
 
 
 class NeedsChoice(InputError):
-    """A source with no safe reading, and the change to the command that gives it one."""
+    """Input that the user must decide how to read, with a suggested change to the command.
+
+    `settings` are suggested as `--set` flags, and `source` as a replacement for the source path.
+    """
 
     def __init__(
         self, message: str, settings: Mapping[str, object] | None = None, source: str = ""
@@ -45,7 +48,10 @@ class NeedsChoice(InputError):
 
 
 class DamagedError(ShardlineError):
-    """A file of a root is not as it was written. `problem` follows its name: "is missing"."""
+    """A file in a root is corrupt or missing.
+
+    `problem` is the phrase that follows the file's name in the message, such as "is missing".
+    """
 
     def __init__(self, root: str, file: str, problem: str) -> None:
         super().__init__(root, file, problem)
@@ -56,14 +62,14 @@ class DamagedError(ShardlineError):
 
 
 class MissingError(DamagedError):
-    """A file of a root is not there."""
+    """A file in a root is missing."""
 
     def __init__(self, root: str, file: str, problem: str = "is missing") -> None:
         super().__init__(root, file, problem)
 
 
 def repair_advice(root: str) -> str:
-    """The sentence that ends every message about damage."""
+    """Returns the advice on repairing a root, which ends every message about damage."""
     return (
         f"`shardline verify --repair --root {shlex.quote(root)}` sets damaged files aside and "
         "restores what it can."
@@ -72,7 +78,10 @@ def repair_advice(root: str) -> str:
 
 @functools.cache
 def require_extra(name: str, *modules: str) -> None:
-    """Names the extra to install, unless its modules, or only these of them, are there."""
+    """Raises an InputError that names the extra to install if one of its modules is missing.
+
+    If `modules` are given, only those are checked.
+    """
     for module in modules or _EXTRAS[name]:
         if not importlib.util.find_spec(module):
             raise InputError(
@@ -82,7 +91,7 @@ def require_extra(name: str, *modules: str) -> None:
 
 
 def set_flags(settings: Mapping[str, object]) -> str:
-    """As they are typed into a shell, each with a space before it."""
+    """Returns the settings as shell-quoted `--set` flags, each with a leading space."""
     texts = (
         f"{key}={value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)}"
         for key, value in settings.items()
@@ -98,5 +107,5 @@ def first_few(names: Iterable[str], most: int = 5) -> str:
 
 
 def first_line(error: BaseException) -> str:
-    """The gist of another library's error, for a message of our own."""
+    """Returns the first line of another library's error, to quote in our own message."""
     return (str(error).strip() or type(error).__name__).splitlines()[0][:300]

@@ -1,4 +1,4 @@
-"""This machine: how much of it we may use, container limits included, and running work on it."""
+"""The CPU and memory available to this process, thread helpers, and process tuning."""
 
 import atexit
 import collections
@@ -23,7 +23,7 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 REMOTE_THREADS = 32
-"""Requests in flight to Cloud Storage, where latency is the cost and not the processor."""
+"""The number of concurrent requests to a bucket, where latency is the bottleneck, not the CPU."""
 
 _SLOW_SECONDS = 80e-6
 """Reading and hashing a cached file of 30 kB takes about this long."""
@@ -35,7 +35,7 @@ _LIBRARIES = (
 
 
 def _cgroup_values(system: Path, *names: str) -> Iterator[list[int]]:
-    """The numbers in each of these control files, for our control group and those above it."""
+    """Yields the numbers in each of these cgroup files, for our cgroup and its ancestors."""
     base, groups = system / "sys/fs/cgroup", [Path()]
     with contextlib.suppress(OSError):
         for line in (system / "proc/self/cgroup").read_text().splitlines():
@@ -48,9 +48,12 @@ def _cgroup_values(system: Path, *names: str) -> Iterator[list[int]]:
                 yield [int(word) for word in (base / group / name).read_text().split()]
 
 
-@functools.cache  # Asking takes a third of a millisecond.
+@functools.cache  # A call takes a third of a millisecond.
 def cores(system: Path = Path("/")) -> int:
-    """How many this process may use. In a pod with no limit, that is what it asked for."""
+    """Returns how many CPU cores this process may use, given its container's limits.
+
+    In a Kubernetes pod with no CPU limit, that is the pod's CPU request.
+    """
     count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     shares = [quota / period for quota, period in _cgroup_values(system, "cpu.max")]
     old_periods = _cgroup_values(system, "cpu.cfs_period_us")
@@ -65,7 +68,7 @@ def cores(system: Path = Path("/")) -> int:
 
 
 def memory_bytes(system: Path = Path("/")) -> int:
-    """How much this process may use. `system` is where /proc and /sys are."""
+    """Returns how much memory this process may use. `system` is the parent of /proc and /sys."""
     physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     limits = [values[0] for values in _cgroup_values(system, "memory.max", "memory.limit_in_bytes")]
     return min([physical, *limits])
@@ -73,7 +76,10 @@ def memory_bytes(system: Path = Path("/")) -> int:
 
 @contextlib.contextmanager
 def without_collecting() -> Iterator[None]:
-    """For making many objects that form no cycles, which the collector would scan in vain."""
+    """Disables the garbage collector within the block.
+
+    Use it when creating many objects that form no cycles, which the collector would scan in vain.
+    """
     was_on = gc.isenabled()
     gc.disable()
     try:
@@ -85,7 +91,10 @@ def without_collecting() -> Iterator[None]:
 
 @contextlib.contextmanager
 def importing() -> Iterator[None]:
-    """For a large library, whose objects the collector would scan again and again, and at exit."""
+    """Speeds up importing a large library within the block, by exempting it from collection.
+
+    The garbage collector would otherwise scan the library's objects repeatedly, and again at exit.
+    """
     with without_collecting():
         yield
         gc.freeze()
@@ -93,7 +102,10 @@ def importing() -> Iterator[None]:
 
 @contextlib.contextmanager
 def hiding(package: str) -> Iterator[None]:
-    """From a library that imports it if it can. One that is already imported stays."""
+    """Makes importing `package` fail within the block, unless it is already imported.
+
+    This stops a library from loading an optional dependency.
+    """
     if package in sys.modules:
         yield
         return
@@ -105,19 +117,25 @@ def hiding(package: str) -> Iterator[None]:
 
 
 def keep_freed_memory() -> None:
-    """glibc hands an image's buffers back to the kernel, which must clear them for the next."""
+    """Tells glibc to keep freed memory for reuse.
+
+    By default it returns each image's buffers to the kernel, which must zero them for the next.
+    """
     with contextlib.suppress(AttributeError):  # Other C libraries have no such settings.
         for parameter, size in ((_M_TRIM_THRESHOLD, 64 << 20), (_M_MMAP_THRESHOLD, 8 << 20)):
             ctypes.CDLL(None).mallopt(parameter, size)
 
 
 def let_blas_threads_sleep() -> None:
-    """Call it before NumPy is imported. After each product they would spin on the others' cores."""
+    """Makes idle OpenBLAS threads sleep. Call it before NumPy is imported.
+
+    By default they busy-wait after each matrix product, on cores that other threads need.
+    """
     os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
 
 
 def versions() -> dict[str, str]:
-    """Of the installed libraries that can change a result."""
+    """Returns the versions of Python and of the installed libraries that can change a result."""
     found = {"python": platform.python_version()}
     for name in _LIBRARIES:
         with contextlib.suppress(metadata.PackageNotFoundError):
@@ -126,7 +144,7 @@ def versions() -> dict[str, str]:
 
 
 def batched(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
-    """Lists of so many items; the last may be shorter."""
+    """Yields the items in lists of `size`. The last list may be shorter."""
     remaining = iter(items)
     while batch := list(itertools.islice(remaining, size)):
         yield batch
@@ -135,7 +153,10 @@ def batched(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
 def in_threads(
     function: Callable[[Item], Result], items: Iterable[Item], threads: int
 ) -> Iterator[Result]:
-    """An ordered, parallel `map` that runs only a little ahead, so memory stays bounded."""
+    """Maps `function` over the items in a thread pool, and yields the results in order.
+
+    It runs only a few items ahead of the consumer, so memory stays bounded.
+    """
     if threads == 1:
         yield from map(function, items)
         return
@@ -156,7 +177,10 @@ def in_threads(
 def in_chunks(
     function: Callable[[Item], Result], items: Iterable[Item], threads: int, chunk: int
 ) -> Iterator[Result]:
-    """`in_threads` for work so small that handing out one item at a time would cost as much."""
+    """Maps like `in_threads`, but gives each thread `chunk` items at a time.
+
+    Use it for work so quick that dispatching a single item would cost as much as the work.
+    """
     chunks = batched(items, chunk)
     for results in in_threads(lambda part: [function(item) for item in part], chunks, threads):
         yield from results
@@ -165,7 +189,10 @@ def in_chunks(
 def in_threads_if_slow(
     function: Callable[[Item], Result], items: Iterator[Item]
 ) -> Iterator[Result]:
-    """Times the first few. On quick work, threads would only hand each other the GIL."""
+    """Maps `function` over the items in order, in threads only if the first few calls are slow.
+
+    On quick work, threads would only contend for the GIL.
+    """
     first = list(itertools.islice(items, 64))
     started = time.perf_counter()
     trial = [function(item) for item in first]
@@ -184,7 +211,7 @@ def prepare_tensorflow() -> None:
 
 @contextlib.contextmanager
 def importing_tensorflow() -> Iterator[None]:
-    """For a process that trains."""
+    """Configures and speeds up importing TensorFlow within the block, for a training process."""
     prepare_tensorflow()
     # Keras would spend over a second on scikit-learn, for wrappers that training never uses.
     with importing(), hiding("sklearn"):
@@ -192,7 +219,7 @@ def importing_tensorflow() -> Iterator[None]:
 
 
 def user() -> str:
-    """The name of whoever runs this. A container's user may have none."""
+    """Returns the current user's name, or `user UID` if there is none, as in some containers."""
     try:
         return getpass.getuser()
     except (KeyError, OSError):

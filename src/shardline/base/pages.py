@@ -20,15 +20,15 @@ _environment.filters["shortened"] = lambda name: f"{name[:12]}…{name[-11:]}" i
 
 
 def thumbnail(encoded: bytes, side: int = 128) -> str:
-    """A stored image as a data URI, so that a page needs no other file."""
+    """Returns a thumbnail of a stored image as a data URI, so that a page needs no other file."""
     with Image.open(io.BytesIO(encoded)) as image:
         image.thumbnail((side, side))
-        image.info.clear()  # Pillow would pass on a comment or a profile.
+        image.info.clear()  # Pillow would copy a comment or a colour profile.
         small, format = io.BytesIO(), "PNG" if max(image.size) <= 64 else "JPEG"
         image.save(small, format, quality=80)
     return f"data:image/{format.lower()};base64,{base64.b64encode(small.getvalue()).decode()}"
 
 
 def render(template: str, **values: object) -> bytes:
-    """A page, from a file in `templates/`."""
+    """Renders a Jinja template from `templates/`, and returns the page as UTF-8."""
     return _environment.get_template(template).render(values).encode(errors="backslashreplace")

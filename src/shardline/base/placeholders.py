@@ -1,7 +1,7 @@
-"""Carries users' text through KFP unchanged.
+"""Escapes users' text so that it passes through KFP unchanged.
 
-KFP replaces `{{$.…}}` wherever it finds it, Kubernetes does the same with `$(…)`, and neither takes
-a name that is not UTF-8. Such text travels percent-encoded; all other text travels as it is.
+KFP replaces `{{$.…}}` wherever it finds it, Kubernetes does the same with `$(…)`, and neither
+accepts a name that is not UTF-8. Such text is percent-encoded; all other text is left as it is.
 """
 
 import re
@@ -17,13 +17,13 @@ _URI_MARK = "%7B%7B"
 
 
 def is_safe(text: str) -> bool:
-    """Whether KFP would leave it alone."""
+    """Returns whether the text can pass through KFP without being escaped."""
     return _UNSAFE.search(text) is None
 
 
 def quote(value: Value) -> Value:
-    """For a parameter: text, or lists and dictionaries of it."""
-    return _on_text(
+    """Escapes the unsafe text in a parameter: a string, or nested lists and dictionaries."""
+    return _map_strings(
         value,
         lambda text: (
             text if is_safe(text) else _MARK + urllib.parse.quote(text, errors="surrogateescape")
@@ -32,8 +32,8 @@ def quote(value: Value) -> Value:
 
 
 def unquote(value: Value) -> Value:
-    """The inverse of `quote`."""
-    return _on_text(
+    """Restores a value that `quote` escaped."""
+    return _map_strings(
         value,
         lambda text: (
             urllib.parse.unquote(text.removeprefix(_MARK), errors="surrogateescape")
@@ -44,21 +44,23 @@ def unquote(value: Value) -> Value:
 
 
 def quote_uri(uri: str) -> str:
-    """For an artifact's URI, which must go on looking like one."""
+    """Escapes KFP placeholders in an artifact's URI, in such a way that it remains a URI."""
     return uri.replace("{{$", f"{_URI_MARK}$")
 
 
 def unquote_uri(uri: str) -> str:
-    """The inverse of `quote_uri`."""
+    """Restores a URI that `quote_uri` escaped."""
     return uri.replace(f"{_URI_MARK}$", "{{$")
 
 
-def _on_text(value: Value, change: Callable[[str], str]) -> Value:
+def _map_strings(value: Value, change: Callable[[str], str]) -> Value:
     changed: Any = value
     if isinstance(value, str):
         changed = change(value)
     elif isinstance(value, list):
-        changed = [_on_text(item, change) for item in value]
+        changed = [_map_strings(item, change) for item in value]
     elif isinstance(value, dict):
-        changed = {_on_text(key, change): _on_text(item, change) for key, item in value.items()}
+        changed = {
+            _map_strings(key, change): _map_strings(item, change) for key, item in value.items()
+        }
     return cast(Value, changed)

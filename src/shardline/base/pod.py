@@ -1,11 +1,11 @@
-"""What a step must know when Kubeflow's launcher runs it in a pod."""
+"""Helpers for a step that Kubeflow's launcher runs in a Kubernetes pod."""
 
 import os
 import re
 from pathlib import Path
 
 SECRET_VARIABLE = "SHARDLINE_SECRET"
-"""Names the folder in which `kubeflow.secret` is mounted."""
+"""The environment variable that names the folder in which `kubeflow.secret` is mounted."""
 _SECRET_KEYS = (
     *("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "AWS_ENDPOINT_URL"),
     *("AWS_DEFAULT_REGION", "HF_TOKEN", "HF_ENDPOINT", "SHARDLINE_WEBHOOK"),
@@ -14,17 +14,24 @@ _SECRET_KEYS = (
 
 
 def is_ours() -> bool:
-    """Whether this process runs in one."""
+    """Returns whether this process runs in a Kubeflow Pipelines pod."""
     return "KFP_POD_NAME" in os.environ
 
 
 def workflow() -> str:
-    """The same for each pod and retry of a run, and for no other run. Empty outside a pod."""
+    """Returns the workflow name from this pod's name, or the empty string outside a pod.
+
+    It is the same for every pod and retry of a run, and differs between runs.
+    """
     return re.sub(r"(-(retry-)?system-container-impl)?-\d+$", "", os.getenv("KFP_POD_NAME", ""))
 
 
 def take_secret() -> None:
-    """Its keys become variables. Before 2.15, a pod that asks for an absent key never starts."""
+    """Sets environment variables from the known keys of the mounted Kubernetes secret.
+
+    The secret is mounted as files because, before KFP 2.15, a pod that asks for an absent key as a
+    variable never starts.
+    """
     if folder := os.environ.get(SECRET_VARIABLE):
         for key in _SECRET_KEYS:
             if (file := Path(folder, key)).is_file():

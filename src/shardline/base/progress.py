@@ -1,4 +1,4 @@
-"""Steps say how far they are; the command that started them draws it.
+"""Progress events, which steps send and the command that started them displays.
 
 KFP pipes a step's output, so a step has no terminal. It appends JSON lines to the file named by
 `SHARDLINE_PROGRESS` instead. Without that variable, as on Vertex AI, the lines go to the log.
@@ -16,24 +16,24 @@ Item = TypeVar("Item")
 
 VARIABLE = "SHARDLINE_PROGRESS"
 CONTAINER_VARIABLE = "SHARDLINE_IN_CONTAINER"
-"""Set where process ids mean nothing to the command."""
+"""The environment variable that is set in a container, whose process ids the command cannot use."""
 
 
 class StepBegan(NamedTuple):
-    """`pid` is the process to signal if the user stops the command."""
+    """The start of a step. `pid` is the process to signal if the user stops the command."""
 
     step: str
     pid: int | None
 
 
 class Said(NamedTuple):
-    """A line that stays on the screen."""
+    """A message for the user, which stays on the screen."""
 
     say: str
 
 
 class BarOpened(NamedTuple):
-    """Work of a known size begins."""
+    """The opening of a progress bar for `total` units of work."""
 
     bar: str
     total: int
@@ -41,7 +41,7 @@ class BarOpened(NamedTuple):
 
 
 class BarAdvanced(NamedTuple):
-    """A note stays beside the bar."""
+    """An advance of a progress bar, with an optional note to show beside it."""
 
     bar: str
     advance: int
@@ -53,7 +53,7 @@ _BY_FIELDS = {kind._fields: kind for kind in get_args(Event)}
 
 
 def parse(line: str) -> Event:
-    """The event that was sent as this line."""
+    """Returns the event that a JSON line encodes."""
     fields = json.loads(line)
     event: Event = _BY_FIELDS[tuple(fields)](**fields)
     return event
@@ -62,7 +62,7 @@ def parse(line: str) -> Event:
 def _emit(event: Event) -> None:
     line = json.dumps(event._asdict()) + "\n"
     if path := os.environ.get(VARIABLE):
-        # After Ctrl-C the command has taken the file away, while its step still saves its work.
+        # After Ctrl-C the command deletes the file, while its step may still be saving its work.
         with contextlib.suppress(FileNotFoundError), open(path, "a") as file:
             file.write(line)
     else:
@@ -70,17 +70,17 @@ def _emit(event: Event) -> None:
 
 
 def begin(step: str) -> None:
-    """Names the step under way."""
+    """Reports that a step has started."""
     _emit(StepBegan(step, None if CONTAINER_VARIABLE in os.environ else os.getpid()))
 
 
 def say(text: str) -> None:
-    """Tells the user something while the step goes on."""
+    """Shows the user a message while the step runs."""
     _emit(Said(text))
 
 
 class Bar:
-    """A bar. Several processes may advance the same one; one of them gives its total."""
+    """A progress bar. Several processes may advance the same one; one of them gives its total."""
 
     def __init__(self, name: str, total: int | None = None, unit: str = "images") -> None:
         self.name = name
@@ -91,7 +91,7 @@ class Bar:
             _emit(BarOpened(name, total, unit))
 
     def advance(self, count: int = 1, note: str = "") -> None:
-        """Counts work done. A note stays beside the bar."""
+        """Advances the bar by `count`. A `note` is shown beside the bar, and stays there."""
         self._unsent += count
         if note or time.monotonic() - self._sent_at > self._interval:
             self._send(note)
@@ -99,7 +99,7 @@ class Bar:
     def track(
         self, items: Iterable[Item], size: Callable[[Item], int] = lambda _: 1
     ) -> Iterator[Item]:
-        """Yields the items, and counts each."""
+        """Yields the items, and advances the bar by `size(item)` after each."""
         for item in items:
             yield item
             self.advance(size(item))

@@ -1,4 +1,4 @@
-"""Lets work answer SIGTERM and Ctrl-C: with a checkpoint, or by cancelling what it started."""
+"""Handles SIGTERM and Ctrl-C, so that work can save a checkpoint or cancel what it started."""
 
 import contextlib
 import os
@@ -13,28 +13,29 @@ COMMAND_VARIABLE = "SHARDLINE_COMMAND_PID"
 
 
 def stop_with_command() -> None:
-    """Stops a step whose command was killed, so that it does not race that command's next try.
+    """Makes this step stop if its command is killed, so that it cannot race the command's rerun.
 
-    The same for Kubeflow's launcher, which dies of an eviction's SIGTERM without passing it on.
+    It also stops with Kubeflow's launcher, which exits on an eviction's SIGTERM without forwarding
+    the signal.
     """
     if pod.is_ours() or os.environ.get(COMMAND_VARIABLE) == str(os.getppid()):
         stop_with(os.getppid())
 
 
 def stop_with(parent: int) -> None:
-    """Sends this process SIGTERM once the process that started it is gone."""
+    """Starts a thread that sends this process SIGTERM once its parent process has exited."""
 
-    def watch() -> None:
+    def poll_parent() -> None:
         while os.getppid() == parent:
             time.sleep(0.2)
         os.kill(os.getpid(), signal.SIGTERM)
 
-    threading.Thread(target=watch, daemon=True).start()
+    threading.Thread(target=poll_parent, daemon=True).start()
 
 
 @contextlib.contextmanager
 def on_stop(answer: Callable[[], object]) -> Iterator[None]:
-    """Within the block, SIGTERM and Ctrl-C call `answer` instead of ending the process."""
+    """Makes SIGTERM and Ctrl-C call `answer` within the block, instead of ending the process."""
     in_main = threading.current_thread() is threading.main_thread()
     numbers = (signal.SIGTERM, signal.SIGINT) if in_main else ()
     before = {number: signal.signal(number, lambda *_: answer()) for number in numbers}

@@ -1,4 +1,4 @@
-"""A job on Dataflow: its options, its links, and cancelling it."""
+"""Configures, runs and cancels a Beam job on Dataflow."""
 
 import json
 import os
@@ -16,13 +16,13 @@ from shardline.records.runs import DataflowJob
 from shardline.settings import Settings
 
 THREADS_PER_TASK = 2
-"""A worker runs one Python process per core, each with one task at a time."""
+"""The threads of each task. A worker runs one Python process per core, each with one task."""
 
 _POLL_SECONDS = 10
 
 
 def flags(kind: str, folder: str, tasks: int, settings: Settings) -> list[str]:
-    """Beam's options for a job of so many tasks, with this folder of its own."""
+    """Returns Beam's options for a Dataflow job of `tasks` tasks, whose work folder is `folder`."""
     vertex = settings.vertex
     needed = {
         "vertex.project": vertex.project,
@@ -62,7 +62,11 @@ def flags(kind: str, folder: str, tasks: int, settings: Settings) -> list[str]:
 
 
 def run(pipeline: Any, settings: Settings) -> DataflowJob:
-    """Beam installs no signal handler, so a cancelled step would leave its job running."""
+    """Runs a Beam pipeline on Dataflow, waits for it to finish, and returns the job's links.
+
+    SIGTERM or Ctrl-C cancels the job. Beam installs no signal handler, so a cancelled step would
+    otherwise leave its job running.
+    """
     project, region = settings.vertex.project, settings.vertex.region
     stop = threading.Event()
     with signals.on_stop(stop.set):

@@ -1,6 +1,6 @@
-"""Makes a model the default version in the Vertex AI Model Registry, and has an endpoint serve it.
+"""Registers a model as the default version in the Vertex AI Model Registry, and deploys it.
 
-Every step looks before it acts, so calling this again finishes whatever was cut short.
+Every step first checks the current state, so calling it again finishes an interrupted deployment.
 """
 
 import contextlib
@@ -27,7 +27,7 @@ _METRICS_SCHEMA = (
 
 @dataclass(frozen=True)
 class Version:
-    """What is registered of one model."""
+    """A Shardline model, as it is registered in the Model Registry."""
 
     root: str
     id: str
@@ -41,7 +41,7 @@ class _Upload(Stored):
 
 
 class ModelRegistry:
-    """The registered model that `vertex.name` names."""
+    """A client for the registered model that `vertex.name` names."""
 
     def __init__(self, settings: Settings) -> None:
         self._settings, self._vertex = settings, settings.vertex
@@ -54,7 +54,10 @@ class ModelRegistry:
         return None
 
     def make_default(self, model: Version) -> str:
-        """Uploads it unless it is there. Returns the version's resource name."""
+        """Makes a model the default version, and returns that version's resource name.
+
+        The model and its evaluation are uploaded first, unless the registry already has them.
+        """
         alias = f"{self._name}@model-{model.id}"
         found = self._get(alias) or self._upload(model, alias)
         version = f"{found.name.partition('@')[0]}@{found.version_id}"
@@ -64,7 +67,7 @@ class ModelRegistry:
         return version
 
     def _upload(self, model: Version, alias: str) -> Any:
-        # An upload shows in the registry only once it is done, so its operation is noted first.
+        # An upload shows in the registry only once it is done, so its operation is stored first.
         note = f"registry/{keys.digest(alias)}.json"
         with contextlib.suppress(DamagedError):
             earlier = store.read(model.root, note, _Upload)
@@ -139,7 +142,7 @@ class ModelRegistry:
 
 
 class Endpoint:
-    """The endpoint whose display name is `vertex.endpoint`."""
+    """A client for the endpoint whose display name is `vertex.endpoint`."""
 
     def __init__(self, vertex: Vertex) -> None:
         self._vertex = vertex
@@ -158,7 +161,10 @@ class Endpoint:
         return found[0] if found else None
 
     def serve(self, version: str) -> None:
-        """Gives this version all the traffic. Creates the endpoint if there is none."""
+        """Deploys a version with all the traffic, and undeploys the model's other versions.
+
+        Creates the endpoint if there is none.
+        """
         vertex, api = self._vertex, self._api
         if self._find() is None:
             described = {

@@ -1,1 +1,1 @@
-"""From the examples table to shards: identity, splits, planning and the job."""
+"""Turns the examples table into shards: image ids, splits, shard planning and the shard job."""

@@ -1,4 +1,4 @@
-"""The Beam pipeline. Its graph is the same for ten images and for ten million."""
+"""Runs a job as a Beam pipeline, whose graph is the same for ten images and for ten million."""
 
 import json
 import re
@@ -17,18 +17,18 @@ from shardline.records.runs import DataflowJob
 from shardline.settings import Settings
 
 _LANES = 64
-"""Some runners, such as Dask, never have more partitions than the first step has elements."""
+"""The number of elements in the first step. Some runners, such as Dask, use no more partitions."""
 _UNLISTED = {"DaskRunner": "apache_beam.runners.dask.dask_runner.DaskRunner"}
 """Runners that Beam knows only by their full name."""
 _FAILURE = "shardline-failure:"
 
 
-def _numbers(lane: int, count: int) -> Iterable[int]:
+def _task_numbers(lane: int, count: int) -> Iterable[int]:
     return range(lane, count, _LANES)
 
 
 def _run_task(task: int, job: Any) -> None:
-    """`job` is a `Job`, but Beam checks annotations and cannot check a protocol."""
+    """Runs one task of a `Job`, which is typed `Any` because Beam cannot type-check a protocol."""
     try:
         job.run(task)
     except (OSError, ShardlineError) as error:
@@ -38,7 +38,7 @@ def _run_task(task: int, job: Any) -> None:
 
 
 def build(job: Job, flags: list[str]) -> beam.Pipeline:
-    """The pipeline, not yet running."""
+    """Returns the Beam pipeline for a job, without starting it."""
     try:
         pipeline = beam.Pipeline(options=PipelineOptions(flags))
     except (ValueError, ImportError) as error:
@@ -46,7 +46,7 @@ def build(job: Job, flags: list[str]) -> beam.Pipeline:
     _ = (
         pipeline
         | "Start" >> beam.Create(range(_LANES), reshuffle=False)
-        | "List tasks" >> beam.FlatMap(_numbers, job.tasks)
+        | "List tasks" >> beam.FlatMap(_task_numbers, job.tasks)
         | "Spread tasks" >> beam.Reshuffle()
         | f"Run {job.kind} tasks" >> beam.Map(_run_task, job)
     )
@@ -54,7 +54,7 @@ def build(job: Job, flags: list[str]) -> beam.Pipeline:
 
 
 def run(job: Job, name: str, settings: Settings) -> list[DataflowJob]:
-    """Waits for the job. Returns the links to it, if it ran on Dataflow."""
+    """Runs a job to completion on the Beam runner `name`. Returns its Dataflow links, if any."""
     if name == "dataflow":
         require_extra("vertex")
         job = job.with_threads(dataflow.THREADS_PER_TASK)
@@ -72,7 +72,7 @@ def run(job: Job, name: str, settings: Settings) -> list[DataflowJob]:
 
 
 def dataflow_flags(job: Job, settings: Settings) -> list[str]:
-    """Beam's options for running this job on Dataflow."""
+    """Returns Beam's options for running this job on Dataflow."""
     flags = dataflow.flags(job.kind, storage.join(job.root, job.folder), job.tasks, settings)
     if not all(map(storage.is_on_google, job.places)):
         raise InputError(

@@ -43,7 +43,7 @@ class Work:
     notes: list[str] = field(default_factory=list)
     shards: list[str] = field(default_factory=list)
     sound: set[str] = field(default_factory=set)
-    """Those, and the shards that have passed their checksum."""
+    """The shards known to be intact: those just written, and those that passed their checksum."""
     dataflow: list[DataflowJob] = field(default_factory=list)
     unavailable: dict[str, str] = field(default_factory=dict)
     """By id, why each image that vanished or changed since the scan could not be read."""
@@ -51,10 +51,10 @@ class Work:
 
 @dataclass(frozen=True)
 class Round:
-    """What the root holds just now, and what is still to be written."""
+    """The plan for one round of building: what the root holds now, and what is still to write."""
 
     examples: Examples
-    """With the files that are known to be unreadable rejected."""
+    """The listing's examples, with the files that are known to be unreadable rejected."""
     classes: list[str]
     inventory: Inventory
     plan: planning.ShardPlan
@@ -64,13 +64,16 @@ class Round:
 def build(
     listing: Listing, root: str, settings: Settings, previous: Dataset | None
 ) -> tuple[Dataset, Examples, Work]:
-    """Returns the dataset, which is still to be committed, and its index."""
+    """Builds a dataset, running shard jobs until every usable image is in a shard.
+
+    Returns the dataset, which is still to be committed, its index, and what the jobs did.
+    """
     work, listing = Work(), with_pixel_format(listing, root, settings.data)
     placing = Placing(listing, previous, settings.data)
-    examples, on_places = placing.placed()
+    examples, placing_notes = placing.placed()
     listing = dataclasses.replace(listing, examples=examples)
-    # A job writes wrong class numbers if it finds that a whole class is unreadable, and wrong
-    # splits for copies. The next round then corrects them by copying.
+    # A job writes wrong class numbers if a whole class turns out to be unreadable, and wrong splits
+    # for near-duplicates that are not known yet. The next round corrects those records by copying.
     for _ in range(_MOST_ROUNDS):
         planned = plan_round(listing, root, settings, previous, work)
         bits = colour.depth_for(int(planned.inventory.bits.max(initial=0)))
@@ -82,11 +85,11 @@ def build(
             listing = dataclasses.replace(listing, pixel_format=deeper)
             continue
         if not planned.plan.to_write and placing.finds_new_copies(root, planned.inventory):
-            examples, on_places = placing.placed()
+            examples, placing_notes = placing.placed()
             listing = dataclasses.replace(listing, examples=examples)
             continue
         if not planned.plan.to_write:
-            work.notes += on_places
+            work.notes += placing_notes
             work.notes += pixel_format_notes(
                 listing.pixel_format, settings.data, planned.inventory.bits
             )
@@ -108,7 +111,10 @@ def build(
 def plan_round(
     listing: Listing, root: str, settings: Settings, previous: Dataset | None, work: Work
 ) -> Round:
-    """Refuses images that should not become a dataset, as far as they have been decoded."""
+    """Compares the listing with the root's shards, and plans which shards to keep and to write.
+
+    Raises InputError if the images should not become a dataset, judging by those decoded so far.
+    """
     images, preprocessing = listing.images, listing.preprocessing(settings.data)
     labels, task = listing.examples.coded("label"), listing.task
     preferred = work.shards[::-1] + [
@@ -136,7 +142,7 @@ def plan_round(
         checks.require_trainable(examples, rows, task, listing.source)
     kinds = labels.numbered(sorted(labels.counts(rows)))[images.rows]
     made = planning.make_plan(examples, images, is_wanted, kinds, inventory, preprocessing)
-    # An unreadable file is reported as that, and not as a label conflict, so those are decoded.
+    # Images with conflicting labels are decoded too, so that an unreadable one is reported as such.
     is_unjudged = images.is_conflicted & ~inventory.is_judged
     is_unjudged[gone] = False
     to_judge = [np.flatnonzero(is_unjudged)] if is_unjudged.any() else []
@@ -146,7 +152,7 @@ def plan_round(
 
 
 def _shard_index_numbers(labels: Coded, task: Task, classes: list[str]) -> Rows:
-    """By row, `shards.number_of` the classes that its record should hold."""
+    """Returns, for each row, `shards.number_of` the class numbers that its record should hold."""
     numbers = {name: number for number, name in enumerate(classes)}
     each = [shards.number_of([numbers.get(n, -1) for n in task.names(v)]) for v in labels.values]
     return columnar.narrow(np.array(each))[labels.codes]
@@ -209,18 +215,21 @@ def _run_job(listing: Listing, root: str, settings: Settings, planned: Round, wo
 
 
 def with_pixel_format(listing: Listing, root: str, settings: Data) -> Listing:
-    """Looks once for a source. Building a dataset raises the depth if some image needs that."""
+    """Returns the listing with a pixel format, which is detected from a sample if it has none.
+
+    Detection runs once per source. `build` raises the bit depth later if some image needs more.
+    """
     if listing.pixel_format:
         return listing
     examples, rows = listing.examples, listing.images.rows  # In order of id, which is random.
     sample = examples.take(rows[~examples.matching(_NEVER_DEEP)[rows]][:_SAMPLE])
 
-    def look(file: Example) -> PixelFormat:
-        with contextlib.suppress(Exception):  # Damage is reported when it is decoded for good.
+    def detect_format(file: Example) -> PixelFormat:
+        with contextlib.suppress(Exception):  # Damage is reported when the shard job decodes it.
             return _pixel_format(file.read(listing.base, root), settings)
         return PixelFormat()
 
-    seen = list(machine.in_threads(look, sample, 4))
+    seen = list(machine.in_threads(detect_format, sample, 4))
     found = PixelFormat(
         bit_depth=max((file.bit_depth or 0 for file in seen), default=0) or None,
         has_fourth_band=any(file.has_fourth_band for file in seen),
@@ -243,7 +252,10 @@ def _pixel_format(data: bytes, settings: Data) -> PixelFormat:
 def pixel_format_notes(
     files: PixelFormat | None, settings: Data, bits: Rows | None = None
 ) -> Iterator[str]:
-    """On how they are read. `bits` are those in use in each image, where that is known."""
+    """Yields notes for the user on how the files' bit depth and channels are read.
+
+    `bits` holds the number of bits that each image uses, where that is known.
+    """
     files, is_automatic = files or PixelFormat(), settings.bit_depth == "auto"
     if is_automatic and files.bit_depth not in (None, FULL_DEPTH):
         yield (

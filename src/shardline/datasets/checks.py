@@ -1,4 +1,7 @@
-"""Reasons why some examples should not become a dataset. `rows` are those of its images."""
+"""Checks that refuse examples which should not become a dataset.
+
+Unless a function says otherwise, `rows` holds one row of the examples table for each usable image.
+"""
 
 import collections
 import math
@@ -29,7 +32,7 @@ _FEW_VALUES = 12
 def reasons(
     examples: Examples, rows: Rows | Mask | slice = slice(None)
 ) -> collections.Counter[str]:
-    """How many of these rows were left out for each reason, whatever their row in a label file."""
+    """Counts any rows by their reason for being left out, ignoring a `row N:` prefix."""
     counts: collections.Counter[str] = collections.Counter()
     for reason, count in examples.coded("reason").counts(rows).items():
         counts[re.sub(r"^row \d+: ", "", reason)] += count
@@ -37,7 +40,7 @@ def reasons(
 
 
 def require_some(examples: Examples, rows: Rows, source: str) -> None:
-    """Says why none of the files is a labelled image."""
+    """Raises InputError, with the most common reasons, if no file is a usable labelled image."""
     if not len(rows):
         causes = reasons(examples).most_common(3)
         found = ", ".join(f"{count:,} × {reason or 'label conflict'}" for reason, count in causes)
@@ -53,11 +56,14 @@ def require_some(examples: Examples, rows: Rows, source: str) -> None:
 
 
 def require_trainable(examples: Examples, rows: Rows, task: Task, source: str) -> None:
-    """A classifier needs training images, of at least two classes."""
+    """Raises InputError unless the images can train a classifier.
+
+    That takes labelled training images, at least two classes, and at most `limits.CLASSES`.
+    """
     labels = examples.coded("label")
     classes = task.class_counts(labels.counts(rows)).keys()
     if len(classes) < 2:
-        raise _one_class(examples, rows, list(classes), source)
+        raise _one_class_error(examples, rows, list(classes), source)
     if len(classes) > limits.CLASSES:
         raise InputError(
             f"{source} has {len(classes):,} classes, over the limit of {limits.CLASSES:,}. "
@@ -87,7 +93,7 @@ def require_trainable(examples: Examples, rows: Rows, task: Task, source: str) -
         )
 
 
-def _one_class(examples: Examples, rows: Rows, classes: list[str], source: str) -> InputError:
+def _one_class_error(examples: Examples, rows: Rows, classes: list[str], source: str) -> InputError:
     problem = f"{source} has only one class, {first_few(classes)}; a classifier needs at least two."
     depth = levels.enclosing(examples)
     folders = examples.by_path(lambda path: tuple(path.split("/")[:-1][: depth + 1])).counts(rows)
@@ -103,7 +109,10 @@ def _one_class(examples: Examples, rows: Rows, classes: list[str], source: str) 
 
 
 def require_shared_classes(counts: Mapping[Split, Mapping[str, int]], settings: Data) -> None:
-    """From each split's images per class. No model could score on classes that it never saw."""
+    """Raises NeedsChoice if most images of a held-out split are of classes absent from training.
+
+    No model could score on classes that it never saw. `counts` holds each split's images per class.
+    """
     trained = [name for name, count in counts["train"].items() if count]
     unseen = {
         split: {name: n for name, n in counts[split].items() if n and name not in trained}
@@ -112,7 +121,7 @@ def require_shared_classes(counts: Mapping[Split, Mapping[str, int]], settings: 
     for split, theirs in unseen.items():
         if 2 * sum(theirs.values()) > (total := sum(counts[split].values())) >= _FEWEST_TO_JUDGE:
             names = sorted({name for others in unseen.values() for name in others})
-            advice, change = _for_unseen_classes(names, trained, settings)
+            advice, change = _unseen_classes_advice(names, trained, settings)
             raise NeedsChoice(
                 f"The classes of the splits barely overlap: {sum(theirs.values()):,} of {total:,} "
                 f"{split} images are {first_few(theirs, 3)}, while the training images are "
@@ -121,10 +130,14 @@ def require_shared_classes(counts: Mapping[Split, Mapping[str, int]], settings: 
             )
 
 
-def _for_unseen_classes(
+def _unseen_classes_advice(
     names: list[str], trained: list[str], settings: Data
 ) -> tuple[str, dict[str, object]]:
-    """Pooling would make two classes of one, if these are the same under other names."""
+    """Returns advice, and the settings to suggest, for held-out classes absent from training.
+
+    Renaming is preferred if they look like training classes under other names, because pooling the
+    splits would then turn one class into two.
+    """
 
     def same_as(name: str) -> str | None:
         parts = f"_{re.sub(r'[ .-]', '_', name.casefold())}_"
@@ -146,7 +159,10 @@ def _for_unseen_classes(
 
 
 def require_few_rejected(examples: Examples, settings: Data) -> None:
-    """Many unreadable or missing files mean a wrong source, and not a few bad files."""
+    """Raises InputError if the share of rejected files is over `data.max_rejected`.
+
+    Many unreadable or missing files suggest a wrong source, rather than a few bad files.
+    """
     bad = np.flatnonzero(examples.where("outcome", "rejected"))
     files = int((~examples.where("outcome", "ignored")).sum())
     if len(bad) <= settings.max_rejected * files:
@@ -167,21 +183,23 @@ def require_few_rejected(examples: Examples, settings: Data) -> None:
     if kind == NO_LABEL:
         unwanted = {"data.ignore_labels": [*settings.ignore_labels, ""]}
         raise NeedsChoice(f"{problem}To set aside the images that have no label:", unwanted)
-    cure = (
+    remedy = (
         "Fix them"
         if kind == UNREADABLE
         else "Check that the download is whole, and that data.image_folder is where the paths start"
     )
-    if (
-        share > _MOST_WORTH_SKIPPING
-    ):  # What is left would not be the data that the user has in mind.
-        raise InputError(f"{problem}{cure}.")
+    if share > _MOST_WORTH_SKIPPING:  # The rest would not be the data that the user has in mind.
+        raise InputError(f"{problem}{remedy}.")
     allowed = {"data.max_rejected": math.ceil(100 * share + 0.5) / 100}
-    raise NeedsChoice(f"{problem}{cure}; or go on without them:", allowed)
+    raise NeedsChoice(f"{problem}{remedy}; or go on without them:", allowed)
 
 
 def slice_columns(images: Examples, settings: Data) -> dict[str, str]:
-    """For each title, the table's column: those in data.slices, or else those with few values."""
+    """Returns the table's column for each slice title, to break the metrics down by.
+
+    The slices are those in `data.slices`, or by default the user's columns with few distinct
+    values.
+    """
     theirs = images.user_columns
     if not settings.slices:
         return {

@@ -20,7 +20,7 @@ _NOT_IN_ID = {"format", "id", "created"}
 
 @dataclass(frozen=True)
 class Dataset:
-    """A manifest, and the root that its paths start from."""
+    """A dataset's manifest, and the root that its paths are relative to."""
 
     root: str
     manifest: Manifest
@@ -32,53 +32,53 @@ class Dataset:
 
     @property
     def classes(self) -> list[str]:
-        """In label order."""
+        """The class names, in label order."""
         return self.manifest.classes
 
     @property
     def preprocessing(self) -> Preprocessing:
-        """How its images were stored."""
+        """The preprocessing with which the images were stored."""
         return self.manifest.preprocessing
 
     @property
     def task(self) -> Task:
-        """What its labels are."""
+        """The classification task: single-label or multi-label."""
         return tasks.named(self.manifest.task)
 
     def targets(self, images: Examples) -> Targets:
-        """The labels of some of its images, as a loss takes them."""
+        """Returns the labels of some of the dataset's images, encoded as a loss takes them."""
         return self.task.targets(images.coded("label"), self.classes)
 
     def shards(self, split: Split | None = None) -> list[Shard]:
-        """Of one split, or of all."""
+        """Returns the shards of one split, or by default of all splits."""
         return [shard for shard in self.manifest.shards if split in (None, shard.split)]
 
     def count(self, split: Split) -> int:
-        """How many images a split has."""
+        """Returns the number of images in a split."""
         return sum(shard.records for shard in self.shards(split))
 
     def file(self, name: str) -> str:
-        """The path of one of its files, relative to the root."""
+        """Returns the path of one of the dataset's files, relative to the root."""
         return f"datasets/{self.id}/{name}"
 
     def read_index(self) -> bytes:
-        """The bytes of the index, once they and the manifest have been checked against the id."""
+        """Returns the bytes of the index, after checking them and the manifest against the id."""
         index = store.read_bytes(self.root, self.file(INDEX))
         if _id(self.manifest, index) != self.id:
             raise DamagedError(self.root, self.file(INDEX), "does not match its manifest")
         return index
 
     def index(self) -> Examples:
-        """A row for every file that the source had."""
+        """Returns the index, which has a row for every file that the source had."""
         return Examples.read(self.root, self.file(INDEX), self.read_index())
 
     def images(self, *splits: Split) -> Examples:
-        """The rows of the images that were written to these splits."""
+        """Returns the index rows of the images that were written to these splits."""
         index = self.index()
         return index.take(index.where("outcome", "written") & index.where("split", *splits))
 
     def summary(self) -> DatasetSummary:
-        """As commands show it."""
+        """Returns the summary of the dataset that commands show."""
         return DatasetSummary(
             id=self.id,
             manifest=self.file(MANIFEST),
@@ -90,12 +90,16 @@ class Dataset:
         )
 
     def commit(self, accepted_at: int | None = None) -> None:
-        """Makes it the root's newest dataset."""
+        """Writes the manifest, and logs this dataset as the root's newest.
+
+        If a person accepted the change in the data, `accepted_at` is the number of the champion
+        log's last entry at that time.
+        """
         self.write_manifest()
         logs.datasets(self.root).append(DatasetEntry(dataset=self.id, accepted_at=accepted_at))
 
     def write_manifest(self) -> None:
-        """An existing one keeps its manifest, if whole."""
+        """Writes the manifest, unless the root already has an intact one for this id."""
         try:
             read(self.root, self.id)
         except DamagedError:
@@ -111,13 +115,13 @@ def stage(root: str, manifest: Manifest, index: bytes) -> Dataset:
 
 
 def _id(manifest: Manifest, index: bytes) -> str:
-    # Only the fields that the file has: one that a later release added was not hashed.
+    # Hash only the fields in the stored file, so that a field added later changes no id.
     values = manifest.model_dump(exclude=_NOT_IN_ID, exclude_unset=True)
     return keys.digest(values, hashlib.sha256(index).hexdigest())
 
 
 def read(root: str, id: str) -> Dataset:
-    """A dataset that should be there, by its whole id."""
+    """Reads the dataset with this full id. Raises DamagedError if it is missing or damaged."""
     manifest = store.read(root, file := f"datasets/{id}/{MANIFEST}", Manifest)
     if manifest.id != id:
         raise DamagedError(root, file, f"is that of dataset {manifest.id}")
@@ -125,20 +129,20 @@ def read(root: str, id: str) -> Dataset:
 
 
 def find(root: str, id: str) -> Dataset | None:
-    """`read`, for a dataset that may have been pruned."""
+    """Reads a dataset like `read`, but returns None if it is missing, as after pruning."""
     with contextlib.suppress(MissingError):
         return read(root, id)
     return None
 
 
 def previous(root: str) -> Dataset | None:
-    """The newest dataset that is still there, for a job that is about to make the next."""
+    """Returns the newest dataset that still exists, if any, for a job that will make the next."""
     entries = logs.datasets(root).newest_first()
     return next(filter(None, (find(root, entry.dataset) for entry in entries)), None)
 
 
 def load(root: str, typed_id: str | None = None) -> Dataset:
-    """The dataset that the user named, or else the newest."""
+    """Returns the dataset whose id or id prefix the user typed, or by default the newest."""
     if typed_id is not None:
         if dataset := find(root, layout.resolve_id(root, "dataset", typed_id)):
             return dataset

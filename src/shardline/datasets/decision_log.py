@@ -26,11 +26,11 @@ class _SnapshotRow(NamedTuple):
 
 
 class Decisions:
-    """The decisions that count, from the log as far as it has been read. Not thread-safe.
+    """The review decisions in effect, from the log as far as it has been read. Not thread-safe.
 
-    For each image, the latest decision by a person counts. Feedback counts only for an image that
+    For each image, the latest decision by a person applies. Feedback applies only to an image that
     no person has decided on. A server passes `with_feedback=False`, since it needs only people's
-    decisions, and its memory then does not grow with the feedback that it takes.
+    decisions, and its memory then does not grow with the feedback that it receives.
     """
 
     def __init__(self, root: str, with_feedback: bool = True) -> None:
@@ -39,16 +39,16 @@ class Decisions:
         self.taken_back: set[int] = set()
         """The numbers of the entries that were undone or withdrawn."""
         self.standing: dict[str, ImageDecision] = {}
-        """The decision that counts, by image id."""
+        """The decision in effect, by image id."""
         self.voided: dict[str, ImageDecision] = {}
-        """Decisions that counted until the source took their image over, or its copy was lost."""
+        """Decisions that applied until the source gained their image, or its copy was lost."""
         self.entry_of: dict[str, DecisionEntry] = {}
         """By image id, the entry that holds its standing or voided decision."""
         self._length = self._in_snapshot = self._read_snapshot()
         self._read_up_to(self._log.length())
 
     def refresh(self) -> None:
-        """Reads the entries that anybody has added. Its cost does not grow with the log."""
+        """Reads the entries added since the last read. The cost does not grow with the log."""
         self._read_up_to(self._log.length_from(self._length))
 
     def append_if(self, make_entry: Callable[[], DecisionEntry | None]) -> int | None:
@@ -67,19 +67,19 @@ class Decisions:
         return None
 
     def is_by_person(self, image: str) -> bool:
-        """Whether a person's decision counts for this image id."""
+        """Returns whether the decision in effect for this image id is a person's, not feedback."""
         return image in self.standing and not self.entry_of[image].is_feedback
 
     def feedback(self) -> dict[str, str]:
-        """The sender of each image's label, for the images whose label is feedback."""
+        """Returns the sender of each label that came from `/feedback`, by image id."""
         entries = ((id, self.entry_of[id]) for id in self.standing)
         return {id: entry.who for id, entry in entries if entry.is_feedback}
 
     def sample_labels(self) -> dict[str, ImageDecision]:
-        """The labels of the server's random sample that can measure its accuracy, oldest first.
+        """Returns the labels of the server's random sample, by image id and oldest first.
 
-        A sender that has never confirmed an answer sends only corrections, and would make the
-        accuracy look like zero. Its labels are left out.
+        They measure the server's accuracy. A sender that has never confirmed an answer sends only
+        corrections, and would make the accuracy look like zero, so its labels are left out.
         """
         sampled = {
             id: decision
@@ -96,11 +96,11 @@ class Decisions:
         }
 
     def withdrawn_images(self) -> set[str]:
-        """The ids of the images that have had a decision undone or withdrawn."""
+        """Returns the ids of the images that have had a decision undone or withdrawn."""
         return {d.image for number in self.taken_back for d in self.entries[number].decisions}
 
     def withdraw(self, sender: str, who: str) -> int:
-        """Takes back all that `sender` has decided so far. Returns on how many images."""
+        """Withdraws every decision by `sender` so far. Returns the number of images affected."""
         images: dict[str, set[str]] = collections.defaultdict(set)
         for number, entry in self.entries.items():
             if entry.decisions and number not in self.taken_back:
@@ -112,7 +112,7 @@ class Decisions:
         return len(images[sender])
 
     def void(self, images: Iterable[str], who: str) -> None:
-        """Ends the decisions on these images, so that they are no longer added to datasets."""
+        """Voids the decisions on these images, so that they are no longer added to datasets."""
         if ids := sorted(images):
             self.append_if(lambda: DecisionEntry(who=who, voids=ids))
 
@@ -127,7 +127,7 @@ class Decisions:
             self._in_snapshot = self._length
 
     def _read_snapshot(self) -> int:
-        """Returns the number of its last entry, or 0 if there is no snapshot of this log."""
+        """Loads the snapshot. Returns its last entry's number, or 0 if none matches this log."""
         with contextlib.suppress(DamagedError, pydantic.ValidationError):  # It is only a cache.
             entries, row = [], None
             with machine.without_collecting():
@@ -164,7 +164,7 @@ class Decisions:
                     if earlier.who == entry.withdraws and earlier.decisions
                 )
             self.entries[entry.number] = entry
-        if len(self.taken_back) > taken_back_before:  # Earlier decisions may count again.
+        if len(self.taken_back) > taken_back_before:  # Earlier decisions may apply again.
             new = [entry for entry in self.entries.values() if entry.number not in self.taken_back]
             self.standing, self.voided, self.entry_of = {}, {}, {}
         for entry in new:

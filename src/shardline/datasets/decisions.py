@@ -27,7 +27,7 @@ _NOT_IN_SOURCE = json.dumps(None)
 
 
 def holding(log: Decisions, dataset: Dataset) -> dict[str, ImageDecision]:
-    """Returns the standing decisions that the source had not overruled in this dataset."""
+    """Returns the decisions in effect that the source had not overruled in this dataset."""
     said = said_by_source(dataset.index(), dataset.task, log.standing) if log.standing else {}
     return {
         id: d
@@ -47,10 +47,10 @@ def ids_from_source(examples: Examples) -> Digests:
 
 
 def taken_over(decisions: Mapping[str, ImageDecision], examples: Examples) -> set[str]:
-    """Returns the images that a decision would add, but that the source itself has given.
+    """Returns the ids of the images that a decision would add, but that the source now has.
 
-    From then on only the source speaks for them. Otherwise one that is deleted from the source
-    would return to training from the root's copy.
+    From then on the source alone decides about them. Otherwise an image that is deleted from the
+    source would return to training from the root's copy.
     """
     added = [id for id, decision in decisions.items() if decision.file]
     is_given = np.isin(columnar.parse_ids(added), ids_from_source(examples))
@@ -67,14 +67,14 @@ def read_copy(root: str, file: str, image: str) -> bytes | None:
 
 
 def keep(root: str, data: bytes) -> str:
-    """Copies an image into the root. Returns its file."""
+    """Copies an image into the root for good, and returns its path relative to the root."""
     file = f"{KEPT}/{content_id(data)}{filenames.ending_for(data)}"
     storage.write(storage.join(root, file), data)
     return file
 
 
 def _rows_of(examples: Examples, ids: Iterable[str]) -> dict[str, list[tuple[int, Example]]]:
-    """Of the files that give these images a label."""
+    """Returns, by image id, the row number and example of each file that labels the image."""
     rows = np.flatnonzero(np.isin(examples.digests("id"), columnar.parse_ids(list(ids))))
     found = collections.defaultdict(list)
     for row, file in zip(rows.tolist(), examples.take(rows), strict=True):
@@ -84,7 +84,11 @@ def _rows_of(examples: Examples, ids: Iterable[str]) -> dict[str, list[tuple[int
 
 
 def said_by_source(examples: Examples, task: Task, ids: Iterable[str]) -> dict[str, Names | None]:
-    """For those of the images that a listing or an index has: the labels of all their files."""
+    """Returns the labels that the source gave these images before any review, by id.
+
+    The labels of all of an image's files are merged. An image that a decision added has None, and
+    one that is not in `examples` is left out.
+    """
     said = {}
     for id, rows in _rows_of(examples, ids).items():
         before = rows[0][1].before_review
@@ -96,7 +100,10 @@ def said_by_source(examples: Examples, task: Task, ids: Iterable[str]) -> dict[s
 def applied(
     decisions: Mapping[str, ImageDecision], examples: Examples, task: Task, settings: Data
 ) -> tuple[Examples, DecisionCounts, list[str]]:
-    """The source's identified examples with the decisions on top, their counts, and notes."""
+    """Applies the decisions to the source's examples, which must already have ids.
+
+    Returns the new examples, the number of decisions with each effect, and notes for the user.
+    """
     renames = {
         filenames.class_name(old): filenames.class_name(new)
         for old, new in settings.rename_labels.items()
@@ -140,7 +147,11 @@ def applied(
 
 
 def _as_example(decision: ImageDecision, label: str) -> Example:
-    """One that was picked, and not drawn by lot, would make the test harder than production."""
+    """Returns the row for an image that a decision adds to the dataset.
+
+    Unless the image was sampled at random, it stays in the training split. Images that were
+    selected for review would make the test split harder than production.
+    """
     return Example(
         f"review/{decision.image[:8]}-{posixpath.basename(decision.path)}",
         decision.image,

@@ -30,13 +30,13 @@ COLUMNS = ("finding", "path", "label", "split", "detail")
 _LEFT_OUT: tuple[Outcome, ...] = ("rejected", "duplicate", "ignored")
 
 _ROWS = 100
-"""Per table. The CSV has them all."""
+"""The most rows in each table of the report. The CSV has all rows."""
 _SAMPLED_CLASSES, _SAMPLES, _PAIRS = 12, 8, 8
 
 
 @dataclass(frozen=True)
 class Selection:
-    """Some rows of a table in order of path, each with a detail: a reason, or what it was."""
+    """Some examples, each with a detail: why it was left out, or its previous value."""
 
     examples: Examples
     details: list[str]
@@ -45,7 +45,7 @@ class Selection:
         return len(self.examples)
 
     def first(self, count: int | None = None) -> Iterator[tuple[Example, str]]:
-        """So many of them, or all."""
+        """Yields the first `count` examples in path order, or all, each with its detail."""
         rows = in_path_order(self.examples)[:count]
         files = itertools.chain.from_iterable(self.examples.batches(rows))
         return zip(files, (self.details[row] for row in rows), strict=True)
@@ -57,7 +57,7 @@ class Findings:
 
     left_out: dict[Outcome, Selection]
     near_duplicates: list[tuple[Example, Example]]
-    """A held-out image, and the one in another split that it looks the same as."""
+    """Pairs of a held-out image and its near-duplicate in another split."""
     few_test_images: dict[str, int]
     untrained: list[str]
     similar_labels: list[list[str]]
@@ -66,7 +66,7 @@ class Findings:
     changes: dict[Change, Selection] = field(default_factory=dict)
 
     def rows(self) -> Iterator[tuple[str, ...]]:
-        """Of `findings.csv`."""
+        """Yields the rows of `findings.csv`."""
         yield from rows_of(self.left_out)
         for image, other in self.near_duplicates:
             detail = f"looks like {other.path} ({other.split})"
@@ -82,7 +82,7 @@ class Findings:
 
     @property
     def notes(self) -> list[str]:
-        """The gist, a sentence each."""
+        """The scan's notes and the main findings, as short messages for the user."""
         return [*self.source_notes, *self._own_notes()]
 
     def _own_notes(self) -> Iterator[str]:
@@ -100,13 +100,13 @@ class Findings:
 
 
 def left_out(index: Examples) -> dict[Outcome, Selection]:
-    """The files that were not written, each with the reason."""
+    """Returns the files that were not written, by outcome, each with the reason."""
     by_outcome = {outcome: index.take(index.where("outcome", outcome)) for outcome in _LEFT_OUT}
     return {name: Selection(files, files.values("reason")) for name, files in by_outcome.items()}
 
 
 def rows_of(files_left_out: dict[Outcome, Selection]) -> Iterator[tuple[str, ...]]:
-    """Their rows of `findings.csv`."""
+    """Yields the rows of `findings.csv` for the files that were left out."""
     for outcome, files in files_left_out.items():
         yield from ((outcome, e.path, e.label, e.split, why) for e, why in files.first())
 
@@ -114,17 +114,17 @@ def rows_of(files_left_out: dict[Outcome, Selection]) -> Iterator[tuple[str, ...
 def collect(
     dataset: Dataset, index: Examples, notes: list[str], previous: Dataset | None
 ) -> Findings:
-    """`notes` are those of the scan."""
+    """Returns a dataset's findings, with the changes since `previous`. `notes` are the scan's."""
     counts = {
         split: dict(zip(dataset.classes, numbers, strict=True))
         for split, numbers in dataset.manifest.class_counts.items()
     }
     changes = {}
-    with contextlib.suppress(DamagedError):  # It must not block the very command that replaces it.
+    with contextlib.suppress(DamagedError):  # A damaged dataset must not block its replacement.
         changes = _changes(index, previous.index()) if previous else {}
     return Findings(
         left_out(index),
-        _across_splits(index),
+        _near_duplicates_across_splits(index),
         {name: count for name, count in counts["test"].items() if count < FEW_TEST_IMAGES},
         [name for name, count in counts["train"].items() if not count],
         labelling.lookalikes(dataset.classes),
@@ -134,7 +134,7 @@ def collect(
     )
 
 
-def _across_splits(index: Examples) -> list[tuple[Example, Example]]:
+def _near_duplicates_across_splits(index: Examples) -> list[tuple[Example, Example]]:
     copies = index.take(index.where("outcome", "written") & ~index.where("copy_group", ""))
     originals: dict[str, Example] = {}
     pairs = []
@@ -169,8 +169,8 @@ def _changes(now: Examples, before: Examples) -> dict[Change, Selection]:
 
 
 def render_report(dataset: Dataset, index: Examples, found: Findings) -> bytes:
-    """One self-contained page."""
-    # From one shard, which is mixed, so that only one receipt has to be read.
+    """Renders the data report as one self-contained HTML page."""
+    # Samples come from one shard, which mixes the classes, so only one shard index is read.
     samples: dict[str, list[Example]] = collections.defaultdict(list)
     for image in index.take(index.where("shard", dataset.shards("train")[0].path)):
         for name in dataset.task.names(image.label):

@@ -4,36 +4,36 @@ from typing import ClassVar, Protocol, Self
 
 
 class Job(Protocol):
-    """Each task reads what it needs from files, so that only its number travels."""
+    """A job of numbered tasks. Each reads its input from files, so only its number is sent."""
 
     kind: ClassVar[str]
 
     @property
     def root(self) -> str:
-        """Where it writes."""
+        """The root that the job writes to."""
 
     @property
     def folder(self) -> str:
-        """Of this attempt, relative to that."""
+        """The work folder of this attempt, relative to the root."""
 
     @property
     def places(self) -> tuple[str, ...]:
-        """The folders that its workers must reach."""
+        """The folders that the job's workers must be able to access."""
 
     @property
     def tasks(self) -> int:
-        """How many there are."""
+        """The number of tasks."""
 
     @property
     def images(self) -> int:
-        """In all of them."""
+        """The number of images in all tasks together."""
 
     @property
     def most_threads(self) -> int:
-        """That one process can keep busy. A machine with more cores runs several processes."""
+        """The most threads that one process can keep busy. More cores get more processes."""
 
     def with_threads(self, threads: int) -> Self:
-        """For each task."""
+        """Returns a copy of the job that uses this many threads for each task."""
 
     def run(self, task: int) -> None:
-        """Does one task. Doing it twice is harmless."""
+        """Runs one task. Running it twice is harmless."""

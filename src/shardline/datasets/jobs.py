@@ -21,7 +21,7 @@ from shardline.settings import Settings
 
 
 def choose_runner(job: Job, settings: Settings) -> str:
-    """`local`, `dataflow`, or the name of one of Beam's other runners."""
+    """Returns where a job runs: `local`, `dataflow`, or the name of another Beam runner."""
     name = settings.beam.runner
     if name.lower() in ("dataflow", "dataflowrunner") or (
         name == "auto" and settings.vertex.enabled
@@ -32,12 +32,12 @@ def choose_runner(job: Job, settings: Settings) -> str:
 
 
 def stays_here(job: Job, settings: Settings) -> bool:
-    """Whether it runs on this machine, without Beam."""
+    """Returns whether a job runs on this machine, without Beam."""
     return choose_runner(job, settings) == "local" and not settings.beam.options
 
 
 def run(job: Job, settings: Settings) -> list[DataflowJob]:
-    """Waits for the job. Returns the links to it, if it ran on Dataflow."""
+    """Runs a job to completion, here or through Beam. Returns its Dataflow links, if any."""
     if stays_here(job, settings):
         run_here(job)
         return []
@@ -48,7 +48,7 @@ def run(job: Job, settings: Settings) -> list[DataflowJob]:
 
 
 def run_here(job: Job) -> None:
-    """Waits for the job."""
+    """Runs a job to completion on this machine, in several processes if that is faster."""
     processes = min(job.tasks, math.ceil(machine.cores() / job.most_threads))
     if processes > 1:
         _run_in_processes(job.with_threads(math.ceil(machine.cores() / processes)), processes)
@@ -58,12 +58,12 @@ def run_here(job: Job) -> None:
 
 
 _pools: ContextVar[dict[int, ProcessPoolExecutor] | None] = ContextVar("pools", default=None)
-"""The one that was last used, by its number of processes."""
+"""The process pool that was last used, keyed by its number of processes."""
 
 
 @contextlib.contextmanager
 def keeping_processes() -> Iterator[dict[int, ProcessPoolExecutor]]:
-    """Jobs within the block share their processes, which take half a second to start."""
+    """Lets the jobs within the block share worker processes, which take half a second to start."""
     if (pools := _pools.get()) is not None:
         yield pools
         return
@@ -72,7 +72,7 @@ def keeping_processes() -> Iterator[dict[int, ProcessPoolExecutor]]:
         yield pools
     except BaseException:
         for worker in set(multiprocessing.active_children()) - others if pools else ():
-            worker.terminate()  # Or ending the pool would wait for their tasks.
+            worker.terminate()  # Otherwise the pool's shutdown would wait for running tasks.
         raise
     finally:
         _pools.reset(token)
@@ -81,12 +81,12 @@ def keeping_processes() -> Iterator[dict[int, ProcessPoolExecutor]]:
 
 
 def _run_in_processes(job: Job, processes: int) -> None:
-    afresh = multiprocessing.get_context("spawn")  # A fork would copy locks that threads hold.
+    context = multiprocessing.get_context("spawn")  # A fork would copy locks that threads hold.
     with keeping_processes() as pools:
         if processes not in pools:
             while pools:
                 pools.popitem()[1].shutdown()
-            pools[processes] = ProcessPoolExecutor(processes, afresh, _set_up, (os.getpid(),))
+            pools[processes] = ProcessPoolExecutor(processes, context, _set_up, (os.getpid(),))
         pool = pools[processes]
         try:
             for failure in filter(None, pool.map(partial(_run_task, job), range(job.tasks))):
@@ -100,7 +100,7 @@ def _run_in_processes(job: Job, processes: int) -> None:
 
 def _set_up(parent: int) -> None:
     signals.stop_with(parent)
-    atexit.register(gc.freeze)  # A last collection would only keep the job waiting.
+    atexit.register(gc.freeze)  # A garbage collection at exit would only delay the job.
 
 
 def _run_task(job: Job, task: int) -> Failure | None:

@@ -1,4 +1,4 @@
-"""From the labels as a source wrote them to those of a task: renamed, left out, one or several."""
+"""Turns a source's labels into a task's: renames or ignores some, and detects multi-label data."""
 
 import collections
 import re
@@ -24,7 +24,11 @@ _FOLDER_COPY = re.compile(
 
 
 def settled(found: Found, settings: Data, was_multi_label: bool) -> tuple[Found, Task]:
-    """Every open row then has a label of the task. A root's task changes only if it must."""
+    """Applies the label settings and chooses the task. Returns the new examples and the task.
+
+    Every row that has no outcome yet then has a valid label for the task. With
+    `data.multi_label=auto`, a root's task changes only if the labels require it.
+    """
     examples, labels = found.examples, found.examples.coded("label")
     written = [written_names(label) for label in labels.values]
     renames = {
@@ -53,12 +57,12 @@ def settled(found: Found, settings: Data, was_multi_label: bool) -> tuple[Found,
     examples = examples.settled(
         np.flatnonzero(is_unwanted), "ignored", "its label is in data.ignore_labels"
     )
-    examples, on_blanks = _without_blanks(examples, rows_where(n is None for n in names))
+    examples, blank_notes = _exclude_unlabelled(examples, rows_where(n is None for n in names))
 
     is_open = examples.where("outcome", "")
     is_odd = is_open & rows_where(n is not None and len(n) != 1 for n in names)
     is_multi_label = settings.multi_label
-    if is_multi_label == "auto":  # As long as they can be rejected as mistakes, they are.
+    if is_multi_label == "auto":  # A few images without exactly one label count as mistakes.
         most = 0 if was_multi_label else settings.max_rejected
         is_multi_label = bool(is_odd.sum() > most * (~examples.where("outcome", "ignored")).sum())
     task = tasks.with_several_labels(is_multi_label)
@@ -74,11 +78,15 @@ def settled(found: Found, settings: Data, was_multi_label: bool) -> tuple[Found,
         "" if n is None or not (is_multi_label or len(n) == 1) else task.label_of(n) for n in names
     ]
     examples = examples.with_column("label", Coded(labels.codes, texts))
-    return found.having(examples, *notes, *on_blanks), task
+    return found.having(examples, *notes, *blank_notes), task
 
 
-def _without_blanks(examples: Examples, is_blank: Mask) -> tuple[Examples, list[str]]:
-    """Test images often come without labels. Elsewhere a missing one is a mistake."""
+def _exclude_unlabelled(examples: Examples, is_blank: Mask) -> tuple[Examples, list[str]]:
+    """Ignores or rejects the images that have no label. Returns the examples, and notes.
+
+    Test images often come without labels, so those are ignored. So are validation images if none
+    has a label. Elsewhere a missing label is a mistake, and the image is rejected.
+    """
     if not (is_blank & ~examples.where("outcome", "ignored", "rejected")).any():
         return examples, []
     is_open = examples.where("outcome", "")
@@ -96,7 +104,7 @@ def _without_blanks(examples: Examples, is_blank: Mask) -> tuple[Examples, list[
 
 
 def with_copies_merged(examples: Examples, images: Images, task: Task) -> Examples:
-    """With several labels per image, one that is listed or filed twice has the labels of both."""
+    """Gives a multi-label image that appears more than once the union of its labels."""
     rows = images.rows_of(images.is_conflicted)
     numbers, merged = images.of_row[rows].tolist(), collections.defaultdict(set)
     for number, label in zip(
@@ -106,30 +114,33 @@ def with_copies_merged(examples: Examples, images: Images, task: Task) -> Exampl
     return examples.with_text("label", rows, [task.label_of(list(merged[n])) for n in numbers])
 
 
-def _plain(name: str) -> str:
+def _normalize(name: str) -> str:
     return re.sub(r"[\s_]+|[.。]+\s*$", "", unicodedata.normalize("NFKC", name).casefold())
 
 
 def lookalikes(classes: Iterable[str]) -> list[list[str]]:
-    """Sets of classes that are probably one."""
+    """Returns the groups of class names that are probably spellings of one class."""
     spellings = collections.defaultdict(list)
     for name in classes:
-        spellings[_plain(name)].append(name)
+        spellings[_normalize(name)].append(name)
     return [names for names in spellings.values() if len(names) > 1]
 
 
 def similar_class(name: str, classes: Iterable[str]) -> str | None:
-    """The class that a new one is probably another spelling of, or a stray copy of a folder of."""
+    """Returns the class that `name` is probably a variant of, or None.
+
+    A variant is another spelling, or the name of a stray copy of a folder, such as `cat (2)`.
+    """
 
     def stem(text: str) -> str:
-        plain = re.sub(r"(?<=\D)-(?=\w)", "", _plain(_FOLDER_COPY.sub("", text)))
+        plain = re.sub(r"(?<=\D)-(?=\w)", "", _normalize(_FOLDER_COPY.sub("", text)))
         return plain.lstrip("0") if plain.isdigit() else re.sub(r"(?<=\D{3})s$", "", plain)
 
     return next((other for other in sorted(classes) if stem(other) == stem(name)), None)
 
 
 def notes(counts: dict[str, int], images: Images) -> Iterator[str]:
-    """On classes, given with their numbers of images, that may not be what was meant."""
+    """Yields warnings about labels that may be mistakes. `counts` holds the images per class."""
     for names in lookalikes(counts)[:5]:
         usual = max(names, key=counts.__getitem__)
         merging = {"data.rename_labels": {name: usual for name in names if name != usual}}

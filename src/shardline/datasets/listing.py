@@ -46,7 +46,7 @@ _CLASSES, _REASONS = 20, 4
 
 @dataclass(frozen=True)
 class Listing:
-    """What the scan step hands to the shard step."""
+    """The result of a scan, which the scan step passes to the shard step."""
 
     source: str
     base: str
@@ -56,20 +56,20 @@ class Listing:
     layout: str
     task: Task
     pixel_format: PixelFormat | None
-    """As an earlier dataset found it. A scan does not look, so that it need read no image."""
+    """The pixel format that an earlier dataset detected. A scan decodes no image to find it."""
     is_for_training: bool = True
     state: str = ""
-    """`Found.state`. It is not stored."""
+    """A digest of the source's file names and versions, from `Found.state`. Not stored."""
     decisions: DecisionCounts | None = None
     taken_over: frozenset[str] = frozenset()
     """The images that `decisions.taken_over` finds, here or in the last dataset. Not stored."""
 
     def preprocessing(self, settings: Data) -> Preprocessing:
-        """How its images are to be stored."""
+        """Returns the preprocessing with which the images are to be stored."""
         return Preprocessing.from_settings(settings, self.pixel_format)
 
     def commit(self, root: str) -> str:
-        """Stores it, and returns its id."""
+        """Stores the listing in the root, and returns its id."""
         table = self.examples.encode()
         header = ListingHeader(
             source=self.source,
@@ -94,15 +94,16 @@ def scan(
     scratch: str = "",
     log: Decisions | None = None,
 ) -> Listing:
-    """Lists a source, with the root's decisions applied. Refuses one that could train nothing.
+    """Lists a source and applies the root's review decisions.
 
-    What the root's `previous` dataset found out about the same source stands. With `scratch`,
-    whatever has to be written goes there, and not into the root.
+    Raises InputError if the source could not train a classifier. The task and pixel format that the
+    root's `previous` dataset found for the same source carry over. If `scratch` is given, anything
+    that has to be written goes there instead of into the root.
     """
     earlier = previous if previous and previous.source == source else None
     standing, taken = (log or Decisions(root)).standing, set[str]()
     if standing and previous:
-        with contextlib.suppress(DamagedError):  # It must not block the scan that replaces it.
+        with contextlib.suppress(DamagedError):  # A damaged dataset must not block a new scan.
             taken = decisions.taken_over(standing, Dataset(root, previous).index())
     decided = {id: decision for id, decision in standing.items() if id not in taken}
     listing = from_found(
@@ -119,7 +120,7 @@ def scan(
 
 
 def for_testing(source: str, root: str, settings: Data, scratch: str) -> Listing:
-    """`scan`, with every image in the test split, of however few classes."""
+    """Lists a source like `scan`, but puts every image in the test split and allows one class."""
     found = reading.read(source, root, settings, scratch)
     all_test = Coded(np.zeros(len(found.examples), np.int8), ["test"])
     found = found.having(found.examples.with_column("split", all_test))
@@ -136,7 +137,7 @@ def from_found(
     decided: Mapping[str, ImageDecision] = {},
     is_for_training: bool = True,
 ) -> Listing:
-    """The part of `scan` that is the same for every kind of source."""
+    """Builds a listing from the files found in any kind of source: labels, ids, groups, splits."""
     was_multi_label = earlier is not None and tasks.named(earlier.task).is_multi_label
     found, task = labelling.settled(found, settings, was_multi_label)
     base, layout, notes, examples = found.base, found.layout, found.notes, found.examples
@@ -150,26 +151,26 @@ def from_found(
     if task.is_multi_label and images.is_conflicted.any():
         examples = labelling.with_copies_merged(examples, images, task)
         images = Images.among(examples)
-    examples, on_groups = relatives.grouped(examples, settings)
+    examples, group_notes = relatives.grouped(examples, settings)
     reviewed = None
-    if decided:  # After the grouping, which goes by what most of the files' names share.
-        examples, reviewed, on_decisions = decisions.applied(decided, examples, task, settings)
-        notes, images = [*notes, *on_decisions], Images.among(examples)
-    examples, on_splits = splits.assigned(examples, images, settings)
+    if decided:  # After grouping, which depends on what most of the source's file names share.
+        examples, reviewed, decision_notes = decisions.applied(decided, examples, task, settings)
+        notes, images = [*notes, *decision_notes], Images.among(examples)
+    examples, split_notes = splits.assigned(examples, images, settings)
     checks.require_some(examples, images.usable_rows(), source)
     if not is_for_training:
         return Listing(source, base, notes, examples, images, layout, task, None, False)
     checks.require_trainable(examples, images.usable_rows(), task, source)
     files = earlier.pixel_format if earlier else None
     counts = task.class_counts(examples.coded("label").counts(images.usable_rows()))
-    notes = [*notes, *on_groups, *on_splits, *labelling.notes(counts, images)]
+    notes = [*notes, *group_notes, *split_notes, *labelling.notes(counts, images)]
     return Listing(
         source, base, notes, examples, images, layout, task, files, state=state, decisions=reviewed
     )
 
 
 def read_stored(root: str, id: str) -> tuple[ListingHeader, bytes]:
-    """A listing's header and the bytes of its table, checked against the id that they gave."""
+    """Returns a stored listing's header and table bytes, after checking them against its id."""
     header = store.read(root, f"scans/{id}/scan.json", ListingHeader)
     table = store.read_bytes(root, file := f"scans/{id}/listing.parquet")
     if _id(header, table) != id:
@@ -178,7 +179,7 @@ def read_stored(root: str, id: str) -> tuple[ListingHeader, bytes]:
 
 
 def load(root: str, id: str) -> Listing:
-    """The inverse of `Listing.commit`."""
+    """Loads a listing that `Listing.commit` stored."""
     header, table = read_stored(root, id)
     examples = Examples.read(root, f"scans/{id}/listing.parquet", table)
     del table
@@ -202,8 +203,11 @@ def _id(header: ListingHeader, table: bytes) -> str:
 
 
 def identified(examples: Examples, base: str, root: str) -> Examples:
-    """Every file has its id, or its outcome where it is no image or cannot be read."""
-    match_privacy(root, examples, base)  # Before the root holds so much as their names.
+    """Returns the examples with each image's id filled in, from the cache or by reading the file.
+
+    A file that is not an image is ignored, and one that cannot be read is rejected.
+    """
+    match_privacy(root, examples, base)  # Before even the file names are written to the root.
     large = np.flatnonzero(
         examples.where("outcome", "") & (examples.numbers("size") > limits.FILE_BYTES)
     )
@@ -217,13 +221,13 @@ def identified(examples: Examples, base: str, root: str) -> Examples:
     wanted = np.flatnonzero(examples.where("outcome", "") & (stamps != b""))
     if not len(wanted):
         return examples.without("stamp")
-    known, their_ids = _remembered(root, base)
+    known, their_ids = _read_id_cache(root, base)
     found = np.append(their_ids, b"")[columnar.positions(known, stamps[wanted])]
     del known, their_ids
     problems: dict[int, str] = {}
     if len(unknown := np.flatnonzero(found == b"")):
         found[unknown], problems = _read_ids(examples, wanted[unknown], base, root)
-        _remember(root, base, stamps[wanted], found)
+        _write_id_cache(root, base, stamps[wanted], found)
 
     others = wanted[found == _NOT_AN_IMAGE]
     ids = examples.digests("id").copy()
@@ -239,8 +243,11 @@ def identified(examples: Examples, base: str, root: str) -> Examples:
 
 
 def stamps_of(listing: Listing, root: str) -> Digests:
-    """By image number, the stamp of a file that a scan found to hold that image, if any."""
-    known, their_ids = _remembered(root, listing.base)
+    """Returns, by image number, the cached stamp of a file that holds the image, or empty bytes.
+
+    A stamp is a hash of a file's path and version. While it is unchanged, so is the file's id.
+    """
+    known, their_ids = _read_id_cache(root, listing.base)
     numbers, stamps = listing.images.find(their_ids), np.zeros(len(listing.images), "S16")
     stamps[numbers[numbers >= 0]] = known[numbers >= 0]
     return stamps
@@ -250,8 +257,8 @@ def _cache_file(base: str) -> str:
     return f"cache/ids-{keys.digest(base)}.parquet"
 
 
-def _remembered(root: str, base: str) -> tuple[Digests, Digests]:
-    """Stamps in order, and the id that goes with each."""
+def _read_id_cache(root: str, base: str) -> tuple[Digests, Digests]:
+    """Returns the id cache of a source folder: sorted stamps, and the image id for each."""
     with contextlib.suppress(DamagedError):  # Only a cache: without it, files are read again.
         table = store.read_table(root, _cache_file(base), ("stamp", "id"))
         stamps, ids = (columnar.digests(table[n].combine_chunks()) for n in ("stamp", "id"))
@@ -259,7 +266,7 @@ def _remembered(root: str, base: str) -> tuple[Digests, Digests]:
     return np.empty(0, "S16"), np.empty(0, "S16")
 
 
-def _remember(root: str, base: str, stamps: Digests, ids: Digests) -> None:
+def _write_id_cache(root: str, base: str, stamps: Digests, ids: Digests) -> None:
     order = columnar.sorting_order(stamps)
     columns = {"stamp": stamps[order], "id": ids[order]}
     store.write_table(
@@ -270,7 +277,7 @@ def _remember(root: str, base: str, stamps: Digests, ids: Digests) -> None:
 def _read_ids(
     examples: Examples, rows: Rows, base: str, root: str
 ) -> tuple[Digests, dict[int, str]]:
-    """The ids of these rows, and by row why some could not be read."""
+    """Reads these rows' files. Returns their ids and, by row, why any could not be read."""
 
     def read(file: Example) -> bytes | OSError:
         try:
@@ -308,7 +315,7 @@ def _read_id(example: Example, file: str) -> bytes:
 
 
 def given_class_counts(listing: Listing) -> dict[Split, dict[str, int]]:
-    """The images of each class in the training split, and in those that the source holds out."""
+    """Counts images per class in the training split, and in held-out splits given by the source."""
     examples, rows = listing.examples, listing.images.usable_rows()
     members = {
         s: examples.where("split" if s == "train" else "given_split", s)[rows] for s in SPLITS
@@ -320,7 +327,7 @@ def given_class_counts(listing: Listing) -> dict[Split, dict[str, int]]:
 
 
 def overview(listing: Listing) -> Overview:
-    """Its counts add up to the files that were found."""
+    """Returns a listing's classes, splits and left-out files. The counts add up to those found."""
     examples, rows = listing.examples, listing.images.usable_rows()
     counts = listing.task.class_counts(examples.coded("label").counts(rows))
     in_split = {split: rows[examples.where("split", split)[rows]] for split in SPLITS}
@@ -357,7 +364,7 @@ def _origin(listing: Listing, split: Split, rows: Rows) -> str:
 
 
 def overview_lines(overview: Overview) -> Iterator[tuple[str, str]]:
-    """Each with its title."""
+    """Yields the lines that show an overview, as (title, text) pairs."""
 
     def first(counts: list[tuple[str, int]], most: int) -> str:
         more = f" and {len(counts) - most:,} more" if len(counts) > most else ""
@@ -381,12 +388,15 @@ def overview_lines(overview: Overview) -> Iterator[tuple[str, str]]:
 
 
 def match_privacy(root: str, examples: Examples, base: str) -> None:
-    """To a source's images and tables. Of very many, an even sample stands for all."""
+    """Restricts a local root's permissions to match those of a source's images and label files.
+
+    If there are very many files, only an evenly spaced sample is checked.
+    """
     if not os.path.exists(os.path.join(root, roots.MARKER_FILE)):  # A bucket, or a scratch folder.
         return
     rows = np.flatnonzero(examples.where("outcome", "") | examples.matching(filenames.TABLE_ENDING))
     sample = examples.take(rows[:: max(1, math.ceil(len(rows) / _MOST_FILES_FOR_PRIVACY))])
-    # The path of an image that was unpacked leads through its container.
+    # For an unpacked image, check its path in the source, which leads through its archive.
     files = (
         storage.join(base, file.path)
         if file.location.startswith(IN_ROOT)

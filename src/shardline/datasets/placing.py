@@ -1,7 +1,7 @@
-"""Settles each image's group and split, once its pixels and the root's last dataset are known.
+"""Finalizes each image's group and split, once its pixels and the root's last dataset are known.
 
-Copies of one picture become one unit. A group that Shardline finds by itself moves no image that
-the root has placed already: its new members join the old ones.
+Near-duplicates of one picture are kept together. A group that Shardline infers never moves an image
+that already has a split in this root: the group's new members join the old ones.
 """
 
 import collections
@@ -25,17 +25,19 @@ from shardline.table.columnar import Mask, Rows
 from shardline.table.examples import Examples
 
 _HASH_DISTANCE = 8
-"""Wider than for hashes alone, since the pixels decide."""
+"""The largest perceptual hash distance of a candidate pair. It is generous, since pixels decide."""
 _PAIRS_AT_ONCE = 8192
 _FEW_COPIES, _MOST_OF_A_CLASS = 4, 1 / 3
-"""More images than both are a kind that all look alike. As one unit they could not be split."""
+"""A cluster with more images than this number and this share of a class is not treated as
+near-duplicates. Its images merely look alike, and as one unit the class could not be split.
+"""
 
 Link = tuple[int, int]
-"""The numbers of two images that show one picture."""
+"""The numbers of two images that are near-duplicates."""
 
 
-def _families(links: Rows, count: int) -> Rows:
-    """For each of so many images, the lowest number that a chain of links leads to."""
+def _connected_components(links: Rows, count: int) -> Rows:
+    """Labels each of `count` images with the lowest image number in its connected component."""
     lowest = np.arange(count)
     while (lowest[links[:, 0]] != lowest[links[:, 1]]).any():
         np.minimum.at(lowest, lowest[links], lowest[links].min(1, keepdims=True))
@@ -45,12 +47,15 @@ def _families(links: Rows, count: int) -> Rows:
 
 
 class Placing:
-    """Arrays are by image number."""
+    """Finds near-duplicates, and assigns groups and splits consistently with the last dataset.
+
+    Its arrays are indexed by image number.
+    """
 
     def __init__(self, listing: Listing, previous: Dataset | None, settings: Data) -> None:
         self._listing, self._settings = listing, settings
         self._before = Examples.collect([])
-        with contextlib.suppress(DamagedError):  # It must not block the command that replaces it.
+        with contextlib.suppress(DamagedError):  # A damaged dataset must not block its replacement.
             self._before = previous.images(*SPLITS) if previous else self._before
         self._before = self._before.only("id", "group", "split", "placed_by", "copy_group").by_id()
         self._earlier = columnar.positions(self._before.digests("id"), listing.images.ids)
@@ -60,21 +65,25 @@ class Placing:
         )
         self._links = list(self._known_links())
 
-    def _were(self, column: str) -> Mask:
-        """The images that had something in a column."""
+    def _had_value(self, column: str) -> Mask:
+        """Marks the images that had a value in this column in the previous dataset."""
         return np.append(~self._before.where(column, ""), False)[self._earlier]
 
-    def _before_for(self, numbers: Rows) -> Examples:
+    def _previous_rows(self, numbers: Rows) -> Examples:
         return self._before.take(self._earlier[numbers])
 
     def _known_links(self) -> Iterator[Link]:
-        numbers, first = np.flatnonzero(self._were("copy_group")), dict[str, int]()
-        names = self._before_for(numbers).values("copy_group")
+        numbers, first = np.flatnonzero(self._had_value("copy_group")), dict[str, int]()
+        names = self._previous_rows(numbers).values("copy_group")
         for number, name in zip(numbers.tolist(), names, strict=True):
             yield first.setdefault(name, number), number
 
     def finds_new_copies(self, root: str, inventory: Inventory) -> bool:
-        """Among stored images, where one of a pair is new. It looks only once."""
+        """Searches the stored images for near-duplicates, and returns whether it found new pairs.
+
+        Only pairs with an image that has not been searched before are compared, so a second call
+        finds nothing.
+        """
         hashes = np.where(inventory.copy_from > 0, inventory.measures["phash"], 0)
         new = np.flatnonzero(~self._was_searched)
         self._was_searched[:] = True
@@ -84,7 +93,7 @@ class Placing:
         proposed = np.stack(np.divmod(codes, len(hashes)), 1)
         # Pairs that share images come together, so that each image is decoded about once.
         proposed = proposed[
-            np.argsort(_families(proposed, len(hashes))[proposed[:, 0]], stable=True)
+            np.argsort(_connected_components(proposed, len(hashes))[proposed[:, 0]], stable=True)
         ]
 
         def outline(number: int) -> likeness.Grey:
@@ -101,34 +110,38 @@ class Placing:
         return len(self._links) > known
 
     def placed(self) -> tuple[Examples, list[str]]:
-        """The listing's examples, given the copies that are known by now, and notes on that."""
+        """Returns the examples with groups and splits for the near-duplicates known so far.
+
+        Also returns notes for the user.
+        """
         listing = self._listing
-        examples, notes = self._kept_in_place(listing.examples)
-        examples, on_copies = self._with_copies_joined(examples)
+        examples, notes = self._keep_previous_splits(listing.examples)
+        examples, duplicate_notes = self._join_near_duplicates(examples)
         if examples is listing.examples:
             return examples, []
         examples, _ = splits.assigned(examples, listing.images, self._settings)
-        return examples, notes + on_copies
+        return examples, notes + duplicate_notes
 
-    def _with(self, examples: Examples, column: str, texts: dict[int, str]) -> Examples:
-        """Sets a column in every file of these images."""
+    def _set_column(self, examples: Examples, column: str, texts: dict[int, str]) -> Examples:
+        """Sets a column in the row of every file of some images. `texts` is by image number."""
         if not texts:
             return examples
         images = self._listing.images
         rows = images.rows_of(np.isin(np.arange(len(images)), list(texts)))
         return examples.with_text(column, rows, [texts[n] for n in images.of_row[rows].tolist()])
 
-    def _kept_in_place(self, examples: Examples) -> tuple[Examples, list[str]]:
+    def _keep_previous_splits(self, examples: Examples) -> tuple[Examples, list[str]]:
         rows = self._listing.images.rows
         is_found = ~examples.where("placed_by", "", splits.NEVER_TESTED)[rows]
         stays = is_found & (self._earlier >= 0)
-        if self._settings.group_column != "none":  # Also when its group or its copy has gone.
-            stays |= self._were("placed_by") & examples.where("group", "")[rows]
+        # An image also keeps its split when its group or its near-duplicate has gone.
+        if self._settings.group_column != "none":
+            stays |= self._had_value("placed_by") & examples.where("group", "")[rows]
         stays &= ~examples.where("placed_by", splits.NEVER_TESTED)[rows]
         if not stays.any():
             return examples, []
         old, new = np.flatnonzero(stays), np.flatnonzero(is_found & ~stays)
-        before, groups = self._before_for(old), examples.coded("group").codes[rows]
+        before, groups = self._previous_rows(old), examples.coded("group").codes[rows]
         keys = dict(zip(old.tolist(), splits.keys(before), strict=True))
         homes: dict[int, dict[str, str]] = collections.defaultdict(dict)
         for number, split in zip(old.tolist(), before.values("split"), strict=True):
@@ -146,39 +159,42 @@ class Placing:
                 "images before it knew of them, so scores may be too high. No image was moved for "
                 "that; a new --root places whole groups."
             )
-        return self._with(examples, "placed_by", keys), notes
+        return self._set_column(examples, "placed_by", keys), notes
 
-    def _pictures(self, examples: Examples) -> Iterator[list[int]]:
-        """The numbers of the images that show each picture which has copies."""
+    def _duplicate_clusters(self, examples: Examples) -> Iterator[list[int]]:
+        """Yields each cluster of near-duplicates as a list of image numbers."""
         if not self._links:
             return
         numbers = np.unique(self._links)
-        pictures = _families(np.array(self._links), len(self._earlier))[numbers]
+        clusters = _connected_components(np.array(self._links), len(self._earlier))[numbers]
         labels = examples.coded("label").codes[self._listing.images.rows]
         most = np.maximum(_FEW_COPIES, _MOST_OF_A_CLASS * np.bincount(labels))
-        both = pictures * len(most) + labels[numbers]
+        both = clusters * len(most) + labels[numbers]
         _, kinds, counts = np.unique(both, return_inverse=True, return_counts=True)
-        is_kept = ~np.isin(pictures, pictures[counts[kinds] > most[labels[numbers]]])
+        is_kept = ~np.isin(clusters, clusters[counts[kinds] > most[labels[numbers]]])
         members = collections.defaultdict(list)
-        for picture, number in np.stack([pictures, numbers], 1)[is_kept].tolist():
+        for picture, number in np.stack([clusters, numbers], 1)[is_kept].tolist():
             members[picture].append(number)
         yield from (some for some in members.values() if 1 < len(some) < likeness.MOST_COPIES)
 
-    def _with_copies_joined(self, examples: Examples) -> tuple[Examples, list[str]]:
-        """They follow one of them: one with a group, or else one that has been placed before."""
-        if not (pictures := list(self._pictures(examples))):
+    def _join_near_duplicates(self, examples: Examples) -> tuple[Examples, list[str]]:
+        """Gives each cluster of near-duplicates the group and split key of one of its members.
+
+        A member that has a group is preferred, and then one that was in the previous dataset.
+        """
+        if not (clusters := list(self._duplicate_clusters(examples))):
             return examples, []
-        numbers = np.concatenate(pictures)
+        numbers = np.concatenate(clusters)
         files = examples.take(self._listing.images.rows[numbers])
         file_of = dict(zip(numbers.tolist(), files, strict=True))
         key_of = dict(zip(numbers.tolist(), splits.keys(files), strict=True))
         known = numbers[self._earlier[numbers] >= 0]
         name_of = dict(
-            zip(known.tolist(), self._before_for(known).values("copy_group"), strict=True)
+            zip(known.tolist(), self._previous_rows(known).values("copy_group"), strict=True)
         )
 
         names, groups, keys = {}, {}, {}
-        for members in pictures:
+        for members in clusters:
             first = min(members, key=lambda n: (not file_of[n].group, n not in name_of, n))
             name = name_of.get(first) or file_of[first].id
             for number in members:
@@ -188,7 +204,7 @@ class Placing:
                     if key_of[number] != splits.NEVER_TESTED:
                         keys[number] = key_of[first]
         for column, texts in (("copy_group", names), ("group", groups), ("placed_by", keys)):
-            examples = self._with(examples, column, texts)
+            examples = self._set_column(examples, column, texts)
         note = (
             f"{len(numbers):,} images have a copy among them. The copies of each picture "
             "count as one, and stay in one split unless the source parts them."

@@ -1,6 +1,4 @@
-"""From a listing to a dataset's index: which shards the root can keep, which must be written, and
-what becomes of every file.
-"""
+"""Plans which shards to keep and which to write, and builds the dataset's index and manifest."""
 
 import math
 from dataclasses import dataclass
@@ -46,46 +44,54 @@ _SKEW = 0.25
 
 
 class Kept(NamedTuple):
-    """A shard in which every record is still exact."""
+    """The image numbers and total pixels of a stored shard whose records are all up to date."""
 
     images: Rows
     pixels: int
 
 
 class Inventory:
-    """Arrays are by image number. Where shards overlap, the first that is added wins."""
+    """What the root's stored shards already hold of a listing's images.
+
+    Its arrays are indexed by image number. If several shards hold an image, the first one added is
+    used.
+    """
 
     def __init__(
         self, root: str, examples: Examples, images: Images, class_numbers: Rows, sound: set[str]
     ) -> None:
-        """`sound` gains the shards that pass their checksum. Those in it are not read again."""
+        """Starts an empty inventory.
+
+        `sound` is the set of shards known to be intact, which are not read again. Shards that pass
+        their checksum are added to it.
+        """
         self._root, self._images, self._class_numbers = root, images, class_numbers
         self._sound = sound
         self._examples = examples.only("label", "split")
         self._is_claimed = images.is_conflicted.copy()
         self.whole: dict[Shard, Kept] = {}
         self.damaged: dict[str, Rows] = {}
-        """By path, the images of shards that would be exact if their file were whole."""
+        """By path, the images of each shard that is up to date but whose file is damaged."""
         self.is_judged = np.zeros(len(images), bool)
         """Whether an image has been through the decoder."""
         self.problems: dict[int, str] = {}
-        """Why those failed that did."""
+        """By image number, why decoding failed."""
         self.measures = {name: np.zeros(len(images), np.int64) for name in MEASURES}
         self.bits = np.zeros(len(images), np.int8)
-        """In use in each 16-bit file, where a receipt says."""
+        """The number of bits that each 16-bit file uses, where a shard index records it."""
         self.shard_paths = [""]
         self.copy_from = np.zeros(len(images), np.int32)
-        """The place in `shard_paths` of a shard that holds the image's record; 0 if none does."""
+        """The index in `shard_paths` of a shard that holds the image's record; 0 if none does."""
         self.offsets = np.zeros(len(images), np.int64)
         self.sizes = np.zeros(len(images), np.int32)
 
     def add_stored(self, preprocessing: Preprocessing, preferred: list[str], budget: int) -> None:
         """Adds the shards in `preferred`, and then the others, newest first."""
-        paths = _committed(self._root, preprocessing, preferred)
+        paths = _committed_paths(self._root, preprocessing, preferred)
         for path, shard_index in zip(paths, machine.in_threads(self._read, paths, 2), strict=True):
             if shard_index is not None:
                 numbers = self._images.find(columnar.ids_of(shard_index["id"]))
-                self._add_verdicts(shard_index, numbers, budget)
+                self._add_decode_results(shard_index, numbers, budget)
                 held = numbers[shard_index["size"].to_numpy() > 0]
                 self._add_records(path, shards.held(shard_index), held, path in preferred)
 
@@ -95,11 +101,11 @@ class Inventory:
         except DamagedError:  # Its images are then decoded again.
             return None
 
-    def _add_verdicts(self, shard_index: pa.Table, numbers: Rows, budget: int) -> None:
+    def _add_decode_results(self, shard_index: pa.Table, numbers: Rows, budget: int) -> None:
         needed = shard_index["needed_bytes"].to_numpy()
         is_final = (needed == 0) | (needed > budget)
         problems = np.array(shard_index["problem"].to_pylist(), object)
-        # That an image once fitted the budget outweighs that it once did not.
+        # A successful decode in any shard overrides a failure in another, as from a small budget.
         for at in np.flatnonzero((numbers >= 0) & is_final & (problems != "")):
             if not self.is_judged[numbers[at]]:
                 self.problems[int(numbers[at])] = problems[at]
@@ -143,7 +149,7 @@ class Inventory:
         )
 
 
-def _committed(root: str, preprocessing: Preprocessing, preferred: list[str]) -> list[str]:
+def _committed_paths(root: str, preprocessing: Preprocessing, preferred: list[str]) -> list[str]:
     folder = shards.folder(preprocessing)
     written = {
         f"{folder}/{file.name.removesuffix(shards.INDEX_SUFFIX)}{shards.SUFFIX}": file.modified
@@ -156,7 +162,7 @@ def _committed(root: str, preprocessing: Preprocessing, preferred: list[str]) ->
 
 @dataclass(frozen=True)
 class ShardPlan:
-    """The shards that stay, and the images of each shard to write, in the order of its records."""
+    """The shards to keep, and the image numbers of each shard to write, in record order."""
 
     kept: dict[Shard, Kept]
     to_write: list[Rows]
@@ -170,7 +176,11 @@ def make_plan(
     inventory: Inventory,
     preprocessing: Preprocessing,
 ) -> ShardPlan:
-    """`is_wanted` and `kinds` are by image number. Images with one label have one kind, from 0."""
+    """Plans which stored shards to keep, and distributes the other wanted images over new ones.
+
+    `is_wanted` and `kinds` are indexed by image number. `kinds` numbers the distinct labels from 0,
+    and is used to mix the classes evenly.
+    """
     # Writing the same records in the same order restores a damaged file for older datasets too.
     kept, to_write = dict(inventory.whole), list(inventory.damaged.values())
     is_loose = is_wanted.copy()
@@ -184,10 +194,10 @@ def make_plan(
         target = _records_per_shard(sizes, split, preprocessing)
         candidates = {shard: kept[shard].images for shard in kept if shard.split == split}
         loose, overall = kinds[is_loose & is_member], np.bincount(kinds[is_member])
-        for shard in _to_merge(loose, overall, candidates, kinds, target):
+        for shard in _shards_to_merge(loose, overall, candidates, kinds, target):
             is_loose[kept.pop(shard).images] = True
         numbers = narrow(np.flatnonzero(is_loose & is_member))
-        to_write += _mixed(numbers, kinds, max(1, round(len(numbers) / target)))
+        to_write += _stratify(numbers, kinds, max(1, round(len(numbers) / target)))
     return ShardPlan(kept, to_write)
 
 
@@ -198,12 +208,15 @@ def _records_per_shard(file_sizes: Rows, split: Split, preprocessing: Preprocess
     return max(1, min(int(TARGET_BYTES / record_bytes), parallel, _MOST_RECORDS))
 
 
-def _to_merge(
+def _shards_to_merge(
     loose: Rows, overall: Rows, kept: dict[Shard, Rows], kinds: Rows, target: int
 ) -> list[Shard]:
-    """Kept shards to add to the loose images, smallest first, until neither tiny nor one-sided.
+    """Returns the kept shards to rewrite together with the images that are in no shard yet.
 
-    Small shards are always taken, so a split has at most one, which grows from night to night.
+    Shards are added, smallest first, until the images to write are neither too few nor skewed
+    towards a class. Small shards are always merged, so a split has at most one, which grows from
+    run to run. `loose` holds the kind of each image without a shard, and `overall` the split's
+    images per kind.
     """
     counts, merged = np.bincount(loose, minlength=len(overall)), []
     for shard in sorted(kept, key=lambda shard: (shard.records, shard.path)):
@@ -215,7 +228,7 @@ def _to_merge(
     return merged
 
 
-def _mixed(numbers: Rows, kinds: Rows, count: int) -> list[Rows]:
+def _stratify(numbers: Rows, kinds: Rows, count: int) -> list[Rows]:
     """Spreads each class evenly over the shards. Ids are hashes, so their order is a shuffle."""
     by_class = numbers[np.argsort(kinds[numbers], stable=True)]
     return [np.sort(by_class[start::count]) for start in range(count)]
@@ -224,7 +237,7 @@ def _mixed(numbers: Rows, kinds: Rows, count: int) -> list[Rows]:
 def with_unreadable_rejected(
     examples: Examples, found: Images, problems: dict[int, str]
 ) -> Examples:
-    """Rejects every copy of the images that have a problem, which are given by number."""
+    """Rejects every file of the images that cannot be read. `problems` is by image number."""
     is_bad = np.zeros(len(found), bool)
     is_bad[list(problems)] = True
     rows = found.rows_of(is_bad)
@@ -235,7 +248,11 @@ def with_unreadable_rejected(
 def completed_index(
     examples: Examples, found: Images, inventory: Inventory, plan: ShardPlan
 ) -> Examples:
-    """Settles what is not yet: label conflicts, then duplicates, and the rest is written."""
+    """Returns the dataset's index, in which every row has an outcome.
+
+    Of the rows that had none, label conflicts are rejected, further files of the same image are
+    duplicates, and the rest are written. Each written image also gets its shard and `MEASURES`.
+    """
     is_open = examples.where("outcome", "")
     conflicted = found.rows_of(found.is_conflicted)
     conflicted = conflicted[is_open[conflicted]]
@@ -270,7 +287,7 @@ def _conflicts(files: list[Example]) -> list[str]:
 
 
 def in_path_order(examples: Examples) -> Rows:
-    """The rows in the order that people expect them in. The sort is stable."""
+    """Returns the row numbers sorted by path. The sort is stable."""
     return np.asarray(pc.sort_indices(examples.columns["path"])).view(np.int64)
 
 
@@ -282,7 +299,7 @@ def stage_dataset(
     plan: ShardPlan,
     preprocessing: Preprocessing,
 ) -> Dataset:
-    """Writes a `completed_index`, and returns the dataset that it belongs to."""
+    """Writes an index from `completed_index`, and returns its dataset, not yet committed."""
     written = listing.images.rows[examples.where("outcome", "written")[listing.images.rows]]
     outcomes, labels = examples.coded("outcome").counts(), examples.coded("label")
     per_class = {

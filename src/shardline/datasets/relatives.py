@@ -1,4 +1,4 @@
-"""Groups that nobody named: images that share a column's value, a folder or part of a name."""
+"""Infers groups of related images from a shared column value, folder or part of the file name."""
 
 import collections
 import itertools
@@ -22,7 +22,7 @@ _FEWEST_PER_CLASS = len(SPLITS)
 _DEEPEST = 4
 _NEGLIGIBLE = 0.001
 
-# The start of a file's name that its relatives share, and the fewest such groups that count.
+# Patterns for the name prefix that related files share, each with the fewest groups it must find.
 _IN_NAMES = (
     (rf"^(?P<group>(?:.*?[^a-z])??(?:{roles.GROUP_WORD}|vid)[ _-]?\d+)\D", _FEWEST_PER_CLASS),
     (r"^(?P<group>.+?)[ _.-]+(?:frame|slice|tile|patch|crop)[ _-]?\d", _FEWEST_PER_CLASS),
@@ -32,7 +32,10 @@ _IN_NAMES = (
 
 
 def grouped(examples: Examples, settings: Data) -> tuple[Examples, list[str]]:
-    """Also returns a note. Such a group has `placed_by`, which tells it from one that was given."""
+    """Infers groups if the source gives most images none. Returns the examples, and notes.
+
+    The rows of an inferred group have `placed_by` set, which tells it from a group that was given.
+    """
     is_open = examples.where("outcome", "")
     rows = np.flatnonzero(is_open & examples.where("group", ""))
     if settings.group_column or 2 * len(rows) <= is_open.sum():
@@ -42,8 +45,8 @@ def grouped(examples: Examples, settings: Data) -> tuple[Examples, list[str]]:
     kinds = itertools.chain(_columns(examples, settings), *in_paths)
     for what, names, fewest in kinds:
         members = rows[~names.where("")[rows]]
-        is_plain = fewest < roles.FEWEST_GROUPS  # Only some classes may have been filmed.
-        if len(members) < (_SOME if is_plain else _MOST) * len(rows):
+        is_explicit = fewest < roles.FEWEST_GROUPS  # Such groups may cover only some classes.
+        if len(members) < (_SOME if is_explicit else _MOST) * len(rows):
             continue
         classes = _classes_by_group(names, labels, members)
         if fewest <= len(classes) < len(members) and _can_be_split(classes):
@@ -66,7 +69,7 @@ def _columns(examples: Examples, settings: Data) -> Iterator[tuple[str, Coded, i
 
 
 def _folders(examples: Examples) -> Iterator[tuple[str, Coded, int]]:
-    """Each level at which they are named for one of many, with a number."""
+    """Yields a candidate grouping for each folder level with numbered names, like `patient_7`."""
     if not examples.matching(r"\d[^/]*/").any():
         return
     folders = examples.by_path(posixpath.dirname)
@@ -74,19 +77,22 @@ def _folders(examples: Examples) -> Iterator[tuple[str, Coded, int]]:
         names = ("".join(folder.split("/")[depth : depth + 1]) for folder in folders.values)
         ids = [name if _is_an_id(name) else "" for name in names]
         if shown := [name for name in ids if name][:1]:
-            is_plain = levels.is_named_for_a_group(shown[0])
-            fewest = _FEWEST_PER_CLASS if is_plain else roles.FEWEST_GROUPS
+            is_explicit = levels.is_named_for_a_group(shown[0])
+            fewest = _FEWEST_PER_CLASS if is_explicit else roles.FEWEST_GROUPS
             yield f"a folder such as {first_few(shown)}", Coded(folders.codes, ids), fewest
 
 
 def _frames(examples: Examples) -> Iterator[tuple[str, Coded, int]]:
-    """A folder of files such as `frame_001.jpg` is a clip, whatever it is called."""
+    """Yields a grouping by folder if most files are named as video frames, like `frame_001.jpg`."""
     if examples.matching(r"/(frame|slice)[ _-]?\d[^/]*$").sum() > len(examples) / 2:
         yield "a folder of frames", examples.by_path(posixpath.dirname), _FEWEST_PER_CLASS
 
 
 def _names(examples: Examples) -> Iterator[tuple[str, Coded, int]]:
-    """The part of each name that stands for a patient or a clip. Days and cameras are neither."""
+    """Yields candidate groupings by a file name prefix that identifies a patient or a clip.
+
+    Prefixes that name a date or a camera are not used.
+    """
     stems, count = examples.stems(), examples.where("outcome", "").sum()
     sample = stems.take(np.arange(0, len(stems), max(1, len(stems) // 200)))
     for pattern, fewest in _IN_NAMES:
@@ -95,15 +101,15 @@ def _names(examples: Examples) -> Iterator[tuple[str, Coded, int]]:
             continue
         starts = pc.struct_field(pc.extract_regex(stems, f"(?i){pattern}"), "group")
         coded = pc.dictionary_encode(starts.fill_null(""))
-        # A number that only a few files share by chance is no patient's.
+        # A number that only a few files share by chance is not a patient id.
         if len(coded.dictionary) <= count * (1 if fewest < roles.FEWEST_GROUPS else _MOST):
-            ids = ["" if _is_an_occasion(n) else n for n in coded.dictionary.to_pylist()]
+            ids = ["" if _is_date_device_or_batch(n) else n for n in coded.dictionary.to_pylist()]
             if shown := [name for name in ids if name][:1]:
                 names = Coded(coded.indices.to_numpy(), ids)
                 yield f"the start of their name, such as {first_few(shown)},", names, fewest
 
 
-def _is_an_occasion(start: str) -> bool:
+def _is_date_device_or_batch(start: str) -> bool:
     word = re.sub(r"[\d\W_]+$", "", start)
     is_day = re.search(r"(?<!\d)(19|20)\d\d([-_.]?[01]\d[-_.]?[0-3]\d)?$", start)
     is_equipment = roles.is_equipment(word) or word.lower() == "cam"
@@ -118,7 +124,7 @@ def _is_an_id(name: str) -> bool:
 def _classes_by_group(
     names: Coded, labels: Coded, rows: Rows
 ) -> dict[str, collections.Counter[int]]:
-    """For each group, its number of images with each label."""
+    """Returns each group's number of images with each label."""
     width = len(labels.values)
     both = names.codes[rows].astype(np.int64) * width + labels.codes[rows]
     classes: dict[str, collections.Counter[int]] = collections.defaultdict(collections.Counter)
@@ -128,19 +134,22 @@ def _classes_by_group(
 
 
 def _can_be_split(classes: dict[str, collections.Counter[int]]) -> bool:
-    """Not if whole classes lie in one or two groups, which are then the classes or their kinds."""
+    """Returns whether most images are of classes that have enough groups to fill every split.
+
+    If whole classes lie in one or two groups, the groups are really the classes or their subtypes.
+    """
     groups, images = collections.Counter[int](), collections.Counter[int]()
     for counts in classes.values():
         groups.update(counts.keys())
         images.update(counts)
-    spread = sum(count for label, count in images.items() if groups[label] >= _FEWEST_PER_CLASS)
-    return spread >= _MOST * images.total()
+    splittable = sum(count for label, count in images.items() if groups[label] >= _FEWEST_PER_CLASS)
+    return splittable >= _MOST * images.total()
 
 
 def _placing_keys(classes: dict[str, collections.Counter[int]], settings: Data) -> dict[str, str]:
-    """What each group is placed by: its name, unless that would leave a class out of a split.
+    """Returns each group's split key: its name, salted if a class would otherwise miss a split.
 
-    Groups with several classes count as one more class.
+    Groups with several classes together count as one more class.
     """
 
     def split_of(key: str) -> str:

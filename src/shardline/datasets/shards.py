@@ -1,7 +1,8 @@
-"""Shard files. Each is named for its content and committed by a receipt that lists its records.
+"""Reads, writes and checks shards: TFRecord files that are named for their content.
 
-Receipts are how later jobs know what exists: a killed job's finished shards are found like any
-other's, and an image that could not be decoded is not tried again.
+A shard is committed by its shard index, a Parquet file that lists its records. Shard indexes tell
+later jobs what exists: a killed job's finished shards are found like any other's, and an image that
+could not be decoded is not tried again.
 """
 
 import contextlib
@@ -30,65 +31,65 @@ _FLUSH_BYTES = 4 << 20
 
 
 class ShardIndexRow(NamedTuple):
-    """One image that was put through the decoder or copied."""
+    """A shard index's entry for one image that was decoded or copied, or that failed to decode."""
 
     id: str
     path: str
     label: str
     number: int
-    """`number_of` the record's classes."""
+    """The record's class numbers, reduced to one by `number_of`."""
     split: str
     width: int = 0
     height: int = 0
     phash: int = 0
     pixels: int = 0
-    """In a cache of decoded images. `width` and `height` are the original's."""
+    """Its pixel count in a cache of decoded images. `width` and `height` are the original's."""
     offset: int = 0
     size: int = 0
-    """Of the record, framing included. 0 for an image that is not in the shard."""
+    """The record's size in bytes, with header and checksums. 0 if the image is not in the shard."""
     crc32c: int = 0
-    """Of the file up to the end of this record."""
+    """The checksum of the shard file up to the end of this record."""
     problem: str = ""
     needed_bytes: int = 0
-    """If the problem was the memory budget: with this much, the image is worth another try."""
+    """If decoding exceeded the memory budget, the budget with which it is worth another try."""
     bits: int = 0
-    """In use, if it was decoded now and is a 16-bit file."""
+    """The number of bits that a 16-bit file uses, if it was decoded for this shard; otherwise 0."""
 
 
 def number_of(class_numbers: Sequence[int]) -> int:
-    """One number that changes whenever a record's do. For one class, it is that class's."""
+    """Reduces a record's class numbers to one: the only class's, or else a negative hash."""
     if len(class_numbers) == 1:
         return class_numbers[0]
     return -2 - zlib.crc32(repr(list(class_numbers)).encode())
 
 
 def folder(preprocessing: Preprocessing) -> str:
-    """Where the shards of all datasets with this preprocessing are, relative to the root."""
+    """Returns the folder of all shards with this preprocessing, relative to the root."""
     return f"shards/{keys.of_pixels(preprocessing)}"
 
 
 def name_of(shard: Shard) -> str:
-    """Its file's name without the suffix."""
+    """Returns a shard's file name without the suffix."""
     return posixpath.basename(shard.path).removesuffix(SUFFIX)
 
 
 def index_of(path: str) -> str:
-    """The path of a shard's receipt."""
+    """Returns the path of the shard index for the shard at `path`."""
     return path.removesuffix(SUFFIX) + INDEX_SUFFIX
 
 
 def read_index(root: str, path: str) -> pa.Table:
-    """A column for each field of `ShardIndexRow`."""
+    """Reads the shard index of the shard at `path`, with a column per field of `ShardIndexRow`."""
     return store.read_table(root, index_of(path), ShardIndexRow._fields)
 
 
 def held(shard_index: pa.Table) -> pa.Table:
-    """The rows of the images that are in the shard."""
+    """Returns the rows of a shard index whose images have a record in the shard."""
     return shard_index.filter(pc.greater(shard_index["size"], 0))
 
 
 def describe(path: str, rows: pa.Table) -> Shard:
-    """From the `held` rows of its receipt, of which there must be some."""
+    """Returns a shard's manifest entry from its index's `held` rows, which must not be empty."""
     last = ShardIndexRow(**rows.slice(len(rows) - 1).to_pylist()[0])
     values = {"split": last.split, "bytes": last.offset + last.size, "crc32c": last.crc32c}
     return Shard.model_validate({"path": path, "records": len(rows), **values})
@@ -100,9 +101,10 @@ def write(
     contents: Iterable[tuple[ShardIndexRow, bytes | None]],
     only_as: str = "",
 ) -> str:
-    """Writes each row's serialized record, if it has one, and then the receipt.
+    """Writes a shard and then its shard index, and returns the shard's path.
 
-    Returns the shard's path. If that is another than `only_as`, nothing has been written.
+    `contents` pairs each index row with its serialized record, or None if it has no record. If
+    `only_as` is given and the path turns out to differ from it, nothing is written.
     """
     rows, name, offset, checksum = [], hashlib.sha256(), 0, 0
     with storage.staging(storage.join(root, folder(preprocessing))) as scratch:
@@ -118,7 +120,7 @@ def write(
                     offset += len(framed)
                     name.update(row.id.encode() + framed[-4:])
                 rows.append(row)
-        # A job that stores nothing is named for the images it judged.
+        # A shard with no records is named for the images that its index lists.
         name.update(b"" if offset else "".join(row.id for row in rows).encode())
         split = next((row.split for row in rows if row.size), "none")
         path = f"{folder(preprocessing)}/{split}-{name.hexdigest()[:20]}{SUFFIX}"
@@ -131,13 +133,16 @@ def write(
 
 
 def read(root: str, shard: Shard) -> Iterator[tfrecord.ImageRecord]:
-    """Each record, in order."""
+    """Yields each record of a shard, in order."""
     with storage.local_copy(storage.join(root, shard.path)) as path, open(path, "rb") as file:
         yield from map(tfrecord.parse, tfrecord.payloads(file))
 
 
 def first_records(root: str, shard: Shard, count: int) -> list[tfrecord.ImageRecord]:
-    """About so many, which are a random draw. A bucket does not have to send the rest."""
+    """Returns up to `count` of a shard's first records, reading only its start if possible.
+
+    Shards are shuffled, so these are a random sample.
+    """
     start = storage.read(
         storage.join(root, shard.path), 0, 3 * count * shard.bytes // shard.records
     )
@@ -149,7 +154,10 @@ def first_records(root: str, shard: Shard, count: int) -> list[tfrecord.ImageRec
 
 
 def damage(root: str, shard: Shard, *, by_size_only: bool = False) -> str:
-    """What is wrong with a shard's file, or the empty string. A bucket knows without a download."""
+    """Returns what is wrong with a shard's file, or the empty string if it is intact.
+
+    A shard in a bucket is usually checked without a download.
+    """
     path = storage.join(root, shard.path)
     file = storage.stat(path)
     if file is None:
@@ -160,7 +168,7 @@ def damage(root: str, shard: Shard, *, by_size_only: bool = False) -> str:
 
 
 def damaged(root: str, shards: list[Shard], *, by_size_only: bool = False) -> dict[Shard, str]:
-    """`damage` for each shard that has some."""
+    """Returns the `damage` of each of these shards that is damaged."""
     problems = machine.in_threads(
         lambda shard: damage(root, shard, by_size_only=by_size_only), shards, 8
     )
@@ -168,7 +176,7 @@ def damaged(root: str, shards: list[Shard], *, by_size_only: bool = False) -> di
 
 
 def require_whole(root: str, shards: list[Shard]) -> None:
-    """Names damaged shards before any time is spent on them."""
+    """Raises an error that names the damaged shards, if any, before time is spent on them."""
     if named := [f"{shard.path} {problem}" for shard, problem in damaged(root, shards).items()]:
         listed = "".join(f"\n  {line}" for line in named[:5])
         raise ShardlineError(

@@ -1,4 +1,4 @@
-"""Which split an image belongs to. Content decides, so an image stays there as the data grows."""
+"""Assigns images to splits by a hash of their content or group, so none moves as the data grows."""
 
 import hashlib
 from collections.abc import Iterator
@@ -12,32 +12,32 @@ from shardline.table.columnar import Coded, Rows
 from shardline.table.examples import Examples
 from shardline.table.images import Images
 
-# Numbered so that the stricter split is the larger: an image given in two stays in that.
+# A stricter split has a larger number. An image that is given in two splits gets the stricter.
 _NONE, _TRAIN, _VALIDATION, _TEST = range(-1, 3)
 _FEWEST_TO_DOMINATE = 10
 
 NEVER_TESTED = "picked in review"
-"""As an image's `placed_by`, it keeps that image in the training split."""
+"""The value of `placed_by` that keeps an image in the training split."""
 
 
 def position(key: str) -> float:
-    """A fixed point in [0, 1) for a group or an id. Changing this would move users' images."""
+    """Hashes a group or an id to a point in [0, 1). Changing the hash would move users' images."""
     return (int.from_bytes(hashlib.sha256(key.encode()).digest()[:8]) >> 11) / 2**53
 
 
 def keys(examples: Examples) -> list[str]:
-    """For each row, what its `position` is drawn from."""
+    """Returns each row's split key, which `position` hashes: its `placed_by`, group or id."""
     columns = map(examples.values, ("placed_by", "group", "id"))
     return [placed_by or group or id for placed_by, group, id in zip(*columns, strict=True)]
 
 
 def by_position(points: npt.NDArray[np.float64], validation: float, test: float) -> Rows:
-    """For each point, the place of its split in `SPLITS`."""
+    """Returns each point's split as an index into `SPLITS`, given the held-out fractions."""
     return np.where(points < test, _TEST, np.where(points >= 1 - validation, _VALIDATION, _TRAIN))
 
 
 def assigned(examples: Examples, images: Images, settings: Data) -> tuple[Examples, list[str]]:
-    """Gives every image its split, the same one for all copies. Also returns notes for the user."""
+    """Assigns every image a split, the same for all its files. Also returns notes for the user."""
     rows = np.flatnonzero(images.of_row >= 0)
     image, groups = images.of_row[rows], examples.coded("group")
     split = examples.coded("given_split").numbered(SPLITS)
@@ -70,16 +70,19 @@ def assigned(examples: Examples, images: Images, settings: Data) -> tuple[Exampl
             f"Groups cross splits in {extra:,} places, because their images were given different "
             "splits or also belong to another group. Scores may be too high."
         )
-    notes += _lopsided(
+    notes += _imbalance_notes(
         groups, grouped, split, np.bincount(split[rows], minlength=len(SPLITS)), settings
     )
     return examples.with_column("split", Coded(split + 1, ["", *SPLITS])), notes
 
 
-def _lopsided(
+def _imbalance_notes(
     groups: Coded, grouped: Rows, split: Rows, sizes: Rows, settings: Data
 ) -> Iterator[str]:
-    """`grouped` are the rows that have a group, and `sizes` the number of rows in each split."""
+    """Yields a warning for each held-out split that one group dominates, or that is too small.
+
+    `grouped` are the rows that have a group, and `sizes` is the number of rows in each split.
+    """
     for number, share in ((_VALIDATION, settings.validation), (_TEST, settings.test)):
         counts, size = groups.counts(grouped[split[grouped] == number]), int(sizes[number])
         largest = max(counts, key=counts.__getitem__, default="")

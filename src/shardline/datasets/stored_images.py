@@ -25,17 +25,17 @@ _SHARE_WORTH_A_WHOLE_READ = 0.1
 
 _BLANKNESS_SAMPLE = 32
 _FEWEST_LEVELS = 24
-"""Between the darkest and the lightest pixel. 12 bits that were taken for 16 span 16."""
+"""An image whose pixels span fewer levels is nearly blank. 12-bit data read as 16-bit spans 16."""
 
 
 def read(dataset: Dataset, images: Examples) -> Iterator[tuple[str, bytes]]:
-    """The id and the stored form of each, in no particular order."""
+    """Yields the id and the stored JPEG or PNG bytes of each image, in no particular order."""
     for shard, ids in by_shard(dataset, images):
         yield from from_shard(dataset.root, shard, ids)
 
 
 def by_shard(dataset: Dataset, images: Examples) -> Iterator[tuple[Shard, set[str]]]:
-    """Each shard that holds any of them, with their ids."""
+    """Yields each shard that holds any of these images, with the ids of those that it holds."""
     in_shard = images.coded("shard")
     needed = in_shard.counts()
     for shard in (shard for shard in dataset.shards() if shard.path in needed):
@@ -43,13 +43,13 @@ def by_shard(dataset: Dataset, images: Examples) -> Iterator[tuple[Shard, set[st
 
 
 def from_shard(root: str, shard: Shard, ids: set[str]) -> Iterator[tuple[str, bytes]]:
-    """`read`, of one shard."""
+    """Yields the id and the stored bytes of each of these images in one shard."""
     is_worth_it = len(ids) >= _SHARE_WORTH_A_WHOLE_READ * shard.records
-    records = shards.read(root, shard) if is_worth_it else _picked(root, shard, ids)
+    records = shards.read(root, shard) if is_worth_it else _read_records(root, shard, ids)
     return ((record.id, record.encoded) for record in records if record.id in ids)
 
 
-def _picked(root: str, shard: Shard, ids: set[str]) -> Iterator[tfrecord.ImageRecord]:
+def _read_records(root: str, shard: Shard, ids: set[str]) -> Iterator[tfrecord.ImageRecord]:
     rows = shards.held(shards.read_index(root, shard.path))
     rows = rows.filter(pc.is_in(rows["id"], pa.array(ids)))
     places = zip(rows["offset"].to_pylist(), rows["size"].to_pylist(), strict=True)
@@ -58,7 +58,7 @@ def _picked(root: str, shard: Shard, ids: set[str]) -> Iterator[tfrecord.ImageRe
 
 
 def record_at(root: str, shard: str, offset: int, size: int) -> tfrecord.ImageRecord:
-    """One record, from where the shard's receipt says that it is."""
+    """Reads and verifies one record, at the offset and size that the shard index gives."""
     framed = storage.read(storage.join(root, shard), offset, size)
     if framed != tfrecord.frame(framed[tfrecord.HEADER_BYTES : -4]):
         raise DamagedError(root, shard, "has a damaged record")
@@ -68,9 +68,10 @@ def record_at(root: str, shard: str, offset: int, size: int) -> tfrecord.ImageRe
 def for_model(
     dataset: Dataset, images: Examples, preprocessing: Preprocessing, budget_bytes: int = 0
 ) -> Iterator[tuple[str, bytes]]:
-    """`read`, for a model that was made for such shards.
+    """Yields each image's id and bytes, prepared with a model's own `preprocessing`.
 
-    Any other would be handicapped by their resolution, so it gets the originals.
+    If that is the dataset's, they come from the shards. Otherwise they are prepared from the
+    original files, because the shards' resolution would put the model at a disadvantage.
     """
     if preprocessing == dataset.preprocessing:
         return read(dataset, images)
@@ -89,14 +90,14 @@ def for_model(
 
 
 def thumbnails(dataset: Dataset, images: Examples) -> dict[str, str]:
-    """By id, for a page."""
+    """Returns a thumbnail of each image as a data URI, by id, for an HTML page."""
     return {id: pages.thumbnail(encoded) for id, encoded in read(dataset, images)}
 
 
 class ImageDataset:
     """A sequence of `(RGB Pillow image, label)`, which PyTorch's `DataLoader` takes as it is.
 
-    A label is a number in `classes`; with several labels per image, a 0 or a 1 for each class.
+    A label is an index into `classes`, or a multi-hot float32 vector for multi-label data.
     """
 
     def __init__(
@@ -127,9 +128,9 @@ class ImageDataset:
 
 
 def blankness_note(dataset: Dataset) -> str:
-    """A warning if most of a sample are nearly of one shade; otherwise the empty string."""
+    """Returns a warning if most of a sample of training images are nearly blank, or else ""."""
     records = shards.first_records(dataset.root, dataset.shards("train")[0], _BLANKNESS_SAMPLE)
-    if np.median([_span(record.encoded) for record in records]) >= _FEWEST_LEVELS:
+    if np.median([_value_range(record.encoded) for record in records]) >= _FEWEST_LEVELS:
         return ""
     is_deep = (files := dataset.manifest.pixel_format) and files.bit_depth
     return (
@@ -142,6 +143,6 @@ def blankness_note(dataset: Dataset) -> str:
     )
 
 
-def _span(encoded: bytes) -> int:
-    """Of the colour that varies most."""
+def _value_range(encoded: bytes) -> int:
+    """Returns the range of an image's pixel values, in the colour channel that varies most."""
     return max(int(np.ptp(plane)) for plane in cv2.split(resizing.decode(encoded)))

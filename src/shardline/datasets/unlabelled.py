@@ -1,4 +1,4 @@
-"""The images of `data.unlabelled`: a dataset with no classes, which a labelled one names."""
+"""The images of `data.unlabelled`: a dataset with no classes, which a labelled one refers to."""
 
 import numpy as np
 
@@ -20,7 +20,10 @@ IN_SOURCE = "it is in the source too"
 
 
 def scan(labelled: Listing, root: str, settings: Data) -> Listing:
-    """All are for training, but for those that the source has or a person has left out."""
+    """Lists the images of `data.unlabelled`, all in the training split.
+
+    Images that the labelled source also has, or that a reviewer has left out, are ignored.
+    """
     path = storage.absolute(settings.unlabelled)
     if storage.exists(path):
         raise InputError(f"data.unlabelled should be a folder of images, and {path} is a file.")
@@ -46,6 +49,6 @@ def scan(labelled: Listing, root: str, settings: Data) -> Listing:
 
 
 def of_dataset(dataset: Dataset) -> Dataset | None:
-    """None if it was sharded without any."""
+    """Returns the unlabelled dataset that was sharded with this one, or None if there is none."""
     id = dataset.manifest.unlabelled
     return datasets.read(dataset.root, id) if id else None

@@ -1,4 +1,4 @@
-"""The work of a sharding job: one task writes one shard. Only paths travel; pixels stay here."""
+"""The shard job, in which each task writes one shard. Workers are sent paths, never pixels."""
 
 import itertools
 import sys
@@ -21,13 +21,13 @@ from shardline.table.examples import Example, Examples
 BAR = "Shard"
 
 _WORTH_PROCESSES = 5_000
-"""Fewer images are done by the time that a process has started and caught up."""
+"""The fewest images for which more processes are worth their start-up time."""
 _SMALL_FILE_BYTES = 200_000
 _CHUNK_BYTES = 1_000_000
 
 
 class ClassList(Stored):
-    """A job's classes. They are a file, so that the job's graph does not grow with them."""
+    """A job's classes, stored in a file so that the Beam graph does not grow with them."""
 
     classes: list[str]
 
@@ -43,10 +43,10 @@ class TaskResult(Stored):
 
 @dataclass(frozen=True)
 class Job:
-    """Its folder holds the classes, and each task's examples and result.
+    """The shard job. Its folder holds the classes, and each task's examples and result.
 
-    An example with a `shard` is copied from there, at its `offset`; any other is decoded. One that
-    is `rejected` is decoded for the verdict alone.
+    An example with a `shard` is copied from that shard, at its `offset`; any other is decoded. One
+    that is `rejected` is decoded only to find out whether it is readable, and is not stored.
     """
 
     kind: ClassVar[str] = "shard"
@@ -55,35 +55,39 @@ class Job:
     base: str
     preprocessing: Preprocessing
     folder: str
-    """Relative to the root."""
+    """The job's work folder, relative to the root."""
     tasks: int
     images: int
     bytes: int = 0
     task: TaskName = "single_label"
     budget_bytes: int = 0
     threads: int = 0
-    """Per task; 0 uses every core of the worker."""
+    """The number of threads per task; 0 uses every core of the worker."""
     restores: tuple[str, ...] = ()
-    """The damaged shards that its first tasks write again."""
+    """The paths of the damaged shards that the first tasks rewrite, one per task."""
 
     def file(self, name: str) -> str:
-        """The path of one of its files, relative to the root."""
+        """Returns the path of a file in the job's folder, relative to the root."""
         return f"{self.folder}/{name}"
 
     @property
     def places(self) -> tuple[str, ...]:
-        """The folders that its workers must reach."""
+        """The folders that the job's workers must be able to access."""
         return self.root, self.base
 
     @property
     def most_threads(self) -> int:
-        """The codecs release the GIL, but the Python between them does not."""
+        """The most threads that one process should run.
+
+        The codecs release the GIL, but the Python code between them does not, so many small files
+        need a process per core.
+        """
         if self.images < _WORTH_PROCESSES:
             return sys.maxsize
         return 1 if self.bytes < _SMALL_FILE_BYTES * self.images else 8
 
     def with_threads(self, threads: int) -> Self:
-        """For each task."""
+        """Returns a copy of the job that uses this many threads for each task."""
         return replace(self, threads=threads)
 
     def run(self, task: int) -> None:
@@ -100,10 +104,11 @@ class Job:
 def write_shard(
     examples: list[Example], classes: list[str], job: Job, damaged: str = ""
 ) -> TaskResult:
-    """Reads, decodes and writes at once, in bounded memory.
+    """Writes one shard, overlapping reading, decoding and writing in bounded memory.
 
-    Datasets name a shard by its bytes, and a stored one may hold small JPEG files whole. So a
-    `damaged` one gets their metadata back, but only if that makes it the very same file.
+    `damaged` is the path of a shard to restore. Datasets name a shard by its bytes, and a stored
+    shard may hold small JPEG files with their metadata. So a restored shard keeps that metadata,
+    but only if this reproduces the very same file.
     """
     if damaged and (result := _write(examples, classes, job, damaged)).shard == damaged:
         return result
@@ -124,7 +129,7 @@ def _write(
         except ConnectionError:  # An outage says nothing about the file.
             raise
         except OSError as error:
-            # Kept out of the receipt: it is no verdict on the content, so the next job tries again.
+            # The content may be fine. Keep it out of the shard index, so the next job retries.
             unavailable[example.id] = str(error.strerror)
             return None
 
@@ -134,12 +139,15 @@ def _write(
     def convert(
         files: list[tuple[Example, bytes | None]],
     ) -> list[tuple[ShardIndexRow, bytes | None]]:
-        """A stage at a time, since decoding drives all other code out of the processor's cache."""
-        at_hand = [(example, data) for example, data in files if data is not None]
-        images = [_stored_form(*file, job, bool(with_metadata_as)) for file in at_hand]
+        """Converts a chunk of files to index rows and records.
+
+        All are decoded first, because decoding evicts other code from the CPU cache.
+        """
+        available = [(example, data) for example, data in files if data is not None]
+        images = [_stored_form(*file, job, bool(with_metadata_as)) for file in available]
         return [
             _with_record(example, image, numbers, job)
-            for (example, _), image in zip(at_hand, images, strict=True)
+            for (example, _), image in zip(available, images, strict=True)
         ]
 
     threads = job.threads or machine.cores()
@@ -164,8 +172,8 @@ def _write(
 
 
 def index_row(example: Example, record: tfrecord.ImageRecord, size: int) -> ShardIndexRow:
-    """For an image that is stored as this record, for a model whose input has this side."""
-    # As the feed caches it, which enlarges an image that is smaller than the model's input.
+    """Returns the shard index row for an image's record. `size` is the model's input side."""
+    # Count pixels as the training feed caches them: it enlarges images below the input size.
     scale = max(1, size / min(record.width, record.height))
     pixels = round(record.width * record.height * scale**2)
     measures = (example.width, example.height, example.phash, pixels)
@@ -223,8 +231,13 @@ def _with_record(
 
 
 def restore_shard(dataset: Dataset, shard: Shard) -> bool:
-    """False if the source no longer has all of its images."""
-    originals = [example._replace(shard="", outcome="") for example in _examples(dataset, shard)]
+    """Rewrites a damaged shard from the source's images, and returns whether it is now intact.
+
+    It returns False if the source no longer has all of the shard's images.
+    """
+    originals = [
+        example._replace(shard="", outcome="") for example in _shard_examples(dataset, shard)
+    ]
     root, base = dataset.root, dataset.manifest.base
     if not all(storage.exists(file) for file in {image.file(base, root) for image in originals}):
         return False
@@ -234,14 +247,14 @@ def restore_shard(dataset: Dataset, shard: Shard) -> bool:
 
 
 def restore_shard_index(dataset: Dataset, shard: Shard) -> None:
-    """The shard's own file must be whole."""
+    """Rebuilds a shard's index from the shard's own file, which must be intact."""
     size = dataset.preprocessing.image_size
-    pairs = zip(_examples(dataset, shard), shards.read(dataset.root, shard), strict=True)
+    pairs = zip(_shard_examples(dataset, shard), shards.read(dataset.root, shard), strict=True)
     contents = ((index_row(e, r, size), tfrecord.serialize(r)) for e, r in pairs)
     shards.write(dataset.root, dataset.preprocessing, contents)
 
 
-def _examples(dataset: Dataset, shard: Shard) -> list[Example]:
-    """In the order of the shard's records."""
+def _shard_examples(dataset: Dataset, shard: Shard) -> list[Example]:
+    """Returns the dataset's index rows for a shard, in the order of the shard's records."""
     index = dataset.index()
     return sorted(index.take(index.where("shard", shard.path)), key=lambda example: example.id)

@@ -26,17 +26,20 @@ _LOCAL = LocalBackend()
 
 
 def is_remote(path: str) -> bool:
-    """Whether a path names something in a bucket."""
+    """Returns whether a path is a `gs://` or `s3://` URI."""
     return path.startswith(SCHEMES)
 
 
 def is_on_google(path: str) -> bool:
-    """Whether it is on Cloud Storage, the one store that TensorFlow and Google's services read."""
+    """Returns whether a path is on Cloud Storage.
+
+    That is the only object store that TensorFlow and Google's services read.
+    """
     return path.startswith("gs://")
 
 
 def suits_tensorflow(path: str) -> bool:
-    """Whether TensorFlow can read it by itself, with the credentials that we found."""
+    """Returns whether TensorFlow can read a path directly, with the credentials that we found."""
     if not is_on_google(path):
         return not is_remote(path)
     from shardline.storage import gcs
@@ -61,7 +64,7 @@ def _bucket(path: str) -> "Bucket":
 
 
 def absolute(path: str | os.PathLike[str]) -> str:
-    """The form of a user's path that means the same in every process."""
+    """Returns a user's path as an absolute path or URI, which means the same in every process."""
     path = os.fspath(path)
     if is_remote(path):
         return path.rstrip("/")
@@ -72,67 +75,67 @@ def absolute(path: str | os.PathLike[str]) -> str:
 
 
 def join(folder: str, *names: str) -> str:
-    """Joins with slashes, which all stores use."""
+    """Joins path components with slashes, which all stores use."""
     return "/".join((folder.rstrip("/"), *names))
 
 
 def read(path: str, offset: int = 0, size: int | None = None) -> bytes:
-    """A file's bytes, or at most `size` of them from `offset` on."""
+    """Returns a file's bytes, or at most `size` of them starting at `offset`."""
     return _backend(path).read(path, offset, size)
 
 
 def stat(path: str) -> FileInfo | None:
-    """Describes a file; None for a folder or nothing."""
+    """Returns a file's `FileInfo`, or None if the path is a folder or does not exist."""
     return _backend(path).stat(path)
 
 
 def exists(path: str) -> bool:
-    """Whether there is a file, and not a folder, at this path."""
+    """Returns whether there is a file, and not a folder, at this path."""
     return stat(path) is not None
 
 
 def is_folder(path: str) -> bool:
-    """Whether this is a folder; in a bucket, one with something in it."""
+    """Returns whether a path is a folder. In a bucket, a folder exists only if it has contents."""
     return _backend(path).is_folder(path)
 
 
 def walk(folder: str) -> Iterator[FileInfo]:
-    """Every file below a folder, named relative to it. A missing folder has none."""
+    """Yields every file below a folder, named relative to it. A missing folder has none."""
     return _backend(folder).walk(folder)
 
 
 def walk_without_links(folder: str) -> Iterator[FileInfo]:
-    """`walk`, but it lists no symbolic link and enters none, not even `folder` itself."""
+    """Yields files like `walk`, but skips every symbolic link, even if `folder` itself is one."""
     return _backend(folder).walk_without_links(folder)
 
 
 def files(folder: str) -> Iterator[FileInfo]:
-    """The files directly inside a folder."""
+    """Yields the files directly inside a folder."""
     return _backend(folder).files(folder)
 
 
 def children(folder: str) -> list[str]:
-    """The sorted names of the files and folders directly inside a folder."""
+    """Returns the sorted names of the files and folders directly inside a folder."""
     return sorted(_backend(folder).children(folder))
 
 
 def crc32c(path: str) -> int:
-    """A file's checksum. A bucket knows it without a download."""
+    """Returns a file's CRC32C checksum. A bucket can usually give it without a download."""
     return _backend(path).crc32c(path)
 
 
 def checksums(folder: str) -> dict[str, int]:
-    """The `crc32c` of every file below a folder, by relative name."""
+    """Returns the `crc32c` of every file below a folder, by relative name."""
     return {file.name: crc32c(join(folder, file.name)) for file in walk(folder)}
 
 
 def write(path: str, data: bytes) -> None:
-    """Writes or replaces a file, and makes the folders above it."""
+    """Writes or replaces a file, and creates its parent folders."""
     _backend(path).write(path, data, replace=True)
 
 
 def create(path: str, data: bytes) -> None:
-    """Writes a file that must be new. Of racing writers, all but one get FileExistsError."""
+    """Writes a file that must not exist yet. If writers race, all but one get FileExistsError."""
     _backend(path).write(path, data, replace=False)
 
 
@@ -142,7 +145,7 @@ def delete(path: str) -> None:
 
 
 def delete_if_empty(folder: str) -> None:
-    """Deletes a folder that holds nothing. No call here deletes a folder with its contents."""
+    """Deletes a folder if it is empty. No function here deletes a folder with its contents."""
     _backend(folder).delete_if_empty(folder)
 
 
@@ -153,7 +156,7 @@ def move(path: str, target: str) -> None:
 
 @contextlib.contextmanager
 def staging(folder: str) -> Iterator[Path]:
-    """A local scratch folder, whose files `publish` moves cheaply into `folder`."""
+    """Provides a local scratch folder, whose files `publish` can move cheaply into `folder`."""
     parent = None if is_remote(folder) else folder
     if parent:
         make_folder(Path(parent))
@@ -168,7 +171,7 @@ def staging(folder: str) -> Iterator[Path]:
 
 
 def publish(staged: Path, path: str) -> None:
-    """Moves a file, or each file of a folder, from `staging` to its place."""
+    """Moves a file, or each file of a folder, from a `staging` folder to its final path."""
     if staged.is_dir():
         for child in sorted(staged.iterdir()):
             publish(child, join(path, child.name))
@@ -178,7 +181,11 @@ def publish(staged: Path, path: str) -> None:
 
 @contextlib.contextmanager
 def local_copy(path: str) -> Iterator[Path]:
-    """A file or folder on the local disk, for libraries that need one. Do not change it."""
+    """Provides a file or folder on the local disk, for libraries that need a local path.
+
+    A remote path is downloaded for the duration of the block. A local one is not copied, so do not
+    modify it.
+    """
     if not is_remote(path):
         yield Path(path)
         return

@@ -1,4 +1,4 @@
-"""What a storage back end provides."""
+"""The interface of a storage back end."""
 
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -6,21 +6,21 @@ from typing import NamedTuple, Protocol
 
 
 class FileInfo(NamedTuple):
-    """A file, as a listing describes it."""
+    """A file's metadata, as a listing gives it."""
 
     name: str
     size: int = 0
     modified: float = 0.0
     version: str = ""
-    """Differs whenever the content may: size and times, or the object's generation."""
+    """Changes whenever the content may have: the size and times, or the generation or ETag."""
     md5: str = ""
-    """In hex, where a listing gives it for free."""
+    """The content's MD5 in hex, if the listing includes it."""
     problem: str = ""
     """Why this entry cannot be read, such as a broken link."""
 
 
 class Backend(Protocol):
-    """A store. `shardline.storage` has a function for each method, which says what it must do."""
+    """A file store. Each method is documented by the matching function of `shardline.storage`."""
 
     def read(self, path: str, offset: int, size: int | None) -> bytes: ...
     def stat(self, path: str) -> FileInfo | None: ...

@@ -1,7 +1,8 @@
-"""What the back ends of object stores share, and listing a large folder of one.
+"""Code shared by the object store back ends, including parallel listing of a large folder.
 
-Each page of a listing names the next, so one listing cannot be hurried. But a listing can start at
-any name: the folders' names cut it into spans, which are listed side by side and joined in order.
+Each page of a listing holds the token for the next, so a single listing is sequential. But a
+listing can start at any name. So subfolder names are used to cut it into spans, which are listed in
+parallel and joined in order.
 """
 
 import bisect
@@ -20,24 +21,24 @@ from shardline.storage.backend import Backend, FileInfo
 
 _THREADS = 16
 _PAGES_AHEAD = 8
-"""Of one span, which bounds the memory. The rest of a longer one comes page after page."""
+"""The pages prefetched per span, which bounds memory. Further pages are fetched on demand."""
 _PAGES_PER_SPAN = 3
 _ENOUGH_FOLDERS, _DEEPEST, _MOST_PAGES_OF_FOLDERS = 64, 4, 30
 
 
 class Span(NamedTuple):
-    """The names after one, up to and with another. The empty string leaves an end open."""
+    """The range of object names `after < name <= until`. The empty string leaves an end open."""
 
     after: str = ""
     until: str = ""
 
 
 class Page(NamedTuple):
-    """One answer to a request for a listing. Names are relative to the folder."""
+    """One page of a bucket listing. Names are relative to the listed folder."""
 
     files: list[FileInfo]
     folders: list[str]
-    """Each with its closing slash."""
+    """The subfolders' names, each with a trailing slash."""
     is_last: bool
 
 
@@ -45,7 +46,7 @@ Pages = Callable[[str, bool, Span], Iterator[Page]]
 
 
 def walk_in_spans(pages: Pages, folder: str) -> Iterator[FileInfo]:
-    """Every object below a folder, in the order that one listing would give."""
+    """Yields every object below a folder in listing order, and lists its spans in parallel."""
     plain = pages(folder, True, Span())
     for page in plain:
         yield from page.files
@@ -55,13 +56,13 @@ def walk_in_spans(pages: Pages, folder: str) -> Iterator[FileInfo]:
     else:
         return
     # S3's directory buckets list in no order, and cannot start at a name.
-    cuts = _cuts(pages, folder, names[-1]) if names == sorted(names) else []
+    cuts = _cut_points(pages, folder, names[-1]) if names == sorted(names) else []
     if not cuts:
         yield from (file for page in plain for file in page.files)
         return
 
     def begin(span: Span) -> Iterator[list[FileInfo]]:
-        rest = _within(span, pages(folder, True, span))
+        rest = _files_within(span, pages(folder, True, span))
         return itertools.chain(list(itertools.islice(rest, _PAGES_AHEAD)), rest)
 
     spans = itertools.starmap(Span, itertools.pairwise([names[-1], *cuts, ""]))
@@ -69,7 +70,7 @@ def walk_in_spans(pages: Pages, folder: str) -> Iterator[FileInfo]:
         yield from itertools.chain.from_iterable(begun)
 
 
-def _within(span: Span, pages: Iterator[Page]) -> Iterator[list[FileInfo]]:
+def _files_within(span: Span, pages: Iterator[Page]) -> Iterator[list[FileInfo]]:
     for files, _, _ in pages:
         names = [file.name for file in files]
         end = bisect.bisect(names, span.until) if span.until else len(names)
@@ -78,8 +79,8 @@ def _within(span: Span, pages: Iterator[Page]) -> Iterator[list[FileInfo]]:
             return
 
 
-def _cuts(pages: Pages, folder: str, first_page_end: str) -> list[str]:
-    """Names of folders, a few pages apart if the first page is anything to go by."""
+def _cut_points(pages: Pages, folder: str, first_page_end: str) -> list[str]:
+    """Returns folder names at which to cut a listing, a few pages apart judging by page one."""
 
     def inside(parent: str) -> list[str]:
         found, listed = [], pages(f"{folder.rstrip('/')}/{parent}", False, Span())
@@ -101,30 +102,33 @@ def _cuts(pages: Pages, folder: str, first_page_end: str) -> list[str]:
 
 
 def patient(retry: Retry) -> Retry:
-    """With our pauses and deadline. Every write is create-only, or stores the same bytes again."""
+    """Returns a retry policy with Shardline's backoff and deadline.
+
+    Writes are safe to retry, because each is either create-only or stores the same bytes again.
+    """
     seconds = float(os.environ.get("SHARDLINE_RETRY_SECONDS", "180"))
     return retry.with_delay(initial=0.2, maximum=20).with_timeout(seconds)
 
 
 def split(path: str) -> tuple[str, str]:
-    """The bucket, and the object's name."""
+    """Splits a URI into the bucket's name and the object's name."""
     bucket, _, name = path.partition("://")[2].partition("/")
     return bucket, name
 
 
 def prefix_of(folder: str) -> str:
-    """What the names below a folder start with."""
+    """Returns the prefix of the names of the objects below a folder."""
     name = split(folder)[1]
     return f"{name.rstrip('/')}/" if name else ""
 
 
 def is_marker(name: str, size: int) -> bool:
-    """Some tools leave an empty object for each folder."""
+    """Returns whether an object is an empty placeholder, which some tools create for a folder."""
     return not size and name.endswith(("/", "_$folder$"))
 
 
 def content_type(path: str) -> str:
-    """So that consoles and pipeline viewers show reports instead of downloading them."""
+    """Returns a file's MIME type, so that consoles and pipeline viewers can display reports."""
     types = {"html": "text/html; charset=utf-8", "json": "application/json", "csv": "text/csv"}
     return types.get(path.rpartition(".")[2], "application/octet-stream")
 
@@ -133,9 +137,10 @@ class Bucket(Backend, Protocol):
     """A `Backend` with no links and no empty folders, whose files can be downloaded."""
 
     def pages(self, folder: str, is_deep: bool, span: Span) -> Iterator[Page]:
-        """The objects below a folder; unless `is_deep`, those in it and its folders' names.
+        """Yields the pages of a folder's listing, which may extend beyond `span`.
 
-        It may list more than the span.
+        With `is_deep`, they hold every object below the folder. Otherwise they hold the objects
+        directly in it, and the names of its subfolders.
         """
 
     def fetch(self, path: str, target: Path) -> None:
@@ -164,7 +169,7 @@ class Bucket(Backend, Protocol):
         return None
 
     def download(self, path: str, scratch: Path) -> Path:
-        """Copies a file or a folder into `scratch`."""
+        """Downloads a file or a folder into `scratch`, and returns its local path."""
 
         def fetch(name: str) -> None:
             source = f"{path.rstrip('/')}/{name}" if name else path

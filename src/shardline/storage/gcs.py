@@ -40,12 +40,12 @@ _KNOWN_TO_TENSORFLOW = (
     service_account.Credentials,
     UserCredentials,
 )
-"""Its own client for `gs://` knows neither federated nor impersonated credentials."""
+"""The credentials that TensorFlow's `gs://` client supports: no federated or impersonated ones."""
 _lock = threading.Lock()
 
 
 def backend() -> "_GcsBackend":
-    """The process's one client, made on first use."""
+    """Returns the process's shared Cloud Storage back end, which is created on first use."""
     with _lock:
         return _backend(os.environ.get("STORAGE_EMULATOR_HOST"))
 
@@ -69,8 +69,8 @@ class _GcsBackend(bucket.Bucket):
             self._client._http.mount(scheme, pool)
 
     def _blob(self, path: str) -> Any:
-        holder, name = bucket.split(path)
-        return self._client.bucket(holder).blob(name)
+        bucket_name, name = bucket.split(path)
+        return self._client.bucket(bucket_name).blob(name)
 
     @contextlib.contextmanager
     def _as_os_error(self, path: str) -> Iterator[None]:
@@ -98,9 +98,9 @@ class _GcsBackend(bucket.Bucket):
             raise ConnectionError(errno.EIO, f"Cloud Storage failed ({cause})", path) from error
 
     def _list(self, folder: str, **options: Any) -> Any:
-        holder, prefix = bucket.split(folder)[0], bucket.prefix_of(folder)
+        bucket_name, prefix = bucket.split(folder)[0], bucket.prefix_of(folder)
         return self._client.list_blobs(
-            holder, prefix=prefix, fields=_FIELDS, retry=_RETRY, **options
+            bucket_name, prefix=prefix, fields=_FIELDS, retry=_RETRY, **options
         )
 
     def _metadata(self, path: str) -> Any:
@@ -165,7 +165,7 @@ class _GcsBackend(bucket.Bucket):
                     retry=_RETRY,
                 )
         except FileExistsError:
-            # If the answer to our own upload was lost, the retry has collided with it.
+            # If the response to our own upload was lost, the retry found our own object.
             if (self._metadata(path).metadata or {}).get("writer") != writer:
                 raise
 

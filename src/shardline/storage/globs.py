@@ -1,4 +1,7 @@
-"""Sources such as `gs://bucket/*/*.jpg`. A path that exists is never taken for a pattern."""
+"""Expands glob patterns in sources, such as `gs://bucket/*/*.jpg`.
+
+A path that exists is never treated as a pattern.
+"""
 
 import fnmatch
 import re
@@ -8,12 +11,12 @@ from shardline.base.errors import InputError
 
 
 def is_pattern(source: str) -> bool:
-    """Whether it has a wildcard."""
+    """Returns whether a source contains a wildcard."""
     return re.search(r"[*?\[]", source) is not None
 
 
 def split(source: str) -> tuple[str, list[str]]:
-    """The folder to list, and the pattern's parts below it."""
+    """Splits a pattern into the folder to list and the pattern's components below that folder."""
     parts = source.split("/")
     literal = 3 if storage.is_remote(source) else 1
     while literal < len(parts) - 1 and (
@@ -24,7 +27,7 @@ def split(source: str) -> tuple[str, list[str]]:
 
 
 def match(source: str) -> tuple[str, list[storage.FileInfo]]:
-    """The folder that the pattern starts in, and the files below it that match."""
+    """Returns the folder that a pattern starts in, and the files below it that match."""
     base, pattern = split(source)
     listed = storage.files(base) if len(pattern) == 1 and pattern != ["**"] else storage.walk(base)
     files = [file for file in listed if _matches(file.name.split("/"), pattern)]
@@ -36,7 +39,10 @@ def match(source: str) -> tuple[str, list[storage.FileInfo]]:
 
 
 def _matches(parts: list[str], pattern: list[str]) -> bool:
-    """`*` stays within a folder, `**` crosses any number, and `*.jpg` also takes .JPG."""
+    """Returns whether a path's components match a pattern's, ignoring case.
+
+    `*` stays within one folder, and `**` crosses any number of folders.
+    """
     if not pattern or not parts:
         return not pattern and not parts
     if pattern[0] == "**":

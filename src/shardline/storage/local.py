@@ -19,13 +19,13 @@ from shardline.base import machine
 from shardline.storage.backend import FileInfo
 
 ROOT_MARKER = "shardline-root.json"
-"""Whoever cannot read this file can read nothing that is written beside or below it."""
+"""The file that marks a root. Files written beside or below it are no more readable than it is."""
 
 Item = TypeVar("Item")
 
 _FILES_AHEAD = 256
 _BYTES_PER_FILE = 256 << 10
-"""Past this, the kernel reads ahead by itself."""
+"""How much of each file to prefetch. Past this, the kernel reads ahead by itself."""
 
 
 class LocalBackend:
@@ -67,7 +67,10 @@ class LocalBackend:
         return os.listdir(folder) if os.path.isdir(folder) else []
 
     def crc32c(self, path: str) -> int:
-        """A run checks its models at every step, so an unchanged file is read once a minute."""
+        """Returns a file's checksum, which is cached for up to a minute if the file is unchanged.
+
+        The cache matters because a run checks its models at every step.
+        """
         file = _describe(path, os.stat(path))
         if not is_settled(file.version):
             return _crc32c(path)
@@ -75,10 +78,10 @@ class LocalBackend:
 
     def write(self, path: str, data: bytes, *, replace: bool) -> None:
         target = Path(path)
-        closed = make_folder(target.parent)
+        denied = make_folder(target.parent)
         staged = target.with_name(f".staging-{secrets.token_hex(8)}")
         try:
-            staged.touch(0o666 & ~closed)
+            staged.touch(0o666 & ~denied)
             staged.write_bytes(data)
             _flush(staged)
             # A hard link fails when the name is taken, where a rename would replace the file.
@@ -89,8 +92,8 @@ class LocalBackend:
             staged.unlink(missing_ok=True)
 
     def publish(self, staged: Path, path: str) -> None:
-        if closed := make_folder(Path(path).parent):
-            staged.chmod(S_IMODE(staged.stat().st_mode) & ~closed)
+        if denied := make_folder(Path(path).parent):
+            staged.chmod(S_IMODE(staged.stat().st_mode) & ~denied)
         _flush(staged)
         os.replace(staged, path)
 
@@ -107,7 +110,11 @@ class LocalBackend:
 
 
 def is_settled(version: str) -> bool:
-    """A file written a moment ago could change again within one tick of the file system's clock."""
+    """Returns whether a `FileInfo.version` is old enough to be trusted to detect changes.
+
+    A file written a moment ago could change again within one tick of the file system's clock, and
+    so keep its version. The version of an object in a bucket is always trusted.
+    """
     _, colon, changed_ns = version.rpartition(":")
     return not colon or time.time_ns() - int(changed_ns) > 2e9
 
@@ -126,15 +133,15 @@ def _recent_crc32c(file: FileInfo, _minute: float) -> int:
 
 
 def make_folder(folder: Path) -> int:
-    """With those above it. Returns the permissions that a new file in it must not have."""
-    closed = _closed_by_marker(folder)
+    """Creates a folder and its parents. Returns the permission bits to deny new files in it."""
+    denied = _denied_permissions(folder)
     if not folder.parent.exists():
         make_folder(folder.parent)
-    folder.mkdir(0o777 & ~closed, exist_ok=True)
-    return closed
+    folder.mkdir(0o777 & ~denied, exist_ok=True)
+    return denied
 
 
-def _closed_by_marker(folder: Path) -> int:
+def _denied_permissions(folder: Path) -> int:
     for above in (folder, *folder.parents):
         with contextlib.suppress(OSError):
             mode = os.stat(above / ROOT_MARKER).st_mode
@@ -143,21 +150,24 @@ def _closed_by_marker(folder: Path) -> int:
 
 
 def _flush(path: Path) -> None:
-    """Without this, a power cut could keep the commit and lose the data it names."""
+    """Syncs a file to disk, so that a power cut cannot keep a commit and lose the data it names."""
     with open(path, "rb") as file, naming_if_full(lambda: path):
         os.fsync(file.fileno())
 
 
 def start_flushing(file: IO[bytes], last_bytes: int) -> None:
-    """So that `publish` need not wait for the disk. This advice drops no page that is dirty."""
+    """Starts writing a file's last `last_bytes` to disk, so that `publish` need not wait later.
+
+    It uses `POSIX_FADV_DONTNEED`, which starts the write-back and drops no dirty page.
+    """
     start = max(0, file.tell() - last_bytes)
-    with contextlib.suppress(AttributeError, OSError):  # Not every system takes advice.
+    with contextlib.suppress(AttributeError, OSError):  # Not every system has posix_fadvise.
         os.posix_fadvise(file.fileno(), start, last_bytes, os.POSIX_FADV_DONTNEED)
 
 
 @contextlib.contextmanager
 def naming_if_full(file: Callable[[], object]) -> Iterator[None]:
-    """The system says that there is no room, but not for what."""
+    """Adds the file name `file()` to an out-of-space error in the block that does not have one."""
     try:
         yield
     except OSError as error:
@@ -174,11 +184,12 @@ def _describe(name: str, status: os.stat_result) -> FileInfo:
 
 
 def _walk(folder: str, prefix: str, above: set[tuple[int, int]] | None) -> Iterator[FileInfo]:
-    """Follows symbolic links, except those that lead back to a folder in `above`.
+    """Yields the files below a folder, with `prefix` before their names.
 
-    With None for that, it enters no folder.
+    It follows symbolic links, except those that lead back to a folder whose (device, inode) is in
+    `above`. If `above` is None, it does not enter subfolders.
     """
-    opened = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)  # Spares each stat the path to here.
+    opened = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)  # Saves a path lookup in each stat.
     try:
         for entry in sorted(os.listdir(opened)):
             name = prefix + entry
@@ -201,14 +212,18 @@ def _walk(folder: str, prefix: str, above: set[tuple[int, int]] | None) -> Itera
 
 
 def reading_ahead(items: Iterable[Item], file_of: Callable[[Item], str | None]) -> Iterator[Item]:
-    """The same items. While the disk is in use, it is asked for their files a batch at a time."""
+    """Yields the items unchanged, and has the kernel prefetch their files a batch at a time.
+
+    `file_of` returns an item's file, if it has one. Prefetching is skipped while this process is
+    reading nothing from the disk.
+    """
     blocks = _blocks_read()
     for batch in machine.batched(items, _FILES_AHEAD):
         before, blocks = blocks, _blocks_read()
-        # Asking for a file that is in the page cache costs half as much as reading it.
+        # Prefetching a file that is in the page cache costs half as much as reading it.
         if blocks > before and hasattr(os, "posix_fadvise"):
             for file in filter(None, map(file_of, batch)):
-                _ask_for(file)
+                _prefetch(file)
         yield from batch
 
 
@@ -216,7 +231,7 @@ def _blocks_read() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_inblock
 
 
-def _ask_for(file: str) -> None:
+def _prefetch(file: str) -> None:
     with contextlib.suppress(OSError):  # Its reader will meet the same error, and report it.
         descriptor = os.open(file, os.O_RDONLY | os.O_NONBLOCK)
         try:

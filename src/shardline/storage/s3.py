@@ -31,11 +31,11 @@ from shardline.storage.local import LocalBackend
 
 Result = TypeVar("Result")
 
-_PASSING_STATUSES = (408, 409, 429, 500, 502, 503, 504)
-"""409 is for a conditional write that raced another."""
-_PASSING_CODES = ("RequestTimeout", "BadDigest", "IncompleteBody")
+_TRANSIENT_STATUSES = (408, 409, 429, 500, 502, 503, 504)
+"""The HTTP statuses to retry. 409 means that a conditional write raced another."""
+_TRANSIENT_CODES = ("RequestTimeout", "BadDigest", "IncompleteBody")
 _ONE_REQUEST_BYTES = 1 << 30
-"""S3 takes at most five times as much in one. Larger files go in parts."""
+"""Larger files use a multipart upload. S3's own limit for one request is five times this."""
 _UNSAFE = (
     "This store ignores If-None-Match, so two runs could both become champion. Upgrade it, or keep "
     "the root elsewhere"
@@ -43,9 +43,9 @@ _UNSAFE = (
 _lock = threading.Lock()
 
 
-def _will_pass(error: Exception) -> bool:
+def _is_transient(error: Exception) -> bool:
     if isinstance(error, exceptions.ClientError):
-        return _status(error) in _PASSING_STATUSES or _code(error) in _PASSING_CODES
+        return _status(error) in _TRANSIENT_STATUSES or _code(error) in _TRANSIENT_CODES
     cuts = exceptions.HTTPClientError, exceptions.ConnectionError, exceptions.IncompleteReadError
     return isinstance(error, cuts) and not isinstance(error, exceptions.SSLError)
 
@@ -58,12 +58,12 @@ def _code(error: Any) -> str:
     return str(error.response.get("Error", {}).get("Code"))
 
 
-# Not boto3's own, which would not repeat a download that is cut short.
-_RETRY = bucket.patient(Retry(_will_pass))
+# boto3's own retries would not repeat a download that is cut short.
+_RETRY = bucket.patient(Retry(_is_transient))
 
 
 def backend() -> "_S3Backend":
-    """The process's one client, made on first use."""
+    """Returns the process's shared S3 back end, which is created on first use."""
     with _lock:
         return _backend(tuple(item for item in os.environ.items() if item[0].startswith("AWS_")))
 
@@ -91,9 +91,11 @@ class _S3Backend(bucket.Bucket):
         self._client = session.client("s3", config=config)
 
     def _call(self, path: str, request: Callable[..., Result], **options: Any) -> Result:
-        """Repeats a request about this object until it passes, and turns errors into OSErrors."""
-        holder, name = bucket.split(path)
-        place = {"Bucket": holder} if "Prefix" in options else {"Bucket": holder, "Key": name}
+        """Sends a request about `path`, retries transient errors, and raises others as OSError."""
+        bucket_name, name = bucket.split(path)
+        place = (
+            {"Bucket": bucket_name} if "Prefix" in options else {"Bucket": bucket_name, "Key": name}
+        )
         try:
             return _RETRY(request)(**place, **options)
         except exceptions.ClientError as error:
@@ -170,7 +172,7 @@ class _S3Backend(bucket.Bucket):
 
     def crc32c(self, path: str) -> int:
         head = self._call(path, self._client.head_object, ChecksumMode="ENABLED")
-        if "-" not in (stored := head.get("ChecksumCRC32C", "-")):  # With a dash, it is of parts.
+        if "-" not in (stored := head.get("ChecksumCRC32C", "-")):  # A dash means multipart.
             return int.from_bytes(base64.b64decode(stored))
         with tempfile.TemporaryDirectory(prefix="shardline-") as scratch:
             return LocalBackend().crc32c(str(self.download(path, Path(scratch))))
@@ -178,7 +180,10 @@ class _S3Backend(bucket.Bucket):
     def _put(
         self, path: str, file: io.BytesIO | io.BufferedReader, crc32c: int, **options: Any
     ) -> None:
-        """With a checksum, so that the store refuses a damaged upload. R2 takes only one."""
+        """Uploads an object with its checksum, so that the store refuses a damaged upload.
+
+        Only the CRC32C is sent, because Cloudflare R2 accepts just one checksum.
+        """
 
         def send(**request: Any) -> None:
             file.seek(0)
@@ -202,7 +207,7 @@ class _S3Backend(bucket.Bucket):
         try:
             put(IfNoneMatch="*", Metadata=ours)
         except FileExistsError:
-            # If the answer to our own upload was lost, the retry has collided with it.
+            # If the response to our own upload was lost, the retry found our own object.
             theirs = self._call(path, self._client.head_object)["Metadata"]
             if ours["writer"] not in theirs.values():
                 raise
@@ -231,5 +236,5 @@ class _S3Backend(bucket.Bucket):
 
 
 def _describe(name: str, size: int, item: Any) -> FileInfo:
-    # No MD5: the ETag of an encrypted object looks like one and is not, and no listing tells.
+    # No MD5: an encrypted object's ETag only looks like one, and listings do not show encryption.
     return FileInfo(name, size, item["LastModified"].timestamp(), item["ETag"].replace(":", "."))

@@ -47,7 +47,7 @@ _BESIDE_IMAGE_BYTES = 1 << 20
 
 
 class DamagedRecord(Exception):
-    """A record is cut short, or fails its checksum."""
+    """Raised for a record that is truncated, is too large or fails its checksum."""
 
 
 class ImageRecord(NamedTuple):
@@ -59,7 +59,7 @@ class ImageRecord(NamedTuple):
     width: int
     labels: tuple[int, ...]
     texts: tuple[str, ...]
-    """The names of `labels`."""
+    """The class names of `labels`."""
     filename: str
     id: str
 
@@ -71,7 +71,7 @@ _KEYS = (
 
 
 def serialize(record: ImageRecord) -> bytes:
-    """The same record always gives the same bytes."""
+    """Serializes a record as a `tf.train.Example`. The same record always gives the same bytes."""
     example = Example()
     features = example.features.feature
     encoded, format, height, width, label, text, filename, id = map(features.__getitem__, _KEYS)
@@ -87,7 +87,7 @@ def serialize(record: ImageRecord) -> bytes:
 
 
 def parse(payload: bytes) -> ImageRecord:
-    """The inverse of `serialize`."""
+    """Parses a `tf.train.Example` that `serialize` wrote."""
     features = Example.FromString(payload).features.feature
     encoded, format, height, width, label, text, filename, id = (features[key] for key in _KEYS)
     return ImageRecord(
@@ -102,7 +102,7 @@ def parse(payload: bytes) -> ImageRecord:
 
 
 def parse_framed(framed: bytes) -> ImageRecord:
-    """The inverse of `frame` and `serialize`."""
+    """Parses a record that still has its TFRecord length and checksums, without verifying them."""
     return parse(framed[HEADER_BYTES:-4])
 
 
@@ -118,12 +118,12 @@ def frame(payload: bytes) -> bytes:
 
 
 def is_header(data: bytes) -> bool:
-    """Whether these bytes start as a framed record does."""
+    """Returns whether the bytes start with a valid TFRecord header."""
     return data[8:HEADER_BYTES] == _checksum(data[:8])
 
 
 def payloads(file: IO[bytes]) -> Iterator[bytes]:
-    """Each record of a file, checked."""
+    """Yields the payload of each record in a TFRecord file, after verifying its checksums."""
     number = 0
     while header := file.read(HEADER_BYTES):
         number += 1
