@@ -1,4 +1,4 @@
-"""One thin KFP component per step. Each also works alone, in somebody else's pipeline."""
+"""One thin KFP component per step. Each also works on its own, in any other pipeline."""
 
 from shardline.components.image import DEFAULT_IMAGE, on_image
 from shardline.components.production import drift, predict

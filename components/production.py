@@ -16,7 +16,7 @@ def predict(
     top_k: int = 1,
     settings: dict[str, Any] = {},
 ) -> int:
-    """Labels a folder of images with the champion. A retry goes on from the finished parts.
+    """Labels a folder of images with the champion. A retry resumes from the finished parts.
 
     Args:
         root: Where Shardline keeps datasets, models and history.
@@ -24,7 +24,7 @@ def predict(
         table: The file to write: Parquet if its name ends in .parquet, and otherwise CSV.
         model: The id of a model other than the champion.
         top_k: How many labels per image.
-        settings: Those that say where a Beam job runs.
+        settings: Shardline's settings that say where the Beam job runs.
 
     Returns:
         How many images were labelled.
@@ -44,7 +44,7 @@ def drift(
     false_alarms: float = 0.01,
     fail: bool = False,
 ) -> bool:
-    """Says whether some images are like those that the champion learnt from.
+    """Tests whether some images have drifted from those that the champion was trained on.
 
     Args:
         root: Where Shardline keeps datasets, models and history.
@@ -52,11 +52,11 @@ def drift(
         metrics: Each test's p-value.
         report: The verdict, and a gallery of what is new.
         model: The id of a model other than the champion.
-        false_alarms: How often like images may raise an alarm.
-        fail: Fail if they have drifted, so that whatever watches the runs tells someone.
+        false_alarms: The highest acceptable false alarm rate.
+        fail: Fail if the images have drifted, so that pipeline monitoring raises an alert.
 
     Returns:
-        Whether they have drifted.
+        Whether the images have drifted.
     """
     from shardline import component_api
 

@@ -38,7 +38,7 @@ def scan(
         source: The labelled images: a path, or a gs:// or s3:// URI.
         root: Where Shardline keeps datasets, models and history.
         settings: Shardline's settings, nested or with dotted keys.
-        run_id: A name for the run; by default it follows from `job`, or else is new.
+        run_id: A name for the run; by default it is derived from `job`, or else generated.
         job: The pipeline job's unique id.
         force: Train even if nothing has changed.
         model_name: Overrides model.name, unless empty.
@@ -114,10 +114,10 @@ def train(
         model: The folder that holds the numbered SavedModel, as TensorFlow Serving expects it.
         settings: Shardline's settings, when there is no scan step before this one.
         run_id: What the scan step returned.
-        fail_later: Leave a failure that would only recur for the evaluate step to raise, so that a
-            retry does not start this step's costly machine again.
-        saved_model: Without it, `model` is the model's own folder, which is all that the other
-            steps need, and no copy of the backbone is written.
+        fail_later: If a retry would fail in the same way, let the evaluate step raise the failure,
+            so that retries do not start this step's costly machine again.
+        saved_model: Whether to write the SavedModel. If false, `model` is the model's own folder,
+            which is all that the other steps need, and no copy of the backbone is written.
     """
     from shardline import component_api
 
@@ -142,7 +142,7 @@ def evaluate(
         root: Where Shardline keeps datasets, models and history.
         dataset: From the shard step.
         model: From the train step.
-        metrics: Accuracy and the figures per class.
+        metrics: Accuracy and the per-class metrics.
         confusion: The confusion matrix.
         report: The verdict and its evidence.
         evaluation: The whole result as JSON, for the promote step.
@@ -183,7 +183,7 @@ def promote(
 def record_ending(
     root: str, status: PipelineTaskFinalStatus, run_id: str = "", job: str = "", job_name: str = ""
 ) -> None:
-    """Puts a failure in the history when the step that failed could not.
+    """Records a run's failure in the history, if the step that failed could not do so.
 
     Args:
         root: Where Shardline keeps datasets, models and history.

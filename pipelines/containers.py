@@ -20,14 +20,20 @@ from shardline.sources import reading
 from shardline.storage import globs
 
 _LABEL = "shardline.run"
-_PASSED_ON = (progress.VARIABLE, "STORAGE_EMULATOR_HOST", "HF_TOKEN", "HF_ENDPOINT", "NO_GCE_CHECK")
+_FORWARDED_VARIABLES = (
+    progress.VARIABLE,
+    "STORAGE_EMULATOR_HOST",
+    "HF_TOKEN",
+    "HF_ENDPOINT",
+    "NO_GCE_CHECK",
+)
 
 
 def run(request: Request, scratch: Path) -> RunSummary:
-    """`local.run`, with the source, the root and `scratch` mounted."""
+    """Runs the pipeline with one container per step, mounting the local inputs and the root."""
     engine = _engine(request.settings)
     rootless = any("rootless" in option for option in engine.info().get("SecurityOptions", []))
-    environment = {name: os.environ[name] for name in _PASSED_ON if name in os.environ}
+    environment = {name: os.environ[name] for name in _FORWARDED_VARIABLES if name in os.environ}
     environment |= {progress.CONTAINER_VARIABLE: "1", "HOME": "/tmp", "USER": "shardline"}
     mounts = folders_to_mount(request)
     places = request.source, request.root
@@ -40,10 +46,10 @@ def run(request: Request, scratch: Path) -> RunSummary:
             docker.types.Mount(path, path, "bind", read_only) for path, read_only in mounts.items()
         ],
         "environment": environment,
-        "entrypoint": ["env"],  # The image's own starts a Dataflow worker.
+        "entrypoint": ["env"],  # The image's own entrypoint starts a Dataflow worker.
         "labels": {_LABEL: request.run_id},
     }
-    # So that the root's files are this user's, whom a rootless engine shows as the superuser.
+    # Run as this user, who should own the root's files. A rootless engine maps this user to uid 0.
     options["user"] = "0:0" if rootless else f"{os.getuid()}:{os.getgid()}"
     if request.settings.train.accelerator == "gpu":
         options["device_requests"] = [docker.types.DeviceRequest(count=-1, capabilities=[["gpu"]])]
@@ -58,7 +64,10 @@ def run(request: Request, scratch: Path) -> RunSummary:
 
 
 def folders_to_mount(request: Request) -> dict[str, bool]:
-    """Each local path that the steps need, and whether it is read-only. Names stay the same."""
+    """Returns each local path that the steps need, and whether to mount it read-only.
+
+    Each is mounted at the same path inside the container.
+    """
     inputs = reading.places(request.source, request.settings.data)
     for path in map(storage.absolute, request.other_inputs().values()):
         is_pattern = globs.is_pattern(path) and not os.path.exists(path)

@@ -16,13 +16,13 @@ from shardline.settings import Settings, parsing
 
 
 class Platform:
-    """How steps become tasks. As it stands, it suits kfp.local."""
+    """Turns steps into KFP tasks. This base class suits kfp.local; other platforms subclass it."""
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
 
     def component(self, step: str) -> Any:
-        """A step, on the image that the settings give it."""
+        """Returns a step's component, on the container image that the settings give it."""
         images, kind = self.settings.images, hardware.requested(self.settings.train).kind
         image = getattr(images, kind) if step == "train" else ""
         return components.on_image(
@@ -30,12 +30,12 @@ class Platform:
         )
 
     def task(self, step: str, **arguments: Any) -> Any:
-        """A step, as a task of the pipeline that is being built."""
+        """Adds a step to the pipeline that is being built, and returns its task."""
         # KFP's cache keys on URIs: it would see neither new images nor a new champion.
         return self.component(step)(**arguments).set_caching_options(False)
 
-    def watching(self, **run: Any) -> contextlib.AbstractContextManager[Any]:
-        """Surrounds all tasks, for an exit handler."""
+    def exit_handler(self, **run: Any) -> contextlib.AbstractContextManager[Any]:
+        """Returns a context that surrounds all tasks. A subclass may return an exit handler."""
         return contextlib.nullcontext()
 
     def pipeline(self, function: Callable[..., None]) -> Any:
@@ -44,7 +44,7 @@ class Platform:
 
 
 def build(platform: Platform, source: str = "", root: str = "") -> Any:
-    """The pipeline, with these values as the defaults of its parameters."""
+    """Returns the pipeline, with the settings, `source` and `root` as its parameters' defaults."""
     defaults: list[dict[str, Any]] = list(parsing.to_parameters(platform.settings))
     typed, others = placeholders.quote(defaults)
     source, root = placeholders.quote(source), placeholders.quote(root)
@@ -79,7 +79,7 @@ def build(platform: Platform, source: str = "", root: str = "") -> Any:
             "job": dsl.PIPELINE_JOB_ID_PLACEHOLDER,
             "job_name": dsl.PIPELINE_JOB_NAME_PLACEHOLDER,
         }
-        with platform.watching(root=root, run_id=run_id, **job):
+        with platform.exit_handler(root=root, run_id=run_id, **job):
             scan = platform.task(
                 "scan",
                 source=source,
@@ -107,7 +107,7 @@ def build(platform: Platform, source: str = "", root: str = "") -> Any:
 
 
 def write(compilable: Any, path: str) -> None:
-    """Compiles a pipeline or a component."""
+    """Compiles a pipeline or a component to `path`: JSON if it ends in .json, otherwise YAML."""
     folder, _, name = path.rpartition("/")
     with storage.staging(folder) as scratch:
         staged = Path(scratch, "spec.json" if name.endswith(".json") else "spec.yaml")
@@ -116,5 +116,5 @@ def write(compilable: Any, path: str) -> None:
 
 
 def component_files(folder: str) -> dict[str, str]:
-    """By name, where each component goes when it is compiled on its own."""
+    """Returns by name the path in `folder` to which each component is compiled on its own."""
     return {name: storage.join(folder, f"{name}.yaml") for name in (*STEPS, "predict", "drift")}

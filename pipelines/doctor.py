@@ -27,37 +27,40 @@ _MANIFESTS = ", ".join(
         *("docker.distribution.manifest.list.v2", "docker.distribution.manifest.v2"),
     )
 )
-_GOOGLES = re.compile(r".+\.pkg\.dev|(.+\.)?gcr\.io")
+_GOOGLE_REGISTRIES = re.compile(r".+\.pkg\.dev|(.+\.)?gcr\.io")
 _LOOPBACK = re.compile(r"(localhost|127\.0\.0\.1)(:\d+)?")
-_SECONDS = 30
+_TIMEOUT_SECONDS = 30
 
 
 def ok(name: str, detail: str) -> Check:
-    """It is as it should be."""
+    """Returns a check that passed."""
     return Check(name=name, status="ok", detail=detail)
 
 
 def failed(name: str, detail: str, fix: str) -> Check:
-    """A run would fail on it."""
+    """Returns a check that found a problem on which a run would fail."""
     return Check(name=name, status="failed", detail=detail, fix=fix)
 
 
 def unchecked(name: str, detail: str, fix: str = "") -> Check:
-    """It cannot be told from here."""
+    """Returns a check that could not be made from this machine."""
     return Check(name=name, status="unchecked", detail=detail, fix=fix)
 
 
 def check_places(request: Request) -> Iterator[Check]:
-    """With the user's credentials. One small file is written to the root, and deleted."""
+    """Checks that a remote source exists, and that a remote root is writable.
+
+    It uses the user's credentials. One small file is written to the root, and deleted again.
+    """
     if not request.source:
         yield unchecked("source", "None was given.", "Give it as the argument.")
     elif storage.is_remote(request.source):
-        yield _source(request)
+        yield _check_source(request)
     if storage.is_remote(request.root):
-        yield _root(request.root)
+        yield _check_root(request.root)
 
 
-def _source(request: Request) -> Check:
+def _check_source(request: Request) -> Check:
     try:
         if reading.places(request.source, request.settings.data):
             return ok("source", f"{request.source} is there.")
@@ -66,7 +69,7 @@ def _source(request: Request) -> Check:
     return failed("source", f"There is nothing at {request.source}.", _FIX)
 
 
-def _root(root: str) -> Check:
+def _check_root(root: str) -> Check:
     probe = storage.join(root, "work", secrets.token_hex(8), "0.json")
     try:
         try:
@@ -79,7 +82,7 @@ def _root(root: str) -> Check:
 
 
 class Image(NamedTuple):
-    """What its registry says of it."""
+    """A container image, as its registry describes it."""
 
     platforms: list[str]
     version: str = ""
@@ -91,8 +94,8 @@ class Image(NamedTuple):
         return self.user.partition(":")[0] not in ("", "0", "root")
 
 
-def _reader(reference: str, google_token: str | None) -> tuple[Callable[[str], Any], str]:
-    """A function that gets JSON from the image's repository, and the image's tag or digest."""
+def _registry_reader(reference: str, google_token: str | None) -> tuple[Callable[[str], Any], str]:
+    """Returns a function that gets JSON from the image's repository, and the tag or digest."""
     host, _, path = reference.partition("/")
     name, _, tag = path.partition("@")[0].partition(":")
     base = f"{'http' if _LOOPBACK.fullmatch(host) else 'https'}://{host}"
@@ -100,18 +103,18 @@ def _reader(reference: str, google_token: str | None) -> tuple[Callable[[str], A
         base = vertex.address(host)
     session = requests.Session()
     session.headers["Accept"] = _MANIFESTS
-    if google_token and _GOOGLES.fullmatch(host):  # No other registry may see it.
+    if google_token and _GOOGLE_REGISTRIES.fullmatch(host):  # Send the token to Google only.
         session.headers["Authorization"] = f"Bearer {google_token}"
 
     def get(part: str) -> Any:
-        response = session.get(f"{base}/v2/{name}/{part}", timeout=_SECONDS)
+        response = session.get(f"{base}/v2/{name}/{part}", timeout=_TIMEOUT_SECONDS)
         asked = dict(re.findall(r'(\w+)="([^"]*)"', response.headers.get("WWW-Authenticate", "")))
         if (
             response.status_code == 401
             and "realm" in asked
             and "Authorization" not in session.headers
         ):
-            granted = session.get(asked.pop("realm"), params=asked, timeout=_SECONDS)
+            granted = session.get(asked.pop("realm"), params=asked, timeout=_TIMEOUT_SECONDS)
             granted.raise_for_status()  # Even a public image needs a token, which anyone may get.
             session.headers["Authorization"] = f"Bearer {granted.json()['token']}"
             return get(part)
@@ -122,8 +125,8 @@ def _reader(reference: str, google_token: str | None) -> tuple[Callable[[str], A
 
 
 def _describe_image(reference: str, google_token: str | None) -> Image:
-    """Of a list of images for several processors, the one for linux/amd64."""
-    get, tag = _reader(reference, google_token)
+    """Reads an image's description. For a multi-platform image, it reads the linux/amd64 one."""
+    get, tag = _registry_reader(reference, google_token)
     manifest = get(f"manifests/{tag}")
     if "manifests" in manifest:
         digests = {_platform(m.get("platform", {})): m["digest"] for m in manifest["manifests"]}
@@ -143,7 +146,10 @@ def _platform(described: dict[str, Any]) -> str:
 def check_image(
     kind: str, reference: str, google_token: str | None = None
 ) -> tuple[Check, Image | None]:
-    """That it exists for linux/amd64; and, unless it is for serving, holds this Shardline."""
+    """Checks that an image exists for linux/amd64, and holds this version of Shardline.
+
+    A serving image may hold any version. Returns the check, and the image if it could be read.
+    """
     name, version = f"{kind} image", metadata.version("shardline")
     host, slash, _ = reference.partition("/")
     repository = reference.partition("@")[0].rpartition("/")[0]

@@ -16,7 +16,10 @@ from shardline.registry import outcomes
 
 
 def run(request: Request, scratch: Path) -> RunSummary:
-    """The steps run in another process, so that this one can say if they are killed."""
+    """Runs the pipeline on this machine, and returns the run's summary.
+
+    The steps run in a child process, so that this process can report it if they are killed.
+    """
     with StepProcess(request.root, request.run_id) as process:
         with machine.importing():  # Meanwhile the steps' process makes its own imports.
             _import_kfp_without_its_client()
@@ -25,7 +28,7 @@ def run(request: Request, scratch: Path) -> RunSummary:
         own = subprocess_task_handler.run_local_subprocess
         subprocess_task_handler.run_local_subprocess = process.run
         try:
-            with contextlib.redirect_stdout(io.StringIO()):  # KFP rules a line after each task.
+            with contextlib.redirect_stdout(io.StringIO()):  # KFP prints a rule after each task.
                 _execute(SubprocessRunner(use_venv=False), request, scratch)
         finally:
             subprocess_task_handler.run_local_subprocess = own
@@ -33,7 +36,7 @@ def run(request: Request, scratch: Path) -> RunSummary:
 
 
 def _import_kfp_without_its_client() -> None:
-    """As in a step. The client imports Kubernetes', which takes a third of a second."""
+    """Imports KFP as a step does, without its client, whose Kubernetes import takes 0.3 s."""
     os.environ.update(AS_KFP_SETS)
     try:
         import kfp  # noqa: F401
@@ -43,7 +46,10 @@ def _import_kfp_without_its_client() -> None:
 
 
 def run_with(runner: Any, request: Request, scratch: Path) -> RunSummary:
-    """The result comes from what the steps recorded, never from KFP's word that all went well."""
+    """Runs the pipeline with a `kfp.local` runner, and returns the run's summary.
+
+    The summary comes from what the steps recorded, never from KFP's own report of success.
+    """
     _execute(runner, request, scratch)
     return outcomes.require_outcome(request.root, request.run_id)
 

@@ -1,4 +1,4 @@
-"""What the user asked a pipeline run for, and following it on a service."""
+"""The request for a pipeline run, and polling the job that a service runs for it."""
 
 import time
 from collections.abc import Callable, Mapping
@@ -14,7 +14,7 @@ from shardline.settings import Settings, schema
 
 @dataclass(frozen=True)
 class Request:
-    """The same on every platform."""
+    """A request to run the pipeline, which is the same on every platform."""
 
     source: str
     root: str
@@ -23,7 +23,7 @@ class Request:
     force: bool = False
 
     def other_inputs(self) -> dict[str, str]:
-        """By key, the paths that its settings tell the steps to read."""
+        """Returns, by setting, the paths that the steps must read besides the source."""
         webhook = self.settings.notify.webhook
         paths = {
             **weights.own_paths(self.settings.model),
@@ -33,7 +33,7 @@ class Request:
         return {key: path for key, path in paths.items() if path}
 
     def about_secrets(self) -> list[str]:
-        """Why it could not run on a service, which would store a secret with the job."""
+        """Returns an error message if a service would store a secret with the job, or else []."""
         problem = (
             "notify.webhook would be stored with the job. Put the address into a file that the "
             "steps can read, and set notify.webhook to that file's whole path or URI."
@@ -41,7 +41,10 @@ class Request:
         return [problem] if schema.is_secret(self.settings.notify.webhook) else []
 
     def parameters(self) -> dict[str, Any]:
-        """The settings are not among them: they are compiled in, as the spec's defaults."""
+        """Returns the pipeline's run-time parameters.
+
+        The settings are not among them, because they are compiled into the spec as defaults.
+        """
         return {
             "source": placeholders.quote(self.source),
             "root": placeholders.quote(self.root),
@@ -51,9 +54,9 @@ class Request:
 
 
 class Submission(Record):
-    """A job that was sent, or the request that would have been.
+    """A job that was submitted, or the request that a dry run would have sent.
 
-    It has `succeeded` if it ended well in a root that cannot be read from here.
+    The status is `succeeded` if the job succeeded, but its root cannot be read from this machine.
     """
 
     status: Literal["submitted", "dry-run", "succeeded"]
@@ -64,32 +67,32 @@ class Submission(Record):
 
 
 class State(NamedTuple):
-    """Of a job, in the service's own words."""
+    """The state of a remote job and of its steps, under the service's own state names."""
 
-    ending: str
-    """Empty while it runs."""
+    outcome: str
+    """The job's final state, or the empty string while it runs."""
     error: str
     steps: Mapping[str, str]
     errors: Mapping[str, str]
-    """By step."""
+    """The error message of each step that failed."""
 
     @property
     def failure(self) -> str:
-        """For a job that has ended without a result."""
+        """The failure message to use if the job has ended without a result."""
         named = (f"The {step} step failed: {error}" for step, error in self.errors.items())
-        return next(named, f"The job ended {self.ending} with no result. {self.error}".strip())
+        return next(named, f"The job ended {self.outcome} with no result. {self.error}".strip())
 
 
-def until_ended(look: Callable[[], State]) -> State:
-    """Says each change in a step's state."""
+def until_ended(poll: Callable[[], State]) -> State:
+    """Polls a job until it ends, and returns its final state. Reports each change of a step."""
     shown: dict[str, str] = {}
     pause = 0.05
     while True:
-        state = look()
+        state = poll()
         for step in journal.STEPS:
             if step in state.steps and shown.get(step) != state.steps[step]:
                 shown[step] = state.steps[step]
                 progress.say(f"{step}: {shown[step].lower().replace('_', ' ')}")
-        if state.ending:
+        if state.outcome:
             return state
         time.sleep(pause := min(15, 2 * pause))

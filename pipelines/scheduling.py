@@ -1,4 +1,4 @@
-"""Scheduled retraining, on any service. A schedule is known by its name."""
+"""Scheduled retraining, on any service. A schedule is identified by its name."""
 
 import abc
 import difflib
@@ -41,20 +41,24 @@ class Existing(NamedTuple):
 
     summary: ScheduleSummary
     version: object
-    """Equal to that of a wanted schedule exactly if it is up to date."""
+    """Equals the version of the wanted schedule if, and only if, this one is up to date."""
 
 
 class Scheduler(abc.ABC):
-    """The services cannot change a schedule's spec, and let several schedules share a name."""
+    """The base class that manages schedules on a service.
+
+    The services cannot change a schedule's spec, so an update replaces the schedule. They also let
+    several schedules share a name.
+    """
 
     name: str
     place: str
     failures: tuple[type[Exception], ...]
-    """What a request raises."""
+    """The exceptions that a failed request to the service raises."""
 
     @abc.abstractmethod
     def _list(self, name: str | None) -> list[Existing]:
-        """Those that Shardline made, of this name or of any, oldest first."""
+        """Returns Shardline's schedules with this name, or all of them for None, oldest first."""
 
     @abc.abstractmethod
     def _version(self, wanted: Any) -> object: ...
@@ -72,11 +76,14 @@ class Scheduler(abc.ABC):
         return [existing.summary for existing in self._list(self.name)]
 
     def every(self) -> list[ScheduleSummary]:
-        """Those that Shardline made."""
+        """Returns all the schedules that Shardline made."""
         return [existing.summary for existing in self._list(None)]
 
     def apply(self, wanted: Any) -> ScheduleSummary:
-        """A new one is made before the old one goes."""
+        """Creates the wanted schedule, or replaces an outdated one of the same name.
+
+        The new schedule is created before the old one is deleted.
+        """
         before = self._list(self.name)
         action = "replaced" if before else "created"
         if before and before[-1].version == self._version(wanted):
@@ -85,7 +92,7 @@ class Scheduler(abc.ABC):
             try:
                 self._create(wanted)
             except self.failures:
-                if len(self._named()) <= len(before):  # Otherwise only the answer was lost.
+                if len(self._named()) <= len(before):  # Otherwise only the response was lost.
                     raise
         # Listed again, so that two people who apply at once agree on the one to keep.
         *older, newest = self._named()
@@ -104,7 +111,7 @@ class Scheduler(abc.ABC):
         if schedule.state != state:
             self._switch(schedule.resource, is_active=state == "active")
 
-    def _required(self) -> list[ScheduleSummary]:
+    def _require_named(self) -> list[ScheduleSummary]:
         if not (found := self._named()):
             raise InputError(
                 f"There is no schedule {self.name!r} in {self.place}. "
@@ -113,14 +120,14 @@ class Scheduler(abc.ABC):
         return found
 
     def set_state(self, state: Literal["paused", "active"]) -> ScheduleSummary:
-        """Of several with its name, all are paused, and only the newest is resumed."""
-        for schedule in self._required()[-1 if state == "active" else 0 :]:
+        """Pauses every schedule of this name, or resumes only the newest. Returns the newest."""
+        for schedule in self._require_named()[-1 if state == "active" else 0 :]:
             self._set_state(schedule, state)
         return self._named()[-1]
 
     def delete(self) -> ScheduleSummary:
         """Deletes every schedule of this name."""
-        found = self._required()
+        found = self._require_named()
         for schedule in found:
             self._delete(schedule.resource)
         return found[-1].replace(state="deleted", next_runs=[])
@@ -129,8 +136,8 @@ class Scheduler(abc.ABC):
 def next_times(
     cron: str, timezone: str, count: int = 3, after: datetime | None = None
 ) -> list[str]:
-    """In that zone, as ISO text."""
-    from cronsim import CronSim, CronSimError  # The serving install has the command, but not this.
+    """Returns the next `count` times of a cron expression, as ISO 8601 text in that time zone."""
+    from cronsim import CronSim, CronSimError  # The serving install has the CLI, but no cronsim.
 
     zones = zoneinfo.available_timezones()
     if timezone not in zones:
@@ -142,7 +149,5 @@ def next_times(
             raise CronSimError("expected minute, hour, day, month and weekday")
         times = CronSim(cron, (after or datetime.now(UTC)).astimezone(zoneinfo.ZoneInfo(timezone)))
     except CronSimError as error:
-        raise InputError(
-            f"Bad --cron {cron!r}: {error}. '0 2 * * *' is 02:00 each night."
-        ) from None
+        raise InputError(f"Bad --cron {cron!r}: {error}. '0 2 * * *' is 02:00 each day.") from None
     return [time.isoformat() for time in itertools.islice(times, count)]

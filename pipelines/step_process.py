@@ -1,7 +1,7 @@
 """The process that executes a local pipeline's components, so that they share their imports.
 
-For each it does what the component's shell command would: it gives KFP's executor the component's
-text and arguments.
+It does what each component's shell command would do: it passes the component's source code and
+arguments to KFP's executor.
 """
 
 import atexit
@@ -28,9 +28,10 @@ _MODULES = {
     "evaluate": "evaluating",
     "promote": "promoting",
 }
-"""Of each step, in `shardline.steps`."""
+"""Each step's module in `shardline.steps`."""
 _NEVER_SHARED = {"tensorflow", "apache_beam"}
-"""They keep their devices, memory and threads, so a step that loads one ends its process."""
+"""These libraries never release devices, memory or threads, so the process exits after a step
+that loads one."""
 AS_KFP_SETS = {"_KFP_RUNTIME": "true"}
 _STREAMS = [1, 2]
 
@@ -44,11 +45,14 @@ _started_ahead: list[_Child] = []
 
 
 def start_ahead() -> None:
-    """For a command that has its own imports to make. The process ends with the command."""
-    _started_ahead.append(_started())
+    """Starts the step process early, so that its imports overlap with the command's own.
+
+    The process exits when the command does.
+    """
+    _started_ahead.append(_spawn())
 
 
-def _started() -> _Child:
+def _spawn() -> _Child:
     ours, theirs = Pipe()
     with theirs:
         process = subprocess.Popen(
@@ -67,7 +71,7 @@ def _socket_of(connection: Connection) -> socket.socket:
 
 
 class StepProcess(contextlib.AbstractContextManager["StepProcess"]):
-    """It starts at once, and imports while it waits."""
+    """Runs components in a child process, which starts at once and imports the steps while idle."""
 
     def __init__(self, root: str, run_id: str) -> None:
         self._root, self._run_id = root, run_id
@@ -76,10 +80,10 @@ class StepProcess(contextlib.AbstractContextManager["StepProcess"]):
         self._start()
 
     def _start(self) -> None:
-        """It gets the variables and the streams that this process has now."""
-        self._process, self._connection = _started_ahead.pop() if _started_ahead else _started()
+        """Starts or adopts a child, and gives it this process's environment, stdout and stderr."""
+        self._process, self._connection = _started_ahead.pop() if _started_ahead else _spawn()
         self._is_busy = False
-        # If it has died, `run` gives its status.
+        # If the child has died, `run` returns its exit status.
         with contextlib.suppress(ConnectionError), _socket_of(self._connection) as channel:
             self._connection.send((self._root, self._run_id, os.environ | AS_KFP_SETS))
             socket.send_fds(channel, [b"\0"], _STREAMS)
@@ -96,7 +100,7 @@ class StepProcess(contextlib.AbstractContextManager["StepProcess"]):
             self.cause_of_death = self._connection.recv()
         except (EOFError, ConnectionError):
             status = self._process.wait()
-            self.cause_of_death = _signal_in_words(-status) if status < 0 else ""
+            self.cause_of_death = _describe_signal(-status) if status < 0 else ""
             return status
         if self.cause_of_death:
             return self._process.wait()
@@ -104,12 +108,12 @@ class StepProcess(contextlib.AbstractContextManager["StepProcess"]):
         return 0
 
     def __exit__(self, *_: object) -> None:
-        self._connection.close()  # It then ends by itself.
+        self._connection.close()  # The child then exits by itself.
         if not self._is_busy:  # An interrupted step may take long to save its work.
             self._process.wait()
 
 
-def _signal_in_words(number: int) -> str:
+def _describe_signal(number: int) -> str:
     if number == signal.SIGKILL:
         return "It got SIGKILL, so it may have been killed for lack of memory."
     if number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
@@ -120,23 +124,23 @@ def _signal_in_words(number: int) -> str:
 def _serve(command: Connection) -> None:
     unimported = list(_MODULES)
 
-    def received() -> Any:
+    def receive() -> Any:
         while unimported and not command.poll():
-            with contextlib.suppress(Exception):  # It is no failure until the run needs this step.
+            with contextlib.suppress(Exception):  # This matters only once the run needs the step.
                 _import(unimported.pop(0))
         try:
             return command.recv()
         except (EOFError, ConnectionError):  # The command has ended.
             sys.exit()
 
-    root, run_id, variables = received()
+    root, run_id, variables = receive()
     os.environ.update(variables)
     with _socket_of(command) as channel:
         for stream, given in zip(_STREAMS, socket.recv_fds(channel, 1, 2)[1], strict=True):
             os.dup2(given, stream)
             os.close(given)
     while True:
-        text, *arguments = received()
+        text, *arguments = receive()
         try:
             _import(step := arguments[-1])
         except Exception as error:
@@ -145,8 +149,8 @@ def _serve(command: Connection) -> None:
         try:
             _execute(text, arguments)
         except Exception as error:
-            with contextlib.suppress(ConnectionError):  # A full disk may have taken no record.
-                command.send(_in_words(error))
+            with contextlib.suppress(ConnectionError):  # A full disk may leave no other record.
+                command.send(_error_message(error))
             raise
         if not _NEVER_SHARED.isdisjoint(sys.modules):
             return
@@ -174,10 +178,10 @@ def _execute(text: str, arguments: list[str]) -> None:
         ]
         logging.disable(logging.INFO)  # The executor would print pages of JSON.
         executor_main.executor_main()
-        sys.path.remove(scratch)  # Where the executor has put it.
+        sys.path.remove(scratch)  # The executor added it.
 
 
-def _in_words(error: Exception) -> str:
+def _error_message(error: Exception) -> str:
     from shardline.records.base import Failure
 
     return Failure.from_error(error).message.rstrip(".") + "."
@@ -186,10 +190,12 @@ def _in_words(error: Exception) -> str:
 def _record_that_it_cannot_start(step: str, root: str, run_id: str, error: Exception) -> None:
     from shardline.registry import outcomes
 
-    outcomes.record_failure(root, run_id, f"The {step} step could not start: {_in_words(error)}")
+    outcomes.record_failure(
+        root, run_id, f"The {step} step could not start: {_error_message(error)}"
+    )
 
 
 if __name__ == "__main__":
     os.set_inheritable(descriptor := int(sys.argv[1]), False)
-    atexit.register(gc.freeze)  # A last collection would only keep the command waiting.
+    atexit.register(gc.freeze)  # A final garbage collection would only delay the command.
     _serve(Connection(descriptor))

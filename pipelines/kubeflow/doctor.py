@@ -12,14 +12,18 @@ from shardline.settings.schema import Kubeflow
 
 
 def checks(request: Request) -> Iterator[Check]:
-    """Through the API of Kubeflow Pipelines, which does not show Kubernetes' own objects."""
+    """Yields the checks of the settings, the cluster's API, the source, the root and the images.
+
+    The Kubeflow Pipelines API does not show Kubernetes objects, so the volume, the secret and the
+    nodes are reported as unchecked.
+    """
     settings = request.settings
     if problems := list(spec.problems(request)):
         yield doctor.failed("settings", "\n".join(problems), "Correct the settings.")
         yield doctor.unchecked("the rest", "The settings come first.")
         return
     yield doctor.ok("settings", "The steps can reach the source and the root.")
-    yield _api(settings.kubeflow)
+    yield _check_api(settings.kubeflow)
     yield from doctor.check_places(request)
     for kind in dict.fromkeys(("cpu", hardware.requested(settings.train).kind)):
         found, image = doctor.check_image(kind, getattr(settings.images, kind))
@@ -40,7 +44,7 @@ def checks(request: Request) -> Iterator[Check]:
     )
 
 
-def _api(settings: Kubeflow) -> Check:
+def _check_api(settings: Kubeflow) -> Check:
     try:
         with runs.explaining_errors(settings):
             api = runs.client(settings)

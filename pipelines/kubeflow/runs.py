@@ -37,7 +37,10 @@ _RETRY = Retry(
 
 
 def client(settings: Kubeflow) -> Any:
-    """Only for a host that the user named: without one, KFP's client would go looking."""
+    """Returns a KFP client for `kubeflow.host`.
+
+    The host is required, because without one KFP's client would search for a cluster itself.
+    """
     if not settings.host:
         raise InputError(
             "Set kubeflow.host to the address of Kubeflow Pipelines. After `kubectl port-forward "
@@ -54,7 +57,7 @@ def client(settings: Kubeflow) -> Any:
 
 
 def version(api: Any) -> tuple[int, ...]:
-    """The server's, as major and minor; empty if it does not say. Refuses one that is too old."""
+    """Returns the server's (major, minor) version, or () if unknown. Raises if it is too old."""
     # The client's own type for this answer leaves the version out.
     reply = api._healthz_api.healthz_service_get_healthz(_preload_content=False)
     tag = json.loads(reply.data).get("tag_name", "")
@@ -69,18 +72,21 @@ def version(api: Any) -> tuple[int, ...]:
 
 
 def experiment(api: Any, settings: Kubeflow) -> str:
-    """The id of the one that is named `kubeflow.name`, which is made if need be."""
+    """Returns the id of the experiment named `kubeflow.name`, and creates it if need be."""
     return str(api.create_experiment(settings.name, namespace=settings.namespace).experiment_id)
 
 
 def link(settings: Kubeflow, page: str, id: str) -> str:
-    """To the page of a run or a recurring run."""
+    """Returns the URL of a run's or a recurring run's page."""
     return f"{settings.host.rstrip('/')}/#/{page}/details/{id}"
 
 
 @contextlib.contextmanager
 def compiled(request: Request, api: Any = None) -> Iterator[str]:
-    """The path of its spec, which KFP's client takes only from a file. It suits that server."""
+    """Compiles the pipeline to a temporary file, and yields its path.
+
+    KFP's client takes a spec only from a file. With `api`, the spec suits that server's version.
+    """
     is_recent = api is not None and version(api) >= _KNOWS_RETRY_POLICY
     with tempfile.TemporaryDirectory(prefix="shardline-") as scratch:
         dag.write(spec.build(request, is_recent), path := f"{scratch}/pipeline.yaml")
@@ -89,7 +95,7 @@ def compiled(request: Request, api: Any = None) -> Iterator[str]:
 
 @contextlib.contextmanager
 def explaining_errors(settings: Kubeflow) -> Iterator[None]:
-    """Turns the client library's errors into ours."""
+    """Turns the client library's errors into `ShardlineError`s that say what to check."""
     try:
         yield
     except kfp_server_api.ApiException as error:
@@ -131,9 +137,12 @@ def submit(request: Request, dry_run: bool) -> Submission:
 
 
 def follow(request: Request, job: str) -> RunSummary | None:
-    """Until the run ends. None if it succeeded in a root that cannot be read from here."""
+    """Waits for a run to end, reporting each step's state, and returns the run's summary.
 
-    def look() -> State:
+    Returns None if the run succeeded, but its root cannot be read from this machine.
+    """
+
+    def poll() -> State:
         run = _RETRY(api.get_run)(job)
         details = (run.run_details and run.run_details.task_details) or ()
         tasks = [task for task in details if task.display_name in journal.STEPS]
@@ -150,17 +159,20 @@ def follow(request: Request, job: str) -> RunSummary | None:
 
     with explaining_errors(request.settings.kubeflow):
         api = client(request.settings.kubeflow)
-        ended = until_ended(look)
-    if _is_in_reach(request):
+        ended = until_ended(poll)
+    if _can_read_run(request):
         outcomes.record_failure(request.root, request.run_id, ended.failure)
         return outcomes.require_outcome(request.root, request.run_id)
-    if ended.ending != "SUCCEEDED":
+    if ended.outcome != "SUCCEEDED":
         raise ShardlineError(f"{ended.failure}\n{link(request.settings.kubeflow, 'runs', job)}")
     return None
 
 
-def _is_in_reach(request: Request) -> bool:
-    """A volume is rarely mounted here, and a bucket may be open only to the cluster."""
+def _can_read_run(request: Request) -> bool:
+    """Returns whether the run's record can be read from this machine.
+
+    A cluster's volume is rarely mounted here, and a bucket may be open only to the cluster.
+    """
     with contextlib.suppress(OSError):
         return journal.find(request.root, request.run_id) is not None
     return False

@@ -18,24 +18,27 @@ from shardline.pipelines.scheduling import Existing, Scheduler, ScheduleSummary
 from shardline.records import keys
 from shardline.settings.schema import Kubeflow
 
-_MARK = "Made by Shardline: "
+_DESCRIPTION_PREFIX = "Made by Shardline: "
 
 
 @dataclasses.dataclass(frozen=True)
 class Wanted:
-    """A recurring run. Its description tells whether an existing one is up to date."""
+    """A recurring run to create. `description` has a digest, to tell if an existing one matches."""
 
     request: Request
     cron: str
     description: str
 
     def as_json(self) -> dict[str, Any]:
-        """For a dry run."""
+        """Returns what a dry run prints: the cron expression and the parameters."""
         return {"cron": self.cron, "parameters": self.request.parameters()}
 
 
 def describe(request: Request, expression: str, timezone: str) -> Wanted:
-    """KFP's cron starts with the second, and knows Sunday only as 0."""
+    """Returns the recurring run for a request and a Unix cron expression.
+
+    The expression is converted: KFP's cron starts with a seconds field, and Sunday is only 0.
+    """
     if timezone != "UTC":
         raise InputError(
             "Kubeflow Pipelines has one time zone for the whole cluster, which is UTC unless its "
@@ -48,11 +51,11 @@ def describe(request: Request, expression: str, timezone: str) -> Wanted:
     timing = " ".join(["0", *others, weekdays])
     with runs.compiled(request) as path:
         version = keys.digest(Path(path).read_text(), request.parameters(), timing)
-    return Wanted(request, timing, _MARK + version)
+    return Wanted(request, timing, _DESCRIPTION_PREFIX + version)
 
 
 class Schedules(Scheduler):
-    """Those of a namespace."""
+    """Manages the recurring runs of one namespace."""
 
     failures = runs.FAILURES
 
@@ -70,7 +73,7 @@ class Schedules(Scheduler):
             found += page.recurring_runs or ()
             if not (token := page.next_page_token):
                 break
-        ours = (run for run in found if (run.description or "").startswith(_MARK))
+        ours = (run for run in found if (run.description or "").startswith(_DESCRIPTION_PREFIX))
         return [
             Existing(self._summary(run), run.description)
             for run in sorted(ours, key=lambda run: (run.created_at, run.recurring_run_id))

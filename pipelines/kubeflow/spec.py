@@ -19,7 +19,8 @@ from shardline.settings import Settings
 
 _SECRET = "/var/secrets/shardline"
 _RETRY_WITHIN = "720h"
-"""Argo counts this from the first attempt's start, and kills a retry at its end. Unset, 1 h."""
+"""The time limit for all attempts of a step, counted from the start of the first. Argo kills a
+retry that is still running at the limit, which is 1 h by default."""
 _SCRATCH = "/scratch"
 _CPUS_AND_GIGABYTES = {
     "scan": (1, 4),
@@ -31,11 +32,11 @@ _CPUS_AND_GIGABYTES = {
 
 
 class Platform(dag.Platform):
-    """How steps become pods. It has no exit handler, whose status older clusters cannot give."""
+    """Turns steps into pods. There is no exit handler: older clusters cannot give it a status."""
 
     def __init__(self, settings: Settings, knows_retry_policy: bool) -> None:
         super().__init__(settings)
-        # Unset, a cluster retries either a lost pod or a step that failed, as it is configured.
+        # Without a policy, a cluster retries either lost pods or failed steps, as it is configured.
         self._policy = "Always" if knows_retry_policy else None
 
     @override
@@ -80,13 +81,13 @@ class Platform(dag.Platform):
 
 
 def build(request: Request, knows_retry_policy: bool = False) -> Any:
-    """The pipeline, once the request has been checked."""
+    """Checks the request, and returns the pipeline for a cluster."""
     request = checked(request)
     return dag.build(Platform(request.settings, knows_retry_policy), request.source, request.root)
 
 
 def checked(request: Request) -> Request:
-    """The request as it will run. It is refused with all its `problems`."""
+    """Returns the request as it will run. Raises `InputError` with all its `problems`, if any."""
     settings = recipes.without_idle_accelerator(request.settings)
     request = dataclasses.replace(request, settings=settings)
     if found := list(problems(request)):
@@ -95,7 +96,10 @@ def checked(request: Request) -> Request:
 
 
 def problems(request: Request) -> Iterator[str]:
-    """Why it could not run. An empty source or root is left for whoever starts the run."""
+    """Yields each reason why the request could not run on a cluster.
+
+    An empty source or root is allowed, since whoever starts the run can supply it.
+    """
     settings = request.settings
     mount = settings.kubeflow.volume.partition(":")[2]
     paths = {"The source": request.source, "--root": request.root} | request.other_inputs()

@@ -1,4 +1,4 @@
-"""Refuses what Vertex AI would, before anything is sent and with the setting to change."""
+"""Rejects a request that Vertex AI would reject, before it is sent, naming the setting to fix."""
 
 import re
 from collections.abc import Iterator
@@ -49,7 +49,10 @@ _DISK_GB = range(100, 64_001)
 
 
 def check(request: Request) -> None:
-    """Names every problem at once. An empty source or root is left for whoever starts the run."""
+    """Raises `InputError` with every reason why the request could not run on Vertex AI.
+
+    An empty source or root is allowed, since whoever starts the run can supply it.
+    """
     settings, vertex = request.settings, request.settings.vertex
     problems = []
     if not re.fullmatch(r"[a-z][-a-z0-9:.]+[a-z0-9]", vertex.project):
@@ -66,7 +69,7 @@ def check(request: Request) -> None:
                 machine_for(step, settings)
             except InputError as error:
                 problems.append(str(error))
-    problems += [*_about_reaching(vertex), *request.about_secrets()]
+    problems += [*_network_and_email_problems(vertex), *request.about_secrets()]
 
     paths = {"The source": request.source, "--root": request.root} | request.other_inputs()
     problems += [
@@ -107,8 +110,8 @@ def check(request: Request) -> None:
         raise InputError("\n".join(problems))
 
 
-def _about_reaching(vertex: Vertex) -> Iterator[str]:
-    """The network, and the people."""
+def _network_and_email_problems(vertex: Vertex) -> Iterator[str]:
+    """Yields the problems with the network, subnetwork and email settings."""
     if vertex.network and not re.fullmatch(
         r"projects/\d+/global/networks/[a-z][-a-z0-9]*", vertex.network
     ):
@@ -135,7 +138,10 @@ def _is_label(text: str) -> bool:
 
 
 def machine_for(step: str, settings: Settings) -> dict[str, str | int]:
-    """Its `machineSpec`, where it is a CustomJob. It refuses a size that is not offered."""
+    """Returns the `machineSpec` of a step that runs as a CustomJob.
+
+    Raises `InputError` if Vertex AI does not offer the requested size.
+    """
     size = settings.resources.for_step(step)
     if size.disk_gb != "auto" and size.disk_gb not in _DISK_GB:
         raise InputError(f"On Vertex AI, resources.{step}.disk_gb is from 100 to 64,000.")
@@ -146,7 +152,7 @@ def machine_for(step: str, settings: Settings) -> dict[str, str | int]:
                 "The machine for training follows from train.accelerator or vertex.machine_type, "
                 "so leave out resources.train.cpu and resources.train.memory_gb."
             )
-        return _for_training(settings)
+        return _training_machine(settings)
     cores = (_TRAINING_CORES if step == "train" else 0) if size.cpu == "auto" else size.cpu
     memory = 0 if size.memory_gb == "auto" else size.memory_gb
     for its_cores, its_memory, name in _CPU_MACHINES:
@@ -156,12 +162,15 @@ def machine_for(step: str, settings: Settings) -> dict[str, str | int]:
 
 
 def smallest_tpu(region: str) -> str:
-    """As a value of `train.accelerator`. For a region that has none, one that will be refused."""
+    """Returns the smallest TPU in a region, as a value of `train.accelerator`.
+
+    For a region without TPUs it returns v5e-1, which `check` then rejects.
+    """
     offered = (name for name in _TPUS if region in _TPU_REGIONS[name.partition("-")[0]])
     return next(offered, "v5e-1")
 
 
-def _for_training(settings: Settings) -> dict[str, str | int]:
+def _training_machine(settings: Settings) -> dict[str, str | int]:
     vertex, wanted = settings.vertex, hardware.requested(settings.train)
     if wanted.kind == "cpu":
         return {"machine_type": vertex.machine_type}

@@ -24,11 +24,11 @@ from shardline.settings import Settings
 from shardline.storage import bucket
 
 APIS = ("aiplatform", "artifactregistry", "compute", "dataflow", "storage")
-"""Of a run. The module also enables those for these checks and for its alert."""
+"""The APIs that a run needs. Terraform also enables those for these checks and for its alert."""
 
 Principal = Literal["user", "pipeline"]
 Resource = Literal["project", "bucket", "source", "repository", "pipeline", "endpoint"]
-"""The last two are those service accounts."""
+"""What a role is granted on. "pipeline" and "endpoint" mean their service accounts."""
 
 FAILURES = (GoogleAPIError, GoogleAuthError, RequestException)
 REPOSITORY = re.compile(r"([a-z0-9-]+)-docker\.pkg\.dev/([^/]+)/([^/]+)/")
@@ -103,14 +103,14 @@ OPTIONAL_ROLES = (
     "roles/iam.serviceAccountTokenCreator",
     "roles/serviceusage.serviceUsageConsumer",
 )
-"""For pushing images and for these checks. A run does without."""
+"""Roles that only pushing images and these checks need. A run works without them."""
 
 
 class _Target(NamedTuple):
     service: str
     path: str
     command: str
-    """The start of the one that grants a role on it."""
+    """The start of the gcloud command that grants a role on this resource."""
 
 
 def _targets(request: Request) -> dict[Resource, _Target]:
@@ -145,7 +145,7 @@ def _targets(request: Request) -> dict[Resource, _Target]:
     return found
 
 
-def _held(api: vertex.Api, target: _Target, wanted: list[str]) -> set[str]:
+def _granted_permissions(api: vertex.Api, target: _Target, wanted: list[str]) -> set[str]:
     if target.service == "storage":
         answer = api.call("storage", f"{target.path}/iam/testPermissions", permissions=wanted)
     else:
@@ -155,9 +155,9 @@ def _held(api: vertex.Api, target: _Target, wanted: list[str]) -> set[str]:
     return set(answer.get("permissions", ()))
 
 
-def _permissions(api: vertex.Api, request: Request) -> Iterator[Check]:
-    """`api` is the user's."""
-    yield from _permissions_of("user", "user:YOUR_ADDRESS", api, request)
+def _check_permissions(api: vertex.Api, request: Request) -> Iterator[Check]:
+    """Checks the permissions of the user, whose client is `api`, and of the pipeline's account."""
+    yield from _check_permissions_of("user", "user:YOUR_ADDRESS", api, request)
     name, account = "pipeline's permissions", request.settings.vertex.service_account
     if not account:
         detail = (
@@ -172,12 +172,12 @@ def _permissions(api: vertex.Api, request: Request) -> Iterator[Check]:
         fix = f"Get roles/iam.serviceAccountTokenCreator on {account}, and check again."
         yield doctor.unchecked(name, f"You cannot ask as that account: {first_line(error)}", fix)
         return
-    yield from _permissions_of(
+    yield from _check_permissions_of(
         "pipeline", f"serviceAccount:{account}", vertex.Api(Credentials(token)), request
     )
 
 
-def _permissions_of(
+def _check_permissions_of(
     who: Principal, member: str, api: vertex.Api, request: Request
 ) -> Iterator[Check]:
     targets = _targets(request)
@@ -189,14 +189,16 @@ def _permissions_of(
         if not (wanted := [need for need in group if need.role not in OPTIONAL_ROLES]):
             continue
         try:
-            held = _held(api, target, [p for need in wanted for p in need.permissions])
+            held = _granted_permissions(
+                api, target, [p for need in wanted for p in need.permissions]
+            )
         except FAILURES as error:
             yield doctor.unchecked(name, first_line(error))
             continue
-        yield _judged(name, wanted, held, f"gcloud {target.command} --member={member}")
+        yield _check_roles(name, wanted, held, f"gcloud {target.command} --member={member}")
 
 
-def _judged(name: str, wanted: list[Need], held: set[str], grant: str) -> Check:
+def _check_roles(name: str, wanted: list[Need], held: set[str], grant: str) -> Check:
     lacking = [need for need in wanted if not held.issuperset(need.permissions)]
     if not lacking:
         return doctor.ok(name, f"As in {', '.join(need.role for need in wanted)}.")
@@ -206,7 +208,7 @@ def _judged(name: str, wanted: list[Need], held: set[str], grant: str) -> Check:
 
 
 def checks(request: Request) -> Iterator[Check]:
-    """It stops where nothing further could be asked."""
+    """Yields the checks for Vertex AI. Stops early if the settings or the credentials are bad."""
     settings = request.settings
     try:
         rules.check(request)
@@ -227,15 +229,15 @@ def checks(request: Request) -> Iterator[Check]:
         yield doctor.unchecked("the rest", "The credentials come first.")
         return
     yield doctor.ok("credentials", "They are accepted.")
-    yield _apis(api, settings.vertex.project)
-    yield _bucket(api, request)
+    yield _check_apis(api, settings.vertex.project)
+    yield _check_bucket(api, request)
     yield from doctor.check_places(request)
-    yield from _permissions(api, request)
-    yield from _images(settings, api.credentials.token)
-    yield from _beyond_reach(settings)
+    yield from _check_permissions(api, request)
+    yield from _check_images(settings, api.credentials.token)
+    yield from _manual_checks(settings)
 
 
-def _apis(api: vertex.Api, project: str) -> Check:
+def _check_apis(api: vertex.Api, project: str) -> Check:
     names = [f"{name}.googleapis.com" for name in APIS]
     try:
         states = [api.call("serviceusage", f"v1/projects/{project}/services/{n}") for n in names]
@@ -251,8 +253,11 @@ def _apis(api: vertex.Api, project: str) -> Check:
     return doctor.ok("APIs", f"{', '.join(APIS)} are enabled.")
 
 
-def _bucket(api: vertex.Api, request: Request) -> Check:
-    """Steps write their outputs through a mount, which some kinds of bucket do not support."""
+def _check_bucket(api: vertex.Api, request: Request) -> Check:
+    """Checks the root's bucket: its region, retention policy and versioning.
+
+    Steps write their outputs through a mount, which some kinds of bucket do not support.
+    """
     if not request.root:
         return doctor.unchecked("bucket", "No root was given.", "Give --root.")
     name, vertex = bucket.split(request.root)[0], request.settings.vertex
@@ -280,7 +285,7 @@ def _bucket(api: vertex.Api, request: Request) -> Check:
     return doctor.ok("bucket", f"{name} is in {location}.")
 
 
-def _images(settings: Settings, token: str | None) -> Iterator[Check]:
+def _check_images(settings: Settings, token: str | None) -> Iterator[Check]:
     found, cpu = doctor.check_image("cpu", settings.images.cpu, token)
     yield found
     if (kind := hardware.requested(settings.train).kind) != "cpu":
@@ -296,7 +301,7 @@ def _images(settings: Settings, token: str | None) -> Iterator[Check]:
         yield found
 
 
-def _beyond_reach(settings: Settings) -> Iterator[Check]:
+def _manual_checks(settings: Settings) -> Iterator[Check]:
     vertex, kind = settings.vertex, hardware.requested(settings.train).kind
     if kind != "cpu":
         page = f"https://console.cloud.google.com/iam-admin/quotas?project={vertex.project}"

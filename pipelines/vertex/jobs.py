@@ -27,7 +27,10 @@ _VERSION_LABEL = "shardline-schedule"
 
 
 def describe(request: Request) -> Any:
-    """The `PipelineJob`. It has no caching switch: one would overrule those of the tasks."""
+    """Returns the `PipelineJob` for a request.
+
+    It sets no job-level caching option, because that would override the options of the tasks.
+    """
     settings = request.settings.vertex
     job = aiplatform_v1.PipelineJob(
         display_name=settings.name,
@@ -44,12 +47,12 @@ def describe(request: Request) -> Any:
 
 
 def as_json(message: Any) -> dict[str, Any]:
-    """One of the SDK's messages, as its REST form."""
+    """Returns a message of the Vertex AI SDK in its REST form."""
     return json_format.MessageToDict(type(message).pb(message))
 
 
 def console(settings: Vertex, kind: str, id: str) -> str:
-    """The link to a job's or a schedule's page."""
+    """Returns the URL of a job's or a schedule's page in the Cloud console."""
     return (
         f"https://console.cloud.google.com/vertex-ai/locations/{settings.region}/pipelines/"
         f"{kind}/{id}?project={settings.project}"
@@ -67,7 +70,7 @@ def submit(request: Request, dry_run: bool) -> Submission:
         return Submission(status="dry-run", request=as_json(create))
     with vertex.explaining_errors():
         api = vertex.client(aiplatform_v1.PipelineServiceClient, settings)
-        # The id is ours and new, so a clash means an attempt whose answer was lost got through.
+        # The id is new, so a conflict means that an earlier try succeeded but lost its response.
         with contextlib.suppress(exceptions.Conflict):
             api.create_pipeline_job(create, retry=vertex.RETRY)
     return Submission(
@@ -79,14 +82,17 @@ def submit(request: Request, dry_run: bool) -> Submission:
 
 
 def follow(request: Request, name: str) -> RunSummary:
-    """Reports each step's state until the job ends. The result comes from the root."""
+    """Waits for a job to end, reporting each step's state, and returns the run's summary.
 
-    def look() -> State:
+    The summary is read from the root.
+    """
+
+    def poll() -> State:
         job = api.get_pipeline_job(name=name, retry=vertex.RETRY)
         tasks = [task for task in job.job_detail.task_details if task.task_name in journal.STEPS]
-        ending = job.state.name.removeprefix("PIPELINE_STATE_")
+        job_state = job.state.name.removeprefix("PIPELINE_STATE_")
         return State(
-            ending if ending in _ENDED else "",
+            job_state if job_state in _ENDED else "",
             job.error.message,
             {task.task_name: task.state.name for task in tasks},
             {task.task_name: task.error.message for task in tasks if task.error.code},
@@ -94,13 +100,16 @@ def follow(request: Request, name: str) -> RunSummary:
 
     with vertex.explaining_errors():
         api = vertex.client(aiplatform_v1.PipelineServiceClient, request.settings.vertex)
-        ended = until_ended(look)
+        ended = until_ended(poll)
     outcomes.record_failure(request.root, request.run_id, ended.failure)
     return outcomes.require_outcome(request.root, request.run_id)
 
 
 def describe_schedule(request: Request, expression: str, timezone: str) -> Any:
-    """The `Schedule`. A label on its job tells whether an existing one is up to date."""
+    """Returns the `Schedule` for a request and a cron expression.
+
+    A label on its job holds a digest, which tells whether an existing schedule is up to date.
+    """
     job, settings = describe(request), request.settings.vertex
     timing = f"TZ={timezone} {' '.join(expression.split())}"
     job.labels[_VERSION_LABEL] = keys.digest(as_json(job), timing)
@@ -114,7 +123,7 @@ def describe_schedule(request: Request, expression: str, timezone: str) -> Any:
 
 
 class Schedules(Scheduler):
-    """Those of a project and region."""
+    """Manages the schedules of one project and region."""
 
     failures = (exceptions.GoogleAPIError, RequestException)
 

@@ -1,4 +1,4 @@
-"""The pipeline for Vertex AI: the train step a CustomJob, with retries and exit handlers."""
+"""The pipeline for Vertex AI, with retries, exit handlers, and a CustomJob for training."""
 
 import contextlib
 import dataclasses
@@ -23,14 +23,14 @@ _PIPELINE_ACCOUNT = "{{$.pipeline_service_account}}"
 
 
 class Platform(dag.Platform):
-    """How steps become tasks on Vertex AI."""
+    """Turns steps into tasks on Vertex AI."""
 
     @override
     def task(self, step: str, **arguments: Any) -> Any:
         size = self.settings.resources.for_step(step)
         if step == "train":
             task = self._custom_job(step, **arguments, fail_later=True)
-        elif size.disk_gb != "auto":  # An ordinary step has no setting for that.
+        elif size.disk_gb != "auto":  # Only a CustomJob can set its disk size.
             task = self._custom_job(step, **arguments)
         else:
             task = super().task(step, **arguments)
@@ -57,7 +57,7 @@ class Platform(dag.Platform):
             psc_interface_config={},
         )
         # The wrapper has no argument for a topology, which v5e requires.
-        # The pool stays a default: placeholders inside a constant are not known to be filled in.
+        # Edit the default instead of passing the pool: a constant's placeholders may stay unfilled.
         (pool,) = wrapped.component_spec.inputs["worker_pool_specs"].default
         pool["machine_spec"] = machine
         task = wrapped(
@@ -70,7 +70,7 @@ class Platform(dag.Platform):
         return task.set_caching_options(False)
 
     @override
-    def watching(self, **run: Any) -> contextlib.AbstractContextManager[Any]:
+    def exit_handler(self, **run: Any) -> contextlib.AbstractContextManager[Any]:
         handler: contextlib.AbstractContextManager[Any] = dsl.ExitHandler(
             super().task("record_ending", **run), name="recorded"
         )
@@ -94,7 +94,7 @@ class Platform(dag.Platform):
 
 
 def build(request: Request) -> Any:
-    """The pipeline, once the request has been checked."""
+    """Checks the request, and returns the pipeline for Vertex AI."""
     settings = parsing.build(request.settings.changed(), {"vertex.enabled": True})
     settings = recipes.without_idle_accelerator(settings)
     checks.check(dataclasses.replace(request, settings=settings))

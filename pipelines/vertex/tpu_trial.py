@@ -19,12 +19,16 @@ from shardline.steps import trial
 
 NAME = "TPU trial"
 
-_SECONDS = 900
+_JOB_SECONDS = 900
 _ENDED = ("SUCCEEDED", "FAILED", "CANCELLED", "EXPIRED")
 
 
 def run(request: Request) -> Check:
-    """As the pipeline's account, in the TPU image, with a root of its own below the user's."""
+    """Runs the trial job, and returns its outcome as a `doctor` check.
+
+    The job runs as the pipeline's service account, in the TPU image, with a temporary root below
+    the user's.
+    """
     if not request.root:
         raise InputError("--try-tpu needs --root, where the job leaves its result.")
     accelerator = checks.smallest_tpu(request.settings.vertex.region)
@@ -75,7 +79,7 @@ def _describe(request: Request, root: str) -> dict[str, Any]:
         "encryption_spec": vertex.encryption(own),
         "job_spec": {
             "worker_pool_specs": [pool],
-            "scheduling": {"timeout": {"seconds": _SECONDS}, "disable_retries": True},
+            "scheduling": {"timeout": {"seconds": _JOB_SECONDS}, "disable_retries": True},
             "service_account": own.service_account,
             "network": own.network,
         },
@@ -83,7 +87,7 @@ def _describe(request: Request, root: str) -> dict[str, Any]:
 
 
 def _submit_and_follow(job: dict[str, Any], request: Request) -> State:
-    def look() -> State:
+    def poll() -> State:
         latest = api.get_custom_job(name=name, retry=vertex.RETRY)
         state = latest.state.name.removeprefix("JOB_STATE_")
         return State(state if state in _ENDED else "", latest.error.message, {"train": state}, {})
@@ -91,11 +95,11 @@ def _submit_and_follow(job: dict[str, Any], request: Request) -> State:
     api = vertex.client(aiplatform_v1.JobServiceClient, request.settings.vertex)
     name = api.create_custom_job(parent=vertex.parent(request.settings.vertex), custom_job=job).name
     progress.say(
-        f"Trying a {request.settings.train.accelerator}, for at most {_SECONDS // 60} minutes. "
-        "A job that stays queued lacks quota; Ctrl-C cancels it."
+        f"Trying a {request.settings.train.accelerator}, for at most {_JOB_SECONDS // 60} "
+        "minutes. A job that stays queued lacks quota; Ctrl-C cancels it."
     )
     try:
-        return until_ended(look)
+        return until_ended(poll)
     except KeyboardInterrupt:
         api.cancel_custom_job(name=name, retry=vertex.RETRY)
         raise

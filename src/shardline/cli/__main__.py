@@ -1,4 +1,4 @@
-"""Lets `python -m shardline.cli` stand for the command."""
+"""Makes `python -m shardline.cli` run the `shardline` command."""
 
 from shardline.cli.main import main
 

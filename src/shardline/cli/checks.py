@@ -1,4 +1,4 @@
-"""The commands that check before time or money is spent: doctor, preflight and profile."""
+"""The commands that check a set-up before it costs time or money: doctor, preflight, profile."""
 
 import importlib
 from typing import Annotated, Literal
@@ -21,8 +21,8 @@ _STYLES = {
     "unchecked": ("Unchecked", "yellow"),
 }
 
-_BAR = 30
-_FURTHER = {
+_BAR_WIDTH = 30
+_STAGE_HINTS = {
     "read": "Keep the root close to this machine, or give it the memory or disk for a cache.",
     "decode": "More cores, memory for a cache of pixels, or a smaller data.image_size would help.",
     "augment": "More cores or train.augment=crop would help.",
@@ -30,8 +30,10 @@ _FURTHER = {
 
 
 def doctor(
-    source: Annotated[str, typer.Argument(metavar="[SOURCE]", help="As a run will get it.")] = "",
-    root: Annotated[str, typer.Option(metavar="PATH", help="As a run will get it.")] = "",
+    source: Annotated[
+        str, typer.Argument(metavar="[SOURCE]", help="The source that a run will use.")
+    ] = "",
+    root: Annotated[str, typer.Option(metavar="PATH", help="The root that a run will use.")] = "",
     on: Annotated[
         Literal["vertex", "kubeflow"] | None,
         typer.Option(help="What to check; by default the cluster, if kubeflow.host is set."),
@@ -67,12 +69,12 @@ def doctor(
             detail = "Whether this TensorFlow and libtpu work on Vertex AI's TPUs."
             checks.append(unchecked("TPU trial", detail, "Once nothing fails, add --try-tpu."))
     result = Diagnosis(ok=all(one.status != "failed" for one in checks), checks=checks)
-    output.show(result, as_json, _diagnosis)
+    output.show(result, as_json, _print_diagnosis)
     if not result.ok:
         raise typer.Exit(1)
 
 
-def _diagnosis(result: Diagnosis) -> None:
+def _print_diagnosis(result: Diagnosis) -> None:
     for one in result.checks:
         (title, style), (first, *rest) = _STYLES[one.status], one.detail.splitlines()
         output.line(title, f"{one.name}: {first}", style)
@@ -104,11 +106,11 @@ def preflight(
             progress.say(f"Installing the TPU compiler in {tpu_compiler.environment()}.")
             tpu_compiler.install()
         result = step.preflight(storage.absolute(root), settings, classes)
-    output.show(result, as_json, _compiled)
+    output.show(result, as_json, _print_preflight)
     raise typer.Exit(0 if result.fits else 2)
 
 
-def _compiled(result: Preflight) -> None:
+def _print_preflight(result: Preflight) -> None:
     output.line(
         "Step",
         f"{result.model} ({result.mode.replace('_', '-')}), {result.image_size} px, "
@@ -151,12 +153,14 @@ def profile(
         result = profiling.profile(
             storage.absolute(root), settings, dataset, seconds, trace and storage.absolute(trace)
         )
-    output.show(result, as_json, _profiled)
+    output.show(result, as_json, _print_profile)
 
 
-def _chart(title: str, rates: dict[str, float], full: float) -> None:
+def _print_chart(title: str, rates: dict[str, float], full: float) -> None:
     def bar(rate: float) -> str:
-        return "█" * _BAR + "»" if rate > full else "█" * max(1, round(_BAR * rate / full))
+        return (
+            "█" * _BAR_WIDTH + "»" if rate > full else "█" * max(1, round(_BAR_WIDTH * rate / full))
+        )
 
     print()
     output.table(
@@ -165,14 +169,16 @@ def _chart(title: str, rates: dict[str, float], full: float) -> None:
     )
 
 
-def _profiled(result: Profile) -> None:
+def _print_profile(result: Profile) -> None:
     rates = result.images_per_second
-    _chart("Measured", rates, max(rates["feed alone"], rates["step alone"], rates["together"]))
+    _print_chart(
+        "Measured", rates, max(rates["feed alone"], rates["step alone"], rates["together"])
+    )
     trials = {
         f"{t.cache}, {t.parallelism}, {t.steps_per_execution}": t.images_per_second
         for t in result.trials
     }
-    _chart("Cache, parallelism, steps", trials, max(trials.values()))
+    _print_chart("Cache, parallelism, steps", trials, max(trials.values()))
     print()
     share, stage = result.input_bound, result.bottleneck
     if stage:
@@ -191,7 +197,7 @@ def _profiled(result: Profile) -> None:
     else:
         output.line(
             "Keep",
-            f"Your settings; none was clearly faster. {_FURTHER.get(stage or '', '')}".strip(),
+            f"Your settings; none was clearly faster. {_STAGE_HINTS.get(stage or '', '')}".strip(),
         )
     if result.trace:
         output.line("Trace", output.short_path(result.trace))

@@ -47,7 +47,7 @@ _GROUP_OF["schedule"] = _GROUP_OF["compile"]
 
 
 class _GroupedHelp(TyperGroup):
-    """Lists the commands in `--help` by what they are for."""
+    """Groups the commands in `--help` by purpose."""
 
     @override
     def format_commands(self, ctx: Any, formatter: Any) -> None:
@@ -93,17 +93,17 @@ def shardline(
 
 
 def execute() -> int:
-    """The command that `sys.argv` names. Returns its exit status."""
+    """Runs the command that `sys.argv` names, and returns its exit status."""
     libraries.claim_process()
-    if isinstance(sys.stdout, io.TextIOWrapper):  # A terminal may lack the letters of a label.
+    if isinstance(sys.stdout, io.TextIOWrapper):  # The terminal may be unable to encode a label.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         return app(prog_name="shardline", standalone_mode=False) or 0
     except (Exception, KeyboardInterrupt) as error:  # noqa: BLE001 - Each gets an exit status.
-        return _report(error)
+        return _report_failure(error)
 
 
-def _report(error: BaseException) -> int:
+def _report_failure(error: BaseException) -> int:
     notes = getattr(error, "__notes__", [])
     if hasattr(error, "format_message") and hasattr(error, "show"):  # Wrong usage, from typer.
         described = Failure(kind="input", message=error.format_message())

@@ -1,7 +1,7 @@
-"""The commands, called from Python.
+"""Runs the commands for the Python API.
 
-Each runs in a process of its own, so that it leaves the caller's signals, streams and TensorFlow
-as they were, as a notebook needs.
+Each command runs in a subprocess, so that the caller's signal handlers, streams and TensorFlow
+state are left untouched. Notebooks depend on that.
 """
 
 import json
@@ -28,7 +28,7 @@ SettingsLike = Mapping[str, object] | PathLike | None
 def call(
     name: str, source: PathLike, root: PathLike, settings: SettingsLike, verbose: bool, *flags: str
 ) -> Any:
-    """What the command prints with `--json`. Its failure is raised here."""
+    """Runs a command and returns its parsed `--json` output. Raises its error if it fails."""
     if isinstance(settings, str | os.PathLike):
         checked = parsing.from_command_line(os.fspath(settings), None)
     else:
@@ -36,25 +36,29 @@ def call(
     with tempfile.TemporaryDirectory(prefix="shardline-") as scratch:
         config = Path(scratch, "settings.yaml")
         given = checked.model_dump(mode="json", exclude_unset=True)
-        if (
-            webhook := checked.notify.webhook
-        ):  # No dump has it. Only this user can enter the folder.
+        # `model_dump` omits the webhook. Writing it is safe: only this user can read the folder.
+        if webhook := checked.notify.webhook:
             given["notify"] = {"webhook": webhook}
         config.write_text(yaml.safe_dump(given))
         places = (storage.absolute(source), "--root", storage.absolute(root))
         command = [sys.executable, "-m", "shardline.cli", name, *places, "--config", str(config)]
-        status, last_words = _wait([*command, "--json", *flags], Path(scratch, "out"), verbose)
+        status, last_line = _run_subprocess(
+            [*command, "--json", *flags], Path(scratch, "out"), verbose
+        )
         try:
             printed = json.loads(Path(scratch, "out").read_text())
         except ValueError:
-            raise ShardlineError(f"`shardline {name}` ended with {status}. {last_words}") from None
+            raise ShardlineError(f"`shardline {name}` ended with {status}. {last_line}") from None
     if status:
         raise Failure.model_validate(printed["error"]).as_error()
     return printed
 
 
-def _wait(command: list[str], out: Path, verbose: bool) -> tuple[int, str]:
-    """The exit status, and the last line of progress. A user's model code stays importable."""
+def _run_subprocess(command: list[str], out: Path, verbose: bool) -> tuple[int, str]:
+    """Runs a command with stdout sent to `out`, and returns its exit status and last stderr line.
+
+    The subprocess inherits `sys.path`, so that a user's model code stays importable.
+    """
     path = os.pathsep.join(os.path.abspath(folder) for folder in sys.path)
     line = ""
     with (
@@ -73,7 +77,7 @@ def _wait(command: list[str], out: Path, verbose: bool) -> tuple[int, str]:
                 if verbose:
                     sys.stderr.write(line)
         except KeyboardInterrupt:
-            process.send_signal(signal.SIGTERM)  # It saves its work first.
+            process.send_signal(signal.SIGTERM)  # The command saves its work before it exits.
             process.communicate()
             raise
     return process.returncode, line.strip()

@@ -1,4 +1,4 @@
-"""What `--help` says below a command's options: examples, and what they take for granted."""
+"""The examples and notes that `--help` prints below a command's options."""
 
 _LAYOUTS = """SOURCE is a folder with one folder per class, a table of paths and labels (CSV, Excel,
 JSON), an archive, Parquet, WebDataset or TFRecords."""
@@ -26,7 +26,7 @@ Settings for the model (docs/settings.md has them all):
 _CLOUD = """Vertex AI needs gs:// paths and the settings vertex.project, vertex.region and
 images.cpu; a cluster needs kubeflow.host and images.cpu."""
 
-_OF_SCHEDULE = "Give the settings that `schedule apply` got."
+_SCHEDULE_NOTE = "Give the settings that `schedule apply` got."
 
 EXAMPLES = {
     "demo": ["demo", "predict shardline-demo/digits/7 --root shardline-demo"],
@@ -101,7 +101,7 @@ _NOTES = {
         "A file that cannot be read gets an error, and stops no other. An answer that is unsure, "
         "or for an unfamiliar image, is marked for review."
     ],
-    "explain": ["The ring marks the strongest evidence. Its x and y count in the upright file."],
+    "explain": ["The ring marks the strongest evidence. Its x and y are in the upright image."],
     "export": [
         "ONNX needs the extra `onnx`. `shardline serve` takes any of the three. Without -o, it "
         "writes saved_model/1 and model.keras into the model's own folder."
@@ -116,7 +116,7 @@ _NOTES = {
     "status": ["The ids that it prints are what `promote`, `--model` and `--dataset` take."],
     "promote": ["The first four characters of an id will do. `shardline rollback` undoes it."],
     "rollback": ["The model that it removes is not promoted again, except by `shardline promote`."],
-    "verify": ["It exits with 1 if it finds damage. Do not repair beside a job on the same root."],
+    "verify": ["It exits with 1 if it finds damage. Do not repair while a job uses the root."],
     "prune": [
         "These stay: your own files, the champion and retention.predecessors=2 earlier ones, "
         "the newest dataset and model, and all that is younger than retention.days=7."
@@ -130,7 +130,10 @@ _NOTES = {
 
 
 def epilog(command: str) -> str:
-    """A paragraph that starts with a backspace keeps its line breaks."""
+    """Returns the text below a command's options in `--help`: its examples, then its notes.
+
+    Click keeps the line breaks of a paragraph that starts with a backspace character.
+    """
     examples = "".join(f"\n  shardline {example}" for example in EXAMPLES[command])
-    notes = _NOTES.get(command, [_OF_SCHEDULE])
+    notes = _NOTES.get(command, [_SCHEDULE_NOTE])
     return "\n\n".join(part.strip("\n") for part in (f"\b\nExamples:{examples}", *notes))

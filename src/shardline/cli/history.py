@@ -1,4 +1,4 @@
-"""The commands that look after a root: status, promote, rollback, verify and prune."""
+"""The commands that inspect and maintain a root: status, promote, rollback, verify and prune."""
 
 import re
 import sys
@@ -19,7 +19,7 @@ from shardline.settings import differences, parsing
 
 Reason = Annotated[str, typer.Option(metavar="TEXT", help="Why, for the history.")]
 
-_CLOCKS_DIFFER_BY = timedelta(minutes=5)
+_MAX_CLOCK_SKEW = timedelta(minutes=5)
 _UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "": "hours", "d": "days"}
 
 
@@ -45,12 +45,12 @@ def status(
     """Show the champion, and each run's data, model, score and verdict."""
     from shardline.steps import reporting
 
-    root, limit = storage.absolute(root), _duration(max_age) if max_age else None
+    root, limit = storage.absolute(root), _parse_duration(max_age) if max_age else None
     if (model and max_age) or (csv and not model):
         raise InputError("--csv goes with a MODEL, and --max-age without one.")
     if model:
         output.show(
-            reporting.lineage(root, model, csv and storage.absolute(csv)), as_json, _lineage
+            reporting.lineage(root, model, csv and storage.absolute(csv)), as_json, _print_lineage
         )
         return
     result = reporting.status(root)
@@ -58,23 +58,23 @@ def status(
     late = f"No run has finished within {max_age}; the last was {finished or 'never'}."
     if limit is not None:
         age = datetime.now(UTC) - datetime.fromisoformat(finished) if finished else None
-        if is_ahead := age is not None and age < -_CLOCKS_DIFFER_BY:
+        if is_ahead := age is not None and age < -_MAX_CLOCK_SKEW:
             late = (
                 f"The last run finished at {finished}, in the future: one of the clocks is wrong."
             )
         result = result.replace(stale=age is None or is_ahead or age > limit)
-    output.show(result, as_json, lambda _: _status(result, last))
+    output.show(result, as_json, lambda _: _print_status(result, last))
     if limit is not None and (result.stale or result.trouble):
         for reason in filter(None, (result.stale and late, result.trouble)):
             print(output.escape_controls(reason), file=sys.stderr)
         raise typer.Exit(1)
 
 
-def _lineage(result: Lineage) -> None:
+def _print_lineage(result: Lineage) -> None:
     output.line(
         "Model", f"{result.model}, {result.name}{'; the champion' if result.is_champion else ''}"
     )
-    output.line("Trained", f"{_minute(result.created)} UTC, in run {result.run}")
+    output.line("Trained", f"{_format_time(result.created)} UTC, in run {result.run}")
     for title, other in (("Parent", result.parent), ("Teacher", result.teacher)):
         if other:
             output.line(title, other)
@@ -91,23 +91,23 @@ def _lineage(result: Lineage) -> None:
     for entry in result.changes:
         who = f"run {entry.run}" if entry.run else entry.who or "hand"
         title = "Promoted" if entry.model == result.model else "Replaced"
-        output.line(title, f"{_minute(entry.time)} UTC, by {who}. {entry.reason}")
+        output.line(title, f"{_format_time(entry.time)} UTC, by {who}. {entry.reason}")
     if result.table:
         output.line("Wrote", output.short_path(result.table))
 
 
-def _minute(time: str) -> str:
+def _format_time(time: str) -> str:
     return time[:16].replace("T", " ")
 
 
-def _duration(text: str) -> timedelta:
+def _parse_duration(text: str) -> timedelta:
     match = re.fullmatch(r"(\d{1,6}(?:\.\d+)?)\s*([smhd]?)", text.strip().lower())
     if match is None:
         raise InputError(f"--max-age expects a time such as 90m, 26h or 7d; got {text!r}.")
     return timedelta(**{_UNITS[match[2]]: float(match[1])})
 
 
-def _status(result: RootStatus, last: int) -> None:
+def _print_status(result: RootStatus, last: int) -> None:
     output.line("Champion", result.champion or "none yet")
     if sample := result.production:
         interval = "95% interval {:.1%} to {:.1%}".format(*sample.interval)
@@ -124,10 +124,10 @@ def _status(result: RootStatus, last: int) -> None:
     }
     rows = [_row(run, settings.get(run.id, {})) for run in runs]
     for e in (entry for entry in result.champions if entry.run is None):
-        # The runs keep their order, which a wrong clock does not upset.
+        # Insert by time instead of sorting, so that a wrong clock cannot reorder the runs.
         at = max((at + 1 for at, (time, *_) in enumerate(rows) if time <= e.time), default=0)
         rows.insert(at, [e.time, e.action, "", "", e.model or "", "", "", e.reason])
-    shown = [[_minute(time), *rest] for time, *rest in rows[-last:]]
+    shown = [[_format_time(time), *rest] for time, *rest in rows[-last:]]
     if shown:
         headers = ["Time (UTC)", "Status", "Dataset", "Images", "Model", "Network", "Score", "Why"]
         output.table(headers, shown)
@@ -159,7 +159,7 @@ def promote(
         from shardline.steps import promoting
 
         result = promoting.promote_by_hand(storage.absolute(root), model, reason)
-    output.show(result, as_json, _changed)
+    output.show(result, as_json, _print_champion_change)
 
 
 def rollback(root: Root = DEFAULT_ROOT, reason: Reason = "", as_json: Json = False) -> None:
@@ -168,10 +168,10 @@ def rollback(root: Root = DEFAULT_ROOT, reason: Reason = "", as_json: Json = Fal
         from shardline.steps import promoting
 
         result = promoting.rollback(storage.absolute(root), reason)
-    output.show(result, as_json, _changed)
+    output.show(result, as_json, _print_champion_change)
 
 
-def _changed(result: ChampionChange) -> None:
+def _print_champion_change(result: ChampionChange) -> None:
     output.line("Champion", f"{result.champion} (was {result.previous or 'none'})")
     if result.registered:
         output.line("Default", result.registered)
@@ -193,11 +193,11 @@ def verify(
         from shardline.steps import maintaining
 
         result = maintaining.repair(root) if repair else maintaining.verify(root)
-    output.show(result, as_json, lambda _: _verified(result, root))
+    output.show(result, as_json, lambda _: _print_verification(result, root))
     raise typer.Exit(0 if result.ok else 1)
 
 
-def _verified(result: Verification, root: str) -> None:
+def _print_verification(result: Verification, root: str) -> None:
     for repaired in result.repaired or ():
         output.line("Repaired", f"{repaired.path} {repaired.problem}. {repaired.action}", "yellow")
     if result.set_aside:
@@ -224,11 +224,13 @@ def prune(
     from shardline.steps import maintaining
 
     output.show(
-        maintaining.prune(storage.absolute(root), settings.retention, dry_run), as_json, _pruned
+        maintaining.prune(storage.absolute(root), settings.retention, dry_run),
+        as_json,
+        _print_pruning,
     )
 
 
-def _pruned(result: Pruning) -> None:
+def _print_pruning(result: Pruning) -> None:
     output.line("To free" if result.dry_run else "Freed", decimal(result.bytes))
     for area, names in result.removed.items():
         if names:

@@ -1,16 +1,18 @@
-"""The entry point: what must happen before the slow imports."""
+"""The entry point, which does the set-up that must come before the slow imports."""
 
 import sys
 
 from shardline.base import machine
 
-_NO_STEPS_HERE = ("--on", "--dry-run", "--help")
+_FLAGS_WITHOUT_LOCAL_STEPS = ("--on", "--dry-run", "--help")
 
 
 def main() -> None:
     """Runs the command, and exits with its status."""
     machine.let_blas_threads_sleep()
-    if sys.argv[1:2] == ["run"] and not any(word.startswith(_NO_STEPS_HERE) for word in sys.argv):
+    if sys.argv[1:2] == ["run"] and not any(
+        word.startswith(_FLAGS_WITHOUT_LOCAL_STEPS) for word in sys.argv
+    ):
         from shardline.pipelines import step_process
 
         step_process.start_ahead()

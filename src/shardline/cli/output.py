@@ -1,4 +1,4 @@
-"""What a command prints at its end: one JSON document, or a few lines for a person."""
+"""Prints a command's result, as one JSON document or as a few human-readable lines."""
 
 import json
 import os
@@ -19,7 +19,7 @@ Shown = TypeVar("Shown")
 
 
 def plain_console(file: IO[str]) -> Console:
-    """Labels and file names are text, so nothing printed is read as markup or emoji codes."""
+    """Returns a Rich console that never reads labels or file names as markup or emoji codes."""
     width = None if file.isatty() else 10_000
     return Console(
         file=file, markup=False, emoji=False, highlight=False, soft_wrap=True, width=width
@@ -27,7 +27,7 @@ def plain_console(file: IO[str]) -> Console:
 
 
 def show(result: Shown, as_json: bool, for_people: Callable[[Shown], None]) -> None:
-    """Prints a record, or a list or dictionary of them, in one form or the other."""
+    """Prints a record, or a list or dictionary of records, as JSON or by calling `for_people`."""
     if as_json:
         print(json.dumps(result, indent=2, default=Record.model_dump))
     else:
@@ -40,12 +40,15 @@ def escape_controls(text: object) -> str:
 
 
 def line(title: str, text: str, style: str = "bold") -> None:
-    """One line, led by a title in a column of its own."""
+    """Prints one line, with its title in a fixed-width column on the left."""
     plain_console(sys.stdout).print(Text.assemble((f"{title:<10}", style), escape_controls(text)))
 
 
 def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """Only the last column wraps. Where that leaves it too narrow, it goes below its row."""
+    """Prints a table in which only the last column wraps.
+
+    If the terminal leaves that column too narrow, its cells are printed below their rows instead.
+    """
     console = plain_console(sys.stdout)
     cells = [[escape_controls(cell) for cell in row] for row in rows]
     widths = [max(map(cell_len, column)) for column in zip(headers, *cells, strict=True)]
@@ -69,5 +72,5 @@ def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
 
 
 def short_path(path: str) -> str:
-    """A path below the current folder, in its short form."""
+    """Returns the path relative to the current folder if it is inside it, and else unchanged."""
     return path.removeprefix(os.getcwd() + os.sep)

@@ -58,7 +58,7 @@ def demo(
     request = Request(source, storage.absolute(root), settings, journal.new_id(), force)
     sample = output.short_path(storage.join(source, "7", "0007.png"))
     summary = partial(run_summary.show, root=root, verbose=verbose, image=sample)
-    output.show(_run_here(request), as_json, summary)
+    output.show(_run_locally(request), as_json, summary)
 
 
 def run(
@@ -75,26 +75,26 @@ def run(
 ) -> None:
     """Scan, shard, train, evaluate and promote; or stop early if nothing has changed."""
     settings = parsing.from_command_line(config, assignments)
-    is_elsewhere = on in ("vertex", "kubeflow")
-    if not is_elsewhere and not wait:
+    is_remote = on in ("vertex", "kubeflow")
+    if not is_remote and not wait:
         raise InputError("--no-wait goes with --on vertex or --on kubeflow.")
     request = Request(
         storage.absolute(source), storage.absolute(root), settings, journal.new_id(), force
     )
     summary = partial(run_summary.show, root=root, verbose=verbose)
-    if is_elsewhere:
-        _run_elsewhere(request, on, wait, dry_run, as_json, summary)
+    if is_remote:
+        _run_remotely(request, on, wait, dry_run, as_json, summary)
     elif dry_run:
         with session.quiet():
             from shardline.steps import scanning
 
-            understood = scanning.preview(request.source, request.root, settings)
-        output.show(understood, as_json, summaries.dry_run)
+            overview = scanning.preview(request.source, request.root, settings)
+        output.show(overview, as_json, summaries.dry_run)
     else:
-        output.show(_run_here(request, on), as_json, summary)
+        output.show(_run_locally(request, on), as_json, summary)
 
 
-def _run_here(request: Request, on: str = "local") -> RunSummary:
+def _run_locally(request: Request, on: str = "local") -> RunSummary:
     module = "containers" if on == "docker" else "local"
     runner = importlib.import_module(f"shardline.pipelines.{module}")
     announcing.require_usable(request.settings)
@@ -106,7 +106,7 @@ def _run_here(request: Request, on: str = "local") -> RunSummary:
     return ended.replace(log=storage.join(request.root, "runs", request.run_id, "log.txt"))
 
 
-def _run_elsewhere(
+def _run_remotely(
     request: Request,
     on: Place,
     wait: bool,
@@ -176,7 +176,10 @@ def compile(
 
 
 def write_digits(folder: str) -> None:
-    """The demo's 1,797 UCI digits (Alpaydin and Kaynak) from scikit-learn, in class folders."""
+    """Writes the demo's images into one folder per class, skipping those already there.
+
+    They are the 1,797 UCI handwritten digits (Alpaydin and Kaynak) that come with scikit-learn.
+    """
     from PIL import Image
     from sklearn.datasets import load_digits
 

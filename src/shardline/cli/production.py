@@ -21,7 +21,7 @@ from shardline.records.models import ExportResult, Format
 from shardline.registry import champion, journal, models
 from shardline.settings import Settings, parsing
 
-_RESUMES = "Finished work is kept, and the same command goes on from there."
+_RESUME_HINT = "Finished work is kept, and the same command goes on from there."
 
 
 def predict(
@@ -52,16 +52,16 @@ def predict(
     if pick:
         _pick(root, paths, model, pick, csv, as_json)
     elif file := csv or parquet:
-        _to_table(root, paths, model, top, (file, bool(parquet)), settings, as_json)
+        _predict_to_table(root, paths, model, top, (file, bool(parquet)), settings, as_json)
     else:
         with session.quiet(after_interrupt="With --csv or --parquet, finished work is kept."):
             from shardline.steps import predicting
 
             results = predicting.predict(root, paths, model, top)
-        output.show(results, as_json, _predictions)
+        output.show(results, as_json, _print_predictions)
 
 
-def _to_table(
+def _predict_to_table(
     root: str,
     paths: list[str],
     model: str | None,
@@ -70,7 +70,7 @@ def _to_table(
     settings: Settings,
     as_json: bool,
 ) -> None:
-    with session.quiet(after_interrupt=_RESUMES):
+    with session.quiet(after_interrupt=_RESUME_HINT):
         from shardline.serving.bulk import Table
         from shardline.steps import predicting
 
@@ -109,7 +109,7 @@ def _print_label_file(picked: list[Prediction]) -> None:
     sys.stdout.write(output.escape_controls(text.replace("\r\n", "\n")) if is_shown else text)
 
 
-def _predictions(results: list[Prediction]) -> None:
+def _print_predictions(results: list[Prediction]) -> None:
     def answer(result: Prediction) -> str:
         if result.error:
             return "(unreadable)"
@@ -137,10 +137,10 @@ def explain(
         from shardline.steps import explaining
 
         results = explaining.explain(storage.absolute(root), paths, storage.absolute(folder), model)
-    output.show(results, as_json, _explained)
+    output.show(results, as_json, _print_explanations)
 
 
-def _explained(results: list[Explained]) -> None:
+def _print_explanations(results: list[Explained]) -> None:
     def row(result: Explained) -> list[str]:
         if not (result.picture and result.peak):
             return ["(unreadable)", "", f"{result.source}: {result.error}"]
@@ -160,7 +160,8 @@ def export(
     bits: Annotated[
         int | None,
         typer.Option(
-            metavar="8|16|32", help="Of LiteRT's weights; the fewest that keep the labels."
+            metavar="8|16|32",
+            help="Bits per LiteRT weight; by default the fewest that keep the labels.",
         ),
     ] = None,
     integer: Annotated[
@@ -183,7 +184,7 @@ def export(
         result = exporting.export(
             storage.absolute(root), storage.absolute(path), format, model, bits, integer
         )
-    output.show(result, as_json, _exported)
+    output.show(result, as_json, _print_export)
 
 
 def _unpack(root: str, model_id: str | None, as_json: bool) -> None:
@@ -196,7 +197,7 @@ def _unpack(root: str, model_id: str | None, as_json: bool) -> None:
     output.show(paths, as_json, lambda _: output.line("Wrote", written))
 
 
-def _exported(result: ExportResult) -> None:
+def _print_export(result: ExportResult) -> None:
     size = f"{result.bytes / 1e6:,.1f} MB, with {result.bits}-bit weights"
     size += " and activations" if result.is_integer else ""
     output.line("Wrote", f"{output.short_path(result.path)}: model {result.model}, {size}")
@@ -239,7 +240,9 @@ def serve(
     capture: Annotated[
         bool, typer.Option("--capture", help="Keep unsure images and a sample, for `review`.")
     ] = False,
-    capture_mb: Annotated[float, typer.Option(min=0.01, help="Beyond it, the oldest go.")] = 1000,
+    capture_mb: Annotated[
+        float, typer.Option(min=0.01, help="Above this size, the oldest captures are deleted.")
+    ] = 1000,
     token: Annotated[
         str | None,
         typer.Option(
@@ -280,7 +283,7 @@ def drift(
     root: Root = DEFAULT_ROOT,
     model: OtherModel = None,
     false_alarms: Annotated[
-        float, typer.Option(min=0.002, max=0.5, help="How often like images may raise an alarm.")
+        float, typer.Option(min=0.002, max=0.5, help="The highest acceptable false alarm rate.")
     ] = DRIFT_FALSE_ALARMS,
     fail: Annotated[bool, typer.Option("--fail", help="Exit with 1 if they have drifted.")] = False,
     as_json: Json = False,
@@ -293,12 +296,12 @@ def drift(
 
         run = journal.start(root, "drift", Settings(), id=id)
         result = drifting.drift(run, paths, model, false_alarms).with_full_paths(root)
-    output.show(result, as_json, _drifted)
+    output.show(result, as_json, _print_drift)
     if fail and result.drifted:
         raise typer.Exit(1)
 
 
-def _drifted(result: DriftResult) -> None:
+def _print_drift(result: DriftResult) -> None:
     is_sampled = result.found > result.count + result.unreadable
     sampled = f", drawn from {result.found:,}" if is_sampled else ""
     output.line("Images", f"{result.count:,} compared{sampled}; {result.unreadable:,} unreadable")

@@ -1,4 +1,4 @@
-"""The commands that lead back to better labels: review and similar."""
+"""The commands that help to improve the labels: review and similar."""
 
 import contextlib
 from typing import Annotated
@@ -47,7 +47,7 @@ def review(
             raise InputError("--withdraw goes with none of --apply, --export and PATH.")
         from shardline.steps import reviewing
 
-        output.show(reviewing.withdraw(root, withdraw), as_json, _withdrawn)
+        output.show(reviewing.withdraw(root, withdraw), as_json, _print_withdrawal)
         return
     with session.quiet():
         from shardline.review import page
@@ -61,18 +61,18 @@ def review(
         else:
             review_session = ReviewSession(root, paths or [], model)
     if apply or export:
-        output.show(result, as_json, _applied if apply else _exported)
+        output.show(result, as_json, _print_applied if apply else _print_exported)
         return
     with contextlib.suppress(KeyboardInterrupt):
         page.serve(review_session, port)
 
 
-def _withdrawn(result: Withdrawal) -> None:
+def _print_withdrawal(result: Withdrawal) -> None:
     output.line("Withdrawn", f"The decisions of {result.who!r} on {result.withdrawn:,} images.")
     output.line("Next", "The next `shardline run` trains without them.")
 
 
-def _exported(result: ReviewTable) -> None:
+def _print_exported(result: ReviewTable) -> None:
     counts = f"{result.decisions:,} decisions, and {result.waiting:,} images that wait"
     output.line("Wrote", f"{output.short_path(result.path)}: {counts}")
     for note in result.notes:
@@ -82,7 +82,7 @@ def _exported(result: ReviewTable) -> None:
     )
 
 
-def _applied(result: ReviewTable) -> None:
+def _print_applied(result: ReviewTable) -> None:
     output.line(
         "Saved", f"{result.decisions:,} new decisions; {result.waiting:,} rows have no label"
     )
@@ -106,8 +106,8 @@ def similar(
         from shardline.steps import reviewing
 
         results = reviewing.similar(root, examples, path, model, top)
-    output.show(results, as_json, _similar)
+    output.show(results, as_json, _print_similar)
 
 
-def _similar(results: list[SimilarImage]) -> None:
+def _print_similar(results: list[SimilarImage]) -> None:
     output.table(["Score", "Image"], ([f"{one.score:.1f}", one.source] for one in results))

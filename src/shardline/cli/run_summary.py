@@ -1,4 +1,4 @@
-"""The few lines in which a run ends: what was read, the score, the verdict and the next step."""
+"""Prints the summary of a run: what was read, the score, the verdict and the next step."""
 
 import shlex
 
@@ -13,26 +13,29 @@ _VERDICTS = {"promoted": ("Promoted", "bold green"), "kept": ("Kept out", "bold 
 
 
 def show(result: RunSummary, root: str, verbose: bool, image: str = "IMAGE") -> None:
-    """Prints a finished run. `root` is as the user typed it, and `image` is one to try out."""
+    """Prints the summary of a finished run.
+
+    `root`, as the user typed it, and `image` go into the suggested `shardline predict` command.
+    """
     dataset, training, evaluation = result.dataset, result.training, result.evaluation
     if result.status == "unchanged" or not (dataset and training and evaluation):
-        _verdict(result)
+        _print_verdict(result)
         return
-    is_elsewhere = result.job is not None  # A run on this machine printed its notes on the way.
+    is_remote = result.job is not None  # A local run has already printed its notes.
     print()
     if verbose:
-        summaries.dataset(dataset, notes=is_elsewhere)
+        summaries.dataset(dataset, notes=is_remote)
         summaries.training(training)
         summaries.evaluation(evaluation)
-        _verdict(result)
+        _print_verdict(result)
     else:
         line("Read", _what_was_read(dataset))
-        for note in dataset.notes if is_elsewhere else ():
+        for note in dataset.notes if is_remote else ():
             line("Note", note, "yellow")
         line("Score", f"{summaries.headline(evaluation)}, by {training.name}")
-        for text in _in_counts(evaluation):
+        for text in _score_details(evaluation):
             line("", text)
-        _verdict(result)
+        _print_verdict(result)
         line("Report", short_path(evaluation.report))
         for step in evaluation.next_steps[:1]:
             line("Try", f"{step.advice}:  {step.command}")
@@ -50,8 +53,8 @@ def _what_was_read(dataset: ShardResult) -> str:
     return text
 
 
-def _in_counts(metrics: Metrics) -> list[str]:
-    """Says what the score means, and what it does not cover."""
+def _score_details(metrics: Metrics) -> list[str]:
+    """Returns lines that explain the score in numbers of images, and say what it does not cover."""
     right = f"{round(metrics.accuracy * metrics.count):,} of {metrics.count:,} test images"
     right += " get every label right" if metrics.mean_recall is None else " are labelled correctly"
     if weakest := weaknesses.weakest_in_counts(metrics):
@@ -61,7 +64,7 @@ def _in_counts(metrics: Metrics) -> list[str]:
     return [right, *filter(None, more)]
 
 
-def _verdict(result: RunSummary) -> None:
+def _print_verdict(result: RunSummary) -> None:
     title, style = _VERDICTS.get(result.status, (result.status.capitalize(), "bold"))
     hint = " --force trains anyway." if result.status == "unchanged" else ""
     line(title, result.reason + hint, style)

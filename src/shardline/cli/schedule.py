@@ -22,7 +22,7 @@ On = Annotated[Literal["vertex", "kubeflow"], typer.Option(help="Where the sched
 
 
 @contextlib.contextmanager
-def _schedules(settings: Settings, on: str) -> Iterator[Scheduler]:
+def _open_scheduler(settings: Settings, on: str) -> Iterator[Scheduler]:
     with session.quiet():
         if on == "kubeflow":
             from shardline.pipelines.kubeflow import runs
@@ -38,8 +38,8 @@ def _schedules(settings: Settings, on: str) -> Iterator[Scheduler]:
                 yield jobs.Schedules(settings.vertex)
 
 
-def _described(request: Request, on: str, *timing: str) -> tuple[Any, dict[str, Any]]:
-    """The schedule, and its JSON."""
+def _describe_schedule(request: Request, on: str, *timing: str) -> tuple[Any, dict[str, Any]]:
+    """Returns the platform's description of the requested schedule, and the same as JSON."""
     with session.quiet():
         if on == "kubeflow":
             from shardline.pipelines.kubeflow import schedules as on_cluster
@@ -68,12 +68,12 @@ def apply(
     settings = parsing.from_command_line(config, assignments)
     times = next_times(cron, timezone)
     request = Request(storage.absolute(source), storage.absolute(root), settings)
-    wanted, sent = _described(request, on, cron, timezone)
+    wanted, sent = _describe_schedule(request, on, cron, timezone)
     if dry_run:
         plan = SchedulePlan(name=getattr(settings, on).name, next_runs=times, request=sent)
         output.show(plan, as_json, lambda _: _show_timing(plan.name, plan.state, plan.next_runs))
         return
-    with _schedules(settings, on) as api:
+    with _open_scheduler(settings, on) as api:
         result = api.apply(wanted)
     output.show(result, as_json, _show)
 
@@ -83,7 +83,7 @@ def every(
     on: On = "vertex", config: Config = None, assignments: Set = None, as_json: Json = False
 ) -> None:
     """List Shardline's schedules in the region or the namespace."""
-    with _schedules(parsing.from_command_line(config, assignments), on) as api:
+    with _open_scheduler(parsing.from_command_line(config, assignments), on) as api:
         found = api.every()
     rows = [
         [s.name, s.state, s.cron, s.timezone, "".join(s.next_runs[:1]), s.source] for s in found
@@ -97,7 +97,7 @@ def pause(
     on: On = "vertex", config: Config = None, assignments: Set = None, as_json: Json = False
 ) -> None:
     """Start no more runs until `resume`."""
-    with _schedules(parsing.from_command_line(config, assignments), on) as api:
+    with _open_scheduler(parsing.from_command_line(config, assignments), on) as api:
         result = api.set_state("paused")
     output.show(result, as_json, _show)
 
@@ -107,7 +107,7 @@ def resume(
     on: On = "vertex", config: Config = None, assignments: Set = None, as_json: Json = False
 ) -> None:
     """Start runs again, without making up for missed ones."""
-    with _schedules(parsing.from_command_line(config, assignments), on) as api:
+    with _open_scheduler(parsing.from_command_line(config, assignments), on) as api:
         result = api.set_state("active")
     output.show(result, as_json, _show)
 
@@ -117,7 +117,7 @@ def delete(
     on: On = "vertex", config: Config = None, assignments: Set = None, as_json: Json = False
 ) -> None:
     """Delete the schedule. Its runs, datasets and models stay."""
-    with _schedules(parsing.from_command_line(config, assignments), on) as api:
+    with _open_scheduler(parsing.from_command_line(config, assignments), on) as api:
         result = api.delete()
     output.show(result, as_json, _show)
 

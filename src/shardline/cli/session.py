@@ -1,4 +1,7 @@
-"""Keeps a command's terminal clean: it draws the progress, and logs that and libraries' output."""
+"""Keeps a command's terminal clean: draws progress bars, and sends other output to a log.
+
+The log gets both the progress and whatever libraries print.
+"""
 
 import contextlib
 import os
@@ -26,10 +29,10 @@ from shardline.records import roots
 from shardline.registry import journal
 
 _LINE_SECONDS = 15
-"""How often an unfinished bar prints a line where there is no terminal."""
+"""Seconds between the lines that an unfinished bar prints when there is no terminal."""
 
 
-def _figures(task: progress.Task) -> str:
+def _progress_text(task: progress.Task) -> str:
     seconds = task.finished_time or task.elapsed
     speed = task.completed / seconds if task.finished and seconds else task.speed
     parts = [f"{task.percentage:3.0f}%"]
@@ -43,18 +46,18 @@ def _figures(task: progress.Task) -> str:
 
 
 def _log(line: str) -> None:
-    """While there is a display, stderr is the log."""
-    with contextlib.suppress(OSError):  # Its disk may be full.
+    """Writes a timestamped line to stderr, which goes to the log while a display is open."""
+    with contextlib.suppress(OSError):  # The log's disk may be full.
         print(time.strftime("%H:%M:%S", time.gmtime()), line, file=sys.stderr, flush=True)
 
 
-class _Figures(progress.ProgressColumn):
+class _ProgressTextColumn(progress.ProgressColumn):
     def render(self, task: progress.Task) -> Text:
-        return Text(_figures(task) if task.total else "", no_wrap=True, overflow="ellipsis")
+        return Text(_progress_text(task) if task.total else "", no_wrap=True, overflow="ellipsis")
 
 
 class Display:
-    """Follows a file of progress events from a thread of its own."""
+    """Draws progress bars from a file of progress events, which a background thread follows."""
 
     def __init__(self, console: Console, events: Path) -> None:
         self.step_pid: int | None = None
@@ -65,16 +68,16 @@ class Display:
                 "{task.description}", markup=False, table_column=Column(min_width=11)
             ),
             progress.BarColumn(bar_width=10 if console.width < 100 else 24),
-            _Figures(),
+            _ProgressTextColumn(),
             console=console,
             redirect_stdout=False,
             redirect_stderr=False,
             disable=not console.is_terminal,
         )
         self._tasks: dict[str, progress.TaskID] = {}
-        self._waiting: progress.TaskID | None = None
+        self._spinner: progress.TaskID | None = None
         self._printed_at = time.monotonic()
-        self._over = threading.Event()
+        self._stop = threading.Event()
         self._thread = threading.Thread(target=self._follow, daemon=True)
 
     def __enter__(self) -> Self:
@@ -84,9 +87,9 @@ class Display:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._over.set()
+        self._stop.set()
         self._thread.join()
-        self._wait_for(None)
+        self._set_spinner(None)
         if self._console.is_terminal:
             self._bars.stop()
 
@@ -94,27 +97,30 @@ class Display:
         with self._events.open() as file:
             pending, over = "", False
             while not over:
-                over = self._over.wait(0.05)
+                over = self._stop.wait(0.05)
                 *lines, pending = (pending + file.read()).split("\n")
                 for line in lines:
                     self._show(parse(line))
 
-    def _wait_for(self, name: str | None) -> None:
-        """A spinner for the stretches with nothing to count, such as importing TensorFlow."""
-        if self._waiting is not None:
-            self._bars.remove_task(self._waiting)
-        self._waiting = self._bars.add_task(name, total=None, unit="", note="") if name else None
+    def _set_spinner(self, name: str | None) -> None:
+        """Shows a spinner called `name`, or removes the spinner if `name` is None.
+
+        It covers work that has nothing to count, such as importing TensorFlow.
+        """
+        if self._spinner is not None:
+            self._bars.remove_task(self._spinner)
+        self._spinner = self._bars.add_task(name, total=None, unit="", note="") if name else None
 
     def _show(self, event: Event) -> None:
         if isinstance(event, StepBegan):
             self.step_pid = event.pid
-            self._wait_for(event.step.capitalize())
+            self._set_spinner(event.step.capitalize())
             _log(f"== {event.step}")
         elif isinstance(event, Said):
             self._console.print(escape_controls(event.say))
             _log(escape_controls(event.say))
         elif isinstance(event, BarOpened):
-            self._wait_for(None)
+            self._set_spinner(None)
             self._tasks[event.bar] = self._bars.add_task(
                 event.bar, total=event.total, unit=event.unit, note=""
             )
@@ -125,7 +131,7 @@ class Display:
             task = next(task for task in self._bars.tasks if task.id == id)
             due = task.finished or time.monotonic() - self._printed_at > _LINE_SECONDS
             if due:
-                _log(line := f"{task.description}: {_figures(task).strip()}")
+                _log(line := f"{task.description}: {_progress_text(task).strip()}")
                 if not self._console.is_terminal:
                     self._console.print(line)
                 self._printed_at = time.monotonic()
@@ -133,19 +139,22 @@ class Display:
 
 @contextlib.contextmanager
 def for_run(root: str, id: str, source: str, force: bool, *, logs: bool = True) -> Iterator[Path]:
-    """`quiet` with the run's log, in a root that has been checked before anything is written."""
+    """Checks the root before anything is written, then enters `quiet` with the run's log file."""
     journal.require_usable_root(root, source)
     log = storage.join(root, "runs", id, "log.txt") if logs else None
     with quiet(log, journal.what_a_retry_does(force)) as scratch:
-        roots.match_privacy_of_source(
-            root, source
-        )  # A step in a container sees no folder above that.
+        # Done here, because a step in a container cannot see the folders above the source.
+        roots.match_privacy_of_source(root, source)
         yield scratch
 
 
 @contextlib.contextmanager
 def quiet(log: str | None = None, after_interrupt: str = "") -> Iterator[Path]:
-    """Shows progress only, and yields the folder that progress is reported through."""
+    """Shows only progress on the terminal, and redirects all other output to a log.
+
+    Yields a temporary folder, which holds the file of progress events. Without `log`, the output is
+    discarded with that folder. `after_interrupt` is added to the error message after Ctrl-C.
+    """
     with tempfile.TemporaryDirectory(prefix="shardline-") as scratch:
         is_local = log is not None and not storage.is_remote(log)
         local_log = Path(log if log and is_local else f"{scratch}/log.txt")
@@ -160,7 +169,7 @@ def quiet(log: str | None = None, after_interrupt: str = "") -> Iterator[Path]:
         os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")  # Only errors.
         os.environ[signals.COMMAND_VARIABLE] = str(os.getpid())
         try:
-            with _redirected(local_log) as console, Display(console, events) as display:
+            with _redirect_output(local_log) as console, Display(console, events) as display:
                 signal.signal(signal.SIGTERM, lambda *_: _pass_on_sigterm(display))
                 yield Path(scratch)
         except KeyboardInterrupt:
@@ -177,7 +186,10 @@ def quiet(log: str | None = None, after_interrupt: str = "") -> Iterator[Path]:
 
 
 def _pass_on_sigterm(display: Display) -> None:
-    """A step in another process saves its work and fails, which ends the pipeline."""
+    """Forwards SIGTERM to the step's process, or raises KeyboardInterrupt if it has none.
+
+    The step then saves its work and fails, which ends the pipeline.
+    """
     if (pid := display.step_pid) and pid != os.getpid():
         with contextlib.suppress(ProcessLookupError):
             os.kill(pid, signal.SIGTERM)
@@ -186,8 +198,11 @@ def _pass_on_sigterm(display: Display) -> None:
 
 
 @contextlib.contextmanager
-def _redirected(log: Path) -> Iterator[Console]:
-    """Redirects the file descriptors, since TensorFlow and child processes write to those."""
+def _redirect_output(log: Path) -> Iterator[Console]:
+    """Redirects stdout and stderr to the log, and yields a console for the real terminal.
+
+    It redirects the file descriptors, because TensorFlow and child processes write to those.
+    """
     with (
         open(log, "ab") as file,
         open(os.dup(1)) as out,

@@ -1,4 +1,4 @@
-"""The commands for one step, and for trying several: shard, train, evaluate, audit and compare."""
+"""The commands that run steps on their own: shard, train, evaluate, audit and compare."""
 
 import contextlib
 from collections.abc import Iterator
@@ -28,7 +28,7 @@ from shardline.settings import Settings, differences, parsing
 
 
 @contextlib.contextmanager
-def _alone(
+def _standalone_run(
     command: Command, root: str, settings: Settings, source: str = "", force: bool = False
 ) -> Iterator[journal.Run]:
     root, id = storage.absolute(root), journal.new_id()
@@ -48,7 +48,9 @@ def shard(
     as_json: Json = False,
 ) -> None:
     """Scan a source and write it as TFRecord shards, decoding only what is new."""
-    with _alone("shard", root, parsing.from_command_line(config, assignments), source) as run:
+    with _standalone_run(
+        "shard", root, parsing.from_command_line(config, assignments), source
+    ) as run:
         from shardline.steps import maintaining, sharding
 
         result = sharding.shard(run)
@@ -66,7 +68,7 @@ def train(
 ) -> None:
     """Train a model on the newest dataset, resuming if that was cut short."""
     settings = parsing.from_command_line(config, assignments)
-    with _alone("train", root, settings, force=force) as run:
+    with _standalone_run("train", root, settings, force=force) as run:
         from shardline.steps import training
 
         result = training.train(run, dataset)
@@ -93,7 +95,9 @@ def evaluate(
     """Judge the newest model without promoting it; or score the champion on a source."""
     if source and dataset:
         raise InputError("Give a source or --dataset, not both.")
-    with _alone("evaluate", root, parsing.from_command_line(config, assignments), source) as run:
+    with _standalone_run(
+        "evaluate", root, parsing.from_command_line(config, assignments), source
+    ) as run:
         from shardline.steps import evaluating
 
         if source:
@@ -118,7 +122,7 @@ def audit(
     """Find likely wrong labels, outliers, and copies across splits. It changes no label."""
     if table := csv and storage.absolute(csv):
         outputs.require_free(table, "audit")
-    with _alone("audit", root, Settings()) as run:
+    with _standalone_run("audit", root, Settings()) as run:
         from shardline.steps import auditing
 
         result = auditing.audit(run, model, dataset).with_full_paths(run.root)
@@ -165,12 +169,12 @@ def compare(
     else:
         with session.quiet():
             board = comparing.stored(root, ids or [])
-    output.show(board, as_json, _leaderboard)
+    output.show(board, as_json, _print_leaderboard)
     if choices and not as_json:
         output.line("Next", comparing.command_for(board, root))
 
 
-def _leaderboard(board: Leaderboard) -> None:
+def _print_leaderboard(board: Leaderboard) -> None:
     scored_on = "Validation" if board.scored_on == "validation" else "Out of fold"
     headers = ["Model", "Network", scored_on, "Images", "To review", "Size", "Latency", "Settings"]
     output.table(headers, map(_leaderboard_row, board.models))
@@ -185,7 +189,7 @@ def _leaderboard(board: Leaderboard) -> None:
 def _leaderboard_row(entry: RankedModel) -> list[str]:
     return [
         f"{entry.model} (champion)" if entry.champion else entry.model,
-        entry.name + {"fine_tune": ", fine-tuned", "taught": ", taught"}.get(entry.mode, ""),
+        entry.name + {"fine_tune": ", fine-tuned", "taught": ", distilled"}.get(entry.mode, ""),
         "" if entry.validation_score is None else f"{entry.validation_score:.1%}",
         f"{entry.validation_images:,}",
         "" if entry.review_share is None else f"{entry.review_share:.0%}",

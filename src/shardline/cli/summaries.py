@@ -1,4 +1,4 @@
-"""The closing summaries of single steps. `run --verbose` prints them too."""
+"""Prints the summary of each step. `run --verbose` prints these too."""
 
 from shardline.cli.output import line, short_path
 from shardline.evaluation import weaknesses
@@ -13,20 +13,20 @@ from shardline.records.runs import (
     TrainResult,
 )
 
-_SKIPPED = 6
+_FILES_SHOWN = 6
 
 
 def dataset(result: ShardResult, notes: bool = True) -> None:
-    """Prints what became of the files."""
+    """Prints a dataset's classes and splits, and how many files were written or left out."""
     counts = result.counts
     splits = ", ".join(f"{count:,} {name}" for name, count in result.splits.items())
     line("Dataset", f"{result.id}: {len(result.classes):,} classes; {splits}")
-    line("", f"{_fates(counts)}; {result.decoded:,} decoded now")
+    line("", f"{_format_counts(counts)}; {result.decoded:,} decoded now")
     if result.unlabelled:
-        line("", f"Unlabelled: {_fates(result.unlabelled)}")
-    for file in result.skipped[:_SKIPPED]:
+        line("", f"Unlabelled: {_format_counts(result.unlabelled)}")
+    for file in result.skipped[:_FILES_SHOWN]:
         line("", f"{file.outcome} {file.path}: {file.reason}")
-    if (more := counts.rejected + counts.duplicate - _SKIPPED) > 0:
+    if (more := counts.rejected + counts.duplicate - _FILES_SHOWN) > 0:
         line("", f"and {more:,} more, listed in {short_path(result.findings)}")
     if result.decisions:
         kinds = (f"{n:,} {kind.replace('_', ' ')}" for kind, n in result.decisions if n)
@@ -36,13 +36,13 @@ def dataset(result: ShardResult, notes: bool = True) -> None:
     line("Data", short_path(result.report))
 
 
-def _fates(counts: Counts) -> str:
+def _format_counts(counts: Counts) -> str:
     parts = " + ".join(f"{count:,} {name}" for name, count in counts if name != "found")
     return f"{counts.found:,} files = {parts}"
 
 
 def dry_run(result: Overview) -> None:
-    """What a run would be given."""
+    """Prints what `run --dry-run` found in the source."""
     from shardline.datasets import listing as listings
 
     for title, text in listings.overview_lines(result):
@@ -53,13 +53,13 @@ def dry_run(result: Overview) -> None:
 
 
 def shard(result: ShardResult) -> None:
-    """The shard step alone."""
+    """Prints the result of `shardline shard`."""
     dataset(result)
     line("Manifest", short_path(result.manifest))
 
 
 def training(result: TrainResult) -> None:
-    """What was trained, and where it is."""
+    """Prints what was trained, and where the model is stored."""
     if result.folder is None:
         line("Training", f"{result.steps:,} steps done; the chief saves the model.")
         return
@@ -115,7 +115,7 @@ def training(result: TrainResult) -> None:
 
 
 def headline(result: Metrics) -> str:
-    """Returns the score in which every class counts the same, with its measure and interval."""
+    """Formats the headline score, which weighs all classes equally, with its 95% interval."""
     interval = "95% interval {:.1%} to {:.1%}".format(*result.headline_interval)
     if result.mean_recall is None:
         return f"{result.headline:.1%} mean average precision ({interval})"
@@ -157,9 +157,9 @@ def evaluation(result: EvaluateResult) -> None:
 
 
 def evaluate(result: EvaluateResult) -> None:
-    """The evaluate step alone."""
+    """Prints the result of `shardline evaluate`."""
     if result.source:
-        _on_source(result, result.source)
+        _print_source_evaluation(result, result.source)
         return
     evaluation(result)
     verdict = result.verdict
@@ -168,7 +168,7 @@ def evaluate(result: EvaluateResult) -> None:
         line("Warning", verdict.warning, "yellow")
 
 
-def _on_source(result: EvaluateResult, source: SourceImages) -> None:
+def _print_source_evaluation(result: EvaluateResult, source: SourceImages) -> None:
     counts, left_out = source.counts, source.left_out
     line("Model", result.model)
     line(
@@ -184,9 +184,9 @@ def _on_source(result: EvaluateResult, source: SourceImages) -> None:
 
 
 def audit(result: AuditResult) -> None:
-    """The counts, and the first suspects."""
+    """Prints an audit's counts, and the first few images whose labels are likely wrong."""
     line("Labels", f"{result.likely_wrong:,} of {result.images:,} may be wrong")
-    for suspect in [suspect for suspect in result.suspects if suspect.likely][:_SKIPPED]:
+    for suspect in [suspect for suspect in result.suspects if suspect.likely][:_FILES_SHOWN]:
         line("", f"{suspect.path}: {suspect.label} → {suspect.suggested}")
     line("Outliers", f"{result.outlier_count:,} unlike the rest")
     line("Copies", f"{result.copy_count:,} held out, but with a near-duplicate in another split")
@@ -195,7 +195,7 @@ def audit(result: AuditResult) -> None:
 
 
 def submission(result: Submission) -> None:
-    """A job whose result is not at hand, or one that was only checked."""
+    """Prints a remote job that was only checked or submitted, or whose result cannot be read."""
     if request := result.request:
         place = request.get("parent", "the cluster")
         line("Checked", f"{request.get('pipelineJobId', result.id)} would go to {place}.")

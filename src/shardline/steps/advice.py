@@ -1,4 +1,4 @@
-"""Commands for messages: the user's own, changed so that it works."""
+"""Builds the `shardline` commands that messages suggest, such as a corrected one to retry."""
 
 import contextlib
 import shlex
@@ -10,7 +10,7 @@ from shardline.settings import Settings, parsing
 
 
 def command(name: str, source: str, root: str, given: Mapping[str, object], *flags: str) -> str:
-    """As it is typed into a shell. `given` are settings, by dotted key."""
+    """Returns a command line to paste into a shell. `given` holds settings by dotted key."""
     given = dict(given)
     if name == "run" and given.pop("vertex.enabled", False):
         flags = (*flags, "--on", "vertex")
@@ -24,7 +24,11 @@ def command(name: str, source: str, root: str, given: Mapping[str, object], *fla
 def as_command(
     name: str, source: str, root: str, settings: Settings, *flags: str
 ) -> Iterator[None]:
-    """Completes a refusal from the block that reads the source of this command."""
+    """Turns a `NeedsChoice` from the block into an `InputError` that shows a working command.
+
+    The arguments describe the user's command. The suggested one adds the settings, or uses the
+    source, that the `NeedsChoice` proposes.
+    """
     try:
         yield
     except NeedsChoice as choice:

@@ -1,4 +1,4 @@
-"""Tells a webhook, and MLflow, how a run ended. Neither can fail the run."""
+"""Reports a run's outcome to a webhook and to MLflow. Neither can fail the run."""
 
 import contextlib
 import html
@@ -23,20 +23,20 @@ from shardline.settings import Settings, parsing, schema
 from shardline.steps import tracking
 
 VARIABLE = "SHARDLINE_WEBHOOK"
-"""Stands in for the setting. On a cluster, `kubeflow.secret` can give it."""
-_ATTEMPTS, _SECONDS = 3, 10
+"""The variable that is read if `notify.webhook` is unset. `kubeflow.secret` can supply it."""
+_ATTEMPTS, _TIMEOUT_SECONDS = 3, 10
 _ADDRESS = re.compile(r"https?://[!-~]+")
 
 
 def require_usable(settings: Settings) -> None:
-    """Refuses, before a run on this machine, what could not work after it."""
-    _address(settings)
+    """Raises, before a local run starts, if the webhook is invalid or MLflow is not installed."""
+    _webhook_url(settings)
     if settings.tracking.mlflow:
         require_extra("mlflow")
 
 
-def _address(settings: Settings) -> str:
-    """No message may hold it."""
+def _webhook_url(settings: Settings) -> str:
+    """Returns the webhook's URL, or "" if there is none. It is secret: keep it out of messages."""
     given = settings.notify.webhook or os.environ.get(VARIABLE, "")
     if given and not schema.is_secret(given):
         try:
@@ -53,7 +53,10 @@ def _address(settings: Settings) -> str:
 
 @contextlib.contextmanager
 def if_it_ends(root: str, run_id: str, settings: Settings | None = None) -> Iterator[None]:
-    """Announces a whole run that is over when the block is. By default, as its settings say."""
+    """Announces the run's outcome on leaving the block, if the run has ended by then.
+
+    Only runs of the whole pipeline are announced. `settings` defaults to the run's own.
+    """
     failure = ""
     try:
         yield
@@ -61,19 +64,22 @@ def if_it_ends(root: str, run_id: str, settings: Settings | None = None) -> Iter
         failure = first_line(error)
         raise
     finally:
-        with _warning_about("The run could not be announced"):
+        with _warn_on_error("The run could not be announced"):
             announce(root, run_id, settings, failure)
 
 
 def announce(root: str, run_id: str, settings: Settings | None = None, failure: str = "") -> None:
-    """Each ending once. `failure` is said of a run that could not record its own."""
+    """Sends a pipeline run's outcome to the webhook and to MLflow, once per outcome.
+
+    `failure` is the reason to send to the webhook if the run could not record an outcome itself.
+    """
     run = None
-    with contextlib.suppress(OSError):  # That the root is out of reach is worth telling too.
+    with contextlib.suppress(OSError):  # An unreachable root is worth reporting too.
         run = journal.find(root, run_id) if run_id else None
     if run and run.request.command != "run":
         return
     settings = settings or parsing.from_stored(run.request.given if run else {})
-    address = _address(settings)
+    address = _webhook_url(settings)
     if not (address or settings.tracking.mlflow):
         return
     ended = outcomes.summary(run) if run else None
@@ -83,33 +89,36 @@ def announce(root: str, run_id: str, settings: Settings | None = None, failure: 
         return
 
     if address:
-        message = _message(root, run_id, ended.status, ended.reason) | _figures(root, ended)
-        _once(
+        message = _message(root, run_id, ended.status, ended.reason) | _result_fields(root, ended)
+        _announce_once(
             run.path(f"told-webhook-{ended.status}"), "The webhook", lambda: _post(address, message)
         )
     if server := settings.tracking.mlflow:
         name = settings.vertex.name
-        _once(
+        _announce_once(
             run.path(f"told-mlflow-{ended.status}"),
             "MLflow",
             lambda: tracking.log(server, name, run, ended),
         )
 
 
-def _once(note: str, whom: str, tell: Callable[[], None]) -> None:
-    """The step that ends a run tells of it, and so would the command that started it."""
-    with _warning_about(f"{whom} was not told"):
-        if not storage.exists(note):
+def _announce_once(marker: str, whom: str, tell: Callable[[], None]) -> None:
+    """Calls `tell` unless the marker file exists, and then creates that file. Failures only warn.
+
+    Otherwise both the step that ends a run and the command that started it would announce it.
+    """
+    with _warn_on_error(f"{whom} was not told"):
+        if not storage.exists(marker):
             tell()
             with contextlib.suppress(OSError):
-                storage.write(note, b"")
+                storage.write(marker, b"")
 
 
 @contextlib.contextmanager
-def _warning_about(what: str) -> Iterator[None]:
+def _warn_on_error(what: str) -> Iterator[None]:
     try:
         yield
-    except Exception as error:  # noqa: BLE001 - The run's own ending is what counts.
+    except Exception as error:  # noqa: BLE001 - This must not change the run's outcome.
         warning = f"{what}: {first_line(error)}"
         if progress.VARIABLE in os.environ:
             progress.say(warning)
@@ -118,7 +127,10 @@ def _warning_about(what: str) -> Iterator[None]:
 
 
 def _message(root: str, run_id: str, status: str, reason: str) -> dict[str, object]:
-    """Slack shows `text`, in which it would take a label such as <!channel> for a command."""
+    """Returns the webhook's JSON payload.
+
+    Slack displays `text`. It is escaped, or Slack would treat a label like <!channel> as a command.
+    """
     text = html.escape(f"Shardline in {root}: {status}. {reason}", quote=False)
     return {
         "text": text,
@@ -130,7 +142,7 @@ def _message(root: str, run_id: str, status: str, reason: str) -> dict[str, obje
     }
 
 
-def _figures(root: str, ended: RunSummary) -> dict[str, object]:
+def _result_fields(root: str, ended: RunSummary) -> dict[str, object]:
     figures: dict[str, object] = {}
     if result := ended.evaluation:
         figures = result.model_dump(include={"model", "accuracy", "report"})
@@ -140,7 +152,7 @@ def _figures(root: str, ended: RunSummary) -> dict[str, object]:
     return figures
 
 
-class _RepeatingPosts(urllib.request.HTTPRedirectHandler):
+class _PostRedirectHandler(urllib.request.HTTPRedirectHandler):
     """Follows a redirect with the same POST. By default urllib would send an empty GET."""
 
     @override
@@ -154,16 +166,18 @@ class _RepeatingPosts(urllib.request.HTTPRedirectHandler):
 
 def _post(address: str, message: dict[str, object]) -> None:
     body, headers = json.dumps(message).encode(), {"Content-Type": "application/json"}
-    opener = urllib.request.build_opener(_RepeatingPosts)
+    opener = urllib.request.build_opener(_PostRedirectHandler)
     for attempt in range(_ATTEMPTS):
         time.sleep(attempt)
         try:
-            with opener.open(urllib.request.Request(address, body, headers), timeout=_SECONDS):
+            with opener.open(
+                urllib.request.Request(address, body, headers), timeout=_TIMEOUT_SECONDS
+            ):
                 return
         except urllib.error.HTTPError as error:
             problem = f"it answered with {error.code}"
             if error.code < 500 and error.code != 429:
                 break
-        except Exception as error:  # noqa: BLE001 - Their texts may quote the address.
+        except Exception as error:  # noqa: BLE001 - Error messages may quote the secret URL.
             problem = type(getattr(error, "reason", error)).__name__
     raise ShardlineError(problem)

@@ -17,7 +17,10 @@ from shardline.steps import advice
 
 @journal.recorded(journal.AUDIT)
 def audit(run: Run, model_id: str | None = None, dataset_id: str | None = None) -> AuditResult:
-    """The newest dataset by the newest model's features, unless given others."""
+    """Audits a dataset with a model's features, and writes the table and the report.
+
+    The dataset and the model both default to the newest.
+    """
     dataset = datasets.load(run.root, dataset_id)
     if not (model_id or logs.models(run.root).last()):
         raise InputError(
@@ -25,7 +28,7 @@ def audit(run: Run, model_id: str | None = None, dataset_id: str | None = None) 
             + advice.command("train", "", run.root, {})
         )
     model, images = models.load(run.root, model_id), dataset.images(*SPLITS)
-    model = model.teacher() or model  # A small model has learnt its training images by heart.
+    model = model.teacher() or model  # A distilled model has memorised its training images.
     if len(images) < audits.FEWEST_IMAGES:
         raise InputError(
             f"An audit judges each image by the others, and needs {audits.FEWEST_IMAGES} or more. "

@@ -1,4 +1,4 @@
-"""What `data.image_size=auto` stands for, where a source's images are much larger than usual."""
+"""Resolves `data.image_size=auto` for a source whose images are much larger than usual."""
 
 import numpy as np
 
@@ -19,7 +19,10 @@ _FEWEST_IMAGES, _FEWEST_PER_LABEL = 40, 10
 
 
 def best_size(run: Run, dataset: Dataset, hardware: Hardware) -> int | None:
-    """None if the settings or an earlier run have decided, or if there is nothing to try."""
+    """Tries several image sizes on a sample of the dataset, and returns the best.
+
+    Returns None if the settings or an earlier run have fixed the size, or there is nothing to try.
+    """
     settings, files = run.settings, dataset.manifest.pixel_format
     is_decided = files and files.best_size and not run.request.force
     if is_decided or settings.data.image_size != "auto":
@@ -54,7 +57,7 @@ def best_size(run: Run, dataset: Dataset, hardware: Hardware) -> int | None:
 
 
 def _sample(dataset: Dataset) -> Examples:
-    """Of the commonest labels, as equally many as they have, in order of id."""
+    """Returns a sample of the commonest labels, as balanced as their counts allow, sorted by id."""
     images = dataset.images("train", "validation").by_id()
     labels = images.coded("label").codes
     counts = np.bincount(labels)

@@ -28,7 +28,7 @@ _MOST_TRIALS = 200
 
 
 def stored(root: str, typed_ids: list[str]) -> Leaderboard:
-    """These models, or else all that the root holds."""
+    """Returns the leaderboard of the given models, or of all stored models if none is given."""
     roots.require(root)
     if typed_ids:
         found = [models.load(root, id) for id in typed_ids]
@@ -39,7 +39,10 @@ def stored(root: str, typed_ids: list[str]) -> Leaderboard:
 
 
 def trials(choices: list[str], settings: Settings) -> list[Trial]:
-    """Every combination of the values in `key=a,b`. All are checked before any is trained."""
+    """Returns the grid of all combinations of the values in `choices`, each written `key=a,b`.
+
+    Every value is validated here, before any trial is trained.
+    """
     values: dict[str, list[object]] = {}
     for text in choices:
         key, equals, listed = (part.strip() for part in text.partition("="))
@@ -66,7 +69,12 @@ def trials(choices: list[str], settings: Settings) -> list[Trial]:
 def tried(
     root: str, grid: list[Trial], settings: Settings, first_run: str, file: str | None = None
 ) -> Leaderboard:
-    """Each trial is a run of `train`, so a finished one is reused and a killed one resumes."""
+    """Trains each trial of the grid, writes the winner's settings, and returns the leaderboard.
+
+    Each trial is a run of `train`, so a finished one is reused and a killed one resumes. The first
+    gets the run id `first_run`. The settings go to `file`, or else to best.yaml in that run's
+    folder.
+    """
     newest = datasets.load(root)
     if not newest.count("validation"):
         raise InputError(
@@ -109,19 +117,22 @@ def _train(newest: Dataset, values: Mapping[str, object], trial: Trial, run_id: 
         try:
             dataset_id = sharding.shard(run).id
         finally:
-            newest.commit()  # Other commands go on with the dataset that they had.
+            newest.commit()  # Make it the newest again, so that other commands keep using it.
     result = training.train(journal.start(root, "train", settings, id=run_id), dataset_id)
     return models.read(root, result.model or "")
 
 
 def command_for(board: Leaderboard, root: str) -> str:
-    """The run that would judge the winner of the trials, and may promote it."""
+    """Returns the `shardline run` command that evaluates the winning trial and may promote it."""
     source = datasets.load(root).manifest.source
     return advice.command("run", source, root, {}, "--config", str(board.settings_file))
 
 
 def _leaderboard(root: str, candidates: list[Model]) -> Leaderboard:
-    """With the champion. A solved head's folds count only if every model has them."""
+    """Ranks the candidates together with the champion.
+
+    It uses out-of-fold scores if every model has them, and validation scores otherwise.
+    """
     current = champion.current(root).model
     if current and current not in (model.id for model in candidates):
         candidates = [*candidates, champion.or_named(root, None)]

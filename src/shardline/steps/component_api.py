@@ -1,10 +1,11 @@
-"""The one function that each KFP component's body calls, and the artifacts that it fills.
+"""The functions that the KFP components call, one each, and the code that fills their artifacts.
 
-A compiled spec holds those bodies as text, and runs them in whichever image it is given. So they
-keep their names and parameters for good; new parameters get defaults. The components document them.
+A compiled spec holds the components' bodies as text, and runs them in whichever image it is given.
+So these functions must keep their names and parameters, and new parameters need defaults. The
+parameters are documented in `components/`.
 
-Where the platform allows it, artifacts point into the root instead of copying it. Vertex AI allows
-a step 131,072 bytes of metadata, so none grows with the classes.
+Where the platform allows it, artifacts point into the root instead of copying from it. Vertex AI
+allows a step 131,072 bytes of metadata, so no metadata may grow with the number of classes.
 """
 
 import json
@@ -30,14 +31,14 @@ from shardline.steps import announcing
 
 Parameters = Mapping[str, Any]
 
-_CLASSES = 30
+_CLASSES_LOGGED = 30
 _NAME_LENGTH = 60
 
-pod.take_secret()  # Only a component's body imports this.
+pod.take_secret()  # Safe at import time: only a component's body imports this module.
 
 
 class Artifact(Protocol):
-    """The part of KFP's artifact that we use."""
+    """The part of KFP's artifact interface that Shardline uses."""
 
     uri: str
     path: str
@@ -54,7 +55,7 @@ def scan(
     job_name: str = "",
     **typed: object,
 ) -> str:
-    """Returns the run's id if there is something new, and otherwise the empty string."""
+    """Starts a run and scans its source. Returns the run's id, or "" if nothing has changed."""
     from shardline.steps import scanning
 
     checked = parsing.build(unquote(settings), parsing.from_parameters(unquote(typed)))
@@ -67,14 +68,14 @@ def scan(
 def shard(
     root: str, dataset: Artifact, report: Artifact, source: str, settings: Parameters, run_id: str
 ) -> tuple[str]:
-    """Returns the component's named outputs."""
+    """Runs the shard step, fills `dataset` and `report`, and returns `(gcp_resources,)`."""
     from shardline.steps import sharding
 
-    run = _join(root, run_id, "shard", settings, source)
+    run = _join_or_start(root, run_id, "shard", settings, source)
     with announcing.if_it_ends(run.root, run.id):
         result = sharding.shard(run)
     _fill_dataset(dataset, run, result)
-    _point(report, run, result.report)
+    _link_artifact(report, run, result.report)
     return (_gcp_resources(result),)
 
 
@@ -87,10 +88,10 @@ def train(
     fail_later: bool = False,
     saved_model: bool = True,
 ) -> None:
-    """Fills `model`."""
+    """Runs the train step, and fills `model`."""
     from shardline.steps import exporting, training
 
-    run = _join(root, run_id, "train", settings)
+    run = _join_or_start(root, run_id, "train", settings)
     try:
         with announcing.if_it_ends(run.root, run.id):
             result = training.train(run, _id_of(dataset, "datasets", run))
@@ -115,33 +116,33 @@ def evaluate(
     settings: Parameters,
     run_id: str,
 ) -> None:
-    """Fills the four artifacts after `model`."""
+    """Runs the evaluate step, and fills `metrics`, `confusion`, `report` and `evaluation`."""
     from shardline.steps import evaluating
 
-    run = _join(root, run_id, "evaluate", settings)
+    run = _join_or_start(root, run_id, "evaluate", settings)
     if failure := run.failure(journal.TRAIN):
         raise failure.replace(message=f"The train step failed: {failure.message}").as_error()
     ids = _id_of(model, "models", run), _id_of(dataset, "datasets", run)
     with announcing.if_it_ends(run.root, run.id):
         result = evaluating.evaluate(run, *ids)
     fill_metrics(metrics, confusion, result)
-    _point(report, run, result.report)
-    _point(evaluation, run, run.file("evaluate.json"))
+    _link_artifact(report, run, result.report)
+    _link_artifact(evaluation, run, run.file("evaluate.json"))
 
 
 def promote(root: str, evaluation: Artifact, settings: Parameters, run_id: str) -> str:
-    """Returns `promoted` or `kept`."""
+    """Runs the promote step, and returns `promoted` or `kept`."""
     from shardline.steps import promoting
 
-    run = _join(root, run_id, "promote", settings)
+    run = _join_or_start(root, run_id, "promote", settings)
     with announcing.if_it_ends(run.root, run.id):
-        return promoting.promote(run, _read_evaluation(_place_of(evaluation))).status
+        return promoting.promote(run, _read_evaluation(_artifact_location(evaluation))).status
 
 
 def predict(
     root: str, source: str, table: str, model: str, top_k: int, settings: Parameters
 ) -> int:
-    """Returns how many images were labelled."""
+    """Labels the images of `source`, writes `table`, and returns how many were labelled."""
     from shardline.steps import predicting
 
     root, source, table = map(unquote, (root, source, table))
@@ -158,23 +159,26 @@ def drift(
     false_alarms: float,
     fail: bool,
 ) -> bool:
-    """Fills `metrics` and `report`, and returns whether the images have drifted."""
+    """Tests the images for drift, fills `metrics` and `report`, and returns true on drift."""
     from shardline.steps import drifting
 
     roots.require(storage.absolute(unquote(root)))
-    run = _join(root, "", "drift", {})
+    run = _join_or_start(root, "", "drift", {})
     result = drifting.drift(run, [unquote(source)], model or None, false_alarms)
     for test in result.tests:
         metrics.log_metric(f"p_value/{test.name}", test.p_value)
     metrics.log_metric("count", result.count)
-    _point(report, run, result.report)
+    _link_artifact(report, run, result.report)
     if fail and result.drifted:
         raise LastingError(f"{result.reason} See {run.path('drift.html')}")
     return result.drifted
 
 
 def record_ending(root: str, status: Any, run_id: str, job: str, job_name: str = "") -> None:
-    """`status` is KFP's `PipelineTaskFinalStatus`."""
+    """Records the run as failed if the pipeline ended without an outcome, and announces it.
+
+    This is the exit handler. `status` is KFP's `PipelineTaskFinalStatus`.
+    """
     message = f"The pipeline ended {status.state} with no result. {status.error_message or ''}"
     id = _run_id(run_id, job, job_name)
     with announcing.if_it_ends(root := storage.absolute(unquote(root)), id):
@@ -182,24 +186,31 @@ def record_ending(root: str, status: Any, run_id: str, job: str, job_name: str =
 
 
 def _run_id(given: str, job: str, job_name: str) -> str:
-    # A cluster fills in a placeholder only if it is a whole argument, so these come apart.
-    # Before 2.5, all runs of a schedule may get one `job`, and only the workflow tells them apart.
+    # `job` and `job_name` are separate because a cluster fills in a placeholder only if it is a
+    # whole argument. Before KFP 2.5, all runs of a schedule may get the same `job`, and only the
+    # workflow tells them apart.
     return given or journal.id_for(f"{job_name} {job and job + pod.workflow()}".strip())
 
 
-def _join(
+def _join_or_start(
     root: str, run_id: str, command: Command, settings: Parameters, source: str = ""
 ) -> journal.Run:
     return journal.join_or_start(unquote(root), run_id, command, unquote(settings), unquote(source))
 
 
 def _is_uploaded(artifact: Artifact) -> bool:
-    """A cluster's launcher copies artifacts to and from its own bucket, and refuses other URIs."""
+    """Returns whether the artifact must be a copy of a file, rather than point into the root.
+
+    A cluster's launcher copies artifacts to and from its own bucket, and refuses other URIs.
+    """
     return pod.is_ours() or artifact.uri.startswith(("minio://", "s3://"))
 
 
-def _point(artifact: Artifact, run: Run, file: str, only: str = "") -> None:
-    """Has an artifact stand for a file or folder of the root; a copy may hold `only` one file."""
+def _link_artifact(artifact: Artifact, run: Run, file: str, only: str = "") -> None:
+    """Points an artifact at a file or folder of the root, or copies that if the platform needs it.
+
+    When a folder is copied, `only` limits the copy to that one file in it.
+    """
     if not _is_uploaded(artifact):
         artifact.uri = placeholders.quote_uri(storage.join(run.root, file))
         return
@@ -212,14 +223,18 @@ def _point(artifact: Artifact, run: Run, file: str, only: str = "") -> None:
             shutil.copyfile(local, target)
 
 
-def _place_of(artifact: Artifact) -> str:
-    """Where an input that `_point` made can be read."""
-    is_copy = _is_uploaded(artifact) and os.path.exists(artifact.path)  # Or the root is on S3.
+def _artifact_location(artifact: Artifact) -> str:
+    """Returns the path or URI at which an artifact filled by `_link_artifact` can be read."""
+    # An s3:// URI with no local copy points into a root on S3.
+    is_copy = _is_uploaded(artifact) and os.path.exists(artifact.path)
     return artifact.path if is_copy else artifact.uri
 
 
 def _id_of(artifact: Artifact, folder: str, run: Run | None = None) -> str:
-    """From its metadata; if it was imported, from its URI; or else as this run recorded it."""
+    """Returns the id of the dataset or model that an artifact stands for.
+
+    It tries the metadata, then the URI (for an imported artifact), then the results of the run.
+    """
     if id := artifact.metadata.get("id"):
         return str(id)
     ours = layout.MODEL_ID if folder == "models" else layout.KEY
@@ -233,24 +248,27 @@ def _id_of(artifact: Artifact, folder: str, run: Run | None = None) -> str:
 
 
 def _fill_dataset(artifact: Artifact, run: Run, result: ShardResult) -> None:
-    """The artifact is the folder of the manifest."""
-    _point(artifact, run, *posixpath.split(result.manifest))
+    """Points the artifact at the folder of the dataset's manifest, and adds metadata."""
+    _link_artifact(artifact, run, *posixpath.split(result.manifest))
     artifact.metadata |= result.model_dump(include={"id", "splits", "counts", "decoded"})
     artifact.metadata["classes"] = len(result.classes)
 
 
 def _gcp_resources(result: ShardResult) -> str:
-    """The Dataflow jobs, in the form that the Vertex AI console links to."""
+    """Returns the Dataflow jobs as JSON, in the form that the Vertex AI console links to."""
     jobs = [{"resourceType": "DataflowJob", "resourceUri": job.uri} for job in result.dataflow]
     return json.dumps({"resources": jobs})
 
 
 def _fill_model(artifact: Artifact, run: Run, result: TrainResult) -> None:
-    """The artifact is the folder that holds the numbered SavedModel, or else the model's card."""
+    """Points the artifact at the folder of the numbered SavedModel, and adds metadata.
+
+    Without a SavedModel it points at the model's own folder, of which a copy holds only the card.
+    """
     if result.saved_model:
-        _point(artifact, run, posixpath.dirname(result.saved_model))
+        _link_artifact(artifact, run, posixpath.dirname(result.saved_model))
     else:
-        _point(artifact, run, result.folder or "", only=models.CARD)
+        _link_artifact(artifact, run, result.folder or "", only=models.CARD)
     shown = {"name", "steps", "replicas", "steps_per_execution", "images_per_second"}
     artifact.metadata |= placeholders.quote(
         {"id": result.model, **result.model_dump(include=shown)}
@@ -263,15 +281,15 @@ def fill_metrics(metrics: Any, confusion: Any, result: Metrics) -> None:
         if isinstance(value, int | float):
             metrics.log_metric(key, value)
     tested = [(name, row) for name, row in result.per_class.items() if row.count]
-    for name, row in sorted(tested, key=lambda item: item[1].recall)[:_CLASSES]:
-        metrics.log_metric(f"precision/{_short(name)}", row.precision)
-        metrics.log_metric(f"recall/{_short(name)}", row.recall)
+    for name, row in sorted(tested, key=lambda item: item[1].recall)[:_CLASSES_LOGGED]:
+        metrics.log_metric(f"precision/{_shorten(name)}", row.precision)
+        metrics.log_metric(f"recall/{_shorten(name)}", row.recall)
     if (matrix := result.confusion).labels:
-        confusion.log_confusion_matrix([_short(name) for name in matrix.labels], matrix.rows)
+        confusion.log_confusion_matrix([_shorten(name) for name in matrix.labels], matrix.rows)
 
 
 def _read_evaluation(uri: str) -> EvaluateResult:
-    """The result that the evaluate step's artifact points at."""
+    """Reads the result that the evaluate step's artifact points at."""
     folder, name = posixpath.split(placeholders.unquote_uri(uri))
     outcome = store.read(folder, name, StepOutcome[EvaluateResult])
     if outcome.result is None:
@@ -279,8 +297,8 @@ def _read_evaluation(uri: str) -> EvaluateResult:
     return outcome.result
 
 
-def _short(name: str) -> str:
-    """Long names keep their end as a hash, so that they stay distinct."""
+def _shorten(name: str) -> str:
+    """Truncates a long class name, and appends a hash so that names stay distinct."""
     if len(name) <= _NAME_LENGTH:
         return name
     return f"{name[: _NAME_LENGTH - 7]}…{keys.digest(name)[:6]}"

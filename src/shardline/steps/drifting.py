@@ -1,4 +1,4 @@
-"""drift: are these images like the ones that the model learnt from?"""
+"""drift: test whether some images differ from those that the model was trained on."""
 
 import itertools
 import random
@@ -40,7 +40,10 @@ class _Image(NamedTuple):
 def drift(
     run: Run, paths: list[str], model_id: str | None = None, rate: float = DRIFT_FALSE_ALARMS
 ) -> DriftResult:
-    """For the champion, unless given another model. `rate` is that of false alarms."""
+    """Compares a sample of the images at `paths` with the training images, and writes a report.
+
+    The model defaults to the champion. `rate` is the highest acceptable false alarm rate.
+    """
     if not 0.002 <= rate <= 0.5:
         raise InputError(f"The rate of false alarms is from 0.002 to 0.5; got {rate}.")
     model = champion.or_named(run.root, model_id)
@@ -48,9 +51,9 @@ def drift(
     drawn = sorted(random.Random(0).sample(files, min(len(files), MOST_IMAGES)))
     roots.match_privacy(run.root, map(storage.absolute, [*paths, *drawn]))
     runtime = loading.with_features(model)
-    images, errors = _embedded(Classifier(runtime), drawn)
-    standard = reference_for(model, runtime)
-    before, now = standard.sample, standard.sample_of(np.stack([i.features for i in images]))
+    images, errors = _embed(Classifier(runtime), drawn)
+    reference = reference_for(model, runtime)
+    before, now = reference.sample, reference.sample_of(np.stack([i.features for i in images]))
     results = compare_samples(before, now, model.classes, rate)
     strangest = np.argsort(-now.distances)[:_GALLERY].tolist()
     result = DriftResult(
@@ -62,7 +65,7 @@ def drift(
         count=len(images),
         unreadable=len(errors),
         tests=results,
-        classes=_shares(model.classes, before, now),
+        classes=_class_shares(model.classes, before, now),
         strangest=[images[at].name for at in strangest],
         report=run.file("drift.html"),
     )
@@ -80,8 +83,8 @@ def drift(
     return result
 
 
-def _embedded(classifier: Classifier, files: list[str]) -> tuple[list[_Image], dict[str, str]]:
-    """The readable ones, and why each other is not."""
+def _embed(classifier: Classifier, files: list[str]) -> tuple[list[_Image], dict[str, str]]:
+    """Returns the readable images with their features, and the error of each unreadable file."""
 
     def with_features(stored: bytes) -> tuple[Vectors, bytes]:
         return classifier.runtime.features(stored), stored
@@ -106,9 +109,9 @@ def _reason(results: list[DriftTest], count: int, rate: float) -> str:
     verdict = f"{count:,} images show no difference from the training images"
     if alarms := [test.finding for test in results if test.alarm]:
         verdict = f"They differ from the training images: {'; '.join(alarms)}"
-    return f"{verdict}. Like images raise an alarm at most {100 * rate:g}% of the time."
+    return f"{verdict}. False alarms occur at most {100 * rate:g}% of the time."
 
 
-def _shares(classes: list[str], before: Sample, now: Sample) -> dict[str, ClassShare]:
+def _class_shares(classes: list[str], before: Sample, now: Sample) -> dict[str, ClassShare]:
     old, new = (sample.multi_hot.sum(0) / max(1, len(sample.multi_hot)) for sample in (before, now))
     return {name: ClassShare(before=old[at], now=new[at]) for at, name in enumerate(classes)}

@@ -42,17 +42,20 @@ _INHERITED = ("data.rename_labels", "data.ignore_labels", "data.background")
 def evaluate(
     run: Run, model_id: str | None = None, dataset_id: str | None = None
 ) -> EvaluateResult:
-    """The newest model on the newest dataset, unless given others. It promotes nothing."""
+    """Scores a model on a dataset's test split, runs the promotion check, and writes the report.
+
+    The model and the dataset both default to the newest. It promotes nothing.
+    """
     model, dataset = models.load(run.root, model_id), datasets.load(run.root, dataset_id)
     _require_testable(model, dataset)
     test_set = ImageSet(dataset, run.settings)
-    _loaded = loading.for_model(model)  # While this is held, its backbone is not read again.
+    _loaded = loading.for_model(model)  # Holding this keeps the backbone from being reloaded.
     check = PromotionCheck(model, run.settings)
     ours = assessment.assess(model, test_set, test_set.examples, run.settings.data)
     teacher = model.teacher()
-    sizes = _side_by_side(teacher, ours) if teacher else None
-    with ThreadPoolExecutor(1) as beside:  # The audit leaves a core idle.
-        drawn = beside.submit(report.drawn_mistakes, ours)
+    sizes = _measure_teacher_and_student(teacher, ours) if teacher else None
+    with ThreadPoolExecutor(1) as background:  # The audit leaves a core idle.
+        drawn = background.submit(report.drawn_mistakes, ours)
         audit = _audit(teacher or model, dataset)
     comparisons = check.compare(ours, audit.originals() if audit else {})
     found, commands = audit.summary() if audit else None, commands_for(run, model, dataset)
@@ -72,13 +75,13 @@ def evaluate(
     return result
 
 
-def _side_by_side(teacher: Model, ours: Assessment) -> tuple[Measured, Measured]:
+def _measure_teacher_and_student(teacher: Model, ours: Assessment) -> tuple[Measured, Measured]:
     tested = ours.test_set
     theirs = assessment.assess(teacher, tested, tested.examples, tested.settings.data)
-    return _measured(theirs), _measured(ours)
+    return _measure(theirs), _measure(ours)
 
 
-def _measured(assessed: Assessment) -> Measured:
+def _measure(assessed: Assessment) -> Measured:
     model = assessed.model
     return Measured(
         model=model.id,
@@ -104,7 +107,10 @@ def _require_testable(model: Model, dataset: Dataset) -> None:
 
 
 def _audit(model: Model, dataset: Dataset) -> audits.Audit | None:
-    """By the features at hand, so that it costs no pass through the model."""
+    """Audits the dataset from stored features only, so that it costs no forward pass.
+
+    Returns None if too few training images have stored features.
+    """
     known = embeddings.stored(model, dataset, dataset.images(*SPLITS))
     if len(known.rows("train")) < audits.FEWEST_IMAGES:
         return None
@@ -113,11 +119,11 @@ def _audit(model: Model, dataset: Dataset) -> audits.Audit | None:
 
 
 def _last_curve(model: Model) -> list[CurvePoint]:
-    """The champion's, if it was drawn from the same backbone's features."""
+    """Returns the champion's learning curve if it came from the same backbone's features, or []."""
     root, id = model.root, champion.current(model.root).model
     if id is None:
         return []
-    with contextlib.suppress(DamagedError):  # Its teacher may be lost.
+    with contextlib.suppress(DamagedError):  # The champion's teacher may be missing.
         card = models.read(root, id).card
         audited, trained_in = models.read(root, card.teacher or id), journal.find(root, card.run)
         result = trained_in.result(journal.EVALUATE) if trained_in else None
@@ -127,7 +133,7 @@ def _last_curve(model: Model) -> list[CurvePoint]:
 
 
 def commands_for(run: Run, model: Model, dataset: Dataset) -> next_steps.Commands:
-    """With the settings that made this model and this dataset."""
+    """Returns the commands that reports suggest, with the settings of this model and dataset."""
     root = run.root
     trained_with = dict(parsing.flatten(parsing.from_stored(model.card.settings).changed()))
     if run.request.command == "run":
@@ -152,15 +158,18 @@ def commands_for(run: Run, model: Model, dataset: Dataset) -> next_steps.Command
 
 @journal.recorded(journal.EVALUATE)
 def evaluate_source(run: Run, model_id: str | None = None) -> EvaluateResult:
-    """The champion, unless given another. The root gains only the run's record and reports."""
+    """Scores a model, by default the champion, on the labelled images of the run's source.
+
+    The images are sharded into a temporary folder. Only the run's record and reports are stored.
+    """
     model, source = champion.or_named(run.root, model_id), run.request.source
     flags = ("--model", model.id) if model_id else ()
     with (
         tempfile.TemporaryDirectory(prefix="shardline-") as scratch,
         advice.as_command("evaluate", source, run.root, run.settings, *flags),
     ):
-        dataset, notes = _sharded(run, _settings_for(model, run), scratch)
-        ours, left_out = _assessed(model, dataset, run.settings)
+        dataset, notes = _shard_source(run, _settings_for(model, run), scratch)
+        ours, left_out = _assess_unseen(model, dataset, run.settings)
         current = champion.current(run.root)
         reason = (
             f"Its {model.task.headline_name} is {ours.metrics.headline:.1%} on "
@@ -183,7 +192,7 @@ def evaluate_source(run: Run, model_id: str | None = None) -> EvaluateResult:
 
 
 def _settings_for(model: Model, run: Run) -> Settings:
-    """Labels mean what they meant in training, and pixels are stored as they were then."""
+    """Returns settings that map labels and store pixels as the model's training dataset did."""
     trained_with = journal.data_settings(run.root, model.card.dataset)
     fixed = {
         "data.image_size": model.preprocessing.image_size,
@@ -196,7 +205,7 @@ def _settings_for(model: Model, run: Run) -> Settings:
     return parsing.build(inherited, run.request.given, fixed)
 
 
-def _sharded(run: Run, settings: Settings, scratch: str) -> tuple[Dataset, list[str]]:
+def _shard_source(run: Run, settings: Settings, scratch: str) -> tuple[Dataset, list[str]]:
     listing = listings.for_testing(run.request.source, run.root, settings.data, scratch)
     listings.match_privacy(run.root, listing.examples, listing.base)
     dataset, index, work = build.build(listing, scratch, settings, None)
@@ -205,20 +214,26 @@ def _sharded(run: Run, settings: Settings, scratch: str) -> tuple[Dataset, list[
     return dataset, [*listing.notes, *work.notes]
 
 
-def _assessed(model: Model, dataset: Dataset, settings: Settings) -> tuple[Assessment, LeftOut]:
-    """Crops and mirror images show only once the model has given their features."""
+def _assess_unseen(
+    model: Model, dataset: Dataset, settings: Settings
+) -> tuple[Assessment, LeftOut]:
+    """Scores the model on the images that it has not seen, and counts those left out.
+
+    It filters twice, because cropped or mirrored copies of training images can be found only after
+    the model has computed their features.
+    """
     source = dataset.manifest.source
     if dataset.classes and set(dataset.classes).isdisjoint(model.classes):
         raise InputError(
             f"{source} has the labels {first_few(dataset.classes, 3)}, and model {model.id} knows "
             f"{first_few(model.classes, 3)}. If those are other spellings, set data.rename_labels."
         )
-    test_set = ImageSet(dataset, Settings(data=settings.data))  # No worker reaches this folder.
-    images, by_likeness = list(test_set.examples.values()), settings.gate.exclude_similar
-    fair, left_out = comparison.unseen(images, [model], {} if by_likeness else None)
+    test_set = ImageSet(dataset, Settings(data=settings.data))  # Remote workers cannot read it.
+    images, exclude_similar_images = list(test_set.examples.values()), settings.gate.exclude_similar
+    fair, left_out = comparison.unseen(images, [model], {} if exclude_similar_images else None)
     if fair:
         ours = assessment.assess(model, test_set, fair, settings.data)
-        if by_likeness:
+        if exclude_similar_images:
             fair, left_out = comparison.unseen(images, [model], _originals(model, test_set))
     if not fair:
         raise InputError(

@@ -1,4 +1,4 @@
-"""explain: for each image, a picture with the heat map of its answer."""
+"""explain: draw for each image a heat map of the evidence for its predicted label."""
 
 import itertools
 import posixpath
@@ -16,19 +16,22 @@ from shardline.serving.inputs import image_files
 from shardline.steps import predicting
 from shardline.table import filenames
 
-_ENDING = ".heat.jpg"
+_SUFFIX = ".heat.jpg"
 _LONGEST_STEM = 180
-"""In bytes, which leaves room for a number, the ending and the note's name."""
+"""In bytes. It leaves room for a number, the suffix, and the name of its `OutputNote` file."""
 
 
 def explain(root: str, paths: list[str], folder: str, model_id: str | None) -> list[Explained]:
-    """One result per file, in order. A bad file gets an `error` and does not stop the rest."""
+    """Writes a heat map for each image into `folder`, and returns one result per file, in order.
+
+    An unreadable file gets an `error`, and does not stop the rest.
+    """
     model = champion.or_named(root, model_id)
     if storage.exists(folder):
         raise InputError(f"{folder} is a file. Name a folder for the pictures.")
     found = (file for path in paths for file in image_files(path))
-    files = [file for file in found if file in paths or not file.endswith(_ENDING)]
-    pictures = [storage.join(folder, name) for name in _names(files)]
+    files = [file for file in found if file in paths or not file.endswith(_SUFFIX)]
+    pictures = [storage.join(folder, name) for name in _heat_map_names(files)]
     for picture in pictures:
         outputs.require_free(picture, "explain")
     results = []
@@ -51,8 +54,8 @@ def explain(root: str, paths: list[str], folder: str, model_id: str | None) -> l
     return results
 
 
-def _names(files: list[str]) -> Iterator[str]:
-    """After each file's own, and distinct even where capitals count for nothing."""
+def _heat_map_names(files: list[str]) -> Iterator[str]:
+    """Yields each file's heat map name. The names are distinct even if case is ignored."""
     taken: set[str] = set()
     for file in files:
         stem = posixpath.splitext(posixpath.basename(filenames.printable(file)))[0]
@@ -60,4 +63,4 @@ def _names(files: list[str]) -> Iterator[str]:
         names = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
         name = next(name for name in names if name.casefold() not in taken)
         taken.add(name.casefold())
-        yield name + _ENDING
+        yield name + _SUFFIX

@@ -1,4 +1,4 @@
-"""export: a model to take elsewhere, once its own runtime has shown it to be faithful."""
+"""export: convert a model for use elsewhere, and check the result in its own runtime."""
 
 import posixpath
 from collections.abc import Iterator
@@ -24,13 +24,13 @@ from shardline.registry import champion
 from shardline.registry.models import Model
 from shardline.serving import loading
 
-LEAST_AGREEMENT, _LEAST_IN_INTEGERS = 0.99, 0.95
+LEAST_AGREEMENT, _LEAST_INTEGER_AGREEMENT = 0.99, 0.95
 _MOST_IMAGES, _SAMPLES = 5000, 200
 
 
 class _Answer(NamedTuple):
     labels: bytes
-    is_marked: bool
+    needs_review: bool
 
 
 def export(
@@ -41,18 +41,19 @@ def export(
     bits: int | None = None,
     is_integer: bool = False,
 ) -> ExportResult:
-    """Nothing appears at `path` unless it labels the test images as the stored model does.
+    """Exports a model, by default the champion, to `path`.
 
-    Without `bits`, the weights are as narrow as that allows.
+    Nothing is written unless the export labels the test images as the stored model does. Without
+    `bits`, it uses the fewest bits per weight that pass this check.
     """
-    widths = _widths(format, bits, is_integer)
+    widths = _bit_widths(format, bits, is_integer)
     _require_free(path, format)
     if format == "onnx":
         require_extra("onnx")
     model = champion.or_named(root, model_id)
     if is_integer and not all(backbone.suits_integers for backbone in model.card.backbones):
         raise InputError(f"--integer is for a model of model.size=small, which {model.id} is not.")
-    dataset = _with_test_images(model)
+    dataset = _dataset_with_test_images(model)
     theirs = _answers(loading.for_model(model), model, dataset, "Model")
     with storage.staging(posixpath.dirname(path)) as scratch:
         staged = scratch / "export"
@@ -62,7 +63,7 @@ def export(
                 exported = _as_saved_model(model, staged)
             else:
                 samples = _samples(model, dataset) if is_integer else []
-                staged.write_bytes(_converted(model, format, bits, samples))
+                staged.write_bytes(_convert(model, format, bits, samples))
                 exported = runtimes.load_single_file(staged.read_bytes())
             ours = _answers(exported, model, dataset, f"{bits} bits")
             changed = [theirs[id] for id in theirs if ours[id].labels != theirs[id].labels]
@@ -71,10 +72,10 @@ def export(
             alike = f"only {len(theirs) - len(changed):,} of {len(theirs):,} test images"
             if bits == widths[-1]:
                 flags = "--bits 32 and no --integer" if is_integer else "--bits 32"
-                cure = f" With {flags} it keeps the weights as they are." if bits < 32 else ""
+                hint = f" With {flags} it keeps the weights as they are." if bits < 32 else ""
                 raise ShardlineError(
                     f"The export labels {alike} as the stored model does, so it was not "
-                    f"written.{cure}"
+                    f"written.{hint}"
                 )
             progress.say(f"With {bits}-bit weights {alike} keep their label, so they get more.")
         size = sum(file.stat().st_size for file in (staged, *staged.rglob("*")) if file.is_file())
@@ -96,20 +97,24 @@ def export(
 
 
 def _is_faithful(changed: list[_Answer], count: int, is_integer: bool) -> bool:
-    """Integers have no wider form, so they may differ a little more where the model is unsure."""
+    """Returns whether few enough of the `count` test images changed their label in the export.
+
+    An integer export has no higher precision to fall back on, so it may also change a few more of
+    the answers that the stored model marks for review.
+    """
 
     def is_few(images: int, least_agreement: float) -> bool:
-        # One image is no evidence: on a few dozen, a single near tie would be over a hundredth.
+        # From 20 images on, allow one change: of a few dozen, a single near tie is over 1%.
         return images <= max(count >= 20, (1 - least_agreement) * count + 1e-9)
 
     if not is_integer:
         return is_few(len(changed), LEAST_AGREEMENT)
-    sure = sum(not answer.is_marked for answer in changed)
-    return is_few(sure, LEAST_AGREEMENT) and is_few(len(changed), _LEAST_IN_INTEGERS)
+    sure = sum(not answer.needs_review for answer in changed)
+    return is_few(sure, LEAST_AGREEMENT) and is_few(len(changed), _LEAST_INTEGER_AGREEMENT)
 
 
-def _widths(format: Format, bits: int | None, is_integer: bool) -> list[int]:
-    """Those to try, in order."""
+def _bit_widths(format: Format, bits: int | None, is_integer: bool) -> list[int]:
+    """Returns the weight precisions to try, in bits, smallest first."""
     if is_integer and (format != "litert" or bits not in (None, 8)):
         raise InputError("--integer is for LiteRT, with 8 bits.")
     possible = [8] if is_integer else [8, 16, 32] if format == "litert" else [32]
@@ -125,8 +130,11 @@ def _require_free(path: str, format: Format) -> None:
         raise InputError(f"{path} is taken. A SavedModel needs a new folder, or an empty one.")
 
 
-def _with_test_images(model: Model) -> Dataset:
-    """No label is needed, so any dataset will do if its own has been pruned."""
+def _dataset_with_test_images(model: Model) -> Dataset:
+    """Returns a dataset with test images: the model's own, or else the newest.
+
+    The check needs no labels, so any dataset will do if the model's own has been pruned.
+    """
     for dataset in (datasets.find(model.root, model.card.dataset), datasets.previous(model.root)):
         if dataset and dataset.count("test"):
             return dataset
@@ -152,8 +160,11 @@ def _as_saved_model(model: Model, folder: Path) -> Runtime:
     return SavedModel(str(folder), model.description)
 
 
-def _converted(model: Model, format: Format, bits: int, samples: list[Pixels]) -> bytes:
-    """With `samples` of its input, it computes in integers."""
+def _convert(model: Model, format: Format, bits: int, samples: list[Pixels]) -> bytes:
+    """Returns the model as an ONNX or LiteRT file.
+
+    If there are `samples` of its input, they calibrate full integer quantisation.
+    """
     machine.prepare_tensorflow()
     from shardline.exports import converting, keras_model, litert_metadata
 
@@ -192,7 +203,7 @@ def _samples(model: Model, dataset: Dataset) -> list[Pixels]:
 
 
 def _answers(runtime: Runtime, model: Model, dataset: Dataset, title: str) -> dict[str, _Answer]:
-    """On the test images, by id."""
+    """Returns the runtime's answers on the test images, by image id."""
     with progress.Bar(title, min(dataset.count("test"), _MOST_IMAGES)) as bar:
         results = bar.track(runtime.classify(_files(model, dataset, "test", _MOST_IMAGES)))
         return {

@@ -1,7 +1,7 @@
-"""verify and prune: look after a root.
+"""verify and prune: find and repair damage in a root, and delete what it no longer needs.
 
-A repair takes the finders in the order of `_ALL_FINDERS`, so that what is named has been restored
-or set aside before what names it is looked at.
+A repair runs the finders in the order of `_ALL_FINDERS`, so that a file is restored or set aside
+before the records that refer to it are checked.
 """
 
 import posixpath
@@ -30,7 +30,7 @@ _FINDERS_FOR_PRUNING: tuple[Finder, ...] = (
     damaged_data.find_cut_shards,
     damaged_history.find_in_references,
 )
-"""While any of these finds something, nothing says for sure what a root still needs."""
+"""Damage that any of these finds blocks pruning, since it hides what the root still needs."""
 
 _ALL_FINDERS: tuple[Finder, ...] = (
     damaged_history.find_in_runs,
@@ -43,11 +43,11 @@ _ALL_FINDERS: tuple[Finder, ...] = (
     damaged_history.find_in_references,
 )
 
-_COMMITS = {"models": models.CARD, "datasets": datasets.MANIFEST}
+_COMMIT_FILES = {"models": models.CARD, "datasets": datasets.MANIFEST}
 
 
 def verify(root: str) -> Verification:
-    """Changes nothing."""
+    """Checks a root for damaged files, without changing anything."""
     roots.require(root)
     found: dict[str, Damage] = {}
     for find in _ALL_FINDERS:
@@ -73,9 +73,12 @@ def repair(root: str) -> Verification:
 
 
 def prune(root: str, settings: Retention, dry_run: bool = False) -> Pruning:
-    """Deletes only files that `layout` knows to be ours, and none while the root is damaged."""
+    """Deletes what the retention settings no longer keep, and returns what was removed.
+
+    It deletes only files that `layout` knows to be Shardline's, and raises if the root is damaged.
+    """
     roots.require(root)
-    # Listed before looking at what is needed, so that whatever appears in between is safe.
+    # List the files before working out what is needed, so that any created in between are safe.
     runs = storage.children(storage.join(root, "runs"))
     units = {area: layout.units(root, area) for area in layout.PRUNABLE}
     _require_undamaged(root)
@@ -107,15 +110,21 @@ def _require_undamaged(root: str) -> None:
 
 
 def _may_be_the_users(area: str, unit: str, names: list[str]) -> bool:
-    """Anybody's file can be called model.keras. Only a record of ours beside it proves it ours."""
-    proofs = {f"{area}/{unit}/{name}" for name in (_COMMITS.get(area), layout.PRUNED)}
-    return area in _COMMITS and not unit.startswith(".staging-") and proofs.isdisjoint(names)
+    """Returns whether a model or dataset folder may belong to the user and not to Shardline.
+
+    Anybody's file can be called model.keras. Only a Shardline record beside it proves ownership.
+    """
+    proofs = {f"{area}/{unit}/{name}" for name in (_COMMIT_FILES.get(area), layout.PRUNED)}
+    return area in _COMMIT_FILES and not unit.startswith(".staging-") and proofs.isdisjoint(names)
 
 
 def _delete(root: str, area: str, unit: str, names: list[str]) -> None:
-    """What commits a unit goes first, so that a killed prune leaves nothing half-visible."""
-    last = [f"{area}/{unit}/{layout.PRUNED}"] if area in _COMMITS else []
-    if last and (commit := f"{area}/{unit}/{_COMMITS[area]}") in names:
+    """Deletes the files of one unit, such as a model or a dataset.
+
+    Its card or manifest goes first, so that a killed prune leaves nothing half-visible.
+    """
+    last = [f"{area}/{unit}/{layout.PRUNED}"] if area in _COMMIT_FILES else []
+    if last and (commit := f"{area}/{unit}/{_COMMIT_FILES[area]}") in names:
         storage.move(storage.join(root, commit), storage.join(root, last[0]))
         storage.delete(storage.join(root, store.backup_of(commit)))
         storage.delete_if_empty(storage.join(root, store.backup_of(f"{area}/{unit}")))
@@ -125,7 +134,10 @@ def _delete(root: str, area: str, unit: str, names: list[str]) -> None:
 
 
 def prune_if_automatic(run: Run) -> list[str]:
-    """Returns warnings. The run's own work is done, and the next one prunes again."""
+    """Prunes the root if `retention.auto` is set, and returns any failure as a warning.
+
+    A failure is not raised, because the run's own work is done and the next run prunes again.
+    """
     if run.settings.retention.auto:
         try:
             if freed := prune(run.root, run.settings.retention).bytes:

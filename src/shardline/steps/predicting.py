@@ -1,4 +1,4 @@
-"""predict: labels for image files, or the images most worth labelling."""
+"""predict: label image files, or pick the images most worth labelling."""
 
 import contextlib
 import heapq
@@ -35,7 +35,10 @@ _CANDIDATES_PER_PICK = 5
 def predict(
     root: str, paths: list[str], model_id: str | None = None, top: int = 1
 ) -> list[Prediction]:
-    """One result per file, in order. A bad file gets an `error` and does not stop the rest."""
+    """Returns one prediction per image file, in order. The model defaults to the champion.
+
+    An unreadable file gets an `error`, and does not stop the rest.
+    """
     model = champion.or_named(root, model_id)
     files = [file for path in paths for file in image_files(path)]
     answers = Classifier.from_model(model).for_files(files, top)
@@ -46,7 +49,7 @@ def predict(
 
 
 def require_some_readable(results: Iterator[Prediction]) -> None:
-    """It reads no further than the first that is."""
+    """Raises `InputError` if every result is an error. Stops reading at the first that is not."""
     errors: list[str] = []
     for result in results:
         if not result.error:
@@ -65,9 +68,10 @@ def to_table(
     table: bulk.Table,
     settings: Settings,
 ) -> Iterator[tuple[BulkResult, Iterator[Prediction]]]:
-    """Writes the table, in flat memory. The answers can be read again within the block.
+    """Writes predictions to a table in constant memory, and yields the counts and the predictions.
 
-    Until it is written, the finished parts lie beside it, and the same call goes on from them.
+    The predictions can be read only within the block. Until the table is written, the finished
+    parts are kept beside it, and repeating the call resumes from them.
     """
     outputs.require_free(table.path, "predict")
     model = champion.or_named(root, model_id)
@@ -92,7 +96,7 @@ def to_table(
 def to_file(
     root: str, source: str, file: str, model_id: str | None, top: int, settings: Settings
 ) -> BulkResult:
-    """`to_table`, as Parquet if the file is named so, and otherwise as CSV."""
+    """Writes predictions to `file`, as Parquet if it ends in .parquet and otherwise as CSV."""
     table = bulk.Table(storage.absolute(file), file.lower().endswith(".parquet"))
     with to_table(storage.absolute(root), [source], model_id, top, table, settings) as (result, _):
         return result
@@ -106,7 +110,11 @@ class _Candidate(NamedTuple):
 
 
 def pick(root: str, paths: list[str], model_id: str | None, count: int) -> list[Prediction]:
-    """From the least sure, one of each kind. Images that have a label in the root are left out."""
+    """Returns the `count` images most worth labelling: low in confidence, and varied.
+
+    It clusters the least confident images and takes one from each cluster. Images that already have
+    a label in the root are left out.
+    """
     model = champion.or_named(root, model_id)
     files = [file for path in paths for file in image_files(path)]
     candidates = heapq.nsmallest(
@@ -116,17 +124,17 @@ def pick(root: str, paths: list[str], model_id: str | None, count: int) -> list[
         raise InputError(f"Each of the {len(files):,} images has a label in {root} already.")
     if len(candidates) <= count:
         return [candidate.answer for candidate in candidates]
-    return [candidates[at].answer for at in _varied(candidates, count)]
+    return [candidates[at].answer for at in _pick_diverse(candidates, count)]
 
 
 def _candidates(model: Model, files: list[str]) -> Iterator[_Candidate]:
-    """One for each readable image that the root does not have, however many files hold it."""
+    """Yields a candidate for each readable image that is new to the root, skipping duplicates."""
     runtime = loading.with_features(model)
     classifier, known = Classifier(runtime), set(model.seen()["id"].to_pylist())
     if dataset := datasets.previous(model.root):
         known |= set(dataset.images(*SPLITS).values("id"))
 
-    def judged(file: str) -> _Candidate | Prediction | None:
+    def score_file(file: str) -> _Candidate | Prediction | None:
         source = filenames.printable(storage.absolute(file))
         data = bytes_or_problem(file)
         if isinstance(data, str):
@@ -137,12 +145,12 @@ def _candidates(model: Model, files: list[str]) -> Iterator[_Candidate]:
             return classifier.prediction(source, features)
         (output,) = runtime.from_features(features[None])
         confidence = float(runtime.task.confidence(output.probabilities[None])[0])
-        summary = runtime.description.layout.pooled(features).copy()
-        return _Candidate(id, confidence, classifier.prediction(source, output), summary)
+        pooled_embedding = runtime.description.layout.pooled(features).copy()
+        return _Candidate(id, confidence, classifier.prediction(source, output), pooled_embedding)
 
     unreadable = []
     with progress.Bar("Predict", len(files)) as bar:
-        for result in bar.track(machine.in_threads(judged, files, threads_for(files))):
+        for result in bar.track(machine.in_threads(score_file, files, threads_for(files))):
             if isinstance(result, Prediction):
                 unreadable.append(result)
             elif result and result.id not in known:
@@ -154,20 +162,28 @@ def _candidates(model: Model, files: list[str]) -> Iterator[_Candidate]:
         progress.say(f"{len(unreadable):,} files are unreadable; {first.source}: {first.error}")
 
 
-def _varied(candidates: list[_Candidate], count: int) -> list[int]:
-    """The least sure of each of so many clusters. The candidates come least sure first."""
+def _pick_diverse(candidates: list[_Candidate], count: int) -> list[int]:
+    """Returns the indices of the least confident candidate in each of `count` k-means clusters.
+
+    `candidates` must be sorted with the least confident first.
+    """
     from sklearn.cluster import k_means
 
     vectors = np.stack([candidate.features for candidate in candidates])
-    doubts = np.array([1.001 - candidate.confidence for candidate in candidates])
+    uncertainty = np.array([1.001 - candidate.confidence for candidate in candidates])
     with warnings.catch_warnings(action="ignore"):  # Some clusters may stay empty.
-        _, clusters, _ = k_means(vectors, count, sample_weight=doubts, n_init=1, random_state=0)
+        _, clusters, _ = k_means(
+            vectors, count, sample_weight=uncertainty, n_init=1, random_state=0
+        )
     firsts = sorted(np.unique(clusters, return_index=True)[1].tolist())
     return sorted(list(dict.fromkeys(itertools.chain(firsts, range(len(candidates)))))[:count])
 
 
 def label_file(picked: list[Prediction]) -> bytes:
-    """Its labels are left empty: a suggestion that stood there would be accepted unseen."""
+    """Returns a CSV file for labelling the picked images, with predictions in `suggestion`.
+
+    The label column is left empty, because a prefilled label would be accepted without a look.
+    """
     title = "label" if picked[0].labels is None else "labels"
     rows = ((a.source, None, a.label if a.labels is None else ", ".join(a.labels)) for a in picked)
     return spreadsheet.encode(("path", title, "suggestion"), rows)

@@ -1,4 +1,4 @@
-"""preflight: will this model and batch compile for, and fit on, that TPU?"""
+"""preflight: check, without a TPU, that the training step compiles for one and fits on it."""
 
 import sys
 from collections.abc import Callable
@@ -24,9 +24,11 @@ _DEFAULT_CLASSES = 1000
 
 
 def preflight(root: str, settings: Settings, classes: int | None = None) -> Preflight:
-    """Sizes come from the root's newest dataset, where there is one and the settings are silent.
+    """Compiles the training step for a TPU, and returns whether it fits in memory.
 
-    For a small model it gives the distillation step, once the full model's has been seen to fit.
+    Sizes that the settings leave open come from the root's newest dataset, if there is one. For a
+    distilled model it checks the teacher's step first, and if that fits, returns the result for the
+    distillation step.
     """
     train = settings.train
     if train.accelerator in ("cpu", "gpu"):
@@ -49,7 +51,7 @@ def preflight(root: str, settings: Settings, classes: int | None = None) -> Pref
     )
     planned = recipes.resolve_and_check(settings, chips, images, choice)
     model = settings.model.named(planned.model)
-    paths = [_architecture(root, part) for part in model.parts()]
+    paths = [_preset_path(root, part) for part in model.parts()]
     tpu_compiler.require()
 
     progress.begin("compile")
@@ -61,16 +63,16 @@ def preflight(root: str, settings: Settings, classes: int | None = None) -> Pref
     with networks.local_copies(paths) as local:
         full = lowering.Planned(model, local, planned)
         step = lowering.training_step(full, size, classes, task)
-        result = _checked(step, planned, tpu, chips, size, classes)
+        result = _check_step(step, planned, tpu, chips, size, classes)
         if not (result.fits and recipes.is_distilled(settings, planned)):
             return result
         distillation = recipes.for_student(planned, settings, chips, images)
         small = lowering.Planned(settings.model.student(), (), distillation)
         step = lowering.distillation_step(full, small, size, classes, task)
-        return _checked(step, distillation, tpu, chips, size, classes)
+        return _check_step(step, distillation, tpu, chips, size, classes)
 
 
-def _checked(
+def _check_step(
     step: "Step", planned: Recipe, tpu: str, chips: Hardware, size: int, classes: int
 ) -> Preflight:
     from shardline.training import lowering
@@ -86,7 +88,9 @@ def _checked(
 
     compiled, capacity = compile(per_core), tpu_compiler.CORE_MEMORY[generation]
     smaller = (
-        None if compiled.fits or compiled.error else _fitting(per_core, compiled, capacity, compile)
+        None
+        if compiled.fits or compiled.error
+        else _find_batch_that_fits(per_core, compiled, capacity, compile)
     )
     return Preflight(
         model=planned.model,
@@ -108,8 +112,11 @@ def _checked(
     )
 
 
-def _architecture(root: str, model: Model) -> str | None:
-    """Weights do not change what is compiled, but a preset's layers are described beside them."""
+def _preset_path(root: str, model: Model) -> str | None:
+    """Returns the path of a KerasHub preset's stored copy, or None if none is needed.
+
+    The weights do not affect compilation, but the preset's layers are described beside them.
+    """
     (backbone,) = backbones.of_name(model.name)
     if not backbone.needs_keras_hub:
         return None
@@ -122,10 +129,10 @@ def _architecture(root: str, model: Model) -> str | None:
     return path
 
 
-def _fitting(
+def _find_batch_that_fits(
     batch: int, compiled: Compiled, capacity: int, compile: Callable[[int], Compiled]
 ) -> int | None:
-    """A per-core batch, a power of two, that has been compiled and seen to fit."""
+    """Returns a smaller per-core batch size, a power of two, that compiles and fits; or None."""
     while not compiled.fits:
         estimate = min(batch - 1, batch * capacity // (compiled.memory or 2 * capacity))
         if batch == 1 or compiled.error:
@@ -136,7 +143,7 @@ def _fitting(
 
 
 def advice(per_core: int, cores: int) -> str | None:
-    """How well a batch that fits suits the chip; None if it is ideal."""
+    """Returns advice on how well a per-core batch size suits the TPU, or None if it is ideal."""
     if per_core % 8:
         padded = -(-per_core // 8) * 8
         return (

@@ -1,4 +1,4 @@
-"""profile: is training waiting for data, and which setting would help?"""
+"""profile: measure whether training waits for data, and which setting would help."""
 
 import math
 import statistics
@@ -17,9 +17,9 @@ from shardline.settings import Settings
 Candidate = TypeVar("Candidate")
 
 INPUT_BOUND = 0.2
-"""The share of time spent on input from which we say that training waits for it."""
+"""Training counts as input-bound if at least this share of its time is spent on input."""
 GAIN = 1.1
-"""A smaller gain could be noise."""
+"""The speed-up that a setting needs to be recommended. A smaller one could be noise."""
 
 
 def profile(
@@ -29,7 +29,11 @@ def profile(
     seconds: float = 2.0,
     trace: str | None = None,
 ) -> Profile:
-    """Times the feed and the step, for `seconds` at a time. It stores no model."""
+    """Measures the input pipeline and the training step, and recommends faster settings.
+
+    Each measurement takes `seconds`. With `trace`, a TensorFlow profiler trace is written to that
+    folder. No model is stored.
+    """
     dataset, train = datasets.load(root, dataset_id), settings.train
     if hardware.cluster().hosts > 1:
         raise InputError("profile measures one host. Unset TF_CONFIG.")
@@ -121,14 +125,22 @@ def profile(
 
 
 def input_share(feed: float, step: float, together: float) -> float:
-    """At most what feed and step would cost strictly in turn; more than that is noise."""
+    """Returns the share of training time spent waiting for input.
+
+    The arguments are images per second: of the input pipeline alone, the step alone, and both. The
+    share is capped at what it would be if the two never overlapped, since more is noise.
+    """
     return max(0.0, min(1 - together / step, step / (feed + step)))
 
 
 def stage_shares(
     read: float, decoded: float, feed: float, uncached: float, cache: str
 ) -> dict[Stage, float]:
-    """Each stage's share of the feed's time. `decoded` and `uncached` include the stages before."""
+    """Returns the share of the input pipeline's time spent reading, decoding and augmenting.
+
+    The rates are images per second. `read` is for reading alone, `decoded` adds decoding, and
+    `uncached` adds augmentation. `feed` is for the whole input pipeline with `cache`.
+    """
     if cache == "pixels":
         return {"read": 0.0, "decode": 0.0, "augment": 1.0}
     reading = min(1 / read, 1 / feed) if cache == "none" else 0.0
@@ -148,9 +160,10 @@ def better(
     measure: Callable[[Candidate], float],
     ceiling: float = math.inf,
 ) -> tuple[Candidate, float]:
-    """Moves to another trial only if it wins clearly, and then again in a second, paired run.
+    """Returns the fastest of `best` and `others`, and its rate. `rate` is the rate of `best`.
 
-    Whatever a trial measures above `ceiling` is taken for noise.
+    Another candidate takes over only if it wins clearly, and wins again when both are measured once
+    more. A first measurement above `ceiling` counts as `ceiling`, since the excess is noise.
     """
     for other in others:
         if min(measure(other), ceiling) > GAIN * rate:

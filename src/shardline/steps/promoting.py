@@ -17,7 +17,10 @@ from shardline.steps import maintaining
 
 @journal.recorded(journal.PROMOTE)
 def promote(run: Run, evaluation: EvaluateResult) -> PromoteResult:
-    """A verdict counts only against the champion that it was made against."""
+    """Makes the evaluated model the champion if its verdict allows, and ends the run.
+
+    If the champion has changed since the verdict was made, the model is not promoted.
+    """
     verdict, model = evaluation.verdict, evaluation.model
     log, judged_against = logs.champions(run.root), verdict.champion_entry
     if verdict.promote:
@@ -31,7 +34,7 @@ def promote(run: Run, evaluation: EvaluateResult) -> PromoteResult:
     )
     is_current = promoted or following is None
 
-    # Also when the model is kept out: that completes what a failed night left undone.
+    # Sync Vertex AI even if the model is not promoted, to finish what a failed run left undone.
     is_deployed = _is_deployed(run.settings)
     version = follow_champion(run.root, run.settings) if is_deployed else None
     if is_current:
@@ -48,21 +51,24 @@ def promote(run: Run, evaluation: EvaluateResult) -> PromoteResult:
 
 
 def promote_by_hand(root: str, typed_id: str, reason: str = "") -> ChampionChange:
-    """Naming the champion itself changes nothing, but brings Vertex AI back in line with it."""
+    """Makes a model the champion regardless of the gate, and updates Vertex AI if it is in use.
+
+    Naming the current champion adds no log entry, but still brings Vertex AI back in sync.
+    """
     last, id = champion.current(root), models.load(root, typed_id).id
     if id != last.model:
-        _append(
+        _append_manual_entry(
             root,
             last,
             ChampionEntry(
                 action="promote", model=id, run=None, reason=reason or "Promoted by hand."
             ),
         )
-    return _follow(root, id, last.model)
+    return _sync_deployment(root, id, last.model)
 
 
 def rollback(root: str, reason: str = "") -> ChampionChange:
-    """Goes back to the champion before this one."""
+    """Makes the previous champion the champion again, and updates Vertex AI if it is in use."""
     last = champion.current(root)
     earlier = [e.model for e in champion.succession(root) if e.model and e.model != last.model]
     if not earlier:
@@ -74,24 +80,24 @@ def rollback(root: str, reason: str = "") -> ChampionChange:
         )
     model.require_whole()
     reason = f"Rolled back from {last.model}. {reason}".strip()
-    _append(
+    _append_manual_entry(
         root,
         last,
         ChampionEntry(
             action="rollback", model=model.id, replaces=last.model, run=None, reason=reason
         ),
     )
-    return _follow(root, model.id, last.model)
+    return _sync_deployment(root, model.id, last.model)
 
 
-def _append(root: str, last: champion.Current, entry: ChampionEntry) -> None:
+def _append_manual_entry(root: str, last: champion.Current, entry: ChampionEntry) -> None:
     if not logs.champions(root).append_after(last.number, entry.replace(who=machine.user())):
         raise ShardlineError(
             "The champion changed just now. Look at `shardline status`, and try again."
         )
 
 
-def _follow(root: str, model: str, previous: str | None) -> ChampionChange:
+def _sync_deployment(root: str, model: str, previous: str | None) -> ChampionChange:
     version = None
     try:
         if deployment := _stored_deployment(root):
@@ -105,18 +111,24 @@ def _follow(root: str, model: str, previous: str | None) -> ChampionChange:
 
 
 def _is_deployed(settings: Settings) -> bool:
-    """Only this makes a run talk to the Model Registry."""
+    """Returns whether the settings ask a run to update the Vertex AI Model Registry."""
     return settings.vertex.enabled and settings.vertex.register_model
 
 
 def _stored_deployment(root: str) -> Deployment | None:
-    """None for a copy of a root too, which must not steer the original's endpoint."""
+    """Returns the root's deployment record, or None if it has none.
+
+    A copy of a root also gets None, because it must not change the original's endpoint.
+    """
     deployment = store.read_if_present(root, DEPLOYMENT_FILE, Deployment)
     return deployment if deployment and deployment.root == root else None
 
 
 def catch_up(root: str, settings: Settings) -> str | None:
-    """`follow_champion`, unless it is not wanted or has been done with these settings."""
+    """Calls `follow_champion` if deployment is enabled and Vertex AI is not yet up to date.
+
+    Returns the registered version, or None if there was nothing to do.
+    """
     if not _is_deployed(settings):
         return None
     last = _stored_deployment(root)
@@ -125,7 +137,10 @@ def catch_up(root: str, settings: Settings) -> str | None:
 
 
 def follow_champion(root: str, settings: Settings) -> str | None:
-    """Returns the champion's version, as a resource name."""
+    """Makes the champion the default version in the Model Registry, and serves it on any endpoint.
+
+    Returns the resource name of that version, or None if there is no champion.
+    """
     require_extra("vertex")
     from shardline.cloud import vertex
     from shardline.cloud.deployment import Endpoint, ModelRegistry, Version
@@ -145,7 +160,7 @@ def follow_champion(root: str, settings: Settings) -> str | None:
             version = ModelRegistry(settings).make_default(described)
             if settings.vertex.endpoint:
                 Endpoint(settings.vertex).serve(version)
-            if champion.current(root) == current:  # Or another run has moved on.
+            if champion.current(root) == current:  # Otherwise repeat for the new champion.
                 done = keys.of_deployment(settings, model.id)
                 store.write(root, DEPLOYMENT_FILE, deployment.replace(done=done), backup=True)
                 return version
@@ -153,7 +168,10 @@ def follow_champion(root: str, settings: Settings) -> str | None:
 
 
 def _set_baseline(run: StoredRun) -> None:
-    """Makes a run the baseline, if it has scanned, sharded and trained. Its verdict is current."""
+    """Records a run as the baseline that later scans compare with, to tell if anything changed.
+
+    The run must have scanned, sharded and trained. The caller checks that its verdict is current.
+    """
     scan, shard = run.result(journal.SCAN), run.result(journal.SHARD)
     outcome = run.result(journal.TRAIN) or run.result(journal.EVALUATE)
     if not (scan and scan.fingerprint and scan.listing and scan.hardware and shard):
@@ -162,7 +180,7 @@ def _set_baseline(run: StoredRun) -> None:
     if shard.unavailable or not (outcome and outcome.model and run.request.settings):
         return
     card = models.read(run.root, outcome.model).card
-    if card.teacher:  # Its own recipe follows from its teacher's.
+    if card.teacher:  # A distilled model's recipe follows from its teacher's.
         card = models.read(run.root, card.teacher).card
     basis = Basis(
         settings=dict(parsing.flatten(run.request.settings)),

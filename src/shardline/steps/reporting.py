@@ -1,4 +1,4 @@
-"""status: how a root stands, and where one model came from."""
+"""status: report a root's champion and runs, or the lineage of one model."""
 
 import collections
 
@@ -19,7 +19,7 @@ _LAST_SAMPLED = 1000
 
 
 def status(root: str) -> RootStatus:
-    """With every run."""
+    """Returns the root's champion, its champion log, and a summary of every run."""
     runs = list(machine.in_threads(outcomes.summary, journal.every(root), 8))
     ends = [run.ended for run in runs if run.status in outcomes.FINISHED]
     log = champion.history(root)
@@ -28,13 +28,16 @@ def status(root: str) -> RootStatus:
         runs=runs,
         champions=log,
         last_finished=ends[-1] if ends else None,
-        production=_on_the_sample(root),
+        production=_production_score(root),
         trouble=_trouble(runs, log),
     )
 
 
 def _trouble(runs: list[RunSummary], log: list[ChampionEntry]) -> str | None:
-    """An unchanged night leaves open what the night before did."""
+    """Returns why the last pipeline run needs attention, or None if it does not.
+
+    A run that ended `unchanged` still reports an earlier verdict that waits for a person.
+    """
     ended = [run for run in runs if run.command == "run" and run.status != "unfinished"]
     if not ended:
         return None
@@ -50,7 +53,7 @@ def _trouble(runs: list[RunSummary], log: list[ChampionEntry]) -> str | None:
     return None
 
 
-def _on_the_sample(root: str) -> SampleScore | None:
+def _production_score(root: str) -> SampleScore | None:
     if not logs.decisions(root).length():
         return None
     sampled = list(Decisions(root).sample_labels().values())
@@ -65,16 +68,20 @@ def _on_the_sample(root: str) -> SampleScore | None:
 
 
 def lineage(root: str, typed_id: str, table: str | None = None) -> Lineage:
-    """With `table`, it also writes the model's images there."""
+    """Returns where a model came from: its run, dataset, settings, verdict and promotions.
+
+    With `table`, it also writes the model's images to that CSV file.
+    """
     model = models.load(root, typed_id)
     card, evaluation = model.card, journal.last_evaluation(root, model.id)
     run, dataset = journal.find(root, card.run), datasets.find(root, card.dataset)
     given = parsing.from_stored(
         run.request.settings if run and run.request.settings else card.settings
     )
-    first = run and run.result(journal.EVALUATE)  # A later one would find it the champion already.
+    # Prefer the model's first evaluation: a later one may find that it is the champion already.
+    first = run and run.result(journal.EVALUATE)
     evaluation = first if first and first.model == model.id else evaluation
-    rows = _images(model)
+    rows = _image_rows(model)
     if table:
         outputs.write(table, spreadsheet.encode(("path", "label", "split", "id"), rows), "status")
     return Lineage(
@@ -97,8 +104,11 @@ def lineage(root: str, typed_id: str, table: str | None = None) -> Lineage:
     )
 
 
-def _images(model: Model) -> list[tuple[str, str, str, str]]:
-    """Of those that only an earlier model saw, or whose dataset is pruned, just the id is known."""
+def _image_rows(model: Model) -> list[tuple[str, str, str, str]]:
+    """Returns a (path, label, split, id) row for each of the model's images.
+
+    Only the id is known for an image that only an earlier model saw, or whose dataset is pruned.
+    """
     rows, root, seen = [], model.root, set(model.seen()["id"].to_pylist())
     if dataset := datasets.find(root, model.card.dataset):
         more = datasets.find(root, other) if (other := dataset.manifest.unlabelled) else None

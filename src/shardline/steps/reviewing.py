@@ -1,4 +1,4 @@
-"""review and similar: the queues as a table, and more images like some."""
+"""review and similar: export and apply review decisions as a table, and find similar images."""
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from shardline.review.session import ReviewSession
 
 
 def export(root: str, paths: list[str], model_id: str | None, file: str) -> ReviewTable:
-    """The decisions, and all that waits."""
+    """Writes a CSV file of the decisions so far and of all images that wait for review."""
     outputs.require_free(file, "review")
     session = ReviewSession(root, paths, model_id)
     session.take_in_captured()
@@ -22,7 +22,9 @@ def export(root: str, paths: list[str], model_id: str | None, file: str) -> Revi
         session.fill(bar.advance)
     content, decided, waiting = tables.export(session)
     outputs.write(file, content, "review")
-    return ReviewTable(path=file, decisions=decided, waiting=waiting, notes=_on(session.problems))
+    return ReviewTable(
+        path=file, decisions=decided, waiting=waiting, notes=_unreadable_notes(session.problems)
+    )
 
 
 def apply(root: str, file: str, encoding: str) -> ReviewTable:
@@ -38,7 +40,10 @@ def withdraw(root: str, sender: str) -> Withdrawal:
 def similar(
     root: str, examples: list[str], path: str, model_id: str | None, top: int
 ) -> list[SimilarImage]:
-    """The images at `path` that are most like the examples, best first, but not those."""
+    """Returns the `top` images at `path` that are most similar to the examples, best first.
+
+    The examples themselves are left out.
+    """
     embedder = Embedder(model_for(root, model_id))
     given = {file.example.id: file for one in examples for file in files_at(one, root)[0]}
     files, problems = files_at(path, root)
@@ -53,22 +58,22 @@ def similar(
         for ids, vectors in embedder.features(pool, problems):
             scores |= dict(zip(ids, measure.scores(vectors).tolist(), strict=True))
             bar.advance(len(ids))
-    for note in _on(problems):
+    for note in _unreadable_notes(problems):
         progress.say(note)
     ranked = sorted(
         (f for f in files if f.example.id in scores), key=lambda f: -scores[f.example.id]
     )
     return [
-        SimilarImage(source=_named(f, path), score=round(scores[f.example.id], 4))
+        SimilarImage(source=_display_path(f, path), score=round(scores[f.example.id], 4))
         for f in ranked[:top]
     ]
 
 
-def _named(file: File, typed: str) -> str:
-    """As the user would name it."""
+def _display_path(file: File, typed: str) -> str:
+    """Returns a file's path, starting with the folder as the user typed it where possible."""
     is_below = storage.absolute(typed) == file.base
     return storage.join(typed if is_below else file.base, file.example.path)
 
 
-def _on(problems: list[str]) -> list[str]:
+def _unreadable_notes(problems: list[str]) -> list[str]:
     return [f"{len(problems):,} files are unreadable; {first}" for first in problems[:1]]

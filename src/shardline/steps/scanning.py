@@ -33,7 +33,10 @@ from shardline.tasks import recall
 
 @journal.recorded(journal.SCAN)
 def scan(run: Run) -> ScanResult:
-    """With nothing new, this ends the run; it then also brings Vertex AI up to date."""
+    """Scans the run's source, and returns whether anything has changed since the baseline run.
+
+    If nothing has, the run ends here, so this step also brings Vertex AI up to date.
+    """
     root, settings, source = run.root, run.settings, run.request.source
     if not source:
         raise InputError("No source was given. Pass the folder of images as `source`.")
@@ -41,10 +44,10 @@ def scan(run: Run) -> ScanResult:
     with advice.as_command(run.request.command, source, root, settings):
         previous = datasets.previous(root)
         if is_whole_run:
-            champion.model(root, champion.current(root).model)  # A damaged one fails the run now.
+            champion.model(root, champion.current(root).model)  # Fail early if it is damaged.
         result = quick_scan_if_unchanged(run, source, previous) if is_whole_run else None
         if result is None:
-            result = _scan_whole(run, source, previous.manifest if previous else None)
+            result = _full_scan(run, source, previous.manifest if previous else None)
     progress.say(f"Found {result.found:,} files. {result.reason}".strip())
     if not result.changed:
         return result.replace(registered=promoting.catch_up(root, settings))
@@ -54,11 +57,10 @@ def scan(run: Run) -> ScanResult:
     return result
 
 
-def _scan_whole(run: Run, source: str, previous: Manifest | None) -> ScanResult:
+def _full_scan(run: Run, source: str, previous: Manifest | None) -> ScanResult:
     is_whole_run = run.request.command == "run"
-    quick_scan_key = _quick_scan_key(
-        run
-    )  # First, or a decision that is made meanwhile would be missed.
+    # Compute the key first, or a review decision made during the scan would be missed.
+    quick_scan_key = _quick_scan_key(run)
     log = Decisions(run.root)
     listing = listings.scan(source, run.root, run.settings.data, previous, log=log)
     lines = [
@@ -80,7 +82,10 @@ def _scan_whole(run: Run, source: str, previous: Manifest | None) -> ScanResult:
 
 
 def preview(source: str, root: str, settings: Settings) -> Overview:
-    """What a run's scan would find or refuse. It writes only to a temporary folder."""
+    """Returns what a run's scan would find, or raises what it would raise.
+
+    It writes only to a temporary folder.
+    """
     from shardline.datasets import build  # It imports the decoders.
 
     journal.require_usable_root(root, source)
@@ -109,7 +114,7 @@ def _check(listing: Listing, root: str, settings: Settings, is_whole_run: bool) 
 
 
 def _require_testable(listing: Listing, settings: Settings) -> None:
-    """Refuses, before any dataset is touched, a run that could not end with a tested model."""
+    """Raises, before any dataset is written, if the run could not end with a tested model."""
     rows = listing.images.usable_rows()
     counts = listing.examples.coded("split").counts(rows)
     recipes.resolve_and_check(settings, hardware.requested(settings.train), counts["train"])
@@ -123,7 +128,7 @@ def _require_testable(listing: Listing, settings: Settings) -> None:
 
 
 def _result_for_listing(run: Run, listing: Listing) -> ScanResult:
-    """A scan's result, but for where the listing is stored."""
+    """Returns the scan result for a listing. The caller fills in where the listing is stored."""
     fingerprint = Fingerprint(images=distinct.key(listing.examples, listing.images.usable_rows()))
     data, last = run.settings.data, logs.baselines(run.root).last()
     if data.unlabelled and run.settings.model.size == "small":
@@ -149,11 +154,13 @@ def _result(
     preprocessing: Preprocessing,
     changed_images: int | None = None,
 ) -> ScanResult:
-    """`_result_for_listing`, from the little of a listing that matters."""
+    """Returns the scan result from a listing's file count, fingerprint and preprocessing alone."""
     expected = hardware.expected(run.settings.train)
     changed, reason = True, "No run has finished here yet."
     if last:
-        changed, reason = _since(last, run, fingerprint, preprocessing, expected, changed_images)
+        changed, reason = _compare_with_baseline(
+            last, run, fingerprint, preprocessing, expected, changed_images
+        )
     return ScanResult(
         found=found,
         changed=changed,
@@ -164,7 +171,7 @@ def _result(
     )
 
 
-def _since(
+def _compare_with_baseline(
     last: BaselineEntry,
     run: Run,
     fingerprint: Fingerprint,
@@ -172,12 +179,12 @@ def _since(
     expected: Hardware,
     count: int | None,
 ) -> tuple[bool, str]:
-    """Whether to go on, and why."""
+    """Returns whether the run should go on to train, and why, by comparing it with the baseline."""
     settings, since = run.settings, f"since run {last.run}"
     if last.basis is None:
         return True, f"What run {last.run} was given can no longer be read."
-    # The train step may run elsewhere, and see other devices than a scan does. So while a scan
-    # expects what it expected last time, training has what it had last time.
+    # The train step may run on another machine, with devices that the scan cannot see. So if the
+    # scan expects the same hardware as last time, assume that training also has the same as then.
     trains_on = last.basis.trained_on if last.basis.expected_hardware == expected else expected
     kept = recipes.kept_choice(run.root, preprocessing.image_size, trains_on)
     choice = recipes.choice_if_it_applies(kept, settings.model)
@@ -197,7 +204,7 @@ def _since(
         reason = f"{count:,} images changed {since}, fewer than data.min_changed={least}."
     if run.request.force:
         return True, "Nothing changed, but training is forced."
-    if gone := _what_is_gone(run.root, last):
+    if gone := _missing_or_damaged(run.root, last):
         return True, f"Missing or damaged {since}, and to be made again: {gone}."
     return False, reason
 
@@ -211,7 +218,10 @@ def _count_changed(run: Run, listing: Listing, last: BaselineEntry) -> int | Non
 
 
 def _require_few_unreadable(listing: Listing, last: BaselineEntry, run: Run) -> None:
-    """The shard step will not run, so its check is made here, on what it found last time."""
+    """Raises if too many images are unreadable, going by what the last shard step found.
+
+    The shard step makes this check itself, but it is skipped when nothing has changed.
+    """
     dataset = datasets.read(run.root, last.dataset)
     if dataset.manifest.counts.rejected:
         before = dataset.index()
@@ -226,12 +236,12 @@ def _require_few_unreadable(listing: Listing, last: BaselineEntry, run: Run) -> 
 def _remember_quick_scan(
     run: Run, key: str, listing: Listing, result: ScanResult, printed: list[str]
 ) -> None:
-    """For a scan that passed its checks."""
+    """Caches a scan that passed its checks, so that `quick_scan_if_unchanged` can repeat it."""
     examples = listing.examples
     rejected = examples.take(examples.where("outcome", "rejected"))
-    could_mend_unseen = any(file.reason_parts()[0] == UNREADABLE for file in rejected)
+    may_become_readable = any(file.reason_parts()[0] == UNREADABLE for file in rejected)
     is_all_listed = listing.state and not run.settings.data.unlabelled
-    if is_all_listed and result.fingerprint and not could_mend_unseen:
+    if is_all_listed and result.fingerprint and not may_become_readable:
         quick_scan = QuickScan(
             settings=key,
             state=listing.state,
@@ -243,7 +253,10 @@ def _remember_quick_scan(
 
 
 def quick_scan_if_unchanged(run: Run, source: str, newest: Dataset | None) -> ScanResult | None:
-    """What a whole scan would say and return, or None if it takes one to tell."""
+    """Returns the `unchanged` result from the cache, without a full scan, and repeats its output.
+
+    Returns None if anything may have changed, so that a full scan is needed.
+    """
     quick_scan, last = None, logs.baselines(run.root).last()
     with contextlib.suppress(DamagedError):  # Only a cache.
         quick_scan = store.read(run.root, _quick_scan_file(source), QuickScan)
@@ -273,8 +286,11 @@ def _quick_scan_key(run: Run) -> str:
     return keys.digest(settings, metadata.version("shardline"), decided)
 
 
-def _what_is_gone(root: str, entry: BaselineEntry) -> str | None:
-    """Names its dataset or model, if that is no longer whole. Shards are judged by size alone."""
+def _missing_or_damaged(root: str, entry: BaselineEntry) -> str | None:
+    """Names the baseline's dataset or model if it is missing or damaged, or returns None.
+
+    Shards are checked by size only.
+    """
     try:
         dataset = datasets.read(root, entry.dataset)
         dataset.read_index()

@@ -20,13 +20,13 @@ from shardline.registry.journal import Run
 from shardline.steps import advice, choosing_size
 from shardline.steps.scanning import scan
 
-_SKIPPED = 20
-"""Named in the result. findings.csv has them all."""
+_SKIPPED_SHOWN = 20
+"""How many skipped files of each kind the result names. findings.csv lists them all."""
 
 
 @journal.recorded(journal.SHARD)
 def shard(run: Run) -> ShardResult:
-    """Scans first, if the run has not."""
+    """Builds and commits the run's dataset, and writes its reports. Scans first if need be."""
     scanned = run.result(journal.SCAN) or scan(run)
     if scanned.listing is None:
         raise InputError(f"Run {run.id} found nothing new, so there is nothing to shard.")
@@ -51,7 +51,8 @@ def shard(run: Run) -> ShardResult:
     storage.write(run.path("data.html"), findings.render_report(dataset, index, found))
     storage.write(run.path("findings.csv"), spreadsheet.encode(findings.COLUMNS, rows))
     dataset.commit(champion.current(run.root).number if is_accepted else None)
-    if scanned.hardware:  # A whole run. Fetching here spares the train step's costly machine.
+    # Only a pipeline run sets this. Downloading here saves time on the costly training machine.
+    if scanned.hardware:
         fetch_weights(run, dataset, scanned.hardware)
     return ShardResult(
         **dict(dataset.summary()),
@@ -66,7 +67,7 @@ def shard(run: Run) -> ShardResult:
             SkippedFile(path=file.path, outcome=outcome, reason=reason)
             for outcome, files in found.left_out.items()
             if outcome != "ignored"
-            for file, reason in files.first(_SKIPPED)
+            for file, reason in files.first(_SKIPPED_SHOWN)
         ],
         notes=found.notes,
         report=run.file("data.html"),
@@ -78,7 +79,11 @@ def shard(run: Run) -> ShardResult:
 def _with_unlabelled(
     run: Run, labelled: Listing, dataset: Dataset, work: build.Work
 ) -> tuple[Dataset, Dataset | None]:
-    """The dataset, which now names the one without labels, and that one if it has any images."""
+    """Shards the images of `data.unlabelled` as a second dataset.
+
+    Returns the labelled dataset, whose manifest now refers to the second, and the second dataset.
+    If no unlabelled images are used, it returns the labelled dataset unchanged, and None.
+    """
     if run.request.command == "run" and run.settings.model.size != "small":
         work.notes.append("data.unlabelled is not read: only model.size=small learns from it.")
         return dataset, None
@@ -107,7 +112,7 @@ def _with_unlabelled(
 
 
 def fetch_weights(run: Run, dataset: Dataset, hardware: Hardware) -> None:
-    """Of the model that training will use, so that an accelerator never waits for a hub."""
+    """Downloads the pretrained weights for training, so that no accelerator waits for a hub."""
     choice = recipes.choose_model(dataset, run.settings, hardware, afresh=run.request.force)
     name = choice.model if choice else recipes.named_model(run.settings.model)
     model = run.settings.model.named(name or "")

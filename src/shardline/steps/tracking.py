@@ -1,4 +1,4 @@
-"""Logs a run to MLflow: its settings, its figures, its reports and its model."""
+"""Logs a run to MLflow: its settings, metrics, reports and model."""
 
 import os
 import tempfile
@@ -16,15 +16,15 @@ _LONGEST_VALUE = 500
 
 
 def log(server: str, experiment: str, run: StoredRun, ended: RunSummary) -> None:
-    """An unchanged run has only its settings and its ending."""
+    """Logs a finished run to MLflow. For an unchanged run it logs only settings and outcome."""
     require_extra("mlflow")
     os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
-    os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "2")  # Its own would take minutes.
+    os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "2")  # The default takes minutes.
     os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
     import mlflow
     from mlflow.entities import Metric, Param
 
-    mlflow.set_tracking_uri(server)  # Its artifact store ignores the client's.
+    mlflow.set_tracking_uri(server)  # MLflow's artifact store ignores the client's URI.
     client = mlflow.MlflowClient()
     known = client.get_experiment_by_name(experiment)
     started = round(1000 * datetime.fromisoformat(ended.started).timestamp())
@@ -55,7 +55,7 @@ def log(server: str, experiment: str, run: StoredRun, ended: RunSummary) -> None
 
 
 def _write_model(model: models.Model, folder: str) -> None:
-    """As `Classifier.load` and `shardline serve` take it."""
+    """Writes the model into a folder that `Classifier.load` and `shardline serve` can load."""
     extras, files = storage.join(folder, models.LITE_FOLDER), model.lite_files()
     for name, path in files.items():
         storage.write(storage.join(extras, name), storage.read(path))

@@ -1,4 +1,4 @@
-"""train: fit a model to a dataset and store it, or reuse the one that already was."""
+"""train: fit a model to a dataset and store it, or reuse an identical stored model."""
 
 import contextlib
 import itertools
@@ -39,7 +39,10 @@ _SAME_NETWORK = ("model", "weights", "code", "side", "head")
 
 @journal.recorded(journal.TRAIN)
 def train(run: Run, dataset_id: str | None = None) -> TrainResult:
-    """On the newest dataset, unless given another. Every host of a multi-host job calls this."""
+    """Trains a model on a dataset, by default the newest, and distils it if the settings ask.
+
+    Every host of a multi-host job calls this.
+    """
     settings, dataset = run.settings, datasets.load(run.root, dataset_id)
     size = dataset.preprocessing.image_size
     if settings.data.image_size not in ("auto", size):
@@ -48,7 +51,7 @@ def train(run: Run, dataset_id: str | None = None) -> TrainResult:
             f"with data.image_size={settings.data.image_size} first."
         )
     dataset.read_index()
-    recall.targets(settings.review, dataset.classes, dataset.task)  # It may refuse them.
+    recall.targets(settings.review, dataset.classes, dataset.task)  # Raises if they are invalid.
     shards.require_whole(run.root, dataset.shards())
 
     devices = None if _is_one_cpu(run) else _connect(settings)
@@ -57,22 +60,25 @@ def train(run: Run, dataset_id: str | None = None) -> TrainResult:
     resolved = recipes.for_dataset(dataset, settings, found, choice)
     if choice and not recipes.named_model(settings.model):
         progress.say(f"Model: {choice.model}, because {choice.reason}.")
-    _note_unused(settings, resolved)
-    parent = _parent(dataset, resolved) if resolved.warm_start else None
+    _note_unused_settings(settings, resolved)
+    parent = _warm_start_parent(dataset, resolved) if resolved.warm_start else None
     key = _key(run, dataset, dataset.manifest.content, resolved, parent)
     plan = TrainingPlan(dataset, settings, resolved, key, parent, is_afresh=run.request.force)
-    result = _trained(run, plan, devices, choice)
+    result = _train_or_reuse(run, plan, devices, choice)
     if recipes.is_distilled(settings, resolved):
-        result = _trained(run, _for_student(run, plan, found), devices, choice, teacher_key=key)
+        result = _train_or_reuse(
+            run, _student_plan(run, plan, found), devices, choice, teacher_key=key
+        )
     elif settings.model.size == "small":
-        progress.say(f"{resolved.model} is small already, so it teaches no other network.")
+        progress.say(f"{resolved.model} is small already, so it is not distilled.")
     return result if _is_chief(devices) else result.replace(model=None, folder=None)
 
 
 def _is_one_cpu(run: Run) -> bool:
-    """Whether that is sure without asking TensorFlow, which takes seconds.
+    """Returns whether training is sure to run on one CPU, without the slow import of TensorFlow.
 
-    It may find a GPU where we see no driver, so with `auto` it must have found none last time.
+    TensorFlow may find a GPU where Shardline sees no driver. So with `train.accelerator=auto`, this
+    holds only if TensorFlow found no GPU last time.
     """
     settings = run.settings.train
     if run.request.force or run.settings.model.size == "small":
@@ -90,7 +96,7 @@ def _is_one_cpu(run: Run) -> bool:
 def _connect(settings: Settings) -> "Devices":
     hardware.prepare_environment(settings.train)
     with machine.importing_tensorflow():
-        from shardline.training import strategies, trainer  # noqa: F401 - Keras too is slow.
+        from shardline.training import strategies, trainer  # noqa: F401 - Keras is slow too.
 
     return strategies.connect(settings.train)
 
@@ -106,16 +112,16 @@ def _key(run: Run, dataset: Dataset, images: str, recipe: Recipe, parent: Model 
     )
 
 
-def _trained(
+def _train_or_reuse(
     run: Run,
     plan: TrainingPlan,
     devices: "Devices | None",
     choice: Choice | None,
     teacher_key: str = "",
 ) -> TrainResult:
-    """Its model is then the root's newest."""
+    """Trains a plan's model or reuses a stored one, and commits it as the root's newest."""
     is_chief = _is_chief(devices)
-    if model := _reusable(run, plan, is_chief):
+    if model := _find_reusable(run, plan, is_chief):
         result = _result(model)
         result = result.replace(reused=True, resumed_from_step=result.steps, embedded=0)
     else:
@@ -150,8 +156,12 @@ def _train_plan(
         raise ShardlineError(f"{stop} {journal.what_a_retry_does(run.request.force)}") from None
 
 
-def _for_student(run: Run, full: TrainingPlan, found: Hardware) -> TrainingPlan:
-    """Where it begins is not in its key, so the same images never get a second lesson."""
+def _student_plan(run: Run, full: TrainingPlan, found: Hardware) -> TrainingPlan:
+    """Returns the plan for distilling the full model into a small one.
+
+    The model that it warm-starts from is not in the key, so the same images are never distilled
+    twice.
+    """
     dataset, more = full.dataset, unlabelled.of_dataset(full.dataset)
     if more:
         shards.require_whole(run.root, more.shards())
@@ -169,13 +179,14 @@ def _for_student(run: Run, full: TrainingPlan, found: Hardware) -> TrainingPlan:
 
 
 def _last_student(dataset: Dataset, planned: Recipe) -> Model | None:
-    """The champion before the newest, whose night may have been a bad one.
+    """Returns an earlier small model to warm-start from, or None.
 
-    It must be of another dataset, or trials would each inherit from the one before.
+    The champion is preferred to the newest model, which may come from a bad run. The model must be
+    from another dataset, or each trial of `compare` would inherit from the one before.
     """
     root, newest = dataset.root, logs.models(dataset.root).newest_first()
     for id in itertools.chain([champion.current(root).model], (entry.model for entry in newest)):
-        with contextlib.suppress(DamagedError):  # Or pruned.
+        with contextlib.suppress(DamagedError):  # It may be damaged or pruned.
             if id and _has_same_network(model := models.read(root, id), dataset, planned):
                 return model.require_whole() if model.card.dataset != dataset.id else None
     return None
@@ -189,8 +200,12 @@ def _has_same_network(model: Model, dataset: Dataset, planned: Recipe) -> bool:
     )
 
 
-def _reusable(run: Run, plan: TrainingPlan, is_chief: bool) -> Model | None:
-    """Other review.* settings take only a copy, of a model that kept its held-out answers."""
+def _find_reusable(run: Run, plan: TrainingPlan, is_chief: bool) -> Model | None:
+    """Returns a stored model that was trained with the plan's key, or None.
+
+    If only the review.* settings differ and the model kept its held-out predictions, it returns a
+    copy with the new review rule, without retraining.
+    """
     stored = [
         model
         for model in models.trained_as(run.root, plan.key)
@@ -209,11 +224,11 @@ def _reusable(run: Run, plan: TrainingPlan, is_chief: bool) -> Model | None:
     for model, review in zip(stored, wanted, strict=True):
         if model.card.review.held_out:
             progress.say(f"Model {model.id} differs only in its threshold for review; copying it.")
-            return _copy(run, model, review, is_chief)
+            return _copy_with_review_rule(run, model, review, is_chief)
     return None
 
 
-def _copy(run: Run, model: Model, review: Review, writes: bool) -> Model:
+def _copy_with_review_rule(run: Run, model: Model, review: Review, writes: bool) -> Model:
     with machine.importing_tensorflow():
         from shardline.exports import keras_model
         from shardline.training import model_files
@@ -230,24 +245,24 @@ def _copy(run: Run, model: Model, review: Review, writes: bool) -> Model:
         parts.description = copy.description
         return model_files.write(copy, parts, None, folder)
 
-    return _stored(copy, write, model.seen()) if writes else copy
+    return _publish(copy, write, model.seen()) if writes else copy
 
 
-def _note_unused(settings: Settings, resolved: Recipe) -> None:
-    of_the_loop = ("epochs", "learning_rate", "weight_decay", "patience")
-    given = [f"train.{name}" for name in of_the_loop if name in settings.train.model_fields_set]
+def _note_unused_settings(settings: Settings, resolved: Recipe) -> None:
+    loop_settings = ("epochs", "learning_rate", "weight_decay", "patience")
+    given = [f"train.{name}" for name in loop_settings if name in settings.train.model_fields_set]
     if given and resolved.mode == "frozen" and not recipes.is_distilled(settings, resolved):
         progress.say(f"A solved head has no use for {', '.join(given)}; train.fine_tune=true has.")
 
 
-def _parent(dataset: Dataset, planned: Recipe) -> Model | None:
-    holder = champion.model(dataset.root, champion.current(dataset.root).model)
-    if holder is None:
+def _warm_start_parent(dataset: Dataset, planned: Recipe) -> Model | None:
+    champion_model = champion.model(dataset.root, champion.current(dataset.root).model)
+    if champion_model is None:
         return None
-    holder = holder.teacher() or holder
-    if _has_same_network(holder, dataset, planned):
-        progress.say(f"Starting from the champion, {holder.id}.")
-        return holder
+    champion_model = champion_model.teacher() or champion_model
+    if _has_same_network(champion_model, dataset, planned):
+        progress.say(f"Starting from the champion, {champion_model.id}.")
+        return champion_model
     progress.say(
         "The champion has another model, head, task or image size, so training starts afresh."
     )
@@ -293,11 +308,11 @@ def _as_model(
             features.write_vectors(str(folder), models.HELD_OUT_FILE, *answers)
         return trained.write(model, folder)
 
-    return _stored(model, write, _seen(plan, trained))
+    return _publish(model, write, _seen_images(plan, trained))
 
 
-def _seen(plan: TrainingPlan, trained: Trained) -> pa.Table:
-    """With what its parent and its teacher have seen."""
+def _seen_images(plan: TrainingPlan, trained: Trained) -> pa.Table:
+    """Returns the images that the model has seen, including those its parent and teacher saw."""
     tables = [
         pa.table({name: images.plain(name) for name in models.SEEN_COLUMNS})
         for images in (plan.dataset.images("train", "validation"), trained.unlabelled)
@@ -313,8 +328,11 @@ def _seen(plan: TrainingPlan, trained: Trained) -> pa.Table:
     return seen
 
 
-def _stored(model: Model, write: Callable[[Path], dict[str, int]], seen: pa.Table) -> Model:
-    """`write` fills the model's folder, and returns the checksums of its backbone."""
+def _publish(model: Model, write: Callable[[Path], dict[str, int]], seen: pa.Table) -> Model:
+    """Publishes a model's folder, and returns the model with checksums in its card.
+
+    `write` fills the folder, and returns the checksums of the backbone.
+    """
     with storage.staging(storage.join(model.root, "models")) as scratch:
         backbone = write(scratch)
         store.write_table(str(scratch), models.SEEN_FILE, seen)

@@ -1,7 +1,7 @@
-"""A short training of the user's own model, on made-up images in a root of its own.
+"""Briefly trains the user's model on synthetic images, in a separate root, to test a TPU.
 
-`shardline doctor --try-tpu` prepares that root, and has Vertex AI run this:
-python -m shardline.steps.trial ROOT ACCELERATOR
+`shardline doctor --try-tpu` prepares that root, and has Vertex AI run `python -m
+shardline.steps.trial ROOT ACCELERATOR`.
 """
 
 import json
@@ -25,7 +25,7 @@ _FEWEST_IMAGES = 256
 
 
 def prepare(root: str, settings: Settings) -> None:
-    """Shards the images and fetches the weights, which needs no accelerator."""
+    """Prepares the trial's root without an accelerator: shards images and fetches the weights."""
     from shardline.datasets import dataset as datasets
     from shardline.steps import sharding
 
@@ -42,7 +42,7 @@ def prepare(root: str, settings: Settings) -> None:
 
 
 def _write_images(folder: Path, count: int, side: int) -> None:
-    """Dark and light blotches."""
+    """Writes two classes of synthetic images: dark blotches and light blotches."""
     rng = np.random.default_rng(0)
     for number in range(count):
         blotches = rng.integers(0, 150, (8, 8, 3), np.uint8) + np.uint8(100 * (number % 2))
@@ -64,7 +64,10 @@ def _train(root: str, accelerator: str) -> str:
 
 
 def main(root: str, accelerator: str) -> None:
-    """The result is written beforehand too, since a mismatched libtpu kills the process."""
+    """Trains, and writes the outcome to `trial.json` in the root.
+
+    A failure is written first, because a mismatched libtpu kills the process without an exception.
+    """
 
     def report(**outcome: str) -> None:
         text = json.dumps({"versions": machine.versions(), **outcome})
