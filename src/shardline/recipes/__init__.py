@@ -1,1 +1,1 @@
-"""What to train, and on what, as data. Nothing here imports TensorFlow."""
+"""Describes what to train, and on which hardware, as data. Nothing here imports TensorFlow."""

@@ -8,7 +8,7 @@ from shardline.settings.catalog import Backbone
 
 def of_name(name: str) -> list[Backbone]:
     """Describes each backbone of a name. `backbone:module:NAME` imports the user's module."""
-    backbones = list(map(_described, name.split(catalog.JOINED_BY)))
+    backbones = list(map(_describe_one, name.split(catalog.JOINED_BY)))
     for backbone in backbones if len(backbones) > 1 else ():
         if not backbone.weights:
             raise InputError(
@@ -17,7 +17,7 @@ def of_name(name: str) -> list[Backbone]:
     return backbones
 
 
-def _described(name: str) -> Backbone:
+def _describe_one(name: str) -> Backbone:
     if not name.startswith(catalog.USER_BACKBONE_PREFIX):
         return catalog.describe(name)
     found = user_code.load(name.removeprefix(catalog.USER_BACKBONE_PREFIX))

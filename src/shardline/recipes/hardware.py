@@ -1,4 +1,4 @@
-"""What to train on, as far as it can be told without importing TensorFlow."""
+"""Detects the training hardware, as far as that is possible without importing TensorFlow."""
 
 import glob
 import importlib.metadata
@@ -23,7 +23,7 @@ class Cluster:
 
 
 def requested(settings: Train) -> Hardware:
-    """What the settings alone say; `auto` counts as one CPU."""
+    """Returns the hardware that the settings ask for. `auto` counts as one CPU."""
     replicas = 1 if settings.replicas == "auto" else settings.replicas
     name, _, size = settings.accelerator.partition("-")
     if not size:
@@ -34,7 +34,10 @@ def requested(settings: Train) -> Hardware:
 
 
 def expected(settings: Train, system: str = "/") -> Hardware:
-    """What training would find here, going by the devices. Only TensorFlow can say for sure."""
+    """Returns the hardware that training would likely use here. Only TensorFlow knows for sure.
+
+    `system` is the folder that contains `proc`.
+    """
     asked = requested(settings)
     if wants_tpu(settings):
         return asked.replace(kind="tpu")
@@ -47,7 +50,7 @@ def expected(settings: Train, system: str = "/") -> Hardware:
 
 
 def gpus(system: str = "/") -> int:
-    """How many NVIDIA's driver shows to this process."""
+    """Returns the number of GPUs that the NVIDIA driver exposes to this process."""
     count = len(glob.glob(os.path.join(system, "proc/driver/nvidia/gpus/*")))
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
         return count
@@ -55,7 +58,7 @@ def gpus(system: str = "/") -> int:
 
 
 def cluster() -> Cluster:
-    """From `TF_CONFIG`; one host without it."""
+    """Returns the cluster that `TF_CONFIG` describes, or a single host if it is not set."""
     try:
         config = json.loads(os.environ.get("TF_CONFIG") or "{}")
         jobs = config.get("cluster", {})
@@ -69,7 +72,7 @@ def cluster() -> Cluster:
 
 
 def has_tpu_build() -> bool:
-    """Whether the installed TensorFlow can drive a TPU."""
+    """Returns whether the installed TensorFlow supports TPUs."""
     try:
         return bool(importlib.metadata.version("tensorflow-tpu"))
     except importlib.metadata.PackageNotFoundError:
@@ -77,7 +80,7 @@ def has_tpu_build() -> bool:
 
 
 def has_tpu_device(system: str = "/sys") -> bool:
-    """Whether a TPU chip sits on this machine's PCI bus. No metadata server is asked."""
+    """Returns whether this machine's PCI bus has a TPU chip. No metadata server is queried."""
     google, chips = "0x1ae0", ("0x0027", "0x005e", "0x0062", "0x0063", "0x006f")
     return any(
         Path(device, "vendor").read_text().strip() == google
@@ -87,14 +90,17 @@ def has_tpu_device(system: str = "/sys") -> bool:
 
 
 def wants_tpu(settings: Train) -> bool:
-    """Whether the settings ask for a TPU, or leave the choice to a machine that has one."""
+    """Returns whether the settings ask for a TPU, or say `auto` on a machine that has one."""
     if settings.accelerator != "auto":
         return requested(settings).kind == "tpu"
     return settings.tpu != "local" or (has_tpu_build() and has_tpu_device())
 
 
 def prepare_environment(settings: Train) -> None:
-    """Call this before importing TensorFlow to train. It points TensorFlow at a local TPU."""
+    """Sets TensorFlow's environment variables, including those for a local TPU.
+
+    Call it before importing TensorFlow to train.
+    """
     machine.prepare_tensorflow()
     if not wants_tpu(settings) or settings.tpu != "local":
         return

@@ -1,4 +1,4 @@
-"""Resolves each `auto` of the settings into a recipe: the model, the class weights, the rest."""
+"""Resolves the `auto` settings into a recipe: the model, class weights and hyperparameters."""
 
 import contextlib
 import io
@@ -21,45 +21,51 @@ from shardline.registry import models
 from shardline.settings import Model, Settings, View, catalog
 from shardline.settings.catalog import Backbone, Schedule
 
-_ON_ONE_MACHINE = ("local", "DirectRunner")
+_SINGLE_MACHINE_RUNNERS = ("local", "DirectRunner")
 
 VERSION = 1
-"""Raise this when training changes, so that the next run trains again."""
+"""The version of the training code. Increase it when training changes, to force retraining."""
 
-_PER_REPLICA = {"cpu": (32, 32), "gpu": (64, 32), "tpu": (128, 8)}
-"""The default batch per replica, and how far it is halved to keep some steps in an epoch."""
+_BATCH_PER_REPLICA = {"cpu": (32, 32), "gpu": (64, 32), "tpu": (128, 8)}
+"""The default batch size per replica, and the least that it is halved to on small datasets."""
 _FEWEST_STEPS = 16
 _SCHEDULES = {
     "frozen": Schedule(epochs=30, learning_rate=1e-3),
     "scratch": Schedule(epochs=30, learning_rate=2e-3),
 }
-"""Fine-tuning's is the backbone's own. The rates grow with the square root of the batch."""
+"""The default schedule by mode; fine-tuning uses the backbone's own. Learning rates are scaled by
+the square root of the batch size."""
 _TINY_IMAGES_SEEN, _FEWEST_EPOCHS, _MANY_TINY_IMAGES = 400_000, 6, 16_000
-"""A chosen network from scratch sees about so many images; many of them come in larger batches."""
-_ON_CPU, _ON_ACCELERATOR = (34_000, 10, 5_000), (2_000_000, 100, 16_000)
-"""About how many images a small model sees; its most epochs; its most views of the usual size."""
-_VIEWS_EACH, _FEWEST_STUDENT_EPOCHS = 5, 3
+"""For a network that `auto` trains from scratch: roughly how many images it sees in total, its
+fewest epochs, and the dataset size from which it uses larger batches."""
+_CPU_BUDGET, _ACCELERATOR_BUDGET = (34_000, 10, 5_000), (2_000_000, 100, 16_000)
+"""The distillation budgets: roughly how many images the student sees, its most epochs, and its most
+augmented views at the usual image size."""
+_AUGMENTED_VIEWS_PER_IMAGE, _FEWEST_STUDENT_EPOCHS = 5, 3
 _STUDENT_SIDE, _STUDENT_SIDE_UNIT = 5 / 7, 16
-"""As a share of its teacher's, which halves its work."""
+"""The student's input side as a share of the teacher's, which halves its work; and the multiple
+that the side is rounded up to."""
 _STUDENT_RATE = 0.015
-"""As a share of the size of each layer's weights."""
-_REVISION_LENGTH, _REVISION_RATE = 0.25, 0.3
-"""Shares of the epochs and the views, and of the rate, for one that begins as an earlier one."""
+"""The student's learning rate, relative to the magnitude of each layer's weights."""
+_WARM_START_LENGTH, _WARM_START_RATE = 0.25, 0.3
+"""For a student that starts from an earlier one: the share of the usual epochs and augmented views,
+and the share of the usual learning rate."""
 
 _SMALLEST_PHOTO, _LARGEST_GLYPH = 32, 64
-"""Colour images count as photos from CIFAR's size up. Small grey ones are digits and the like."""
+"""The size limits for photos. Colour images count as photos from CIFAR's size up. Grey images up to
+the second size are taken to be digits, letters or similar."""
 _SMALLEST_SIDE = 112
-"""DINOv2 needs some patches to work with, so smaller photos are enlarged to this."""
-_PER_CORE_HOUR = 18_000
-"""Images of 224 px through DINOv2-small, with AVX2 alone. ResNet-18 is four times as fast."""
+"""The side that smaller photos are enlarged to, so that DINOv2 has enough patches."""
+_IMAGES_PER_CORE_HOUR = 18_000
+"""DINOv2-small's throughput on 224 px images with only AVX2. ResNet-18 is four times as fast."""
 _MOST_HOURS = 4
-_SAMPLE = 64
+_SAMPLE_SIZE = 64
 
 _NEARLY_EVEN, _UNEVEN = 2.0, 8.0
-"""Of the largest class to the smallest. Between them the weights rise gradually, so that no one
-night's images turn the model into another."""
+"""The ratios of largest to smallest class at which class weighting starts, and is complete. It
+rises gradually in between, so that a small change in the data cannot change the model abruptly."""
 _FEWEST_PER_CLASS = 10
-"""A smaller class counts as this many, or its few images would each outweigh hundreds."""
+"""The least size assumed for a class, so that a few images cannot each outweigh hundreds."""
 
 
 def resolve(
@@ -69,7 +75,10 @@ def resolve(
     choice: Choice | None = None,
     is_uneven: bool = False,
 ) -> Recipe:
-    """For so many training images, on this hardware. `choice` is that of `model.name=auto`."""
+    """Returns the recipe for training on `images` images with this hardware.
+
+    `choice` is what `model.name=auto` chose. `is_uneven` says whether the classes are imbalanced.
+    """
     train, size = settings.train, settings.data.size()
     if not (name := named_model(settings.model)):
         choice = choice or choice_for_photos(size, hardware)
@@ -82,10 +91,12 @@ def resolve(
     described, is_tiny = backbones.of_name(name), bool(choice) and mode == "scratch"
     is_transformer = any(backbone.patch_size for backbone in described)
     has_more_features = any(backbone.outputs[1:] for backbone in described)
-    gentlest = min((backbone.fine_tuning for backbone in described), key=lambda s: s.learning_rate)
-    schedule = _SCHEDULES.get(mode, gentlest)
+    lowest_rate = min(
+        (backbone.fine_tuning for backbone in described), key=lambda s: s.learning_rate
+    )
+    schedule = _SCHEDULES.get(mode, lowest_rate)
 
-    side = _side(described, choice.resize_mode.side if choice else size, size)
+    side = _input_side(described, choice.resize_mode.side if choice else size, size)
     area = ((side or size) / catalog.USUAL_SIZE) ** 2 if is_transformer else 1
     batch, epochs = _default_batch(hardware, images, area), schedule.epochs
     if is_tiny:
@@ -93,7 +104,7 @@ def resolve(
         epochs = min(epochs, max(_FEWEST_EPOCHS, round(_TINY_IMAGES_SEEN / images)))
     batch = batch if train.batch_size == "auto" else train.batch_size
     rate = schedule.learning_rate * math.sqrt(batch / 32)
-    # The user's own code may count on unsqueezed pixels.
+    # The user's own classifier may rely on an undistorted aspect ratio.
     view: View = "centre" if described[0].is_users_classifier else "whole"
     is_unweighted = train.class_weights == "auto" and not is_uneven
     return Recipe(
@@ -108,7 +119,7 @@ def resolve(
         label_smoothing=train.label_smoothing,
         class_weights="none" if is_unweighted else train.class_weights,
         patience=train.patience,
-        # A mirrored digit or letter is another one, or none.
+        # Flipping a digit or letter changes or destroys its meaning.
         augment=("none" if is_tiny else "crop_flip") if train.augment == "auto" else train.augment,
         seed=train.seed,
         warm_start=train.warm_start,
@@ -127,7 +138,7 @@ def resolve_and_check(
     choice: Choice | None = None,
     is_uneven: bool = False,
 ) -> Recipe:
-    """`resolve`, but it refuses a batch that the images or the replicas cannot fill."""
+    """Returns the recipe as `resolve` does, after validating its batch size with `check_batch`."""
     resolved = resolve(settings, hardware, images, choice, is_uneven)
     if resolved.mode != "frozen":  # A solved head takes no batches.
         check_batch(resolved.batch_size, hardware.replicas, images)
@@ -137,36 +148,45 @@ def resolve_and_check(
 def for_dataset(
     dataset: Dataset, settings: Settings, hardware: Hardware, choice: Choice | None
 ) -> Recipe:
-    """`resolve_and_check` for the image size that a dataset has, whatever the settings say."""
+    """Returns the checked recipe for a dataset, whose image size overrides that of the settings."""
     sized = with_image_size(settings, dataset.preprocessing.image_size)
     is_uneven = has_uneven_classes(dataset)
     return resolve_and_check(sized, hardware, dataset.count("train"), choice, is_uneven)
 
 
 def is_distilled(settings: Settings, full: Recipe) -> bool:
-    """Whether the model of this recipe goes on to teach a small one. Some are small already."""
+    """Returns whether this recipe's model is then distilled into a small one.
+
+    A model that is small already is not.
+    """
     return needs_student(settings.model.named(full.model))
 
 
 def needs_student(model: Model) -> bool:
-    """Whether `model.size=small` is set for a model that is not small already."""
+    """Returns whether `model.size=small` is set for a model that is not small already."""
     is_small = all(backbone.is_small for backbone in backbones.of_name(model.name))
     return model.size == "small" and not is_small
 
 
 def for_student(full: Recipe, settings: Settings, hardware: Hardware, images: int) -> Recipe:
-    """Of the small model, which sees as much as the full one. `images` count unlabelled ones."""
+    """Returns the recipe that distils the model of `full` into a small one.
+
+    The student sees the same region of each image as its teacher. `images` includes unlabelled
+    ones.
+    """
     train, batch = settings.train, full.batch_size
     if train.batch_size == "auto":
         batch = min(batch, max(1, images // hardware.replicas) * hardware.replicas)
     check_batch(batch, hardware.replicas, images)
     size = settings.data.size()
     side = full.side or size
-    seen, most_epochs, most_views = _ON_CPU if hardware.kind == "cpu" else _ON_ACCELERATOR
+    seen, most_epochs, most_augmented_views = (
+        _CPU_BUDGET if hardware.kind == "cpu" else _ACCELERATOR_BUDGET
+    )
     area = max(1, side / catalog.USUAL_SIZE) ** 2
-    views = min(_VIEWS_EACH * images, round(most_views / area))
+    views = min(_AUGMENTED_VIEWS_PER_IMAGE * images, round(most_augmented_views / area))
     epochs = min(most_epochs, max(_FEWEST_STUDENT_EPOCHS, round(seen / (images + views))))
-    if full.view == "whole":  # A smaller centre would be less of the picture.
+    if full.view == "whole":  # A smaller centre crop would show less of the image.
         side = _STUDENT_SIDE_UNIT * math.ceil(_STUDENT_SIDE * side / _STUDENT_SIDE_UNIT)
     return full.replace(
         model=catalog.STUDENT,
@@ -176,7 +196,7 @@ def for_student(full: Recipe, settings: Settings, hardware: Hardware, images: in
         epochs=epochs if train.epochs == "auto" else train.epochs,
         batch_size=batch,
         learning_rate=_STUDENT_RATE,
-        side=_side(backbones.of_name(catalog.STUDENT), side, size),
+        side=_input_side(backbones.of_name(catalog.STUDENT), side, size),
         head="trained",
         layer_decay=1.0,
         views=views,
@@ -184,22 +204,22 @@ def for_student(full: Recipe, settings: Settings, hardware: Hardware, images: in
 
 
 def for_revision(student: Recipe) -> Recipe:
-    """The shorter lesson of a small model that begins as an earlier one."""
+    """Returns the shorter distillation recipe for a student that starts from an earlier one."""
     return student.replace(
-        epochs=math.ceil(_REVISION_LENGTH * student.epochs),
-        views=math.ceil(_REVISION_LENGTH * (student.views or 0)),
-        learning_rate=_REVISION_RATE * student.learning_rate,
+        epochs=math.ceil(_WARM_START_LENGTH * student.epochs),
+        views=math.ceil(_WARM_START_LENGTH * (student.views or 0)),
+        learning_rate=_WARM_START_RATE * student.learning_rate,
     )
 
 
 def with_image_size(settings: Settings, size: int) -> Settings:
-    """The same settings, for images that were stored for this size."""
+    """Returns a copy of the settings with `data.image_size` set to `size`."""
     return settings.model_copy(
         update={"data": settings.data.model_copy(update={"image_size": size})}
     )
 
 
-def _side(described: list[Backbone], wanted: int, image_size: int) -> int:
+def _input_side(described: list[Backbone], wanted: int, image_size: int) -> int:
     """Returns the side of the model's input, or 0 if that is `image_size`.
 
     A vision transformer needs whole patches in whole tiles. Rounding to those may change the number
@@ -213,16 +233,16 @@ def _side(described: list[Backbone], wanted: int, image_size: int) -> int:
 
 
 def _default_batch(hardware: Hardware, images: int, area: float) -> int:
-    """`area` is that of an image, against the usual one."""
-    each, least = _PER_REPLICA[hardware.kind]
-    each = max(1, each >> max(0, round(math.log2(area))))
-    while each > least and images < _FEWEST_STEPS * each * hardware.replicas:
-        each //= 2
-    return each * hardware.replicas
+    """Returns the default global batch size. `area` is the input's, relative to the usual size."""
+    per_replica, least = _BATCH_PER_REPLICA[hardware.kind]
+    per_replica = max(1, per_replica >> max(0, round(math.log2(area))))
+    while per_replica > least and images < _FEWEST_STEPS * per_replica * hardware.replicas:
+        per_replica //= 2
+    return per_replica * hardware.replicas
 
 
 def check_batch(batch: int, replicas: int, images: int) -> None:
-    """Refuses a batch that the images or the replicas cannot fill."""
+    """Raises InputError if a batch does not divide among the replicas, or exceeds the images."""
     if batch % replicas:
         nearest = max(1, int(batch / replicas + 0.5)) * replicas
         raise InputError(
@@ -245,17 +265,25 @@ class _Sample(NamedTuple):
 def choose_model(
     dataset: Dataset, settings: Settings, hardware: Hardware, afresh: bool
 ) -> Choice | None:
-    """Unless `afresh`, an earlier choice stands. None if the settings name another model."""
-    return choice_if_it_applies(_automatic(dataset, settings, hardware, afresh), settings.model)
+    """Returns the automatic model choice for a dataset; None if the settings name another model.
+
+    The root's earlier choice is reused, unless `afresh` is set.
+    """
+    return choice_if_it_applies(
+        _choose_automatically(dataset, settings, hardware, afresh), settings.model
+    )
 
 
 def _features_are_distributed(settings: Settings) -> bool:
     runner = settings.beam.runner
-    return settings.vertex.enabled if runner == "auto" else runner not in _ON_ONE_MACHINE
+    return settings.vertex.enabled if runner == "auto" else runner not in _SINGLE_MACHINE_RUNNERS
 
 
 def without_idle_accelerator(settings: Settings) -> Settings:
-    """For a pipeline on a service. A frozen model needs only Beam's workers and a solver."""
+    """Returns the settings with the accelerator removed if a remote pipeline would not use it.
+
+    With a frozen backbone, Beam's workers compute the features, and the head is solved on a CPU.
+    """
     train, name = settings.train, named_model(settings.model) or catalog.FOR_PHOTOS
     is_frozen = train.fine_tune is False and weights.origin(settings.model.named(name))
     is_idle = is_frozen and _features_are_distributed(settings) and not settings.vertex.machine_type
@@ -267,15 +295,20 @@ def without_idle_accelerator(settings: Settings) -> Settings:
 
 
 def choice_if_it_applies(choice: Choice | None, model: Model) -> Choice | None:
-    """Naming the model that would be chosen changes nothing."""
+    """Returns `choice`, or None if the settings name a different model.
+
+    So naming the model that would be chosen anyway changes nothing.
+    """
     return choice if choice and named_model(model) in (None, choice.model) else None
 
 
-def _automatic(dataset: Dataset, settings: Settings, hardware: Hardware, afresh: bool) -> Choice:
+def _choose_automatically(
+    dataset: Dataset, settings: Settings, hardware: Hardware, afresh: bool
+) -> Choice:
     size = dataset.preprocessing.image_size
     if not afresh and (earlier := kept_choice(dataset.root, size, hardware)):
         return earlier
-    sample, count = _look_at(dataset), dataset.manifest.counts.written
+    sample, count = _sample_images(dataset), dataset.manifest.counts.written
     side = min(size, sample.short_side)
     if side < _SMALLEST_PHOTO or (sample.is_grey and side <= _LARGEST_GLYPH):
         kind = "grey images" if sample.is_grey else "images"
@@ -291,20 +324,23 @@ def _automatic(dataset: Dataset, settings: Settings, hardware: Hardware, afresh:
 
 
 def hours_if_too_many(images: int, side: int, settings: Settings, hardware: Hardware) -> float:
-    """That DINOv2 would take on this machine alone; 0 if they are few, or others will help."""
-    hours = images * (side / catalog.USUAL_SIZE) ** 2 / (_PER_CORE_HOUR * machine.cores())
+    """Returns the hours that DINOv2 would take on this CPU, if that is too long; otherwise 0.
+
+    It is also 0 with an accelerator, or if feature extraction is distributed.
+    """
+    hours = images * (side / catalog.USUAL_SIZE) ** 2 / (_IMAGES_PER_CORE_HOUR * machine.cores())
     is_alone = hardware.kind == "cpu" and not _features_are_distributed(settings)
     return hours if is_alone and hours > _MOST_HOURS else 0
 
 
 def choice_for_photos(image_size: int, hardware: Hardware, side: int = 0) -> Choice:
-    """The usual choice, which also stands in where there are no images to look at yet."""
+    """Returns the default choice for photos, which is also used before any image is available."""
     side, reason = side or max(_SMALLEST_SIDE, image_size), "it is the most accurate on photos"
     return _choice(catalog.FOR_PHOTOS, side, reason, image_size, hardware)
 
 
 def kept_choice(root: str, image_size: int, hardware: Hardware) -> Choice | None:
-    """The root's latest choice for this image size and kind of machine."""
+    """Returns the root's latest choice for this image size and kind of machine, if any."""
     for entry in logs.models(root).newest_first():
         with contextlib.suppress(DamagedError):
             choice = models.read(root, entry.model).card.training.choice
@@ -344,9 +380,9 @@ def _choice(model: str, side: int, reason: str, image_size: int, hardware: Hardw
     )
 
 
-def _look_at(dataset: Dataset) -> _Sample:
-    """At the start of one shard, which is a random draw from the training images."""
-    records = shards.first_records(dataset.root, dataset.shards("train")[0], _SAMPLE)
+def _sample_images(dataset: Dataset) -> _Sample:
+    """Measures the first images of one training shard, which are a random sample."""
+    records = shards.first_records(dataset.root, dataset.shards("train")[0], _SAMPLE_SIZE)
     pictures = (np.asarray(Image.open(io.BytesIO(r.encoded)).convert("RGB")) for r in records)
     return _Sample(
         int(np.median([min(record.width, record.height) for record in records])),
@@ -360,7 +396,10 @@ def _class_sizes(dataset: Dataset) -> list[int]:
 
 
 def _weighting_strength(dataset: Dataset) -> float:
-    """From 0 for no weights to 1 for balanced ones. Ranking several labels needs none."""
+    """Returns a value from 0 for no class weights to 1 for balanced ones.
+
+    Multi-label tasks are scored by ranking, and need no weights.
+    """
     if dataset.task.is_scored_by_ranking:
         return 0.0
     counts = _class_sizes(dataset)
@@ -369,12 +408,12 @@ def _weighting_strength(dataset: Dataset) -> float:
 
 
 def has_uneven_classes(dataset: Dataset) -> bool:
-    """Whether `train.class_weights=auto` weights its classes."""
+    """Returns whether `train.class_weights=auto` would weight this dataset's classes."""
     return _weighting_strength(dataset) > 0
 
 
 def class_weights(dataset: Dataset, kind: str) -> tuple[float, ...]:
-    """For a recipe's `class_weights`; empty for none."""
+    """Returns each class's weight for `kind`, a recipe's `class_weights`; empty for `none`."""
     if kind == "none":
         return ()
     if kind == "balanced":

@@ -14,15 +14,16 @@ from shardline.base.errors import InputError
 from shardline.settings import catalog
 
 
-def _allow_current_folder() -> None:
+def _add_cwd_to_path() -> None:
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
 
 
 def identity(name: str) -> str:
-    """A hash of the function's top-level package, and of the user's modules that it imports.
+    """Returns a hash of the user's model code for a `model.name`; empty for built-in models.
 
-    Nothing is imported for this. Installed libraries do not count.
+    It covers the function's top-level package, and the user's modules which that imports, but no
+    installed libraries. Nothing is imported to compute it.
     """
     hashes = (
         _hash_of(part.removeprefix(catalog.USER_BACKBONE_PREFIX))
@@ -33,7 +34,7 @@ def identity(name: str) -> str:
 
 
 def _hash_of(name: str) -> str:
-    _allow_current_folder()
+    _add_cwd_to_path()
     top = name.partition(":")[0].partition(".")[0]
     files = {top: _files_of(top, even_installed=True)}
     if not files[top]:
@@ -73,7 +74,8 @@ def _is_installed(path: Path) -> bool:
 
 
 def _imported_by(file: Path) -> set[str]:
-    """The top-level names in its import statements, and in calls such as `import_module("a")`."""
+    """Returns the top-level modules that a file imports, also by calls like
+    `import_module("a")`."""
     try:
         nodes = list(ast.walk(ast.parse(file.read_bytes())))
     except (SyntaxError, ValueError):  # Loading the model will say so.
@@ -94,8 +96,8 @@ def _imported_by(file: Path) -> set[str]:
 
 
 def load(name: str) -> Any:
-    """Imports what `package.module:attribute` names."""
-    _allow_current_folder()
+    """Imports and returns the object that `package.module:attribute` names."""
+    _add_cwd_to_path()
     module, _, attribute = name.partition(":")
     try:
         return getattr(importlib.import_module(module), attribute)

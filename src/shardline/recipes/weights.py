@@ -25,24 +25,27 @@ def origin(model: Model) -> str:
 
 
 def is_path(model: Model) -> bool:
-    """Whether `model.weights` names the user's own files."""
+    """Returns whether `model.weights` names the user's own files."""
     return model.weights not in ("auto", "none") and not model.weights.startswith("hf://")
 
 
 def setting_of(model: Model) -> str:
-    """The key that says where its weights are."""
+    """Returns the key of the setting that locates this model's weights."""
     is_student = model.size == "small" and model == model.student()
     return "model.small_weights" if is_student else "model.weights"
 
 
 def own_paths(model: Model) -> dict[str, str]:
-    """By key, the weights that a run reads from the user's own files."""
+    """Returns the paths of the user's own weights that a run reads, by setting key."""
     networks = [model, model.student()] if model.size == "small" else [model]
     return {setting_of(one): one.weights for one in networks if is_path(one)}
 
 
 def identity(model: Model) -> str:
-    """Names the weights: a user's files by their content, and published ones by their name."""
+    """Returns a hash of the weights: of a user's files by content, and of published ones by name.
+
+    It is empty if the model has no pretrained weights.
+    """
     if not is_path(model):
         return origin(model) and keys.digest(model.name, origin(model))
     path = storage.absolute(origin(model))
@@ -62,7 +65,8 @@ def _folder(model: Model) -> str:
 
 
 def kept(root: str, model: Model) -> str | None:
-    """The weights' path, if nothing has to be downloaded. A damaged copy has to be."""
+    """Returns the weights' path, or None if they must be downloaded, as when the copy is
+    damaged."""
     if is_path(model):
         return storage.absolute(origin(model))
     folder = _folder(model)
@@ -74,7 +78,7 @@ def kept(root: str, model: Model) -> str | None:
 
 
 def keep(root: str, model: Model, download: Callable[[Path], None]) -> str:
-    """The root's folder for published weights, which `download` fills if it is not yet there."""
+    """Returns the root's folder for published weights, after calling `download` if necessary."""
     folder = storage.join(root, _folder(model))
     if kept(root, model) is None:
         progress.say(f"Fetching the weights of {model.name}, once.")
@@ -92,8 +96,8 @@ def keep(root: str, model: Model, download: Callable[[Path], None]) -> str:
 
 def failure(model: Model, error: Exception, is_download: bool = False) -> ShardlineError:
     """Returns the error to show when weights cannot be fetched or loaded."""
-    is_lasting = _status(error) in (401, 403, 404) or isinstance(error, ValueError)
-    return (ShardlineError if is_download and not is_lasting else InputError)(
+    is_permanent = _http_status(error) in (401, 403, 404) or isinstance(error, ValueError)
+    return (ShardlineError if is_download and not is_permanent else InputError)(
         f"Cannot get the weights of {model.name} from {origin(model) or 'its preset'}: "
         f"{first_line(error)}\n"
         f"{_how_to_supply(model)}, or train from scratch with model.name=convnet."
@@ -111,7 +115,10 @@ def _how_to_supply(model: Model) -> str:
 
 
 def fetch_without_keras(root: str, model: Model) -> str | None:
-    """The weights' path, where getting them needs no TensorFlow; a scan can then fail early."""
+    """Fetches the weights and returns their path, or returns None if that needs TensorFlow.
+
+    This lets a scan fail early if the weights are unavailable.
+    """
     if is_path(model):
         return kept(root, model)
     if not origin(model).startswith("hf://"):
@@ -137,7 +144,7 @@ def _download(repository: str, folder: Path) -> None:
     config = (folder / "config.json").read_text()
     if '"registered_name"' in config:
         required, optional = "model.weights.h5", ["image_converter.json", "metadata.json"]
-    elif '"pretrained_cfg"' in config:  # timm's has its preprocessing within.
+    elif '"pretrained_cfg"' in config:  # A timm config includes the preprocessing.
         required, optional = "model.safetensors", []
     else:
         required, optional = "model.safetensors", ["preprocessor_config.json"]
@@ -148,12 +155,12 @@ def _download(repository: str, folder: Path) -> None:
         except errors.EntryNotFoundError as error:  # It is also raised offline, and in an outage.
             is_known_absent = try_to_load_from_cache(repository, name, revision=commit) is not None
             # A built-in model's preprocessing is built in too, so offline it can do without.
-            can_do_without = _status(error) is None and built_in is not None
-            if not (_status(error) == 404 or is_known_absent or can_do_without):
+            can_do_without = _http_status(error) is None and built_in is not None
+            if not (_http_status(error) == 404 or is_known_absent or can_do_without):
                 raise
 
 
-def _status(error: BaseException) -> int | None:
-    """Of the answer behind an error, if there was one."""
-    answers = (getattr(one, "response", None) for one in (error, error.__cause__))
-    return next((answer.status_code for answer in answers if answer is not None), None)
+def _http_status(error: BaseException) -> int | None:
+    """Returns the HTTP status of the response that caused an error, if there was one."""
+    responses = (getattr(one, "response", None) for one in (error, error.__cause__))
+    return next((response.status_code for response in responses if response is not None), None)

@@ -1,4 +1,4 @@
-"""The results of the commands that are no pipeline step."""
+"""The results of the commands that are not pipeline steps."""
 
 from typing import Annotated, Any, Literal
 
@@ -16,25 +16,26 @@ Stage = Literal["read", "decode", "augment"]
 
 
 class Guess(Record):
-    """A class, and how likely a model finds it."""
+    """A class and its predicted probability."""
 
     label: str
     probability: float
 
 
 class Prediction(Record):
-    """The answer for one file, or why there is none."""
+    """The prediction for one file, or the error that prevented it."""
 
     source: str
     label: str | None = None
     probability: float | None = None
     labels: Annotated[list[str] | None, ONLY_IF_SET] = None
-    """With several labels per image: those that apply, likeliest first. `label` may not."""
+    """For multi-label tasks, the labels that apply, most likely first. `label` is not necessarily
+    one of them."""
     top: Annotated[list[Guess] | None, ONLY_IF_SET] = None
     error: Annotated[str | None, ONLY_IF_SET] = None
     needs_review: bool = False
     reason: Annotated[str | None, ONLY_IF_SET] = None
-    """Why it does."""
+    """Why the prediction needs review."""
 
     @model_validator(mode="before")
     @classmethod
@@ -44,18 +45,18 @@ class Prediction(Record):
 
 
 class Explained(Record):
-    """The picture that shows why a file got its label, or why there is none."""
+    """The heat map that shows why a file got its label, or the error that prevented it."""
 
     source: str
     label: str | None
     picture: str | None
     peak: tuple[int, int] | None
-    """x and y, in the pixels of the upright file."""
+    """The x and y of the heat map's peak, in pixels of the upright image."""
     error: Annotated[str | None, ONLY_IF_SET] = None
 
 
 class BulkResult(Record):
-    """A table of predictions, in counts."""
+    """The path and row counts of a table of predictions."""
 
     path: str
     model: str
@@ -65,7 +66,7 @@ class BulkResult(Record):
 
 
 class Overview(Record):
-    """What a scan made of a source. No image has been decoded, so some may still be rejected."""
+    """A summary of a scanned source. No image has been decoded yet, so some may be rejected."""
 
     source: str
     layout: str
@@ -76,12 +77,12 @@ class Overview(Record):
     splits_from: dict[Split, str]
     found: int
     left_out: dict[str, int]
-    """The other files, by reason."""
+    """The number of files that are not used, by reason."""
     notes: list[str]
 
 
 class SampleScore(Record):
-    """How the served answers did on the random sample, as far as that has been labelled."""
+    """The accuracy of served predictions on the labelled part of the random production sample."""
 
     right: int
     count: int
@@ -97,7 +98,7 @@ class RootStatus(Record):
     last_finished: Time | None
     production: Annotated[SampleScore | None, ONLY_IF_SET] = None
     trouble: Annotated[str | None, ONLY_IF_SET] = None
-    """Why a person should look, if the last run failed or waits for one."""
+    """Why the root needs attention, if the last run failed or is waiting for a person."""
     stale: Annotated[bool | None, ONLY_IF_SET] = None
 
 
@@ -110,7 +111,7 @@ class ChampionChange(Record):
 
 
 class Damage(Record):
-    """A file that is not as it was written, and the datasets, models or runs that it is part of."""
+    """A corrupt or missing file, and the datasets, models or runs that it belongs to."""
 
     path: str
     problem: str
@@ -118,7 +119,7 @@ class Damage(Record):
 
 
 class Repair(Record):
-    """What was done about some damage."""
+    """The action that was taken to repair one damaged file."""
 
     path: str
     problem: str
@@ -126,7 +127,7 @@ class Repair(Record):
 
 
 class Verification(Record):
-    """The state of a root; after a repair, the state that it was left in."""
+    """The result of verifying a root. After a repair, it describes the repaired root."""
 
     ok: bool
     shards: int
@@ -147,7 +148,7 @@ class Pruning(Record):
 
 
 class Preflight(Record):
-    """What the TPU compiler made of a training step."""
+    """The result of compiling a training step for a TPU."""
 
     model: str
     mode: Mode
@@ -168,7 +169,7 @@ class Preflight(Record):
 
 
 class TrialRate(Record):
-    """The speed of training with these settings."""
+    """The training throughput that was measured with one combination of settings."""
 
     cache: str
     parallelism: int
@@ -195,44 +196,47 @@ class Profile(Record):
 
 
 class RankedModel(Record):
-    """One model. No figure here comes from the test split."""
+    """One row of the leaderboard. None of its figures comes from the test split."""
 
     model: str
     name: str
-    """Of its backbone or network."""
+    """The name of the model's backbone or network."""
     mode: str
     dataset: str
     settings: SettingValues
-    """Those that differ among the models."""
+    """The settings that differ among the ranked models."""
     validation_score: float | None
     validation_images: int
     review_share: float | None
-    """Of its held-out answers, those that it would mark as unsure."""
+    """The share of its held-out predictions that the model would mark as low confidence."""
     size_bytes: int
     latency_ms: float
     champion: bool
 
 
 class FailedTrial(Record):
-    """Settings that gave no model."""
+    """The settings and error of a trial that produced no model."""
 
     settings: SettingValues
     error: str
 
 
 class Leaderboard(Record):
-    """The best first."""
+    """A ranking of models, best first."""
 
     models: list[RankedModel]
     scored_on: Literal["validation", "out_of_fold"]
     notes: list[str] = []
     failed: list[FailedTrial] = []
     settings_file: Annotated[str | None, ONLY_IF_SET] = None
-    """The winner's, after trials."""
+    """The file that holds the winning trial's settings, if trials were run."""
 
 
 class Check(Record):
-    """`fix` is for a failure; for what is unchecked, it says how to find out."""
+    """The result of one check of `doctor`.
+
+    `fix` says how to fix a failure, or how to verify something that was left unchecked.
+    """
 
     name: str
     status: Literal["ok", "failed", "unchecked"]
@@ -241,25 +245,26 @@ class Check(Record):
 
 
 class Diagnosis(Record):
-    """It is `ok` if nothing failed, though some things may be unchecked."""
+    """The results of all checks of `doctor`. It is `ok` if none failed, even if some did not
+    run."""
 
     ok: bool
     checks: list[Check]
 
 
 class ReviewTable(Record):
-    """What `review --export` wrote, or `review --apply` took in."""
+    """A summary of the table that `review --export` wrote or `review --apply` read."""
 
     path: str
     decisions: int
     waiting: int
-    """The rows with no label."""
+    """The number of rows with no label."""
     new_classes: list[str] = []
     notes: list[str] = []
 
 
 class Withdrawal(Record):
-    """What `review --withdraw` took back."""
+    """The result of `review --withdraw`."""
 
     who: str
     withdrawn: int
@@ -267,11 +272,11 @@ class Withdrawal(Record):
 
 
 class SimilarImage(Record):
-    """An image, and how like the examples it is."""
+    """An image and its similarity to the query images."""
 
     source: str
     score: float
-    """In standard deviations above an ordinary training image's."""
+    """The similarity, in standard deviations above that of a typical training image."""
 
 
 class Lineage(Record):
@@ -283,17 +288,17 @@ class Lineage(Record):
     run: str
     dataset: str
     source: str | None
-    """None once the dataset has been pruned."""
+    """The dataset's source; None once the dataset has been pruned."""
     parent: str | None
     teacher: str | None
     is_champion: bool
     settings: SettingValues
-    """Those that differ from the defaults, by dotted key."""
+    """The settings that differ from the defaults, by dotted key."""
     recipe: Recipe
     headline: float | None
     verdict: Verdict | None
     changes: list[ChampionEntry]
-    """Each time that it became the champion, or was rolled back."""
+    """The log entries in which the model became the champion or was rolled back."""
     images: dict[str, int]
-    """By split."""
+    """The number of images in each split."""
     table: Annotated[str | None, ONLY_IF_SET] = None

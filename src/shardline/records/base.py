@@ -1,4 +1,4 @@
-"""What all records share."""
+"""The base classes and field types of all records."""
 
 import traceback
 from datetime import UTC, datetime
@@ -13,10 +13,10 @@ FORMAT = 1
 
 _IN_ROOT = object()
 RootPath = Annotated[str, _IN_ROOT]
-"""Relative to the root, so that a root can be moved."""
+"""A path relative to the root, so that a root can be moved."""
 OptionalRootPath = Annotated[str | None, _IN_ROOT]
 ONLY_IF_SET = Field(exclude_if=lambda value: value is None)
-"""For a key that the JSON has only where it applies."""
+"""Annotates a field that is left out of the JSON when it is None."""
 
 
 def stored_as(key: str) -> Any:
@@ -25,7 +25,7 @@ def stored_as(key: str) -> Any:
 
 
 SettingValues = dict[str, JsonValue]
-"""Settings as they were at the time, which need not be valid today."""
+"""Settings as they were stored, which need not be valid under the current schema."""
 
 
 def _checked_time(text: str) -> str:
@@ -38,12 +38,12 @@ Time = Annotated[str, AfterValidator(_checked_time)]
 
 
 def now() -> Time:
-    """In UTC, and in a form that sorts as text."""
+    """Returns the current UTC time in ISO 8601, which sorts correctly as text."""
     return datetime.now(UTC).isoformat(timespec="milliseconds")
 
 
 class Record(BaseModel):
-    """A frozen value with a JSON form. Keys that a later release added are passed over."""
+    """A frozen value with a JSON form. Unknown keys, as from a later release, are ignored."""
 
     model_config = ConfigDict(
         frozen=True,
@@ -54,21 +54,21 @@ class Record(BaseModel):
     )
 
     def replace(self, **changes: object) -> Self:
-        """A copy with these fields changed."""
+        """Returns a copy with these fields changed."""
         return self.model_copy(update=changes)
 
     def paths(self) -> dict[str, str]:
-        """The files and folders that it names, by field."""
+        """Returns the root-relative paths that the record holds, by field name."""
         fields = type(self).model_fields
         return {name: path for name, path in self if path and _IN_ROOT in fields[name].metadata}
 
     def with_full_paths(self, root: str) -> Self:
-        """A copy whose paths people can open."""
+        """Returns a copy whose root-relative paths are replaced by full paths."""
         return self.replace(**{n: storage.join(root, path) for n, path in self.paths().items()})
 
 
 class Stored(Record):
-    """A record that is a file of its own."""
+    """A record that is stored as a file of its own."""
 
     format: int = FORMAT
 
@@ -77,13 +77,13 @@ class Failure(Record):
     """Why a step or a command failed."""
 
     kind: Literal["input", "failure", "crash"]
-    """Bad data or settings; something that we expect may happen; or a fault in the code."""
+    """`input` is bad data or settings, `failure` an anticipated error, and `crash` a bug."""
     message: str
     step: Annotated[str | None, ONLY_IF_SET] = None
 
     @classmethod
     def from_error(cls, error: BaseException) -> Self:
-        """Puts an exception into the user's terms."""
+        """Converts an exception into a failure with a message for the user."""
         if isinstance(error, ShardlineError):
             return cls(kind="input" if error.exit_status == 2 else "failure", message=str(error))
         if isinstance(error, KeyboardInterrupt):
@@ -94,5 +94,5 @@ class Failure(Record):
         return cls(kind="crash", message=traceback.format_exception_only(error)[0].strip()[:1500])
 
     def as_error(self) -> ShardlineError:
-        """The exception that ends a command with this message and the right exit status."""
+        """Returns the exception that ends a command with this message and its exit status."""
         return (InputError if self.kind == "input" else ShardlineError)(self.message)

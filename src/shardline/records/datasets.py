@@ -16,9 +16,10 @@ SPLITS: tuple[Split, ...] = get_args(Split)
 OUTCOMES: tuple[Outcome, ...] = get_args(Outcome)
 
 PREPROCESSING_VERSION = 1
-"""Raise this by two when the same file would give other pixels, so that old records are not reused.
+"""The version of the preprocessing code.
 
-A source with a fourth band has the number after it.
+Increase it by two whenever the same file would give different pixels, so that old records are not
+reused. A source with a fourth band uses this number plus one.
 """
 FULL_DEPTH = 16
 
@@ -35,14 +36,14 @@ Classes = Annotated[list[str], AfterValidator(_in_label_order)]
 
 
 class PixelFormat(Record):
-    """What is unusual about the files of a source."""
+    """The properties of a source's files that affect preprocessing."""
 
     bit_depth: int | None = None
-    """The bits in use in its 16-bit files, if it has any."""
+    """The number of bits in use in the source's 16-bit files, if it has any."""
     has_fourth_band: bool = False
-    """One that is not declared to be transparency, such as infrared."""
+    """Whether the files have a fourth band that is not declared as alpha, such as infrared."""
     best_size: Annotated[int | None, ONLY_IF_SET] = None
-    """What held-out images chose, if they are large enough for several sizes to be tried."""
+    """The image size chosen on held-out images, if they are large enough to try several sizes."""
 
 
 class Preprocessing(Record):
@@ -54,11 +55,11 @@ class Preprocessing(Record):
     """The grey level shown through transparent pixels."""
     version: int
     bit_depth: Annotated[int | None, ONLY_IF_SET] = None
-    """The bits that span black to white in a 16-bit file, where that is not all of them."""
+    """The number of bits that span black to white in a 16-bit file; None if all 16 do."""
 
     @classmethod
     def from_settings(cls, settings: Data, files: PixelFormat | None = None) -> Self:
-        """As these settings ask for, for such files."""
+        """Resolves the data settings for files with this pixel format."""
         files = files or PixelFormat()
         depth = files.bit_depth if settings.bit_depth == "auto" else settings.bit_depth
         size = settings.size(files.best_size)
@@ -71,13 +72,13 @@ class Preprocessing(Record):
         )
 
     def stored_size(self, width: int, height: int) -> tuple[int, int]:
-        """The width and height at which an image is kept; never larger than it was."""
+        """Returns the width and height at which an image is stored. Images are never enlarged."""
         scale = min(1.0, self.short_side / min(width, height))
         return round(width * scale), round(height * scale)
 
 
 class ListingHeader(Stored):
-    """`scans/ID/scan.json`, which commits the listing beside it."""
+    """The header of a scan, `scans/ID/scan.json`. Writing it commits the listing beside it."""
 
     source: str
     base: str
@@ -92,7 +93,7 @@ class Shard(Record):
     """One TFRecord file of a dataset."""
 
     path: str
-    """Relative to the root."""
+    """The file's path, relative to the root."""
     split: Split
     records: int
     bytes: int
@@ -100,7 +101,7 @@ class Shard(Record):
 
 
 class Counts(Record):
-    """What became of a source's files. The last four add up to the first."""
+    """The number of a source's files by outcome. The other four counts add up to `found`."""
 
     found: int
     written: int
@@ -110,27 +111,27 @@ class Counts(Record):
 
 
 class Manifest(Stored):
-    """`datasets/ID/manifest.json`, which commits a dataset."""
+    """A dataset's manifest, `datasets/ID/manifest.json`. Writing it commits the dataset."""
 
     task: TaskName = "single_label"
     classes: Classes
     preprocessing: Preprocessing
     pixel_format: PixelFormat | None = None
-    """None until its files have been looked at."""
+    """The format of the source's files; None until they have been inspected."""
     source: str
     base: str
-    """The folder that the index's paths start from."""
+    """The folder that the index's paths are relative to."""
     content: str
-    """`keys.of_images` for the images that were written."""
+    """The `keys.of_images` hash of the images that were written."""
     knows_copies: bool = False
-    """Whether its index says which images are copies."""
+    """Whether the index records which images are near-duplicates of each other."""
     unpacked: list[str]
     unlabelled: Annotated[str | None, ONLY_IF_SET] = None
     """The id of the dataset that has the images of `data.unlabelled`."""
     counts: Counts
     class_counts: dict[Split, list[int]]
     pixels: dict[Split, int]
-    """How many a cache of decoded images would hold."""
+    """The number of pixels that a cache of decoded images would hold, by split."""
     shards: list[Shard]
     id: str
     created: Time

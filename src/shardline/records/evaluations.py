@@ -1,4 +1,4 @@
-"""The records of a model's score and the verdict on it, of an audit, and of drift."""
+"""The records of model metrics, promotion verdicts, data audits and drift checks."""
 
 from typing import Annotated, Literal
 
@@ -6,40 +6,40 @@ from shardline.records.base import ONLY_IF_SET, Record, RootPath
 from shardline.records.thresholds import ReviewScore
 
 Evidence = Literal["test", "accepted", "held_out", "seen"]
-"""What two models are compared on. `evaluation/comparison.py` says which images each stands for."""
+"""The set of images that two models are compared on. `evaluation/comparison.py` defines each."""
 
 DRIFT_FALSE_ALARMS = 0.01
 
 
 class ClassScore(Record):
-    """How one class fared."""
+    """The metrics of one class."""
 
     precision: float
     recall: float
     f1: float
     count: int
     worth: float = 0.0
-    """How many independent images would say as much."""
+    """The effective sample size: the number of independent images that would be as informative."""
     interval: list[float] = [0.0, 1.0]
-    """Of `score`, at 95%."""
+    """The 95% confidence interval of `score`."""
     average_precision: Annotated[float | None, ONLY_IF_SET] = None
     threshold: Annotated[float | None, ONLY_IF_SET] = None
     with_held_out: Annotated["ClassScore | None", ONLY_IF_SET] = None
-    """With few test images: on those and the images that training held out."""
+    """If test images are few, the metrics on them plus the images that training held out."""
 
     @property
     def score(self) -> float:
-        """The figure that the gate goes by."""
+        """The metric that the gate uses: average precision if there is one, otherwise recall."""
         return self.recall if self.average_precision is None else self.average_precision
 
     @property
     def best_estimate(self) -> "ClassScore":
-        """On as many images as it takes."""
+        """The metrics that include held-out images if there are any, otherwise these."""
         return self.with_held_out or self
 
 
 class ConfidenceBin(Record):
-    """How often answers of about the same confidence were right."""
+    """One bin of a reliability diagram: the accuracy of predictions of similar confidence."""
 
     confidence: float
     accuracy: float
@@ -47,50 +47,51 @@ class ConfidenceBin(Record):
 
 
 class Confusion(Record):
-    """Rows are true classes, and columns predictions."""
+    """A confusion matrix. Rows are true classes, and columns are predicted classes."""
 
     labels: list[str]
     rows: list[list[int]]
 
 
 class Score(Record):
-    """How a model did on some images, with 95% intervals."""
+    """A model's score on a set of images, with 95% confidence intervals."""
 
     count: int
     groups: Annotated[int | None, ONLY_IF_SET] = None
-    """If the images come in groups, the intervals and tests count those."""
+    """The number of groups, if images are grouped. Intervals and tests then count groups."""
     accuracy: float
-    """With several labels per image, the share of images whose labels are all right."""
+    """The share of images that are predicted correctly; for multi-label tasks, in every label."""
     accuracy_interval: list[float]
     mean_average_precision: Annotated[float | None, ONLY_IF_SET] = None
     mean_average_precision_interval: Annotated[list[float] | None, ONLY_IF_SET] = None
 
     @property
     def score(self) -> float:
-        """The figure that the gate goes by."""
+        """The metric that the gate uses: mean average precision if there is one, else accuracy."""
         return self.accuracy if self.mean_average_precision is None else self.mean_average_precision
 
     @property
     def interval(self) -> list[float]:
-        """Of `score`."""
+        """The 95% confidence interval of `score`."""
         return self.mean_average_precision_interval or self.accuracy_interval
 
     @property
     def units(self) -> int:
-        """The groups, or else the images."""
+        """The number of independent units: groups if there are any, otherwise images."""
         return self.groups or self.count
 
 
 class Metrics(Score):
-    """The figures of one model on one test set. All are finite, whatever the model answered."""
+    """The metrics of one model on one test set. All are finite, whatever the model predicted."""
 
     mean_recall: Annotated[float | None, ONLY_IF_SET] = None
-    """With one label per image: over the classes with test images, and `scored_on_held_out`."""
+    """For single-label tasks, the mean recall over the classes that have test images and those in
+    `scored_on_held_out`."""
     mean_recall_interval: Annotated[list[float] | None, ONLY_IF_SET] = None
     scored_on_held_out: list[str] = []
     """Classes with no test image. The headline scores them on images that training held out."""
     guessing: float | None = None
-    """The `score` of a model that does not look at the images."""
+    """The chance level: the `score` of a model that does not look at the images."""
     top_k: int
     top_k_accuracy: float
     macro_f1: float
@@ -100,7 +101,7 @@ class Metrics(Score):
     per_class: dict[str, ClassScore]
     confusion: Confusion
     slices: dict[str, dict[str, Score]] = {}
-    """By column of the label file, and then by its value."""
+    """The score of each slice, by column of the label file and then by that column's value."""
     review: ReviewScore | None = None
 
     @property
@@ -110,12 +111,12 @@ class Metrics(Score):
 
     @property
     def headline_interval(self) -> list[float]:
-        """Of `headline`."""
+        """The 95% confidence interval of `headline`."""
         return self.mean_recall_interval or self.interval
 
 
 class LeftOut(Record):
-    """The test images on which models could not be judged fairly, by reason."""
+    """The number of test images that were left out to keep a score fair, by reason."""
 
     other_classes: int = 0
     seen: int = 0
@@ -123,7 +124,10 @@ class LeftOut(Record):
 
 
 class PartComparison(Record):
-    """Each model's score on one class or slice. The p-value is that of a fall."""
+    """The champion's and the challenger's score on one class or slice.
+
+    `p_value` is that of the test for a drop in the score.
+    """
 
     count: int
     score: float
@@ -132,7 +136,7 @@ class PartComparison(Record):
 
 
 class ComparisonSummary(Record):
-    """A challenger against the rival `model`, on the same images."""
+    """A comparison of a challenger with the champion `model`, on the same images."""
 
     model: str
     evidence: Evidence = "test"
@@ -152,14 +156,14 @@ class ComparisonSummary(Record):
 
 
 class NextStep(Record):
-    """Something worth doing, the evidence for it, and the command."""
+    """A recommended action, with the evidence for it and the command to run."""
 
     advice: str
     command: str
 
 
 class ScoreKey(Record):
-    """Names one of the scores that the gate watches."""
+    """Identifies one of the scores that the gate tracks."""
 
     evidence: Evidence
     with_new_classes: bool
@@ -176,32 +180,32 @@ class CumulativeRegression(Record):
 
     score: ScoreKey
     share: float
-    """Negative for a lead that may yet be sampling error."""
+    """The size of the regression. It is negative for a lead that may still be sampling error."""
     images: int
-    """That it was last measured on."""
+    """The number of images that the score was last measured on."""
 
 
 class Overturned(Record):
-    """How many clear answers of an earlier model a challenger changes."""
+    """Counts the confident predictions of an earlier model that a challenger changes."""
 
     count: int
-    """The served images that were compared."""
+    """The number of served images that were compared."""
     overturned: int
     test_count: int
     test_overturned: int
     is_excessive: bool
-    """Whether it overturns so many more in production that a person must look."""
+    """Whether so many more change on served images than on test images that a person must look."""
 
 
 class ProductionComparison(Record):
-    """A challenger against the earlier `model`, on served images."""
+    """A comparison of a challenger with the earlier `model`, on served images."""
 
     model: str
     overall: Overturned
     per_class: dict[str, Overturned]
-    """By the earlier model's answer, for the classes in which any was overturned."""
+    """The counts by the earlier model's predicted class, for classes with any overturned."""
     feedback: Overturned
-    """Counts the labels that both models clearly contradict: new feedback, and on test images."""
+    """Counts the labels that both models clearly contradict, in new feedback and on test images."""
 
 
 class Decision(Record):
@@ -212,49 +216,50 @@ class Decision(Record):
     best: str | None = None
     """An earlier champion that did better than this model on the test images."""
     cumulative_regressions: list[CumulativeRegression] = []
-    """For the next challenger to be held to."""
+    """The regressions that are carried forward, and count against the next challenger."""
     before_feedback: Annotated[str | None, ONLY_IF_SET] = None
-    """If it learnt from feedback: the last champion that did not, or that a person chose."""
+    """For a model trained on feedback, the last champion that was not, or that a person chose."""
     not_compared: list[str] = []
-    """The champion's classes that had too few images that were new to both models."""
+    """The champion's classes with too few images that neither model had seen."""
     warning: Annotated[str | None, ONLY_IF_SET] = None
     needs_person: bool = False
-    """Whether it stays out for want of a decision, and not for being worse than the champion."""
+    """Whether the model is held back for a person's decision, rather than for being worse."""
 
 
 class Verdict(Decision):
-    """A decision, with the champion and the entry of its log that it was made against."""
+    """A decision, with the champion and the champion log entry that it was made against."""
 
     champion: str | None
     champion_entry: int
     lost_images: dict[str, int] = {}
-    """`ChampionEntry.lost_images`, should the model be promoted."""
+    """The value of `ChampionEntry.lost_images` to record if the model is promoted."""
 
 
 class CurvePoint(Record):
-    """How a linear probe that learnt from so many images did on others."""
+    """One point of a learning curve: the held-out score of a linear probe fitted to `images`."""
 
     images: int
     score: float
     margin: float
-    """Two standard errors of the change from the point before."""
+    """Two standard errors of the change from the previous point."""
 
 
 class AuditSummary(Record):
-    """In counts."""
+    """The counts of a data audit's findings, and the learning curve."""
 
     images: int
     likely_wrong: int
     outlier_count: int
     copy_count: int
     test_copy_count: int = 0
-    """The copies that are test images. The others are validation images."""
+    """The number of near-duplicates that are test images. The rest are validation images."""
     learning_curve: list[CurvePoint]
-    """Only for a frozen backbone. Other features have learnt from all the images already."""
+    """The score by training set size. It is only computed for a frozen backbone, because any other
+    backbone has already been trained on all the images."""
 
 
 class Suspect(Record):
-    """An image for which the other images suggest another label."""
+    """An image that may be mislabelled, because the other images suggest another label."""
 
     path: str
     label: str
@@ -271,7 +276,7 @@ class Outlier(Record):
     path: str
     label: str
     score: float
-    """Robust standard deviations beyond the usual distance."""
+    """How far the image's distance exceeds the typical one, in robust standard deviations."""
     split: str
 
 
@@ -285,7 +290,10 @@ class Copy(Record):
 
 
 class AuditResult(AuditSummary):
-    """Each list has the likeliest first, and is cut off at 10,000. The table has every image."""
+    """The findings of a data audit.
+
+    Each list has the most likely finding first, and is cut off at 10,000. `table` has every image.
+    """
 
     model: str
     dataset: str
@@ -297,7 +305,7 @@ class AuditResult(AuditSummary):
 
 
 class DriftTest(Record):
-    """One way in which the images could differ."""
+    """The result of one statistical test for drift."""
 
     name: Literal["strangers", "features", "classes"]
     finding: str
@@ -306,14 +314,14 @@ class DriftTest(Record):
 
 
 class ClassShare(Record):
-    """How often a class is predicted."""
+    """The share of predictions that one class gets, in the reference images and in the new ones."""
 
     before: float
     now: float
 
 
 class DriftResult(Record):
-    """`drifted` if any test raised an alarm."""
+    """The result of a drift check. `drifted` is true if any test raised an alarm."""
 
     drifted: bool
     reason: str
@@ -321,7 +329,7 @@ class DriftResult(Record):
     model: str
     found: int
     count: int
-    """The images that were compared: a random draw, if many were found."""
+    """The number of images that were compared. If many were found, they are a random sample."""
     unreadable: int
     tests: list[DriftTest]
     classes: dict[str, ClassShare]

@@ -6,27 +6,27 @@ from shardline.base.array_ops import NUMPY, Array, Ops
 from shardline.records.base import Record
 
 POOLED = "pooled"
-"""The pooled embedding, which every backbone has. Whatever compares images goes by this one."""
+"""The pooled embedding, which every backbone has. All comparisons between images use it."""
 EARLIER_BLOCKS = "earlier_blocks"
-"""The pooled embeddings of some of a vision transformer's earlier blocks, side by side."""
+"""The pooled embeddings of some of a vision transformer's earlier blocks, concatenated."""
 PATCHES = "patches"
 """The tokens of an image's most unusual patches: patches × channels."""
 
 NamedFeatures = dict[str, Array]
-"""By name, an array whose first axis is the images."""
+"""Feature arrays by name. The first axis of each is the images."""
 
 
 class FeatureLayout(Record):
-    """Says where each named feature lies in an image's row of features.
+    """The position of each named feature in an image's row of features.
 
     Graphs and the feature store hold one flat row per image, in which the features follow each
-    other in the order of `shapes`. `POOLED` comes first. With no `shapes`, the whole row is that.
+    other in the order of `shapes`. `POOLED` comes first. With no `shapes`, it is the whole row.
     """
 
     shapes: dict[str, tuple[int, ...]] = {}
     patch_means: tuple[tuple[int, int], ...] | None = None
-    """The spans of the row that, side by side, are the mean of the backbone's grid of patches. A
-    heat map needs them. None if that is the whole row."""
+    """The spans of the row that, concatenated, are the mean of the backbone's grid of patches. Heat
+    maps need them. None if that mean is the whole row."""
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -48,7 +48,7 @@ class FeatureLayout(Record):
         return rows if self.is_pooled_only else rows[..., : self.shapes[POOLED][0]]
 
     def split(self, rows: Array, ops: Ops = NUMPY) -> NamedFeatures:
-        """Cuts rows into their named features. A row may end after any of them."""
+        """Splits rows into their named features. Features beyond the rows' end are omitted."""
         if self.is_pooled_only:
             return {POOLED: rows}
         features, start = {}, 0

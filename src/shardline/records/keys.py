@@ -1,6 +1,6 @@
-"""Every key that decides whether work is reused, and the one notion of "changed".
+"""The keys that decide whether work is reused, and the single definition of "changed".
 
-A key follows from content, code and resolved settings, never from paths or times. Roots store these
+A key depends on content, code and resolved settings, never on paths or times. Roots store these
 keys, so the same inputs must give the same key in every release.
 """
 
@@ -20,13 +20,13 @@ _TRAINING = (Affects.SHARDS, Affects.FEATURES, Affects.MODEL, Affects.VERDICT)
 
 
 def digest(*values: object) -> str:
-    """A short name that depends only on the JSON form of the values."""
+    """Returns a short hash that depends only on the JSON form of the values."""
     text = json.dumps(values, sort_keys=True, default=Record.model_dump)
     return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
 def of_images(images: Iterable[tuple[str, str, str]]) -> str:
-    """Equal exactly when the ids, labels and splits are. They come in order of id."""
+    """Returns a hash of images' (id, label, split) triples, which must be sorted by id."""
     combined = hashlib.sha256()
     for id, label, split in images:
         combined.update(f"{id}\0{label}\0{split}\0".encode())
@@ -34,25 +34,26 @@ def of_images(images: Iterable[tuple[str, str, str]]) -> str:
 
 
 def of_pixels(preprocessing: Preprocessing) -> str:
-    """With an image's id, this decides its stored pixels."""
+    """Returns the key that, together with an image's id, determines its stored pixels."""
     return f"{preprocessing.image_size}px-{digest(preprocessing)[:8]}"
 
 
 def of_features(recipe: Recipe, backbone: str, preprocessing: Preprocessing, precision: str) -> str:
-    """With an image's id, this decides its features. No label, class, split or shard does.
+    """Returns the key that, together with an image's id, determines its features.
 
-    `backbone` names the last change that training made to the backbone, if it has made any.
+    It depends on no label, class, split or shard. `backbone` identifies the last change that
+    training made to the backbone, and is empty if there was none.
     """
-    if recipe.weights:  # The user's own code may then be what makes a frozen backbone.
+    if recipe.weights:  # The frozen backbone may be built by the user's own code.
         backbone += recipe.code
     network = (recipe.model, recipe.weights, recipe.version, backbone)
-    if recipe.head == "chosen":  # Its features go beyond a summary.
+    if recipe.head == "chosen":  # It has more features than the pooled embedding.
         precision += " in detail"
     return digest(network, of_pixels(preprocessing), recipe.resize_mode(preprocessing), precision)
 
 
 def of_weights(arrays: Iterable[Any]) -> str:
-    """Names a network by the values of its weights."""
+    """Returns a hash of a network's weight arrays."""
     combined = hashlib.sha256()
     for array in arrays:
         combined.update(array.tobytes())
@@ -62,53 +63,60 @@ def of_weights(arrays: Iterable[Any]) -> str:
 def of_training(
     images: str, preprocessing: Preprocessing, recipe: Recipe, parent: str | None, forced_by: str
 ) -> str:
-    """Names a training, its checkpoints and its model. `forced_by` is a forced run's id."""
-    # Without defaults, so that a new field changes no key.
+    """Returns the key of a training job, its checkpoints and its model.
+
+    `images` is an `of_images` hash. `forced_by` is the run's id if the run was forced.
+    """
+    # Defaults are left out, so that adding a field changes no key.
     chosen = migrations.recipe_as_hashed(recipe.model_dump(exclude_defaults=True))
     return digest(images, of_pixels(preprocessing), digest(chosen), parent, forced_by)
 
 
 def of_deployment(settings: Settings, champion: str | None) -> str:
-    """Names what Vertex AI should hold."""
+    """Returns a hash of the desired state of Vertex AI: deployment settings and champion."""
     values = settings.by_key().items()
     return digest({k: v for k, v in values if schema.affects(k) is Affects.DEPLOYMENT}, champion)
 
 
 def changes(before: Basis, settings: Settings, recipe: Recipe, pixels: Preprocessing) -> list[str]:
-    """Why the same images would now give another result, old and new; empty if they would not.
+    """Returns the reasons why the same images would give a different result than `before`.
 
-    `recipe` and `pixels` are today's, as resolved for the hardware and the files. Whether a
-    setting has changed goes by what it resolves to, so spelling out a default changes nothing.
+    Each reason names the old and the new value. The list is empty if nothing has changed. `recipe`
+    and `pixels` are the current ones, resolved for the hardware and the files. Settings are
+    compared by their resolved values, so spelling out a default changes nothing.
     """
     old, new = Settings().by_key() | before.settings, settings.by_key()
     edited = [k for k in parsing.KEYS if schema.affects(k) in _TRAINING and old[k] != new[k]]
     if (
         recipe == before.recipe
         and pixels == before.preprocessing
-        and not any(map(_counts_as_it_is, edited))
+        and not any(map(_counts_directly, edited))
     ):
         return []
-    named = [
-        f"{key} from {_shown(old[key])} to {_shown(new[key])}"
+    reasons = [
+        f"{key} from {_format_value(old[key])} to {_format_value(new[key])}"
         for key in edited
-        if not _resolves_alike(key, before.recipe, recipe)
+        if not _resolves_to_same_value(key, before.recipe, recipe)
     ]
-    named += _beyond_settings(before, settings, recipe, pixels, edited)
-    return named or list(_resolved_differently(before.recipe, recipe))
+    reasons += _changes_outside_settings(before, settings, recipe, pixels, edited)
+    return reasons or list(_automatic_changes(before.recipe, recipe))
 
 
-def _counts_as_it_is(key: str) -> bool:
-    """The other settings count through the images, the preprocessing or the recipe."""
+def _counts_directly(key: str) -> bool:
+    """Returns whether any edit of this setting counts as a change.
+
+    Other settings count only through their effect on the images, preprocessing or recipe.
+    """
     others = ("data.decode_memory_mb", "model.size", "model.small_weights", "review.")
     return schema.affects(key) is Affects.VERDICT or key.startswith(others)
 
 
-def _resolves_alike(key: str, before: Recipe, now: Recipe) -> bool:
+def _resolves_to_same_value(key: str, before: Recipe, now: Recipe) -> bool:
     field = key.partition(".")[2]
     return field in Recipe.model_fields and getattr(before, field) == getattr(now, field)
 
 
-def _beyond_settings(
+def _changes_outside_settings(
     before: Basis, settings: Settings, recipe: Recipe, pixels: Preprocessing, edited: list[str]
 ) -> Iterator[str]:
     if recipe.model == before.recipe.model:
@@ -122,11 +130,14 @@ def _beyond_settings(
         yield "how this release of Shardline shards or trains"
 
 
-def _resolved_differently(before: Recipe, now: Recipe) -> Iterator[str]:
+def _automatic_changes(before: Recipe, now: Recipe) -> Iterator[str]:
     for (name, old), (_, new) in zip(before, now, strict=True):
         if old != new:
-            yield f"the automatic {name.replace('_', ' ')} from {_shown(old)} to {_shown(new)}"
+            yield (
+                f"the automatic {name.replace('_', ' ')} "
+                f"from {_format_value(old)} to {_format_value(new)}"
+            )
 
 
-def _shown(value: object) -> str:
+def _format_value(value: object) -> str:
     return value if isinstance(value, str) and value else json.dumps(value)

@@ -1,7 +1,7 @@
-"""Which files of a root Shardline wrote. Nothing else is ever deleted or moved.
+"""Recognises the files of a root that Shardline wrote. Nothing else is ever deleted or moved.
 
-A file is ours only if its whole path is one that we would give it, hashes included. Users' files
-may lie beside ours, in any folder.
+A file is Shardline's only if its whole path, hashes included, matches one that Shardline would
+write. Users may keep their own files beside them, in any folder.
 """
 
 import collections
@@ -35,7 +35,7 @@ _MODEL_FILE = (
 )
 
 # For each area, the paths within it. The first group that matches names the unit that a file
-# belongs to: a model, a dataset, a shard with its receipt. A killed write leaves a staged file.
+# belongs to: a model, a dataset, a shard with its index. A killed write leaves a staged file.
 _PATHS = {
     "models": [
         rf"({MODEL_ID})/(?:{_MODEL_FILE}|{PRUNED}|{_STAGED_FILE})",
@@ -72,7 +72,7 @@ _PATHS = {
 _PATTERNS = {area: re.compile("|".join(paths)) for area, paths in _PATHS.items()}
 
 PRUNABLE = tuple(_PATHS)
-"""In the order of deletion: what names a thing goes before the thing."""
+"""The areas that can be pruned, in order of deletion: a referrer goes before what it refers to."""
 AREAS = (*PRUNABLE, "runs", "log", "weights", "cache", "registry", "vertex", "damaged", "review")
 
 _ID_FORMS = {"dataset": KEY, "model": MODEL_ID}
@@ -80,14 +80,17 @@ _SHORTEST_ID = 4
 
 
 def unit_of(file: str) -> str | None:
-    """The unit of a path relative to the root, within its area; None if the file is not ours."""
+    """Returns the unit (such as a model or a shard) that a root-relative path belongs to.
+
+    The unit's name is relative to its area. Returns None if Shardline did not write the file.
+    """
     area, _, name = file.partition("/")
     match = _PATTERNS[area].fullmatch(name) if area in _PATTERNS else None
     return match and match[match.lastindex or 0]
 
 
 def own_files(root: str, folder: str, *, through_links: bool = False) -> list[storage.FileInfo]:
-    """Our files below a folder of the root, named relative to the root."""
+    """Returns Shardline's files below a folder of the root, with root-relative names."""
     walk = storage.walk if through_links else storage.walk_without_links
     files = (f._replace(name=f"{folder}/{f.name}") for f in walk(storage.join(root, folder)))
     return [file for file in files if unit_of(file.name)]
@@ -96,7 +99,7 @@ def own_files(root: str, folder: str, *, through_links: bool = False) -> list[st
 def units(
     root: str, area: str, *, through_links: bool = False
 ) -> dict[str, list[storage.FileInfo]]:
-    """Our files in an area, by unit. Whatever deletes must not go through links."""
+    """Returns Shardline's files in an area, by unit. Callers that delete must not follow links."""
     found = collections.defaultdict(list)
     for file in own_files(root, area, through_links=through_links):
         found[str(unit_of(file.name))].append(file)
@@ -123,18 +126,21 @@ def remove_empty_folders(root: str, files: Iterable[str]) -> None:
 
 
 def clear(root: str, folder: str) -> None:
-    """Deletes our files from a working folder that is no longer needed."""
+    """Deletes Shardline's files from a working folder that is no longer needed."""
     delete(root, (file.name for file in own_files(root, folder)))
 
 
 def stored_ids(root: str, kind: Literal["dataset", "model"]) -> list[str]:
-    """The ids that have a folder, whether or not it is committed and whole."""
+    """Returns the ids that have a folder, whether or not it is committed and intact."""
     names = storage.children(storage.join(root, f"{kind}s"))
     return [name for name in names if re.fullmatch(_ID_FORMS[kind], name)]
 
 
 def resolve_id(root: str, kind: Literal["dataset", "model"], typed: str) -> str:
-    """An id may be cut short, as `status` prints it, or end in the slash that a shell adds."""
+    """Returns the full id for one that the user typed. Raises InputError unless one id matches.
+
+    The typed id may be a prefix, as `status` prints it, or end in the slash that a shell adds.
+    """
     start = typed.strip().rstrip("/").lower()
     ids = [
         id for id in stored_ids(root, kind) if len(start) >= _SHORTEST_ID and id.startswith(start)
@@ -149,5 +155,5 @@ def resolve_id(root: str, kind: Literal["dataset", "model"], typed: str) -> str:
 
 
 def unknown_id(root: str, kind: Literal["dataset", "model"], typed: str) -> InputError:
-    """The error for an id that names nothing."""
+    """Returns the error for an id that matches no dataset or model."""
     return InputError(f"There is no {kind} {typed!r} in {root}. `shardline status` lists them.")

@@ -20,74 +20,80 @@ DEPLOYMENT_FILE = "registry/settings.json"
 
 
 class Entry(Stored):
-    """An entry of a log, which gives it its number and time."""
+    """An entry of a log. Appending it sets its number and time."""
 
     number: int = 0
     time: Time = Field(default_factory=now)
 
 
 class Gap(Entry):
-    """Written by a repair: in place of an entry that was lost, or to void all earlier ones."""
+    """An entry that a repair writes, to replace a lost entry or to void all earlier ones."""
 
     gap: Literal["lost", "voids_earlier"]
 
 
 class DatasetEntry(Entry):
-    """Names the newest dataset."""
+    """An entry that names the newest dataset."""
 
     dataset: str
     accepted_at: int | None = None
-    """If a person accepted its change: the number of the champion log's last entry just then."""
+    """If a person accepted the dataset's change, the champion log's last entry number then."""
 
 
 class ModelEntry(Entry):
-    """Names the newest model."""
+    """An entry that names the newest model."""
 
     model: str
 
 
 class ChampionEntry(Entry):
-    """Names the champion. `rollback` and `withdraw` undo the promotions of the model `replaces`."""
+    """An entry that names the champion.
+
+    The actions `rollback` and `withdraw` undo the promotions of the model `replaces`.
+    """
 
     action: Literal["promote", "rollback", "withdraw"]
-    """A repair withdraws a model that is damaged, which may leave no champion."""
+    """What happened. A repair withdraws a damaged model, which may leave no champion."""
     model: str | None
     run: str | None
     reason: str
     who: Annotated[str | None, ONLY_IF_SET] = None
-    """The person, where it was not a run."""
+    """The person who made the change, if a run did not."""
     best: str | None = None
     replaces: str | None = None
     cumulative_regressions: list[CumulativeRegression] = []
     before_feedback: Annotated[str | None, ONLY_IF_SET] = None
     lost_images: dict[str, int] = {}
-    """By class, what was removed or relabelled, less what was added, since a person decided."""
+    """By class, the images removed or relabelled minus those added, since a person last decided."""
 
     @classmethod
     def from_verdict(cls, verdict: Verdict, model: str, run: str) -> Self:
-        """The promotion that a verdict allows."""
+        """Returns the promotion entry for a model that this verdict lets through."""
         names = ("reason", "best", "cumulative_regressions", "before_feedback", "lost_images")
         carried = {name: getattr(verdict, name) for name in names}
         return cls(action="promote", model=model, run=run, **carried)
 
 
 class Basis(Record):
-    """What a finished run's result rests on, besides its images."""
+    """The inputs that determined a finished run's result, other than its images."""
 
     settings: SettingValues
-    """By dotted key."""
+    """The run's settings, by dotted key."""
     preprocessing: Preprocessing
     recipe: Recipe
     train_images: int
     is_uneven: bool = False
-    """Whether its classes called for weights."""
+    """Whether the classes were imbalanced enough to need class weights."""
     trained_on: Hardware
     expected_hardware: Hardware
-    """What its scan took the train step to have."""
+    """The hardware that the scan expected the train step to have."""
 
 
 class BaselineEntry(Entry):
-    """The last run that ended on a current verdict, which "unchanged" is judged against."""
+    """An entry for the last run that ended on an up-to-date verdict.
+
+    A scan compares with this run to decide whether the next one is "unchanged".
+    """
 
     run: str
     dataset: str
@@ -95,20 +101,20 @@ class BaselineEntry(Entry):
     fingerprint: Fingerprint
     model: str | None = None
     basis: Basis | None = None
-    """None, like the model, if it is lost."""
+    """The run's inputs. It and `model` are None if the records that held them are lost."""
 
 
 class DecisionEntry(Entry):
-    """Decisions that were saved together, or the taking back of earlier ones."""
+    """An entry with review decisions that were saved together, or that retracts earlier ones."""
 
     who: str
     is_feedback: bool = False
-    """Whether a client sent it to `/feedback`. Otherwise it is a person's."""
+    """Whether a client sent it to `/feedback`. Otherwise a person made the decisions."""
     decisions: list[ImageDecision] = []
     undoes: int | None = None
-    """An earlier entry's number."""
+    """The number of an earlier entry that this one undoes."""
     withdraws: str | None = None
-    """The `who` whose earlier decisions are all taken back."""
+    """The `who` whose earlier decisions are all retracted."""
     voids: list[str] = []
     """The ids of images whose earlier decisions no longer count."""
 
@@ -119,30 +125,30 @@ class Deployment(Stored):
     root: str
     settings: SettingValues
     done: str | None = None
-    """`keys.of_deployment`, once Vertex AI holds what it describes."""
+    """The `keys.of_deployment` hash, set once Vertex AI is in the state that it describes."""
 
 
 Kind = TypeVar("Kind", bound=Entry)
 
 
 class Log(Generic[Kind]):
-    """The folder `log/NAME` of a root. Reading a damaged or missing entry raises DamagedError."""
+    """The log in a root's folder `log/NAME`. A damaged or missing entry raises DamagedError."""
 
     def __init__(self, root: str, name: str, kind: type[Kind]) -> None:
         self.root, self.name, self._kind = root, name, kind
 
     def file(self, number: int) -> str:
-        """The path of an entry, relative to the root."""
+        """Returns the path of an entry, relative to the root."""
         return f"log/{self.name}/{number:08}.json"
 
     def length(self) -> int:
-        """The last entry's number, or 0. Spare copies count, so a deleted entry is missed."""
+        """Returns the last entry's number, or 0. Backups count, so a deleted entry is noticed."""
         folders = (f"log/{self.name}", store.backup_of(f"log/{self.name}"))
         names = (name for at in folders for name in storage.children(storage.join(self.root, at)))
         return max((int(n[:8]) for n in names if re.fullmatch(r"[0-9]{8}\.json", n)), default=0)
 
     def length_from(self, known: int) -> int:
-        """`length`, for a log that has at least `known` entries. It lists no folder."""
+        """Returns `length` without listing a folder, for a log with at least `known` entries."""
         while any(
             storage.exists(storage.join(self.root, file))
             for file in (self.file(known + 1), store.backup_of(self.file(known + 1)))
@@ -151,7 +157,7 @@ class Log(Generic[Kind]):
         return known
 
     def read(self, number: int, *, backup: bool = False) -> Kind | Gap:
-        """An entry, or its spare copy."""
+        """Reads an entry, or with `backup` its backup copy."""
         file = store.backup_of(self.file(number)) if backup else self.file(number)
         values = store.read_json(self.root, file)
         entry: Kind | Gap
@@ -164,7 +170,10 @@ class Log(Generic[Kind]):
         return entry
 
     def newest_first(self, start: int | None = None) -> Iterator[Kind]:
-        """The entries that count, from the last or from number `start` back."""
+        """Yields the valid entries backwards, from the last one or from number `start`.
+
+        Lost entries are skipped, and a `voids_earlier` gap ends the log.
+        """
         for number in range(self.length() if start is None else start, 0, -1):
             entry = self.read(number)
             if not isinstance(entry, Gap):
@@ -173,11 +182,14 @@ class Log(Generic[Kind]):
                 return
 
     def last(self) -> Kind | None:
-        """The newest entry that counts."""
+        """Returns the newest valid entry, if there is one."""
         return next(self.newest_first(), None)
 
     def append_after(self, number: int, entry: Kind | Gap) -> bool:
-        """Appends only if entry `number` is still the last one; 0 stands for an empty log."""
+        """Appends an entry only if `number` is still the last, and returns whether it did.
+
+        A `number` of 0 stands for an empty log.
+        """
         try:
             self.put(entry.replace(number=number + 1, time=now()))
         except FileExistsError:
@@ -185,11 +197,11 @@ class Log(Generic[Kind]):
         return True
 
     def put(self, entry: Kind | Gap) -> None:
-        """Writes an entry under the number that it has, which must be free."""
+        """Writes an entry under its own number, which must not be taken."""
         store.write(self.root, self.file(entry.number), entry, backup=True, new=True)
 
     def append(self, entry: Kind | Gap) -> None:
-        """Appends, unless the last entry already says the same."""
+        """Appends an entry, unless the last one is the same apart from its number and time."""
         while True:
             length = self.length()
             last = next(self.newest_first(length), None)
@@ -200,25 +212,25 @@ class Log(Generic[Kind]):
 
 
 def champions(root: str) -> Log[ChampionEntry]:
-    """Promotions, and what undid them."""
+    """Returns the log of promotions, rollbacks and withdrawals."""
     return Log(root, "champion", ChampionEntry)
 
 
 def baselines(root: str) -> Log[BaselineEntry]:
-    """Runs that ended on a current verdict."""
+    """Returns the log of runs that ended on an up-to-date verdict."""
     return Log(root, "baseline", BaselineEntry)
 
 
 def datasets(root: str) -> Log[DatasetEntry]:
-    """Datasets, in the order in which they became the newest."""
+    """Returns the log of datasets, in the order in which they became the newest."""
     return Log(root, "datasets", DatasetEntry)
 
 
 def models(root: str) -> Log[ModelEntry]:
-    """Models, in the order in which they became the newest."""
+    """Returns the log of models, in the order in which they became the newest."""
     return Log(root, "models", ModelEntry)
 
 
 def decisions(root: str) -> Log[DecisionEntry]:
-    """People's decisions on images."""
+    """Returns the log of review decisions on images."""
     return Log(root, "decisions", DecisionEntry)

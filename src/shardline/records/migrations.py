@@ -1,8 +1,8 @@
-"""Brings what an earlier release stored into today's form, as it is read. No file is changed.
+"""Upgrades what earlier releases stored to the current form as it is read. No file is changed.
 
-Only this module knows of releases. The first, ba2deb9, sealed nothing, kept no spare copies and
-left no marker; the second, fda193f, added those. The third, ddb3f7c, added review decisions and
-cumulative regressions.
+Only this module knows about releases. The first, ba2deb9, wrote no checksums, backup copies or root
+marker; the second, fda193f, added those. The third, ddb3f7c, added review decisions and cumulative
+regressions.
 """
 
 import ast
@@ -24,9 +24,9 @@ ADDED_COLUMNS: Values = {
     **dict.fromkeys(("given_split", "listed_as", "placed_by", "copy_group", "cells"), ""),
     "before_review": "",
 }
-"""What a table holds in a column that it was written without."""
+"""The default value of each column that older tables lack."""
 
-_FIRST_KEYS = {
+_FIRST_RELEASE_KEYS = {
     "checkpoints": "crc32c position variables",
     "datasets": "base class_counts classes content counts created id pixels preprocessing shards "
     "source unpacked",
@@ -42,27 +42,36 @@ _STEPS = ("scan", "shard", "train", "evaluate", "promote")
 
 
 def record_predates_checksums(file: str, keys: Collection[str], backup: str) -> bool:
-    """A later record has further keys, or a `backup` copy. Without its checksum it is damaged."""
-    first_keys = _FIRST_KEYS.get(file.partition("/")[0], "").split()
+    """Returns whether a record may lack a checksum because the first release wrote it.
+
+    A later record has additional keys or a copy at `backup`, and is damaged if it has no checksum.
+    """
+    first_keys = _FIRST_RELEASE_KEYS.get(file.partition("/")[0], "").split()
     return set(keys) <= {"format", *first_keys} and not storage.exists(backup)
 
 
 def table_predates_checksums(file: str, columns: Collection[str]) -> bool:
-    """The same for a table. An index, a listing and a model's tables are also hashed elsewhere."""
+    """Returns whether a table may lack a checksum because the first release wrote it.
+
+    The contents of an index, a listing and a model's tables are also hashed elsewhere.
+    """
     if file.startswith("shards/"):
         return "bits" not in columns
     return not file.startswith(("features/", "work/"))
 
 
 def predates_marker(root: str) -> bool:
-    """Whether no run here is by a release that marks its roots."""
+    """Returns whether all of a root's runs are from a release that wrote no root marker."""
     ids = storage.children(storage.join(root, "runs"))
     requests = (_read(root, f"runs/{id}/run.json") for id in ids)
     return not any("recorded" in request and not request.get("lost") for request in requests)
 
 
 def upgraded(kind: str, values: Values, root: str, file: str) -> Values:
-    """The values of a record, by the name of its class. What is amiss is left for its schema."""
+    """Returns a record's values in the current form. `kind` is the name of the record's class.
+
+    An upgrade that does not fit the values is skipped, and schema validation reports any problem.
+    """
     for upgrade in _UPGRADES.get(kind, ()):
         with contextlib.suppress(KeyError, TypeError, AttributeError):
             values = upgrade(values, root, file)
@@ -75,14 +84,14 @@ def _read(root: str, file: str) -> Values:
     return {}
 
 
-def _champion_entry(entry: Values, root: str, file: str) -> Values:
-    """An id was logged as it was typed, such as `ID/`."""
+def _upgrade_champion_entry(entry: Values, root: str, file: str) -> Values:
+    """Normalises model ids, which used to be logged as they were typed, such as `ID/`."""
     typed = (key for key in ("model", "best", "replaces") if entry.get(key))
     return entry | {key: posixpath.basename(posixpath.normpath(entry[key])) for key in typed}
 
 
-def _baseline_entry(entry: Values, root: str, file: str) -> Values:
-    """It had neither a model nor a basis. Both follow from the records of its run."""
+def _upgrade_baseline_entry(entry: Values, root: str, file: str) -> Values:
+    """Adds the model and the basis, which older entries lack, from the records of the run."""
     if entry.get("basis"):
         expected = entry["basis"]["expected_hardware"] or entry["basis"]["trained_on"]
         return entry | {"basis": entry["basis"] | {"expected_hardware": expected}}
@@ -103,8 +112,8 @@ def _baseline_entry(entry: Values, root: str, file: str) -> Values:
     return entry | {"model": model, "basis": basis}
 
 
-def _run_request(request: Values, root: str, file: str) -> Values:
-    """It did not list its steps, but each step of a pipeline needs the one before."""
+def _upgrade_run_request(request: Values, root: str, file: str) -> Values:
+    """Adds the list of recorded steps. A pipeline step's record implies those of earlier steps."""
     if request.get("recorded") is not None:
         return request
     names = storage.children(storage.join(root, posixpath.dirname(file)))
@@ -114,8 +123,8 @@ def _run_request(request: Values, root: str, file: str) -> Values:
     return request | {"recorded": [step for step in steps if step not in request.get("lost", ())]}
 
 
-def _model_card(card: Values, root: str, file: str) -> Values:
-    """It marked no answer for review, and kept only an accuracy of its validation."""
+def _upgrade_model_card(card: Values, root: str, file: str) -> Values:
+    """Adds review thresholds that mark nothing, and turns validation accuracy into an estimate."""
     if card.get("review"):
         return card
     review: Values = {"precision": 0.95, "least_confidence": 0.0, "most_distance": None}
@@ -127,8 +136,8 @@ def _model_card(card: Values, root: str, file: str) -> Values:
     return card | {"review": review | {"held_out": []}, "training": training}
 
 
-def _evaluation(outcome: Values, root: str, file: str) -> Values:
-    """A comparison called its scores accuracy and recall, also if they were average precisions."""
+def _upgrade_evaluation(outcome: Values, root: str, file: str) -> Values:
+    """Renames a comparison's `accuracy` and `recall`, which also held average precisions."""
 
     def renamed(scores: Values, old: str) -> Values:
         return scores | {"score": scores[old], "challenger_score": scores[f"challenger_{old}"]}
@@ -141,10 +150,10 @@ def _evaluation(outcome: Values, root: str, file: str) -> Values:
     return outcome | {"result": outcome["result"] | {"comparisons": comparisons}}
 
 
-def _decision_entry(entry: Values, root: str, file: str) -> Values:
-    """Marks feedback, which was logged like a person's decision.
+def _upgrade_decision_entry(entry: Values, root: str, file: str) -> Values:
+    """Sets `is_feedback` on feedback, which used to be logged like a person's decision.
 
-    Feedback added one image, under the client's name for it. A person's image has a whole path.
+    Feedback added one image, under the client's name for it. A person's image has an absolute path.
     """
     if "is_feedback" in entry or len(entry["decisions"]) != 1:
         return entry
@@ -157,7 +166,7 @@ def _decision_entry(entry: Values, root: str, file: str) -> Values:
 _QUOTED = r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
 
 
-def _score_key(text: str) -> Values:
+def _parse_score_key(text: str) -> Values:
     """Parses a key such as `test: recall for 'rose'` or `test: score where camera='b'`."""
     evidence, _, score = text.partition(": ")
     key: Values = {"evidence": evidence.partition(",")[0], "with_new_classes": "," in evidence}
@@ -168,19 +177,21 @@ def _score_key(text: str) -> Values:
     return key | {"part": "class_mean" if score == "mean recall" else "overall"}
 
 
-def _cumulative_regressions(values: Values, root: str, file: str) -> Values:
-    """They were stored as `shortfalls`, under the text that described each score."""
-    regressions = [{"score": _score_key(text), **old} for text, old in values["shortfalls"].items()]
+def _upgrade_cumulative_regressions(values: Values, root: str, file: str) -> Values:
+    """Converts `shortfalls`, which were keyed by a text description of each score."""
+    regressions = [
+        {"score": _parse_score_key(text), **old} for text, old in values["shortfalls"].items()
+    ]
     return values | {"cumulative_regressions": regressions}
 
 
-def _verdict(outcome: Values, root: str, file: str) -> Values:
-    verdict = _cumulative_regressions(outcome["result"]["verdict"], root, file)
+def _upgrade_verdict(outcome: Values, root: str, file: str) -> Values:
+    verdict = _upgrade_cumulative_regressions(outcome["result"]["verdict"], root, file)
     return outcome | {"result": outcome["result"] | {"verdict": verdict}}
 
 
-def _feature_layout(values: Values, root: str, file: str) -> Values:
-    """Names the features, which were described by DINOv2's blocks, channels and patches."""
+def _upgrade_feature_layout(values: Values, root: str, file: str) -> Values:
+    """Converts a layout given as DINOv2's blocks, channels and patches into named features."""
     blocks, channels, patches = (values["layout"][key] for key in ("blocks", "channels", "patches"))
     shapes = {
         "pooled": [2 * channels],
@@ -194,24 +205,27 @@ def _feature_layout(values: Values, root: str, file: str) -> Values:
     return values | {"layout": layout}
 
 
-def _backbones(card: Values, root: str, file: str) -> Values:
-    """Describes the backbone, which only had its name."""
+def _upgrade_backbones(card: Values, root: str, file: str) -> Values:
+    """Adds the backbone's description to a card that had only its name."""
     return {"backbones": [catalog.describe(card["recipe"]["model"])]} | card
 
 
 _UPGRADES: dict[str, tuple[Callable[[Values, str, str], Values], ...]] = {
-    "BaselineEntry": (_baseline_entry,),
-    "ChampionEntry": (_champion_entry, _cumulative_regressions),
-    "DecisionEntry": (_decision_entry,),
-    "Description": (_feature_layout,),
-    "ModelCard": (_model_card, _feature_layout, _backbones),
-    "RunRequest": (_run_request,),
-    "StepOutcome[EvaluateResult]": (_evaluation, _verdict),
+    "BaselineEntry": (_upgrade_baseline_entry,),
+    "ChampionEntry": (_upgrade_champion_entry, _upgrade_cumulative_regressions),
+    "DecisionEntry": (_upgrade_decision_entry,),
+    "Description": (_upgrade_feature_layout,),
+    "ModelCard": (_upgrade_model_card, _upgrade_feature_layout, _upgrade_backbones),
+    "RunRequest": (_upgrade_run_request,),
+    "StepOutcome[EvaluateResult]": (_upgrade_evaluation, _upgrade_verdict),
 }
 
 
 def head_arrays(arrays: Values) -> Values:
-    """Names the numbered arrays of an older `head.npz`: the linear head's, then four a head."""
+    """Returns the arrays of a `head.npz` by name.
+
+    An older file has numbered arrays: the linear head's two, and then four for each other head.
+    """
     if "kernel" in arrays:
         return arrays
     kernel, bias, *rest = arrays.values()
@@ -227,7 +241,10 @@ def head_arrays(arrays: Values) -> Values:
 
 
 def recipe_as_hashed(recipe: Values) -> Values:
-    """With the two fields of the head that was trained by steps, which stored keys include."""
+    """Returns a recipe's values with two removed fields added back, since stored keys hash them.
+
+    The fields belonged to the head that used to be trained by gradient steps.
+    """
     if recipe["mode"] != "fine_tune":
         return recipe | {"head_epochs": 0, "head_learning_rate": 0.0}
     rate = 1e-3 * math.sqrt(recipe["batch_size"] / 32)
@@ -235,7 +252,11 @@ def recipe_as_hashed(recipe: Values) -> Values:
 
 
 def checkpoint_names(now: list[str], count: int, loss_scale: str) -> list[str]:
-    """For arrays that were stored without names, in today's order but for any loss scaling."""
+    """Returns the variable names for a checkpoint that stored `count` arrays without names.
+
+    The arrays are in the order of the current names, `now`, except for the loss scaling variables,
+    whose names start with `loss_scale`.
+    """
     if count == len(now):
         return now
     plain = [name for name in now if not name.startswith(loss_scale)]

@@ -1,4 +1,4 @@
-"""The records of training, of trained models, and of a model that leaves its root."""
+"""The records of training, of trained models, and of exported models."""
 
 from typing import Annotated, Literal, Self
 
@@ -20,14 +20,14 @@ from shardline.settings.catalog import Backbone
 HardwareKind = Literal["cpu", "gpu", "tpu"]
 Mode = Literal["frozen", "fine_tune", "scratch", "taught"]
 LINEAR_HEADS = ("linear", "blocks")
-"""The linear head on the pooled embedding, and the one that also reads the earlier blocks'."""
+"""The names of the linear heads: on the pooled embedding, and on the earlier blocks' as well."""
 PhaseName = Literal["head", "model"]
 
 Format = Literal["litert", "onnx", "saved_model"]
 
 
 class Hardware(Record):
-    """What a model is trained on."""
+    """The kind and number of devices that a model is trained on."""
 
     kind: HardwareKind = "cpu"
     replicas: int = 1
@@ -37,14 +37,14 @@ class ResizeMode(Record):
     """How a stored image becomes the square that a model sees."""
 
     view: View
-    """The centre, at the image's own scale; or the whole picture, squeezed."""
+    """`centre` crops the centre at the stored scale; `whole` squeezes the whole image."""
     side: int
     is_sharp: Annotated[bool | None, ONLY_IF_SET] = None
-    """Whether it is squeezed with a cubic filter, which blurs less than a linear one."""
+    """Whether the image is squeezed with a cubic filter, which blurs less than a linear one."""
 
 
 class Choice(Record):
-    """What `model.name=auto` chose and why, and the circumstances that it holds for."""
+    """The model that `model.name=auto` chose, why, and the conditions under which it is reused."""
 
     model: str
     reason: str
@@ -58,19 +58,20 @@ class Recipe(Record):
 
     model: str
     weights: str
-    """Names the pretrained weights; empty if there are none."""
+    """The identity of the pretrained weights; empty if there are none."""
     code: str
-    """A hash of the user's own model code; empty for ours."""
+    """A hash of the user's own model code; empty for a built-in model."""
     mode: Mode
-    """`frozen` solves a head on a backbone's features, and `fine_tune` then trains everything.
-    A `taught` network learns another model's answers."""
+    """How the model is trained. `frozen` solves a head on a backbone's features, and `fine_tune`
+    then trains everything. `scratch` starts from random weights. `taught` distils another model."""
     epochs: int
     batch_size: int
     learning_rate: float
     weight_decay: float
     label_smoothing: float
     class_weights: Literal["none", "balanced", "auto"]
-    """`auto` stays only where the classes are uneven. The weights then follow from their sizes."""
+    """How classes are weighted. `auto` remains only if the classes are imbalanced, and the weights
+    then follow from the class sizes."""
     patience: int
     augment: Augment
     seed: int
@@ -78,23 +79,23 @@ class Recipe(Record):
     version: int
     view: View = "centre"
     side: int = 0
-    """Of the model's input, where that is not the dataset's `image_size`."""
+    """The side of the model's input, or 0 if it is the dataset's `image_size`."""
     head: Literal["trained", "solved", "chosen"] = "trained"
-    """Trained with the rest of a network; a solved linear one; or the best of several kinds."""
+    """The kind of head: trained with the network, a solved linear one, or the best of several."""
     layer_decay: float = 1.0
     """When fine-tuning, each block's learning rate as a share of that of the block above it."""
     views: Annotated[int | None, ONLY_IF_SET] = None
-    """A `taught` network also learns from so many changed copies of its images."""
+    """The number of augmented views that a distilled network learns from, besides its images."""
 
     def resize_mode(self, preprocessing: Preprocessing) -> ResizeMode:
-        """For images that were stored with this preprocessing."""
+        """Returns the resize mode for images that were stored with this preprocessing."""
         is_sharp = self.head == "chosen" and self.view == "whole"
         side = self.side or preprocessing.image_size
         return ResizeMode(view=self.view, side=side, is_sharp=is_sharp or None)
 
 
 class Epoch(Record):
-    """The figures of one finished epoch."""
+    """The metrics of one finished epoch."""
 
     epoch: int
     step: int
@@ -106,26 +107,29 @@ class Epoch(Record):
 
 
 class Position(Record):
-    """How far a phase of training has come."""
+    """The progress of one phase of training."""
 
     step: int = 0
     history: tuple[Epoch, ...] = ()
     best_epoch: int = 0
     totals: tuple[float, float, float] = (0.0, 0.0, 0.0)
-    """The loss, right answers and images of the epoch under way."""
+    """The summed loss, correct predictions and images of the current epoch."""
     seconds: float = 0.0
     timed_steps: int = 0
     """The steps that `seconds` covers: all but each attempt's first call, which traces."""
 
 
 class CheckpointHeader(Stored):
-    """Commits the arrays beside it: so many variables, and then the best epoch's weights."""
+    """A checkpoint's header. Writing it commits the arrays beside it.
+
+    The first `variables` arrays are the training variables. The best epoch's weights follow.
+    """
 
     position: Position
     variables: int
     crc32c: int
     names: list[str] | None = None
-    """Of the variables."""
+    """The names of the variables."""
 
 
 class TriedHead(Record):
@@ -138,7 +142,7 @@ class TriedHead(Record):
 
 
 class SolvedHead(Record):
-    """A head that was fitted to convergence, and how it did on images held out from that."""
+    """A head that was fitted to convergence, and its score on held-out images."""
 
     inverse_penalty: float
     """Scikit-learn's `C`, on standardised features."""
@@ -148,8 +152,8 @@ class SolvedHead(Record):
     held_out: int
     held_out_accuracy: float | None
     tried: Annotated[list[TriedHead] | None, ONLY_IF_SET] = None
-    """If there was a choice. The model averages those that it uses; the figures above the last
-    two are then the linear one's."""
+    """The candidate heads, if there were several. The model averages those that it uses, and the
+    fields from `inverse_penalty` to `converged` then describe the linear head."""
 
 
 class FineTuning(Record):
@@ -161,27 +165,27 @@ class FineTuning(Record):
 
 
 class Estimate(Record):
-    """The task's score on so many images that the model was not fitted to."""
+    """The task's score on `count` images that the model was not fitted to."""
 
     score: float
     count: int
 
 
 class DistillationSummary(Record):
-    """What a small model was taught by."""
+    """The teacher and the unlabelled images that a small model was distilled from."""
 
     teacher: str
     unlabelled: int = 0
-    """The images without labels that it learnt from."""
+    """The number of unlabelled images that the student learnt from."""
     look_alikes: int = 0
-    """Those that were left out, as they look like test or validation images."""
+    """The number of unlabelled images left out for resembling test or validation images."""
 
 
 class Training(Record):
-    """What there is to say about how a model was trained."""
+    """A summary of how a model was trained."""
 
     steps: int = 0
-    """Of the loop. A solved head has its own `iterations`."""
+    """The number of steps of the training loop. A solved head has its own `iterations`."""
     resumed_from_step: int = 0
     epochs: int = 0
     best_epoch: int = 0
@@ -195,68 +199,69 @@ class Training(Record):
     validation_accuracy: float | None
     tensorboard: RootPath
     embedded: int = 0
-    """The images that were sent through a frozen backbone."""
+    """The number of images that were run through a frozen backbone."""
     backbone_runtime: str | None = None
     in_eight_bits: Annotated[bool | None, ONLY_IF_SET] = None
-    """Whether the head learnt from the backbone in 8 bits, which were close enough on these."""
+    """Whether the head was fitted to 8-bit backbone features, which proved close enough here."""
     choice: Choice | None = None
     solved_head: SolvedHead | None = None
     fine_tuning: FineTuning | None = None
     validation: Estimate | None = None
-    """On the validation split."""
+    """The score on the validation split."""
     out_of_fold: Estimate | None = None
-    """Of a solved head, on all the images that it held out in turn."""
+    """A solved head's cross-validation score, over all held-out folds."""
     distillation: Annotated[DistillationSummary | None, ONLY_IF_SET, stored_as("lesson")] = None
 
 
 class ModelCard(Stored):
-    """`models/ID/model.json`, which commits a model."""
+    """A model's card, `models/ID/model.json`. Writing it commits the model."""
 
     key: str
-    """`keys.of_training`."""
+    """The `keys.of_training` key of the training that produced the model."""
     run: str
     dataset: str
     task: TaskName = "single_label"
     classes: Classes
     thresholds: Annotated[list[float] | None, ONLY_IF_SET] = None
-    """With several labels per image: for each class, the probability from which it applies."""
+    """For multi-label tasks, each class's probability threshold."""
     review: Review
     preprocessing: Preprocessing
     only_eight_bits: Annotated[bool | None, ONLY_IF_SET] = None
-    """Whether it is known to have met no 16-bit file, and so not how bright one should be."""
+    """Whether the dataset is known to have no 16-bit file, so that the model has no bit depth to
+    scale one by."""
     recipe: Recipe
     backbones: list[Backbone]
     parent: str | None
     backbone: str
     """The key of the training that last changed the backbone; empty if none has."""
     features: str | None = None
-    """The key of its features. None if it is run as a SavedModel that gives none."""
+    """The key of the model's features. None if it runs as a SavedModel that outputs none."""
     layout: FeatureLayout = POOLED_ONLY
     trained_on_features: list[str] = []
-    """The keys of the stored features that training read, and will want again."""
+    """The keys of the stored features that training read, and that retraining will need."""
     settings: dict[str, SettingValues]
     versions: dict[str, str]
     history: dict[PhaseName, list[Epoch]]
     training: Training
     crc32c: dict[str, int]
-    """Of the files in its folder."""
+    """The checksums of the files in the model's folder."""
     backbone_crc32c: dict[str, int] = {}
-    """Of its backbone's files, which other models may share. Their paths start from the root."""
+    """The checksums of the backbone's files, by root-relative path. Models may share them."""
     created: Time
 
     @property
     def resize_mode(self) -> ResizeMode:
-        """What the model sees of an image."""
+        """How an image is resized for this model."""
         return self.recipe.resize_mode(self.preprocessing)
 
     @property
     def teacher(self) -> str | None:
-        """The id of the model that taught it, if any did."""
+        """The id of the model that this one was distilled from, if any."""
         return self.training.distillation.teacher if self.training.distillation else None
 
 
 class WeightsHeader(Stored):
-    """`weights/KEY.json`, which commits the published weights in the folder of that name."""
+    """The header of downloaded weights, `weights/KEY.json`. Writing it commits the folder `KEY`."""
 
     model: str
     origin: str
@@ -264,7 +269,7 @@ class WeightsHeader(Stored):
 
 
 class Description(Stored):
-    """All that answering takes beside the network. It travels with every export."""
+    """Everything that inference needs besides the network. Every export includes it."""
 
     model: str
     task: TaskName
@@ -273,19 +278,19 @@ class Description(Stored):
     preprocessing: Preprocessing
     resize_mode: Annotated[ResizeMode, stored_as("framing")]
     least_confidence: float | None
-    """Below it an answer needs review. With None, every answer does."""
+    """The confidence below which a prediction needs review. With None, every prediction does."""
     most_distance: float | None
-    """Beyond it an answer needs review."""
+    """The distance from the training images beyond which a prediction needs review."""
     recall_targets: Annotated[list[RecallTarget] | None, ONLY_IF_SET, stored_as("watches")] = None
     decode_memory_mb: int | None = None
     only_eight_bits: Annotated[bool | None, ONLY_IF_SET] = None
     layout: FeatureLayout = POOLED_ONLY
     suits_eight_bits: Annotated[bool | None, ONLY_IF_SET] = None
-    """Whether its backbone in 8 bits may give the answers that are not close calls."""
+    """Whether the 8-bit backbone may be used for predictions that are not close calls."""
 
     @classmethod
     def from_card(cls, id: str, card: ModelCard) -> Self:
-        """For a stored model."""
+        """Returns the description of a stored model."""
         review, memory = card.review, card.settings["data"].get("decode_memory_mb")
         return cls(
             model=id,
@@ -305,13 +310,13 @@ class Description(Stored):
 
 
 class ExportResult(Record):
-    """An export, and how it fared under its own runtime."""
+    """An exported model, and the result of checking it under its own runtime."""
 
     path: str
     format: Format
     model: str
     bits: int
-    """Of its weights."""
+    """The number of bits per weight."""
     is_integer: bool = False
     """Whether its backbone also computes in 8-bit integers."""
     bytes: int

@@ -5,7 +5,8 @@ import base64
 from shardline.records.base import Record, Stored, Time
 
 CAPTURED, KEPT = "review/captured", "review/images"
-"""The oldest captured images make room for new ones. One that gets a label is copied, for good."""
+"""The folders of captured and of labelled images. The oldest captured images are evicted to make
+room for new ones. An image that gets a label is copied to `KEPT` permanently."""
 EXPORTED = "review/exported"
 """Copies of the captured images that an exported table lists, which no server evicts."""
 RECENT = "review/recent"
@@ -13,31 +14,34 @@ ANSWER_KEY_FILE = "review/answer-ids.key"
 """The secret with which servers sign the ids of their answers."""
 
 Names = list[str]
-"""An image's classes, in order."""
+"""An image's class names, in order."""
 
 
 class Captured(Stored):
-    """`review/captured/IMAGE.json`, which commits the image beside it."""
+    """A served image's record, `review/captured/IMAGE.json`. Writing it commits the image."""
 
     request: str
-    """The `id` that the reply carried."""
+    """The `id` in the server's response."""
     image: str
     file: str
-    """Relative to the root."""
+    """The image's path, relative to the root."""
     name: str
-    """What the client called it, if anything."""
+    """The client's name for the image, if it gave one."""
     time: Time
     model: str
     answer: Names
     confidence: float
     reason: str
-    """Why it needs review; empty if it does not."""
+    """Why the prediction needs review; empty if it does not."""
     is_sample: bool
-    """Whether the lot fell on it, whatever its answer."""
+    """Whether the image is in the random sample, which is drawn regardless of the prediction."""
 
 
 class RecentImage(Stored):
-    """`review/recent/NUMBER.json`: one image of the sample that the gate compares models on."""
+    """One served image in the sample that the gate compares models on.
+
+    It is stored as `review/recent/NUMBER.json`.
+    """
 
     image: str
     """The id of the file that was sent."""
@@ -52,29 +56,29 @@ class RecentImage(Stored):
 
 
 class ImageDecision(Record):
-    """It holds for as long as the source says of the image what it said then."""
+    """A review decision on one image. It applies until the source's labels for the image change."""
 
     image: str
     path: str
-    """Where the person saw it."""
+    """The image's path when it was reviewed."""
     labels: Names | None
-    """None leaves it out."""
+    """The labels that were decided on. None excludes the image."""
     source: Names | None
-    """None if the source did not have it."""
+    """The source's labels at the time; None if the source did not have the image."""
     file: str = ""
-    """The root's copy of one that the source did not have."""
+    """The path of the root's copy, for an image that the source did not have."""
     size: int = 0
-    """Of that."""
+    """The size of `file`, in bytes."""
     sampled_answer: Names | None = None
-    """What the server said, if the image is of its random sample."""
+    """The server's prediction, if the image is in the server's random sample."""
 
 
 class DecisionCounts(Record):
-    """What a scan made of the decisions."""
+    """The number of review decisions by their effect on a scan."""
 
     added: int = 0
     relabelled: int = 0
     confirmed: int = 0
     left_out: int = 0
     overruled: int = 0
-    """By a later change in the source."""
+    """The decisions that no longer apply because the source has changed since."""

@@ -1,8 +1,9 @@
-"""The marker that tells a root from any other folder, and says how private the root is.
+"""The marker file that identifies a root, and the root's file permissions.
 
-A local root is no more open than the images that go into it. Closing a root closes its marker, and
-`storage` closes whatever is later written below a marker as far as that is. So every command, step
-and worker follows, and no process changes its umask.
+A local root is never more readable than the images that go into it. Restricting a root restricts
+its marker's permissions, and `storage` applies the same restriction to everything that is later
+written below the marker. So every command, step and worker complies, and no process changes its
+umask.
 """
 
 import contextlib
@@ -24,20 +25,20 @@ _READ, _ENTER = stat.S_IROTH, stat.S_IXOTH
 
 
 class Marker(Stored):
-    """Says to people and to `prune` that a folder is a root."""
+    """The file that tells people and `prune` that a folder is a root."""
 
     about: str = "Shardline keeps datasets, models and history in this folder."
 
 
 def mark(root: str) -> None:
-    """Makes a folder a root, if it is not one yet."""
+    """Writes the marker that makes a folder a root, unless it exists."""
     if not storage.exists(storage.join(root, MARKER_FILE)):
         with contextlib.suppress(FileExistsError):
             store.write(root, MARKER_FILE, Marker(), new=True)
 
 
 def require(root: str) -> None:
-    """Refuses a folder that Shardline has never written to."""
+    """Raises InputError if Shardline has never written to this folder."""
     if not storage.exists(storage.join(root, MARKER_FILE)) and not _has_our_records(root):
         raise InputError(
             f"{root} is not a Shardline root. Give --root the folder that `shardline run` or "
@@ -46,7 +47,7 @@ def require(root: str) -> None:
 
 
 def _has_our_records(root: str) -> bool:
-    """For a root that has no marker."""
+    """Returns whether a folder has Shardline's records, which identify a root without a marker."""
     for id in storage.children(storage.join(root, "runs")):
         with contextlib.suppress(DamagedError, InputError):
             return bool(store.read(root, f"runs/{id}/run.json", RunRequest))
@@ -56,13 +57,13 @@ def _has_our_records(root: str) -> bool:
 
 
 def match_privacy_of_source(root: str, source: str) -> None:
-    """`match_privacy`, for a source that has not been listed yet, and may not be there."""
+    """Calls `match_privacy` for a source that has not been listed yet, and may not exist."""
     if os.path.exists(source):
         match_privacy(root, [source])
 
 
 def match_privacy(root: str, paths: Iterable[str]) -> None:
-    """Closes the root to its group, or to others, if they cannot read one of these paths."""
+    """Denies the root to its group, or to others, if they cannot read one of these paths."""
     if storage.is_remote(root):
         return
     access, closed = _Access(root), 0
@@ -72,7 +73,7 @@ def match_privacy(root: str, paths: Iterable[str]) -> None:
     if not closed:
         return
     try:
-        _close(root, closed)
+        _restrict_root(root, closed)
     except PermissionError as error:
         raise InputError(
             f"The images are private, and {error.filename} cannot be made so: {error.strerror}. "
@@ -81,31 +82,31 @@ def match_privacy(root: str, paths: Iterable[str]) -> None:
 
 
 class _Access:
-    """Who cannot read a path: the bits of the root's group and of others, as in a umask."""
+    """Works out who cannot read a path, as umask bits for the root's group and for others."""
 
     def __init__(self, root: str) -> None:
         real = Path(os.path.realpath(root))
         self._shared = [str(folder) for folder in (real, *real.parents)]
-        """Whoever these keep from the images, they keep from the root too."""
+        """The root and its ancestors. Anyone whom they block is blocked from the root already."""
         nearest = os.stat(next(filter(os.path.exists, self._shared)))
         self._group = nearest.st_gid if nearest.st_mode & stat.S_ISGID else os.getegid()
-        self._closed_folder = functools.cache(self._on_the_way_into)
+        self._denied_by_folder = functools.cache(self._denied_by_ancestors)
 
     def closed(self, path: str) -> int:
-        """By the path itself, by what it links to, and by the folders above both."""
-        closed = self._lacking(path, _READ) | self._closed_folder(os.path.dirname(path))
+        """Returns the bits denied by the path, its link target, or the folders above either."""
+        closed = self._denied_by_mode(path, _READ) | self._denied_by_folder(os.path.dirname(path))
         if os.path.islink(path):
-            closed |= self._closed_folder(os.path.dirname(os.path.realpath(path)))
-        return closed | self._lacking(path, _ENTER) if os.path.isdir(path) else closed
+            closed |= self._denied_by_folder(os.path.dirname(os.path.realpath(path)))
+        return closed | self._denied_by_mode(path, _ENTER) if os.path.isdir(path) else closed
 
-    def _on_the_way_into(self, folder: str) -> int:
+    def _denied_by_ancestors(self, folder: str) -> int:
         real = os.path.realpath(folder)
         if real in self._shared:
             return 0
         needed = _READ if os.path.isfile(real) else _ENTER  # A file here is a container.
-        return self._lacking(real, needed) | self._closed_folder(os.path.dirname(real))
+        return self._denied_by_mode(real, needed) | self._denied_by_folder(os.path.dirname(real))
 
-    def _lacking(self, path: str, permission: int) -> int:
+    def _denied_by_mode(self, path: str, permission: int) -> int:
         try:
             status = os.stat(path)
         except (OSError, ValueError):  # What we cannot read does not get into the root.
@@ -117,7 +118,7 @@ class _Access:
         return (0 if group_may else stat.S_IRWXG) | (0 if others_may else stat.S_IRWXO)
 
 
-def _close(root: str, closed: int) -> None:
+def _restrict_root(root: str, closed: int) -> None:
     mark(root)
     if _tighten(os.path.join(root, MARKER_FILE), closed):
         whom = "other users" if closed & stat.S_IRWXO else "its group"
@@ -126,12 +127,15 @@ def _close(root: str, closed: int) -> None:
         if os.path.isdir(folder := os.path.join(root, area)) and _tighten(folder, closed):
             _tighten_contents(root, area, closed)
     if set(os.listdir(root)) <= {MARKER_FILE, *layout.AREAS}:
-        with contextlib.suppress(PermissionError):  # A volume's top folder may be another's.
+        with contextlib.suppress(PermissionError):  # Another user may own a volume's top folder.
             _tighten(root, closed)
 
 
 def _tighten_contents(root: str, area: str, closed: int) -> None:
-    """The area hides them already. This holds for a copy of a part of it, too."""
+    """Restricts Shardline's files in an area, and all of its subfolders.
+
+    The area's own permissions already hide them, but would not protect a copy of a part of it.
+    """
     for parent, folders, files in os.walk(os.path.join(root, area)):
         if area in layout.PRUNABLE:
             files = [f for f in files if layout.unit_of(f"{os.path.relpath(parent, root)}/{f}")]
@@ -142,7 +146,7 @@ def _tighten_contents(root: str, area: str, closed: int) -> None:
 
 
 def _tighten(path: str, closed: int) -> bool:
-    """Whether it was more open."""
+    """Removes the permission bits `closed` from a path. Returns whether it had any of them."""
     mode = stat.S_IMODE(os.stat(path).st_mode)
     if mode & closed:
         os.chmod(path, mode & ~closed)

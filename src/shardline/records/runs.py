@@ -31,13 +31,13 @@ Result = TypeVar("Result", bound=Record)
 
 StepName = Literal["scan", "shard", "train", "evaluate", "promote"]
 Command = Literal["run", "shard", "train", "evaluate", "promote", "audit", "drift"]
-"""`run` for the whole pipeline, otherwise the one step that was asked for."""
+"""The command that started a run: `run` for the whole pipeline, otherwise a single step."""
 Status = Literal["promoted", "kept", "unchanged", "done", "failed", "unfinished", "damaged"]
 Change = Literal["added", "removed", "relabelled", "renamed", "moved"]
 
 
 class RunRequest(Stored):
-    """`runs/ID/run.json`."""
+    """The command and settings that a run was started with, stored as `runs/ID/run.json`."""
 
     command: Command
     source: str
@@ -47,11 +47,11 @@ class RunRequest(Stored):
     settings: dict[str, SettingValues]
     time: Time
     number: int = 0
-    """Orders the runs of a root, since a clock may be wrong. Runs with the same go by `time`."""
+    """The run's place in the root's order, since clocks may be wrong. `time` breaks ties."""
     recorded: list[str]
-    """The steps that have left a record, so that a deleted one is missed."""
+    """The steps that have written a record, so that a deleted record is noticed."""
     lost: list[str] = []
-    """The steps whose records were damaged, and have been set aside."""
+    """The steps whose records were damaged, and have been quarantined."""
 
 
 class RunCounter(Stored):
@@ -61,13 +61,13 @@ class RunCounter(Stored):
 
 
 class StepOutcome(Stored, Generic[Result]):
-    """`runs/ID/STEP.json`: a result or an error."""
+    """A step's result or error, stored as `runs/ID/STEP.json`."""
 
     result: Annotated[Result | None, ONLY_IF_SET] = None
     error: Annotated[Failure | None, ONLY_IF_SET] = None
     seconds: Annotated[float | None, ONLY_IF_SET] = None
     crc32c: dict[str, int] = {}
-    """Of the reports that the step wrote."""
+    """The checksums of the reports that the step wrote."""
     time: Time
 
     @model_validator(mode="after")
@@ -78,19 +78,20 @@ class StepOutcome(Stored, Generic[Result]):
 
 
 class Fingerprint(Record):
-    """Of a source."""
+    """The hashes that identify a source's content."""
 
     images: str
-    """`keys.of_images`."""
+    """The `keys.of_images` hash of the source's images."""
     unlabelled: Annotated[str | None, ONLY_IF_SET] = None
-    """The same, of `data.unlabelled`."""
+    """The same hash for the images of `data.unlabelled`."""
 
 
 class QuickScan(Stored):
-    """What a scan made of a source, which holds for as long as its files stay as they are."""
+    """The cached result of a scan, which is valid for as long as the source's files are
+    unchanged."""
 
     settings: str
-    """A digest of them, the release and the number of decisions."""
+    """A digest of the settings, the release and the number of review decisions."""
     state: str
     fingerprint: Fingerprint
     found: int
@@ -108,12 +109,12 @@ class ScanResult(Record):
     baseline: str | None = None
     """The run that the source and the settings were compared with."""
     hardware: Hardware | None = None
-    """What the scan took the train step to have."""
+    """The hardware that the scan expected the train step to have."""
     registered: str | None = None
 
 
 class DatasetSummary(Record):
-    """A dataset in brief."""
+    """A summary of a dataset."""
 
     id: str
     manifest: RootPath
@@ -125,7 +126,7 @@ class DatasetSummary(Record):
 
 
 class SkippedFile(Record):
-    """A file that was not written."""
+    """A source file that was not written to a shard, and why."""
 
     path: str
     outcome: Outcome
@@ -133,14 +134,14 @@ class SkippedFile(Record):
 
 
 class DataflowJob(Record):
-    """The addresses of a job, for people and for programs."""
+    """A Dataflow job's console URL and resource URI."""
 
     console: str
     uri: str
 
 
 class ShardResult(DatasetSummary):
-    """The dataset, and what making it took."""
+    """The result of the shard step: the dataset, and the work done to make it."""
 
     layout: str = ""
     decoded: int
@@ -149,7 +150,7 @@ class ShardResult(DatasetSummary):
     near_duplicates: int
     decisions: Annotated[DecisionCounts | None, ONLY_IF_SET] = None
     unlabelled: Annotated[Counts | None, ONLY_IF_SET] = None
-    """What became of the files of `data.unlabelled`."""
+    """The number of files of `data.unlabelled`, by outcome."""
     skipped: list[SkippedFile]
     notes: list[str]
     report: RootPath
@@ -158,20 +159,20 @@ class ShardResult(DatasetSummary):
 
 
 class TrainResult(Training):
-    """The trained model. On a host other than the chief it has no id and no path."""
+    """The result of the train step. On a host other than the chief it has no model id or path."""
 
     model: str | None
     name: str
     folder: OptionalRootPath = None
     saved_model: OptionalRootPath
-    """None until something has asked for it."""
+    """The SavedModel's path; None until one has been requested."""
     dataset: str
     parent: str | None
     reused: bool
 
 
 class SourceImages(Record):
-    """What became of the files of a source that a model was scored on."""
+    """The file counts of a source that a model was scored on."""
 
     path: str
     counts: Counts
@@ -180,7 +181,7 @@ class SourceImages(Record):
 
 
 class Measured(Record):
-    """What a model gets on the test images, and what it costs on this machine."""
+    """A model's test scores, and its size and latency on this machine."""
 
     model: str
     name: str
@@ -191,21 +192,21 @@ class Measured(Record):
 
 
 class EvaluateResult(Metrics):
-    """A model's score, and the verdict on it."""
+    """The result of the evaluate step: a model's metrics, and the verdict on it."""
 
     model: str
     dataset: str
-    """Empty for a source that was scored alone."""
+    """The dataset's id; empty if the model was scored directly on a source."""
     source: Annotated[SourceImages | None, ONLY_IF_SET] = None
     seen: int
     """How many of the test images the model was trained or validated on."""
     images_per_second: float
     comparisons: list[ComparisonSummary]
-    """With the champion, on the test images."""
+    """The comparisons with the champion on the test images."""
     other_comparisons: list[ComparisonSummary] = []
-    """With the champion, on other evidence."""
+    """The comparisons with the champion on other sets of images."""
     production: list[ProductionComparison] = []
-    """With the champion, and perhaps an earlier one, on served images."""
+    """The comparisons on served images, with the champion and possibly an earlier one."""
     teacher_and_student: Annotated[tuple[Measured, Measured] | None, ONLY_IF_SET] = None
     verdict: Verdict
     audit: AuditSummary | None = None
@@ -213,11 +214,11 @@ class EvaluateResult(Metrics):
     report: RootPath
     predictions: RootPath
     findings: Annotated[OptionalRootPath, ONLY_IF_SET] = None
-    """For a source: the files that could not be used, and why."""
+    """When a source was scored, the report of the files that could not be used, and why."""
 
 
 class PromoteResult(Record):
-    """How a run that trained ended."""
+    """The result of the promote step: whether the new model became the champion, and why."""
 
     status: Literal["promoted", "kept"]
     reason: str
@@ -236,7 +237,7 @@ class RunSummary(Record):
     status: Status
     reason: str
     settings: SettingValues = {}
-    """Those that the user gave, by dotted key."""
+    """The settings that the user gave, by dotted key."""
     model_name: str | None = None
     started: Time
     ended: Time | None
@@ -245,7 +246,7 @@ class RunSummary(Record):
     evaluation: EvaluateResult | None
     error: Failure | None
     registered: str | None = None
-    """The champion's version on Vertex AI, if this run saw to it."""
+    """The champion's version on Vertex AI, if this run registered it."""
     warnings: list[str] = []
     log: Annotated[str | None, ONLY_IF_SET] = None
     job: Annotated[str | None, ONLY_IF_SET] = None

@@ -1,6 +1,6 @@
-"""Reads and writes a root's JSON records and Parquet tables, by names relative to the root.
+"""Reads and writes a root's JSON records and Parquet tables, by paths relative to the root.
 
-Each is sealed: it carries a checksum within itself, so that any changed byte is noticed.
+Each file embeds a checksum of its own bytes, so that any changed byte is detected.
 """
 
 import contextlib
@@ -22,7 +22,7 @@ from shardline.records import migrations
 from shardline.records.base import FORMAT, Stored
 
 _BLANK_CHECKSUM = "crc32:00000000"
-"""Stands near a file's end until `_fill_in_checksum` fills it in."""
+"""The placeholder near a file's end that `_fill_in_checksum` replaces."""
 
 _CHECKSUM = re.compile(rb"crc32:([0-9a-f]{8})")
 _TAIL = 1 << 20
@@ -30,12 +30,12 @@ _TAIL = 1 << 20
 Kind = TypeVar("Kind", bound=Stored)
 
 BACKUPS = "cache/spares"
-"""Holds a second copy of each small record that nothing else could rebuild."""
+"""The folder with a backup copy of each small record that could not otherwise be rebuilt."""
 
 Row = TypeVar("Row", bound=NamedTuple)
 
 BATCH_ROWS = 65_536
-"""Rows become Python objects only this many at a time."""
+"""The number of rows that are converted to Python objects at a time."""
 
 _TYPES = {str: pa.string(), int: pa.int64(), bytes: pa.binary()}
 
@@ -47,7 +47,7 @@ def _fill_in_checksum(data: memoryview) -> None:
 
 
 def _is_intact(data: bytes) -> bool:
-    """Whether the bytes hold a seal, and are as they were when it was made."""
+    """Returns whether the bytes contain a checksum, and match it."""
     view = memoryview(data)
     start, end = _last_checksum_span(view)
     return start < end and view[start:end] == _checksum(view, start, end)
@@ -63,7 +63,7 @@ def _checksum(data: memoryview, start: int, end: int) -> bytes:
 
 
 def check_format(version: object, root: str, file: str) -> None:
-    """Refuses a file that a later release wrote."""
+    """Raises InputError if a later release wrote the file, or DamagedError if it has no format."""
     if not isinstance(version, int) or version < 1:
         raise DamagedError(root, file, "has no format number")
     if version > FORMAT:
@@ -74,7 +74,7 @@ def check_format(version: object, root: str, file: str) -> None:
 
 
 def read_bytes(root: str, file: str) -> bytes:
-    """The bytes of a file that must be there."""
+    """Returns a file's bytes. Raises MissingError if it does not exist."""
     try:
         return storage.read(storage.join(root, file))
     except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
@@ -84,7 +84,7 @@ def read_bytes(root: str, file: str) -> bytes:
 def read_json(
     root: str, file: str, *, check_checksum: bool = True
 ) -> dict[str, pydantic.JsonValue]:
-    """A file's keys as they stand, for records whose shape is not yet known."""
+    """Returns a record's raw values, without validating them against a schema."""
     data = read_bytes(root, file)
     try:
         values = json.loads(data)
@@ -102,7 +102,7 @@ def read_json(
 
 
 def parse(values: migrations.Values, kind: type[Kind], root: str, file: str) -> Kind:
-    """Checks what `read_json` gave against a schema."""
+    """Upgrades the values that `read_json` returned, and validates them as a `kind` record."""
     try:
         return kind.model_validate(migrations.upgraded(kind.__name__, values, root, file))
     except pydantic.ValidationError as error:
@@ -112,12 +112,12 @@ def parse(values: migrations.Values, kind: type[Kind], root: str, file: str) -> 
 
 
 def read(root: str, file: str, kind: type[Kind], *, check_checksum: bool = True) -> Kind:
-    """Raises DamagedError unless the file is there, whole, and of this kind."""
+    """Reads a record. Raises DamagedError unless the file exists, is intact and is of this kind."""
     return parse(read_json(root, file, check_checksum=check_checksum), kind, root, file)
 
 
 def read_if_present(root: str, file: str, kind: type[Kind]) -> Kind | None:
-    """`read`, for a file that need not be there."""
+    """Reads a record as `read` does, but returns None if the file does not exist."""
     try:
         return read(root, file, kind)
     except MissingError:
@@ -125,7 +125,10 @@ def read_if_present(root: str, file: str, kind: type[Kind]) -> Kind | None:
 
 
 def write(root: str, file: str, record: Stored, *, backup: bool = False, new: bool = False) -> None:
-    """With `new`, all but one of racing writers get FileExistsError."""
+    """Writes a record with its checksum, and with `backup` also a backup copy.
+
+    With `new`, the file must not exist: all but one of several racing writers get FileExistsError.
+    """
     text = json.dumps(
         {**record.model_dump(), "checksum": _BLANK_CHECKSUM}, indent=1, allow_nan=False
     )
@@ -138,12 +141,12 @@ def write(root: str, file: str, record: Stored, *, backup: bool = False, new: bo
 
 
 def backup_of(file: str) -> str:
-    """Where a record's second copy is."""
+    """Returns the path of a record's backup copy."""
     return f"{BACKUPS}/{file}"
 
 
 def require_checksums(root: str, checksums: Mapping[str, int]) -> None:
-    """Raises DamagedError for the first of these files that does not have its CRC32C."""
+    """Raises DamagedError for the first of these files that is missing or fails its CRC32C."""
     for file, checksum in checksums.items():
         if not storage.exists(storage.join(root, file)):
             raise MissingError(root, file)
@@ -152,12 +155,14 @@ def require_checksums(root: str, checksums: Mapping[str, int]) -> None:
 
 
 def encode_table(schema: pa.Schema, batches: Iterable[pa.Table]) -> bytes:
-    """The bytes of a table's file."""
+    """Returns the bytes of a Parquet file that holds these batches and a checksum."""
     sink = io.BytesIO()
-    marked = schema.with_metadata({"format": str(FORMAT)})
-    # A dictionary of a vector's floats would be half as large again as they are, and slow to read.
-    repeats = not any(map(pa.types.is_fixed_size_list, schema.types))
-    with pq.ParquetWriter(sink, marked, compression="zstd", use_dictionary=repeats) as writer:
+    versioned = schema.with_metadata({"format": str(FORMAT)})
+    # Dictionary encoding would make float vectors 50% larger, and slow to read.
+    use_dictionary = not any(map(pa.types.is_fixed_size_list, schema.types))
+    with pq.ParquetWriter(
+        sink, versioned, compression="zstd", use_dictionary=use_dictionary
+    ) as writer:
         for batch in batches:
             writer.write_table(batch)
         writer.add_key_value_metadata({"checksum": _BLANK_CHECKSUM})
@@ -173,17 +178,20 @@ def table_batches(
     data: bytes | None = None,
     only: list[str] | None = None,
 ) -> Iterator[pa.RecordBatch]:
-    """Raises DamagedError unless the table is whole and has the required columns."""
+    """Yields a table's batches. Raises DamagedError if it is corrupt or lacks a required column.
+
+    `data` is the file's bytes, if they have been read already. `only` names the columns to decode.
+    """
     data = read_bytes(root, file) if data is None else data
     try:
         table = pq.ParquetFile(pa.BufferReader(data))
-        marks, names = table.metadata.metadata or {}, table.schema_arrow.names
-        has_checksum = marks.keys() - {b"format", b"ARROW:schema"}
+        file_metadata, names = table.metadata.metadata or {}, table.schema_arrow.names
+        has_checksum = file_metadata.keys() - {b"format", b"ARROW:schema"}
         if not _is_intact(data) and (
             has_checksum or not migrations.table_predates_checksums(file, names)
         ):
             raise DamagedError(root, file, "fails its checksum")
-        check_format(int(marks.get(b"format", 0)), root, file)
+        check_format(int(file_metadata.get(b"format", 0)), root, file)
         lacking = [name for name in required if name not in names]
         if lost := set(lacking) - migrations.ADDED_COLUMNS.keys():
             raise DamagedError(root, file, f"has no column {min(lost)!r}")
@@ -200,12 +208,12 @@ def table_batches(
 
 
 def read_table(root: str, file: str, required: Iterable[str]) -> pa.Table:
-    """A table that is small enough to hold as it is stored."""
+    """Reads a whole table into memory."""
     return pa.Table.from_batches(list(table_batches(root, file, required)))
 
 
 def read_column(root: str, file: str, name: str, data: bytes | None = None) -> pa.Array:
-    """It decodes no other column. `data` are the file's bytes, if those are at hand."""
+    """Reads one column without decoding the others. `data` is the file's bytes, if already read."""
     batches = table_batches(root, file, [name], data, only=[name])
     return pa.concat_arrays([batch[name] for batch in batches])
 
@@ -216,7 +224,7 @@ def write_table(root: str, file: str, table: pa.Table) -> None:
 
 
 def table_of_rows(kind: Any, rows: Iterable[NamedTuple]) -> pa.Table:
-    """A table with a column for each field of the named tuple `kind`."""
+    """Returns a table with a column for each field of the named tuple `kind`."""
     schema = pa.schema([(name, _TYPES[type]) for name, type in kind.__annotations__.items()])
     parts = [
         pa.table([*map(list, zip(*part, strict=True))], schema)
@@ -226,7 +234,7 @@ def table_of_rows(kind: Any, rows: Iterable[NamedTuple]) -> pa.Table:
 
 
 def read_rows(root: str, file: str, kind: type[Row]) -> Iterator[Row]:
-    """The inverse of `table_of_rows` and `write_table`."""
+    """Yields a stored table's rows as named tuples, undoing `table_of_rows` and `write_table`."""
     for batch in table_batches(root, file, kind._fields):
         columns = [batch[name].to_pylist() for name in kind._fields]
         yield from map(kind._make, zip(*columns, strict=True))

@@ -1,4 +1,4 @@
-"""The records of which answers a model marks for review, and of how that fared."""
+"""The records of the thresholds that mark predictions for review, and of how they perform."""
 
 from typing import Annotated, Literal
 
@@ -15,7 +15,7 @@ NO_ANSWER = "unreadable"
 
 
 class Coverage(Record):
-    """The answers that were given with at least this confidence."""
+    """The number of predictions with at least this confidence, and how many of them were right."""
 
     confidence: float
     answered: int
@@ -23,36 +23,39 @@ class Coverage(Record):
 
 
 class RecallTarget(Record):
-    """Classes that must not be missed. An answer that lacks them is marked if they are likely."""
+    """A recall target for classes that must not be missed.
+
+    A prediction that lacks these classes is marked for review if they are likely enough.
+    """
 
     classes: list[str]
     recall: float
-    """The target."""
+    """The target recall."""
     least_probability: float
-    """Of the classes together."""
+    """The threshold on the sum of the classes' probabilities."""
     held_out: int
-    """Their images that the threshold was fitted on."""
+    """The number of held-out images of these classes that the threshold was fitted on."""
     held_out_needed: int
-    """Fewer could not show that the target is met."""
+    """The fewest held-out images that could show that the target is met."""
 
 
 class RecallTargetScore(RecallTarget):
-    """What it made of some labelled images."""
+    """A recall target, and how it performed on labelled images."""
 
     images: int
-    """Of its classes."""
+    """The number of images of the target's classes."""
     found: int
-    """Given one of them, or marked."""
+    """How many of `images` were predicted as one of the classes, or marked for review."""
     others: int
     false_alarms: int
     p_value: float
-    """The chance of finding so few, if the target is met."""
+    """The probability of finding this few or fewer, if the target is met."""
 
 
 class Balanced(Record):
-    """The held-out answers again, weighted so that the commonest label counts for only half.
+    """The held-out coverage, reweighted so that the most common label has half of the weight.
 
-    Where most images have one label, always giving that label would meet a plain precision target.
+    Where most images have one label, always predicting it would meet a plain precision target.
     """
 
     commonest: str
@@ -61,7 +64,7 @@ class Balanced(Record):
 
 
 class Escapes(Record):
-    """How many images of other labels got the commonest one, and were not marked for review."""
+    """Counts the images of other labels that got the most common one and no mark for review."""
 
     commonest: str
     others: int
@@ -69,36 +72,39 @@ class Escapes(Record):
 
 
 class Review(Record):
-    """Which answers a model marks as `needs_review`."""
+    """The thresholds by which a model marks predictions as `needs_review`."""
 
     precision: float
-    """The target."""
+    """The target precision of the predictions that are not marked."""
     least_confidence: float | None
-    """None if the target is out of reach, so that every answer is marked."""
+    """The confidence threshold. None if the target is out of reach, so everything is marked."""
     most_distance: float | None
-    """From the training images. None if there were too few to tell."""
+    """The threshold on the distance from the training images. None if they were too few."""
     held_out: list[Coverage]
-    """From the surest answers to all of them. Another target needs nothing else."""
+    """The held-out coverage curve, from the most confident predictions to all of them. It is enough
+    to derive the threshold for any other target."""
     worth_each: float = 1.0
-    """How much of an independent image each of those is worth, given their groups."""
+    """The effective sample size of each held-out image, which is below 1 if groups correlate."""
     balanced: Annotated[Balanced | None, ONLY_IF_SET] = None
-    """Only where over half of the images have one label. The threshold must hold on this too."""
+    """The reweighted coverage, if over half of the images have one label. The threshold must meet
+    the target on it too."""
     recall_targets: Annotated[list[RecallTarget] | None, ONLY_IF_SET, stored_as("watches")] = None
 
 
 class ReviewScore(Record):
-    """What `Review` made of some labelled images."""
+    """How the `Review` thresholds performed on labelled images."""
 
     target: float
     least_confidence: float | None
     held_out: int
-    """The images that the threshold was fitted on. With none, no answer is marked as unsure."""
+    """The number of images that the threshold was fitted on. With 0, no prediction is marked as low
+    confidence."""
     held_out_needed: int = 0
-    """Fewer could not show that the target is met."""
+    """The fewest held-out images that could show that the target is met."""
     answered: int
-    """Not marked."""
+    """The number of predictions that were not marked for review."""
     precision: float | None
-    """The share of those that was right."""
+    """The share of the unmarked predictions that were right."""
     marked: dict[Reason, int]
     escapes: Annotated[Escapes | None, ONLY_IF_SET] = None
     recall_targets: Annotated[list[RecallTargetScore] | None, ONLY_IF_SET, stored_as("watches")] = (

@@ -1,1 +1,1 @@
-"""Runs, models, the champion, and what keeps them whole. Imports neither TensorFlow nor Beam."""
+"""Runs, models, the champion, retention and repair. Imports neither TensorFlow nor Beam."""

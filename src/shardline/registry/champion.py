@@ -1,4 +1,4 @@
-"""The champion is the last entry of one numbered, create-only log."""
+"""Reads the champion, which is named by the last entry of a numbered, create-only log."""
 
 import itertools
 from typing import NamedTuple
@@ -17,7 +17,10 @@ class Current(NamedTuple):
 
 
 def current(root: str) -> Current:
-    """Whoever appends to the log names this number, so that no change goes unseen."""
+    """Returns the champion and the number of the log's last entry.
+
+    A writer passes that number to `Log.append_after`, so that a concurrent change is detected.
+    """
     log = logs.champions(root)
     number = log.length()
     entry = next(log.newest_first(number), None)
@@ -25,23 +28,23 @@ def current(root: str) -> Current:
 
 
 def history(root: str) -> list[ChampionEntry]:
-    """Every entry, oldest first."""
+    """Returns all entries of the champion log, oldest first."""
     return list(logs.champions(root).newest_first())[::-1]
 
 
 def succession(root: str) -> list[ChampionEntry]:
-    """The promotions that nothing has undone, the champion's last."""
-    standing: list[ChampionEntry] = []
+    """Returns the promotions that have not been undone, oldest first. The champion's is last."""
+    in_force: list[ChampionEntry] = []
     for entry in history(root):
         if entry.action == "promote":
-            standing.append(entry)
+            in_force.append(entry)
         else:
-            standing = [earlier for earlier in standing if earlier.model != entry.replaces]
-    return standing
+            in_force = [earlier for earlier in in_force if earlier.model != entry.replaces]
+    return in_force
 
 
 def rolled_back(root: str) -> set[str | None]:
-    """The models that are never promoted automatically again."""
+    """Returns the models that were ever rolled back, which are never promoted automatically."""
     return {entry.replaces for entry in history(root) if entry.action == "rollback"}
 
 
@@ -54,13 +57,19 @@ def rollbacks_in_force(root: str) -> list[str]:
 
 
 def promotion(root: str) -> ChampionEntry:
-    """The one that made the champion, which has what it hands on. There must be a champion."""
-    standing = succession(root)
-    return standing[-1] if standing else history(root)[-1]
+    """Returns the entry that promoted the champion, which holds the values to carry forward.
+
+    The root must have a champion.
+    """
+    in_force = succession(root)
+    return in_force[-1] if in_force else history(root)[-1]
 
 
 def model(root: str, id: str | None) -> models.Model | None:
-    """A model that the log names. One that is missing or damaged is an error, never no champion."""
+    """Returns a model that the champion log names, or None if `id` is None.
+
+    A missing or damaged model raises ShardlineError, and is never treated as "no champion".
+    """
     try:
         return models.read(root, id).require_whole() if id else None
     except DamagedError as error:
@@ -71,7 +80,7 @@ def model(root: str, id: str | None) -> models.Model | None:
 
 
 def or_named(root: str, typed_id: str | None) -> models.Model:
-    """The model that the user named, or else the champion. It is whole."""
+    """Returns the model that the user named, or else the champion, after verifying its files."""
     if typed_id is not None:
         return models.load(root, typed_id)
     if found := model(root, current(root).model):

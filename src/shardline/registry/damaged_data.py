@@ -1,4 +1,4 @@
-"""Damage to models, datasets, shards and whatever a run can make again, and its repair."""
+"""Finds and repairs damage to models, datasets, shards and caches that a run can rebuild."""
 
 import collections
 import contextlib
@@ -27,13 +27,13 @@ from shardline.sources import archives
 from shardline.storage import tfrecord
 from shardline.table.examples import content_id
 
-_AGAIN = "the next run that needs it makes it again"
+_REBUILT = "the next run that needs it makes it again"
 
 
 def find_in_models(root: str) -> Iterator[Finding]:
-    """Each card, and each file that it lists."""
+    """Yields the damage to each model's card, and to the files that the card lists."""
     logged = set()
-    with contextlib.suppress(DamagedError):  # That is a finding of its own.
+    with contextlib.suppress(DamagedError):  # A damaged log is reported separately.
         logged |= {entry.model for entry in champion.history(root)}
     with contextlib.suppress(DamagedError):
         logged |= {entry.model for entry in logs.models(root).newest_first()}
@@ -41,11 +41,11 @@ def find_in_models(root: str) -> Iterator[Finding]:
     def read(id: str) -> None:
         models.read(root, id).require_whole()
 
-    yield from _in_units(root, "model", models.CARD, ModelCard, logged, read)
+    yield from _find_in_units(root, "model", models.CARD, ModelCard, logged, read)
 
 
 def find_in_datasets(root: str) -> Iterator[Finding]:
-    """Each manifest, and its index."""
+    """Yields the damage to each dataset's manifest and index."""
     logged: set[str | None] = set()
     with contextlib.suppress(DamagedError):
         logged |= {entry.dataset for entry in logs.datasets(root).newest_first()}
@@ -53,10 +53,10 @@ def find_in_datasets(root: str) -> Iterator[Finding]:
     def read(id: str) -> None:
         datasets.read(root, id).read_index()
 
-    yield from _in_units(root, "dataset", datasets.MANIFEST, Manifest, logged, read)
+    yield from _find_in_units(root, "dataset", datasets.MANIFEST, Manifest, logged, read)
 
 
-def _in_units(
+def _find_in_units(
     root: str,
     kind: Literal["dataset", "model"],
     name: str,
@@ -64,7 +64,10 @@ def _in_units(
     logged: set[str | None],
     read: Callable[[str], None],
 ) -> Iterator[Finding]:
-    """`name` is the record that commits a unit. A folder that never had one is work under way."""
+    """Yields the damage that `read` finds in each committed model or dataset.
+
+    `name` is the file that commits one. A folder that never had that file is work in progress.
+    """
 
     def repair(id: str, quarantine: Quarantine) -> str:
         if quarantine.restore_from_backup(f"{kind}s/{id}/{name}", record):
@@ -87,7 +90,7 @@ def _in_units(
 
 
 def shard_users(root: str) -> dict[Shard, list[Dataset]]:
-    """Each shard that a readable manifest lists, with the datasets that have it."""
+    """Returns each shard that a readable manifest lists, with the datasets that use it."""
     users = collections.defaultdict(list)
     for id in layout.stored_ids(root, "dataset"):
         with contextlib.suppress(DamagedError):
@@ -98,39 +101,39 @@ def shard_users(root: str) -> dict[Shard, list[Dataset]]:
 
 
 def find_cut_shards(root: str) -> Iterator[Finding]:
-    """The quick part of `find_in_shards`."""
+    """Yields the shards that are missing or have the wrong size: a quick `find_in_shards`."""
     users = shard_users(root)
     for shard, problem in shards.damaged(root, list(users), by_size_only=True).items():
-        yield _of_shard(shard, problem, users[shard])
+        yield _shard_finding(shard, problem, users[shard])
 
 
 def find_in_shards(root: str) -> Iterator[Finding]:
-    """Every record of every dataset's shards, and every receipt."""
+    """Yields the damage found by reading every record of every shard, and every shard index."""
     users = shard_users(root)
     with progress.Bar("Verify", sum(shard.records for shard in users)) as bar:
         problems = {}
-        checked = machine.in_threads(partial(_problem, root), users, machine.cores())
+        checked = machine.in_threads(partial(_shard_problem, root), users, machine.cores())
         for shard, problem in zip(users, checked, strict=True):
             bar.advance(shard.records)
             problems[shard] = problem
     for shard, problem in problems.items():
         if problem:
-            yield _of_shard(shard, problem, users[shard])
+            yield _shard_finding(shard, problem, users[shard])
         else:
             repair = partial(_repair_shard_index, shard, users[shard])
             read = partial(_read_shard_index, root, shard.path, shard)
             yield from check(read, repair, [dataset.id for dataset in users[shard]])
 
-    # What a killed job finished, which the next job will trust.
+    # Also check the shards that a killed job finished, since the next job will reuse them.
     listed = {shards.index_of(shard.path) for shard in users}
     for file in layout.own_files(root, "shards", through_links=True):
         if file.name.endswith(shards.INDEX_SUFFIX) and file.name not in listed:
             path = file.name.removesuffix(shards.INDEX_SUFFIX) + shards.SUFFIX
-            aside = setting_aside("no dataset uses it", file.name, path)
-            yield from check(partial(_read_shard_index, root, path, None), aside)
+            set_aside = setting_aside("no dataset uses it", file.name, path)
+            yield from check(partial(_read_shard_index, root, path, None), set_aside)
 
 
-def _problem(root: str, shard: Shard) -> str:
+def _shard_problem(root: str, shard: Shard) -> str:
     if damage := shards.damage(root, shard):
         return damage
     try:
@@ -149,7 +152,7 @@ def _read_shard_index(root: str, path: str, listed: Shard | None) -> None:
         raise DamagedError(root, path, problem)
 
 
-def _of_shard(shard: Shard, problem: str, users: list[Dataset]) -> Finding:
+def _shard_finding(shard: Shard, problem: str, users: list[Dataset]) -> Finding:
     damage = Damage(path=shard.path, problem=problem, used_by=[dataset.id for dataset in users])
     return Finding(damage, partial(_repair_shard, shard, users))
 
@@ -180,32 +183,37 @@ def _repair_shard_index(shard: Shard, users: list[Dataset], quarantine: Quaranti
 
 
 def find_in_caches(root: str) -> Iterator[Finding]:
-    """What is wholly absent here may have been pruned, and is no damage."""
+    """Yields the damage to scans, checkpoints, features, weights and other rebuildable files.
+
+    An item that is entirely absent may have been pruned, and does not count as damage.
+    """
     scanned = {scan.listing for run in journal.every(root) if (scan := run.result(journal.SCAN))}
     for id, files in layout.units(root, "scans", through_links=True).items():
         names = [file.name for file in files]
         if id in scanned or f"scans/{id}/scan.json" in names:
-            yield from check(partial(listings.read_stored, root, id), setting_aside(_AGAIN, *names))
-    for name in _names(root, "checkpoints", ".json"):
+            yield from check(
+                partial(listings.read_stored, root, id), setting_aside(_REBUILT, *names)
+            )
+    for name in _files_with_suffix(root, "checkpoints", ".json"):
         arrays = name.removesuffix(".json") + ".npz"
-        aside = setting_aside("training resumes from the one before, if any", name, arrays)
-        yield from check(partial(_read_checkpoint, root, name, arrays), aside)
-    for name in _names(root, "unpacked", ".parquet"):
+        repair = setting_aside("training resumes from the one before, if any", name, arrays)
+        yield from check(partial(_read_checkpoint, root, name, arrays), repair)
+    for name in _files_with_suffix(root, "unpacked", ".parquet"):
         pack = name.removesuffix(".parquet")
-        yield from check(partial(_read_pack, root, pack), setting_aside(_AGAIN, name, pack))
-    for name in _names(root, "features", ".parquet"):
-        yield from check(partial(features.read_vectors, root, name), setting_aside(_AGAIN, name))
+        yield from check(partial(_read_pack, root, pack), setting_aside(_REBUILT, name, pack))
+    for name in _files_with_suffix(root, "features", ".parquet"):
+        yield from check(partial(features.read_vectors, root, name), setting_aside(_REBUILT, name))
     tables = rf"(ids-{layout.KEY}|copies|decisions|neighbours|search)\.parquet"
-    for name in _matching(root, "cache", tables):
-        yield from check(partial(store.read_table, root, name, ()), setting_aside(_AGAIN, name))
-    for name in _matching(root, "cache", rf"scan-{layout.KEY}\.json"):
-        yield from check(partial(store.read, root, name, QuickScan), setting_aside(_AGAIN, name))
+    for name in _files_matching(root, "cache", tables):
+        yield from check(partial(store.read_table, root, name, ()), setting_aside(_REBUILT, name))
+    for name in _files_matching(root, "cache", rf"scan-{layout.KEY}\.json"):
+        yield from check(partial(store.read, root, name, QuickScan), setting_aside(_REBUILT, name))
     if storage.exists(storage.join(root, name := journal.COUNTER_FILE)):
-        yield from check(partial(store.read, root, name, RunCounter), setting_aside(_AGAIN, name))
-    for name in _matching(root, "weights", rf"{layout.KEY}\.json"):
+        yield from check(partial(store.read, root, name, RunCounter), setting_aside(_REBUILT, name))
+    for name in _files_matching(root, "weights", rf"{layout.KEY}\.json"):
         yield from check(partial(_read_weights, root, name), partial(_drop_weights, name))
-    for name in _matching(root, "registry", rf"{layout.KEY}\.json"):
-        yield from check(partial(store.read_json, root, name), setting_aside(_AGAIN, name))
+    for name in _files_matching(root, "registry", rf"{layout.KEY}\.json"):
+        yield from check(partial(store.read_json, root, name), setting_aside(_REBUILT, name))
     if any(
         storage.exists(storage.join(root, f))
         for f in (DEPLOYMENT_FILE, store.backup_of(DEPLOYMENT_FILE))
@@ -213,12 +221,12 @@ def find_in_caches(root: str) -> Iterator[Finding]:
         yield from check(partial(store.read, root, DEPLOYMENT_FILE, Deployment), _repair_deployment)
 
 
-def _names(root: str, area: str, suffix: str) -> list[str]:
+def _files_with_suffix(root: str, area: str, suffix: str) -> list[str]:
     files = layout.own_files(root, area, through_links=True)
     return [file.name for file in files if file.name.endswith(suffix)]
 
 
-def _matching(root: str, area: str, pattern: str) -> list[str]:
+def _files_matching(root: str, area: str, pattern: str) -> list[str]:
     names = storage.children(storage.join(root, area))
     return [f"{area}/{name}" for name in names if re.fullmatch(pattern, name)]
 

@@ -1,4 +1,4 @@
-"""Damage to the journals of runs and to the logs, and its repair."""
+"""Finds and repairs damage to run journals and to the logs."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -21,19 +21,21 @@ from shardline.registry.quarantine import FROM_BACKUP, Finding, Quarantine, chec
 
 
 def find_in_runs(root: str) -> Iterator[Finding]:
-    """Every record and report of every run."""
+    """Yields the damage to the root marker, and to each run's records and reports."""
     if storage.exists(storage.join(root, roots.MARKER_FILE)) or not migrations.predates_marker(
         root
     ):
-        yield from check(partial(store.read, root, roots.MARKER_FILE, roots.Marker), _mark_again)
+        yield from check(
+            partial(store.read, root, roots.MARKER_FILE, roots.Marker), _rewrite_marker
+        )
     for run in journal.every(root):
         read = partial(store.read, root, run.file("run.json"), RunRequest)
         yield from check(read, partial(_replace_request, run), [run.id])
         for step in journal.RECORDS:
-            yield from _in_step(run, step)
+            yield from _find_in_step(run, step)
 
 
-def _in_step(run: StoredRun, step: Step[Any]) -> Iterator[Finding]:
+def _find_in_step(run: StoredRun, step: Step[Any]) -> Iterator[Finding]:
     def read() -> None:
         try:
             run.read_outcome(step, check_checksum=True)
@@ -41,18 +43,18 @@ def _in_step(run: StoredRun, step: Step[Any]) -> Iterator[Finding]:
             if step.name in run.request.recorded:
                 raise
 
-    if findings := check(read, partial(_give_up_step, run, step), [run.id]):
+    if findings := check(read, partial(_discard_step, run, step), [run.id]):
         yield from findings
     elif run.result(step):
         for file, checksum in run.read_outcome(step).crc32c.items():
             verify = partial(store.require_checksums, run.root, {file: checksum})
-            yield from check(verify, partial(_give_up_report, run, step, file), [run.id])
+            yield from check(verify, partial(_discard_report, run, step, file), [run.id])
 
 
-def _mark_again(quarantine: Quarantine) -> str:
+def _rewrite_marker(quarantine: Quarantine) -> str:
     quarantine.take(roots.MARKER_FILE)
     roots.mark(quarantine.root)
-    # The marker also says how private the root is, and the runs have been closed as far.
+    # The marker also holds the root's permissions. Recover them from the `runs` folder.
     roots.match_privacy_of_source(quarantine.root, storage.join(quarantine.root, "runs"))
     return "Written again."
 
@@ -63,7 +65,7 @@ def _replace_request(run: StoredRun, quarantine: Quarantine) -> str:
     return "Set aside, and written again from what could be read; its settings may be lost."
 
 
-def _give_up_step(run: StoredRun, step: Step[Any], quarantine: Quarantine) -> str:
+def _discard_step(run: StoredRun, step: Step[Any], quarantine: Quarantine) -> str:
     quarantine.take(run.file(f"{step.name}.json"))
     request = store.read(run.root, run.file("run.json"), RunRequest)
     recorded = [name for name in request.recorded if name != step.name]
@@ -72,7 +74,7 @@ def _give_up_step(run: StoredRun, step: Step[Any], quarantine: Quarantine) -> st
     return "Set aside; the run stays in the history without it."
 
 
-def _give_up_report(run: StoredRun, step: Step[Any], file: str, quarantine: Quarantine) -> str:
+def _discard_report(run: StoredRun, step: Step[Any], file: str, quarantine: Quarantine) -> str:
     quarantine.take(file)
     outcome = run.read_outcome(step)
     others = {name: checksum for name, checksum in outcome.crc32c.items() if name != file}
@@ -81,8 +83,8 @@ def _give_up_report(run: StoredRun, step: Step[Any], file: str, quarantine: Quar
 
 
 def find_in_logs(root: str) -> Iterator[Finding]:
-    """Every number up to each log's last."""
-    champions, promotions = logs.champions(root), _promotions(root)
+    """Yields the damaged or missing entries of every log, up to each log's last number."""
+    champions, promotions = logs.champions(root), _promotions_from_runs(root)
     for number in range(1, max([champions.length(), *promotions]) + 1):
         repair = partial(_repair_champion_entry, champions, number, promotions.get(number))
         yield from check(partial(champions.read, number), repair)
@@ -97,14 +99,19 @@ def find_in_logs(root: str) -> Iterator[Finding]:
             yield from check(partial(log.read, number), partial(_repair_entry, log, number))
 
 
-def _promotions(root: str) -> dict[int, ChampionEntry]:
-    """The entries that runs say they wrote."""
+def _promotions_from_runs(root: str) -> dict[int, ChampionEntry]:
+    """Returns the champion log entries that the runs' records imply, by entry number."""
     entries = {}
     for run in journal.every(root):
-        ending, evaluation = run.result(journal.PROMOTE), run.result(journal.EVALUATE)
-        if ending and ending.status == "promoted" and evaluation and _has_valid_checksums(run):
+        promotion, evaluation = run.result(journal.PROMOTE), run.result(journal.EVALUATE)
+        if (
+            promotion
+            and promotion.status == "promoted"
+            and evaluation
+            and _has_valid_checksums(run)
+        ):
             number = evaluation.verdict.champion_entry + 1
-            entry = ChampionEntry.from_verdict(evaluation.verdict, ending.model, run.id)
+            entry = ChampionEntry.from_verdict(evaluation.verdict, promotion.model, run.id)
             entries[number] = entry.replace(
                 number=number, time=run.read_outcome(journal.PROMOTE).time
             )
@@ -131,7 +138,7 @@ def _repair_champion_entry(
 ) -> str:
     if quarantine.restore_from_backup(log.file(number), Entry):
         return FROM_BACKUP
-    if entry := from_run or _from_its_start(log, number):
+    if entry := from_run or _recover_truncated_entry(log, number):
         quarantine.take(log.file(number))
         log.put(entry)
         return f"Restored from {f'run {entry.run}' if from_run else 'the part that was left'}."
@@ -139,8 +146,8 @@ def _repair_champion_entry(
     return f"{_repair_entry(log, number, quarantine)} {advice}"
 
 
-def _from_its_start(log: Log[ChampionEntry], number: int) -> ChampionEntry | None:
-    """An entry that is cut short may still name its action and its models, which come first."""
+def _recover_truncated_entry(log: Log[ChampionEntry], number: int) -> ChampionEntry | None:
+    """Recovers a truncated champion entry from its start, which has the action and the models."""
     with contextlib.suppress(FileNotFoundError, ValueError, TypeError, pydantic.ValidationError):
         data = storage.read(storage.join(log.root, log.file(number)))
         left = pydantic_core.from_json(data, allow_partial=True)
@@ -153,14 +160,22 @@ def _from_its_start(log: Log[ChampionEntry], number: int) -> ChampionEntry | Non
 
 
 def find_in_references(root: str) -> Iterator[Finding]:
-    """Older entries may name what has been pruned. A log that cannot be read is passed over."""
+    """Yields a finding for each log whose newest entry names something damaged or missing.
+
+    Older entries are not checked, since they may name what has been pruned. A log that cannot be
+    read is skipped.
+    """
     with contextlib.suppress(DamagedError):
         if id := champion.current(root).model:
             yield from check(partial(models.read, root, id), partial(_withdraw, id), [id])
     with contextlib.suppress(DamagedError):
-        yield from _in_newest(logs.datasets(root), lambda entry: datasets.read(root, entry.dataset))
+        yield from _find_in_newest_entry(
+            logs.datasets(root), lambda entry: datasets.read(root, entry.dataset)
+        )
     with contextlib.suppress(DamagedError):
-        yield from _in_newest(logs.models(root), lambda entry: models.read(root, entry.model))
+        yield from _find_in_newest_entry(
+            logs.models(root), lambda entry: models.read(root, entry.model)
+        )
     with contextlib.suppress(DamagedError):
         if last := logs.baselines(root).last():
 
@@ -171,7 +186,7 @@ def find_in_references(root: str) -> Iterator[Finding]:
             yield from check(read, _forget_baseline, [last.run])
 
 
-def _in_newest(log: Log[Any], read: Callable[[Any], object]) -> Iterator[Finding]:
+def _find_in_newest_entry(log: Log[Any], read: Callable[[Any], object]) -> Iterator[Finding]:
     def repair(_: Quarantine) -> str:
         for entry in log.newest_first():
             with contextlib.suppress(DamagedError):

@@ -16,10 +16,10 @@ from shardline.registry.quarantine import Finding, Quarantine
 
 
 def find_in_reviewed_images(root: str) -> Iterator[Finding]:
-    """Checks the copy of every image that a standing decision adds to the training data."""
+    """Yields the damage to the stored copy of each image that a current review decision adds."""
     try:
         log = Decisions(root)
-    except DamagedError:  # That is a finding of its own.
+    except DamagedError:  # A damaged log is reported separately.
         return
 
     def is_whole(decision: ImageDecision) -> bool:
@@ -38,7 +38,7 @@ def _repair(log: Decisions, decision: ImageDecision, quarantine: Quarantine) -> 
     root, name = quarantine.root, posixpath.basename(decision.file)
     quarantine.take(decision.file)
     places = [(root, f"{folder}/{name}") for folder in (CAPTURED, EXPORTED)]
-    # A feedback's path is whatever its client called it, so that is never opened.
+    # The path in feedback is an arbitrary name from the client, so it is never opened.
     if log.is_by_person(decision.image):
         places.append(posixpath.split(decision.path))
     for folder, file in places:

@@ -34,12 +34,12 @@ Compute = Callable[[Mask], Iterable[Batch]]
 for the store to save; or it saves them itself, as a distributed job does, and yields nothing."""
 
 _TABLE_BYTES, _TABLE_SECONDS = 64 << 20, 60
-"""These bound a file's size, and the work that is lost with a killed job."""
+"""The limits on a file's size, and on the work that is lost if a job is killed."""
 _MOST_SMALL_TABLES = 16
-"""With more tables that are under half full, those are merged."""
+"""The number of small tables above which `compact` merges them."""
 _FEW_ROWS = 96
 _ROWS_JOINED = 16
-"""So few stay in the processor's cache on their way into a table."""
+"""The number of rows concatenated at a time, small enough to stay in the CPU cache."""
 _SECOND_TABLE = ".details.parquet"
 
 
@@ -232,10 +232,10 @@ class FeatureStore:
         return file
 
     def _merge(self, files: list[str], without: Digests | None = None) -> None:
-        """Replaces tables by one. That is written first, so a kill or a reader loses nothing."""
+        """Replaces tables by one, written first so that a kill or a reader loses nothing."""
         batches = []
         for file in files:
-            with contextlib.suppress(DamagedError):  # It is of no use, so it goes too.
+            with contextlib.suppress(DamagedError):  # A damaged table is deleted with the rest.
                 ids, vectors = read_vectors(self.root, file)
                 if not self.layout.is_pooled_only:
                     vectors = np.hstack([vectors, read_vectors(self.root, _second_table(file))[1]])
@@ -258,7 +258,7 @@ class Features:
     store: FeatureStore
     images: Examples
     vectors: Vectors
-    """Their pooled embeddings. A temporary file holds them, so they need not fit in memory."""
+    """The images' pooled embeddings. If large they are memory-mapped, and need not fit in RAM."""
     whole: Callable[[Rows], Vectors]
     """Returns all the features of some rows, which are in order."""
     embedded: int
@@ -328,7 +328,7 @@ def _zeros(rows: int, width: int) -> Vectors:
     if 4 * rows * width <= _TABLE_BYTES:  # A stored table of that size is in memory anyway.
         return np.zeros((rows, width), np.float32)
     with tempfile.TemporaryFile(prefix="shardline-") as file, naming_if_full(tempfile.gettempdir):
-        if hasattr(os, "posix_fallocate"):  # Or a full disk would kill the process without a word.
+        if hasattr(os, "posix_fallocate"):  # Otherwise a full disk kills the process silently.
             os.posix_fallocate(file.fileno(), 0, 4 * rows * width)
         return np.asarray(np.memmap(file, np.float32, "w+", shape=(rows, width)))
 

@@ -1,6 +1,6 @@
-"""A run's journal: `runs/ID/` holds what was asked for, and each step's result or typed error.
+"""A run's journal: `runs/ID/` holds the request, and each step's result or typed error.
 
-Reading here is forgiving, so that damage to one run blocks no other. `verify` is strict.
+Reading here tolerates damage, so that one damaged run blocks no other. `verify` is strict.
 """
 
 import contextlib
@@ -43,7 +43,7 @@ Arguments = ParamSpec("Arguments")
 COUNTER_FILE = "cache/runs.json"
 
 _OUR_ID = r"[0-9]{8}-[0-9]{6}-[0-9a-f]{4}\Z|-[0-9a-f]{6}\Z"
-"""How `new_id` and `id_for` end."""
+"""A pattern that matches the end of the ids that `new_id` and `id_for` return."""
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ PROMOTE = Step("promote", PromoteResult)
 AUDIT = Step("audit", AuditResult)
 DRIFT = Step("drift", DriftResult)
 PIPELINE = Step("pipeline", Record)
-"""Holds a failure that no step could record."""
+"""A pseudo-step that holds a failure which no real step could record."""
 
 STEPS = tuple(step.name for step in (SCAN, SHARD, TRAIN, EVALUATE, PROMOTE))
 RECORDS: tuple[Step[Any], ...] = (SCAN, SHARD, TRAIN, EVALUATE, PROMOTE, AUDIT, DRIFT, PIPELINE)
@@ -70,43 +70,47 @@ RECORDS: tuple[Step[Any], ...] = (SCAN, SHARD, TRAIN, EVALUATE, PROMOTE, AUDIT, 
 
 @dataclass(frozen=True)
 class StoredRun:
-    """A run of any age. It needs no settings that are valid today."""
+    """A past or current run, as stored. Its settings need not be valid in this release."""
 
     root: str
     id: str
     request: RunRequest
 
     def file(self, name: str) -> str:
-        """The path of one of its files, relative to the root."""
+        """Returns the path of one of the run's files, relative to the root."""
         return f"runs/{self.id}/{name}"
 
     def path(self, name: str) -> str:
-        """The whole path of one of its files."""
+        """Returns the full path of one of the run's files."""
         return storage.join(self.root, self.file(name))
 
     def read_outcome(
         self, step: Step[Result], *, check_checksum: bool = False
     ) -> StepOutcome[Result]:
-        """Raises DamagedError, or its MissingError if the step has not ended."""
+        """Reads a step's outcome.
+
+        Raises DamagedError if it is damaged, or the subclass MissingError if the step has not
+        ended.
+        """
         kind = StepOutcome[step.result_type]  # type: ignore[name-defined]
         return store.read(
             self.root, self.file(f"{step.name}.json"), kind, check_checksum=check_checksum
         )
 
     def result(self, step: Step[Result]) -> Result | None:
-        """None unless the step has succeeded, and its record can be read."""
+        """Returns a step's result, or None unless it has succeeded and its record is readable."""
         with contextlib.suppress(DamagedError):
             return self.read_outcome(step).result
         return None
 
     def failure(self, step: Step[Result]) -> Failure | None:
-        """Why the step's last attempt failed, if it did and could say so."""
+        """Returns the error of the step's last attempt, if it failed and recorded one."""
         with contextlib.suppress(DamagedError):
             return self.read_outcome(step).error
         return None
 
     def record(self, step: Step[Result], outcome: StepOutcome[Result]) -> None:
-        """Stores how a step ended, and then notes in the request that it has."""
+        """Stores a step's outcome, and then adds the step to the request's `recorded` list."""
         store.write(self.root, self.file(f"{step.name}.json"), outcome)
         with contextlib.suppress(OSError, DamagedError):  # The step's own record is committed.
             request = store.read(self.root, self.file("run.json"), RunRequest)
@@ -120,11 +124,11 @@ class Run(StoredRun):
 
     settings: Settings
     writes: bool = True
-    """False on the hosts of a multi-host job other than the chief."""
+    """Whether this process writes records. In a multi-host job, only the chief does."""
 
     @contextlib.contextmanager
     def recording_errors(self, step: Step[Result]) -> Iterator[None]:
-        """An exception in the block is recorded as the step's ending, and raised again."""
+        """Records an exception in the block as the step's outcome, and re-raises it."""
         try:
             yield
         except BaseException as error:
@@ -139,7 +143,7 @@ def recorded(
 ) -> Callable[
     [Callable[Concatenate[Run, Arguments], Result]], Callable[Concatenate[Run, Arguments], Result]
 ]:
-    """Makes a function a step: its result or its error goes into the run's journal."""
+    """Returns a decorator that makes a function a step, and journals its result or error."""
 
     def decorate(
         function: Callable[Concatenate[Run, Arguments], Result],
@@ -153,7 +157,9 @@ def recorded(
             with run.recording_errors(step):
                 result = function(run, *args, **kwargs)
                 if run.writes:
-                    run.record(step, _outcome(run, step, result, time.monotonic() - started))
+                    run.record(
+                        step, _success_outcome(run, step, result, time.monotonic() - started)
+                    )
             return result
 
         return call
@@ -161,7 +167,9 @@ def recorded(
     return decorate
 
 
-def _outcome(run: Run, step: Step[Result], result: Result, seconds: float) -> StepOutcome[Result]:
+def _success_outcome(
+    run: Run, step: Step[Result], result: Result, seconds: float
+) -> StepOutcome[Result]:
     reports = (file for file in result.paths().values() if file.startswith(run.file("")))
     kind = StepOutcome[step.result_type]  # type: ignore[name-defined]
     return kind(
@@ -173,19 +181,22 @@ def _outcome(run: Run, step: Step[Result], result: Result, seconds: float) -> St
 
 
 def what_a_retry_does(force: bool) -> str:
-    """The sentence that ends every message about work that was cut short."""
+    """Returns the sentence that ends every message about interrupted work."""
     if force:
         return "Shards are kept, but --force trains from the start each time."
     return "The same command resumes from there."
 
 
 def new_id() -> str:
-    """Sorts by time."""
+    """Returns a new run id. Ids sort by time."""
     return f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{secrets.token_hex(2)}"
 
 
 def id_for(job: str) -> str:
-    """For a pipeline job that nobody named a run for. Scheduled jobs may share their name."""
+    """Returns a run id for a pipeline job that was given none; empty if `job` is empty.
+
+    The id ends in a hash of `job`, because scheduled jobs may share a name.
+    """
     name = re.sub(r"[^\w.-]", "-", job.rpartition(" ")[0] or job)[:48].lstrip(".-") or "job"
     return job and f"{name}-{keys.digest(job)[:6]}"
 
@@ -200,7 +211,7 @@ def start(
     force: bool = False,
     writes: bool = True,
 ) -> Run:
-    """Opens a run, and marks its folder as a root."""
+    """Starts a run: checks and marks the root, and writes the run's request."""
     if not re.fullmatch(r"\w[\w.-]*|", id):
         raise InputError(f"A run's id holds letters, digits, '.', '_' and '-'; got {id!r}.")
     root, source = storage.absolute(root), source and storage.absolute(source)
@@ -224,7 +235,7 @@ def start(
 
 
 def _number_for(root: str, command: Command) -> int:
-    """Returns a new run's number. Whole pipelines count up; a single step shares the last."""
+    """Returns a new run's number. A whole pipeline increments it; a single step reuses the last."""
     try:
         number = store.read(root, COUNTER_FILE, RunCounter).number
     except DamagedError:
@@ -237,7 +248,7 @@ def _number_for(root: str, command: Command) -> int:
 def join_or_start(
     root: str, id: str, command: Command, settings: Mapping[str, object], source: str = ""
 ) -> Run:
-    """For a component: the run that scan opened, or a new one when the component stands alone."""
+    """Returns a component's run: the one that scan started, or a new one if there is none."""
     root = storage.absolute(root)
     request = store.read_if_present(root, f"runs/{id}/run.json", RunRequest) if id else None
     if request is None:
@@ -249,26 +260,29 @@ def join_or_start(
 
 
 def find(root: str, id: str) -> StoredRun | None:
-    """If its request is damaged, a stand-in follows from the files beside it."""
+    """Returns the run with this id, if any. A damaged request is rebuilt from the run's files."""
     try:
         request = store.read(root, f"runs/{id}/run.json", RunRequest, check_checksum=False)
     except DamagedError:
-        return _from_its_steps(root, id)
+        return _reconstruct_run(root, id)
     return StoredRun(root, id, request)
 
 
-def _from_its_steps(root: str, id: str) -> StoredRun | None:
-    """None for a folder of the user's, and for a run that has not quite started."""
+def _reconstruct_run(root: str, id: str) -> StoredRun | None:
+    """Reconstructs a run whose request is unreadable from the records of its steps.
+
+    Returns None for a folder that the user made, and for a run that has written nothing yet.
+    """
     files = {file.name: file for file in storage.files(storage.join(root, "runs", id))}
     steps = [step.name for step in RECORDS if f"{step.name}.json" in files]
     if not (steps or "run.json" in files):
         return None
     started = datetime.fromtimestamp(min(file.modified for file in files.values()), UTC)
-    alone = {"scan shard": "shard"} | {
+    single_step_commands = {"scan shard": "shard"} | {
         step.name: step.name for step in (TRAIN, EVALUATE, AUDIT, DRIFT)
     }
     values = {
-        "command": alone.get(" ".join(steps), "run"),
+        "command": single_step_commands.get(" ".join(steps), "run"),
         "time": started.isoformat(timespec="milliseconds"),
         "recorded": steps,
     }
@@ -282,22 +296,22 @@ def every(root: str) -> list[StoredRun]:
     ids = storage.children(storage.join(root, "runs"))
     found = machine.in_threads(lambda id: find(root, id), ids, 8)
     runs = sorted(filter(None, found), key=lambda run: (run.request.time, run.id))
-    places, number, present = {}, 0, now()
+    sort_keys, number, present = {}, 0, now()
     for run in runs:
-        # A run whose request is lost stays behind the one before it in time.
+        # A run whose request is lost takes the number of the run before it in time.
         number = number if "run" in run.request.lost else run.request.number
-        places[run.id] = number, run.request.time <= present
-    return sorted(runs, key=lambda run: places[run.id])
+        sort_keys[run.id] = number, run.request.time <= present
+    return sorted(runs, key=lambda run: sort_keys[run.id])
 
 
 def last_evaluation(root: str, model: str) -> EvaluateResult | None:
-    """The newest score of a model on a test split."""
+    """Returns a model's newest evaluation on a dataset's test split, if any."""
     results = filter(None, (run.result(EVALUATE) for run in reversed(every(root))))
     return next((result for result in results if result.model == model and result.dataset), None)
 
 
 def data_settings(root: str, dataset: str) -> dict[str, object]:
-    """The data.* settings that were given to the last run that made this dataset."""
+    """Returns the data.* settings that were given to the last run that made this dataset."""
     for run in reversed(every(root)):
         if (sharded := run.result(SHARD)) and sharded.id == dataset:
             given = parsing.flatten(run.request.given)
@@ -306,17 +320,17 @@ def data_settings(root: str, dataset: str) -> dict[str, object]:
 
 
 def require_usable_root(root: str, source: str = "") -> None:
-    """Refuses a root that could not work, before anything is written to it."""
+    """Raises InputError if the root's path is not UTF-8, or overlaps the source."""
     if filenames.printable(root) != root:
         raise InputError(
             f"The path of the root, {filenames.printable(root)}, is not UTF-8, which TensorFlow "
             "needs. Rename that folder, or give another --root."
         )
-    if source and (overlap := _overlap(root, source)):
+    if source and (overlap := _describe_overlap(root, source)):
         raise InputError(f"{overlap}. Give --root a folder of its own.")
 
 
-def _overlap(root: str, source: str) -> str | None:
+def _describe_overlap(root: str, source: str) -> str | None:
     if not storage.is_folder(source):
         if storage.exists(source) or not globs.is_pattern(source):
             return None

@@ -1,4 +1,4 @@
-"""Trained models. `models/ID/model.json` is written last, and makes one visible."""
+"""Trained models. A model becomes visible when `models/ID/model.json` is written, last."""
 
 import contextlib
 import secrets
@@ -25,15 +25,17 @@ CARD = "model.json"
 BACKBONE_FILE, HEAD_FILE = "backbone.tflite", "head.tflite"
 KERAS_BACKBONE_FILE, HEAD_WEIGHTS_FILE = "backbone.keras", "head.npz"
 EIGHT_BITS_FILE = "8bit.tflite"
-"""The backbone as a head learnt from it, so that later nights need not round it again."""
+"""The 8-bit backbone that a head was fitted to, stored so that later runs need not quantise it."""
 INTEGERS_FILE = "integers.tflite"
-"""A small model's backbone once more, with integer activations too."""
+"""A second copy of a small model's backbone, with integer activations as well as weights."""
 KERAS_FILE = "model.keras"
-"""The whole network. One with a pretrained backbone has the two files above instead."""
+"""The whole network. A model with a pretrained backbone has `KERAS_BACKBONE_FILE` and
+`HEAD_WEIGHTS_FILE` instead."""
 SAVED_MODEL = "saved_model/1"
-"""Stored only for a network that LiteRT cannot run, and otherwise made when it is asked for."""
+"""The SavedModel's folder. Training writes it only for a network that LiteRT cannot run; otherwise
+it is made on request."""
 LITE_FOLDER = "assets.extra"
-"""Within the SavedModel, where TensorFlow leaves room for other programs' files."""
+"""The folder within the SavedModel that TensorFlow reserves for other programs' files."""
 DESCRIPTION_FILE = "description.json"
 DISTANCE_MODEL_FILE = "spread.npz"
 HELD_OUT_FILE = "held_out.parquet"
@@ -51,88 +53,94 @@ class Model:
 
     @property
     def classes(self) -> list[str]:
-        """In the order of its outputs."""
+        """The class names, in the order of the model's outputs."""
         return self.card.classes
 
     @property
     def preprocessing(self) -> Preprocessing:
-        """How the images that it learnt from were stored."""
+        """The preprocessing of the images that the model was trained on."""
         return self.card.preprocessing
 
     @property
     def task(self) -> Task:
-        """What its outputs mean."""
+        """The task, which defines what the model's outputs mean."""
         return tasks.named(self.card.task, self.card.thresholds)
 
     @property
     def description(self) -> Description:
-        """What answering with it takes, beside its network."""
+        """Everything that inference needs besides the network."""
         return Description.from_card(self.id, self.card)
 
     def file(self, name: str) -> str:
-        """The path of one of its files, relative to the root."""
+        """Returns the path of one of the model's files, relative to the root."""
         return f"models/{self.id}/{name}"
 
     def path(self, name: str) -> str:
-        """The whole path of one of its files."""
+        """Returns the full path of one of the model's files."""
         return storage.join(self.root, self.file(name))
 
     @property
     def checksums(self) -> dict[str, int]:
-        """Of its own files and its backbone's, by their paths relative to the root."""
+        """The checksums of the model's and its backbone's files, by root-relative path."""
         own = {self.file(name): checksum for name, checksum in self.card.crc32c.items()}
         return own | self.card.backbone_crc32c
 
     def find(self, name: str) -> str | None:
-        """The whole path of its file with this name, if its card vouches for one."""
+        """Returns the full path of the file with this name, if the card lists one."""
         files = (file for file in self.checksums if file.endswith(f"/{name}"))
         return next((storage.join(self.root, file) for file in files), None)
 
     def lite_files(self) -> dict[str, str]:
-        """`lite_files`, among its own."""
+        """Returns the paths of the files that run this model without TensorFlow, by name."""
         return lite_files(self.find)
 
     @property
     def is_unpacked(self) -> bool:
-        """Whether its folder holds a SavedModel that any server can be given."""
+        """Whether the model's folder holds a self-contained SavedModel that a server can load."""
         return storage.exists(self.path(f"{SAVED_MODEL}/{LITE_FOLDER}/{DESCRIPTION_FILE}"))
 
     def teacher(self) -> "Model | None":
-        """The model that taught it, if one did and is still there. It is whole."""
+        """Returns the model that this one was distilled from, verified; None if there is none.
+
+        It is also None if the teacher has been pruned.
+        """
         found = find(self.root, self.card.teacher) if self.card.teacher else None
         return found and found.require_whole()
 
     def seen(self) -> pa.Table:
-        """The images that it, or one of its ancestors, was trained or validated on."""
+        """Returns the images that this model or an ancestor was trained or validated on."""
         return store.read_table(self.root, self.file(SEEN_FILE), SEEN_COLUMNS)
 
     def held_out_table(self) -> tuple[Digests, Probabilities] | None:
-        """`held_out`, as it is stored."""
+        """Returns `held_out` as stored: ids, and an images × classes array. None if absent."""
         is_stored = HELD_OUT_FILE in self.card.crc32c
         return features.read_vectors(self.root, self.file(HELD_OUT_FILE)) if is_stored else None
 
     @cached_property
     def held_out(self) -> dict[str, Probabilities]:
-        """By id, its probabilities for images while training held them out, if it has them."""
+        """The probabilities for images that training held out, by id; empty if not stored."""
         if not (table := self.held_out_table()):
             return {}
         ids, rows = table
         return dict(zip(columnar.format_ids(ids).to_pylist(), rows, strict=True))
 
     def require_whole(self) -> "Model":
-        """Raises DamagedError for a file that is not as it was written."""
+        """Verifies the model's checksums and returns it. Raises DamagedError if any fails."""
         store.require_checksums(self.root, self.checksums)
         return self
 
     def commit(self) -> None:
-        """Makes it the root's newest model. An existing one keeps its card."""
+        """Writes the card unless it exists, and logs the model as the root's newest."""
         if not storage.exists(self.path(CARD)):
             store.write(self.root, self.file(CARD), self.card, backup=True)
         logs.models(self.root).append(ModelEntry(model=self.id))
 
 
 def lite_files(find: Callable[[str], str | None]) -> dict[str, str]:
-    """By name, the paths of the files that a model answers with; none if it needs TensorFlow."""
+    """Returns the paths of a model's inference files by name; empty if it needs TensorFlow.
+
+    `find` returns the path for a file name, or None if the model has no such file.
+    """
     graphs = BACKBONE_FILE, INTEGERS_FILE, HEAD_FILE
     found = {name: path for name in graphs if (path := find(name))}
     if HEAD_FILE not in found:
@@ -144,31 +152,34 @@ def lite_files(find: Callable[[str], str | None]) -> dict[str, str]:
 
 
 def new_id(key: str) -> str:
-    """Attempts at the same training share the first part, and never a folder."""
+    """Returns a new model id: the start of the training key, and a random suffix.
+
+    The suffix keeps two attempts at the same training from sharing a folder.
+    """
     return f"{key[:10]}-{secrets.token_hex(2)}"
 
 
 def read(root: str, id: str) -> Model:
-    """A model that should be there, by its whole id. Only its card is checked."""
+    """Reads a model by its full id, checking only its card. Raises DamagedError if that fails."""
     return Model(root, id, store.read(root, f"models/{id}/{CARD}", ModelCard))
 
 
 def find(root: str, id: str) -> Model | None:
-    """`read`, for a model that may have been pruned."""
+    """Reads a model as `read` does, but returns None if it is missing, as after pruning."""
     with contextlib.suppress(MissingError):
         return read(root, id)
     return None
 
 
 def is_whole(root: str, id: str) -> bool:
-    """Whether a model is there, with every file as it was written."""
+    """Returns whether a model exists and all of its files match their checksums."""
     with contextlib.suppress(DamagedError):
         return bool(read(root, id).require_whole())
     return False
 
 
 def trained_as(root: str, key: str) -> list[Model]:
-    """The whole models from the training that this key names. They differ only in their review."""
+    """Returns the intact models with this training key. They differ only in review thresholds."""
     found = []
     for id in (id for id in layout.stored_ids(root, "model") if id.startswith(key[:10])):
         try:
@@ -180,7 +191,7 @@ def trained_as(root: str, key: str) -> list[Model]:
 
 
 def with_backbone(root: str, features: str | None) -> Model | None:
-    """A model whose backbone gives the features with this key, and is stored whole."""
+    """Returns a model with an intact stored backbone that gives the features with this key."""
     for id in layout.stored_ids(root, "model"):
         with contextlib.suppress(DamagedError):
             model = read(root, id)
@@ -191,7 +202,7 @@ def with_backbone(root: str, features: str | None) -> Model | None:
 
 
 def load(root: str, typed_id: str | None = None) -> Model:
-    """The model that the user named, or else the newest. It is whole."""
+    """Returns the model that the user named, or else the newest, after verifying its files."""
     if typed_id is not None:
         if model := find(root, layout.resolve_id(root, "model", typed_id)):
             return model.require_whole()

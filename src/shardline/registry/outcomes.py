@@ -1,4 +1,4 @@
-"""How runs ended, as put together from what their steps recorded."""
+"""Derives the outcome of a run from the records of its steps."""
 
 import contextlib
 from typing import Any, TypeVar
@@ -17,8 +17,8 @@ FINISHED: tuple[Status, ...] = ("promoted", "kept", "unchanged")
 
 
 def summary(run: StoredRun) -> RunSummary:
-    """The run's status, and the results of its steps. An unchanged run shows its baseline's."""
-    outcomes, damaged = _outcomes(run)
+    """Returns a run's status and step results. An unchanged run shows its baseline's results."""
+    outcomes, damaged = _read_outcomes(run)
     results = {name: outcome.result for name, outcome in outcomes.items()}
     errors = [o.error.replace(step=name) for name, o in outcomes.items() if o.error]
     scan = results.get(SCAN.name)
@@ -35,14 +35,14 @@ def summary(run: StoredRun) -> RunSummary:
         if baseline := journal.find(run.root, scan.baseline):
             training, evaluation = baseline.result(TRAIN), baseline.result(EVALUATE)
             dataset = (sharded := baseline.result(SHARD)) and sharded.replace(decoded=0)
-    elif alone := results.get(command):
-        status, reason = "done", _what_it_found(alone)
+    elif only_result := results.get(command):
+        status, reason = "done", _describe_result(only_result)
     elif errors:
         status, reason = "failed", errors[0].message
     elif damaged:
         status, reason = "damaged", f"How it ended is lost with its {damaged[0]}.json."
 
-    def shown(result: Kind | None) -> Kind | None:
+    def with_paths(result: Kind | None) -> Kind | None:
         return result and result.with_full_paths(run.root)
 
     times = [run.request.time, *(outcome.time for outcome in outcomes.values())]
@@ -53,20 +53,20 @@ def summary(run: StoredRun) -> RunSummary:
         status=status,
         reason=reason,
         settings=dict(parsing.flatten(run.request.given)),
-        model_name=training.name if training else _name_of(run.root, evaluation),
+        model_name=training.name if training else _evaluated_model_name(run.root, evaluation),
         started=run.request.time,
         ended=None if status == "unfinished" else max(times),
-        dataset=shown(dataset),
-        training=shown(training),
-        evaluation=shown(evaluation),
+        dataset=with_paths(dataset),
+        training=with_paths(training),
+        evaluation=with_paths(evaluation),
         error=errors[0] if status == "failed" else None,
         registered=(last := promotion or scan) and last.registered,
         warnings=promotion.warnings if promotion else [],
     )
 
 
-def _what_it_found(result: Record) -> str:
-    """For a step that was asked for alone."""
+def _describe_result(result: Record) -> str:
+    """Returns a one-line summary of the result of a step that was run alone."""
     if isinstance(result, EvaluateResult):
         verdict = result.verdict
         passes = "" if result.source else "Passes. " if verdict.promote else "Does not pass. "
@@ -82,14 +82,14 @@ def _what_it_found(result: Record) -> str:
     return "Only this step was asked for."
 
 
-def _name_of(root: str, evaluation: EvaluateResult | None) -> str | None:
+def _evaluated_model_name(root: str, evaluation: EvaluateResult | None) -> str | None:
     with contextlib.suppress(DamagedError):  # It may have been pruned.
         return models.read(root, evaluation.model).card.recipe.model if evaluation else None
     return None
 
 
-def _outcomes(run: StoredRun) -> tuple[dict[str, StepOutcome[Any]], list[str]]:
-    """Those that can be read, and the names of the records that cannot."""
+def _read_outcomes(run: StoredRun) -> tuple[dict[str, StepOutcome[Any]], list[str]]:
+    """Returns the readable step outcomes by name, and the names of damaged or lost records."""
     outcomes, damaged = {}, list(run.request.lost)
     for step in journal.RECORDS:
         try:
@@ -101,13 +101,13 @@ def _outcomes(run: StoredRun) -> tuple[dict[str, StepOutcome[Any]], list[str]]:
 
 
 def require_outcome(root: str, id: str, cause: str = "") -> RunSummary:
-    """Returns the summary of a run that should be over. One that failed, or has no result, raises.
+    """Returns the summary of a run that should be over. Raises if it failed or has no result.
 
-    `cause` is what the caller knows of why a step stopped without recording that itself.
+    `cause` is the caller's explanation for a step that stopped without recording an error.
     """
     run = journal.find(root, id)
     if run is None or summary(run).status == "unfinished":
-        message = _died(run, cause)
+        message = _no_result_message(run, cause)
         try:
             record_failure(root, id, message)
         except OSError as error:  # That may be why the step could record nothing either.
@@ -121,7 +121,10 @@ def require_outcome(root: str, id: str, cause: str = "") -> RunSummary:
 
 
 def record_failure(root: str, id: str, message: str) -> None:
-    """For a failure that no step could record: a killed container, no quota, a missing image."""
+    """Records a failure that no step could record, unless the run already has an outcome.
+
+    Examples are a killed container, exhausted quota and a missing container image.
+    """
     run = journal.find(root, id) or journal.start(root, "run", Settings(), id=id)
     if summary(run).status == "unfinished":
         run.record(
@@ -129,7 +132,7 @@ def record_failure(root: str, id: str, message: str) -> None:
         )
 
 
-def _died(run: StoredRun | None, cause: str) -> str:
+def _no_result_message(run: StoredRun | None, cause: str) -> str:
     if run is None:
         return cause or "The pipeline ended before its first step could start."
     step = next(step for step in journal.RECORDS if run.result(step) is None)

@@ -1,4 +1,4 @@
-"""One piece of damage, and the place that damaged files are moved to."""
+"""Findings of damage, and the quarantine folder that repairs move damaged files to."""
 
 import contextlib
 from collections.abc import Callable, Iterable, Sequence
@@ -14,14 +14,14 @@ from shardline.registry import journal
 
 @dataclass
 class Quarantine:
-    """The folder `damaged/TIME`, in which files keep their paths. Nothing ever deletes from it."""
+    """The folder `damaged/TIME`, where files keep their relative paths and are never deleted."""
 
     root: str
     folder: str = field(default_factory=lambda: f"damaged/{journal.new_id()}")
     is_used: bool = False
 
     def take(self, *files: str) -> None:
-        """Moves those of these files that are there."""
+        """Moves these root-relative files into quarantine, skipping any that do not exist."""
         for file in files:
             if storage.exists(path := storage.join(self.root, file)):
                 target = storage.join(self.root, self.folder, file)
@@ -32,11 +32,14 @@ class Quarantine:
         layout.remove_empty_folders(self.root, files)
 
     def take_unit(self, folder: str) -> None:
-        """Moves our files of a model, a dataset or a listing."""
+        """Moves Shardline's files of one model, dataset or listing into quarantine."""
         self.take(*(file.name for file in layout.own_files(self.root, folder, through_links=True)))
 
     def restore_from_backup(self, file: str, kind: type[Stored]) -> bool:
-        """Sets a record aside for its spare copy, if that is whole and differs."""
+        """Replaces a record with its backup copy, if that is intact and differs.
+
+        The old file goes into quarantine. Returns whether the record was restored.
+        """
         path = storage.join(self.root, file)
         with contextlib.suppress(DamagedError):
             store.read(self.root, store.backup_of(file), kind)
@@ -50,19 +53,19 @@ class Quarantine:
 
 @dataclass(frozen=True)
 class Finding:
-    """Damage, and a function that repairs it and says in a sentence what it did."""
+    """A damaged file, and a function that repairs it and returns a sentence on what it did."""
 
     damage: Damage
     repair: Callable[[Quarantine], str]
 
 
-FROM_BACKUP = "Restored from its spare copy."
+FROM_BACKUP = "Restored from its backup copy."
 
 
 def check(
     read: Callable[[], object], repair: Callable[[Quarantine], str], used_by: Sequence[str] = ()
 ) -> Iterable[Finding]:
-    """The finding, if `read` raises DamagedError."""
+    """Calls `read`, and returns one finding if it raises DamagedError, otherwise none."""
     try:
         read()
     except DamagedError as error:
@@ -72,7 +75,7 @@ def check(
 
 
 def setting_aside(consequence: str, *files: str) -> Callable[[Quarantine], str]:
-    """The repair for files that the next run makes again, or can do without."""
+    """Returns a repair that quarantines files which the next run rebuilds or does not need."""
 
     def repair(quarantine: Quarantine) -> str:
         quarantine.take(*files)

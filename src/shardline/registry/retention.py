@@ -1,4 +1,4 @@
-"""What in a root is still needed."""
+"""Works out which files of a root are still needed, and so must not be pruned."""
 
 import collections
 from dataclasses import dataclass, field
@@ -11,30 +11,31 @@ from shardline.registry.journal import EVALUATE, SCAN, SHARD, TRAIN, StoredRun
 from shardline.settings import Retention
 
 _RUNNING_FOR = timedelta(days=7)
-"""A run with no ending counts as running for this long, which is Vertex AI's limit for a step."""
+"""How long a run with no outcome counts as running. It is Vertex AI's time limit for a step."""
 
 
 @dataclass
 class Needed:
-    """Single units by area, and whole areas that an unfinished run may be using any of."""
+    """What pruning must keep: units by area, and whole areas that an unfinished run may be
+    using."""
 
     units: dict[str, set[str | None]] = field(default_factory=lambda: collections.defaultdict(set))
     areas: set[str] = field(default_factory=set)
     running: list[str] = field(default_factory=list)
 
     def includes(self, area: str, unit: str) -> bool:
-        """Whether a unit, as `layout` names them, must stay."""
+        """Returns whether a unit, named as by `layout.unit_of`, must be kept."""
         return area in self.areas or unit in self.units[area]
 
 
 def needed(root: str, settings: Retention) -> Needed:
-    """Follows every reference from the logs and from recent runs."""
+    """Returns what must be kept, by following every reference from the logs and recent runs."""
     found = Needed()
     units = found.units
     promotions = champion.succession(root)[-1 - settings.predecessors :]
     units["models"].update(entry.model for entry in promotions)
     units["models"].add(champion.current(root).model)
-    units["models"].update(champion.rollbacks_in_force(root))  # The gate looks for their causes.
+    units["models"].update(champion.rollbacks_in_force(root))  # The gate checks for their causes.
     if newest_model := logs.models(root).last():
         units["models"].add(newest_model.model)
     if newest_dataset := logs.datasets(root).last():
@@ -54,15 +55,15 @@ def needed(root: str, settings: Retention) -> Needed:
     for id in list(units["models"]):
         if model := id and models.find(root, id):
             units["models"].add(model.card.teacher)
-    # The gate asks these only for their answers, so their datasets need not stay.
-    only_asked = {entry.before_feedback for entry in promotions} - units["models"]
-    units["models"] |= only_asked
+    # The gate needs only these models' predictions, so their datasets can be pruned.
+    predict_only = {entry.before_feedback for entry in promotions} - units["models"]
+    units["models"] |= predict_only
     for id in units["models"]:
         if model := id and models.find(root, id):
             units["backbones"] |= set(map(layout.unit_of, model.card.backbone_crc32c))
             units["tensorboard"].add(model.card.key)
             units["features"] |= {model.card.features, *model.card.trained_on_features}
-            units["datasets"].add(None if id in only_asked else model.card.dataset)
+            units["datasets"].add(None if id in predict_only else model.card.dataset)
     for id in list(units["datasets"]):
         if dataset := id and datasets.find(root, id):
             units["datasets"].add(dataset.manifest.unlabelled)
@@ -90,7 +91,7 @@ def _add_run(found: Needed, run: StoredRun, is_running: bool) -> None:
     found.running.append(run.id)
     found.areas.add("work")
     command = run.request.command
-    if command != "run" or not shard:  # A step alone may have been given any dataset.
+    if command != "run" or not shard:  # A step that runs alone may use any dataset.
         found.areas |= {"datasets", "shards", "unpacked"}
     if command in ("run", "shard") and not shard:
         found.areas.add("scans")

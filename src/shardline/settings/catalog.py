@@ -14,7 +14,7 @@ USUAL_SIZE = 224
 JOINED_BY = " + "
 """Separates the backbones of a `model.name` that was given as a list."""
 INCLUDED = "included"
-"""As `Backbone.weights`: the builder sets pretrained weights itself, so nothing is fetched."""
+"""A value of `Backbone.weights`: the builder sets pretrained weights, so nothing is fetched."""
 USER_BACKBONE_PREFIX = "backbone:"
 
 FOR_PHOTOS, FOR_MANY_PHOTOS, FOR_TINY_IMAGES = "dinov2_small", "resnet18", "convnet"
@@ -31,7 +31,7 @@ class Schedule(BaseModel, frozen=True):
 
     epochs: int = 8
     learning_rate: float = 1e-4
-    """For AdamW at a batch of 32, and for the top block."""
+    """The top block's learning rate, for AdamW at a batch size of 32."""
     layer_decay: float = 1.0
     """Each block's learning rate, as a share of that of the block above it."""
 
@@ -54,18 +54,18 @@ class Backbone(BaseModel):
     outputs: tuple[str, ...] = ("pooled",)
     """The names of its features. Their shapes depend on the input size: see `FeatureLayout`."""
     patch_size: int = 0
-    """A vision transformer's input is a whole number of patches of this side."""
+    """A vision transformer's patch side, which must divide the input's side; otherwise 0."""
     largest_side: int = 0
-    """A larger input is cut into tiles of about the usual size. With 0 it never is."""
+    """The input side above which images are cut into tiles of about the usual size; 0 for never."""
     fine_tuning: Schedule = Schedule()
     heads: tuple[str, ...] = ()
     """The user's own heads, as `package.module:Class`, which are tried beside the built-in ones."""
     larger: str | None = FOR_PHOTOS
-    """The backbone to advise when more images would not help."""
+    """The backbone to recommend when more images would not help."""
     is_small: bool = False
     """Whether distilling it into the student would gain nothing."""
     suits_integers: bool = False
-    """Whether it keeps its answers when its activations are 8-bit integers too."""
+    """Whether its predictions survive quantising the activations to 8-bit integers too."""
 
     @property
     def is_users_classifier(self) -> bool:
@@ -78,7 +78,7 @@ class Backbone(BaseModel):
         return self.builder in ("keras_hub", "dinov2")
 
     def tiles_each_way(self, side: int) -> int:
-        """Returns into how many rows, and as many columns, an input of this side is cut."""
+        """Returns the number of tiles per row, and per column, for an input of this side."""
         return round(side / USUAL_SIZE) if 0 < self.largest_side < side else 1
 
 
@@ -172,7 +172,7 @@ def published_at(weights: str) -> Backbone | None:
 
 
 def name_for_config(config: Mapping[str, JsonValue]) -> str:
-    """Names a folder of weights by its `config.json`, from timm, Transformers or keras-hub."""
+    """Returns the `model.name` for a `config.json` from timm, Transformers or keras-hub."""
     keys = ("architecture", "model_type", "class_name")
     key = next((key for key in keys if config.get(key)), keys[0])
     family = [b for b in BUILT_IN.values() if key in config and b.config.get(key) == config[key]]

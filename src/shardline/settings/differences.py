@@ -1,4 +1,4 @@
-"""What tells some models apart."""
+"""Finds the settings in which several models differ."""
 
 from collections.abc import Mapping, Sequence
 
@@ -12,19 +12,22 @@ OF_HARDWARE = ("train.accelerator", "train.replicas", "train.tpu")
 
 
 def shapes_a_model(key: str) -> bool:
-    """Whether a setting gives another model from the same images."""
+    """Returns whether changing a setting gives a different model from the same images."""
     return key in OF_PIXELS or affects(key) in (Affects.FEATURES, Affects.MODEL)
 
 
 def among(given: Sequence[Mapping[str, JsonValue]]) -> list[dict[str, JsonValue]]:
-    """For each, its values of the settings that are not the same for all. Names show elsewhere."""
+    """Returns, for each model's settings, its values of those that differ among the models.
+
+    Only settings that affect a model count. `model.name` is left out, as it is shown separately.
+    """
     defaults = Settings().by_key()
-    whole = [defaults | dict(values) for values in given]
+    complete = [defaults | dict(values) for values in given]
     keys = [key for key in defaults if shapes_a_model(key) and key != "model.name"]
-    differing = [key for key in keys if any(values[key] != whole[0][key] for values in whole)]
-    return [{key: values[key] for key in differing} for values in whole]
+    differing = [key for key in keys if any(values[key] != complete[0][key] for values in complete)]
+    return [{key: values[key] for key in differing} for values in complete]
 
 
 def shown(settings: Mapping[str, object]) -> str:
-    """As `key=value` words."""
+    """Formats settings as space-separated `key=value` pairs."""
     return set_flags(settings).replace(" --set ", " ").strip()

@@ -15,10 +15,10 @@ from shardline.settings import Settings
 KEYS = list(Settings().by_key())
 
 _USERS_TEXT = ("exclude", "ignore_labels", "rename_labels", "slices", "recall", "normal")
-"""In these, `007` and `no` are names, whatever YAML would make of them."""
+"""The settings whose values are always text, so that YAML does not convert `007` or `no`."""
 _MAY_HOLD_SECRETS = ("notify.webhook", "tracking.mlflow")
 
-# Each with the value that stands for "not given": Vertex AI mishandles None.
+# Each pipeline parameter's setting, and its value for "not given". Vertex AI mishandles None.
 _PARAMETERS: dict[str, tuple[str, object]] = {
     "model_name": ("model.name", ""),
     "image_size": ("data.image_size", 0),
@@ -29,7 +29,10 @@ _PARAMETERS: dict[str, tuple[str, object]] = {
 
 
 def build(*layers: Mapping[str, object]) -> Settings:
-    """Later layers win. Keys may be nested (`train: {epochs: 3}`) or dotted (`train.epochs`)."""
+    """Merges layers of values into validated settings. Later layers win.
+
+    Keys may be nested (`train: {epochs: 3}`) or dotted (`train.epochs`).
+    """
     nested: dict[str, dict[str, Any]] = {}
     for layer in layers:
         for key, value in flatten(layer):
@@ -49,30 +52,30 @@ def build(*layers: Mapping[str, object]) -> Settings:
 
 
 def from_stored(values: Mapping[str, object]) -> Settings:
-    """Settings that another release stored. Keys that this one lacks are left out."""
+    """Builds settings from values that another release stored, ignoring unknown keys."""
     return build({key: value for key, value in flatten(values) if key in KEYS})
 
 
 def from_command_line(
     file: str | None, assignments: Iterable[str] | None, base: Mapping[str, object] | None = None
 ) -> Settings:
-    """The settings of `--config` and `--set`, over those in `base`."""
+    """Builds settings from `base`, overridden by the `--config` file and then by `--set`."""
     return build(base or {}, _read(file) if file else {}, *map(assignment, assignments or ()))
 
 
 def from_parameters(values: Mapping[str, object]) -> dict[str, object]:
-    """The settings that the pipeline's typed parameters override."""
+    """Returns the settings that the pipeline's typed parameters override, by dotted key."""
     return {_PARAMETERS[name][0]: value for name, value in values.items() if value}
 
 
 def to_parameters(settings: Settings) -> tuple[dict[str, object], dict[str, object]]:
-    """The values of the pipeline's typed parameters, and the other settings that were changed."""
+    """Returns the pipeline's typed parameter values, and the other non-default settings."""
     others = dict(flatten(settings.changed()))
     return {name: others.pop(key, unset) for name, (key, unset) in _PARAMETERS.items()}, others
 
 
 def flatten(layer: Mapping[str, object]) -> Iterator[tuple[str, object]]:
-    """Each value under its dotted key."""
+    """Yields each (dotted key, value) pair of nested or dotted settings."""
     for key, value in layer.items():
         if key in Settings.model_fields and (value is None or isinstance(value, Mapping)):
             yield from ((f"{key}.{name}", inner) for name, inner in (value or {}).items())
@@ -95,7 +98,7 @@ def _suggestion(key: str) -> str:
 
 
 def _explain(error: pydantic.ValidationError) -> str:
-    """One line per setting; pydantic gives one error per member of a union."""
+    """Formats an error as one line per setting, merging pydantic's errors for a union's members."""
     problems: dict[str, list[str]] = {}
     for problem in error.errors():
         key = ".".join(map(str, problem["loc"][: 2 + (problem["loc"][:1] == ("resources",))]))
@@ -112,7 +115,7 @@ def _explain(error: pydantic.ValidationError) -> str:
 
 
 class _Loader(yaml.SafeLoader):
-    """Refuses a repeated key, where YAML parsers silently drop the first value."""
+    """A YAML loader that rejects a repeated key, instead of silently dropping the first value."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
         seen = set()
@@ -157,7 +160,7 @@ def _read(file: str) -> Mapping[str, object]:
 
 
 def assignment(text: str) -> dict[str, object]:
-    """The setting in `key=value`."""
+    """Parses `key=value` into a dictionary with that one setting."""
     key, equals, value = (part.strip() for part in text.partition("="))
     if not equals:
         raise InputError(f"--set expects key=value, such as train.epochs=5; got {text!r}.")

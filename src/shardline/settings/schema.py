@@ -18,28 +18,28 @@ from pydantic import (
 from shardline.settings import catalog
 
 
-def _not_boolean(value: object) -> object:
+def _reject_boolean(value: object) -> object:
     if isinstance(value, bool):
         raise ValueError("expected a number")
     return value
 
 
-def _flags(value: object) -> object:
+def _split_flags(value: object) -> object:
     return shlex.split(value) if isinstance(value, str) else value
 
 
-def _listed(value: object) -> object:
+def _split_words(value: object) -> object:
     return value.replace(",", " ").split() if isinstance(value, str) else value
 
 
-def _at_commas(value: object) -> object:
-    """For text that may hold spaces."""
+def _split_at_commas(value: object) -> object:
+    """Splits text at commas only, so that the items may contain spaces."""
     if not isinstance(value, str):
         return value
     return [part.strip() for part in value.split(",") if part.strip()]
 
 
-def _encoding(name: str) -> str:
+def _check_encoding(name: str) -> str:
     try:
         "".encode(name or "utf-8")
     except LookupError:
@@ -47,7 +47,7 @@ def _encoding(name: str) -> str:
     return name
 
 
-def _pattern(text: str) -> str:
+def _check_pattern(text: str) -> str:
     try:
         groups = re.compile(text).groupindex.keys()
     except re.error as error:
@@ -59,37 +59,40 @@ def _pattern(text: str) -> str:
     return text
 
 
-Count = Annotated[int, BeforeValidator(_not_boolean), Field(ge=1)]
-Natural = Annotated[int, BeforeValidator(_not_boolean), Field(ge=0, le=2**30)]
-Fraction = Annotated[float, BeforeValidator(_not_boolean), Field(ge=0, le=1)]
-Positive = Annotated[float, BeforeValidator(_not_boolean), Field(gt=0)]
+Count = Annotated[int, BeforeValidator(_reject_boolean), Field(ge=1)]
+Natural = Annotated[int, BeforeValidator(_reject_boolean), Field(ge=0, le=2**30)]
+Fraction = Annotated[float, BeforeValidator(_reject_boolean), Field(ge=0, le=1)]
+Positive = Annotated[float, BeforeValidator(_reject_boolean), Field(gt=0)]
 Recall = Annotated[Fraction, Field(gt=0, lt=1)]
 Auto = Literal["auto"]
 Name = Annotated[str, Field(pattern=r"^[a-z]([a-z0-9-]{0,38}[a-z0-9])?$")]
-Texts = Annotated[list[str], BeforeValidator(_at_commas)]
+Texts = Annotated[list[str], BeforeValidator(_split_at_commas)]
 Augment = Literal["none", "crop", "crop_flip"]
 View = Literal["centre", "whole"]
 Cache = Literal["auto", "pixels", "bytes", "disk", "none"]
 
 
-def _accelerator(name: str) -> str:
+def _check_accelerator(name: str) -> str:
     if not re.fullmatch(r"auto|cpu|gpu|tpu|(v2|v3|v5e)-[1-9]\d*", name):
         raise ValueError("expected auto, cpu, gpu, tpu or a TPU type such as v5e-4")
     return name
 
 
-def _volume(text: str) -> str:
+def _check_volume(text: str) -> str:
     if text and not re.fullmatch(r"[a-z0-9][a-z0-9.-]*:(/[^/:]+)+/?", text):
         raise ValueError("expected CLAIM:/mount/path, such as photos:/mnt/photos")
     return text.rstrip("/")
 
 
 def is_secret(webhook: str) -> bool:
-    """Whatever is no whole path may be an address, if only a mistyped one."""
+    """Returns whether a `notify.webhook` value must be kept secret.
+
+    Anything but an absolute path may be a URL, even if a mistyped one.
+    """
     return bool(webhook) and not webhook.startswith(("/", "gs://", "s3://"))
 
 
-def _without_password(address: str) -> str:
+def _check_server_address(address: str) -> str:
     if address and not re.fullmatch(r"https?://[^/@\s]+(/\S*)?", address):
         raise ValueError(
             "expected a server's address, such as http://localhost:5000. A password goes into "
@@ -132,12 +135,12 @@ class Data(Section):
     accept_change: Annotated[str, NOTHING] = ""
     image_folder: Annotated[str, SHARDS] = ""
     unlabelled: Annotated[str, SHARDS] = ""
-    encoding: Annotated[str, AfterValidator(_encoding), SHARDS] = ""
+    encoding: Annotated[str, AfterValidator(_check_encoding), SHARDS] = ""
     path_column: Annotated[str, SHARDS] = ""
     label_column: Annotated[str, SHARDS] = ""
     split_column: Annotated[str, SHARDS] = ""
     group_column: Annotated[str, SHARDS] = ""
-    pattern: Annotated[str, AfterValidator(_pattern), SHARDS] = ""
+    pattern: Annotated[str, AfterValidator(_check_pattern), SHARDS] = ""
     exclude: Annotated[Texts, SHARDS] = []
     ignore_labels: Annotated[Texts, SHARDS] = []
     rename_labels: Annotated[
@@ -153,7 +156,7 @@ class Data(Section):
     decode_memory_mb: Annotated[Count | Auto, SHARDS] = "auto"
 
     def size(self, chosen: int | None = None) -> int:
-        """The image size, given the one that was chosen for the source, if any."""
+        """Returns the image size. `auto` gives `chosen` if set, and otherwise the usual size."""
         return (chosen or catalog.USUAL_SIZE) if self.image_size == "auto" else self.image_size
 
     @model_validator(mode="after")
@@ -167,7 +170,7 @@ class Beam(Section):
     """Where the shard job runs."""
 
     runner: Annotated[str, NOTHING] = "auto"
-    options: Annotated[list[str], BeforeValidator(_flags), NOTHING] = []
+    options: Annotated[list[str], BeforeValidator(_split_flags), NOTHING] = []
     min_images: Annotated[Natural, NOTHING] = 5000
 
 
@@ -183,11 +186,11 @@ class Model(Section):
     small_weights: Annotated[str, MODEL] = "auto"
 
     def student(self) -> Self:
-        """The network that `size=small` teaches."""
+        """Returns the settings of the student network that `size=small` distils into."""
         return self.model_copy(update={"name": catalog.STUDENT, "weights": self.small_weights})
 
     def named(self, name: str) -> Self:
-        """The same settings, with the name that `auto` stood for."""
+        """Returns a copy with this `name`, such as the one that `auto` resolved to."""
         return self.model_copy(update={"name": name})
 
     def parts(self) -> list[Self]:
@@ -212,7 +215,7 @@ class Train(Section):
     augment: Annotated[Augment | Auto, MODEL] = "auto"
     cache: Annotated[Cache, NOTHING] = "auto"
     parallelism: Annotated[Count | Auto, NOTHING] = "auto"
-    accelerator: Annotated[str, AfterValidator(_accelerator), MODEL] = "auto"
+    accelerator: Annotated[str, AfterValidator(_check_accelerator), MODEL] = "auto"
     replicas: Annotated[Count | Auto, MODEL] = "auto"
     tpu: Annotated[str, MODEL] = "local"
     fine_tune: Annotated[bool | Auto, MODEL] = "auto"
@@ -250,16 +253,16 @@ class Review(Section):
 
 
 class Notify(Section):
-    """Who is told how a run ended."""
+    """Where to send a notification of a run's outcome."""
 
     webhook: Annotated[str, NOTHING, Field(exclude_if=is_secret, repr=False)] = ""
-    """An address, which is never written anywhere; or the whole path of a file that holds it."""
+    """A URL, which is never stored anywhere; or the absolute path of a file that holds one."""
 
 
 class Tracking(Section):
-    """Where else runs are logged."""
+    """The experiment tracker that runs are also logged to."""
 
-    mlflow: Annotated[str, AfterValidator(_without_password), NOTHING] = ""
+    mlflow: Annotated[str, AfterValidator(_check_server_address), NOTHING] = ""
 
 
 class Retention(Section):
@@ -288,7 +291,7 @@ class Vertex(Section):
     retries: Annotated[Natural, NOTHING] = 2
     timeout_hours: Annotated[Positive, Field(le=168), NOTHING] = 24
     emails: Annotated[
-        list[Annotated[str, Field(pattern=r"^\S+@\S+$")]], BeforeValidator(_listed), NOTHING
+        list[Annotated[str, Field(pattern=r"^\S+@\S+$")]], BeforeValidator(_split_words), NOTHING
     ] = []
     register_model: Annotated[bool, DEPLOYMENT] = True
     endpoint: Annotated[str, DEPLOYMENT] = ""
@@ -302,7 +305,7 @@ class Kubeflow(Section):
     host: Annotated[str, NOTHING] = ""
     namespace: Annotated[str, NOTHING] = ""
     name: Annotated[Name, NOTHING] = "shardline"
-    volume: Annotated[str, AfterValidator(_volume), NOTHING] = ""
+    volume: Annotated[str, AfterValidator(_check_volume), NOTHING] = ""
     secret: Annotated[str, NOTHING] = ""
     pull_secret: Annotated[str, NOTHING] = ""
     service_account: Annotated[str, NOTHING] = ""
@@ -313,7 +316,7 @@ class Kubeflow(Section):
 
 
 class Size(Section):
-    """What one step asks of the machine that runs it."""
+    """The machine resources that one step requests."""
 
     cpu: Positive | Auto = "auto"
     memory_gb: Positive | Auto = "auto"
@@ -321,7 +324,7 @@ class Size(Section):
 
 
 class Resources(Section):
-    """For each step, on Vertex AI and on a cluster."""
+    """The machine resources of each step, on Vertex AI and on a cluster."""
 
     scan: Annotated[Size, NOTHING] = Size()
     shard: Annotated[Size, NOTHING] = Size()
@@ -330,7 +333,7 @@ class Resources(Section):
     promote: Annotated[Size, NOTHING] = Size()
 
     def for_step(self, step: str) -> Size:
-        """An exit handler asks for nothing."""
+        """Returns a step's resources. Any other task, such as an exit handler, gets `auto`."""
         size: Size = getattr(self, step, Size())
         return size
 
@@ -363,11 +366,11 @@ class Settings(Section):
     images: Images = Images()
 
     def changed(self) -> dict[str, JsonValue]:
-        """The keys that differ from their defaults, as nested JSON values."""
+        """Returns the settings that differ from their defaults, as nested JSON values."""
         return self.model_dump(mode="json", exclude_defaults=True)
 
     def by_key(self) -> dict[str, JsonValue]:
-        """Every value, under its dotted key."""
+        """Returns every setting's value, by dotted key."""
         sections = self.model_dump(mode="json").items()
         return {
             f"{section}.{k}": value for section, values in sections for k, value in values.items()
@@ -375,7 +378,9 @@ class Settings(Section):
 
 
 def affects(key: str) -> Affects | None:
-    """What a setting is declared to affect."""
+    """Returns the `Affects` value that a setting's field declares, if any."""
     section, _, name = key.partition(".")
     field = type(Settings.model_fields[section].default).model_fields[name]
-    return next((mark for mark in field.metadata if isinstance(mark, Affects)), None)
+    return next(
+        (annotation for annotation in field.metadata if isinstance(annotation, Affects)), None
+    )
