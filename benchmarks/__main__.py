@@ -14,10 +14,10 @@ from benchmarks import (
     hard_images,
     installing,
     labelling,
-    nights,
     promotions,
     serving,
     sharding,
+    short_runs,
     small_model,
 )
 from benchmarks.harness import Setup
@@ -25,7 +25,12 @@ from benchmarks.harness import Setup
 SECTIONS = {
     section.__name__: section
     for section in (
-        *(nights.start_up, nights.bucket_scan, nights.quiet_night, installing.installs),
+        *(
+            short_runs.start_up,
+            short_runs.bucket_scan,
+            short_runs.unchanged_run,
+            installing.installs,
+        ),
         *(sharding.flowers, sharding.phone, sharding.incremental),
         *(feeding.feed, feeding.remote, feeding.stores, feeding.steps),
         *(sharding.scale, sharding.planning, checks.verdicts, checks.memory_cap),

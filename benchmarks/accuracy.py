@@ -107,7 +107,7 @@ def _against(setup: Setup, name: str) -> None:
 
 def top_up(setup: Setup, program: Command = SHARDLINE) -> None:
     """Whole runs, evaluation included."""
-    source, root = setup.work / "topped-up", setup.work / "scored-nightly"
+    source, root = setup.work / "topped-up", setup.work / "scored-top-up"
     first, extra = (
         photos.flowers(setup.data, setup.work / f"flowers-from-{start}", count, start)
         for start, count in ((0, 3000), (3000, 30))

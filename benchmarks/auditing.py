@@ -25,7 +25,7 @@ def with_features(setup: Setup, name: str) -> Path:
 
 def features_in(root: Path) -> embeddings.Embeddings:
     dataset = datasets.load(str(root))
-    return embeddings.complete(models.load(str(root)), dataset, dataset.images(*SPLITS), 0)
+    return embeddings.compute_pooled(models.load(str(root)), dataset, dataset.images(*SPLITS), 0)
 
 
 def wrong_labels(setup: Setup) -> None:
@@ -73,7 +73,7 @@ def audit_cost(setup: Setup) -> None:
     for count in (10_000, 100_000):
         root = roots[f"{count:,} tiles"] = trained_on_tiles(setup, count)
         dataset = datasets.load(str(root))
-        embeddings.complete(models.load(str(root)), dataset, dataset.images("test"), 0)
+        embeddings.compute_pooled(models.load(str(root)), dataset, dataset.images("test"), 0)
     commands = {name: [*SHARDLINE, "audit", "--root", root] for name, root in roots.items()}
     contenders = {
         name: lambda command=command: measure(command) for name, command in commands.items()

@@ -24,7 +24,7 @@ _ALIKE = 0.5
 Trial = Callable[[np.random.Generator], bool]
 
 
-def _luck(rng, numbers: np.ndarray) -> np.ndarray:
+def _noise(rng, numbers: np.ndarray) -> np.ndarray:
     """Standard normal, and alike within a group."""
     shared = rng.normal(size=numbers.max() + 1)[numbers]
     return _ALIKE**0.5 * shared + (1 - _ALIKE) ** 0.5 * rng.normal(size=len(numbers))
@@ -47,7 +47,7 @@ def _answers(truth: np.ndarray, said: np.ndarray, numbers: np.ndarray) -> Answer
 def share(count: int, true: float, size: int, rng) -> bool:
     """Accuracy, a slice's, and a class's recall."""
     numbers = _groups(rng, count, size)
-    is_right = _luck(rng, numbers) < special.ndtri(true)
+    is_right = _noise(rng, numbers) < special.ndtri(true)
     worth = statistics.effective_count(is_right, numbers)
     low, high = statistics.proportion_interval(is_right.mean() * worth, worth)
     return low <= true <= high
@@ -56,7 +56,7 @@ def share(count: int, true: float, size: int, rng) -> bool:
 def mean_recall(counts: tuple[int, ...], recalls: tuple[float, ...], size: int, rng) -> bool:
     truth = np.repeat(np.arange(len(counts)), counts)
     numbers = _groups(rng, len(truth), size)
-    is_right = _luck(rng, numbers) < special.ndtri(recalls)[truth]
+    is_right = _noise(rng, numbers) < special.ndtri(recalls)[truth]
     answers = _answers(truth, np.where(is_right, truth, (truth + 1) % len(counts)), numbers)
     low, high = SINGLE.metrics(answers, answers.classes).mean_recall_interval
     return low <= np.mean(recalls) <= high
@@ -64,9 +64,9 @@ def mean_recall(counts: tuple[int, ...], recalls: tuple[float, ...], size: int, 
 
 def _two_models(rng, count: int, size: int, ours: float, theirs: float) -> paired.Tally:
     numbers = _groups(rng, count, size)
-    shared = _luck(rng, numbers)
+    shared = _noise(rng, numbers)
     rights = (
-        0.9 * shared + 0.19**0.5 * _luck(rng, numbers) < special.ndtri(true)
+        0.9 * shared + 0.19**0.5 * _noise(rng, numbers) < special.ndtri(true)
         for true in (ours, theirs)
     )
     return paired.tally(*rights, numbers)
@@ -140,7 +140,7 @@ def review(count: int, target: float, slope: float, size: int, rng) -> bool:
     """With no `slope`, every threshold falls just short of the target: the hardest case."""
     numbers = _groups(rng, count, size)
     confidence, surest = rng.random(count), (1 - target) * (0.5 if slope else 1.05)
-    is_right = special.ndtr(_luck(rng, numbers)) > surest + slope * (1 - confidence)
+    is_right = special.ndtr(_noise(rng, numbers)) > surest + slope * (1 - confidence)
     worth_each = statistics.effective_count(is_right, numbers) / count
     threshold = statistics.least_confidence(
         statistics.coverage_curve(confidence, is_right), target, worth_each

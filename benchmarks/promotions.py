@@ -1,4 +1,4 @@
-"""A year of nights before the real gate, with simulated models whose true scores are known.
+"""A year of daily runs before the real gate, with simulated models whose true scores are known.
 
 Each image has a difficulty that all models share. Each model adds noise of its own, image by image
 and class by class, so that two equal ones disagree on about 7% of the images, as two trainings of a
@@ -18,16 +18,16 @@ from shardline.records.evaluations import ClassScore, LeftOut, Metrics
 from shardline.settings import Gate
 from shardline.tasks.paired import Paired, Tally
 
-NIGHTS, YEARS, SIZES = 365, 20, (100, 300, 3000)
+DAYS, YEARS, SIZES = 365, 20, (100, 300, 3000)
 SHARES = np.array([0.3, 0.2, 0.15, 0.15, 0.1, 0.1])
 RECALLS = np.array([0.96, 0.93, 0.9, 0.9, 0.85, 0.74])
 """Of the first model. Its accuracy is 90%."""
 _OWN_NOISE, _CLASS_NOISE = 0.15**0.5, 0.03
-_NEW_EACH_NIGHT = 0.002
+_NEW_EACH_DAY = 0.002
 """The share of the test images that are replaced."""
 
 Recalls = Callable[[int, np.ndarray], np.ndarray]
-"""Tonight's challenger, from the night and the champion's true recalls."""
+"""A run's challenger, from its day and the champion's true recalls."""
 
 
 @dataclass
@@ -40,9 +40,9 @@ class Model:
 class Year:
     promoted: list[bool] = field(default_factory=list)
     served: list[np.ndarray] = field(default_factory=list)
-    """Each night's true recalls."""
+    """Each day's true recalls."""
 
-    def deepest_fall(self, weights: np.ndarray) -> float:
+    def deepest_drop(self, weights: np.ndarray) -> float:
         scores = np.array(self.served) @ weights
         return float((np.maximum.accumulate(scores) - scores).max())
 
@@ -68,7 +68,7 @@ class Line:
         return hardness < special.ndtri(model.recalls)[self.classes]
 
     def renew_some_images(self) -> None:
-        new = self.rng.random(len(self.classes)) < _NEW_EACH_NIGHT
+        new = self.rng.random(len(self.classes)) < _NEW_EACH_DAY
         self.difficulty[new], self.champion.noise[new] = self.rng.normal(size=(2, new.sum()))
         self.is_old[new] = False
 
@@ -92,7 +92,7 @@ class Line:
         )
         return gate.decide(metrics, comparisons, Gate(), standing=self.standing)
 
-    def night(self, recalls: np.ndarray) -> bool:
+    def run(self, recalls: np.ndarray) -> bool:
         self.renew_some_images()
         decision = self.decision(challenger := self.trained(recalls))
         if decision.promote:
@@ -104,30 +104,30 @@ class Line:
         return decision.promote
 
 
-def year(line: Line, challengers: Recalls, nights: int = NIGHTS) -> Year:
+def year(line: Line, challengers: Recalls, days: int = DAYS) -> Year:
     lived, aimed = Year(), RECALLS
-    for night in range(nights):
-        recalls = challengers(night, aimed)
-        lived.promoted.append(line.night(recalls))
+    for day in range(days):
+        recalls = challengers(day, aimed)
+        lived.promoted.append(line.run(recalls))
         aimed = recalls if lived.promoted[-1] else aimed
         lived.served.append(aimed)
     return lived
 
 
-def equal(night: int, champion: np.ndarray) -> np.ndarray:
+def equal(day: int, champion: np.ndarray) -> np.ndarray:
     return RECALLS
 
 
-def sliding(night: int, champion: np.ndarray) -> np.ndarray:
+def sliding(day: int, champion: np.ndarray) -> np.ndarray:
     return champion - 0.01
 
 
-def one_class_sliding(night: int, champion: np.ndarray) -> np.ndarray:
+def one_class_sliding(day: int, champion: np.ndarray) -> np.ndarray:
     return champion - 0.05 * (np.arange(len(champion)) == 4)
 
 
 def mixed(rng: np.random.Generator) -> Recalls:
-    return lambda night, champion: RECALLS + rng.choice([-0.1, -0.05, 0, 0.02])
+    return lambda day, champion: RECALLS + rng.choice([-0.1, -0.05, 0, 0.02])
 
 
 def passing(line: Line, change: float, tries: int = 25) -> float:
@@ -154,7 +154,7 @@ def a_year(setup: Setup) -> None:
     for images, held_out in cases:
         deepest = [
             [
-                year(Line(images, seed, held_out), challengers).deepest_fall(weights)
+                year(Line(images, seed, held_out), challengers).deepest_drop(weights)
                 for challengers, weights in (
                     (mixed(np.random.default_rng(seed)), SHARES),
                     (sliding, SHARES),

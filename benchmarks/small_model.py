@@ -1,4 +1,4 @@
-"""`model.size=small`: what the lesson adds, what it costs, and the same network under timm."""
+"""`model.size=small`: what distillation adds, what it costs, and the same network under timm."""
 
 import csv
 import json
@@ -73,37 +73,37 @@ def _exports(root: tuple[str, Path], model: str) -> None:
 
 
 def small_flowers(setup: Setup) -> None:
-    """From a folder to an export; and the night after 30 photos are added."""
+    """From a folder to an export; and the run after 30 photos are added."""
     source, root = setup.work / "growing", ("--root", setup.work / "growing-root")
     for folder in (source, root[1]):
         shutil.rmtree(folder, ignore_errors=True)
     _, *rows = csv.reader(_table(setup, "flowers")[0].read_text().splitlines())
-    nights = []
+    runs = []
     for added in (rows[30:], rows[:30]):
         for file, label, split in added:
             (source / split / label).mkdir(parents=True, exist_ok=True)
             shutil.copy(file, source / split / label)
         measured = measure([*SHARDLINE, "run", source, *root, SMALL, "--json"])
         ended = json.loads(measured.output)
-        nights.append(both := ended["evaluation"]["teacher_and_student"])
+        runs.append(both := ended["evaluation"]["teacher_and_student"])
         scores = " and ".join(f"{one['accuracy']:.1%}" for one in both)
         review = 1 - ended["evaluation"]["review"]["answered"] / ended["evaluation"]["count"]
         print(
-            f"Night: {ended['status']}, {scores}, {review:.0%} to review, {measured.seconds:.0f} s",
+            f"Run: {ended['status']}, {scores}, {review:.0%} to review, {measured.seconds:.0f} s",
             flush=True,
         )
-    ids = [one["model"] for one in nights[0]]
+    ids = [one["model"] for one in runs[0]]
     for precision in ("auto", "float32") * 3:
         timing = contender("file_to_answer", root[1], source / "test/daisy", precision, *ids)
         print(measure(["taskset", "-c", "0", *timing]).output)
     _exports(root, ids[1])
-    _gap(setup, "flowers", *nights[0])
+    _gap(setup, "flowers", *runs[0])
 
 
 def small_clothing(setup: Setup) -> None:
     root = _new_root(setup, "clothing", "small")
     command_json("shard", _table(setup, "clothing")[0], *root)
-    teacher, student = _trained("Taught", root, SMALL)["teacher_and_student"]
+    teacher, student = _trained("Distilled", root, SMALL)["teacher_and_student"]
     _exports(root, student["model"])
     _gap(setup, "clothing", teacher, student)
 

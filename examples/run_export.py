@@ -42,18 +42,18 @@ def load(path):
 
 def pixels_of(path, description):
     """For ordinary 8-bit files. Shardline also applies colour profiles, and compresses again."""
-    preprocessing, framing = description["preprocessing"], description["framing"]
+    preprocessing, resize_mode = description["preprocessing"], description["framing"]
     upright = ImageOps.exif_transpose(Image.open(path)).convert("RGBA")
     behind = Image.new("RGBA", upright.size, (preprocessing["background"],) * 3)
     image = Image.alpha_composite(behind, upright).convert("RGB")
     scale = min(1, preprocessing["short_side"] / min(image.size))
     image = image.resize([round(length * scale) for length in image.size], Image.BILINEAR)
-    if framing["view"] == "centre":
-        kept = min(framing["side"], *image.size)
+    if resize_mode["view"] == "centre":
+        kept = min(resize_mode["side"], *image.size)
         left, top = ((length - kept) // 2 for length in image.size)
         image = image.crop((left, top, left + kept, top + kept))
-    method = Image.BICUBIC if framing.get("is_sharp") else Image.BILINEAR
-    return np.float32(image.resize((framing["side"],) * 2, method))[None]
+    method = Image.BICUBIC if resize_mode.get("is_sharp") else Image.BILINEAR
+    return np.float32(image.resize((resize_mode["side"],) * 2, method))[None]
 
 
 def answer(outputs, description):
@@ -65,11 +65,11 @@ def answer(outputs, description):
         applies, confidence = [probabilities.argmax()], probabilities.max()
     least, most = description["least_confidence"], description["most_distance"] or np.inf
     needs_review = least is None or confidence < least or outputs["distance"][0] > most
-    for watch in description.get("watches", ()):
+    for target in description.get("watches", ()):
         is_likely = (
-            probabilities[np.isin(classes, watch["classes"])].sum() >= watch["least_probability"]
+            probabilities[np.isin(classes, target["classes"])].sum() >= target["least_probability"]
         )
-        needs_review |= is_likely and not np.isin(classes[applies], watch["classes"]).any()
+        needs_review |= is_likely and not np.isin(classes[applies], target["classes"]).any()
     return {"labels": classes[applies].tolist(), "needs_review": bool(needs_review)}
 
 

@@ -68,7 +68,7 @@ def folders_to_mount(request: Request) -> dict[str, bool]:
 
     Each is mounted at the same path inside the container.
     """
-    inputs = reading.places(request.source, request.settings.data)
+    inputs = reading.required_folders(request.source, request.settings.data)
     for path in map(storage.absolute, request.other_inputs().values()):
         is_pattern = globs.is_pattern(path) and not os.path.exists(path)
         inputs.append(globs.split(path)[0] if is_pattern else path)

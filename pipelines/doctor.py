@@ -62,7 +62,7 @@ def check_places(request: Request) -> Iterator[Check]:
 
 def _check_source(request: Request) -> Check:
     try:
-        if reading.places(request.source, request.settings.data):
+        if reading.required_folders(request.source, request.settings.data):
             return ok("source", f"{request.source} is there.")
     except OSError as error:
         return failed("source", f"{request.source}: {error.strerror}.", _FIX)

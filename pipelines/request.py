@@ -32,7 +32,7 @@ class Request:
         }
         return {key: path for key, path in paths.items() if path}
 
-    def about_secrets(self) -> list[str]:
+    def secret_problems(self) -> list[str]:
         """Returns an error message if a service would store a secret with the job, or else []."""
         problem = (
             "notify.webhook would be stored with the job. Put the address into a file that the "
@@ -83,7 +83,7 @@ class State(NamedTuple):
         return next(named, f"The job ended {self.outcome} with no result. {self.error}".strip())
 
 
-def until_ended(poll: Callable[[], State]) -> State:
+def poll_until_ended(poll: Callable[[], State]) -> State:
     """Polls a job until it ends, and returns its final state. Reports each change of a step."""
     shown: dict[str, str] = {}
     pause = 0.05

@@ -20,6 +20,7 @@ for variable in ("GOOGLE_APPLICATION_CREDENTIALS", "TF_CONFIG", "STORAGE_EMULATO
     os.environ.pop(variable, None)
 
 from tests import helpers  # noqa: E402
+from tests.sharing import built_once  # noqa: E402
 from tests.tiny_dinov2 import write_tiny_dinov2  # noqa: E402
 
 hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, database=None)
@@ -99,20 +100,27 @@ def real_data():
 @pytest.fixture(scope="session")
 def tiny_weights(tmp_path_factory):
     """Settings for a real keras-hub preset in a local folder, with random weights."""
-    import keras
-    import keras_hub
 
-    keras.utils.set_random_seed(1)
-    folder = str(tmp_path_factory.mktemp("preset"))
-    keras_hub.models.ResNetBackbone(
-        [64], [3], [64, 16], [1, 1], [1, 2], "basic_block"
-    ).save_to_preset(folder)
-    keras_hub.layers.ResNetImageConverter(scale=1 / 127.5, offset=-1.0).save_to_preset(folder)
-    return {"model.name": "preset:tiny", "model.weights": folder}
+    def build(folder):
+        import keras
+        import keras_hub
+
+        keras.utils.set_random_seed(1)
+        models, layers = keras_hub.models, keras_hub.layers
+        backbone = models.ResNetBackbone([64], [3], [64, 16], [1, 1], [1, 2], "basic_block")
+        backbone.save_to_preset(str(folder))
+        layers.ResNetImageConverter(scale=1 / 127.5, offset=-1.0).save_to_preset(str(folder))
+        return {"model.name": "preset:tiny", "model.weights": str(folder)}
+
+    return built_once(tmp_path_factory, "preset", build)
 
 
 @pytest.fixture(scope="session")
 def tiny_dinov2(tmp_path_factory):
     """Settings for a two-block DINOv2 with random weights, in the files that the hub serves."""
-    write_tiny_dinov2(folder := tmp_path_factory.mktemp("dinov2"))
-    return {"model.name": "auto", "model.weights": str(folder)}
+
+    def build(folder):
+        write_tiny_dinov2(folder)
+        return {"model.name": "auto", "model.weights": str(folder)}
+
+    return built_once(tmp_path_factory, "dinov2", build)

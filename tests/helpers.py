@@ -39,7 +39,10 @@ SMALL = {
     "train.batch_size": 8,
 }
 LINEAR = {"model.name": "user_models:linear"}
-QUICK = {**LINEAR, "train.epochs": 8}
+TRAINED = {**LINEAR, "train.epochs": 8}
+"""A network that Keras trains, with its checkpoints and converted graphs."""
+QUICK = {"model.name": "backbone:pixel_backbone:PIXELS"}
+"""A frozen backbone, for tests that only need some model. A run takes a quarter of the time."""
 CLOUD = {
     "vertex.project": "my-project",
     "vertex.region": "us-central1",

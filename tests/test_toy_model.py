@@ -31,11 +31,11 @@ def build_toy(_description, _weights, images):
     """Gives the mean colour as `pooled`, and the colour of the most saturated cell as `vivid`."""
     from keras import layers, ops
 
-    from shardline.nn.pooling import Outputs, exposed
+    from shardline.nn.pooling import Outputs, expose
 
-    grid = exposed(layers.AveragePooling2D(images.shape[1] // CELLS)(images / 255))
+    grid = expose(layers.AveragePooling2D(images.shape[1] // CELLS)(images / 255))
     cells = ops.reshape(grid, (-1, CELLS**2, 3))
-    places = exposed(ops.top_k(ops.max(cells, 2) - ops.min(cells, 2), 1)[1])
+    places = expose(ops.top_k(ops.max(cells, 2) - ops.min(cells, 2), 1)[1])
     vivid = ops.matmul(ops.one_hot(places, CELLS**2), cells)
     features = {"pooled": ops.mean(cells, 1), "vivid": vivid}
     return Outputs(features, grid, [("pooled", 0, 3)], places)

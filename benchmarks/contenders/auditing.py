@@ -1,4 +1,4 @@
-"""Audits generated features on two nights: python -m ... IMAGES"""
+"""Audits generated features on two runs: python -m ... IMAGES"""
 
 import dataclasses
 import json
@@ -40,18 +40,20 @@ with tempfile.TemporaryDirectory() as root:
         unhashed, images=images.with_column("phash", np.ones(len(ids), np.int64)), key="hashed"
     )
     earlier = len(ids) * 99 // 100
-    last_night = dataclasses.replace(
+    last_run = dataclasses.replace(
         known, images=known.images.take(np.arange(earlier)), vectors=vectors[:earlier]
     )
     found = {
         "labels and outliers": seconds(audit.examine, unhashed, True),
-        "neighbours": seconds(copies.proposed_across_splits, last_night),
+        "neighbours": seconds(copies.proposed_across_splits, last_run),
         "after adding 1%": seconds(copies.proposed_across_splits, known),
     }
     among, queries = Neighbours(known), known.rows("test")[:ASKED]
     asked = (known, queries, known.rows("train", "validation"), 8)
     ours, exact = among.nearest(*asked).rows, among.exactly(*asked).rows
-has_twin = queries % 100 == 0
+has_duplicate = queries % 100 == 0
 found["recall of 8"] = float((ours[:, :, None] == exact[:, None]).any(2).mean())
-found["recall of twins"] = float((ours[has_twin, 0] == exact[has_twin, 0]).mean())
+found["recall of near-duplicates"] = float(
+    (ours[has_duplicate, 0] == exact[has_duplicate, 0]).mean()
+)
 print(json.dumps(found))

@@ -29,12 +29,12 @@ backbones = {
 
 
 def graph(batch):
-    network = converting.frozen(backbones["float32"])
+    network = converting.freeze(backbones["float32"])
     return converting.graph(lambda x: {"features": network(x)}, "pixels", (batch, 224, 224, 3))
 
 
 lite = {batch: converting.to_litert(graph(batch)) for batch in (1, BATCH)}
-rounded = {batch: eight_bits.converted(content) for batch, content in lite.items()}
+rounded = {batch: eight_bits.quantise_weights(content) for batch, content in lite.items()}
 (scratch / "32.onnx").write_bytes(converting.to_onnx(graph(None)).SerializeToString())
 quantize_dynamic(scratch / "32.onnx", scratch / "8.onnx", ["MatMul"], per_channel=True)
 onnxruntime.disable_telemetry_events()

@@ -11,7 +11,7 @@ _AT_ONCE = 10_000
 def features(ids, classes):
     """Vectors and labels. The variance falls from axis to axis, as a backbone's does.
 
-    Of each hundred images, the first is a near twin of the second.
+    Of each hundred images, the first is a near-duplicate of the second.
     """
     rng, table = np.random.default_rng(0), FeatureTable(ids)
     turn = np.linalg.qr(rng.normal(size=(WIDTH, WIDTH)))[0]

@@ -18,7 +18,7 @@ from google.api_core.retry import Retry
 from shardline.base.errors import InputError, ShardlineError, first_line
 from shardline.pipelines import dag
 from shardline.pipelines.kubeflow import spec
-from shardline.pipelines.request import Request, State, Submission, until_ended
+from shardline.pipelines.request import Request, State, Submission, poll_until_ended
 from shardline.records.runs import RunSummary
 from shardline.registry import journal, outcomes
 from shardline.settings.schema import Kubeflow
@@ -82,7 +82,7 @@ def link(settings: Kubeflow, page: str, id: str) -> str:
 
 
 @contextlib.contextmanager
-def compiled(request: Request, api: Any = None) -> Iterator[str]:
+def compile_to_file(request: Request, api: Any = None) -> Iterator[str]:
     """Compiles the pipeline to a temporary file, and yields its path.
 
     KFP's client takes a spec only from a file. With `api`, the spec suits that server's version.
@@ -119,12 +119,12 @@ def submit(request: Request, dry_run: bool) -> Submission:
     """Creates the run, and does not wait for it."""
     settings = request.settings.kubeflow
     if dry_run:
-        with compiled(request) as path:
+        with compile_to_file(request) as path:
             documents = list(yaml.safe_load_all(Path(path).read_text()))
         sent = {"display_name": request.run_id, "parameters": request.parameters()}
         return Submission(status="dry-run", id=request.run_id, request=sent | {"spec": documents})
-    request = spec.checked(request)  # Before the server is asked for its version.
-    with explaining_errors(settings), compiled(request, api := client(settings)) as path:
+    request = spec.validate(request)  # Before the server is asked for its version.
+    with explaining_errors(settings), compile_to_file(request, api := client(settings)) as path:
         run = api.run_pipeline(
             experiment(api, settings),
             request.run_id,
@@ -159,7 +159,7 @@ def follow(request: Request, job: str) -> RunSummary | None:
 
     with explaining_errors(request.settings.kubeflow):
         api = client(request.settings.kubeflow)
-        ended = until_ended(poll)
+        ended = poll_until_ended(poll)
     if _can_read_run(request):
         outcomes.record_failure(request.root, request.run_id, ended.failure)
         return outcomes.require_outcome(request.root, request.run_id)

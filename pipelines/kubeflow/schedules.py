@@ -49,7 +49,7 @@ def describe(request: Request, expression: str, timezone: str) -> Wanted:
         days = CronSim(expression, datetime.now(UTC)).weekdays
         weekdays = ",".join(sorted({str(day % 7) for day in days if isinstance(day, int)}))
     timing = " ".join(["0", *others, weekdays])
-    with runs.compiled(request) as path:
+    with runs.compile_to_file(request) as path:
         version = keys.digest(Path(path).read_text(), request.parameters(), timing)
     return Wanted(request, timing, _DESCRIPTION_PREFIX + version)
 
@@ -102,7 +102,7 @@ class Schedules(Scheduler):
 
     @override
     def _create(self, wanted: Wanted) -> None:
-        with runs.compiled(wanted.request, self._api) as path:
+        with runs.compile_to_file(wanted.request, self._api) as path:
             self._api.create_recurring_run(
                 runs.experiment(self._api, self._settings),
                 self.name,

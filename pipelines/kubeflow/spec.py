@@ -82,11 +82,11 @@ class Platform(dag.Platform):
 
 def build(request: Request, knows_retry_policy: bool = False) -> Any:
     """Checks the request, and returns the pipeline for a cluster."""
-    request = checked(request)
+    request = validate(request)
     return dag.build(Platform(request.settings, knows_retry_policy), request.source, request.root)
 
 
-def checked(request: Request) -> Request:
+def validate(request: Request) -> Request:
     """Returns the request as it will run. Raises `InputError` with all its `problems`, if any."""
     settings = recipes.without_idle_accelerator(request.settings)
     request = dataclasses.replace(request, settings=settings)
@@ -111,7 +111,7 @@ def problems(request: Request) -> Iterator[str]:
         ):
             where = f"below {mount}" if mount else "on a kubeflow.volume=CLAIM:/mount/path"
             yield f"{name} must be in a bucket or {where}, since steps share no disk; got {path}."
-    yield from request.about_secrets()
+    yield from request.secret_problems()
     kind = hardware.requested(settings.train).kind
     if kind == "tpu":
         yield "On a cluster, train.accelerator is cpu or gpu."

@@ -69,7 +69,7 @@ def check(request: Request) -> None:
                 machine_for(step, settings)
             except InputError as error:
                 problems.append(str(error))
-    problems += [*_network_and_email_problems(vertex), *request.about_secrets()]
+    problems += [*_network_and_email_problems(vertex), *request.secret_problems()]
 
     paths = {"The source": request.source, "--root": request.root} | request.other_inputs()
     problems += [

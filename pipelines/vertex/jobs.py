@@ -13,7 +13,7 @@ from shardline import storage
 from shardline.base import placeholders
 from shardline.cloud import vertex
 from shardline.pipelines import scheduling
-from shardline.pipelines.request import Request, State, Submission, until_ended
+from shardline.pipelines.request import Request, State, Submission, poll_until_ended
 from shardline.pipelines.scheduling import Existing, Scheduler, ScheduleSummary
 from shardline.pipelines.vertex import spec
 from shardline.records import keys
@@ -100,7 +100,7 @@ def follow(request: Request, name: str) -> RunSummary:
 
     with vertex.explaining_errors():
         api = vertex.client(aiplatform_v1.PipelineServiceClient, request.settings.vertex)
-        ended = until_ended(poll)
+        ended = poll_until_ended(poll)
     outcomes.record_failure(request.root, request.run_id, ended.failure)
     return outcomes.require_outcome(request.root, request.run_id)
 

@@ -11,7 +11,7 @@ from shardline.base import progress
 from shardline.base.errors import InputError
 from shardline.cloud import vertex
 from shardline.pipelines import doctor
-from shardline.pipelines.request import Request, State, until_ended
+from shardline.pipelines.request import Request, State, poll_until_ended
 from shardline.pipelines.vertex import checks
 from shardline.records.answers import Check
 from shardline.settings import parsing
@@ -99,7 +99,7 @@ def _submit_and_follow(job: dict[str, Any], request: Request) -> State:
         "minutes. A job that stays queued lacks quota; Ctrl-C cancels it."
     )
     try:
-        return until_ended(poll)
+        return poll_until_ended(poll)
     except KeyboardInterrupt:
         api.cancel_custom_job(name=name, retry=vertex.RETRY)
         raise

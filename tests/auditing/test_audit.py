@@ -39,7 +39,7 @@ def write_labels(folder, rows):
 
 @pytest.fixture(scope="module")
 def audited(tmp_path_factory):
-    """Its label file names the images without their folder or their ending."""
+    """Its label file names the images without their folder or their suffix."""
     folder, rows = tmp_path_factory.mktemp("audit"), []
 
     def add(name, data, label, split):

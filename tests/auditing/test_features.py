@@ -93,69 +93,69 @@ def test_an_earlier_curve_stands_only_while_the_images_and_their_score_are_about
     assert curve(800, relabelled, first) == curve(800, relabelled) != first
 
 
-def with_twins(count):
-    """The first hundred are near twins of those in the returned rows."""
+def with_duplicates(count):
+    """The first hundred are near-duplicates of those in the returned rows."""
     rng = np.random.default_rng(count)
     vectors = rng.normal(size=(40, 24))[rng.integers(40, size=count)]
     vectors = vectors + rng.normal(0, 0.7, vectors.shape)
-    twins = rng.choice(np.arange(100, count), 100, replace=False)
-    vectors[:100] = vectors[twins] + rng.normal(0, 0.05, (100, 24))
-    return vectors, twins
+    duplicates = rng.choice(np.arange(100, count), 100, replace=False)
+    vectors[:100] = vectors[duplicates] + rng.normal(0, 0.05, (100, 24))
+    return vectors, duplicates
 
 
 @pytest.mark.parametrize("count", [300, 21_000])
-def test_a_near_twin_is_found_among_few_images_and_among_many(count, tmp_path):
-    vectors, twins = with_twins(count)
+def test_a_near_duplicate_is_found_among_few_images_and_among_many(count, tmp_path):
+    vectors, duplicates = with_duplicates(count)
     known = embedded(vectors, ["a"] * count, root=tmp_path)
     among, asked = Neighbours(known), (known, np.arange(100), np.arange(100, count), 8)
     rows, distances = among.nearest(*asked)
-    assert rows[:, 0].tolist() == twins.tolist()
+    assert rows[:, 0].tolist() == duplicates.tolist()
     assert (np.diff(distances) >= 0).all()
     assert np.isclose(distances, among.exactly(*asked).distances, atol=1e-5).mean() > 0.95
     assert among.added == (count if count > 20_000 else 0)
     assert not list(tmp_path.iterdir())
 
 
-def test_the_index_is_kept_and_a_night_adds_only_its_new_images(tmp_path):
-    vectors, twins = with_twins(21_500)
+def test_the_index_is_kept_and_a_run_adds_only_its_new_images(tmp_path):
+    vectors, duplicates = with_duplicates(21_500)
 
-    def night(rows, key="key"):
+    def audit(rows, key="key"):
         whole = embedded(vectors, ["a"] * len(vectors), root=tmp_path, key=key)
         known = dataclasses.replace(
             whole, images=whole.images.take(rows), vectors=whole.vectors[rows]
         )
         among = Neighbours(known, is_kept=True)
         found = among.nearest(known, np.arange(100), np.arange(100, len(rows)), 8).rows[:, 0]
-        assert ((rows[found] == twins) == np.isin(twins, rows)).all()
+        assert ((rows[found] == duplicates) == np.isin(duplicates, rows)).all()
         return among.added
 
     every = np.arange(21_500)
-    assert night(np.setdiff1d(every, twins[:30])) == 21_470
-    assert night(np.setdiff1d(every, twins[50:])) == 30
-    assert night(every) == 0
-    assert night(every, "another backbone") == 21_500
+    assert audit(np.setdiff1d(every, duplicates[:30])) == 21_470
+    assert audit(np.setdiff1d(every, duplicates[50:])) == 30
+    assert audit(every) == 0
+    assert audit(every, "another backbone") == 21_500
     (file,) = tmp_path.glob("cache/*")
     file.write_bytes(file.read_bytes()[:-9])
-    assert night(every, "another backbone") == 21_500
+    assert audit(every, "another backbone") == 21_500
 
 
-def test_a_later_night_proposes_the_twins_that_a_first_would(tmp_path):
-    vectors, twins = with_twins(21_500)
+def test_a_later_run_proposes_the_duplicates_that_a_first_would(tmp_path):
+    vectors, duplicates = with_duplicates(21_500)
     whole = embedded(vectors, ["a"] * len(vectors), root=tmp_path)
     hashed = whole.images.with_column("phash", np.ones(len(vectors), np.int64))
 
-    def night(missing, tested):
+    def audit(missing, tested):
         rows = np.setdiff1d(np.arange(len(vectors)), missing)
         splits = Coded(np.isin(rows, tested).astype(int), ["train", "test"])
         images = hashed.take(rows).with_column("split", splits)
         known = dataclasses.replace(whole, images=images, vectors=whole.vectors[rows])
         pairs = {(rows[a], rows[b]) for a, b in copies.proposed_across_splits(known)}
         assert all(a in tested and b not in tested for a, b in pairs)
-        return [number for number in range(100) if (number, twins[number]) in pairs]
+        return [number for number in range(100) if (number, duplicates[number]) in pairs]
 
-    assert night(twins[:10], range(90)) == list(range(10, 90))
-    assert night(twins[20:30], range(100)) == [*range(20), *range(30, 100)]
-    assert night([], [*range(100), *twins[:5]]) == list(range(5, 100))
+    assert audit(duplicates[:10], range(90)) == list(range(10, 90))
+    assert audit(duplicates[20:30], range(100)) == [*range(20), *range(30, 100)]
+    assert audit([], [*range(100), *duplicates[:5]]) == list(range(5, 100))
 
 
 @pytest.mark.parametrize("seed", range(8))

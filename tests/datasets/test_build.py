@@ -18,7 +18,7 @@ from tests import helpers
 
 def test_every_file_is_accounted_for_in_order_of_precedence(source, root):
     shutil.copy(source / "red/0.png", source / "red/copy.png")
-    shutil.copy(source / "red/2.png", source / "blue/twin.png")
+    shutil.copy(source / "red/2.png", source / "blue/copy.png")
     for path in ("red/bad.jpg", "blue/bad.jpg", "red/.bad.jpg", "red/notes.txt"):
         helpers.put(source / path, b"not a picture")
     result = helpers.shard(source, root)
@@ -28,8 +28,8 @@ def test_every_file_is_accounted_for_in_order_of_precedence(source, root):
     }  # fmt: skip
     index = helpers.index(root)
     assert index["red/copy.png"].reason == "same image as red/0.png"
-    assert index["red/2.png"].reason == "label conflict: same image as blue/twin.png (blue)"
-    assert index["blue/twin.png"].outcome == "rejected"
+    assert index["red/2.png"].reason == "label conflict: same image as blue/copy.png (blue)"
+    assert index["blue/copy.png"].outcome == "rejected"
     assert index["red/bad.jpg"].reason == index["blue/bad.jpg"].reason
     assert index["red/bad.jpg"].reason.startswith("unreadable: not an image")
     assert all(bool(entry.reason) != bool(entry.shard) for entry in index.values())

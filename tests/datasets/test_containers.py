@@ -47,15 +47,15 @@ def test_hugging_face_s_parquet_has_its_class_names_splits_and_other_columns(fol
 
 
 @pytest.mark.parametrize(
-    ("ending", "said"),
+    ("extension", "said"),
     [("cls", lambda n: str(n % 2)), ("json", lambda n: json.dumps({"label": pet(n)}))],
 )
-def test_webdataset(folder, ending, said):
+def test_webdataset(folder, extension, said):
     put(folder / "classnames.txt", b"cat\ndog\n")
     for name, numbers in (("train-000.tar", range(30)), ("test-000.tar", range(30, 40))):
         with tarfile.open(folder / name, "w") as tar:
             for n in numbers:
-                for suffix, data in (("png", picture(n)), (ending, said(n).encode())):
+                for suffix, data in (("png", picture(n)), (extension, said(n).encode())):
                     (info := tarfile.TarInfo(f"{n:05}.{suffix}")).size = len(data)
                     tar.addfile(info, io.BytesIO(data))
     read = Read(folder)

@@ -19,7 +19,7 @@ from shardline.records.datasets import Preprocessing
 from shardline.settings import Data
 from shardline.storage import tfrecord
 from tests import helpers
-from tests.helpers import LINEAR, SMALL, cli, cli_json, flags, picture, put
+from tests.helpers import QUICK, SMALL, cli, cli_json, flags, picture, put
 
 ON_GREY = Preprocessing.from_settings(Data(background="grey"))
 
@@ -104,7 +104,7 @@ def test_placeholders_misencoded_names_and_control_characters_stay_text(tmp_path
         f"{f.relative_to(folder)},{k}" for k, v in labels.items() for f in folder.glob(f"{v}/*")
     ]
     put(folder / "labels.csv", "\n".join(["path,{{$.inputs}}", *rows]).encode())
-    settings = SMALL | LINEAR
+    settings = SMALL | QUICK
     (config := tmp_path / "settings.yaml").write_text("data.label_column: '{{$.inputs}}'")
     done = cli("run", folder / "labels.csv", "--root", root, "--config", config, *flags(settings))
     assert "Promoted" in done.stdout

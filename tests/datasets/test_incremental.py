@@ -45,7 +45,7 @@ def paths(root):
 @pytest.mark.slow
 @settings(max_examples=20)
 @given(st.lists(st.lists(CHANGE, min_size=1, max_size=6), min_size=1, max_size=3))
-def test_an_incremental_dataset_equals_one_made_from_scratch(nights):
+def test_an_incremental_dataset_equals_one_made_from_scratch(runs):
     with tempfile.TemporaryDirectory() as scratch:
         source, root, names = (
             helpers.make_source(Path(scratch, "source"), each=20),
@@ -54,7 +54,7 @@ def test_an_incremental_dataset_equals_one_made_from_scratch(nights):
         )
         helpers.shard(source, root)
         first = datasets.load(str(root))
-        for changes in nights:
+        for changes in runs:
             fresh = 0
             for kind, pick, label in changes:
                 files = sorted(source.glob("*/*"))
@@ -76,7 +76,7 @@ def test_an_incremental_dataset_equals_one_made_from_scratch(nights):
             assert found == sum(outcomes) == len(list(source.glob("*/*")))
             # An image that was only ever in a label conflict has been checked, but never stored.
             assert result["decoded"] <= fresh + sum(
-                kind == "copy" for night in nights for kind, *_ in night
+                kind == "copy" for run in runs for kind, *_ in run
             )
         helpers.shard(source, Path(scratch, "from scratch"), LOOSE)
         assert contents(root) == contents(Path(scratch, "from scratch"))

@@ -144,7 +144,7 @@ def test_kaggle_s_ids_find_their_folder_and_extension(scan, tmp_path):
     assert scan("id,label\n1,cat\n2,dog\n", "trainLabels.csv") == expected
     with pytest.raises(InputError, match="could be in"):
         scan("id,label\n1,cat\n2,dog\n")
-    put(tmp_path / "data/img/3.jpg", picture("twin"))
+    put(tmp_path / "data/img/3.jpg", picture("namesake"))
     result = scan("id,label\n1,cat\n2,dog\n3,dog\n", image_folder="img")
     assert result == {**expected, "3": "row 4: could be any of '3.jpg', '3.png'"}
 
@@ -247,7 +247,7 @@ def test_findings_point_out_similar_labels_and_keep_text_as_text(scan, tmp_path,
     result = helpers.shard(
         tmp_path / "data/labels.csv", root, {"data.test": 0, "data.validation": 0}
     )
-    assert "final stop: 'Big Cat', 'big  cat'. To merge them" in result["notes"][1]
+    assert "final period: 'Big Cat', 'big  cat'. To merge them" in result["notes"][1]
     rows = list(csv.DictReader(io.StringIO((root / result["findings"]).read_text())))
     assert {row["label"] for row in rows} == {"Big Cat", "big  cat", "'=1+1", labels[3]}
     assert "&lt;b&gt;&amp;&#34;é猫" in (root / result["report"]).read_text()

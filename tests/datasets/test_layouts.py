@@ -333,7 +333,7 @@ def test_the_real_label_files(real_data, root):
     assert lists.task == "multi_label"
     assert lists.classes == ["desert", "mountains", "sea", "sunset", "trees"]
     assert lists.class_counts == marks.class_counts == both.class_counts
-    assert "share a 'sender_id' are taken for relatives" in " ".join(preview("clothing").notes)
+    assert "share a 'sender_id' are treated as a group" in " ".join(preview("clothing").notes)
     grouped = preview(
         "clothing/images.csv", group_column="sender_id", ignore_labels="Not sure,Skip"
     )

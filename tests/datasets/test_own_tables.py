@@ -116,7 +116,7 @@ def test_in_an_archive_too(written, photos):
 
 
 @pytest.mark.parametrize("kind", HEADERS)
-def test_it_is_no_rival_to_a_label_file(flat, kind):
+def test_it_does_not_compete_with_a_label_file(flat, kind):
     table(flat / "labels.csv", "path,label")
     table(flat / "guesses.csv", HEADERS[kind], "fox")
     assert preview(flat).classes == ["cat", "dog"]

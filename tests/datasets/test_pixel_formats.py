@@ -17,8 +17,8 @@ from tests.helpers import decode, picture, put
 SMALL = (16, 16)
 
 
-def deep(pixels, bits, ending=".png"):
-    return cv2.imencode(ending, np.uint16(np.rint(pixels * (2**bits - 1) / 255)))[1].tobytes()
+def deep(pixels, bits, suffix=".png"):
+    return cv2.imencode(suffix, np.uint16(np.rint(pixels * (2**bits - 1) / 255)))[1].tobytes()
 
 
 def write(folder, encode, count=40):
@@ -26,8 +26,8 @@ def write(folder, encode, count=40):
     expected = {}
     for number in range(count):
         pixels = decode(picture(number, (150, 120, 90), SMALL)) // (1 if number else 8)
-        ending, data, expected[f"{number % 2}/{number}"] = encode(pixels)
-        put(folder / f"{number % 2}/{number}{ending}", data)
+        suffix, data, expected[f"{number % 2}/{number}"] = encode(pixels)
+        put(folder / f"{number % 2}/{number}{suffix}", data)
     return expected
 
 
@@ -35,13 +35,13 @@ def stored(root):
     return {r.filename.partition(".")[0]: decode(r.encoded) for r in helpers.records(root)}
 
 
-@pytest.mark.parametrize(("bits", "ending"), [(10, ".png"), (12, ".tif"), (16, ".png")])
+@pytest.mark.parametrize(("bits", "suffix"), [(10, ".png"), (12, ".tif"), (16, ".png")])
 @pytest.mark.parametrize("is_grey", [True, False])
-def test_the_bits_in_use_are_found_once_for_all_images(tmp_path, root, bits, ending, is_grey):
+def test_the_bits_in_use_are_found_once_for_all_images(tmp_path, root, bits, suffix, is_grey):
     def encode(pixels):
         if is_grey:
-            return ending, deep(pixels[..., 0], bits, ending), pixels[..., [0, 0, 0]]
-        return ending, deep(pixels[..., ::-1], bits, ending), pixels
+            return suffix, deep(pixels[..., 0], bits, suffix), pixels[..., [0, 0, 0]]
+        return suffix, deep(pixels[..., ::-1], bits, suffix), pixels
 
     expected = write(tmp_path / "scans", encode)
     helpers.shard(tmp_path / "scans", root)

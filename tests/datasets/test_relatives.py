@@ -11,7 +11,7 @@ from shardline.imaging import likeness
 from shardline.table import images as distinct
 from tests import helpers
 from tests.datasets.downloads import HALVES, Read, after_following_the_advice, images, pet
-from tests.evaluation import nights
+from tests.evaluation import patterns
 from tests.helpers import put
 
 SIZE = {"data.image_size": 40, "data.test": 0.2}
@@ -21,7 +21,7 @@ def with_copies(source, qualities, each=20):
     for name in ("cat", "dog"):
         for number in range(each):
             for quality in qualities:
-                data = nights.picture(name, number, "JPEG", quality=quality)
+                data = patterns.picture(name, number, "JPEG", quality=quality)
                 put(source / name / f"{number}x{quality}.jpg", data)
     return source
 
@@ -55,8 +55,8 @@ def test_the_copies_of_a_picture_share_a_split_a_fold_and_a_group(tmp_path, root
 
 
 @pytest.mark.slow
-def test_the_score_counts_pictures_and_the_next_night_is_not_locked_out(tmp_path, root):
-    source, settings = with_copies(tmp_path / "source", (60, 75, 90), 30), nights.SETTINGS | SIZE
+def test_the_score_counts_pictures_and_the_next_run_is_not_locked_out(tmp_path, root):
+    source, settings = with_copies(tmp_path / "source", (60, 75, 90), 30), patterns.SETTINGS | SIZE
     evaluation = helpers.run(source, root, settings)["evaluation"]
     assert evaluation["groups"] == evaluation["count"] / 3
     assert helpers.run(source, root, settings)["status"] == "unchanged"
@@ -95,7 +95,7 @@ def test_known_copies_are_no_crowd():
 def test_parts_that_all_look_alike_are_not_one_unit(tmp_path, root, each):
     for name in ("good", "bad"):
         for number in range(each):
-            data = nights.picture(name, 0, "JPEG", quality=95, comment=str(number))
+            data = patterns.picture(name, 0, "JPEG", quality=95, comment=str(number))
             put(tmp_path / "source" / name / f"{number}.jpg", data)
     helpers.shard(tmp_path / "source", root, SIZE)
     assert not any(image.group for image in helpers.index(root).values())
@@ -118,7 +118,7 @@ def test_a_folder_for_each_patient_is_a_group_and_each_class_is_in_each_split(
     )
     assert {len(found) for found in splits_by(root, lambda p: p.split("/")[1]).values()} == {1}
     assert [len(found) for found in splits_by(root, lambda p: p.split("/")[0]).values()] == [3, 3]
-    assert "taken for relatives" in result["notes"][0]
+    assert "treated as a group" in result["notes"][0]
 
 
 @pytest.mark.parametrize(("folder", "groups"), [("batch_{}", 12), ("P{}", 3), ("patient_{}", 2)])

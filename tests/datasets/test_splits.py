@@ -45,7 +45,7 @@ def test_an_image_given_in_two_splits_stays_in_test_or_else_validation(order, co
         for split in order[:copies]
     )
     distinct = Images.among(given)
-    images = list(splits.assigned(given, distinct, Data(validation=0.45, test=0.45))[0])
+    images = list(splits.assign_splits(given, distinct, Data(validation=0.45, test=0.45))[0])
     expected = "test" if "test" in order[:copies] else "validation"
     assert {image.split for image in images} == {expected}
     assert images[distinct.rows[0]].path == f"{expected}/a.jpg"

@@ -15,26 +15,26 @@ from shardline.settings import Settings
 from shardline.steps import exporting
 from shardline.tasks import single_label_metrics as metrics
 from tests import helpers
-from tests.evaluation.nights import advised_settings
+from tests.evaluation.patterns import advised_settings
 from tests.helpers import picture, put
 
 COLOURS = {**helpers.COLOURS, "yellow": (220, 220, 40)}
 SETTINGS = {
-    **helpers.LINEAR,
-    "train.epochs": 12,
+    **helpers.QUICK,
     "data.validation": 0,
     "data.allow_shrink": True,
     "gate.beat_guessing": False,
 }
-UNTRAINED = {"train.learning_rate": 1e-9}
+TRAINED = {**helpers.LINEAR, "train.epochs": 12}
+UNTRAINED = {**TRAINED, "train.learning_rate": 1e-9}
 
 
 @pytest.fixture
-def night(tmp_path, root):
+def run(tmp_path, root):
     """Runs with these test images per class. A class that it is `blind` to is learnt as red."""
     source = tmp_path / "source"
 
-    def night(test, blind=(), settings=None):
+    def run(test, blind=(), settings=None):
         shutil.rmtree(source / "train", ignore_errors=True)
         for name, count in test.items():
             helpers.make_source(source / "test", count, {name: COLOURS[name]}, size=(48, 40))
@@ -51,24 +51,24 @@ def night(tmp_path, root):
                 settings = advised_settings(refusal)
         return helpers.run(source, root, settings)
 
-    night.source = source
-    return night
+    run.source = source
+    return run
 
 
 THREE = {"red": 12, "green": 13, "blue": 12}
 
 
 @pytest.mark.slow
-def test_a_better_challenger_is_promoted_and_a_worse_one_is_kept_out(night, root):
-    assert night(THREE, settings=UNTRAINED)["status"] == "promoted"
-    better = night(THREE)
+def test_a_better_challenger_is_promoted_and_a_worse_one_is_kept_out(run, root):
+    assert run(THREE, settings=UNTRAINED)["status"] == "promoted"
+    better = run(THREE)
     (against,) = better["evaluation"]["comparisons"]
     assert better["status"] == "promoted"
     assert against["challenger_score"] == 1
     assert against["lost"] == 0
     assert against["p_value"] < 0.001
     assert 0 < against["difference_interval"][0] < against["difference"]
-    worse = night(THREE, blind=["green"])
+    worse = run(THREE, blind=["green"])
     assert worse["status"] == "kept"
     assert "gate.margin" in worse["reason"]
     assert champion.current(str(root)).model == better["training"]["model"]
@@ -84,29 +84,29 @@ def test_a_better_challenger_is_promoted_and_a_worse_one_is_kept_out(night, root
     assert labels == {id: answer.predicted for id, answer in answers.items()}
 
 
-def test_one_that_is_better_overall_but_collapses_a_class_is_kept_out(night):
+def test_one_that_is_better_overall_but_collapses_a_class_is_kept_out(run):
     test = {"red": 30, "green": 40, "blue": 10}
-    first, second = night(test, blind=["green"]), night(test, blind=["blue"])
+    first, second = run(test, blind=["green"]), run(test, blind=["blue"])
     assert second["evaluation"]["accuracy"] > first["evaluation"]["accuracy"] + 0.3
     assert second["status"] == "kept"
     assert "'blue' fell from 100.0% to 0.0%" in second["reason"]
 
 
 @pytest.mark.slow
-def test_small_losses_do_not_add_up(night):
+def test_small_losses_do_not_add_up(run):
     test = {"red": 46, "green": 2, "blue": 2}
-    best = night(test)["training"]["model"]
-    assert night(test, ["green"])["status"] == "promoted"
-    put(night.source / "test/red/extra.png", picture("extra", COLOURS["red"]))
-    assert night(test, ["green"])["evaluation"]["verdict"]["best"] == best
-    third = night(test, ["green", "blue"])
+    best = run(test)["training"]["model"]
+    assert run(test, ["green"])["status"] == "promoted"
+    put(run.source / "test/red/extra.png", picture("extra", COLOURS["red"]))
+    assert run(test, ["green"])["evaluation"]["verdict"]["best"] == best
+    third = run(test, ["green", "blue"])
     assert third["status"] == "kept"
     assert third["evaluation"]["comparisons"][0]["lost"] == 2
 
 
-def test_after_a_class_is_added_models_are_compared_by_name_on_the_classes_both_know(night):
-    night({"red": 12, "green": 13})
-    added = night(THREE)  # Blue sorts first, so every class's number changes.
+def test_after_a_class_is_added_models_are_compared_by_name_on_the_classes_both_know(run):
+    run({"red": 12, "green": 13})
+    added = run(THREE)  # Blue sorts first, so every class's number changes.
     (against,) = added["evaluation"]["comparisons"]
     assert added["status"] == "promoted"
     assert added["evaluation"]["count"] == 37
@@ -119,24 +119,24 @@ def test_after_a_class_is_added_models_are_compared_by_name_on_the_classes_both_
 
 
 @pytest.mark.slow
-def test_a_new_class_that_swallows_an_old_one_is_kept_out(night, root):
-    night(THREE)
-    helpers.make_source(night.source / "train", 90, {"lime": COLOURS["green"]})
-    ended = helpers.run(night.source, root, SETTINGS | {"train.class_weights": "none"})
+def test_a_new_class_that_swallows_an_old_one_is_kept_out(run, root):
+    run(THREE)
+    helpers.make_source(run.source / "train", 90, {"lime": COLOURS["green"]})
+    ended = helpers.run(run.source, root, SETTINGS | {"train.class_weights": "none"})
     assert ended["status"] == "kept"
     assert "'green' fell" in ended["reason"]
     assert "can also answer 'lime'" in ended["reason"]
 
 
 @pytest.mark.slow
-def test_seen_images_and_their_copies_are_left_out_and_each_model_gets_its_own_size(night, root):
-    night(THREE, settings={"data.image_size": 32})
-    train, test = night.source / "train/red", night.source / "test/red"
+def test_seen_images_and_their_copies_are_left_out_and_each_model_gets_its_own_size(run, root):
+    run(THREE, settings={"data.image_size": 32})
+    train, test = run.source / "train/red", run.source / "test/red"
     (train / "red0.png").rename(test / "moved.png")
     copy = Image.open(io.BytesIO((train / "red1.png").read_bytes()))
     put(test / "copy.jpg", helpers.encode(copy, "JPEG", quality=95))
     (train / "red1.png").unlink()  # Only the champion has seen these two.
-    (against,) = helpers.run(night.source, root, {**SETTINGS, "data.image_size": 24})["evaluation"][
+    (against,) = helpers.run(run.source, root, {**SETTINGS, "data.image_size": 24})["evaluation"][
         "comparisons"
     ]
     assert against["left_out"] == {"other_classes": 0, "seen": 1, "similar": 1}
@@ -144,27 +144,29 @@ def test_seen_images_and_their_copies_are_left_out_and_each_model_gets_its_own_s
     assert against["score"] == 1
 
 
-def test_an_unreadable_champion_is_an_error_and_never_a_free_pass(night, root):
-    first = night(THREE)["training"]["model"]
-    (root / "models" / first / "head.tflite").write_bytes(b"junk")
-    with pytest.raises(ShardlineError, match=r"head\.tflite fails its checksum"):
-        night(THREE, settings={"train.seed": 1})
+def test_an_unreadable_champion_is_an_error_and_never_a_free_pass(run, root):
+    first = run(THREE)["training"]["model"]
+    (root / "models" / first / "head.npz").write_bytes(b"junk")
+    with pytest.raises(ShardlineError, match=r"head\.npz fails its checksum"):
+        run(THREE, settings={"train.seed": 1})
     shutil.rmtree(root / "models" / first)
     with pytest.raises(ShardlineError, match="is missing"):
-        night(THREE, settings={"train.seed": 1})
+        run(THREE, settings={"train.seed": 1})
     assert champion.current(str(root)).number == 1
 
 
-def test_a_warm_start_keeps_what_the_champion_knew_and_saw_when_a_class_is_added(night, root):
-    parent = night({"red": 12, "green": 13}, settings={"train.warm_start": True})["training"]
+def test_a_warm_start_keeps_what_the_champion_knew_and_saw_when_a_class_is_added(run, root):
+    parent = run({"red": 12, "green": 13}, settings=TRAINED | {"train.warm_start": True})[
+        "training"
+    ]
     assert (
-        night({"red": 12, "green": 13}, settings={"train.warm_start": True})["status"]
+        run({"red": 12, "green": 13}, settings=TRAINED | {"train.warm_start": True})["status"]
         == "unchanged"
     )
     forgotten = helpers.index(root)["train/red/red0.png"].id
-    (night.source / "train/red/red0.png").unlink()
-    helpers.make_source(night.source / "train", 20, {"blue": COLOURS["blue"]})
-    child = helpers.run(night.source, root, {**SETTINGS, **UNTRAINED, "train.warm_start": True})
+    (run.source / "train/red/red0.png").unlink()
+    helpers.make_source(run.source / "train", 20, {"blue": COLOURS["blue"]})
+    child = helpers.run(run.source, root, {**SETTINGS, **UNTRAINED, "train.warm_start": True})
     assert parent["parent"] is None
     assert child["training"]["parent"] == parent["model"]
     assert child["evaluation"]["comparisons"][0]["challenger_score"] == 1, (

@@ -44,13 +44,13 @@ def test_ten_copies_of_each_image_in_its_group_add_no_certainty(name):
 
 
 @given(st.lists(st.integers(-4, 4), max_size=8))
-def test_the_chance_of_a_fall_is_that_of_trying_every_sign(nets):
+def test_the_chance_of_a_drop_is_that_of_trying_every_sign(nets):
     signs = itertools.product((-1, 1), repeat=len(nets))
     expected = np.mean([np.dot(some, nets) <= sum(nets) for some in signs])
-    assert statistics.chance_of_at_most(np.array(nets, int)) == pytest.approx(expected)
+    assert statistics.sign_flip_p_value(np.array(nets, int)) == pytest.approx(expected)
 
 
-def test_one_group_that_fails_wholly_is_not_a_significant_fall():
+def test_one_group_that_fails_wholly_is_not_a_significant_drop():
     champion, numbers = np.ones(100, bool), np.arange(100) // 10
     challenger = numbers > 0
     assert paired.tally(challenger, champion, np.arange(100)).p_value_of_drop < 0.001

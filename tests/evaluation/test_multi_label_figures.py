@@ -75,15 +75,15 @@ def test_each_threshold_has_the_best_f1_on_the_held_out_images():
 
 def test_the_tests_rarely_see_a_difference_that_is_not_there_and_do_see_one_that_is():
     def alarms(our_signal):
-        falls = lucky = 0
+        drops = beat_guessing = 0
         for rng in map(np.random.default_rng, range(60)):
             truth = truth_of(rng, 80)
             ours, theirs = (answered(truth, noisy(rng, truth, s)) for s in (our_signal, 0.8))
             overall = TASK.paired(ours, theirs).overall
-            falls += overall.p_value_of_drop < 0.05
-            lucky += TASK.guessing(ours).chance_of(overall.challenger) < 0.05
-        return falls, lucky
+            drops += overall.p_value_of_drop < 0.05
+            beat_guessing += TASK.guessing(ours).chance_of(overall.challenger) < 0.05
+        return drops, beat_guessing
 
-    (false_falls, good_ones), (true_falls, blind_ones) = alarms(0.8), alarms(0)
-    assert max(false_falls, blind_ones) <= 7
-    assert min(good_ones, true_falls) >= 57
+    (false_drops, good_ones), (true_drops, blind_ones) = alarms(0.8), alarms(0)
+    assert max(false_drops, blind_ones) <= 7
+    assert min(good_ones, true_drops) >= 57

@@ -23,7 +23,7 @@ def test_a_promised_recall_is_met_nine_times_in_ten(target, groups, each):
     rng, reached = np.random.default_rng(0), []
     for _ in range(400):
         logits = rng.normal(0, 0.96, (groups, 1)) + rng.normal(0, 0.28, (groups, each))
-        recall_target = recall.fitted(
+        recall_target = recall.fit_threshold(
             ["a"], target, special.expit(logits).ravel(), np.arange(groups).repeat(each)
         )
         assert recall_target.held_out >= recall_target.held_out_needed

@@ -21,7 +21,7 @@ def ended(tmp_path_factory):
     source = helpers.make_source(
         folder / "source", 40, {HOSTILE: (200, 40, 40), "plain": (40, 40, 200)}
     )
-    helpers.run(source, folder / "root", helpers.LINEAR)
+    helpers.run(source, folder / "root", helpers.QUICK)
     helpers.put(source / "plain/<img src=x onerror=alert(1)>.png", b"junk")
     helpers.make_source(source, 60, {"plain": (200, 40, 40)}, start=40)
     return helpers.run(

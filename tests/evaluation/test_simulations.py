@@ -33,12 +33,12 @@ def test_after_a_year_a_much_worse_model_is_still_kept_out(after_a_year):
     assert np.mean([promotions.passing(line, -0.1) for line in after_a_year]) < 0.1
 
 
-def test_a_point_lost_each_night_does_not_add_up():
-    lived = promotions.year(promotions.Line(300, 0, held_out=9), promotions.sliding, nights=100)
-    assert lived.deepest_fall(promotions.SHARES) <= 0.04
+def test_a_point_lost_each_day_does_not_add_up():
+    lived = promotions.year(promotions.Line(300, 0, held_out=9), promotions.sliding, days=100)
+    assert lived.deepest_drop(promotions.SHARES) <= 0.04
 
 
 def test_nor_does_the_slide_of_one_class():
     line = promotions.Line(300, 0, held_out=9)
-    lived = promotions.year(line, promotions.one_class_sliding, nights=100)
-    assert lived.deepest_fall(np.arange(6) == 4) <= 0.2
+    lived = promotions.year(line, promotions.one_class_sliding, days=100)
+    assert lived.deepest_drop(np.arange(6) == 4) <= 0.2

@@ -1,4 +1,4 @@
-"""Scores by the user's own columns, and the gate's refusal of a fall in one."""
+"""Scores by the user's own columns, and the gate's refusal of a drop in one."""
 
 import csv
 from pathlib import Path
@@ -8,7 +8,7 @@ import pytest
 from shardline import InputError
 from shardline.steps import evaluating
 from tests import helpers
-from tests.evaluation.nights import advised_settings
+from tests.evaluation.patterns import advised_settings
 from tests.helpers import picture, put
 
 BY_DAY = {"red": (200, 40, 40), "blue": (40, 40, 200)}
@@ -31,7 +31,7 @@ def source_with(folder, nights_swapped):
     return folder / "labels.csv"
 
 
-def test_a_fall_in_a_slice_is_shown_always_and_refused_unless_that_is_turned_off(tmp_path, root):
+def test_a_drop_in_a_slice_is_shown_always_and_refused_unless_that_is_turned_off(tmp_path, root):
     helpers.run(source_with(tmp_path / "data", False), root, LENIENT)
     source = source_with(tmp_path / "data", True)
     with pytest.raises(InputError) as caught:

@@ -76,7 +76,7 @@ def test_the_exact_tests_are_scipy_s(gained, lost):
         stats.binomtest(gained, gained + lost).pvalue
     )
     expected = stats.binomtest(gained, gained + lost, alternative="less").pvalue
-    assert statistics.worse(gained, lost) == pytest.approx(expected)
+    assert statistics.mcnemar_one_sided(gained, lost) == pytest.approx(expected)
 
 
 @given(st.integers(0, 300), st.integers(0, 300))
@@ -176,4 +176,4 @@ def test_each_rule_decides_and_gives_one_sentence(tallies, rules, promote, words
 def test_the_exact_test_is_scipy_s_at_any_size(gained, more):
     lost = max(0, gained + more)
     expected = stats.binom.cdf(gained, gained + lost, 0.5)
-    assert statistics.worse(gained, lost) == pytest.approx(expected, rel=1e-6)
+    assert statistics.mcnemar_one_sided(gained, lost) == pytest.approx(expected, rel=1e-6)

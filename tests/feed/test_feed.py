@@ -122,7 +122,7 @@ def test_a_squeezed_picture_keeps_its_edges_and_augmenting_trims_at_most_a_sixte
     ramps = np.broadcast_arrays(np.linspace(0, 255, height)[:, None], np.linspace(0, 255, width), 0)
     pixels = np.uint8(np.stack(ramps, -1))
     for bits, least in ((None, 255), (tf.constant(draw, tf.int64), 232)):
-        square = crops.squeezed(pixels, 64, bits).numpy()
+        square = crops.squeeze(pixels, 64, bits).numpy()
         assert np.ptp(square, axis=(0, 1))[:2].min() >= least
 
 

@@ -156,7 +156,7 @@ def test_the_flowers_with_the_default_model(real_data, root, tmp_path):
     ended = cli_json("run", source, "--root", root, "--set=data.test=0.25")
     assert ended["status"] == "promoted"
     assert ended["training"]["name"] == "dinov2_small"
-    assert ended["training"].get("in_eight_bits", False) == eight_bits.are_quick()
+    assert ended["training"].get("in_eight_bits", False) == eight_bits.cpu_has_fast_int8()
     assert ended["evaluation"]["accuracy"] >= 0.89
 
     rows = list(csv.DictReader(Path(ended["evaluation"]["predictions"]).read_text().splitlines()))
@@ -174,8 +174,8 @@ def test_the_flowers_with_the_default_model(real_data, root, tmp_path):
     assert unmarked == ended["evaluation"]["review"]["answered"]
 
     (backbone,) = (root / "backbones").iterdir()
-    if eight_bits.are_quick():
-        rounded = eight_bits.converted((backbone / "backbone.tflite").read_bytes())
+    if eight_bits.cpu_has_fast_int8():
+        rounded = eight_bits.quantise_weights((backbone / "backbone.tflite").read_bytes())
         assert (backbone / "8bit.tflite").read_bytes() == rounded
     for file in sorted(real_data.glob("flowers/*/*.jpg"))[1::200]:
         helpers.put(source / file.parent.name / file.name, file.read_bytes())

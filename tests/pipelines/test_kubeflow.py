@@ -45,7 +45,7 @@ def cluster(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_recurring_run_trains_on_the_first_night_and_ends_early_on_the_next(
+def test_a_recurring_run_trains_the_first_time_and_ends_early_on_the_next(
     kubeflow, cluster, tmp_path
 ):
     mount = tmp_path / "mnt"
@@ -54,10 +54,10 @@ def test_a_recurring_run_trains_on_the_first_night_and_ends_early_on_the_next(
     helpers.cli("schedule", "apply", *where, "--cron", "0 2 * * *", *flags)
     (stored,) = kubeflow.stored["recurringruns"].values()
 
-    def night():
+    def trigger():
         return cluster.run(*documents(stored), stored["runtime_config"]["parameters"], "shardline")
 
-    assert night() == list(journal.STEPS)
+    assert trigger() == list(journal.STEPS)
     for pod in cluster.pods.values():
         assert pod["resources"]["resourceMemoryLimit"] == pod["resources"]["resourceMemoryRequest"]
     shown = cluster.artifacts["evaluate"]
@@ -66,8 +66,8 @@ def test_a_recurring_run_trains_on_the_first_night_and_ends_early_on_the_next(
     assert "Passes the gate" in cluster.stored(shown["report"]).read_text()
     assert "120 images" in cluster.stored(cluster.artifacts["shard"]["report"]).read_text()
     assert (cluster.stored(cluster.artifacts["train"]["model"]) / "model.json").is_file()
-    assert night() == ["scan"]
-    history = [outcomes.summary(run) for run in journal.every(str(tmp_path / "claim/root"))]
+    assert trigger() == ["scan"]
+    history = [outcomes.summary(run) for run in journal.all_runs(str(tmp_path / "claim/root"))]
     assert [(run.status, run.id[:10]) for run in history] == [
         ("promoted", "shardline-"),
         ("unchanged", "shardline-"),
@@ -108,7 +108,7 @@ def test_one_component_works_in_somebody_else_s_pipeline_with_a_root_on_s3(s3, m
         *(pytest.param(v, marks=pytest.mark.slow) for v in ("2.5.0", "2.14.3", "2.16.0", "2.18.0")),
     ],
 )
-def test_on_each_version_a_pod_gets_a_partial_secret_and_each_night_is_its_own_run(
+def test_on_each_version_a_pod_gets_a_partial_secret_and_each_trigger_is_its_own_run(
     kubeflow, s3, minio, tmp_path, version
 ):
     kubeflow.version, mount = version, tmp_path / "mnt"
@@ -131,7 +131,7 @@ def test_on_each_version_a_pod_gets_a_partial_secret_and_each_night_is_its_own_r
     spec["root"]["dag"]["tasks"] = {"scan": tasks(spec)["scan"]}
     for _ in range(2):
         cluster.run(spec, platform, stored["runtime_config"]["parameters"], "shardline")
-    assert len(list(journal.every(f"{s3}/root"))) == 2
+    assert len(list(journal.all_runs(f"{s3}/root"))) == 2
 
 
 def test_a_server_that_is_too_old_is_named_before_anything_is_submitted(kubeflow):

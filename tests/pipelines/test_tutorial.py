@@ -59,7 +59,7 @@ def titles(output):
 
 @pytest.mark.slow
 @pytest.mark.downloads
-def test_the_tutorial_ends_with_the_second_night_s_model_being_served(real_data, tmp_path):
+def test_the_tutorial_ends_with_the_second_run_s_model_being_served(real_data, tmp_path):
     flowers = real_data / "flowers"
     printed = follow(tmp_path, [*sorted(flowers.glob("*/*.jpg"))[::6], flowers / "LICENSE.txt"])
     for (command, shown), output in zip(steps(), printed, strict=True):

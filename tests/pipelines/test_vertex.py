@@ -241,7 +241,7 @@ def test_following_shows_each_step_and_a_failed_step_s_error_is_reported_and_rec
         "scan: running", "scan: succeeded", "train: pending", "train: failed",
     ]  # fmt: skip
     assert "The train step failed: TPU quota exceeded" in done.stderr
-    assert [outcomes.summary(run).status for run in journal.every(ROOT)] == ["failed"]
+    assert [outcomes.summary(run).status for run in journal.all_runs(ROOT)] == ["failed"]
 
 
 def test_following_takes_the_result_from_the_root_and_not_from_the_job_s_word(vertex, source, root):
@@ -262,15 +262,15 @@ def test_the_exit_handler_records_a_step_that_died_without_a_word(root, tmp_path
         os._exit(137)
 
     @dsl.pipeline
-    def night(root: str):
+    def pipeline(root: str):
         with dsl.ExitHandler(components.record_ending(root=root, job="Nightly Job 1234")):
             die()
 
     local.init(
         local.SubprocessRunner(use_venv=False), str(tmp_path / "outputs"), raise_on_error=False
     )
-    night(root=str(root))
-    (ended,) = map(outcomes.summary, journal.every(str(root)))
+    pipeline(root=str(root))
+    (ended,) = map(outcomes.summary, journal.all_runs(str(root)))
     assert ended.id == journal.id_for("Nightly Job 1234")
     assert ended.status == "failed"
     assert "FAILED" in ended.reason

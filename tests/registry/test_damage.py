@@ -64,7 +64,7 @@ def varied(tmp_path_factory):
     folder = tmp_path_factory.mktemp("varied")
     source, root = helpers.make_source(folder / "source", 20), folder / "root"
     put(source / "red/bad.jpg", b"junk")
-    helpers.run(source, root, QUICK)
+    helpers.run(source, root, helpers.TRAINED)
     archive = shutil.make_archive(folder / "photos", "zip", helpers.make_source(source, 24))
     helpers.run(archive, root, QUICK)
     assert helpers.run(archive, root, QUICK)["status"] == "unchanged"
@@ -121,7 +121,7 @@ def test_after_any_one_file_is_harmed_and_repaired_a_run_works(varied, root, see
     assert mine.items() <= contents(root).items()
 
 
-def unseal(file):
+def remove_checksum(file):
     if file.suffix == ".json":
         record = json.loads(file.read_text())
         del record["checksum"]
@@ -133,15 +133,15 @@ def unseal(file):
 
 def test_a_record_whose_checksum_was_removed_is_damaged(varied, root):
     shutil.copytree(varied[0], root)
-    sealed = [
+    with_checksum = [
         name for name in varied[2] if re.fullmatch(r"(?!cache|unpacked).*\.(json|parquet)", name)
     ]
-    for name, *_ in kinds(sealed):
+    for name, *_ in kinds(with_checksum):
         whole = (root / name).read_bytes()
-        unseal(root / name)
+        remove_checksum(root / name)
         assert name in damaged(root)
         (root / name).write_bytes(whole)
-    assert len(kinds(sealed)) > 20
+    assert len(kinds(with_checksum)) > 20
 
 
 def test_a_deleted_champion_is_named_and_the_printed_advice_restores_the_one_before(used):
@@ -157,7 +157,7 @@ def test_a_deleted_champion_is_named_and_the_printed_advice_restores_the_one_bef
 
 
 @pytest.mark.parametrize("harm", [cut, swap_classes, lambda file: file.unlink()])
-def test_a_manifest_comes_back_from_its_spare_copy(used, harm):
+def test_a_manifest_comes_back_from_its_backup_copy(used, harm):
     file = used.root / "datasets" / used.datasets[1] / "manifest.json"
     before = file.read_bytes()
     harm(file)
@@ -165,7 +165,7 @@ def test_a_manifest_comes_back_from_its_spare_copy(used, harm):
     with pytest.raises(ShardlineError, match="verify --repair"):
         helpers.train(used.root, QUICK)
     (done,) = cli_json("verify", "--repair", "--root", used.root)["repaired"]
-    assert done["action"] == "Restored from its spare copy."
+    assert done["action"] == "Restored from its backup copy."
     assert file.read_bytes() == before
 
 
@@ -207,7 +207,7 @@ def test_settings_that_are_not_today_s_stop_neither_status_nor_prune(used):
     request = store.read(str(used.root), file, RunRequest)
     request.given["train"]["momentum"] = request.settings["train"]["momentum"] = 0.9
     store.write(str(used.root), file, request)
-    assert [outcomes.summary(run).status for run in journal.every(str(used.root))] == [
+    assert [outcomes.summary(run).status for run in journal.all_runs(str(used.root))] == [
         "promoted"
     ] * 2
     assert prune(str(used.root), Retention(days=0, predecessors=0)).bytes > 0
@@ -215,7 +215,7 @@ def test_settings_that_are_not_today_s_stop_neither_status_nor_prune(used):
 
 
 def test_a_damaged_model_is_trained_again_and_cannot_be_promoted(used):
-    worse = QUICK | {"train.learning_rate": 1e-9}
+    worse = helpers.TRAINED | {"train.learning_rate": 1e-9}
     first = helpers.run(used.source, used.root, worse)["training"]["model"]
     cut(used.root / "models" / first / "model.keras")
     with pytest.raises(ShardlineError, match="fails its checksum"):
@@ -235,7 +235,9 @@ def test_a_damaged_model_is_trained_again_and_cannot_be_promoted(used):
         ("datasets/*/index.parquet", cut),
     ],
 )
-def test_a_root_of_the_first_release_is_repaired_without_seals_or_spares(tmp_path, pattern, harm):
+def test_a_root_of_the_first_release_is_repaired_without_checksums_or_backups(
+    tmp_path, pattern, harm
+):
     with tarfile.open(FIXTURES["ba2deb9"]) as archive:
         archive.extractall(tmp_path, filter="data")
     root = tmp_path / "root"
@@ -248,7 +250,7 @@ def test_a_root_of_the_first_release_is_repaired_without_seals_or_spares(tmp_pat
 
 def test_a_root_in_a_bucket_is_repaired_and_pruned_too(used, gcs):
     cut(used.root / "log/champion/00000002.json")
-    cut(used.root / "models" / used.models[0] / "model.keras")
+    cut(used.root / "models" / used.models[0] / "head.npz")
     root = gcs.upload(used.root, "root")
     result = repair(root)
     assert result.ok

@@ -83,7 +83,7 @@ def test_an_id_with_a_slash_or_cut_short_is_promoted_as_the_id_itself(used, type
         == used.models[0]
     )
     prune(str(used.root), AT_ONCE)
-    assert (used.root / "models" / used.models[0] / "model.keras").exists()
+    assert (used.root / "models" / used.models[0] / "head.npz").exists()
 
 
 def test_an_id_that_the_first_release_logged_with_its_slash_still_protects_the_champion(used):
@@ -138,7 +138,7 @@ def test_a_dataset_between_its_index_and_its_manifest_is_safe(used):
 def test_a_prune_that_was_killed_is_no_damage_and_the_next_one_finishes_it(used):
     folder = used.root / "models" / used.models[0]
     (folder / "model.json").rename(folder / "pruned.json")
-    (folder / "model.keras").unlink()
+    (folder / "head.npz").unlink()
     assert verify(str(used.root)).ok
     prune(str(used.root), AT_ONCE)
     assert not folder.exists()

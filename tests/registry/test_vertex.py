@@ -9,7 +9,7 @@ from tests import helpers
 
 SETTINGS = {
     **helpers.CLOUD,
-    **helpers.LINEAR,
+    **helpers.QUICK,
     "vertex.enabled": True,
     "vertex.endpoint": 'the "live" one',
 }
@@ -24,7 +24,7 @@ def test_the_default_version_and_the_endpoint_follow_the_champion(vertex, source
     assert version.container_spec.image_uri == "registry.example/images/shardline-serving:v1"
     assert version.container_spec.predict_route == "/v1/models/classifier:predict"
 
-    (run,) = journal.every(str(root))
+    (run,) = journal.all_runs(str(root))
     assert promoting.promote(
         helpers.rejoin(root, run.id), run.result(journal.EVALUATE)
     ).registered.endswith("/shardline@1")
@@ -51,7 +51,7 @@ def test_the_default_version_and_the_endpoint_follow_the_champion(vertex, source
 
 @pytest.mark.slow
 @pytest.mark.parametrize("call", [("GET", "operations"), ("POST", "deployModel")])
-def test_the_next_night_finishes_a_registration_that_failed_without_repeating_it(
+def test_the_next_run_finishes_a_registration_that_failed_without_repeating_it(
     vertex, source, root, call
 ):
     vertex.fail(*call, 403)
@@ -89,19 +89,19 @@ def test_a_local_run_registers_nothing_though_its_settings_name_a_project(vertex
 def test_with_no_new_data_enabling_vertex_ai_or_an_endpoint_deploys_the_champion(
     vertex, source, root
 ):
-    def night(**changes):
+    def run(**changes):
         ended = helpers.run(source, root, SETTINGS | {f"vertex.{k}": v for k, v in changes.items()})
         return ended["status"], len(vertex.versions), len(list(root.glob("models/*")))
 
-    assert night(enabled=False) == ("promoted", 0, 1)
-    assert night(endpoint="") == ("unchanged", 1, 1)
+    assert run(enabled=False) == ("promoted", 0, 1)
+    assert run(endpoint="") == ("unchanged", 1, 1)
     assert vertex.endpoints == {}
-    assert night() == ("unchanged", 1, 1)
+    assert run() == ("unchanged", 1, 1)
     assert vertex.serving() == {"1": 100}
     vertex.requests.clear()
-    assert night() == ("unchanged", 1, 1)
+    assert run() == ("unchanged", 1, 1)
     assert vertex.requests == []
-    night(endpoint_machine="n1-standard-4")
+    run(endpoint_machine="n1-standard-4")
     (endpoint,) = vertex.endpoints.values()
     (deployed,) = endpoint.deployed_models
     assert deployed.dedicated_resources.machine_spec.machine_type == "n1-standard-4"

@@ -71,7 +71,9 @@ def test_any_class_or_slice_is_recovered_from_its_old_key(name, column):
         f"test: score where {column}={name!r}": {"share": 0.1, "images": 1},
     }
     entry = {"action": "promote", "model": None, "run": None, "reason": "", "shortfalls": old}
-    upgraded = ChampionEntry.model_validate(migrations.upgraded("ChampionEntry", entry, "", ""))
+    upgraded = ChampionEntry.model_validate(
+        migrations.upgrade_values("ChampionEntry", entry, "", "")
+    )
     assert [tuple(dict(r.score).values()) for r in upgraded.cumulative_regressions] == [
         ("accepted", True, "class", name, ""),
         ("test", False, "slice", name, column),

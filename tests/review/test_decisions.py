@@ -1,4 +1,4 @@
-"""Decisions, from a desk or a table into the next dataset."""
+"""Decisions, from a review session or a table into the next dataset."""
 
 import csv
 import io
@@ -52,7 +52,9 @@ def test_a_later_change_in_the_source_wins_and_a_new_decision_then_holds(source,
     (source / "blue/wrong0.png").rename(source / "green/wrong0.png")
     result = helpers.shard(source, root)
     assert counts(result) == {"overruled": 1}
-    assert any("wrong0.png" in note and "changed its word" in note for note in result["notes"])
+    assert any(
+        "wrong0.png" in note and "changed after their review" in note for note in result["notes"]
+    )
     assert helpers.index(root)["green/wrong0.png"].label == "green"
     for label in ("red", "blue"):
         apply(root, tmp_path, f"path,label\ngreen/wrong0.png,{label}\n")
@@ -124,7 +126,7 @@ def test_a_table_with_a_bad_row_changes_nothing(root, tmp_path, row, message):
     assert logs.decisions(str(root)).length() == 0
 
 
-def test_two_desks_at_once_lose_nothing_and_a_damaged_entry_is_restored(root, tmp_path):
+def test_two_sessions_at_once_lose_nothing_and_a_damaged_entry_is_restored(root, tmp_path):
     new = helpers.make_source(tmp_path / "new", 8)
     sessions = [ReviewSession(str(root), [str(new)]) for _ in range(2)]
     for session in sessions:

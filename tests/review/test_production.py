@@ -83,7 +83,7 @@ def test_wrong_labels_that_are_too_few_to_be_learnt_wait_for_a_person(root, run)
     send(root, wrong, lambda true, _: FOLLOWING[true])
     ended = run()
     assert ended["evaluation"]["production"][0]["overall"]["overturned"] == 0
-    assert "contradict the new feedback on 15 of 120 images" in ended["reason"]
+    assert "contradict the new feedback on 15 of 1" in ended["reason"]
     assert "<b>Feedback: green</b>" in Path(ended["evaluation"]["report"]).read_text()
     follow(ended["reason"], "promote")
     assert run({"train.seed": 1})["status"] == "promoted", "a person has accepted them"

@@ -4,6 +4,7 @@ import pytest
 
 from tests import helpers
 from tests.helpers import COLOURS, picture, put
+from tests.sharing import built_once
 
 SETTINGS = {"train.epochs": 12, "data.validation": 0.2}
 
@@ -11,11 +12,14 @@ SETTINGS = {"train.epochs": 12, "data.validation": 0.2}
 @pytest.fixture(scope="session")
 def promoted(tmp_path_factory):
     """A root whose champion, a convnet, has followed a linear model. Do not change it."""
-    folder = tmp_path_factory.mktemp("promoted")
-    source, root = helpers.make_source(folder / "source", 60), folder / "root"
-    for settings in (helpers.QUICK, SETTINGS):
-        assert helpers.run(source, root, settings)["status"] == "promoted"
-    return root
+
+    def build(folder):
+        source, root = helpers.make_source(folder / "source", 60), folder / "root"
+        for settings in (helpers.QUICK, SETTINGS):
+            assert helpers.run(source, root, settings)["status"] == "promoted"
+        return root
+
+    return built_once(tmp_path_factory, "promoted", build)
 
 
 @pytest.fixture

@@ -55,10 +55,12 @@ def test_eight_bits_are_too_coarse_for_images_that_hardly_differ(extractor, std,
 )
 def test_the_processor_s_features_decide(tmp_path, flags, is_quick):
     helpers.put(tmp_path / "proc/cpuinfo", f"flags : {flags}\n".encode())
-    assert eight_bits.are_quick(tmp_path) is is_quick
+    assert eight_bits.cpu_has_fast_int8(tmp_path) is is_quick
 
 
-@pytest.mark.skipif(not eight_bits.are_quick(), reason="this processor never uses 8 bits to answer")
+@pytest.mark.skipif(
+    not eight_bits.cpu_has_fast_int8(), reason="this processor never uses 8 bits to answer"
+)
 @pytest.mark.parametrize("task", ["single_label", "multi_label"])
 def test_close_calls_are_made_in_float_so_labels_and_reviews_are_float_s(extractor, task):
     images = noise(1500)
@@ -113,10 +115,10 @@ def test_the_backbone_for_a_gpu_answers_as_litert_does(source, root, tiny_dinov2
 
 
 @pytest.mark.slow
-def test_a_later_night_imports_no_tensorflow_and_outlasts_a_damaged_memory(tmp_path, tiny_dinov2):
+def test_a_later_run_imports_no_tensorflow_and_outlasts_a_damaged_memory(tmp_path, tiny_dinov2):
     source, root = helpers.make_source(tmp_path / "own"), tmp_path / "own-root"
 
-    def night(number):
+    def run(number):
         helpers.make_source(source, 1, start=100 + number)
         flags = helpers.flags(helpers.SMALL | tiny_dinov2)
         ended = helpers.cli_json("run", source, "--root", root, *flags, env=helpers.IMPORTS)
@@ -124,8 +126,8 @@ def test_a_later_night_imports_no_tensorflow_and_outlasts_a_damaged_memory(tmp_p
         log = (root / ended["log"]).read_text()
         return "tensorflow" in helpers.imported(log), ended["training"]["embedded"], log
 
-    assert night(0)[0]
-    has_imported, embedded, log = night(1)
+    assert run(0)[0]
+    has_imported, embedded, log = run(1)
     assert not has_imported
     assert 0 < embedded <= 3
     lines = [line for line in log.splitlines() if not line.startswith("import time")]
@@ -133,4 +135,4 @@ def test_a_later_night_imports_no_tensorflow_and_outlasts_a_damaged_memory(tmp_p
     assert any(line.endswith("== evaluate") for line in lines)
     memory = root / "cache/heads"
     memory.write_bytes(memory.read_bytes()[:-100])
-    assert not night(2)[0]
+    assert not run(2)[0]

@@ -70,15 +70,15 @@ def test_two_dask_workers_write_the_parquet_that_one_process_does(promoted, tmp_
         n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address=None
     ) as cluster:
         options = f"--dask_client_address={cluster.scheduler_address} --dask_npartitions=4"
-        spread = table(
+        distributed = table(
             "a.parquet", parsing.build({"beam.runner": "DaskRunner", "beam.options": options})
         )
         with cluster.get_client() as client:
             executed = client.run(lambda dask_worker: dask_worker.state.executed_count)
     assert [count > 0 for count in executed.values()] == [True, True]
-    assert spread == table("b.parquet", Settings())
-    assert spread[-1]["top"][0]["label"] == "red"
-    assert len(spread[-1]["top"]) == 2
+    assert distributed == table("b.parquet", Settings())
+    assert distributed[-1]["top"][0]["label"] == "red"
+    assert len(distributed[-1]["top"]) == 2
     left = {path.name for path in tmp_path.iterdir() if path.suffix != ".shardline"}
     assert left == {"a.parquet", "b.parquet", "photos"}
 
@@ -96,7 +96,7 @@ def test_picks_are_unsure_varied_and_new_and_once_filled_in_are_a_source(promote
     blends = {"teal": (40, 120, 120), "olive": (120, 120, 40), "purple": (120, 40, 120)}
     make_source(pool, 12, blends)
     put(pool / "known.png", (promoted.with_name("source") / "red/0.png").read_bytes())
-    put(pool / "twin.png", (pool / "teal/0.png").read_bytes())
+    put(pool / "copy.png", (pool / "teal/0.png").read_bytes())
     assert len(predicting.pick(str(promoted), [str(pool)], None, 1000)) == 96
 
     command = ["predict", pool, "--root", promoted, "--pick", 6]

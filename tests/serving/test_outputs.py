@@ -36,9 +36,9 @@ def test_a_user_s_file_is_refused_before_any_work(root, photos, tmp_path, comman
 @pytest.mark.parametrize("command", ["predict PHOTO --csv", "audit --csv", "compile -o"])
 def test_a_command_replaces_its_own_file(root, photos, tmp_path, command):
     words = [photos[0] if word == "PHOTO" else word for word in command.split()]
-    outputs.write(str(file := tmp_path / "out"), b"last night's", words[0])
+    outputs.write(str(file := tmp_path / "out"), b"last run's", words[0])
     cli(*words, file, "--root", root)
-    assert file.read_bytes() != b"last night's"
+    assert file.read_bytes() != b"last run's"
     outputs.require_free(str(file), words[0])
 
 

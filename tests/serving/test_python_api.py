@@ -154,7 +154,7 @@ def test_the_model_s_input_is_the_same_without_tensorflow(shape, view, format, b
     frame = ResizeMode(view=view, side=28, is_sharp=view == "whole" and bands == 3)
     apart = (
         resizing.model_input(stored, frame).astype(int)
-        - crops.framed(crops.decode(stored), frame).numpy()
+        - crops.model_input(crops.decode(stored), frame).numpy()
     )
     assert np.abs(apart).max() <= 1  # An exact half may be rounded either way.
     assert np.abs(apart).mean() < 0.2

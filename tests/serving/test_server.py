@@ -229,7 +229,7 @@ def test_it_follows_the_champion_without_losing_a_request_and_outlasts_a_damaged
             until(lambda: model() == later)
             client.process.send_signal(signal.SIGSTOP)
             promoting.promote_by_hand(str(root), earlier)
-            (root / "models" / earlier / "head.tflite").write_bytes(b"junk")
+            (root / "models" / earlier / "head.npz").write_bytes(b"junk")
             client.process.send_signal(signal.SIGCONT)
             until(lambda: counted(client, "shardline_failed_model_changes_total"))
         finally:
@@ -237,7 +237,7 @@ def test_it_follows_the_champion_without_losing_a_request_and_outlasts_a_damaged
         assert set.union(*(future.result() for future in load)) == {earlier, later}
         assert model() == later
         assert (
-            "head.tflite fails its checksum"
+            "head.npz fails its checksum"
             in [client.process.stderr.readline() for _ in range(3)][-1]
         )
 

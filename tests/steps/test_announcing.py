@@ -43,7 +43,7 @@ class Slack(Server):
 
 
 @pytest.mark.slow
-def test_each_ending_is_posted_once_and_the_secret_is_nowhere(source, root):
+def test_each_outcome_is_posted_once_and_the_secret_is_nowhere(source, root):
     with Slack(500) as slack:
         given = flags(helpers.SMALL | QUICK | {"notify.webhook": f"{slack.url}/services/{SECRET}"})
         runs = [cli("run", source, "--root", root, *given) for _ in range(2)]

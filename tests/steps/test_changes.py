@@ -20,7 +20,7 @@ from shardline.records.models import Hardware
 from shardline.settings import Affects, Settings, parsing, schema
 from shardline.steps import predicting, scanning
 from tests import helpers
-from tests.helpers import QUICK, put
+from tests.helpers import QUICK, TRAINED, put
 
 BASE = {"model.name": "resnet18", "train.fine_tune": True}
 OTHER_VALUES = {
@@ -115,10 +115,10 @@ def scan(source, root, settings):
 def test_the_reason_names_the_settings_old_and_new_and_a_spelt_out_default_is_no_change(
     source, root
 ):
-    helpers.run(source, root, QUICK)
-    reason = scan(source, root, QUICK | {"train.epochs": 9, "gate.margin": 0.2}).reason
+    helpers.run(source, root, TRAINED)
+    reason = scan(source, root, TRAINED | {"train.epochs": 9, "gate.margin": 0.2}).reason
     assert reason.endswith(": train.epochs from 8 to 9; gate.margin from 0.01 to 0.2.")
-    assert not scan(source, root, QUICK | {"train.learning_rate": 1e-3}).changed
+    assert not scan(source, root, TRAINED | {"train.learning_rate": 1e-3}).changed
 
 
 @pytest.mark.slow

@@ -43,7 +43,7 @@ def test_killed_trials_resume_and_the_winners_file_trains_nothing_again(source, 
     assert ended["training"]["reused"]
     assert "user_models:fragile" in (table := cli("status", "--root", root).stdout)
     assert "[train.epochs=1 train.learning_rate=0.01] On the" in table
-    listed = comparing.stored(str(root), [entry["model"] for entry in board["models"][::-3]])
+    listed = comparing.rank_stored(str(root), [entry["model"] for entry in board["models"][::-3]])
     assert [entry.champion for entry in listed.models] == [True, False]
 
 
@@ -51,7 +51,7 @@ def test_trials_of_the_image_size_leave_the_newest_dataset_and_survive_a_failure
     newest = helpers.shard(source, root)["id"]
     settings = parsing.build({"train.epochs": 1})
     choices = ["data.image_size=8", "model.name=user_models:wrong_width, user_models:linear"]
-    board = comparing.tried(
+    board = comparing.run_trials(
         str(root), comparing.trials(choices, settings), settings, journal.new_id()
     )
     ((trained,), (failed,)) = board.models, board.failed
@@ -75,3 +75,11 @@ def test_trials_of_the_image_size_leave_the_newest_dataset_and_survive_a_failure
 def test_a_bad_trial_is_refused_before_any_is_trained(choice, message):
     with pytest.raises(InputError, match=message):
         comparing.trials([choice], Settings())
+
+
+def test_a_list_of_backbones_is_one_trial_however_it_is_written():
+    grid = comparing.trials(["model.name=resnet18,[dinov2_small, resnet18]"], Settings())
+    assert grid == [{"model.name": "resnet18"}, {"model.name": "dinov2_small + resnet18"}]
+    for text in ("dinov2_small,resnet18", "dinov2_small + resnet18"):
+        settings = parsing.from_command_line(None, [f"model.name={text}"])
+        assert settings.model.name == grid[1]["model.name"]

@@ -53,7 +53,7 @@ def test_only_new_images_count_every_file_is_accounted_for_and_the_root_stays(tr
     assert journal.last_evaluation(str(root), result["model"]).count != 20
 
 
-def test_one_class_is_enough_and_a_fall_brings_advice(trained, tmp_path):
+def test_one_class_is_enough_and_a_drop_brings_advice(trained, tmp_path):
     week = make_source(tmp_path / "week", 12, {"red": COLOURS["blue"]})
     result = scored(trained[1], week)
     assert result.count == 12

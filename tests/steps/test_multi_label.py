@@ -12,7 +12,7 @@ from shardline import InputError
 from shardline.registry import models
 from shardline.steps import exporting, maintaining, predicting
 from tests import helpers
-from tests.evaluation.nights import advised_settings
+from tests.evaluation.patterns import advised_settings
 from tests.helpers import picture, put
 from tests.serving.server import PREDICT, serving
 

@@ -32,14 +32,17 @@ def test_the_stage_to_blame(rates, cache, stage):
 
 def test_only_what_wins_twice_is_recommended():
     rates = {"now": [100, 100], "slower": [80], "lucky": [150, 101], "faster": [140, 130]}
-    found = profiling.better(
+    found = profiling.pick_fastest(
         "now", 100, ["slower", "lucky", "faster"], lambda name: rates[name].pop(0)
     )
     assert found == ("faster", 130)
 
 
 def test_a_feed_that_seems_to_beat_the_step_alone_is_not_recommended():
-    assert profiling.better("now", 100, ["lucky"], {"now": 100, "lucky": 130}.get, 102)[0] == "now"
+    assert (
+        profiling.pick_fastest("now", 100, ["lucky"], {"now": 100, "lucky": 130}.get, 102)[0]
+        == "now"
+    )
 
 
 @pytest.mark.parametrize(

@@ -9,16 +9,14 @@ from shardline.steps import scanning
 from shardline.steps.maintaining import prune, verify
 from tests import helpers
 
-LINEAR = {**helpers.LINEAR, "train.epochs": 8}
-
 
 @pytest.fixture(scope="module")
-def nights(tmp_path_factory):
+def four_runs(tmp_path_factory):
     """Four champions in a row, each with a dataset of its own."""
-    folder, ended = tmp_path_factory.mktemp("nights"), []
-    for night in range(4):
-        source = helpers.make_source(folder / "source", each=40 + night)
-        ended.append(helpers.run(source, folder / "root", LINEAR))
+    folder, ended = tmp_path_factory.mktemp("four_runs"), []
+    for day in range(4):
+        source = helpers.make_source(folder / "source", each=40 + day)
+        ended.append(helpers.run(source, folder / "root", helpers.QUICK))
     assert {run["status"] for run in ended} == {"promoted"}
     return (
         folder,
@@ -28,16 +26,16 @@ def nights(tmp_path_factory):
 
 
 @pytest.fixture
-def root(nights, tmp_path):
-    return shutil.copytree(nights[0] / "root", tmp_path / "root")
+def root(four_runs, tmp_path):
+    return shutil.copytree(four_runs[0] / "root", tmp_path / "root")
 
 
 def names(folder):
     return {path.name for path in folder.iterdir()}
 
 
-def test_prune_keeps_the_champion_its_predecessors_and_all_they_need(nights, root):
-    folder, models, ids = nights
+def test_prune_keeps_the_champion_its_predecessors_and_all_they_need(four_runs, root):
+    folder, models, ids = four_runs
     assert prune(str(root), Retention()).bytes == 0, "everything is recent"
     before = sorted(root.rglob("*"))
     options = ["--root", root, "--set", "retention.days=0", "--set", "retention.predecessors=1"]
@@ -50,12 +48,12 @@ def test_prune_keeps_the_champion_its_predecessors_and_all_they_need(nights, roo
     used = {root / shard.path for id in ids[2:] for shard in datasets.load(str(root), id).shards()}
     assert set(root.glob("shards/*/*.tfrecord")) == used
     assert verify(str(root)).ok
-    assert helpers.run(folder / "source", root, LINEAR)["status"] == "unchanged"
+    assert helpers.run(folder / "source", root, helpers.QUICK)["status"] == "unchanged"
     assert helpers.shard(folder / "source", root)["decoded"] == 0
 
 
-def test_a_running_job_keeps_the_shards_that_it_may_be_reusing(nights, root):
-    running = helpers.start(root, "run", nights[0] / "source", {"train.seed": 5})
+def test_a_running_job_keeps_the_shards_that_it_may_be_reusing(four_runs, root):
+    running = helpers.start(root, "run", four_runs[0] / "source", {"train.seed": 5})
     scanning.scan(running)
     result = prune(str(root), Retention(days=0, predecessors=0))
     assert result.running == [running.id]
@@ -70,22 +68,22 @@ def test_a_step_after_sharding_keeps_the_files_of_its_job(root):
     assert task.exists()
 
 
-def test_retention_can_prune_after_each_run(nights, root):
+def test_retention_can_prune_after_each_run(four_runs, root):
     settings = {
-        **LINEAR,
+        **helpers.QUICK,
         "train.seed": 1,
         "retention.auto": True,
         "retention.days": 0,
         "retention.predecessors": 0,
     }
-    ended = helpers.run(nights[0] / "source", root, settings)
+    ended = helpers.run(four_runs[0] / "source", root, settings)
     assert names(root / "models") == {ended["training"]["model"]}
 
 
-def test_verify_names_a_damaged_model_file(nights, root):
-    (root / "models" / nights[1][0] / "model.keras").write_bytes(b"gone")
+def test_verify_names_a_damaged_model_file(four_runs, root):
+    (root / "models" / four_runs[1][0] / "head.npz").write_bytes(b"gone")
     (damaged,) = verify(str(root)).damaged
-    assert damaged.path == f"models/{nights[1][0]}/model.keras"
+    assert damaged.path == f"models/{four_runs[1][0]}/head.npz"
     assert damaged.problem == "fails its checksum"
 
 

@@ -98,7 +98,7 @@ def test_a_verdict_against_a_former_champion_promotes_nothing_and_is_judged_agai
 
 
 def test_a_retried_promote_step_recognises_its_own_entry(root):
-    (run,) = journal.every(str(root))
+    (run,) = journal.all_runs(str(root))
     assert (
         promoting.promote(helpers.rejoin(root, run.id), run.result(journal.EVALUATE)).status
         == "promoted"
@@ -134,7 +134,7 @@ def test_bad_input_is_explained_and_changes_nothing(source, root, folder, settin
     with pytest.raises(InputError, match=message):
         helpers.run(source.parent / folder, root, settings)
     assert helpers.stored_files(root) == before
-    assert outcomes.summary(journal.every(str(root))[-1]).status == "failed"
+    assert outcomes.summary(journal.all_runs(str(root))[-1]).status == "failed"
 
 
 def test_changes_add_up_until_they_reach_the_minimum(source, root):

@@ -122,7 +122,7 @@ def test_two_runs_racing_to_promote_leave_one_champion_and_both_in_the_history(g
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(lambda id: promoting.promote(helpers.rejoin(moved, id), judged[id]), judged))
 
-    ended = {run.status: run for run in map(outcomes.summary, journal.every(moved))}
+    ended = {run.status: run for run in map(outcomes.summary, journal.all_runs(moved))}
     assert ended.keys() == {"promoted", "kept"}
     assert "champion changed" in ended["kept"].reason
     (entry,) = champion.history(moved)

@@ -70,7 +70,7 @@ def transformer(dataset, settings, devices):
 
 
 def distillation(dataset, settings, devices):
-    """The step in which DINOv2 teaches the small network."""
+    """The step in which DINOv2 is distilled into the small network."""
     full = recipes.for_dataset(dataset, settings, devices.hardware, None)
     settings = recipes.with_image_size(settings, dataset.preprocessing.image_size)
     small = recipes.for_student(full, settings, devices.hardware, dataset.count("train"))

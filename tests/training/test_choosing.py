@@ -47,8 +47,10 @@ def test_very_many_photos_get_a_faster_backbone_on_a_cpu_only(tmp_path):
     dataset = sharded(tmp_path)
     counts = dataset.manifest.counts.replace(written=10**8)
     huge = datasets.Dataset(dataset.root, dataset.manifest.replace(counts=counts))
-    spread = recipes.choose_model(huge, parsing.build({"beam.runner": "DaskRunner"}), CPU, False)
-    assert spread.model == "dinov2_small"
+    distributed = recipes.choose_model(
+        huge, parsing.build({"beam.runner": "DaskRunner"}), CPU, False
+    )
+    assert distributed.model == "dinov2_small"
     on_cpu, on_tpu = (recipes.choose_model(huge, parsing.build(), on, False) for on in (CPU, TPU))
     assert on_cpu.model == "resnet18"
     assert on_tpu.model == "dinov2_small"
@@ -56,7 +58,7 @@ def test_very_many_photos_get_a_faster_backbone_on_a_cpu_only(tmp_path):
 
 
 @pytest.mark.slow
-def test_the_choice_is_said_and_kept_from_night_to_night(tmp_path, capsys):
+def test_the_choice_is_said_and_kept_from_run_to_run(tmp_path, capsys):
     source, root = (
         helpers.make_source(tmp_path / "source", 30, GREYS, size=(20, 20)),
         tmp_path / "new",

@@ -21,7 +21,7 @@ from shardline.settings import Data
 from tests import helpers
 
 PREPROCESSING = Preprocessing.from_settings(Data(image_size=64))
-as_served = decoding_in_graph.traced(PREPROCESSING, ResizeMode(view="centre", side=64))
+as_served = decoding_in_graph.trace_prepare(PREPROCESSING, ResizeMode(view="centre", side=64))
 
 
 def through_shards(data):

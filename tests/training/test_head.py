@@ -70,7 +70,7 @@ def test_its_probabilities_are_calibrated_on_images_that_it_never_saw(count, hel
 
 @pytest.mark.parametrize("name", ["single_label", "multi_label"])
 @pytest.mark.parametrize("smoothing", [0.0, 0.2])
-def test_a_head_s_loss_and_its_slopes_are_the_loop_s(name, smoothing):
+def test_a_head_s_loss_and_its_gradients_are_the_loop_s(name, smoothing):
     rng, task = np.random.default_rng(0), tasks.named(name)
     logits = tf.Variable(np.float32(rng.normal(0, 60, (50, 3))))
     labels = rng.integers(0, 2, (50, 3)) if task.is_multi_label else rng.integers(0, 3, 50)

@@ -15,7 +15,7 @@ from tests import helpers
 
 
 @pytest.fixture(scope="module")
-def two_nights(tmp_path_factory, tiny_dinov2):
+def two_runs(tmp_path_factory, tiny_dinov2):
     folder = tmp_path_factory.mktemp("frozen")
     for each in (40, 42):
         source = helpers.make_source(folder / "source", each)
@@ -24,39 +24,39 @@ def two_nights(tmp_path_factory, tiny_dinov2):
 
 
 @pytest.fixture
-def root(two_nights, tmp_path):
-    return shutil.copytree(two_nights / "root", tmp_path / "root")
+def root(two_runs, tmp_path):
+    return shutil.copytree(two_runs / "root", tmp_path / "root")
 
 
 def size(paths):
     return sum(path.stat().st_size for path in paths if path.is_file())
 
 
-def test_a_second_night_stores_no_second_backbone(root):
+def test_a_second_run_stores_no_second_backbone(root):
     (backbone,) = (root / "backbones").iterdir()
     first, second = (root / "models").iterdir()
     for model in (first, second):
         assert size(model.rglob("*")) < (backbone / "backbone.tflite").stat().st_size / 3
 
 
-def test_pruning_keeps_a_backbone_while_any_model_has_it(two_nights, root):
+def test_pruning_keeps_a_backbone_while_any_model_has_it(two_runs, root):
     at_once = Retention(days=0, predecessors=0)
     removed = maintaining.prune(str(root), at_once).removed
     assert len(removed["models"]) == 1
     assert removed["backbones"] == []
     assert maintaining.verify(str(root)).ok
 
-    helpers.run(two_nights / "source", root, helpers.QUICK | {"retention.auto": False})
+    helpers.run(two_runs / "source", root, helpers.TRAINED | {"retention.auto": False})
     assert maintaining.prune(str(root), at_once).removed["backbones"] == removed["models"]
 
 
-def test_a_damaged_backbone_is_never_served_or_reused(two_nights, root, tiny_dinov2):
+def test_a_damaged_backbone_is_never_served_or_reused(two_runs, root, tiny_dinov2):
     next(root.glob("backbones/*/backbone.tflite")).write_bytes(b"junk")
     with pytest.raises(ShardlineError, match=r"backbone\.tflite fails its checksum"):
         Classifier.load(root)
     assert maintaining.repair(str(root)).ok
-    assert helpers.run(two_nights / "source", root, tiny_dinov2)["status"] == "promoted"
-    assert Classifier.load(root).predict(two_nights / "source/red/0.png")[0].label == "red"
+    assert helpers.run(two_runs / "source", root, tiny_dinov2)["status"] == "promoted"
+    assert Classifier.load(root).predict(two_runs / "source/red/0.png")[0].label == "red"
 
 
 @pytest.mark.slow
@@ -75,7 +75,7 @@ def test_one_command_makes_the_saved_model_and_the_keras_file(root):
     assert maintaining.verify(str(root)).ok
 
 
-def test_a_warm_start_reads_the_shared_backbone(two_nights, root, tiny_dinov2):
+def test_a_warm_start_reads_the_shared_backbone(two_runs, root, tiny_dinov2):
     parent = models.load(str(root))
     child = helpers.train(root, tiny_dinov2 | {"train.warm_start": True})
     assert child["parent"] == parent.id

@@ -8,7 +8,7 @@ import pytest
 import tensorflow as tf
 
 from shardline import tasks
-from shardline.heads import choosing, ensemble, linear
+from shardline.heads import choosing, ensemble, linear, patches
 from shardline.heads.ensemble import Ensemble
 from shardline.heads.loss import Loss
 from shardline.heads.warm_start import WarmStart
@@ -151,7 +151,10 @@ def test_the_penalty_is_chosen_again_only_with_the_heads(last_run):
 
 
 @pytest.mark.parametrize("change", ["gone", "relabelled", "regrouped", "hard", "many"])
-def test_any_other_change_fits_them_again_as_if_there_had_been_no_last_run(last_run, change):
+def test_any_other_change_fits_them_again_as_if_there_had_been_no_last_run(
+    last_run, change, monkeypatch
+):
+    monkeypatch.setattr(patches, "_MOST_EPOCHS", 1)  # How well they learn does not matter here.
     (vectors, labels, earlier), rows = last_run, np.arange(404)
     labels, fold_hashes = labels.copy(), rows.copy()
     if change == "gone":

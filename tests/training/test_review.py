@@ -49,16 +49,18 @@ def test_a_target_that_only_a_lucky_few_meet_is_out_of_reach():
 def test_the_distance_limit_lets_ordinary_features_pass_and_stops_others(held_out):
     rng, alarms = np.random.default_rng(0), []
     mixing = rng.normal(size=(6, 32))
-    spread = out_of_distribution.DistanceModel.fit(np.float32(rng.normal(size=(500, 6)) @ mixing))
+    distance_model = out_of_distribution.DistanceModel.fit(
+        np.float32(rng.normal(size=(500, 6)) @ mixing)
+    )
     for _ in range(50):
-        distances = spread.distances(rng.normal(size=(held_out + 200, 6)) @ mixing)
+        distances = distance_model.distances(rng.normal(size=(held_out + 200, 6)) @ mixing)
         alarms.append(
             (
                 distances[held_out:] > (limit := out_of_distribution.limit(distances[:held_out]))
             ).mean()
         )
     assert np.mean(alarms) < 1.5 * out_of_distribution.FALSE_ALARMS
-    assert (spread.distances(rng.normal(0, 2, size=(100, 32))) > limit).all()
+    assert (distance_model.distances(rng.normal(0, 2, size=(100, 32))) > limit).all()
 
 
 @pytest.fixture(scope="module")
@@ -74,7 +76,7 @@ def trained(tmp_path_factory):
 
 
 SETTINGS = {
-    **helpers.QUICK,
+    **helpers.TRAINED,
     "data.validation": 0.3,
     "review.precision": 0.8,
     "gate.beat_guessing": False,

@@ -1,4 +1,4 @@
-"""`model.size=small`: a student with random weights, taught by a small model of the user's."""
+"""`model.size=small`: a student with random weights, distilled from a small model of the user's."""
 
 import dataclasses
 import json
@@ -36,20 +36,20 @@ SIZE = {"size": (48, 40)}
 
 @pytest.fixture(scope="module")
 def small(tmp_path_factory):
-    """Settings, with random weights in the names and shapes of timm's file."""
+    """Settings, with random weights in the names and shapes of timm's file, but fewer blocks."""
     folder, rng, tensors = tmp_path_factory.mktemp("lite"), np.random.default_rng(0), {}
 
     def add(name, norm, outputs, inputs, kernel=1, gain=1.0):
-        spread = gain * (2 / (inputs * kernel**2)) ** 0.5
-        tensors[f"{name}.weight"] = rng.normal(0, spread, (outputs, inputs, kernel, kernel))
+        std = gain * (2 / (inputs * kernel**2)) ** 0.5
+        tensors[f"{name}.weight"] = rng.normal(0, std, (outputs, inputs, kernel, kernel))
         for part, value in (("weight", 1), ("bias", 0), ("running_mean", 0), ("running_var", 1)):
             tensors[f"{norm}.{part}"] = np.full(outputs, value)
 
     add("conv_stem", "bn1", 32, 3, 3)
     add("blocks.0.0.conv_dw", "blocks.0.0.bn1", 32, 1, 3)
     add("blocks.0.0.conv_pw", "blocks.0.0.bn2", width := 16, 32)
-    for stage, (blocks, kernel, _, channels) in enumerate(efficientnet_lite.STAGES[1:], 1):
-        for block in range(blocks):
+    for stage, (_, kernel, _, channels) in enumerate(efficientnet_lite.STAGES[1:], 1):
+        for block in range(2 if stage == 3 else 1):
             at = f"blocks.{stage}.{block}"
             add(f"{at}.conv_pw", f"{at}.bn1", 6 * width, width)
             add(f"{at}.conv_dw", f"{at}.bn2", 6 * width, 1, kernel)
@@ -63,7 +63,7 @@ def small(tmp_path_factory):
 
 
 @dataclasses.dataclass
-class Night:
+class FirstRun:
     source: Path
     root: Path
     settings: dict
@@ -73,7 +73,7 @@ class Night:
 @pytest.fixture(scope="module")
 def first(tmp_path_factory, small):
     """Among its unlabelled images are a bad file, labelled ones, and copies of test images."""
-    folder = tmp_path_factory.mktemp("night")
+    folder = tmp_path_factory.mktemp("run")
     source, more = folder / "source", helpers.make_source(folder / "more", 10, **SIZE)
     helpers.make_source(source / "train", 30, **SIZE)
     helpers.make_source(source / "test", 10, **SIZE)
@@ -82,7 +82,9 @@ def first(tmp_path_factory, small):
     Image.open(source / "test/red/2.png").save(more / "again.jpg", quality=95)
     Image.open(source / "test/blue/0.png").resize((96, 80)).save(more / "larger.png")
     settings = small | {"data.unlabelled": str(more), "data.validation": 0.2}
-    return Night(source, folder / "root", settings, helpers.run(source, folder / "root", settings))
+    return FirstRun(
+        source, folder / "root", settings, helpers.run(source, folder / "root", settings)
+    )
 
 
 def test_the_student_is_promoted_and_both_models_are_measured(first):
@@ -123,7 +125,7 @@ def test_the_feed_yields_only_the_wanted_images_with_their_places(first):
     assert colours == [wanted[place].label for place in places.numpy()]
 
 
-def test_a_later_night_starts_from_the_student_and_decodes_only_what_is_new(first, tmp_path):
+def test_a_later_run_starts_from_the_student_and_decodes_only_what_is_new(first, tmp_path):
     root = shutil.copytree(first.root, tmp_path / "root")
     more = shutil.copytree(first.settings["data.unlabelled"], tmp_path / "more")
     settings = first.settings | {"data.unlabelled": str(more), "retention.days": 0}
@@ -143,7 +145,7 @@ def test_a_later_night_starts_from_the_student_and_decodes_only_what_is_new(firs
 
 def test_compare_adds_the_champion_with_its_share_to_review(first):
     teacher = first.ended["training"]["lesson"]["teacher"]
-    board = comparing.stored(str(first.root), [teacher])
+    board = comparing.rank_stored(str(first.root), [teacher])
     assert {(entry.mode, entry.champion) for entry in board.models} == {
         ("scratch", False),
         ("taught", True),
@@ -169,7 +171,7 @@ def test_integers_answer_where_they_are_quick_but_are_not_kept_if_they_move_answ
     quick = runtimes.LiteModel(model.description, exact.extractor, files)
     ours, theirs = (np.log([r.answer(p).probabilities for p in photos]) for r in (quick, exact))
     assert (ours.argmax(1) == theirs.argmax(1)).all()
-    assert np.any(ours != theirs) == eight_bits.are_quick()
+    assert np.any(ours != theirs) == eight_bits.cpu_has_fast_int8()
 
 
 def test_its_exports_are_small_and_one_computes_in_integers(first, tmp_path):
@@ -223,7 +225,7 @@ def _has_checkpoint(root):
     )
 
 
-def test_on_two_replicas_a_stopped_lesson_is_resumed(first, tmp_path):
+def test_on_two_replicas_a_stopped_distillation_is_resumed(first, tmp_path):
     root = shutil.copytree(first.root, tmp_path / "root")
     settings = helpers.SMALL | first.settings | {"train.replicas": 2, "train.epochs": 3}
     command = ["train", "--root", root, *helpers.flags(settings)]
@@ -244,7 +246,7 @@ def test_on_two_replicas_a_stopped_lesson_is_resumed(first, tmp_path):
 def test_a_lost_teacher_means_a_new_student_whose_copy_keeps_its_integers(
     first, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(student_trainer, "_OF_A_CLOSE_CALL", np.inf)  # Or flat colours get none.
+    monkeypatch.setattr(student_trainer, "_MARGIN_SHARE", np.inf)  # Or flat colours get none.
     root = shutil.copytree(first.root, tmp_path / "root")
     (root / "models" / first.ended["training"]["lesson"]["teacher"] / "model.keras").unlink()
     ended = helpers.run(first.source, root, first.settings | {"gate.margin": 0.02})

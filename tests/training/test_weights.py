@@ -76,7 +76,7 @@ def hub(root, tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("name", "is_pinned"), [("dinov2_small", True), ("hf://mirrored/mine", False)]
 )
-def test_all_files_are_of_one_commit_and_a_later_night_needs_no_hub(hub, name, is_pinned):
+def test_all_files_are_of_one_commit_and_a_later_run_needs_no_hub(hub, name, is_pinned):
     assert hub.fetch(name) == sorted(FILES)
     asked = set(re.findall(r"/resolve/(\w+)/", str(hub.requests)))
     assert len(asked - {"main"}) == 1
@@ -96,18 +96,18 @@ def test_an_outage_halfway_keeps_nothing_and_may_be_retried(hub, root):
 
 
 @pytest.mark.slow
-def test_a_second_night_runs_to_its_end_with_the_hub_down(hub, source, root, tiny_dinov2, tmp_path):
+def test_a_second_run_runs_to_its_end_with_the_hub_down(hub, source, root, tiny_dinov2, tmp_path):
     hub.files = {
         file.name: file.read_bytes() for file in Path(tiny_dinov2["model.weights"]).iterdir()
     }
-    night = ["run", source, "--root", root, "--set=model.name=dinov2_small"]
-    night += ["--set=data.image_size=28", "--set=data.test=0.25"]
-    assert helpers.cli_json(*night, env={"HF_ENDPOINT": hub.url})["status"] == "promoted"
+    command = ["run", source, "--root", root, "--set=model.name=dinov2_small"]
+    command += ["--set=data.image_size=28", "--set=data.test=0.25"]
+    assert helpers.cli_json(*command, env={"HF_ENDPOINT": hub.url})["status"] == "promoted"
     shutil.rmtree(tmp_path / "cache")
     hub.requests.clear()
     hub.fault = lambda request: 503
     helpers.make_source(source, 3, start=40)
-    ended = helpers.cli_json(*night, env={"HF_ENDPOINT": hub.url})
+    ended = helpers.cli_json(*command, env={"HF_ENDPOINT": hub.url})
     assert ended["status"] == "promoted"
     assert ended["training"]["embedded"] > 0
     assert hub.requests == []

@@ -20,11 +20,11 @@ class ShardlineError(Exception):
     exit_status = 1
 
 
-class LastingError(ShardlineError):
+class PermanentError(ShardlineError):
     """A permanent failure: a retry would fail in the same way."""
 
 
-class InputError(LastingError):
+class InputError(PermanentError):
     """Bad data or settings. The message names the file, row or setting, and how to fix it."""
 
     exit_status = 2

@@ -75,7 +75,7 @@ def memory_bytes(system: Path = Path("/")) -> int:
 
 
 @contextlib.contextmanager
-def without_collecting() -> Iterator[None]:
+def gc_disabled() -> Iterator[None]:
     """Disables the garbage collector within the block.
 
     Use it when creating many objects that form no cycles, which the collector would scan in vain.
@@ -95,7 +95,7 @@ def importing() -> Iterator[None]:
 
     The garbage collector would otherwise scan the library's objects repeatedly, and again at exit.
     """
-    with without_collecting():
+    with gc_disabled():
         yield
         gc.freeze()
 

@@ -82,7 +82,7 @@ def _print_lineage(result: Lineage) -> None:
     output.line(
         "Dataset", f"{result.dataset}, of {result.source or 'a source no longer known'}: {counts}"
     )
-    output.line("Settings", differences.shown(result.settings) or "the defaults")
+    output.line("Settings", differences.format_settings(result.settings) or "the defaults")
     if verdict := result.verdict:
         output.line("Score", f"{result.headline:.1%}")
         output.line(
@@ -117,7 +117,7 @@ def _print_status(result: RootStatus, last: int) -> None:
         )
     runs = result.runs[-last:]
     trained = [run for run in runs if run.training]
-    differing = differences.among([run.settings for run in trained])
+    differing = differences.differing_settings([run.settings for run in trained])
     settings = {
         run.id: {key: value for key, value in values.items() if key in run.settings}
         for run, values in zip(trained, differing, strict=True)
@@ -144,7 +144,7 @@ def _row(run: RunSummary, settings: SettingValues) -> list[str]:
         (used.model or "") if used else "",
         run.model_name or "",
         f"{run.evaluation.headline:.1%}" if run.evaluation else "",
-        f"[{differences.shown(settings)}] {reason}" if settings else reason,
+        f"[{differences.format_settings(settings)}] {reason}" if settings else reason,
     ]
 
 

@@ -99,7 +99,7 @@ def _run_locally(request: Request, on: str = "local") -> RunSummary:
     runner = importlib.import_module(f"shardline.pipelines.{module}")
     announcing.require_usable(request.settings)
     with (
-        announcing.if_it_ends(request.root, request.run_id, request.settings),
+        announcing.announce_on_exit(request.root, request.run_id, request.settings),
         session.for_run(request.root, request.run_id, request.source, request.force) as scratch,
     ):
         ended: RunSummary = runner.run(request, scratch)
@@ -155,7 +155,7 @@ def compile(
     for path in paths:
         outputs.require_free(path, "compile")
     request = Request(source and storage.absolute(source), storage.absolute(root), settings)
-    for problem in request.about_secrets():
+    for problem in request.secret_problems():
         raise InputError(problem)
     if spec and on in ("vertex", "kubeflow"):
         build = importlib.import_module(f"shardline.pipelines.{on}.spec").build

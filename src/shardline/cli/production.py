@@ -191,7 +191,7 @@ def _unpack(root: str, model_id: str | None, as_json: bool) -> None:
     with session.quiet():
         from shardline.steps import exporting
 
-        exporting.unpack(model := champion.or_named(root, model_id), with_keras_file=True)
+        exporting.unpack(model := champion.named_or_champion(root, model_id), with_keras_file=True)
     paths = {"saved_model": model.path(models.SAVED_MODEL), "keras": model.path(models.KERAS_FILE)}
     written = " and ".join(map(output.short_path, paths.values()))
     output.show(paths, as_json, lambda _: output.line("Wrote", written))

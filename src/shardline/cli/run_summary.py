@@ -30,6 +30,7 @@ def show(result: RunSummary, root: str, verbose: bool, image: str = "IMAGE") -> 
         _print_verdict(result)
     else:
         line("Read", _what_was_read(dataset))
+        summaries.decisions(dataset)
         for note in dataset.notes if is_remote else ():
             line("Note", note, "yellow")
         line("Score", f"{summaries.headline(evaluation)}, by {training.name}")

@@ -165,10 +165,10 @@ def compare(
     if choices:
         grid, id = comparing.trials(choices, settings), journal.new_id()
         with session.for_run(root, id, "", force=False):
-            board = comparing.tried(root, grid, settings, id, file)
+            board = comparing.run_trials(root, grid, settings, id, file)
     else:
         with session.quiet():
-            board = comparing.stored(root, ids or [])
+            board = comparing.rank_stored(root, ids or [])
     output.show(board, as_json, _print_leaderboard)
     if choices and not as_json:
         output.line("Next", comparing.command_for(board, root))
@@ -179,7 +179,9 @@ def _print_leaderboard(board: Leaderboard) -> None:
     headers = ["Model", "Network", scored_on, "Images", "To review", "Size", "Latency", "Settings"]
     output.table(headers, map(_leaderboard_row, board.models))
     for trial in board.failed:
-        output.line("Failed", f"{differences.shown(trial.settings)}: {trial.error}", "yellow")
+        output.line(
+            "Failed", f"{differences.format_settings(trial.settings)}: {trial.error}", "yellow"
+        )
     for note in board.notes:
         output.line("Note", note, "yellow")
     if board.settings_file:
@@ -195,5 +197,5 @@ def _leaderboard_row(entry: RankedModel) -> list[str]:
         "" if entry.review_share is None else f"{entry.review_share:.0%}",
         f"{entry.size_bytes / 1e6:,.1f} MB",
         f"{entry.latency_ms:,.1f} ms",
-        differences.shown(entry.settings),
+        differences.format_settings(entry.settings),
     ]

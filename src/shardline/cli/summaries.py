@@ -28,9 +28,7 @@ def dataset(result: ShardResult, notes: bool = True) -> None:
         line("", f"{file.outcome} {file.path}: {file.reason}")
     if (more := counts.rejected + counts.duplicate - _FILES_SHOWN) > 0:
         line("", f"and {more:,} more, listed in {short_path(result.findings)}")
-    if result.decisions:
-        kinds = (f"{n:,} {kind.replace('_', ' ')}" for kind, n in result.decisions if n)
-        line("Decisions", ", ".join(kinds))
+    decisions(result)
     for note in result.notes if notes else ():
         line("Note", note, "yellow")
     line("Data", short_path(result.report))
@@ -39,6 +37,13 @@ def dataset(result: ShardResult, notes: bool = True) -> None:
 def _format_counts(counts: Counts) -> str:
     parts = " + ".join(f"{count:,} {name}" for name, count in counts if name != "found")
     return f"{counts.found:,} files = {parts}"
+
+
+def decisions(result: ShardResult) -> None:
+    """Prints how many images the review decisions added, relabelled or left out."""
+    if result.decisions:
+        kinds = (f"{n:,} {kind.replace('_', ' ')}" for kind, n in result.decisions if n)
+        line("Decisions", ", ".join(kinds))
 
 
 def dry_run(result: Overview) -> None:
@@ -106,7 +111,7 @@ def training(result: TrainResult) -> None:
             "Note", f"The head had not converged after {solved.iterations:,} iterations.", "yellow"
         )
     if (share := result.input_bound) is not None and result.mode != "frozen":
-        hint = "; `shardline profile` says what would help" if share >= 0.3 else ""
+        hint = "; `shardline profile` says what would help" if share >= 0.2 else ""
         line(
             "",
             f"{result.images_per_second:,.0f} images/s, {share:.0%} of the time on input{hint}",

@@ -171,7 +171,7 @@ def _task_examples(listing: Listing, inventory: Inventory, numbers: Rows) -> Exa
         "shard", Coded(inventory.copy_from[numbers], inventory.shard_paths)
     )
     conflicted = np.flatnonzero(listing.images.is_conflicted[numbers])
-    return examples.settled(conflicted, "rejected", LABEL_CONFLICT)
+    return examples.with_outcome(conflicted, "rejected", LABEL_CONFLICT)
 
 
 def _write_tasks(job: worker.Job, listing: Listing, planned: Round) -> None:

@@ -19,7 +19,7 @@ from shardline.settings import Data
 from shardline.sources import levels
 from shardline.table.columnar import Mask, Rows
 from shardline.table.examples import NO_LABEL, UNREADABLE, Examples
-from shardline.table.filenames import IMAGE_ENDING
+from shardline.table.filenames import IMAGE_EXTENSION
 from shardline.tasks.task import Task
 
 _SPLIT_AFRESH = {"data.ignore_splits": True}
@@ -70,8 +70,8 @@ def require_trainable(examples: Examples, rows: Rows, task: Task, source: str) -
             f"Are these really labels: {first_few(sorted(classes), 3)}?"
         )
     given = task.class_counts(labels.counts(rows[examples.where("given_split", "train", "")[rows]]))
-    is_training_image = examples.where("given_split", "train") & examples.matching(IMAGE_ENDING)
-    if is_training_image.any() and all(map(levels.is_packing, given)):
+    is_training_image = examples.where("given_split", "train") & examples.matching(IMAGE_EXTENSION)
+    if is_training_image.any() and all(map(levels.is_generic_folder, given)):
         (first,) = examples.take(np.flatnonzero(is_training_image)[:1])
         raise InputError(
             f"Only the held-out images of {source} have classes. Its training images, such as "
@@ -95,7 +95,7 @@ def require_trainable(examples: Examples, rows: Rows, task: Task, source: str) -
 
 def _one_class_error(examples: Examples, rows: Rows, classes: list[str], source: str) -> InputError:
     problem = f"{source} has only one class, {first_few(classes)}; a classifier needs at least two."
-    depth = levels.enclosing(examples)
+    depth = levels.enclosing_levels(examples)
     folders = examples.by_path(lambda path: tuple(path.split("/")[:-1][: depth + 1])).counts(rows)
     inner = sorted(parts[depth] for parts in folders if len(parts) > depth)
     below = storage.join(source, *next(iter(folders))[:depth])

@@ -130,7 +130,7 @@ class Decisions:
         """Loads the snapshot. Returns its last entry's number, or 0 if none matches this log."""
         with contextlib.suppress(DamagedError, pydantic.ValidationError):  # It is only a cache.
             entries, row = [], None
-            with machine.without_collecting():
+            with machine.gc_disabled():
                 for row in store.read_rows(self.root, _SNAPSHOT_FILE, _SnapshotRow):
                     if self._with_feedback or not row.is_feedback:
                         entries.append(DecisionEntry.model_validate_json(row.json))

@@ -26,9 +26,9 @@ _NOT_IN_SOURCE = json.dumps(None)
 """The `before_review` of an image that a decision added."""
 
 
-def holding(log: Decisions, dataset: Dataset) -> dict[str, ImageDecision]:
+def decisions_in_effect(log: Decisions, dataset: Dataset) -> dict[str, ImageDecision]:
     """Returns the decisions in effect that the source had not overruled in this dataset."""
-    said = said_by_source(dataset.index(), dataset.task, log.standing) if log.standing else {}
+    said = source_labels(dataset.index(), dataset.task, log.standing) if log.standing else {}
     return {
         id: d
         for id, d in log.standing.items()
@@ -68,7 +68,7 @@ def read_copy(root: str, file: str, image: str) -> bytes | None:
 
 def keep(root: str, data: bytes) -> str:
     """Copies an image into the root for good, and returns its path relative to the root."""
-    file = f"{KEPT}/{content_id(data)}{filenames.ending_for(data)}"
+    file = f"{KEPT}/{content_id(data)}{filenames.extension_for(data)}"
     storage.write(storage.join(root, file), data)
     return file
 
@@ -83,7 +83,7 @@ def _rows_of(examples: Examples, ids: Iterable[str]) -> dict[str, list[tuple[int
     return found
 
 
-def said_by_source(examples: Examples, task: Task, ids: Iterable[str]) -> dict[str, Names | None]:
+def source_labels(examples: Examples, task: Task, ids: Iterable[str]) -> dict[str, Names | None]:
     """Returns the labels that the source gave these images before any review, by id.
 
     The labels of all of an image's files are merged. An image that a decision added has None, and
@@ -97,7 +97,7 @@ def said_by_source(examples: Examples, task: Task, ids: Iterable[str]) -> dict[s
     return said
 
 
-def applied(
+def apply_decisions(
     decisions: Mapping[str, ImageDecision], examples: Examples, task: Task, settings: Data
 ) -> tuple[Examples, DecisionCounts, list[str]]:
     """Applies the decisions to the source's examples, which must already have ids.
@@ -113,7 +113,7 @@ def applied(
     def renamed(names: Names | None) -> Names | None:
         return None if names is None else sorted({renames.get(name, name) for name in names})
 
-    files, said = _rows_of(examples, decisions), said_by_source(examples, task, decisions)
+    files, said = _rows_of(examples, decisions), source_labels(examples, task, decisions)
     counts, overruled, added = collections.Counter[str](), [], []
     texts: dict[str, dict[int, str]] = collections.defaultdict(dict)
     for id, decision in decisions.items():
@@ -140,8 +140,8 @@ def applied(
     for column, by_row in texts.items():
         examples = examples.with_text(column, np.array(list(by_row)), list(by_row.values()))
     note = (
-        f"The source has changed its word on {len(overruled):,} images since they were reviewed, "
-        f"and that counts: {first_few(overruled, 3)}."
+        f"The source's labels for {len(overruled):,} images changed after their review, and "
+        f"override it: {first_few(overruled, 3)}."
     )
     return examples.extended(added), DecisionCounts(**counts), [note] if overruled else []
 

@@ -13,7 +13,7 @@ from shardline.settings import Data
 from shardline.sources.found import Found
 from shardline.table import filenames
 from shardline.table.columnar import Coded, Mask
-from shardline.table.examples import NO_LABEL, Examples, written_names
+from shardline.table.examples import NO_LABEL, Examples, decode_labels
 from shardline.table.images import Images
 from shardline.tasks.task import Task
 
@@ -23,14 +23,14 @@ _FOLDER_COPY = re.compile(
 )
 
 
-def settled(found: Found, settings: Data, was_multi_label: bool) -> tuple[Found, Task]:
+def apply_label_settings(found: Found, settings: Data, was_multi_label: bool) -> tuple[Found, Task]:
     """Applies the label settings and chooses the task. Returns the new examples and the task.
 
     Every row that has no outcome yet then has a valid label for the task. With
     `data.multi_label=auto`, a root's task changes only if the labels require it.
     """
     examples, labels = found.examples, found.examples.coded("label")
-    written = [written_names(label) for label in labels.values]
+    written = [decode_labels(label) for label in labels.values]
     renames = {
         filenames.class_name(old): filenames.class_name(new)
         for old, new in settings.rename_labels.items()
@@ -54,7 +54,7 @@ def settled(found: Found, settings: Data, was_multi_label: bool) -> tuple[Found,
         for old, new in zip(written, names, strict=True)
     )
     is_unwanted &= ~examples.where("outcome", "ignored")
-    examples = examples.settled(
+    examples = examples.with_outcome(
         np.flatnonzero(is_unwanted), "ignored", "its label is in data.ignore_labels"
     )
     examples, blank_notes = _exclude_unlabelled(examples, rows_where(n is None for n in names))
@@ -69,7 +69,7 @@ def settled(found: Found, settings: Data, was_multi_label: bool) -> tuple[Found,
     if not is_multi_label and is_odd.any():
         odd = (names[code] for code in labels.codes[is_odd])
         reasons = [f"{SEVERAL}: {first_few(some)}" if some else NONE_APPLIES for some in odd]
-        examples = examples.settled(np.flatnonzero(is_odd), "rejected", reasons)
+        examples = examples.with_outcome(np.flatnonzero(is_odd), "rejected", reasons)
         notes.append(
             f"{is_odd.sum():,} images have several labels or none, and were rejected. "
             "data.multi_label=true learns from them."
@@ -96,7 +96,7 @@ def _exclude_unlabelled(examples: Examples, is_blank: Mask) -> tuple[Examples, l
     expected, mistakes = (
         np.flatnonzero(is_open & is_blank & m) for m in (is_expected, ~is_expected)
     )
-    examples = examples.settled(expected, "ignored", NO_LABEL).settled(
+    examples = examples.with_outcome(expected, "ignored", NO_LABEL).with_outcome(
         mistakes, "rejected", NO_LABEL
     )
     note = f"{len(expected):,} held-out images have no label, and were set aside."
@@ -145,7 +145,7 @@ def notes(counts: dict[str, int], images: Images) -> Iterator[str]:
         usual = max(names, key=counts.__getitem__)
         merging = {"data.rename_labels": {name: usual for name in names if name != usual}}
         yield (
-            "Separate classes that differ only by case or spacing, letter width or a final stop: "
+            "Separate classes that differ only by case, spacing, letter width or a final period: "
             f"{first_few(names)}. To merge them:{set_flags(merging)}"
         )
     if names := [name for name in counts if re.search(r"[\x00-\x1f\x7f-\x9f]", name)]:

@@ -139,11 +139,11 @@ def from_found(
 ) -> Listing:
     """Builds a listing from the files found in any kind of source: labels, ids, groups, splits."""
     was_multi_label = earlier is not None and tasks.named(earlier.task).is_multi_label
-    found, task = labelling.settled(found, settings, was_multi_label)
+    found, task = labelling.apply_label_settings(found, settings, was_multi_label)
     base, layout, notes, examples = found.base, found.layout, found.notes, found.examples
     state = found.state
     del found  # Its columns are about to be replaced, and are large.
-    examples = identified(examples, base, root)
+    examples = assign_ids(examples, base, root)
     if settings.ignore_splits:
         examples = examples.with_column("split", Coded(np.zeros(len(examples), np.int8), [""]))
     examples = examples.with_column("given_split", examples.coded("split"))
@@ -151,12 +151,14 @@ def from_found(
     if task.is_multi_label and images.is_conflicted.any():
         examples = labelling.with_copies_merged(examples, images, task)
         images = Images.among(examples)
-    examples, group_notes = relatives.grouped(examples, settings)
+    examples, group_notes = relatives.infer_groups(examples, settings)
     reviewed = None
     if decided:  # After grouping, which depends on what most of the source's file names share.
-        examples, reviewed, decision_notes = decisions.applied(decided, examples, task, settings)
+        examples, reviewed, decision_notes = decisions.apply_decisions(
+            decided, examples, task, settings
+        )
         notes, images = [*notes, *decision_notes], Images.among(examples)
-    examples, split_notes = splits.assigned(examples, images, settings)
+    examples, split_notes = splits.assign_splits(examples, images, settings)
     checks.require_some(examples, images.usable_rows(), source)
     if not is_for_training:
         return Listing(source, base, notes, examples, images, layout, task, None, False)
@@ -202,7 +204,7 @@ def _id(header: ListingHeader, table: bytes) -> str:
     return keys.digest(values, hashlib.sha256(table).hexdigest())
 
 
-def identified(examples: Examples, base: str, root: str) -> Examples:
+def assign_ids(examples: Examples, base: str, root: str) -> Examples:
     """Returns the examples with each image's id filled in, from the cache or by reading the file.
 
     A file that is not an image is ignored, and one that cannot be read is rejected.
@@ -213,7 +215,7 @@ def identified(examples: Examples, base: str, root: str) -> Examples:
     )
     large = large[np.array([file.must_be_image() for file in examples.take(large)], bool)]
     sizes = examples.numbers("size")[large].tolist()
-    examples = examples.settled(
+    examples = examples.with_outcome(
         large, "rejected", [f"{UNREADABLE}: {limits.too_big(n)}" for n in sizes]
     )
 
@@ -237,8 +239,8 @@ def identified(examples: Examples, base: str, root: str) -> Examples:
         .with_column("id", ids)
         .with_text("label", others, "")
         .with_text("split", others, "")
-        .settled(others, "ignored", "not an image")
-        .settled(np.array(list(problems), int), "rejected", list(problems.values()))
+        .with_outcome(others, "ignored", "not an image")
+        .with_outcome(np.array(list(problems), int), "rejected", list(problems.values()))
     )
 
 
@@ -394,7 +396,9 @@ def match_privacy(root: str, examples: Examples, base: str) -> None:
     """
     if not os.path.exists(os.path.join(root, roots.MARKER_FILE)):  # A bucket, or a scratch folder.
         return
-    rows = np.flatnonzero(examples.where("outcome", "") | examples.matching(filenames.TABLE_ENDING))
+    rows = np.flatnonzero(
+        examples.where("outcome", "") | examples.matching(filenames.TABLE_EXTENSION)
+    )
     sample = examples.take(rows[:: max(1, math.ceil(len(rows) / _MOST_FILES_FOR_PRIVACY))])
     # For an unpacked image, check its path in the source, which leads through its archive.
     files = (

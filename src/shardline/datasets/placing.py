@@ -99,7 +99,7 @@ class Placing:
         def outline(number: int) -> likeness.Grey:
             shard = inventory.shard_paths[inventory.copy_from[number]]
             place = int(inventory.offsets[number]), int(inventory.sizes[number])
-            return likeness.outline(stored_images.record_at(root, shard, *place).encoded)
+            return likeness.detail_vector(stored_images.record_at(root, shard, *place).encoded)
 
         threads = machine.REMOTE_THREADS if storage.is_remote(root) else machine.cores()
         known = len(self._links)
@@ -119,7 +119,7 @@ class Placing:
         examples, duplicate_notes = self._join_near_duplicates(examples)
         if examples is listing.examples:
             return examples, []
-        examples, _ = splits.assigned(examples, listing.images, self._settings)
+        examples, _ = splits.assign_splits(examples, listing.images, self._settings)
         return examples, notes + duplicate_notes
 
     def _set_column(self, examples: Examples, column: str, texts: dict[int, str]) -> Examples:

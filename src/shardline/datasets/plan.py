@@ -93,7 +93,7 @@ class Inventory:
                 numbers = self._images.find(columnar.ids_of(shard_index["id"]))
                 self._add_decode_results(shard_index, numbers, budget)
                 held = numbers[shard_index["size"].to_numpy() > 0]
-                self._add_records(path, shards.held(shard_index), held, path in preferred)
+                self._add_records(path, shards.stored_rows(shard_index), held, path in preferred)
 
     def _read(self, path: str) -> pa.Table | None:
         try:
@@ -242,7 +242,7 @@ def with_unreadable_rejected(
     is_bad[list(problems)] = True
     rows = found.rows_of(is_bad)
     reasons = [f"{UNREADABLE}: {problems[number]}" for number in found.of_row[rows].tolist()]
-    return examples.settled(rows, "rejected", reasons)
+    return examples.with_outcome(rows, "rejected", reasons)
 
 
 def completed_index(
@@ -257,14 +257,16 @@ def completed_index(
     conflicted = found.rows_of(found.is_conflicted)
     conflicted = conflicted[is_open[conflicted]]
     reasons = _conflicts(list(examples.take(conflicted)))
-    examples = examples.settled(conflicted, "rejected", reasons)
+    examples = examples.with_outcome(conflicted, "rejected", reasons)
 
     is_open[conflicted] = False
     written = found.rows[is_open[found.rows]]
     is_open[written] = False
     copies = np.flatnonzero(is_open)
     kept = examples.only().take(found.rows[found.of_row[copies]]).values("path")
-    examples = examples.settled(copies, "duplicate", [f"same image as {path}" for path in kept])
+    examples = examples.with_outcome(
+        copies, "duplicate", [f"same image as {path}" for path in kept]
+    )
     examples = examples.with_text("outcome", written, "written")
 
     in_shard = np.zeros(len(examples), np.int32)

@@ -31,7 +31,7 @@ _IN_NAMES = (
 )
 
 
-def grouped(examples: Examples, settings: Data) -> tuple[Examples, list[str]]:
+def infer_groups(examples: Examples, settings: Data) -> tuple[Examples, list[str]]:
     """Infers groups if the source gives most images none. Returns the examples, and notes.
 
     The rows of an inferred group have `placed_by` set, which tells it from a group that was given.
@@ -55,8 +55,8 @@ def grouped(examples: Examples, settings: Data) -> tuple[Examples, list[str]]:
             examples = examples.with_text("group", members, groups)
             examples = examples.with_text("placed_by", members, [keys[name] for name in groups])
             note = (
-                f"Images that share {what} are taken for relatives, and stay in one split: "
-                f"{len(classes):,} groups. data.group_column=none does without."
+                f"Images that share {what} are treated as a group, and stay in one split: "
+                f"{len(classes):,} groups. data.group_column=none turns this off."
             )
             return examples, [note]
     return examples, []
@@ -118,7 +118,7 @@ def _is_date_device_or_batch(start: str) -> bool:
 
 def _is_an_id(name: str) -> bool:
     is_archive = name.lower().endswith((".tar", ".zip", ".parquet", ".tfrecord", ".tfrec", ".gz"))
-    return bool(re.search(r"\d", name)) and not is_archive and not levels.is_packing(name)
+    return bool(re.search(r"\d", name)) and not is_archive and not levels.is_generic_folder(name)
 
 
 def _classes_by_group(

@@ -83,13 +83,13 @@ def read_index(root: str, path: str) -> pa.Table:
     return store.read_table(root, index_of(path), ShardIndexRow._fields)
 
 
-def held(shard_index: pa.Table) -> pa.Table:
+def stored_rows(shard_index: pa.Table) -> pa.Table:
     """Returns the rows of a shard index whose images have a record in the shard."""
     return shard_index.filter(pc.greater(shard_index["size"], 0))
 
 
 def describe(path: str, rows: pa.Table) -> Shard:
-    """Returns a shard's manifest entry from its index's `held` rows, which must not be empty."""
+    """Returns a shard's manifest entry from its index's `stored_rows`, which must not be empty."""
     last = ShardIndexRow(**rows.slice(len(rows) - 1).to_pylist()[0])
     values = {"split": last.split, "bytes": last.offset + last.size, "crc32c": last.crc32c}
     return Shard.model_validate({"path": path, "records": len(rows), **values})

@@ -36,7 +36,7 @@ def by_position(points: npt.NDArray[np.float64], validation: float, test: float)
     return np.where(points < test, _TEST, np.where(points >= 1 - validation, _VALIDATION, _TRAIN))
 
 
-def assigned(examples: Examples, images: Images, settings: Data) -> tuple[Examples, list[str]]:
+def assign_splits(examples: Examples, images: Images, settings: Data) -> tuple[Examples, list[str]]:
     """Assigns every image a split, the same for all its files. Also returns notes for the user."""
     rows = np.flatnonzero(images.of_row >= 0)
     image, groups = images.of_row[rows], examples.coded("group")

@@ -50,7 +50,7 @@ def from_shard(root: str, shard: Shard, ids: set[str]) -> Iterator[tuple[str, by
 
 
 def _read_records(root: str, shard: Shard, ids: set[str]) -> Iterator[tfrecord.ImageRecord]:
-    rows = shards.held(shards.read_index(root, shard.path))
+    rows = shards.stored_rows(shards.read_index(root, shard.path))
     rows = rows.filter(pc.is_in(rows["id"], pa.array(ids)))
     places = zip(rows["offset"].to_pylist(), rows["size"].to_pylist(), strict=True)
     threads = machine.REMOTE_THREADS if storage.is_remote(root) else 1
@@ -109,7 +109,9 @@ class ImageDataset:
         self.classes, self._root = found.classes, found.root
         self._is_multi_label = found.task.is_multi_label
         self._shards = [shard.path for shard in found.shards() if shard.split == split]
-        shard_indexes = [shards.held(shards.read_index(found.root, path)) for path in self._shards]
+        shard_indexes = [
+            shards.stored_rows(shards.read_index(found.root, path)) for path in self._shards
+        ]
         self._starts = np.cumsum([0, *map(len, shard_indexes)])
         self._places = [np.stack([rows["offset"], rows["size"]], 1) for rows in shard_indexes]
 

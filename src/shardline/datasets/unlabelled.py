@@ -28,7 +28,7 @@ def scan(labelled: Listing, root: str, settings: Data) -> Listing:
     if storage.exists(path):
         raise InputError(f"data.unlabelled should be a folder of images, and {path} is a file.")
     found = reading.without_labels(path, root, settings)
-    examples = listings.identified(found.examples, found.base, root)
+    examples = listings.assign_ids(found.examples, found.base, root)
     is_open = examples.where("outcome", "")
     is_known = is_open & (labelled.images.find(examples.digests("id")) >= 0)
     inner = path.removeprefix(storage.join(labelled.source, ""))
@@ -37,11 +37,11 @@ def scan(labelled: Listing, root: str, settings: Data) -> Listing:
             "data.unlabelled lies within the source, which would give its images a label.",
             {"data.exclude": [*settings.exclude, f"{inner}/"]},
         )
-    examples = examples.settled(np.flatnonzero(is_known), "ignored", IN_SOURCE)
+    examples = examples.with_outcome(np.flatnonzero(is_known), "ignored", IN_SOURCE)
     standing = Decisions(root).standing.items()
     unwanted = columnar.parse_ids([id for id, decision in standing if decision.labels is None])
     is_unwanted = is_open & ~is_known & np.isin(examples.digests("id"), unwanted)
-    examples = examples.settled(np.flatnonzero(is_unwanted), "ignored", decisions.LEFT_OUT)
+    examples = examples.with_outcome(np.flatnonzero(is_unwanted), "ignored", decisions.LEFT_OUT)
     for column in ("split", "given_split"):
         examples = examples.with_column(column, Coded(np.zeros(len(examples), np.int8), ["train"]))
     task, images = tasks.MULTI_LABEL, Images.among(examples)

@@ -18,7 +18,7 @@ from shardline.evaluation import embeddings
 from shardline.evaluation.embeddings import Embeddings
 from shardline.imaging import decoding
 from shardline.inference import review_rule
-from shardline.inference.runtimes import InHalves, Output, Runtime
+from shardline.inference.runtimes import Output, Runtime, SplitRuntime
 from shardline.records.datasets import Preprocessing
 from shardline.records.evaluations import ClassScore, Metrics, Score, Verdict
 from shardline.records.runs import EvaluateResult
@@ -80,7 +80,9 @@ class ImageSet:
             bar.advance(len(ids))
             return last
         wanted = self.table.with_ids(ids)
-        self._features = embeddings.exact(model, runtime, self.dataset, wanted, bar, self.settings)
+        self._features = embeddings.compute_float32(
+            model, runtime, self.dataset, wanted, bar, self.settings
+        )
         return self._features
 
 
@@ -126,7 +128,7 @@ def _slice_scores(slicing: Slicing, task: Task, answers: Answers) -> dict[str, d
 
 
 def outputs_on(
-    model: Model, runtime: InHalves, test_set: ImageSet, ids: Collection[str], title: str
+    model: Model, runtime: SplitRuntime, test_set: ImageSet, ids: Collection[str], title: str
 ) -> Iterator[tuple[Example, Output]]:
     """Yields the model's output for each of these images, under a progress bar with this title."""
     if not ids:

@@ -259,7 +259,7 @@ def examine(
     doubt = 1 - np.minimum(1, chance / np.sqrt(frequency[labels]))
     is_likely_wrong = (doubt > _LIKELY_SCORE) & (confidence > _LIKELY_CONFIDENCE)
     log = Decisions(dataset.root)
-    ids = list(filter(log.is_by_person, decisions.holding(log, dataset)))
+    ids = list(filter(log.is_by_person, decisions.decisions_in_effect(log, dataset)))
     reviewed = np.flatnonzero(np.isin(embeddings.images.digests("id"), columnar.parse_ids(ids)))
     doubt[reviewed], is_likely_wrong[reviewed] = 0, False  # A person has reviewed these.
     for row in reviewed.tolist():

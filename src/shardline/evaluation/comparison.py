@@ -200,7 +200,7 @@ class Comparator:
         if self.accepted is None:
             return None
         test_set = ImageSet(self.accepted, self.ours.test_set.settings)
-        disputed = distinct.with_other(test_set.table, self._current_images, "label")
+        disputed = distinct.differs_elsewhere(test_set.table, self._current_images, "label")
         fair, left_out = self._comparable_images(test_set.table.take(~disputed))
         theirs = {id: answer for id, answer in self._champion_on_test[0].items() if id in fair}
         ours: ById = {}
@@ -223,7 +223,7 @@ class Comparator:
         # trained on related images, which inflates its held-out score.
         if self.accepted:
             images = images.take(
-                ~distinct.with_other(images, self.accepted.images(*SPLITS), "group")
+                ~distinct.differs_elsewhere(images, self.accepted.images(*SPLITS), "group")
             )
         theirs = assessment.held_out_answers(self.champion, self._of_shared_classes(images))
         if not theirs:

@@ -17,7 +17,7 @@ from shardline.datasets import dataset as datasets
 from shardline.evaluation import embeddings
 from shardline.inference import out_of_distribution
 from shardline.inference.out_of_distribution import DistanceModel
-from shardline.inference.runtimes import InHalves
+from shardline.inference.runtimes import SplitRuntime
 from shardline.records.evaluations import DriftTest
 from shardline.registry.features import Vectors
 from shardline.registry.models import Model
@@ -131,7 +131,7 @@ class Reference:
     images.
     """
 
-    runtime: InHalves
+    runtime: SplitRuntime
     distance_model: DistanceModel
     sample: Sample
 
@@ -145,7 +145,7 @@ class Reference:
         )
 
 
-def reference_for(model: Model, runtime: InHalves) -> Reference:
+def reference_for(model: Model, runtime: SplitRuntime) -> Reference:
     """Builds a model's drift baseline from the dataset that it was trained on.
 
     A model behaves differently on images that it was fitted to, so the sample avoids those.
@@ -171,9 +171,11 @@ def reference_for(model: Model, runtime: InHalves) -> Reference:
     def exact(images: Examples) -> Vectors:
         chosen = _random_sample(images, MOST_IMAGES)
         with progress.Bar("Reference", len(chosen)) as bar:
-            return embeddings.exact(model, runtime, dataset, chosen, bar, Settings()).vectors
+            return embeddings.compute_float32(
+                model, runtime, dataset, chosen, bar, Settings()
+            ).vectors
 
-    fitted = embeddings.complete(
+    fitted = embeddings.compute_pooled(
         model, dataset, _random_sample(trained_on, out_of_distribution.MOST_FITTED), 0
     )
     distance_model, vectors = (
@@ -191,7 +193,7 @@ def _random_sample(images: Examples, most: int) -> Examples:
     return images.by_id().take(np.arange(min(most, len(images))))
 
 
-def _predict_labels(runtime: InHalves, vectors: Vectors) -> MultiHot:
+def _predict_labels(runtime: SplitRuntime, vectors: Vectors) -> MultiHot:
     rows = [output.probabilities for output in runtime.from_features(vectors)]
     shape = len(rows), len(runtime.description.classes)
     return np.asarray(runtime.task.decided(np.array(rows, np.float32).reshape(shape)))

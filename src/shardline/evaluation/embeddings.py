@@ -55,7 +55,7 @@ def chunks(rows: Rows) -> Iterator[Rows]:
     return (rows[start : start + _CHUNK] for start in range(0, len(rows), _CHUNK))
 
 
-def stored(model: Model, dataset: Dataset, images: Examples) -> Embeddings:
+def read_pooled(model: Model, dataset: Dataset, images: Examples) -> Embeddings:
     """Returns the pooled embeddings of those of the images that have been through the model."""
     images = images.by_id()
     table = _read_pooled(model, dataset, images)
@@ -65,7 +65,9 @@ def stored(model: Model, dataset: Dataset, images: Examples) -> Embeddings:
     return Embeddings(dataset, images.take(is_known), table.vectors[is_known], key_of(model))
 
 
-def complete(model: Model, dataset: Dataset, images: Examples, budget_bytes: int) -> Embeddings:
+def compute_pooled(
+    model: Model, dataset: Dataset, images: Examples, budget_bytes: int
+) -> Embeddings:
     """Returns the pooled embeddings of all the images. It loads the model only if it must."""
     images = images.by_id()
     table = _read_pooled(model, dataset, images)
@@ -84,7 +86,7 @@ def complete(model: Model, dataset: Dataset, images: Examples, budget_bytes: int
     return Embeddings(dataset, images, table.vectors, key_of(model))
 
 
-def exact(
+def compute_float32(
     model: Model,
     runtime: Runtime,
     dataset: Dataset,

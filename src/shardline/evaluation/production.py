@@ -110,7 +110,7 @@ def compare(
                 overturned=overturned,
                 test_count=test_count,
                 test_overturned=test_overturned,
-                is_excessive=statistics.least_share(overturned, count, risk) > tolerance,
+                is_excessive=statistics.proportion_lower_bound(overturned, count, risk) > tolerance,
             )
 
         new = senders.keys() - set(model.seen()["id"].to_pylist()) if senders else set()
@@ -134,7 +134,9 @@ def compare(
                 overturned=contradicted,
                 test_count=len(tested),
                 test_overturned=test_contradicted,
-                is_excessive=statistics.least_share(contradicted, len(images), significance)
+                is_excessive=statistics.proportion_lower_bound(
+                    contradicted, len(images), significance
+                )
                 > usual,
             ),
         )

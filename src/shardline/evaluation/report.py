@@ -227,7 +227,7 @@ def _with_heat_maps(ours: Assessment, ids: set[str]) -> dict[str, str]:
         heat = heat_maps.answer_and_heat(runtime, stored)[1]
         pixels = Image.fromarray(resizing.decode(stored))
         enlarged = np.asarray(ImageOps.contain(pixels, (_THUMBNAIL_SIDE, _THUMBNAIL_SIDE)))
-        picture = heat_maps.as_jpeg(heat_maps.drawn(enlarged, heat))
+        picture = heat_maps.as_jpeg(heat_maps.draw_on_image(enlarged, heat))
         return example.id, pages.thumbnail(picture, _THUMBNAIL_SIDE)
 
     images = ours.test_set.images(ours.model.preprocessing, ids)

@@ -19,7 +19,7 @@ HeldOutAnswers = tuple[Digests, Vectors] | None
 """The ids of the images that training held out, and the model's probabilities for them."""
 
 
-def aimed(
+def review_rule_for(
     card: ModelCard, wanted: schema.Review, dataset: Dataset, answers: HeldOutAnswers
 ) -> Review:
     """Returns the review rule that the settings ask for, for a model of this dataset."""
@@ -39,7 +39,7 @@ def aimed(
         is_targeted = np.isin(dataset.classes, names)
         is_true = np.asarray(truth[:, is_targeted].any(1))
         summed = chances[is_true][:, is_targeted].sum(1)
-        return recall.fitted(names, target, summed, fold_hashes(images.take(is_true)))
+        return recall.fit_threshold(names, target, summed, fold_hashes(images.take(is_true)))
 
     recall_targets = list(
         itertools.starmap(recall_target, recall.targets(wanted, dataset.classes, task).items())

@@ -40,7 +40,7 @@ class Graph(NamedTuple):
     outputs: list[Tensor]
 
 
-def frozen(network: Any) -> Callable[[Tensor], Tensor]:
+def freeze(network: Any) -> Callable[[Tensor], Tensor]:
     """Returns the network as a function whose weights are constants, for use in `graph`.
 
     Freezing a traced function instead would take twice as long.
@@ -152,7 +152,7 @@ def backbone_to_litert(backbone: Any, layout: FeatureLayout = POOLED_ONLY) -> by
     pixels = _random_image(backbone)
 
     def source() -> Graph:
-        return graph(frozen(with_inner_outputs(backbone)), "pixels", (1, *pixels.shape))
+        return graph(freeze(with_inner_outputs(backbone)), "pixels", (1, *pixels.shape))
 
     # Compare only the pooled embedding: rounding may break a tie between two patches differently.
     expected = layout.pooled(np.asarray(backbone(pixels[None], training=False))[0])
@@ -161,7 +161,7 @@ def backbone_to_litert(backbone: Any, layout: FeatureLayout = POOLED_ONLY) -> by
 
 def backbone_to_integers(backbone: Any, images: list[Pixels]) -> bytes:
     """Converts a backbone to an integer-quantised LiteRT file, calibrated on `images`."""
-    network, shape = frozen(backbone), (1, *images[0].shape)
+    network, shape = freeze(backbone), (1, *images[0].shape)
     return to_integers(graph(lambda pixels: {"features": network(pixels)}, "pixels", shape), images)
 
 
@@ -203,7 +203,7 @@ class Parts:
 
     def whole(self, for_litert: bool) -> Graph:
         """Returns one graph from `pixels` to `probabilities`, `distance` and `features`."""
-        first, second = frozen(self.backbone), self._head_function()
+        first, second = freeze(self.backbone), self._head_function()
 
         def outputs(pixels: Tensor) -> dict[str, Tensor]:
             features = first(pixels)
@@ -215,7 +215,7 @@ class Parts:
         return graph(outputs, "pixels", (1 if for_litert else None, *self.backbone.input_shape[1:]))
 
     def _head_function(self) -> Callable[[Tensor], dict[str, Tensor]]:
-        head = frozen(self.head)
+        head = freeze(self.head)
 
         def outputs(features: Tensor) -> dict[str, Tensor]:
             probabilities = self.task.probabilities(tf.cast(head(features), tf.float32), keras.ops)

@@ -24,7 +24,7 @@ _MOST_TAGS, _MOST_DESCRIPTION_BYTES = 100, 512
 
 
 @functools.lru_cache(maxsize=8)
-def traced(preprocessing: Preprocessing, resize_mode: ResizeMode) -> Any:
+def trace_prepare(preprocessing: Preprocessing, resize_mode: ResizeMode) -> Any:
     """Returns `prepare` as a `tf.function` of one file. It is cached, as tracing takes seconds."""
     return tf.function(
         lambda encoded: prepare(encoded, preprocessing, resize_mode),
@@ -67,7 +67,7 @@ def prepare(encoded: Any, preprocessing: Preprocessing, resize_mode: ResizeMode)
     stored = tf.cond(
         is_lossy & suits_jpeg, lambda: storing_in_graph.through_jpeg(upright), lambda: upright
     )
-    return crops.framed(tf.ensure_shape(stored, (None, None, 3)), resize_mode)
+    return crops.model_input(tf.ensure_shape(stored, (None, None, 3)), resize_mode)
 
 
 class _Decoded(NamedTuple):

@@ -17,7 +17,7 @@ from shardline.records.models import Description
 _FEATURE_PROPERTIES, _IMAGE_PROPERTIES, _RGB, _NORMALIZATION, _AXIS_LABELS = 1, 2, 1, 1, 2
 
 
-def added(content: bytes, description: Description) -> bytes:
+def add_metadata(content: bytes, description: Description) -> bytes:
     """Returns the LiteRT file with metadata added. Each model output must have two axes."""
     model = flatbuffer_utils.convert_bytearray_to_object(bytearray(content))
     graph = model.subgraphs[0]

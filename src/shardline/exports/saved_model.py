@@ -18,7 +18,7 @@ from shardline.base.errors import ShardlineError, first_line
 from shardline.exports import decoding_in_graph, keras_model
 from shardline.exports.converting import Parts
 from shardline.inference import review_rule
-from shardline.inference.runtimes import InHalves, Output
+from shardline.inference.runtimes import Output, SplitRuntime
 from shardline.nn import losses
 from shardline.nn.losses import Tensor
 from shardline.records import store
@@ -75,7 +75,7 @@ def trace(trained: Parts, folder: Path) -> None:
 
     def first_half(image_bytes: Tensor) -> Tensor:
         images = tf.map_fn(
-            decoding_in_graph.traced(model.preprocessing, model.resize_mode),
+            decoding_in_graph.trace_prepare(model.preprocessing, model.resize_mode),
             image_bytes,
             fn_output_signature=tf.TensorSpec((size, size, 3), tf.uint8),
             parallel_iterations=8,
@@ -115,7 +115,7 @@ def _load(folder: str) -> Any:
         raise ShardlineError(f"The model {folder} cannot be read: {first_line(error)}") from error
 
 
-class SavedModel(InHalves):
+class SavedModel(SplitRuntime):
     """Runs a SavedModel under TensorFlow.
 
     The methods `features` and `from_features` work only for a model whose card has `features`.

@@ -52,7 +52,7 @@ def to_eight_bits(values: npt.NDArray[Any], bit_depth: int) -> npt.NDArray[np.ui
     return np.asarray(np.rint(np.minimum(scaled, 255)), np.uint8)
 
 
-def interpreted(image: Image.Image, data: bytes, bit_depth: int | None) -> tuple[Image.Image, int]:
+def interpret(image: Image.Image, data: bytes, bit_depth: int | None) -> tuple[Image.Image, int]:
     """Returns the image ready for `to_pixels`, and the bits in use (0 for an 8-bit file).
 
     Pillow keeps only the upper 8 bits of 16-bit colour, which is right only if all 16 are in use.

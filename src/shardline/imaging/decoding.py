@@ -251,7 +251,7 @@ def _prepare(image: Image.Image, data: bytes, preprocessing: Preprocessing) -> P
     bits = 0
     if pixels is None:
         image.draft(None, size)
-        plain, bits = colour.interpreted(image, data, preprocessing.bit_depth)
+        plain, bits = colour.interpret(image, data, preprocessing.bit_depth)
         pixels, profile = colour.to_pixels(plain, preprocessing)
     else:
         profile = image.info.get("icc_profile")

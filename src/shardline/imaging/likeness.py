@@ -44,7 +44,7 @@ _LEAST_CORRELATION = 0.88
 Crops of flower and clothing photos reach 0.9, and different garments on the same floor 0.84.
 """
 _OUTLINE_SIDE, _SAME_OUTLINE = 32, 0.95
-"""The side of an `outline` in pixels, and the cosine similarity at which two outlines match.
+"""The side of an `detail_vector` in pixels, and the cosine similarity at which two outlines match.
 
 Copies at JPEG quality 30, or at a third of the original size, reach 0.98.
 """
@@ -123,7 +123,7 @@ def grey(encoded: bytes) -> Grey:
     return _scaled(pixels, min(1.0, 2 * _SIDE / max(pixels.shape)))
 
 
-def outline(encoded: bytes) -> Grey:
+def detail_vector(encoded: bytes) -> Grey:
     """Returns the fine detail of a stored image as a unit vector, for comparing with `is_same`."""
     small = cv2.resize(grey(encoded), (_OUTLINE_SIDE, _OUTLINE_SIDE), interpolation=cv2.INTER_AREA)
     detail = _detail(np.asarray(small, np.float32)).ravel()

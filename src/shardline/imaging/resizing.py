@@ -1,4 +1,4 @@
-"""Crops and resizes a stored image as `crops.framed` does, but without TensorFlow."""
+"""Crops and resizes a stored image as `crops.model_input` does, but without TensorFlow."""
 
 import functools
 import math

@@ -29,7 +29,7 @@ _VERSIONS = {schema.BuiltinOperator.FULLY_CONNECTED: 12, schema.BuiltinOperator.
 """The first version of each operation that supports per-channel weight scales."""
 
 
-def are_quick(system: Path = Path("/")) -> bool:
+def cpu_has_fast_int8(system: Path = Path("/")) -> bool:
     """Returns whether this CPU has fast int8 instructions: VNNI, or Arm's dot product."""
     with contextlib.suppress(OSError):
         return not _FLAGS.isdisjoint((system / "proc/cpuinfo").read_text().split())
@@ -41,7 +41,7 @@ def are_close(rounded: Vectors, exact: Vectors) -> bool:
     return bool(np.sqrt(np.mean(np.square((rounded - exact) / moments(exact)[1]))) <= _MOST_NOISE)
 
 
-def converted(content: bytes) -> bytes:
+def quantise_weights(content: bytes) -> bytes:
     """Returns a LiteRT file with its large weights quantised to 8 bits.
 
     LiteRT quantises the inputs of those layers itself, at run time.

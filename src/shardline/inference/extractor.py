@@ -96,7 +96,7 @@ class Extractor:
 
         `read_eight_bits` returns the graph with 8-bit weights, if one is stored.
         """
-        self._read_eight_bits = read_eight_bits or partial(eight_bits.converted, content)
+        self._read_eight_bits = read_eight_bits or partial(eight_bits.quantise_weights, content)
         self.content, self.resize_mode, self.layout = content, resize_mode, layout
         self._interpreters = Interpreters(content)
         self._backbone, self.is_on_gpu = on_gpu or self._interpreters, on_gpu is not None

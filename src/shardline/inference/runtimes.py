@@ -96,7 +96,7 @@ class Runtime(abc.ABC):
         return values
 
 
-class InHalves(Runtime):
+class SplitRuntime(Runtime):
     """A runtime with a separate backbone and head, so that it can predict from stored features."""
 
     @abc.abstractmethod
@@ -104,7 +104,7 @@ class InHalves(Runtime):
         """Yields a prediction for each row of features, by running the head alone."""
 
 
-class LiteModel(InHalves):
+class LiteModel(SplitRuntime):
     """A model whose backbone runs under LiteRT. Its head is an `Ensemble` or a LiteRT graph."""
 
     def __init__(
@@ -124,7 +124,7 @@ class LiteModel(InHalves):
     @functools.cached_property
     def _in_eight_bits(self) -> Extractor | None:
         """The 8-bit extractor, or None unless it suits the model and is faster on this machine."""
-        if self.extractor.is_on_gpu or not eight_bits.are_quick():
+        if self.extractor.is_on_gpu or not eight_bits.cpu_has_fast_int8():
             return None
         if content := self.files.get(models.INTEGERS_FILE):
             return Extractor(content, self.description.resize_mode, self.description.layout)
@@ -228,7 +228,9 @@ def described_onnx(model: Any, description: Description) -> bytes:
 
 def _description(text: str | bytes) -> Description:
     """Reads the description that an export of any release carries."""
-    return Description.model_validate(migrations.upgraded("Description", json.loads(text), "", ""))
+    return Description.model_validate(
+        migrations.upgrade_values("Description", json.loads(text), "", "")
+    )
 
 
 def load_single_file(content: bytes) -> SingleFile:

@@ -47,7 +47,7 @@ def crop(pixels: Any, size: int, draw: Any = None) -> Any:
     return fit(cut(pixels, top, left, side), side, size)
 
 
-def squeezed(pixels: Any, size: int, draw: Any = None, is_sharp: bool = False) -> Any:
+def squeeze(pixels: Any, size: int, draw: Any = None, is_sharp: bool = False) -> Any:
     """Resizes the whole image to a square, ignoring its aspect ratio.
 
     The random bits `draw` first trim up to a sixteenth of each side. Twice that would cut off a
@@ -63,11 +63,11 @@ def squeezed(pixels: Any, size: int, draw: Any = None, is_sharp: bool = False) -
     return tf.ensure_shape(tf.saturate_cast(resized + 0.5, tf.uint8), (size, size, 3))
 
 
-def framed(pixels: Any, resize_mode: ResizeMode, draw: Any = None) -> Any:
+def model_input(pixels: Any, resize_mode: ResizeMode, draw: Any = None) -> Any:
     """Returns the model's input for a resize mode. Random bits `draw` jitter it for training."""
     if resize_mode.view == "centre":
         return crop(pixels, resize_mode.side, draw)
-    return squeezed(pixels, resize_mode.side, draw, bool(resize_mode.is_sharp))
+    return squeeze(pixels, resize_mode.side, draw, bool(resize_mode.is_sharp))
 
 
 def at_least(pixels: Any, size: int) -> Any:

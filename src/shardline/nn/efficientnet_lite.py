@@ -4,6 +4,7 @@ Each batch norm is folded into the convolution before it. The depthwise ones are
 which trains many times faster than the grouped `Conv2D` that keras-hub would make of them.
 """
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -34,7 +35,8 @@ _EPSILON = 1e-5
 def grid(pixels: Any, folder: Path | None) -> Any:
     """Applies the network to normalised pixels, and returns its last feature map.
 
-    `folder` holds the pretrained weights. Without one, the weights are random.
+    `folder` holds the pretrained weights, which also say how many blocks each stage has. Without
+    one, the weights are random.
     """
     published = load_file(folder / "model.safetensors") if folder else None
 
@@ -61,6 +63,11 @@ def grid(pixels: Any, folder: Path | None) -> Any:
     x = convolution(x, "blocks.0.0.conv_dw", "blocks.0.0.bn1", 0, 3)
     x = convolution(x, "blocks.0.0.conv_pw", "blocks.0.0.bn2", STAGES[0][3], activation=None)
     for stage, (blocks, kernel, stride, channels) in enumerate(STAGES[1:], 1):
+        if published:
+            blocks = sum(
+                bool(re.fullmatch(rf"blocks\.{stage}\.\d+\.conv_pw\.weight", name))
+                for name in published
+            )
         for block in range(blocks):
             at = f"blocks.{stage}.{block}"
             y = convolution(x, f"{at}.conv_pw", f"{at}.bn1", _EXPANSION * x.shape[3])

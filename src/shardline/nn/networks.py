@@ -89,7 +89,7 @@ def _build(model: Model, local: LocalWeights, size: int, classes: int) -> Networ
             outputs.append(backbones.build(backbone, path, images))
         except backbones.LoadingError as error:
             raise weights.failure(part, error) from error
-    features, layout = pooling.joined(outputs)
+    features, layout = pooling.join_outputs(outputs)
     if not weights.origin(model):
         logits = layers.Dense(classes, dtype="float32", name="logits")(layout.pooled(features))
         return Network(keras.Model(images, logits, name="classifier"))
@@ -154,13 +154,15 @@ def _fetch(root: str, model: Model) -> str | None:
     if path := weights.fetch_without_keras(root, model):
         return path
     if backbone.needs_keras_hub:
-        return weights.keep(root, model, lambda folder: _save_preset(weights.origin(model), folder))
+        return weights.ensure_cached(
+            root, model, lambda folder: _save_preset(weights.origin(model), folder)
+        )
 
     def save(folder: Path) -> None:
         network = backbones.application(backbone, (224, 224, 3), "imagenet")
         network.save_weights(folder / backbones.APPLICATION_FILE)
 
-    return storage.join(weights.keep(root, model, save), backbones.APPLICATION_FILE)
+    return storage.join(weights.ensure_cached(root, model, save), backbones.APPLICATION_FILE)
 
 
 def _save_preset(preset: str, folder: Path) -> None:

@@ -42,13 +42,13 @@ def from_last_layer(output: Any) -> Outputs:
             return Outputs({POOLED: output[:, 0]})
         output = layers.Reshape((side, side, width))(output)  # As in Swin, all are patches.
     if len(output.shape) == 4:
-        grid = exposed(output)
+        grid = expose(output)
         pooled = layers.GlobalAveragePooling2D()(grid)
         return Outputs({POOLED: pooled}, grid, [(POOLED, 0, grid.shape[3])])
     return Outputs({POOLED: output})
 
 
-def joined(outputs: Sequence[Outputs]) -> tuple[Any, FeatureLayout]:
+def join_outputs(outputs: Sequence[Outputs]) -> tuple[Any, FeatureLayout]:
     """Joins the features of some backbones into one row per image, and returns it with its layout.
 
     Vectors of the same name are concatenated. Any other feature is taken from the first backbone
@@ -103,7 +103,7 @@ def from_tokens(tokens: Any, blocks: int, prefix_tokens: int, tiles_each_way: in
     """
     tokens, width = ops.cast(tokens, "float32"), tokens.shape[2]
     channels, side = width // blocks, tiles_each_way * math.isqrt(tokens.shape[1] - prefix_tokens)
-    grid = exposed(_stitch_tiles(tokens[:, prefix_tokens:], tiles_each_way))
+    grid = expose(_stitch_tiles(tokens[:, prefix_tokens:], tiles_each_way))
     patches = ops.reshape(grid, (-1, side**2, width))
     class_token = ops.mean(ops.reshape(tokens[:, 0], (-1, tiles_each_way**2, width)), 1)
     pair = [
@@ -120,13 +120,13 @@ def from_tokens(tokens: Any, blocks: int, prefix_tokens: int, tiles_each_way: in
     patch_width = max(1, blocks - 1) * channels
     rarity = _stitch_tiles(_rarity(tokens[:, prefix_tokens:, :patch_width]), tiles_each_way)
     count = min(side**2, round(_PATCHES_PER_SIDE * side))
-    places = exposed(ops.top_k(ops.reshape(rarity, (-1, side**2)), count)[1])
+    places = expose(ops.top_k(ops.reshape(rarity, (-1, side**2)), count)[1])
     # Gather by a one-hot matrix product, which every runtime and a TPU support.
     features[PATCHES] = ops.matmul(ops.one_hot(places, side**2), patches[:, :, :patch_width])
     return Outputs(features, grid, patch_means, places)
 
 
-def exposed(tensor: Any) -> Any:
+def expose(tensor: Any) -> Any:
     """Passes a tensor through a layer that does nothing, so that it can be read from the graph.
 
     `Outputs.grid` and `Outputs.places` must be such tensors, and some feature must depend on them.

@@ -203,7 +203,7 @@ def for_student(full: Recipe, settings: Settings, hardware: Hardware, images: in
     )
 
 
-def for_revision(student: Recipe) -> Recipe:
+def for_warm_start(student: Recipe) -> Recipe:
     """Returns the shorter distillation recipe for a student that starts from an earlier one."""
     return student.replace(
         epochs=math.ceil(_WARM_START_LENGTH * student.epochs),
@@ -306,7 +306,7 @@ def _choose_automatically(
     dataset: Dataset, settings: Settings, hardware: Hardware, afresh: bool
 ) -> Choice:
     size = dataset.preprocessing.image_size
-    if not afresh and (earlier := kept_choice(dataset.root, size, hardware)):
+    if not afresh and (earlier := previous_choice(dataset.root, size, hardware)):
         return earlier
     sample, count = _sample_images(dataset), dataset.manifest.counts.written
     side = min(size, sample.short_side)
@@ -339,7 +339,7 @@ def choice_for_photos(image_size: int, hardware: Hardware, side: int = 0) -> Cho
     return _choice(catalog.FOR_PHOTOS, side, reason, image_size, hardware)
 
 
-def kept_choice(root: str, image_size: int, hardware: Hardware) -> Choice | None:
+def previous_choice(root: str, image_size: int, hardware: Hardware) -> Choice | None:
     """Returns the root's latest choice for this image size and kind of machine, if any."""
     for entry in logs.models(root).newest_first():
         with contextlib.suppress(DamagedError):

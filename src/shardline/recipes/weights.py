@@ -64,7 +64,7 @@ def _folder(model: Model) -> str:
     return f"weights/{keys.digest(model.name, origin(model))}"
 
 
-def kept(root: str, model: Model) -> str | None:
+def cached_path(root: str, model: Model) -> str | None:
     """Returns the weights' path, or None if they must be downloaded, as when the copy is
     damaged."""
     if is_path(model):
@@ -77,10 +77,10 @@ def kept(root: str, model: Model) -> str | None:
     return None
 
 
-def keep(root: str, model: Model, download: Callable[[Path], None]) -> str:
+def ensure_cached(root: str, model: Model, download: Callable[[Path], None]) -> str:
     """Returns the root's folder for published weights, after calling `download` if necessary."""
     folder = storage.join(root, _folder(model))
-    if kept(root, model) is None:
+    if cached_path(root, model) is None:
         progress.say(f"Fetching the weights of {model.name}, once.")
         with storage.staging(storage.join(root, "weights")) as scratch:
             try:
@@ -120,10 +120,12 @@ def fetch_without_keras(root: str, model: Model) -> str | None:
     This lets a scan fail early if the weights are unavailable.
     """
     if is_path(model):
-        return kept(root, model)
+        return cached_path(root, model)
     if not origin(model).startswith("hf://"):
         return None
-    return keep(root, model, lambda folder: _download(origin(model).removeprefix("hf://"), folder))
+    return ensure_cached(
+        root, model, lambda folder: _download(origin(model).removeprefix("hf://"), folder)
+    )
 
 
 def _download(repository: str, folder: Path) -> None:

@@ -67,7 +67,7 @@ def predates_marker(root: str) -> bool:
     return not any("recorded" in request and not request.get("lost") for request in requests)
 
 
-def upgraded(kind: str, values: Values, root: str, file: str) -> Values:
+def upgrade_values(kind: str, values: Values, root: str, file: str) -> Values:
     """Returns a record's values in the current form. `kind` is the name of the record's class.
 
     An upgrade that does not fit the values is skipped, and schema validation reports any problem.

@@ -104,7 +104,7 @@ def read_json(
 def parse(values: migrations.Values, kind: type[Kind], root: str, file: str) -> Kind:
     """Upgrades the values that `read_json` returned, and validates them as a `kind` record."""
     try:
-        return kind.model_validate(migrations.upgraded(kind.__name__, values, root, file))
+        return kind.model_validate(migrations.upgrade_values(kind.__name__, values, root, file))
     except pydantic.ValidationError as error:
         first = error.errors()[0]
         where, why = ".".join(map(str, first["loc"])), first["msg"].removeprefix("Value error, ")

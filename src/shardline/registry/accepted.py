@@ -228,7 +228,7 @@ class Change:
         digest.update(repr((self._accepted.dataset.id, labels, list(self._counts_now))).encode())
         return digest.hexdigest()[:10]
 
-    def require_ordinary(self) -> bool:
+    def require_safe_or_accepted(self) -> bool:
         """Raises NeedsChoice if the change is suspicious and `data.accept_change` does not match.
 
         Returns whether a suspicious change was accepted.

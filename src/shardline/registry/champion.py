@@ -79,7 +79,7 @@ def model(root: str, id: str | None) -> models.Model | None:
         ) from error
 
 
-def or_named(root: str, typed_id: str | None) -> models.Model:
+def named_or_champion(root: str, typed_id: str | None) -> models.Model:
     """Returns the model that the user named, or else the champion, after verifying its files."""
     if typed_id is not None:
         return models.load(root, typed_id)

@@ -100,7 +100,7 @@ def shard_users(root: str) -> dict[Shard, list[Dataset]]:
     return users
 
 
-def find_cut_shards(root: str) -> Iterator[Finding]:
+def find_truncated_shards(root: str) -> Iterator[Finding]:
     """Yields the shards that are missing or have the wrong size: a quick `find_in_shards`."""
     users = shard_users(root)
     for shard, problem in shards.damaged(root, list(users), by_size_only=True).items():
@@ -144,7 +144,7 @@ def _shard_problem(root: str, shard: Shard) -> str:
 
 
 def _read_shard_index(root: str, path: str, listed: Shard | None) -> None:
-    held = shards.held(shards.read_index(root, path))
+    held = shards.stored_rows(shards.read_index(root, path))
     described = shards.describe(path, held) if len(held) else None
     if listed and described != listed:
         raise DamagedError(root, shards.index_of(path), "does not match its shard")
@@ -187,7 +187,7 @@ def find_in_caches(root: str) -> Iterator[Finding]:
 
     An item that is entirely absent may have been pruned, and does not count as damage.
     """
-    scanned = {scan.listing for run in journal.every(root) if (scan := run.result(journal.SCAN))}
+    scanned = {scan.listing for run in journal.all_runs(root) if (scan := run.result(journal.SCAN))}
     for id, files in layout.units(root, "scans", through_links=True).items():
         names = [file.name for file in files]
         if id in scanned or f"scans/{id}/scan.json" in names:

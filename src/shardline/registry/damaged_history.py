@@ -28,7 +28,7 @@ def find_in_runs(root: str) -> Iterator[Finding]:
         yield from check(
             partial(store.read, root, roots.MARKER_FILE, roots.Marker), _rewrite_marker
         )
-    for run in journal.every(root):
+    for run in journal.all_runs(root):
         read = partial(store.read, root, run.file("run.json"), RunRequest)
         yield from check(read, partial(_replace_request, run), [run.id])
         for step in journal.RECORDS:
@@ -102,7 +102,7 @@ def find_in_logs(root: str) -> Iterator[Finding]:
 def _promotions_from_runs(root: str) -> dict[int, ChampionEntry]:
     """Returns the champion log entries that the runs' records imply, by entry number."""
     entries = {}
-    for run in journal.every(root):
+    for run in journal.all_runs(root):
         promotion, evaluation = run.result(journal.PROMOTE), run.result(journal.EVALUATE)
         if (
             promotion

@@ -239,7 +239,7 @@ def _number_for(root: str, command: Command) -> int:
     try:
         number = store.read(root, COUNTER_FILE, RunCounter).number
     except DamagedError:
-        number = max((run.request.number for run in every(root)), default=0)
+        number = max((run.request.number for run in all_runs(root)), default=0)
     if command == "run":
         store.write(root, COUNTER_FILE, RunCounter(number=(number := number + 1)))
     return number
@@ -291,7 +291,7 @@ def _reconstruct_run(root: str, id: str) -> StoredRun | None:
     return run if re.search(_OUR_ID, id) or any(map(run.result, RECORDS)) else None
 
 
-def every(root: str) -> list[StoredRun]:
+def all_runs(root: str) -> list[StoredRun]:
     """Returns all runs, oldest first. Among equal numbers, one dated in the future comes first."""
     ids = storage.children(storage.join(root, "runs"))
     found = machine.in_threads(lambda id: find(root, id), ids, 8)
@@ -306,13 +306,13 @@ def every(root: str) -> list[StoredRun]:
 
 def last_evaluation(root: str, model: str) -> EvaluateResult | None:
     """Returns a model's newest evaluation on a dataset's test split, if any."""
-    results = filter(None, (run.result(EVALUATE) for run in reversed(every(root))))
+    results = filter(None, (run.result(EVALUATE) for run in reversed(all_runs(root))))
     return next((result for result in results if result.model == model and result.dataset), None)
 
 
 def data_settings(root: str, dataset: str) -> dict[str, object]:
     """Returns the data.* settings that were given to the last run that made this dataset."""
-    for run in reversed(every(root)):
+    for run in reversed(all_runs(root)):
         if (sharded := run.result(SHARD)) and sharded.id == dataset:
             given = parsing.flatten(run.request.given)
             return {k: v for k, v in given if k.startswith("data.") and k in parsing.KEYS}

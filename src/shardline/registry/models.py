@@ -178,7 +178,7 @@ def is_whole(root: str, id: str) -> bool:
     return False
 
 
-def trained_as(root: str, key: str) -> list[Model]:
+def with_training_key(root: str, key: str) -> list[Model]:
     """Returns the intact models with this training key. They differ only in review thresholds."""
     found = []
     for id in (id for id in layout.stored_ids(root, "model") if id.startswith(key[:10])):

@@ -28,7 +28,7 @@ class Needed:
         return area in self.areas or unit in self.units[area]
 
 
-def needed(root: str, settings: Retention) -> Needed:
+def files_to_keep(root: str, settings: Retention) -> Needed:
     """Returns what must be kept, by following every reference from the logs and recent runs."""
     found = Needed()
     units = found.units
@@ -46,7 +46,7 @@ def needed(root: str, settings: Retention) -> Needed:
         units["datasets"].add(last.dataset)
         units["models"].add(last.model)
         units["scans"].add(last.listing)
-    for run in journal.every(root):
+    for run in journal.all_runs(root):
         age = datetime.now(UTC) - datetime.fromisoformat(run.request.time)
         is_running = age < _RUNNING_FOR and outcomes.summary(run).status == "unfinished"
         if is_running or age < timedelta(days=settings.days):

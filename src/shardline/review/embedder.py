@@ -40,7 +40,7 @@ class File(NamedTuple):
 def files_at(path: str, root: str) -> tuple[list[File], list[str]]:
     """Returns the images of a file, folder or pattern, and a message for each unreadable one."""
     found = reading.without_labels(storage.absolute(path), root, Data())
-    examples = listings.identified(found.examples, found.base, root)
+    examples = listings.assign_ids(found.examples, found.base, root)
     files = [File(example, found.base) for example in examples.take(examples.where("outcome", ""))]
     bad = examples.take(examples.where("outcome", "rejected"))
     problems = [f"{example.path}: {example.reason}" for example in bad]
@@ -55,7 +55,7 @@ def model_for(root: str, typed_id: str | None) -> Model:
     For a distilled model, it returns the teacher instead.
     """
     model = (
-        champion.or_named(root, typed_id)
+        champion.named_or_champion(root, typed_id)
         if champion.current(root).model
         else models.load(root, typed_id)
     )

@@ -208,7 +208,7 @@ def _keep_filling(session: ReviewSession) -> None:
 
 def serve(session: ReviewSession, port: int) -> None:
     """Serves the review page on a loopback port until the process is interrupted."""
-    listener = listening.opened("127.0.0.1", port, "--port")
+    listener = listening.open_listener("127.0.0.1", port, "--port")
     os.environ[progress.VARIABLE] = os.devnull  # The page shows what is under way.
     threading.Thread(target=_keep_filling, args=(session,), daemon=True).start()
     address = f"http://127.0.0.1:{listener.getsockname()[1]}/"

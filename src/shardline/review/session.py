@@ -85,7 +85,7 @@ class ReviewSession:
         self.root, self.dataset = root, datasets.load(root)
         self._model, self.task = model_for(root, model_id), self.dataset.task
         self._lock, self.log = threading.RLock(), Decisions(root)
-        holding = decisions.holding(self.log, self.dataset)
+        holding = decisions.decisions_in_effect(self.log, self.dataset)
         self._overruled = {id: d for id, d in self.log.standing.items() if id not in holding}
         self.index = self.dataset.index()
         self._labelled = self.dataset.images(*SPLITS).by_id()
@@ -110,7 +110,7 @@ class ReviewSession:
 
     @cached_property
     def _known(self) -> Embeddings:
-        return embeddings.stored(self._model, self.dataset, self._labelled)
+        return embeddings.read_pooled(self._model, self.dataset, self._labelled)
 
     @cached_property
     def _usual(self) -> Vectors:
@@ -316,7 +316,7 @@ class ReviewSession:
         An image whose file is gone is skipped. With `only_if_waiting`, so is one that another
         reviewer has decided on meanwhile.
         """
-        said = decisions.said_by_source(self.index, self.task, (item.id for item, _ in labels))
+        said = decisions.source_labels(self.index, self.task, (item.id for item, _ in labels))
         skipped: dict[str, str] = {}
 
         def decision(pair: tuple[Item, Names | None]) -> ImageDecision | None:

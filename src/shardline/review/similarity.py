@@ -31,7 +31,9 @@ def usual_features(embedder: Embedder) -> Vectors:
     images = dataset.images("train")
     images = images.take(np.argsort(images.coded("shard").codes, stable=True)[:_USUAL_IMAGES])
     with progress.Bar("Training images", len(images)) as bar:
-        return embeddings.exact(model, embedder.runtime, dataset, images, bar, Settings()).vectors
+        return embeddings.compute_float32(
+            model, embedder.runtime, dataset, images, bar, Settings()
+        ).vectors
 
 
 class Similarity:

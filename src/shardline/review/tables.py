@@ -47,7 +47,7 @@ def export(session: ReviewSession) -> tuple[bytes, int, int]:
             waiting.append((filenames.printable(path), "", cell(item.suggested), now, item.queue))
     exported.clear(session.root, _labelled_by_people(session))
     decided = []
-    for id, decision in decisions.holding(session.log, session.dataset).items():
+    for id, decision in decisions.decisions_in_effect(session.log, session.dataset).items():
         entry = session.log.entry_of[id]
         path = storage.join(session.root, decision.file) if decision.file else decision.path
         decided.append((path, cell(decision.labels), "", "", "", entry.who, entry.time))
@@ -77,7 +77,7 @@ def apply(session: ReviewSession, path: str, who: str, encoding: str = "") -> Re
     """
     table, classes, log = _read(session, path, encoding), session.classes(), session.log
     rows = _resolve_rows(session, table, path)
-    holding = decisions.holding(log, session.dataset)
+    holding = decisions.decisions_in_effect(log, session.dataset)
     logged = {
         (decision.image, entry.time, repr(decision.labels))
         for entry in log.entries.values()

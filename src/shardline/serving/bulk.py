@@ -119,7 +119,7 @@ def _read_task(job: Job, task: int) -> tuple[str, list[str]]:
     return name, files
 
 
-def planned(model: models.Model, paths: list[str], top: int, folder: str) -> tuple[Job, int]:
+def plan_job(model: models.Model, paths: list[str], top: int, folder: str) -> tuple[Job, int]:
     """Splits the files into tasks. Returns the job, and how many images are already done."""
     finished = {file.name for file in storage.files(folder)}
     listed = itertools.chain.from_iterable(map(versioned_image_files, paths))

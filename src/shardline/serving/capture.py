@@ -159,7 +159,7 @@ class Capture:
         self._stored_bytes = sum(sum(sizes.values()) for sizes in self._stored.values())
 
     def _write(self, record: Captured, data: bytes) -> None:
-        name, note = record.image + filenames.ending_for(data), f"{record.image}.json"
+        name, note = record.image + filenames.extension_for(data), f"{record.image}.json"
         sizes = {note: _OVERHEAD_BYTES, name: len(data)}
         if note in self._stored.get(record.image, ()) or sum(sizes.values()) > self._most_bytes:
             return

@@ -45,7 +45,7 @@ class Classifier:
         path = storage.absolute(root_or_export)
         if model is None and (exported := loading.for_export(path)):
             return cls(exported)
-        return cls.from_model(champion.or_named(path, model))
+        return cls.from_model(champion.named_or_champion(path, model))
 
     @classmethod
     def from_model(cls, model: Model) -> Self:
@@ -128,7 +128,7 @@ class Classifier:
             shown = decoding.prepare(data, small, self._budget_bytes)
         answer = self.prediction(source, output)
         peak = heat_maps.peak(heat, shown.original_width, shown.original_height)
-        picture = heat_maps.drawn(resizing.decode(shown.encoded), heat)
+        picture = heat_maps.draw_on_image(resizing.decode(shown.encoded), heat)
         return output, Explanation(source, answer.label, answer.probability, peak, heat, picture)
 
     @cached_property

@@ -82,7 +82,7 @@ def peak(heat: Vectors, width: int, height: int) -> tuple[int, int]:
     return int((column + 0.5) * width / heat.shape[1]), int((row + 0.5) * height / heat.shape[0])
 
 
-def drawn(pixels: Pixels, heat: Vectors) -> Image.Image:
+def draw_on_image(pixels: Pixels, heat: Vectors) -> Image.Image:
     """Draws a heat map on an image: red to yellow for strong evidence, and a ring at the peak."""
     height, width = pixels.shape[:2]
     levels = cv2.resize(np.asarray(255 * heat, np.uint8), (width, height))

@@ -45,7 +45,7 @@ class _HeaderTimeoutProtocol(H11Protocol):
             self.transport.close()
 
 
-def opened(host: str, port: int, options: str) -> socket.socket:
+def open_listener(host: str, port: int, options: str) -> socket.socket:
     """Returns a listening socket. `options` names the flags to suggest changing if that fails."""
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET

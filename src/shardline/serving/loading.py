@@ -12,7 +12,7 @@ from shardline.base import machine
 from shardline.base.errors import InputError, ShardlineError, first_line
 from shardline.inference import stored_backbone
 from shardline.inference.extractor import Extractor, Network
-from shardline.inference.runtimes import InHalves, LiteModel, Runtime, load_single_file
+from shardline.inference.runtimes import LiteModel, Runtime, SplitRuntime, load_single_file
 from shardline.recipes import hardware
 from shardline.records import store
 from shardline.records.models import Description
@@ -23,7 +23,7 @@ _in_use: weakref.WeakValueDictionary[object, Extractor] = weakref.WeakValueDicti
 """The loaded backbones. Models with the same backbone file share it while any is loaded."""
 
 
-def for_model(model: Model) -> InHalves:
+def for_model(model: Model) -> SplitRuntime:
     """Loads a stored model. The runtime gives and takes features only if its card names some."""
     if not (files := model.lite_files()):
         return _saved_model(model.description, model.path(models.SAVED_MODEL))
@@ -52,7 +52,7 @@ def _on_gpu(model: Model) -> Network | None:
     return keras_model.on_gpu(model)
 
 
-def with_features(model: Model) -> InHalves:
+def with_features(model: Model) -> SplitRuntime:
     """Loads a model so that it can give features. If its SavedModel gives none, it is converted."""
     if model.card.features:
         return for_model(model)
@@ -62,7 +62,7 @@ def with_features(model: Model) -> InHalves:
     return keras_model.parts(model).under_litert()
 
 
-def _saved_model(description: Description, folder: str) -> InHalves:
+def _saved_model(description: Description, folder: str) -> SplitRuntime:
     if not importlib.util.find_spec("tensorflow"):
         raise InputError(
             f"{folder} has no files for LiteRT, so it needs TensorFlow. Where that is installed, "

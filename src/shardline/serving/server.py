@@ -394,7 +394,7 @@ def serve(
     capturing on, and a `token` is required of every request as a bearer token.
     """
     # Vertex AI restarts a container whose port stays closed. Requests wait for the model to load.
-    listener = listening.opened(host, port, "--host or --port")
+    listener = listening.open_listener(host, port, "--host or --port")
     is_public = not ipaddress.ip_address(listener.getsockname()[0]).is_loopback
     if capture_bytes and is_public and not token:
         listener.close()
@@ -407,7 +407,7 @@ def serve(
     first = (
         Classifier(exported)
         if exported
-        else Classifier.from_model(champion.or_named(path, model_id))
+        else Classifier.from_model(champion.named_or_champion(path, model_id))
     )
     served, capture = Served(first, metrics), None
     if capture_bytes:

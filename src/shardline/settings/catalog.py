@@ -185,11 +185,6 @@ def name_for_config(config: Mapping[str, JsonValue]) -> str:
     return next((b for b in family if width(config) <= width(b.config)), family[-1]).name
 
 
-def joined_names(value: object) -> object:
-    """Turns a list of backbones, as `model.name` may be given, into one name."""
-    return JOINED_BY.join(map(str, value)) if isinstance(value, list) else value
-
-
 def check_name(name: str) -> str:
     """Returns a valid `model.name`; otherwise raises ValueError with the nearest one."""
     for part in name.split(JOINED_BY) if name != "auto" else ():
@@ -198,7 +193,7 @@ def check_name(name: str) -> str:
             nearest = difflib.get_close_matches(part.lower(), BUILT_IN, n=1)
             raise ValueError(
                 (f"did you mean {nearest[0]}? Otherwise " if nearest else "")
-                + f"expected auto, {', '.join(BUILT_IN)}, hf://OWNER/MODEL, preset:NAME or "
-                "package.module:function"
+                + f"expected auto, {', '.join(BUILT_IN)}, hf://OWNER/MODEL, preset:NAME, "
+                "package.module:function or backbone:package.module:NAME"
             )
     return name

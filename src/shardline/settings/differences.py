@@ -16,7 +16,7 @@ def shapes_a_model(key: str) -> bool:
     return key in OF_PIXELS or affects(key) in (Affects.FEATURES, Affects.MODEL)
 
 
-def among(given: Sequence[Mapping[str, JsonValue]]) -> list[dict[str, JsonValue]]:
+def differing_settings(given: Sequence[Mapping[str, JsonValue]]) -> list[dict[str, JsonValue]]:
     """Returns, for each model's settings, its values of those that differ among the models.
 
     Only settings that affect a model count. `model.name` is left out, as it is shown separately.
@@ -28,6 +28,6 @@ def among(given: Sequence[Mapping[str, JsonValue]]) -> list[dict[str, JsonValue]
     return [{key: values[key] for key in differing} for values in complete]
 
 
-def shown(settings: Mapping[str, object]) -> str:
+def format_settings(settings: Mapping[str, object]) -> str:
     """Formats settings as space-separated `key=value` pairs."""
     return set_flags(settings).replace(" --set ", " ").strip()

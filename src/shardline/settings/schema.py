@@ -32,6 +32,12 @@ def _split_words(value: object) -> object:
     return value.replace(",", " ").split() if isinstance(value, str) else value
 
 
+def _as_one_name(value: object) -> object:
+    """Turns a list of backbones, or `a,b`, into the one name that stands for them all."""
+    names = _split_at_commas(value)
+    return catalog.JOINED_BY.join(map(str, names)) if isinstance(names, list) else value
+
+
 def _split_at_commas(value: object) -> object:
     """Splits text at commas only, so that the items may contain spaces."""
     if not isinstance(value, str):
@@ -178,7 +184,7 @@ class Model(Section):
     """The network, and the weights that it starts from."""
 
     name: Annotated[
-        str, BeforeValidator(catalog.joined_names), AfterValidator(catalog.check_name), FEATURES
+        str, BeforeValidator(_as_one_name), AfterValidator(catalog.check_name), FEATURES
     ] = "auto"
     weights: Annotated[str, FEATURES] = "auto"
     view: Annotated[View | Auto, FEATURES] = "auto"

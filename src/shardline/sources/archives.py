@@ -23,7 +23,7 @@ from shardline.base import limits, progress
 from shardline.base.errors import DamagedError, InputError, first_line
 from shardline.records import keys, store
 from shardline.sources import folders, levels
-from shardline.sources.found import Found, Source, screened
+from shardline.sources.found import Found, Source, screen
 from shardline.table import filenames
 from shardline.table.examples import IN_ROOT, Example, Examples, content_id
 
@@ -155,7 +155,7 @@ def read(source: Source) -> Found | None:
     outside = examples.take(examples.where("reason", _OUTSIDE)).values("path")
     notes = [f"The archive has names that lead outside it, such as {n!r}." for n in outside[-1:]]
     found = Found(source.path, examples, notes=notes)
-    return folders.labelled(found, source, levels.enclosing(examples))
+    return folders.label_rows(found, source, levels.enclosing_levels(examples))
 
 
 def contents(path: str, file: storage.FileInfo, is_wanted: Wanted) -> Contents:
@@ -179,10 +179,12 @@ def _is_table(name: str) -> bool:
 
 def _screen_member(member: Member, example: Example) -> Example:
     if member.name.startswith("/") or ".." in member.name.split("/"):
-        return example.settled("ignored", _OUTSIDE)
-    example = screened(example, member.problem)
+        return example.with_outcome("ignored", _OUTSIDE)
+    example = screen(example, member.problem)
     is_image = example.id and member.label != _NO_IMAGE and not _is_table(member.name)
-    return example if example.outcome or is_image else example.settled("ignored", "not an image")
+    return (
+        example if example.outcome or is_image else example.with_outcome("ignored", "not an image")
+    )
 
 
 def _normalised_name(name: str) -> str:

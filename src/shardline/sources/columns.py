@@ -14,10 +14,10 @@ from shardline.settings import Data
 from shardline.sources import own_tables
 from shardline.sources.roles import (
     Cells,
-    ForAnotherJob,
     LabelRow,
     LabelTable,
     NoLabels,
+    NotClassificationData,
     Roles,
     UnnamedLabels,
     could_be_classes,
@@ -43,7 +43,7 @@ def as_cell(value: object) -> str:
         return json.dumps(value, ensure_ascii=False, default=str)
     if isinstance(value, float) and value.is_integer():
         return str(int(value))
-    return "" if value is None else filenames.trimmed(str(value))
+    return "" if value is None else filenames.trim(str(value))
 
 
 def _parse_label_lists(roles: Roles) -> tuple[Lists, list[str]]:
@@ -251,7 +251,7 @@ def _missing_column_error(roles: Roles) -> NoLabels:
         f"{roles.name} has no {' and no '.join(f'{role} column' for role in missing)}; {found}."
     )
     if missing == ["label"] and _BOXES.intersection(map(plain, roles.header)):
-        return ForAnotherJob(roles.name, "a table of boxes or masks")
+        return NotClassificationData(roles.name, "a table of boxes or masks")
     flag_columns, others = _columns_of_flags(roles)
     classes = _possible_classes(roles, others)
     if missing == ["label"] and len(flag_columns) > 1:

@@ -24,18 +24,18 @@ from shardline.base.errors import InputError, first_few, first_line
 from shardline.settings import Data
 from shardline.sources import archives, columns, formats, roles
 from shardline.sources.archives import Contents, Member
-from shardline.sources.formats import PARQUET_ENDINGS
+from shardline.sources.formats import PARQUET_EXTENSIONS
 from shardline.sources.found import EXCLUDED, Found, Source, globs_matching
-from shardline.sources.roles import ForAnotherJob, LabelRow
+from shardline.sources.roles import LabelRow, NotClassificationData
 from shardline.storage import tfrecord
 from shardline.table import filenames
-from shardline.table.examples import NO_LABEL, Example, Examples, written_label, written_names
+from shardline.table.examples import NO_LABEL, Example, Examples, decode_labels, encode_labels
 
 _PATH = "path in the container"
 
 _BATCH_ROWS = 64
 
-_ENDINGS = (".tar", ".tar.gz", ".tgz")
+_EXTENSIONS = (".tar", ".tar.gz", ".tgz")
 _SNIFFED_BYTES, _SNIFFED_FILES = 4 << 20, 4
 
 _IMAGE_KEYS = ("image/encoded", "image", "image_raw")
@@ -99,20 +99,20 @@ def _parse_class_names(content: str, path: str) -> dict[str, str]:
     return {str(number): line for number, line in enumerate(lines)}
 
 
-def outnumbering_images(source: Source, endings: tuple[str, ...]) -> list[storage.FileInfo]:
+def outnumbering_images(source: Source, suffixes: tuple[str, ...]) -> list[storage.FileInfo]:
     """Returns the files at the start of the listing that have one of these extensions.
 
     Returns an empty list if image files outnumber them.
     """
     first = [file for file in source.files.first if not filenames.is_hidden(file.name)]
-    named = [file for file in first if file.name.lower().endswith(endings) and not file.problem]
+    named = [file for file in first if file.name.lower().endswith(suffixes) and not file.problem]
     images = sum(filenames.named_as_image(file.name) is True for file in first)
     return named if len(named) >= images else []
 
 
 def read_described(
     source: Source,
-    endings: tuple[str, ...],
+    suffixes: tuple[str, ...],
     contents: Callable[[str, storage.FileInfo], Contents],
     layout: str,
     class_name: Callable[[str, str], str] = lambda label, _: label,
@@ -126,10 +126,12 @@ def read_described(
     for file in source.files:
         path = storage.join(source.base, file.name)
         if globs_matching(file.name, source.settings):
-            others.append(Example.from_file(file, source.base).settled("ignored", EXCLUDED))
-        elif filenames.is_hidden(file.name) or not file.name.lower().endswith(endings):
+            others.append(Example.from_file(file, source.base).with_outcome("ignored", EXCLUDED))
+        elif filenames.is_hidden(file.name) or not file.name.lower().endswith(suffixes):
             others.append(
-                Example.from_file(file, source.base).settled("ignored", f"no part of the {layout}")
+                Example.from_file(file, source.base).with_outcome(
+                    "ignored", f"no part of the {layout}"
+                )
             )
         else:
             name, split = filenames.printable(file.name), filenames.split_of_path(file.name)
@@ -145,7 +147,9 @@ def read_described(
                 images.append(
                     (
                         name,
-                        example.settled("rejected", member.problem) if member.problem else example,
+                        example.with_outcome("rejected", member.problem)
+                        if member.problem
+                        else example,
                     )
                 )
                 records.append((number, {_PATH: example.path, **json.loads(member.cells)}))
@@ -166,9 +170,9 @@ def read_described(
 
 def read_parquet(source: Source) -> Found | None:
     """Reads the source's Parquet files, or returns None if it has none or is mostly image files."""
-    if not outnumbering_images(source, PARQUET_ENDINGS):
+    if not outnumbering_images(source, PARQUET_EXTENSIONS):
         return None
-    return read_described(source, PARQUET_ENDINGS, _parquet_contents, "Parquet files")
+    return read_described(source, PARQUET_EXTENSIONS, _parquet_contents, "Parquet files")
 
 
 def _parquet_contents(path: str, _file: storage.FileInfo) -> Contents:
@@ -190,7 +194,7 @@ def _parquet_contents(path: str, _file: storage.FileInfo) -> Contents:
                 and not names
                 and not any(map(roles.is_label_title, set(schema.names) - set(image_columns)))
             ):
-                raise ForAnotherJob(path, f"pairs of images, in {first_few(image_columns)}")
+                raise NotClassificationData(path, f"pairs of images, in {first_few(image_columns)}")
             for batch in table.iter_batches(_BATCH_ROWS):
                 for row in batch.to_pylist():
                     number += 1
@@ -235,7 +239,7 @@ def _member(image: Any, number: int, cells: str) -> tuple[Member, bytes | None]:
 
 def read_webdataset(source: Source) -> Found | None:
     """Reads tar files whose first samples pair an image with a label file, or returns None."""
-    files = outnumbering_images(source, _ENDINGS)
+    files = outnumbering_images(source, _EXTENSIONS)
     sample = files[:: max(1, len(files) // _SNIFFED_FILES)]
     if not any(_has_samples(storage.join(source.base, file.name)) for file in sample):
         return None
@@ -246,7 +250,7 @@ def read_webdataset(source: Source) -> Found | None:
     def class_name(label: str, container: str) -> str:
         return names.name(label, container) if label.isdigit() else label
 
-    found = read_described(source, _ENDINGS, _webdataset_contents, "WebDataset", class_name)
+    found = read_described(source, _EXTENSIONS, _webdataset_contents, "WebDataset", class_name)
     return found.having(found.examples, *names.notes)
 
 
@@ -321,7 +325,9 @@ def read_tfrecords(source: Source) -> Found | None:
             if chosen:
                 yield from _examples(source, file, class_names)
             else:
-                yield Example.from_file(file, source.base).settled("ignored", "not a TFRecord file")
+                yield Example.from_file(file, source.base).with_outcome(
+                    "ignored", "not a TFRecord file"
+                )
 
     return Found(source.base, Examples.collect(rows()), "TFRecords", class_names.notes)
 
@@ -355,11 +361,11 @@ def _examples(source: Source, file: storage.FileInfo, names: ClassNames) -> Iter
     )
     is_unlabelled = not any(member.label for member, _ in members)
     for member, example in members:
-        name, written = f"{container}#{member.name}", written_names(member.label[1:])
+        name, written = f"{container}#{member.name}", decode_labels(member.label[1:])
         if written and member.label.startswith(_NUMBER):
             written = [names.name(number, name) for number in written]
-        example = example._replace(path=name, label=written_label(written), split=split)
-        yield example.settled("ignored", NO_LABEL) if is_unlabelled else example
+        example = example._replace(path=name, label=encode_labels(written), split=split)
+        yield example.with_outcome("ignored", NO_LABEL) if is_unlabelled else example
 
 
 def _tfrecord_contents(path: str) -> Contents:
@@ -414,9 +420,9 @@ def _parse_example(features: Any, path: str) -> tuple[Member, bytes]:
     )
     if labels and isinstance(labels[0], bytes):
         texts = [label.decode(errors="surrogateescape") for label in labels]
-        return Member("", _TEXT + written_label(texts)), image[0]
+        return Member("", _TEXT + encode_labels(texts)), image[0]
     if not labels or not all(float(label).is_integer() and label >= 0 for label in labels):
         return Member(""), image[0]
     if len(labels) > 2 and set(labels) <= {0, 1}:  # One-hot.
         labels = [number for number, is_set in enumerate(labels) if is_set]
-    return Member("", _NUMBER + written_label([str(int(label)) for label in labels])), image[0]
+    return Member("", _NUMBER + encode_labels([str(int(label)) for label in labels])), image[0]

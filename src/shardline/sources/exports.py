@@ -10,7 +10,13 @@ from xml.etree import ElementTree
 from shardline.base.errors import InputError
 from shardline.settings import Data
 from shardline.sources import columns, grids
-from shardline.sources.roles import ForAnotherJob, LabelRow, LabelTable, NoLabels, parse_split
+from shardline.sources.roles import (
+    LabelRow,
+    LabelTable,
+    NoLabels,
+    NotClassificationData,
+    parse_split,
+)
 from shardline.table import filenames
 
 Items = list[tuple[int, Any]]
@@ -116,7 +122,7 @@ def _coco_rows(document: dict[str, Any], name: str) -> list[Any]:
             for annotation in annotations
         )
         if whole < _MIN_WHOLE_IMAGE_SHARE * len(annotations):
-            raise ForAnotherJob(name, "COCO's boxes or outlines")
+            raise NotClassificationData(name, "COCO's boxes or outlines")
         names = {category["id"]: category["name"] for category in document["categories"]}
         labels: dict[object, list[str]] = {}
         for annotation in annotations:
@@ -145,7 +151,7 @@ def _parse_export(
             cause = f"it has no {error}" if isinstance(error, KeyError) else error
             raise InputError(f"{name}, row {number}: not as {tool} writes it; {cause}.") from None
     if not any(row.labels for row in rows) and any(row.skipped == _ONLY_SHAPES for row in rows):
-        raise ForAnotherJob(name, f"{tool}'s boxes or outlines")
+        raise NotClassificationData(name, f"{tool}'s boxes or outlines")
     return LabelTable(rows, label_title="label")
 
 
@@ -220,7 +226,7 @@ def read_xml(data: bytes, name: str) -> LabelTable:
     if images := document.findall("image[@name]"):
         return _parse_export(_cvat_row, list(enumerate(images, 1)), name, "CVAT")
     if any(element.tag in ("box", "bndbox", "polygon") for element in document.iter()):
-        raise ForAnotherJob(name, "boxes or outlines")
+        raise NotClassificationData(name, "boxes or outlines")
     raise NoLabels(f"{name} is XML, but not as CVAT writes it. List its labels in a CSV file.")
 
 

@@ -13,9 +13,9 @@ from shardline.settings import Data
 from shardline.sources import formats, levels, locating, roles
 from shardline.sources.found import Found, refuse_annotations
 from shardline.sources.listed_tables import Listed, Table
-from shardline.sources.roles import ForAnotherJob, LabelRow, NoLabels, UnnamedLabels
+from shardline.sources.roles import LabelRow, NoLabels, NotClassificationData, UnnamedLabels
 from shardline.table import filenames
-from shardline.table.examples import Example, Examples, written_label, written_names
+from shardline.table.examples import Example, Examples, decode_labels, encode_labels
 
 Spelling = dict[str, str]
 """Maps each label in the tables to the class name that the paths give the same images."""
@@ -33,7 +33,9 @@ _COVERS, _AGREES = 0.9, 0.8
 _OR_THE_FOLDERS = "If the folders are right, set data.label_column=none."
 
 
-def labelled(found: Found, guide: Guide, listed: Listed, settings: Data) -> tuple[Found, bool]:
+def merge_label_files(
+    found: Found, guide: Guide, listed: Listed, settings: Data
+) -> tuple[Found, bool]:
     """Merges the label files into `found`, whose labels so far come from the paths.
 
     Returns the result, and whether the tables' labels replaced those of the paths. Raises
@@ -86,7 +88,7 @@ def _compare_with_paths(
     """
     table_labels = {at: label for table in tables for at, label in table.labels.items()}
     wanted = examples.where("outcome", "") & ~examples.where("split", "test")
-    wanted &= examples.matching(filenames.IMAGE_ENDING)
+    wanted &= examples.matching(filenames.IMAGE_EXTENSION)
     named = list({at for table in tables for at in table.rows})
     share = float(wanted[named].sum() / max(1, wanted.sum()))
     pairs = collections.Counter((label, path_labels[at]) for at, label in table_labels.items())
@@ -142,7 +144,7 @@ def _check_unused_files(
     for path, error in listed.problems.items():
         if not (guide or has_labels):
             raise error
-        if isinstance(error, ForAnotherJob):
+        if isinstance(error, NotClassificationData):
             notes.append(f"The boxes or outlines in {path} are not used.")
         elif isinstance(error, NeedsChoice):
             raise error
@@ -206,7 +208,7 @@ def _refuse_conflicting_tables(tables: list[Table], found: Found, settings: Data
 
 
 def _as_set(label: str) -> set[str]:
-    return set(written_names(label) or ())
+    return set(decode_labels(label) or ())
 
 
 def _infer_spelling(
@@ -222,7 +224,7 @@ def _infer_spelling(
     is_one_to_one = len(set(usual.values())) == len(usual) and agreeing >= _AGREES * filed.total()
     # New labels in a table that covers few images are corrections, not other names for the classes.
     is_telling = 2 * share >= 1 or all(
-        label.isdigit() or filenames.loose(label) == filenames.loose(name)
+        label.isdigit() or filenames.normalised_name(label) == filenames.normalised_name(name)
         for label, name in usual.items()
     )
     spelling = (usual if is_one_to_one and is_telling else {}) | {name: name for name in classes}
@@ -293,8 +295,8 @@ def _merge_tables(found: Found, tables: list[Table], spelling: Spelling | None) 
     is_unlisted[list(labelled_by)] = False
     unlisted, sources = np.flatnonzero(is_unlisted), _names(labelling)
     examples = examples.with_text("label", unlisted, "")
-    examples = examples.settled(unlisted, "ignored", f"not in {sources}")
-    if count := int((is_unlisted & examples.matching(filenames.IMAGE_ENDING)).sum()):
+    examples = examples.with_outcome(unlisted, "ignored", f"not in {sources}")
+    if count := int((is_unlisted & examples.matching(filenames.IMAGE_EXTENSION)).sum()):
         notes.append(
             f"{count:,} images are not in {sources}, so they have no label and were ignored."
         )
@@ -310,7 +312,7 @@ def _align_user_values(titles: list[str], row: LabelRow, table: Table) -> LabelR
 
 
 def _adds_no_label(row: LabelRow, label: str | None) -> bool:
-    return row.labels is None or _as_set(written_label(row.labels)) == _as_set(label or "")
+    return row.labels is None or _as_set(encode_labels(row.labels)) == _as_set(label or "")
 
 
 def _merge_metadata(example: Example, row: LabelRow) -> Example:

@@ -25,10 +25,10 @@ def read(source: Source) -> Found | None:
     if source.single_file:
         return None
     found = Found(source.base, screened_files(source.files, source.base))
-    return replace(labelled(found, source), state=source.files.state())
+    return replace(label_rows(found, source), state=source.files.state())
 
 
-def labelled(found: Found, source: Source, skip: int = 0) -> Found:
+def label_rows(found: Found, source: Source, skip: int = 0) -> Found:
     """Labels the rows from `data.pattern`, or else from label files, folders or file names.
 
     The first `skip` levels of folders enclose every image, so they are not read as classes or
@@ -45,14 +45,16 @@ def labelled(found: Found, source: Source, skip: int = 0) -> Found:
     no_tables = settings.label_column == "none"
     listed = listed_tables.Listed(found) if no_tables else listed_tables.read(found, source)
     if not skip and (listed.tables or listed.problems or no_tables):  # E.g. `images/`.
-        skip = levels.enclosing(listed.found.examples)
+        skip = levels.enclosing_levels(listed.found.examples)
     by_folders = levels.read(listed.found, source.root, skip)
-    are_all_generic = not by_folders.makes_sense and all(map(levels.is_packing, by_folders.classes))
+    are_all_generic = not by_folders.makes_sense and all(
+        map(levels.is_generic_folder, by_folders.classes)
+    )
     by_names = levels.from_file_names(by_folders.found) if are_all_generic else None
     guide: folder_tables.Guide = "file names" if by_names else ""
     if by_folders.makes_sense:
         guide = "folders"
-    found, tables_gave_labels = folder_tables.labelled(
+    found, tables_gave_labels = folder_tables.merge_label_files(
         by_names or by_folders.found, guide, listed, settings
     )
     if tables_gave_labels:
@@ -94,15 +96,17 @@ def _ignore_unlabelled(found: Found, reason: str, is_outside: Mask | None = None
     is_outside = np.zeros_like(is_blank) if is_outside is None else is_outside & is_blank
     # A rejected row stays rejected: it may be a class folder that cannot be opened.
     is_unlabelled = is_blank & ~is_outside & examples.where("outcome", "")
-    examples = examples.settled(np.flatnonzero(is_outside), "ignored", "outside the split folders")
-    examples = examples.settled(np.flatnonzero(is_unlabelled), "ignored", reason)
+    examples = examples.with_outcome(
+        np.flatnonzero(is_outside), "ignored", "outside the split folders"
+    )
+    examples = examples.with_outcome(np.flatnonzero(is_unlabelled), "ignored", reason)
     unlabelled = examples.only().take(is_outside | is_unlabelled).values("path")
     if not (images := list(filter(filenames.named_as_image, unlabelled))):
         return found.having(examples)
     if is_blank.all():
         is_ours = examples.where("reason", own_tables.REASON)
         ours = examples.only().take(is_ours).values("path")
-        is_unread = examples.matching(filenames.TABLE_ENDING) & ~is_ours
+        is_unread = examples.matching(filenames.TABLE_EXTENSION) & ~is_ours
         unread = examples.only().take(is_unread).values("path")
         message = (
             f"{found.base} has {len(images):,} images ({first_few(images, 2)}) but no class "

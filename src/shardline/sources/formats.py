@@ -19,12 +19,12 @@ from shardline.sources import columns, exports, grids
 from shardline.sources.roles import Cells, LabelTable, NoLabels
 from shardline.table import filenames
 
-PARQUET_ENDINGS = (".parquet", ".pq")
+PARQUET_EXTENSIONS = (".parquet", ".pq")
 ANY_COLUMN = "any"
 """The `data.label_column` that takes labels from a folder's tables, detecting each one's column."""
 
 _DELIMITERS = ",;\t|"
-_WORKBOOK_ENDINGS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
+_WORKBOOK_EXTENSIONS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 _FOOTER_END_BYTES = 8
 
 
@@ -32,9 +32,9 @@ def parse(data: bytes, name: str, settings: Data) -> LabelTable:
     """Parses a label file in any supported format. Raises NoLabels if it has no rows."""
     if settings.label_column == ANY_COLUMN:
         settings = settings.model_copy(update={"label_column": ""})
-    if name.lower().endswith(_WORKBOOK_ENDINGS):
+    if name.lower().endswith(_WORKBOOK_EXTENSIONS):
         table = _read_workbook(data, name, settings)
-    elif name.lower().endswith(PARQUET_ENDINGS):
+    elif name.lower().endswith(PARQUET_EXTENSIONS):
         table = _read_parquet(data, name, settings)
     elif name.lower().endswith(".xml"):
         table = exports.read_xml(data, name)
@@ -94,7 +94,7 @@ def cells(content: str, delimiter: str, name: str) -> Iterator[Cells]:
     number = 0
     try:
         for number, row in enumerate(reader, 1):
-            if any(texts := [spreadsheet.as_written(filenames.trimmed(cell)) for cell in row]):
+            if any(texts := [spreadsheet.as_written(filenames.trim(cell)) for cell in row]):
                 yield number, texts
     except csv.Error as error:
         raise InputError(f"{name}, row {number + 1}: {error}. Is a quote left open?") from None
@@ -105,7 +105,7 @@ def _read_text(content: str, name: str, settings: Data) -> LabelTable:
         raise NoLabels(f"{name} is empty.")
     if content.lstrip().startswith(("{", "[{")) or name.lower().endswith(("json", "jsonl")):
         return exports.read_json(content, name, settings)
-    if rows := grids.spaced(content):
+    if rows := grids.space_separated_rows(content):
         return grids.read([rows.__iter__], name, settings)
     ways = [functools.partial(cells, content, delimiter, name) for delimiter in _DELIMITERS]
     return grids.read(ways, name, settings)
@@ -179,7 +179,7 @@ def _sheets(data: bytes, name: str) -> dict[str, list[Cells]]:
 
 def lists_files(path: str, size: int) -> bool:
     """Returns whether a file is Parquet with no column of images. Reads only the footer."""
-    if not path.lower().endswith(PARQUET_ENDINGS) or size < _FOOTER_END_BYTES:
+    if not path.lower().endswith(PARQUET_EXTENSIONS) or size < _FOOTER_END_BYTES:
         return False
     with contextlib.suppress(FileNotFoundError, NotADirectoryError, PermissionError):
         end = storage.read(path, size - _FOOTER_END_BYTES, _FOOTER_END_BYTES)

@@ -74,7 +74,7 @@ class Found:
     examples: Examples
     """The rows. One with no outcome yet may have no label, or several.
 
-    See `examples.written_label` for the encoding.
+    See `examples.encode_labels` for the encoding.
     """
     layout: str = ""
     """Where the labels came from, for the user: "class folders"."""
@@ -90,20 +90,20 @@ class Found:
 
 
 def screened_files(files: Iterable[storage.FileInfo], base: str) -> Examples:
-    """Returns a table with a row for each file of a folder, after applying `screened`."""
-    return Examples.collect(screened(Example.from_file(file, base), file.problem) for file in files)
+    """Returns a table with a row for each file of a folder, after applying `screen`."""
+    return Examples.collect(screen(Example.from_file(file, base), file.problem) for file in files)
 
 
-def screened(example: Example, problem: str) -> Example:
+def screen(example: Example, problem: str) -> Example:
     """Returns the row, ignored if hidden or not an image, or rejected if it has a `problem`.
 
     `problem` is the error that the listing met when it tried to open the file.
     """
     if filenames.is_hidden(example.path):
-        return example.settled("ignored", "hidden or system file")
+        return example.with_outcome("ignored", "hidden or system file")
     if filenames.named_as_image(example.path) is False:
-        return example.settled("ignored", "not an image")
-    return example.settled("rejected", f"{UNREADABLE}: {problem}") if problem else example
+        return example.with_outcome("ignored", "not an image")
+    return example.with_outcome("rejected", f"{UNREADABLE}: {problem}") if problem else example
 
 
 def without_excluded(found: Found, settings: Data) -> Found:
@@ -116,7 +116,8 @@ def without_excluded(found: Found, settings: Data) -> Found:
     unused = (f"data.exclude: {g!r} matches no file." for g in settings.exclude if g not in used)
     rows = np.flatnonzero(~matched.where(()))
     return found.having(
-        examples.settled(rows, "ignored", EXCLUDED), *(n for n in unused if n not in found.notes)
+        examples.with_outcome(rows, "ignored", EXCLUDED),
+        *(n for n in unused if n not in found.notes),
     )
 
 
@@ -147,7 +148,7 @@ START_BYTES = 132
 def refuse_foreign_files(found: Found, root: str) -> None:
     """Raises InputError if a source has no images, but a known unsupported format such as DICOM."""
     examples = found.examples
-    if examples.matching(filenames.IMAGE_ENDING).any():
+    if examples.matching(filenames.IMAGE_EXTENSION).any():
         return
     unknown = itertools.islice(examples.take(examples.where("outcome", "")), _SNIFFED)
     starts = [
@@ -156,7 +157,7 @@ def refuse_foreign_files(found: Found, root: str) -> None:
     if any(map(filenames.starts_as_image, starts)):
         return
     for kind in FOREIGN_KINDS:
-        if examples.matching(kind.ending).any() or any(re.match(kind.start, s) for s in starts):
+        if examples.matching(kind.suffix).any() or any(re.match(kind.start, s) for s in starts):
             raise InputError(
                 f"{found.base} holds {kind.name} files, which Shardline does not read.\n"
                 f"{kind.advice}."
@@ -166,9 +167,9 @@ def refuse_foreign_files(found: Found, root: str) -> None:
 def notes_on_foreign_files(found: Found) -> list[str]:
     """Returns a note for each unsupported format that makes up over 5% of the files."""
     examples = found.examples
-    if not examples.matching(filenames.FOREIGN_ENDING).any():
+    if not examples.matching(filenames.FOREIGN_EXTENSION).any():
         return []
-    counts = {kind: int(examples.matching(kind.ending).sum()) for kind in FOREIGN_KINDS}
+    counts = {kind: int(examples.matching(kind.suffix).sum()) for kind in FOREIGN_KINDS}
     return [
         f"{count:,} {kind.name} files are not read. {kind.advice}."
         for kind, count in counts.items()

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from shardline import storage
 from shardline.settings import Data
 from shardline.sources import columns, roles
-from shardline.sources.roles import Cells, ForAnotherJob, LabelTable, NoLabels
+from shardline.sources.roles import Cells, LabelTable, NoLabels, NotClassificationData
 from shardline.table import filenames
 
 Grid = Callable[[], Iterator[Cells]]
@@ -18,9 +18,9 @@ Grid = Callable[[], Iterator[Cells]]
 Columns = dict[str, list[str]]
 
 _HEADER_WITHIN = 30
-_UP_TO_A_PATH = re.compile(rf".*?{filenames.IMAGE_ENDING[:-1]}(?=\s|$)", re.IGNORECASE)
+_UP_TO_A_PATH = re.compile(rf".*?{filenames.IMAGE_EXTENSION[:-1]}(?=\s|$)", re.IGNORECASE)
 _IS_SPACED = re.compile(
-    rf"[^,;|\t]+(?:$|{filenames.IMAGE_ENDING[:-1]}(?: +[^\s,;|]|\t\d+,))", re.IGNORECASE
+    rf"[^,;|\t]+(?:$|{filenames.IMAGE_EXTENSION[:-1]}(?: +[^\s,;|]|\t\d+,))", re.IGNORECASE
 )
 _NUMBER = re.compile(r"-?\d+(\.\d*)?")
 
@@ -83,9 +83,9 @@ def is_key(cell: str) -> bool:
     return _is_path(cell) or bool(re.search(r"[\d/\\]", cell))
 
 
-def spaced(content: str) -> list[Cells]:
+def space_separated_rows(content: str) -> list[Cells]:
     """Returns the rows of a space-separated list, or no rows for any other text."""
-    numbered = enumerate(map(filenames.trimmed, io.StringIO(content, newline=None)), 1)
+    numbered = enumerate(map(filenames.trim, io.StringIO(content, newline=None)), 1)
     lines = ((number, line) for number, line in numbered if line and not line.startswith("#"))
     start = list(itertools.islice(lines, _HEADER_WITHIN))
     if 4 * sum(bool(_IS_SPACED.match(line)) for _, line in start) <= 3 * len(start):
@@ -166,7 +166,7 @@ def _without_header(rows: list[Cells], name: str, settings: Data) -> LabelTable:
     cells_by_row = zip(numbers, map(list, zip(*found.values(), strict=True)), strict=True)
     table = columns.below_header(list(found), cells_by_row, name, asked)._replace(label_title="")
     if rest is None:
-        return table._replace(lacks=ForAnotherJob(name, "boxes or points"))
+        return table._replace(lacks=NotClassificationData(name, "boxes or points"))
     problem = f"{name} names images, but no labels. If other files hold those, give their folder."
     return table._replace(lacks=NoLabels(problem)) if table.lacks else table
 

@@ -39,9 +39,9 @@ class _Folders:
     def _list(folder: str) -> dict[str, list[storage.FileInfo]]:
         by_name = collections.defaultdict(list)
         for file in storage.files(folder) if "\0" not in folder else ():
-            by_name[filenames.loose(file.name)].append(file)
+            by_name[filenames.normalised_name(file.name)].append(file)
             if filenames.named_as_image(file.name):
-                by_name[filenames.loose(posixpath.splitext(file.name)[0])].append(file)
+                by_name[filenames.normalised_name(posixpath.splitext(file.name)[0])].append(file)
         return by_name
 
     def find(self, path: str) -> list[storage.FileInfo]:
@@ -52,7 +52,7 @@ class _Folders:
         folder, _, name = path.rpartition("/")
         if folder not in self._listed:
             self._listed[folder] = self._list(folder)
-        similar = self._listed[folder].get(filenames.loose(name), [])
+        similar = self._listed[folder].get(filenames.normalised_name(name), [])
         return [file for file in similar if file.name == name] or similar
 
     def images(self, folders: set[str]) -> int:
@@ -140,7 +140,7 @@ def _in_folder(base: str, table: LabelTable, name: str, folders: _Folders) -> Fo
         present.add(relative)
         found = Example.from_file(file._replace(name=relative), base, row.number)
         if file.problem:
-            found = found.settled("rejected", f"{UNREADABLE}: {file.problem}")
+            found = found.with_outcome("rejected", f"{UNREADABLE}: {file.problem}")
         return row.applied_to(found)
 
     examples, notes = Examples.collect(map(example, table.rows, paths), table.user_titles), []
@@ -162,7 +162,7 @@ def _anywhere_below(home: str, table: LabelTable, name: str, source: Source) -> 
         for row, found in located
     )
     examples, notes = Examples.collect(rows, table.user_titles), list(table.notes)
-    is_unlisted = listed.examples.matching(filenames.IMAGE_ENDING)
+    is_unlisted = listed.examples.matching(filenames.IMAGE_EXTENSION)
     is_unlisted[[at for _, found in located for at in found]] = False
     if unlisted := int((is_unlisted & listed.examples.where("outcome", "")).sum()):
         notes.append(f"{unlisted:,} images below {home} are not listed in {name}.")

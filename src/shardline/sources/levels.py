@@ -72,7 +72,7 @@ def is_part(name: str) -> bool:
     return bool(_DATE.fullmatch(name) or (is_numbered and _PARTS.intersection(words)))
 
 
-def is_packing(name: str) -> bool:
+def is_generic_folder(name: str) -> bool:
     """Returns whether a folder only organises files, and is no class: `only_holds` or `is_part`."""
     return only_holds(name) or is_part(name)
 
@@ -94,13 +94,13 @@ def says_unlabelled(name: str) -> bool:
     return bool(words) and words <= _UNLABELLED | {"test", "testing"}
 
 
-def enclosing(examples: Examples) -> int:
+def enclosing_levels(examples: Examples) -> int:
     """Returns how many levels of folders enclose every image, not counting a final split folder.
 
     For example, `flower_photos/` encloses everything in flower_photos.tgz.
     """
     is_open = examples.where("outcome", "")
-    is_named = is_open & examples.matching(filenames.IMAGE_ENDING)
+    is_named = is_open & examples.matching(filenames.IMAGE_EXTENSION)
     used = examples.by_path(posixpath.dirname).counts(is_named if is_named.any() else is_open)
     shared = posixpath.commonpath(list(used) or [""])
     parts = shared.split("/") if shared else []
@@ -126,7 +126,7 @@ class Reading(NamedTuple):
     def makes_sense(self) -> bool:
         """Whether the folder names are plausible classes."""
         names = self.classes
-        return not self.refusal and len(names) > 1 and not all(map(is_packing, names))
+        return not self.refusal and len(names) > 1 and not all(map(is_generic_folder, names))
 
 
 class _Place(NamedTuple):
@@ -216,7 +216,7 @@ def _split_folders(layout: set[Folders]) -> dict[str, Split]:
     loosely = {top: split for top in inside if (split := filenames.split_within(top))}
     if "train" in loosely.values() and len(loosely) == len(inside) > len(splits):
         # Names such as train_images and test1 count when there is nothing else.
-        is_plain = all(map(is_packing, inside))
+        is_plain = all(map(is_generic_folder, inside))
         if is_plain and not (splits and any(inside[top] for top in splits)):
             return loosely
     has_plain_classes = any(len(path) == 1 and path[0] not in splits for path in layout)
@@ -244,10 +244,10 @@ def _above_classes(
         len(below) < 2
         or len(inside) < 2 - in_splits
         or not all(inside.values())
-        or all(is_packing(name) or is_variant(name) for name in below)
+        or all(is_generic_folder(name) or is_variant(name) for name in below)
     ):
         return ""
-    if all(map(is_packing, inside)):
+    if all(map(is_generic_folder, inside)):
         return "parts"
     if _may_be_patients(inside) and all(map(is_named_for_a_group, inside)):
         return "groups"
@@ -267,7 +267,7 @@ def _may_be_patients(inside: dict[str, set[str]]) -> bool:
         len(inside) >= max(fewest, len(below) + 1)
         and len(below) > 1
         and all(re.search(r"\d", top) and names for top, names in inside.items())
-        and not any(is_packing(n) or is_variant(n) or is_named_for_a_group(n) for n in below)
+        and not any(is_generic_folder(n) or is_variant(n) or is_named_for_a_group(n) for n in below)
     )
 
 
@@ -276,7 +276,7 @@ def _is_upper(place: _Place, inside: dict[str, set[str]]) -> bool:
 
     A held-out split may have its classes at the top, or have part folders of its own.
     """
-    return bool(place.below) and (place.below[0] in inside or is_packing(place.below[0]))
+    return bool(place.below) and (place.below[0] in inside or is_generic_folder(place.below[0]))
 
 
 def _hold_the_same_pictures(names: list[str], found: Found, tops: Coded, root: str) -> bool:
@@ -313,7 +313,7 @@ def _ambiguity_notes(inside: dict[str, set[str]], level: int) -> list[str]:
     """Returns notes for when the top folders are read as classes, but could be read otherwise."""
     notes = []
     shared = set.intersection(*inside.values()) if len(inside) > 1 else set()
-    if len([n for n in shared if not ((n.isdigit() and len(n) > 3) or is_packing(n))]) > 1:
+    if len([n for n in shared if not ((n.isdigit() and len(n) > 3) or is_generic_folder(n))]) > 1:
         notes.append(
             f"Each class folder holds {first_few(sorted(shared), 3)}. If those are the classes, "
             f"set data.pattern={_pattern_for_level(level + 1)!r}."
@@ -333,7 +333,9 @@ def _splits_one_level_down(base: str, layout: set[Folders], skip: int) -> NeedsC
     """
     inside, above = _children(layout), "^" + "[^/]+/" * skip
     # Sibling datasets have class folders in common, whereas classes have no patients in common.
-    trained = _children({(p[0], p[2]) for p in layout if len(p) > 2 and not is_packing(p[2])})
+    trained = _children(
+        {(p[0], p[2]) for p in layout if len(p) > 2 and not is_generic_folder(p[2])}
+    )
     are_data_sets = len(inside) == 1 or (trained and set.intersection(*trained.values()))
     for path in sorted(layout):
         if len(path) > 1 and filenames.split_named(path[1]) == "train":
@@ -401,7 +403,7 @@ def from_file_names(found: Found) -> Found | None:
     Nearly all names outside the test split must consist of one of a few words and a number.
     """
     examples = found.examples
-    rows = examples.where("outcome", "") & examples.matching(filenames.IMAGE_ENDING)
+    rows = examples.where("outcome", "") & examples.matching(filenames.IMAGE_EXTENSION)
     paths = examples.only().take(rows & ~examples.where("split", "test")).values("path")
     for pattern in _FILE_NAME_PATTERNS:
         compiled = re.compile(pattern)

@@ -18,12 +18,12 @@ from shardline.sources.found import EXCLUDED, Found, Source
 from shardline.sources.locating import Located, Locator
 from shardline.sources.roles import LabelTable, NoLabels
 from shardline.table import filenames
-from shardline.table.examples import Example, written_label
+from shardline.table.examples import Example, encode_labels
 
 _NEVER_LABELS = re.compile(
     r"submission|^~\$|(^|[ _-])(readme|licen[cs]es?|credits?|attributions?|copyright)(\.|$)"
 )
-_IMAGE_ENDING = re.compile(filenames.IMAGE_ENDING[:-1], re.IGNORECASE)
+_IMAGE_EXTENSION = re.compile(filenames.IMAGE_EXTENSION[:-1], re.IGNORECASE)
 _DOCUMENT = re.compile(r"\.(html?|md|pdf|py|ipynb|sh|log)$", re.IGNORECASE)
 _CLASS_LIST = re.compile(r"(class(es|_?names)|labels?(_names)?|categories)\.(txt|names)")
 _DICTIONARY = re.compile(r"class|categor|map|names")
@@ -50,7 +50,7 @@ class Table:
     def labels(self) -> dict[int, str]:
         """The encoded label of each of `rows` that has one, keyed by row in the listing."""
         rows = self.rows.items()
-        return {at: written_label(row.labels) for at, row in rows if row.labels is not None}
+        return {at: encode_labels(row.labels) for at, row in rows if row.labels is not None}
 
     def relabelled(self, names: dict[str, str]) -> "Table":
         """Returns a copy whose labels are mapped through `names`."""
@@ -83,7 +83,7 @@ def read(found: Found, source: Source) -> Listed:
 class _Reader:
     def __init__(self, found: Found, source: Source) -> None:
         self._found, self._source = found, source
-        self._is_image = found.examples.matching(filenames.IMAGE_ENDING)
+        self._is_image = found.examples.matching(filenames.IMAGE_EXTENSION)
         self._notes: list[str] = []
         self._class_names: dict[str, dict[str, str]] = {}
         self._class_name_notes: dict[str, Sequence[str]] = {}
@@ -111,10 +111,10 @@ class _Reader:
                 listed.problems[file.path] = error
                 continue
             if table and table.content.own:
-                examples = examples.settled(np.array([row]), "ignored", own_tables.REASON)
+                examples = examples.with_outcome(np.array([row]), "ignored", own_tables.REASON)
                 ours.append(file.path)
             elif table:
-                examples = examples.settled(np.array([row]), "ignored", "not an image")
+                examples = examples.with_outcome(np.array([row]), "ignored", "not an image")
                 listed.tables.append(table)
         tables = [table for table in _joined_by_number(listed.tables) if table.rows]
         listed.tables = self._with_class_names(list(map(_without_false_labels, tables)))
@@ -125,10 +125,10 @@ class _Reader:
     def _candidates(self) -> Iterator[tuple[int, Example]]:
         examples = self._found.examples
         rows = np.flatnonzero(~self._is_image & ~examples.where("reason", EXCLUDED))
-        endings = examples.take(rows).by_path(_kind_of_file)
-        for ending in sorted(endings.counts().keys() - {None}):
-            members = rows[endings.where(ending)]
-            if len(members) >= _FEWEST_NAMED and ending:
+        suffixes = examples.take(rows).by_path(_kind_of_file)
+        for suffix in sorted(suffixes.counts().keys() - {None}):
+            members = rows[suffixes.where(suffix)]
+            if len(members) >= _FEWEST_NAMED and suffix:
                 stems = examples.only().take(members).stems()
                 is_beside = np.asarray(pc.is_in(stems, self._stems))
                 for first in examples.take(members[is_beside][:1]):
@@ -161,7 +161,7 @@ class _Reader:
         base, root, settings = self._found.base, self._source.root, self._source.settings
         name, start = posixpath.basename(file.path).lower(), self._start(file)
         is_table = filenames.named_as_table(name) or (
-            name.endswith(formats.PARQUET_ENDINGS)
+            name.endswith(formats.PARQUET_EXTENSIONS)
             and (file.offset >= 0 or formats.lists_files(file.file(base, root), file.size))
         )
         if filenames.starts_as_image(start) and not is_table:
@@ -187,7 +187,7 @@ class _Reader:
             except InputError as error:
                 # Text, JSON and XML are often something else altogether.
                 is_sheet = is_table and not name.endswith((".txt", ".json", ".xml"))
-                if isinstance(error, roles.ForAnotherJob) or (
+                if isinstance(error, roles.NotClassificationData) or (
                     is_sheet and not isinstance(error, NoLabels)
                 ):
                     raise
@@ -203,7 +203,7 @@ class _Reader:
         """Returns whether the start of a file, in any format, names several of the images."""
         text = start.replace(b"\0", b"").decode(errors="replace")
         words = set(re.findall(r"[\w().-]+", text))
-        stems = {word[: end.start()] for word in words if (end := _IMAGE_ENDING.search(word))}
+        stems = {word[: end.start()] for word in words if (end := _IMAGE_EXTENSION.search(word))}
         # Without an extension, a short number could be anything.
         stems |= {word for word in words if len(word) > 4 and re.search(r"\d", word)}
         if not stems:

@@ -26,7 +26,7 @@ _NEARLY_ALL = 0.9
 def not_found(row: LabelRow, names: Sequence[str]) -> Example:
     """Returns a rejected example for a row that matches no file, or all the files in `names`."""
     reason = f"could be any of {first_few(names)}" if names else "no such file"
-    return row.applied_to(Example(row.path, row=row.number).settled("rejected", reason))
+    return row.applied_to(Example(row.path, row=row.number).with_outcome("rejected", reason))
 
 
 def _have_same_suffix(some: list[str], others: list[str]) -> bool:
@@ -39,7 +39,7 @@ class Locator:
     def __init__(self, examples: Examples) -> None:
         self.paths: list[str] = examples.values("path")
         self._is_ignored = examples.where("outcome", "ignored")
-        self._is_image = examples.matching(filenames.IMAGE_ENDING)
+        self._is_image = examples.matching(filenames.IMAGE_EXTENSION)
         self._exact = {path: at for at, path in enumerate(self.paths)}
 
     @cached_property
@@ -47,8 +47,8 @@ class Locator:
         """The files indexed by name, with and without the extension and the parent folder."""
         found = collections.defaultdict(list)
         for at in np.flatnonzero(self._is_image | ~self._is_ignored).tolist():
-            ending = "/".join(filenames.loose(self.paths[at]).split("/")[-2:])
-            forms = {ending, posixpath.splitext(ending)[0] if self._is_image[at] else ending}
+            suffix = "/".join(filenames.normalised_name(self.paths[at]).split("/")[-2:])
+            forms = {suffix, posixpath.splitext(suffix)[0] if self._is_image[at] else suffix}
             for key in forms | {posixpath.basename(form) for form in forms}:
                 found[key].append(at)
         return found
@@ -61,7 +61,7 @@ class Locator:
             inside[posixpath.dirname(self.paths[at])].append(at)
         found: dict[str, dict[str, Candidates]] = collections.defaultdict(dict)
         for folder, files in inside.items():
-            parts = filenames.loose(folder).split("/") if folder else []
+            parts = filenames.normalised_name(folder).split("/") if folder else []
             for end in range(1, len(parts) + 1):
                 for key in {parts[end - 1], "/".join(parts[:end][-2:])}:
                     found[key].setdefault("/".join(parts[:end]), []).extend(files)
@@ -88,7 +88,7 @@ class Locator:
     def _images_in_folder(self, written: str) -> Candidates:
         if filenames.named_as_image(written):
             return []
-        parts = filenames.loose(posixpath.normpath(written.replace("\\", "/"))).split("/")
+        parts = filenames.normalised_name(posixpath.normpath(written.replace("\\", "/"))).split("/")
         similar = self._folders.get("/".join(parts[-2:])) or self._folders.get(parts[-1], {})
         found = [
             files
@@ -102,16 +102,18 @@ class Locator:
         for whole in (posixpath.normpath(posixpath.join(home, path)), path):
             if whole in self._exact:
                 return [self._exact[whole]]
-        *folders, name = filenames.loose(path).replace("../", "").split("/")
+        *folders, name = filenames.normalised_name(path).replace("../", "").split("/")
 
         def agrees(at: int) -> bool:
-            return _have_same_suffix(folders, filenames.loose(self.paths[at]).split("/")[:-1])
+            return _have_same_suffix(
+                folders, filenames.normalised_name(self.paths[at]).split("/")[:-1]
+            )
 
         return list(filter(agrees, self._by_path_suffix.get("/".join([*folders[-1:], name]), ())))
 
     def _by_name(self, written: str, _home: str) -> Candidates:
         """Matches by file name alone, for a path written by a labelling tool or another machine."""
-        name = filenames.loose(re.split(r"[/\\]|\?d=", urllib.parse.unquote(written))[-1])
+        name = filenames.normalised_name(re.split(r"[/\\]|\?d=", urllib.parse.unquote(written))[-1])
         name = name if filenames.named_as_image(name) else name.partition("?")[0]
         plain = _UPLOAD_PREFIX.sub("", name)
         stem = posixpath.splitext(plain)[0] if filenames.named_as_image(plain) else plain

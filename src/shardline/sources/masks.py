@@ -131,7 +131,7 @@ class _Pictures:
 def set_aside(found: Found, root: str) -> Found:
     """Marks masks as ignored, and warns about files that are only named like masks."""
     examples = found.examples
-    is_open = examples.where("outcome", "") & examples.matching(filenames.IMAGE_ENDING)
+    is_open = examples.where("outcome", "") & examples.matching(filenames.IMAGE_EXTENSION)
     for kind, pairs in _kinds(examples, is_open):
         pairs = duplicates.evenly_spaced_sample([pair for pair in pairs if is_open[pair].all()])
         if not pairs:
@@ -142,7 +142,7 @@ def set_aside(found: Found, root: str) -> Found:
         if duplicates.holds_for_most(test, sample, found, root):
             rows = _mask_rows(kind, examples, is_open)
             is_open[rows] = False
-            found = found.having(found.examples.settled(rows, "ignored", REASON))
+            found = found.having(found.examples.with_outcome(rows, "ignored", REASON))
         elif glob := _exclude_glob(kind, sample[0][0].path):
             note = (
                 f"Files such as {sample[0][0].path!r} are named as masks, but do not look it, so "
@@ -192,7 +192,7 @@ def _are_likely_masks(kind: _Kind, pairs: list[tuple[_File, _File]]) -> bool:
     """
 
     def folders(file: _File) -> set[str]:
-        return {n for n in file.folders if not kind.owns(n) and not levels.is_packing(n)}
+        return {n for n in file.folders if not kind.owns(n) and not levels.is_generic_folder(n)}
 
     are_beside = all(folders(file) == folders(picture) for file, picture in pairs)
     are_in_many_folders = len({frozenset(folders(picture)) for _, picture in pairs}) > 1

@@ -31,8 +31,8 @@ def read(source: Source) -> Found | None:
     if not names:
         return None
     contents = functools.partial(_contents, source.settings)
-    endings = tuple(name.lower() for name in names)
-    return containers.read_described(source, endings, contents, "pixel values in a table")
+    suffixes = tuple(name.lower() for name in names)
+    return containers.read_described(source, suffixes, contents, "pixel values in a table")
 
 
 def _holds_pixels(path: str) -> bool:
@@ -41,7 +41,7 @@ def _holds_pixels(path: str) -> bool:
     A table with a column for each of many classes differs: it names files, or has only 0 and 1.
     """
     start = storage.read(path, 0, _SNIFFED_BYTES)
-    names_files = re.search(filenames.IMAGE_ENDING[:-1].encode() + rb"\b", start.lower())
+    names_files = re.search(filenames.IMAGE_EXTENSION[:-1].encode() + rb"\b", start.lower())
     is_bright = re.search(rb"[ ,]\d{2,3}[ ,]\d{2,3}[ ,]", start)
     return bool(is_bright and not names_files and _RUN_OF_NUMBERS.search(start))
 

@@ -66,7 +66,7 @@ def state(path: str, root: str, settings: Data) -> str:
     return _open(path, root, settings).files.state()
 
 
-def places(source: str, settings: Data) -> list[str]:
+def required_folders(source: str, settings: Data) -> list[str]:
     """Returns the folders needed to read a source, as far as is known without reading it."""
     if storage.is_folder(source):
         return [source]

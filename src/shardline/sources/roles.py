@@ -10,7 +10,7 @@ from shardline.records.datasets import Split
 from shardline.settings import Data
 from shardline.sources.found import for_another_job
 from shardline.table import filenames
-from shardline.table.examples import Example, written_label
+from shardline.table.examples import Example, encode_labels
 
 Cells = tuple[int, list[str]]
 """A row's number as a spreadsheet shows it, and the row's cells."""
@@ -65,7 +65,7 @@ class UnnamedLabels(NoLabels, NeedsChoice):
     """Raised for a table in which some column may hold the labels, but none has a label title."""
 
 
-class ForAnotherJob(NoLabels):
+class NotClassificationData(NoLabels):
     """Raised for detection or segmentation annotations, such as boxes, outlines or masks."""
 
     def __init__(self, name: str, what: str) -> None:
@@ -93,12 +93,12 @@ class LabelRow(NamedTuple):
         example = file._replace(
             row=self.number,
             listed_as="" if self.path == file.path else filenames.printable(self.path),
-            label=written_label(self.labels),
+            label=encode_labels(self.labels),
             split=self.split or file.split,
             group=self.group or file.group,
             user_values=self.user_values,
         )
-        return example.settled("ignored", self.skipped) if self.skipped else example
+        return example.with_outcome("ignored", self.skipped) if self.skipped else example
 
 
 class LabelTable(NamedTuple):
@@ -308,7 +308,7 @@ class Roles:
                 )
         if self.split_flags and not settings.split_column:
             titles = first_few(header[at] for at in self.split_flags)
-            yield f"Splits come from {titles} in {self.name}; data.split_column=none does without."
+            yield f"Splits come from {titles} in {self.name}; data.split_column=none ignores that."
         if settings.group_column:
             return
         if "group" not in self.of:

@@ -21,7 +21,7 @@ def command(name: str, source: str, root: str, given: Mapping[str, object], *fla
 
 
 @contextlib.contextmanager
-def as_command(
+def suggesting_command(
     name: str, source: str, root: str, settings: Settings, *flags: str
 ) -> Iterator[None]:
     """Turns a `NeedsChoice` from the block into an `InputError` that shows a working command.

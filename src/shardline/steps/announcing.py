@@ -52,7 +52,7 @@ def _webhook_url(settings: Settings) -> str:
 
 
 @contextlib.contextmanager
-def if_it_ends(root: str, run_id: str, settings: Settings | None = None) -> Iterator[None]:
+def announce_on_exit(root: str, run_id: str, settings: Settings | None = None) -> Iterator[None]:
     """Announces the run's outcome on leaving the block, if the run has ended by then.
 
     Only runs of the whole pipeline are announced. `settings` defaults to the run's own.

@@ -2,13 +2,14 @@
 
 import itertools
 import math
+import re
 from collections.abc import Mapping
 
 import yaml
 
 from shardline import storage
 from shardline.base import progress
-from shardline.base.errors import InputError, LastingError
+from shardline.base.errors import InputError, PermanentError
 from shardline.datasets import dataset as datasets
 from shardline.datasets.dataset import Dataset
 from shardline.evaluation import costs
@@ -27,7 +28,7 @@ Trial = dict[str, object]
 _MOST_TRIALS = 200
 
 
-def stored(root: str, typed_ids: list[str]) -> Leaderboard:
+def rank_stored(root: str, typed_ids: list[str]) -> Leaderboard:
     """Returns the leaderboard of the given models, or of all stored models if none is given."""
     roots.require(root)
     if typed_ids:
@@ -46,7 +47,8 @@ def trials(choices: list[str], settings: Settings) -> list[Trial]:
     values: dict[str, list[object]] = {}
     for text in choices:
         key, equals, listed = (part.strip() for part in text.partition("="))
-        parts = dict.fromkeys(filter(None, map(str.strip, listed.split(","))))
+        outside_brackets = re.split(r",(?![^[]*])", listed)
+        parts = dict.fromkeys(filter(None, map(str.strip, outside_brackets)))
         if not (equals and parts):
             raise InputError(f"--try expects key=a,b, such as train.epochs=5,20; got {text!r}.")
         for part in parts:
@@ -66,7 +68,7 @@ def trials(choices: list[str], settings: Settings) -> list[Trial]:
     return grid
 
 
-def tried(
+def run_trials(
     root: str, grid: list[Trial], settings: Settings, first_run: str, file: str | None = None
 ) -> Leaderboard:
     """Trains each trial of the grid, writes the winner's settings, and returns the leaderboard.
@@ -86,11 +88,11 @@ def tried(
     trained: dict[str, tuple[Model, Trial]] = {}
     failed = []
     for number, trial in enumerate(grid, 1):
-        progress.say(f"Trial {number} of {len(grid)}: {differences.shown(trial)}")
+        progress.say(f"Trial {number} of {len(grid)}: {differences.format_settings(trial)}")
         try:
             model = _train(newest, base | trial, trial, first_run if number == 1 else "")
             trained.setdefault(model.id, (model, base | trial))
-        except LastingError as error:
+        except PermanentError as error:
             progress.say(f"It failed: {error}")
             failed.append(FailedTrial.model_validate({"settings": trial, "error": str(error)}))
     if not trained:
@@ -135,9 +137,9 @@ def _leaderboard(root: str, candidates: list[Model]) -> Leaderboard:
     """
     current = champion.current(root).model
     if current and current not in (model.id for model in candidates):
-        candidates = [*candidates, champion.or_named(root, None)]
+        candidates = [*candidates, champion.named_or_champion(root, None)]
     has_folds = all(model.card.training.out_of_fold for model in candidates)
-    settings = differences.among([_settings(model) for model in candidates])
+    settings = differences.differing_settings([_settings(model) for model in candidates])
     latencies, entries = {}, []
     with progress.Bar("Timing", len(candidates), "models") as bar:
         for model, differing in bar.track(zip(candidates, settings, strict=True)):

@@ -19,7 +19,7 @@ from typing import Any, Protocol
 
 from shardline import storage
 from shardline.base import placeholders, pod
-from shardline.base.errors import InputError, LastingError
+from shardline.base.errors import InputError, PermanentError
 from shardline.base.placeholders import unquote
 from shardline.records import keys, layout, roots, store
 from shardline.records.evaluations import Metrics
@@ -61,7 +61,7 @@ def scan(
     checked = parsing.build(unquote(settings), parsing.from_parameters(unquote(typed)))
     id = _run_id(run_id, job, job_name)
     run = journal.start(unquote(root), "run", checked, id=id, source=unquote(source), force=force)
-    with announcing.if_it_ends(run.root, run.id):
+    with announcing.announce_on_exit(run.root, run.id):
         return run.id if scanning.scan(run).changed else ""
 
 
@@ -72,7 +72,7 @@ def shard(
     from shardline.steps import sharding
 
     run = _join_or_start(root, run_id, "shard", settings, source)
-    with announcing.if_it_ends(run.root, run.id):
+    with announcing.announce_on_exit(run.root, run.id):
         result = sharding.shard(run)
     _fill_dataset(dataset, run, result)
     _link_artifact(report, run, result.report)
@@ -93,9 +93,9 @@ def train(
 
     run = _join_or_start(root, run_id, "train", settings)
     try:
-        with announcing.if_it_ends(run.root, run.id):
+        with announcing.announce_on_exit(run.root, run.id):
             result = training.train(run, _id_of(dataset, "datasets", run))
-    except LastingError:
+    except PermanentError:
         if fail_later and run.failure(journal.TRAIN):
             return
         raise
@@ -123,7 +123,7 @@ def evaluate(
     if failure := run.failure(journal.TRAIN):
         raise failure.replace(message=f"The train step failed: {failure.message}").as_error()
     ids = _id_of(model, "models", run), _id_of(dataset, "datasets", run)
-    with announcing.if_it_ends(run.root, run.id):
+    with announcing.announce_on_exit(run.root, run.id):
         result = evaluating.evaluate(run, *ids)
     fill_metrics(metrics, confusion, result)
     _link_artifact(report, run, result.report)
@@ -135,7 +135,7 @@ def promote(root: str, evaluation: Artifact, settings: Parameters, run_id: str) 
     from shardline.steps import promoting
 
     run = _join_or_start(root, run_id, "promote", settings)
-    with announcing.if_it_ends(run.root, run.id):
+    with announcing.announce_on_exit(run.root, run.id):
         return promoting.promote(run, _read_evaluation(_artifact_location(evaluation))).status
 
 
@@ -170,7 +170,7 @@ def drift(
     metrics.log_metric("count", result.count)
     _link_artifact(report, run, result.report)
     if fail and result.drifted:
-        raise LastingError(f"{result.reason} See {run.path('drift.html')}")
+        raise PermanentError(f"{result.reason} See {run.path('drift.html')}")
     return result.drifted
 
 
@@ -181,7 +181,7 @@ def record_ending(root: str, status: Any, run_id: str, job: str, job_name: str =
     """
     message = f"The pipeline ended {status.state} with no result. {status.error_message or ''}"
     id = _run_id(run_id, job, job_name)
-    with announcing.if_it_ends(root := storage.absolute(unquote(root)), id):
+    with announcing.announce_on_exit(root := storage.absolute(unquote(root)), id):
         outcomes.record_failure(root, id, message.strip())
 
 

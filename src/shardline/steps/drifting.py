@@ -46,7 +46,7 @@ def drift(
     """
     if not 0.002 <= rate <= 0.5:
         raise InputError(f"The rate of false alarms is from 0.002 to 0.5; got {rate}.")
-    model = champion.or_named(run.root, model_id)
+    model = champion.named_or_champion(run.root, model_id)
     files = [file for path in paths for file in image_files(path)]
     drawn = sorted(random.Random(0).sample(files, min(len(files), MOST_IMAGES)))
     roots.match_privacy(run.root, map(storage.absolute, [*paths, *drawn]))

@@ -111,7 +111,7 @@ def _audit(model: Model, dataset: Dataset) -> audits.Audit | None:
 
     Returns None if too few training images have stored features.
     """
-    known = embeddings.stored(model, dataset, dataset.images(*SPLITS))
+    known = embeddings.read_pooled(model, dataset, dataset.images(*SPLITS))
     if len(known.rows("train")) < audits.FEWEST_IMAGES:
         return None
     shards.require_whole(dataset.root, dataset.shards("train") + dataset.shards("validation"))
@@ -162,11 +162,11 @@ def evaluate_source(run: Run, model_id: str | None = None) -> EvaluateResult:
 
     The images are sharded into a temporary folder. Only the run's record and reports are stored.
     """
-    model, source = champion.or_named(run.root, model_id), run.request.source
+    model, source = champion.named_or_champion(run.root, model_id), run.request.source
     flags = ("--model", model.id) if model_id else ()
     with (
         tempfile.TemporaryDirectory(prefix="shardline-") as scratch,
-        advice.as_command("evaluate", source, run.root, run.settings, *flags),
+        advice.suggesting_command("evaluate", source, run.root, run.settings, *flags),
     ):
         dataset, notes = _shard_source(run, _settings_for(model, run), scratch)
         ours, left_out = _assess_unseen(model, dataset, run.settings)
@@ -248,8 +248,8 @@ def _originals(model: Model, test_set: ImageSet) -> dict[str, str]:
     trained_on = datasets.find(model.root, model.card.dataset)
     if trained_on is None:
         return {}
-    new = embeddings.stored(model, test_set.dataset, test_set.table)
-    known = embeddings.stored(model, trained_on, trained_on.images("train", "validation"))
+    new = embeddings.read_pooled(model, test_set.dataset, test_set.table)
+    known = embeddings.read_pooled(model, trained_on, trained_on.images("train", "validation"))
     rows = copies.find(new, new.rows("test"), known, known.rows("train", "validation"))
     return copies.by_id(rows, new, known)
 

@@ -26,7 +26,7 @@ def explain(root: str, paths: list[str], folder: str, model_id: str | None) -> l
 
     An unreadable file gets an `error`, and does not stop the rest.
     """
-    model = champion.or_named(root, model_id)
+    model = champion.named_or_champion(root, model_id)
     if storage.exists(folder):
         raise InputError(f"{folder} is a file. Name a folder for the pictures.")
     found = (file for path in paths for file in image_files(path))

@@ -50,7 +50,7 @@ def export(
     _require_free(path, format)
     if format == "onnx":
         require_extra("onnx")
-    model = champion.or_named(root, model_id)
+    model = champion.named_or_champion(root, model_id)
     if is_integer and not all(backbone.suits_integers for backbone in model.card.backbones):
         raise InputError(f"--integer is for a model of model.size=small, which {model.id} is not.")
     dataset = _dataset_with_test_images(model)
@@ -180,7 +180,7 @@ def _convert(model: Model, format: Format, bits: int, samples: list[Pixels]) -> 
                 plain = converting.to_integers(graph, samples)
             else:
                 plain = converting.to_litert(graph, bits, for_any_runtime=True)
-            labelled = litert_metadata.added(plain, description)
+            labelled = litert_metadata.add_metadata(plain, description)
             content = runtimes.described_litert(labelled, description)
         runtimes.load_single_file(content)
     except Exception as error:  # Converters and runtimes fail in many ways.

@@ -27,7 +27,7 @@ _FINDERS_FOR_PRUNING: tuple[Finder, ...] = (
     damaged_history.find_in_logs,
     damaged_data.find_in_models,
     damaged_data.find_in_datasets,
-    damaged_data.find_cut_shards,
+    damaged_data.find_truncated_shards,
     damaged_history.find_in_references,
 )
 """Damage that any of these finds blocks pruning, since it hides what the root still needs."""
@@ -82,12 +82,12 @@ def prune(root: str, settings: Retention, dry_run: bool = False) -> Pruning:
     runs = storage.children(storage.join(root, "runs"))
     units = {area: layout.units(root, area) for area in layout.PRUNABLE}
     _require_undamaged(root)
-    needed, cutoff = retention.needed(root, settings), time.time() - settings.days * 86_400
+    needed, cutoff = retention.files_to_keep(root, settings), time.time() - settings.days * 86_400
     removed: dict[str, list[str]] = {area: [] for area in layout.PRUNABLE}
     freed = 0
     for area in layout.PRUNABLE:
         if (latest := storage.children(storage.join(root, "runs"))) != runs:
-            runs, needed = latest, retention.needed(root, settings)
+            runs, needed = latest, retention.files_to_keep(root, settings)
         for unit, files in units[area].items():
             names = [file.name for file in files]
             is_young = max(file.modified for file in files) >= cutoff

@@ -39,7 +39,7 @@ def predict(
 
     An unreadable file gets an `error`, and does not stop the rest.
     """
-    model = champion.or_named(root, model_id)
+    model = champion.named_or_champion(root, model_id)
     files = [file for path in paths for file in image_files(path)]
     answers = Classifier.from_model(model).for_files(files, top)
     with progress.Bar(bulk.BAR, len(files)) as bar:
@@ -74,8 +74,8 @@ def to_table(
     parts are kept beside it, and repeating the call resumes from them.
     """
     outputs.require_free(table.path, "predict")
-    model = champion.or_named(root, model_id)
-    job, done = bulk.planned(model, paths, top, f"{table.path}.parts")
+    model = champion.named_or_champion(root, model_id)
+    job, done = bulk.plan_job(model, paths, top, f"{table.path}.parts")
     if done:
         progress.say(f"{done:,} of {job.images:,} images were done by an earlier attempt.")
     progress.Bar(bulk.BAR, job.images - done)
@@ -115,7 +115,7 @@ def pick(root: str, paths: list[str], model_id: str | None, count: int) -> list[
     It clusters the least confident images and takes one from each cluster. Images that already have
     a label in the root are left out.
     """
-    model = champion.or_named(root, model_id)
+    model = champion.named_or_champion(root, model_id)
     files = [file for path in paths for file in image_files(path)]
     candidates = heapq.nsmallest(
         _CANDIDATES_PER_PICK * count, _candidates(model, files), key=lambda one: one.confidence

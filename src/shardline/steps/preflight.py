@@ -120,7 +120,7 @@ def _preset_path(root: str, model: Model) -> str | None:
     (backbone,) = backbones.of_name(model.name)
     if not backbone.needs_keras_hub:
         return None
-    path = weights.kept(root, model) if weights.origin(model) else None
+    path = weights.cached_path(root, model) if weights.origin(model) else None
     if path is None and not backbone.config:
         raise InputError(
             f"preflight downloads nothing, and {root} has no copy of {model.name}. "

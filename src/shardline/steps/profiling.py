@@ -86,7 +86,7 @@ def profile(
             ]
             # No feed can make training faster than the step alone.
             ceiling = math.inf if key == "steps_per_execution" else step
-            best, rate = better(best, rate, others, measure, ceiling)
+            best, rate = pick_fastest(best, rate, others, measure, ceiling)
         if trace:
             with storage.staging(trace) as scratch:
                 bench.trace(current, str(scratch))
@@ -153,7 +153,7 @@ def stage_shares(
     return {stage: spent / sum(seconds.values()) for stage, spent in seconds.items()}
 
 
-def better(
+def pick_fastest(
     best: Candidate,
     rate: float,
     others: Iterable[Candidate],

@@ -124,7 +124,7 @@ def _stored_deployment(root: str) -> Deployment | None:
     return deployment if deployment and deployment.root == root else None
 
 
-def catch_up(root: str, settings: Settings) -> str | None:
+def sync_vertex_if_stale(root: str, settings: Settings) -> str | None:
     """Calls `follow_champion` if deployment is enabled and Vertex AI is not yet up to date.
 
     Returns the registered version, or None if there was nothing to do.

@@ -20,7 +20,7 @@ _LAST_SAMPLED = 1000
 
 def status(root: str) -> RootStatus:
     """Returns the root's champion, its champion log, and a summary of every run."""
-    runs = list(machine.in_threads(outcomes.summary, journal.every(root), 8))
+    runs = list(machine.in_threads(outcomes.summary, journal.all_runs(root), 8))
     ends = [run.ended for run in runs if run.status in outcomes.FINISHED]
     log = champion.history(root)
     return RootStatus(

@@ -41,7 +41,7 @@ def scan(run: Run) -> ScanResult:
     if not source:
         raise InputError("No source was given. Pass the folder of images as `source`.")
     is_whole_run = run.request.command == "run"
-    with advice.as_command(run.request.command, source, root, settings):
+    with advice.suggesting_command(run.request.command, source, root, settings):
         previous = datasets.previous(root)
         if is_whole_run:
             champion.model(root, champion.current(root).model)  # Fail early if it is damaged.
@@ -50,7 +50,7 @@ def scan(run: Run) -> ScanResult:
             result = _full_scan(run, source, previous.manifest if previous else None)
     progress.say(f"Found {result.found:,} files. {result.reason}".strip())
     if not result.changed:
-        return result.replace(registered=promoting.catch_up(root, settings))
+        return result.replace(registered=promoting.sync_vertex_if_stale(root, settings))
     if is_whole_run and (name := recipes.named_model(settings.model)):
         for part in settings.model.named(name).parts():
             weights.fetch_without_keras(root, part)
@@ -91,7 +91,7 @@ def preview(source: str, root: str, settings: Settings) -> Overview:
     journal.require_usable_root(root, source)
     with (
         tempfile.TemporaryDirectory(prefix="shardline-") as scratch,
-        advice.as_command("run", source, root, settings, "--dry-run"),
+        advice.suggesting_command("run", source, root, settings, "--dry-run"),
     ):
         previous = datasets.previous(root)
         manifest = previous.manifest if previous else None
@@ -105,7 +105,7 @@ def preview(source: str, root: str, settings: Settings) -> Overview:
 def _check(listing: Listing, root: str, settings: Settings, is_whole_run: bool) -> None:
     checks.require_few_rejected(listing.examples, settings.data)
     if change := accepted.change_to(root, listing.examples, listing.task, settings.data):
-        change.require_ordinary()
+        change.require_safe_or_accepted()
     checks.require_shared_classes(listings.given_class_counts(listing), settings.data)
     if settings.data.slices:
         checks.slice_columns(listing.examples, settings.data)
@@ -186,7 +186,7 @@ def _compare_with_baseline(
     # The train step may run on another machine, with devices that the scan cannot see. So if the
     # scan expects the same hardware as last time, assume that training also has the same as then.
     trains_on = last.basis.trained_on if last.basis.expected_hardware == expected else expected
-    kept = recipes.kept_choice(run.root, preprocessing.image_size, trains_on)
+    kept = recipes.previous_choice(run.root, preprocessing.image_size, trains_on)
     choice = recipes.choice_if_it_applies(kept, settings.model)
     sized = recipes.with_image_size(settings, preprocessing.image_size)
     planned = recipes.resolve(

@@ -31,11 +31,11 @@ def shard(run: Run) -> ShardResult:
     if scanned.listing is None:
         raise InputError(f"Run {run.id} found nothing new, so there is nothing to shard.")
     listing, previous = listings.load(run.root, scanned.listing), datasets.previous(run.root)
-    with advice.as_command(run.request.command, listing.source, run.root, run.settings):
+    with advice.suggesting_command(run.request.command, listing.source, run.root, run.settings):
         dataset, index, work = build.build(listing, run.root, run.settings, previous)
         # Files may have become unreadable since the scan.
         change = accepted.change_to(run.root, index, listing.task, run.settings.data)
-        is_accepted = change is not None and change.require_ordinary()
+        is_accepted = change is not None and change.require_safe_or_accepted()
         if scanned.hardware and (size := choosing_size.best_size(run, dataset, scanned.hardware)):
             files = (dataset.manifest.pixel_format or PixelFormat()).replace(best_size=size)
             listing, decoded = dataclasses.replace(listing, pixel_format=files), work.decoded
@@ -118,7 +118,7 @@ def fetch_weights(run: Run, dataset: Dataset, hardware: Hardware) -> None:
     model = run.settings.model.named(name or "")
     for part in [*model.parts(), *([model.student()] if recipes.needs_student(model) else [])]:
         weights.fetch_without_keras(run.root, part)
-    is_missing = (weights.origin(p) and not weights.kept(run.root, p) for p in model.parts())
+    is_missing = (weights.origin(p) and not weights.cached_path(run.root, p) for p in model.parts())
     if hardware.kind != "cpu" and any(is_missing):
         machine.prepare_tensorflow()
         from shardline.nn import networks

@@ -149,7 +149,7 @@ def _train_plan(
 
     try:
         if teacher_key:
-            teacher = models.trained_as(run.root, teacher_key)[0]
+            teacher = models.with_training_key(run.root, teacher_key)[0]
             return StudentTrainer(**vars(plan), devices=devices, teacher=teacher).train()
         return Trainer(**vars(plan), devices=devices).train()
     except Stopped as stop:
@@ -174,7 +174,7 @@ def _student_plan(run: Run, full: TrainingPlan, found: Hardware) -> TrainingPlan
     parent = None if run.request.force else _last_student(dataset, recipe)
     if parent:
         progress.say(f"The small model starts from {parent.id}.")
-        recipe = recipes.for_revision(recipe)
+        recipe = recipes.for_warm_start(recipe)
     return TrainingPlan(dataset, run.settings, recipe, key, parent)
 
 
@@ -208,11 +208,13 @@ def _find_reusable(run: Run, plan: TrainingPlan, is_chief: bool) -> Model | None
     """
     stored = [
         model
-        for model in models.trained_as(run.root, plan.key)
+        for model in models.with_training_key(run.root, plan.key)
         if not model.card.teacher or models.is_whole(run.root, model.card.teacher)
     ]
     wanted = [
-        thresholds.aimed(model.card, run.settings.review, plan.dataset, model.held_out_table())
+        thresholds.review_rule_for(
+            model.card, run.settings.review, plan.dataset, model.held_out_table()
+        )
         for model in stored
     ]
     for model, review in zip(stored, wanted, strict=True):
@@ -298,7 +300,7 @@ def _as_model(
         crc32c={},
         created=now(),
     )
-    review = thresholds.aimed(card, run.settings.review, dataset, trained.fitted.answers)
+    review = thresholds.review_rule_for(card, run.settings.review, dataset, trained.fitted.answers)
     model = Model(run.root, models.new_id(plan.key), card.replace(review=review))
     if not writes:
         return model

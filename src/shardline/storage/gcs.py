@@ -110,6 +110,8 @@ class _GcsBackend(bucket.Bucket):
         return blob
 
     def read(self, path: str, offset: int, size: int | None) -> bytes:
+        if size == 0:  # HTTP has no empty range.
+            return b""
         end = None if size is None else offset + size - 1
         start = offset if offset or size is not None else None
         with self._as_os_error(path), contextlib.suppress(exceptions.RequestRangeNotSatisfiable):

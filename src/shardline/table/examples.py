@@ -90,7 +90,7 @@ class Example(NamedTuple):
         stamp = NO_STAMP if is_known else _stamp(path, file.version)
         return cls(path, file.md5, size=file.size, location=location, row=row, stamp=stamp)
 
-    def settled(self, outcome: Outcome, reason: str) -> "Example":
+    def with_outcome(self, outcome: Outcome, reason: str) -> "Example":
         """Returns a copy with this outcome and reason."""
         return self._replace(outcome=outcome, reason=with_row(reason, self.row))
 
@@ -132,7 +132,7 @@ class Example(NamedTuple):
         return now is not None and _stamp(self.path, now.version) == self.stamp
 
 
-def written_label(names: Sequence[str] | None) -> str:
+def encode_labels(names: Sequence[str] | None) -> str:
     """Encodes the labels that a source gives one image as a string, before the task is known.
 
     `names` is None for an unlabelled image, and an empty list for one that no label applies to.
@@ -143,8 +143,8 @@ def written_label(names: Sequence[str] | None) -> str:
     return distinct[0] if len(distinct) == 1 else _LIST_SEPARATOR + _LIST_SEPARATOR.join(distinct)
 
 
-def written_names(label: str) -> list[str] | None:
-    """Decodes a label string into its class names. The inverse of `written_label`."""
+def decode_labels(label: str) -> list[str] | None:
+    """Decodes a label string into its class names. The inverse of `encode_labels`."""
     if label.startswith(_LIST_SEPARATOR):
         return list(filter(None, label.split(_LIST_SEPARATOR)))
     return [label] if label else None
@@ -194,7 +194,7 @@ class Examples:
             yield as_batch([])
             yield from map(as_batch, machine.batched(rows, store.BATCH_ROWS))
 
-        with machine.without_collecting():
+        with machine.gc_disabled():
             return cls._from_batches(batches())
 
     @classmethod
@@ -356,7 +356,7 @@ class Examples:
         codes[rows] = len(values) + np.arange(len(added))
         return self.with_column(name, Coded(codes, values + added))
 
-    def settled(self, rows: Rows, outcome: Outcome, reasons: str | Sequence[str]) -> Self:
+    def with_outcome(self, rows: Rows, outcome: Outcome, reasons: str | Sequence[str]) -> Self:
         """Returns the table with an outcome set on these rows, and one reason or one for each."""
         if not len(rows):
             return self

@@ -35,8 +35,8 @@ _BLANK = rf"[\s\x00-\x1f\x7f-\x9f\u034f\u180e\u200c\u200d\u2800\u3164\uffa0{_INV
 _AT_THE_ENDS = re.compile(rf"^{_BLANK}+|{_BLANK}+\Z|(?<=\w)[\ufe00-\ufe0f]+\Z")
 
 SIGNATURE_BYTES = 16
-IMAGE_ENDING = f"{_IMAGE.pattern}$"
-TABLE_ENDING = r"\.(csv|tsv|tab|txt|lst|jsonl?|ndjson|manifest|xml|xls[xmb]?|ods)$"
+IMAGE_EXTENSION = f"{_IMAGE.pattern}$"
+TABLE_EXTENSION = r"\.(csv|tsv|tab|txt|lst|jsonl?|ndjson|manifest|xml|xls[xmb]?|ods)$"
 
 
 def is_hidden(path: str) -> bool:
@@ -46,15 +46,15 @@ def is_hidden(path: str) -> bool:
 
 def named_as_image(path: str) -> bool | None:
     """Returns whether the extension is an image's, or None if only the first bytes can tell."""
-    stem, _, ending = path.rpartition(".")
-    if "/" in ending or not stem.rpartition("/")[2].strip("."):
+    stem, _, suffix = path.rpartition(".")
+    if "/" in suffix or not stem.rpartition("/")[2].strip("."):
         return None
-    return _ending_is_of_image(ending)
+    return _suffix_is_of_image(suffix)
 
 
 @functools.lru_cache(maxsize=256)
-def _ending_is_of_image(ending: str) -> bool | None:
-    extension = f".{ending.lower()}"
+def _suffix_is_of_image(suffix: str) -> bool | None:
+    extension = f".{suffix.lower()}"
     if _IMAGE.fullmatch(extension):
         return True
     return False if _NOT_IMAGE.fullmatch(extension) else None
@@ -62,7 +62,7 @@ def _ending_is_of_image(ending: str) -> bool | None:
 
 def named_as_table(path: str) -> bool:
     """Returns whether a path has the extension of a label file format."""
-    return re.search(TABLE_ENDING, path.lower()) is not None
+    return re.search(TABLE_EXTENSION, path.lower()) is not None
 
 
 def starts_as_image(data: bytes) -> bool:
@@ -99,7 +99,7 @@ def words(name: str) -> list[str]:
     return re.findall(r"[^\W\d_]+", re.sub(r"([a-z])([A-Z])", r"\1 \2", name).lower())
 
 
-def loose(name: str) -> str:
+def normalised_name(name: str) -> str:
     """Returns a key that is equal for names that differ only by case or Unicode form."""
     return name.lower() if name.isascii() else unicodedata.normalize("NFC", name).casefold()
 
@@ -111,7 +111,7 @@ def printable(name: str) -> str:
     return name.encode(errors="surrogateescape").decode(errors="backslashreplace")
 
 
-def trimmed(text: str) -> str:
+def trim(text: str) -> str:
     """Returns the text without the spaces and invisible characters around it."""
     if text.isascii() and text.isprintable():
         return text.strip()
@@ -123,7 +123,7 @@ def class_name(name: str) -> str:
 
     It removes invisible characters and applies NFC, as macOS and Linux encode accents differently.
     """
-    seen = trimmed(re.sub(f"[{_INVISIBLE}]", "", printable(name)))
+    seen = trim(re.sub(f"[{_INVISIBLE}]", "", printable(name)))
     return unicodedata.normalize("NFC", seen or printable(name))
 
 
@@ -131,7 +131,7 @@ class _ForeignKind(NamedTuple):
     """An unsupported file format: patterns for its extension and first bytes, and advice."""
 
     name: str
-    ending: str
+    suffix: str
     advice: str
     start: bytes = b"(?!)"
 
@@ -159,12 +159,14 @@ FOREIGN_KINDS = (
     ),
 )
 
-FOREIGN_ENDING = "|".join(kind.ending for kind in FOREIGN_KINDS)
+FOREIGN_EXTENSION = "|".join(kind.suffix for kind in FOREIGN_KINDS)
 
 
 def may_name_images(path: str) -> bool:
     """Returns whether a file could be a label file: it is not hidden or known as something else."""
-    return not (named_as_image(path) or is_hidden(path) or re.search(FOREIGN_ENDING, path.lower()))
+    return not (
+        named_as_image(path) or is_hidden(path) or re.search(FOREIGN_EXTENSION, path.lower())
+    )
 
 
 def foreign_by_content(start: bytes) -> str | None:
@@ -177,7 +179,7 @@ def foreign_by_content(start: bytes) -> str | None:
     return next(named, None)
 
 
-def ending_for(data: bytes) -> str:
+def extension_for(data: bytes) -> str:
     """Returns the file extension, with its dot, for an image with these bytes."""
     from PIL import Image
 

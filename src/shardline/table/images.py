@@ -85,7 +85,7 @@ def count_changed(now: Examples, before: Examples) -> int:
     return len(new) + len(old) - 2 * len(shared) + int(differing.sum())
 
 
-def with_other(images: Examples, elsewhere: Examples, name: str) -> Mask:
+def differs_elsewhere(images: Examples, elsewhere: Examples, name: str) -> Mask:
     """Returns a mask of the `images` that are also in `elsewhere`, but differ in column `name`."""
     elsewhere = elsewhere.only("id", name).by_id()
     places = columnar.positions(elsewhere.digests("id"), images.digests("id"))

@@ -58,7 +58,7 @@ class Tally:
     @property
     def p_value_of_drop(self) -> float:
         """The one-sided p-value of the challenger being at least this far behind."""
-        return statistics.worse(self.gained, self.lost)
+        return statistics.mcnemar_one_sided(self.gained, self.lost)
 
     @property
     def churn(self) -> float:
@@ -101,13 +101,13 @@ class GroupedTally(Tally):
     @override
     def p_value(self) -> float:
         return min(
-            1.0, 2 * self.p_value_of_drop, 2 * statistics.chance_of_at_most(-self._net_gains)
+            1.0, 2 * self.p_value_of_drop, 2 * statistics.sign_flip_p_value(-self._net_gains)
         )
 
     @property
     @override
     def p_value_of_drop(self) -> float:
-        return statistics.chance_of_at_most(self._net_gains)
+        return statistics.sign_flip_p_value(self._net_gains)
 
     @property
     @override

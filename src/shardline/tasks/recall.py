@@ -42,7 +42,7 @@ def targets(settings: Review, classes: Sequence[str], task: Task) -> dict[tuple[
     return found
 
 
-def fitted(
+def fit_threshold(
     names: Sequence[str], recall: float, chances: Probabilities, groups: Rows
 ) -> RecallTarget:
     """Fits the alarm threshold at which the classes `names` reach this recall.
@@ -60,7 +60,8 @@ def fitted(
     worth = count / (np.unique(groups, return_counts=True)[1] ** 2).sum() if count else 1.0
     missed = 0
     while missed + 1 < count and (
-        statistics.least_share((count - missed - 1) * worth, count * worth, _RISK) >= recall
+        statistics.proportion_lower_bound((count - missed - 1) * worth, count * worth, _RISK)
+        >= recall
     ):
         missed += 1
     return RecallTarget(

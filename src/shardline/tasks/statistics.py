@@ -27,7 +27,7 @@ _RISK = 0.05
 _MOST_STARTS = 4
 
 
-def least_share(successes: float, count: float, risk: float) -> float:
+def proportion_lower_bound(successes: float, count: float, risk: float) -> float:
     """Returns the Clopper-Pearson lower confidence bound of a proportion.
 
     The bound is too high with probability at most `risk`. The counts may be fractional, as
@@ -43,7 +43,10 @@ def proportion_interval(successes: float, count: float) -> list[float]:
 
     Wilson's interval covers as little as 84% for a nearly perfect model.
     """
-    return [least_share(successes, count, 0.025), 1 - least_share(count - successes, count, 0.025)]
+    return [
+        proportion_lower_bound(successes, count, 0.025),
+        1 - proportion_lower_bound(count - successes, count, 0.025),
+    ]
 
 
 def mean_interval(shares: Sequence[float], counts: Sequence[float]) -> list[float]:
@@ -72,10 +75,10 @@ def binomial_at_most(
 
 def mcnemar(gained: int, lost: int) -> float:
     """Returns the two-sided p-value of McNemar's exact test."""
-    return min(1.0, 2 * worse(min(gained, lost), max(gained, lost)))
+    return min(1.0, 2 * mcnemar_one_sided(min(gained, lost), max(gained, lost)))
 
 
-def worse(gained: int, lost: int) -> float:
+def mcnemar_one_sided(gained: int, lost: int) -> float:
     """Returns McNemar's exact one-sided p-value for a net loss at least this large."""
     return float(binomial_at_most(gained, gained + lost, 0.5))
 
@@ -146,7 +149,7 @@ def effective_count(values: npt.ArrayLike, groups: Rows) -> float:
     return float(max(1, len(groups) * few_groups * alone / max(together, alone)))
 
 
-def chance_of_at_most(nets: Rows) -> float:
+def sign_flip_p_value(nets: Rows) -> float:
     """Returns the exact p-value of a sign-flip test on each group's net gain.
 
     That is the probability of a sum this low, if each net gain could as well have been a loss.
@@ -300,7 +303,7 @@ def least_confidence(
 
     def passes(point: Coverage) -> bool:
         counts = point.right * worth_each, point.answered * worth_each
-        return least_share(*counts, risk) >= precision
+        return proportion_lower_bound(*counts, risk) >= precision
 
     passed: list[Coverage] = []
     for start in range(starts):

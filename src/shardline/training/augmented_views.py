@@ -72,7 +72,7 @@ def records(stored: Iterable[tuple[str, bytes]], each: int, key: str) -> Iterato
 
 
 @contextlib.contextmanager
-def in_a_shard(root: str, views: Iterable[ImageRecord]) -> Iterator[tuple[Shard, list[str]]]:
+def temporary_shard(root: str, views: Iterable[ImageRecord]) -> Iterator[tuple[Shard, list[str]]]:
     """Writes augmented views to a temporary shard, and yields it with their ids in order.
 
     Each attempt and each host has its own shard, which is deleted on exit. It lies in the root,

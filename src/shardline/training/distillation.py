@@ -138,7 +138,7 @@ class Distillation(Loop):
         if self._stored is None:
             pixels = _mixup(pixels)
             targets = self._teacher.from_pixels(pixels)
-            pixels = shrunk(pixels, self.model.input_shape[1])
+            pixels = downscale(pixels, self.model.input_shape[1])
         else:
             targets = tf.gather(self._stored, labels)
         outputs, task = self.model(pixels, training=True), self.objective.task
@@ -165,7 +165,7 @@ def _mixup(batch: Tensor) -> Tensor:
     return batch + shares[:, None, None, None] * (partners - batch)
 
 
-def shrunk(batch: Tensor, side: int) -> Tensor:
+def downscale(batch: Tensor, side: int) -> Tensor:
     """Downscales a batch by two matrix products, since a TPU has no antialiased resize."""
     given = batch.shape[1]
     with tf.init_scope(), tf.device("CPU"):

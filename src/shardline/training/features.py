@@ -119,7 +119,7 @@ class Extraction:
 
         def to_batch(encoded: Any) -> Any:
             pixels = tf.map_fn(
-                lambda one: crops.framed(crops.decode(one), self.resize_mode),
+                lambda one: crops.model_input(crops.decode(one), self.resize_mode),
                 encoded,
                 fn_output_signature=tf.TensorSpec((side, side, 3), tf.uint8),
             )

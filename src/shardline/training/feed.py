@@ -103,7 +103,7 @@ def image_feed(dataset: Dataset, shards: list[Shard], options: Options) -> Feed:
         return crops.decode_and_crop(encoded, height, width, size, draw), label
 
     def from_pixels(pixels: Any, label: Any, draw: Any) -> Any:
-        return crops.framed(pixels, resize_mode, draw), label
+        return crops.model_input(pixels, resize_mode, draw), label
 
     def whole(encoded: Any, _height: Any, _width: Any, label: Any) -> Any:
         return crops.at_least(crops.decode(encoded), size), label

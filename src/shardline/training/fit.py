@@ -14,7 +14,7 @@ import tensorflow as tf
 
 from shardline import storage
 from shardline.base import progress, signals
-from shardline.base.errors import LastingError, ShardlineError, repair_advice
+from shardline.base.errors import PermanentError, ShardlineError, repair_advice
 from shardline.nn import variables
 from shardline.nn.variables import Arrays
 from shardline.records.datasets import Split
@@ -225,7 +225,7 @@ class Fit:
 
     def _require_finite(self, value: float) -> None:
         if not math.isfinite(value):
-            raise LastingError(
+            raise PermanentError(
                 f"The loss became NaN or infinite by step {self.position.step:,}, so training "
                 "stopped and no model was saved. Try a lower train.learning_rate."
             )
@@ -292,7 +292,7 @@ def explaining_errors(root: str) -> Iterator[None]:
     try:
         yield
     except tf.errors.ResourceExhaustedError as error:
-        raise LastingError(
+        raise PermanentError(
             "Training ran out of memory. Lower train.batch_size or data.image_size."
         ) from error
     except tf.errors.UnknownError as error:  # From the Python that reads s3:// for the feed.

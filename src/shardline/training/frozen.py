@@ -15,7 +15,7 @@ class FrozenFit(NamedTuple):
     """The chosen heads, the thresholds fitted on held-out answers, and the training record."""
 
     heads: Ensemble
-    fitted: held_out.Fitted
+    fitted: held_out.HeldOutFit
     training: Training
 
 

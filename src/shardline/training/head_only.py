@@ -107,7 +107,7 @@ def _store_with_most(images: Examples, *stores: FeatureStore) -> FeatureStore | 
 
 def _should_use_eight_bits(plan: TrainingPlan, images: Examples, exact: Extractor) -> bool:
     """Returns whether 8 bits are faster here, and close to float32 on a sample of the images."""
-    if len(images) < _FEWEST_FOR_EIGHT_BITS or not eight_bits.are_quick():
+    if len(images) < _FEWEST_FOR_EIGHT_BITS or not eight_bits.cpu_has_fast_int8():
         return False
     sample = list(stored_images.read(plan.dataset, images.take(np.arange(eight_bits.SAMPLE))))
 

@@ -24,7 +24,7 @@ _NEGLIGIBLE = 1e-5
 
 
 @dataclass(frozen=True)
-class Fitted:
+class HeldOutFit:
     """The thresholds, review rule and score estimates of a model. None has seen the test split."""
 
     thresholds: list[float] | None
@@ -52,7 +52,7 @@ def logits_of(head: Any, vectors: Vectors) -> Vectors:
 
 def fit(
     dataset: Dataset, features: Features, held_out: HeldOut, precision: float, is_frozen: bool
-) -> Fitted:
+) -> HeldOutFit:
     """Fits the thresholds, the review rule and the out-of-distribution model.
 
     `precision` is the target for the answers that are not marked for review.
@@ -63,7 +63,7 @@ def fit(
         precision=precision, least_confidence=0.0, most_distance=most_distance, held_out=[]
     )
     if not len(held_out.rows):
-        return Fitted(None, review, distance_model, None, None)
+        return HeldOutFit(None, review, distance_model, None, None)
 
     images = features.images.take(held_out.rows)
     targets = dataset.targets(images)
@@ -83,7 +83,7 @@ def fit(
         held_out=statistics.coverage_curve(task.confidence(probabilities), is_right),
         worth_each=statistics.effective_count(is_right, _group_numbers(images)) / len(images),
     )
-    return Fitted(
+    return HeldOutFit(
         thresholds,
         statistics.review_aimed_at(review, precision),
         distance_model,

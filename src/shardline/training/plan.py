@@ -27,7 +27,7 @@ from shardline.settings import Settings
 from shardline.table.columnar import Mask
 from shardline.table.examples import Examples
 from shardline.table.images import fold_hashes
-from shardline.training.held_out import Fitted
+from shardline.training.held_out import HeldOutFit
 
 _WARM_START_FILE = "cache/heads"
 
@@ -44,7 +44,7 @@ class Trained:
     """The key of its features in float32."""
     feature_keys: list[str]
     """The keys of the feature stores that it may have been trained on, or that were made for it."""
-    fitted: Fitted
+    fitted: HeldOutFit
     history: dict[PhaseName, list[Epoch]] = field(default_factory=dict)
     unlabelled: Examples | None = None
     """The unlabelled images that it was trained on, besides the dataset's."""

@@ -33,7 +33,7 @@ from shardline.training.trainer import Learnt, Trainer
 
 _SAMPLE = 2048
 """The number of training images on which the student's last layer is initialised."""
-_OF_A_CLOSE_CALL = 2 / 3
+_MARGIN_SHARE = 2 / 3
 """The share of the close-call margins by which quantisation may move a sample's outputs."""
 _DISTANCE_MODEL_WIDTH = 640
 """The number of features for the distance model. With all, it would be half the model's size."""
@@ -60,7 +60,7 @@ class StudentTrainer(Trainer):
         sample = labelled.first(_SAMPLE)
         teacher = Teacher.fit(self.dataset.task, halves, sample.features.vectors[sample.rows])
         student = self._build_student(built, sample.images, sample.targets(teacher))
-        with augmented_views.in_a_shard(self.dataset.root, self._augmented_views(sources)) as (
+        with augmented_views.temporary_shard(self.dataset.root, self._augmented_views(sources)) as (
             shard,
             view_ids,
         ):
@@ -136,7 +136,7 @@ class StudentTrainer(Trainer):
         logit_error = np.abs(parts.head(quantised) - parts.head(exact)) / eight_bits.CLOSE_LOGITS
         distance_error = np.abs(parts.distance(quantised) / parts.distance(exact) - 1)
         worst = max(logit_error.max(), distance_error.max() / eight_bits.CLOSE_DISTANCE)
-        return content if worst <= _OF_A_CLOSE_CALL else None
+        return content if worst <= _MARGIN_SHARE else None
 
 
 def _rows_without_duplicates(images: Embeddings, held_out: Embeddings) -> Rows:

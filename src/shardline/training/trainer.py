@@ -151,7 +151,7 @@ class Trainer(TrainingPlan):
         variables.assign(built.whole.weights, variables.read(trained.whole.weights))
         return built
 
-    def _summary(self, done: Learnt, fitted: held_out.Fitted) -> Training:
+    def _summary(self, done: Learnt, fitted: held_out.HeldOutFit) -> Training:
         tuning = done.fine_tuning
         if done.frozen_fit:
             summary = done.frozen_fit.training.replace(fine_tuning=tuning)

@@ -10,13 +10,7 @@ from shardline import Classifier
 from shardline.settings import parsing
 from tests import helpers
 
-SETTINGS = {
-    "model.name": "user_models:centred",
-    "train.epochs": 3,
-    "train.batch_size": 16,
-    "train.augment": "none",
-    "data.test": 0.2,
-}
+SETTINGS = {**helpers.QUICK, "data.test": 0.2}
 
 
 def _blotches(seed, depth):

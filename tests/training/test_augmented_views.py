@@ -45,11 +45,11 @@ def test_every_host_makes_the_same_views_and_another_training_others():
 
 def test_an_attempt_keeps_its_views_when_another_ends(root):
     stored = [("ab" * 16, helpers.encode(_noise(40, 50, 3), "PNG"))]
-    with augmented_views.in_a_shard(str(root), augmented_views.records(stored, 2, "key")) as (
+    with augmented_views.temporary_shard(str(root), augmented_views.records(stored, 2, "key")) as (
         shard,
         ids,
     ):
-        with augmented_views.in_a_shard(str(root), augmented_views.records(stored, 2, "key")):
+        with augmented_views.temporary_shard(str(root), augmented_views.records(stored, 2, "key")):
             pass
         assert [record.id for record in shards.read(str(root), shard)] == ids
     assert not helpers.matching(root, "**/*.tfrecord")
@@ -74,5 +74,5 @@ def test_the_teacher_s_work_on_views_is_bounded(size, images, expected):
 def test_on_an_accelerator_the_student_sees_an_image_as_it_will_when_served():
     pixels = _noise(56, 56, 3)
     served = resizing.model_input(helpers.encode(pixels, "PNG"), ResizeMode(view="whole", side=40))
-    taught = distillation.shrunk(np.float32(pixels[None]), 40)[0]
-    np.testing.assert_allclose(taught, served, atol=0.51)
+    in_training = distillation.downscale(np.float32(pixels[None]), 40)[0]
+    np.testing.assert_allclose(in_training, served, atol=0.51)

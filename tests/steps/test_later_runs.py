@@ -13,13 +13,13 @@ SETTINGS = {**SMALL, "model.name": "user_models:fragile"}
 
 
 @pytest.mark.slow
-def test_five_nights(tmp_path, root):
+def test_five_runs(tmp_path, root):
     source = tmp_path / "source"
     helpers.make_source(source / "train", 30)
     helpers.make_source(source / "test", 12)
 
     def state():
-        statuses = [outcomes.summary(run).status for run in journal.every(str(root))]
+        statuses = [outcomes.summary(run).status for run in journal.all_runs(str(root))]
         return champion.current(str(root)).model, statuses
 
     first = helpers.run(source, root, SETTINGS)["training"]["model"]

@@ -58,9 +58,12 @@ def bucket_scan(setup: Setup) -> None:
     ratio("The whole step against page after page", plain / scanned)
 
 
-def quiet_night(setup: Setup) -> None:
+def unchanged_run(setup: Setup) -> None:
     """Every file is listed and compared. Only a hundredth are trained on, to spare an hour."""
-    source, root = photos.mnist(setup.data, setup.work / "mnist10", 10), setup.work / "night-root"
+    source, root = (
+        photos.mnist(setup.data, setup.work / "mnist10", 10),
+        setup.work / "unchanged-root",
+    )
     small = [
         *_SMALL,
         "--set=data.image_size=8",
@@ -70,13 +73,13 @@ def quiet_night(setup: Setup) -> None:
     command = [*SHARDLINE, "run", source, "--root", root, *small, "--json"]
     measure(command)
 
-    def night() -> Measured:
+    def run_again() -> Measured:
         measured = measure(command)
         assert json.loads(measured.output)["status"] == "unchanged"
         return measured
 
     contenders = {
-        "`run`, with nothing new": night,
+        "`run`, with nothing new": run_again,
         "Shardline's listing": partial(measure, contender("listing", "walk", source)),
         "`scandir` and `stat` alone": partial(measure, contender("listing", "stat", source)),
     }

@@ -1,4 +1,4 @@
-"""A night with nothing new ends from a glance at the listing, which must miss no change."""
+"""A run with nothing new ends after a quick scan of the listing, which must miss no change."""
 
 import os
 import shutil
@@ -8,14 +8,14 @@ import pytest
 from shardline.datasets import dataset as datasets
 from shardline.steps import scanning
 from tests import helpers
-from tests.helpers import COLOURS, LINEAR, picture, put
+from tests.helpers import COLOURS, QUICK, picture, put
 
 
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
     folder = tmp_path_factory.mktemp("trained")
     source = helpers.make_source(folder / "source")
-    helpers.run(source, folder / "root", LINEAR)
+    helpers.run(source, folder / "root", QUICK)
     return folder, shutil.copytree(folder, tmp_path_factory.mktemp("kept") / "copy")
 
 
@@ -32,11 +32,11 @@ def root(source):
 
 
 @pytest.fixture
-def night(source, root):
-    """The last night was quiet. Returns a function that starts the next."""
+def next_run(source, root):
+    """The last run found nothing new. Returns a function that starts the next."""
 
     def start(settings=None, **options):
-        return helpers.start(root, "run", source, LINEAR | (settings or {}), **options)
+        return helpers.start(root, "run", source, QUICK | (settings or {}), **options)
 
     assert not scanning.scan(start()).changed
     return start
@@ -46,18 +46,18 @@ def quick_scan(run):
     return scanning.quick_scan_if_unchanged(run, run.request.source, datasets.previous(run.root))
 
 
-def test_it_says_and_returns_what_a_whole_scan_does(night, root, capsys):
-    assert quick_scan(night()) is not None
+def test_it_says_and_returns_what_a_whole_scan_does(next_run, root, capsys):
+    assert quick_scan(next_run()) is not None
     capsys.readouterr()
 
     def scanned():
-        result, lines = scanning.scan(night()), capsys.readouterr().err.splitlines()
+        result, lines = scanning.scan(next_run()), capsys.readouterr().err.splitlines()
         return result, [line for line in lines if '"say"' in line]
 
     short = scanned()
     for file in root.glob("cache/scan-*.json"):
         file.write_text("{")
-    assert quick_scan(night()) is None
+    assert quick_scan(next_run()) is None
     assert scanned() == short
     assert "Classes" in short[1][1]
 
@@ -77,15 +77,15 @@ def rewrite_and_keep_the_time(source):
         rewrite_and_keep_the_time,
     ],
 )
-def test_any_change_of_a_file_is_seen(night, source, change):
+def test_any_change_of_a_file_is_seen(next_run, source, change):
     change(source)
-    assert scanning.scan(night()).changed
+    assert scanning.scan(next_run()).changed
 
 
-def test_settings_force_and_a_missing_shard_are_seen(night, root):
-    assert scanning.scan(night(force=True)).changed
-    assert scanning.scan(night({"data.exclude": "red/1.*"})).changed
-    assert not scanning.scan(night()).changed
+def test_settings_force_and_a_missing_shard_are_seen(next_run, root):
+    assert scanning.scan(next_run(force=True)).changed
+    assert scanning.scan(next_run({"data.exclude": "red/1.*"})).changed
+    assert not scanning.scan(next_run()).changed
     for shard in root.glob("shards/*/*.tfrecord"):
         shard.unlink()
-    assert scanning.scan(night()).changed
+    assert scanning.scan(next_run()).changed

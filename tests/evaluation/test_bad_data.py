@@ -1,4 +1,4 @@
-"""Whatever happens to the data tonight, what is served tomorrow is no worse."""
+"""Whatever happens to the data, what is served after the next run is no worse."""
 
 import csv
 import shlex
@@ -10,8 +10,8 @@ from shardline import InputError
 from shardline.registry import champion
 from shardline.steps import evaluating, promoting, training
 from tests import helpers
-from tests.evaluation import nights
-from tests.evaluation.nights import SETTINGS, add, files, move, served_recall
+from tests.evaluation import patterns
+from tests.evaluation.patterns import SETTINGS, add, files, move, served_recall
 
 CLASSES = ("one", "two", "three", "four", "five", "six")
 UNTRAINED = {**helpers.LINEAR, "train.learning_rate": 1e-9}
@@ -23,13 +23,13 @@ class Plant:
     def __init__(self, folder, each):
         self.source, self.root, self.each = folder / "source", folder / "root", each
 
-    def night(self, settings=None):
+    def run(self, settings=None):
         return helpers.run(self.source, self.root, SETTINGS | (settings or {}))
 
     def refusal(self):
         before = helpers.stored_files(self.root)
         with pytest.raises(InputError, match="changed suspiciously") as caught:
-            self.night()
+            self.run()
         assert helpers.stored_files(self.root) == before, "nothing was sharded or trained"
         return caught.value
 
@@ -51,19 +51,19 @@ def larger(size):
 
 
 @pytest.fixture(scope="module", params=[40, larger(150)])
-def first_night(request, tmp_path_factory):
+def first_run(request, tmp_path_factory):
     plant = Plant(tmp_path_factory.mktemp("plant"), request.param)
     for name in CLASSES:
         add(plant.source / name, name, range(plant.each))
-    assert plant.night()["status"] == "promoted"
+    assert plant.run()["status"] == "promoted"
     assert plant.least_recall() >= 0.9
     return plant
 
 
 @pytest.fixture
-def plant(first_night, tmp_path):
-    shutil.copytree(first_night.root.parent, tmp_path / "plant")
-    return Plant(tmp_path / "plant", first_night.each)
+def plant(first_run, tmp_path):
+    shutil.copytree(first_run.root.parent, tmp_path / "plant")
+    return Plant(tmp_path / "plant", first_run.each)
 
 
 def test_a_class_that_failed_to_copy(plant):
@@ -72,7 +72,7 @@ def test_a_class_that_failed_to_copy(plant):
     assert expected in str(plant.refusal())
 
 
-def test_a_fifth_missing_on_each_of_four_nights(plant):
+def test_a_fifth_missing_on_each_of_four_runs(plant):
     for _ in range(4):
         for name in CLASSES:
             plant.remove(name, 0.19)
@@ -84,7 +84,7 @@ def test_two_swapped_folders(plant):
     assert f"'one' had {plant.each} images: {plant.each} are now 'two'" in str(plant.refusal())
     plant.swap()
     add(plant.source / "six", "six", [1000])
-    assert plant.night()["status"] == "promoted", "a refusal leaves nothing behind"
+    assert plant.run()["status"] == "promoted", "a refusal leaves nothing behind"
     assert plant.least_recall() >= 0.9
 
 
@@ -108,29 +108,29 @@ def test_a_new_class_that_takes_nearly_half_of_each_old_one(plant):
 def test_a_new_class_of_new_images_that_look_like_the_old_ones(plant):
     for name in CLASSES:
         add(plant.source / "misc", name, range(1000, 1000 + plant.each))
-    unweighted = plant.night({"train.class_weights": "none"})
+    unweighted = plant.run({"train.class_weights": "none"})
     assert unweighted["status"] == "kept"
     assert "now that it can also answer 'misc'" in unweighted["reason"]
-    plant.night()
+    plant.run()
     assert plant.least_recall() >= 0.9
 
 
 def test_new_images_in_swapped_folders_that_outnumber_the_old(plant):
     for kind, name in (("one", "two"), ("two", "one")):
         add(plant.source / name, kind, range(1000, 1000 + 3 * plant.each))
-    ended = plant.night()
-    assert ended["evaluation"]["comparisons"][0]["difference"] > 0, "by tonight's data it is better"
+    ended = plant.run()
+    assert ended["evaluation"]["comparisons"][0]["difference"] > 0, "by the new data it is better"
     assert ended["status"] == "kept"
     assert "that the champion was accepted on" in ended["reason"]
     assert plant.least_recall() >= 0.9
 
 
-def test_a_few_percent_lost_each_night_are_stopped_once_they_add_up(plant):
+def test_a_few_percent_lost_each_run_are_stopped_once_they_add_up(plant):
     statuses = []
-    with pytest.raises(InputError, match=r"'three' has lost .* over several nights"):  # noqa: PT012
+    with pytest.raises(InputError, match=r"'three' has lost .* over several runs"):  # noqa: PT012
         for _ in range(4):
             plant.remove("three", 0.085)
-            statuses.append(plant.night()["status"])
+            statuses.append(plant.run()["status"])
     assert statuses == ["promoted", "promoted"]
 
 
@@ -139,21 +139,21 @@ def test_images_added_and_a_few_removed_and_corrected_still_promote(plant):
         plant.remove(name, 0.03)
         add(plant.source / name, name, range(1000, 1000 + plant.each // 5))
     plant.swap(0.03)
-    ended = plant.night()
+    ended = plant.run()
     assert ended["status"] == "promoted", ended["reason"]
     assert plant.least_recall() >= 0.9
 
 
 def test_a_real_new_class_still_promotes(plant):
     add(plant.source / "seven", "seven", range(plant.each))
-    ended = plant.night()
+    ended = plant.run()
     assert ended["status"] == "promoted", ended["reason"]
     assert served_recall(plant.root, "seven") >= 0.9
 
 
 def test_the_printed_command_accepts_that_change_and_no_other(plant):
     plant.swap()
-    accepting = nights.advised_settings(plant.refusal())
+    accepting = patterns.advised_settings(plant.refusal())
     add(plant.source / "six", "six", range(1000, 1003))
     assert helpers.run(plant.source, plant.root, accepting)["status"] == "promoted"
     assert served_recall(plant.root, "two", ["one"]) >= 0.9
@@ -163,13 +163,13 @@ def test_the_printed_command_accepts_that_change_and_no_other(plant):
         helpers.run(plant.source, plant.root, accepting)
 
 
-@pytest.mark.parametrize("first_night", [40], indirect=True)
+@pytest.mark.parametrize("first_run", [40], indirect=True)
 def test_an_accepted_change_stays_accepted_until_the_champion_changes(plant):
     first = champion.current(str(plant.root)).model
     plant.remove("three", 0.5)
-    accepting = nights.advised_settings(plant.refusal()) | UNTRAINED
+    accepting = patterns.advised_settings(plant.refusal()) | UNTRAINED
     assert helpers.run(plant.source, plant.root, accepting)["status"] == "kept"
-    assert plant.night()["status"] == "promoted"
+    assert plant.run()["status"] == "promoted"
     assert promoting.rollback(str(plant.root)).champion == first
     add(plant.source / "six", "six", [1000])
     plant.refusal()
@@ -178,7 +178,7 @@ def test_an_accepted_change_stays_accepted_until_the_champion_changes(plant):
 def test_allowing_losses_does_not_allow_relabelling(plant):
     plant.swap()
     with pytest.raises(InputError, match="are now 'two'"):
-        plant.night({"data.allow_shrink": True})
+        plant.run({"data.allow_shrink": True})
 
 
 @pytest.mark.slow
@@ -199,11 +199,18 @@ def test_the_steps_alone_do_not_get_round_the_guard(tmp_path):
     assert served_recall(plant.root, "two", ["one"]) >= 0.9
 
 
-GIVEN = SETTINGS | {"data.validation": 0, "train.epochs": 6}
+GIVEN = SETTINGS | {"data.validation": 0}
+TRAINED = GIVEN | {
+    "model.name": "user_models:centred",
+    "train.epochs": 6,
+    "train.batch_size": 16,
+    "train.augment": "none",
+}
+"""With no cross-validation, there are no held-out images to make up for missing test images."""
 
 
 @pytest.mark.parametrize("common", [30, larger(300)])
-def test_a_rare_class_that_loses_a_few_test_images_each_night(tmp_path, root, common):
+def test_a_rare_class_that_loses_a_few_test_images_each_run(tmp_path, root, common):
     source, kinds = tmp_path / "source", [f"defect{number}" for number in range(5)]
     add(source / "train/good", "good", range(60))
     add(source / "test/good", "good", range(1000, 1000 + common))
@@ -227,12 +234,12 @@ def test_defects_whose_test_images_are_all_left_out_as_copies(tmp_path, root, te
         add(source / "train" / name, name, range(30))
     for name in defects:
         for number in range(tested):
-            copy = nights.picture(name, number, "JPEG", quality=95)
+            copy = patterns.picture(name, number, "JPEG", quality=95)
             helpers.put(source / "test" / name / f"{number}.jpg", copy)
-    helpers.run(source, root, GIVEN)
+    helpers.run(source, root, TRAINED)
     for name in defects:
         add(source / "train/good", name, range(2000, 2150))
-    ended = helpers.run(source, root, GIVEN)
+    ended = helpers.run(source, root, TRAINED)
     assert ended["status"] == "kept"
     assert "Every test image of 'crack', 'dent' was left out" in ended["reason"]
     assert min(served_recall(root, name) for name in defects) >= 0.9
@@ -244,12 +251,12 @@ def test_a_class_with_no_test_images_is_named_and_may_not_collapse(tmp_path, roo
         add(source / "train" / name, name, range(30))
     for name in ("good", "dent"):
         add(source / "test" / name, name, range(1000, 1010))
-    helpers.run(source, root, GIVEN)
-    passed = helpers.run(source, root, GIVEN | {"train.seed": 1})
+    helpers.run(source, root, TRAINED)
+    passed = helpers.run(source, root, TRAINED | {"train.seed": 1})
     assert passed["evaluation"]["verdict"]["not_compared"] == ["crack"]
     assert "leave 'crack' not compared" in passed["reason"]
     add(source / "train/good", "crack", range(2000, 2300))
-    assert helpers.run(source, root, GIVEN | {"train.class_weights": "none"})["status"] == "kept"
+    assert helpers.run(source, root, TRAINED | {"train.class_weights": "none"})["status"] == "kept"
     assert served_recall(root, "crack") >= 0.9
 
 
