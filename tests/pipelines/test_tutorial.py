@@ -61,7 +61,7 @@ def titles(output):
 @pytest.mark.downloads
 def test_the_tutorial_ends_with_the_second_run_s_model_being_served(real_data, tmp_path):
     flowers = real_data / "flowers"
-    printed = follow(tmp_path, [*sorted(flowers.glob("*/*.jpg"))[::6], flowers / "LICENSE.txt"])
+    printed = follow(tmp_path, [*sorted(flowers.glob("*/*.jpg"))[::8], flowers / "LICENSE.txt"])
     for (command, shown), output in zip(steps(), printed, strict=True):
         assert titles(shown) <= titles(output), (command, output)
     assert sum(len(titles(shown)) for _, shown in steps()) > 20

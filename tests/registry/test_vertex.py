@@ -28,7 +28,8 @@ def test_the_default_version_and_the_endpoint_follow_the_champion(vertex, source
     assert promoting.promote(
         helpers.rejoin(root, run.id), run.result(journal.EVALUATE)
     ).registered.endswith("/shardline@1")
-    assert helpers.run(source, root, {**SETTINGS, "train.learning_rate": 1e-9})["status"] == "kept"
+    untrained = SETTINGS | helpers.LINEAR | {"train.learning_rate": 1e-9}
+    assert helpers.run(source, root, untrained)["status"] == "kept"
     assert len(vertex.versions) == 1
     assert len(vertex.evaluations["1"]) == 1
     assert vertex.serving() == {"1": 100}

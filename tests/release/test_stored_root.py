@@ -121,7 +121,7 @@ def test_single_steps_reuse_its_work_and_keep_their_keys(release, printed, folde
     assert now["shard"]["decoded"] == 0
     assert now["train"]["reused"]
     was_rolled_back = now["train"]["model"] == printed["status"]["champions"][3]["replaces"]
-    assert ("rolled back" in now["evaluate"]["verdict"]["reason"]) == was_rolled_back
+    assert ("It was rolled back" in now["evaluate"]["verdict"]["reason"]) == was_rolled_back
     now["profile"]["recommended"] = printed["profile"]["recommended"]  # It depends on timings.
     assert [path for name in now for path in lost(printed[name], now[name], path=name)] == []
 

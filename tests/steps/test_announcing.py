@@ -116,7 +116,7 @@ def test_mlflow_gets_the_metrics_the_report_and_a_model_that_loads(source, root,
             os.killpg(server.pid, 9)
     logged = {one["key"]: one["value"] for kind in run["data"].values() for one in kind}
     assert (run["info"]["status"], logged["status"]) == ("FINISHED", "promoted")
-    assert (logged["accuracy"], logged["train.epochs"]) == (ended["evaluation"]["accuracy"], "8")
+    assert (logged["accuracy"], logged["train.epochs"]) == (ended["evaluation"]["accuracy"], "4")
     (report,) = tmp_path.glob("mlartifacts/**/report.html")
     assert (
         shardline.Classifier.load(report.with_name("model")).predict(source / "red/0.png")[0].label

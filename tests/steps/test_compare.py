@@ -42,7 +42,7 @@ def test_killed_trials_resume_and_the_winners_file_trains_nothing_again(source, 
     assert ended["training"]["model"] == best["model"]
     assert ended["training"]["reused"]
     assert "user_models:fragile" in (table := cli("status", "--root", root).stdout)
-    assert "[train.epochs=1 train.learning_rate=0.01] On the" in table
+    assert "[train.epochs=1 train.learning_rate=0.01] It is the first model" in table
     listed = comparing.rank_stored(str(root), [entry["model"] for entry in board["models"][::-3]])
     assert [entry.champion for entry in listed.models] == [True, False]
 

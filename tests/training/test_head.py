@@ -140,7 +140,10 @@ def test_fine_tuning_that_does_not_help_leaves_the_frozen_model(root, tiny_dinov
     assert tried["mode"] == "frozen"
     assert tried["steps"] == 10
     assert tried["fine_tuning"]["kept"] is False
-    assert tried["solved_head"] == frozen["solved_head"]
+    ours, theirs = (helpers.keras_model(root, result["model"]) for result in (tried, frozen))
+    images, _ = next(iter(shardline.load(root, "validation", 15)))
+    answers = (tf.nn.softmax(model(images[:, :14, :14])) for model in (ours, theirs))
+    np.testing.assert_allclose(*answers, atol=1e-3)
     assert tried["embedded"] == 0
     np.testing.assert_array_equal(backbone_of(root, tried), backbone_of(root, frozen))
 

@@ -2,8 +2,6 @@ import contextlib
 import json
 import os
 import socket
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -11,7 +9,7 @@ import pytest
 from shardline import InputError
 from shardline.recipes import hardware
 from shardline.settings import parsing
-from tests import helpers
+from tests import forked, helpers
 from tests.helpers import LINEAR, SMALL, cli, flags
 
 SEVENS = {"train.steps_per_execution": 7, "train.epochs": 3, "train.augment": "none"}
@@ -24,36 +22,24 @@ def free_ports(count):
 
 
 def on_hosts(commands):
-    """Runs one command per host at once, and returns what each printed."""
+    """Runs a module with its arguments on each host at once, and returns what each printed."""
     cluster = {"worker": [f"127.0.0.1:{port}" for port in free_ports(len(commands))]}
-    processes = [
-        subprocess.Popen(
-            list(map(str, command)),
-            env={
-                **os.environ,
-                "TF_CONFIG": json.dumps(
-                    {"cluster": cluster, "task": {"type": "worker", "index": index}}
-                ),
-            },
-            stdout=subprocess.PIPE,
-            text=True,
-        )
-        for index, command in enumerate(commands)
-    ]
-    try:
-        printed = [process.communicate(timeout=400)[0] for process in processes]
-    finally:
-        for process in processes:
-            process.kill()
-    assert [process.returncode for process in processes] == [0] * len(commands)
-    return printed
+    with contextlib.ExitStack() as stack:
+        results = []
+        for index, (module, *arguments) in enumerate(commands):
+            config = json.dumps({"cluster": cluster, "task": {"type": "worker", "index": index}})
+            variables = {**os.environ, "TF_CONFIG": config}
+            process = forked.started(module, list(map(str, arguments)), variables, os.getcwd())
+            results.append(stack.enter_context(process))
+        ended = [result(timeout=400) for result in results]
+    assert [done.returncode for done in ended] == [0] * len(commands), ended
+    return [done.stdout for done in ended]
 
 
 def probe(root, folder, settings, hosts=1):
     folder.mkdir()
     outputs = [folder / f"{host}.json" for host in range(hosts)]
-    module = [sys.executable, "-m", "tests.training.probe"]
-    on_hosts([[*module, root, json.dumps(settings), output] for output in outputs])
+    on_hosts([["tests.training.probe", root, json.dumps(settings), output] for output in outputs])
     return [json.loads(output.read_text()) for output in outputs]
 
 
@@ -84,7 +70,7 @@ def test_mixed_precision_with_loss_scaling_learns_on_two_replicas(root, tmp_path
 
 @pytest.fixture(scope="module")
 def two_replicas():
-    (printed,) = on_hosts([[sys.executable, "-m", "tests.training.two_replicas"]])
+    (printed,) = on_hosts([["tests.training.two_replicas"]])
     return json.loads(printed.splitlines()[-1])
 
 
@@ -127,7 +113,7 @@ def test_on_two_hosts_only_the_chief_writes(root, tiny_weights):
         "train.fine_tune": True,
         "train.epochs": 1,
     }
-    command = [*helpers.COMMAND, "train", "--root", root, "--json", *flags(settings)]
+    command = ["shardline.cli", "train", "--root", root, "--json", *flags(settings)]
     chief, other = map(json.loads, on_hosts([command, command]))
     assert chief["steps"] == 10
     assert other["steps"] == 10
@@ -145,7 +131,8 @@ def test_a_head_is_solved_and_a_transformer_fine_tuned_on_two_replicas(root, tin
     assert both["replicas"] == 2
     assert both["steps"] == 10
     assert both["fine_tuning"]["frozen_accuracy"] == 1
-    assert both["solved_head"] | {"tried": 0} == pytest.approx(alone | {"tried": 0}, rel=0.2)
+    ignored = {"tried": 0, "iterations": 0}  # The second training starts from the first's head.
+    assert both["solved_head"] | ignored == pytest.approx(alone | ignored, rel=0.2)
 
 
 @pytest.mark.slow
@@ -161,18 +148,8 @@ def test_two_logical_cpus_train_and_export_through_the_command(root):
 @pytest.mark.slow
 def test_training_and_validation_trace_under_a_real_tpu_strategy(root, tiny_dinov2):
     cores = 8
-    (printed,) = on_hosts(
-        [
-            [
-                sys.executable,
-                "-m",
-                "tests.training.described_tpu",
-                root,
-                cores,
-                tiny_dinov2["model.weights"],
-            ]
-        ]
-    )
+    command = ["tests.training.described_tpu", root, cores, tiny_dinov2["model.weights"]]
+    (printed,) = on_hosts([command])
     traced = json.loads(printed.splitlines()[-1])
     assert traced["strategy"] == "TPUStrategyV2"
     assert traced["replicas"] == cores
