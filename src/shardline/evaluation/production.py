@@ -313,7 +313,7 @@ def objection(compared: Sequence[Compared], champion: str) -> str | None:
                 f"Both models clearly contradict the new feedback on {counts.overturned:,} of "
                 f"{counts.count:,} images from production, against {counts.test_overturned:,} of "
                 f"the {counts.test_count:,} labels of the test images; {times:,} times the "
-                f"feedback calls {before!r} {after!r}. The report shows those images."
+                f"feedback says {after!r} for {before!r}. The report shows those images."
             )
     return None
 
