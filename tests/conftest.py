@@ -1,3 +1,4 @@
+import contextlib
 import os
 import secrets
 import shutil
@@ -19,12 +20,19 @@ os.environ["PYTHONPATH"] = os.pathsep.join(
 for variable in ("GOOGLE_APPLICATION_CREDENTIALS", "TF_CONFIG", "STORAGE_EMULATOR_HOST"):
     os.environ.pop(variable, None)
 
-from tests import helpers  # noqa: E402
+from tests import forked, helpers  # noqa: E402
 from tests.sharing import built_once  # noqa: E402
 from tests.tiny_dinov2 import write_tiny_dinov2  # noqa: E402
 
 hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("quick")
+
+
+def pytest_configure(config):
+    if not hasattr(config, "workerinput"):  # pytest's workers share them.
+        stack = contextlib.ExitStack()
+        stack.enter_context(forked.servers())
+        config.add_cleanup(stack.close)
 
 
 @pytest.fixture

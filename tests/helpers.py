@@ -51,7 +51,6 @@ CLOUD = {
     "images.gpu": "registry.example/images/shardline-gpu:v1",
 }
 IMPORTS = {"PYTHONPROFILEIMPORTTIME": "1"}
-COMMAND = [sys.executable, "-m", "shardline.cli"]
 
 
 def png_around(stream, width, height, colour_type):
@@ -154,14 +153,15 @@ def flags(settings):
     return [part for key, text in texts.items() for part in ("--set", f"{key}={text}")]
 
 
-def cli(*arguments, status=0, env=None, cwd=None):
-    """Libraries read variables while they are imported, so `env` means a wholly new process."""
-    words, variables = list(map(str, arguments)), os.environ | (env or {})
-    if env and env.keys() != {"STOP"}:
-        options = {"capture_output": True, "text": True, "env": variables, "cwd": cwd}
-        done = subprocess.run([*COMMAND, *words], check=False, **options)
-    else:
-        done = forked.run(words, dict(variables), cwd or os.getcwd())
+def command_line(*arguments, python=None):
+    """The words that start the command, by default in a process that has the slow imports."""
+    return [python or forked.python(), "-m", "shardline.cli", *map(str, arguments)]
+
+
+def cli(*arguments, status=0, env=None, cwd=None, python=None):
+    """Runs the command, with these further environment variables, and checks its exit status."""
+    options = {"capture_output": True, "text": True, "env": os.environ | (env or {}), "cwd": cwd}
+    done = subprocess.run(command_line(*arguments, python=python), check=False, **options)
     assert done.returncode == status, done.stdout + done.stderr
     assert "Traceback" not in done.stderr
     return done

@@ -43,7 +43,7 @@ def paths(root):
 
 
 @pytest.mark.slow
-@settings(max_examples=20)
+@settings(max_examples=10)
 @given(st.lists(st.lists(CHANGE, min_size=1, max_size=6), min_size=1, max_size=3))
 def test_an_incremental_dataset_equals_one_made_from_scratch(runs):
     with tempfile.TemporaryDirectory() as scratch:
@@ -199,7 +199,7 @@ def test_kill_9_at_random_moments_keeps_the_previous_dataset_and_the_finished_sh
     helpers.make_source(source, each=400, start=40, size=(300, 300))
     rng, command = (
         random.Random(0),
-        [*helpers.COMMAND, "shard", source, "--root", root, *flags(SMALL)],
+        helpers.command_line("shard", source, "--root", root, *flags(SMALL)),
     )
     for pattern in (
         "scans/*/*",

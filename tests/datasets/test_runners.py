@@ -140,14 +140,13 @@ def test_sigterm_cancels_the_dataflow_job(gcs, tmp_path):
             "beam.min_images": 0,
             "beam.options": options,
         }
-        command = [
-            *helpers.COMMAND,
+        command = helpers.command_line(
             "shard",
             uri,
             "--root",
             "gs://bucket/root",
             *helpers.flags(settings),
-        ]
+        )
         with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
             while process.poll() is None and not any(
                 method == "GET" for method, _ in fake.requests

@@ -10,10 +10,10 @@ import os
 import re
 import shutil
 import subprocess
-import sys
 import uuid
 from pathlib import Path
 
+from tests import forked
 from tests.fakes.vertex_rules import require
 
 _BUCKET = "minio://mlpipeline/v2/artifacts"
@@ -141,8 +141,9 @@ class Cluster:
         (disk / "sitecustomize.py").write_text(_MOVE_ARTIFACTS.format(f"{disk}/minio/"))
         variables = {k: v for k, v in os.environ.items() if not k.startswith("AWS_")}
         variables |= {
-            "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
+            "PATH": forked.first_on_path(),
             "PYTHONPATH": f"{disk}{os.pathsep}{os.environ['PYTHONPATH']}",
+            "AWS_ENDPOINT_URL": "http://127.0.0.1:1",  # Should the secret fail to replace it.
             "AWS_EC2_METADATA_DISABLED": "true",
             "KFP_POD_NAME": f"{self._id}-retry-system-container-impl-{len(self.pods)}",
             **dict.fromkeys(("HOME", "TMPDIR"), str(disk / "tmp")),

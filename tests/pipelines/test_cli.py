@@ -4,7 +4,6 @@ import csv
 import json
 import re
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -12,7 +11,7 @@ import typer
 from PIL import Image
 
 from shardline.inference import eight_bits
-from tests import helpers
+from tests import forked, helpers
 from tests.fakes import vertex_rules
 from tests.helpers import IMPORTS, SMALL, cli, cli_json, flags, imported
 
@@ -127,7 +126,7 @@ kfp.components.load_component_from_file("parts/shard.yaml")
 kfp.local.init(kfp.local.SubprocessRunner(use_venv=False), pipeline_root="outputs")
 kfp.components.load_component_from_file("pipeline.yaml")(source={str(source)!r}, epochs=3)
 """
-    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True, capture_output=True)
+    subprocess.run([forked.python(), "-c", script], cwd=tmp_path, check=True, capture_output=True)
     (run,) = cli_json("status", "--root", root)["runs"]
     assert run["status"] == "promoted"
     assert run["training"]["epochs"] == 3

@@ -1,7 +1,6 @@
 """`doctor`, in a project that the Terraform module has set up, and with each thing then broken."""
 
 import subprocess
-import sys
 from importlib import metadata
 
 import pytest
@@ -12,7 +11,7 @@ from shardline.pipelines.kubeflow.doctor import checks
 from shardline.pipelines.request import Request
 from shardline.pipelines.vertex import doctor, tpu_trial
 from shardline.settings import parsing
-from tests import helpers
+from tests import forked, helpers
 from tests.fakes.kubeflow import NAMESPACE
 from tests.fakes.project import ENDPOINT, PIPELINE, ROLES, FakeProject
 from tests.pipelines import terraform
@@ -134,7 +133,7 @@ def test_the_trial_asks_for_the_smallest_tpu_and_reports_what_its_command_did(
 ):
     def run_here(job):
         _, *arguments = job.job_spec.worker_pool_specs[0].container_spec.command
-        command = [sys.executable, *(accelerator if a == "v5e-1" else a for a in arguments)]
+        command = [forked.python(), *(accelerator if a == "v5e-1" else a for a in arguments)]
         project.lock.release()  # The command writes its result through this server.
         failed = subprocess.run(command, check=False).returncode
         project.lock.acquire()

@@ -59,7 +59,7 @@ with step_process.StepProcess({str(root)!r}, "a-run") as process:
 def test_a_library_that_cannot_be_imported_is_named(source, root, tmp_path):
     helpers.put(tmp_path / "broken/cv2.py", b"raise ImportError('libGL.so.1: cannot open')")
     env = {"PYTHONPATH": str(tmp_path / "broken")}
-    failed = helpers.cli("run", source, "--root", root, env=env, status=1)
+    failed = helpers.cli("run", source, "--root", root, env=env, status=1, python=sys.executable)
     (run,) = journal.all_runs(str(root))
     for message in (failed.stderr, outcomes.summary(run).reason):
         assert "The shard step could not start" in message

@@ -2,7 +2,6 @@ import json
 import os
 import re
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -17,7 +16,7 @@ from shardline.pipelines.vertex import jobs
 from shardline.registry import journal, outcomes
 from shardline.settings import parsing
 from shardline.steps import component_api, scanning, sharding
-from tests import helpers
+from tests import forked, helpers
 from tests.fakes import vertex_rules as rules
 from tests.helpers import CLOUD, cli, cli_json, flags
 
@@ -71,7 +70,7 @@ def test_the_tpu_step_s_payload_renders_and_its_command_runs_on_a_cpu(source, tm
     spec = spec_of({"train.accelerator": "v5e-4"})
     job = custom_job(spec, tmp_path / "outputs", dataset, root=str(root), run_id=run.id)
     container = job.job_spec.worker_pool_specs[0].container_spec
-    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    path = forked.first_on_path()
     subprocess.run(
         [*container.command, *container.args], env={**os.environ, "PATH": path}, check=True
     )

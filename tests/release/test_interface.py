@@ -5,7 +5,6 @@ import inspect
 import json
 import operator
 import subprocess
-import sys
 from importlib import metadata
 from pathlib import Path
 
@@ -16,6 +15,7 @@ import yaml
 import shardline
 from shardline.cli import commands, main
 from shardline.settings import parsing
+from tests import forked
 from tests.helpers import cli, cli_json
 from tests.release.conftest import CHANGELOG, RELEASES
 
@@ -85,7 +85,7 @@ pipeline = kfp.components.load_component_from_file("pipeline.yaml")
 for _ in range(2):
     pipeline(source=os.path.abspath("photos"), root=os.path.abspath("root"), epochs=5)
 """
-    subprocess.run([sys.executable, "-c", script], check=True, capture_output=True)
+    subprocess.run([forked.python(), "-c", script], check=True, capture_output=True)
     trained, again = cli_json("status", "--root", "root")["runs"][-2:]
     assert trained["status"] == "promoted"
     assert trained["training"]["epochs"] == 5
@@ -105,7 +105,7 @@ def test_the_exit_handler_of_its_vertex_spec_runs(folder):
 import types
 record_ending("root", types.SimpleNamespace(state="FAILED", error_message="No quota."), job="a 1")
 """
-    subprocess.run([sys.executable, "-c", body + call], check=True)
+    subprocess.run([forked.python(), "-c", body + call], check=True)
     ended = cli_json("status", "--root", "root")["runs"][-1]
     assert ended["status"] == "failed"
     assert ended["reason"].endswith("No quota.")

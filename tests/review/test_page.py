@@ -27,7 +27,7 @@ needs_browser = pytest.mark.skipif(
 @contextlib.contextmanager
 def reviewing(*arguments):
     """The page's address, and its server's process."""
-    command = [*helpers.COMMAND, "review", "--port", "0", *map(str, arguments)]
+    command = helpers.command_line("review", "--port", "0", *map(str, arguments))
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
             while not (line := process.stderr.readline()).startswith("Review at"):

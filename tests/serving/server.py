@@ -4,12 +4,14 @@ import base64
 import contextlib
 import os
 import subprocess
-import sys
 
 import httpx
 
+from tests import forked, helpers
+
 WITHOUT_TENSORFLOW = """
 import sys
+assert "tensorflow" not in sys.modules
 sys.modules["tensorflow"] = sys.modules["keras"] = None
 from shardline.cli.main import main
 main()
@@ -20,8 +22,9 @@ PREDICT = "/v1/models/classifier:predict"
 @contextlib.contextmanager
 def serving(*arguments, env=None, with_tensorflow=False):
     """A client, whose `process` is the server."""
-    python = ["-m", "shardline.cli"] if with_tensorflow else ["-c", WITHOUT_TENSORFLOW]
-    command = [sys.executable, *python, "serve", *map(str, arguments)]
+    command = helpers.command_line("serve", *arguments)
+    if not with_tensorflow:
+        command[:3] = forked.python("python3-for-serving"), "-c", WITHOUT_TENSORFLOW
     variables = os.environ | {"AIP_HTTP_PORT": "0"} | (env or {})
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=variables) as process:
         try:

@@ -27,7 +27,7 @@ def test_after_a_kill_only_what_was_unfinished_or_has_changed_is_done(promoted, 
     os.mkfifo(pipe := tmp_path / "pipe.png")
     command = ["predict", photos, pipe, "--root", promoted, "--csv", table]
     with subprocess.Popen(
-        [*helpers.COMMAND, *command], stderr=subprocess.PIPE, text=True
+        helpers.command_line(*command), stderr=subprocess.PIPE, text=True
     ) as process:
         with open(pipe, "wb"):
             process.send_signal(number)

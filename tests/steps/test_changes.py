@@ -4,7 +4,6 @@ import csv
 import json
 import re
 import subprocess
-import sys
 from pathlib import Path
 
 import pyarrow.parquet as pq
@@ -19,7 +18,7 @@ from shardline.records.logs import Basis
 from shardline.records.models import Hardware
 from shardline.settings import Affects, Settings, parsing, schema
 from shardline.steps import predicting, scanning
-from tests import helpers
+from tests import forked, helpers
 from tests.helpers import QUICK, TRAINED, put
 
 BASE = {"model.name": "resnet18", "train.fine_tune": True}
@@ -128,7 +127,7 @@ def test_defaults_are_resolved_for_the_hardware_that_trained_and_not_for_the_sca
     source = helpers.make_source(tmp_path / "source", each=60)
     automatic = tiny_weights | {"train.epochs": "auto", "train.batch_size": "auto"}
     script = "import sys, json; from tests.training import probe; probe.run_as_gpus(*sys.argv[1:])"
-    command = [sys.executable, "-c", script, source, root, json.dumps(automatic)]
+    command = [forked.python(), "-c", script, source, root, json.dumps(automatic)]
     subprocess.run(command, check=True, capture_output=True)
     assert not scan(source, root, automatic).changed
     for key, value in {

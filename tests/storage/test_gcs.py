@@ -152,7 +152,7 @@ def test_without_credentials_a_bucket_is_read_anonymously(gcs, tmp_path):
     del environment["STORAGE_EMULATOR_HOST"]
     environment["REQUESTS_CA_BUNDLE"] = environment["CURL_CA_BUNDLE"]
     done = subprocess.run(
-        [helpers.COMMAND[0], "-c", script], env=environment, capture_output=True, check=True
+        [sys.executable, "-c", script], env=environment, capture_output=True, check=True
     )
     assert b"open to all" in done.stdout
 

@@ -122,7 +122,7 @@ def test_the_whole_pipeline_survives_a_kill_and_two_runs_at_once(s3, source):
     assert "The train step ended without a result" in killed.stderr
 
     both = [
-        subprocess.Popen([*helpers.COMMAND, *command, "--json"], stdout=subprocess.PIPE)
+        subprocess.Popen(helpers.command_line(*command, "--json"), stdout=subprocess.PIPE)
         for _ in range(2)
     ]
     ended = [json.loads(process.communicate()[0]) for process in both]

@@ -1,5 +1,4 @@
 import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -18,7 +17,7 @@ from shardline.settings import parsing
 from shardline.training.fit import Pacer
 from shardline.training.loop import Loop, Objective
 from shardline.training.strategies import Devices
-from tests import helpers
+from tests import forked, helpers
 from tests.helpers import LINEAR
 from tests.training import probe
 
@@ -119,7 +118,7 @@ def test_tensorboard_reads_each_epoch_s_scalars(root):
     events = EventAccumulator(str(root / result["tensorboard"] / "model")).Reload()
     assert [event.step for event in events.Scalars("validation_accuracy")] == [10, 20, 30, 40]
     command = [
-        sys.executable,
+        forked.python(),
         "-m",
         "tensorboard.main",
         "--inspect",

@@ -3,6 +3,7 @@ import json
 import shutil
 import signal
 import subprocess
+import sys
 import time
 
 import numpy as np
@@ -96,7 +97,9 @@ def test_a_failure_between_training_and_export_repeats_no_step(root, unbroken):
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT])
 def test_a_step_whose_command_is_killed_saves_and_stops(source, tmp_path, number):
     root, endless = tmp_path / "new", {**SETTINGS, "train.epochs": 100_000}
-    command = [*helpers.COMMAND, "run", source, "--root", root, *flags(endless)]
+    command = helpers.command_line(
+        "run", source, "--root", root, *flags(endless), python=sys.executable
+    )
     # A background job inherits an ignored SIGINT.
     listening = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
     with subprocess.Popen(command, stderr=subprocess.DEVNULL, preexec_fn=listening) as process:
@@ -148,7 +151,7 @@ def test_a_checkpoint_of_another_network_is_dropped_with_a_note(root, tmp_path, 
 def test_fine_tuning_that_is_stopped_ends_as_an_unbroken_run(root, tmp_path, tiny_weights):
     settings = SMALL | tiny_weights | {"train.fine_tune": True, "train.epochs": 40}
     unbroken = shutil.copytree(root, tmp_path / "unbroken")
-    command = [*helpers.COMMAND, "train", "--root", root, *flags(settings)]
+    command = helpers.command_line("train", "--root", root, *flags(settings))
     with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
         while process.poll() is None and not committed(root):
             time.sleep(0.01)

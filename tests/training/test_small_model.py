@@ -230,14 +230,14 @@ def test_on_two_replicas_a_stopped_distillation_is_resumed(first, tmp_path):
     settings = helpers.SMALL | first.settings | {"train.replicas": 2, "train.epochs": 3}
     command = ["train", "--root", root, *helpers.flags(settings)]
     with subprocess.Popen(
-        [*helpers.COMMAND, *command], stderr=subprocess.PIPE, text=True
+        helpers.command_line(*command), stderr=subprocess.PIPE, text=True
     ) as process:
         # Once the new teacher is committed, any checkpoint is the student's.
         while not ((root / "log/models/00000003.json").exists() and _has_checkpoint(root)):
             assert process.poll() is None, process.stderr.read()
             time.sleep(0.02)
         process.terminate()
-    result = helpers.cli_json(*command, env={"IN_A_NEW_PROCESS": "1"})
+    result = helpers.cli_json(*command)
     assert (result["mode"], result["replicas"], result["reused"]) == ("taught", 2, False)
     assert 0 < result["resumed_from_step"] <= result["steps"]
     assert result["validation_accuracy"] > 0.8

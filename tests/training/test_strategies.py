@@ -2,6 +2,7 @@ import contextlib
 import json
 import os
 import socket
+import subprocess
 
 import numpy as np
 import pytest
@@ -25,15 +26,17 @@ def on_hosts(commands):
     """Runs a module with its arguments on each host at once, and returns what each printed."""
     cluster = {"worker": [f"127.0.0.1:{port}" for port in free_ports(len(commands))]}
     with contextlib.ExitStack() as stack:
-        results = []
-        for index, (module, *arguments) in enumerate(commands):
+        processes = []
+        for index, command in enumerate(commands):
             config = json.dumps({"cluster": cluster, "task": {"type": "worker", "index": index}})
-            variables = {**os.environ, "TF_CONFIG": config}
-            process = forked.started(module, list(map(str, arguments)), variables, os.getcwd())
-            results.append(stack.enter_context(process))
-        ended = [result(timeout=400) for result in results]
-    assert [done.returncode for done in ended] == [0] * len(commands), ended
-    return [done.stdout for done in ended]
+            words = [forked.python(), "-m", *map(str, command)]
+            variables = os.environ | {"TF_CONFIG": config}
+            process = subprocess.Popen(words, env=variables, stdout=subprocess.PIPE, text=True)
+            processes.append(stack.enter_context(process))
+            stack.callback(process.kill)
+        printed = [process.communicate(timeout=400)[0] for process in processes]
+    assert [process.returncode for process in processes] == [0] * len(commands), printed
+    return printed
 
 
 def probe(root, folder, settings, hosts=1):

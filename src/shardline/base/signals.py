@@ -1,6 +1,7 @@
 """Handles SIGTERM and Ctrl-C, so that work can save a checkpoint or cancel what it started."""
 
 import contextlib
+import functools
 import os
 import signal
 import threading
@@ -22,8 +23,13 @@ def stop_with_command() -> None:
         stop_with(os.getppid())
 
 
+@functools.cache
 def stop_with(parent: int) -> None:
-    """Starts a thread that sends this process SIGTERM once its parent process has exited."""
+    """Starts a thread that sends this process SIGTERM once its parent process has exited.
+
+    Steps that share a process share the thread, since a second signal could end the process while
+    it records why it stopped.
+    """
 
     def poll_parent() -> None:
         while os.getppid() == parent:
