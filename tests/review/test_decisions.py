@@ -92,7 +92,9 @@ def test_an_export_lists_what_waits_and_only_its_edits_count(source, root, tmp_p
     put(tmp_path / "new/bad.png", b"no image")
 
     def export(name):
-        result = reviewing.export(str(root), [str(tmp_path / "new")], None, str(tmp_path / name))
+        result = reviewing.export(
+            ReviewSession(str(root), [str(tmp_path / "new")]), str(tmp_path / name)
+        )
         assert "bad.png" in result.notes[0]
         return list(csv.DictReader(io.StringIO((tmp_path / name).read_text())))
 

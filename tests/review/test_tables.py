@@ -21,7 +21,7 @@ from tests.serving.server import serving
 
 def exported(root, tmp_path, queue, label):
     """An export in which this queue's rows have been given this label."""
-    reviewing.export(str(root), [], None, str(tmp_path / "export.csv"))
+    reviewing.export(ReviewSession(str(root)), str(tmp_path / "export.csv"))
     rows = list(csv.DictReader((tmp_path / "export.csv").read_text().splitlines()))
     writer = csv.DictWriter(text := io.StringIO(), rows[0])
     writer.writeheader()

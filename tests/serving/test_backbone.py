@@ -18,6 +18,7 @@ from shardline.registry import models
 from shardline.serving import loading
 from shardline.settings import Data
 from tests import helpers
+from tests.tiny_dinov2 import write_tiny_dinov2
 
 VIEW = ResizeMode(view="whole", side=8)
 
@@ -42,12 +43,41 @@ def noise(count, std=60):
     return [helpers.encode(np.uint8(image.clip(0, 255))) for image in images]
 
 
-@pytest.mark.parametrize(("std", "is_close"), [(60, True), (1, False)])
-def test_eight_bits_are_too_coarse_for_images_that_hardly_differ(extractor, std, is_close):
-    rounded = extractor.in_eight_bits()
-    assert len(rounded.content) < len(extractor.content) / 2
-    both = (np.stack(list(map(one, noise(24, std)))) for one in (rounded, extractor))
-    assert eight_bits.are_close(*both) is is_close
+@pytest.fixture
+def fast_int8(monkeypatch):
+    """Takes this processor for one that is quick in 8 bits. Any can compute in them."""
+    monkeypatch.setattr(eight_bits, "_FLAGS", {"fpu", "fp", *eight_bits._FLAGS})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("contrast", "is_allowed"), [(25, True), (1, False)])
+def test_eight_bits_are_used_unless_they_change_the_answers(
+    tmp_path, fast_int8, contrast, is_allowed
+):
+    """The classes differ in the brightness of one corner of a shared, busy picture."""
+    (weights := tmp_path / "weights").mkdir()
+    rng = np.random.default_rng(0)
+    shared = rng.integers(40, 200, (28, 28, 3))
+
+    def picture(label):
+        pixels = shared + rng.normal(0, contrast, shared.shape)
+        pixels[:7, :7] += label * contrast * 0.6
+        return helpers.encode(np.uint8(pixels.round().clip(0, 255)))
+
+    for number in range(520):
+        helpers.put(tmp_path / f"own/{number % 2}/{number}.png", picture(number % 2))
+    write_tiny_dinov2(weights, width=192)
+    settings = {"model.name": "auto", "model.weights": str(weights), "data.image_size": 28}
+    helpers.shard(tmp_path / "own", root := tmp_path / "own-root", settings | {"data.test": 0.02})
+    trained = helpers.train(root, settings)
+    assert trained.get("in_eight_bits", False) == is_allowed
+    if is_allowed:
+        runtime, fresh = loading.for_model(models.load(str(root))), list(map(picture, [0.5] * 150))
+        exact = list(runtime.from_features(np.stack(list(map(runtime.features, fresh)))))
+        quick = list(map(runtime.answer, fresh))
+        assert [(p.argmax(), why) for p, why in quick] == [(p.argmax(), why) for p, why in exact]
+        assert any(not np.allclose(a[0], b[0], 0, 1e-5) for a, b in zip(quick, exact, strict=True))
+        assert trained["eight_bit_error"]["logit"] >= 0.5
 
 
 @pytest.mark.parametrize(
@@ -58,11 +88,11 @@ def test_the_processor_s_features_decide(tmp_path, flags, is_quick):
     assert eight_bits.cpu_has_fast_int8(tmp_path) is is_quick
 
 
-@pytest.mark.skipif(
-    not eight_bits.cpu_has_fast_int8(), reason="this processor never uses 8 bits to answer"
-)
 @pytest.mark.parametrize("task", ["single_label", "multi_label"])
-def test_close_calls_are_made_in_float_so_labels_and_reviews_are_float_s(extractor, task):
+def test_close_calls_are_made_in_float_so_labels_and_reviews_are_float_s(
+    extractor, fast_int8, task
+):
+    assert len(extractor.in_eight_bits().content) < len(extractor.content) / 2
     images = noise(1500)
     rows = np.stack(list(map(extractor, images)))
     kernel = np.float32(np.random.default_rng(0).normal(0, 0.5, (64, 3)) / rows.std(0)[:, None])

@@ -18,12 +18,15 @@ from tests import helpers
 # The base DINOv2 is the small one, wider.
 @pytest.mark.slow
 @pytest.mark.parametrize("name", [n for n in catalog.BUILT_IN if n != "dinov2_base"])
-def test_every_built_in_model_s_step_lowers_to_xla(name):
+def test_every_built_in_model_s_step_lowers_to_xla(name, monkeypatch):
+    config = catalog.BUILT_IN[name].config
+    if "num_hidden_layers" in (tower := config.get("vision_config", config)):
+        monkeypatch.setitem(tower, "num_hidden_layers", 2)  # A transformer's blocks are all alike.
     settings = parsing.build({"model.name": name})
     planned = recipes.resolve_and_check(settings, Hardware(kind="tpu", replicas=1), 1000)
     network = lowering.Planned(settings.model, (), planned)
     text = lowering.training_step(network, 72, 3, tasks.SINGLE_LABEL).stablehlo(8)
-    assert "stablehlo.convolution" in text
+    assert "stablehlo.convolution" in text or "stablehlo.dot_general" in text
     assert "xbf16>" in text
 
 

@@ -1,6 +1,5 @@
 """Weights come from the hub once, from one commit, and whole or not at all."""
 
-import hashlib
 import json
 import re
 import shutil
@@ -11,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from tests import helpers
-from tests.fakes.server import Reply, Server
+from tests.fakes.hub import Hub
 
 FILES = {"config.json": b"{}", "model.safetensors": b"weights", "preprocessor_config.json": b"{}"}
 FETCH = """
@@ -30,31 +29,6 @@ except ShardlineError as error:
 """
 
 
-class Hub(Server):
-    """After the headers that huggingface_hub reads. Its main branch moves with each request."""
-
-    files = FILES
-
-    def answer(self, request):
-        if not (match := re.fullmatch(r"/(.+?)/.+/resolve/(.+?)/(.+)", request.path)):
-            return Reply(404)
-        owner, revision, name = match.groups()
-        commit = f"{len(self.requests):040x}" if revision == "main" else revision
-        if owner == "nobody":
-            return Reply(404, b"", {"X-Error-Code": "RepoNotFound"})
-        if name not in self.files and owner == "mirrored":  # A mirror may pass on no headers.
-            return Reply(404)
-        if name not in self.files:
-            return Reply(404, b"", {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
-        tag = hashlib.sha1(name.encode()).hexdigest()
-        headers = {
-            "X-Repo-Commit": commit,
-            "ETag": f'"{tag}"',
-            "Content-Length": len(self.files[name]),
-        }
-        return Reply(200, self.files[name], headers)
-
-
 @pytest.fixture
 def root(tmp_path):
     return tmp_path / "root"
@@ -62,7 +36,7 @@ def root(tmp_path):
 
 @pytest.fixture
 def hub(root, tmp_path, monkeypatch):
-    with Hub() as hub:
+    with Hub(FILES) as hub:
         monkeypatch.setenv("HF_ENDPOINT", hub.url)
         monkeypatch.setenv("HF_HOME", str(tmp_path / "cache"))
         monkeypatch.setenv("no_proxy", "127.0.0.1")

@@ -29,6 +29,14 @@ class _NumPyOps:
         return np.maximum(x, 0)
 
     @staticmethod
+    def gelu(x: Array, approximate: bool) -> Array:
+        if approximate:
+            return x * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x * x * x))) / 2
+        from scipy.special import ndtr
+
+        return x * ndtr(x)
+
+    @staticmethod
     def sigmoid(x: Array) -> Array:
         return (1 + np.tanh(x / 2)) / 2
 

@@ -16,7 +16,7 @@ Settings for the data:
 _MODEL_SETTINGS = """
 \b
 Settings for the model (docs/settings.md has them all):
-  model.name=auto             Or dinov2_small, resnet18, convnet, module:func
+  model.name=auto             Or siglip2_base, dinov2_small, hf://OWNER/MODEL
   model.size=small            A network for phones and production lines
   train.fine_tune=true        Train the backbone too; slow on a CPU
   train.epochs=30             Of a model from scratch, or of fine-tuning
@@ -42,6 +42,7 @@ EXAMPLES = {
     "compare": ["compare", "compare --try model.name=dinov2_small,resnet18 -o best.yaml"],
     "predict": [
         "predict photo.jpg more-photos/ --top-k 3",
+        "predict photos/ --classes cat,dog,horse",
         "predict gs://BUCKET/photos --parquet labels.parquet",
         "predict unlabelled/ --pick 200 --csv to-label.csv",
     ],
@@ -54,8 +55,16 @@ EXAMPLES = {
     ],
     "serve": ["serve", "serve --capture", "serve model.tflite --host 0.0.0.0 --port 9000"],
     "drift": ["drift this-week/ --fail"],
-    "review": ["review", "review new-photos/", "review --export q.csv", "review --apply q.csv"],
-    "similar": ["similar crack1.jpg crack2.jpg --in new-photos/ --top-k 50"],
+    "review": [
+        "review",
+        "review photos/ --classes cat,dog,horse",
+        "review --export q.csv",
+        "review --apply q.csv",
+    ],
+    "similar": [
+        "similar crack1.jpg crack2.jpg --in new-photos/ --top-k 50",
+        "similar --text 'a rusty bolt' --in photos/",
+    ],
     "status": ["status", "status --max-age 26h", "status 3f9a --csv images.csv"],
     "promote": ["promote 3f9a --reason 'Ten times as fast'"],
     "rollback": ["rollback"],
@@ -111,7 +120,11 @@ _NOTES = {
         "It has no TLS, so put a proxy before it. --token makes every route need a bearer token.",
     ],
     "drift": ["The images need no labels."],
-    "review": ["Decisions go into a log in the root. The source is never edited."],
+    "review": [
+        "Decisions go into a log in the root. The source is never edited.",
+        "To start with no labels, give a folder and the class names. After about "
+        " 150 labels, `shardline run` on that folder trains and tests the first model.",
+    ],
     "similar": ["`shardline review` does the same in the page, with the key S."],
     "status": ["The ids that it prints are what `promote`, `--model` and `--dataset` take."],
     "promote": ["The first four characters of an id will do. `shardline rollback` undoes it."],

@@ -45,3 +45,7 @@ Images = Annotated[
 OtherModel = Annotated[
     str | None, typer.Option("--model", metavar="ID", help="A model other than the champion.")
 ]
+Classes = Annotated[
+    str | None,
+    typer.Option(metavar="A,B,C", help="The class names, for images that have no model yet."),
+]

@@ -13,9 +13,9 @@ from shardline import storage
 from shardline.base import machine
 from shardline.base.errors import InputError
 from shardline.cli import output, session
-from shardline.cli.options import DEFAULT_ROOT, Config, Images, Json, OtherModel, Root, Set
+from shardline.cli.options import DEFAULT_ROOT, Classes, Config, Images, Json, OtherModel, Root, Set
 from shardline.records import outputs, roots
-from shardline.records.answers import Explained, Guess, Prediction
+from shardline.records.answers import BulkResult, Explained, Guess, Prediction
 from shardline.records.evaluations import DRIFT_FALSE_ALARMS, DriftResult
 from shardline.records.models import ExportResult, Format
 from shardline.registry import champion, journal, models
@@ -28,6 +28,7 @@ def predict(
     paths: Images,
     root: Root = DEFAULT_ROOT,
     model: OtherModel = None,
+    classes: Classes = None,
     top: Annotated[int, typer.Option("--top-k", min=1, help="How many labels per image.")] = 1,
     csv: Annotated[
         str | None, typer.Option(metavar="FILE", help="Write to a CSV file; this can be resumed.")
@@ -43,10 +44,18 @@ def predict(
     assignments: Set = None,
     as_json: Json = False,
 ) -> None:
-    """Label images with the champion, or pick those most worth labelling."""
+    """Label images with the champion or from class names, or pick those worth labelling."""
     root, settings = storage.absolute(root), parsing.from_command_line(config, assignments)
     if parquet and (csv or pick):
         raise InputError("--parquet goes with neither --csv nor --pick.")
+    if classes is not None:
+        if model or pick:
+            raise InputError(
+                "--classes goes with neither --model nor --pick. `shardline review PATH --classes "
+                "A,B --export FILE` lists the images most worth labelling first."
+            )
+        _predict_from_names(paths, classes, top, (csv or parquet, bool(parquet)), settings, as_json)
+        return
     if (config or assignments) and (pick or not (csv or parquet)):
         raise InputError("Settings say where a job with --csv or --parquet runs; this is none.")
     if pick:
@@ -77,9 +86,33 @@ def _predict_to_table(
         table = Table(storage.absolute(file[0]), file[1])
         with predicting.to_table(root, paths, model, top, table, settings) as (result, answers):
             shown = list(answers) if as_json else []
+    output.show(shown, as_json, lambda _: _print_written(file[0], result))
+
+
+def _print_written(file: str, result: BulkResult) -> None:
     counts = f"{result.labelled:,} labelled, {result.unreadable:,} unreadable"
-    text = f"{file[0]}: {counts}; {result.needs_review:,} need review"
-    output.show(shown, as_json, lambda _: output.line("Wrote", text))
+    output.line("Wrote", f"{file}: {counts}; {result.needs_review:,} need review")
+
+
+def _predict_from_names(
+    paths: list[str],
+    classes: str,
+    top: int,
+    file: tuple[str | None, bool],
+    settings: Settings,
+    as_json: bool,
+) -> None:
+    name, is_parquet = file
+    with session.quiet():
+        from shardline.serving.bulk import Table
+        from shardline.steps import predicting
+
+        table = Table(storage.absolute(name), is_parquet) if name else None
+        results, written = predicting.from_names(paths, classes, top, table, settings)
+    if name and written:
+        output.show(results, as_json, lambda _: _print_written(name, written))
+    else:
+        output.show(results, as_json, _print_predictions)
 
 
 def _pick(

@@ -8,8 +8,8 @@ import typer
 from shardline import storage
 from shardline.base.errors import InputError, first_few
 from shardline.cli import output, session
-from shardline.cli.options import DEFAULT_ROOT, Config, Json, OtherModel, Root, Set
-from shardline.records import roots
+from shardline.cli.options import DEFAULT_ROOT, Classes, Config, Json, OtherModel, Root, Set
+from shardline.records import outputs, roots
 from shardline.records.answers import ReviewTable, SimilarImage, Withdrawal
 from shardline.settings import parsing
 
@@ -17,10 +17,11 @@ from shardline.settings import parsing
 def review(
     paths: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[PATH...]", help="Unlabelled images to label too."),
+        typer.Argument(metavar="[PATH...]", help="Unlabelled images. They can start a project."),
     ] = None,
     root: Root = DEFAULT_ROOT,
     model: OtherModel = None,
+    classes: Classes = None,
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8081,
     export: Annotated[
         str | None,
@@ -39,9 +40,12 @@ def review(
 ) -> None:
     """Label captured, doubtful and new images in a browser. The next run learns from that."""
     root, settings = storage.absolute(root), parsing.from_command_line(config, assignments)
-    roots.require(root)
-    if apply and (export or paths):
-        raise InputError("--apply goes with neither --export nor PATH: its table names the images.")
+    if not paths:
+        roots.require(root)
+    if apply and (export or paths or classes):
+        raise InputError("--apply goes with none of --export, --classes and PATH.")
+    if export:
+        outputs.require_free(storage.absolute(export), "review")
     if withdraw is not None:
         if apply or export or paths:
             raise InputError("--withdraw goes with none of --apply, --export and PATH.")
@@ -50,16 +54,17 @@ def review(
         output.show(reviewing.withdraw(root, withdraw), as_json, _print_withdrawal)
         return
     with session.quiet():
+        from shardline.inference import class_texts
         from shardline.review import page
-        from shardline.review.session import ReviewSession
         from shardline.steps import reviewing
 
         if apply:
             result = reviewing.apply(root, storage.absolute(apply), settings.data.encoding)
-        elif export:
-            result = reviewing.export(root, paths or [], model, storage.absolute(export))
         else:
-            review_session = ReviewSession(root, paths or [], model)
+            names = [] if classes is None else class_texts.parse_classes(classes)
+            review_session = reviewing.open_session(root, paths or [], model, names, settings)
+            if export:
+                result = reviewing.export(review_session, storage.absolute(export))
     if apply or export:
         output.show(result, as_json, _print_applied if apply else _print_exported)
         return
@@ -93,19 +98,33 @@ def _print_applied(result: ReviewTable) -> None:
 
 
 def similar(
-    examples: Annotated[list[str], typer.Argument(metavar="IMAGE...", help="What to look for.")],
     path: Annotated[str, typer.Option("--in", metavar="PATH", help="The folder to look in.")],
+    examples: Annotated[
+        list[str] | None, typer.Argument(metavar="[IMAGE...]", help="What to look for.")
+    ] = None,
+    text: Annotated[
+        str | None, typer.Option(metavar="WORDS", help="What to look for, in words instead.")
+    ] = None,
     top: Annotated[int, typer.Option("--top-k", min=1, help="How many to list.")] = 20,
     root: Root = DEFAULT_ROOT,
     model: OtherModel = None,
+    config: Config = None,
+    assignments: Set = None,
     as_json: Json = False,
 ) -> None:
-    """List the images that are most like some examples, down to a small detail."""
-    roots.require(root := storage.absolute(root))
+    """List the images that are most like some examples, or that some words describe."""
+    root, settings = storage.absolute(root), parsing.from_command_line(config, assignments)
+    if bool(examples) == (text is not None):
+        raise InputError("Say what to look for: either example images, or --text WORDS.")
+    if model and not examples:
+        raise InputError("--text uses a pretrained backbone, and so takes no --model.")
     with session.quiet():
         from shardline.steps import reviewing
 
-        results = reviewing.similar(root, examples, path, model, top)
+        if examples:
+            results = reviewing.similar(root, examples, path, model, top, settings)
+        else:
+            results = reviewing.described_by(root, text or "", path, top, settings)
     output.show(results, as_json, _print_similar)
 
 

@@ -95,6 +95,8 @@ def training(result: TrainResult) -> None:
             f"With {distillation.unlabelled:,} unlabelled images; "
             f"{distillation.look_alikes:,} more look like held-out ones, and were left out",
         )
+    if solved and solved.names_share is not None:
+        line("Names", f"the class names make up {solved.names_share:.0%} of the logits")
     if solved and solved.tried:
         used = " and ".join(head.name for head in solved.tried if head.is_used)
         losses = ", ".join(f"{head.name} {head.loss:.2f}" for head in solved.tried)

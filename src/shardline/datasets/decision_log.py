@@ -12,7 +12,7 @@ from shardline.base import machine
 from shardline.base.errors import DamagedError, InputError, first_few
 from shardline.records import logs, store
 from shardline.records.logs import DecisionEntry
-from shardline.records.reviews import ImageDecision
+from shardline.records.reviews import ImageDecision, Project
 
 _SNAPSHOT_FILE = "cache/decisions.parquet"
 _SNAPSHOT_EVERY = 500
@@ -44,6 +44,8 @@ class Decisions:
         """Decisions that applied until the source gained their image, or its copy was lost."""
         self.entry_of: dict[str, DecisionEntry] = {}
         """By image id, the entry that holds its standing or voided decision."""
+        self.project: Project | None = None
+        """Set if the root was started from unlabelled images."""
         self._length = self._in_snapshot = self._read_snapshot()
         self._read_up_to(self._log.length())
 
@@ -163,7 +165,7 @@ class Decisions:
                     for number, earlier in self.entries.items()
                     if earlier.who == entry.withdraws and earlier.decisions
                 )
-            self.entries[entry.number] = entry
+            self.entries[entry.number], self.project = entry, entry.project or self.project
         if len(self.taken_back) > taken_back_before:  # Earlier decisions may apply again.
             new = [entry for entry in self.entries.values() if entry.number not in self.taken_back]
             self.standing, self.voided, self.entry_of = {}, {}, {}

@@ -13,7 +13,7 @@ from shardline.base import limits
 from shardline.base.errors import first_few
 from shardline.datasets.dataset import Dataset
 from shardline.datasets.decision_log import Decisions
-from shardline.datasets.splits import NEVER_TESTED
+from shardline.datasets.splits import ALWAYS_TESTED, NEVER_TESTED
 from shardline.records.reviews import KEPT, DecisionCounts, ImageDecision, Names
 from shardline.settings import Data
 from shardline.table import columnar, filenames
@@ -26,9 +26,11 @@ _NOT_IN_SOURCE = json.dumps(None)
 """The `before_review` of an image that a decision added."""
 
 
-def decisions_in_effect(log: Decisions, dataset: Dataset) -> dict[str, ImageDecision]:
+def decisions_in_effect(log: Decisions, dataset: Dataset | None) -> dict[str, ImageDecision]:
     """Returns the decisions in effect that the source had not overruled in this dataset."""
-    said = source_labels(dataset.index(), dataset.task, log.standing) if log.standing else {}
+    said = {}
+    if dataset and log.standing:
+        said = source_labels(dataset.index(), dataset.task, log.standing)
     return {
         id: d
         for id, d in log.standing.items()
@@ -152,12 +154,13 @@ def _as_example(decision: ImageDecision, label: str) -> Example:
     Unless the image was sampled at random, it stays in the training split. Images that were
     selected for review would make the test split harder than production.
     """
+    placed_by = NEVER_TESTED if decision.sampled_answer is None else ""
     return Example(
         f"review/{decision.image[:8]}-{posixpath.basename(decision.path)}",
         decision.image,
         label,
         size=decision.size,
         location=IN_ROOT + decision.file.encode(),
-        placed_by=NEVER_TESTED if decision.sampled_answer is None else "",
+        placed_by=ALWAYS_TESTED if decision.is_test else placed_by,
         before_review=_NOT_IN_SOURCE,
     )

@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import math
 import os
+import shlex
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
@@ -12,8 +13,8 @@ import pyarrow as pa
 
 from shardline import storage, tasks
 from shardline.base import limits, machine, progress
-from shardline.base.errors import DamagedError
-from shardline.datasets import checks, decisions, labelling, relatives, splits
+from shardline.base.errors import DamagedError, InputError
+from shardline.datasets import checks, decisions, labelling, project, relatives, splits
 from shardline.datasets.dataset import Dataset
 from shardline.datasets.decision_log import Decisions
 from shardline.records import keys, roots, store
@@ -26,7 +27,7 @@ from shardline.records.datasets import (
     Preprocessing,
     Split,
 )
-from shardline.records.reviews import DecisionCounts, ImageDecision
+from shardline.records.reviews import DecisionCounts, ImageDecision, Project
 from shardline.settings import Data
 from shardline.sources import reading
 from shardline.sources.found import Found
@@ -101,14 +102,15 @@ def scan(
     that has to be written goes there instead of into the root.
     """
     earlier = previous if previous and previous.source == source else None
-    standing, taken = (log or Decisions(root)).standing, set[str]()
+    log = log or Decisions(root)
+    standing, taken = log.standing, set[str]()
     if standing and previous:
         with contextlib.suppress(DamagedError):  # A damaged dataset must not block a new scan.
             taken = decisions.taken_over(standing, Dataset(root, previous).index())
     decided = {id: decision for id, decision in standing.items() if id not in taken}
     listing = from_found(
         source,
-        reading.read(source, root, settings, scratch),
+        _read(source, root, settings, scratch, log.project, decided),
         scratch or root,
         settings,
         earlier,
@@ -117,6 +119,25 @@ def scan(
     if decided:
         taken |= decisions.taken_over(decided, listing.examples)
     return replace(listing, taken_over=frozenset(taken))
+
+
+def _read(
+    source: str,
+    root: str,
+    settings: Data,
+    scratch: str,
+    started: Project | None,
+    decided: Mapping[str, ImageDecision],
+) -> Found:
+    """Reads a source, which has no labels of its own if the root's project started from it."""
+    if not (started and source in started.folders):
+        return reading.read(source, root, settings, scratch)
+    if len({name for one in decided.values() for name in one.labels or ()}) < 2:
+        review = shlex.join(["shardline", "review", source, "--root", root])
+        raise InputError(f"{source} has no labels of two classes yet. Label some with `{review}`.")
+    found = reading.without_labels(source, root, settings)
+    examples = assign_ids(found.examples, found.base, scratch or root)
+    return project.as_source(found, examples, started, decided)
 
 
 def for_testing(source: str, root: str, settings: Data, scratch: str) -> Listing:
@@ -354,6 +375,8 @@ def overview(listing: Listing) -> Overview:
 
 def _origin(listing: Listing, split: Split, rows: Rows) -> str:
     examples = listing.examples
+    if listing.layout == project.LAYOUT:
+        return "the test images are the queue's random sample"
     is_given = examples.where("given_split", split)[rows]
     if len(rows) and is_given.all():
         return "as given"

@@ -32,6 +32,8 @@ _FEW_COPIES, _MOST_OF_A_CLASS = 4, 1 / 3
 near-duplicates. Its images merely look alike, and as one unit the class could not be split.
 """
 
+_PLACED_IN_REVIEW = (splits.NEVER_TESTED, splits.ALWAYS_TESTED)
+
 Link = tuple[int, int]
 """The numbers of two images that are near-duplicates."""
 
@@ -132,12 +134,12 @@ class Placing:
 
     def _keep_previous_splits(self, examples: Examples) -> tuple[Examples, list[str]]:
         rows = self._listing.images.rows
-        is_found = ~examples.where("placed_by", "", splits.NEVER_TESTED)[rows]
+        is_found = ~examples.where("placed_by", "", *_PLACED_IN_REVIEW)[rows]
         stays = is_found & (self._earlier >= 0)
         # An image also keeps its split when its group or its near-duplicate has gone.
         if self._settings.group_column != "none":
             stays |= self._had_value("placed_by") & examples.where("group", "")[rows]
-        stays &= ~examples.where("placed_by", splits.NEVER_TESTED)[rows]
+        stays &= ~examples.where("placed_by", *_PLACED_IN_REVIEW)[rows]
         if not stays.any():
             return examples, []
         old, new = np.flatnonzero(stays), np.flatnonzero(is_found & ~stays)

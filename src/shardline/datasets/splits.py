@@ -18,6 +18,8 @@ _FEWEST_TO_DOMINATE = 10
 
 NEVER_TESTED = "picked in review"
 """The value of `placed_by` that keeps an image in the training split."""
+ALWAYS_TESTED = "sampled in review"
+"""The value of `placed_by` that keeps an image in the test split."""
 
 
 def position(key: str) -> float:
@@ -112,5 +114,6 @@ def _by_hash(examples: Examples, rows: Rows, validation: float, test: float) -> 
     for part in examples.only("id", "group", "placed_by").batches(rows):
         drawn = by_position(np.array(list(map(position, keys(part)))), validation, test)
         drawn[part.where("placed_by", NEVER_TESTED)] = _TRAIN
+        drawn[part.where("placed_by", ALWAYS_TESTED)] = _TEST
         parts.append(drawn.astype(np.int8))
     return np.concatenate(parts)

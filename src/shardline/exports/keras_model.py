@@ -17,6 +17,7 @@ from shardline.inference.out_of_distribution import DistanceModel
 from shardline.nn import networks, variables
 from shardline.nn.losses import Tensor
 from shardline.nn.networks import Network
+from shardline.recipes import weights
 from shardline.registry import models
 from shardline.registry.features import Vectors
 from shardline.registry.models import Model
@@ -25,17 +26,27 @@ from shardline.settings import Model as ModelSettings
 
 def network(model: Model) -> Network:
     """Loads a stored model into Keras. A model with custom layers needs the user's code."""
-    if backbone := model.find(models.KERAS_BACKBONE_FILE):
+    if models.KERAS_FILE not in model.card.crc32c:
+        file = model.find(models.KERAS_BACKBONE_FILE)
+        backbone = _read_keras(model, file) if file else _from_published_weights(model)
         head = Ensemble.decode(
             storage.read(model.path(models.HEAD_WEIGHTS_FILE)), model.card.layout
         )
-        return networks.with_head(_read_keras(model, backbone), head)
+        return networks.with_head(backbone, head)
     whole = _read_keras(model, model.path(models.KERAS_FILE))
     if model.card.recipe.mode == "scratch":
         return Network(whole)
     head = whole.get_layer("head")
     kernel, bias = variables.read(head.get_layer(LINEAR_LAYER).weights)
     return Network(whole, whole.get_layer("backbone"), head, Ensemble(kernel, bias))
+
+
+def _from_published_weights(model: Model) -> Any:
+    card = model.card
+    settings = ModelSettings(name=card.recipe.model, weights=str(card.settings["model"]["weights"]))
+    pairs = zip(settings.parts(), card.backbones, strict=True)
+    paths = [weights.at_revision(model.root, part, one.revision) for part, one in pairs]
+    return networks.pretrained(settings, paths, card.resize_mode.side).backbone
 
 
 def _read_keras(model: Model, file: str) -> Any:

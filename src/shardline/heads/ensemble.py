@@ -11,6 +11,7 @@ import numpy as np
 
 from shardline.base.array_ops import NUMPY, Array, Ops
 from shardline.base.errors import InputError
+from shardline.heads.class_names import NamesHead
 from shardline.heads.head import Head, dense_in_numpy
 from shardline.heads.patches import AttentionHead, PatchHead, PeakHead
 from shardline.recipes import user_code
@@ -19,6 +20,7 @@ from shardline.records.features import EARLIER_BLOCKS, PATCHES, POOLED, POOLED_O
 from shardline.registry.features import Vectors
 
 BUILT_IN_HEADS: tuple[type[PatchHead], ...] = (AttentionHead, PeakHead)
+_BUILT_IN: tuple[type[Head], ...] = (*BUILT_IN_HEADS, NamesHead)
 LINEAR_LAYER = "logits"
 
 ApplyLayer = Callable[[str, tuple[Vectors, ...], Array], Array]
@@ -105,7 +107,7 @@ class Ensemble:
         arrays: dict[str, Any] = {"kernel": self.kernel, "bias": self.bias}
         for number, head in enumerate(self.heads):
             kind = type(head)
-            name = kind.name if kind in BUILT_IN_HEADS else f"{kind.__module__}:{kind.__name__}"
+            name = kind.name if kind in _BUILT_IN else f"{kind.__module__}:{kind.__name__}"
             for layer, parts in head.layers.items():
                 arrays |= {f"{number}/{name}/{layer}/{at}": part for at, part in enumerate(parts)}
         np.savez(file := io.BytesIO(), **arrays)
@@ -127,7 +129,7 @@ class Ensemble:
 
 
 def _kind_named(name: str) -> type[Head]:
-    built_in = {kind.name: kind for kind in BUILT_IN_HEADS}
+    built_in = {kind.name: kind for kind in _BUILT_IN}
     kind = built_in.get(name) or user_code.load(name)
     if not (isinstance(kind, type) and issubclass(kind, Head)):
         raise InputError(f"{name} should be a subclass of shardline.heads.head.Head.")

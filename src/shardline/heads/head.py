@@ -32,6 +32,8 @@ class TrainingSet:
     """One for each of `rows`."""
     classes: int
     loss: Loss
+    texts: Vectors | None = None
+    """Each class's text embedding, for a head that needs `TEXT_ALIGNED`."""
     _standardised: dict[str, tuple[Vectors, Vectors, Vectors]] = field(default_factory=dict)
     _lock: threading.Lock = field(default_factory=threading.Lock)
 

@@ -10,19 +10,6 @@ import flatbuffers
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
-from shardline.registry.features import Vectors, moments
-
-SAMPLE = 24
-"""The number of images on which 8-bit results are compared with float32."""
-
-CLOSE_LOGITS, CLOSE_DISTANCE = 0.5, 0.06
-"""About the most that 8 bits changed a photo's logit, and its distance in relative terms."""
-
-_MOST_NOISE = 0.1
-"""The largest RMS quantisation error, in standard deviations of the features.
-
-Everyday photos have 0.06. Images that are all alike have more.
-"""
 _FLAGS = {"avx512_vnni", "avx_vnni", "asimddp"}
 _FEWEST_WEIGHTS = 30_000
 _VERSIONS = {schema.BuiltinOperator.FULLY_CONNECTED: 12, schema.BuiltinOperator.CONV_2D: 5}
@@ -34,11 +21,6 @@ def cpu_has_fast_int8(system: Path = Path("/")) -> bool:
     with contextlib.suppress(OSError):
         return not _FLAGS.isdisjoint((system / "proc/cpuinfo").read_text().split())
     return (platform.system(), platform.machine()) == ("Darwin", "arm64")
-
-
-def are_close(rounded: Vectors, exact: Vectors) -> bool:
-    """Returns whether 8-bit features are close to float32, relative to how much images differ."""
-    return bool(np.sqrt(np.mean(np.square((rounded - exact) / moments(exact)[1]))) <= _MOST_NOISE)
 
 
 def quantise_weights(content: bytes) -> bytes:

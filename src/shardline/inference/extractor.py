@@ -5,7 +5,6 @@ import os
 import queue
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -90,13 +89,8 @@ class Extractor:
         resize_mode: ResizeMode,
         layout: FeatureLayout,
         on_gpu: Network | None = None,
-        read_eight_bits: Callable[[], bytes] | None = None,
     ) -> None:
-        """Loads the LiteRT file `content`. If `on_gpu` is given, it runs the backbone instead.
-
-        `read_eight_bits` returns the graph with 8-bit weights, if one is stored.
-        """
-        self._read_eight_bits = read_eight_bits or partial(eight_bits.quantise_weights, content)
+        """Loads the LiteRT file `content`. If `on_gpu` is given, it runs the backbone instead."""
         self.content, self.resize_mode, self.layout = content, resize_mode, layout
         self._interpreters = Interpreters(content)
         self._backbone, self.is_on_gpu = on_gpu or self._interpreters, on_gpu is not None
@@ -112,7 +106,8 @@ class Extractor:
         """Returns the extractor with 8-bit weights, whose features differ by a little noise."""
         with self._quantising:
             if not self._quantised:
-                self._quantised = Extractor(self._read_eight_bits(), self.resize_mode, self.layout)
+                content = eight_bits.quantise_weights(self.content)
+                self._quantised = Extractor(content, self.resize_mode, self.layout)
         return self._quantised
 
     def __call__(self, stored: bytes) -> Vectors:

@@ -23,7 +23,7 @@ from shardline.inference import eight_bits, review_rule
 from shardline.inference.extractor import Extractor, Interpreters, Network, in_batches
 from shardline.inference.out_of_distribution import DistanceModel
 from shardline.records import migrations
-from shardline.records.models import Description
+from shardline.records.models import Description, EightBitError
 from shardline.registry import models
 from shardline.registry.features import Vectors
 from shardline.registry.models import DESCRIPTION_FILE
@@ -144,10 +144,10 @@ class LiteModel(SplitRuntime):
     def _is_close_call(self, logits: Vectors, distance: Vectors) -> bool:
         """Returns whether quantisation error could change the labels or the reason for review."""
         directions = 2 * self.task.decided(self.task.probabilities(logits)).astype(np.float32) - 1
-        verdicts = set()
+        verdicts, error = set(), self.description.eight_bit_error or EightBitError()
         for sign in (1, -1):
-            moved = logits + sign * eight_bits.CLOSE_LOGITS * directions
-            (output,) = self._from_logits(moved, distance * (1 - sign * eight_bits.CLOSE_DISTANCE))
+            moved = logits + sign * error.logit * directions
+            (output,) = self._from_logits(moved, distance * (1 - sign * error.distance))
             verdicts.add((self.task.decided(output.probabilities[None]).tobytes(), output.review))
         return len(verdicts) > 1
 

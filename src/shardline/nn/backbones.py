@@ -3,6 +3,7 @@
 import contextlib
 import json
 import math
+import re
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -13,10 +14,11 @@ import numpy as np
 from keras import layers, ops
 
 from shardline.base.errors import InputError
-from shardline.nn import efficientnet_lite, pooling
+from shardline.inference import transformer
+from shardline.nn import efficientnet_lite, pooling, vision_transformer
 from shardline.nn.pooling import Outputs
-from shardline.recipes import user_code
-from shardline.records.features import POOLED
+from shardline.recipes import transformers, user_code
+from shardline.records.features import POOLED, TEXT_ALIGNED
 from shardline.settings import catalog
 from shardline.settings.catalog import Backbone
 
@@ -126,12 +128,56 @@ def _dinov2(backbone: Backbone, weights: Path | None, images: Any) -> Outputs:
     network.embeddings.interpolated_position_embeddings.trainable = False
     scaling = scaling or _scale_and_offset(catalog.IMAGENET["mean"], catalog.IMAGENET["std"])
     images = pooling.as_tiles(images, tiles) if tiles > 1 else images
-    depth = network.num_layers
-    numbers = sorted({math.ceil(depth * n / _BLOCKS) for n in range(1, _BLOCKS + 1)}, reverse=True)
+    numbers = _blocks_read(network.num_layers)
     stages = [network.layernorm(network.pyramid_outputs[f"stage{number}"]) for number in numbers]
     blocks = keras.Model(network.input, ops.concatenate(stages, 2))
     tokens = blocks({"images": _preprocess(backbone, network, scaling, images)})
     return pooling.from_tokens(tokens, len(numbers), 1 + network.num_register_tokens, tiles)
+
+
+def _blocks_read(depth: int) -> list[int]:
+    """Returns the numbers, from 1 and the last first, of the blocks that give features."""
+    return sorted({math.ceil(depth * n / _BLOCKS) for n in range(1, _BLOCKS + 1)}, reverse=True)
+
+
+def _transformer(backbone: Backbone, weights: Path | None, images: Any) -> Outputs:
+    tiles = backbone.tiles_each_way(images.shape[1])
+    side = backbone.patch_size * max(1, round(images.shape[1] / tiles / backbone.patch_size))
+    with _loading():
+        config: dict[str, Any] = (
+            _json_in(str(weights), "config.json") if weights else dict(backbone.config)
+        )
+        if not (architecture := transformers.image_tower(config)):
+            raise ValueError(_unknown_architecture(config))
+        if weights:
+            tensors = transformer.read_tensors(weights, "vision")
+        else:
+            tensors = vision_transformer.random_siglip(config["vision_config"])
+        network = vision_transformer.VisionTransformer(architecture, tensors, side)
+        scaling = _published_scaling(str(weights)) if weights else None
+        if not (scaling or architecture.family == "siglip"):
+            raise ValueError("it has no preprocessor_config.json that says how to scale its pixels")
+        pixels, numbers = keras.Input((side, side, 3)), _blocks_read(network.depth)
+        stages, pooled = network(layers.Rescaling(*scaling or (1 / 127.5, -1))(pixels), numbers)
+    tower = keras.Model(pixels, [ops.concatenate(stages, 2), *([] if pooled is None else [pooled])])
+    images = pooling.as_tiles(images, tiles) if tiles > 1 else images
+    if images.shape[1] != side:
+        images = layers.Resizing(side, side)(images)
+    tokens, *summary = keras.tree.flatten(tower(images))
+    outputs = pooling.from_tokens(tokens, len(numbers), network.prefix_tokens, tiles, *summary)
+    if TEXT_ALIGNED in backbone.outputs:
+        embedding = outputs.features[POOLED][:, : pooled.shape[1]]
+        outputs.features[TEXT_ALIGNED] = layers.UnitNormalization(dtype="float32")(embedding)
+    return outputs
+
+
+def _unknown_architecture(config: dict[str, Any]) -> str:
+    name = config.get("architecture") or config.get("model_type") or config.get("class_name")
+    return (
+        f"its architecture, {name or 'which it does not name'}, cannot be loaded. These can: "
+        f"{transformers.FAMILIES} from Transformers or timm, and keras-hub's image backbones, "
+        "such as timm's ResNet, EfficientNet and MobileNet"
+    )
 
 
 BUILDERS: dict[str, Builder] = {
@@ -141,6 +187,7 @@ BUILDERS: dict[str, Builder] = {
     "application": _from_application,
     "keras_hub": _from_keras_hub,
     "dinov2": _dinov2,
+    "transformer": _transformer,
 }
 
 
@@ -154,9 +201,14 @@ def _load_preset(
         options = {"load_weights": weights is not None, "dtype": keras.config.dtype_policy().name}
         config = _json_in(preset, "config.json")
         if config.get("model_type", "").startswith("dinov2"):  # It resamples its positions.
-            patch = config["patch_size"]
+            patch, options["apply_layernorm"] = config["patch_size"], False  # `_dinov2` norms.
             options["image_shape"] = (*[patch * max(1, round(side / patch))] * 2, 3)
-        network = keras_hub.models.Backbone.from_preset(preset, **options)
+        try:
+            network = keras_hub.models.Backbone.from_preset(preset, **options)
+        except ValueError as error:
+            if "no converter" in str(error):
+                raise ValueError(_unknown_architecture(config)) from error
+            raise
         return network, _scaling(preset, pretrained=weights is not None)
 
 
@@ -184,8 +236,14 @@ def _scaling(preset: str, pretrained: bool) -> tuple[Any, Any] | None:
         return converter.scale or 1.0, converter.offset or 0.0
     if not pretrained:
         return 1 / 127.5, -1.0
-    # keras-hub loads Transformers' ViT and DINOv2, but not their preprocessing.
-    config = _json_in(preset, "preprocessor_config.json")
+    return _published_scaling(preset)  # keras-hub does not read Transformers' preprocessing.
+
+
+def _published_scaling(folder: str) -> tuple[Any, Any] | None:
+    """Returns the scale and offset of the pixels that timm's or Transformers' files give."""
+    if timm := _json_in(folder, "config.json").get("pretrained_cfg"):
+        return _scale_and_offset(timm["mean"], timm["std"])
+    config = _json_in(folder, "preprocessor_config.json")
     if "image_mean" not in config:
         return None
     scale = config.get("rescale_factor", 1 / 255) if config.get("do_rescale", True) else 1.0
@@ -214,8 +272,23 @@ def _preprocess(
 
 def depth_from_top(network: Any) -> dict[int, int]:
     """Returns how many of a transformer's blocks lie above each variable, by its `id`."""
-    every = network._flatten_layers()
-    blocks = [layer for layer in every if type(layer).__name__ == "DINOV2Layer"]
-    embeddings = [layer for layer in every if type(layer).__name__ == "DINOV2Embedding"]
-    blocks.sort(key=lambda block: int(block.name.rpartition("_")[2] or 0), reverse=True)
-    return {id(v): depth for depth, part in enumerate(blocks + embeddings) for v in part.weights}
+    depths: dict[int, int] = {}
+    for tower in network._flatten_layers():
+        if isinstance(tower, keras.Model):  # Inner models come later, and so have the last word.
+            numbered = [(_block_number(layer), layer) for layer in tower._flatten_layers()]
+            numbers = sorted({n for n, _ in numbered if n is not None}, reverse=True)
+            for number, layer in numbered:
+                if number is not None:
+                    depths |= dict.fromkeys(map(id, layer.weights), numbers.index(number))
+    return depths
+
+
+def _block_number(layer: Any) -> int | None:
+    """Returns the number of a layer's block; -1 before the first, and None outside the blocks."""
+    kind = type(layer).__name__
+    if kind == "DINOV2Layer":
+        return int(layer.name.rpartition("_")[2] or 0)
+    if match := re.match(rf"{vision_transformer.BLOCK}_(\d+)_", layer.name):
+        return int(match[1])
+    is_embedding = kind == "DINOV2Embedding" or layer.name.startswith(vision_transformer.EMBEDDING)
+    return -1 if is_embedding else None

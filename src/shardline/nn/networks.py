@@ -14,7 +14,7 @@ from shardline.base.errors import InputError
 from shardline.heads import ensemble
 from shardline.heads.ensemble import Ensemble
 from shardline.nn import backbones, head_layers, pooling
-from shardline.recipes import user_code, weights
+from shardline.recipes import transformers, user_code, weights
 from shardline.recipes.backbones import of_name
 from shardline.records.features import POOLED_ONLY, FeatureLayout
 from shardline.settings import Model, catalog
@@ -85,6 +85,8 @@ def _build(model: Model, local: LocalWeights, size: int, classes: int) -> Networ
     for part, backbone, path in zip(
         model.parts(), described, local or [None] * len(described), strict=True
     ):
+        if path and backbone.has_config_file:
+            backbone = transformers.described_by(weights.config_in(str(path)), backbone)
         try:
             outputs.append(backbones.build(backbone, path, images))
         except backbones.LoadingError as error:
@@ -179,7 +181,7 @@ def local_copies(paths: Sequence[str | None]) -> Iterator[LocalWeights]:
         yield [stack.enter_context(storage.local_copy(path)) if path else None for path in paths]
 
 
-def pretrained(root: str, model: Model, side: int) -> Network:
-    """Returns a model's pretrained backbones in float32, with untrained heads for two classes."""
-    with local_copies(fetch_weights(root, model)) as local:
+def pretrained(model: Model, paths: Sequence[str | None], side: int) -> Network:
+    """Returns backbones with the weights at `paths`, and untrained heads for two classes."""
+    with local_copies(paths) as local:
         return build(model, local, side, 2, "float32")

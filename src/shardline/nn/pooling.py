@@ -93,29 +93,37 @@ def as_tiles(images: Any, each_way: int) -> Any:
     return ops.reshape(ops.swapaxes(cut, 2, 3), (-1, side, side, 3))
 
 
-def from_tokens(tokens: Any, blocks: int, prefix_tokens: int, tiles_each_way: int) -> Outputs:
+def from_tokens(
+    tokens: Any, blocks: int, prefix_tokens: int, tiles_each_way: int, summary: Any = None
+) -> Outputs:
     """Pools a vision transformer's tokens, and picks each image's most unusual patches.
 
     `tokens` is tiles × tokens × channels, with the outputs of `blocks` blocks concatenated, the
     last block first. The first of the `prefix_tokens` is the class token. A block's pooled
     embedding is its class token and its mean patch token. The picked patches have the channels of
     all blocks but the earliest.
+
+    A model with no class token gives a `summary` of each tile instead. That takes the last block's
+    class token's place, and the earlier blocks have only their mean.
     """
     tokens, width = ops.cast(tokens, "float32"), tokens.shape[2]
     channels, side = width // blocks, tiles_each_way * math.isqrt(tokens.shape[1] - prefix_tokens)
     grid = expose(_stitch_tiles(tokens[:, prefix_tokens:], tiles_each_way))
     patches = ops.reshape(grid, (-1, side**2, width))
-    class_token = ops.mean(ops.reshape(tokens[:, 0], (-1, tiles_each_way**2, width)), 1)
-    pair = [
-        ops.reshape(part, (-1, blocks, channels)) for part in (class_token, ops.mean(patches, 1))
-    ]
-    by_block = ops.reshape(ops.stack(pair, 2), (-1, 2 * width))
+    means = ops.mean(patches, 1)
+    first = tokens[:, 0] if summary is None else ops.cast(summary, "float32")
+    first = ops.mean(ops.reshape(first, (-1, tiles_each_way**2, first.shape[1])), 1)
+    if summary is None:
+        pair = [ops.reshape(part, (-1, blocks, channels)) for part in (first, means)]
+        by_block, step = ops.reshape(ops.stack(pair, 2), (-1, 2 * width)), 2 * channels
+    else:
+        by_block, step = ops.concatenate([first, means], 1), channels
     features = {POOLED: by_block[:, : 2 * channels]}
     patch_means = [(POOLED, channels, 2 * channels)]
     if blocks > 1:
         features[EARLIER_BLOCKS] = by_block[:, 2 * channels :]
-        starts = range(channels, 2 * (blocks - 1) * channels, 2 * channels)
-        patch_means += [(EARLIER_BLOCKS, start, start + channels) for start in starts]
+        ends = range(step, step * blocks, step)
+        patch_means += [(EARLIER_BLOCKS, end - channels, end) for end in ends]
 
     patch_width = max(1, blocks - 1) * channels
     rarity = _stitch_tiles(_rarity(tokens[:, prefix_tokens:, :patch_width]), tiles_each_way)

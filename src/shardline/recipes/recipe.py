@@ -2,7 +2,6 @@
 
 import contextlib
 import io
-import json
 import math
 from typing import NamedTuple
 
@@ -16,6 +15,7 @@ from shardline.datasets import shards
 from shardline.datasets.dataset import Dataset
 from shardline.recipes import backbones, user_code, weights
 from shardline.records import logs
+from shardline.records.features import TEXT_ALIGNED
 from shardline.records.models import Choice, Hardware, Mode, Recipe, ResizeMode
 from shardline.registry import models
 from shardline.settings import Model, Settings, View, catalog
@@ -74,10 +74,12 @@ def resolve(
     images: int,
     choice: Choice | None = None,
     is_uneven: bool = False,
+    root: str = "",
 ) -> Recipe:
     """Returns the recipe for training on `images` images with this hardware.
 
     `choice` is what `model.name=auto` chose. `is_uneven` says whether the classes are imbalanced.
+    `root` holds the weights of a backbone that the catalogue does not describe.
     """
     train, size = settings.train, settings.data.size()
     if not (name := named_model(settings.model)):
@@ -88,9 +90,10 @@ def resolve(
     mode: Mode = "scratch"
     if weights.origin(model):
         mode = "fine_tune" if fine_tune else "frozen"
-    described, is_tiny = backbones.of_name(name), bool(choice) and mode == "scratch"
+    described, is_tiny = weights.described(root, model), bool(choice) and mode == "scratch"
     is_transformer = any(backbone.patch_size for backbone in described)
     has_more_features = any(backbone.outputs[1:] for backbone in described)
+    has_text = any(TEXT_ALIGNED in backbone.outputs for backbone in described)
     lowest_rate = min(
         (backbone.fine_tuning for backbone in described), key=lambda s: s.learning_rate
     )
@@ -128,6 +131,7 @@ def resolve(
         side=side,
         head="trained" if mode == "scratch" else "chosen" if has_more_features else "solved",
         layer_decay=schedule.layer_decay,
+        descriptions=(settings.data.descriptions or None) if has_text else None,
     )
 
 
@@ -137,9 +141,10 @@ def resolve_and_check(
     images: int,
     choice: Choice | None = None,
     is_uneven: bool = False,
+    root: str = "",
 ) -> Recipe:
     """Returns the recipe as `resolve` does, after validating its batch size with `check_batch`."""
-    resolved = resolve(settings, hardware, images, choice, is_uneven)
+    resolved = resolve(settings, hardware, images, choice, is_uneven, root)
     if resolved.mode != "frozen":  # A solved head takes no batches.
         check_batch(resolved.batch_size, hardware.replicas, images)
     return resolved
@@ -150,8 +155,8 @@ def for_dataset(
 ) -> Recipe:
     """Returns the checked recipe for a dataset, whose image size overrides that of the settings."""
     sized = with_image_size(settings, dataset.preprocessing.image_size)
-    is_uneven = has_uneven_classes(dataset)
-    return resolve_and_check(sized, hardware, dataset.count("train"), choice, is_uneven)
+    images, is_uneven = dataset.count("train"), has_uneven_classes(dataset)
+    return resolve_and_check(sized, hardware, images, choice, is_uneven, dataset.root)
 
 
 def is_distilled(settings: Settings, full: Recipe) -> bool:
@@ -199,6 +204,7 @@ def for_student(full: Recipe, settings: Settings, hardware: Hardware, images: in
         side=_input_side(backbones.of_name(catalog.STUDENT), side, size),
         head="trained",
         layer_decay=1.0,
+        descriptions=None,
         views=views,
     )
 
@@ -335,7 +341,7 @@ def hours_if_too_many(images: int, side: int, settings: Settings, hardware: Hard
 
 def choice_for_photos(image_size: int, hardware: Hardware, side: int = 0) -> Choice:
     """Returns the default choice for photos, which is also used before any image is available."""
-    side, reason = side or max(_SMALLEST_SIDE, image_size), "it is the most accurate on photos"
+    side, reason = side or max(_SMALLEST_SIDE, image_size), "it is accurate on photos of this size"
     return _choice(catalog.FOR_PHOTOS, side, reason, image_size, hardware)
 
 
@@ -363,11 +369,7 @@ def named_model(model: Model) -> str | None:
         return None if model.weights == "auto" else catalog.FOR_MANY_PHOTOS
     if not weights.is_path(model):
         return catalog.describe(model.weights).name
-    config = {}
-    with contextlib.suppress(OSError, ValueError, TypeError):  # Loading will say what is wrong.
-        file = storage.join(storage.absolute(model.weights), "config.json")
-        config = dict(json.loads(storage.read(file)))
-    return catalog.name_for_config(config)
+    return catalog.name_for_config(weights.config_in(storage.absolute(model.weights)))
 
 
 def _choice(model: str, side: int, reason: str, image_size: int, hardware: Hardware) -> Choice:

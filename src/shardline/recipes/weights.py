@@ -1,17 +1,19 @@
 """Pretrained weights, copied into the root once so that later runs need no model hub."""
 
 import contextlib
-import shutil
+import json
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from shardline import storage
 from shardline.base import machine, progress
 from shardline.base.errors import DamagedError, InputError, ShardlineError, first_line
-from shardline.recipes import backbones
+from shardline.recipes import backbones, hub, transformers
 from shardline.records import keys, store
 from shardline.records.models import WeightsHeader
 from shardline.settings import Model, catalog
+from shardline.settings.catalog import Backbone
 
 
 def origin(model: Model) -> str:
@@ -54,7 +56,7 @@ def identity(model: Model) -> str:
     names = sorted(file.name for file in storage.walk(path) if not file.name.startswith("."))
     if not names:
         raise InputError(f"{setting_of(model)}: there is nothing at {path}.")
-    if backbones.of_name(model.name)[0].needs_keras_hub and "config.json" not in names:
+    if backbones.of_name(model.name)[0].has_config_file and "config.json" not in names:
         raise InputError(f"{setting_of(model)}: {path} has no config.json beside its weights.")
     sums = machine.in_threads(lambda name: storage.crc32c(storage.join(path, name)), names, 4)
     return keys.digest(names, list(sums))
@@ -77,26 +79,31 @@ def cached_path(root: str, model: Model) -> str | None:
     return None
 
 
-def ensure_cached(root: str, model: Model, download: Callable[[Path], None]) -> str:
-    """Returns the root's folder for published weights, after calling `download` if necessary."""
+def ensure_cached(root: str, model: Model, download: Callable[[Path], str | None]) -> str:
+    """Returns the root's folder for published weights, after calling `download` if necessary.
+
+    That function fills a folder, and returns the weights' commit if they have one.
+    """
     folder = storage.join(root, _folder(model))
     if cached_path(root, model) is None:
         progress.say(f"Fetching the weights of {model.name}, once.")
         with storage.staging(storage.join(root, "weights")) as scratch:
             try:
-                download(scratch)
+                revision = download(scratch)
             except Exception as error:  # Hubs and loaders share no exception type.
                 raise failure(model, error, is_download=True) from error
             checksums = storage.checksums(str(scratch))
             storage.publish(scratch, folder)
-        header = WeightsHeader(model=model.name, origin=origin(model), crc32c=checksums)
+        header = WeightsHeader(
+            model=model.name, origin=origin(model), revision=revision, crc32c=checksums
+        )
         store.write(root, f"{_folder(model)}.json", header)
     return folder
 
 
 def failure(model: Model, error: Exception, is_download: bool = False) -> ShardlineError:
     """Returns the error to show when weights cannot be fetched or loaded."""
-    is_permanent = _http_status(error) in (401, 403, 404) or isinstance(error, ValueError)
+    is_permanent = hub.http_status(error) in (401, 403, 404) or isinstance(error, ValueError)
     return (ShardlineError if is_download and not is_permanent else InputError)(
         f"Cannot get the weights of {model.name} from {origin(model) or 'its preset'}: "
         f"{first_line(error)}\n"
@@ -107,9 +114,8 @@ def failure(model: Model, error: Exception, is_download: bool = False) -> Shardl
 def _how_to_supply(model: Model) -> str:
     if is_path(model) or not origin(model).startswith("hf://"):
         return f"Point {setting_of(model)} at a local copy"
-    repository = origin(model).removeprefix("hf://")
     return (
-        f"Run `hf download {repository} --local-dir DIR` where the hub can be reached, "
+        f"Run `hf download {_repository(model)} --local-dir DIR` where the hub can be reached, "
         f"and set {setting_of(model)}=DIR"
     )
 
@@ -123,46 +129,67 @@ def fetch_without_keras(root: str, model: Model) -> str | None:
         return cached_path(root, model)
     if not origin(model).startswith("hf://"):
         return None
-    return ensure_cached(
-        root, model, lambda folder: _download(origin(model).removeprefix("hf://"), folder)
-    )
+    return ensure_cached(root, model, lambda folder: hub.copy_to(folder, _repository(model), None))
 
 
-def _download(repository: str, folder: Path) -> None:
-    """Fetches a model's files, all of one commit: the one that we pin, or else the newest.
+def _repository(model: Model) -> str:
+    return origin(model).removeprefix("hf://")
 
-    It asks only for files that this kind of model has, since offline the hub's cache cannot tell
-    an absent file from one that was never fetched.
+
+def outside_root(model: Model, tower: hub.Tower = "vision", revision: str | None = None) -> str:
+    """Returns the folder of one backbone's weights: the user's own, or one in the hub's cache."""
+    if is_path(model):
+        return storage.absolute(origin(model))
+    try:
+        return str(hub.download(_repository(model), tower, revision)[1][0].parent)
+    except Exception as error:  # Hubs share no exception type.
+        raise failure(model, error, is_download=True) from error
+
+
+def at_revision(root: str, model: Model, revision: str | None) -> str:
+    """Returns the folder of published weights at this commit, without writing to the root."""
+    is_in_root = described(root, model)[0].revision == revision
+    return (is_in_root and cached_path(root, model)) or outside_root(model, revision=revision)
+
+
+def config_in(folder: str) -> dict[str, Any]:
+    """Returns the `config.json` of a folder of weights. If it is unreadable, loading says so."""
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError, ValueError, TypeError):
+        return dict(json.loads(storage.read(storage.join(folder, "config.json"))))
+    return {}
+
+
+def described(root: str, model: Model) -> list[Backbone]:
+    """Describes a model's backbones, with what their weights' files add. It downloads nothing.
+
+    Without a `root`, only the user's own files are read.
     """
-    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
-
-    def get(name: str, revision: str | None) -> str:
-        cached = Path(hf_hub_download(repository, name, revision=revision))
-        shutil.copyfile(cached, folder / name)
-        return cached.parent.name
-
-    built_in = catalog.published_at(f"hf://{repository}")
-    commit = get("config.json", built_in.revision if built_in else None)
-    config = (folder / "config.json").read_text()
-    if '"registered_name"' in config:
-        required, optional = "model.weights.h5", ["image_converter.json", "metadata.json"]
-    elif '"pretrained_cfg"' in config:  # A timm config includes the preprocessing.
-        required, optional = "model.safetensors", []
-    else:
-        required, optional = "model.safetensors", ["preprocessor_config.json"]
-    get(required, commit)
-    for name in optional:
-        try:
-            get(name, commit)
-        except errors.EntryNotFoundError as error:  # It is also raised offline, and in an outage.
-            is_known_absent = try_to_load_from_cache(repository, name, revision=commit) is not None
-            # A built-in model's preprocessing is built in too, so offline it can do without.
-            can_do_without = _http_status(error) is None and built_in is not None
-            if not (_http_status(error) == 404 or is_known_absent or can_do_without):
-                raise
+    return [_described(root, part) for part in model.parts()]
 
 
-def _http_status(error: BaseException) -> int | None:
-    """Returns the HTTP status of the response that caused an error, if there was one."""
-    responses = (getattr(one, "response", None) for one in (error, error.__cause__))
-    return next((response.status_code for response in responses if response is not None), None)
+def _described(root: str, model: Model) -> Backbone:
+    (backbone,) = backbones.of_name(model.name)
+    if origin(model) != backbone.weights or is_path(model):
+        backbone = backbone.model_copy(update={"revision": None})
+    if not (backbone.has_config_file and origin(model)):
+        return backbone
+    if is_path(model):
+        return transformers.described_by(config_in(outside_root(model)), backbone)
+    with contextlib.suppress(DamagedError):
+        if root:
+            header = store.read(root, f"{_folder(model)}.json", WeightsHeader)
+            backbone = backbone.model_copy(
+                update={"revision": header.revision or backbone.revision}
+            )
+            return transformers.described_by(
+                config_in(storage.join(root, _folder(model))), backbone
+            )
+    return backbone
+
+
+def are_published(root: str, model: Model) -> bool:
+    """Returns whether all of a model's weights are a known commit on the hub.
+
+    Its Keras network can then be built again at any time, and need not be stored.
+    """
+    return all(backbone.revision for backbone in described(root, model))

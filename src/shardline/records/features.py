@@ -11,6 +11,8 @@ EARLIER_BLOCKS = "earlier_blocks"
 """The pooled embeddings of some of a vision transformer's earlier blocks, concatenated."""
 PATCHES = "patches"
 """The tokens of an image's most unusual patches: patches × channels."""
+TEXT_ALIGNED = "text_aligned"
+"""A unit vector whose cosine with a text's embedding says how well the text fits the image."""
 
 NamedFeatures = dict[str, Array]
 """Feature arrays by name. The first axis of each is the images."""

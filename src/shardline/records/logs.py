@@ -13,7 +13,7 @@ from shardline.records.base import ONLY_IF_SET, Record, SettingValues, Stored, T
 from shardline.records.datasets import Preprocessing
 from shardline.records.evaluations import CumulativeRegression, Verdict
 from shardline.records.models import Hardware, Recipe
-from shardline.records.reviews import ImageDecision
+from shardline.records.reviews import ImageDecision, Project
 from shardline.records.runs import Fingerprint
 
 DEPLOYMENT_FILE = "registry/settings.json"
@@ -117,6 +117,8 @@ class DecisionEntry(Entry):
     """The `who` whose earlier decisions are all retracted."""
     voids: list[str] = []
     """The ids of images whose earlier decisions no longer count."""
+    project: Annotated[Project | None, ONLY_IF_SET] = None
+    """The root's project, if this entry starts or changes it."""
 
 
 class Deployment(Stored):

@@ -43,6 +43,28 @@ class ResizeMode(Record):
     """Whether the image is squeezed with a cubic filter, which blurs less than a linear one."""
 
 
+class TriedBackbone(Record):
+    """How one candidate of a `BackboneTrial` did on the held-out images."""
+
+    name: str
+    loss: float
+    accuracy: float
+    is_clearly_worse: bool
+    """Whether the best candidate beat it by more than sampling error explains."""
+
+
+class BackboneTrial(Record):
+    """The outcome of comparing backbones on a sample of the dataset."""
+
+    best: str
+    reason: str
+    tried: list[TriedBackbone] = []
+    available: int = 0
+    """The size of the first sample that the dataset offered."""
+    is_incomplete: bool = False
+    """Whether a backbone could not be downloaded."""
+
+
 class Choice(Record):
     """The model that `model.name=auto` chose, why, and the conditions under which it is reused."""
 
@@ -51,6 +73,8 @@ class Choice(Record):
     resize_mode: Annotated[ResizeMode, stored_as("framing")]
     image_size: int
     on_accelerator: bool
+    trial: Annotated[BackboneTrial | None, ONLY_IF_SET] = None
+    """The latest trial. An existing root keeps its model whatever that finds."""
 
 
 class Recipe(Record):
@@ -86,6 +110,8 @@ class Recipe(Record):
     """When fine-tuning, each block's learning rate as a share of that of the block above it."""
     views: Annotated[int | None, ONLY_IF_SET] = None
     """The number of augmented views that a distilled network learns from, besides its images."""
+    descriptions: Annotated[dict[str, str] | None, ONLY_IF_SET] = None
+    """`data.descriptions`, if the model has a text tower to read them."""
 
     def resize_mode(self, preprocessing: Preprocessing) -> ResizeMode:
         """Returns the resize mode for images that were stored with this preprocessing."""
@@ -154,6 +180,8 @@ class SolvedHead(Record):
     tried: Annotated[list[TriedHead] | None, ONLY_IF_SET] = None
     """The candidate heads, if there were several. The model averages those that it uses, and the
     fields from `inverse_penalty` to `converged` then describe the linear head."""
+    names_share: Annotated[float | None, ONLY_IF_SET] = None
+    """The share of the class names in the logits, if they were tried as a prior."""
 
 
 class FineTuning(Record):
@@ -181,6 +209,14 @@ class DistillationSummary(Record):
     """The number of unlabelled images left out for resembling test or validation images."""
 
 
+class EightBitError(Record):
+    """About the most that a backbone in 8 bits changes one model's answer."""
+
+    logit: float = 0.5
+    distance: float = 0.06
+    """The change in the out-of-distribution distance, relative to it."""
+
+
 class Training(Record):
     """A summary of how a model was trained."""
 
@@ -203,6 +239,7 @@ class Training(Record):
     backbone_runtime: str | None = None
     in_eight_bits: Annotated[bool | None, ONLY_IF_SET] = None
     """Whether the head was fitted to 8-bit backbone features, which proved close enough here."""
+    eight_bit_error: Annotated[EightBitError | None, ONLY_IF_SET] = None
     choice: Choice | None = None
     solved_head: SolvedHead | None = None
     fine_tuning: FineTuning | None = None
@@ -265,6 +302,8 @@ class WeightsHeader(Stored):
 
     model: str
     origin: str
+    revision: Annotated[str | None, ONLY_IF_SET] = None
+    """The commit on the hub."""
     crc32c: dict[str, int] = {}
 
 
@@ -287,6 +326,7 @@ class Description(Stored):
     layout: FeatureLayout = POOLED_ONLY
     suits_eight_bits: Annotated[bool | None, ONLY_IF_SET] = None
     """Whether the 8-bit backbone may be used for predictions that are not close calls."""
+    eight_bit_error: Annotated[EightBitError | None, ONLY_IF_SET] = None
 
     @classmethod
     def from_card(cls, id: str, card: ModelCard) -> Self:
@@ -306,6 +346,7 @@ class Description(Stored):
             only_eight_bits=card.only_eight_bits,
             layout=card.layout,
             suits_eight_bits=card.training.in_eight_bits,
+            eight_bit_error=card.training.eight_bit_error,
         )
 
 

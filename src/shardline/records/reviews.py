@@ -1,8 +1,9 @@
 """The records of captured images, and of what people have decided about images."""
 
 import base64
+from typing import Annotated
 
-from shardline.records.base import Record, Stored, Time
+from shardline.records.base import ONLY_IF_SET, Record, Stored, Time
 
 CAPTURED, KEPT = "review/captured", "review/images"
 """The folders of captured and of labelled images. The oldest captured images are evicted to make
@@ -71,6 +72,19 @@ class ImageDecision(Record):
     """The size of `file`, in bytes."""
     sampled_answer: Names | None = None
     """The server's prediction, if the image is in the server's random sample."""
+    is_test: Annotated[bool | None, ONLY_IF_SET] = None
+    """Whether the image is in a `Project`'s random sample, and so in the test split."""
+
+
+class Project(Record):
+    """The unlabelled images that a root was started from, by `shardline review PATH`."""
+
+    folders: list[str]
+    classes: Names
+    """The names that `--classes` gave, which need not have labels yet."""
+    descriptions: dict[str, str]
+    test_share: float
+    """The share of the images that are set aside, by a hash of their ids, for the test split."""
 
 
 class DecisionCounts(Record):

@@ -87,5 +87,5 @@ def named_or_champion(root: str, typed_id: str | None) -> models.Model:
         return found
     raise InputError(
         f"There is no champion in {root}. Make one with `shardline run SOURCE`, or name a "
-        "trained model with --model."
+        "trained model with --model. `shardline predict PATH --classes A,B` needs no model."
     )

@@ -24,13 +24,11 @@ from shardline.tasks.task import Task
 CARD = "model.json"
 BACKBONE_FILE, HEAD_FILE = "backbone.tflite", "head.tflite"
 KERAS_BACKBONE_FILE, HEAD_WEIGHTS_FILE = "backbone.keras", "head.npz"
-EIGHT_BITS_FILE = "8bit.tflite"
-"""The 8-bit backbone that a head was fitted to, stored so that later runs need not quantise it."""
 INTEGERS_FILE = "integers.tflite"
 """A second copy of a small model's backbone, with integer activations as well as weights."""
 KERAS_FILE = "model.keras"
-"""The whole network. A model with a pretrained backbone has `KERAS_BACKBONE_FILE` and
-`HEAD_WEIGHTS_FILE` instead."""
+"""The whole network. A model with a pretrained backbone has `HEAD_WEIGHTS_FILE` instead, and
+`KERAS_BACKBONE_FILE` unless the backbone is as it was published."""
 SAVED_MODEL = "saved_model/1"
 """The SavedModel's folder. Training writes it only for a network that LiteRT cannot run; otherwise
 it is made on request."""

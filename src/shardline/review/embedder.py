@@ -1,7 +1,7 @@
 """Computes a model's features for any image files, and caches them in the root for training too."""
 
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -10,11 +10,14 @@ from shardline.base import machine
 from shardline.base.errors import InputError
 from shardline.datasets import listing as listings
 from shardline.evaluation import embeddings
-from shardline.registry import champion, models
+from shardline.inference.runtimes import SplitRuntime
+from shardline.records import logs, roots
+from shardline.registry import champion, journal, models
 from shardline.registry.features import Batch, Compute, FeatureStore, Vectors
 from shardline.registry.models import Model
 from shardline.serving import loading
 from shardline.serving.classifier import Classifier
+from shardline.serving.zero_shot import Pretrained
 from shardline.settings import Data
 from shardline.sources import reading
 from shardline.table import columnar
@@ -49,11 +52,20 @@ def files_at(path: str, root: str) -> tuple[list[File], list[str]]:
     return files, problems
 
 
-def model_for(root: str, typed_id: str | None) -> Model:
+def make_root(root: str, path: str) -> None:
+    """Makes a folder a root, if it is none yet, that is as private as the images at `path`."""
+    journal.require_usable_root(root, storage.absolute(path))
+    roots.mark(root)
+    roots.match_privacy_of_source(root, storage.absolute(path))
+
+
+def model_for(root: str, typed_id: str | None) -> Model | None:
     """Returns the model to review with: the one named, else the champion, else the newest.
 
-    For a distilled model, it returns the teacher instead.
+    For a distilled model, it returns the teacher instead. It returns None if the root has no model.
     """
+    if typed_id is None and not logs.models(root).last():
+        return None
     model = (
         champion.named_or_champion(root, typed_id)
         if champion.current(root).model
@@ -65,10 +77,20 @@ def model_for(root: str, typed_id: str | None) -> Model:
 class Embedder:
     """Computes and caches image embeddings. Thread-safe."""
 
-    def __init__(self, model: Model) -> None:
-        self.model, self.runtime = model, loading.with_features(model)
-        self.classifier = Classifier(self.runtime)
-        self._store = FeatureStore(model.root, embeddings.key_of(model), model.card.layout)
+    def __init__(self, root: str, runtime: SplitRuntime, key: str) -> None:
+        """`key` names the feature store of this runtime's backbone."""
+        self.root, self.runtime, self.classifier = root, runtime, Classifier(runtime)
+        self._store = FeatureStore(root, key, runtime.description.layout)
+
+    @classmethod
+    def of_model(cls, model: Model) -> Self:
+        """Returns the embedder of a stored model."""
+        return cls(model.root, loading.with_features(model), embeddings.key_of(model))
+
+    @classmethod
+    def of_backbone(cls, root: str, backbone: Pretrained) -> Self:
+        """Returns the embedder of a backbone for which no model has been trained."""
+        return cls(root, backbone.runtime(), backbone.features_key)
 
     def stored(self, ids: Digests) -> Iterator[tuple[list[str], Vectors]]:
         """Yields batches of ids and features for those of the images that are already cached."""
@@ -83,7 +105,7 @@ class Embedder:
     def one(self, file: File) -> Vectors | str:
         """Computes one file's features, or returns the reason why it is unreadable."""
         try:
-            return self.classifier.one(self.runtime.features, file.read(self.model.root))
+            return self.classifier.one(self.runtime.features, file.read(self.root))
         except ConnectionError:  # An outage says nothing about the file.
             raise
         except OSError as error:

@@ -22,7 +22,7 @@ from shardline.review.session import Item, Queue, ReviewSession
 from shardline.serving import access, heat_maps, listening
 
 _PER_PAGE, _THUMBNAIL, _PICTURE = 48, 256, 640
-_POLL_SECONDS = 5
+_POLL_SECONDS, _SUGGEST_SECONDS = 5, 0.5
 _FILES = {
     "": ("review.html", "html"),
     "review.js": ("review.js", "javascript"),
@@ -46,6 +46,8 @@ class _RequestBody(pydantic.BaseModel):
     offset: pydantic.NonNegativeInt = 0
     labels: dict[str, list[str] | None] = {}
     entry: int = 0
+    only_counts: bool = False
+    """Whether the page will only update its counts, and not show the images."""
 
 
 class _Page:
@@ -69,9 +71,12 @@ class _Page:
         if asked.only is not None:
             items = [item for item in items if item.suggested == asked.only]
         offset = min(asked.offset, max(0, len(items) - 1) // _PER_PAGE * _PER_PAGE)
+        if not asked.only_counts:
+            session.on_screen = {item.id for item in items[: offset + _PER_PAGE]}
         return {
             "user": machine.user(),
             "hasLists": session.task.is_multi_label,
+            "hasModel": session.has_model,
             "classes": session.classes(),
             "queues": queues,
             "queue": queue,
@@ -114,7 +119,7 @@ class _Page:
         """
         session = self._session
         data = session.file_of(id).read(session.root)
-        if kind == "heat":
+        if kind == "heat" and session.has_model:
             _, why = session.embedder.classifier.explained("", data, _PICTURE)
             if not why.picture:
                 raise InputError(str(why.error))
@@ -122,7 +127,7 @@ class _Page:
         else:
             side = _THUMBNAIL if kind == "small" else _PICTURE
             content = decoding.prepare(
-                data, session.dataset.preprocessing.replace(short_side=side), 0
+                data, session.preprocessing.replace(short_side=side), 0
             ).encoded
         media_type = "image/jpeg" if content.startswith(b"\xff") else "image/png"
         return Response(
@@ -132,7 +137,7 @@ class _Page:
 
 def _item_as_json(item: Item) -> dict[str, Any]:
     shown = {"id": item.id, "path": item.file.example.path, "note": item.note}
-    return shown | {"suggested": item.suggested, "given": item.given}
+    return shown | {"suggested": item.suggested, "given": item.given, "group": item.group}
 
 
 def _is_from_own_page(request: Request) -> bool:
@@ -200,8 +205,15 @@ def _keep_filling(session: ReviewSession) -> None:
             attempt(session.take_in_captured)
             time.sleep(max(_POLL_SECONDS, 10 * (time.monotonic() - started)))
 
+    def follow_decisions() -> None:
+        while True:
+            started = time.monotonic()
+            attempt(session.update_suggestions)
+            time.sleep(max(_SUGGEST_SECONDS, 2 * (time.monotonic() - started)))
+
     attempt(session.take_in_captured)
-    threading.Thread(target=follow_servers, daemon=True).start()
+    for follow in (follow_servers, follow_decisions):
+        threading.Thread(target=follow, daemon=True).start()
     attempt(session.fill)
     attempt(session.embed_captured)
 
@@ -210,6 +222,9 @@ def serve(session: ReviewSession, port: int) -> None:
     """Serves the review page on a loopback port until the process is interrupted."""
     listener = listening.open_listener("127.0.0.1", port, "--port")
     os.environ[progress.VARIABLE] = os.devnull  # The page shows what is under way.
-    threading.Thread(target=_keep_filling, args=(session,), daemon=True).start()
+    # It starts after the greeting, which LiteRT's start would otherwise mute.
+    filling = threading.Thread(target=_keep_filling, args=(session,), daemon=True)
     address = f"http://127.0.0.1:{listener.getsockname()[1]}/"
-    listening.run(_application(session), listener, f"Review at {address}")
+    listening.run(
+        _application(session), listener, f"Review at {address}", after_greeting=filling.start
+    )

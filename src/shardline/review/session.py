@@ -3,32 +3,36 @@
 import collections
 import contextlib
 import threading
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal, NamedTuple
 
 import numpy as np
 
-from shardline import storage
+from shardline import storage, tasks
 from shardline.base import machine
 from shardline.base.errors import InputError, first_few
 from shardline.datasets import dataset as datasets
-from shardline.datasets import decisions, labelling
+from shardline.datasets import decisions, labelling, project
 from shardline.datasets.decision_log import Decisions
 from shardline.evaluation import audit as audits
 from shardline.evaluation import embeddings
 from shardline.evaluation.embeddings import Embeddings
-from shardline.records.datasets import SPLITS
+from shardline.records.datasets import SPLITS, Preprocessing
 from shardline.records.logs import DecisionEntry
 from shardline.records.reviews import Captured, ImageDecision, Names
 from shardline.records.thresholds import UNSURE
 from shardline.registry.features import Vectors
 from shardline.review import similarity
 from shardline.review.embedder import Embedder, File, files_at, model_for
+from shardline.review.project_queue import ProjectQueue
+from shardline.review.suggesting import Suggestion
 from shardline.serving import capture
+from shardline.serving.zero_shot import Pretrained
+from shardline.settings import Settings
 from shardline.table import columnar, filenames
-from shardline.table.examples import IN_ROOT, LABEL_CONFLICT, Example
+from shardline.table.examples import IN_ROOT, LABEL_CONFLICT, Example, Examples
 
 Queue = Literal["captured", "sample", "suspects", "copies", "unlabelled"]
 
@@ -50,6 +54,8 @@ class Item:
     given: Names | None = None
     """The image's current labels, if it is in the dataset."""
     is_sample: bool = False
+    group: str = ""
+    """For an image with no suggestion, the name of the group of images that are like it."""
 
     @property
     def id(self) -> str:
@@ -81,40 +87,109 @@ class ReviewSession:
     Several sessions may share a root. The queues can be used while they are still filling.
     """
 
-    def __init__(self, root: str, paths: Sequence[str] = (), model_id: str | None = None) -> None:
-        self.root, self.dataset = root, datasets.load(root)
-        self._model, self.task = model_for(root, model_id), self.dataset.task
+    def __init__(
+        self,
+        root: str,
+        paths: Sequence[str] = (),
+        model_id: str | None = None,
+        classes: Sequence[str] = (),
+        settings: Settings | None = None,
+    ) -> None:
+        """Opens a root. If it has no labelled data, the images at `paths` start a project there."""
+        self.root, self._settings = root, settings or Settings()
         self._lock, self.log = threading.RLock(), Decisions(root)
+        self._model = model_for(root, model_id)
+        is_new = bool(paths) and not datasets.previous(root)
+        self.dataset = (
+            datasets.previous(root) if is_new or self.log.project else datasets.load(root)
+        )
+        if not (is_new or self.log.project):
+            if classes:
+                raise InputError(
+                    f"--classes starts a project from unlabelled images, and {root} has labelled "
+                    "ones. Leave it out, or give another --root."
+                )
+            if not self._model:
+                raise InputError(
+                    f"There is no model in {root}. Train one with `shardline run SOURCE`."
+                )
+        self.task = self.dataset.task if self.dataset else tasks.SINGLE_LABEL
+        self.base = self.dataset.manifest.base if self.dataset else ""
+        """The folder that the paths of the dataset's images are relative to."""
+        self.preprocessing = (
+            self.dataset.preprocessing
+            if self.dataset
+            else Preprocessing.from_settings(self._settings.data)
+        )
         holding = decisions.decisions_in_effect(self.log, self.dataset)
         self._overruled = {id: d for id, d in self.log.standing.items() if id not in holding}
-        self.index = self.dataset.index()
-        self._labelled = self.dataset.images(*SPLITS).by_id()
+        self.index = self.dataset.index() if self.dataset else Examples.collect([])
+        self._labelled = self.dataset.images(*SPLITS).by_id() if self.dataset else self.index
         self.items: dict[str, Item] = {}
         self._ranked: list[Item] = []
         self._seen_captured: set[str] = set()
         self.problems: list[str] = []
+        self._paths, self._classes = list(map(storage.absolute, paths)), classes
         self._unlabelled: dict[str, File] = {}
-        for path in paths:
-            files, problems = files_at(path, root)
-            self._unlabelled |= {file.example.id: file for file in files}
+        self.still_to_come = 0
+        self._project_queue: ProjectQueue | None = None
+        self._updating = threading.Lock()
+        self.on_screen: Collection[str] = ()
+        """The ids of the images on the reviewer's page, and on the pages before it."""
+        if paths:
+            self.list_unlabelled()
+
+    def list_unlabelled(self) -> None:
+        """Lists the images at the session's paths, or else at those of the root's project."""
+        started, files = self.log.project, dict[str, File]()
+        for path in self._paths or (started.folders if started else ()):
+            try:
+                found, problems = files_at(path, self.root)
+            except InputError as error:
+                if self._paths:
+                    raise
+                found, problems = [], [str(error)]  # The other queues do not need that folder.
+            files |= {file.example.id: file for file in found}
             self.problems += problems
-        self._unlabelled = {
-            id: self._unlabelled[id] for id in self._not_in_dataset(self._unlabelled)
-        }
+        if files and (started or not self.dataset) and not self.task.is_multi_label:
+            data = self._settings.data
+            known = self._classes or self.classes()
+            project.require_known_descriptions(self.root, data, known)
+            backbone = None if self._model else self._backbone  # It may refuse the settings.
+            started = project.start_or_extend(
+                self.log, machine.user(), self._paths, len(files), self._classes, data
+            )
+            self._project_queue = ProjectQueue(started, backbone, self.root)
+        self._unlabelled = {id: files[id] for id in self._not_in_dataset(files)}
         self.still_to_come = len(self._unlabelled)
 
     @cached_property
+    def _backbone(self) -> Pretrained:
+        return Pretrained.load(self._settings)
+
+    @cached_property
     def embedder(self) -> Embedder:
-        """The embedder of the model that suggests labels and draws heat maps."""
-        return Embedder(self._model)
+        """The embedder of the model that suggests labels and draws heat maps, or of a backbone."""
+        if self._model:
+            return Embedder.of_model(self._model)
+        return Embedder.of_backbone(self.root, self._backbone)
 
     @cached_property
     def _known(self) -> Embeddings:
+        assert self._model
+        assert self.dataset
         return embeddings.read_pooled(self._model, self.dataset, self._labelled)
 
     @cached_property
     def _usual(self) -> Vectors:
-        return similarity.usual_features(self.embedder)
+        if self._model:
+            return similarity.usual_features(self._model, self.embedder)
+        return similarity.usual_among(self._unlabelled, self.embedder)
+
+    @property
+    def has_model(self) -> bool:
+        """Whether a trained model makes the suggestions, and can draw heat maps."""
+        return self._model is not None
 
     def _not_in_dataset(self, ids: Iterable[str]) -> list[str]:
         """Returns those of the ids that are not among the dataset's labelled images."""
@@ -135,30 +210,61 @@ class ReviewSession:
         """
         self._add(self._copies())
         self._add(self._suspects())
-        task, classes = self._model.task, np.array(self._model.classes, object)
-        for ids, vectors in (
-            self.embedder.features(self._unlabelled, self.problems) if self._unlabelled else ()
-        ):
-            for id, output in zip(ids, self.embedder.runtime.from_features(vectors), strict=True):
-                chances = output.probabilities[None]
-                names, sure = (
-                    classes[task.decided(chances)[0]].tolist(),
-                    float(task.confidence(chances)[0]),
-                )
-                self._add(
-                    [
-                        Item(
-                            self._unlabelled[id],
-                            "unlabelled",
-                            names,
-                            sure,
-                            _note(sure, output.review),
-                        )
-                    ]
-                )
+        queue, files = self._project_queue, self._unlabelled
+        if queue:
+            files = {id: files[id] for id in queue.order_of_embedding(files)}
+        for ids, vectors in self.embedder.features(files, self.problems) if files else ():
+            items = self._suggested_by_model(ids, vectors) if self._model else []
+            if queue:
+                queue.add(ids, vectors, [Suggestion(i.suggested[0], i.rank, "") for i in items])
+            else:
+                self._add(items)
             self.still_to_come -= len(ids)
             advance(len(ids))
         self.still_to_come = 0
+        self.update_suggestions()
+
+    def _suggested_by_model(self, ids: list[str], vectors: Vectors) -> list[Item]:
+        assert self._model
+        task, classes, items = self._model.task, np.array(self._model.classes, object), []
+        for id, output in zip(ids, self.embedder.runtime.from_features(vectors), strict=True):
+            probabilities = output.probabilities[None]
+            names = classes[task.decided(probabilities)[0]].tolist()
+            confidence = float(task.confidence(probabilities)[0])
+            note = _note(confidence, output.review)
+            items.append(Item(self._unlabelled[id], "unlabelled", names, confidence, note))
+        return items
+
+    def update_suggestions(self) -> None:
+        """Suggests and ranks a project's images again, if there are new images or decisions.
+
+        What the reviewer has on the screen keeps its suggestion and its order.
+        """
+        if queue := self._project_queue:
+            with self._updating:
+                self._update_suggestions(queue)
+
+    def _update_suggestions(self, queue: ProjectQueue) -> None:
+        with self._lock:
+            self.log.refresh()
+            decided = {id: d.labels for id, d in self.log.standing.items()}
+        if (suggestions := queue.suggestions_if_changed(decided, not self.still_to_come)) is None:
+            return
+        with self._lock:
+            ids = [item.id for item in self.waiting("unlabelled")]
+            shown = [id for id in ids if id in self.on_screen]
+            ranks = queue.ranks(suggestions, decided)
+            # They take the first ranks, so that no other image comes between them.
+            first = min(ranks.values(), default=0) - len(shown)
+            ranks |= {id: first + at for at, id in enumerate(shown)}
+            unchanged = self.items.keys() & {*shown, *decided}
+            for id, (label, confidence, group) in suggestions.items():
+                names, note = ([label], _note(confidence, "")) if label else ([], "")
+                new = Item(self._unlabelled[id], "unlabelled", names, 0, note, group=group)
+                # An image whose label is undone comes back first.
+                rank = ranks.get(id, first - 1)
+                self.items[id] = replace(self.items[id] if id in unchanged else new, rank=rank)
+            self._ranked = list(self.items.values())
 
     def take_in_captured(self) -> None:
         """Queues the images that servers have kept. One that cannot be read is tried next time."""
@@ -197,7 +303,7 @@ class ReviewSession:
     def _item_of_dataset(
         self, image: Example, queue: Queue, label: str, rank: float, note: str
     ) -> Item:
-        file, names = File(image, self.dataset.manifest.base), self.task.names
+        file, names = File(image, self.base), self.task.names
         return Item(file, queue, names(label), rank, note, names(image.label))
 
     def _copies(self) -> Iterable[Item]:
@@ -220,7 +326,7 @@ class ReviewSession:
                     yield self._item_of_dataset(image, "copies", image.label, number, note)
 
     def _suspects(self) -> Iterable[Item]:
-        if len(self._known.images) < audits.FEWEST_IMAGES:
+        if not self._model or len(self._known.images) < audits.FEWEST_IMAGES:
             return
         audit = audits.examine(self._known, is_frozen=False, model=self._model)
         rows = audit.suspects[audit.doubt[audit.suspects] > _LEAST_DOUBT]
@@ -250,10 +356,11 @@ class ReviewSession:
         return self._is_decided(id) and self.log.is_by_person(id)
 
     def classes(self) -> list[str]:
-        """Returns the dataset's classes, and any that reviewers have added since."""
+        """Returns the dataset's and the project's classes, and any that reviewers have added."""
         with self._lock:
             made = {name for d in self.log.standing.values() for name in d.labels or ()}
-        return sorted({*self.dataset.classes, *made})
+        named = self.log.project.classes if self.log.project else []
+        return sorted({*(self.dataset.classes if self.dataset else ()), *named, *made})
 
     def file_of(self, id: str) -> File:
         """Returns the file of a queued or labelled image. Raises KeyError for any other id."""
@@ -261,11 +368,13 @@ class ReviewSession:
             return item.file
         with contextlib.suppress(ValueError):
             for image in self._labelled.with_ids([id]):
-                return File(image, self.dataset.manifest.base)
+                return File(image, self.base)
         raise KeyError(id)
 
     def nearest(self, id: str) -> list[Example]:
         """Returns the labelled images that are most similar to this image."""
+        if not self._model:
+            return self._nearest_decided(id)
         features, known = self.embedder.one(self.file_of(id)), self._known
         if isinstance(features, str) or not len(known.images):
             return []
@@ -278,6 +387,12 @@ class ReviewSession:
         )
         closest = known.images.take(np.argsort(-cosines)[: _NEAREST + 1])
         return [image for image in closest if image.id != id][:_NEAREST]
+
+    def _nearest_decided(self, id: str) -> list[Example]:
+        with self._lock:
+            labels = {i: d.labels[0] for i, d in self.log.standing.items() if d.labels and i != id}
+        closest = self._project_queue.nearest(id, labels) if self._project_queue else []
+        return [self._unlabelled[i].example._replace(label=labels[i]) for i in closest[:_NEAREST]]
 
     def most_alike(self, ids: Sequence[str]) -> list[Item]:
         """Returns the waiting items with cached features, the most similar to `ids` first."""
@@ -319,6 +434,11 @@ class ReviewSession:
         said = decisions.source_labels(self.index, self.task, (item.id for item, _ in labels))
         skipped: dict[str, str] = {}
 
+        def is_in_test(item: Item) -> bool:
+            """An image that a server captured for being hard is no part of a random sample."""
+            is_captured = item.file.path(self.root).startswith(storage.join(self.root, ""))
+            return not is_captured and project.is_set_aside(self.log.project, item.id)
+
         def decision(pair: tuple[Item, Names | None]) -> ImageDecision | None:
             item, names = pair
             source, data = said.get(item.id), b""
@@ -338,6 +458,7 @@ class ReviewSession:
                 file=decisions.keep(self.root, data) if data else "",
                 size=len(data),
                 sampled_answer=item.suggested if item.is_sample else None,
+                is_test=(bool(data) and is_in_test(item)) or None,
             )
 
         made = list(filter(None, machine.in_threads(decision, labels, 8)))

@@ -1,14 +1,18 @@
 """Scores how similar images are to some examples: overall, and in the examples' rarest patches."""
 
+from collections.abc import Mapping
+
 import numpy as np
 
 from shardline.base import progress
+from shardline.base.errors import InputError
 from shardline.datasets import dataset as datasets
 from shardline.evaluation import embeddings
 from shardline.records.features import PATCHES
 from shardline.records.models import Description
 from shardline.registry.features import Vectors, moments
-from shardline.review.embedder import Embedder
+from shardline.registry.models import Model
+from shardline.review.embedder import Embedder, File
 from shardline.settings import Settings
 
 _USUAL_IMAGES = 400
@@ -21,12 +25,11 @@ So a patch is rare if even the closest fifth of the usual images have nothing li
 """
 
 
-def usual_features(embedder: Embedder) -> Vectors:
+def usual_features(model: Model, embedder: Embedder) -> Vectors:
     """Returns the features of some training images, as a baseline for `Similarity`.
 
     The images are taken from few shards, so that few tables are read.
     """
-    model = embedder.model
     dataset = datasets.find(model.root, model.card.dataset) or datasets.load(model.root)
     images = dataset.images("train")
     images = images.take(np.argsort(images.coded("shard").codes, stable=True)[:_USUAL_IMAGES])
@@ -34,6 +37,17 @@ def usual_features(embedder: Embedder) -> Vectors:
         return embeddings.compute_float32(
             model, embedder.runtime, dataset, images, bar, Settings()
         ).vectors
+
+
+def usual_among(files: Mapping[str, File], embedder: Embedder) -> Vectors:
+    """Returns such a baseline from a random sample of some files, where there is no model yet."""
+    sample = {id: files[id] for id in sorted(files)[:_USUAL_IMAGES]}
+    with progress.Bar("Sample", len(sample)) as bar:
+        batches = bar.track(embedder.features(sample, []), lambda batch: len(batch[0]))
+        rows = [vectors for _, vectors in batches]
+    if not rows:
+        raise InputError(f"None of the {len(sample):,} images can be read.")
+    return np.concatenate(rows)
 
 
 class Similarity:

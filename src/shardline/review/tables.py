@@ -194,7 +194,7 @@ class _Finder:
     """Finds the image that a row names: one of the root, one of the dataset, or else a file."""
 
     def __init__(self, session: ReviewSession, folder: str, paths: list[str]) -> None:
-        self._session, self._folder, base = session, folder, session.dataset.manifest.base
+        self._session, self._folder, base = session, folder, session.base
         self._left_out = {  # Their files need not be there any more.
             decision.path: File(Example(decision.path, decision.image), "")
             for decision in session.log.standing.values()
@@ -240,7 +240,7 @@ class _Finder:
                 raise decoding.UnreadableImage(found.problem or limits.too_big(found.size))
             data = storage.read(path)
             if must_decode:
-                decoding.prepare(data, self._session.dataset.preprocessing)
+                decoding.prepare(data, self._session.preprocessing)
         except decoding.UnreadableImage as error:
             raise InputError(f"{path} is unreadable: {error}.") from None
         except PermissionError as error:

@@ -64,6 +64,7 @@ def run(
     listener: socket.socket,
     greeting: str,
     before_exit: Callable[[], None] = lambda: None,
+    after_greeting: Callable[[], None] = lambda: None,
 ) -> None:
     """Serves until a signal comes, and calls `before_exit` after the last reply."""
 
@@ -73,10 +74,11 @@ def run(
             await super().shutdown(sockets)
             before_exit()  # Uvicorn raises the signal again before `run` would return.
 
-    logging.basicConfig(format="%(message)s")
+    logging.basicConfig(format="%(message)s", force=True)  # TensorFlow may have set its own.
     log = logging.getLogger("shardline")
     log.setLevel(logging.INFO)
     log.info(greeting)
+    after_greeting()
     config = uvicorn.Config(
         application,
         http=_HeaderTimeoutProtocol,

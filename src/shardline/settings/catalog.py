@@ -17,8 +17,13 @@ INCLUDED = "included"
 """A value of `Backbone.weights`: the builder sets pretrained weights, so nothing is fetched."""
 USER_BACKBONE_PREFIX = "backbone:"
 
+LARGEST_UNTILED = 335
+"""The largest input side that is nearer to one tile of the usual size than to two."""
+
 FOR_PHOTOS, FOR_MANY_PHOTOS, FOR_TINY_IMAGES = "dinov2_small", "resnet18", "convnet"
-"""What `model.name=auto` chooses between."""
+"""What `model.name=auto` begins with."""
+WITH_TEXT = "siglip2_base"
+"""The backbone that also knows words. `model.name=auto` tries it beside `FOR_PHOTOS`."""
 STUDENT = "efficientnet_lite0"
 """The network of `model.size=small`."""
 
@@ -36,6 +41,9 @@ class Schedule(BaseModel, frozen=True):
     """Each block's learning rate, as a share of that of the block above it."""
 
 
+TRANSFORMER_SCHEDULE = Schedule(epochs=6, learning_rate=5e-5, layer_decay=0.85)
+
+
 class Backbone(BaseModel):
     """Describes a network that turns pixels into named features. A model's card stores it."""
 
@@ -48,7 +56,7 @@ class Backbone(BaseModel):
     """Where its published weights are: `hf://OWNER/MODEL`, a keras-hub preset, `imagenet` or
     `INCLUDED`. Empty for a network that is trained from scratch."""
     revision: str | None = None
-    """The commit of the weights on the hub, if it is pinned."""
+    """The commit of the weights on the hub, if it is pinned or they have been downloaded."""
     config: dict[str, JsonValue] = {}
     """What the builder needs in order to make the architecture without any download."""
     outputs: tuple[str, ...] = ("pooled",)
@@ -76,6 +84,11 @@ class Backbone(BaseModel):
     def needs_keras_hub(self) -> bool:
         """Whether its weights are a keras-hub preset, and its layers keras-hub's."""
         return self.builder in ("keras_hub", "dinov2")
+
+    @property
+    def has_config_file(self) -> bool:
+        """Whether a `config.json` beside its weights describes its layers."""
+        return self.needs_keras_hub or self.builder == "transformer"
 
     def tiles_each_way(self, side: int) -> int:
         """Returns the number of tiles per row, and per column, for an input of this side."""
@@ -114,7 +127,7 @@ def _dinov2(size: str, width: int, revision: str, larger: str | None) -> Backbon
         outputs=("pooled", "earlier_blocks", "patches"),
         patch_size=14,
         largest_side=518,
-        fine_tuning=Schedule(epochs=6, learning_rate=5e-5, layer_decay=0.85),
+        fine_tuning=TRANSFORMER_SCHEDULE,
         larger=larger,
     )
 
@@ -137,6 +150,28 @@ BUILT_IN = {
         ),
         _dinov2("small", 384, "ed25f3a31f01632728cabb09d1542f84ab7b0056", "dinov2_base"),
         _dinov2("base", 768, "f9e44c814b77203eaa57a6bdbbd535f21ede1415", None),
+        Backbone(
+            name=WITH_TEXT,
+            builder="transformer",
+            weights="hf://google/siglip2-base-patch16-224",
+            revision="75de2d55ec2d0b4efc50b3e9ad70dba96a7b2fa2",
+            config={
+                "model_type": "siglip",
+                "text_config": {"vocab_size": 256_000},
+                "vision_config": {
+                    "image_size": 224,
+                    "patch_size": 16,
+                    "hidden_size": 768,
+                    "intermediate_size": 3072,
+                    "num_hidden_layers": 12,
+                },
+            },
+            outputs=("pooled", "earlier_blocks", "patches", "text_aligned"),
+            patch_size=16,
+            largest_side=LARGEST_UNTILED,
+            fine_tuning=TRANSFORMER_SCHEDULE,
+            larger=None,
+        ),
         Backbone(
             name=STUDENT,
             builder="efficientnet_lite",
@@ -176,7 +211,7 @@ def name_for_config(config: Mapping[str, JsonValue]) -> str:
     keys = ("architecture", "model_type", "class_name")
     key = next((key for key in keys if config.get(key)), keys[0])
     family = [b for b in BUILT_IN.values() if key in config and b.config.get(key) == config[key]]
-    if not family:
+    if not family or "vision_config" in config:  # Its config does not tell SigLIP from SigLIP 2.
         return f"{_PRESET_PREFIX}{config.get(key) or 'unknown'}"
 
     def width(values: Mapping[str, JsonValue]) -> int:

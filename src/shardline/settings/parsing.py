@@ -14,7 +14,15 @@ from shardline.settings import Settings
 
 KEYS = list(Settings().by_key())
 
-_USERS_TEXT = ("exclude", "ignore_labels", "rename_labels", "slices", "recall", "normal")
+_USERS_TEXT = (
+    "exclude",
+    "ignore_labels",
+    "rename_labels",
+    "descriptions",
+    "slices",
+    "recall",
+    "normal",
+)
 """The settings whose values are always text, so that YAML does not convert `007` or `no`."""
 _MAY_HOLD_SECRETS = ("notify.webhook", "tracking.mlflow")
 

@@ -154,6 +154,11 @@ class Data(Section):
         BeforeValidator(lambda value: value or {}),
         SHARDS,
     ] = {}
+    descriptions: Annotated[
+        dict[str, Annotated[str, Field(min_length=1)]],
+        BeforeValidator(lambda value: value or {}),
+        MODEL,
+    ] = {}
     multi_label: Annotated[bool | Auto, SHARDS] = "auto"
     ignore_splits: Annotated[bool, SHARDS] = False
     bit_depth: Annotated[Annotated[Count, Field(ge=8, le=16)] | Auto, SHARDS] = "auto"

@@ -1,6 +1,7 @@
 """Labels the files of a folder or an archive: by a pattern, tables, folders or file names."""
 
 import posixpath
+import shlex
 from dataclasses import replace
 
 import numpy as np
@@ -111,7 +112,8 @@ def _ignore_unlabelled(found: Found, reason: str, is_outside: Mask | None = None
         message = (
             f"{found.base} has {len(images):,} images ({first_few(images, 2)}) but no class "
             f"folders.\n{levels.EXPECTED} If this is one class's folder, give the folder above it. "
-            "If the labels are in the file names, set data.pattern."
+            "If the labels are in the file names, set data.pattern. If there are no labels yet, "
+            f"`shardline review {shlex.quote(found.base)} --classes A,B` starts a project."
         )
         if unread:
             message += (

@@ -55,10 +55,15 @@ def without_labels(path: str, root: str, settings: Data) -> Found:
 
     Label files and containers among them are not opened.
     """
-    if not (storage.is_folder(path) or storage.exists(path) or globs.is_pattern(path)):
-        raise InputError(f"There is nothing at {path}. Expected images, or a folder of them.")
+    require_present(path)
     source = _open(path, root, settings)
     return without_excluded(Found(source.base, screened_files(source.files, source.base)), settings)
+
+
+def require_present(path: str) -> None:
+    """Raises InputError unless the path is a file, a folder or a glob."""
+    if not (storage.is_folder(path) or storage.exists(path) or globs.is_pattern(path)):
+        raise InputError(f"There is nothing at {path}. Expected images, or a folder of them.")
 
 
 def state(path: str, root: str, settings: Data) -> str:

@@ -13,14 +13,16 @@ from shardline import storage
 from shardline.base import machine, progress, spreadsheet
 from shardline.base.errors import InputError
 from shardline.datasets import dataset as datasets
-from shardline.datasets import jobs
+from shardline.datasets import jobs, project
+from shardline.datasets.decision_log import Decisions
+from shardline.inference import class_texts
 from shardline.records import outputs
 from shardline.records.answers import BulkResult, Prediction
 from shardline.records.datasets import SPLITS
 from shardline.registry import champion
 from shardline.registry.features import Vectors
 from shardline.registry.models import Model
-from shardline.serving import bulk, loading
+from shardline.serving import bulk, loading, zero_shot
 from shardline.serving.classifier import Classifier
 from shardline.serving.inputs import bytes_or_problem, image_files, threads_for
 from shardline.settings import Settings
@@ -46,6 +48,20 @@ def predict(
         results = list(bar.track(answers))
     require_some_readable(iter(results))
     return results
+
+
+def from_names(
+    paths: list[str], typed: str, top: int, table: bulk.Table | None, settings: Settings
+) -> tuple[list[Prediction], BulkResult | None]:
+    """Labels images from the class names of `--classes` alone, and writes any table."""
+    classes = class_texts.parse_classes(typed)
+    project.require_known_descriptions("", settings.data, classes)
+    if table:
+        outputs.require_free(table.path, "predict")
+    files = [file for path in paths for file in image_files(path)]
+    description, answers = zero_shot.predict(files, classes, settings, top)
+    require_some_readable(iter(results := list(answers)))
+    return results, bulk.write_table(table, results, description, top) if table else None
 
 
 def require_some_readable(results: Iterator[Prediction]) -> None:
@@ -113,7 +129,7 @@ def pick(root: str, paths: list[str], model_id: str | None, count: int) -> list[
     """Returns the `count` images most worth labelling: low in confidence, and varied.
 
     It clusters the least confident images and takes one from each cluster. Images that already have
-    a label in the root are left out.
+    a label in the root are left out, and so is a project's random sample.
     """
     model = champion.named_or_champion(root, model_id)
     files = [file for path in paths for file in image_files(path)]
@@ -133,13 +149,14 @@ def _candidates(model: Model, files: list[str]) -> Iterator[_Candidate]:
     classifier, known = Classifier(runtime), set(model.seen()["id"].to_pylist())
     if dataset := datasets.previous(model.root):
         known |= set(dataset.images(*SPLITS).values("id"))
+    started = Decisions(model.root, with_feedback=False).project
 
     def score_file(file: str) -> _Candidate | Prediction | None:
         source = filenames.printable(storage.absolute(file))
         data = bytes_or_problem(file)
         if isinstance(data, str):
             return classifier.prediction(source, data)
-        if (id := content_id(data)) in known:
+        if (id := content_id(data)) in known or project.is_set_aside(started, id):
             return None
         if isinstance(features := classifier.one(runtime.features, data), str):
             return classifier.prediction(source, features)

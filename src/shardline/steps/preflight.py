@@ -49,7 +49,7 @@ def preflight(root: str, settings: Settings, classes: int | None = None) -> Pref
         if dataset and is_sharded
         else None
     )
-    planned = recipes.resolve_and_check(settings, chips, images, choice)
+    planned = recipes.resolve_and_check(settings, chips, images, choice, root=root)
     model = settings.model.named(planned.model)
     paths = [_preset_path(root, part) for part in model.parts()]
     tpu_compiler.require()
@@ -113,12 +113,12 @@ def _check_step(
 
 
 def _preset_path(root: str, model: Model) -> str | None:
-    """Returns the path of a KerasHub preset's stored copy, or None if none is needed.
+    """Returns the path of a backbone's stored weights, or None if none is needed.
 
-    The weights do not affect compilation, but the preset's layers are described beside them.
+    The weights do not affect compilation, but the layers are described beside them.
     """
     (backbone,) = backbones.of_name(model.name)
-    if not backbone.needs_keras_hub:
+    if not backbone.has_config_file:
         return None
     path = weights.cached_path(root, model) if weights.origin(model) else None
     if path is None and not backbone.config:

@@ -1,12 +1,13 @@
 """scan: list and identify the source, and say whether there is anything new to train on."""
 
 import contextlib
+import shlex
 import tempfile
 from importlib import metadata
 
 from shardline.base import progress
 from shardline.base.errors import DamagedError, InputError
-from shardline.datasets import checks, shards, unlabelled
+from shardline.datasets import checks, project, shards, unlabelled
 from shardline.datasets import dataset as datasets
 from shardline.datasets import listing as listings
 from shardline.datasets import plan as planning
@@ -110,16 +111,25 @@ def _check(listing: Listing, root: str, settings: Settings, is_whole_run: bool) 
     if settings.data.slices:
         checks.slice_columns(listing.examples, settings.data)
     if is_whole_run:
-        _require_testable(listing, settings)
+        _require_testable(listing, root, settings)
 
 
-def _require_testable(listing: Listing, settings: Settings) -> None:
+def _require_testable(listing: Listing, root: str, settings: Settings) -> None:
     """Raises, before any dataset is written, if the run could not end with a tested model."""
     rows = listing.images.usable_rows()
     counts = listing.examples.coded("split").counts(rows)
     recipes.resolve_and_check(settings, hardware.requested(settings.train), counts["train"])
     classes = listing.task.class_counts(listing.examples.coded("label").counts(rows))
     recall.targets(settings.review, list(classes), listing.task)
+    project.require_known_descriptions(root, settings.data, list(classes))
+    if listing.layout == project.LAYOUT and counts["test"] < settings.gate.min_images:
+        more = project.ONE_IN * (settings.gate.min_images - counts["test"])
+        review = shlex.join(["shardline", "review", listing.source, "--root", root])
+        raise InputError(
+            f"Only {counts['test']:,} of the {len(rows):,} labels are from the random sample, and "
+            f"a model is judged on at least gate.min_images={settings.gate.min_images}.\n"
+            f"Label up to {more:,} more, in the order in which `{review}` asks."
+        )
     if "test" not in counts:
         raise InputError(
             f"None of the {len(rows):,} images is in the test split, so a model could not be "
@@ -190,7 +200,7 @@ def _compare_with_baseline(
     choice = recipes.choice_if_it_applies(kept, settings.model)
     sized = recipes.with_image_size(settings, preprocessing.image_size)
     planned = recipes.resolve(
-        sized, trains_on, last.basis.train_images, choice, last.basis.is_uneven
+        sized, trains_on, last.basis.train_images, choice, last.basis.is_uneven, run.root
     )
     has_other_images = fingerprint != last.fingerprint
     if named := keys.changes(last.basis, settings, planned, preprocessing):

@@ -13,11 +13,11 @@ from shardline.datasets.listing import Listing
 from shardline.recipes import recipe as recipes
 from shardline.recipes import weights
 from shardline.records.datasets import FULL_DEPTH, PixelFormat
-from shardline.records.models import Hardware
+from shardline.records.models import Choice, Hardware
 from shardline.records.runs import ShardResult, SkippedFile
 from shardline.registry import accepted, champion, journal
 from shardline.registry.journal import Run
-from shardline.steps import advice, choosing_size
+from shardline.steps import advice, choosing_backbone, choosing_size
 from shardline.steps.scanning import scan
 
 _SKIPPED_SHOWN = 20
@@ -51,9 +51,10 @@ def shard(run: Run) -> ShardResult:
     storage.write(run.path("data.html"), findings.render_report(dataset, index, found))
     storage.write(run.path("findings.csv"), spreadsheet.encode(findings.COLUMNS, rows))
     dataset.commit(champion.current(run.root).number if is_accepted else None)
-    # Only a pipeline run sets this. Downloading here saves time on the costly training machine.
+    # Only a pipeline run sets this. Doing so here spares the costly training machine.
     if scanned.hardware:
-        fetch_weights(run, dataset, scanned.hardware)
+        choice = choosing_backbone.choose(run, dataset, scanned.hardware)
+        fetch_weights(run, choice, scanned.hardware)
     return ShardResult(
         **dict(dataset.summary()),
         layout=listing.layout,
@@ -111,9 +112,8 @@ def _with_unlabelled(
     return datasets.stage(run.root, naming, dataset.read_index()), more
 
 
-def fetch_weights(run: Run, dataset: Dataset, hardware: Hardware) -> None:
+def fetch_weights(run: Run, choice: Choice | None, hardware: Hardware) -> None:
     """Downloads the pretrained weights for training, so that no accelerator waits for a hub."""
-    choice = recipes.choose_model(dataset, run.settings, hardware, afresh=run.request.force)
     name = choice.model if choice else recipes.named_model(run.settings.model)
     model = run.settings.model.named(name or "")
     for part in [*model.parts(), *([model.student()] if recipes.needs_student(model) else [])]:

@@ -13,10 +13,10 @@ from shardline import storage
 from shardline.base import machine, progress
 from shardline.base.errors import DamagedError, InputError, ShardlineError
 from shardline.datasets import dataset as datasets
-from shardline.datasets import shards, unlabelled
+from shardline.datasets import project, shards, unlabelled
 from shardline.datasets.dataset import Dataset
 from shardline.evaluation import thresholds
-from shardline.recipes import backbones, hardware
+from shardline.recipes import hardware, weights
 from shardline.recipes import recipe as recipes
 from shardline.records import keys, layout, logs, store
 from shardline.records.base import now
@@ -27,6 +27,7 @@ from shardline.registry import champion, features, journal, models
 from shardline.registry.journal import Run
 from shardline.registry.models import Model
 from shardline.settings import Settings
+from shardline.steps import choosing_backbone
 from shardline.tasks import recall
 from shardline.training import head_only
 from shardline.training.plan import Trained, TrainingPlan
@@ -52,11 +53,12 @@ def train(run: Run, dataset_id: str | None = None) -> TrainResult:
         )
     dataset.read_index()
     recall.targets(settings.review, dataset.classes, dataset.task)  # Raises if they are invalid.
+    project.require_known_descriptions(run.root, settings.data, dataset.classes)
     shards.require_whole(run.root, dataset.shards())
 
     devices = None if _is_one_cpu(run) else _connect(settings)
     found = devices.hardware if devices else Hardware()
-    choice = recipes.choose_model(dataset, settings, found, afresh=run.request.force)
+    choice = _choose_model(run, dataset, devices)
     resolved = recipes.for_dataset(dataset, settings, found, choice)
     if choice and not recipes.named_model(settings.model):
         progress.say(f"Model: {choice.model}, because {choice.reason}.")
@@ -72,6 +74,27 @@ def train(run: Run, dataset_id: str | None = None) -> TrainResult:
     elif settings.model.size == "small":
         progress.say(f"{resolved.model} is small already, so it is not distilled.")
     return result if _is_chief(devices) else result.replace(model=None, folder=None)
+
+
+def _choose_model(run: Run, dataset: Dataset, devices: "Devices | None") -> Choice | None:
+    """Returns the automatic choice, and fetches any weights whose config the recipe depends on.
+
+    The chief does both, and the other hosts then find the results in the root.
+    """
+    found, name = (
+        devices.hardware if devices else Hardware(),
+        recipes.named_model(run.settings.model),
+    )
+    if devices and not _is_chief(devices):
+        devices.wait_for_all_hosts()
+        return choosing_backbone.choose(run, dataset, found)
+    for part in run.settings.model.named(name).parts() if name else ():
+        if not weights.described("", part)[0].config:
+            weights.fetch_without_keras(run.root, part)
+    choice = choosing_backbone.choose(run, dataset, found)
+    if devices:
+        devices.wait_for_all_hosts()
+    return choice
 
 
 def _is_one_cpu(run: Run) -> bool:
@@ -251,6 +274,8 @@ def _copy_with_review_rule(run: Run, model: Model, review: Review, writes: bool)
 
 
 def _note_unused_settings(settings: Settings, resolved: Recipe) -> None:
+    if settings.data.descriptions and not resolved.descriptions:
+        progress.say(f"{resolved.model} knows no words, so data.descriptions is not used.")
     loop_settings = ("epochs", "learning_rate", "weight_decay", "patience")
     given = [f"train.{name}" for name in loop_settings if name in settings.train.model_fields_set]
     if given and resolved.mode == "frozen" and not recipes.is_distilled(settings, resolved):
@@ -287,7 +312,7 @@ def _as_model(
         preprocessing=dataset.preprocessing,
         only_eight_bits=files and not (files.bit_depth or dataset.preprocessing.bit_depth),
         recipe=plan.recipe,
-        backbones=backbones.of_name(plan.recipe.model),
+        backbones=weights.described(run.root, plan.network_settings),
         parent=plan.parent.id if plan.parent else None,
         backbone=plan.backbone_version if mode == "frozen" else plan.key,
         features=trained.features,

@@ -15,6 +15,7 @@ from PIL import Image
 from shardline import storage
 from shardline.base import machine
 from shardline.recipes import hardware
+from shardline.recipes import recipe as recipes
 from shardline.records.base import Failure
 from shardline.records.datasets import Preprocessing
 from shardline.registry import journal
@@ -37,8 +38,12 @@ def prepare(root: str, settings: Settings) -> None:
         _write_images(Path(source), count, Preprocessing.from_settings(settings.data).short_side)
         run = journal.start(root, "shard", settings, source=source)
         dataset = datasets.load(root, sharding.shard(run).id)
-    sharding.fetch_weights(run, dataset, hardware.requested(settings.train))
-    storage.write(storage.join(root, _SETTINGS), json.dumps(run.request.given).encode())
+    chips = hardware.requested(settings.train)
+    choice = recipes.choose_model(dataset, settings, chips, afresh=False)
+    sharding.fetch_weights(run, choice, chips)
+    # Naming the model spares the accelerator's job a trial of backbones on made-up images.
+    given = parsing.build(run.request.given, {"model.name": choice.model} if choice else {})
+    storage.write(storage.join(root, _SETTINGS), given.model_dump_json(exclude_unset=True).encode())
 
 
 def _write_images(folder: Path, count: int, side: int) -> None:

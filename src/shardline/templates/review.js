@@ -26,6 +26,7 @@ function element(tag, properties = {}, ...children) {
 }
 
 const shown = (names) => names.join(", ") || "(none)";
+const headingOf = (item) => item.group || shown(item.suggested);
 const labelsOf = (item) => edits.get(item.id) ?? item.suggested;
 const counted = (count) => count.toLocaleString("en");
 
@@ -63,7 +64,7 @@ async function exclusively(work) {
 async function load(changes = {}, focusOn = null) {
   const next = await call("view", { ...asked, ...changes });
   const isRanked = (changes.like ?? asked.like).length > 0;
-  const groups = Map.groupBy(next.items, (item) => (isRanked ? "" : shown(item.suggested)));
+  const groups = Map.groupBy(next.items, (item) => (isRanked ? "" : headingOf(item)));
   const hasHeadings = !isRanked && groups.size <= MOST_HEADINGS;
   const cells = [...groups].flatMap(([name, members]) => [
     ...(hasHeadings || isRanked ? [element("h2", {}, name || "The most alike first")] : []),
@@ -106,7 +107,7 @@ function card(item, namesClass) {
   const isDisputed = item.given && shown(item.given) !== shown(item.suggested);
   const caption = element("figcaption", {},
     isDisputed ? element("b", { className: "bad" }, `now ${shown(item.given)}`) : "",
-    namesClass ? element("b", {}, shown(item.suggested)) : "",
+    namesClass ? element("b", {}, headingOf(item)) : "",
     element("small", {}, edits.has(item.id) ? unsaved(item) : item.note));
   item.picture = element("img", { src: `picture/small/${item.id}`, alt: item.path });
   item.card = element("figure", { role: "option", title: item.path }, item.picture, caption);
@@ -147,7 +148,7 @@ function drawPreview() {
   if (chosen.length !== 1) return;
   const [item] = chosen;
   $("about").textContent = [
-    selected.size && "1 selected", item.path, `Suggested: ${shown(item.suggested)}`,
+    selected.size && "1 selected", item.path, item.group || `Suggested: ${shown(item.suggested)}`,
     edits.has(item.id) && unsaved(item), item.given && `Now: ${shown(item.given)}`, item.note,
   ].filter(Boolean).join("\n");
   // An <img> goes on showing its last picture until the next has arrived, so each gets a new one.
@@ -198,6 +199,17 @@ async function decide(labelsFor, chosen = targets()) {
   ].filter(Boolean).join(" ");
   const next = items.slice(focus).find((item) => !chosen.includes(item));
   await reloadAndSay(outcome, reasons.length > 0, next?.id);
+}
+
+function accept() {
+  if (targets().some((item) => item.group)) return say("Not saved. Nothing is suggested yet; L gives a label.", true);
+  return decide(labelsOf);
+}
+
+function toggleHeat() {
+  if (!view.hasModel) return say("Heat maps need a model, which `shardline run` trains.", true);
+  showsHeat = !showsHeat;
+  moveTo(focus);
 }
 
 async function undo() {
@@ -284,7 +296,7 @@ async function filter() {
 }
 
 function selectClass() {
-  const isAlike = (item) => asked.like.length || shown(item.suggested) === shown(items[focus].suggested);
+  const isAlike = (item) => asked.like.length || headingOf(item) === headingOf(items[focus]);
   items.filter(isAlike).forEach(({ id }) => selected.add(id));
   moveTo(focus);
 }
@@ -314,14 +326,14 @@ function rowStep(direction) {
 
 // For each keyboard shortcut: its button's title, if it has a button, and its action.
 const ACTIONS = {
-  Enter: ["Accept", () => decide(labelsOf)],
+  Enter: ["Accept", accept],
   l: ["Label…", relabel],
   k: ["Keep label", () => decide((item) => item.given, targets().filter((item) => item.given))],
   x: ["Leave out", () => decide(() => null)],
   u: ["Undo", undo],
   " ": ["Select", () => items.length && (toggle(items[focus]), moveTo(focus))],
   a: ["Select class", selectClass],
-  h: ["Heat map", () => ((showsHeat = !showsHeat), moveTo(focus))],
+  h: ["Heat map", toggleHeat],
   s: ["Similar", findAlike],
   c: ["Class…", filter],
   q: ["Queue", nextQueue],
@@ -379,7 +391,7 @@ $("who").onchange = () => {
 // changes while someone is working on it.
 async function refresh() {
   if (!view) return exclusively(load);
-  const { queues, count, toCome, problems, firstProblems } = await call("view", asked);
+  const { queues, count, toCome, problems, firstProblems } = await call("view", { ...asked, only_counts: true });
   if (!items.length && count && !$("choosing").open) return exclusively(load);
   Object.assign(view, { queues, toCome, problems, firstProblems });
   if (document.activeElement !== $("only")) drawHeader();

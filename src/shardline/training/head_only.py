@@ -8,23 +8,17 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from shardline.base import machine
-from shardline.datasets import stored_images
-from shardline.inference import eight_bits, feature_job, stored_backbone
-from shardline.inference.extractor import Extractor, in_batches
+from shardline.inference import feature_job, stored_backbone
+from shardline.inference.extractor import Extractor
 from shardline.records.features import FeatureLayout
 from shardline.records.models import Hardware
 from shardline.registry import features, models
-from shardline.registry.features import Batch, FeatureStore, Vectors
+from shardline.registry.features import Batch, FeatureStore
 from shardline.registry.models import Model
+from shardline.serving import frozen_backbone
 from shardline.table.examples import Examples
-from shardline.training import frozen
+from shardline.training import frozen, precision
 from shardline.training.plan import Trained, TrainingPlan
-
-_FEWEST_FOR_EIGHT_BITS = 200
-"""With fewer images, trying out 8 bits would cost more time than it saves."""
 
 
 class _Backbone(NamedTuple):
@@ -33,7 +27,7 @@ class _Backbone(NamedTuple):
     stored_with: Model | None = None
     """A model that has this backbone, if the root has one."""
     network: Any = None
-    """The backbone in Keras, if the root does not have it yet and it must be stored."""
+    """The backbone in Keras, if it was built for this training."""
 
 
 def train(plan: TrainingPlan) -> Trained | None:
@@ -49,15 +43,15 @@ def train(plan: TrainingPlan) -> Trained | None:
         for key in (exact_key, plan.features_key("8 bits"))
     )
     images = plan.dataset.images("train", "validation").by_id()
-    store = _store_with_most(images, quantised, exact) or (
-        quantised if _should_use_eight_bits(plan, images, backbone.load()) else exact
-    )
 
-    def compute(missing: Examples) -> Iterable[Batch]:
+    def compute(store: FeatureStore, missing: Examples) -> Iterable[Batch]:
         extractor = backbone.load().in_eight_bits() if store is quantised else backbone.load()
         return feature_job.add(extractor, store.key, plan.dataset, missing, plan.settings)
 
-    computed = features.for_training(store, images, compute)
+    store = _store_with_most(images, quantised, exact) or (
+        quantised if precision.allows_eight_bits(plan.dataset, exact, quantised, compute) else exact
+    )
+    computed = features.for_training(store, images, partial(compute, store))
     heads, fitted, training = frozen.fit(plan, computed, Hardware(), "LiteRT")
 
     def write(model: Model, folder: Path) -> dict[str, int]:
@@ -65,14 +59,11 @@ def train(plan: TrainingPlan) -> Trained | None:
         (folder / models.HEAD_WEIGHTS_FILE).write_bytes(heads.encode())
         if backbone.stored_with:
             return backbone.stored_with.card.backbone_crc32c
-        from shardline.training import model_files
+        return stored_backbone.store(model, backbone.network, backbone.load().content)
 
-        graphs = {models.BACKBONE_FILE: backbone.load().content}
-        if store is quantised:
-            graphs[models.EIGHT_BITS_FILE] = backbone.load().in_eight_bits().content
-        return model_files.store_backbone(model, backbone.network, graphs)
-
-    training = training.replace(in_eight_bits=store is quantised or None)
+    if store is quantised:
+        error = precision.eight_bit_error(images, exact, quantised, heads, fitted.distance_model)
+        training = training.replace(in_eight_bits=True, eight_bit_error=error)
     return Trained(write, training, backbone.layout, exact_key, [store.key], fitted)
 
 
@@ -84,17 +75,11 @@ def _load_stored_backbone(plan: TrainingPlan, key: str) -> _Backbone | None:
 
 
 def _convert_backbone(plan: TrainingPlan) -> _Backbone | None:
-    with machine.importing_tensorflow():
-        from shardline.exports import converting
-        from shardline.nn import networks
-
-    network = networks.pretrained(plan.dataset.root, plan.network_settings, plan.resize_mode.side)
-    try:
-        content = converting.backbone_to_litert(network.backbone, network.layout)
-    except converting.Unconvertible:
+    if not (
+        new := frozen_backbone.convert(plan.dataset.root, plan.network_settings, plan.resize_mode)
+    ):
         return None
-    extractor = Extractor(content, plan.resize_mode, network.layout)
-    return _Backbone(lambda: extractor, network.layout, network=network.backbone)
+    return _Backbone(lambda: new.extractor, new.extractor.layout, network=new.network)
 
 
 def _store_with_most(images: Examples, *stores: FeatureStore) -> FeatureStore | None:
@@ -103,18 +88,3 @@ def _store_with_most(images: Examples, *stores: FeatureStore) -> FeatureStore | 
     A head must learn from a single precision, or it could tell the classes by their rounding.
     """
     return next((store for store in stores if store.has(images.digests("id")).mean() > 0.5), None)
-
-
-def _should_use_eight_bits(plan: TrainingPlan, images: Examples, exact: Extractor) -> bool:
-    """Returns whether 8 bits are faster here, and close to float32 on a sample of the images."""
-    if len(images) < _FEWEST_FOR_EIGHT_BITS or not eight_bits.cpu_has_fast_int8():
-        return False
-    sample = list(stored_images.read(plan.dataset, images.take(np.arange(eight_bits.SAMPLE))))
-
-    def pooled(extractor: Extractor) -> Vectors:
-        batches = in_batches(extractor, sample, plan.resize_mode)
-        return np.asarray(exact.layout.pooled(np.concatenate([rows for _, rows in batches])))
-
-    quantised = exact.in_eight_bits()
-    has_large_weights = quantised.content != exact.content
-    return has_large_weights and eight_bits.are_close(pooled(quantised), pooled(exact))

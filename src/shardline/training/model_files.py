@@ -1,12 +1,12 @@
 """Writes a trained network as the files of a stored model."""
 
 from pathlib import Path
-from typing import Any
 
 from shardline import storage
 from shardline.base import progress
 from shardline.exports import converting, saved_model
 from shardline.exports.converting import Parts, Unconvertible
+from shardline.inference import stored_backbone
 from shardline.registry import models
 from shardline.registry.models import Model
 
@@ -40,22 +40,4 @@ def write(model: Model, trained: Parts, converted: bytes | None, folder: Path) -
         saved_model.trace(trained, folder / models.SAVED_MODEL)
     if sharing:
         return sharing.card.backbone_crc32c
-    graphs = {models.BACKBONE_FILE: converted} if converted else {}
-    return store_backbone(model, trained.network.backbone, graphs)
-
-
-def store_backbone(model: Model, network: Any, graphs: dict[str, bytes]) -> dict[str, int]:
-    """Stores a backbone's Keras network and LiteRT graphs, and returns their checksums by path.
-
-    The folder is named after the first model that has the backbone, so that two jobs never share
-    one.
-    """
-    folder = f"backbones/{model.id}"
-    with storage.staging(storage.join(model.root, "backbones")) as scratch:
-        if network:
-            network.save(scratch / models.KERAS_BACKBONE_FILE)
-        for name, content in graphs.items():
-            (scratch / name).write_bytes(content)
-        checksums = storage.checksums(str(scratch))
-        storage.publish(scratch, storage.join(model.root, folder))
-    return {f"{folder}/{name}": checksum for name, checksum in checksums.items()}
+    return stored_backbone.store(model, trained.network.backbone, converted)

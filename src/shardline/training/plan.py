@@ -4,32 +4,39 @@ import contextlib
 import zipfile
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 
 from shardline import storage
 from shardline.base import progress
+from shardline.base.errors import ShardlineError, first_line
 from shardline.datasets.dataset import Dataset
-from shardline.heads import choosing, linear
+from shardline.datasets.decision_log import Decisions
+from shardline.heads import choosing, linear, names_prior
 from shardline.heads.linear import Solved
 from shardline.heads.loss import Loss
 from shardline.heads.warm_start import WarmStart
+from shardline.inference import class_texts
 from shardline.recipes import backbones
 from shardline.recipes import recipe as recipes
 from shardline.records import keys
-from shardline.records.features import FeatureLayout
+from shardline.records.features import TEXT_ALIGNED, FeatureLayout
 from shardline.records.models import Epoch, PhaseName, Recipe, ResizeMode, Training
-from shardline.registry.features import Features
+from shardline.registry.features import Features, Vectors
 from shardline.registry.models import Model
 from shardline.settings import Model as ModelSettings
 from shardline.settings import Settings
-from shardline.table.columnar import Mask
+from shardline.table.columnar import Mask, Rows
 from shardline.table.examples import Examples
 from shardline.table.images import fold_hashes
 from shardline.training.held_out import HeldOutFit
 
 _WARM_START_FILE = "cache/heads"
+_FEW_LABELS = 50
+"""The class names are tried as a prior while the median class has fewer training images."""
+_ROWS_AT_ONCE = 4096
 
 
 @dataclass(frozen=True)
@@ -100,7 +107,35 @@ class TrainingPlan:
         problem = linear.problem_for(features.vectors, rows, targets, fold_hashes(images), classes)
         layout, seed = features.store.layout, self.recipe.seed
         own = [head for backbone in backbones.of_name(self.recipe.model) for head in backbone.heads]
-        return choosing.choose_heads(problem, layout, features.whole, self.loss, seed, earlier, own)
+        solved = choosing.choose_heads(
+            problem, layout, features.whole, self.loss, seed, earlier, own
+        )
+        if TEXT_ALIGNED not in layout.names or (texts := self._class_texts) is None:
+            return solved
+
+        def text_aligned(rows: Rows) -> Vectors:
+            chunks = np.array_split(ascending := np.sort(rows), len(rows) // _ROWS_AT_ONCE + 1)
+            parts = [layout.split(features.whole(chunk))[TEXT_ALIGNED].copy() for chunk in chunks]
+            return np.concatenate(parts)[np.searchsorted(ascending, rows)]
+
+        return names_prior.with_names(solved, problem, texts, text_aligned, self.loss)
+
+    @cached_property
+    def _class_texts(self) -> Vectors | None:
+        """The classes' text embeddings; None if they would not be worth their large download."""
+        dataset = self.dataset
+        has_few_labels = np.median(dataset.manifest.class_counts["train"]) < _FEW_LABELS
+        if not (has_few_labels or self.recipe.descriptions):
+            return None
+        project = Decisions(dataset.root, with_feedback=False).project
+        descriptions = (project.descriptions if project else {}) | (self.recipe.descriptions or {})
+        if not class_texts.are_words(words := class_texts.words_for(dataset.classes, descriptions)):
+            return None
+        try:
+            return class_texts.embed(self.network_settings, words, dataset.root)
+        except ShardlineError as error:
+            progress.say(f"{'Note':<10}The class names are not used. {first_line(error)}")
+            return None
 
     def solve_from_last_run(self, features: Features) -> Solved:
         """Fits heads to all images, with a warm start from the last run if that applies.

@@ -16,11 +16,10 @@ from shardline.exports.converting import Parts
 from shardline.heads.linear import MOST_HELD_OUT
 from shardline.imaging import likeness
 from shardline.imaging.resizing import model_input
-from shardline.inference import eight_bits
 from shardline.inference.extractor import Interpreters
 from shardline.nn import networks, variables
 from shardline.nn.networks import Network
-from shardline.records.models import DistillationSummary
+from shardline.records.models import DistillationSummary, EightBitError
 from shardline.registry.features import Vectors
 from shardline.registry.models import Model
 from shardline.storage.tfrecord import ImageRecord
@@ -33,6 +32,8 @@ from shardline.training.trainer import Learnt, Trainer
 
 _SAMPLE = 2048
 """The number of training images on which the student's last layer is initialised."""
+_INTEGER_SAMPLE = 24
+"""The number of images on which integer results are compared with float32."""
 _MARGIN_SHARE = 2 / 3
 """The share of the close-call margins by which quantisation may move a sample's outputs."""
 _DISTANCE_MODEL_WIDTH = 640
@@ -126,16 +127,16 @@ class StudentTrainer(Trainer):
         Half of a sample of images calibrates the ranges, and the other half checks the outputs.
         """
         images = self.dataset.images("train").by_id()
-        images = images.take(np.arange(min(len(images), 2 * eight_bits.SAMPLE)))
+        images = images.take(np.arange(min(len(images), 2 * _INTEGER_SAMPLE)))
         stored = (encoded for _, encoded in stored_images.read(self.dataset, images))
         pixels = [model_input(encoded, self.resize_mode) for encoded in stored]
         content = converting.backbone_to_integers(parts.backbone, pixels[::2])
         network, unseen = Interpreters(content), pixels[1::2] or pixels
         quantised = np.stack([network(one)["features"] for one in unseen])
         exact = np.asarray(parts.backbone(np.array(unseen, np.float32), training=False))
-        logit_error = np.abs(parts.head(quantised) - parts.head(exact)) / eight_bits.CLOSE_LOGITS
+        logit_error = np.abs(parts.head(quantised) - parts.head(exact)) / EightBitError().logit
         distance_error = np.abs(parts.distance(quantised) / parts.distance(exact) - 1)
-        worst = max(logit_error.max(), distance_error.max() / eight_bits.CLOSE_DISTANCE)
+        worst = max(logit_error.max(), distance_error.max() / EightBitError().distance)
         return content if worst <= _MARGIN_SHARE else None
 
 
