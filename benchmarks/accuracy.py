@@ -11,6 +11,7 @@ from sklearn.model_selection import StratifiedKFold
 
 from benchmarks import photos
 from benchmarks.harness import SHARDLINE, Command, Measured, Setup, contender, measure, race, ratio
+from shardline.recipes import hub
 
 NO_CLASS = ("Not sure", "Skip")
 
@@ -32,7 +33,7 @@ def labelled(setup: Setup) -> dict[str, list[tuple[Path, str]]]:
             (file, file.parent.name) for file in sorted(setup.data.glob("flowers/*/*.jpg"))
         ],
         "clothing": [
-            (setup.data / "clothing/images" / row["image"], row["label"])
+            (setup.data / "clothing/images" / f"{row['image']}.jpg", row["label"])
             for row in rows
             if row["label"] not in NO_CLASS
         ],
@@ -84,6 +85,7 @@ def _against(setup: Setup, name: str) -> None:
     python, accuracies = setup.peer("pytorch") / "python", {}
 
     def shardline() -> Measured:
+        shutil.rmtree(hub.cache_folder("converted"), ignore_errors=True)  # Converting counts.
         ended = json.loads((measured := _run(source, root)).output)
         rows = pq.read_table(ended["dataset"]["index"]).to_pylist()
         written = [row for row in rows if row["outcome"] == "written"]

@@ -1,4 +1,4 @@
-"""What a careful user would write: frozen DINOv2-small and a logistic regression.
+"""What a careful user would write: frozen SigLIP 2 and a logistic regression.
 
 Usage: python -m ... SOURCE SPLITS_JSON, in the environment of peers/pytorch.txt.
 """
@@ -13,21 +13,21 @@ from PIL import Image
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
-from transformers import AutoImageProcessor, AutoModel
+from transformers import AutoImageProcessor, SiglipVisionModel
 
-NAME, BATCH = "facebook/dinov2-small", 16
+NAME, BATCH = "google/siglip2-base-patch16-224", 16
 
 source, splits = Path(sys.argv[1]), json.loads(Path(sys.argv[2]).read_text())
-whole = {"size": {"height": 224, "width": 224}, "do_center_crop": False}
-processor, model = AutoImageProcessor.from_pretrained(NAME), AutoModel.from_pretrained(NAME).eval()
+processor = AutoImageProcessor.from_pretrained(NAME)
+model = SiglipVisionModel.from_pretrained(NAME).eval()
 
 
 def features(paths):
     for start in range(0, len(paths), BATCH):
         images = [Image.open(source / path).convert("RGB") for path in paths[start : start + BATCH]]
         with torch.inference_mode():
-            tokens = model(**processor(images, return_tensors="pt", **whole)).last_hidden_state
-        yield torch.cat([tokens[:, 0], tokens[:, 1:].mean(1)], 1).numpy()
+            result = model(**processor(images, return_tensors="pt"))
+        yield torch.cat([result.pooler_output, result.last_hidden_state.mean(1)], 1).numpy()
 
 
 def labelled(paths):

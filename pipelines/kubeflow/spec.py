@@ -24,7 +24,7 @@ retry that is still running at the limit, which is 1 h by default."""
 _SCRATCH = "/scratch"
 _CPUS_AND_GIGABYTES = {
     "scan": (1, 4),
-    "shard": (2, 4),
+    "shard": (2, 8),
     "train": (2, 8),
     "evaluate": (2, 6),
     "promote": (0.5, 2),

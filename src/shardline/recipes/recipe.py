@@ -64,6 +64,8 @@ _SAMPLE_SIZE = 64
 _NEARLY_EVEN, _UNEVEN = 2.0, 8.0
 """The ratios of largest to smallest class at which class weighting starts, and is complete. It
 rises gradually in between, so that a small change in the data cannot change the model abruptly."""
+_FEW_LABELS = 50
+"""Labels are few while the median class has fewer training images."""
 _FEWEST_PER_CLASS = 10
 """The least size assumed for a class, so that a few images cannot each outweigh hundreds."""
 
@@ -407,6 +409,11 @@ def _weighting_strength(dataset: Dataset) -> float:
     counts = _class_sizes(dataset)
     ratio = max(counts) / min(counts)
     return float(np.interp(np.log(ratio), np.log([_NEARLY_EVEN, _UNEVEN]), [0, 1]))
+
+
+def has_few_labels(dataset: Dataset) -> bool:
+    """Returns whether the classes are small enough for their names to add to the labels."""
+    return bool(np.median(dataset.manifest.class_counts["train"]) < _FEW_LABELS)
 
 
 def has_uneven_classes(dataset: Dataset) -> bool:

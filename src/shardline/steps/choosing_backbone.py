@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardline.base import progress
+from shardline.base import machine, progress
 from shardline.base.errors import DamagedError, ShardlineError, first_line
 from shardline.datasets.dataset import Dataset
 from shardline.imaging import decoding
@@ -29,10 +29,13 @@ _FEWEST_IMAGES = 40
 _LARGEST_SIDE = 2 * catalog.USUAL_SIZE
 _RELATIVE_COST = 3
 """SigLIP 2's arithmetic for one image, as a multiple of DINOv2's."""
+_LEAST_MEMORY = 7e9
 _GOOD_ENOUGH = 0.85
 """Unless a linear head is right this often, the slower heads that see patches are tried too."""
 _STANDARD_ERRORS, _LEAST_GAIN = 2, 0.01
 """By how much a clearly better candidate's loss is lower, and its accuracy higher."""
+_WORTH_OF_NAMES = 1
+"""With few labels, DINOv2 must lead by this many standard errors, as it cannot use class names."""
 _NEGLIGIBLE_LOSS = 0.02
 """If both backbones have less, both are right on nearly every image, and the quicker is taken."""
 _OUTCOME_FILE = "cache/backbone-trial.json"
@@ -59,9 +62,7 @@ def choose(run: Run, dataset: Dataset, hardware: Hardware) -> Choice | None:
     if choice.model not in (_QUICKER, _WITH_TEXT, _BOTH) or choice.resize_mode.side > _LARGEST_SIDE:
         return choice
     is_new = run.request.force or not recipes.previous_choice(run.root, size, hardware)
-    cost = _RELATIVE_COST * dataset.manifest.counts.written
-    if hours := recipes.hours_if_too_many(cost, choice.resize_mode.side, settings, hardware):
-        reason = f"{_WITH_TEXT} would take about {hours:.0f} hours on this CPU"
+    if reason := _why_no_trial(run, dataset, hardware, choice):
         return choice.replace(reason=reason) if is_new else choice
     available = len(_sample(dataset, _SAMPLES[0]))
     is_outgrown = not choice.trial or available >= max(_FEWEST_IMAGES, 2 * choice.trial.available)
@@ -77,6 +78,16 @@ def choose(run: Run, dataset: Dataset, hardware: Hardware) -> Choice | None:
             _say_if_another_is_better(choice.model, trial)
     choice = choice.replace(trial=trial)
     return choice.replace(model=trial.best, reason=trial.reason) if is_new else choice
+
+
+def _why_no_trial(run: Run, dataset: Dataset, hardware: Hardware, choice: Choice) -> str:
+    """Returns why SigLIP 2 is too much for this machine, or the empty string."""
+    cost = _RELATIVE_COST * dataset.manifest.counts.written
+    if hours := recipes.hours_if_too_many(cost, choice.resize_mode.side, run.settings, hardware):
+        return f"{_WITH_TEXT} would take about {hours:.0f} hours on this CPU"
+    if machine.memory_bytes() < _LEAST_MEMORY:
+        return f"converting {_WITH_TEXT} needs {_LEAST_MEMORY / 1e9:.0f} GB, which this step lacks"
+    return ""
 
 
 def _earlier_outcome(run: Run, key: str) -> BackboneTrial | None:
@@ -120,7 +131,7 @@ class _Trial(NamedTuple):
         if len(_sample(self.dataset, _SAMPLES[0])) < _FEWEST_IMAGES:
             reason = "the labels are too few for a trial, and it also learns from the class names"
             return BackboneTrial(best=_WITH_TEXT, reason=reason)
-        count = 0
+        count, has_few_labels = 0, recipes.has_few_labels(self.dataset)
         for size in _SAMPLES:
             if len(images := _sample(self.dataset, size)) < 1.5 * count:
                 break
@@ -129,13 +140,16 @@ class _Trial(NamedTuple):
             rows = {name: self._features(name, images) for name in (_QUICKER, _WITH_TEXT)}
             rows[_BOTH] = _joined(*rows.values())
             results, compared = self._results(images, rows), images
-            better, worse = sorted((_QUICKER, _WITH_TEXT), key=lambda n: results[n].losses.mean())
-            if results[worse].losses.mean() < _NEGLIGIBLE_LOSS:
-                better = _QUICKER
+            lead = results[_QUICKER].gain_over(results[_WITH_TEXT])
+            is_quicker_better = lead > (_WORTH_OF_NAMES if has_few_labels else 0)
+            better = _QUICKER if is_quicker_better else _WITH_TEXT
+            best = _BOTH if _is_clearly_better(results[_BOTH], results[better]) else better
+            if max(results[n].losses.mean() for n in (_QUICKER, _WITH_TEXT)) < _NEGLIGIBLE_LOSS:
+                best = _QUICKER
                 break
-            if results[better].gain_over(results[worse]) >= _STANDARD_ERRORS:
+            # Joining costs more for ever, so the larger sample has to confirm it.
+            if best == better and abs(lead) >= _STANDARD_ERRORS:
                 break
-        best = _BOTH if _is_clearly_better(results[_BOTH], results[better]) else better
         if best == _BOTH:
             self._store_joined(compared, rows[_BOTH])
         return BackboneTrial(
@@ -221,5 +235,5 @@ def _reason(best: str, results: dict[str, Result], count: int) -> str:
 
     others = [name for name in (_QUICKER, _WITH_TEXT) if name != best]
     theirs = " and ".join(f"{figures(name)} for {name}" for name in others)
-    speed = "it is the quickest, and " if best == _QUICKER else ""
-    return f"{speed}on {count} held-out images it got {figures(best)}, against {theirs}"
+    merit = {_QUICKER: "it is the quickest, and ", _BOTH: ""}.get(best, "it also knows words, and ")
+    return f"{merit}on {count} held-out images it got {figures(best)}, against {theirs}"

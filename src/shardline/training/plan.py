@@ -34,8 +34,6 @@ from shardline.table.images import fold_hashes
 from shardline.training.held_out import HeldOutFit
 
 _WARM_START_FILE = "cache/heads"
-_FEW_LABELS = 50
-"""The class names are tried as a prior while the median class has fewer training images."""
 _ROWS_AT_ONCE = 4096
 
 
@@ -124,8 +122,7 @@ class TrainingPlan:
     def _class_texts(self) -> Vectors | None:
         """The classes' text embeddings; None if they would not be worth their large download."""
         dataset = self.dataset
-        has_few_labels = np.median(dataset.manifest.class_counts["train"]) < _FEW_LABELS
-        if not (has_few_labels or self.recipe.descriptions):
+        if not (recipes.has_few_labels(dataset) or self.recipe.descriptions):
             return None
         project = Decisions(dataset.root, with_feedback=False).project
         descriptions = (project.descriptions if project else {}) | (self.recipe.descriptions or {})
