@@ -21,7 +21,7 @@ from benchmarks import (
     short_runs,
     small_model,
 )
-from benchmarks.harness import Setup
+from benchmarks.harness import TRAINING_FLAGS, Setup
 
 SECTIONS = {
     section.__name__: section
@@ -53,7 +53,10 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("sections", nargs="*", help=f"some of {', '.join(SECTIONS)}; all by default")
 parser.add_argument("--rounds", type=int, default=5)
 parser.add_argument("--work", type=Path, default=Path("build/benchmarks"), help="needs 12 GB")
+parser.add_argument("--backbone", help="a model.name, in place of the automatic choice")
 arguments = parser.parse_args()
+if arguments.backbone:
+    TRAINING_FLAGS.append(f"--set=model.name={arguments.backbone}")
 if unknown := set(arguments.sections) - SECTIONS.keys():
     parser.error(f"unknown sections: {', '.join(unknown)}")
 if not (data := os.environ.get("SHARDLINE_TEST_DATA")):

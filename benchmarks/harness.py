@@ -18,6 +18,8 @@ import psutil
 SHARDLINE = [sys.executable, "-m", "shardline.cli"]
 LAST_RELEASE = "ddb3f7c"
 Command = Sequence[object]
+TRAINING_FLAGS: list[str] = []
+"""Settings for every `run` and `train`, unless its own flags give others."""
 
 
 def _environment(folder: Path, *wanted: object) -> Path:
@@ -80,10 +82,13 @@ def measure(command: Command, environment: dict[str, str] | None = None) -> Meas
         "NO_GCE_CHECK": "true",
         **(environment or {}),
     }
+    words = list(map(str, command))
+    if words[:3] == SHARDLINE and words[3] in ("run", "train"):
+        words[4:4] = TRAINING_FLAGS
     os.sync()  # Or this process would wait for what the last one left unwritten.
     with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as errors:
         started, peak = time.perf_counter(), 0
-        process = psutil.Popen(list(map(str, command)), stdout=out, stderr=errors, env=variables)
+        process = psutil.Popen(words, stdout=out, stderr=errors, env=variables)
         while True:
             try:
                 status = process.wait(0.2)

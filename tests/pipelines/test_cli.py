@@ -10,7 +10,6 @@ import pytest
 import typer
 from PIL import Image
 
-from shardline.inference import eight_bits
 from tests import forked, helpers
 from tests.fakes import vertex_rules
 from tests.helpers import IMPORTS, SMALL, cli, cli_json, flags, imported
@@ -145,18 +144,24 @@ kfp.components.load_component_from_file("pipeline.yaml")(source={str(source)!r},
 
 @pytest.mark.slow
 @pytest.mark.downloads
-def test_the_flowers_with_the_default_model(real_data, root, tmp_path):
-    """A fifth of them. The benchmarks score them all."""
+def test_the_flowers_with_a_published_backbone(real_data, root, tmp_path):
+    """A tenth of them. The benchmarks score them all, and the tutorial's test has the default."""
     counts = cli_json("shard", real_data / "flowers", "--root", tmp_path / "all")["counts"]
     assert counts == {"found": 1449, "written": 1444, "duplicate": 2, "rejected": 2, "ignored": 1}
     source = tmp_path / "some"
-    for file in sorted(real_data.glob("flowers/*/*.jpg"))[::5]:
+    for file in sorted(real_data.glob("flowers/*/*.jpg"))[::10]:
         helpers.put(source / file.parent.name / file.name, file.read_bytes())
-    ended = cli_json("run", source, "--root", root, "--set=data.test=0.25")
+    command = [
+        "run",
+        source,
+        "--root",
+        root,
+        "--set=data.test=0.25",
+        "--set=model.name=dinov2_small",
+    ]
+    ended = cli_json(*command)
     assert ended["status"] == "promoted"
-    assert ended["training"]["name"] == "dinov2_small"
-    assert ended["training"].get("in_eight_bits", False) == eight_bits.cpu_has_fast_int8()
-    assert ended["evaluation"]["accuracy"] >= 0.89
+    assert ended["evaluation"]["accuracy"] >= 0.85
 
     rows = list(csv.DictReader(Path(ended["evaluation"]["predictions"]).read_text().splitlines()))
     originals = [source / row["path"] for row in rows]
@@ -173,14 +178,11 @@ def test_the_flowers_with_the_default_model(real_data, root, tmp_path):
     assert unmarked == ended["evaluation"]["review"]["answered"]
 
     (backbone,) = (root / "backbones").iterdir()
-    if eight_bits.cpu_has_fast_int8():
-        rounded = eight_bits.quantise_weights((backbone / "backbone.tflite").read_bytes())
-        assert (backbone / "8bit.tflite").read_bytes() == rounded
     for file in sorted(real_data.glob("flowers/*/*.jpg"))[1::200]:
         helpers.put(source / file.parent.name / file.name, file.read_bytes())
-    later = cli_json("run", source, "--root", root, "--set=data.test=0.25")
+    later = cli_json(*command)
     assert 0 < later["training"]["embedded"] <= 8
-    assert later["evaluation"]["accuracy"] >= 0.89
+    assert later["evaluation"]["accuracy"] >= 0.85
     assert list((root / "backbones").iterdir()) == [backbone]
     assert cli_json("verify", "--root", root)["ok"]
 

@@ -13,7 +13,7 @@ from shardline.heads.class_names import NamesHead
 from shardline.heads.ensemble import Ensemble
 from shardline.inference import class_texts
 from shardline.inference.extractor import Extractor
-from shardline.inference.runtimes import LiteModel
+from shardline.inference.runtimes import LiteModel, Output
 from shardline.recipes import recipe as recipes
 from shardline.recipes import weights
 from shardline.records import keys
@@ -27,6 +27,9 @@ from shardline.serving import bulk, frozen_backbone
 from shardline.serving.classifier import Classifier
 from shardline.serving.inputs import threads_for
 from shardline.settings import Model, Settings, catalog
+
+_UNTESTED = "untested"
+"""Why every answer from class names needs review."""
 
 
 @dataclass(frozen=True)
@@ -120,9 +123,7 @@ def predict(
     def prediction(source: str, logits: Vectors | str) -> Prediction:
         if isinstance(logits, str):
             return classifier.prediction(source, logits)
-        (output,) = runtime.outputs(
-            runtime.task.probabilities(logits + offsets), np.zeros(1, np.float32)
-        )
-        return classifier.prediction(source, output, top)
+        (probabilities,) = runtime.task.probabilities(logits + offsets)
+        return classifier.prediction(source, Output(probabilities, _UNTESTED), top)
 
     return runtime.description, (prediction(*result) for result in results)

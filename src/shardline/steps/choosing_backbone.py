@@ -143,7 +143,8 @@ class _Trial(NamedTuple):
             lead = results[_QUICKER].gain_over(results[_WITH_TEXT])
             is_quicker_better = lead > (_WORTH_OF_NAMES if has_few_labels else 0)
             better = _QUICKER if is_quicker_better else _WITH_TEXT
-            best = _BOTH if _is_clearly_better(results[_BOTH], results[better]) else better
+            singles = results[_QUICKER], results[_WITH_TEXT]
+            best = _BOTH if all(_is_clearly_better(results[_BOTH], s) for s in singles) else better
             if max(results[n].losses.mean() for n in (_QUICKER, _WITH_TEXT)) < _NEGLIGIBLE_LOSS:
                 best = _QUICKER
                 break
