@@ -1,4 +1,4 @@
-"""A start with no labels or few, and whether each backbone computes what its makers' library does."""
+"""A start with no labels or few, and each backbone's features beside its own library's."""
 
 import csv
 import shutil
@@ -45,7 +45,7 @@ def _new_root(setup: Setup, name: str) -> Path:
 def _queue(
     setup: Setup, name: str, photos: list[tuple[Path, str]]
 ) -> tuple[Path, Path, list[dict]]:
-    """Starts a project from the photos. Returns its folder, root and queue, with the true labels."""
+    """Starts a project from the photos. Returns its folder, root and queue with true labels."""
     folder, root, table = (
         setup.work / "unlabelled",
         _new_root(setup, name),

@@ -55,7 +55,7 @@ def test_a_word_that_fits_every_image_is_corrected_but_a_folder_of_one_class_is_
         both = logits, logits + class_names.offsets(logits)
         return [np.mean(one.argmax(1) == labels) for one in both]
 
-    plain, corrected = accuracies(logits + [3, 0, 0, 0, 0, 0], labels)
+    plain, corrected = accuracies(logits + 3 * np.eye(6)[0], labels)
     assert corrected > plain + 0.05
     plain, corrected = accuracies(logits[labels == 2], 2)
     assert corrected > plain - 0.05

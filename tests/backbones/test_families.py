@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from shardline import InputError
+from shardline import Classifier, InputError
 from shardline.exports import converting
 from shardline.inference import text
 from shardline.inference.extractor import Interpreters
@@ -17,6 +17,8 @@ from shardline.nn import backbones, networks
 from shardline.recipes import recipe as recipes
 from shardline.records.models import Hardware
 from shardline.settings import parsing
+from shardline.steps import exporting
+from tests import helpers
 
 REFERENCES = Path(__file__).parent / "references"
 PIXELS = np.random.default_rng(0).integers(0, 256, (2, 32, 32, 3)).astype(np.float32)
@@ -85,3 +87,17 @@ def test_a_layer_that_would_be_left_out_is_refused(tmp_path):
     save_file(tensors | {"blocks.0.attn.q_norm.weight": np.ones(8, np.float32)}, file)
     with pytest.raises(InputError, match=r"unknown layers, such as .*q_norm"):
         build(folder)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["siglip", "timm_dinov3"])
+def test_it_is_fine_tuned_explained_and_exported(name, source, root, tmp_path):
+    settings = {"model.name": "auto", "model.weights": str(REFERENCES / name)}
+    settings |= {"data.image_size": 32, "train.fine_tune": True, "train.epochs": 1}
+    ended = helpers.run(source, root, settings)
+    assert ended["training"]["steps"] > 0
+    assert ended["training"]["fine_tuning"]["accuracy"] > 0.8
+    (why,) = Classifier.load(root).explain(source / "red/0.png")
+    assert (why.label, why.heat.max()) == ("red", 1)
+    for format in ("onnx", "saved_model") if name == "siglip" else ("onnx",):
+        assert exporting.export(str(root), str(tmp_path / format), format).agreement == 1

@@ -96,7 +96,8 @@ def test_the_first_rows_of_an_export_give_a_promoted_model_with_a_random_test_se
 
     session = reviewing.open_session(str(root), [], None, [], parsing.build())
     session.fill()
-    assert share_right(waiting := session.waiting("unlabelled")) == 1
+    waiting = session.waiting("unlabelled")
+    assert share_right(waiting) == 1
     label(session, waiting[:30])
     later = helpers.run(folder, root, SIGLIP)
     assert later["dataset"]["splits"] == {"train": 40, "validation": 0, "test": 20}

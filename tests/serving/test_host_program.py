@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import shardline
 from tests.helpers import COLOURS, picture, put
@@ -63,3 +64,21 @@ def test_a_host_keeps_its_settings_and_gets_the_same_answers(promoted, tmp_path)
 def test_a_command_sets_the_libraries_up_for_itself(promoted, photos):
     printed = python(COMMAND, "predict", photos[0], "--root", promoted)
     assert printed.splitlines()[-1] == "1 250000000"
+
+
+ONLY_PINNED = """
+import sys
+from importlib import metadata
+pinned = {line.partition("==")[0] for line in open(sys.argv.pop(1))} | {"shardline"}
+for module, packages in metadata.packages_distributions().items():
+    if pinned.isdisjoint(name.lower().replace("_", "-") for name in packages):
+        sys.modules.setdefault(module, None)
+import shardline.serving.server
+from shardline.cli.main import main
+main()
+"""
+
+
+def test_the_install_for_serving_has_all_that_predicting_and_the_server_import(promoted, photos):
+    pins = Path(__file__).parents[2] / "requirements/serving.txt"
+    assert "blue" in python(ONLY_PINNED, pins, "predict", *photos, "--root", promoted)

@@ -193,7 +193,7 @@ def test_its_exports_are_small_and_one_computes_in_integers(first, tmp_path):
 
 
 def test_on_an_accelerator_the_teacher_sees_each_view_of_several_labels(
-    first, root, tmp_path, tiny_dinov2, monkeypatch
+    first, root, tmp_path, monkeypatch
 ):
     class InFloat32(strategies.Devices):
         """A CPU that is declared to be a GPU. It would take minutes in float16."""
@@ -202,7 +202,9 @@ def test_on_an_accelerator_the_teacher_sees_each_view_of_several_labels(
 
     as_gpu = InFloat32(tf.distribute.get_strategy(), "gpu", Cluster())
     monkeypatch.setattr(strategies, "connect", lambda _: as_gpu)
-    settings = first.settings | tiny_dinov2 | {"train.fine_tune": False, "data.unlabelled": ""}
+    siglip = Path(__file__).parents[1] / "backbones/references/siglip"
+    teacher = {"model.name": "auto", "model.weights": str(siglip)}
+    settings = first.settings | teacher | {"train.fine_tune": False, "data.unlabelled": ""}
     ended = helpers.run(first.source, root, settings | {"data.multi_label": True})
     card = models.load(str(root)).card
     assert (card.training.accelerator, card.task) == ("gpu", "multi_label")

@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import numpy as np
 import numpy.typing as npt
-from scipy import optimize
 
 from shardline.registry.features import Vectors
 from shardline.tasks.answers import Targets
@@ -81,6 +80,8 @@ class Loss:
         class's few images. With `is_recalibration`, the logits were calibrated before, and may be
         sharpened less.
         """
+        from scipy import optimize  # An install for serving alone lacks it.
+
         rarity = np.zeros(logits.shape[1], np.float32)
         if by_image := self.task.image_weights(self.class_weights):
             rarity += np.log(by_image, dtype=np.float32)
