@@ -26,6 +26,7 @@ OTHER_VALUES = {
     "data.image_size": 160,
     "data.bit_depth": 12,
     "data.slices": ["camera"],
+    "data.descriptions": {"a": "a rusty bolt"},
     "gate.slices": True,
     "kubeflow.volume": "claim:/mnt",
     **{f"kubeflow.{name}node_selector": {"a": "b"} for name in ("", "train_")},
@@ -84,10 +85,11 @@ def decided_by(settings):
 
 @pytest.mark.parametrize("key", [k for k in parsing.KEYS if not THROUGH_THE_IMAGES.fullmatch(k)])
 def test_a_setting_changes_first_what_it_declares_and_a_run_then_names_it(key):
-    before = parsing.build(BASE)
+    base = BASE | ({"model.name": "siglip2_base"} if key == "data.descriptions" else {})
+    before = parsing.build(base)
     old = before.by_key()[key]
     by_type = {bool: not old, int: 17, float: 0.37, str: 2 if old == "auto" else "other"}
-    after = parsing.build(BASE, {key: OTHER_VALUES.get(key) or by_type[type(old)]})
+    after = parsing.build(base, {key: OTHER_VALUES.get(key) or by_type[type(old)]})
     (old_recipe, old_keys), (new_recipe, new_keys) = decided_by(before), decided_by(after)
     differing = [affects for affects in old_keys if old_keys[affects] != new_keys[affects]]
     assert [*differing, Affects.NOTHING][0] == schema.affects(key)
