@@ -284,15 +284,15 @@ def test_files_about_other_things_change_nothing(folder):
 
 @pytest.mark.slow
 def test_a_large_source_in_a_bucket_is_listed_once_and_few_files_are_opened(folder, root, gcs):
-    images(folder, lambda n: f"{pet(n)}/{n}.jpg", 100)
-    for number in range(100):
+    images(folder, lambda n: f"{pet(n)}/{n}.jpg", 300)
+    for number in range(300):
         put(folder / f"{pet(number)}/{number}.png", helpers.picture(number))
         put(folder / f"{pet(number)}/{number}.json", b"{}")
         put(folder / f"logs/run{number}.dat", b"nothing")
     uri = gcs.upload(folder, "photos")
     gcs.requests.clear()
     found = reading.read(uri, str(root), Data())
-    assert len(found.examples) == 400
+    assert len(found.examples) == 1200
     assert len(gcs.requests) < 40
 
 
