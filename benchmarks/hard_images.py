@@ -79,23 +79,6 @@ def heat_maps(setup: Setup) -> None:
     print(f"On the defect: {sum(on_the_defect(setup, blind, right))} of {len(right)}")
 
 
-def good_or_defective(setup: Setup) -> None:
-    """Shardline learns from the defects too, and anomalib from the good tiles alone."""
-    from sklearn.metrics import roc_auc_score
-
-    rows, root = tile_rows(setup), setup.work / "tiles-root"
-    score = _scored(setup, "Shardline", rows)
-    tested = [row for row in rows if row["split"] == "test"]
-    answers = Classifier.load(root, score["model"]).predict([row["path"] for row in tested], 6)
-    doubts = [sum(g.probability for g in answer.top if g.label != GOOD) for answer in answers]
-    print(f"Shardline: AUROC {roc_auc_score([row['label'] != GOOD for row in tested], doubts):.3f}")
-    python = setup.peer("anomalib") / "python"
-    for name in ("padim", "patchcore"):
-        command = contender("anomalib_model", setup.data / "tiles/labels.csv", name, python=python)
-        measured = measure(command)
-        print(f"{name}: {measured.output.splitlines()[-1]}, {measured.seconds:.0f} s", flush=True)
-
-
 def _plate(number: int, is_scratched: bool) -> tuple[Image.Image, tuple[float, float]]:
     """Mottled metal of 2,000 px, and the middle of its scratch, which is 60 levels darker."""
     rng = np.random.default_rng(number)

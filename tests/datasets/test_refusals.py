@@ -45,7 +45,6 @@ def test_what_is_not_read_is_named(folder, files, words):
         (lambda n: f"photos/{pet(n)}/{n}.jpg", "one level too high"),
         (lambda n: f"v1/{('train', 'test')[n < 12]}/{pet(n)}/{n}.jpg", "one level too high"),
         (lambda n: f"{pet(n)}/{('train', 'test')[n < 12]}/{n}.jpg", "splits inside its classes"),
-        (lambda n: f"{'train' if n % 2 == 0 < n else 'test'}/{pet(n)}/{n}.jpg", "anomaly"),
         (lambda n: f"a/b/c/{pet(n)}/{n}.jpg", "one level too high"),
         (lambda n: f"a/b/{('train', 'test')[n < 12]}/{pet(n)}/{n}.jpg", "one level too high"),
         (lambda n: f"{pet(n)}/{('train', 'test')[n < 12]}/p{n}/{n}.jpg", "splits inside its"),

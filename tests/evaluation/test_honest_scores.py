@@ -40,7 +40,7 @@ def test_the_headline_covers_a_class_that_has_no_test_image(parts):
     good, defect = result["per_class"]["good"], result["per_class"]["defect"]["with_held_out"]
     assert result["mean_recall"] == pytest.approx((good["recall"] + defect["recall"]) / 2)
     assert result["mean_recall_interval"][0] < 0.75 < result["mean_recall_interval"][1] < 0.95
-    assert "on held-out images of 'defect'" in parts[1]["reason"]
+    assert "of 14 held-out defects" in parts[1]["reason"]
 
 
 def test_defects_do_not_pass_unreviewed_because_good_parts_meet_the_target(parts):
@@ -48,6 +48,13 @@ def test_defects_do_not_pass_unreviewed_because_good_parts_meet_the_target(parts
     classifier = shardline.Classifier.load(root, ended["training"]["model"])
     answers = classifier.predict([part(number, True) for number in range(100, 200)])
     assert sum(a.label == "good" and not a.needs_review for a in answers) <= 10
+    assert ended["evaluation"]["escapes"]["count"] == 0
+
+
+def test_nor_do_they_where_no_class_is_the_normal_one(parts, tiny_weights, tmp_path):
+    settings = tiny_weights | {"review.precision": 0.9, "review.normal": "none"}
+    ended = helpers.run(parts[0].parent / "source", tmp_path, settings)
+    assert "on held-out images of 'defect'" in ended["reason"]
     assert ended["evaluation"]["review"]["escapes"] == {
         "commonest": "good",
         "others": 14,

@@ -113,7 +113,7 @@ def test_close_calls_are_made_in_float_so_labels_and_reviews_are_float_s(
     )
 
     def verdicts(outputs):
-        return [(exact.task.decided(p[None]).tolist(), review) for p, review in outputs]
+        return [(exact.task.decided(p[None]).tolist(), review) for p, review, _ in outputs]
 
     expected, answers = list(map(exact.answer, images)), list(map(quick.answer, images))
     unchecked = exact.from_features(np.stack(list(map(extractor.in_eight_bits(), images))))

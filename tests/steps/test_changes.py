@@ -36,6 +36,7 @@ OTHER_VALUES = {
     "model.weights": "none",
     "model.size": "small",
     "review.recall": {"a": 0.9},
+    "review.false_rejects": 0.1,
     "tracking.mlflow": "http://localhost:5000",
     "model.view": "centre",
     "train.augment": "crop",

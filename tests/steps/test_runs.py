@@ -119,7 +119,7 @@ def test_a_worse_challenger_is_kept_out(source, root):
     [
         ("missing", {}, "does not exist"),
         ("empty", {}, "it is empty"),
-        ("one", {}, "only one class, 'red'"),
+        ("one", {}, "'blue' had 40 images: 40 are missing"),
         ("source/red", {}, "no class folders"),
         ("source", {"train.batch_size": 128}, "fewer than one batch of 128"),
         ("source", {"data.test": 0}, "raise data.test"),

@@ -29,7 +29,11 @@ def test_with_one_bad_part_in_twenty_most_are_found_and_the_headline_says_how_ma
         is_bad = number % 20 == 0
         name = "bad" if is_bad else "good"
         helpers.put(tmp_path / "source" / name / f"{number}.png", part(is_bad, number))
-    settings = tiny_dinov2 | {"data.test": 0.1, "gate.beat_guessing": False}
+    settings = tiny_dinov2 | {
+        "data.test": 0.1,
+        "gate.beat_guessing": False,
+        "review.normal": "none",
+    }
     ended = helpers.run(tmp_path / "source", tmp_path / "auto", settings)
     helpers.run(tmp_path / "source", tmp_path / "none", settings | {"train.class_weights": "none"})
     assert found_share(tmp_path / "auto") > found_share(tmp_path / "none") + 0.15

@@ -46,6 +46,11 @@ class _NumPyOps:
         return odds / odds.sum(-1, keepdims=True)
 
     @staticmethod
+    def top_k(x: Array, k: int) -> tuple[Array, Array]:
+        indices = np.argsort(-x, -1)[..., :k]
+        return np.take_along_axis(x, indices, -1), indices
+
+    @staticmethod
     def logsumexp(x: Array, axis: int, keepdims: bool = False) -> Array:
         highest = x.max(axis, keepdims=True)
         total = highest + np.log(np.exp(x - highest).sum(axis, keepdims=True))

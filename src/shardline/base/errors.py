@@ -11,6 +11,7 @@ _EXTRAS = {
     "onnx": ("onnxruntime", "tf2onnx"),
     "s3": ("boto3",),
     "vertex": ("google_cloud_pipeline_components", "google.cloud.aiplatform", "apitools"),
+    "video": ("av",),
 }
 
 

@@ -19,6 +19,7 @@ from shardline.cli import (
     history,
     output,
     pipeline,
+    predicting,
     production,
     reviewing,
     schedule,
@@ -29,7 +30,7 @@ from shardline.records.base import Failure
 
 _GROUPS: dict[str, tuple[Callable[..., None], ...]] = {
     "Everyday commands": (
-        *(pipeline.demo, pipeline.run, production.predict, production.serve),
+        *(pipeline.demo, pipeline.run, predicting.predict, production.serve),
         *(reviewing.review, history.status),
     ),
     "Understand a model and its data": (

@@ -1,10 +1,8 @@
-"""The commands that use a model: predict, explain, export, serve and drift."""
+"""The commands that use a model, besides predict: explain, export, serve and drift."""
 
 import contextlib
 import os
 import re
-import sys
-from collections.abc import Sequence
 from typing import Annotated
 
 import typer
@@ -13,147 +11,13 @@ from shardline import storage
 from shardline.base import machine
 from shardline.base.errors import InputError
 from shardline.cli import output, session
-from shardline.cli.options import DEFAULT_ROOT, Classes, Config, Images, Json, OtherModel, Root, Set
-from shardline.records import outputs, roots
-from shardline.records.answers import BulkResult, Explained, Guess, Prediction
+from shardline.cli.options import DEFAULT_ROOT, Images, Json, OtherModel, Root
+from shardline.records import roots
+from shardline.records.answers import Explained
 from shardline.records.evaluations import DRIFT_FALSE_ALARMS, DriftResult
 from shardline.records.models import ExportResult, Format
 from shardline.registry import champion, journal, models
-from shardline.settings import Settings, parsing
-
-_RESUME_HINT = "Finished work is kept, and the same command goes on from there."
-
-
-def predict(
-    paths: Images,
-    root: Root = DEFAULT_ROOT,
-    model: OtherModel = None,
-    classes: Classes = None,
-    top: Annotated[int, typer.Option("--top-k", min=1, help="How many labels per image.")] = 1,
-    csv: Annotated[
-        str | None, typer.Option(metavar="FILE", help="Write to a CSV file; this can be resumed.")
-    ] = None,
-    parquet: Annotated[
-        str | None, typer.Option(metavar="FILE", help="Write to a Parquet file instead.")
-    ] = None,
-    pick: Annotated[
-        int | None,
-        typer.Option(metavar="N", min=1, help="List the N images most worth labelling instead."),
-    ] = None,
-    config: Config = None,
-    assignments: Set = None,
-    as_json: Json = False,
-) -> None:
-    """Label images with the champion or from class names, or pick those worth labelling."""
-    root, settings = storage.absolute(root), parsing.from_command_line(config, assignments)
-    if parquet and (csv or pick):
-        raise InputError("--parquet goes with neither --csv nor --pick.")
-    if classes is not None:
-        if model or pick:
-            raise InputError(
-                "--classes goes with neither --model nor --pick. `shardline review PATH --classes "
-                "A,B --export FILE` lists the images most worth labelling first."
-            )
-        _predict_from_names(paths, classes, top, (csv or parquet, bool(parquet)), settings, as_json)
-        return
-    if (config or assignments) and (pick or not (csv or parquet)):
-        raise InputError("Settings say where a job with --csv or --parquet runs; this is none.")
-    if pick:
-        _pick(root, paths, model, pick, csv, as_json)
-    elif file := csv or parquet:
-        _predict_to_table(root, paths, model, top, (file, bool(parquet)), settings, as_json)
-    else:
-        with session.quiet(after_interrupt="With --csv or --parquet, finished work is kept."):
-            from shardline.steps import predicting
-
-            results = predicting.predict(root, paths, model, top)
-        output.show(results, as_json, _print_predictions)
-
-
-def _predict_to_table(
-    root: str,
-    paths: list[str],
-    model: str | None,
-    top: int,
-    file: tuple[str, bool],
-    settings: Settings,
-    as_json: bool,
-) -> None:
-    with session.quiet(after_interrupt=_RESUME_HINT):
-        from shardline.serving.bulk import Table
-        from shardline.steps import predicting
-
-        table = Table(storage.absolute(file[0]), file[1])
-        with predicting.to_table(root, paths, model, top, table, settings) as (result, answers):
-            shown = list(answers) if as_json else []
-    output.show(shown, as_json, lambda _: _print_written(file[0], result))
-
-
-def _print_written(file: str, result: BulkResult) -> None:
-    counts = f"{result.labelled:,} labelled, {result.unreadable:,} unreadable"
-    output.line("Wrote", f"{file}: {counts}; {result.needs_review:,} need review")
-
-
-def _predict_from_names(
-    paths: list[str],
-    classes: str,
-    top: int,
-    file: tuple[str | None, bool],
-    settings: Settings,
-    as_json: bool,
-) -> None:
-    name, is_parquet = file
-    with session.quiet():
-        from shardline.serving.bulk import Table
-        from shardline.steps import predicting
-
-        table = Table(storage.absolute(name), is_parquet) if name else None
-        results, written = predicting.from_names(paths, classes, top, table, settings)
-    if name and written:
-        output.show(results, as_json, lambda _: _print_written(name, written))
-    else:
-        output.show(results, as_json, _print_predictions)
-
-
-def _pick(
-    root: str, paths: list[str], model: str | None, count: int, csv: str | None, as_json: bool
-) -> None:
-    if csv:
-        outputs.require_free(storage.absolute(csv), "predict --pick")
-    with session.quiet():
-        from shardline.steps import predicting
-
-        picked = predicting.pick(root, paths, model, count)
-    if csv:
-        outputs.write(storage.absolute(csv), predicting.label_file(picked), "predict --pick")
-        text = (
-            f"{csv}: {len(picked):,} images. Fill in the labels, and add the rows to your source."
-        )
-        output.show(picked, as_json, lambda _: output.line("Wrote", text))
-    else:
-        output.show(picked, as_json, _print_label_file)
-
-
-def _print_label_file(picked: list[Prediction]) -> None:
-    from shardline.steps import predicting
-
-    text = predicting.label_file(picked).decode()
-    is_shown = sys.stdout.isatty()
-    sys.stdout.write(output.escape_controls(text.replace("\r\n", "\n")) if is_shown else text)
-
-
-def _print_predictions(results: list[Prediction]) -> None:
-    def answer(result: Prediction) -> str:
-        if result.error:
-            return "(unreadable)"
-        guesses: Sequence[Guess | Prediction] = result.top or [result]
-        texts = {guess.label: f"{guess.label} {guess.probability:.1%}" for guess in guesses}
-        applying = texts if result.labels is None else result.labels
-        shown = (text if name in applying else f"(not {text})" for name, text in texts.items())
-        return ", ".join(shown) + (f" [review: {result.reason}]" if result.reason else "")
-
-    rows = ([answer(r), ": ".join(filter(None, (r.source, r.error)))] for r in results)
-    output.table(["Label", "Image"], rows)
+from shardline.settings import Settings
 
 
 def explain(

@@ -33,9 +33,12 @@ def show(result: RunSummary, root: str, verbose: bool, image: str = "IMAGE") -> 
         summaries.decisions(dataset)
         for note in dataset.notes if is_remote else ():
             line("Note", note, "yellow")
-        line("Score", f"{summaries.headline(evaluation)}, by {training.name}")
-        for text in _score_details(evaluation):
-            line("", text)
+        if evaluation.inspection:
+            _print_inspection(evaluation, training.name)
+        else:
+            line("Score", f"{summaries.headline(evaluation)}, by {training.name}")
+            for text in _score_details(evaluation):
+                line("", text)
         _print_verdict(result)
         line("Report", short_path(evaluation.report))
         for step in evaluation.next_steps[:1]:
@@ -48,10 +51,25 @@ def show(result: RunSummary, root: str, verbose: bool, image: str = "IMAGE") -> 
 def _what_was_read(dataset: ShardResult) -> str:
     counts = dataset.counts
     splits = ", ".join(f"{count:,} {name}" for name, count in dataset.splits.items())
-    text = f"{counts.written:,} images in {len(dataset.classes):,} classes: {splits}"
+    classes = "1 class" if len(dataset.classes) == 1 else f"{len(dataset.classes):,} classes"
+    text = f"{counts.written:,} images in {classes}: {splits}"
     if left_out := counts.found - counts.written:
         text += f". Left out: {left_out:,} of {counts.found:,} files ({short_path(dataset.report)})"
     return text
+
+
+def _print_inspection(metrics: Metrics, name: str) -> None:
+    """Prints the escapes and false rejects, which say more than a mean over the classes does."""
+    if score := summaries.auroc(metrics):
+        line("Score", f"{score}, by {name}")
+    details = weaknesses.lines(metrics)
+    for title in ("Escapes", "Rejects", "Recall"):
+        if title in details:
+            line(title, details[title])
+    if metrics.names_classes:
+        line("Classes", summaries.headline(metrics))
+        for text in filter(None, map(details.get, ("Untested", "Review"))):
+            line("", text)
 
 
 def _score_details(metrics: Metrics) -> list[str]:

@@ -83,6 +83,8 @@ def training(result: TrainResult) -> None:
             else f"; {accuracy:.1%} of {solved.held_out:,} held-out images, which helped to tune it"
         )
         line("Training", f"{title}, head solved on {devices}{held_out}")
+    elif result.mode == "frozen" and not result.steps:
+        line("Training", f"{title}, with a memory of the good parts")
     else:
         line(
             "Training",
@@ -132,6 +134,12 @@ def headline(result: Metrics) -> str:
     return f"{result.headline:.1%} mean recall over {classes} classes ({interval})"
 
 
+def auroc(result: Metrics) -> str:
+    """Formats how well the anomaly score tells defects from good parts; empty if unknown."""
+    found = result.inspection.auroc if result.inspection else None
+    return "" if found is None else f"{found:.3f} AUROC for telling defects from good parts"
+
+
 def evaluation(result: EvaluateResult) -> None:
     """Prints the scores, and where the model fails."""
     guessing = "" if result.guessing is None else f"; guessing scores {result.guessing:.1%}"
@@ -141,9 +149,11 @@ def evaluation(result: EvaluateResult) -> None:
     if result.mean_recall is None:
         line("Score", headline(result) + guessing)
         line("Accuracy", f"{tested} with every label right ({accuracy})")
-    else:
+    elif result.names_classes:
         line("Score", headline(result))
         line("Accuracy", f"{tested} ({accuracy}){guessing}")
+    if auroc(result):
+        line("Anomaly", auroc(result))
     for title, one in zip(("Full", "Small"), result.teacher_and_student or (), strict=False):
         line(
             title,

@@ -139,7 +139,7 @@ def plan_round(
     checks.require_few_rejected(examples, settings.data)
     checks.require_some(examples, rows, listing.source)
     if listing.is_for_training:
-        checks.require_trainable(examples, rows, task, listing.source)
+        checks.require_trainable(examples, rows, task, listing.source, settings.review.normal)
     kinds = labels.numbered(sorted(labels.counts(rows)))[images.rows]
     made = planning.make_plan(examples, images, is_wanted, kinds, inventory, preprocessing)
     # Images with conflicting labels are decoded too, so that an unreadable one is reported as such.

@@ -6,6 +6,7 @@ Unless a function says otherwise, `rows` holds one row of the examples table for
 import collections
 import math
 import re
+import shlex
 from collections.abc import Mapping
 
 import numpy as np
@@ -17,9 +18,11 @@ from shardline.datasets import labelling
 from shardline.records.datasets import SPLITS, Split
 from shardline.settings import Data
 from shardline.sources import levels
+from shardline.table import filenames
 from shardline.table.columnar import Mask, Rows
 from shardline.table.examples import NO_LABEL, UNREADABLE, Examples
 from shardline.table.filenames import IMAGE_EXTENSION
+from shardline.tasks import inspection
 from shardline.tasks.task import Task
 
 _SPLIT_AFRESH = {"data.ignore_splits": True}
@@ -55,15 +58,18 @@ def require_some(examples: Examples, rows: Rows, source: str) -> None:
         )
 
 
-def require_trainable(examples: Examples, rows: Rows, task: Task, source: str) -> None:
-    """Raises InputError unless the images can train a classifier.
+def require_trainable(
+    examples: Examples, rows: Rows, task: Task, source: str, normal: str = ""
+) -> None:
+    """Raises InputError unless the images can train a model.
 
-    That takes labelled training images, at least two classes, and at most `limits.CLASSES`.
+    That takes labelled training images, and at most `limits.CLASSES`. A single class is taken
+    for good parts, unless it looks like a folder above the classes. `normal` is `review.normal`.
     """
     labels = examples.coded("label")
     classes = task.class_counts(labels.counts(rows)).keys()
     if len(classes) < 2:
-        raise _one_class_error(examples, rows, list(classes), source)
+        _require_good_parts(examples, rows, list(classes), task, source, normal)
     if len(classes) > limits.CLASSES:
         raise InputError(
             f"{source} has {len(classes):,} classes, over the limit of {limits.CLASSES:,}. "
@@ -83,41 +89,60 @@ def require_trainable(examples: Examples, rows: Rows, task: Task, source: str) -
         if examples.where("given_split", "")[rows].all():
             raise InputError(problem)
         raise NeedsChoice(f"{problem} To split them afresh:", _SPLIT_AFRESH)
-    if len(given) == 1:
+    if len(given) == 1 and task.is_multi_label:
         raise NeedsChoice(
-            f"The training images of {source} are all {first_few(given)}, as for anomaly "
-            "detection, so a classifier could not learn "
-            f"{first_few(sorted(classes - given.keys()), 3)}.\n"
+            f"The training images of {source} are all {first_few(given)}, so a classifier could "
+            f"not learn {first_few(sorted(classes - given.keys()), 3)}.\n"
             "To pool the splits and draw new ones:",
             _SPLIT_AFRESH,
         )
 
 
-def _one_class_error(examples: Examples, rows: Rows, classes: list[str], source: str) -> InputError:
+def _require_good_parts(
+    examples: Examples, rows: Rows, classes: list[str], task: Task, source: str, normal: str
+) -> None:
+    """Raises InputError unless a source's only class can be taken for good parts."""
     problem = f"{source} has only one class, {first_few(classes)}; a classifier needs at least two."
+    if task.is_multi_label:
+        raise InputError(problem)
+    if filenames.class_name(normal) in classes or inspection.plainly_normal(classes):
+        return
     depth = levels.enclosing_levels(examples)
     folders = examples.by_path(lambda path: tuple(path.split("/")[:-1][: depth + 1])).counts(rows)
     inner = sorted(parts[depth] for parts in folders if len(parts) > depth)
     below = storage.join(source, *next(iter(folders))[:depth])
-    if not depth or len(inner) < 2 or not storage.is_folder(below):
-        return InputError(problem)
-    return NeedsChoice(
-        f"{problem}\nIt holds the folders {first_few(inner)}: is the source one level too high? "
-        "Try:",
-        source=below,
-    )
+    if depth and len(inner) > 1 and storage.is_folder(below):
+        raise NeedsChoice(
+            f"{problem}\nIt holds the folders {first_few(inner)}: is the source one level too "
+            f"high? If all are good parts, set review.normal={shlex.quote(classes[0])}. Or try:",
+            source=below,
+        )
+    if levels.is_generic_folder(classes[0]):
+        raise NeedsChoice(f"{problem} If they are all good parts:", {"review.normal": "good"})
 
 
-def require_shared_classes(counts: Mapping[Split, Mapping[str, int]], settings: Data) -> None:
+def require_shared_classes(
+    counts: Mapping[Split, Mapping[str, int]], settings: Data, normal: str | None = None
+) -> None:
     """Raises NeedsChoice if most images of a held-out split are of classes absent from training.
 
     No model could score on classes that it never saw. `counts` holds each split's images per class.
+    With a `normal` class, unseen defects are welcome, and only a misspelling of that is refused.
     """
     trained = [name for name, count in counts["train"].items() if count]
     unseen = {
         split: {name: n for name, n in counts[split].items() if n and name not in trained}
         for split in SPLITS[:0:-1]
     }
+    if normal:
+        every = sorted({name for theirs in unseen.values() for name in theirs})
+        if renames := {name: normal for name in every if _may_mean_the_same(name, normal)}:
+            raise NeedsChoice(
+                f"The held-out images of {first_few(renames)} would count as defects, since the "
+                f"good parts are {normal!r}. To read those as other spellings:",
+                {"data.rename_labels": settings.rename_labels | renames},
+            )
+        return
     for split, theirs in unseen.items():
         if 2 * sum(theirs.values()) > (total := sum(counts[split].values())) >= _FEWEST_TO_JUDGE:
             names = sorted({name for others in unseen.values() for name in others})
@@ -128,6 +153,11 @@ def require_shared_classes(counts: Mapping[Split, Mapping[str, int]], settings: 
                 f"{first_few(trained, 3)}.\n{advice}",
                 change,
             )
+
+
+def _may_mean_the_same(name: str, normal: str) -> bool:
+    bare = re.sub(r"^(test|val|valid|validation)[ _-]", "", name, flags=re.IGNORECASE)
+    return bool(labelling.similar_class(bare, [normal]) or inspection.plainly_normal([bare]))
 
 
 def _unseen_classes_advice(

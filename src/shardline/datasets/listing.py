@@ -94,12 +94,13 @@ def scan(
     previous: Manifest | None = None,
     scratch: str = "",
     log: Decisions | None = None,
+    normal: str = "",
 ) -> Listing:
     """Lists a source and applies the root's review decisions.
 
     Raises InputError if the source could not train a classifier. The task and pixel format that the
     root's `previous` dataset found for the same source carry over. If `scratch` is given, anything
-    that has to be written goes there instead of into the root.
+    that has to be written goes there instead of into the root. `normal` is `review.normal`.
     """
     earlier = previous if previous and previous.source == source else None
     log = log or Decisions(root)
@@ -110,11 +111,12 @@ def scan(
     decided = {id: decision for id, decision in standing.items() if id not in taken}
     listing = from_found(
         source,
-        _read(source, root, settings, scratch, log.project, decided),
+        _read(source, root, settings, scratch, log.project, decided, normal),
         scratch or root,
         settings,
         earlier,
         decided,
+        normal=normal,
     )
     if decided:
         taken |= decisions.taken_over(decided, listing.examples)
@@ -128,10 +130,11 @@ def _read(
     scratch: str,
     started: Project | None,
     decided: Mapping[str, ImageDecision],
+    normal: str,
 ) -> Found:
     """Reads a source, which has no labels of its own if the root's project started from it."""
     if not (started and source in started.folders):
-        return reading.read(source, root, settings, scratch)
+        return reading.read(source, root, settings, scratch, normal)
     if len({name for one in decided.values() for name in one.labels or ()}) < 2:
         review = shlex.join(["shardline", "review", source, "--root", root])
         raise InputError(f"{source} has no labels of two classes yet. Label some with `{review}`.")
@@ -140,9 +143,9 @@ def _read(
     return project.as_source(found, examples, started, decided)
 
 
-def for_testing(source: str, root: str, settings: Data, scratch: str) -> Listing:
+def for_testing(source: str, root: str, settings: Data, scratch: str, normal: str = "") -> Listing:
     """Lists a source like `scan`, but puts every image in the test split and allows one class."""
-    found = reading.read(source, root, settings, scratch)
+    found = reading.read(source, root, settings, scratch, normal)
     all_test = Coded(np.zeros(len(found.examples), np.int8), ["test"])
     found = found.having(found.examples.with_column("split", all_test))
     kept_as_given = settings.model_copy(update={"ignore_splits": False})
@@ -157,6 +160,7 @@ def from_found(
     earlier: Manifest | None = None,
     decided: Mapping[str, ImageDecision] = {},
     is_for_training: bool = True,
+    normal: str = "",
 ) -> Listing:
     """Builds a listing from the files found in any kind of source: labels, ids, groups, splits."""
     was_multi_label = earlier is not None and tasks.named(earlier.task).is_multi_label
@@ -183,7 +187,7 @@ def from_found(
     checks.require_some(examples, images.usable_rows(), source)
     if not is_for_training:
         return Listing(source, base, notes, examples, images, layout, task, None, False)
-    checks.require_trainable(examples, images.usable_rows(), task, source)
+    checks.require_trainable(examples, images.usable_rows(), task, source, normal)
     files = earlier.pixel_format if earlier else None
     counts = task.class_counts(examples.coded("label").counts(images.usable_rows()))
     notes = [*notes, *group_notes, *split_notes, *labelling.notes(counts, images)]

@@ -7,14 +7,14 @@ import time
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from shardline.base import progress
 from shardline.datasets import checks, stored_images
 from shardline.datasets.dataset import Dataset
-from shardline.evaluation import embeddings
+from shardline.evaluation import embeddings, escapes
 from shardline.evaluation.embeddings import Embeddings
 from shardline.imaging import decoding
 from shardline.inference import review_rule
@@ -25,6 +25,7 @@ from shardline.records.runs import EvaluateResult
 from shardline.records.thresholds import (
     MAY_MISS,
     UNFAMILIAR,
+    UNLIKE_GOOD,
     UNSURE,
     Escapes,
     RecallTarget,
@@ -35,9 +36,11 @@ from shardline.registry.journal import Run
 from shardline.registry.models import Model
 from shardline.serving import loading
 from shardline.settings import Data, Settings
+from shardline.table import columnar
 from shardline.table.examples import Example, Examples
 from shardline.tasks import recall, statistics
 from shardline.tasks.answers import Answer, Answers, Probabilities
+from shardline.tasks.inspection import ANOMALY
 from shardline.tasks.task import Task
 
 Slicing = Mapping[str, Mapping[str, str]]
@@ -155,21 +158,21 @@ def answers_on(
 def _as_answers(
     model: Model, runtime: Runtime, outputs: Iterable[tuple[Example, Output]]
 ) -> dict[str, Answer]:
-    reviews, alarms = {}, {}
+    more: dict[str, dict[str, Any]] = {}
+    rule = model.card.review.inspection
 
-    def record_review_and_alarms() -> Iterator[tuple[Example, Probabilities]]:
-        for image, output in outputs:
-            reviews[image.id] = output.review
+    def record_the_rest() -> Iterator[tuple[Example, Probabilities]]:
+        for image, (probabilities, review, score) in outputs:
             raised = review_rule.recall_alarms(
-                runtime.description, runtime.task, output.probabilities[None]
+                runtime.description, runtime.task, probabilities[None], np.array([score])
             )
-            alarms[image.id] = tuple(bool(answered[0] | likely[0]) for answered, likely in raised)
-            yield image, output.probabilities
+            alarms = tuple(bool(answered[0] | likely[0]) for answered, likely in raised)
+            more[image.id] = {"review": review, "alarms": alarms, "anomaly_score": score}
+            is_any_defect = rule and not rule.knows_defects and image.label != rule.normal
+            yield image._replace(label=ANOMALY) if is_any_defect else image, probabilities
 
-    return {
-        id: dataclasses.replace(answer, review=reviews[id], alarms=alarms[id])
-        for id, answer in model.task.answers(record_review_and_alarms(), model.classes).items()
-    }
+    answers = model.task.answers(record_the_rest(), model.classes)
+    return {id: dataclasses.replace(answer, **more[id]) for id, answer in answers.items()}
 
 
 def held_out_answers(model: Model, images: Iterable[Example]) -> dict[str, Answer]:
@@ -208,7 +211,9 @@ class Assessment:
         return self._metrics(self.answers)
 
     def _metrics(self, answers: Answers) -> Metrics:
-        classes = sorted({*self.test_set.dataset.classes, *self.model.classes})
+        rule, classes = self.model.card.review.inspection, self.model.classes
+        if not rule or rule.knows_defects:
+            classes = sorted({*self.test_set.dataset.classes, *classes})
         return self.model.task.metrics(answers, classes)
 
     @cached_property
@@ -239,7 +244,26 @@ class Assessment:
             slices=_slice_scores(self.slicing, self.model.task, self.answers),
             review=self._review(),
             **self._headline_over_every_class(per_class),
+            **self._inspection(),
         )
+
+    @cached_property
+    def reviewed_held_out(self) -> dict[str, Answer]:
+        """The answers of `held_out`, with their reasons for review and any anomaly scores."""
+        if not (self.held_out and (table := self.model.held_out_table())):
+            return {}
+        (ids, rows), runtime = table, loading.for_model(self.model)
+        nowhere = np.zeros(len(rows), np.float32)
+        outputs = runtime.outputs(rows[:, : len(self.model.classes)], nowhere, rows[:, -1])
+        by_id = zip(columnar.format_ids(ids).to_pylist(), outputs, strict=True)
+        known = ((self.held_out[id].image, output) for id, output in by_id if id in self.held_out)
+        return _as_answers(self.model, runtime, known)
+
+    def _inspection(self) -> dict[str, object]:
+        if not (rule := self.model.card.review.inspection):
+            return {}
+        kinds = {id: image.label for id, image in self.test_set.examples.items()}
+        return escapes.measure(rule, self.answers.by_id, self.reviewed_held_out, kinds)
 
     @cached_property
     def _untested_classes(self) -> set[str]:
@@ -268,16 +292,14 @@ class Assessment:
         Classes with no test image are judged on the images that training held out.
         """
         model, balanced = self.model, self.model.card.review.balanced
-        if balanced is None:
+        if balanced is None or model.card.review.inspection:
             return None
-        runtime, names = loading.for_model(model), model.task.names
-        images = (answer.image for answer in self.held_out.values())
-        outputs = (
-            (image, next(runtime.outputs(model.held_out[image.id][None], np.zeros(1, np.float32))))
-            for image in images
-            if self._untested_classes.intersection(names(image.label))
+        untested = (
+            answer
+            for answer in (self.reviewed_held_out.values() if self._untested_classes else ())
+            if self._untested_classes.intersection(model.task.names(answer.image.label))
         )
-        answers = {**self.answers.by_id, **_as_answers(model, runtime, outputs)}.values()
+        answers = [*self.answers.by_id.values(), *untested]
         others = [answer for answer in answers if answer.image.label != balanced.commonest]
         return Escapes(
             commonest=model.task.shown(balanced.commonest),
@@ -290,7 +312,7 @@ class Assessment:
         answers = self.answers.by_id.values()
         reasons = collections.Counter(answer.review for answer in answers)
         right = sum(answer.correct for answer in answers if not answer.review)
-        recall_reasons = [MAY_MISS] if review.recall_targets else []
+        further = [UNLIKE_GOOD] * bool(review.inspection) + [MAY_MISS] * bool(review.recall_targets)
         return ReviewScore(
             target=review.precision,
             least_confidence=review.least_confidence,
@@ -298,7 +320,7 @@ class Assessment:
             held_out_needed=statistics.held_out_needed(review),
             answered=reasons[""],
             precision=right / reasons[""] if reasons[""] else None,
-            marked={reason: reasons[reason] for reason in (UNSURE, UNFAMILIAR, *recall_reasons)},
+            marked={reason: reasons[reason] for reason in (UNSURE, UNFAMILIAR, *further)},
             escapes=self._escapes(),
             recall_targets=review.recall_targets
             and list(map(self._recall_target_score, review.recall_targets, itertools.count())),

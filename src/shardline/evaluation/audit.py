@@ -23,6 +23,7 @@ from shardline.records.evaluations import (
     Suspect,
 )
 from shardline.records.models import LINEAR_HEADS
+from shardline.records.thresholds import Inspection
 from shardline.registry.features import Vectors
 from shardline.registry.journal import Run
 from shardline.registry.models import Model
@@ -30,7 +31,9 @@ from shardline.table import columnar
 from shardline.table import images as distinct
 from shardline.table.columnar import Mask, Rows
 from shardline.table.examples import Example
+from shardline.tasks import inspection
 from shardline.tasks.answers import MultiHot, Probabilities
+from shardline.tasks.inspection import ANOMALY, SUSPICIOUS
 
 _FOLDS = 10
 _PENALTY = 2.5
@@ -258,6 +261,13 @@ def examine(
     frequency = np.bincount(labels) / np.bincount(labels).max()
     doubt = 1 - np.minimum(1, chance / np.sqrt(frequency[labels]))
     is_likely_wrong = (doubt > _LIKELY_SCORE) & (confidence > _LIKELY_CONFIDENCE)
+    if model and (rule := model.card.review.inspection):
+        if not rule.knows_defects:  # The probe would call most of a few test defects good.
+            doubt[:], is_likely_wrong[:], suggestions = 0, False, {}
+        for row, deviation in _unlike_the_good_parts(model, rule, embeddings).items():
+            doubt[row] = max(doubt[row], 1 - (1 - _LIKELY_SCORE) * SUSPICIOUS / deviation)
+            is_likely_wrong[row] = True
+            suggestions.setdefault(row, ANOMALY)
     log = Decisions(dataset.root)
     ids = list(filter(log.is_by_person, decisions.decisions_in_effect(log, dataset)))
     reviewed = np.flatnonzero(np.isin(embeddings.images.digests("id"), columnar.parse_ids(ids)))
@@ -273,6 +283,19 @@ def examine(
         copies.across_splits(embeddings),
         _learning_curve(embeddings, probe, earlier_curve) if is_frozen else [],
     )
+
+
+def _unlike_the_good_parts(
+    model: Model, rule: Inspection, embeddings: Embeddings
+) -> dict[int, float]:
+    """Returns by row the deviations of the good parts that lie suspiciously far from the others."""
+    if not (table := model.held_out_table()):
+        return {}
+    rows = columnar.positions(embeddings.images.digests("id"), table[0])
+    deviations = inspection.deviations(rule, table[1][:, -1])
+    is_far = (rows >= 0) & embeddings.images.where("label", rule.normal)[rows]
+    is_far &= deviations > SUSPICIOUS
+    return dict(zip(rows[is_far].tolist(), deviations[is_far].tolist(), strict=True))
 
 
 def _answers_by_patches(model: Model, embeddings: Embeddings) -> dict[int, Probabilities]:

@@ -3,6 +3,7 @@
 The current test split alone is not enough, because the current data may be what went wrong.
 """
 
+import dataclasses
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -12,11 +13,12 @@ import numpy as np
 
 from shardline.datasets import shards
 from shardline.datasets.dataset import Dataset
-from shardline.evaluation import assessment
+from shardline.evaluation import assessment, escapes
 from shardline.evaluation.assessment import Assessment, ImageSet, Slice, Slicing
 from shardline.imaging import likeness
 from shardline.records.datasets import SPLITS
 from shardline.records.evaluations import ComparisonSummary, Evidence, LeftOut, PartComparison
+from shardline.records.thresholds import Inspection
 from shardline.registry.models import Model
 from shardline.table import images as distinct
 from shardline.table.examples import Example, Examples
@@ -48,6 +50,8 @@ class Comparison:
     answers: dict[str, str] = field(default_factory=dict)
     """The champion's predicted labels, by image id."""
     regressions: list[Answer] = field(default_factory=list)
+    is_inspection: bool = False
+    """Whether it only counts if an image passes or is held up, whatever its kind of defect."""
 
     @property
     def overall(self) -> Difference:
@@ -63,6 +67,7 @@ class Comparison:
         return ComparisonSummary(
             model=self.champion,
             evidence=self.evidence,
+            is_inspection=self.is_inspection or None,
             count=overall.images,
             left_out=self.left_out,
             new_classes=self.new_classes,
@@ -145,12 +150,22 @@ class Comparator:
     """The dataset that the champion was accepted on, or None if it is no longer available."""
     originals: Mapping[str, str] | None
     """The known near-duplicates, in the form that `unseen` takes."""
+    rules: tuple[Inspection, Inspection] | None = None
+    """The challenger's and the champion's, to compare only whether images pass or are held up."""
 
     def comparisons(self) -> list[Comparison]:
         """Returns a comparison for each set of images. The first is on the current test split."""
+        ours, theirs = (model.card.review.inspection for model in (self.ours.model, self.champion))
+        inspected = []
+        if ours and theirs and ours.normal == theirs.normal:
+            binary = dataclasses.replace(self, rules=(ours, theirs))
+            inspected = [binary._on_test(), *filter(None, [binary._on_accepted()])]
+            has_same_head = self.ours.model.card.key == self.champion.card.key
+            if has_same_head or not (ours.knows_defects and theirs.knows_defects):
+                return inspected
         fair = [self._on_test(), *filter(None, [self._on_accepted(), self._on_held_out()])]
         lacking = not_compared(self._shared, fair)
-        return [*fair, self._on_seen(lacking)] if lacking else fair
+        return [*fair, *inspected, *([self._on_seen(lacking)] if lacking else [])]
 
     @cached_property
     def _shared(self) -> set[str]:
@@ -162,7 +177,9 @@ class Comparator:
 
     def _of_shared_classes(self, images: Iterable[Example]) -> list[Example]:
         task = self.champion.task
-        return [image for image in images if task.is_comparable(image.label, self._shared)]
+        return [
+            image for image in images if self.rules or task.is_comparable(image.label, self._shared)
+        ]
 
     def _comparable_images(self, images: Examples) -> tuple[dict[str, Example], LeftOut]:
         known = self._of_shared_classes(images)
@@ -178,6 +195,8 @@ class Comparator:
     def _compare(
         self, evidence: Evidence, theirs: ById, ours: ById, images: Examples
     ) -> Comparison:
+        if self.rules:
+            return self._compare_inspection(evidence, theirs, ours, *self.rules)
         return between(
             self.champion,
             Answers(theirs, self.champion.classes),
@@ -185,6 +204,23 @@ class Comparator:
             evidence,
             assessment.sliced_by(images.with_ids(theirs), self.ours.slice_columns),
         )
+
+    def _compare_inspection(
+        self, evidence: Evidence, theirs: ById, ours: ById, new: Inspection, old: Inspection
+    ) -> Comparison:
+        """Compares which images the models pass.
+
+        If the user has changed `review.false_rejects`, more escapes or more false rejects are
+        intended. The champion is then judged as if it held up as many images as the challenger.
+        """
+        answers = {**self.ours.answers.by_id, **ours}
+        mine, threshold = escapes.passed_or_held(answers, new.normal, new.threshold), old.threshold
+        if new.false_rejects != old.false_rejects:
+            passed = sum(mine.by_id[id].predicted == new.normal for id in theirs)
+            threshold = sorted([0, *(a.anomaly_score or 0 for a in theirs.values())])[passed]
+        held = escapes.passed_or_held(theirs, new.normal, threshold)
+        compared = between(self.champion, held, mine, evidence, {})
+        return dataclasses.replace(compared, new_classes=[], removed_classes=[], is_inspection=True)
 
     def _on_test(self) -> Comparison:
         theirs, left_out = self._champion_on_test
@@ -255,6 +291,6 @@ def not_compared(classes: Iterable[str], comparisons: list[Comparison]) -> list[
         name
         for some in comparisons
         for name, tally in some.paired.by_class.items()
-        if some.evidence != "seen" and tally.images > TOLERATED_ANSWERS
+        if some.evidence != "seen" and not some.is_inspection and tally.images > TOLERATED_ANSWERS
     }
     return sorted(set(classes) - compared)

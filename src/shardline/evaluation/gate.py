@@ -15,16 +15,18 @@ from scipy import special
 
 from shardline import tasks
 from shardline.base.errors import first_few
-from shardline.evaluation import comparison
+from shardline.evaluation import comparison, escapes
 from shardline.evaluation.comparison import TOLERATED_ANSWERS, Comparison
 from shardline.records.evaluations import (
     CumulativeRegression,
     Decision,
     Evidence,
+    InspectionScore,
     Metrics,
     ScoreKey,
 )
 from shardline.settings import Gate
+from shardline.tasks.inspection import ANOMALY
 from shardline.tasks.paired import Difference
 from shardline.tasks.task import Task
 
@@ -33,6 +35,7 @@ _PART_MARGIN = 0.03
 _NEW_CLASS_MARGIN, _NEW_CLASS_PART_MARGIN = 0.03, 0.1
 """Wider margins for a model with new classes, which always take a few answers from old ones."""
 _ROUNDING = 1e-9
+_INSPECTED = {True: "share of defects held up", False: "share of good parts passed"}
 
 IMAGES: dict[Evidence, str] = {
     "test": "test images",
@@ -82,9 +85,17 @@ class _Score(NamedTuple):
 
 
 def _score_drops(
-    comparison: Comparison, earlier: Mapping[ScoreKey, CumulativeRegression], gate: Gate, task: Task
+    comparison: Comparison,
+    earlier: Mapping[ScoreKey, CumulativeRegression],
+    gate: Gate,
+    task: Task,
+    inspection: InspectionScore | None,
 ) -> Iterator[ScoreDrop]:
-    """Yields the drop in the overall score, then in each class, their mean, and each slice."""
+    """Yields the drop in the overall score, then in each class, their mean, and each slice.
+
+    A model with a normal class may hold up as many good parts as its target says, even if the
+    champion happened to hold up fewer.
+    """
     if not comparison.overall.images:
         return
 
@@ -93,10 +104,10 @@ def _score_drops(
     )
 
     def score(name: str, tally: Difference, key: ScoreKey) -> _Score:
-        sampling_error = tally.sampling_error(comparison.overall)
-        return _Score(
-            key, name, tally.images, tally.champion, tally.challenger, tally.step, sampling_error
-        )
+        before, sampling_error = tally.champion, tally.sampling_error(comparison.overall)
+        if inspection and key.part != "slice" and key.name == inspection.normal:
+            before = min(before, max(tally.challenger, 1 - inspection.target))
+        return _Score(key, name, tally.images, before, tally.challenger, tally.step, sampling_error)
 
     classes = [
         score(f"{task.class_score_name} for {name!r}", t, overall.replace(part="class", name=name))
@@ -122,6 +133,14 @@ def _score_drops(
         families.append(([mean], max(margin, _PART_MARGIN)))
     if slices and gate.slices is not False:
         families.append((slices, part_margin))
+    if comparison.is_inspection:
+        shares = [
+            score(_INSPECTED[name == ANOMALY], t, overall.replace(part="inspection", name=name))
+            for name, t in comparison.paired.by_class.items()
+        ]
+        families = [(shares, part_margin)]
+    elif inspection:  # Most images are good parts, so this would count the false rejects again.
+        del families[0]
 
     for scores, least in families:
         for key, name, images, before, after, step, sampling_error in scores:
@@ -184,6 +203,8 @@ def decide(
     """
     if objection := next(_below_floors(metrics, gate, task), None):
         return Decision(promote=False, reason=objection)
+    if not comparisons and (counted := escapes.in_counts(metrics)):
+        return Decision(promote=True, reason=f"It is the first model, and {counted}.")
     if not comparisons:
         few = "only " if metrics.count < gate.min_images else ""
         more = metrics.scored_on_held_out
@@ -196,12 +217,13 @@ def decide(
 
     current = comparisons[0]
     old_classes = [name for name in metrics.per_class if name not in current.new_classes]
+    old_classes = [] if current.is_inspection else old_classes
     lacking = comparison.not_compared(set(old_classes) - {*current.removed_classes}, comparisons)
     earlier = {regression.score: regression for regression in standing.regressions}
     measured = [
         (compared.evidence, drop)
         for compared in comparisons
-        for drop in _score_drops(compared, earlier, gate, task)
+        for drop in _score_drops(compared, earlier, gate, task, metrics.inspection)
     ]
     if objection := next(_objections(metrics, current, lacking, measured, gate, task), None):
         is_open = current.overall.images < gate.min_images or _wholly_left_out(
@@ -215,20 +237,22 @@ def decide(
     whole = measured[0][1]
     return Decision(
         promote=True,
-        reason=_why_it_passes(current, lacking, task),
+        reason=_why_it_passes(metrics, current, lacking, task),
         best=(standing.best or current.champion) if whole.cumulative.share > _ROUNDING else None,
         cumulative_regressions=[regression for regression in carried.values() if regression.share],
         not_compared=lacking,
     )
 
 
-def _why_it_passes(current: Comparison, lacking: list[str], task: Task) -> str:
+def _why_it_passes(metrics: Metrics, current: Comparison, lacking: list[str], task: Task) -> str:
     """Returns the reason for a promotion. It quotes the headline metric, a mean over classes."""
     which = "no class that could be compared" if lacking else "no class"
     tallies = [*current.paired.by_class.values()] or [current.overall]
     ours, theirs = np.mean([(tally.challenger, tally.champion) for tally in tallies], 0)
     scores = _scores(task.headline_name, ours, theirs, current.overall.images)
     parts = [f"{scores}, and {which} fell by more than sampling error explains"]
+    if counted := escapes.in_counts(metrics):
+        parts = [f"On the test images {counted}, and no score fell by more than sampling error"]
     if lacking:
         parts.append(f"too few unseen images leave {first_few(lacking)} not compared")
     if current.new_classes:
@@ -306,6 +330,8 @@ def _wholly_left_out(metrics: Metrics, current: Comparison, lacking: list[str]) 
 
     A class with only one or two test images is excused if it was compared on other images.
     """
+    if current.is_inspection:
+        return []
     return [
         name
         for name, row in metrics.per_class.items()

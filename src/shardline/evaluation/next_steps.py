@@ -26,6 +26,7 @@ class Commands:
     """Builds the command that runs the pipeline with the given settings changed."""
     trying: Callable[[str, str], str]
     """Builds the command that tries values of a setting, from its key and a comma-joined list."""
+    review: str = ""
 
 
 def suggest(
@@ -40,6 +41,10 @@ def suggest(
 
     Where the summary asks for more images anyway, no step says that they would not help.
     """
+    if not metrics.names_classes:
+        advice = "Label the parts that it holds up, so that it learns their defects"
+        labelling = NextStep(advice=advice, command=commands.review)
+        return list(filter(None, [_wrong_labels(audit, commands), labelling]))
     weak_class, review = _weak_class(dataset, metrics, commands), metrics.review
     steps = [_lower_target(model.card.review, commands), _wrong_labels(audit, commands), weak_class]
     has_few_held_out = review is not None and review.held_out < review.held_out_needed
@@ -53,7 +58,7 @@ def suggest(
 
 def _lower_target(review: Review, commands: Commands) -> NextStep | None:
     """If every answer needs review, suggests the highest round precision target that is met."""
-    if review.least_confidence is not None:
+    if review.least_confidence is not None or review.inspection:
         return None
     for target in _ROUND_TARGETS:
         least = review_aimed_at(review, target).least_confidence

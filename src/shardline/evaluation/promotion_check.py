@@ -10,7 +10,7 @@ from shardline.base.errors import DamagedError
 from shardline.datasets import decisions
 from shardline.datasets.dataset import Dataset
 from shardline.datasets.decision_log import Decisions
-from shardline.evaluation import gate, guessing, production, rollbacks
+from shardline.evaluation import escapes, gate, guessing, production, rollbacks
 from shardline.evaluation.assessment import Assessment
 from shardline.evaluation.comparison import Comparator, Comparison
 from shardline.records.datasets import SPLITS
@@ -18,6 +18,9 @@ from shardline.records.evaluations import Decision, Verdict
 from shardline.registry import accepted, champion, models
 from shardline.registry.models import Model
 from shardline.settings import Settings
+
+_FEWEST_DEFECTS = 10
+"""With fewer, a first model with a normal class cannot be judged on defects, and is not."""
 
 
 class PromotionCheck:
@@ -160,10 +163,17 @@ class PromotionCheck:
         decision = gate.decide(ours.metrics, [], self._rules, task)
         if not decision.promote:
             return decision
-        tested = ours.answers, ours.metrics
-        objection, warning = guessing.against_guessing(
-            task, tested, ours.with_held_out, self._rules
-        )
+        tested, pooled = (ours.answers, ours.metrics), ours.with_held_out
+        if rule := self._model.card.review.inspection:
+            answers = ours.answers.by_id
+            on_test, both = (
+                escapes.passed_or_held(some, rule.normal, rule.threshold)
+                for some in (answers, {**answers, **ours.reviewed_held_out})
+            )
+            if sum(a.image.label != rule.normal for a in both.by_id.values()) < _FEWEST_DEFECTS:
+                return decision  # The summary says that they are too few to promise anything.
+            tested, pooled = ((some, task.metrics(some, some.classes)) for some in (on_test, both))
+        objection, warning = guessing.against_guessing(task, tested, pooled, self._rules)
         if not objection:
             return decision.replace(warning=warning or None)
         cause = guessing.likely_cause(

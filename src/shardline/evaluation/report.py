@@ -12,7 +12,7 @@ from PIL import Image, ImageOps
 
 from shardline import storage
 from shardline.base import machine, pages, spreadsheet
-from shardline.evaluation import gate, production, weaknesses
+from shardline.evaluation import escapes, gate, production, weaknesses
 from shardline.evaluation.assessment import Assessment
 from shardline.evaluation.comparison import Comparison
 from shardline.imaging import decoding, resizing
@@ -143,7 +143,13 @@ def drawn_mistakes(ours: Assessment) -> dict[str, str]:
 
 
 def _mistakes(ours: Assessment) -> list[Answer]:
-    return _most_confident([a for a in ours.answers.by_id.values() if not a.correct])
+    wrong = [answer for answer in ours.answers.by_id.values() if not answer.correct]
+    if not (rule := ours.model.card.review.inspection):
+        return _most_confident(wrong)
+    escaped = _most_confident([a for a in wrong if escapes.passes(a, rule.normal)])
+    held_up = _most_confident([a for a in wrong if not escapes.passes(a, rule.normal)])
+    in_turn = itertools.chain.from_iterable(itertools.zip_longest(escaped, held_up))
+    return list(filter(None, in_turn))[:_THUMBNAILS]
 
 
 def _most_confident(answers: list[Answer]) -> list[Answer]:
@@ -185,6 +191,7 @@ def _page(
         regression_count=len(champion.regressions) if champion else 0,
         thumbnails={**drawn, **_with_heat_maps(ours, undrawn)},
         curves=_training_charts(model),
+        trade_off=_trade_off_chart(ours),
         reliability=_reliability_chart(result),
         coverage=_coverage_chart(ours),
         learning=_learning_chart(result.audit),
@@ -237,16 +244,25 @@ def _with_heat_maps(ours: Assessment, ids: set[str]) -> dict[str, str]:
 def _predictions(ours: Assessment, champion: Comparison | None) -> bytes:
     """Returns CSV with a row for each test image. The last columns are its slice values."""
     theirs = champion.answers if champion else {}
+    scored = ["anomaly_score"] if ours.metrics.inspection else []
     rows = (
         (
-            *(a.image.path, id, a.image.label, a.predicted, round(a.confidence, 6), int(a.correct)),
-            *(theirs.get(id), int(bool(a.review)), a.review),
+            *(a.image.path, id, ours.test_set.examples[id].label, a.predicted),
+            *(
+                round(a.confidence, 6),
+                int(a.correct),
+                theirs.get(id),
+                int(bool(a.review)),
+                a.review,
+            ),
+            *[round(a.anomaly_score or 0, 6)] * len(scored),
             *(value_of[id] for value_of in ours.slicing.values()),
         )
         for id, a in sorted(ours.answers.by_id.items(), key=lambda item: item[1].image.path)
     )
-    titles = (f"user_{title}" if title in _COLUMNS else title for title in ours.slicing)
-    return spreadsheet.encode((*_COLUMNS, *titles), rows)
+    columns = [*_COLUMNS, *scored]
+    titles = (f"user_{title}" if title in columns else title for title in ours.slicing)
+    return spreadsheet.encode((*columns, *titles), rows)
 
 
 def _training_charts(model: Model) -> dict[str, Chart]:
@@ -264,6 +280,16 @@ def _training_charts(model: Model) -> dict[str, Chart]:
         return line_chart(series, "epoch", percent=key == "accuracy", mark=kept)
 
     return {"Loss": chart("loss"), "Accuracy": chart("accuracy")}
+
+
+def _trade_off_chart(ours: Assessment) -> Chart | None:
+    """Returns the chart of escapes against false rejects, if the test images have both kinds."""
+    score, rejects = ours.metrics.inspection, ours.metrics.false_rejects
+    points = escapes.trade_off(ours.answers.by_id.values(), score.normal) if score else []
+    if not (points and rejects):
+        return None
+    mark = rejects.count / rejects.total
+    return line_chart({"escapes": points}, "false rejects", percent=True, shares=True, mark=mark)
 
 
 def _reliability_chart(metrics: Metrics) -> Chart:

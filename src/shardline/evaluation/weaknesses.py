@@ -1,6 +1,7 @@
 """Summarises in short phrases where a model fails."""
 
 from shardline.base.errors import first_few
+from shardline.evaluation import escapes
 from shardline.records.evaluations import ClassScore, Metrics
 from shardline.records.thresholds import RecallTargetScore
 
@@ -10,12 +11,16 @@ _FEWEST_TO_SCORE = 3
 
 def lines(metrics: Metrics) -> dict[str, str]:
     """Returns the summary's lines by title. Empty ones are left out."""
-    found = {
-        "Weakest": _weakest(metrics),
-        "Untested": _untested(metrics),
-        "Confused": _confused(metrics),
+    found = escapes.lines(metrics)
+    if metrics.names_classes:
+        found |= {
+            "Weakest": _weakest(metrics),
+            "Untested": _untested(metrics),
+            "Confused": _confused(metrics),
+        }
+    found |= {
         "Slices": _weak_slices(metrics),
-        "Review": _review(metrics),
+        "Review": _review(metrics) if metrics.names_classes else "",
         "Recall": "; ".join(map(_recall, (metrics.review and metrics.review.recall_targets) or ())),
     }
     return {title: text for title, text in found.items() if text}
@@ -109,6 +114,8 @@ def _review(metrics: Metrics) -> str:
     if review is None:
         return ""
     target = f"review.precision={review.target:g}"
+    if metrics.inspection and review.least_confidence is None and review.answered:
+        return f"{target} cannot be shown for the kinds of defect, so each defect needs review"
     if review.least_confidence is None and review.held_out < review.held_out_needed:
         mix = f" while most are {review.escapes.commonest!r}" if review.escapes else ""
         return (
@@ -123,11 +130,12 @@ def _review(metrics: Metrics) -> str:
     if review.precision is None:
         return f"{given} ({target})"
     right = round(review.precision * review.answered)
-    text = f"{given}, and {right:,} of those are right ({target})"
-    if (escapes := review.escapes) and escapes.others:
+    text = f"{given}, and {right:,} of those are right"
+    text += "" if metrics.inspection else f" ({target})"
+    if (unmarked := review.escapes) and unmarked.others:
         text += (
-            f"; of {escapes.others:,} images of other classes, {escapes.passed:,} pass as "
-            f"{escapes.commonest!r} with no review"
+            f"; of {unmarked.others:,} images of other classes, {unmarked.passed:,} pass as "
+            f"{unmarked.commonest!r} with no review"
         )
     return text
 

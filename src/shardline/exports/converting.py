@@ -20,6 +20,7 @@ from shardline.nn.networks import Network
 from shardline.records.features import POOLED_ONLY, FeatureLayout
 from shardline.records.models import Description
 from shardline.registry import models
+from shardline.tasks import inspection
 
 _TOLERANCE = 2e-3
 _HEAD_OPERATIONS = [
@@ -202,15 +203,27 @@ class Parts:
         return LiteModel(description, extractor, {models.HEAD_FILE: head})
 
     def whole(self, for_litert: bool) -> Graph:
-        """Returns one graph from `pixels` to `probabilities`, `distance` and `features`."""
+        """Returns one graph from `pixels` to `probabilities`, `distance` and `features`.
+
+        A model with a normal class also gives `anomaly_score`.
+        """
         first, second = freeze(self.backbone), self._head_function()
 
         def outputs(pixels: Tensor) -> dict[str, Tensor]:
             features = first(pixels)
-            answer = second(features)
+            answer, later = second(features), {}
+            if rule := self.description.inspection:
+                answer["probabilities"], later["anomaly_score"] = inspection.apply(
+                    rule,
+                    self.description.classes,
+                    answer["probabilities"],
+                    answer.pop("from_good_parts"),
+                    keras.ops,
+                )
+            answer |= {"features": self.description.layout.pooled(features), **later}
             if for_litert:  # MediaPipe refuses an output with one axis.
-                answer["distance"] = answer["distance"][:, None]
-            return answer | {"features": self.description.layout.pooled(features)}
+                answer |= {name: t[:, None] for name, t in answer.items() if len(t.shape) == 1}
+            return answer
 
         return graph(outputs, "pixels", (1 if for_litert else None, *self.backbone.input_shape[1:]))
 
@@ -219,7 +232,10 @@ class Parts:
 
         def outputs(features: Tensor) -> dict[str, Tensor]:
             probabilities = self.task.probabilities(tf.cast(head(features), tf.float32), keras.ops)
-            return {"probabilities": probabilities, "distance": self.distance(features)}
+            found = {"probabilities": probabilities, "distance": self.distance(features)}
+            if self.description.inspection:
+                found["from_good_parts"] = self.from_good_parts(features)
+            return found
 
         return outputs
 
@@ -228,6 +244,11 @@ class Parts:
         if self.distance_model is None:
             return 0 * features[:, 0]
         return self.distance_model.distances(features, keras.ops)
+
+    def from_good_parts(self, features: Tensor) -> Tensor:
+        """Returns each row's distance from the good parts, for a model with a normal class."""
+        assert self.distance_model
+        return self.distance_model.from_good_parts(features, self.description.layout, keras.ops)
 
 
 def to_onnx(source: Graph) -> Any:

@@ -46,7 +46,9 @@ def _from_published_weights(model: Model) -> Any:
     settings = ModelSettings(name=card.recipe.model, weights=str(card.settings["model"]["weights"]))
     pairs = zip(settings.parts(), card.backbones, strict=True)
     paths = [weights.at_revision(model.root, part, one.revision) for part, one in pairs]
-    return networks.pretrained(settings, paths, card.resize_mode.side).backbone
+    return networks.pretrained(
+        settings, paths, card.resize_mode.side, card.recipe.has_all_patches
+    ).backbone
 
 
 def _read_keras(model: Model, file: str) -> Any:

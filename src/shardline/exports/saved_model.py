@@ -26,10 +26,11 @@ from shardline.records.models import Description
 from shardline.registry import models
 from shardline.registry.features import Vectors
 from shardline.registry.models import Model
+from shardline.tasks import inspection
 
 _FILES = tf.TensorSpec([None], tf.string, "image_bytes")
 
-_FEATURE_BATCH = 1024
+_FEATURE_BATCH = 64
 
 
 def write_saved_model(model: Model, folder: Path) -> None:
@@ -83,10 +84,16 @@ def trace(trained: Parts, folder: Path) -> None:
         return trained.backbone(tf.cast(images, tf.float32), training=False)
 
     def second_half(features: Tensor) -> dict[str, Tensor]:
-        logits = trained.head(features, training=False)
-        outputs = losses.outputs(trained.task, logits, model.classes)
+        logits = tf.cast(trained.head(features, training=False), tf.float32)
+        probabilities, scores = trained.task.probabilities(logits, keras.ops), None
+        if rule := model.inspection:
+            probabilities, scores = inspection.apply(
+                rule, model.classes, probabilities, trained.from_good_parts(features), keras.ops
+            )
+        outputs = losses.outputs(trained.task, probabilities, model.classes)
+        outputs |= {"anomaly_score": scores} if rule else {}
         numbers = review_rule.reason_numbers(
-            model, trained.task, outputs["probabilities"], trained.distance(features), keras.ops
+            model, trained.task, probabilities, trained.distance(features), scores, keras.ops
         )
         reasons = tf.gather(tf.constant(review_rule.REASONS), numbers)
         return outputs | {"needs_review": numbers > 0, "reason": reasons}
@@ -145,4 +152,7 @@ class SavedModel(SplitRuntime):
     def _outputs(self, answer: Any) -> Iterator[Output]:
         rows = self._finite(answer["probabilities"].numpy())
         reasons = answer["reason"].numpy() if "reason" in answer else [b""] * len(rows)
-        return map(Output, rows, map(bytes.decode, reasons))
+        scores = [None] * len(rows)
+        if self.description.inspection:
+            scores = answer["anomaly_score"].numpy().tolist()
+        return map(Output, rows, map(bytes.decode, reasons), scores)

@@ -21,7 +21,7 @@ from shardline.table.columnar import Rows
 from shardline.tasks.answers import Targets
 
 AllFeatures = Callable[[Rows], Vectors]
-"""Returns the complete feature vectors of some rows, whose numbers are in ascending order."""
+"""Returns the features that heads may read of some rows, whose numbers are in ascending order."""
 
 _LINEAR, _BLOCKS = LINEAR_HEADS
 _MOST_BYTES = 1 << 30
@@ -154,9 +154,8 @@ def _cross_validate(
     Large datasets are subsampled for fitting, but every held-out image is scored.
     """
     label_numbers = _label_numbers(problem.labels)
-    sample = _balanced_sample(
-        label_numbers, _MOST_BYTES // (4 * (layout.width or problem.vectors.shape[1]))
-    )
+    width = layout.end_of(layout.for_heads) or problem.vectors.shape[1]
+    sample = balanced_sample(label_numbers, _MOST_BYTES // (4 * width))
     places = np.union1d(sample, problem.judged)
     vectors, folds = all_features(problem.rows[places]), problem.folds[places]
     features, labels = layout.split(vectors), problem.labels[sample]
@@ -200,7 +199,7 @@ def _label_numbers(labels: Targets) -> Rows:
     return np.unique(labels.reshape(len(labels), -1), axis=0, return_inverse=True)[1].ravel()
 
 
-def _balanced_sample(label_numbers: Rows, most: int) -> Rows:
+def balanced_sample(label_numbers: Rows, most: int) -> Rows:
     """Picks at most `most` images, from each label in turn, so that rare labels keep all theirs."""
     order = np.argsort(label_numbers, kind="stable")
     ranks = np.arange(len(order)) - np.searchsorted(label_numbers[order], label_numbers[order])

@@ -14,7 +14,7 @@ from shardline.heads.ensemble import Ensemble
 from shardline.heads.loss import Calibrated, Loss
 from shardline.heads.warm_start import NO_FOLD, Candidate, WarmStart
 from shardline.records.models import SolvedHead
-from shardline.registry.features import Vectors, moments
+from shardline.registry.features import Vectors, moments, principal_axes
 from shardline.table.columnar import Rows
 from shardline.tasks.answers import Targets
 
@@ -100,7 +100,8 @@ class Solver:
 
         sample = self._vectors[self._rows[:_STD_SAMPLE]]
         self._mean, self._std = moments(sample)
-        self._variances, self._axes = _principal_axes((sample - self._mean) / self._std)
+        count = int(np.clip(len(sample) // _IMAGES_PER_AXIS, *_AXES))
+        self._variances, self._axes = principal_axes((sample - self._mean) / self._std, count)
 
     def fit(
         self,
@@ -169,15 +170,6 @@ class Solver:
         if self._can_cache:
             self._cached_chunks[first] = features
         return features
-
-
-def _principal_axes(centred: Vectors) -> tuple[Vectors, Vectors]:
-    """Returns the approximate top variances, largest first, and their principal axes as columns."""
-    count = min(*centred.shape, int(np.clip(len(centred) // _IMAGES_PER_AXIS, *_AXES)))
-    basis = np.linalg.qr(centred.T @ (centred @ centred[:count].T))[0]
-    projected = centred @ basis
-    variances, rotation = np.linalg.eigh(projected.T @ projected / len(centred))
-    return np.maximum(variances[::-1], 0), basis @ rotation[:, ::-1]
 
 
 @dataclass(frozen=True)

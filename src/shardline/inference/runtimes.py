@@ -6,6 +6,7 @@ Images are passed as the encoded bytes that a shard would store.
 import abc
 import functools
 import io
+import itertools
 import json
 import zipfile
 from collections.abc import Iterable, Iterator, Sequence
@@ -19,20 +20,25 @@ from shardline.base.errors import ShardlineError, require_extra
 from shardline.heads.ensemble import Ensemble
 from shardline.imaging import resizing
 from shardline.imaging.colour import Pixels
-from shardline.inference import eight_bits, review_rule
+from shardline.inference import eight_bits, patch_memory, review_rule
 from shardline.inference.extractor import Extractor, Interpreters, Network, in_batches
 from shardline.inference.out_of_distribution import DistanceModel
 from shardline.records import migrations
+from shardline.records.features import ALL_PATCHES
 from shardline.records.models import Description, EightBitError
 from shardline.registry import models
 from shardline.registry.features import Vectors
 from shardline.registry.models import DESCRIPTION_FILE
+from shardline.tasks import inspection
 from shardline.tasks.answers import Probabilities
 
 Key = TypeVar("Key")
 
 _ROWS_AT_A_TIME = 100
 """Few enough rows that their patch tokens stay in the CPU cache from one head to the next."""
+
+_USUAL_PATCHES = 0.75
+"""The share of an image's patches, those nearest to the good parts, that a heat map leaves cold."""
 
 LABELS_FILE = "labels.txt"
 _ONNX_KEY = "shardline"
@@ -44,6 +50,7 @@ class Output(NamedTuple):
     probabilities: Probabilities
     review: str
     """The reason why the prediction needs review, or the empty string."""
+    anomaly_score: float | None = None
 
 
 class Runtime(abc.ABC):
@@ -64,7 +71,9 @@ class Runtime(abc.ABC):
     def with_evidence(self, stored: bytes) -> tuple[Output, Vectors] | None:
         """Returns the prediction, and each patch's contribution to the likeliest class.
 
-        Returns None if the model cannot attribute its prediction to patches.
+        Unless the answer names a known defect, a model with a normal class gives each patch's
+        distance from the good parts instead. Returns None if the model cannot attribute its
+        prediction to patches.
         """
         return None
 
@@ -78,16 +87,29 @@ class Runtime(abc.ABC):
         batches = in_batches(self.features, images, self.description.resize_mode)
         return ((keys, np.stack(rows)) for keys, rows in batches)
 
-    def outputs(self, probabilities: Probabilities, distances: Vectors) -> Iterator[Output]:
-        """Applies the review rule to some images' probabilities and out-of-distribution scores."""
-        numbers = review_rule.reason_numbers(
-            self.description, self.task, self._finite(probabilities), distances
-        )
-        return map(Output, probabilities, (review_rule.REASONS[n] for n in numbers.tolist()))
+    def outputs(
+        self, probabilities: Probabilities, distances: Vectors, from_good_parts: Vectors | None
+    ) -> Iterator[Output]:
+        """Returns predictions from a head's probabilities and from out-of-distribution scores.
 
-    def _from_graph(self, results: dict[str, Vectors]) -> Output:
-        """Returns the prediction for one image, from the outputs of a converted graph."""
-        return next(self.outputs(results["probabilities"][None], results["distance"].reshape(1)))
+        Only a model with a normal class needs the distances `from_good_parts`.
+        """
+        model, scores = self.description, None
+        if model.inspection:
+            probabilities, scores = inspection.apply(
+                model.inspection, model.classes, probabilities, from_good_parts
+            )
+        return self._reviewed(probabilities, distances, scores)
+
+    def _reviewed(
+        self, probabilities: Probabilities, distances: Vectors, scores: Vectors | None
+    ) -> Iterator[Output]:
+        numbers = review_rule.reason_numbers(
+            self.description, self.task, self._finite(probabilities), distances, scores
+        )
+        reasons = (review_rule.REASONS[number] for number in numbers.tolist())
+        each = itertools.repeat(None) if scores is None else scores.tolist()
+        return map(Output, probabilities, reasons, each)
 
     def _finite(self, values: Vectors) -> Vectors:
         if not np.isfinite(values).all():
@@ -134,21 +156,22 @@ class LiteModel(SplitRuntime):
     def answer(self, stored: bytes) -> Output:
         """Predicts in 8 bits where that is faster, and repeats only a close call in float32."""
         if self._in_eight_bits and isinstance(self._head, Ensemble):
-            logits, distance = self._logits_and_distances(
-                self._head, self._in_eight_bits(stored)[None]
-            )
-            if not self._is_close_call(logits, distance):
-                return next(self._from_logits(logits, distance))
+            measured = self._measure(self._head, self._in_eight_bits(stored)[None])
+            if not self._is_close_call(*measured):
+                return next(self._from_logits(*measured))
         return next(self.from_features(self.features(stored)[None]))
 
-    def _is_close_call(self, logits: Vectors, distance: Vectors) -> bool:
+    def _is_close_call(self, logits: Vectors, distance: Vectors, from_good_parts: Vectors) -> bool:
         """Returns whether quantisation error could change the labels or the reason for review."""
         directions = 2 * self.task.decided(self.task.probabilities(logits)).astype(np.float32) - 1
-        verdicts, error = set(), self.description.eight_bit_error or EightBitError()
-        for sign in (1, -1):
-            moved = logits + sign * error.logit * directions
-            (output,) = self._from_logits(moved, distance * (1 - sign * error.distance))
-            verdicts.add((self.task.decided(output.probabilities[None]).tobytes(), output.review))
+        error = self.description.eight_bit_error or EightBitError()
+        first, second = np.array([[1, 1, -1, -1], [1, -1, 1, -1]], np.float32)
+        outputs = self._from_logits(
+            logits + first[:, None] * error.logit * directions,
+            distance * (1 - first * error.distance),
+            from_good_parts * (1 + second * (error.from_good_parts or error.distance)),
+        )
+        verdicts = {(self.task.decided(o.probabilities[None]).tobytes(), o.review) for o in outputs}
         return len(verdicts) > 1
 
     @override
@@ -158,11 +181,16 @@ class LiteModel(SplitRuntime):
     @override
     def from_features(self, vectors: Vectors) -> Iterator[Output]:
         if isinstance(self._head, Interpreters):
-            yield from map(self._from_graph, map(self._head, vectors))
+            for found in map(self._head, vectors):
+                distances = (
+                    found.get(name, found["distance"]).reshape(1)
+                    for name in ("distance", "from_good_parts")
+                )
+                yield from self.outputs(found["probabilities"][None], *distances)
             return
         for start in range(0, len(vectors), _ROWS_AT_A_TIME):
             rows = vectors[start : start + _ROWS_AT_A_TIME]
-            yield from self._from_logits(*self._logits_and_distances(self._head, rows))
+            yield from self._from_logits(*self._measure(self._head, rows))
 
     @override
     def with_evidence(self, stored: bytes) -> tuple[Output, Vectors] | None:
@@ -171,21 +199,34 @@ class LiteModel(SplitRuntime):
         outputs = self.extractor.outputs(stored)
         features = self._finite(outputs["features"])
         (answer,) = self.from_features(features[None])
-        probabilities = answer.probabilities
+        probabilities, model = answer.probabilities, self.description
+        memory, rule = self._distance_model and self._distance_model.memory, model.inspection
+        names_defect = (
+            rule and rule.knows_defects and model.classes[probabilities.argmax()] != rule.normal
+        )
+        if memory and not names_defect and ALL_PATCHES in model.layout.names:
+            patches = patch_memory.patches_of(features[None], model.layout)
+            distances = memory.patch_distances(patches).reshape(outputs["grid"].shape[:2])
+            return answer, distances - np.quantile(distances, _USUAL_PATCHES)
         toward = self.task.logit_direction(int(probabilities.argmax()), len(probabilities))
         places = outputs.get("places", features[:0])
         return answer, self._head.contributions(features, outputs["grid"], places, toward)
 
-    def _logits_and_distances(self, head: Ensemble, rows: Vectors) -> tuple[Vectors, Vectors]:
-        distances = (
-            self._distance_model.distances(rows)
-            if self._distance_model
-            else np.zeros(len(rows), np.float32)
-        )
-        return head.logits(rows), distances
+    def _measure(self, head: Ensemble, rows: Vectors) -> tuple[Vectors, Vectors, Vectors]:
+        """Returns the logits, the out-of-distribution scores and the distances from good parts."""
+        distances = from_good_parts = np.zeros(len(rows), np.float32)
+        if model := self._distance_model:
+            distances, layout = model.distances(rows), self.description.layout
+            if self.description.inspection:  # One at a time, as each needs a large matrix.
+                from_good_parts = np.concatenate(
+                    [model.from_good_parts(r[None], layout) for r in rows]
+                )
+        return head.logits(rows), distances, from_good_parts
 
-    def _from_logits(self, logits: Vectors, distances: Vectors) -> Iterator[Output]:
-        return self.outputs(self.task.probabilities(logits), distances)
+    def _from_logits(
+        self, logits: Vectors, distances: Vectors, from_good_parts: Vectors
+    ) -> Iterator[Output]:
+        return self.outputs(self.task.probabilities(logits), distances, from_good_parts)
 
 
 class SingleFile(Runtime):
@@ -197,7 +238,11 @@ class SingleFile(Runtime):
 
     @override
     def answer(self, stored: bytes) -> Output:
-        return self._from_graph(self._outputs(stored))
+        found = self._outputs(stored)
+        score = found["anomaly_score"].reshape(1) if self.description.inspection else None
+        return next(
+            self._reviewed(found["probabilities"][None], found["distance"].reshape(1), score)
+        )
 
     @override
     def features(self, stored: bytes) -> Vectors:

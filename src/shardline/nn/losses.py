@@ -51,14 +51,13 @@ def is_right(task: Task, logits: Tensor, labels: Tensor) -> Tensor:
     return tf.reduce_all(agrees, -1) if labels.shape.rank > 1 else agrees
 
 
-def outputs(task: Task, logits: Tensor, classes: Sequence[str]) -> dict[str, Tensor]:
+def outputs(task: Task, probabilities: Tensor, classes: Sequence[str]) -> dict[str, Tensor]:
     """Returns the SavedModel's outputs, except for those about review."""
-    names, logits = tf.constant(classes), tf.cast(logits, tf.float32)
-    probabilities = task.probabilities(logits, ops)
+    names = tf.constant(classes)
     answer = {
-        "label": tf.gather(names, tf.argmax(logits, -1)),
+        "label": tf.gather(names, tf.argmax(probabilities, -1)),
         # Repeated for each image: TensorFlow Serving's row format splits every output by row.
-        "classes": tf.tile(names[None], (tf.shape(logits)[0], 1)),
+        "classes": tf.tile(names[None], (tf.shape(probabilities)[0], 1)),
         "probabilities": probabilities,
         "confidence": task.confidence(probabilities, ops),
     }

@@ -65,19 +65,29 @@ class Network:
         return keras.Model(images, self.whole(images)), layers.Identity(dtype="float32")
 
 
-def build(model: Model, local: LocalWeights, size: int, classes: int, policy: str) -> Network:
+def build(
+    model: Model,
+    local: LocalWeights,
+    size: int,
+    classes: int,
+    policy: str,
+    all_patches: bool = False,
+) -> Network:
     """Builds a network for inputs of this size, under a Keras dtype policy.
 
-    Call it in the scope of the strategy that is to train it.
+    Call it in the scope of the strategy that is to train it. With `all_patches`, the features
+    include `ALL_PATCHES` if a backbone has patches.
     """
     keras.config.set_dtype_policy(policy)
     try:
-        return _build(model, local, size, classes)
+        return _build(model, local, size, classes, all_patches)
     finally:
         keras.config.set_dtype_policy("float32")
 
 
-def _build(model: Model, local: LocalWeights, size: int, classes: int) -> Network:
+def _build(
+    model: Model, local: LocalWeights, size: int, classes: int, all_patches: bool
+) -> Network:
     described = of_name(model.name)
     if described[0].is_users_classifier:
         return Network(_from_user(model.name, size, classes))
@@ -91,7 +101,7 @@ def _build(model: Model, local: LocalWeights, size: int, classes: int) -> Networ
             outputs.append(backbones.build(backbone, path, images))
         except backbones.LoadingError as error:
             raise weights.failure(part, error) from error
-    features, layout = pooling.join_outputs(outputs)
+    features, layout = pooling.join_outputs(outputs, all_patches)
     if not weights.origin(model):
         logits = layers.Dense(classes, dtype="float32", name="logits")(layout.pooled(features))
         return Network(keras.Model(images, logits, name="classifier"))
@@ -181,7 +191,9 @@ def local_copies(paths: Sequence[str | None]) -> Iterator[LocalWeights]:
         yield [stack.enter_context(storage.local_copy(path)) if path else None for path in paths]
 
 
-def pretrained(model: Model, paths: Sequence[str | None], side: int) -> Network:
+def pretrained(
+    model: Model, paths: Sequence[str | None], side: int, all_patches: bool = False
+) -> Network:
     """Returns backbones with the weights at `paths`, and untrained heads for two classes."""
     with local_copies(paths) as local:
-        return build(model, local, side, 2, "float32")
+        return build(model, local, side, 2, "float32", all_patches)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from keras import layers, ops
 
-from shardline.records.features import EARLIER_BLOCKS, PATCHES, POOLED, FeatureLayout
+from shardline.records.features import ALL_PATCHES, EARLIER_BLOCKS, PATCHES, POOLED, FeatureLayout
 
 GRID, PLACES = "grid", "places"
 """The names of the layers, and of the converted graph's outputs, that heat maps are drawn from."""
@@ -31,6 +31,8 @@ class Outputs(NamedTuple):
     """The feature slices, as (name, start, end), that concatenate to the mean of the grid."""
     places: Any = None
     """The indices in the flattened grid of the patches that `PATCHES` holds."""
+    local_channels: tuple[int, int] | None = None
+    """The span of the grid's channels that best shows small defects, if that is not all of them."""
 
 
 def from_last_layer(output: Any) -> Outputs:
@@ -48,18 +50,27 @@ def from_last_layer(output: Any) -> Outputs:
     return Outputs({POOLED: output})
 
 
-def join_outputs(outputs: Sequence[Outputs]) -> tuple[Any, FeatureLayout]:
+def join_outputs(
+    outputs: Sequence[Outputs], all_patches: bool = False
+) -> tuple[Any, FeatureLayout]:
     """Joins the features of some backbones into one row per image, and returns it with its layout.
 
     Vectors of the same name are concatenated. Any other feature is taken from the first backbone
     that has it. Heat maps use the grid of the backbone that gives the patch tokens, or else the
-    first grid.
+    first grid. With `all_patches`, that grid is also the feature `ALL_PATCHES`.
     """
     parts: dict[str, list[tuple[int, Any]]] = {POOLED: [], EARLIER_BLOCKS: []}
     for number, one in enumerate(outputs):
         for name, tensor in one.features.items():
             if not parts.setdefault(name, []) or len(tensor.shape) == 2:
                 parts[name].append((number, tensor))
+    with_grid = [number for number, one in enumerate(outputs) if one.grid is not None]
+    with_grid.sort(key=lambda number: PATCHES not in outputs[number].features)
+    for number in with_grid[:1] if all_patches else ():
+        grid = outputs[number].grid
+        start, end = outputs[number].local_channels or (0, grid.shape[3])
+        shape = -1, grid.shape[1] * grid.shape[2], end - start
+        parts[ALL_PATCHES] = [(number, ops.reshape(grid[:, :, :, start:end], shape))]
     columns, shapes, starts, width = [], {}, {}, 0
     for name, tensors in filter(lambda item: item[1], parts.items()):
         shapes[name] = (sum(tensor.shape[1] for _, tensor in tensors), *tensors[0][1].shape[2:])
@@ -67,9 +78,8 @@ def join_outputs(outputs: Sequence[Outputs]) -> tuple[Any, FeatureLayout]:
             starts[number, name], size = width, math.prod(tensor.shape[1:])
             columns.append(ops.reshape(tensor, (-1, size)) if tensor.shape[2:] else tensor)
             width += size
-    with_grid = [number for number, one in enumerate(outputs) if one.grid is not None]
     spans = []
-    for number in sorted(with_grid, key=lambda number: (number, PATCHES) not in starts)[:1]:
+    for number in with_grid[:1]:
         drawn_on = outputs[number]
         spans = [(starts[number, n] + a, starts[number, n] + b) for n, a, b in drawn_on.patch_means]
         for name, tensor in ((GRID, drawn_on.grid), (PLACES, drawn_on.places)):
@@ -131,7 +141,9 @@ def from_tokens(
     places = expose(ops.top_k(ops.reshape(rarity, (-1, side**2)), count)[1])
     # Gather by a one-hot matrix product, which every runtime and a TPU support.
     features[PATCHES] = ops.matmul(ops.one_hot(places, side**2), patches[:, :, :patch_width])
-    return Outputs(features, grid, patch_means, places)
+    # The last block says what a patch belongs to, and an earlier one what it looks like.
+    local = min(1, blocks - 1) * channels
+    return Outputs(features, grid, patch_means, places, (local, local + channels))
 
 
 def expose(tensor: Any) -> Any:

@@ -13,10 +13,10 @@ from shardline.base import machine, progress
 from shardline.base.errors import DamagedError, InputError
 from shardline.datasets import shards
 from shardline.datasets.dataset import Dataset
-from shardline.recipes import backbones, user_code, weights
+from shardline.recipes import backbones, normal_class, user_code, weights
 from shardline.records import logs
 from shardline.records.features import TEXT_ALIGNED
-from shardline.records.models import Choice, Hardware, Mode, Recipe, ResizeMode
+from shardline.records.models import Choice, Hardware, Mode, NormalClass, Recipe, ResizeMode
 from shardline.registry import models
 from shardline.settings import Model, Settings, View, catalog
 from shardline.settings.catalog import Backbone, Schedule
@@ -77,6 +77,7 @@ def resolve(
     choice: Choice | None = None,
     is_uneven: bool = False,
     root: str = "",
+    normal: NormalClass | None = None,
 ) -> Recipe:
     """Returns the recipe for training on `images` images with this hardware.
 
@@ -92,6 +93,9 @@ def resolve(
     mode: Mode = "scratch"
     if weights.origin(model):
         mode = "fine_tune" if fine_tune else "frozen"
+    if normal and normal.is_alone:
+        _require_pretrained(model, mode, normal)
+        mode = "frozen"  # One class gives no gradient.
     described, is_tiny = weights.described(root, model), bool(choice) and mode == "scratch"
     is_transformer = any(backbone.patch_size for backbone in described)
     has_more_features = any(backbone.outputs[1:] for backbone in described)
@@ -134,7 +138,23 @@ def resolve(
         head="trained" if mode == "scratch" else "chosen" if has_more_features else "solved",
         layer_decay=schedule.layer_decay,
         descriptions=(settings.data.descriptions or None) if has_text else None,
+        normal_class=normal,
     )
+
+
+def _require_pretrained(model: Model, mode: Mode, normal: NormalClass) -> None:
+    """Raises InputError if the model would have to learn its features, which takes two classes."""
+    problem = f"All training images are {normal.name!r}, and"
+    if mode == "scratch":
+        raise InputError(
+            f"{problem} {model.name} has no pretrained weights to compare them by. Leave out "
+            "model.name and model.weights, or add images of another class."
+        )
+    if needs_student(model):
+        raise InputError(
+            f"{problem} a small model can only be taught to tell classes apart. Leave out "
+            "model.size=small until there are defects to learn from."
+        )
 
 
 def resolve_and_check(
@@ -144,9 +164,10 @@ def resolve_and_check(
     choice: Choice | None = None,
     is_uneven: bool = False,
     root: str = "",
+    normal: NormalClass | None = None,
 ) -> Recipe:
     """Returns the recipe as `resolve` does, after validating its batch size with `check_batch`."""
-    resolved = resolve(settings, hardware, images, choice, is_uneven, root)
+    resolved = resolve(settings, hardware, images, choice, is_uneven, root, normal)
     if resolved.mode != "frozen":  # A solved head takes no batches.
         check_batch(resolved.batch_size, hardware.replicas, images)
     return resolved
@@ -158,7 +179,8 @@ def for_dataset(
     """Returns the checked recipe for a dataset, whose image size overrides that of the settings."""
     sized = with_image_size(settings, dataset.preprocessing.image_size)
     images, is_uneven = dataset.count("train"), has_uneven_classes(dataset)
-    return resolve_and_check(sized, hardware, images, choice, is_uneven, dataset.root)
+    normal = normal_class.of_dataset(settings.review, dataset)
+    return resolve_and_check(sized, hardware, images, choice, is_uneven, dataset.root, normal)
 
 
 def is_distilled(settings: Settings, full: Recipe) -> bool:
@@ -318,7 +340,9 @@ def _choose_automatically(
         return earlier
     sample, count = _sample_images(dataset), dataset.manifest.counts.written
     side = min(size, sample.short_side)
-    if side < _SMALLEST_PHOTO or (sample.is_grey and side <= _LARGEST_GLYPH):
+    normal = normal_class.of_dataset(settings.review, dataset)
+    is_tiny = side < _SMALLEST_PHOTO or (sample.is_grey and side <= _LARGEST_GLYPH)
+    if is_tiny and not (normal and normal.is_alone):
         kind = "grey images" if sample.is_grey else "images"
         reason = f"{kind} of {side} px are too small for a backbone that learnt from photos"
         return _choice(catalog.FOR_TINY_IMAGES, max(8, side), reason, size, hardware)

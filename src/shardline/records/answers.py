@@ -36,6 +36,8 @@ class Prediction(Record):
     needs_review: bool = False
     reason: Annotated[str | None, ONLY_IF_SET] = None
     """Why the prediction needs review."""
+    anomaly_score: Annotated[float | None, ONLY_IF_SET] = None
+    """For a model with a normal class: the higher, the less likely that the part is good."""
 
     @model_validator(mode="before")
     @classmethod

@@ -3,7 +3,7 @@
 from typing import Annotated, Literal
 
 from shardline.records.base import ONLY_IF_SET, Record, RootPath
-from shardline.records.thresholds import ReviewScore
+from shardline.records.thresholds import Rate, ReviewScore
 
 Evidence = Literal["test", "accepted", "held_out", "seen"]
 """The set of images that two models are compared on. `evaluation/comparison.py` defines each."""
@@ -81,6 +81,20 @@ class Score(Record):
         return self.groups or self.count
 
 
+class InspectionScore(Record):
+    """The further results of a model with a normal class."""
+
+    normal: str
+    knows_defects: bool
+    target: float
+    """The share of false rejects that the threshold aims at."""
+    auroc: float | None
+    """How well the anomaly score ranks defects above good parts. None without both."""
+    escapes_by_class: dict[str, Rate]
+    uses_held_out: bool
+    """Whether the defects are those that training held out, since the test images have none."""
+
+
 class Metrics(Score):
     """The metrics of one model on one test set. All are finite, whatever the model predicted."""
 
@@ -103,6 +117,16 @@ class Metrics(Score):
     slices: dict[str, dict[str, Score]] = {}
     """The score of each slice, by column of the label file and then by that column's value."""
     review: ReviewScore | None = None
+    inspection: Annotated[InspectionScore | None, ONLY_IF_SET] = None
+    escapes: Annotated[Rate | None, ONLY_IF_SET] = None
+    """For a model with a normal class, the defects that pass as good with no review."""
+    false_rejects: Annotated[Rate | None, ONLY_IF_SET] = None
+    """For such a model, the good parts that get another label or need review."""
+
+    @property
+    def names_classes(self) -> bool:
+        """False for a model that has seen only good parts, and calls every defect `anomaly`."""
+        return not self.inspection or self.inspection.knows_defects
 
     @property
     def headline(self) -> float:
@@ -140,6 +164,8 @@ class ComparisonSummary(Record):
 
     model: str
     evidence: Evidence = "test"
+    is_inspection: Annotated[bool | None, ONLY_IF_SET] = None
+    """Whether it only counts if an image passes or is held up, whatever its kind of defect."""
     count: int
     left_out: LeftOut
     new_classes: list[str]
@@ -168,7 +194,7 @@ class ScoreKey(Record):
     evidence: Evidence
     with_new_classes: bool
     """Whether the challenger had new classes. Those runs have a tolerance of their own."""
-    part: Literal["overall", "class", "class_mean", "slice"]
+    part: Literal["overall", "class", "class_mean", "slice", "inspection"]
     name: str = ""
     """The class, or the slice's value."""
     column: str = ""

@@ -1,6 +1,7 @@
 """The names and shapes of the features that a model's backbones give for an image."""
 
 import math
+from collections.abc import Collection
 
 from shardline.base.array_ops import NUMPY, Array, Ops
 from shardline.records.base import Record
@@ -13,6 +14,9 @@ PATCHES = "patches"
 """The tokens of an image's most unusual patches: patches × channels."""
 TEXT_ALIGNED = "text_aligned"
 """A unit vector whose cosine with a text's embedding says how well the text fits the image."""
+ALL_PATCHES = "all_patches"
+"""One block's tokens of every patch, row by row: patches × channels. Only a model with a normal
+class has them, to compare them with the good parts'. They come last, and no head reads them."""
 
 NamedFeatures = dict[str, Array]
 """Feature arrays by name. The first axis of each is the images."""
@@ -44,6 +48,16 @@ class FeatureLayout(Record):
     def width(self) -> int:
         """The length of a row; 0 if there are no `shapes`."""
         return sum(map(math.prod, self.shapes.values()))
+
+    @property
+    def for_heads(self) -> tuple[str, ...]:
+        """The names of the features that heads may read."""
+        return tuple(name for name in self.names if name != ALL_PATCHES)
+
+    def end_of(self, names: Collection[str]) -> int | None:
+        """Returns the column after the last of these features; None if there are no `shapes`."""
+        last = max(at for at, name in enumerate(self.names) if name in names)
+        return sum(map(math.prod, list(self.shapes.values())[: last + 1])) or None
 
     def pooled(self, rows: Array) -> Array:
         """Returns the pooled embedding of each row, or of a single one."""

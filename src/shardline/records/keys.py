@@ -49,6 +49,8 @@ def of_features(recipe: Recipe, backbone: str, preprocessing: Preprocessing, pre
     network = (recipe.model, recipe.weights, recipe.version, backbone)
     if recipe.head == "chosen":  # It has more features than the pooled embedding.
         precision += " in detail"
+    if recipe.has_all_patches:
+        precision += " with all patches"
     return digest(network, of_pixels(preprocessing), recipe.resize_mode(preprocessing), precision)
 
 

@@ -13,7 +13,7 @@ from shardline.records.base import (
 )
 from shardline.records.datasets import Classes, Preprocessing, TaskName
 from shardline.records.features import POOLED_ONLY, FeatureLayout
-from shardline.records.thresholds import RecallTarget, Review
+from shardline.records.thresholds import Inspection, RecallTarget, Review
 from shardline.settings import Augment, View
 from shardline.settings.catalog import Backbone
 
@@ -77,6 +77,14 @@ class Choice(Record):
     """The latest trial. An existing root keeps its model whatever that finds."""
 
 
+class NormalClass(Record):
+    """The class that means "nothing is wrong"."""
+
+    name: str
+    is_alone: bool
+    """Whether it is the only class that there are images to learn from."""
+
+
 class Recipe(Record):
     """Everything besides the images that decides what training produces, with `auto` resolved."""
 
@@ -112,6 +120,12 @@ class Recipe(Record):
     """The number of augmented views that a distilled network learns from, besides its images."""
     descriptions: Annotated[dict[str, str] | None, ONLY_IF_SET] = None
     """`data.descriptions`, if the model has a text tower to read them."""
+    normal_class: Annotated[NormalClass | None, ONLY_IF_SET] = None
+
+    @property
+    def has_all_patches(self) -> bool:
+        """Whether the features include every patch, provided that the backbone has patches."""
+        return self.normal_class is not None and self.mode in ("frozen", "fine_tune")
 
     def resize_mode(self, preprocessing: Preprocessing) -> ResizeMode:
         """Returns the resize mode for images that were stored with this preprocessing."""
@@ -215,6 +229,8 @@ class EightBitError(Record):
     logit: float = 0.5
     distance: float = 0.06
     """The change in the out-of-distribution distance, relative to it."""
+    from_good_parts: Annotated[float | None, ONLY_IF_SET] = None
+    """The same for the distance from the good parts, if it was measured."""
 
 
 class Training(Record):
@@ -321,6 +337,7 @@ class Description(Stored):
     most_distance: float | None
     """The distance from the training images beyond which a prediction needs review."""
     recall_targets: Annotated[list[RecallTarget] | None, ONLY_IF_SET, stored_as("watches")] = None
+    inspection: Annotated[Inspection | None, ONLY_IF_SET] = None
     decode_memory_mb: int | None = None
     only_eight_bits: Annotated[bool | None, ONLY_IF_SET] = None
     layout: FeatureLayout = POOLED_ONLY
@@ -342,6 +359,7 @@ class Description(Stored):
             least_confidence=review.least_confidence,
             most_distance=review.most_distance,
             recall_targets=review.recall_targets,
+            inspection=review.inspection,
             decode_memory_mb=memory if isinstance(memory, int) else None,
             only_eight_bits=card.only_eight_bits,
             layout=card.layout,

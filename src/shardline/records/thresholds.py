@@ -5,10 +5,14 @@ from typing import Annotated, Literal
 from shardline.records.base import ONLY_IF_SET, Record, stored_as
 
 Reason = Literal[
-    "low confidence", "unlike the training images", "may be a class that must not be missed"
+    "low confidence",
+    "unlike the training images",
+    "unlike the good parts",
+    "may be a class that must not be missed",
 ]
 UNSURE: Reason = "low confidence"
 UNFAMILIAR: Reason = "unlike the training images"
+UNLIKE_GOOD: Reason = "unlike the good parts"
 MAY_MISS: Reason = "may be a class that must not be missed"
 NO_ANSWER = "unreadable"
 """The reason for review of an image that got an `error` in place of an answer."""
@@ -33,6 +37,8 @@ class RecallTarget(Record):
     """The target recall."""
     least_probability: float
     """The threshold on the sum of the classes' probabilities."""
+    least_score: Annotated[float | None, ONLY_IF_SET] = None
+    """The threshold on the anomaly score, which takes that one's place for all defects together."""
     held_out: int
     """The number of held-out images of these classes that the threshold was fitted on."""
     held_out_needed: int
@@ -71,6 +77,33 @@ class Escapes(Record):
     passed: int
 
 
+class Inspection(Record):
+    """How a model with a normal class scores a part, and which parts it passes."""
+
+    normal: str
+    knows_defects: bool
+    """Whether it was trained on defects. If not, its other class is `anomaly`."""
+    centre: float
+    """The median log distance of held-out good parts from the other good parts."""
+    scale: float
+    """The robust standard deviation of that log distance."""
+    head_weight: float
+    """The weight in the anomaly score of the head's log loss for the normal class."""
+    false_rejects: float
+    """The target share of good parts whose anomaly score is above the threshold."""
+    threshold: float
+    needs_confidence: bool = False
+    """Whether a part must also reach the confidence threshold in order to pass."""
+
+
+class Rate(Record):
+    """A count of images among a total, with the 95% interval of its share."""
+
+    count: int
+    total: int
+    interval: list[float]
+
+
 class Review(Record):
     """The thresholds by which a model marks predictions as `needs_review`."""
 
@@ -89,6 +122,7 @@ class Review(Record):
     """The reweighted coverage, if over half of the images have one label. The threshold must meet
     the target on it too."""
     recall_targets: Annotated[list[RecallTarget] | None, ONLY_IF_SET, stored_as("watches")] = None
+    inspection: Annotated[Inspection | None, ONLY_IF_SET] = None
 
 
 class ReviewScore(Record):

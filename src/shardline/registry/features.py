@@ -80,17 +80,18 @@ class FeatureStore:
     ) -> Iterator[Batch]:
         """Yields these features of the images with these sorted ids, and computes missing ones.
 
-        Each image comes once, in no particular order, as a row that `layout.split` cuts into its
-        named features. One that is not stored, and that `compute` passes over, is left out.
+        Each image comes once, in no particular order, as a row that ends with the last of these
+        features, and that `layout.split` cuts up. An image that is not stored, and that `compute`
+        passes over, is left out.
         """
-        is_missing, is_whole = np.ones(len(ids), bool), set(names) != {POOLED}
-        yield from self._stored(ids, is_missing, is_whole)
+        is_missing, end = np.ones(len(ids), bool), self.layout.end_of(names)
+        yield from self._stored(ids, is_missing, end)
         if compute is None:
             return
         for done, rows in self.saving(compute(is_missing.copy())):
             is_missing[columnar.positions(ids, done)] = False
-            yield done, rows if is_whole else self.layout.pooled(rows)
-        yield from self._stored(ids, is_missing, is_whole)
+            yield done, rows[:, :end]
+        yield from self._stored(ids, is_missing, end)
 
     def get(
         self, ids: Digests, names: Collection[str], compute: Compute | None = None
@@ -174,10 +175,10 @@ class FeatureStore:
                 self._ids_in[file] = columnar.digests(store.read_column(self.root, file, "id"))
         return self._ids_in.get(file, np.empty(0, "S16"))
 
-    def _stored(self, ids: Digests, is_missing: Mask, is_whole: bool) -> Iterator[Batch]:
-        """Yields the stored rows of the missing ids, and unmarks them in `is_missing`."""
+    def _stored(self, ids: Digests, is_missing: Mask, end: int | None) -> Iterator[Batch]:
+        """Yields the missing ids' stored rows up to column `end`, and unmarks those ids."""
         tried: set[str] = set()
-        has_changed, is_whole = True, is_whole and not self.layout.is_pooled_only
+        has_changed, is_whole = True, end != self.layout.end_of([POOLED])
 
         def read(file: str) -> tuple[Digests, list[Vectors]] | None:
             nonlocal has_changed
@@ -191,6 +192,8 @@ class FeatureStore:
             has_changed, files = False, sorted(self._tables().keys() - tried)
             tried.update(files)
             for found, parts in filter(None, machine.in_threads(read, files, 1 if is_whole else 2)):
+                if end and is_whole:
+                    parts[1] = parts[1][:, : end - parts[0].shape[1]]
                 places = columnar.positions(ids, found)
                 rows = np.flatnonzero((places >= 0) & is_missing[places])
                 rows = np.sort(rows[np.unique(places[rows], return_index=True)[1]])
@@ -259,10 +262,18 @@ class Features:
     images: Examples
     vectors: Vectors
     """The images' pooled embeddings. If large they are memory-mapped, and need not fit in RAM."""
-    whole: Callable[[Rows], Vectors]
-    """Returns all the features of some rows, which are in order."""
+    read: Callable[[Rows, Collection[str]], Vectors]
+    """Returns some rows, which are in order, up to the last of the named features."""
     embedded: int
     """How many images had to go through the backbone."""
+
+    def for_heads(self, rows: Rows) -> Vectors:
+        """Returns the features that heads may read, for some rows that are in order."""
+        return self.read(rows, self.store.layout.for_heads)
+
+    def whole(self, rows: Rows) -> Vectors:
+        """Returns all the features of some rows, which are in order."""
+        return self.read(rows, self.store.layout.names)
 
 
 def for_training(
@@ -285,12 +296,11 @@ def for_training(
 
         return feature_store.get(wanted.digests("id"), names, missing).vectors
 
-    def whole(rows: Rows) -> Vectors:
-        is_all_here = feature_store.layout.is_pooled_only
-        return pooled[rows] if is_all_here else get(images.take(rows), feature_store.layout.names)
+    def read(rows: Rows, names: Collection[str]) -> Vectors:
+        return pooled[rows] if set(names) == {POOLED} else get(images.take(rows), names)
 
     pooled = get(images, [POOLED])
-    return Features(feature_store, images, pooled, whole, counts[0])
+    return Features(feature_store, images, pooled, read, counts[0])
 
 
 def _second_table(file: str) -> str:
@@ -310,6 +320,14 @@ def moments(sample: Vectors) -> tuple[Vectors, Vectors]:
     mean = sample.mean(0, np.float64).astype(np.float32)
     std = np.sqrt(np.square(sample - mean).mean(0))
     return mean, np.maximum(std, 1e-2 * std.mean() + 1e-12)
+
+
+def principal_axes(centred: Vectors, count: int) -> tuple[Vectors, Vectors]:
+    """Returns about the `count` largest variances, largest first, and their axes as columns."""
+    basis = np.linalg.qr(centred.T @ (centred @ centred[: min(count, centred.shape[1])].T))[0]
+    projected = centred @ basis
+    variances, rotation = np.linalg.eigh(projected.T @ projected / len(centred))
+    return np.maximum(variances[::-1], 0), basis @ rotation[:, ::-1]
 
 
 def product(rows: Vectors, matrix: Vectors) -> Vectors:

@@ -18,6 +18,7 @@ from shardline.records.models import Description, ModelCard
 from shardline.registry import features
 from shardline.table import columnar
 from shardline.table.columnar import Digests
+from shardline.tasks import inspection
 from shardline.tasks.answers import Probabilities
 from shardline.tasks.task import Task
 
@@ -110,7 +111,10 @@ class Model:
         return store.read_table(self.root, self.file(SEEN_FILE), SEEN_COLUMNS)
 
     def held_out_table(self) -> tuple[Digests, Probabilities] | None:
-        """Returns `held_out` as stored: ids, and an images × classes array. None if absent."""
+        """Returns the held-out images' ids, and a row for each. None if they are not stored.
+
+        A row has the head's probabilities, and then any distance from the good parts.
+        """
         is_stored = HELD_OUT_FILE in self.card.crc32c
         return features.read_vectors(self.root, self.file(HELD_OUT_FILE)) if is_stored else None
 
@@ -120,6 +124,8 @@ class Model:
         if not (table := self.held_out_table()):
             return {}
         ids, rows = table
+        if rule := self.card.review.inspection:
+            rows = inspection.apply(rule, self.classes, rows[:, :-1], rows[:, -1])[0]
         return dict(zip(columnar.format_ids(ids).to_pylist(), rows, strict=True))
 
     def require_whole(self) -> "Model":

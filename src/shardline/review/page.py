@@ -18,7 +18,8 @@ from starlette.routing import Route
 from shardline.base import machine, progress
 from shardline.base.errors import InputError, ShardlineError, first_line
 from shardline.imaging import decoding
-from shardline.review.session import Item, Queue, ReviewSession
+from shardline.review.items import Item, Queue
+from shardline.review.session import ReviewSession
 from shardline.serving import access, heat_maps, listening
 
 _PER_PAGE, _THUMBNAIL, _PICTURE = 48, 256, 640

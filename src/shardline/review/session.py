@@ -3,10 +3,10 @@
 import collections
 import contextlib
 import threading
-from collections.abc import Callable, Collection, Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -22,45 +22,23 @@ from shardline.evaluation.embeddings import Embeddings
 from shardline.records.datasets import SPLITS, Preprocessing
 from shardline.records.logs import DecisionEntry
 from shardline.records.reviews import Captured, ImageDecision, Names
-from shardline.records.thresholds import UNSURE
 from shardline.registry.features import Vectors
-from shardline.review import similarity
+from shardline.review import new_classes, similarity
 from shardline.review.embedder import Embedder, File, files_at, model_for
+from shardline.review.items import Item, Queue, answered_item, captured_item, note_on
 from shardline.review.project_queue import ProjectQueue
 from shardline.review.suggesting import Suggestion
 from shardline.serving import capture
 from shardline.serving.zero_shot import Pretrained
 from shardline.settings import Settings
 from shardline.table import columnar, filenames
-from shardline.table.examples import IN_ROOT, LABEL_CONFLICT, Example, Examples
-
-Queue = Literal["captured", "sample", "suspects", "copies", "unlabelled"]
+from shardline.table.examples import LABEL_CONFLICT, Example, Examples
+from shardline.tasks.inspection import ANOMALY
 
 _LEAST_DOUBT = 0.5
 _NEAREST = 6
 _CAPTURED_TO_EMBED = 2000
 """The most captured images whose features are computed, so that similarity search finds them."""
-
-
-@dataclass(frozen=True, slots=True)
-class Item:
-    """An image that waits for review. The lower its `rank`, the earlier it is shown."""
-
-    file: File
-    queue: Queue
-    suggested: Names
-    rank: float
-    note: str = ""
-    given: Names | None = None
-    """The image's current labels, if it is in the dataset."""
-    is_sample: bool = False
-    group: str = ""
-    """For an image with no suggestion, the name of the group of images that are like it."""
-
-    @property
-    def id(self) -> str:
-        """The image's id."""
-        return self.file.example.id
 
 
 class Saved(NamedTuple):
@@ -231,8 +209,8 @@ class ReviewSession:
             probabilities = output.probabilities[None]
             names = classes[task.decided(probabilities)[0]].tolist()
             confidence = float(task.confidence(probabilities)[0])
-            note = _note(confidence, output.review)
-            items.append(Item(self._unlabelled[id], "unlabelled", names, confidence, note))
+            file = self._unlabelled[id]
+            items.append(answered_item(file, "unlabelled", names, confidence, output.review))
         return items
 
     def update_suggestions(self) -> None:
@@ -259,7 +237,7 @@ class ReviewSession:
             ranks |= {id: first + at for at, id in enumerate(shown)}
             unchanged = self.items.keys() & {*shown, *decided}
             for id, (label, confidence, group) in suggestions.items():
-                names, note = ([label], _note(confidence, "")) if label else ([], "")
+                names, note = ([label], note_on(confidence)) if label else ([], "")
                 new = Item(self._unlabelled[id], "unlabelled", names, 0, note, group=group)
                 # An image whose label is undone comes back first.
                 rank = ranks.get(id, first - 1)
@@ -295,10 +273,45 @@ class ReviewSession:
             raise failures[0]
 
     def embed_captured(self) -> None:
-        """Computes the features of waiting captured images, so that `most_alike` can find them."""
+        """Computes the features of waiting captured images, so that `most_alike` can find them.
+
+        It then groups the unfamiliar images, captured or unlabelled, that may be a new class.
+        """
         items = self.waiting("captured") + self.waiting("sample")
         if files := {item.id: item.file for item in items[:_CAPTURED_TO_EMBED]}:
             collections.deque(self.embedder.features(files, []), 0)
+        if self._model and len(self._known.images):
+            self._group_unfamiliar("captured")
+            self._group_unfamiliar("unlabelled")
+
+    def _group_unfamiliar(self, queue: Queue) -> None:
+        """Moves each possible new class to the front of a queue, and takes away its suggestions."""
+        items = [i for i in self.waiting(queue) if i.is_unfamiliar and i.id not in self.on_screen]
+        ids, rows = [], []
+        wanted = columnar.parse_ids([item.id for item in items[:_CAPTURED_TO_EMBED]])
+        for found, vectors in self.embedder.stored(wanted):
+            ids += found
+            rows.append(self._as_unit_vectors(vectors))
+        if not rows:
+            return
+        own = np.concatenate(rows)
+        to_labelled = np.max([cosines.max(0) for cosines in self._cosines_with_labelled(own)], 0)
+        found_groups = new_classes.groups(own, to_labelled)
+        with self._lock:
+            for number, members in enumerate(found_groups, 1):
+                name, rank = f"Possible new class {number}", number - len(found_groups) - 1
+                for id in self.items.keys() & {ids[row] for row in members}:
+                    self.items[id] = replace(self.items[id], suggested=[], group=name, rank=rank)
+            self._ranked = list(self.items.values())
+
+    def _as_unit_vectors(self, rows: Vectors) -> Vectors:
+        pooled = self.embedder.runtime.description.layout.pooled(rows)
+        return similarity.unit(self._known.standardised(pooled))
+
+    def _cosines_with_labelled(self, own: Vectors) -> Iterator[Vectors]:
+        """Yields the labelled images' cosines with unit vectors, for a chunk of them at a time."""
+        for rows in embeddings.chunks(np.arange(len(self._known.images))):
+            yield self._as_unit_vectors(self._known.vectors[rows]) @ own.T
 
     def _item_of_dataset(
         self, image: Example, queue: Queue, label: str, rank: float, note: str
@@ -360,6 +373,8 @@ class ReviewSession:
         with self._lock:
             made = {name for d in self.log.standing.values() for name in d.labels or ()}
         named = self.log.project.classes if self.log.project else []
+        if self._model and self._model.card.review.inspection:  # It may answer `anomaly`.
+            made.add(ANOMALY)
         return sorted({*(self.dataset.classes if self.dataset else ()), *named, *made})
 
     def file_of(self, id: str) -> File:
@@ -378,13 +393,7 @@ class ReviewSession:
         features, known = self.embedder.one(self.file_of(id)), self._known
         if isinstance(features, str) or not len(known.images):
             return []
-        own = similarity.unit(
-            known.standardised(self.embedder.runtime.description.layout.pooled(features))
-        )
-        chunks = embeddings.chunks(np.arange(len(known.images)))
-        cosines = np.concatenate(
-            [similarity.unit(known.standardised(known.vectors[r])) @ own for r in chunks]
-        )
+        cosines = np.concatenate(list(self._cosines_with_labelled(self._as_unit_vectors(features))))
         closest = known.images.take(np.argsort(-cosines)[: _NEAREST + 1])
         return [image for image in closest if image.id != id][:_NEAREST]
 
@@ -490,24 +499,3 @@ class ReviewSession:
                 sum(entry.number == number for entry in counting),
                 sorted({entry.who for entry in counting if entry.number > number}),
             )
-
-
-def captured_item(record: Captured) -> Item:
-    """Returns the queue item for an image that a server captured.
-
-    The random sample is ranked by image id, which is a hash. So however few of its first images are
-    reviewed, they are an unbiased sample.
-    """
-    example = Example(
-        record.name or record.request, record.image, location=IN_ROOT + record.file.encode()
-    )
-    note = f"{_note(record.confidence, record.reason)}; {record.time[:16].replace('T', ' ')} UTC"
-    if record.is_sample:
-        return Item(
-            File(example, ""), "sample", record.answer, int(record.image[:8], 16), note, None, True
-        )
-    return Item(File(example, ""), "captured", record.answer, record.confidence, note)
-
-
-def _note(confidence: float, reason: str) -> str:
-    return f"{confidence:.0%} sure" + ("" if reason in ("", UNSURE) else f", {reason}")

@@ -14,7 +14,8 @@ from shardline.records.answers import ReviewTable
 from shardline.records.reviews import CAPTURED, EXPORTED, KEPT, Names
 from shardline.review import exported
 from shardline.review.embedder import File
-from shardline.review.session import Item, Queue, ReviewSession
+from shardline.review.items import Item, Queue
+from shardline.review.session import ReviewSession
 from shardline.serving import capture
 from shardline.settings import Data
 from shardline.sources import formats
@@ -44,7 +45,8 @@ def export(session: ReviewSession) -> tuple[bytes, int, int]:
             path = exported.keep(session.root, item.id)
         if path:
             now = "" if item.given is None else cell(item.given)
-            waiting.append((filenames.printable(path), "", cell(item.suggested), now, item.queue))
+            suggestion = item.group if item.is_unfamiliar and item.group else cell(item.suggested)
+            waiting.append((filenames.printable(path), "", suggestion, now, item.queue))
     exported.clear(session.root, _labelled_by_people(session))
     decided = []
     for id, decision in decisions.decisions_in_effect(session.log, session.dataset).items():

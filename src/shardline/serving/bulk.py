@@ -178,39 +178,43 @@ def write_table(
 
     with storage.staging(posixpath.dirname(table.path)) as scratch:
         if table.is_parquet:
-            _write_parquet(scratch / "table", batches())
+            _write_parquet(scratch / "table", batches(), model)
         else:
-            _write_csv(scratch / "table", batches(), model, min(top, len(model.classes)))
+            _write_csv(scratch / "table", batches(), model, top)
         outputs.publish(scratch / "table", table.path, "predict")
     return BulkResult(path=table.path, model=model.model, **counts)
 
 
-def _write_parquet(file: Path, batches: Iterator[list[Prediction]]) -> None:
-    with pq.ParquetWriter(file, _SCHEMA, compression="zstd") as writer:
+def _write_parquet(file: Path, batches: Iterator[list[Prediction]], model: Description) -> None:
+    schema = (
+        _SCHEMA.append(pa.field("anomaly_score", pa.float64())) if model.inspection else _SCHEMA
+    )
+    with pq.ParquetWriter(file, schema, compression="zstd") as writer:
         for batch in batches:
-            writer.write_table(pa.Table.from_pylist([a.model_dump() for a in batch], _SCHEMA))
+            writer.write_table(pa.Table.from_pylist([a.model_dump() for a in batch], schema))
 
 
 def _write_csv(
     file: Path, batches: Iterator[list[Prediction]], model: Description, top: int
 ) -> None:
-    further = [f"{key}_{rank}" for rank in range(2, top + 1) for key in ("label", "probability")]
-    header = ["label", "probability", "error", *further]
-    if is_multi_label := label_tasks.named(model.task).is_multi_label:
-        header = ["labels", "probabilities", "error"]
-
-    def row(answer: Prediction) -> list[object]:
-        review = [int(answer.needs_review), answer.reason]
-        if answer.error:
-            return [answer.source, None, None, answer.error, *[None] * (len(header) - 3), *review]
-        cells: list[object] = [answer.label, answer.probability, None]
-        if is_multi_label:
-            chances = {guess.label: round(guess.probability, 6) for guess in answer.top or ()}
-            cells[:2] = (json.dumps(cell, ensure_ascii=False) for cell in (answer.labels, chances))
-        else:
-            cells += [value for guess in (answer.top or [])[1:] for _, value in guess]
-        return [answer.source, *cells, *review]
-
     with open(file, "w", encoding="utf-8", newline="") as text:
-        rows = (row(answer) for batch in batches for answer in batch)
-        spreadsheet.write(text, ["source", *header, "needs_review", "reason"], rows)
+        rows = (list(csv_row(answer, model, top).values()) for batch in batches for answer in batch)
+        spreadsheet.write(text, list(csv_row(Prediction(source=""), model, top)), rows)
+
+
+def csv_row(answer: Prediction, model: Description, top: int) -> dict[str, object]:
+    """Returns a prediction's cells by column. The columns depend only on the model and `top`."""
+    row: dict[str, object] = {"source": answer.source}
+    guesses = answer.top or []
+    if label_tasks.named(model.task).is_multi_label:
+        chances = {guess.label: round(guess.probability, 6) for guess in guesses}
+        for name, cell in (("labels", answer.labels), ("probabilities", chances)):
+            row[name] = None if answer.error else json.dumps(cell, ensure_ascii=False)
+        row["error"] = answer.error
+    else:
+        row |= {"label": answer.label, "probability": answer.probability, "error": answer.error}
+        for rank in range(2, min(top, len(model.classes)) + 1):
+            for key in ("label", "probability"):
+                row[f"{key}_{rank}"] = getattr(guesses[rank - 1], key) if guesses else None
+    row |= {"needs_review": int(answer.needs_review), "reason": answer.reason}
+    return row | ({"anomaly_score": answer.anomaly_score} if model.inspection else {})

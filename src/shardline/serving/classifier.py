@@ -17,7 +17,7 @@ from shardline.records.answers import Prediction
 from shardline.registry import champion
 from shardline.registry.features import Vectors
 from shardline.registry.models import Model
-from shardline.serving import heat_maps, loading
+from shardline.serving import heat_maps, loading, video
 from shardline.serving.heat_maps import Explanation
 from shardline.serving.inputs import ImageLike, bytes_or_problem, each_image, name_of, threads_for
 
@@ -65,14 +65,17 @@ class Classifier:
     def __repr__(self) -> str:
         return f"<Classifier {self.id} of {len(self.classes):,} classes>"
 
-    def predict(self, images: ImageLike | Iterable[ImageLike], top_k: int = 1) -> list[Prediction]:
+    def predict(
+        self, images: ImageLike | Iterable[ImageLike], top_k: int = 1, fps: float = video.USUAL_FPS
+    ) -> list[Prediction]:
         """Returns a prediction for each image, in order, with its `top_k` likeliest classes.
 
-        An unreadable image gets a prediction with an `error`, and does not stop the others.
+        An unreadable image gets a prediction with an `error`, and does not stop the others. A video
+        file gets `fps` predictions for each of its seconds.
         """
         if top_k < 1:
             raise InputError(f"top_k must be 1 or more; got {top_k}.")
-        return list(self._predictions(each_image(images), top_k, machine.cores()))
+        return list(self._predictions(each_image(images, fps), top_k, machine.cores()))
 
     def for_files(
         self, files: list[str], top_k: int = 1, stop_at_outage: bool = False
@@ -141,7 +144,11 @@ class Classifier:
         if isinstance(output, str):
             return Prediction(source=source, error=output)
         answer = self.runtime.task.prediction(source, output.probabilities, self.classes, top_k)
-        return answer.replace(needs_review=bool(output.review), reason=output.review or None)
+        return answer.replace(
+            needs_review=bool(output.review),
+            reason=output.review or None,
+            anomaly_score=output.anomaly_score,
+        )
 
     def one(self, function: Callable[[bytes], Result], image: ImageLike) -> Result | str:
         """Preprocesses an image as for a shard, and returns `function` of the encoded result.

@@ -35,16 +35,19 @@ class Converted(NamedTuple):
     network: Any = None
 
 
-def convert(root: str, model: Model, resize_mode: ResizeMode) -> Converted | None:
+def convert(
+    root: str, model: Model, resize_mode: ResizeMode, all_patches: bool = False
+) -> Converted | None:
     """Returns a model's pretrained backbones as one graph; None if LiteRT cannot run them.
 
-    Their weights are fetched into `root`, unless that is empty.
+    Their weights are fetched into `root`, unless that is empty. `all_patches` is as for
+    `networks.build`.
     """
     parts = model.parts()
     paths = [
         weights.fetch_without_keras(root, p) if root else weights.outside_root(p) for p in parts
     ]
-    cached = _cache_file(root, model, resize_mode.side)
+    cached = _cache_file(root, model, resize_mode.side, all_patches)
     with contextlib.suppress(DamagedError, OSError):
         if cached:
             header = store.read(str(cached.parent), f"{cached.stem}.json", _Header)
@@ -58,7 +61,7 @@ def convert(root: str, model: Model, resize_mode: ResizeMode) -> Converted | Non
         from shardline.nn import networks
 
     paths = networks.fetch_weights(root, model) if None in paths else paths
-    network = networks.pretrained(model, paths, resize_mode.side)
+    network = networks.pretrained(model, paths, resize_mode.side, all_patches)
     try:
         content = converting.backbone_to_litert(network.backbone, network.layout)
     except converting.Unconvertible:
@@ -69,7 +72,7 @@ def convert(root: str, model: Model, resize_mode: ResizeMode) -> Converted | Non
     return Converted(Extractor(content, resize_mode, network.layout), network.backbone)
 
 
-def _cache_file(root: str, model: Model, side: int) -> Path | None:
+def _cache_file(root: str, model: Model, side: int, all_patches: bool) -> Path | None:
     """Returns where the cache keeps this graph; None for the user's own weights or code."""
     if not weights.are_published(root, model):
         return None
@@ -79,7 +82,7 @@ def _cache_file(root: str, model: Model, side: int) -> Path | None:
         for file in sorted(Path(str(resources.files("shardline")), package).glob("*.py"))
     ]
     commits = [backbone.revision for backbone in weights.described(root, model)]
-    key = keys.digest(weights.identity(model), commits, side, code, machine.versions())
+    key = keys.digest(weights.identity(model), commits, side, all_patches, code, machine.versions())
     return hub.cache_folder("converted", f"{key}.tflite")
 
 

@@ -16,24 +16,31 @@ from shardline import storage
 from shardline.base import limits, machine
 from shardline.base.errors import InputError
 from shardline.imaging.decoding import UnreadableImage
+from shardline.serving import video
+from shardline.serving.video import Frame
 from shardline.table import filenames
 
 Buffer = bytes | bytearray | memoryview
-ImageLike = str | os.PathLike[str] | Buffer | IO[bytes] | Image.Image | npt.NDArray[Any]
+ImageLike = str | os.PathLike[str] | Buffer | IO[bytes] | Image.Image | npt.NDArray[Any] | Frame
 
 _KEPT_BY_PNG = ("1", "L", "LA", "I;16", "P", "RGB", "RGBA")
 _DATA_URL = re.compile(rb"\s*data:[^,]{0,200};base64,")
 _LONGEST_PATH, _LONGEST_NAME = 4096, 255
 
 
-def each_image(images: ImageLike | Iterable[ImageLike]) -> Iterator[ImageLike]:
+def each_image(
+    images: ImageLike | Iterable[ImageLike], fps: float = video.USUAL_FPS
+) -> Iterator[ImageLike]:
     """Yields the single images of an input, which may be one image or many.
 
-    A folder stands for the images below it, and a 4-D array for its rows.
+    A folder stands for the images below it, a 4-D array for its rows, and a video for `fps`
+    frames of each second.
     """
     many: Any = [images] if _is_one(images) else images
     for image in many:
-        if _is_path(image):
+        if _is_path(image) and video.is_video(os.fspath(image)):
+            yield from video.frames(os.fspath(image), fps)
+        elif _is_path(image):
             yield from image_files(os.fspath(image))
         elif _is_open_file(image):  # Read it now, because threads cannot share an open file.
             yield _Opened(image)
@@ -115,7 +122,7 @@ def _may_be_image(folder: str, file: storage.FileInfo) -> bool:
 
 def name_of(image: ImageLike, number: int) -> str:
     """Returns an image's name for the output: its path as given, or else `#` and its position."""
-    name = image.name if isinstance(image, _Opened) else image
+    name = image.name if isinstance(image, _Opened | Frame) else image
     return filenames.printable(name) if isinstance(name, str) and _is_path(name) else f"#{number}"
 
 
@@ -141,8 +148,10 @@ def from_base64(text: bytes) -> bytes | None:
 
 
 def _as_file(image: ImageLike) -> bytes:
-    if isinstance(image, _Opened) and image.problem:
+    if isinstance(image, _Opened | Frame) and image.problem:
         raise UnreadableImage(image.problem)
+    if isinstance(image, Frame):
+        return image.data
     if isinstance(image, bytes | bytearray | _Opened):
         given = image.getvalue() if isinstance(image, _Opened) else bytes(image)
         return from_base64(given) or given

@@ -88,4 +88,7 @@ def metadata(name: str, classifier: Classifier) -> dict[str, object]:
 
 def _outputs(classifier: Classifier) -> dict[str, tuple[str, object]]:
     has_lists = classifier.runtime.task.is_multi_label
-    return _OUTPUTS | ({"labels": ("BYTES", "[]")} if has_lists else {})
+    outputs = _OUTPUTS | ({"labels": ("BYTES", "[]")} if has_lists else {})
+    if classifier.runtime.description.inspection:  # An unreadable image must not look good.
+        outputs["anomaly_score"] = "FP32", float(np.finfo(np.float32).max)
+    return outputs

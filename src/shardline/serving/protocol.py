@@ -107,7 +107,9 @@ def row(classifier: Classifier, image: Upload, output: Output | str) -> dict[str
     probabilities = output.probabilities
     return {
         **named,
-        **answer.model_dump(include={"label", "probability", "labels", "needs_review"}),
+        **answer.model_dump(
+            include={"label", "probability", "labels", "needs_review", "anomaly_score"}
+        ),
         "reason": output.review,
         "confidence": float(classifier.runtime.task.confidence(probabilities[None])[0]),
         "probabilities": probabilities.tolist(),

@@ -3,7 +3,7 @@
 import enum
 import re
 import shlex
-from typing import Annotated, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import (
     AfterValidator,
@@ -261,6 +261,10 @@ class Review(Section):
         dict[str, Recall] | Recall, BeforeValidator(lambda value: value or {}), MODEL
     ] = {}
     normal: Annotated[str, MODEL] = ""
+    false_rejects: Annotated[float, Field(gt=0, le=0.5), MODEL] = 0.05
+
+    NO_CLASS: ClassVar[str] = "none"
+    """The value of `normal` which says that no class is the normal one."""
 
 
 class Notify(Section):

@@ -52,6 +52,9 @@ def label_rows(found: Found, source: Source, skip: int = 0) -> Found:
         map(levels.is_generic_folder, by_folders.classes)
     )
     by_names = levels.from_file_names(by_folders.found) if are_all_generic else None
+    normal = filenames.class_name(source.normal) if are_all_generic else ""
+    if normal and by_names and normal not in by_names.examples.coded("label").values:
+        by_names = None
     guide: folder_tables.Guide = "file names" if by_names else ""
     if by_folders.makes_sense:
         guide = "folders"
@@ -62,7 +65,11 @@ def label_rows(found: Found, source: Source, skip: int = 0) -> Found:
         return found
     if by_names:
         return _ignore_unlabelled(found, "no label in its name")
-    if are_all_generic:
+    if normal and not by_folders.refusal:
+        rows = np.flatnonzero(~found.examples.where("outcome", "ignored") & ~by_folders.is_outside)
+        examples = found.examples.with_text("label", rows, normal)
+        found = found.having(examples, layout="one folder of good parts")
+    elif are_all_generic:
         refuse_annotations(found)
         found = _check_generic_folders(found, by_folders.classes)
     if by_folders.refusal:
@@ -112,7 +119,8 @@ def _ignore_unlabelled(found: Found, reason: str, is_outside: Mask | None = None
         message = (
             f"{found.base} has {len(images):,} images ({first_few(images, 2)}) but no class "
             f"folders.\n{levels.EXPECTED} If this is one class's folder, give the folder above it. "
-            "If the labels are in the file names, set data.pattern. If there are no labels yet, "
+            "If they are all good parts, set review.normal=good. If the labels are in the file "
+            "names, set data.pattern. If there are no labels yet, "
             f"`shardline review {shlex.quote(found.base)} --classes A,B` starts a project."
         )
         if unread:

@@ -63,6 +63,8 @@ class Source:
     root: str
     """The folder that archives and other containers are unpacked into."""
     settings: Data
+    normal: str = ""
+    """The class of all the images, if nothing else gives them one."""
 
 
 @dataclass(frozen=True)

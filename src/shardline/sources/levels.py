@@ -301,9 +301,8 @@ def _without_unlabelled_splits(labels: list[str], places: list[_Place]) -> list[
     unlabelled = {
         split
         for split in ("validation", "test")
-        if len(known) > 1
-        and len(names := in_split[split]) == 1
-        and (not names <= known or says_unlabelled(*names))
+        if len(names := in_split[split]) == 1
+        and ((len(known) > 1 and not names <= known) or (known and says_unlabelled(*names)))
     }
     pairs = zip(labels, places, strict=True)
     return ["" if place.split in unlabelled else label for label, place in pairs]

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 
 from shardline import storage
 from shardline.base.errors import InputError
-from shardline.settings import Data
+from shardline.settings import Data, Review
 from shardline.sources import archives, containers, duplicates, folders, label_file, pixel_tables
 from shardline.sources.found import (
     Files,
@@ -36,12 +36,14 @@ Each returns None unless it recognises the source. The first result is used.
 _KINDS = "a folder, a glob, a zip or tar archive, a label file, Parquet or TFRecords"
 
 
-def read(path: str, root: str, settings: Data, scratch: str = "") -> Found:
+def read(path: str, root: str, settings: Data, scratch: str = "", normal: str = "") -> Found:
     """Returns the examples of a source, before they are given ids or assigned to splits.
 
-    Containers are unpacked into `scratch` if that is given, and otherwise into the root.
+    Containers are unpacked into `scratch` if that is given, and otherwise into the root. `normal`
+    is the class of a flat folder.
     """
-    source = dataclasses.replace(_open(path, root, settings), root=scratch or root)
+    normal = "" if normal == Review.NO_CLASS else normal
+    source = dataclasses.replace(_open(path, root, settings), root=scratch or root, normal=normal)
     for reader in READERS:
         if found := reader(source):
             found = found.having(found.examples, *notes_on_foreign_files(found))

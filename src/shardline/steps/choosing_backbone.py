@@ -9,11 +9,11 @@ from shardline.base import machine, progress
 from shardline.base.errors import DamagedError, ShardlineError, first_line
 from shardline.datasets.dataset import Dataset
 from shardline.imaging import decoding
+from shardline.recipes import normal_class, weights
 from shardline.recipes import recipe as recipes
-from shardline.recipes import weights
 from shardline.records import keys, store
 from shardline.records.base import Stored
-from shardline.records.features import FeatureLayout
+from shardline.records.features import ALL_PATCHES, FeatureLayout
 from shardline.records.models import BackboneTrial, Choice, Hardware, TriedBackbone
 from shardline.registry.journal import Run
 from shardline.settings import catalog
@@ -62,6 +62,9 @@ def choose(run: Run, dataset: Dataset, hardware: Hardware) -> Choice | None:
     if choice.model not in (_QUICKER, _WITH_TEXT, _BOTH) or choice.resize_mode.side > _LARGEST_SIDE:
         return choice
     is_new = run.request.force or not recipes.previous_choice(run.root, size, hardware)
+    normal = normal_class.of_dataset(settings.review, dataset)
+    if normal and (not is_new or _defects(dataset, normal.name) < _FEWEST_IMAGES):
+        return choice.replace(reason="it is the best at spotting defects") if is_new else choice
     if reason := _why_no_trial(run, dataset, hardware, choice):
         return choice.replace(reason=reason) if is_new else choice
     available = len(_sample(dataset, _SAMPLES[0]))
@@ -72,12 +75,17 @@ def choose(run: Run, dataset: Dataset, hardware: Hardware) -> Choice | None:
     key = keys.digest(dataset.manifest.content, dataset.preprocessing, choice.resize_mode)
     trial = _earlier_outcome(run, key)
     if not trial:
-        trial = _Trial(run, dataset, hardware, choice).carry_out().replace(available=available)
+        trial = _Trial(run, dataset, hardware, choice, bool(normal)).carry_out()
+        trial = trial.replace(available=available)
         store.write(run.root, _OUTCOME_FILE, _Outcome(key=key, run=run.id, trial=trial))
         if not is_new:
             _say_if_another_is_better(choice.model, trial)
     choice = choice.replace(trial=trial)
     return choice.replace(model=trial.best, reason=trial.reason) if is_new else choice
+
+
+def _defects(dataset: Dataset, normal: str) -> int:
+    return int((~dataset.images("train", "validation").where("label", normal)).sum())
 
 
 def _why_no_trial(run: Run, dataset: Dataset, hardware: Hardware, choice: Choice) -> str:
@@ -124,12 +132,16 @@ class _Trial(NamedTuple):
     dataset: Dataset
     hardware: Hardware
     choice: Choice
+    needs_quicker: bool
+    """Whether the model has a normal class, and so needs DINOv2's patches to spot defects by."""
 
     def carry_out(self) -> BackboneTrial:
         if without_one := self._fetch_weights():
             return without_one
         if len(_sample(self.dataset, _SAMPLES[0])) < _FEWEST_IMAGES:
             reason = "the labels are too few for a trial, and it also learns from the class names"
+            if self.needs_quicker:
+                return BackboneTrial(best=_QUICKER, reason="it is the best at spotting defects")
             return BackboneTrial(best=_WITH_TEXT, reason=reason)
         count, has_few_labels = 0, recipes.has_few_labels(self.dataset)
         for size in _SAMPLES:
@@ -144,6 +156,8 @@ class _Trial(NamedTuple):
             is_quicker_better = lead > (_WORTH_OF_NAMES if has_few_labels else 0)
             better = _QUICKER if is_quicker_better else _WITH_TEXT
             singles = results[_QUICKER], results[_WITH_TEXT]
+            if self.needs_quicker:
+                better, singles = _QUICKER, (results[_QUICKER], results[_QUICKER])
             best = _BOTH if all(_is_clearly_better(results[_BOTH], s) for s in singles) else better
             if max(results[n].losses.mean() for n in (_QUICKER, _WITH_TEXT)) < _NEGLIGIBLE_LOSS:
                 best = _QUICKER
@@ -223,6 +237,7 @@ def _joined(first: Rows, second: Rows) -> Rows:
             features[name] = values
         elif values.ndim == 2:
             features[name] = np.hstack([features[name], values])
+    features = dict(sorted(features.items(), key=lambda item: item[0] == ALL_PATCHES))
     layout = FeatureLayout(shapes={name: values.shape[1:] for name, values in features.items()})
     return Rows(
         layout, np.hstack([values.reshape(len(values), -1) for values in features.values()])

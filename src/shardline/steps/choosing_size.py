@@ -5,6 +5,7 @@ import numpy as np
 from shardline.base import progress
 from shardline.datasets.dataset import Dataset
 from shardline.imaging import decoding
+from shardline.recipes import normal_class
 from shardline.recipes import recipe as recipes
 from shardline.records.datasets import Preprocessing
 from shardline.records.models import Hardware
@@ -41,8 +42,11 @@ def best_size(run: Run, dataset: Dataset, hardware: Hardware) -> int | None:
         for size in _SIZES
         if size <= side and not recipes.hours_if_too_many(count, size, settings, hardware)
     ]
+    normal = normal_class.of_dataset(settings.review, dataset)
     plans = [
-        recipes.resolve(recipes.with_image_size(settings, size), hardware, count, root=run.root)
+        recipes.resolve(
+            recipes.with_image_size(settings, size), hardware, count, root=run.root, normal=normal
+        )
         for size in sizes
     ]
     if len(sizes) < 2 or plans[0].head != "chosen":

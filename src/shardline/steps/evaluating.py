@@ -18,6 +18,7 @@ from shardline.evaluation import (
     copies,
     costs,
     embeddings,
+    escapes,
     next_steps,
     report,
 )
@@ -33,6 +34,7 @@ from shardline.registry.models import Model
 from shardline.serving import loading
 from shardline.settings import Settings, differences, parsing
 from shardline.steps import advice
+from shardline.tasks import inspection
 from shardline.tasks.answers import Answers
 
 _INHERITED = ("data.rename_labels", "data.ignore_labels", "data.background")
@@ -153,6 +155,7 @@ def commands_for(run: Run, model: Model, dataset: Dataset) -> next_steps.Command
         advice.command("audit", "", root, {}, *chosen),
         lambda changed: advice.command("run", dataset.manifest.source, root, given | changed),
         trying,
+        advice.command("review", "NEW_IMAGES", root, {}),
     )
 
 
@@ -175,10 +178,13 @@ def evaluate_source(run: Run, model_id: str | None = None) -> EvaluateResult:
             f"Its {model.task.headline_name} is {ours.metrics.headline:.1%} on "
             f"{ours.metrics.count:,} images of {source}."
         )
+        if counted := escapes.in_counts(ours.metrics):
+            reason = f"Among the images of {source}, {counted}."
         verdict = Verdict(
             promote=False, reason=reason, champion=current.model, champion_entry=current.number
         )
-        if unknown := sorted(set(dataset.classes) - set(model.classes)):
+        unknown = sorted(set(dataset.classes) - set(model.classes))
+        if unknown and ours.metrics.names_classes:
             notes.append(f"The model does not know {first_few(unknown)}, so those count as wrong.")
         counts = dataset.manifest.counts
         result = ours.result(run, verdict).replace(
@@ -206,7 +212,9 @@ def _settings_for(model: Model, run: Run) -> Settings:
 
 
 def _shard_source(run: Run, settings: Settings, scratch: str) -> tuple[Dataset, list[str]]:
-    listing = listings.for_testing(run.request.source, run.root, settings.data, scratch)
+    listing = listings.for_testing(
+        run.request.source, run.root, settings.data, scratch, settings.review.normal
+    )
     listings.match_privacy(run.root, listing.examples, listing.base)
     dataset, index, work = build.build(listing, scratch, settings, None)
     rows = findings.rows_of(findings.left_out(index))
@@ -223,7 +231,8 @@ def _assess_unseen(
     the model has computed their features.
     """
     source = dataset.manifest.source
-    if dataset.classes and set(dataset.classes).isdisjoint(model.classes):
+    are_defects = model.card.review.inspection and not inspection.plainly_normal(dataset.classes)
+    if dataset.classes and set(dataset.classes).isdisjoint(model.classes) and not are_defects:
         raise InputError(
             f"{source} has the labels {first_few(dataset.classes, 3)}, and model {model.id} knows "
             f"{first_few(model.classes, 3)}. If those are other spellings, set data.rename_labels."

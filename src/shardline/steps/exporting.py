@@ -20,6 +20,7 @@ from shardline.inference.runtimes import Runtime
 from shardline.records import outputs
 from shardline.records.datasets import Split
 from shardline.records.models import ExportResult, Format
+from shardline.records.thresholds import UNLIKE_GOOD
 from shardline.registry import champion
 from shardline.registry.models import Model
 from shardline.serving import loading
@@ -30,6 +31,7 @@ _MOST_IMAGES, _SAMPLES = 5000, 200
 
 class _Answer(NamedTuple):
     labels: bytes
+    is_unlike_good_parts: bool
     needs_review: bool
 
 
@@ -66,7 +68,7 @@ def export(
                 staged.write_bytes(_convert(model, format, bits, samples))
                 exported = runtimes.load_single_file(staged.read_bytes())
             ours = _answers(exported, model, dataset, f"{bits} bits")
-            changed = [theirs[id] for id in theirs if ours[id].labels != theirs[id].labels]
+            changed = [theirs[id] for id in theirs if ours[id][:2] != theirs[id][:2]]
             if _is_faithful(changed, len(theirs), is_integer):
                 break
             alike = f"only {len(theirs) - len(changed):,} of {len(theirs):,} test images"
@@ -208,7 +210,9 @@ def _answers(runtime: Runtime, model: Model, dataset: Dataset, title: str) -> di
         results = bar.track(runtime.classify(_files(model, dataset, "test", _MOST_IMAGES)))
         return {
             id: _Answer(
-                model.task.decided(output.probabilities[None]).tobytes(), bool(output.review)
+                model.task.decided(output.probabilities[None]).tobytes(),
+                output.review == UNLIKE_GOOD,
+                bool(output.review),
             )
             for id, output in results
         }

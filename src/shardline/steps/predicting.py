@@ -50,6 +50,27 @@ def predict(
     return results
 
 
+def on_videos(
+    root: str,
+    paths: list[str],
+    model_id: str | None,
+    top: int,
+    fps: float,
+    table: bulk.Table | None,
+) -> tuple[list[Prediction], BulkResult | None]:
+    """Labels `fps` frames a second of the videos among the paths, and any images too.
+
+    It writes any table in this process, since a video is read from its start.
+    """
+    if table:
+        outputs.require_free(table.path, "predict")
+    classifier = Classifier.from_model(champion.named_or_champion(root, model_id))
+    results = classifier.predict(paths, top, fps)
+    require_some_readable(iter(results))
+    model = classifier.runtime.description
+    return results, bulk.write_table(table, results, model, top) if table else None
+
+
 def from_names(
     paths: list[str], typed: str, top: int, table: bulk.Table | None, settings: Settings
 ) -> tuple[list[Prediction], BulkResult | None]:

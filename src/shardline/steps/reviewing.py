@@ -40,6 +40,7 @@ def export(session: ReviewSession, file: str) -> ReviewTable:
     session.take_in_captured()
     with progress.Bar("Suggest", session.still_to_come) as bar:
         session.fill(bar.advance)
+    session.embed_captured()
     content, decided, waiting = tables.export(session)
     outputs.write(file, content, "review")
     return ReviewTable(

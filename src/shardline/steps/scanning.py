@@ -1,6 +1,7 @@
 """scan: list and identify the source, and say whether there is anything new to train on."""
 
 import contextlib
+import dataclasses
 import shlex
 import tempfile
 from importlib import metadata
@@ -14,13 +15,13 @@ from shardline.datasets import plan as planning
 from shardline.datasets.dataset import Dataset
 from shardline.datasets.decision_log import Decisions
 from shardline.datasets.listing import Listing
-from shardline.recipes import hardware, weights
+from shardline.recipes import hardware, normal_class, weights
 from shardline.recipes import recipe as recipes
 from shardline.records import keys, logs, store
 from shardline.records.answers import Overview
 from shardline.records.datasets import Manifest, Preprocessing
 from shardline.records.logs import BaselineEntry
-from shardline.records.models import Hardware
+from shardline.records.models import Hardware, NormalClass
 from shardline.records.runs import Fingerprint, QuickScan, ScanResult
 from shardline.registry import accepted, champion, journal, models
 from shardline.registry.journal import Run
@@ -63,13 +64,15 @@ def _full_scan(run: Run, source: str, previous: Manifest | None) -> ScanResult:
     # Compute the key first, or a review decision made during the scan would be missed.
     quick_scan_key = _quick_scan_key(run)
     log = Decisions(run.root)
-    listing = listings.scan(source, run.root, run.settings.data, previous, log=log)
+    listing = listings.scan(
+        source, run.root, run.settings.data, previous, log=log, normal=run.settings.review.normal
+    )
     lines = [
         f"{title:<10}{text}" for title, text in listings.overview_lines(listings.overview(listing))
     ]
     for line in lines:
         progress.say(line)
-    _check(listing, run.root, run.settings, is_whole_run)
+    listing = _checked(listing, run.root, run.settings, is_whole_run)
     log.void(listing.taken_over, "the source")
     log.save_snapshot()
     result = ScanResult(found=len(listing.examples), changed=True)
@@ -96,32 +99,48 @@ def preview(source: str, root: str, settings: Settings) -> Overview:
     ):
         previous = datasets.previous(root)
         manifest = previous.manifest if previous else None
-        listing = listings.scan(source, root, settings.data, manifest, scratch)
-        _check(listing, root, settings, is_whole_run=True)
+        listing = listings.scan(
+            source, root, settings.data, manifest, scratch, normal=settings.review.normal
+        )
+        listing = _checked(listing, root, settings, is_whole_run=True)
         files = build.with_pixel_format(listing, scratch, settings.data).pixel_format
     notes = [*listing.notes, *build.pixel_format_notes(files, settings.data)]
     return listings.overview(listing).replace(notes=notes)
 
 
-def _check(listing: Listing, root: str, settings: Settings, is_whole_run: bool) -> None:
+def _checked(listing: Listing, root: str, settings: Settings, is_whole_run: bool) -> Listing:
+    """Returns the listing with a note on any normal class, or raises if the run must stop."""
     checks.require_few_rejected(listing.examples, settings.data)
     if change := accepted.change_to(root, listing.examples, listing.task, settings.data):
         change.require_safe_or_accepted()
-    checks.require_shared_classes(listings.given_class_counts(listing), settings.data)
+    rows, labels = listing.images.usable_rows(), listing.examples.coded("label")
+    classes, trained = (
+        list(listing.task.class_counts(labels.counts(some)))
+        for some in (rows, rows[~listing.examples.where("split", "test")[rows]])
+    )
+    normal = normal_class.find(settings.review, listing.task, classes, trained, root)
+    counts = listings.given_class_counts(listing)
+    checks.require_shared_classes(counts, settings.data, normal.name if normal else None)
     if settings.data.slices:
         checks.slice_columns(listing.examples, settings.data)
     if is_whole_run:
-        _require_testable(listing, root, settings)
+        _require_testable(listing, root, settings, classes, normal)
+    notes = [normal_class.note(normal, settings.review)] if normal else []
+    return dataclasses.replace(listing, notes=[*listing.notes, *notes])
 
 
-def _require_testable(listing: Listing, root: str, settings: Settings) -> None:
+def _require_testable(
+    listing: Listing, root: str, settings: Settings, classes: list[str], normal: NormalClass | None
+) -> None:
     """Raises, before any dataset is written, if the run could not end with a tested model."""
     rows = listing.images.usable_rows()
     counts = listing.examples.coded("split").counts(rows)
-    recipes.resolve_and_check(settings, hardware.requested(settings.train), counts["train"])
-    classes = listing.task.class_counts(listing.examples.coded("label").counts(rows))
-    recall.targets(settings.review, list(classes), listing.task)
-    project.require_known_descriptions(root, settings.data, list(classes))
+    recipes.resolve_and_check(
+        settings, hardware.requested(settings.train), counts["train"], normal=normal
+    )
+    answered = normal_class.model_classes(classes, normal)
+    recall.targets(settings.review, answered, listing.task, normal)
+    project.require_known_descriptions(root, settings.data, classes)
     if listing.layout == project.LAYOUT and counts["test"] < settings.gate.min_images:
         more = project.ONE_IN * (settings.gate.min_images - counts["test"])
         review = shlex.join(["shardline", "review", listing.source, "--root", root])
@@ -199,10 +218,12 @@ def _compare_with_baseline(
     kept = recipes.previous_choice(run.root, preprocessing.image_size, trains_on)
     choice = recipes.choice_if_it_applies(kept, settings.model)
     sized = recipes.with_image_size(settings, preprocessing.image_size)
+    has_other_images, normal = fingerprint != last.fingerprint, last.basis.recipe.normal_class
+    if normal and normal.is_alone and has_other_images and count is None:  # Defects may have come.
+        return True, f"The images changed {since}."
     planned = recipes.resolve(
-        sized, trains_on, last.basis.train_images, choice, last.basis.is_uneven, run.root
+        sized, trains_on, last.basis.train_images, choice, last.basis.is_uneven, run.root, normal
     )
-    has_other_images = fingerprint != last.fingerprint
     if named := keys.changes(last.basis, settings, planned, preprocessing):
         what = "images and settings" if has_other_images else "settings"
         return True, f"The {what} changed {since}: {'; '.join(named)}."

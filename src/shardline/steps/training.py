@@ -16,7 +16,7 @@ from shardline.datasets import dataset as datasets
 from shardline.datasets import project, shards, unlabelled
 from shardline.datasets.dataset import Dataset
 from shardline.evaluation import thresholds
-from shardline.recipes import hardware, weights
+from shardline.recipes import hardware, normal_class, weights
 from shardline.recipes import recipe as recipes
 from shardline.records import keys, layout, logs, store
 from shardline.records.base import now
@@ -52,7 +52,9 @@ def train(run: Run, dataset_id: str | None = None) -> TrainResult:
             f"with data.image_size={settings.data.image_size} first."
         )
     dataset.read_index()
-    recall.targets(settings.review, dataset.classes, dataset.task)  # Raises if they are invalid.
+    normal = normal_class.of_dataset(settings.review, dataset)
+    classes = normal_class.model_classes(dataset.classes, normal)
+    recall.targets(settings.review, classes, dataset.task, normal)  # It may raise.
     project.require_known_descriptions(run.root, settings.data, dataset.classes)
     shards.require_whole(run.root, dataset.shards())
 
@@ -247,25 +249,28 @@ def _find_reusable(run: Run, plan: TrainingPlan, is_chief: bool) -> Model | None
             )
             return model
     for model, review in zip(stored, wanted, strict=True):
-        if model.card.review.held_out:
+        if model.card.review.held_out or model.card.review.inspection:
             progress.say(f"Model {model.id} differs only in its threshold for review; copying it.")
             return _copy_with_review_rule(run, model, review, is_chief)
     return None
 
 
 def _copy_with_review_rule(run: Run, model: Model, review: Review, writes: bool) -> Model:
-    with machine.importing_tensorflow():
-        from shardline.exports import keras_model
-        from shardline.training import model_files
-
     settings = model.card.settings | {"review": run.settings.review.model_dump(mode="json")}
     card = model.card.replace(run=run.id, review=review, settings=settings, created=now())
     copy = Model(run.root, models.new_id(card.key), card)
 
     def write(folder: Path) -> dict[str, int]:
-        for name in (models.HELD_OUT_FILE, models.INTEGERS_FILE):
-            if name in model.card.crc32c:
+        if not model.find("saved_model.pb"):
+            for name in model.card.crc32c:
                 (folder / name).write_bytes(storage.read(model.path(name)))
+            return model.card.backbone_crc32c
+        with machine.importing_tensorflow():  # A SavedModel has the review rule in its graph.
+            from shardline.exports import keras_model
+            from shardline.training import model_files
+
+        for name in {models.HELD_OUT_FILE, models.INTEGERS_FILE} & model.card.crc32c.keys():
+            (folder / name).write_bytes(storage.read(model.path(name)))
         parts = keras_model.parts(model)
         parts.description = copy.description
         return model_files.write(copy, parts, None, folder)
@@ -306,7 +311,7 @@ def _as_model(
         run=run.id,
         dataset=dataset.id,
         task=dataset.task.name,
-        classes=dataset.classes,
+        classes=plan.classes,
         thresholds=trained.fitted.thresholds,
         review=trained.fitted.review,
         preprocessing=dataset.preprocessing,

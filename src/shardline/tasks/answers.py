@@ -38,6 +38,7 @@ class Answer:
     """The reason why the model marked the image for review; empty if it did not."""
     alarms: tuple[bool, ...] = ()
     """For each recall target: whether the image was given one of its classes, or marked for it."""
+    anomaly_score: float | None = None
 
 
 class Answers(NamedTuple):

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from shardline.base.errors import InputError, first_few
+from shardline.records.models import NormalClass
 from shardline.records.thresholds import RecallTarget, RecallTargetScore
 from shardline.settings.schema import Review
 from shardline.table import filenames
@@ -18,12 +19,16 @@ _RISK = 0.05
 _ROUNDING = 0.999
 
 
-def targets(settings: Review, classes: Sequence[str], task: Task) -> dict[tuple[str, ...], float]:
+def targets(
+    settings: Review, classes: Sequence[str], task: Task, normal_class: NormalClass | None = None
+) -> dict[tuple[str, ...], float]:
     """Returns the recall target of each set of classes that shares one.
 
     Raises InputError if the settings name an unknown class, or lack a needed `review.normal`.
     """
-    normal, wanted = filenames.class_name(settings.normal), settings.recall
+    named, wanted = filenames.class_name(settings.normal), settings.recall
+    normal = "" if named == settings.NO_CLASS and named not in classes else named
+    normal = normal_class.name if normal_class else normal
     if isinstance(wanted, dict):
         found: dict[tuple[str, ...], float]
         found = {(filenames.class_name(name),): recall for name, recall in wanted.items()}
@@ -47,8 +52,8 @@ def fit_threshold(
 ) -> RecallTarget:
     """Fits the alarm threshold at which the classes `names` reach this recall.
 
-    `chances` has the summed probability of those classes for each held-out image that truly has
-    one, and `groups` has those images' groups.
+    `chances` has the summed probability of those classes, or another score from 0 up, for each
+    held-out image that truly has one, and `groups` has those images' groups.
 
     The threshold misses as many of the images as it can while the target is still met with 95%
     confidence. With too few images to show that, it misses none. A group's images are assumed to be

@@ -108,6 +108,29 @@ def normal_interval(centre: float, std: float, lowest: float = 0.0) -> list[floa
     return [max(lowest, centre - reach), min(1.0, centre + reach)]
 
 
+def prediction_limit(values: npt.NDArray[np.float32], risk: float) -> float:
+    """Returns the value that a new draw exceeds with probability `risk`, if all are normal."""
+    count = len(values)
+    deviations = special.stdtrit(count - 1, 1 - risk) * (1 + 1 / count) ** 0.5
+    return float(values.mean() + deviations * values.std(ddof=1))
+
+
+def robust_moments(logarithms: npt.NDArray[np.float32]) -> tuple[float, float]:
+    """Returns the median of log distances, and a standard deviation that outliers do not affect.
+
+    That is at least 5% of a distance, as less would be within the noise of a camera or a runtime.
+    """
+    median = float(np.median(logarithms))
+    return median, max(0.05, 1.4826 * float(np.median(np.abs(logarithms - median))))
+
+
+def auroc(scores: npt.NDArray[np.float32], is_positive: npt.NDArray[np.bool_]) -> float:
+    """Returns the probability that a positive scores above a negative. A tie counts as half."""
+    negatives, positives = np.sort(scores[~is_positive]), scores[is_positive]
+    below = np.searchsorted(negatives, positives) + np.searchsorted(negatives, positives, "right")
+    return float(below.mean() / (2 * len(negatives)))
+
+
 def precision_recall_f1(
     right: npt.NDArray[np.int64], said: npt.NDArray[np.int64], true: npt.NDArray[np.int64]
 ) -> list[npt.NDArray[np.float64]]:

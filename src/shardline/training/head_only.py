@@ -48,8 +48,11 @@ def train(plan: TrainingPlan) -> Trained | None:
         extractor = backbone.load().in_eight_bits() if store is quantised else backbone.load()
         return feature_job.add(extractor, store.key, plan.dataset, missing, plan.settings)
 
+    normal = plan.recipe.normal_class
     store = _store_with_most(images, quantised, exact) or (
-        quantised if precision.allows_eight_bits(plan.dataset, exact, quantised, compute) else exact
+        quantised
+        if precision.allows_eight_bits(plan.dataset, normal, exact, quantised, compute)
+        else exact
     )
     computed = features.for_training(store, images, partial(compute, store))
     heads, fitted, training = frozen.fit(plan, computed, Hardware(), "LiteRT")
@@ -75,9 +78,9 @@ def _load_stored_backbone(plan: TrainingPlan, key: str) -> _Backbone | None:
 
 
 def _convert_backbone(plan: TrainingPlan) -> _Backbone | None:
-    if not (
-        new := frozen_backbone.convert(plan.dataset.root, plan.network_settings, plan.resize_mode)
-    ):
+    root, model = plan.dataset.root, plan.network_settings
+    new = frozen_backbone.convert(root, model, plan.resize_mode, plan.recipe.has_all_patches)
+    if not new:
         return None
     return _Backbone(lambda: new.extractor, new.extractor.layout, network=new.network)
 

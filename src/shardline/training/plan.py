@@ -19,7 +19,7 @@ from shardline.heads.linear import Solved
 from shardline.heads.loss import Loss
 from shardline.heads.warm_start import WarmStart
 from shardline.inference import class_texts
-from shardline.recipes import backbones
+from shardline.recipes import backbones, normal_class
 from shardline.recipes import recipe as recipes
 from shardline.records import keys
 from shardline.records.features import TEXT_ALIGNED, FeatureLayout
@@ -75,6 +75,11 @@ class TrainingPlan:
         return self.parent.card.backbone if self.parent else ""
 
     @property
+    def classes(self) -> list[str]:
+        """The classes that the model answers with."""
+        return normal_class.model_classes(self.dataset.classes, self.recipe.normal_class)
+
+    @property
     def resize_mode(self) -> ResizeMode:
         """How an image is resized to the model's input."""
         return self.recipe.resize_mode(self.dataset.preprocessing)
@@ -106,14 +111,16 @@ class TrainingPlan:
         layout, seed = features.store.layout, self.recipe.seed
         own = [head for backbone in backbones.of_name(self.recipe.model) for head in backbone.heads]
         solved = choosing.choose_heads(
-            problem, layout, features.whole, self.loss, seed, earlier, own
+            problem, layout, features.for_heads, self.loss, seed, earlier, own
         )
         if TEXT_ALIGNED not in layout.names or (texts := self._class_texts) is None:
             return solved
 
         def text_aligned(rows: Rows) -> Vectors:
             chunks = np.array_split(ascending := np.sort(rows), len(rows) // _ROWS_AT_ONCE + 1)
-            parts = [layout.split(features.whole(chunk))[TEXT_ALIGNED].copy() for chunk in chunks]
+            parts = [
+                layout.split(features.for_heads(chunk))[TEXT_ALIGNED].copy() for chunk in chunks
+            ]
             return np.concatenate(parts)[np.searchsorted(ascending, rows)]
 
         return names_prior.with_names(solved, problem, texts, text_aligned, self.loss)

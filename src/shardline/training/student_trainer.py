@@ -36,8 +36,6 @@ _INTEGER_SAMPLE = 24
 """The number of images on which integer results are compared with float32."""
 _MARGIN_SHARE = 2 / 3
 """The share of the close-call margins by which quantisation may move a sample's outputs."""
-_DISTANCE_MODEL_WIDTH = 640
-"""The number of features for the distance model. With all, it would be half the model's size."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,7 +43,6 @@ class StudentTrainer(Trainer):
     """Distils a teacher into a small model. The labels serve only to calibrate it."""
 
     teacher: Model
-    distance_model_width: int | None = _DISTANCE_MODEL_WIDTH
 
     @override
     def learn(self, built: Network, done: Learnt) -> Network:
@@ -136,6 +133,9 @@ class StudentTrainer(Trainer):
         exact = np.asarray(parts.backbone(np.array(unseen, np.float32), training=False))
         logit_error = np.abs(parts.head(quantised) - parts.head(exact)) / EightBitError().logit
         distance_error = np.abs(parts.distance(quantised) / parts.distance(exact) - 1)
+        if parts.description.inspection:
+            ratios = parts.from_good_parts(quantised) / parts.from_good_parts(exact)
+            distance_error = np.maximum(distance_error, np.abs(ratios - 1))
         worst = max(logit_error.max(), distance_error.max() / EightBitError().distance)
         return content if worst <= _MARGIN_SHARE else None
 

@@ -68,8 +68,6 @@ class Trainer(TrainingPlan):
     """Carries out a training plan with TensorFlow, on some devices."""
 
     devices: Devices
-    distance_model_width: int | None = None
-    """The number of features that the distance model uses. None is the whole pooled embedding."""
 
     @contextlib.contextmanager
     def pretrained_weights(self) -> Iterator[LocalWeights]:
@@ -83,10 +81,12 @@ class Trainer(TrainingPlan):
 
     def build(self, weights: LocalWeights, policy: str, classes: int = 0) -> Network:
         """Builds the seeded network, for the dataset's classes unless given another number."""
-        size, classes = self.resize_mode.side, classes or len(self.dataset.classes)
+        size, classes = self.resize_mode.side, classes or len(self.classes)
         # tf.data cannot take a tensor for a seed while the global seed is 0.
         keras.utils.set_random_seed(self.recipe.seed + 1)
-        return networks.build(self.network_settings, weights, size, classes, policy)
+        return networks.build(
+            self.network_settings, weights, size, classes, policy, self.recipe.has_all_patches
+        )
 
     def train(self) -> Trained:
         """Trains the model, resuming from the newest checkpoint if there is one."""
@@ -110,11 +110,14 @@ class Trainer(TrainingPlan):
             else:
                 computed, key = self._own_features(built, done)
                 answers = held_out.on_validation(built.halves(self.resize_mode.side)[1], computed)
-                narrowed = replace(
-                    computed, vectors=computed.vectors[:, : self.distance_model_width]
+                fitted = held_out.fit(
+                    self.dataset,
+                    self.recipe,
+                    computed,
+                    answers,
+                    self.settings.review.precision,
+                    is_frozen=False,
                 )
-                target = self.settings.review.precision
-                fitted = held_out.fit(self.dataset, narrowed, answers, target, is_frozen=False)
             if devices.policy != "float32" or devices.hardware.replicas > 1:
                 built = self._in_float32(built, weights)
         history: dict[PhaseName, list[Epoch]] = {}

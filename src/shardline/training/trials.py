@@ -81,7 +81,8 @@ def features(dataset: Dataset, images: Examples, candidate: Candidate, title: st
     """Returns a sample's features, and stores them so that training this candidate reuses them."""
     preprocessing, recipe, model, budget_bytes = candidate
     resize_mode = recipe.resize_mode(preprocessing)
-    if not (converted := frozen_backbone.convert(dataset.root, model, resize_mode)):
+    converted = frozen_backbone.convert(dataset.root, model, resize_mode, recipe.has_all_patches)
+    if not converted:
         raise ShardlineError(f"LiteRT cannot run {model.name}.")
     extractor, layout = converted.extractor, converted.extractor.layout
 
