@@ -58,10 +58,8 @@ def _run(setup: Setup, title: str, rows: Rows, root: Path, afresh: bool = True) 
         for name in ("escapes", "false_rejects")
     )
     auroc = result["inspection"]["auroc"]
-    print(
-        f"{title}: AUROC {auroc:.3f}, {', '.join(rates)}; {ended['status']} in {measured.seconds:.0f} s",
-        flush=True,
-    )
+    outcome = f"{ended['status']} in {measured.seconds:.0f} s"
+    print(f"{title}: AUROC {auroc:.3f}, {', '.join(rates)}; {outcome}", flush=True)
     return result
 
 
@@ -126,9 +124,8 @@ def lighting(setup: Setup) -> None:
     def report(title: str) -> None:
         answers = Classifier.load(root).predict(files)
         passes = np.array([a.label == GOOD and not a.needs_review for a in answers])
-        print(
-            f"{title}: {1 - passes[is_good].mean():.0%} false rejects, {passes[~is_good].mean():.0%} escapes"
-        )
+        rejects, escapes = 1 - passes[is_good].mean(), passes[~is_good].mean()
+        print(f"{title}: {rejects:.0%} false rejects, {escapes:.0%} escapes")
 
     groups = {row["group"]: row for row in good}
     later = list(groups.values())[:30]
@@ -167,9 +164,8 @@ def anomalib(setup: Setup) -> None:
     runtime = model.runtime
     rows = [model.one(runtime.features, file)[None] for file in files[:60]]
     with threadpool_limits(1):
-        print(
-            f"Of that, the score: {_milliseconds(lambda r: list(runtime.from_features(r)), rows):.1f} ms"
-        )
+        scoring = _milliseconds(lambda row: list(runtime.from_features(row)), rows)
+    print(f"Of that, all but the backbone and the decoding: {scoring:.1f} ms")
     python = setup.peer("anomalib") / "python"
     for name in ("patchcore", "anomaly_dino"):
         command = contender("anomalib_model", setup.data / "tiles/labels.csv", name, python=python)

@@ -64,13 +64,22 @@ def answer(outputs, description):
     else:
         applies, confidence = [probabilities.argmax()], probabilities.max()
     least, most = description["least_confidence"], description["most_distance"] or np.inf
-    needs_review = least is None or confidence < least or outputs["distance"][0] > most
+    is_unsure = least is None or confidence < least
+    needs_review, more = is_unsure or outputs["distance"][0] > most, {}
+    if rule := description.get("inspection"):  # The model has a normal class.
+        more["anomaly_score"] = score = outputs["anomaly_score"].item()
+        if classes[applies][0] == rule["normal"]:
+            needs_review = score > rule["threshold"] or (rule["needs_confidence"] and is_unsure)
+        elif not rule["knows_defects"]:
+            needs_review = True
     for target in description.get("watches", ()):
-        is_likely = (
-            probabilities[np.isin(classes, target["classes"])].sum() >= target["least_probability"]
-        )
+        if "least_score" in target:
+            is_likely = score > min(target["least_score"], rule["threshold"])
+        else:
+            summed = probabilities[np.isin(classes, target["classes"])].sum()
+            is_likely = summed >= target["least_probability"]
         needs_review |= is_likely and not np.isin(classes[applies], target["classes"]).any()
-    return {"labels": classes[applies].tolist(), "needs_review": bool(needs_review)}
+    return {"labels": classes[applies].tolist(), "needs_review": bool(needs_review), **more}
 
 
 if __name__ == "__main__":

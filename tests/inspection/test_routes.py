@@ -1,6 +1,9 @@
 """Every way to run a model gives the same anomaly score, label and reason."""
 
 import csv
+import json
+import subprocess
+import sys
 
 import pyarrow.parquet as pq
 import pytest
@@ -12,6 +15,7 @@ from tests import helpers
 from tests.inspection.parts import SPOTS, add, held_up
 from tests.review.test_capture import ask
 from tests.serving.server import serving
+from tests.serving.test_export import EXAMPLE
 
 
 @pytest.fixture
@@ -61,6 +65,10 @@ def test_the_exports(line, files, tmp_path, model):
         file = exporting.export(str(root), str(tmp_path / format), format, id, bits=32).path
         answers = Classifier.load(file).predict(files)
         assert same_as(expected, [{"reason": None} | answer.model_dump() for answer in answers])
+    printed = subprocess.check_output([sys.executable, EXAMPLE, tmp_path / "litert", *files])
+    assert [(a["labels"], a["needs_review"]) for a in map(json.loads, printed.splitlines())] == [
+        ([answer.label], answer.needs_review) for answer in expected
+    ]
     served = helpers.serve(root, files)
     assert same_as(
         expected, [{name: served[name][at] for name in served} for at in range(len(files))]
