@@ -73,6 +73,11 @@ def test_visa_as_it_is_published(tmp_path, below):
     counts = {name.lower(): count for name, count in found.class_counts.items()}
     assert (found.task, counts.pop("normal"), sum(counts.values())) == ("single_label", 60, 20)
     assert "taken for the normal class" in found.notes[-1]
+    if not below:
+        assert "data.label_column=any" in str(found.notes)
+        kinds = parsing.build({"data.label_column": "any"})
+        found = scanning.preview(str(tmp_path / "source"), str(tmp_path / "root"), kinds)
+        assert found.class_counts["melded"] == 10
 
 
 def test_names_that_give_the_normal_class_and_others_are_still_labels(tmp_path):

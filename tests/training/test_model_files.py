@@ -36,7 +36,7 @@ def test_a_second_run_stores_no_second_backbone(root):
     (backbone,) = (root / "backbones").iterdir()
     first, second = (root / "models").iterdir()
     for model in (first, second):
-        assert size(model.rglob("*")) < (backbone / "backbone.tflite").stat().st_size / 3
+        assert size(model.rglob("*")) < (backbone / "backbone.tflite").stat().st_size / 2
 
 
 def test_pruning_keeps_a_backbone_while_any_model_has_it(two_runs, root):

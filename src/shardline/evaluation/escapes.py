@@ -6,13 +6,12 @@ from collections.abc import Collection, Mapping
 
 import numpy as np
 
-from shardline.records.evaluations import InspectionScore, Metrics
+from shardline.records.evaluations import InspectionScore
 from shardline.records.thresholds import Inspection, Rate
 from shardline.tasks import statistics
 from shardline.tasks.answers import Answer, Answers
 from shardline.tasks.inspection import ANOMALY
 
-_LEAST_WORTH_PROMISING = 0.9
 _POINTS = 100
 
 
@@ -94,40 +93,3 @@ def trade_off(answers: Collection[Answer], normal: str) -> list[tuple[float, flo
     held = 1 - np.searchsorted(good, thresholds, "right") / len(good)
     escaped = np.searchsorted(defects, thresholds, "right") / len(defects)
     return list(zip(held.tolist(), escaped.tolist(), strict=True))
-
-
-def _counted(rate: Rate, what: str) -> str:
-    low, high = rate.interval
-    return f"{rate.count:,} of {rate.total:,} {what} (95% interval {low:.1%} to {high:.1%})"
-
-
-def lines(metrics: Metrics) -> dict[str, str]:
-    """Returns the summary's lines on escapes and false rejects by title; none for other models."""
-    score, escapes, false_rejects = metrics.inspection, metrics.escapes, metrics.false_rejects
-    if not (score and escapes and false_rejects):
-        return {}
-    found = {"Escapes": "no defect is known, so nothing can be promised about defects"}
-    if escapes.total:
-        which = "held-out defects" if score.uses_held_out else "defects"
-        found["Escapes"] = _counted(escapes, f"{which} pass as {score.normal!r} with no review")
-        if escapes.total < (needed := statistics.fewest_to_show(_LEAST_WORTH_PROMISING)):
-            found["Escapes"] += (
-                f"; too few to promise anything, as showing a recall of "
-                f"{_LEAST_WORTH_PROMISING:.0%} takes {needed}"
-            )
-    if false_rejects.total:
-        counted = _counted(false_rejects, "good parts are held up")
-        found["Rejects"] = f"{counted}, with review.false_rejects={score.target:g}"
-    return found
-
-
-def in_counts(metrics: Metrics) -> str:
-    """Returns the escapes and false rejects as a clause for a verdict; empty for other models."""
-    if not (metrics.escapes and metrics.false_rejects):
-        return ""
-    escapes, rejects = metrics.escapes, metrics.false_rejects
-    text = f"it holds up {rejects.count:,} of {rejects.total:,} good parts"
-    if escapes.total:
-        which = "held-out " if metrics.inspection and metrics.inspection.uses_held_out else ""
-        text += f" and lets {escapes.count:,} of {escapes.total:,} {which}defects pass"
-    return text

@@ -15,7 +15,7 @@ from scipy import special
 
 from shardline import tasks
 from shardline.base.errors import first_few
-from shardline.evaluation import comparison, escapes
+from shardline.evaluation import comparison, weaknesses
 from shardline.evaluation.comparison import TOLERATED_ANSWERS, Comparison
 from shardline.records.evaluations import (
     CumulativeRegression,
@@ -203,7 +203,7 @@ def decide(
     """
     if objection := next(_below_floors(metrics, gate, task), None):
         return Decision(promote=False, reason=objection)
-    if not comparisons and (counted := escapes.in_counts(metrics)):
+    if not comparisons and (counted := weaknesses.escapes_and_rejects(metrics)):
         return Decision(promote=True, reason=f"It is the first model, and {counted}.")
     if not comparisons:
         few = "only " if metrics.count < gate.min_images else ""
@@ -251,7 +251,7 @@ def _why_it_passes(metrics: Metrics, current: Comparison, lacking: list[str], ta
     ours, theirs = np.mean([(tally.challenger, tally.champion) for tally in tallies], 0)
     scores = _scores(task.headline_name, ours, theirs, current.overall.images)
     parts = [f"{scores}, and {which} fell by more than sampling error explains"]
-    if counted := escapes.in_counts(metrics):
+    if counted := weaknesses.escapes_and_rejects(metrics):
         parts = [f"On the test images {counted}, and no score fell by more than sampling error"]
     if lacking:
         parts.append(f"too few unseen images leave {first_few(lacking)} not compared")

@@ -1,17 +1,18 @@
 """Summarises in short phrases where a model fails."""
 
 from shardline.base.errors import first_few
-from shardline.evaluation import escapes
 from shardline.records.evaluations import ClassScore, Metrics
-from shardline.records.thresholds import RecallTargetScore
+from shardline.records.thresholds import Rate, RecallTargetScore
 
 _CLASSES = 3
 _FEWEST_TO_SCORE = 3
+_FEWEST_TO_PROMISE = 29
+"""The fewest defects that can show a recall of 90%, with 95% confidence."""
 
 
 def lines(metrics: Metrics) -> dict[str, str]:
     """Returns the summary's lines by title. Empty ones are left out."""
-    found = escapes.lines(metrics)
+    found = _inspection_lines(metrics)
     if metrics.names_classes:
         found |= {
             "Weakest": _weakest(metrics),
@@ -151,3 +152,37 @@ def _recall(target: RecallTargetScore) -> str:
         f"{text}, but review.recall={target.recall:g} is not promised: that takes "
         f"{target.held_out_needed:,} held-out examples, and there are {target.held_out:,}"
     )
+
+
+def _counted(rate: Rate, what: str) -> str:
+    low, high = rate.interval
+    return f"{rate.count:,} of {rate.total:,} {what} (95% interval {low:.1%} to {high:.1%})"
+
+
+def _inspection_lines(metrics: Metrics) -> dict[str, str]:
+    """Returns the summary's lines on escapes and false rejects by title; none for other models."""
+    score, escapes, false_rejects = metrics.inspection, metrics.escapes, metrics.false_rejects
+    if not (score and escapes and false_rejects):
+        return {}
+    found = {"Escapes": "no defect is known, so nothing can be promised about defects"}
+    if escapes.total:
+        which = "held-out defects" if score.uses_held_out else "defects"
+        found["Escapes"] = _counted(escapes, f"{which} pass as {score.normal!r} with no review")
+        if escapes.total < _FEWEST_TO_PROMISE:
+            found["Escapes"] += f"; too few to promise anything, which takes {_FEWEST_TO_PROMISE}"
+    if false_rejects.total:
+        counted = _counted(false_rejects, "good parts are held up")
+        found["Rejects"] = f"{counted}, with review.false_rejects={score.target:g}"
+    return found
+
+
+def escapes_and_rejects(metrics: Metrics) -> str:
+    """Returns the escapes and false rejects as a clause for a verdict; empty for other models."""
+    if not (metrics.escapes and metrics.false_rejects):
+        return ""
+    escapes, rejects = metrics.escapes, metrics.false_rejects
+    text = f"it holds up {rejects.count:,} of {rejects.total:,} good parts"
+    if escapes.total:
+        which = "held-out " if metrics.inspection and metrics.inspection.uses_held_out else ""
+        text += f" and lets {escapes.count:,} of {escapes.total:,} {which}defects pass"
+    return text

@@ -16,6 +16,7 @@ from shardline.sources.listed_tables import Listed, Table
 from shardline.sources.roles import LabelRow, NoLabels, NotClassificationData, UnnamedLabels
 from shardline.table import filenames
 from shardline.table.examples import Example, Examples, decode_labels, encode_labels
+from shardline.tasks import inspection
 
 Spelling = dict[str, str]
 """Maps each label in the tables to the class name that the paths give the same images."""
@@ -67,6 +68,12 @@ def merge_label_files(
         return _merge_tables(found, tables, spelling), False
     if guide == "file names":
         return _merge_tables(overruled, tables, None), True
+    if not settings.label_column and _only_name_the_defects(labelling, path_labels):
+        note = (
+            f"Labels come from the folders. {_names(labelling)} also names kinds of defect; to "
+            "learn those, set data.label_column=any."
+        )
+        return found.having(found.examples, note), False
     only_numbered = (
         spelling is None and share >= _COVERS and all(map(_ID_LIKE_FOLDER.search, classes))
     )
@@ -76,6 +83,21 @@ def merge_label_files(
     joined = _merge_tables(overruled if spelling is None else found, tables, spelling)
     layout = f"the labels in {_names(labelling)}"
     return joined.having(joined.examples, note, layout=layout), spelling is None
+
+
+def _only_name_the_defects(tables: list[Table], path_labels: list[str]) -> bool:
+    """Returns whether the tables add nothing to two folders but a kind for each defect.
+
+    That is VisA's layout. Both must agree on which images are good parts.
+    """
+    labels = {at: label for table in tables for at, label in table.labels.items()}
+    folders = set(path_labels) - {""}
+    ours, theirs = (inspection.plainly_normal(names) for names in (folders, {*labels.values()}))
+    return (
+        bool(ours and theirs and len(folders) == 2)
+        and not any(map(_gives_splits_or_groups, tables))
+        and all((path_labels[at] == ours) == (label == theirs) for at, label in labels.items())
+    )
 
 
 def _compare_with_paths(

@@ -18,9 +18,9 @@ from shardline.evaluation import (
     copies,
     costs,
     embeddings,
-    escapes,
     next_steps,
     report,
+    weaknesses,
 )
 from shardline.evaluation import audit as audits
 from shardline.evaluation.assessment import Assessment, ImageSet
@@ -178,7 +178,7 @@ def evaluate_source(run: Run, model_id: str | None = None) -> EvaluateResult:
             f"Its {model.task.headline_name} is {ours.metrics.headline:.1%} on "
             f"{ours.metrics.count:,} images of {source}."
         )
-        if counted := escapes.in_counts(ours.metrics):
+        if counted := weaknesses.escapes_and_rejects(ours.metrics):
             reason = f"Among the images of {source}, {counted}."
         verdict = Verdict(
             promote=False, reason=reason, champion=current.model, champion_entry=current.number
