@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageEnhance, ImageFilter
+from PIL import Image
 from threadpoolctl import threadpool_limits
 
 from benchmarks.accuracy import command_json, write_labels
@@ -107,16 +107,17 @@ def unclean(setup: Setup) -> None:
 
 
 def lighting(setup: Setup) -> None:
-    """A new camera gives sharper and brighter pictures. A person then confirms 30 good tiles."""
+    """A new camera gives darker and noisier pictures. A person then confirms 30 good tiles."""
     (test, good, _), root, folder = _tiles(setup), setup.work / "line-other", setup.work / "camera"
     shutil.rmtree(folder, ignore_errors=True)
+    rng = np.random.default_rng(0)
 
     def shot(rows: Rows, name: str) -> list[Path]:
         (folder / name).mkdir(parents=True)
         files = [folder / name / f"{number}.png" for number in range(len(rows))]
         for row, file in zip(rows, files, strict=True):
-            image = Image.open(row["path"]).filter(ImageFilter.UnsharpMask(2, 200, 0))
-            ImageEnhance.Brightness(image).enhance(1.4).save(file)
+            pixels = 0.7 * np.asarray(Image.open(row["path"]).convert("L"))
+            Image.fromarray(np.uint8(rng.normal(pixels, 4).clip(0, 255))).save(file)
         return files
 
     files, is_good = shot(test, "test"), np.array([row["label"] == GOOD for row in test])

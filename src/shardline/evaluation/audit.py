@@ -266,7 +266,7 @@ def examine(
             doubt[:], is_likely_wrong[:], suggestions = 0, False, {}
         for row, deviation in _unlike_the_good_parts(model, rule, embeddings).items():
             doubt[row] = max(doubt[row], 1 - (1 - _LIKELY_SCORE) * SUSPICIOUS / deviation)
-            is_likely_wrong[row] = True
+            is_likely_wrong[row] |= deviation > SUSPICIOUS
             suggestions.setdefault(row, ANOMALY)
     log = Decisions(dataset.root)
     ids = list(filter(log.is_by_person, decisions.decisions_in_effect(log, dataset)))
@@ -294,7 +294,7 @@ def _unlike_the_good_parts(
     rows = columnar.positions(embeddings.images.digests("id"), table[0])
     deviations = inspection.deviations(rule, table[1][:, -1])
     is_far = (rows >= 0) & embeddings.images.where("label", rule.normal)[rows]
-    is_far &= deviations > SUSPICIOUS
+    is_far &= deviations > inspection.DOUBTFUL
     return dict(zip(rows[is_far].tolist(), deviations[is_far].tolist(), strict=True))
 
 

@@ -97,6 +97,7 @@ class DistanceModel(NamedTuple):
         multiply = product if ops is NUMPY else ops.matmul
         centred = vectors[:, : len(self.mean)] - self.mean
         if self.axes is None:
+            assert self.whitening is not None
             return multiply(centred, self.whitening)
         return centred - multiply(multiply(centred, self.axes), self.axes.T)
 

@@ -61,7 +61,8 @@ def frames(path: str, fps: float = USUAL_FPS) -> Iterator[Frame]:
                 start = time if start is None else start
                 if (interval := math.floor((time - start + _ROUNDING) * fps)) > last_taken:
                     last_taken, encoded = interval, io.BytesIO()
-                    frame.to_image().rotate(frame.rotation, expand=True).save(encoded, "BMP")
+                    picture = frame.to_image()  # type: ignore[no-untyped-call]
+                    picture.rotate(frame.rotation, expand=True).save(encoded, "BMP")
                     yield Frame(f"{path}#t={time - start:.3f}", encoded.getvalue())
             if not count:
                 raise ValueError("it has no frames")

@@ -14,8 +14,8 @@ from shardline.records.thresholds import Inspection
 
 ANOMALY = "anomaly"
 """The label for any defect, where the kind of defect is unknown or does not matter."""
-SUSPICIOUS = 3.5
-"""The deviation above which a part that is labelled as good may well be defective."""
+DOUBTFUL, SUSPICIOUS = 3.0, 3.5
+"""The deviations above which a part that is labelled as good may be, and is likely, defective."""
 
 _NORMAL_NAME = re.compile(
     r"good|ok|okay|normal|nominal|(no|non)[ _-]?defect(s|ive)?|defect[ _-]?free", re.IGNORECASE

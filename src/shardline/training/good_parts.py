@@ -30,8 +30,6 @@ _PATCHES_FOR_AXES = 16_384
 _REVIEWED_WEIGHT = 8
 """How many times the usual number of patches an image gets that a person has confirmed as good.
 Those are mostly false rejects, so they show what the memory lacks."""
-_LEFT_OUT_ABOVE = 3.0
-"""The deviation above which a good part stays out of the memory, in case it is defective."""
 
 Projected = tuple[Vectors, Vectors]
 """One image's patches, as `PatchMemory.project` returns them."""
@@ -118,7 +116,7 @@ def _build(features: Features, is_good: Mask, is_confirmed: Mask, groups: Rows) 
     distances = list(machine.in_threads(lambda pair: first.distance(*pair), pairs, machine.cores()))
     logarithms = inspection.log_distances(np.array(distances))
     median, deviation = statistics.robust_moments(logarithms)
-    is_kept = is_confirmed[rows] | (logarithms <= median + _LEFT_OUT_ABOVE * deviation)
+    is_kept = is_confirmed[rows] | (logarithms <= median + inspection.DOUBTFUL * deviation)
     if is_kept.all() or len(np.unique(groups[rows][is_kept])) < 2:
         return first
     return _choose_patches(empty, images, weights * is_kept, groups[rows])
