@@ -6,7 +6,7 @@ COMPILE := $(BIN)/uv pip compile --quiet --no-header --no-annotate --python-vers
 FOR_LINUX := $(COMPILE) --python-platform x86_64-manylinux_2_36 -c requirements/dev.txt
 FOR_IMAGE := $(FOR_LINUX) --extra s3 --extra vertex pyproject.toml requirements/image.in
 ENGINE ?= docker
-KINDS ?= cpu tpu dataflow serving
+KINDS ?= cpu tpu jax dataflow serving
 TAG ?= latest
 
 .PHONY: help install demo test test-slow tpu-compiler mediapipe mlflow lint bench format pins dist check-wheel images push check-images
@@ -64,11 +64,12 @@ format: $(READY) ## Format the code and fix what ruff can
 	$(BIN)/ruff check --fix .
 
 pins: ## Rewrite requirements/*.txt; ARGS=--upgrade moves to newer versions
-	$(COMPILE) --universal --all-extras pyproject.toml requirements/dev.in -o requirements/dev.txt $(ARGS)
+	$(COMPILE) --universal $(addprefix --extra ,jax mlflow onnx s3 vertex video) pyproject.toml requirements/dev.in -o requirements/dev.txt $(ARGS)
 	$(FOR_IMAGE) --extra mlflow requirements/cpu.in --override requirements/overrides.in -o requirements/cpu.txt
 	$(FOR_LINUX) requirements/serving.in requirements/image.in -o requirements/serving.txt
-	$(FOR_IMAGE) requirements/gpu.in -o requirements/gpu.txt
+	$(FOR_IMAGE) --extra gpu -o requirements/gpu.txt
 	$(FOR_IMAGE) requirements/tpu.in --override requirements/overrides.in -o requirements/tpu.txt
+	$(FOR_IMAGE) --extra tpu requirements/cpu.in --override requirements/overrides.in -o requirements/jax.txt
 
 dist: $(READY) ## Build the source archive, and the wheel from that, into dist/
 	rm -rf dist && $(BIN)/python -m build --installer uv --quiet
@@ -79,7 +80,7 @@ check-wheel: dist ## Install the wheel with the CPU image's pins, and run the de
 	$(BIN)/uv pip install --quiet --python "$$work/venv" --no-deps -r requirements/cpu.txt dist/*.whl && \
 	cd "$$work" && venv/bin/shardline demo > summary && cat summary && grep -q '^Promoted' summary
 
-images: ## Build the images named in KINDS (cpu tpu gpu dataflow serving)
+images: ## Build the images named in KINDS (cpu tpu jax gpu dataflow serving)
 	for kind in $(KINDS); do \
 	  $(ENGINE) build -f images/Dockerfile --target $$kind --build-arg KIND=$$(echo $$kind | sed s/dataflow/cpu/) $(BUILD_ARGS) \
 	    -t $(if $(REGISTRY),$(REGISTRY)/)shardline-$$kind:$(TAG) . || exit; \

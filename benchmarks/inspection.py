@@ -107,7 +107,7 @@ def unclean(setup: Setup) -> None:
 
 
 def lighting(setup: Setup) -> None:
-    """A new camera gives darker and noisier pictures. A person then confirms 30 good tiles."""
+    """A flickering lamp leaves stripes on darker pictures. A person confirms 30 good tiles."""
     (test, good, _), root, folder = _tiles(setup), setup.work / "line-other", setup.work / "camera"
     shutil.rmtree(folder, ignore_errors=True)
     rng = np.random.default_rng(0)
@@ -117,7 +117,8 @@ def lighting(setup: Setup) -> None:
         files = [folder / name / f"{number}.png" for number in range(len(rows))]
         for row, file in zip(rows, files, strict=True):
             pixels = 0.7 * np.asarray(Image.open(row["path"]).convert("L"))
-            Image.fromarray(np.uint8(rng.normal(pixels, 4).clip(0, 255))).save(file)
+            phases = np.linspace(0, 12 * np.pi, len(pixels)) + rng.uniform(0, 2 * np.pi)
+            Image.fromarray(np.uint8(pixels * (1 + 0.3 * np.sin(phases))[:, None])).save(file)
         return files
 
     files, is_good = shot(test, "test"), np.array([row["label"] == GOOD for row in test])
@@ -161,14 +162,16 @@ def anomalib(setup: Setup) -> None:
     files = [row["path"] for row in test[:200]]
     with_score = _milliseconds(model.predict, files)
     print(f"Shardline: AUROC {auroc:.3f}, {seconds:.0f} s to fit, {with_score:.1f} ms an answer")
-    print(f"Two at a time: {_milliseconds(model.predict, [files] * 11) / len(files):.1f} ms")
+    started = time.perf_counter()
+    model.predict(files)
+    print(f"In a batch: {1000 * (time.perf_counter() - started) / len(files):.1f} ms each")
     runtime = model.runtime
     rows = [model.one(runtime.features, file)[None] for file in files[:60]]
     with threadpool_limits(1):
         scoring = _milliseconds(lambda row: list(runtime.from_features(row)), rows)
     print(f"Of that, all but the backbone and the decoding: {scoring:.1f} ms")
     python = setup.peer("anomalib") / "python"
-    for name in ("patchcore", "anomaly_dino"):
+    for name in ("patchcore", "default_patchcore", "anomaly_dino"):
         command = contender("anomalib_model", setup.data / "tiles/labels.csv", name, python=python)
         print(f"{name}: {measure(command).output.splitlines()[-1]}", flush=True)
 

@@ -14,6 +14,7 @@ output "settings" {
     "train.accelerator"               = var.accelerator
     "images.cpu"                      = "${local.registry}/shardline-cpu:${var.image_tag}"
     "images.tpu"                      = "${local.registry}/shardline-tpu:${var.image_tag}"
+    "images.jax"                      = "${local.registry}/shardline-jax:${var.image_tag}"
     "images.gpu"                      = "${local.registry}/shardline-gpu:${var.image_tag}"
     "images.dataflow"                 = "${local.registry}/shardline-dataflow:${var.image_tag}"
     "images.serving"                  = "${local.registry}/shardline-serving:${var.image_tag}"

@@ -39,7 +39,7 @@ variable "source_buckets" {
 }
 
 variable "accelerator" {
-  description = "The value of train.accelerator: cpu, gpu, or a TPU such as v5e-4."
+  description = "The value of train.accelerator: cpu, gpu, or a TPU such as v5e-4, v6e-1 or v6e-16."
   type        = string
   default     = "v5e-1"
 }

@@ -1,4 +1,4 @@
-# Build with --target KIND --build-arg KIND=KIND, where KIND is cpu, tpu, gpu, dataflow or serving.
+# Build with --target KIND --build-arg KIND=KIND, where KIND is cpu, tpu, jax, gpu, dataflow or serving.
 # The base needs Python 3.11 with venv, and glibc 2.36 or later.
 ARG BASE_IMAGE=python:3.11.9-slim-bookworm
 ARG BEAM_IMAGE=apache/beam_python3.11_sdk:2.78.0
@@ -40,11 +40,15 @@ USER 1000:1000
 FROM cpu AS dataflow
 USER 0:0
 
-# Only Vertex AI runs this one, and its examples open the TPU's devices as the superuser.
+# Google's examples open the TPU's devices as the superuser.
 FROM dependencies AS tpu
 RUN ln -s /opt/venv/lib/python3.11/site-packages/libtpu/libtpu.so /lib/libtpu.so
 ENV PJRT_DEVICE=TPU NEXT_PLUGGABLE_DEVICE_USE_C_API=true \
     TF_PLUGGABLE_DEVICE_LIBRARY_PATH=/lib/libtpu.so TPU_LIBRARY_PATH=/lib/libtpu.so
+COPY --from=code /code /opt/venv
+
+# JAX drives the TPU, with a libtpu that TensorFlow's TPU build could not load.
+FROM dependencies AS jax
 COPY --from=code /code /opt/venv
 
 # CUDA comes from the wheels, and the driver from the host.

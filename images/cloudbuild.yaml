@@ -13,7 +13,7 @@ steps:
         docker push "$image"
       done
 substitutions:
-  _KINDS: cpu tpu dataflow serving
+  _KINDS: cpu tpu jax dataflow serving
   _TAG: latest
 options:
   substitutionOption: ALLOW_LOOSE

@@ -23,7 +23,7 @@ class Platform:
 
     def component(self, step: str) -> Any:
         """Returns a step's component, on the container image that the settings give it."""
-        images, kind = self.settings.images, hardware.requested(self.settings.train).kind
+        images, kind = self.settings.images, hardware.image_kind(self.settings.train)
         image = getattr(images, kind) if step == "train" else ""
         return components.on_image(
             getattr(components, step), image or images.cpu or components.DEFAULT_IMAGE

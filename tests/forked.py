@@ -27,7 +27,7 @@ _PRELOADED = {
     "python3-for-serving": ("shardline.cli.commands", "shardline.serving.server"),
 }
 """By the command's name. `component_api` is not here, as it reads a pod's secret when imported."""
-_READ_WHILE_IMPORTING = ("HF_", "CUDA_", "PYTHONPROFILEIMPORTTIME")
+_READ_WHILE_IMPORTING = ("HF_", "CUDA_", "JAX_", "PYTHONPROFILEIMPORTTIME")
 """A command that changes a variable with one of these prefixes gets an ordinary new process."""
 
 

@@ -47,6 +47,7 @@ CLOUD = {
     "vertex.project": "my-project",
     "vertex.region": "us-central1",
     "images.cpu": "registry.example/images/shardline-cpu:v1",
+    "images.jax": "registry.example/images/shardline-jax:v1",
     "images.tpu": "registry.example/images/shardline-tpu:v1",
     "images.gpu": "registry.example/images/shardline-gpu:v1",
 }

@@ -1,6 +1,9 @@
 """Fits one of anomalib's models to the good tiles, and answers the test tiles one at a time.
 
-Usage: python -m ... LABELS_CSV patchcore|anomaly_dino, in the environment of peers/anomalib.txt.
+Usage: python -m ... LABELS_CSV NAME, in the environment of peers/anomalib.txt.
+
+NAME is anomaly_dino, patchcore or default_patchcore. The last is only timed, with random weights
+and a random memory of the default size.
 """
 
 import csv
@@ -23,11 +26,12 @@ table, name = Path(sys.argv[1]), sys.argv[2]
 rows = list(csv.DictReader(table.read_text().splitlines()))
 torch.manual_seed(0)
 torch.set_grad_enabled(False)
-peer = (
-    AnomalyDINO()
-    if name == "anomaly_dino"
-    else Patchcore("resnet18", coreset_sampling_ratio=CORESET)
-)
+peer = {
+    "anomaly_dino": AnomalyDINO,
+    "patchcore": lambda: Patchcore("resnet18", coreset_sampling_ratio=CORESET),
+    "default_patchcore": lambda: Patchcore(pre_trained=False),
+}[name]()
+good = [row for row in rows if row["split"] != "test" and row["label"] == "Free"]
 
 
 def batches(chosen, size):
@@ -41,8 +45,20 @@ def scores(chosen):
     return [float(peer.model(batch).pred_score) for batch in batches(chosen, 1)]
 
 
+if name == "default_patchcore":
+    patches, width = peer.model.train()(next(batches(good, 1))).shape
+    peer.model.memory_bank = torch.rand(
+        int(len(good) * patches * peer.coreset_sampling_ratio), width
+    )
+    peer.model.eval()
+    scores(good[:1])
+    started = time.perf_counter()
+    scores(good[:5])
+    print(json.dumps({"ms_an_answer": round(1000 * (time.perf_counter() - started) / 5)}))
+    sys.exit()
+
 started = time.perf_counter()
-for batch in batches([r for r in rows if r["split"] != "test" and r["label"] == "Free"], 32):
+for batch in batches(good, 32):
     peer.model.train()(batch)
     if name == "patchcore":
         patches = peer.model.embedding_store

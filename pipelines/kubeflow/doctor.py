@@ -25,7 +25,7 @@ def checks(request: Request) -> Iterator[Check]:
     yield doctor.ok("settings", "The steps can reach the source and the root.")
     yield _check_api(settings.kubeflow)
     yield from doctor.check_places(request)
-    for kind in dict.fromkeys(("cpu", hardware.requested(settings.train).kind)):
+    for kind in dict.fromkeys(("cpu", hardware.image_kind(settings.train))):
         found, image = doctor.check_image(kind, getattr(settings.images, kind))
         if image and found.status == "ok" and not image.is_unprivileged:
             detail = "It runs as the superuser, which a restricted namespace refuses."

@@ -29,6 +29,17 @@ _CPUS_AND_GIGABYTES = {
     "evaluate": (2, 6),
     "promote": (0.5, 2),
 }
+_TPUS = {
+    f"{generation}-{chips}": {
+        "cloud.google.com/gke-tpu-accelerator": name,
+        "cloud.google.com/gke-tpu-topology": hardware.TOPOLOGIES[chips],
+    }
+    for generation, name in (("v5e", "tpu-v5-lite-podslice"), ("v6e", "tpu-v6e-slice"))
+    for chips in (1, 4, 8)
+}
+"""The labels of GKE's nodes for each TPU of one host."""
+_CPUS_AND_GIGABYTES_PER_CHIP = 16, 32
+"""Most of a TPU host, which the input pipeline needs, and which no other pod can use anyway."""
 
 
 class Platform(dag.Platform):
@@ -61,6 +72,9 @@ class Platform(dag.Platform):
     def _give_resources(self, task: Any, step: str) -> None:
         cluster, size = self.settings.kubeflow, self.settings.resources.for_step(step)
         cpus, gigabytes = _CPUS_AND_GIGABYTES[step]
+        wanted = hardware.requested(self.settings.train)
+        if step == "train" and wanted.kind == "tpu":
+            cpus, gigabytes = (each * wanted.replicas for each in _CPUS_AND_GIGABYTES_PER_CHIP)
         task.set_cpu_request(f"{math.ceil(1000 * (cpus if size.cpu == 'auto' else size.cpu))}m")
         # The limit is also what the steps size their caches by.
         memory = f"{math.ceil(1000 * (gigabytes if size.memory_gb == 'auto' else size.memory_gb))}M"
@@ -69,11 +83,13 @@ class Platform(dag.Platform):
             kubernetes.empty_dir_mount(task, "scratch", _SCRATCH, size_limit=f"{size.disk_gb}G")
             task.set_env_variable("TMPDIR", _SCRATCH)
         own = cluster.train_node_selector if step == "train" else {}
-        for label, value in (cluster.node_selector | own).items():
+        pool = _TPUS.get(self.settings.train.accelerator, {}) if step == "train" else {}
+        for label, value in (cluster.node_selector | pool | own).items():
             kubernetes.add_node_selector(task, label, value)
-        if step == "train" and (wanted := hardware.requested(self.settings.train)).kind == "gpu":
-            task.set_accelerator_type(cluster.gpu_resource).set_accelerator_limit(wanted.replicas)
-            kubernetes.add_toleration(task, cluster.gpu_resource, "Exists", effect="NoSchedule")
+        if step == "train" and wanted.kind != "cpu":
+            resource = "google.com/tpu" if wanted.kind == "tpu" else cluster.gpu_resource
+            task.set_accelerator_type(resource).set_accelerator_limit(wanted.replicas)
+            kubernetes.add_toleration(task, resource, "Exists", effect="NoSchedule")
 
     @override
     def pipeline(self, function: Callable[..., None]) -> Any:
@@ -112,10 +128,18 @@ def problems(request: Request) -> Iterator[str]:
             where = f"below {mount}" if mount else "on a kubeflow.volume=CLAIM:/mount/path"
             yield f"{name} must be in a bucket or {where}, since steps share no disk; got {path}."
     yield from request.secret_problems()
-    kind = hardware.requested(settings.train).kind
-    if kind == "tpu":
-        yield "On a cluster, train.accelerator is cpu or gpu."
-        return
-    for needed in dict.fromkeys(("cpu", kind)):
+    if hardware.requested(settings.train).kind == "tpu":
+        if settings.train.accelerator not in _TPUS:
+            yield (
+                f"A step on a cluster is one pod, so its TPU is one of {', '.join(_TPUS)}; got "
+                f"train.accelerator={settings.train.accelerator}."
+            )
+            return
+        if request.root and not storage.is_remote(request.root):
+            yield (
+                "With a TPU, --root must be in a bucket. That step runs as the superuser, whose "
+                "files on a volume the other steps could not replace."
+            )
+    for needed in dict.fromkeys(("cpu", hardware.image_kind(settings.train))):
         if not getattr(settings.images, needed):
             yield f"images.{needed} must name an image that the cluster can pull."

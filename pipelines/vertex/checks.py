@@ -16,11 +16,15 @@ from shardline.settings.schema import Vertex
 _RESERVED_LABEL = "vertex-ai-pipelines-run-billing-id"
 _MOST_EMAILS = 3
 
-# One host only: TensorFlow on several needs a base image whose Python is too old for Keras 3.
 _TPUS: dict[str, dict[str, str | int]] = {
-    "v5e-1": {"machine_type": "ct5lp-hightpu-1t", "tpu_topology": "1x1"},
-    "v5e-4": {"machine_type": "ct5lp-hightpu-4t", "tpu_topology": "2x2"},
-    "v5e-8": {"machine_type": "ct5lp-hightpu-8t", "tpu_topology": "2x4"},
+    f"{generation}-{chips}": {
+        "machine_type": f"{family}-{chips if chips <= hardware.CHIPS_PER_HOST else 4}t",
+        "tpu_topology": topology,
+    }
+    for generation, family in (("v5e", "ct5lp-hightpu"), ("v6e", "ct6e-standard"))
+    for chips, topology in hardware.TOPOLOGIES.items()
+}
+_TPUS |= {
     "v2-8": {"machine_type": "cloud-tpu", "accelerator_type": "TPU_V2", "accelerator_count": 8},
     "v3-8": {"machine_type": "cloud-tpu", "accelerator_type": "TPU_V3", "accelerator_count": 8},
 }
@@ -28,6 +32,10 @@ _TPU_REGIONS = {
     "v2": ("us-central1", "europe-west4", "asia-east1"),
     "v3": ("us-central1", "europe-west4"),
     "v5e": ("us-central1", "us-east1", "us-west1", "us-west4"),
+    "v6e": (
+        *("us-central1", "us-east1", "us-east5", "us-south1", "europe-west4"),
+        *("asia-northeast1", "southamerica-west1"),
+    ),
 }
 _GPU_MACHINES = {
     "NVIDIA_L4": {
@@ -82,7 +90,7 @@ def check(request: Request) -> None:
             f"--root must not hold '{{{{' or '$(', which Vertex AI would replace; "
             f"got {request.root}."
         )
-    for kind in dict.fromkeys(("cpu", hardware.requested(settings.train).kind)):
+    for kind in dict.fromkeys(("cpu", hardware.image_kind(settings.train))):
         image = getattr(settings.images, kind)
         if "/" not in image or image.startswith("localhost"):
             problems.append(
@@ -104,6 +112,8 @@ def check(request: Request) -> None:
             f"An endpoint takes its image only from Artifact Registry in its own region, so "
             f"images.serving must start with {vertex.region}-docker.pkg.dev/; got {serving!r}."
         )
+    if vertex.spot and hardware.is_slice(settings.train):
+        problems.append("Vertex AI has no Spot TPUs of several hosts, so leave out vertex.spot.")
     if vertex.endpoint and not vertex.register_model:
         problems.append("vertex.endpoint needs vertex.register_model=true.")
     if problems:
@@ -161,13 +171,15 @@ def machine_for(step: str, settings: Settings) -> dict[str, str | int]:
     raise InputError(f"On Vertex AI, resources.{step} is at most 96 CPUs and 624 GB.")
 
 
-def smallest_tpu(region: str) -> str:
-    """Returns the smallest TPU in a region, as a value of `train.accelerator`.
+def smallest_tpu(settings: Settings) -> str:
+    """Returns the smallest TPU of the generation that the settings name, or else in their region.
 
     For a region without TPUs it returns v5e-1, which `check` then rejects.
     """
-    offered = (name for name in _TPUS if region in _TPU_REGIONS[name.partition("-")[0]])
-    return next(offered, "v5e-1")
+    asked, region = settings.train.accelerator.partition("-")[0], settings.vertex.region
+    offered = [name for name, regions in _TPU_REGIONS.items() if region in regions]
+    generations = [asked] if asked in _TPU_REGIONS else offered
+    return next((name for name in _TPUS if name.partition("-")[0] in generations), "v5e-1")
 
 
 def _training_machine(settings: Settings) -> dict[str, str | int]:

@@ -288,7 +288,7 @@ def _check_bucket(api: vertex.Api, request: Request) -> Check:
 def _check_images(settings: Settings, token: str | None) -> Iterator[Check]:
     found, cpu = doctor.check_image("cpu", settings.images.cpu, token)
     yield found
-    if (kind := hardware.requested(settings.train).kind) != "cpu":
+    if (kind := hardware.image_kind(settings.train)) != "cpu":
         yield doctor.check_image(kind, getattr(settings.images, kind), token)[0]
     if settings.vertex.register_model:
         yield doctor.check_image("serving", vertex.serving_image(settings.images), token)[0]

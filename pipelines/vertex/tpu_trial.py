@@ -13,6 +13,7 @@ from shardline.cloud import vertex
 from shardline.pipelines import doctor
 from shardline.pipelines.request import Request, State, poll_until_ended
 from shardline.pipelines.vertex import checks
+from shardline.recipes import hardware
 from shardline.records.answers import Check
 from shardline.settings import parsing
 from shardline.steps import trial
@@ -26,13 +27,16 @@ _ENDED = ("SUCCEEDED", "FAILED", "CANCELLED", "EXPIRED")
 def run(request: Request) -> Check:
     """Runs the trial job, and returns its outcome as a `doctor` check.
 
-    The job runs as the pipeline's service account, in the TPU image, with a temporary root below
-    the user's.
+    The job runs as the pipeline's service account, in the image that trains, with a temporary
+    root below the user's.
     """
     if not request.root:
         raise InputError("--try-tpu needs --root, where the job leaves its result.")
-    accelerator = checks.smallest_tpu(request.settings.vertex.region)
+    accelerator = checks.smallest_tpu(request.settings)
+    # The smallest TPU is driven as the user's own will be, which may be a slice.
+    needs_jax = hardware.requested_engine(request.settings.train) == "jax"
     smallest = {
+        **({"train.engine": "jax"} if needs_jax else {}),
         "train.accelerator": accelerator,
         "train.replicas": "auto",
         "vertex.machine_type": "",
@@ -71,7 +75,10 @@ def _describe(request: Request, root: str) -> dict[str, Any]:
     pool = {
         "machine_spec": checks.machine_for("train", settings),
         "replica_count": 1,
-        "container_spec": {"image_uri": settings.images.tpu, "command": command},
+        "container_spec": {
+            "image_uri": getattr(settings.images, hardware.image_kind(settings.train)),
+            "command": command,
+        },
     }
     return {
         "display_name": f"{own.name}-trial",

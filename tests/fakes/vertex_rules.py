@@ -15,7 +15,11 @@ _TYPES = {
     "STRUCT": lambda value: isinstance(value, dict),
     "LIST": lambda value: isinstance(value, list),
 }
-_TOPOLOGIES = {"ct5lp-hightpu-1t": "1x1", "ct5lp-hightpu-4t": "2x2", "ct5lp-hightpu-8t": "2x4"}
+_TOPOLOGIES = {
+    f"{family}-{size}": shapes.split()
+    for family in ("ct5lp-hightpu", "ct6e-standard")
+    for size, shapes in (("1t", "1x1"), ("4t", "2x2 2x4 4x4 4x8 8x8 8x16 16x16"), ("8t", "2x4"))
+}
 OUTPUT_BYTES = 131_072
 PIPELINE_ACCOUNT = "whoever-runs-the-pipeline@my-project.example"
 
@@ -64,7 +68,7 @@ def check_custom_job(payload):
     (pool,) = job.job_spec.worker_pool_specs
     machine = pool.machine_spec
     require(pool.replica_count == 1, "one replica")
-    require(machine.tpu_topology == _TOPOLOGIES.get(machine.machine_type, ""), "tpuTopology")
+    require(machine.tpu_topology in _TOPOLOGIES.get(machine.machine_type, [""]), "tpuTopology")
     require(not (machine.tpu_topology and machine.accelerator_count), "v5e has no acceleratorCount")
     if machine.machine_type == "cloud-tpu":
         require(machine.accelerator_type.name in ("TPU_V2", "TPU_V3"), "acceleratorType")

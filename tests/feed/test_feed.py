@@ -73,7 +73,9 @@ def test_a_batch_depends_only_on_the_seed_and_its_number(root, cache):
 
     def batches(seed, first, count):
         feed = feeds.image_feed(dataset, dataset.shards("train"), feeds.Options(cache, "crop_flip"))
-        return everything(feed.epochs(16, 7, seed, first).take(count))[0]
+        return everything(feed.epochs(streams.Order(seed, range(4), 4, 7), 16, first).take(count))[
+            0
+        ]
 
     whole = batches(0, 0, 18)
     np.testing.assert_array_equal(batches(0, 9, 9), whole[9 * 16 :])

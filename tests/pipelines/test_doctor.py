@@ -125,7 +125,7 @@ def test_no_credentials_are_named_before_anything_is_asked(monkeypatch, tmp_path
     ("accelerator", "status", "words"),
     [
         ("cpu", "ok", "Trained user_models:linear from the bucket on 1 × CPU"),
-        ("v5e-1", "failed", "needs the tensorflow-tpu"),
+        ("v5e-1", "failed", "extra `tpu`"),
     ],
 )
 def test_the_trial_asks_for_the_smallest_tpu_and_reports_what_its_command_did(

@@ -147,6 +147,8 @@ def test_a_gpu_that_the_machine_has_is_expected_to_train(tmp_path, monkeypatch):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     for slot in "ab":
         put(tmp_path / f"proc/driver/nvidia/gpus/{slot}/information", b"")
+    put(tmp_path / "nvidia_cudnn_cu12-9.dist-info/METADATA", b"Name: nvidia-cudnn-cu12")
+    monkeypatch.syspath_prepend(tmp_path)
     assert hardware.expected(Settings().train, str(tmp_path)) == Hardware(kind="gpu", replicas=2)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "-1")
     assert hardware.expected(Settings().train, str(tmp_path)) == Hardware()

@@ -67,13 +67,14 @@ def test_the_distillation_step_is_lowered_with_its_teacher_and_compiles(root, ti
             True,
         )
         return
-    from shardline.training import lowering
+    from shardline.training import lowering, tensorflow_engine
 
     checked, chips = parsing.build(settings), Hardware(kind="tpu", replicas=4)
     full = recipes.resolve(checked, chips, 10_000)
     small = recipes.for_student(full, checked, chips, 10_000)
     teacher = lowering.Planned(checked.model.named(full.model), [Path(checked.model.weights)], full)
     student = lowering.Planned(checked.model.student(), (), small)
-    text = lowering.distillation_step(teacher, student, 28, 5, tasks.SINGLE_LABEL).stablehlo(8)
+    cpu = tensorflow_engine.connect(checked.train)
+    text = lowering.distillation_step(cpu, teacher, student, 28, 5, tasks.SINGLE_LABEL).stablehlo(8)
     assert "feature_group_count = 1152" in text, "the student's depthwise convolutions"
     assert "tensor<14x14x3x32xf32>" in text, "the teacher's patches"

@@ -16,12 +16,10 @@ from shardline import tasks
 from shardline.datasets import dataset as datasets
 from shardline.nn import networks
 from shardline.recipes import recipe as recipes
-from shardline.recipes.hardware import Cluster
 from shardline.settings import Model, parsing
-from shardline.training import features
 from shardline.training.distillation import HINTS, Distillation, Student, Teacher
-from shardline.training.loop import Loop
-from shardline.training.strategies import Devices
+from shardline.training.step import Step
+from shardline.training.tensorflow_engine import StrategyDevices, on_replicas
 from shardline.training.trainer import Trainer
 
 
@@ -58,14 +56,12 @@ def transformer(dataset, settings, devices):
     planned = recipes.for_dataset(dataset, settings, devices.hardware, None)
     trainer = Trainer(dataset, settings, planned, "described", devices=devices)
     with devices.strategy.scope():
-        whole = trainer.build([settings.model.weights], devices.policy).whole
-    loop = Loop(devices, whole, trainer.objective(100))
+        whole = trainer.blueprint.build([settings.model.weights], devices.policy).whole
+    loop = devices.compile(Step(whole, trainer.objective(100)))
     return {
         "recipe": [planned.model, planned.mode, planned.layer_decay],
         "gradients": len(whole.trainable_variables),
-        "train": operations(
-            loop.train_steps, trainer.image_inputs().iterator(devices.strategy, "train")
-        ),
+        "train": operations(loop.train_steps, trainer.image_inputs().training(devices, 7)),
     }
 
 
@@ -88,17 +84,17 @@ def distillation(dataset, settings, devices):
         network = networks.build(settings.model.student(), (), own_side, classes, devices.policy)
         features, said = (rng.random((8, n), np.float32) for n in (1280, classes + HINTS))
         student = Student(network, features, said, dataset.task)
-    loop = Distillation(devices, student, trainer.objective(100), teacher)
+    loop = devices.compile(Distillation(student, trainer.objective(100), teacher))
     inputs = trainer.image_inputs(dataset.images("train").values("id"), (), resize_mode)
     return {
         "gradients": len(student.model.trainable_variables),
-        "train": operations(loop.train_steps, inputs.iterator(devices.strategy, "train")),
+        "train": operations(loop.train_steps, inputs.training(devices, 7)),
     }
 
 
 def main(root, cores, dinov2_weights):
     tf.config.set_soft_device_placement(True)
-    devices = Devices(tf.distribute.TPUStrategy(Described(cores)), "tpu", Cluster())
+    devices = StrategyDevices.of(tf.distribute.TPUStrategy(Described(cores)), "tpu")
     settings = parsing.build(
         {"model.name": "resnet18", "train.class_weights": "balanced", "train.label_smoothing": 0.1}
     )
@@ -106,10 +102,13 @@ def main(root, cores, dinov2_weights):
     planned = recipes.resolve_and_check(settings, devices.hardware, dataset.count("train"))
     trainer = Trainer(dataset, settings, planned, "described", devices=devices)
     with devices.strategy.scope():
-        network = trainer.build((), devices.policy)
+        network = trainer.blueprint.build((), devices.policy)
         convnet = networks.build(Model(name="convnet"), (), 16, 3, devices.policy).whole
     objective, inputs = trainer.objective(100), trainer.image_inputs()
-    loop, head = Loop(devices, network.whole, objective), Loop(devices, network.head, objective)
+    loop, head = (
+        devices.compile(Step(network.whole, objective)),
+        devices.compile(Step(network.head, objective)),
+    )
     rows = tf.data.Dataset.from_tensors((tf.zeros((8, 512)), tf.zeros(8, tf.int32))).repeat()
     several = dataclasses.replace(objective, task=tasks.named("multi_label"))
     multi_hot = tf.data.Dataset.from_tensors(
@@ -117,7 +116,7 @@ def main(root, cores, dinov2_weights):
     ).repeat()
     return {
         "several labels": operations(
-            Loop(devices, network.head, several).train_steps,
+            devices.compile(Step(network.head, several)).train_steps,
             iter(devices.strategy.distribute_datasets_from_function(lambda _: multi_hot)),
         ),
         "frozen statistics": len(loop.statistics),
@@ -130,18 +129,16 @@ def main(root, cores, dinov2_weights):
         ),
         "replicas": devices.hardware.replicas,
         "averaging": str(
-            Loop(devices, convnet, objective)
+            devices.compile(Step(convnet, objective))
             .average_statistics.get_concrete_function()
             .graph.as_graph_def()
         ).count('op: "CrossReplicaSum"'),
-        "features": features.on_replicas(network.backbone, devices.strategy)
+        "features": on_replicas(network.backbone, devices.strategy)
         .get_concrete_function(tf.TensorSpec((64, 16, 16, 3), tf.uint8))
         .output_shapes.as_list(),
         "gradients": len(network.whole.trainable_variables),
-        "train": operations(loop.train_steps, inputs.iterator(devices.strategy, "train")),
-        "validation": operations(
-            loop.validation_steps, inputs.iterator(devices.strategy, "validation")
-        ),
+        "train": operations(loop.train_steps, inputs.training(devices, 7)),
+        "validation": operations(loop.validation_steps, inputs.validation(devices)),
         "head": operations(
             head.train_steps,
             iter(devices.strategy.distribute_datasets_from_function(lambda _: rows)),

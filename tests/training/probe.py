@@ -13,33 +13,33 @@ from pathlib import Path
 from shardline.datasets import dataset as datasets
 from shardline.recipes import recipe as recipes
 from shardline.settings import parsing
-from shardline.training import strategies
+from shardline.training import tensorflow_engine
 from shardline.training.checkpoints import Checkpoints
 from shardline.training.fit import Fit, Phase
-from shardline.training.loop import Loop
+from shardline.training.step import Step
 from shardline.training.trainer import Trainer
 from tests import helpers
 
 
 def fit(root, settings, checkpoints):
     checked = parsing.build(helpers.SMALL, settings)
-    dataset, devices = datasets.load(str(root)), strategies.connect(checked.train)
+    dataset, devices = datasets.load(str(root)), tensorflow_engine.connect(checked.train)
     if os.environ.get("AS_GPUS"):  # float16 and loss scaling, on whatever devices there are.
         devices = dataclasses.replace(devices, kind="gpu")
     planned = recipes.resolve_and_check(checked, devices.hardware, dataset.count("train"))
     trainer = Trainer(dataset, checked, planned, "probe", devices=devices)
     with devices.strategy.scope():
-        model = trainer.build((), devices.policy).whole
+        model = trainer.blueprint.build((), devices.policy).whole
     inputs = trainer.image_inputs()
     objective = trainer.objective(planned.epochs * inputs.steps_per_epoch)
-    loop = Loop(devices, model, objective)
+    loop = devices.compile(Step(model, objective))
     saver = Checkpoints(str(checkpoints), f"checkpoints/{'0' * 16}/model", devices.cluster.is_chief)
     fitted = Fit(
         Phase("Probe", loop, inputs, planned.epochs, saver, lambda _: None), devices, checked.train
     )
     fitted.run()
 
-    batches, read = inputs.iterator(devices.strategy, "train"), []
+    batches, read = inputs.training(devices, 1), []
     for _ in range(inputs.steps_per_epoch):
         for part in devices.strategy.experimental_local_results(next(batches)[0]):
             read += [hashlib.md5(image.tobytes()).hexdigest() for image in part.numpy()]

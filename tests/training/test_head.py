@@ -17,11 +17,10 @@ from shardline.heads.linear import Solver, problem_for
 from shardline.heads.loss import Loss
 from shardline.inference.extractor import Extractor
 from shardline.nn import backbones, losses, networks
-from shardline.recipes.hardware import Cluster
 from shardline.records.models import ResizeMode
 from shardline.settings import Model
-from shardline.training.loop import Loop, Objective
-from shardline.training.strategies import Devices
+from shardline.training.step import Objective, Step
+from shardline.training.tensorflow_engine import StrategyDevices
 from tests import helpers
 
 PLAIN, ONE_DEVICE = Loss(tasks.SINGLE_LABEL), tf.distribute.get_strategy()
@@ -181,17 +180,15 @@ def test_each_lower_block_learns_more_slowly(tiny_dinov2):
     whole = networks.with_head(
         network.backbone, Ensemble(kernel, np.zeros(3), (), network.layout)
     ).whole
-    loop = Loop(
-        Devices(ONE_DEVICE, "cpu", Cluster()),
-        whole,
-        Objective(tasks.SINGLE_LABEL, 2, 1, 0.01, layer_decay=0.5),
+    loop = StrategyDevices.of(ONE_DEVICE, "cpu").compile(
+        Step(whole, Objective(tasks.SINGLE_LABEL, 2, 1, 0.01, layer_decay=0.5))
     )
     kernels = [v for v in whole.trainable_variables if v.name == "kernel"]
     before, pixels = (
         [v.numpy() for v in kernels],
         np.random.default_rng(0).uniform(0, 255, (2, 28, 28, 3)),
     )
-    loop.run(loop.train_steps, iter(tf.data.Dataset.from_tensors((pixels, [0, 1]))), 1)
+    loop.train(iter(tf.data.Dataset.from_tensors((pixels, [0, 1]))), 1)
     # Adam's first step moves a weight by its rate.
     moved = [
         round(float(np.abs(v.numpy() - b).max()) / 0.01, 2)

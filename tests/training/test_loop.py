@@ -10,13 +10,12 @@ from hypothesis import strategies as st
 from shardline import InputError, ShardlineError, tasks
 from shardline.datasets import dataset as datasets
 from shardline.recipes import recipe as recipes
-from shardline.recipes.hardware import Cluster
 from shardline.records.models import Hardware
 from shardline.registry import champion, models
 from shardline.settings import parsing
 from shardline.training.fit import Pacer
-from shardline.training.loop import Loop, Objective
-from shardline.training.strategies import Devices
+from shardline.training.step import Objective, Step
+from shardline.training.tensorflow_engine import StrategyDevices
 from tests import forked, helpers
 from tests.helpers import LINEAR
 from tests.training import probe
@@ -60,16 +59,16 @@ def test_the_loss_is_keras_s_with_smoothing_class_weights_and_padding(kind):
         keras.losses.categorical_crossentropy(targets, handicapped, True, smoothing).numpy()
         for smoothing in (0.0, 0.2)
     )
-    devices = Devices(tf.distribute.get_strategy(), kind, Cluster())  # "gpu" scales the loss.
-    loop = Loop(devices, model, Objective(tasks.SINGLE_LABEL, 6, 10, 1e-4, 0, 0.2, weights))
+    devices = StrategyDevices.of(tf.distribute.get_strategy(), kind)  # "gpu" scales the loss.
+    loop = devices.compile(Step(model, Objective(tasks.SINGLE_LABEL, 6, 10, 1e-4, 0, 0.2, weights)))
 
     def totals(steps, labels):
-        return loop.run(steps, iter(tf.data.Dataset.from_tensors((images, labels))), 1)
+        return steps(iter(tf.data.Dataset.from_tensors((images, labels))), 1)
 
     correct = np.sum(np.argmax(logits, 1)[:4] == labels[:4])
     padded = [*labels[:4], -1, -1]
-    assert totals(loop.validation_steps, padded) == pytest.approx((plain[:4].sum(), correct, 4))
-    first, second = (totals(loop.train_steps, labels).loss for _ in range(2))
+    assert totals(loop.validate, padded) == pytest.approx((plain[:4].sum(), correct, 4))
+    first, second = (totals(loop.train, labels).loss for _ in range(2))
     assert first == pytest.approx(smoothed.sum(), rel=1e-5)
     assert second < first
 

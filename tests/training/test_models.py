@@ -11,7 +11,7 @@ from shardline.recipes import recipe as recipes
 from shardline.recipes import user_code, weights
 from shardline.records.models import Hardware
 from shardline.settings import Model, catalog, parsing
-from shardline.training import lowering
+from shardline.training import lowering, tensorflow_engine
 from tests import helpers
 
 
@@ -25,7 +25,8 @@ def test_every_built_in_model_s_step_lowers_to_xla(name, monkeypatch):
     settings = parsing.build({"model.name": name})
     planned = recipes.resolve_and_check(settings, Hardware(kind="tpu", replicas=1), 1000)
     network = lowering.Planned(settings.model, (), planned)
-    text = lowering.training_step(network, 72, 3, tasks.SINGLE_LABEL).stablehlo(8)
+    cpu = tensorflow_engine.connect(settings.train)
+    text = lowering.training_step(cpu, network, 72, 3, tasks.SINGLE_LABEL).stablehlo(8)
     assert "stablehlo.convolution" in text or "stablehlo.dot_general" in text
     assert "xbf16>" in text
 

@@ -11,7 +11,6 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from PIL import Image
-from safetensors.numpy import save_file
 
 import shardline
 from shardline.datasets import dataset as datasets
@@ -19,47 +18,17 @@ from shardline.evaluation import costs
 from shardline.exports import converting, keras_model
 from shardline.imaging import resizing
 from shardline.inference import eight_bits, runtimes
-from shardline.nn import efficientnet_lite
-from shardline.recipes.hardware import Cluster
 from shardline.registry import models
 from shardline.serving import loading
 from shardline.settings import parsing
 from shardline.steps import comparing, exporting, maintaining
-from shardline.training import strategies, student_trainer
+from shardline.training import model_files, tensorflow_engine
 from tests import helpers
 from tests.helpers import COLOURS, put
 
 pytestmark = pytest.mark.slow
 
 SIZE = {"size": (48, 40)}
-
-
-@pytest.fixture(scope="module")
-def small(tmp_path_factory):
-    """Settings, with random weights in the names and shapes of timm's file, but fewer blocks."""
-    folder, rng, tensors = tmp_path_factory.mktemp("lite"), np.random.default_rng(0), {}
-
-    def add(name, norm, outputs, inputs, kernel=1, gain=1.0):
-        std = gain * (2 / (inputs * kernel**2)) ** 0.5
-        tensors[f"{name}.weight"] = rng.normal(0, std, (outputs, inputs, kernel, kernel))
-        for part, value in (("weight", 1), ("bias", 0), ("running_mean", 0), ("running_var", 1)):
-            tensors[f"{norm}.{part}"] = np.full(outputs, value)
-
-    add("conv_stem", "bn1", 32, 3, 3)
-    add("blocks.0.0.conv_dw", "blocks.0.0.bn1", 32, 1, 3)
-    add("blocks.0.0.conv_pw", "blocks.0.0.bn2", width := 16, 32)
-    for stage, (_, kernel, _, channels) in enumerate(efficientnet_lite.STAGES[1:], 1):
-        for block in range(2 if stage == 3 else 1):
-            at = f"blocks.{stage}.{block}"
-            add(f"{at}.conv_pw", f"{at}.bn1", 6 * width, width)
-            add(f"{at}.conv_dw", f"{at}.bn2", 6 * width, 1, kernel)
-            add(f"{at}.conv_pwl", f"{at}.bn3", channels, 6 * width, gain=0.2 if block else 1)
-            width = channels
-    add("conv_head", "bn2", 1280, width)
-    save_file({name: np.float32(v) for name, v in tensors.items()}, folder / "model.safetensors")
-    (folder / "config.json").write_text("{}")
-    settings = {"model.size": "small", "model.small_weights": str(folder), "data.image_size": 40}
-    return helpers.LINEAR | settings | {"train.epochs": 2, "train.batch_size": 32}
 
 
 @dataclasses.dataclass
@@ -195,13 +164,13 @@ def test_its_exports_are_small_and_one_computes_in_integers(first, tmp_path):
 def test_on_an_accelerator_the_teacher_sees_each_view_of_several_labels(
     first, root, tmp_path, monkeypatch
 ):
-    class InFloat32(strategies.Devices):
+    class InFloat32(tensorflow_engine.StrategyDevices):
         """A CPU that is declared to be a GPU. It would take minutes in float16."""
 
         policy = "float32"
 
-    as_gpu = InFloat32(tf.distribute.get_strategy(), "gpu", Cluster())
-    monkeypatch.setattr(strategies, "connect", lambda _: as_gpu)
+    as_gpu = InFloat32.of(tf.distribute.get_strategy(), "gpu")
+    monkeypatch.setattr(tensorflow_engine, "connect", lambda _: as_gpu)
     siglip = Path(__file__).parents[1] / "backbones/references/siglip"
     teacher = {"model.name": "auto", "model.weights": str(siglip)}
     settings = first.settings | teacher | {"train.fine_tune": False, "data.unlabelled": ""}
@@ -248,7 +217,7 @@ def test_on_two_replicas_a_stopped_distillation_is_resumed(first, tmp_path):
 def test_a_lost_teacher_means_a_new_student_whose_copy_keeps_its_integers(
     first, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(student_trainer, "_MARGIN_SHARE", np.inf)  # Or flat colours get none.
+    monkeypatch.setattr(model_files, "_MARGIN_SHARE", np.inf)  # Or flat colours get none.
     root = shutil.copytree(first.root, tmp_path / "root")
     (root / "models" / first.ended["training"]["lesson"]["teacher"] / "model.keras").unlink()
     ended = helpers.run(first.source, root, first.settings | {"gate.margin": 0.02})

@@ -185,7 +185,8 @@ def test_training_and_validation_trace_under_a_real_tpu_strategy(root, tiny_dino
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"train.accelerator": "v5e-4"}, "needs the tensorflow-tpu package"),
+        ({"train.accelerator": "v5e-4"}, "pip install '.[tpu]'"),
+        ({"train.accelerator": "v5e-4", "train.engine": "tensorflow"}, "needs the tensorflow-tpu"),
         ({"train.accelerator": "tpu", "train.tpu": "grpc://127.0.0.1:1"}, "nothing answers"),
         ({"train.accelerator": "gpu"}, "TensorFlow finds 0"),
     ],
@@ -199,18 +200,18 @@ def test_an_absent_accelerator_is_an_error_and_never_a_fall_back(root, settings,
 
 def test_a_tpu_is_recognised_on_the_pci_bus_and_google_s_network_card_is_not(tmp_path):
     for slot, device, expected in (("a", b"0x0042\n", False), ("b", b"0x0063\n", True)):
-        helpers.put(tmp_path / f"bus/pci/devices/{slot}/vendor", b"0x1ae0\n")
-        helpers.put(tmp_path / f"bus/pci/devices/{slot}/device", device)
+        helpers.put(tmp_path / f"sys/bus/pci/devices/{slot}/vendor", b"0x1ae0\n")
+        helpers.put(tmp_path / f"sys/bus/pci/devices/{slot}/device", device)
         assert hardware.has_tpu_device(str(tmp_path)) is expected
 
 
 def test_tf_config_names_the_chief_and_a_broken_one_is_refused(monkeypatch):
     cluster = {"chief": ["127.0.0.1:1"], "worker": ["127.0.0.1:2"]}
-    for task, expected in (("chief", True), ("worker", False)):
+    for index, task in enumerate(("chief", "worker")):
         monkeypatch.setenv(
             "TF_CONFIG", json.dumps({"cluster": cluster, "task": {"type": task, "index": 0}})
         )
-        assert hardware.cluster() == hardware.Cluster(2, expected)
+        assert hardware.cluster() == hardware.Cluster(2, index, "127.0.0.1:1")
     monkeypatch.setenv("TF_CONFIG", "{")
     with pytest.raises(InputError, match="TF_CONFIG"):
         hardware.cluster()

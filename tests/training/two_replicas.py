@@ -13,13 +13,13 @@ import tensorflow as tf
 
 from shardline import tasks
 from shardline.settings import Train
-from shardline.training import strategies
+from shardline.training import tensorflow_engine
 from shardline.training.checkpoints import Checkpoints
 from shardline.training.fit import Fit, Inputs, Phase
-from shardline.training.loop import Loop, Objective
+from shardline.training.step import Objective, Step
 from shardline.training.streams import Feed, FileRange, Stream
 
-DEVICES = strategies.connect(Train(accelerator="cpu", replicas=2))
+DEVICES = tensorflow_engine.connect(Train(accelerator="cpu", replicas=2))
 STRATEGY = DEVICES.strategy
 
 
@@ -31,13 +31,13 @@ def loop_of(layers, kind="cpu", batch_size=2):
     with STRATEGY.scope():
         model = keras.Sequential([keras.Input([32]), *layers()])
     devices = dataclasses.replace(DEVICES, kind=kind)
-    return Loop(devices, model, Objective(tasks.SINGLE_LABEL, batch_size, 100, 0.01))
+    return devices.compile(Step(model, Objective(tasks.SINGLE_LABEL, batch_size, 100, 0.01)))
 
 
 def step(loop, first, second):
     rows = tf.data.Dataset.from_tensor_slices((np.float32([[first] * 32, [second] * 32]), [0, 1]))
     batches = STRATEGY.distribute_datasets_from_function(lambda _: rows.batch(1, True).repeat())
-    loop.run(loop.train_steps, iter(batches), 1)
+    loop.train(iter(batches), 1)
 
 
 def on_each(variable):
@@ -48,7 +48,7 @@ def overflow():
     """Only the second replica's gradients are too large for float16, once the loss is scaled."""
     loop = loop_of(half_precision, "gpu")
     step(loop, 0.1, 1000)
-    skipped = on_each(loop.model.layers[0].kernel)
+    skipped = on_each(loop.step.model.layers[0].kernel)
     step(loop, 0.1, 0.1)
     return {
         "largest after overflow": float(np.abs(skipped).max()),
@@ -61,12 +61,12 @@ def underflow():
     """A loss so small that float16 rounds its gradients to zero unless it is scaled."""
     loop = loop_of(half_precision, "gpu", batch_size=2 * 10**8)
     step(loop, 1, -1)
-    return float(np.abs(loop.model.get_weights()[0]).max())
+    return float(np.abs(loop.step.model.get_weights()[0]).max())
 
 
 def dropout_masks():
     loop = loop_of(lambda: [keras.layers.Dropout(0.5), keras.layers.Dense(2)])
-    dropout = loop.model.layers[0]
+    dropout = loop.step.model.layers[0]
     draw = tf.function(lambda: STRATEGY.run(lambda: dropout(tf.ones((1, 32)), training=True)))
     return [
         mask.numpy().tolist()
@@ -91,7 +91,7 @@ def batch_norm_means():
         Fit(Phase("Fit", loop, inputs, 1, checkpoints, lambda _: None), DEVICES, Train()).run()
         saved = checkpoints.newest()
     (mean,) = (a for n, a in zip(saved.names, saved.arrays, strict=True) if "moving_mean" in n)
-    return [float(mean[0]), *(own[0] for own in on_each(loop.model.layers[0].moving_mean))]
+    return [float(mean[0]), *(own[0] for own in on_each(loop.step.model.layers[0].moving_mean))]
 
 
 if __name__ == "__main__":

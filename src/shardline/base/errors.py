@@ -7,6 +7,7 @@ import shlex
 from collections.abc import Iterable, Mapping
 
 _EXTRAS = {
+    "jax": ("jax",),
     "mlflow": ("mlflow",),
     "onnx": ("onnxruntime", "tf2onnx"),
     "s3": ("boto3",),

@@ -29,7 +29,7 @@ _SLOW_SECONDS = 80e-6
 """Reading and hashing a cached file of 30 kB takes about this long."""
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _LIBRARIES = (
-    *("shardline", "tensorflow", "tensorflow-tpu", "libtpu", "keras", "keras-hub"),
+    *("shardline", "tensorflow", "tensorflow-tpu", "libtpu", "jax", "keras", "keras-hub"),
     *("ai-edge-litert", "apache-beam", "kfp", "pillow", "numpy"),
 )
 
@@ -210,11 +210,13 @@ def prepare_tensorflow() -> None:
 
 
 @contextlib.contextmanager
-def importing_tensorflow() -> Iterator[None]:
-    """Configures and speeds up importing TensorFlow within the block, for a training process."""
+def importing_keras(backend: str = "tensorflow") -> Iterator[None]:
+    """Configures and speeds up importing Keras and TensorFlow within the block, for training."""
     prepare_tensorflow()
-    # Keras would spend over a second on scikit-learn, for wrappers that training never uses.
-    with importing(), hiding("sklearn"):
+    os.environ["KERAS_BACKEND"] = backend
+    # Each would take up to a second, for wrappers that training never uses.
+    unused = contextlib.nullcontext() if backend == "jax" else hiding("jax")
+    with importing(), hiding("sklearn"), unused:
         yield
 
 

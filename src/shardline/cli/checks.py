@@ -1,4 +1,4 @@
-"""The commands that check a set-up before it costs time or money: doctor, preflight, profile."""
+"""The commands that check a set-up before it costs time or money: doctor, selftest, and others."""
 
 import importlib
 from typing import Annotated, Literal
@@ -12,7 +12,7 @@ from shardline.cli import output, session
 from shardline.cli.options import DEFAULT_ROOT, Config, DatasetId, Json, Root, Set
 from shardline.pipelines.request import Request
 from shardline.recipes import hardware
-from shardline.records.answers import Diagnosis, Preflight, Profile
+from shardline.records.answers import Diagnosis, Preflight, Profile, SelfTest
 from shardline.settings import parsing
 
 _STYLES = {
@@ -66,7 +66,7 @@ def doctor(
 
             checks.append(tpu_trial.run(request))
         elif try_tpu or (not has_failed and hardware.requested(settings.train).kind == "tpu"):
-            detail = "Whether this TensorFlow and libtpu work on Vertex AI's TPUs."
+            detail = "Whether the training image works on Vertex AI's TPUs."
             checks.append(unchecked("TPU trial", detail, "Once nothing fails, add --try-tpu."))
     result = Diagnosis(ok=all(one.status != "failed" for one in checks), checks=checks)
     output.show(result, as_json, _print_diagnosis)
@@ -82,6 +82,33 @@ def _print_diagnosis(result: Diagnosis) -> None:
             output.line("", text)
         for text in one.fix.splitlines():
             output.line("  Fix" if one.status == "failed" else "  See", text)
+
+
+def selftest(config: Config = None, assignments: Set = None, as_json: Json = False) -> None:
+    """Train a small model on this machine's TPU or GPU, and compare it with the CPU."""
+    settings = parsing.from_command_line(config, assignments)
+    with session.quiet():
+        from shardline.steps import self_test
+
+        result = self_test.self_test(settings.train)
+    output.show(result, as_json, _print_self_test)
+    raise typer.Exit(0 if result.ok else 1)
+
+
+def _print_self_test(result: SelfTest) -> None:
+    def fall(losses: list[float]) -> str:
+        return f"from {losses[0]:.3f} to {losses[-1]:.3f}"
+
+    hosts = f" on {result.hosts} hosts" if result.hosts > 1 else ""
+    devices = f"{result.replicas} × {result.accelerator.upper()}{hosts}"
+    output.line("Devices", f"{devices}, with {result.engine} in {result.precision}")
+    output.line("Versions", ", ".join(map(" ".join, result.versions.items())))
+    output.line("Loss", f"{fall(result.losses)}; on one CPU, {fall(result.cpu_losses)}")
+    waiting = f"{result.input_bound:.0%} of the time goes to waiting for input"
+    output.line("Speed", f"{result.images_per_second:,.0f} small images/s; {waiting}")
+    differs = f"The losses of {len(result.losses)} steps differ by up to"
+    title, style = ("Passed", "bold green") if result.ok else ("Failed", "bold red")
+    output.line(title, f"{differs} {result.largest_difference:.4f}.", style)
 
 
 def preflight(
@@ -139,7 +166,7 @@ def profile(
         float, typer.Option(min=0.01, help="How long each measurement takes.")
     ] = 2.0,
     trace: Annotated[
-        str | None, typer.Option(metavar="DIR", help="Also write a TensorFlow profiler trace here.")
+        str | None, typer.Option(metavar="DIR", help="Also write a profiler trace here.")
     ] = None,
     config: Config = None,
     assignments: Set = None,

@@ -39,7 +39,7 @@ _GROUPS: dict[str, tuple[Callable[..., None], ...]] = {
     "Ship a model, or take it back": (production.export, history.promote, history.rollback),
     "Run one step of the pipeline": (steps.shard, steps.train, steps.evaluate),
     "Clusters, the cloud and TPUs": (
-        *(pipeline.compile, checks.doctor, checks.preflight, checks.profile),
+        *(pipeline.compile, checks.doctor, checks.selftest, checks.preflight, checks.profile),
     ),
     "Look after the stored files": (history.verify, history.prune),
 }

@@ -76,6 +76,7 @@ EXAMPLES = {
     ],
     "doctor": ["doctor gs://BUCKET/photos --root gs://BUCKET/root --config cloud.yaml"],
     "preflight": ["preflight --install --set train.accelerator=v5e-4 --set train.batch_size=512"],
+    "selftest": ["selftest", "selftest --set train.accelerator=cpu --set train.replicas=4"],
     "profile": ["profile --set model.name=convnet"],
     "schedule apply": [
         "schedule apply gs://BUCKET/photos --root gs://BUCKET/root --cron '0 2 * * *' "
@@ -137,6 +138,7 @@ _NOTES = {
     "compile": [_CLOUD],
     "doctor": [_CLOUD, "Each failed check comes with its fix, and makes the exit status 1."],
     "preflight": ["It exits with 2 if the step does not fit, and names a batch that does."],
+    "selftest": ["It needs no images and no cloud project, and exits with 1 if the losses differ."],
     "profile": ["It needs a dataset, and takes the settings that `shardline train` does."],
     "schedule apply": [_CLOUD, "On one machine, put `shardline run` in a crontab instead."],
 }

@@ -19,7 +19,6 @@ from shardline.cli.options import (
     Set,
     SourceArgument,
 )
-from shardline.recipes import hardware
 from shardline.records import outputs, roots
 from shardline.records.answers import Leaderboard, RankedModel
 from shardline.records.runs import Command
@@ -33,7 +32,12 @@ def _standalone_run(
 ) -> Iterator[journal.Run]:
     root, id = storage.absolute(root), journal.new_id()
     source = source and storage.absolute(source)
-    writes = command != "train" or hardware.cluster().is_chief
+    writes = True
+    if command == "train":
+        with session.quiet():
+            from shardline.steps import training
+
+            writes = training.is_chief(settings)
     with session.for_run(root, id, source, force, logs=writes):
         yield journal.start(
             root, command, settings, id=id, source=source, force=force, writes=writes

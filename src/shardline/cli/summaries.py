@@ -72,6 +72,7 @@ def training(result: TrainResult) -> None:
     if distillation := result.distillation:
         mode["taught"] = f"distilled from {distillation.teacher}"
     devices = f"{result.replicas} × {result.accelerator.upper()}"
+    devices += " with JAX" if result.engine == "jax" else ""
     title = f"{result.name} ({mode[result.mode]})"
     solved = result.solved_head
     tuning = result.fine_tuning

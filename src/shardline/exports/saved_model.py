@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -19,7 +19,6 @@ from shardline.exports import decoding_in_graph, keras_model
 from shardline.exports.converting import Parts
 from shardline.inference import review_rule
 from shardline.inference.runtimes import Output, SplitRuntime
-from shardline.nn import losses
 from shardline.nn.losses import Tensor
 from shardline.records import store
 from shardline.records.models import Description
@@ -27,6 +26,7 @@ from shardline.registry import models
 from shardline.registry.features import Vectors
 from shardline.registry.models import Model
 from shardline.tasks import inspection
+from shardline.tasks.task import Task
 
 _FILES = tf.TensorSpec([None], tf.string, "image_bytes")
 
@@ -90,7 +90,7 @@ def trace(trained: Parts, folder: Path) -> None:
             probabilities, scores = inspection.apply(
                 rule, model.classes, probabilities, trained.from_good_parts(features), keras.ops
             )
-        outputs = losses.outputs(trained.task, probabilities, model.classes)
+        outputs = _answers(trained.task, probabilities, model.classes)
         outputs |= {"anomaly_score": scores} if rule else {}
         numbers = review_rule.reason_numbers(
             model, trained.task, probabilities, trained.distance(features), scores, keras.ops
@@ -110,6 +110,23 @@ def trace(trained: Parts, folder: Path) -> None:
     }
     logging.getLogger("absl").setLevel(logging.WARNING)  # Or it logs a note on each weight's name.
     tf.saved_model.save(module, str(folder), signatures)
+
+
+def _answers(task: Task, probabilities: Tensor, classes: Sequence[str]) -> dict[str, Tensor]:
+    """Returns the SavedModel's outputs, except for those about review."""
+    names = tf.constant(classes)
+    answer = {
+        "label": tf.gather(names, tf.argmax(probabilities, -1)),
+        # Repeated for each image: TensorFlow Serving's row format splits every output by row.
+        "classes": tf.tile(names[None], (tf.shape(probabilities)[0], 1)),
+        "probabilities": probabilities,
+        "confidence": task.confidence(probabilities, keras.ops),
+    }
+    if task.is_multi_label:
+        applies = task.decided(probabilities, keras.ops)
+        order = tf.argsort(tf.where(applies, -probabilities, 1.0), stable=True)
+        answer["labels"] = tf.gather(tf.where(applies, list(classes), ""), order, batch_dims=1)
+    return answer
 
 
 def _load(folder: str) -> Any:

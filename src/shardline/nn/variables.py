@@ -15,13 +15,13 @@ Arrays = list[npt.NDArray[Any]]
 
 def read(variables: Iterable[Variable]) -> Arrays:
     """Returns copies of the variables' values. Under a strategy, they are the first replica's."""
-    return [np.array(variable.value.numpy()) for variable in variables]
+    return [np.array(variable.numpy()) for variable in variables]
 
 
 def assign(variables: Iterable[Variable], arrays: Arrays) -> None:
     """Sets the variables to these values, on every replica."""
     for variable, array in zip(variables, arrays, strict=True):
-        variable.value.assign(array)
+        variable.assign(np.asarray(array, variable.dtype))
 
 
 def by_name(variables: Iterable[Variable]) -> dict[str, Variable]:

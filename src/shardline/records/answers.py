@@ -304,3 +304,21 @@ class Lineage(Record):
     images: dict[str, int]
     """The number of images in each split."""
     table: Annotated[str | None, ONLY_IF_SET] = None
+
+
+class SelfTest(Record):
+    """The result of `selftest`: a short training on some devices, beside the same on one CPU."""
+
+    ok: bool
+    engine: str
+    accelerator: str
+    replicas: int
+    hosts: int
+    precision: str
+    losses: list[float]
+    cpu_losses: list[float]
+    largest_difference: float
+    images_per_second: float
+    input_bound: float
+    """The share of the time that is spent waiting for images, which come from the host's memory."""
+    versions: dict[str, str]

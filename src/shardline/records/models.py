@@ -16,6 +16,7 @@ from shardline.records.features import POOLED_ONLY, FeatureLayout
 from shardline.records.thresholds import Inspection, RecallTarget, Review
 from shardline.settings import Augment, View
 from shardline.settings.catalog import Backbone
+from shardline.settings.schema import Engine
 
 HardwareKind = Literal["cpu", "gpu", "tpu"]
 Mode = Literal["frozen", "fine_tune", "scratch", "taught"]
@@ -245,6 +246,8 @@ class Training(Record):
     mode: Mode
     accelerator: HardwareKind
     replicas: int
+    engine: Annotated[Engine | None, ONLY_IF_SET] = None
+    """None where no engine was needed, or none was recorded."""
     steps_per_execution: int = 1
     images_per_second: float = 0.0
     input_bound: float | None = None

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from shardline import storage
-from shardline.base import machine, progress
+from shardline.base import cpu_process, machine, progress
 from shardline.base.errors import DamagedError
 from shardline.inference.extractor import Extractor
 from shardline.recipes import hub, weights
@@ -56,20 +56,31 @@ def convert(
             return Converted(Extractor(cached.read_bytes(), resize_mode, header.layout))
 
     progress.begin("convert")
-    with machine.importing_tensorflow():
+    built = cpu_process.with_tensorflow(_convert, root, model, paths, resize_mode.side, all_patches)
+    if not built:
+        return None
+    content, layout, network = built
+    if cached:
+        with contextlib.suppress(OSError):  # The cache may be full or read-only.
+            _keep(cached, content, layout)
+    return Converted(Extractor(content, resize_mode, layout), network)
+
+
+def _convert(
+    root: str, model: Model, paths: list[str | None], side: int, all_patches: bool
+) -> tuple[bytes, FeatureLayout, Any] | None:
+    """Returns the LiteRT graph, its layout, and the Keras backbone unless that is as published."""
+    with machine.importing_keras():
         from shardline.exports import converting
         from shardline.nn import networks
 
     paths = networks.fetch_weights(root, model) if None in paths else paths
-    network = networks.pretrained(model, paths, resize_mode.side, all_patches)
+    network = networks.pretrained(model, paths, side, all_patches)
     try:
         content = converting.backbone_to_litert(network.backbone, network.layout)
     except converting.Unconvertible:
         return None
-    if cached:
-        with contextlib.suppress(OSError):  # The cache may be full or read-only.
-            _keep(cached, content, network.layout)
-    return Converted(Extractor(content, resize_mode, network.layout), network.backbone)
+    return content, network.layout, None if weights.are_published(root, model) else network.backbone
 
 
 def _cache_file(root: str, model: Model, side: int, all_patches: bool) -> Path | None:

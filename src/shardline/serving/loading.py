@@ -43,7 +43,7 @@ def _on_gpu(model: Model) -> Network | None:
 
     A model with custom layers would need the user's own code, so it stays with LiteRT.
     """
-    if model.card.recipe.code or not (hardware.gpus() and importlib.util.find_spec("tensorflow")):
+    if model.card.recipe.code or not (hardware.gpus() and hardware.tensorflow_has_cuda()):
         return None
     os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")  # Or it takes all the memory.
     machine.prepare_tensorflow()

@@ -76,10 +76,11 @@ Texts = Annotated[list[str], BeforeValidator(_split_at_commas)]
 Augment = Literal["none", "crop", "crop_flip"]
 View = Literal["centre", "whole"]
 Cache = Literal["auto", "pixels", "bytes", "disk", "none"]
+Engine = Literal["tensorflow", "jax"]
 
 
 def _check_accelerator(name: str) -> str:
-    if not re.fullmatch(r"auto|cpu|gpu|tpu|(v2|v3|v5e)-[1-9]\d*", name):
+    if not re.fullmatch(r"auto|cpu|gpu|tpu|(v2|v3|v5e|v6e)-[1-9]\d*", name):
         raise ValueError("expected auto, cpu, gpu, tpu or a TPU type such as v5e-4")
     return name
 
@@ -229,6 +230,7 @@ class Train(Section):
     accelerator: Annotated[str, AfterValidator(_check_accelerator), MODEL] = "auto"
     replicas: Annotated[Count | Auto, MODEL] = "auto"
     tpu: Annotated[str, MODEL] = "local"
+    engine: Annotated[Engine | Auto, NOTHING] = "auto"
     fine_tune: Annotated[bool | Auto, MODEL] = "auto"
     weight_decay: Annotated[float, Field(ge=0), MODEL] = 0.01
     label_smoothing: Annotated[Fraction, Field(lt=1), MODEL] = 0.0
@@ -359,6 +361,7 @@ class Images(Section):
     cpu: Annotated[str, NOTHING] = ""
     tpu: Annotated[str, NOTHING] = ""
     gpu: Annotated[str, NOTHING] = ""
+    jax: Annotated[str, NOTHING] = ""
     dataflow: Annotated[str, NOTHING] = ""
     serving: Annotated[str, NOTHING] = ""
 

@@ -8,17 +8,20 @@ Where the platform allows it, artifacts point into the root instead of copying f
 allows a step 131,072 bytes of metadata, so no metadata may grow with the number of classes.
 """
 
+import contextlib
 import json
 import os
 import posixpath
 import re
 import shutil
+import sys
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Protocol
 
 from shardline import storage
-from shardline.base import placeholders, pod
+from shardline.base import cpu_process, placeholders, pod
 from shardline.base.errors import InputError, PermanentError
 from shardline.base.placeholders import unquote
 from shardline.records import keys, layout, roots, store
@@ -88,11 +91,17 @@ def train(
     fail_later: bool = False,
     saved_model: bool = True,
 ) -> None:
-    """Runs the train step, and fills `model`."""
+    """Runs the train step, and fills `model`. Every host of a TPU slice runs this."""
     from shardline.steps import exporting, training
 
     run = _join_or_start(root, run_id, "train", settings)
     try:
+        with announcing.announce_on_exit(run.root, run.id), run.recording_errors(journal.TRAIN):
+            is_chief = training.is_chief(run.settings)
+        if not is_chief:
+            with contextlib.suppress(PermanentError):  # The chief meets it too, and reports it.
+                training.train(replace(run, writes=False), _id_of(dataset, "datasets", run))
+            sys.exit()  # KFP's executor would overwrite the chief's outputs.
         with announcing.announce_on_exit(run.root, run.id):
             result = training.train(run, _id_of(dataset, "datasets", run))
     except PermanentError:
@@ -100,7 +109,9 @@ def train(
             return
         raise
     if saved_model and not result.saved_model:
-        exporting.unpack(trained := models.load(run.root, result.model))
+        cpu_process.with_tensorflow(
+            exporting.unpack, trained := models.load(run.root, result.model)
+        )
         result = result.replace(saved_model=trained.file(models.SAVED_MODEL))
     _fill_model(model, run, result)
 

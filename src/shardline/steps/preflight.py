@@ -5,19 +5,19 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from shardline import tasks
-from shardline.base import machine, progress
+from shardline.base import progress
 from shardline.base.errors import InputError
 from shardline.datasets import dataset as datasets
 from shardline.recipes import backbones, hardware, weights
 from shardline.recipes import recipe as recipes
 from shardline.records.answers import Preflight
 from shardline.records.models import Hardware, Recipe
-from shardline.settings import Model, Settings
-from shardline.training import tpu_compiler
+from shardline.settings import Model, Settings, Train
+from shardline.training import engines, tpu_compiler
 from shardline.training.tpu_compiler import Compiled
 
 if TYPE_CHECKING:
-    from shardline.training.lowering import Step
+    from shardline.training.lowering import Lowerable
 
 _DEFAULT_TPU = "v5e-4"
 _DEFAULT_CLASSES = 1000
@@ -55,27 +55,28 @@ def preflight(root: str, settings: Settings, classes: int | None = None) -> Pref
     tpu_compiler.require()
 
     progress.begin("compile")
-    machine.prepare_tensorflow()
+    engine = hardware.requested_engine(train.model_copy(update={"accelerator": tpu}))
+    cpu = engines.connect(Train(accelerator="cpu", engine=engine))
     from shardline.nn import networks
     from shardline.training import lowering
 
     task = dataset.task if dataset else tasks.with_several_labels(settings.data.multi_label is True)
     with networks.local_copies(paths) as local:
         full = lowering.Planned(model, local, planned)
-        step = lowering.training_step(full, size, classes, task)
+        step = lowering.training_step(cpu, full, size, classes, task)
         result = _check_step(step, planned, tpu, chips, size, classes)
         if not (result.fits and recipes.is_distilled(settings, planned)):
             return result
         distillation = recipes.for_student(planned, settings, chips, images)
         small = lowering.Planned(settings.model.student(), (), distillation)
-        step = lowering.distillation_step(full, small, size, classes, task)
+        step = lowering.distillation_step(cpu, full, small, size, classes, task)
         return _check_step(step, distillation, tpu, chips, size, classes)
 
 
 def _check_step(
-    step: "Step", planned: Recipe, tpu: str, chips: Hardware, size: int, classes: int
+    step: "Lowerable", planned: Recipe, tpu: str, chips: Hardware, size: int, classes: int
 ) -> Preflight:
-    from shardline.training import lowering
+    from shardline.training.engine import NotCompilable
 
     generation, per_core = tpu.partition("-")[0], planned.batch_size // chips.replicas
 
@@ -83,7 +84,7 @@ def _check_step(
         progress.say(f"Compiling {planned.model} for {generation} at {batch:,} images per core.")
         try:
             return tpu_compiler.compile_for(generation, step.stablehlo(batch))
-        except lowering.NotCompilable as error:
+        except NotCompilable as error:
             return Compiled(error=str(error))
 
     compiled, capacity = compile(per_core), tpu_compiler.CORE_MEMORY[generation]

@@ -13,6 +13,7 @@ from shardline.recipes import hardware
 from shardline.recipes import recipe as recipes
 from shardline.records.answers import Profile, Stage, TrialRate
 from shardline.settings import Settings
+from shardline.training import engines
 
 Candidate = TypeVar("Candidate")
 
@@ -31,21 +32,20 @@ def profile(
 ) -> Profile:
     """Measures the input pipeline and the training step, and recommends faster settings.
 
-    Each measurement takes `seconds`. With `trace`, a TensorFlow profiler trace is written to that
+    Each measurement takes `seconds`. With `trace`, a profiler trace is written to that
     folder. No model is stored.
     """
     dataset, train = datasets.load(root, dataset_id), settings.train
     if hardware.cluster().hosts > 1:
         raise InputError("profile measures one host. Unset TF_CONFIG.")
     progress.begin("profile")
-    hardware.prepare_environment(train)
+    devices = engines.connect(train)
     from shardline.training import feed as feeds
-    from shardline.training import strategies, streams
+    from shardline.training import streams
     from shardline.training.bench import ThroughputBench, Trial
     from shardline.training.fit import explaining_errors
     from shardline.training.trainer import Trainer
 
-    devices = strategies.connect(train)
     choice = recipes.choose_model(dataset, settings, devices.hardware, afresh=False)
     planned = recipes.for_dataset(dataset, settings, devices.hardware, choice)
     recipes.check_batch(planned.batch_size, devices.hardware.replicas, dataset.count("train"))

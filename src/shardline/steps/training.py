@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardline import storage
-from shardline.base import machine, progress
+from shardline.base import cpu_process, machine, progress
 from shardline.base.errors import DamagedError, InputError, ShardlineError
 from shardline.datasets import dataset as datasets
 from shardline.datasets import project, shards, unlabelled
@@ -29,11 +29,11 @@ from shardline.registry.models import Model
 from shardline.settings import Settings
 from shardline.steps import choosing_backbone
 from shardline.tasks import recall
-from shardline.training import head_only
+from shardline.training import engines, head_only
 from shardline.training.plan import Trained, TrainingPlan
 
 if TYPE_CHECKING:
-    from shardline.training.strategies import Devices
+    from shardline.training.engine import Devices
 
 _SAME_NETWORK = ("model", "weights", "code", "side", "head")
 
@@ -60,6 +60,8 @@ def train(run: Run, dataset_id: str | None = None) -> TrainResult:
 
     devices = None if _is_one_cpu(run) else _connect(settings)
     found = devices.hardware if devices else Hardware()
+    if found.kind == "cpu" and (unused := hardware.unused_chip(settings.train)):
+        progress.say(f"{'Note':<10}{unused}")
     choice = _choose_model(run, dataset, devices)
     resolved = recipes.for_dataset(dataset, settings, found, choice)
     if choice and not recipes.named_model(settings.model):
@@ -106,7 +108,7 @@ def _is_one_cpu(run: Run) -> bool:
     holds only if TensorFlow found no GPU last time.
     """
     settings = run.settings.train
-    if run.request.force or run.settings.model.size == "small":
+    if run.request.force or run.settings.model.size == "small" or settings.engine == "jax":
         return False
     if hardware.expected(settings) != Hardware() or hardware.cluster().hosts > 1:
         return False
@@ -119,11 +121,18 @@ def _is_one_cpu(run: Run) -> bool:
 
 
 def _connect(settings: Settings) -> "Devices":
-    hardware.prepare_environment(settings.train)
-    with machine.importing_tensorflow():
-        from shardline.training import strategies, trainer  # noqa: F401 - Keras is slow too.
+    devices = engines.connect(settings.train)
+    with machine.importing_keras(devices.engine):
+        from shardline.training import trainer  # noqa: F401
 
-    return strategies.connect(settings.train)
+    return devices
+
+
+def is_chief(settings: Settings) -> bool:
+    """Returns whether this host is the one that writes. Only JAX knows a TPU slice's hosts."""
+    if hardware.wants_tpu(settings.train) and hardware.engine(settings.train) == "jax":
+        return engines.connect(settings.train).cluster.is_chief
+    return hardware.cluster().is_chief
 
 
 def _is_chief(devices: "Devices | None") -> bool:
@@ -164,7 +173,7 @@ def _train_plan(
     run: Run, plan: TrainingPlan, devices: "Devices | None", teacher_key: str
 ) -> Trained:
     is_head_only = plan.recipe.mode == "frozen" and not plan.backbone_version
-    is_one_cpu = devices is None or devices.hardware == Hardware()
+    is_one_cpu = devices is None or (devices.hardware, devices.engine) == (Hardware(), "tensorflow")
     if is_head_only and is_one_cpu and (trained := head_only.train(plan)):
         return trained
     devices = devices or _connect(run.settings)
@@ -265,17 +274,22 @@ def _copy_with_review_rule(run: Run, model: Model, review: Review, writes: bool)
             for name in model.card.crc32c:
                 (folder / name).write_bytes(storage.read(model.path(name)))
             return model.card.backbone_crc32c
-        with machine.importing_tensorflow():  # A SavedModel has the review rule in its graph.
-            from shardline.exports import keras_model
-            from shardline.training import model_files
-
-        for name in {models.HELD_OUT_FILE, models.INTEGERS_FILE} & model.card.crc32c.keys():
-            (folder / name).write_bytes(storage.read(model.path(name)))
-        parts = keras_model.parts(model)
-        parts.description = copy.description
-        return model_files.write(copy, parts, None, folder)
+        return cpu_process.with_tensorflow(_write_with_new_graph, model, copy, folder)
 
     return _publish(copy, write, model.seen()) if writes else copy
+
+
+def _write_with_new_graph(model: Model, copy: Model, folder: Path) -> dict[str, int]:
+    """Writes the copy of a model that is a SavedModel, which has the review rule in its graph."""
+    with machine.importing_keras():
+        from shardline.exports import keras_model
+        from shardline.training import model_files
+
+    for name in {models.HELD_OUT_FILE, models.INTEGERS_FILE} & model.card.crc32c.keys():
+        (folder / name).write_bytes(storage.read(model.path(name)))
+    parts = keras_model.parts(model)
+    parts.description = copy.description
+    return model_files.write(copy, parts, None, folder)
 
 
 def _note_unused_settings(settings: Settings, resolved: Recipe) -> None:

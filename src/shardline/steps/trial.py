@@ -64,7 +64,7 @@ def _train(root: str, accelerator: str) -> str:
     work = f"{result.steps:,} steps" if result.steps else f"{result.embedded:,} images embedded"
     return (
         f"Trained {result.name} from the bucket on {result.replicas} × "
-        f"{result.accelerator.upper()}: {work}."
+        f"{result.accelerator.upper()}{' with JAX' * (result.engine == 'jax')}: {work}."
     )
 
 
@@ -78,7 +78,7 @@ def main(root: str, accelerator: str) -> None:
         text = json.dumps({"versions": machine.versions(), **outcome})
         storage.write(storage.join(root, RESULT), text.encode())
 
-    report(error="The process died while it started TensorFlow or trained.")
+    report(error="The process died while it started its engine or trained.")
     try:
         report(did=_train(root, accelerator))
     except Exception as error:

@@ -10,8 +10,8 @@ from shardline.records.datasets import Shard
 from shardline.training import feed as feeds
 from shardline.training import fit as fitting
 from shardline.training.fit import Pacer
-from shardline.training.loop import Loop
-from shardline.training.streams import Feed
+from shardline.training.step import Step
+from shardline.training.streams import Feed, Order
 from shardline.training.trainer import Trainer
 
 _SAMPLE = 2048
@@ -33,11 +33,11 @@ class ThroughputBench:
         self._trainer, self._seconds = trainer, seconds
         self._batch, recipe, devices = trainer.recipe.batch_size, trainer.recipe, trainer.devices
         self._augment = "none" if recipe.mode == "frozen" else recipe.augment
-        with trainer.pretrained_weights() as weights, devices.strategy.scope():
-            network = trainer.build(weights, devices.policy)
+        with trainer.pretrained_weights() as weights, devices.scope():
+            network = trainer.blueprint.build(weights, devices.policy)
         if recipe.mode == "frozen":  # Images then pass through the backbone only forwards.
             network.backbone.trainable = False
-        self._loop = Loop(devices, network.whole, trainer.objective(10**6))
+        self._loop = devices.compile(Step(network.whole, trainer.objective(10**6)))
         self.steps_per_epoch = trainer.dataset.count("train") // self._batch
 
     def _shards(self, cache: str) -> list[Shard]:
@@ -79,20 +79,25 @@ class ThroughputBench:
     def feeding(self, cache: str, parallelism: int, augment: bool = True) -> float:
         """Returns the rate of the input pipeline alone, with no model."""
         feed = self._feed(cache, parallelism, self._augment if augment else "none")
-        return self._drain(feed.epochs(self._batch, feed.stream.count // self._batch, 0, 0))
+        return self._drain(
+            feed.epochs(
+                Order(0, range(1), self._batch, feed.stream.count // self._batch), self._batch
+            )
+        )
 
     def _batches(self, trial: Trial) -> Any:
         feed = self._feed(trial.cache, trial.parallelism, self._augment)
-        inputs = fitting.Inputs(lambda *_: feed, feed.stream.count, 0, self._batch, 0)
-        return inputs.iterator(self._loop.strategy, "train")
+        inputs = fitting.Inputs(lambda *_: feed, feed.stream.count, 0, self._batch, 0, lanes=1)
+        return inputs.training(self._trainer.devices, trial.steps_per_execution)
 
     def _call(self, batches: Any, steps: int) -> int:
-        self._loop.run(self._loop.train_steps, batches, steps)
+        self._loop.train(batches, steps)
         return steps * self._batch
 
     def automatic_steps(self, trial: Trial) -> int:
         """Returns the value that `steps_per_execution=auto` settles on."""
-        pacer, batches = Pacer("auto", self.steps_per_epoch), self._batches(trial)
+        pacer = Pacer("auto", self.steps_per_epoch)
+        batches = self._batches(trial._replace(steps_per_execution=pacer.most))
         self._call(batches, 1)
         while not pacer.settled:
             started = time.monotonic()
@@ -102,8 +107,8 @@ class ThroughputBench:
 
     def stepping(self, trial: Trial) -> float:
         """Returns the rate of the training step alone, on one batch that is already in memory."""
-        ready = fitting.one_batch_repeated(
-            self._loop.strategy, self._batches(trial._replace(cache="none"))
+        ready = self._trainer.devices.without_input_cost(
+            self._batches(trial._replace(cache="none"))
         )
         return self._rate(lambda: self._call(ready, trial.steps_per_execution))
 
@@ -113,10 +118,9 @@ class ThroughputBench:
         return self._rate(lambda: self._call(batches, trial.steps_per_execution))
 
     def trace(self, trial: Trial, folder: str) -> None:
-        """Writes a TensorFlow profiler trace of a few calls."""
+        """Writes a profiler trace of a few calls."""
         batches = self._batches(trial)
         self._call(batches, 1)
-        with tf.profiler.experimental.Profile(folder):
-            for call in range(3):
-                with tf.profiler.experimental.Trace("train", step_num=call, _r=1):
-                    self._call(batches, min(trial.steps_per_execution, 20))
+        with self._trainer.devices.profiling(folder):
+            for _ in range(3):
+                self._call(batches, min(trial.steps_per_execution, 20))

@@ -21,7 +21,7 @@ from shardline.nn import variables
 from shardline.nn.variables import Arrays
 from shardline.records import layout, migrations, store
 from shardline.records.models import CheckpointHeader, Position
-from shardline.training.loop import LOSS_SCALE
+from shardline.training.engine import LOSS_SCALE
 
 _CHECKPOINTS_KEPT = 2
 """The number of checkpoints kept. A run falls back on the older one if the newest is damaged."""

@@ -4,8 +4,7 @@ from typing import Any, NamedTuple, Self
 
 import keras
 import numpy as np
-import tensorflow as tf
-from keras import layers
+from keras import layers, ops
 from typing_extensions import override
 
 from shardline.heads.ensemble import Ensemble
@@ -14,8 +13,7 @@ from shardline.nn.losses import Tensor
 from shardline.nn.networks import Network
 from shardline.registry.features import Vectors, moments
 from shardline.tasks.task import Task
-from shardline.training.loop import Loop, Objective
-from shardline.training.strategies import Devices
+from shardline.training.step import Objective, Step
 
 HINTS = 64
 """The number of hints: principal components of the teacher's features that the student learns."""
@@ -52,20 +50,19 @@ class Teacher(NamedTuple):
     def from_features(self, features: Tensor) -> Tensor:
         """Returns the student's targets for rows of the teacher's features."""
         probabilities = self.task.probabilities(self.head(features, training=False), keras.ops)
-        return tf.concat(
-            [probabilities, (features[:, : len(self.mean)] - self.mean) @ self.axes], 1
-        )
+        hints = ops.matmul(features[:, : len(self.mean)] - self.mean, self.axes)
+        return ops.concatenate([probabilities, hints], 1)
 
     def from_pixels(self, pixels: Tensor) -> Tensor:
         """Returns the student's targets for a batch of images."""
-        return tf.stop_gradient(self.from_features(self.backbone(pixels, training=False)))
+        return ops.stop_gradient(self.from_features(self.backbone(pixels, training=False)))
 
 
 class Student:
     """A small backbone, and a linear readout layer that predicts the teacher's targets."""
 
     def __init__(self, network: Network, features: Vectors, targets: Vectors, task: Task) -> None:
-        """Builds the student. Call it in the strategy's scope.
+        """Builds the student. Call it in the devices' scope.
 
         The readout layer starts as a ridge regression from `features`, the small backbone's outputs
         for some images, to the teacher's `targets` for them.
@@ -100,8 +97,8 @@ class Student:
         return Ensemble(kernel, bias - self._mean @ kernel)
 
 
-class Distillation(Loop):
-    """The training loop of a student.
+class Distillation(Step):
+    """The training step of a student.
 
     `stored` holds precomputed targets, one row per image, and a training batch's labels are then
     row numbers in it. Without `stored`, the labels are ignored: the teacher runs on each batch, and
@@ -110,15 +107,21 @@ class Distillation(Loop):
 
     def __init__(
         self,
-        devices: Devices,
         student: Student,
         objective: Objective,
         teacher: Teacher,
         stored: Vectors | None = None,
     ) -> None:
         self._student, self._teacher = student, teacher
-        self._stored = None if stored is None else tf.constant(stored)
-        super().__init__(devices, student.model, objective)
+        self._stored = None if stored is None else ops.convert_to_tensor(stored)
+        super().__init__(student.model, objective)
+
+    @override
+    def other_variables(self) -> list[variables.Variable]:
+        runs_teacher = self._stored is None
+        return (
+            self._teacher.backbone.variables + self._teacher.head.variables if runs_teacher else []
+        )
 
     @override
     def rate_shares(self) -> dict[int, float]:
@@ -133,20 +136,20 @@ class Distillation(Loop):
         return shares | dict.fromkeys(map(id, self._student.readout.weights), _READOUT_SHARE)
 
     @override
-    def judged(self, inputs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        pixels, classes = tf.cast(inputs, tf.float32), self._student.classes
+    def forward(self, inputs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        pixels, classes = ops.cast(inputs, "float32"), self._student.classes
         if self._stored is None:
             pixels = _mixup(pixels)
             targets = self._teacher.from_pixels(pixels)
             pixels = downscale(pixels, self.model.input_shape[1])
         else:
-            targets = tf.gather(self._stored, labels)
+            targets = ops.take(self._stored, labels, 0)
         outputs, task = self.model(pixels, training=True), self.objective.task
         logits, probabilities = outputs[:, :classes], targets[:, :classes]
         image_losses = losses.cross_entropy(
             task, logits, probabilities
         )  # No class weights: the teacher applied them.
-        image_losses += _HINT_WEIGHT * tf.reduce_mean(tf.square(outputs - targets)[:, classes:], 1)
+        image_losses += _HINT_WEIGHT * ops.mean(ops.square(outputs - targets)[:, classes:], 1)
         return image_losses, logits, task.likeliest_targets(probabilities, keras.ops)
 
     @override
@@ -161,15 +164,14 @@ def _mixup(batch: Tensor) -> Tensor:
     share.
     """
     shares = np.linspace(0, _MOST_MIXUP, batch.shape[0], dtype=np.float32)
-    partners = tf.concat([batch[1:], batch[:1]], 0)
-    return batch + shares[:, None, None, None] * (partners - batch)
+    partners = ops.concatenate([batch[1:], batch[:1]], 0)
+    return batch + (partners - batch) * shares[:, None, None, None]
 
 
 def downscale(batch: Tensor, side: int) -> Tensor:
     """Downscales a batch by two matrix products, since a TPU has no antialiased resize."""
-    given = batch.shape[1]
-    with tf.init_scope(), tf.device("CPU"):
-        weights = tf.image.resize(np.eye(given)[..., None], (side, given), antialias=True)
-        matrix = weights.numpy()[..., 0]
-    rows = tf.einsum("yh,bhwc->bywc", matrix, batch)
-    return tf.einsum("xw,bywc->byxc", matrix, rows)
+    scale = batch.shape[1] / side
+    offsets = (np.arange(side)[:, None] + 0.5) * scale - (np.arange(batch.shape[1]) + 0.5)
+    triangle = np.maximum(0, 1 - np.abs(offsets) / max(scale, 1))
+    matrix = (triangle / triangle.sum(1, keepdims=True)).astype(np.float32)
+    return ops.einsum("xw,bywc->byxc", matrix, ops.einsum("yh,bhwc->bywc", matrix, batch))

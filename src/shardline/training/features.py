@@ -24,7 +24,7 @@ from shardline.settings import Settings, catalog
 from shardline.table import columnar
 from shardline.table.columnar import Digests, Mask
 from shardline.table.examples import Examples
-from shardline.training.strategies import Devices
+from shardline.training.engine import Devices
 
 _PER_REPLICA = {"cpu": 8, "gpu": 64, "tpu": 128}
 """The batch size per replica, for images of the usual size."""
@@ -69,7 +69,7 @@ class Extraction:
         def compute(images: Examples) -> Iterable[Batch]:
             if extractor:
                 return feature_job.add(extractor, key, self.dataset, images, self.settings)
-            results = self.under_tensorflow(backbone, stored_images.read(self.dataset, images))
+            results = self.on_devices(backbone, stored_images.read(self.dataset, images))
             with progress.Bar("Features", len(images)) as bar:
                 for ids, _ in store.saving(results) if self.devices.cluster.is_chief else results:
                     bar.advance(len(ids))
@@ -87,9 +87,9 @@ class Extraction:
     def extractor(self, network: Network, key: str) -> Extractor | None:
         """Returns the backbone under LiteRT, as it will be served.
 
-        Returns None on an accelerator or several replicas, or if LiteRT cannot run the backbone.
+        Returns None with JAX, an accelerator or several replicas, or if LiteRT cannot run it.
         """
-        if self.devices.hardware != Hardware():
+        if self.devices.hardware != Hardware() or self.devices.engine == "jax":
             return None
         model = models.with_backbone(self.dataset.root, key)
         if model and model.find(models.BACKBONE_FILE):
@@ -104,11 +104,11 @@ class Extraction:
         """Returns a network's outputs for images that are sorted by id. Nothing is stored."""
         ids = images.digests("id")
         outputs = np.empty((len(ids), network.output_shape[-1]), np.float32)
-        for done, rows in self.under_tensorflow(network, stored_images.read(self.dataset, images)):
+        for done, rows in self.on_devices(network, stored_images.read(self.dataset, images)):
             outputs[columnar.positions(ids, done)] = rows
         return outputs
 
-    def under_tensorflow(
+    def on_devices(
         self, network: Any, stored: Iterator[tuple[str, bytes]]
     ) -> Generator[tuple[Digests, Vectors], None, None]:
         """Yields batches of ids and a network's outputs for stored images.
@@ -132,25 +132,9 @@ class Extraction:
             with tf.device("CPU"):
                 return columnar.parse_ids(ids), decode(tf.constant(encoded))
 
-        extract = on_replicas(network, self.devices.strategy)
+        extract = self.devices.compile_forward(network)
         threads = min(16, self.threads or machine.cores())
         for ids, pixels in machine.in_threads(
             decode_batch, machine.batched(stored, batch_size), threads
         ):
-            yield ids, extract(pixels).numpy()[: len(ids)]
-
-
-def on_replicas(backbone: Any, strategy: Any) -> Any:
-    """Returns a function that computes the features of a global batch of pixels on all replicas."""
-
-    def forward(pixels: Any) -> Any:
-        return tf.cast(backbone(tf.cast(pixels, tf.float32), training=False), tf.float32)
-
-    def extract(pixels: Any) -> Any:
-        parts = tf.split(pixels, strategy.num_replicas_in_sync)
-        per_replica = strategy.experimental_distribute_values_from_function(
-            lambda context: parts[context.replica_id_in_sync_group]
-        )
-        return strategy.gather(strategy.run(forward, (per_replica,)), axis=0)
-
-    return tf.function(extract)
+            yield ids, extract(pixels)[: len(ids)]

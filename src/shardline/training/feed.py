@@ -10,11 +10,12 @@ from shardline import storage
 from shardline.base import machine
 from shardline.base.errors import InputError
 from shardline.datasets.dataset import Dataset
-from shardline.nn import crops, losses
+from shardline.nn import crops
 from shardline.records.datasets import SPLITS, Shard, Split
 from shardline.records.models import ResizeMode
 from shardline.settings import Augment, Cache
 from shardline.tasks.answers import PADDING
+from shardline.tasks.task import Task
 from shardline.training import streams
 from shardline.training.streams import Feed, FileRange, Stream, as_written
 
@@ -62,6 +63,16 @@ def cache_sizes(
     return streams.CacheSizes(share * pixels, share * encoded, storage.is_remote(dataset.root))
 
 
+def _targets(task: Task, numbers: Any, classes: int) -> Any:
+    """Returns `Task.targets` in int32, from a sparse batch of the records' class numbers."""
+    if not task.target_shape(classes):
+        return tf.cast(numbers.values, tf.int32)
+    places = tf.stack([numbers.indices[:, 0], numbers.values], 1)
+    ones = tf.ones_like(numbers.values, tf.int32)
+    multi_hot = tf.scatter_nd(places, ones, (numbers.dense_shape[0], classes))
+    return tf.ensure_shape(multi_hot, (None, classes))
+
+
 def _parser(dataset: Dataset, only: Sequence[str], record_bytes: float) -> streams.Stage:
     """Returns a stage that parses the wanted records into (bytes, height, width, label)."""
     records_per_batch = max(1, min(256, int(_PARSE_BYTES / record_bytes)))
@@ -72,10 +83,7 @@ def _parser(dataset: Dataset, only: Sequence[str], record_bytes: float) -> strea
 
     def parse(records: Any) -> tuple[Any, ...]:
         encoded, *sides, last = map(tf.io.parse_example(records, features).get, features)
-        if only:
-            labels = places.lookup(last)
-        else:
-            labels = losses.targets_of_records(dataset.task, last, len(dataset.classes))
+        labels = places.lookup(last) if only else _targets(dataset.task, last, len(dataset.classes))
         return encoded, *(tf.cast(side, tf.int32) for side in sides), labels
 
     def parsed(records: tf.data.Dataset) -> tf.data.Dataset:

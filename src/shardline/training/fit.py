@@ -7,7 +7,6 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -22,13 +21,16 @@ from shardline.records.models import Epoch, Position
 from shardline.settings import Train
 from shardline.storage import tfrecord
 from shardline.training.checkpoints import Checkpoint, Checkpoints, DoesNotFit
-from shardline.training.loop import Loop, Totals
-from shardline.training.strategies import Devices
-from shardline.training.streams import Feed
+from shardline.training.engine import Batches, Devices, Loop, Totals
+from shardline.training.streams import Feed, Order
 
 _CALL_SECONDS = 0.5
 """A call should be long enough to hide Python's overhead, and short enough to answer SIGTERM."""
 _MOST_STEPS_PER_CALL = 4096
+
+_LANES = 4
+"""The number of parts of the training split that each give an equal share of every batch. A host
+reads only its own parts, and the global batches are the same on 1, 2 or 4 hosts."""
 
 _TAGS = {"loss", "accuracy", "validation_loss", "validation_accuracy"}
 
@@ -41,15 +43,17 @@ class Pacer:
     """
 
     def __init__(self, setting: int | str, steps_per_epoch: int) -> None:
-        self._most = min(_MOST_STEPS_PER_CALL, steps_per_epoch)
         self.settled = isinstance(setting, int)
+        self.most = min(
+            steps_per_epoch, setting if isinstance(setting, int) else _MOST_STEPS_PER_CALL
+        )
         self.steps = setting if isinstance(setting, int) else 1
 
     def observe(self, steps: int, seconds: float) -> None:
         """Adjusts `steps` to the duration of a call. The call must not have included tracing."""
         if self.settled or steps < self.steps:
             return
-        enough = max(1, min(self._most, round(_CALL_SECONDS * steps / max(seconds, 1e-9))))
+        enough = max(1, min(self.most, round(_CALL_SECONDS * steps / max(seconds, 1e-9))))
         # A short call is mostly overhead and says little, so grow by stages and look again.
         self.settled = enough <= 1.5 * steps
         self.steps = min(enough, 8 * steps)
@@ -69,6 +73,8 @@ class Inputs:
     validation_count: int
     batch_size: int
     seed: int
+    lanes: int = _LANES
+    """1 if the parts might hold unequal numbers of usable images."""
 
     @property
     def steps_per_epoch(self) -> int:
@@ -80,20 +86,26 @@ class Inputs:
         """The number of validation batches. The last one is padded."""
         return math.ceil(self.validation_count / self.batch_size)
 
-    def iterator(self, strategy: Any, split: Split, first_step: int = 0) -> Any:
-        """Returns an endless iterator over a split's batches, distributed to the replicas."""
+    def training(self, devices: Devices, most_steps: int, first_step: int = 0) -> Batches:
+        """Returns the endless training batches from a step on, for calls of up to `most_steps`."""
 
-        def for_host(context: Any) -> tf.data.Dataset:
-            feed = self.feed(split, context.input_pipeline_id, context.num_input_pipelines)
-            each = context.get_per_replica_batch_size(self.batch_size)
-            per_step = context.num_replicas_in_sync // context.num_input_pipelines
-            if split == "validation":
-                return feed.padded(each, self.validation_steps * per_step)
-            return feed.epochs(
-                each, self.steps_per_epoch * per_step, self.seed, first_step * per_step
-            )
+        def of_host(host: int, hosts: int, size: int) -> tf.data.Dataset:
+            lanes = math.gcd(self.lanes, self.batch_size)
+            lanes = hosts if lanes % hosts else lanes
+            own = range(host * lanes // hosts, (host + 1) * lanes // hosts)
+            order = Order(self.seed, own, self.batch_size // lanes, self.steps_per_epoch)
+            return self.feed("train", host, hosts).epochs(order, size, first_step)
 
-        return iter(strategy.distribute_datasets_from_function(for_host))
+        return devices.distribute(of_host, self.batch_size, most_steps)
+
+    def validation(self, devices: Devices) -> Batches:
+        """Returns the validation batches, over and over."""
+
+        def of_host(host: int, hosts: int, size: int) -> tf.data.Dataset:
+            count = self.validation_steps * self.batch_size // (hosts * size)
+            return self.feed("validation", host, hosts).padded(size, count)
+
+        return devices.distribute(of_host, self.batch_size, self.validation_steps)
 
 
 @dataclass(frozen=True)
@@ -154,13 +166,13 @@ class Fit:
                 self._train()
             finally:
                 self._phase.checkpoints.wait()
-        variables.assign(self._loop.model.variables, self._best)
+        variables.assign(self._loop.step.model.variables, self._best)
 
     def _train(self) -> None:
         inputs, loop = self._inputs, self._loop
         per_epoch = inputs.steps_per_epoch
-        batches = inputs.iterator(loop.strategy, "train", self.position.step)
-        held_out = inputs.iterator(loop.strategy, "validation") if inputs.validation_count else None
+        batches = inputs.training(self._devices, self.pacer.most, self.position.step)
+        held_out = inputs.validation(self._devices) if inputs.validation_count else None
         total = (self._phase.epochs * per_epoch - self.position.step) * inputs.batch_size
         saved_at = time.monotonic()
         stop = threading.Event()
@@ -168,7 +180,7 @@ class Fit:
             while not self._is_over():
                 count = min(self.pacer.steps, per_epoch - self.position.step % per_epoch)
                 started = time.monotonic()
-                totals = loop.run(loop.train_steps, batches, count)
+                totals = loop.train(batches, count)
                 now = time.monotonic()
                 seconds, stopping, due = self._devices.maximum_over_hosts(
                     now - started, stop.is_set(), now - saved_at > self._settings.checkpoint_seconds
@@ -176,8 +188,8 @@ class Fit:
                 self._advance(count, totals, seconds)
                 epoch_ends = self.position.step % per_epoch == 0
                 saving = epoch_ends or due or stopping
-                if saving and self._devices.hardware.replicas > 1 and loop.statistics:
-                    loop.average_statistics()
+                if saving:
+                    loop.synchronise()
                 bar.advance(
                     count * inputs.batch_size, self._end_epoch(held_out) if epoch_ends else ""
                 )
@@ -198,16 +210,16 @@ class Fit:
         if self.position.timed_steps:
             self._measure_input_bound(batches)
 
-    def _measure_input_bound(self, batches: Any) -> None:
+    def _measure_input_bound(self, batches: Batches) -> None:
         """Sets `input_bound` by timing a few steps on one in-memory batch, and undoes the steps."""
         position, loop = self.position, self._loop
         step_seconds = self._devices.maximum_over_hosts(position.seconds / position.timed_steps)[0]
         count = max(1, min(self.pacer.steps, self._inputs.steps_per_epoch, int(0.5 / step_seconds)))
         before = variables.read(self._state.values())
-        ready = one_batch_repeated(loop.strategy, batches)
-        loop.run(loop.train_steps, ready, 1)
+        ready = self._devices.without_input_cost(batches)
+        loop.train(ready, 1)
         started = time.monotonic()
-        loop.run(loop.train_steps, ready, count)
+        loop.train(ready, count)
         alone = (time.monotonic() - started) / count
         variables.assign(self._state.values(), before)
         self.input_bound = round(max(0.0, 1 - alone / step_seconds), 2)
@@ -230,7 +242,7 @@ class Fit:
                 "stopped and no model was saved. Try a lower train.learning_rate."
             )
 
-    def _end_epoch(self, held_out: Any) -> str:
+    def _end_epoch(self, held_out: Batches) -> str:
         """Validates, keeps the weights if they are the best so far, and returns a note."""
         position, loop = self.position, self._loop
         loss, correct, count = position.totals
@@ -240,16 +252,14 @@ class Fit:
         )
         note, improved = f"epoch {number}/{self._phase.epochs}, loss {epoch.loss:.3f}", True
         if held_out is not None:
-            loss, correct, count = loop.run(
-                loop.validation_steps, held_out, self._inputs.validation_steps
-            )
+            loss, correct, count = loop.validate(held_out, self._inputs.validation_steps)
             self._require_finite(loss)
             epoch = epoch.replace(validation_loss=loss / count, validation_accuracy=correct / count)
             note += f", validation {correct / count:.1%}"
             is_lowest = all(loss / count < (past.validation_loss or 0) for past in position.history)
             improved = is_lowest or self._phase.keeps_last
         if improved:
-            self._best = variables.read(loop.model.variables)
+            self._best = variables.read(loop.step.model.variables)
             self._require_finite(
                 sum(float(np.sum(array, dtype=np.float64)) for array in self._best)
             )
@@ -260,16 +270,6 @@ class Fit:
         )
         self._phase.after_epoch(self.position.history)
         return note
-
-
-def one_batch_repeated(strategy: Any, batches: Any) -> Any:
-    """Returns an iterator that repeats the next batch of `batches` for ever, at no input cost."""
-    batch = tuple(strategy.experimental_local_results(part)[0].numpy() for part in next(batches))
-    return iter(
-        strategy.distribute_datasets_from_function(
-            lambda _: tf.data.Dataset.from_tensors(batch).repeat()
-        )
-    )
 
 
 def write_tensorboard_events(folder: str, history: Sequence[Epoch]) -> None:
@@ -288,10 +288,12 @@ def write_tensorboard_events(folder: str, history: Sequence[Epoch]) -> None:
 
 @contextlib.contextmanager
 def explaining_errors(root: str) -> Iterator[None]:
-    """Turns TensorFlow's errors about memory and about the shards into Shardline's errors."""
+    """Turns the engines' errors about memory and about the shards into Shardline's errors."""
     try:
         yield
-    except tf.errors.ResourceExhaustedError as error:
+    except (tf.errors.ResourceExhaustedError, RuntimeError) as error:
+        if isinstance(error, RuntimeError) and "RESOURCE_EXHAUSTED" not in str(error):  # JAX's.
+            raise
         raise PermanentError(
             "Training ran out of memory. Lower train.batch_size or data.image_size."
         ) from error

@@ -1,46 +1,35 @@
 """Lowers Shardline's training step for one TPU core to StableHLO."""
 
-import re
 from typing import NamedTuple
 
 import numpy as np
-import tensorflow as tf
 
 from shardline.nn import networks
-from shardline.recipes.hardware import Cluster
 from shardline.records.models import Recipe
 from shardline.settings import Model
 from shardline.tasks.task import Task
 from shardline.training.distillation import Distillation, Student, Teacher
-from shardline.training.loop import Loop, Objective, objective_for
-from shardline.training.strategies import Devices
+from shardline.training.engine import Devices, Loop
+from shardline.training.step import Objective, Step, objective_for
 
-_TPU = Devices(tf.distribute.get_strategy(), "tpu", Cluster())
-
-
-class NotCompilable(Exception):
-    """Raised if the step has an operation that XLA has no kernel for."""
+_POLICY = "mixed_bfloat16"
 
 
-class Step:
-    """A loop's training step, built once and lowered for any batch size."""
+class Lowerable(NamedTuple):
+    """A training step that is built once, and lowered for any batch size."""
 
-    def __init__(self, loop: Loop, side: int, target_shape: tuple[int, ...]) -> None:
-        self.parameters = int(loop.model.count_params())
-        self._size, self._target_shape = side, target_shape
-        self._step = tf.function(loop.train_step, jit_compile=True)
+    loop: Loop
+    side: int
+    target_shape: tuple[int, ...]
+
+    @property
+    def parameters(self) -> int:
+        """The number of the model's weights."""
+        return int(self.loop.step.model.count_params())
 
     def stablehlo(self, batch: int) -> str:
         """Returns the step as StableHLO text, for this batch size on one core."""
-        images = tf.TensorSpec((batch, self._size, self._size, 3), tf.uint8)
-        targets = tf.TensorSpec((batch, *self._target_shape), tf.int32)
-        try:
-            lower = self._step.experimental_get_compiler_ir(images, targets)
-            text = lower(stage="stablehlo", platform_name="CPU")
-        except (ValueError, tf.errors.OpError) as error:
-            raise NotCompilable(str(error).strip().splitlines()[0][:400]) from error
-        # TensorFlow leaves one operation outside StableHLO. Converting to the same type equals it.
-        return re.sub(r"\bmhlo\.copy\b", "stablehlo.convert", text)
+        return self.loop.stablehlo((batch, self.side, self.side, 3), (batch, *self.target_shape))
 
 
 class Planned(NamedTuple):
@@ -51,17 +40,19 @@ class Planned(NamedTuple):
     recipe: Recipe
 
 
-def training_step(planned: Planned, size: int, classes: int, task: Task) -> Step:
-    """Returns the training step of the full model."""
+def training_step(cpu: Devices, planned: Planned, size: int, classes: int, task: Task) -> Lowerable:
+    """Returns the training step of the full model, for the engine of `cpu`."""
     recipe, side = planned.recipe, planned.recipe.side or size
-    network = networks.build(planned.model, planned.weights, side, classes, _TPU.policy)
+    network = networks.build(planned.model, planned.weights, side, classes, _POLICY)
     if recipe.mode == "frozen":  # One step covers both the features and the head's update.
         network.backbone.trainable = False
-    loop = Loop(_TPU, network.whole, _objective(recipe, classes, task))
-    return Step(loop, side, task.target_shape(classes))
+    loop = cpu.compile(Step(network.whole, _objective(recipe, classes, task)))
+    return Lowerable(loop, side, task.target_shape(classes))
 
 
-def distillation_step(full: Planned, small: Planned, size: int, classes: int, task: Task) -> Step:
+def distillation_step(
+    cpu: Devices, full: Planned, small: Planned, size: int, classes: int, task: Task
+) -> Lowerable:
     """Returns the distillation step, which runs both the teacher and the student.
 
     Random features initialise them, since the values do not change what is compiled.
@@ -71,11 +62,11 @@ def distillation_step(full: Planned, small: Planned, size: int, classes: int, ta
     halves = built.halves(side)
     features = rng.random((8, halves[0].output_shape[1]), np.float32)
     teacher = Teacher.fit(task, halves, built.layout.pooled(features))
-    network = networks.build(small.model, (), small.recipe.side or size, classes, _TPU.policy)
+    network = networks.build(small.model, (), small.recipe.side or size, classes, _POLICY)
     own = rng.random((8, network.backbone.output_shape[1]), np.float32)
     student = Student(network, own, np.asarray(teacher.from_features(features)), task)
-    loop = Distillation(_TPU, student, _objective(small.recipe, classes, task), teacher)
-    return Step(loop, side, ())
+    loop = cpu.compile(Distillation(student, _objective(small.recipe, classes, task), teacher))
+    return Lowerable(loop, side, ())
 
 
 def _objective(recipe: Recipe, classes: int, task: Task) -> Objective:

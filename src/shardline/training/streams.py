@@ -7,7 +7,8 @@ import math
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -166,10 +167,32 @@ class Stream:
     """None for no cache, the empty string for memory, otherwise a file name."""
     is_whole: bool = True
     """Whether every record becomes an element, so that Keras's `fit` can be told their number."""
+    parts: int = 1
+    """The number of streams that share the memory for buffers."""
 
-    def __post_init__(self) -> None:
-        self.count = sum(piece.take for piece in self.pieces)
-        self._cached = None if self.cache is None else self._read().cache(self.cache)
+    @property
+    def count(self) -> int:
+        """The number of records."""
+        return sum(piece.take for piece in self.pieces)
+
+    @cached_property
+    def _cached(self) -> tf.data.Dataset | None:
+        with tf.init_scope():  # A cache that was made within a traced epoch would end with it.
+            return None if self.cache is None else self._read().cache(self.cache)
+
+    def split(self, parts: int) -> list["Stream"]:
+        """Returns streams of equal, consecutive shares of the records, each with its own cache."""
+        shares = [share_of_host(self.pieces, part, parts) for part in range(parts)]
+        return (
+            [self]
+            if parts == 1
+            else [
+                replace(
+                    self, pieces=share, cache=self.cache and f"{self.cache}-{part}", parts=parts
+                )
+                for part, share in enumerate(shares)
+            ]
+        )
 
     def records(
         self, parse: Stage = lambda raw: raw, shuffled: bool = False, seed: Any = None
@@ -189,7 +212,7 @@ class Stream:
                 tf.constant([piece.take for piece in self.pieces], tf.int64),
             )
         )
-        width = max(1, min(len(self.pieces), _FILES_AT_ONCE))
+        width = max(1, min(len(self.pieces), _FILES_AT_ONCE // self.parts))
         if shuffled:
             files = files.shuffle(max(1, len(self.pieces)), seed)
         return files.interleave(
@@ -213,7 +236,7 @@ class Stream:
         """Returns each element once, shuffled as well as memory allows."""
         if self.cache == "":  # The buffer then holds only references to the cache's tensors.
             return self.in_order().shuffle(max(1, self.count), seed)
-        budget = min(_SHUFFLE_BYTES, machine.memory_bytes() // 16)
+        budget = min(_SHUFFLE_BYTES, machine.memory_bytes() // 16) // self.parts
         size = max(2, min(self.count, math.ceil(budget / self.element_bytes)))
         elements = self._read(True, seed) if self._cached is None else self._cached
         return elements.shuffle(size, seed)
@@ -223,6 +246,18 @@ def with_draws(elements: tf.data.Dataset, seed: Any, fresh: bool = False) -> tf.
     """Pairs each element with 32 random bits, so that augmenting in parallel stays repeatable."""
     draws = tf.data.Dataset.random(seed, rerandomize_each_iteration=fresh)
     return tf.data.Dataset.zip(elements, draws)
+
+
+class Order(NamedTuple):
+    """What decides the images of each training step, besides the records."""
+
+    seed: int
+    lanes: range
+    """The numbers of this host's lanes. A lane is a share of the records, shuffled by itself."""
+    each: int
+    """The number of images that each lane gives to a step."""
+    steps: int
+    """The number of steps in an epoch."""
 
 
 @dataclass(frozen=True)
@@ -244,8 +279,8 @@ class Feed:
             return elements
         return elements.map(as_written(function), self.parallelism, deterministic=True)
 
-    def _shuffled(self, seed: Any, fresh: bool = False) -> tf.data.Dataset:
-        elements = self.stream.shuffled(seed)
+    def _shuffled(self, stream: Stream, seed: Any, fresh: bool = False) -> tf.data.Dataset:
+        elements = stream.shuffled(seed)
         return with_draws(elements, seed, fresh) if self.augmented else elements
 
     def _finish(self, batches: tf.data.Dataset, batch_size: int) -> tf.data.Dataset:
@@ -274,24 +309,33 @@ class Feed:
 
     def one_epoch(self, batch_size: int, batches: int, seed: int | None) -> tf.data.Dataset:
         """Returns `batches` full batches, in a new order and with new crops on each pass."""
-        elements = self._shuffled(seed, fresh=True)
+        elements = self._shuffled(self.stream, seed, fresh=True)
         if batches < self.stream.count // batch_size:  # Another host has a batch fewer.
             elements = elements.take(batches * batch_size)
         examples = self._map(elements, self.augmented or self.plain)
         return self._finish(examples.batch(batch_size, drop_remainder=True), batch_size)
 
-    def epochs(self, batch_size: int, batches: int, seed: int, first_batch: int) -> tf.data.Dataset:
-        """Returns endless epochs of `batches` batches each, starting at batch `first_batch`.
+    def epochs(self, order: Order, batch_size: int, first_step: int = 0) -> tf.data.Dataset:
+        """Returns endless epochs from a step on. A step's images may be cut into several batches.
 
-        A batch depends only on the seed and its number, so a resumed run sees the same batches as
-        an uninterrupted one.
+        Those depend only on the order and the step's number, so a resumed run sees the same images
+        as an uninterrupted one.
         """
+        first_epoch, done = divmod(first_step, order.steps)
 
-        @as_written
-        def shuffled(epoch: Any) -> tf.data.Dataset:
-            return self._shuffled(seed * 1_000_003 + epoch + 1).take(batches * batch_size)
+        def lane(number: int, stream: Stream) -> tf.data.Dataset:
+            @as_written
+            def shuffled(epoch: Any) -> tf.data.Dataset:
+                seed = (number << 48) + order.seed * 1_000_003 + epoch + 1
+                return self._shuffled(stream, seed).take(order.steps * order.each)
 
-        epoch, done = divmod(first_batch, batches)
-        elements = tf.data.Dataset.counter(epoch).flat_map(shuffled).skip(done * batch_size)
+            return tf.data.Dataset.counter(first_epoch).flat_map(shuffled).skip(done * order.each)
+
+        elements, *others = lanes = list(
+            map(lane, order.lanes, self.stream.split(len(order.lanes)))
+        )
+        if others:
+            turns = tf.data.Dataset.from_tensor_slices(np.arange(len(lanes)).repeat(order.each))
+            elements = tf.data.Dataset.choose_from_datasets(lanes, turns.repeat())
         examples = self._map(elements, self.augmented or self.plain)
         return self._finish(examples.batch(batch_size, drop_remainder=True), batch_size)

@@ -11,15 +11,14 @@ from shardline.base import progress
 from shardline.datasets import stored_images, unlabelled
 from shardline.evaluation import copies
 from shardline.evaluation.embeddings import Embeddings
-from shardline.exports import converting, keras_model
-from shardline.exports.converting import Parts
+from shardline.exports import keras_model
 from shardline.heads.linear import MOST_HELD_OUT
 from shardline.imaging import likeness
+from shardline.imaging.colour import Pixels
 from shardline.imaging.resizing import model_input
-from shardline.inference.extractor import Interpreters
 from shardline.nn import networks, variables
 from shardline.nn.networks import Network
-from shardline.records.models import DistillationSummary, EightBitError
+from shardline.records.models import DistillationSummary
 from shardline.registry.features import Vectors
 from shardline.registry.models import Model
 from shardline.storage.tfrecord import ImageRecord
@@ -34,8 +33,6 @@ _SAMPLE = 2048
 """The number of training images on which the student's last layer is initialised."""
 _INTEGER_SAMPLE = 24
 """The number of images on which integer results are compared with float32."""
-_MARGIN_SHARE = 2 / 3
-"""The share of the close-call margins by which quantisation may move a sample's outputs."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,7 +44,7 @@ class StudentTrainer(Trainer):
     @override
     def learn(self, built: Network, done: Learnt) -> Network:
         resize_mode = self.teacher.card.resize_mode
-        with self.devices.strategy.scope():
+        with self.devices.scope():
             network = keras_model.network(self.teacher)
             halves = network.halves(resize_mode.side)
         extraction = replace(self.extraction, resize_mode=resize_mode)
@@ -71,8 +68,8 @@ class StudentTrainer(Trainer):
             else:
                 inputs, stored = self.image_inputs(ids, extra, resize_mode), None
             objective = self.objective(self.recipe.epochs * inputs.steps_per_epoch)
-            loop = Distillation(self.devices, student, objective, teacher, stored)
-            done.fit = self.fit("Distil small model", loop, inputs)
+            step = Distillation(student, objective, teacher, stored)
+            done.fit = self.fit("Distil small model", step, inputs)
         return self._finish(student)
 
     def _unlabelled_sources(self, backbone: TeacherBackbone, done: Learnt) -> list[TeacherImages]:
@@ -102,7 +99,7 @@ class StudentTrainer(Trainer):
     def _build_student(self, built: Network, images: Examples, targets: Vectors) -> Student:
         progress.begin("solve")
         features = self.extraction.outputs(built.backbone, images)
-        with self.devices.strategy.scope():
+        with self.devices.scope():
             return Student(built, features, targets, self.dataset.task)
 
     def _finish(self, student: Student) -> Network:
@@ -114,30 +111,15 @@ class StudentTrainer(Trainer):
             logits = head.logits(self.extraction.outputs(student.backbone, images))
             fit = self.loss.calibrate(logits, self.dataset.targets(images))
             head = head.scaled(1 / fit.temperature, fit.offsets)
-        with self.devices.strategy.scope():
+        with self.devices.scope():
             return networks.with_head(student.backbone, head)
 
     @override
-    def in_integers(self, parts: Parts) -> bytes | None:
-        """Returns the integer-quantised backbone, or None if quantisation moves outputs too much.
-
-        Half of a sample of images calibrates the ranges, and the other half checks the outputs.
-        """
+    def integer_sample(self) -> list[Pixels]:
         images = self.dataset.images("train").by_id()
         images = images.take(np.arange(min(len(images), 2 * _INTEGER_SAMPLE)))
         stored = (encoded for _, encoded in stored_images.read(self.dataset, images))
-        pixels = [model_input(encoded, self.resize_mode) for encoded in stored]
-        content = converting.backbone_to_integers(parts.backbone, pixels[::2])
-        network, unseen = Interpreters(content), pixels[1::2] or pixels
-        quantised = np.stack([network(one)["features"] for one in unseen])
-        exact = np.asarray(parts.backbone(np.array(unseen, np.float32), training=False))
-        logit_error = np.abs(parts.head(quantised) - parts.head(exact)) / EightBitError().logit
-        distance_error = np.abs(parts.distance(quantised) / parts.distance(exact) - 1)
-        if parts.description.inspection:
-            ratios = parts.from_good_parts(quantised) / parts.from_good_parts(exact)
-            distance_error = np.maximum(distance_error, np.abs(ratios - 1))
-        worst = max(logit_error.max(), distance_error.max() / EightBitError().distance)
-        return content if worst <= _MARGIN_SHARE else None
+        return [model_input(encoded, self.resize_mode) for encoded in stored]
 
 
 def _rows_without_duplicates(images: Embeddings, held_out: Embeddings) -> Rows:

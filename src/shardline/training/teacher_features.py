@@ -85,7 +85,7 @@ class TeacherBackbone(NamedTuple):
         batches: Iterator[tuple[Any, Any]] = (
             in_batches(self.extractor, stored, self.extraction.resize_mode)
             if self.extractor
-            else self.extraction.under_tensorflow(self.network.halves(side)[0], stored)
+            else self.extraction.on_devices(self.network.halves(side)[0], stored)
         )
         with progress.Bar("Augmented views", shard.records) as bar:
             for some in machine.batched((row for _, rows in batches for row in rows), _BATCH_ROWS):

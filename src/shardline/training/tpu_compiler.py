@@ -18,9 +18,9 @@ from shardline.base.errors import InputError, ShardlineError
 VARIABLE = "SHARDLINE_TPU_COMPILER"
 PACKAGES = ("jax[tpu]==0.10.2",)
 
-CORE_MEMORY = {"v2": 8 << 30, "v3": 16 << 30, "v5e": 16 << 30}
+CORE_MEMORY = {"v2": 8 << 30, "v3": 16 << 30, "v5e": 16 << 30, "v6e": 32 << 30}
 
-_SMALLEST_TYPE = {"v2": "v2-8", "v3": "v3-8", "v5e": "v5litepod-4"}
+_SMALLEST_TYPE = {"v2": "v2-8", "v3": "v3-8", "v5e": "v5litepod-4", "v6e": "v6e-4"}
 _UNITS = {"K": 1 << 10, "M": 1 << 20, "G": 1 << 30, "T": 1 << 40}
 
 

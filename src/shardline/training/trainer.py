@@ -3,20 +3,21 @@
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import keras
 import numpy as np
 
 from shardline import storage
-from shardline.base import progress
+from shardline.base import cpu_process, progress
 from shardline.exports import keras_model
-from shardline.exports.converting import Parts
 from shardline.heads.ensemble import Ensemble
 from shardline.heads.linear import MOST_HELD_OUT
+from shardline.imaging.colour import Pixels
 from shardline.inference.extractor import Extractor
 from shardline.nn import networks, variables
+from shardline.nn.blueprint import Blueprint, weights_of
 from shardline.nn.networks import LocalWeights, Network
 from shardline.records import keys
 from shardline.records.datasets import Shard, Split
@@ -24,6 +25,7 @@ from shardline.records.models import (
     DistillationSummary,
     Epoch,
     FineTuning,
+    Hardware,
     PhaseName,
     ResizeMode,
     SolvedHead,
@@ -37,11 +39,11 @@ from shardline.training import feed as feeds
 from shardline.training import fit as fitting
 from shardline.training import frozen, held_out, model_files
 from shardline.training.checkpoints import Checkpoints
+from shardline.training.engine import Devices
 from shardline.training.features import Extraction
 from shardline.training.fit import Fit, Inputs, Phase, explaining_errors
-from shardline.training.loop import Loop, Objective, objective_for
 from shardline.training.plan import Trained, TrainingPlan
-from shardline.training.strategies import Devices
+from shardline.training.step import Objective, Step, objective_for
 from shardline.training.streams import Feed
 
 
@@ -65,7 +67,7 @@ class Learnt:
 
 @dataclass(frozen=True, kw_only=True)
 class Trainer(TrainingPlan):
-    """Carries out a training plan with TensorFlow, on some devices."""
+    """Carries out a training plan on some devices."""
 
     devices: Devices
 
@@ -79,21 +81,23 @@ class Trainer(TrainingPlan):
         with networks.local_copies(networks.fetch_weights(root, model)) as local:
             yield local
 
-    def build(self, weights: LocalWeights, policy: str, classes: int = 0) -> Network:
-        """Builds the seeded network, for the dataset's classes unless given another number."""
-        size, classes = self.resize_mode.side, classes or len(self.classes)
-        # tf.data cannot take a tensor for a seed while the global seed is 0.
-        keras.utils.set_random_seed(self.recipe.seed + 1)
-        return networks.build(
-            self.network_settings, weights, size, classes, policy, self.recipe.has_all_patches
-        )
+    @property
+    def blueprint(self) -> Blueprint:
+        """What the network is built from."""
+        shape = self.resize_mode.side, len(self.classes), self.recipe.has_all_patches
+        return Blueprint(self.dataset.root, self.network_settings, *shape, self.recipe.seed)
 
     def train(self) -> Trained:
         """Trains the model, resuming from the newest checkpoint if there is one."""
         devices, done = self.devices, Learnt()
         with self.pretrained_weights() as weights, explaining_errors(self.dataset.root):
-            with devices.strategy.scope():
-                built = self.build(weights, devices.policy)
+            with devices.scope():
+                built = self.blueprint.build(weights, devices.policy)
+            if self.recipe.mode == "scratch" and devices.engine == "jax":
+                # The engines draw different numbers from one seed, but should start alike.
+                variables.assign(
+                    built.whole.weights, cpu_process.call(self.blueprint.initial_weights)
+                )
             if self.parent and built.backbone:  # Its head is solved anew.
                 parent_weights = keras_model.network(self.parent).backbone.weights
                 variables.assign(built.backbone.weights, variables.read(parent_weights))
@@ -102,7 +106,9 @@ class Trainer(TrainingPlan):
                     self.parent,
                     built.whole,
                     self.dataset.classes,
-                    lambda classes: self.build((), "float32", classes).whole,
+                    lambda classes: (
+                        self.blueprint._replace(classes=classes).build((), "float32").whole
+                    ),
                 )
             built = self.learn(built, done)
             if done.frozen_fit:
@@ -118,18 +124,20 @@ class Trainer(TrainingPlan):
                     self.settings.review.precision,
                     is_frozen=False,
                 )
-            if devices.policy != "float32" or devices.hardware.replicas > 1:
-                built = self._in_float32(built, weights)
         history: dict[PhaseName, list[Epoch]] = {}
         if done.fit:
             history["model"] = list(done.fit.position.history)
         converted = done.extractor.content if done.extractor else None
 
         def write(model: Model, folder: Path) -> dict[str, int]:
-            parts = Parts(built, model.description, fitted.distance_model)
-            if integers := self.in_integers(parts):
-                (folder / models.INTEGERS_FILE).write_bytes(integers)
-            return model_files.write(model, parts, converted, folder)
+            is_as_stored = devices.engine == "tensorflow" and devices.hardware == Hardware()
+            network = (
+                (lambda: built)
+                if is_as_stored
+                else partial(self.blueprint.with_weights, *weights_of(built))
+            )
+            rest = fitted.distance_model, self.integer_sample(), converted, folder
+            return cpu_process.with_tensorflow(model_files.write_trained, model, network, *rest)
 
         summary = self._summary(done, fitted)
         return Trained(
@@ -143,16 +151,9 @@ class Trainer(TrainingPlan):
         done.fit = self._fit_to_labels(built)
         return built
 
-    def in_integers(self, parts: Parts) -> bytes | None:
-        """Returns the integer-quantised LiteRT backbone, or None if the model does not suit one."""
-        return None
-
-    def _in_float32(self, trained: Network, weights: LocalWeights) -> Network:
-        built = self.build(weights, "float32")
-        if trained.backbone:
-            built = networks.with_head(built.backbone, trained.ensemble())
-        variables.assign(built.whole.weights, variables.read(trained.whole.weights))
-        return built
+    def integer_sample(self) -> list[Pixels]:
+        """Returns the images that calibrate an integer backbone; none if the model gets none."""
+        return []
 
     def _summary(self, done: Learnt, fitted: held_out.HeldOutFit) -> Training:
         tuning = done.fine_tuning
@@ -172,8 +173,9 @@ class Trainer(TrainingPlan):
                 validation=fitted.validation,
             )
             if computed := done.frozen_features:
-                runtime = _runtime_name(done.extractor)
+                runtime = self._runtime_name(done.extractor)
                 summary = summary.replace(embedded=computed.embedded, backbone_runtime=runtime)
+        summary = summary.replace(engine=self.devices.engine)
         if not done.fit:
             return summary
         position = done.fit.position
@@ -251,14 +253,14 @@ class Trainer(TrainingPlan):
                 head = built.ensemble()
                 return self._with_head(built, head.scaled(1 / tuned.temperature, tuned.offsets))
             variables.assign(built.backbone.weights, before)
-        runtime, devices = _runtime_name(done.extractor), self.devices
+        runtime, devices = self._runtime_name(done.extractor), self.devices
         done.frozen_fit = frozen.fit(
             self, computed, devices.hardware, runtime, devices.cluster.hosts
         )
         return self._with_head(built, done.frozen_fit.heads)
 
     def _with_head(self, built: Network, head: Ensemble) -> Network:
-        with self.devices.strategy.scope():
+        with self.devices.scope():
             return networks.with_head(built.backbone, head)
 
     @property
@@ -289,7 +291,8 @@ class Trainer(TrainingPlan):
             return feeds.image_feed(self.dataset, shards, options)
 
         counts = len(only) or self.dataset.count("train"), self.dataset.count("validation")
-        return Inputs(feed, *counts, self.recipe.batch_size, self.recipe.seed)
+        inputs = Inputs(feed, *counts, self.recipe.batch_size, self.recipe.seed)
+        return replace(inputs, lanes=1) if only else inputs
 
     def objective(self, steps: int) -> Objective:
         """Returns the objective for a training of this number of steps."""
@@ -298,10 +301,10 @@ class Trainer(TrainingPlan):
     def _fit_to_labels(self, built: Network) -> Fit:
         inputs = self.image_inputs()
         objective = self.objective(self.recipe.epochs * inputs.steps_per_epoch)
-        return self.fit("Train model", Loop(self.devices, built.whole, objective), inputs)
+        return self.fit("Train model", Step(built.whole, objective), inputs)
 
-    def fit(self, title: str, loop: Loop, inputs: Inputs) -> Fit:
-        """Runs the loop for the recipe's epochs, from its newest checkpoint."""
+    def fit(self, title: str, step: Step, inputs: Inputs) -> Fit:
+        """Runs a step for the recipe's epochs, from its newest checkpoint."""
         root, writes = self.dataset.root, self.devices.cluster.is_chief
 
         def after_epoch(history: Sequence[Epoch]) -> None:
@@ -313,14 +316,14 @@ class Trainer(TrainingPlan):
         checkpoints = Checkpoints(root, f"checkpoints/{self.key}/model", writes)
         # A pretrained network's loss rises with its confidence, which is calibrated afterwards.
         keeps_last = self.recipe.mode != "scratch" and not self.recipe.patience
+        loop = self.devices.compile(step)
         phase = Phase(title, loop, inputs, self.recipe.epochs, checkpoints, after_epoch, keeps_last)
         fitted = Fit(phase, self.devices, self.settings.train)
         fitted.run()
         return fitted
 
-
-def _runtime_name(extractor: Extractor | None) -> str:
-    return "LiteRT" if extractor else "TensorFlow"
+    def _runtime_name(self, extractor: Extractor | None) -> str:
+        return "LiteRT" if extractor else {"jax": "JAX"}.get(self.devices.engine, "TensorFlow")
 
 
 def _copy_parent_weights(
