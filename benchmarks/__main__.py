@@ -42,7 +42,7 @@ SECTIONS = {
         *(accuracy.top_up, accuracy.top_up_of_last_release),
         *(accuracy.solver, auditing.wrong_labels, auditing.audit_cost, auditing.review),
         *(hard_images.tiles, hard_images.tiles_fine_tuned, hard_images.tiles_timm),
-        *(hard_images.heat_maps, hard_images.scratch),
+        *(hard_images.heat_maps, hard_images.scratch, hard_images.engines),
         *(
             inspection.more_defects,
             inspection.unseen_defects,

@@ -123,23 +123,22 @@ def steps(setup: Setup) -> None:
     root = setup.sharded(
         photos.mnist(setup.data, setup.work / "mnist1", 1), "--set=data.image_size=28"
     )
-    keras = {
-        f"Keras fit, {count} per execution{', XLA' * (jit == 'jit')}": partial(
-            measure, contender("training", root, "keras", count, jit)
-        )
-        for count, jit in (
-            (1, "no"),
-            (47, "no"),
-            (423, "no"),
-            (423, "jit"),
-        )  # These divide an epoch.
-    }
-    contenders = {
-        "Shardline, auto": partial(measure, contender("training", root, "shardline")),
-        **keras,
-    }
-    rates = race("Small dense model", "steps/s", setup.rounds, contenders)
-    _chart(setup.work / "steps.svg", rates, "steps per second")
-    ours, single, *others = rates.values()
-    ratio("Against Keras at 1 step per execution", ours / single)
-    ratio("Against Keras at its best", ours / max(single, *others))
+    for engine in ("tensorflow", "jax"):
+
+        def on_engine(*words: object, engine: str = engine) -> partial:
+            return partial(measure, contender("training", root, *words), {"KERAS_BACKEND": engine})
+
+        jit = "jit" if engine == "jax" else "no"
+        contenders = {
+            "Shardline, auto": on_engine("shardline", "auto"),
+            "Shardline, 1 per execution": on_engine("shardline", 1),
+            # These divide an epoch.
+            **{f"Keras fit, {n} per execution": on_engine("keras", n, jit) for n in (1, 47, 423)},
+        }
+        if engine == "tensorflow":
+            contenders["Keras fit, 423 per execution, XLA"] = on_engine("keras", 423, "jit")
+        rates = race(f"Small dense model, {engine}", "steps/s", setup.rounds, contenders)
+        _chart(setup.work / f"steps-{engine}.svg", rates, "steps per second")
+        ours, _, single, *others = rates.values()
+        ratio("Against Keras at 1 step per execution", ours / single)
+        ratio("Against Keras at its best", ours / max(single, *others))

@@ -8,9 +8,11 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageDraw
 
+from benchmarks import photos
 from benchmarks.accuracy import command_json, write_labels
 from benchmarks.harness import SHARDLINE, Setup, contender, measure
 from shardline import Classifier
+from shardline.registry import models
 
 GOOD = "Free"
 
@@ -41,6 +43,31 @@ def tiles(setup: Setup) -> None:
 
 def tiles_fine_tuned(setup: Setup) -> None:
     _scored(setup, "Shardline, fine-tuned", tile_rows(setup), "--set=train.fine_tune=true")
+
+
+def engines(setup: Setup) -> None:
+    """Each engine fine-tunes on the tiles at half the usual side, and JAX also learns MNIST."""
+    digits = photos.mnist(setup.data, setup.work / "mnist1", 1)
+    shutil.rmtree(root := setup.work / "engines-root", ignore_errors=True)
+    flags = "--root", root, "--json"
+    measured = measure([*SHARDLINE, "run", digits, *flags, "--set=train.engine=jax"])
+    accuracy = json.loads(measured.output)["evaluation"]["accuracy"]
+    print(f"MNIST with JAX: {accuracy:.2%} in {measured.seconds:.0f} s", flush=True)
+    table = setup.data / "tiles/labels.csv"
+    settings = ("model.name=dinov2_small", "data.image_size=112", "train.epochs=3")
+    settings += ("train.fine_tune=true", "review.normal=none")
+    for engine in ("jax", "tensorflow"):
+        shutil.rmtree(root)
+        given = (f"--set={setting}" for setting in (*settings, f"train.engine={engine}"))
+        ended = json.loads(measure([*SHARDLINE, "run", table, *flags, *given]).output)
+        training, tested = ended["training"], ended["evaluation"]
+        last = models.load(str(root)).card.history["model"][-1]
+        print(
+            f"{engine}: loss {last.loss:.3f}, validation loss {last.validation_loss:.3f}, "
+            f"{training['fine_tuning']}, {training['images_per_second']} images/s; on the test "
+            f"tiles, accuracy {tested['accuracy']:.1%} and mean recall {tested['mean_recall']:.1%}",
+            flush=True,
+        )
 
 
 def tiles_timm(setup: Setup) -> None:

@@ -14,7 +14,7 @@ from threadpoolctl import threadpool_limits
 
 from benchmarks.accuracy import command_json, write_labels
 from benchmarks.hard_images import GOOD, tile_rows
-from benchmarks.harness import SHARDLINE, Setup, contender, measure
+from benchmarks.harness import SHARDLINE, TRAINING_FLAGS, Setup, contender, measure
 from shardline import Classifier
 from shardline.datasets import dataset as datasets
 from shardline.inference.out_of_distribution import DistanceModel
@@ -193,7 +193,8 @@ def new_kinds(setup: Setup) -> None:
         ],
     }
     for name, rows in sets.items():
-        for backbone in ("dinov2_small", "siglip2_base"):
+        named = [flag.rpartition("=")[2] for flag in TRAINING_FLAGS]
+        for backbone in named or ("dinov2_small", "siglip2_base"):
             root, table = setup.work / f"{name}-{backbone}", setup.work / "kinds.csv"
             command_json(
                 "shard", write_labels(table, ("path", "label", "group"), rows), "--root", root

@@ -8,6 +8,7 @@ vertex:
 images:  # As `make push` prints them.
   cpu: REGISTRY/shardline-cpu:v1
   tpu: REGISTRY/shardline-tpu:v1
+  jax: REGISTRY/shardline-jax:v1  # For a v6e, or more than eight chips.
 train:
   accelerator: v5e-4
 data:

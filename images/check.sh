@@ -46,16 +46,17 @@ from shardline.recipes import hardware
 
 settings = Train(accelerator="v5e-4")
 hardware.prepare_environment(settings)
-from shardline.training import networks, strategies
+from shardline.nn import networks
+from shardline.training import engines
 
 assert "tensorflow" not in {package.name for package in metadata.distributions()}
 try:
-    strategies.connect(settings)
+    engines.connect(settings)
 except InputError as error:
     print(error)
 else:
     raise SystemExit("A TPU was found where there is none.")
-parameters = networks.build(Model(name="resnet18"), None, 224, 5, "mixed_bfloat16").whole.count_params()
+parameters = networks.build(Model(name="resnet18"), (), 224, 5, "mixed_bfloat16").whole.count_params()
 print(f"resnet18 has {parameters:,} parameters under libtpu {metadata.version('libtpu')}")
 EOF
 

@@ -1,4 +1,7 @@
-"""Steps per second on a small dense model: python -m ... ROOT shardline | ROOT keras STEPS JIT"""
+"""Steps per second on a small dense model, with the engine that KERAS_BACKEND names.
+
+Usage: python -m ... ROOT shardline STEPS | ROOT keras STEPS JIT
+"""
 
 import json
 import sys
@@ -24,13 +27,15 @@ def dense(num_classes: int, image_size: int) -> Any:
     )
 
 
-def with_shardline(root: str) -> float:
+def with_shardline(root: str, steps_per_execution: str) -> float:
     name = "benchmarks.contenders.training:dense"
     settings = {
         "model.name": name,
         "train.augment": "none",
         "train.epochs": EPOCHS,
         "train.batch_size": BATCH,
+        "train.engine": keras.config.backend(),
+        "train.steps_per_execution": steps_per_execution,
     }
     result = train(journal.start(root, "train", parsing.build(settings), force=True))
     card = json.loads(Path(root, "models", result.model, "model.json").read_text())
@@ -68,6 +73,8 @@ def with_keras(root: str, steps_per_execution: int, jit: bool) -> float:
 if __name__ == "__main__":
     root, name, *options = sys.argv[1:]
     rate = (
-        with_keras(root, int(options[0]), options[1] == "jit") if options else with_shardline(root)
+        with_keras(root, int(options[0]), options[1] == "jit")
+        if name == "keras"
+        else with_shardline(root, options[0])
     )
     print(json.dumps({"rate": rate}))

@@ -151,6 +151,19 @@ def test_the_trial_asks_for_the_smallest_tpu_and_reports_what_its_command_did(
     assert job.scheduling.timeout.seconds == 900
 
 
+@pytest.mark.parametrize(("asked", "tried"), [("v6e-32", "ct6e"), ("v5e-16", "ct5lp")])
+def test_the_trial_is_of_the_same_generation_and_engine_as_the_run(project, asked, tried):
+    def fail(job):
+        job.state = JobState.JOB_STATE_FAILED
+
+    project.on_poll, image = fail, f"{REPOSITORY}/shardline-jax:v1"
+    changes = {"train.accelerator": asked, "images.jax": image}
+    assert tpu_trial.run(request(**helpers.SMALL | helpers.LINEAR | changes)).status == "failed"
+    (pool,) = next(iter(project.custom_jobs.values())).job_spec.worker_pool_specs
+    assert pool.machine_spec.machine_type.startswith(tried)
+    assert (pool.machine_spec.tpu_topology, pool.container_spec.image_uri) == ("1x1", image)
+
+
 def test_a_cluster(project, kubeflow):
     def statuses(**own):
         cluster = {"host": kubeflow.url, "namespace": NAMESPACE, "volume": "photos:/mnt"} | own

@@ -225,6 +225,27 @@ def test_a_run_carries_its_secret_resources_gpus_and_nodes(kubeflow):
 
 
 @pytest.mark.parametrize(
+    ("tpu", "image", "node", "topology"),
+    [("v6e-4", "jax", "tpu-v6e-slice", "2x2"), ("v5e-8", "tpu", "tpu-v5-lite-podslice", "2x4")],
+)
+def test_on_gke_only_the_train_step_goes_to_a_tpu_node(kubeflow, tpu, image, node, topology):
+    changes = {"train.accelerator": tpu, f"images.{image}": "registry.example/own:v1"}
+    sent = runs.submit(request(kubeflow, changes, "gs://bucket/photos", "gs://bucket/root"), False)
+    spec, platform = documents(kubeflow.stored["runs"][sent.job])
+    configs = platform["platforms"]["kubernetes"]["deploymentSpec"]["executors"]
+    assert [name for name in configs if "nodeSelector" in configs[name]] == ["exec-train"]
+    assert configs["exec-train"]["nodeSelector"]["labels"] == {
+        "cloud.google.com/gke-tpu-accelerator": node,
+        "cloud.google.com/gke-tpu-topology": topology,
+    }
+    assert configs["exec-train"]["tolerations"][0]["key"] == "google.com/tpu"
+    container = spec["deploymentSpec"]["executors"]["exec-train"]["container"]
+    assert container["image"] == "registry.example/own:v1"
+    chips = container["resources"]["accelerator"]
+    assert (chips["resourceType"], chips["resourceCount"]) == ("google.com/tpu", tpu[-1])
+
+
+@pytest.mark.parametrize(
     ("changes", "root", "message"),
     [
         ({}, "/mnt/database", "--root must be in a bucket or below /mnt/data"),

@@ -19,6 +19,7 @@ from shardline.steps import component_api, scanning, sharding
 from tests import forked, helpers
 from tests.fakes import vertex_rules as rules
 from tests.helpers import CLOUD, cli, cli_json, flags
+from tests.training import test_jax
 
 SOURCE, ROOT = "gs://bucket/photos", "gs://bucket/root"
 FROZEN = {"train.accelerator": "v5e-4", "train.fine_tune": False}
@@ -90,6 +91,26 @@ def test_the_tpu_step_s_payload_renders_and_its_command_runs_on_a_cpu(source, tm
     assert Path(model["uri"], "model.json").is_file()
     assert model["metadata"]["id"] == run.result(journal.TRAIN).model
     assert "exec python3" in container.command[2], "SIGTERM must reach Python"
+
+
+@pytest.mark.slow
+def test_every_host_of_a_slice_runs_the_step_s_command_and_one_writes_its_outputs(source, tmp_path):
+    root = tmp_path / "root"
+    run = helpers.start(root, "run", source, helpers.LINEAR | {"train.engine": "jax"})
+    scanning.scan(run)
+    dataset = str(root / "datasets" / sharding.shard(run).id)
+    spec, commands = spec_of({"train.accelerator": "v6e-16"}), []
+    for host in "ab":
+        job = custom_job(spec, tmp_path / host, dataset, root=str(root), run_id=run.id)
+        container = job.job_spec.worker_pool_specs[0].container_spec
+        path = f"PATH={forked.first_on_path()}"
+        commands.append(["env", path, *container.command, *container.args])
+    with test_jax.hosts(*commands) as processes:
+        assert [process.wait(timeout=300) for process in processes] == [0, 0]
+    (written,) = tmp_path.glob("*/executor_output.json")
+    (model,) = json.loads(written.read_text())["artifacts"]["model"]["artifacts"]
+    assert (written.parent.name, model["metadata"]["replicas"]) == ("a", 2)
+    assert model["metadata"]["id"] == run.result(journal.TRAIN).model
 
 
 def test_training_runs_as_the_pipeline_s_account_and_each_step_gets_its_resources():

@@ -42,12 +42,12 @@ def losses(root):
 
 
 @contextlib.contextmanager
-def hosts(words, count=2):
-    """Starts a command line as each of some hosts."""
-    cluster = {"worker": [f"127.0.0.1:{port}" for port in free_ports(count)]}
+def hosts(first, second=None):
+    """Starts a command line on each of two hosts, by default the same one."""
+    cluster = {"worker": [f"127.0.0.1:{port}" for port in free_ports(2)]}
     with contextlib.ExitStack() as stack:
         processes = []
-        for index in range(count):
+        for index, words in enumerate((first, second or first)):
             config = json.dumps({"cluster": cluster, "task": {"type": "worker", "index": index}})
             variables = os.environ | ON_CPU | {"TF_CONFIG": config}
             process = subprocess.Popen(words, env=variables, stdout=subprocess.PIPE, text=True)
