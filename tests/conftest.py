@@ -2,6 +2,7 @@ import contextlib
 import os
 import secrets
 import shutil
+import tempfile
 from pathlib import Path
 
 import hypothesis
@@ -14,6 +15,7 @@ os.environ["NO_GCE_CHECK"] = "true"
 os.environ["KERAS_BACKEND"] = "tensorflow"
 os.environ["TF_ENABLE_ONEDNN_OPTS"] = "1"
 os.environ["OPENBLAS_NUM_THREADS"] = "1"  # Its threads spin while another test has their core.
+os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"  # Compiling takes longer than a test's steps.
 os.environ["PYTHONPATH"] = os.pathsep.join(
     filter(None, [str(TESTS.parent), str(TESTS / "own_code"), os.environ.get("PYTHONPATH")])
 )
@@ -31,6 +33,9 @@ hypothesis.settings.load_profile("quick")
 def pytest_configure(config):
     if not hasattr(config, "workerinput"):  # pytest's workers share them.
         stack = contextlib.ExitStack()
+        compiled = stack.enter_context(tempfile.TemporaryDirectory())
+        os.environ["JAX_COMPILATION_CACHE_DIR"] = compiled
+        os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
         stack.enter_context(forked.servers())
         config.add_cleanup(stack.close)
 

@@ -26,7 +26,7 @@ REPOSITORY = Path(__file__).parents[1]
         ("data.pattern=[a-z]+", "expected the group (?P<label>...)"),
         ("data.bit_depth=17", "less than or equal to 16"),
         ("data.test=0.9", "add up to less than 1"),
-        ("train.accelerator=v6e-4", "such as v5e-4"),
+        ("train.accelerator=v9-4", "such as v5e-4"),
     ],
 )
 def test_a_bad_setting_is_named_with_the_way_out(assignment, message):

@@ -60,7 +60,7 @@ if not TYPE_CHECKING:
 
 
 def run(
-    source: str | os.PathLike[str],
+    source: "str | os.PathLike[str] | Any",
     root: str | os.PathLike[str] = "./shardline-root",
     settings: "SettingsLike" = None,
     *,
@@ -70,7 +70,7 @@ def run(
     """Runs the whole pipeline on this machine, as `shardline run` does.
 
     Args:
-        source: The labelled images: a path, or a gs:// or s3:// URI.
+        source: The labelled images: a path, a gs:// or s3:// URI, or a pandas or Arrow table.
         root: Where datasets, models and history are kept.
         settings: Such as `{"train.epochs": 5}`, with dotted or nested keys; or a YAML file's path.
         force: Train afresh even if nothing has changed.
@@ -90,7 +90,7 @@ def run(
 
 
 def shard(
-    source: str | os.PathLike[str],
+    source: "str | os.PathLike[str] | Any",
     root: str | os.PathLike[str] = "./shardline-root",
     settings: "SettingsLike" = None,
     *,

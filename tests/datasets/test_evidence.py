@@ -263,10 +263,13 @@ def test_a_file_that_names_the_images_and_cannot_be_read_stops_the_run(folder, r
         Read(folder)
 
 
-def test_images_whose_labels_are_in_a_file_each_are_refused_by_that_name(folder):
+def test_a_file_for_each_image_gives_its_label_or_is_named(folder):
     images(folder, lambda n: f"images/{n}.jpg")
     for number in range(40):
         put(folder / f"images/{number}.json", json.dumps({"flags": {pet(number): True}}).encode())
+    assert Read(folder).classes == HALVES
+    for number in range(40):
+        put(folder / f"images/{number}.json", json.dumps({"verdict": pet(number)}).encode())
     with pytest.raises(InputError, match=r"named after an image, such as 'images/0\.json'"):
         Read(folder)
 

@@ -4,7 +4,6 @@ import contextlib
 import csv
 import io
 import json
-import shlex
 import shutil
 
 import pytest
@@ -157,14 +156,6 @@ def test_variants_above_the_classes_stay_together(folder, names):
     read = Read(folder, test=0.4)
     assert read.classes == HALVES
     assert {len(s) for s in read.splits_by(lambda path: path.partition("/")[2]).values()} == {1}
-
-
-def test_where_two_levels_could_be_the_classes_the_top_is_and_the_note_s_pattern_works(folder):
-    images(folder, lambda n: f"{pet(n)}/{('indoors', 'outdoors')[n < 10]}/{n // 2}.jpg")
-    read = Read(folder)
-    assert read.classes == HALVES
-    (pattern,) = shlex.split(read.notes.partition("data.pattern=")[2].rstrip("."))
-    assert Read(folder, pattern=pattern).classes == {"indoors": 30, "outdoors": 10}
 
 
 def test_one_folder_in_the_test_split_is_no_class(folder):

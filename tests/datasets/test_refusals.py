@@ -23,8 +23,8 @@ COCO = {"images": [], "categories": [], "annotations": [{"bbox": [0, 0, 5, 5]}]}
 @pytest.mark.parametrize(
     ("files", "words"),
     [
-        ({"cat/1.dcm": b"x", "dog/1.dcm": b"y"}, "DICOM files.*\n.*dcmj2pnm"),
-        ({"cat/IM01": bytes(128) + b"DICM"}, "DICOM"),
+        ({"cat/1.NEF": picture(1, format="TIFF")}, "camera RAW"),
+        ({"jpg/1.jpg": picture(1), "imagelabels.mat": b"MATLAB"}, "'imagelabels.mat' may hold"),
         ({"cat/1.nii.gz": b"x"}, "NIfTI"),
         ({"train/images/1.jpg": picture(1), "train/labels/1.txt": b"0 .5 .5 .1 .1"}, "YOLO"),
         ({"JPEGImages/1.jpg": picture(1), "Annotations/1.xml": b"<a/>"}, "Pascal VOC"),
@@ -42,12 +42,6 @@ def test_what_is_not_read_is_named(folder, files, words):
 @pytest.mark.parametrize(
     ("path_of", "words"),
     [
-        (lambda n: f"photos/{pet(n)}/{n}.jpg", "one level too high"),
-        (lambda n: f"v1/{('train', 'test')[n < 12]}/{pet(n)}/{n}.jpg", "one level too high"),
-        (lambda n: f"{pet(n)}/{('train', 'test')[n < 12]}/{n}.jpg", "splits inside its classes"),
-        (lambda n: f"a/b/c/{pet(n)}/{n}.jpg", "one level too high"),
-        (lambda n: f"a/b/{('train', 'test')[n < 12]}/{pet(n)}/{n}.jpg", "one level too high"),
-        (lambda n: f"{pet(n)}/{('train', 'test')[n < 12]}/p{n}/{n}.jpg", "splits inside its"),
         (lambda n: f"test/{pet(n)}/{n}.jpg", "no training images"),
         (
             lambda n: f"{f'test/{pet(n).title()}s' if n < 12 else f'train/{pet(n)}'}/{n}.jpg",
@@ -94,11 +88,11 @@ def test_pooling_is_not_advised_where_the_training_images_only_lack_their_labels
         Read(folder)
 
 
-def test_a_source_one_level_too_high_keeps_its_advice_beside_masks(folder, root):
+def test_a_source_one_level_too_high_is_read_beside_masks(folder):
     images(folder, lambda n: f"photos/{pet(n)}/{n}.jpg")
     for number in range(40):
         put(folder / f"photos/{pet(number)}/{number}_mask.png", mask(number))
-    assert after_following_the_advice(folder, root, "one level too high").class_counts == HALVES
+    assert Read(folder).classes == HALVES
 
 
 def test_one_mistyped_split_is_to_be_corrected_and_not_done_without(folder):

@@ -6,11 +6,12 @@ import io
 import pytest
 from PIL import Image
 
+from shardline.base.errors import NeedsChoice
 from shardline.datasets import dataset as datasets
 from shardline.imaging import likeness
 from shardline.table import images as distinct
 from tests import helpers
-from tests.datasets.downloads import HALVES, Read, after_following_the_advice, images, pet
+from tests.datasets.downloads import HALVES, Read, images, pet
 from tests.evaluation import patterns
 from tests.helpers import put
 
@@ -179,6 +180,8 @@ def test_classes_inside_patients(folder, root, outer):
     if outer.startswith("patient"):
         read = Read(folder).overview
     else:
-        read = after_following_the_advice(folder, root, "If they are patients")
+        with pytest.raises(NeedsChoice, match="several ways") as asked:
+            Read(folder)
+        read = Read(folder, pattern=asked.value.ways[0]["data.pattern"]).overview
     assert read.class_counts == HALVES
     assert read.splits_from["test"] == "drawn by group"

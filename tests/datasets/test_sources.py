@@ -131,14 +131,8 @@ def test_links_are_followed_and_loops_and_broken_ones_are_named(tmp_path, root):
 @pytest.mark.parametrize(
     ("paths", "message"),
     [
-        (
-            ["photos/cat/1.png", "photos/dog/1.png"],
-            "holds the folders 'cat', 'dog': is the source one level too high",
-        ),
-        (["v1/train/cat/1.png", "v1/test/cat/1.png"], "one level too high: it holds v1/train/cat/"),
         (["1.png", "2.png"], "no class folders"),
         (["train/1.png", "test/1.png", "labels.csv"], "labels.csv"),
-        (["cat/train/1.png", "cat/test/1.png", "dog/train/1.png"], "splits inside its classes"),
     ],
 )
 def test_a_wrong_layout_is_named(tmp_path, root, paths, message):

@@ -75,7 +75,7 @@ def test_eight_bits_are_used_unless_they_change_the_answers(
         runtime, fresh = loading.for_model(models.load(str(root))), list(map(picture, [0.5] * 150))
         exact = list(runtime.from_features(np.stack(list(map(runtime.features, fresh)))))
         quick = list(map(runtime.answer, fresh))
-        assert [(p.argmax(), why) for p, why in quick] == [(p.argmax(), why) for p, why in exact]
+        assert [(p.argmax(), r) for p, r, _ in quick] == [(p.argmax(), r) for p, r, _ in exact]
         assert any(not np.allclose(a[0], b[0], 0, 1e-5) for a, b in zip(quick, exact, strict=True))
         assert trained["eight_bit_error"]["logit"] >= 0.5
 

@@ -9,6 +9,7 @@ import sys
 
 import cv2
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pytest
 from hypothesis import given, settings
@@ -46,13 +47,14 @@ def test_every_form_of_an_image_gets_the_same_answer_and_a_bad_one_its_error(pro
     classifier, data = shardline.Classifier.load(promoted), photos[2].read_bytes()
     image = Image.open(io.BytesIO(data))
     forms = [photos[2], str(photos[2]), data, image, np.asarray(image), image.convert("RGBA")]
-    bad = [b"junk", "missing.png", np.zeros((3, 8, 8)), None]
+    forms += [np.float32(image), np.asarray(image) / 255, np.transpose(image, (2, 0, 1)) / 255]
+    bad = [b"junk", "missing.png", np.asarray(image) / 127.5 - 1, None]
     answers = classifier.predict([*forms, *bad], top_k=2)
-    assert {(a.label, a.probability, len(a.top)) for a in answers[:6]} == {
+    assert {(a.label, a.probability, len(a.top)) for a in answers[:9]} == {
         ("red", answers[0].probability, 2)
     }
     assert [a.source for a in answers[1:3]] == [str(photos[2]), "#2"]
-    assert ["float64 of shape (3, 8, 8)" in a.error for a in answers[6:]] == [
+    assert ["do not normalise" in a.error for a in answers[9:]] == [
         False,
         False,
         True,
@@ -63,6 +65,32 @@ def test_every_form_of_an_image_gets_the_same_answer_and_a_bad_one_its_error(pro
     assert classifier.embed(np.stack([image] * 3)).shape == (3, 128)
     with pytest.raises(shardline.InputError, match="#1: not an image"):
         classifier.embed([data, b"junk"])
+
+
+def test_predictions_become_a_table_in_pandas_and_in_a_notebook(promoted, photos):
+    classifier = shardline.Classifier.load(promoted)
+    answers = classifier.predict([*photos, "<b>.png"], top_k=2)
+    frame = answers.to_pandas()
+    assert list(frame.label[:3]) == list(COLOURS)
+    assert list(frame.probability_2[:3]) == [a.top[1].probability for a in answers[:3]]
+    assert list(frame.error.notna()) == [False, False, False, True]
+    assert "<td>green</td>" in answers._repr_html_()
+    assert "<td>&lt;b&gt;.png</td>" in answers._repr_html_()
+    assert helpers.decode(classifier.explain(photos[0])[0]._repr_png_()).ndim == 3
+
+
+def test_a_table_in_memory_is_a_source(source, tmp_path, monkeypatch):
+    monkeypatch.chdir(source)
+    root = tmp_path / "new"
+    files = sorted(file.relative_to(source) for file in source.glob("*/*"))
+    frame = pd.DataFrame({"file": files, "label": [file.parent.name for file in files]})
+    ended = shardline.run(frame, root, helpers.SMALL | helpers.QUICK)
+    assert ended.dataset.counts.written == 120
+    assert "<td>green</td>" in ended._repr_html_()
+    in_arrow = pa.table({"image": [f.read_bytes() for f in files], "label": frame.label})
+    assert shardline.shard(in_arrow, root, helpers.SMALL).decoded == 0
+    with pytest.raises(shardline.InputError, match="neither a path nor a table"):
+        shardline.shard(7, root)
 
 
 FORMS = {

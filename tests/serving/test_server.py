@@ -76,6 +76,12 @@ def test_a_nameless_part_and_a_data_url_are_answered_and_gzip_is_named(client):
     assert "gzip" in refused.json()["error"]
 
 
+@pytest.mark.parametrize("key", ["image", "content"])
+def test_the_usual_key_and_automl_s_hold_an_image(client, key):
+    body = {"instances": [{key: instance(RED)["image_bytes"]["b64"]}]}
+    assert client.post(PREDICT, json=body).json()["predictions"][0]["label"] == "red"
+
+
 def test_kserve_s_name_and_its_second_protocol(promoted):
     def outputs(reply):
         assert reply.json()["model_name"] == "pets"

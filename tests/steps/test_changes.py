@@ -35,6 +35,7 @@ OTHER_VALUES = {
     "model.name": "xception",
     "model.weights": "none",
     "model.size": "small",
+    "train.engine": "jax",
     "review.recall": {"a": 0.9},
     "review.false_rejects": 0.1,
     "tracking.mlflow": "http://localhost:5000",

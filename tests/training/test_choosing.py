@@ -116,10 +116,9 @@ def test_a_mark_at_the_edge_is_seen_in_the_whole_view_and_not_in_the_centre(tmp_
         pixels = np.uint8(helpers.decode(helpers.picture(number, size=(96, 32))))
         pixels[:, :10] = 255 if number % 2 else pixels[:, :10]
         helpers.put(tmp_path / f"source/{number % 2}/{number}.png", helpers.encode(pixels))
+    settings = {"model.name": "auto", "train.epochs": 12}  # Enough for batch norm to settle.
     whole, centre = (
-        helpers.run(
-            tmp_path / "source", tmp_path / view, {"model.name": "auto", "model.view": view}
-        )
+        helpers.run(tmp_path / "source", tmp_path / view, settings | {"model.view": view})
         for view in ("auto", "centre")
     )
     assert whole["evaluation"]["accuracy"] > 0.9

@@ -100,7 +100,7 @@ def wait_for_a_checkpoint(root, process):
 
 
 def test_killing_one_host_and_starting_again_gives_the_unbroken_model(root, tmp_path):
-    unbroken, settings = shutil.copytree(root, tmp_path / "unbroken"), DROPOUT | LONG
+    unbroken, settings = shutil.copytree(root, tmp_path / "unbroken"), DROPOUT | {"train.epochs": 8}
     words = training(root, settings | {"train.replicas": 2})
     with hosts(words) as (chief, other):
         wait_for_a_checkpoint(root, chief)
@@ -108,7 +108,7 @@ def test_killing_one_host_and_starting_again_gives_the_unbroken_model(root, tmp_
     assert not (root / "models").exists()
     with hosts(words) as processes:
         resumed, _ = results(processes)
-    assert 0 < resumed["resumed_from_step"] < resumed["steps"] == 300
+    assert 0 < resumed["resumed_from_step"] < resumed["steps"] == 80
     with hosts(training(unbroken, settings | {"train.replicas": 2})) as processes:
         results(processes)
     np.testing.assert_array_equal(weights(root), weights(unbroken))

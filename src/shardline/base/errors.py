@@ -4,9 +4,10 @@ import functools
 import importlib.util
 import json
 import shlex
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 _EXTRAS = {
+    "dicom": ("pydicom",),
     "jax": ("jax",),
     "mlflow": ("mlflow",),
     "onnx": ("onnxruntime", "tf2onnx"),
@@ -30,23 +31,27 @@ class InputError(PermanentError):
     """Bad data or settings. The message names the file, row or setting, and how to fix it."""
 
     exit_status = 2
+    choices: Sequence[Sequence[str]] = ()
+    """For each way on that the message numbers, the words that it adds to the command."""
 
 
 class NeedsChoice(InputError):
     """Input that the user must decide how to read, with a suggested change to the command.
 
-    `settings` are suggested as `--set` flags, and `source` as a replacement for the source path.
+    `settings` are suggested as `--set` flags, and each of `others` as another way.
     """
 
     def __init__(
-        self, message: str, settings: Mapping[str, object] | None = None, source: str = ""
+        self,
+        message: str,
+        settings: Mapping[str, object],
+        others: Sequence[Mapping[str, object]] = (),
     ) -> None:
-        super().__init__(message, settings, source)
-        self.message, self.settings, self.source = message, dict(settings or {}), source
+        super().__init__(message, settings, others)
+        self.message, self.ways = message, [dict(way) for way in (settings, *others)]
 
     def __str__(self) -> str:
-        change = (self.source and shlex.quote(self.source)) + set_flags(self.settings)
-        return f"{self.message}\n  {change.strip()}"
+        return "\n ".join([self.message, *map(set_flags, self.ways)])
 
 
 class DamagedError(ShardlineError):

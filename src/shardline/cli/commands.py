@@ -1,8 +1,10 @@
 """The list of commands, and how failures become exit statuses."""
 
+import contextlib
 import io
 import itertools
 import json
+import os
 import sys
 import traceback
 from collections.abc import Callable
@@ -104,6 +106,16 @@ def execute() -> int:
         return _report_failure(error)
 
 
+def _go_on_as_chosen(choices: list[list[str]]) -> None:
+    """Asks which way on to take, and starts the command again with that. Returns if none is."""
+    numbered = {str(number): words for number, words in enumerate(choices, 1)}
+    print(f"Which one? Type {' or '.join(numbered)}, or nothing to stop: ", end="", file=sys.stderr)
+    sys.stderr.flush()
+    with contextlib.suppress(KeyboardInterrupt):
+        if words := numbered.get(sys.stdin.readline().strip()):
+            os.execv(sys.executable, [sys.executable, "-m", "shardline.cli", *sys.argv[1:], *words])
+
+
 def _report_failure(error: BaseException) -> int:
     notes = getattr(error, "__notes__", [])
     if hasattr(error, "format_message") and hasattr(error, "show"):  # Wrong usage, from typer.
@@ -117,6 +129,8 @@ def _report_failure(error: BaseException) -> int:
             output.escape_controls("\n".join([f"Error: {described.message}", *notes])),
             file=sys.stderr,
         )
+        if described.choices and "--json" not in sys.argv and os.isatty(0) and os.isatty(2):
+            _go_on_as_chosen(described.choices)
     if "--json" in sys.argv:
         print(json.dumps({"status": "failed", "error": described.model_dump()}, indent=2))
     return 2 if described.kind == "input" else 1

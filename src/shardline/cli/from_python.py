@@ -26,13 +26,18 @@ SettingsLike = Mapping[str, object] | PathLike | None
 
 
 def call(
-    name: str, source: PathLike, root: PathLike, settings: SettingsLike, verbose: bool, *flags: str
+    name: str, source: Any, root: PathLike, settings: SettingsLike, verbose: bool, *flags: str
 ) -> Any:
     """Runs a command and returns its parsed `--json` output. Raises its error if it fails."""
     if isinstance(settings, str | os.PathLike):
         checked = parsing.from_command_line(os.fspath(settings), None)
     else:
         checked = parsing.build(settings or {})
+    if not isinstance(source, str | os.PathLike):
+        from shardline.cli import tables
+
+        source = tables.as_file(source, storage.absolute(root))
+        checked = parsing.build({"data.image_folder": os.getcwd()}, checked.changed())
     with tempfile.TemporaryDirectory(prefix="shardline-") as scratch:
         config = Path(scratch, "settings.yaml")
         given = checked.model_dump(mode="json", exclude_unset=True)

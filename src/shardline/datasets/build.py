@@ -19,12 +19,12 @@ from shardline.datasets.dataset import Dataset
 from shardline.datasets.listing import Listing, stamps_of
 from shardline.datasets.placing import Placing
 from shardline.datasets.plan import Inventory
-from shardline.imaging import colour, decoding
+from shardline.imaging import colour, decoding, dicom
 from shardline.records import layout, store
 from shardline.records.datasets import FULL_DEPTH, PixelFormat, Preprocessing
 from shardline.records.runs import DataflowJob
 from shardline.settings import Data, Settings
-from shardline.table import columnar
+from shardline.table import columnar, filenames
 from shardline.table.columnar import Coded, Rows
 from shardline.table.examples import LABEL_CONFLICT, Example, Examples
 from shardline.tasks.task import Task
@@ -233,13 +233,19 @@ def with_pixel_format(listing: Listing, root: str, settings: Data) -> Listing:
     found = PixelFormat(
         bit_depth=max((file.bit_depth or 0 for file in seen), default=0) or None,
         has_fourth_band=any(file.has_fourth_band for file in seen),
+        has_pages=any(file.has_pages for file in seen) or None,
     )
     return dataclasses.replace(listing, pixel_format=found)
 
 
 def _pixel_format(data: bytes, settings: Data) -> PixelFormat:
+    if filenames.is_dicom(data):
+        return PixelFormat(has_pages=dicom.frames(data) > 1)
     with Image.open(io.BytesIO(data), formats=("PNG", "TIFF", "PPM", "JPEG2000")) as image:
         found = PixelFormat(has_fourth_band=colour.has_fourth_band(image))
+        found = found.replace(
+            has_pages=image.format == "TIFF" and getattr(image, "is_animated", False)
+        )
         if not colour.is_deep(image, data):
             return found
     measuring = Preprocessing.from_settings(Data(image_size=8, bit_depth=8))
@@ -264,6 +270,11 @@ def pixel_format_notes(
         )
     if files.has_fourth_band:
         yield "The files have a fourth band that is not declared as transparency. It is left out."
+    if files.has_pages:
+        yield (
+            "Some files hold several pages or frames, and only the first of each is read. To use "
+            "the others, save each as a file."
+        )
     if bits is None or not bits.any():
         return
     if clipped := (

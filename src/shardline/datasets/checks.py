@@ -6,12 +6,10 @@ Unless a function says otherwise, `rows` holds one row of the examples table for
 import collections
 import math
 import re
-import shlex
 from collections.abc import Mapping
 
 import numpy as np
 
-from shardline import storage
 from shardline.base import limits
 from shardline.base.errors import InputError, NeedsChoice, first_few
 from shardline.datasets import labelling
@@ -64,12 +62,12 @@ def require_trainable(
     """Raises InputError unless the images can train a model.
 
     That takes labelled training images, and at most `limits.CLASSES`. A single class is taken
-    for good parts, unless it looks like a folder above the classes. `normal` is `review.normal`.
+    for good parts, unless its name is generic. `normal` is `review.normal`.
     """
     labels = examples.coded("label")
     classes = task.class_counts(labels.counts(rows)).keys()
     if len(classes) < 2:
-        _require_good_parts(examples, rows, list(classes), task, source, normal)
+        _require_good_parts(list(classes), task, source, normal)
     if len(classes) > limits.CLASSES:
         raise InputError(
             f"{source} has {len(classes):,} classes, over the limit of {limits.CLASSES:,}. "
@@ -98,25 +96,13 @@ def require_trainable(
         )
 
 
-def _require_good_parts(
-    examples: Examples, rows: Rows, classes: list[str], task: Task, source: str, normal: str
-) -> None:
+def _require_good_parts(classes: list[str], task: Task, source: str, normal: str) -> None:
     """Raises InputError unless a source's only class can be taken for good parts."""
     problem = f"{source} has only one class, {first_few(classes)}; a classifier needs at least two."
     if task.is_multi_label:
         raise InputError(problem)
     if filenames.class_name(normal) in classes or inspection.plainly_normal(classes):
         return
-    depth = levels.enclosing_levels(examples)
-    folders = examples.by_path(lambda path: tuple(path.split("/")[:-1][: depth + 1])).counts(rows)
-    inner = sorted(parts[depth] for parts in folders if len(parts) > depth)
-    below = storage.join(source, *next(iter(folders))[:depth])
-    if depth and len(inner) > 1 and storage.is_folder(below):
-        raise NeedsChoice(
-            f"{problem}\nIt holds the folders {first_few(inner)}: is the source one level too "
-            f"high? If all are good parts, set review.normal={shlex.quote(classes[0])}. Or try:",
-            source=below,
-        )
     if levels.is_generic_folder(classes[0]):
         raise NeedsChoice(f"{problem} If they are all good parts:", {"review.normal": "good"})
 

@@ -15,7 +15,7 @@ from shardline.tasks.answers import Targets
 from shardline.tasks.task import Task
 
 MANIFEST, INDEX = "manifest.json", "index.parquet"
-_NOT_IN_ID = {"format", "id", "created"}
+_NOT_IN_ID = {"format", "id", "created", "reading"}
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ import pyarrow as pa
 from shardline import storage, tasks
 from shardline.base import limits, machine, progress
 from shardline.base.errors import DamagedError, InputError
-from shardline.datasets import checks, decisions, labelling, project, relatives, splits
+from shardline.datasets import checks, decisions, labelling, project, relatives, scans, splits
 from shardline.datasets.dataset import Dataset
 from shardline.datasets.decision_log import Decisions
 from shardline.records import keys, roots, store
@@ -25,6 +25,7 @@ from shardline.records.datasets import (
     Manifest,
     PixelFormat,
     Preprocessing,
+    Reading,
     Split,
 )
 from shardline.records.reviews import DecisionCounts, ImageDecision, Project
@@ -64,6 +65,7 @@ class Listing:
     decisions: DecisionCounts | None = None
     taken_over: frozenset[str] = frozenset()
     """The images that `decisions.taken_over` finds, here or in the last dataset. Not stored."""
+    reading: Reading | None = None
 
     def preprocessing(self, settings: Data) -> Preprocessing:
         """Returns the preprocessing with which the images are to be stored."""
@@ -80,6 +82,7 @@ class Listing:
             task=self.task.name,
             pixel_format=self.pixel_format,
             decisions=self.decisions,
+            reading=self.reading,
         )
         id = _id(header, table)
         storage.write(storage.join(root, "scans", id, "listing.parquet"), table)
@@ -111,7 +114,7 @@ def scan(
     decided = {id: decision for id, decision in standing.items() if id not in taken}
     listing = from_found(
         source,
-        _read(source, root, settings, scratch, log.project, decided, normal),
+        _read(source, root, settings, scratch, log.project, decided, normal, earlier),
         scratch or root,
         settings,
         earlier,
@@ -131,10 +134,11 @@ def _read(
     started: Project | None,
     decided: Mapping[str, ImageDecision],
     normal: str,
+    earlier: Manifest | None,
 ) -> Found:
     """Reads a source, which has no labels of its own if the root's project started from it."""
     if not (started and source in started.folders):
-        return reading.read(source, root, settings, scratch, normal)
+        return reading.read(source, root, settings, scratch, normal, earlier)
     if len({name for one in decided.values() for name in one.labels or ()}) < 2:
         review = shlex.join(["shardline", "review", source, "--root", root])
         raise InputError(f"{source} has no labels of two classes yet. Label some with `{review}`.")
@@ -166,7 +170,7 @@ def from_found(
     was_multi_label = earlier is not None and tasks.named(earlier.task).is_multi_label
     found, task = labelling.apply_label_settings(found, settings, was_multi_label)
     base, layout, notes, examples = found.base, found.layout, found.notes, found.examples
-    state = found.state
+    state, how = found.state, found.reading
     del found  # Its columns are about to be replaced, and are large.
     examples = assign_ids(examples, base, root)
     if settings.ignore_splits:
@@ -176,6 +180,8 @@ def from_found(
     if task.is_multi_label and images.is_conflicted.any():
         examples = labelling.with_copies_merged(examples, images, task)
         images = Images.among(examples)
+    examples, scan_notes = scans.with_patients(examples, base, root, settings)
+    notes = [*notes, *scan_notes]
     examples, group_notes = relatives.infer_groups(examples, settings)
     reviewed = None
     if decided:  # After grouping, which depends on what most of the source's file names share.
@@ -192,7 +198,17 @@ def from_found(
     counts = task.class_counts(examples.coded("label").counts(images.usable_rows()))
     notes = [*notes, *group_notes, *split_notes, *labelling.notes(counts, images)]
     return Listing(
-        source, base, notes, examples, images, layout, task, files, state=state, decisions=reviewed
+        source,
+        base,
+        notes,
+        examples,
+        images,
+        layout,
+        task,
+        files,
+        state=state,
+        decisions=reviewed,
+        reading=how,
     )
 
 
@@ -220,6 +236,7 @@ def load(root: str, id: str) -> Listing:
         tasks.named(header.task),
         header.pixel_format,
         decisions=header.decisions,
+        reading=header.reading,
     )
 
 
@@ -334,7 +351,7 @@ def _read_ids(
 def _read_id(example: Example, file: str) -> bytes:
     if not example.must_be_image():
         start = storage.read(file, 0, filenames.SIGNATURE_BYTES)
-        if example.size < filenames.SIGNATURE_BYTES or not filenames.starts_as_image(start):
+        if not filenames.starts_as_image(start):
             return _NOT_AN_IMAGE
         if example.size > limits.FILE_BYTES:
             raise OSError(0, limits.too_big(example.size))

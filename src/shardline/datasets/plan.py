@@ -314,6 +314,7 @@ def stage_dataset(
         classes=classes,
         preprocessing=preprocessing,
         pixel_format=listing.pixel_format,
+        reading=listing.reading,
         source=listing.source,
         base=listing.base,
         content=distinct.key(examples, written),

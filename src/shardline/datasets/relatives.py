@@ -2,7 +2,6 @@
 
 import collections
 import itertools
-import posixpath
 import re
 from collections.abc import Iterator
 
@@ -72,7 +71,7 @@ def _folders(examples: Examples) -> Iterator[tuple[str, Coded, int]]:
     """Yields a candidate grouping for each folder level with numbered names, like `patient_7`."""
     if not examples.matching(r"\d[^/]*/").any():
         return
-    folders = examples.by_path(posixpath.dirname)
+    folders = examples.folders()
     for depth in range(_DEEPEST):
         names = ("".join(folder.split("/")[depth : depth + 1]) for folder in folders.values)
         ids = [name if _is_an_id(name) else "" for name in names]
@@ -85,7 +84,7 @@ def _folders(examples: Examples) -> Iterator[tuple[str, Coded, int]]:
 def _frames(examples: Examples) -> Iterator[tuple[str, Coded, int]]:
     """Yields a grouping by folder if most files are named as video frames, like `frame_001.jpg`."""
     if examples.matching(r"/(frame|slice)[ _-]?\d[^/]*$").sum() > len(examples) / 2:
-        yield "a folder of frames", examples.by_path(posixpath.dirname), _FEWEST_PER_CLASS
+        yield "a folder of frames", examples.folders(), _FEWEST_PER_CLASS
 
 
 def _names(examples: Examples) -> Iterator[tuple[str, Coded, int]]:

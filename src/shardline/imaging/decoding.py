@@ -16,7 +16,8 @@ import simplejpeg
 from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 
 from shardline.base import limits, machine
-from shardline.imaging import colour, libraries, likeness, plain_files
+from shardline.base.errors import first_line
+from shardline.imaging import colour, dicom, libraries, likeness, plain_files
 from shardline.imaging.colour import Pixels
 from shardline.records.datasets import Preprocessing
 from shardline.table import filenames
@@ -154,6 +155,7 @@ def prepare(data: bytes, preprocessing: Preprocessing, budget_bytes: int = 0) ->
     the decoding memory of all threads together, and 0 selects the default. An image that needs more
     raises OverBudget.
     """
+    data = without_patient_tags(data)
     if (small := plain_files.png_pixels(data, preprocessing)) is not None:
         size = (small.shape[1], small.shape[0])
         return Prepared(data, "png", *size, *size, small)
@@ -182,6 +184,18 @@ def prepare(data: bytes, preprocessing: Preprocessing, budget_bytes: int = 0) ->
         raise
     except Exception as error:  # Codecs raise every kind of exception on damaged input.
         raise UnreadableImage(f"cannot be decoded: {str(error).strip()}") from error
+
+
+def without_patient_tags(data: bytes) -> bytes:
+    """Returns a DICOM file's picture as a PNG file, and any other file as it is."""
+    if not filenames.is_dicom(data):
+        return data
+    try:
+        return dicom.as_png(data)
+    except MemoryError:
+        raise
+    except Exception as error:  # noqa: BLE001 - pydicom raises every kind on damaged input.
+        raise UnreadableImage(f"a DICOM file that cannot be read: {first_line(error)}") from None
 
 
 def _most_pixels() -> int:
@@ -229,10 +243,7 @@ def _unreadable_reason(data: bytes) -> str:
             f"a TIFF file of {bands} bands that are not marked as colours. Choose three, as with "
             "`gdal_translate -b 3 -b 2 -b 1 -co PHOTOMETRIC=RGB IN.tif OUT.tif`"
         )
-    return (
-        filenames.foreign_by_content(data)
-        or "not an image in a known format, or its header is damaged"
-    )
+    return "not an image in a known format, or its header is damaged"
 
 
 def _prepare(image: Image.Image, data: bytes, preprocessing: Preprocessing) -> Prepared:

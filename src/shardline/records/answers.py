@@ -1,9 +1,11 @@
 """The results of the commands that are not pipeline steps."""
 
+import importlib
 from typing import Annotated, Any, Literal
 
 from pydantic import model_validator
 
+from shardline.base import notebook
 from shardline.records.base import ONLY_IF_SET, Record, SettingValues, Time
 from shardline.records.datasets import Split, TaskName
 from shardline.records.evaluations import Verdict
@@ -44,6 +46,28 @@ class Prediction(Record):
     def _unreadable_needs_review(cls, values: Any) -> Any:
         is_unreadable = isinstance(values, dict) and values.get("error") is not None
         return values | {"needs_review": True, "reason": NO_ANSWER} if is_unreadable else values
+
+
+class Predictions(list[Prediction]):
+    """A list of predictions, which a notebook shows as a table."""
+
+    def _rows(self) -> list[dict[str, Any]]:
+        """Returns rows that all have the same columns."""
+        rows = [prediction.model_dump(exclude={"top"}) for prediction in self]
+        for row, prediction in zip(rows, self, strict=True):
+            for rank, guess in enumerate((prediction.top or [])[1:], 2):
+                row |= {f"label_{rank}": guess.label, f"probability_{rank}": guess.probability}
+        usual = dict.fromkeys(("source", "label", "probability", "needs_review", "reason", "error"))
+        blank = usual | dict.fromkeys(name for row in rows for name in row)
+        return [blank | row for row in rows]
+
+    def to_pandas(self) -> Any:
+        """Returns a DataFrame with a row for each image. It needs pandas."""
+        return importlib.import_module("pandas").DataFrame(self._rows())
+
+    def _repr_html_(self) -> str:
+        rows = self._rows()
+        return notebook.table(list(rows[0]) if rows else [], [row.values() for row in rows])
 
 
 class Explained(Record):

@@ -80,12 +80,16 @@ class Failure(Record):
     """`input` is bad data or settings, `failure` an anticipated error, and `crash` a bug."""
     message: str
     step: Annotated[str | None, ONLY_IF_SET] = None
+    choices: Annotated[list[list[str]] | None, ONLY_IF_SET] = None
+    """For each way on that the message numbers, the words that it adds to the command."""
 
     @classmethod
     def from_error(cls, error: BaseException) -> Self:
         """Converts an exception into a failure with a message for the user."""
         if isinstance(error, ShardlineError):
-            return cls(kind="input" if error.exit_status == 2 else "failure", message=str(error))
+            kind: Literal["input", "failure"] = "input" if error.exit_status == 2 else "failure"
+            choices = list(map(list, getattr(error, "choices", ()))) or None
+            return cls(kind=kind, message=str(error), choices=choices)
         if isinstance(error, KeyboardInterrupt):
             return cls(kind="failure", message="Interrupted.")
         if isinstance(error, OSError) and error.strerror:
@@ -95,4 +99,8 @@ class Failure(Record):
 
     def as_error(self) -> ShardlineError:
         """Returns the exception that ends a command with this message and its exit status."""
-        return (InputError if self.kind == "input" else ShardlineError)(self.message)
+        if self.kind != "input":
+            return ShardlineError(self.message)
+        error = InputError(self.message)
+        error.choices = self.choices or ()
+        return error

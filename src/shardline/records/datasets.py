@@ -42,6 +42,8 @@ class PixelFormat(Record):
     """The number of bits in use in the source's 16-bit files, if it has any."""
     has_fourth_band: bool = False
     """Whether the files have a fourth band that is not declared as alpha, such as infrared."""
+    has_pages: Annotated[bool | None, ONLY_IF_SET] = None
+    """Whether some of the files hold several pages or frames, of which only the first is read."""
     best_size: Annotated[int | None, ONLY_IF_SET] = None
     """The image size chosen on held-out images, if they are large enough to try several sizes."""
 
@@ -77,6 +79,25 @@ class Preprocessing(Record):
         return round(width * scale), round(height * scale)
 
 
+class Reading(Record):
+    """How a source's paths are read. A root keeps it, so that their meaning does not change."""
+
+    level: int | None = None
+    """Which of the folders that could be classes gives the label, counted from the outermost."""
+    wrappers: list[str] = []
+    """The folders that only enclose the classes, and so are not counted."""
+    keeps_parts: bool = False
+    """Whether folders with generic names, such as `batch_1`, are counted."""
+    left_out: list[str] = []
+    """The folders at that level which are no classes."""
+    has_variants: bool = False
+    """Whether the level above holds versions of the same pictures, which then form groups."""
+    pattern: str = ""
+    """The regular expression that gives the label instead."""
+    answers: dict[str, str | list[str]] = {}
+    """The `data.*` settings by which the user chose. They apply again if the question recurs."""
+
+
 class ListingHeader(Stored):
     """The header of a scan, `scans/ID/scan.json`. Writing it commits the listing beside it."""
 
@@ -87,6 +108,7 @@ class ListingHeader(Stored):
     task: TaskName = "single_label"
     pixel_format: PixelFormat | None = None
     decisions: DecisionCounts | None = None
+    reading: Annotated[Reading | None, ONLY_IF_SET] = None
 
 
 class Shard(Record):
@@ -119,6 +141,7 @@ class Manifest(Stored):
     pixel_format: PixelFormat | None = None
     """The format of the source's files; None until they have been inspected."""
     source: str
+    reading: Annotated[Reading | None, ONLY_IF_SET] = None
     base: str
     """The folder that the index's paths are relative to."""
     content: str

@@ -4,6 +4,7 @@ from typing import Annotated, Generic, Literal, Self, TypeVar
 
 from pydantic import model_validator
 
+from shardline.base import notebook
 from shardline.records.base import (
     ONLY_IF_SET,
     Failure,
@@ -251,3 +252,9 @@ class RunSummary(Record):
     log: Annotated[str | None, ONLY_IF_SET] = None
     job: Annotated[str | None, ONLY_IF_SET] = None
     console: Annotated[str | None, ONLY_IF_SET] = None
+
+    def _repr_html_(self) -> str:
+        scores = self.evaluation.per_class.items() if self.evaluation else ()
+        rows = [(name, row.count, row.precision, row.recall) for name, row in scores]
+        header = "Class", "Test images", "Precision", "Recall"
+        return notebook.table(header, rows, f"{self.status.capitalize()}. {self.reason}")

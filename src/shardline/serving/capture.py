@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 from shardline import storage
 from shardline.base.errors import DamagedError, first_line
 from shardline.datasets import splits
+from shardline.imaging import decoding
 from shardline.records import store
 from shardline.records.base import now
 from shardline.records.models import Description
@@ -98,7 +99,7 @@ class Capture:
 
         `row` is the image's row of the reply, from `protocol.row`.
         """
-        image = content_id(data)
+        image = content_id(data := decoding.without_patient_tags(data))
         record = Captured(
             request=self._signed_id(image, secrets.token_hex(4)),
             image=image,

@@ -13,7 +13,7 @@ from shardline.base.errors import InputError
 from shardline.imaging import decoding, resizing
 from shardline.inference.extractor import batch_size
 from shardline.inference.runtimes import Output, Runtime
-from shardline.records.answers import Prediction
+from shardline.records.answers import Prediction, Predictions
 from shardline.registry import champion
 from shardline.registry.features import Vectors
 from shardline.registry.models import Model
@@ -32,7 +32,8 @@ class Classifier:
     """A trained model, loaded and ready to classify images. Thread-safe.
 
     Images are paths or bucket URIs of files or folders; open files, or their bytes in any buffer or
-    as base64; Pillow images; or uint8 arrays of height × width × RGB.
+    as base64; Pillow images; or arrays in RGB order, with the channels first or last, as uint8 or
+    as floats from 0 to 1 or to 255.
     """
 
     def __init__(self, runtime: Runtime, stored: Model | None = None) -> None:
@@ -67,7 +68,7 @@ class Classifier:
 
     def predict(
         self, images: ImageLike | Iterable[ImageLike], top_k: int = 1, fps: float = video.USUAL_FPS
-    ) -> list[Prediction]:
+    ) -> Predictions:
         """Returns a prediction for each image, in order, with its `top_k` likeliest classes.
 
         An unreadable image gets a prediction with an `error`, and does not stop the others. A video
@@ -75,7 +76,7 @@ class Classifier:
         """
         if top_k < 1:
             raise InputError(f"top_k must be 1 or more; got {top_k}.")
-        return list(self._predictions(each_image(images, fps), top_k, machine.cores()))
+        return Predictions(self._predictions(each_image(images, fps), top_k, machine.cores()))
 
     def for_files(
         self, files: list[str], top_k: int = 1, stop_at_outage: bool = False

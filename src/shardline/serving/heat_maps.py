@@ -37,6 +37,9 @@ class Explanation:
     """The upright image with the heat map drawn on it."""
     error: str | None = None
 
+    def _repr_png_(self) -> bytes | None:
+        return self.picture._repr_png_() if self.picture else None
+
 
 def answer_and_heat(runtime: Runtime, stored: bytes) -> tuple[Output, Vectors]:
     """Returns the model's output for a preprocessed image, and the likeliest class's heat map.

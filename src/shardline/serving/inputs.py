@@ -24,6 +24,9 @@ Buffer = bytes | bytearray | memoryview
 ImageLike = str | os.PathLike[str] | Buffer | IO[bytes] | Image.Image | npt.NDArray[Any] | Frame
 
 _KEPT_BY_PNG = ("1", "L", "LA", "I;16", "P", "RGB", "RGBA")
+_CHANNELS = (1, 3, 4)
+_ROUNDING, _DARKEST = 1e-3, 16
+"""An image whose brightest float is between 1 and `_DARKEST` was probably normalised."""
 _DATA_URL = re.compile(rb"\s*data:[^,]{0,200};base64,")
 _LONGEST_PATH, _LONGEST_NAME = 4096, 255
 
@@ -191,16 +194,31 @@ def _encode(picture: Image.Image) -> bytes:
 
 
 def _from_array(pixels: npt.NDArray[Any]) -> Image.Image:
+    if pixels.ndim == 3 and pixels.shape[0] in _CHANNELS and pixels.shape[2] not in _CHANNELS:
+        pixels = np.moveaxis(pixels, 0, 2)  # As PyTorch holds them.
+    if pixels.dtype.kind == "f" and pixels.size:
+        pixels = _in_eight_bits(pixels)
     pixels = pixels[..., 0] if pixels.shape[2:] == (1,) else pixels
     is_grey = pixels.ndim == 2 and pixels.dtype in (np.uint8, np.uint16)
     if not pixels.size or not (
         is_grey or (pixels.shape[2:] in ((3,), (4,)) and pixels.dtype == np.uint8)
     ):
         raise UnreadableImage(
-            "expected a path, a file, bytes, a Pillow image, or uint8 pixels of height × width × "
-            f"1, 3 or 4; got {pixels.dtype} of shape {pixels.shape}"
+            "expected a path, a file, bytes, a Pillow image, or uint8 or float pixels of height "
+            f"× width × 1, 3 or 4; got {pixels.dtype} of shape {pixels.shape}"
         )
     return Image.fromarray(pixels)
+
+
+def _in_eight_bits(values: npt.NDArray[Any]) -> npt.NDArray[np.uint8]:
+    """Converts floats from 0 to 1, or from 0 to 255. Any other range has no one meaning."""
+    low, high = float(values.min()), float(values.max())
+    if not (low >= -_ROUNDING and (high <= 1 + _ROUNDING or _DARKEST <= high <= 255 + _ROUNDING)):
+        raise UnreadableImage(
+            f"float pixels from {low:.3g} to {high:.3g}. Give them from 0 to 1, or as uint8, and "
+            "do not normalise them"
+        )
+    return np.asarray(np.rint(values * (255 if high < _DARKEST else 1)).clip(0, 255), np.uint8)
 
 
 def threads_for(paths: Iterable[str]) -> int:

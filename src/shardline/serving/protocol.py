@@ -13,6 +13,8 @@ from shardline.table import filenames
 MOST_IMAGES = 256
 _PICTURE_SIDE = 512
 
+_IMAGE_KEYS = ("image_bytes", "image", "content")
+"""TensorFlow Serving's key for an image, the usual one, and AutoML's."""
 _EXPECTED = 'expected {"image_bytes": {"b64": "..."}}; paths and URLs are never fetched'
 
 
@@ -65,7 +67,8 @@ def from_json(body: bytes) -> Question:
 
 
 def _unwrap(value: Any) -> Any:
-    return value.get("image_bytes", value) if isinstance(value, dict) else value
+    keys = [key for key in _IMAGE_KEYS if key in value] if isinstance(value, dict) else []
+    return value[keys[0]] if keys else value
 
 
 def upload(item: Any) -> Upload:

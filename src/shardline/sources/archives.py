@@ -22,7 +22,7 @@ from shardline import storage
 from shardline.base import limits, progress
 from shardline.base.errors import DamagedError, InputError, first_line
 from shardline.records import keys, store
-from shardline.sources import folders, levels
+from shardline.sources import folders
 from shardline.sources.found import Found, Source, screen
 from shardline.table import filenames
 from shardline.table.examples import IN_ROOT, Example, Examples, content_id
@@ -155,7 +155,7 @@ def read(source: Source) -> Found | None:
     outside = examples.take(examples.where("reason", _OUTSIDE)).values("path")
     notes = [f"The archive has names that lead outside it, such as {n!r}." for n in outside[-1:]]
     found = Found(source.path, examples, notes=notes)
-    return folders.label_rows(found, source, levels.enclosing_levels(examples))
+    return folders.label_rows(found, source)
 
 
 def contents(path: str, file: storage.FileInfo, is_wanted: Wanted) -> Contents:
@@ -201,6 +201,8 @@ def _read_member(
     stream = open_member()
     start = stream.read(filenames.SIGNATURE_BYTES) if stream else b""
     is_image = named or filenames.starts_as_image(start)
+    if filenames.is_dicom(start):  # The root would get a copy, with the patient's tags.
+        raise InputError(f"The archive holds DICOM files, such as {name}. Extract it first.")
     if stream is None or not (needed or is_image):
         return member, None
     if not is_image:

@@ -12,6 +12,7 @@ from shardline.base.errors import InputError, NeedsChoice, first_few
 from shardline.records.datasets import SPLITS, Split
 from shardline.settings import Data
 from shardline.sources import own_tables
+from shardline.sources.records import flatten
 from shardline.sources.roles import (
     Cells,
     LabelRow,
@@ -171,6 +172,8 @@ def _column_labeller(roles: Roles, is_own: bool) -> tuple[Labeller, list[str]]:
         lists = {cell: items for cell in cells if (items := _parse_list_literal(cell)) is not None}
         notes: list[str] = []
     else:
+        if any(map(_is_object, set(roles.cells(at)))):
+            raise NotClassificationData(roles.name, f"objects under {roles.header[at]!r}")
         lists, notes = _parse_label_lists(roles)
 
     def labelled(row: LabelRow, cells: list[str]) -> LabelRow:
@@ -179,6 +182,11 @@ def _column_labeller(roles: Roles, is_own: bool) -> tuple[Labeller, list[str]]:
         return row._replace(labels=lists.get(cells[at], [cells[at]]) if cells[at] else None)
 
     return labelled, notes
+
+
+def _is_object(cell: str) -> bool:
+    """Returns whether a cell holds JSON objects, other than Label Studio's list of choices."""
+    return bool(re.match(r"""\[\s*\{\s*["']|\{\s*["'](?!choices)""", cell))
 
 
 def _multi_hot_labeller(roles: Roles, columns: list[int]) -> tuple[Labeller, list[str]]:
@@ -237,7 +245,7 @@ def from_records(
     records: Iterable[tuple[int, Mapping[str, object]]], name: str, settings: Data
 ) -> LabelTable:
     """Parses (row number, record) pairs like `below_header`, with the keys as column titles."""
-    numbered = list(records)
+    numbered = [(number, flatten(record)) for number, record in records]
     header = list({key: None for _, record in numbered for key in record})
     rows = ((n, [as_cell(record.get(key)) for key in header]) for n, record in numbered)
     return below_header(header, rows, name, settings)
@@ -260,10 +268,9 @@ def _missing_column_error(roles: Roles) -> NoLabels:
             advice = f"If they are in {roles.header[classes[0]]!r}, set data.label_column. {advice}"
         return UnnamedLabels(f"{problem}\n{advice}", {"data.multi_label": True})
     if missing == ["label"] and (likely := classes or flag_columns):
-        title = roles.header[likely[0]]
-        return UnnamedLabels(
-            f"{problem}\nIf the labels are in {title!r}:", {"data.label_column": title}
-        )
+        titles = [roles.header[at] for at in likely[:3]]
+        first, *rest = ({"data.label_column": title} for title in titles)
+        return UnnamedLabels(f"{problem}\nThe labels may be in {first_few(titles)}:", first, rest)
     settings = " and ".join(f"data.{role}_column" for role in missing)
     return NoLabels(f"{problem}\nName {'them' if missing[1:] else 'it'} with {settings}.")
 

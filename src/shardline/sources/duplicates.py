@@ -11,7 +11,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardline.sources.found import Found
-from shardline.table.examples import Example
+from shardline.table.columnar import Rows
+from shardline.table.examples import Example, content_id
 
 Item = TypeVar("Item")
 
@@ -28,7 +29,8 @@ _COPY_SUFFIXES = (
     rf"([ _.-]+{_EDIT}[ _-]*\(?\d*\)?)+$",
 )
 _COPY_PREFIX = rf"(^|/){_EDIT}(?:\d*|_\d+)[_-]+([^/]+)$"
-_MOST_COPIES = 50
+_MOST_COPIES, _MOST_COPIED_TREES = 50, 8
+_NEARLY_ALL = 0.9
 
 
 class Thumbnail(NamedTuple):
@@ -60,6 +62,64 @@ def holds_for_most(
         if 2 * passed > len(pairs) or 2 * failed >= len(pairs):
             break
     return 2 * passed > len(pairs)
+
+
+def are_same_pictures(found: Found, first: Rows, second: Rows, root: str) -> bool:
+    """Returns whether most of some files have a namesake among others, with the same picture."""
+    theirs, sample = found.examples.take(second), evenly_spaced_sample(first.tolist())
+    stems, ours = theirs.stems(), found.examples.take(np.array(sample))
+    places = pc.index_in(ours.stems(), stems).fill_null(-1).to_numpy()
+    pairs = list(zip(ours.take(places >= 0), theirs.take(places[places >= 0]), strict=True))
+    return 2 * len(pairs) > len(sample) and holds_for_most(are_one_picture, pairs, found, root)
+
+
+def copy_numbers(found: Found, rows: Rows, root: str) -> npt.NDArray[np.int64]:
+    """Returns for each row a number that it shares with its copies, or -1 if it has none.
+
+    Copies have the same name and size, provided that a sample of such pairs has the same bytes.
+    """
+    files = found.examples.only("size").take(rows)
+    names = pc.dictionary_encode(files.stems()).indices.to_numpy().astype(np.int64)
+    if len(rows) and names.max() + 1 < len(rows):
+        keys = names << 32 | files.numbers("size").astype(np.int64)
+        order = np.argsort(keys, kind="stable")
+        repeats = np.flatnonzero(np.diff(keys[order]) == 0)
+        if _share_identical(found, rows[order[repeats]], rows[order[repeats + 1]], root) > 0.5:
+            _, numbers, counts = np.unique(keys, return_inverse=True, return_counts=True)
+            return np.where(counts[numbers] > 1, numbers, -1)
+    return np.full(len(rows), -1)
+
+
+def copied_trees(found: Found, folders: Sequence[str], root: str) -> tuple[Rows, Rows]:
+    """Returns the files of those folders that repeat their parent, and the original of each.
+
+    An example is `backup/cat/1.jpg` beside `cat/1.jpg`. Names and sizes are compared for all the
+    files, and bytes for a sample.
+    """
+    copies, originals = [np.zeros(0, int)], [np.zeros(0, int)]
+    paths, sizes = found.examples.columns["path"], found.examples.numbers("size")
+    for folder in folders[:_MOST_COPIED_TREES]:
+        rows = np.flatnonzero(pc.starts_with(paths, f"{folder}/"))
+        parent = folder[: folder.rfind("/") + 1]
+        outer = pc.utf8_replace_slice(paths.take(rows), 0, len(folder) + 1, parent)
+        theirs = pc.index_in(outer, paths).fill_null(-1).to_numpy()
+        is_same = (theirs >= 0) & (sizes[theirs] == sizes[rows])
+        pair = rows[is_same], theirs[is_same]
+        if is_same.mean() > _NEARLY_ALL and _share_identical(found, *pair, root) == 1:
+            copies.append(pair[0])
+            originals.append(pair[1])
+    return np.concatenate(copies), np.concatenate(originals)
+
+
+def _share_identical(found: Found, first: Rows, second: Rows, root: str) -> float:
+    """Returns the share of a sample of pairs of files that have the same bytes."""
+    sample = evenly_spaced_sample(range(len(first)))
+    pairs = (found.examples.take(np.array([first[at], second[at]])) for at in sample)
+    with contextlib.suppress(OSError):
+        ids = ({f.id or content_id(f.read(found.base, root)) for f in pair} for pair in pairs)
+        same = sum(len(pair) == 1 for pair in ids)
+        return same / max(1, len(sample))
+    return 0
 
 
 def are_one_picture(first: Thumbnail, second: Thumbnail) -> bool:

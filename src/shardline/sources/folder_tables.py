@@ -31,6 +31,7 @@ _ID_LIKE_FOLDER = re.compile(r"\d|^[a-f]{1,2}$")
 The user is not asked first.
 """
 _COVERS, _AGREES = 0.9, 0.8
+_BY_FOLDERS = {"data.label_column": "none"}
 _OR_THE_FOLDERS = "If the folders are right, set data.label_column=none."
 
 
@@ -204,8 +205,9 @@ def _refuse_other_classes(table: Table, path_labels: list[str]) -> None:
         if roles.could_be_classes(title, list(cells.values())) and not follows_folders:
             raise NeedsChoice(
                 f"{table.path} names the images, and its column {title!r} sorts them otherwise "
-                f"than their folders do.\n{_OR_THE_FOLDERS} If that column has the labels:",
-                {"data.label_column": title},
+                f"than their folders do.\nGo by the folders, or by that column:",
+                _BY_FOLDERS,
+                [{"data.label_column": title}],
             )
 
 
@@ -221,11 +223,12 @@ def _refuse_conflicting_tables(tables: list[Table], found: Found, settings: Data
             table_labels |= table.labels
     if conflicting:
         refuse_annotations(found)
-        kept = _names([table for table in tables if table.path not in conflicting])
+        kept = [table.path for table in tables if table.path not in conflicting]
         raise NeedsChoice(
-            f"{kept} and {first_few(conflicting, 3)} give the same images different labels. To "
-            "use the first:",
-            {"data.exclude": [*settings.exclude, *conflicting]},
+            f"{first_few(kept, 3)} and {first_few(conflicting, 3)} give the same images different "
+            "labels. Leave out one or the other:",
+            {"data.exclude": [*settings.exclude, *kept]},
+            [{"data.exclude": [*settings.exclude, *conflicting]}],
         )
 
 
@@ -262,8 +265,9 @@ def _disagreement_error(tables: list[Table], rows: list[int], found: Found) -> I
     return NeedsChoice(
         f"{_names(tables)} and the folders disagree about {len(rows):,} of the images: row "
         f"{table.rows[rows[0]].number} of {table.path} gives {labels} to {file.path}.\n"
-        f"{_OR_THE_FOLDERS} To go by the label files:",
-        {"data.label_column": (len(titles) == 1 and titles.pop()) or formats.ANY_COLUMN},
+        "Go by the folders, or by the label files:",
+        _BY_FOLDERS,
+        [{"data.label_column": (len(titles) == 1 and titles.pop()) or formats.ANY_COLUMN}],
     )
 
 

@@ -1,14 +1,25 @@
 """Labels the files of a folder or an archive: by a pattern, tables, folders or file names."""
 
-import posixpath
 import shlex
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
 
 from shardline.base.errors import InputError, first_few
-from shardline.sources import folder_tables, levels, listed_tables, masks, own_tables
+from shardline.records.datasets import Reading
+from shardline.sources import (
+    duplicates,
+    folder_tables,
+    levels,
+    listed_tables,
+    masks,
+    own_tables,
+    path_readings,
+)
+from shardline.sources.folder_tree import FolderTree
 from shardline.sources.found import (
+    COPIED,
     Found,
     Source,
     for_another_job,
@@ -29,69 +40,67 @@ def read(source: Source) -> Found | None:
     return replace(label_rows(found, source), state=source.files.state())
 
 
-def label_rows(found: Found, source: Source, skip: int = 0) -> Found:
-    """Labels the rows from `data.pattern`, or else from label files, folders or file names.
-
-    The first `skip` levels of folders enclose every image, so they are not read as classes or
-    splits.
-    """
-    settings = source.settings
+def label_rows(found: Found, source: Source) -> Found:
+    """Labels the rows from `data.pattern`, or else from label files, folders or file names."""
+    settings, earlier = source.settings, source.earlier
     refuse_foreign_files(found, source.root)
     found = masks.set_aside(without_excluded(found, settings), source.root)
+    tree = FolderTree(found.examples)
+    copies, originals = duplicates.copied_trees(found, tree.possible_copies(), source.root)
     if settings.pattern:
-        found = found.having(levels.read(found, source.root, skip).found.examples)
-        found = levels.labelled_by_pattern(found, settings.pattern, "labels found by data.pattern")
+        found = path_readings.apply(Reading(pattern=settings.pattern), found, tree).found
+        copies = copies[~found.examples.where("label", "")[originals]]
+    if len(copies):
+        found = found.having(found.examples.with_outcome(copies, "ignored", COPIED))
+        tree = FolderTree(found.examples)
+    if settings.pattern:
         return _ignore_unlabelled(found, "does not match data.pattern")
 
     no_tables = settings.label_column == "none"
     listed = listed_tables.Listed(found) if no_tables else listed_tables.read(found, source)
-    if not skip and (listed.tables or listed.problems or no_tables):  # E.g. `images/`.
-        skip = levels.enclosing_levels(listed.found.examples)
-    by_folders = levels.read(listed.found, source.root, skip)
-    are_all_generic = not by_folders.makes_sense and all(
-        map(levels.is_generic_folder, by_folders.classes)
+    normal = filenames.class_name(source.normal)
+    chooser = path_readings.Chooser(listed.found, tree, source.root, normal)
+    reading, found, is_outside, question = chooser.choose(
+        earlier.reading if earlier else None, earlier.classes if earlier else ()
     )
-    by_names = levels.from_file_names(by_folders.found) if are_all_generic else None
-    normal = filenames.class_name(source.normal) if are_all_generic else ""
-    if normal and by_names and normal not in by_names.examples.coded("label").values:
-        by_names = None
-    guide: folder_tables.Guide = "file names" if by_names else ""
-    if by_folders.makes_sense:
-        guide = "folders"
+    classes = sorted(found.examples.coded("label").counts(tree.is_image).keys() - {""})
+    guide: folder_tables.Guide = "file names" if reading.pattern else "folders"
     found, tables_gave_labels = folder_tables.merge_label_files(
-        by_names or by_folders.found, guide, listed, settings
+        found, "" if question or len(classes) < 2 else guide, listed, settings
     )
     if tables_gave_labels:
         return found
-    if by_names:
-        return _ignore_unlabelled(found, "no label in its name")
-    if normal and not by_folders.refusal:
-        rows = np.flatnonzero(~found.examples.where("outcome", "ignored") & ~by_folders.is_outside)
+    if normal and not classes:
+        rows = np.flatnonzero(~found.examples.where("outcome", "ignored") & ~is_outside)
         examples = found.examples.with_text("label", rows, normal)
         found = found.having(examples, layout="one folder of good parts")
-    elif are_all_generic:
+    elif not classes or reading.keeps_parts:
         refuse_annotations(found)
-        found = _check_generic_folders(found, by_folders.classes)
-    if by_folders.refusal:
-        raise by_folders.refusal
-    return _ignore_unlabelled(found, "not inside a class folder", by_folders.is_outside)
-
-
-def _check_generic_folders(found: Found, classes: list[str]) -> Found:
-    """Adds a warning, or raises InputError, when the folder names are generic, like `images`."""
-    if len(classes) < 2 and found.examples.where("reason", masks.REASON).any():
-        is_flat = not found.examples.matching(r"/.*/")[found.examples.where("outcome", "")].any()
-        if is_flat or not found.examples.where("split", "").all():
+        if not classes and found.examples.where("reason", masks.REASON).any():
             raise InputError(for_another_job(found.base, "images and their masks"))
-    folders = found.examples.by_path(posixpath.dirname).counts(found.examples.where("outcome", ""))
-    if len(classes) == len(folders) == 1 and found.notes:
-        problem = f"{found.base} has no class folders, and no label file that can be used."
-        raise InputError("\n".join([problem, *found.notes, levels.EXPECTED]))
-    note = (
-        f"The classes are {first_few(classes, 3)}, which sound like parts of a download. If the "
-        "labels are in a file, give that as the source; if they are in the paths, set data.pattern."
+        if not classes and chooser.unread:
+            raise InputError(levels.not_read(chooser.unread))
+    if question:
+        raise question
+    found = replace(
+        found.having(found.examples, *_notes(reading, classes, chooser)), reading=reading
     )
-    return found.having(found.examples, note) if len(classes) > 1 else found
+    reason = "no label in its name" if reading.pattern else "not inside a class folder"
+    return _ignore_unlabelled(found, reason, is_outside)
+
+
+def _notes(reading: Reading, classes: list[str], chooser: path_readings.Chooser) -> Iterator[str]:
+    """Yields a note on each part of a reading that the user might not expect."""
+    if reading.wrappers or reading.level:
+        above = first_few(reading.wrappers) if not reading.level else "other folders"
+        yield f"The classes are the folders inside {above}. data.pattern reads them otherwise."
+    for name in filter(levels.says_unlabelled, classes):
+        yield (
+            f"{name!r} is read as a class. If it holds unlabelled images, set "
+            f"data.ignore_labels={name}."
+        )
+    if chooser.unread:
+        yield levels.not_read(chooser.unread)
 
 
 def _ignore_unlabelled(found: Found, reason: str, is_outside: Mask | None = None) -> Found:

@@ -14,6 +14,7 @@ import numpy as np
 from shardline import storage
 from shardline.base import machine
 from shardline.base.errors import InputError, first_few
+from shardline.records.datasets import Manifest, Reading
 from shardline.settings import Data
 from shardline.table import filenames
 from shardline.table.examples import UNREADABLE, Example, Examples
@@ -22,6 +23,7 @@ from shardline.table.filenames import FOREIGN_KINDS
 _PEEKED_FILES = 10_000
 
 EXCLUDED = "matches data.exclude"
+COPIED = "in a second copy of its folder"
 
 
 class Files:
@@ -65,6 +67,8 @@ class Source:
     settings: Data
     normal: str = ""
     """The class of all the images, if nothing else gives them one."""
+    earlier: Manifest | None = None
+    """The root's newest dataset, if that is of the same source."""
 
 
 @dataclass(frozen=True)
@@ -83,6 +87,7 @@ class Found:
     notes: list[str] = field(default_factory=list)
     state: str = ""
     """The value of `Files.state`, or empty if the rows also depend on files outside the listing."""
+    reading: Reading | None = None
 
     def having(self, examples: Examples, *notes: str, layout: str = "") -> Self:
         """Returns a copy with the rows replaced, the notes appended, and any new `layout`."""
@@ -104,7 +109,7 @@ def screen(example: Example, problem: str) -> Example:
     if filenames.is_hidden(example.path):
         return example.with_outcome("ignored", "hidden or system file")
     if filenames.named_as_image(example.path) is False:
-        return example.with_outcome("ignored", "not an image")
+        return example.with_outcome("ignored", filenames.what_else(example.path))
     return example.with_outcome("rejected", f"{UNREADABLE}: {problem}") if problem else example
 
 
@@ -144,22 +149,22 @@ _ANNOTATIONS = {
     "Pascal VOC's boxes": r"\.xml$",
 }
 _SNIFFED = 5
-START_BYTES = 132
 
 
 def refuse_foreign_files(found: Found, root: str) -> None:
-    """Raises InputError if a source has no images, but a known unsupported format such as DICOM."""
+    """Raises InputError if a source has no images, but a known unsupported format such as NIfTI."""
     examples = found.examples
     if examples.matching(filenames.IMAGE_EXTENSION).any():
         return
     unknown = itertools.islice(examples.take(examples.where("outcome", "")), _SNIFFED)
     starts = [
-        storage.read(f.file(found.base, root), max(0, f.offset), START_BYTES) for f in unknown
+        storage.read(f.file(found.base, root), max(0, f.offset), filenames.SIGNATURE_BYTES)
+        for f in unknown
     ]
     if any(map(filenames.starts_as_image, starts)):
         return
     for kind in FOREIGN_KINDS:
-        if examples.matching(kind.suffix).any() or any(re.match(kind.start, s) for s in starts):
+        if examples.matching(kind.suffix).any():
             raise InputError(
                 f"{found.base} holds {kind.name} files, which Shardline does not read.\n"
                 f"{kind.advice}."

@@ -157,8 +157,12 @@ def _without_header(rows: list[Cells], name: str, settings: Data) -> LabelTable:
     values = [before + after for before, after in zip(befores, afters, strict=True)]
     rest = _infer_columns(values, name, has_repeats=len(set(paths)) < len(paths))
     found |= rest or {}
+    if settings.label_column not in ("", "label") and "label" in found:
+        found = {"column 2" if title == "label" else title: cells for title, cells in found.items()}
+    has_titles = any(title.startswith("column") or title == "label" for title in found)
 
     asked = Data(
+        label_column=settings.label_column if has_titles else "",
         multi_label=True if "0" in found else settings.multi_label,
         split_column="none" if settings.split_column == "none" else "",
     )
@@ -168,7 +172,7 @@ def _without_header(rows: list[Cells], name: str, settings: Data) -> LabelTable:
     if rest is None:
         return table._replace(lacks=NotClassificationData(name, "boxes or points"))
     problem = f"{name} names images, but no labels. If other files hold those, give their folder."
-    return table._replace(lacks=NoLabels(problem)) if table.lacks else table
+    return table._replace(lacks=NoLabels(problem)) if table.lacks and not has_titles else table
 
 
 def _is_split(cell: str) -> bool:
@@ -187,6 +191,11 @@ def _infer_columns(values: list[list[str]], name: str, has_repeats: bool) -> Col
     if all(cell in ("0", "1", "-1") for column in (first, *others) for cell in column):
         return {str(at): column for at, column in enumerate([first, *others])}
     numbers = [cell for column in others for cell in column if cell]
+    vocabularies = [set(column) for column in (first, *others)]
+    are_apart = sum(map(len, vocabularies)) == len(set().union(*vocabularies))
+    if len(widths) == 1 and are_apart and not all(map(_NUMBER.fullmatch, numbers)):
+        # Such as a cell type and a grade: two facts, and not two labels.
+        return {f"column {at}": column for at, column in enumerate([first, *others], 2)}
     has_fractions = any("." in cell for cell in numbers)
     if not all(map(_NUMBER.fullmatch, numbers)) or (len(widths) > 1 and not has_fractions):
         return {"label": [columns.as_cell(row) if row else "" for row in values]}

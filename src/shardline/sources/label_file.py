@@ -108,8 +108,9 @@ def read(source: Source) -> Found | None:
             return searched
     if len(bases) > 1:
         raise NeedsChoice(
-            f"The images of {name} could be in {first_few(bases)}. For the first:",
+            f"The images of {name} could be in {first_few(bases)}.",
             {"data.image_folder": bases[0]},
+            [{"data.image_folder": other} for other in bases[1:3]],
         )
     if not present:
         first = table.rows[0]

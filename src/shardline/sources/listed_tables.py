@@ -1,5 +1,6 @@
 """Finds and reads the label files among a source's images. Any file that names images counts."""
 
+import contextlib
 import posixpath
 import re
 from collections.abc import Iterator, Sequence
@@ -13,10 +14,12 @@ import pyarrow.compute as pc
 from shardline import storage
 from shardline.base import limits
 from shardline.base.errors import InputError, first_few
-from shardline.sources import formats, own_tables, roles
-from shardline.sources.found import EXCLUDED, Found, Source
+from shardline.settings import Data
+from shardline.sources import columns, formats, own_tables, records, roles
+from shardline.sources.found import COPIED, EXCLUDED, Found, Source
 from shardline.sources.locating import Located, Locator
 from shardline.sources.roles import LabelTable, NoLabels
+from shardline.storage import tfrecord
 from shardline.table import filenames
 from shardline.table.examples import Example, encode_labels
 
@@ -27,6 +30,7 @@ _IMAGE_EXTENSION = re.compile(filenames.IMAGE_EXTENSION[:-1], re.IGNORECASE)
 _DOCUMENT = re.compile(r"\.(html?|md|pdf|py|ipynb|sh|log)$", re.IGNORECASE)
 _CLASS_LIST = re.compile(r"(class(es|_?names)|labels?(_names)?|categories)\.(txt|names)")
 _DICTIONARY = re.compile(r"class|categor|map|names")
+_KEY = re.compile("(id|index)$")
 _MOST_OF_A_KIND = 100
 """If more files than this share an extension, a few are sampled before all are read."""
 _FEWEST_NAMED = 10
@@ -85,6 +89,9 @@ class _Reader:
         self._found, self._source = found, source
         self._is_image = found.examples.matching(filenames.IMAGE_EXTENSION)
         self._notes: list[str] = []
+        self._sidecars: list[Table] = []
+        self._unplaced: list[Example] = []
+        """The tables in which no column names files."""
         self._class_names: dict[str, dict[str, str]] = {}
         self._class_name_notes: dict[str, Sequence[str]] = {}
 
@@ -116,7 +123,7 @@ class _Reader:
             elif table:
                 examples = examples.with_outcome(np.array([row]), "ignored", "not an image")
                 listed.tables.append(table)
-        tables = [table for table in _joined_by_number(listed.tables) if table.rows]
+        tables = [t for t in (*self._joined(listed.tables), *self._sidecars) if t.rows]
         listed.tables = self._with_class_names(list(map(_without_false_labels, tables)))
         notes = [own_tables.passed_over(ours)] if ours else []
         listed.found = self._found.having(examples, *self._notes, *notes)
@@ -124,18 +131,19 @@ class _Reader:
 
     def _candidates(self) -> Iterator[tuple[int, Example]]:
         examples = self._found.examples
-        rows = np.flatnonzero(~self._is_image & ~examples.where("reason", EXCLUDED))
+        rows = np.flatnonzero(~self._is_image & ~examples.where("reason", EXCLUDED, COPIED))
         suffixes = examples.take(rows).by_path(_kind_of_file)
         for suffix in sorted(suffixes.counts().keys() - {None}):
             members = rows[suffixes.where(suffix)]
             if len(members) >= _FEWEST_NAMED and suffix:
                 stems = examples.only().take(members).stems()
                 is_beside = np.asarray(pc.is_in(stems, self._stems))
-                for first in examples.take(members[is_beside][:1]):
-                    self._notes.append(
-                        f"{is_beside.sum():,} files that are each named after an image, such as "
-                        f"{first.path!r}, are not read."
+                if suffix == ".json":  # Such as 1.jpg.json.
+                    inner = pc.replace_substring_regex(
+                        stems, f"(?i){filenames.IMAGE_EXTENSION}", ""
                     )
+                    is_beside = np.asarray(pc.is_in(inner, self._stems))
+                self._read_sidecars(list(examples.take(members[is_beside])), suffix)
                 members = members[~is_beside]
             if len(members) > _MOST_OF_A_KIND:
                 files = examples.only().take(members)
@@ -145,6 +153,47 @@ class _Reader:
                     members = members[is_likely]
             pairs = zip(members.tolist(), examples.take(members), strict=True)
             yield from ((row, file) for row, file in pairs if file.size)
+
+    def _read_sidecars(self, files: list[Example], suffix: str) -> None:
+        """Takes JSON files that are each named after an image as the rows of one table."""
+        rows = (
+            records.from_sidecars(self._found, files, self._source.root)
+            if suffix == ".json"
+            else []
+        )
+        if rows:
+            name = f"{files[0].path} and the files like it"
+            content = columns.from_records(enumerate(rows, 1), name, self._settings_for_columns)
+            named = [row._replace(path=_beside_image(row.path)) for row in content.rows]
+            self._sidecars.append(Table(name, content, self._locator.find("", named)))
+        elif files:
+            self._notes.append(
+                f"{len(files):,} files that are each named after an image, such as "
+                f"{files[0].path!r}, are not read."
+            )
+
+    @property
+    def _settings_for_columns(self) -> Data:
+        column = self._source.settings.label_column
+        return Data(label_column="" if column == formats.ANY_COLUMN else column)
+
+    def _joined(self, tables: list[Table]) -> list[Table]:
+        """Resolves the tables that refer to images by an id, which another table maps to files."""
+        for index in (table for table in tables if table.content.lacks and table.rows):
+            for at, title in enumerate(index.content.user_titles):
+                files = {row.user_values[at]: found for row, found in index.located}
+                if len(files) == len(index.located) and _KEY.search(roles.plain(title)):
+                    others = (*tables, *self._with_key(title))
+                    return [t if t is index else _by_number(t, files) for t in others]
+        return tables
+
+    def _with_key(self, title: str) -> Iterator[Table]:
+        """Yields the tables that name no file, but have labels and a column with this title."""
+        settings = self._source.settings.model_copy(update={"path_column": title})
+        for file in self._unplaced:
+            with contextlib.suppress(NoLabels):
+                data = file.read(self._found.base, self._source.root)
+                yield Table(file.path, formats.parse(data, file.path, settings).with_labels(), [])
 
     def _start(self, file: Example) -> bytes:
         path, size = file.file(self._found.base, self._source.root), min(file.size, _START_BYTES)
@@ -164,7 +213,7 @@ class _Reader:
             name.endswith(formats.PARQUET_EXTENSIONS)
             and (file.offset >= 0 or formats.lists_files(file.file(base, root), file.size))
         )
-        if filenames.starts_as_image(start) and not is_table:
+        if (filenames.starts_as_image(start) or tfrecord.is_header(start)) and not is_table:
             return None
         problem: InputError = NoLabels(
             f"{file.path} is in no format that Shardline reads. Save it as CSV, with the header "
@@ -192,6 +241,7 @@ class _Reader:
                 ):
                     raise
                 problem = error
+                self._unplaced += [file] if is_table else []
         if not self._names_images(start):
             return None
         if not _DOCUMENT.search(name):
@@ -260,6 +310,11 @@ class _Reader:
         return [table.relabelled(names) for table in tables]
 
 
+def _beside_image(path: str) -> str:
+    """Returns a sidecar's path without a folder such as `ann/`, which its image is not in."""
+    return re.sub(r"(?i)^(.*/)?(anns?|annotations?|json|labels?|meta|metadata)/", "", path)
+
+
 def _order(number: str) -> tuple[int, str]:
     return len(number), number
 
@@ -270,17 +325,6 @@ def _kind_of_file(path: str) -> str | None:
     if not filenames.may_name_images(path) or _NEVER_LABELS.search(name):
         return None
     return posixpath.splitext(name)[1]
-
-
-def _joined_by_number(tables: list[Table]) -> list[Table]:
-    """Resolves tables that refer to images by an id, when another table maps ids to files."""
-    for index in (table for table in tables if table.content.lacks and table.rows):
-        titles = [roles.plain(title) for title in index.content.user_titles]
-        for column in (at for at, title in enumerate(titles) if title.endswith(("id", "index"))):
-            files = {row.user_values[column]: found for row, found in index.located}
-            if len(files) == len(index.located):
-                return [table if table is index else _by_number(table, files) for table in tables]
-    return tables
 
 
 def _by_number(table: Table, files: dict[str, list[int]]) -> Table:

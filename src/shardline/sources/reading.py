@@ -3,9 +3,11 @@
 import dataclasses
 import posixpath
 from collections.abc import Callable, Iterable
+from typing import Any
 
 from shardline import storage
-from shardline.base.errors import InputError
+from shardline.base.errors import InputError, NeedsChoice, set_flags
+from shardline.records.datasets import Manifest, Reading
 from shardline.settings import Data, Review
 from shardline.sources import archives, containers, duplicates, folders, label_file, pixel_tables
 from shardline.sources.found import (
@@ -33,23 +35,47 @@ READERS: tuple[Callable[[Source], Found | None], ...] = (
 Each returns None unless it recognises the source. The first result is used.
 """
 
+_ANSWERS = ("pattern", "label_column", "split_column", "image_folder", "exclude")
+"""The settings that answer a question about how to read a source."""
 _KINDS = "a folder, a glob, a zip or tar archive, a label file, Parquet or TFRecords"
 
 
-def read(path: str, root: str, settings: Data, scratch: str = "", normal: str = "") -> Found:
+def read(
+    path: str,
+    root: str,
+    settings: Data,
+    scratch: str = "",
+    normal: str = "",
+    earlier: Manifest | None = None,
+) -> Found:
     """Returns the examples of a source, before they are given ids or assigned to splits.
 
     Containers are unpacked into `scratch` if that is given, and otherwise into the root. `normal`
-    is the class of a flat folder.
+    is the class of a flat folder. `earlier` is the root's newest dataset of this source.
     """
     normal = "" if normal == Review.NO_CLASS else normal
-    source = dataclasses.replace(_open(path, root, settings), root=scratch or root, normal=normal)
+    more: dict[str, Any] = {"root": scratch or root, "normal": normal, "earlier": earlier}
+    try:
+        found = _read(dataclasses.replace(_open(path, root, settings), **more))
+    except NeedsChoice:
+        answers = earlier.reading.answers if earlier and earlier.reading else {}
+        if not (answers := {k: v for k, v in answers.items() if not getattr(settings, k)}):
+            raise
+        settings = settings.model_copy(update=answers)
+        found = _read(dataclasses.replace(_open(path, root, settings), **more))
+        chosen = set_flags({f"data.{key}": value for key, value in answers.items()})
+        found = found.having(found.examples, f"The source is read as was chosen before:{chosen}")
+    given = {key: getattr(settings, key) for key in _ANSWERS if getattr(settings, key)}
+    return dataclasses.replace(found, reading=(found.reading or Reading()).replace(answers=given))
+
+
+def _read(source: Source) -> Found:
     for reader in READERS:
         if found := reader(source):
             found = found.having(found.examples, *notes_on_foreign_files(found))
-            return duplicates.with_copies_grouped(without_excluded(found, settings))
-    refuse_foreign_files(Found(source.base, screened_files(source.files, source.base)), root)
-    raise InputError(f"{path} cannot be used as a source. Expected {_KINDS}.")
+            return duplicates.with_copies_grouped(without_excluded(found, source.settings))
+    refuse_foreign_files(Found(source.base, screened_files(source.files, source.base)), source.root)
+    raise InputError(f"{source.path} cannot be used as a source. Expected {_KINDS}.")
 
 
 def without_labels(path: str, root: str, settings: Data) -> Found:

@@ -28,7 +28,8 @@ _USUAL_TITLES: dict[Role, str] = {
     "label": (
         "label classname labelname class category breed species target labels tags classid labelid "
         "diagnosis dx classes categories classnames labelnames classlabel classlabels imagelabel "
-        "imagelabels targets tag cls choice choices finelabel findinglabels categoryid emotion"
+        "imagelabels targets tag cls choice choices finelabel findinglabels categoryid emotion "
+        "tagname scientificname"
     ),
     "split": ("split set subset mluse partition usage"),
     "group": ("group groupid patient patientid subjectid lesionid videoid"),
@@ -53,6 +54,7 @@ _METADATA = re.compile(
     r"|date|time|year|format|fold|split).*|sex|gender|age|view|mode|channels|[xy](min|max|\d)?"
 )
 """Titles of metadata columns, which describe an image's origin or file and not its content."""
+_NOT_THE_TRUTH = re.compile("predict|suggest|model|object|shape|region")
 FEWEST_GROUPS = 10
 _FLAGS = {"true": True, "false": False, "yes": True, "no": False}
 
@@ -152,7 +154,18 @@ def flag(cell: str) -> bool | None:
 
 def is_label_title(title: str) -> bool:
     """Returns whether a title is one of the usual names of a label column."""
-    return plain(title) in _USUAL_TITLES["label"].split()
+    return _for_matching(title) in _USUAL_TITLES["label"].split()
+
+
+def _for_matching(title: str) -> str:
+    """Returns the part of a title that says what the column is: `tags` for `image.tags.name`."""
+    *outer, last = map(plain, title.split("."))
+    if not outer or any(_NOT_THE_TRUTH.search(part) for part in outer):
+        return plain(title)
+    if last in ("name", "displayname", "value", "text") and is_label_title(outer[-1]):
+        return outer[-1]
+    is_usual = last in _USUAL_TITLES["label"].split() or re.search("path|file|split", last)
+    return last if is_usual and not last.endswith("id") else plain(title)
 
 
 def is_word_for_a_group(name: str) -> bool:
@@ -185,10 +198,10 @@ def may_name_groups(title: str) -> bool:
 
 def by_title(header: list[str], settings: Data) -> dict[Role, int]:
     """Returns the column index for each role, from the settings or else from the usual titles."""
-    titles = [plain(title) for title in header]
     roles: dict[Role, int] = {}
     for role in sorted(_USUAL_TITLES, key=lambda role: not _configured_column(settings, role)):
         given = _configured_column(settings, role)
+        titles = list(map(plain if given else _for_matching, header))
         for wanted in [plain(given)] if given else _USUAL_TITLES[role].split():
             if wanted in titles and titles.index(wanted) not in roles.values():
                 roles[role] = titles.index(wanted)

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import shlex
 import tempfile
+from functools import partial
 from importlib import metadata
 
 from shardline.base import progress
@@ -43,7 +44,8 @@ def scan(run: Run) -> ScanResult:
     if not source:
         raise InputError("No source was given. Pass the folder of images as `source`.")
     is_whole_run = run.request.command == "run"
-    with advice.suggesting_command(run.request.command, source, root, settings):
+    trial = partial(_classes_with, source, root, "", is_whole_run)
+    with advice.suggesting_command(run.request.command, source, root, settings, trial=trial):
         previous = datasets.previous(root)
         if is_whole_run:
             champion.model(root, champion.current(root).model)  # Fail early if it is damaged.
@@ -95,17 +97,36 @@ def preview(source: str, root: str, settings: Settings) -> Overview:
     journal.require_usable_root(root, source)
     with (
         tempfile.TemporaryDirectory(prefix="shardline-") as scratch,
-        advice.suggesting_command("run", source, root, settings, "--dry-run"),
+        advice.suggesting_command(
+            "run",
+            source,
+            root,
+            settings,
+            "--dry-run",
+            trial=partial(_classes_with, source, root, scratch, True),
+        ),
     ):
-        previous = datasets.previous(root)
-        manifest = previous.manifest if previous else None
-        listing = listings.scan(
-            source, root, settings.data, manifest, scratch, normal=settings.review.normal
-        )
-        listing = _checked(listing, root, settings, is_whole_run=True)
+        listing = _dry_run(source, root, scratch, True, settings)
         files = build.with_pixel_format(listing, scratch, settings.data).pixel_format
     notes = [*listing.notes, *build.pixel_format_notes(files, settings.data)]
     return listings.overview(listing).replace(notes=notes)
+
+
+def _dry_run(
+    source: str, root: str, scratch: str, is_whole_run: bool, settings: Settings
+) -> Listing:
+    previous = datasets.previous(root)
+    manifest, normal = previous.manifest if previous else None, settings.review.normal
+    listing = listings.scan(source, root, settings.data, manifest, scratch, normal=normal)
+    return _checked(listing, root, settings, is_whole_run)
+
+
+def _classes_with(
+    source: str, root: str, scratch: str, is_whole_run: bool, settings: Settings
+) -> str:
+    """Returns the classes and counts that a dry run with these settings finds."""
+    listing = _dry_run(source, root, scratch, is_whole_run, settings)
+    return "Classes " + dict(listings.overview_lines(listings.overview(listing)))["Classes"]
 
 
 def _checked(listing: Listing, root: str, settings: Settings, is_whole_run: bool) -> Listing:

@@ -328,6 +328,12 @@ class Examples:
         """Returns a mask of the paths that contain an RE2 pattern, ignoring case. Vectorised."""
         return np.asarray(pc.match_substring_regex(self.columns["path"], pattern, ignore_case=True))
 
+    def folders(self) -> Coded:
+        """Returns each file's folder, which is empty at the top. Vectorised."""
+        paths = pc.replace_substring_regex(self.columns["path"], r"(?s)(?:^|/)[^/]*$", "")
+        coded = pc.dictionary_encode(paths)
+        return Coded(coded.indices.to_numpy(), coded.dictionary.to_pylist())
+
     def stems(self) -> pa.Array:
         """Returns each file's name without its folders and its extension. Vectorised."""
         parts = pc.split_pattern(self.columns["path"], "/", max_splits=1, reverse=True)

@@ -10,17 +10,23 @@ from shardline.records.datasets import Split
 
 _IMAGE = re.compile(
     r"\.(jpe?g|jpe|jfif?|pjpe?g|mpo|a?png|webp|avifs?|hei[cf]s?|hif|tiff?|bmp|dib|gif|jp2|j2k"
-    r"|p[bgnp]m|ico)"
+    r"|p[bgnp]m|ico|dcm|dicom|ima)"
 )
 _NOT_IMAGE = re.compile(
-    r"\.(txt|md|csv|tsv|lst|jsonl?|manifest|xml|ya?ml|html?|pdf|py|ipynb|xmp|aae|mp4|mov)"
+    r"\.(txt|md|csv|tsv|lst|jsonl?|manifest|xml|ya?ml|html?|pdf|py|ipynb|xmp|aae)"
 )
+_RAW = r"\.(cr[23w]|nef|nrw|arw|sr[2fw]|dng|raf|orf|rw2|pef|3fr|iiq|rwl|x3f)$"
+_VIDEO = r"\.(mp4|m4v|mov|avi|mkv|webm|mpe?g|wmv|mts)$"
 _SIGNATURE = re.compile(
     rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|RIFF....WEBP|II[*+]\0|MM\0[*+]|BM....\0\0\0\0"
-    rb"|....ftyp(avi[fs]|hei[cxms]|hev[cx]|m[is]f1)|\0\0\0\x0cjP  ",
+    rb"|....ftyp(avi[fs]|hei[cxms]|hev[cx]|m[is]f1)|\0\0\0\x0cjP  |.{128}DICM",
     re.DOTALL,
 )
-_HIDDEN = re.compile(r"/(\.|(__macosx|thumbs\.db|desktop\.ini|@eadir|\$recycle\.bin|__pycache__)/)")
+_HIDDEN = re.compile(
+    r"/(\.|(__macosx|thumbs\.db|desktop\.ini|__pycache__|lost\+found|system volume information"
+    r"|[$#@](eadir|recycle(\.bin|d)?|(recently-)?snapshots?|sharebin|__thumb|tmp)|recycler"
+    r"|~snapshot|network trash folder)/)"
+)
 _SPELLINGS: dict[Split, tuple[str, ...]] = {
     "train": ("train", "training", "trainval"),
     "validation": ("validation", "val", "valid", "validate", "dev", "eval", "publictest"),
@@ -34,7 +40,8 @@ _INVISIBLE = r"\u00ad\u061c\u200b\u200e\u200f\u202a-\u202e\u2060-\u206f\ufeff"
 _BLANK = rf"[\s\x00-\x1f\x7f-\x9f\u034f\u180e\u200c\u200d\u2800\u3164\uffa0{_INVISIBLE}]"
 _AT_THE_ENDS = re.compile(rf"^{_BLANK}+|{_BLANK}+\Z|(?<=\w)[\ufe00-\ufe0f]+\Z")
 
-SIGNATURE_BYTES = 16
+SIGNATURE_BYTES = 132
+DICOM_EXTENSION = r"\.(dcm|dicom|ima)$"
 IMAGE_EXTENSION = f"{_IMAGE.pattern}$"
 TABLE_EXTENSION = r"\.(csv|tsv|tab|txt|lst|jsonl?|ndjson|manifest|xml|xls[xmb]?|ods)$"
 
@@ -57,7 +64,24 @@ def _suffix_is_of_image(suffix: str) -> bool | None:
     extension = f".{suffix.lower()}"
     if _IMAGE.fullmatch(extension):
         return True
-    return False if _NOT_IMAGE.fullmatch(extension) else None
+    # A RAW file starts as a TIFF does, and would give its thumbnail.
+    return (
+        False
+        if _NOT_IMAGE.fullmatch(extension) or re.match(f"{_RAW}|{_VIDEO}", extension)
+        else None
+    )
+
+
+def what_else(path: str) -> str:
+    """Returns the reason for ignoring a file whose name says that it is not an image."""
+    if re.search(_RAW, path.lower()):
+        return "a camera RAW file"
+    return "a video" if re.search(_VIDEO, path.lower()) else "not an image"
+
+
+def is_dicom(start: bytes) -> bool:
+    """Returns whether the first `SIGNATURE_BYTES` are those of a DICOM file."""
+    return start[128:132] == b"DICM"
 
 
 def named_as_table(path: str) -> bool:
@@ -128,32 +152,23 @@ def class_name(name: str) -> str:
 
 
 class _ForeignKind(NamedTuple):
-    """An unsupported file format: patterns for its extension and first bytes, and advice."""
+    """An unsupported file format: a pattern for its extension, and advice."""
 
     name: str
     suffix: str
     advice: str
-    start: bytes = b"(?!)"
 
 
 FOREIGN_KINDS = (
     _ForeignKind(
-        "DICOM",
-        r"\.(dcm|dicom|ima)$",
-        "Convert them to 16-bit PNG, for instance with DCMTK: `dcmj2pnm +on2 IN.dcm OUT.png`",
-        rb"(?s).{128}DICM",
-    ),
-    _ForeignKind(
         "NIfTI or NRRD", r"\.(nii(\.gz)?|nrrd|mh[ad])$", "Save the slices that matter as PNG"
     ),
     _ForeignKind("NumPy or HDF5", r"\.(np[yz]|h5|hdf5)$", "Save each array as a PNG file"),
-    _ForeignKind("camera RAW", r"\.(cr[23]|nef|arw|dng|raf|orf|rw2)$", "Export them as JPEG"),
+    _ForeignKind("camera RAW", _RAW, "Export them as JPEG"),
     _ForeignKind(
         "whole-slide", r"\.(svs|ndpi|mrxs)$", "Cut them into tiles, and save those as JPEG"
     ),
-    _ForeignKind(
-        "video", r"\.(mp4|mov|avi|mkv|webm)$", "Save frames: `ffmpeg -i IN.mp4 -r 1 OUT_%d.jpg`"
-    ),
+    _ForeignKind("video", _VIDEO, "Save frames: `ffmpeg -i IN.mp4 -r 1 OUT_%d.jpg`"),
     _ForeignKind(
         "archive", r"\.(zip|tar|tgz|tar\.gz|rar|7z)$", "Extract them, and give the folder"
     ),
@@ -167,16 +182,6 @@ def may_name_images(path: str) -> bool:
     return not (
         named_as_image(path) or is_hidden(path) or re.search(FOREIGN_EXTENSION, path.lower())
     )
-
-
-def foreign_by_content(start: bytes) -> str | None:
-    """Returns advice for a file whose first bytes show a known unsupported format, or None."""
-    named = (
-        f"a {kind.name} file. {kind.advice}"
-        for kind in FOREIGN_KINDS
-        if re.match(kind.start, start)
-    )
-    return next(named, None)
 
 
 def extension_for(data: bytes) -> str:
