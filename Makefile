@@ -9,7 +9,7 @@ ENGINE ?= docker
 KINDS ?= cpu tpu jax dataflow serving
 TAG ?= latest
 
-.PHONY: help install demo test test-slow tpu-compiler mediapipe mlflow lint bench format pins dist check-wheel images push check-images
+.PHONY: help install demo test test-slow tpu-compiler mediapipe mlflow axe lint bench format pins dist check-wheel images push check-images
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  %-14s %s\n", $$1, $$2}' Makefile
@@ -46,6 +46,9 @@ mediapipe: $(READY) ## Install MediaPipe, on which a test tries the LiteRT expor
 mlflow: $(READY) ## Install MLflow's server, to which a test logs a run
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python build/mlflow
 	$(BIN)/uv pip install --quiet --python build/mlflow mlflow==$$(sed -n 's/^mlflow-skinny==//p' requirements/dev.txt)
+
+axe: ## Fetch axe-core, with which the browser tests check accessibility
+	npm install --silent --prefix build/axe --no-package-lock --no-save --ignore-scripts axe-core@4.14.1
 
 # mypy and import-linter cannot follow setup.py's mapping, so they get the package as installed.
 lint: $(READY) ## Check style, types and the direction of imports

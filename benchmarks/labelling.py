@@ -25,7 +25,7 @@ from shardline.records.reviews import CAPTURED, Captured
 from shardline.records.thresholds import UNSURE
 from shardline.registry import models
 from shardline.registry.features import FeatureStore
-from shardline.review.similarity import Similarity, unit
+from shardline.review.similarity import Baseline, Similarity, unit
 from shardline.table.examples import content_id
 from shardline.table.images import fold_hashes
 
@@ -101,7 +101,9 @@ def similar(setup: Setup) -> None:
             for row in members[:: -(-len(members) // 4)]:
                 others = groups != groups[row]
                 if (is_wanted := labels[others] == label).any():
-                    ours = Similarity(pool[[row]], usual, model.description).scores(pool[others])
+                    ours = Similarity(pool[[row]], Baseline(usual, model.card.layout)).scores(
+                        pool[others]
+                    )
                     both = summaries[others] @ summaries[row], ours
                     for found, scores in zip(precisions.values(), both, strict=True):
                         found.append(average_precision_score(is_wanted, scores))

@@ -1,11 +1,8 @@
 import numpy as np
-import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from shardline.evaluation import weaknesses
 from shardline.table.examples import Example
-from shardline.tasks import SINGLE_LABEL, statistics
+from shardline.tasks import SINGLE_LABEL
 from shardline.tasks.answers import Answers
 
 
@@ -42,21 +39,6 @@ def test_a_faultless_model_has_no_weakness_and_one_mistake_is_no_pattern():
 def test_the_rest_of_a_large_matrix_is_not_named_as_a_class():
     counts = {(f"c{n}", f"c{n + 1}"): 1 for n in range(200)} | {("c7", "c3"): 2}
     assert weaknesses.lines(metrics_of(counts))["Confused"] == "'c7' was taken for 'c3' 2 times"
-
-
-@given(st.lists(st.tuples(st.floats(0, 1), st.booleans()), min_size=1, max_size=200))
-def test_pooled_bins_hold_every_answer_and_none_is_small(answers):
-    said, right = zip(*answers, strict=True)
-    bins = statistics.pooled_bins(statistics.confidence_bins(said, right), least=8)
-    assert sum(part.count for part in bins) == len(answers)
-    assert min(part.count for part in bins) >= min(8, len(answers))
-    assert sum(part.count * part.accuracy for part in bins) == pytest.approx(sum(right))
-    assert sum(part.count * part.confidence for part in bins) == pytest.approx(sum(said))
-
-
-def test_bins_that_are_large_enough_stay_apart():
-    bins = statistics.confidence_bins([0.15] * 20 + [0.55] * 20 + [0.95] * 3, [True] * 43)
-    assert [part.count for part in statistics.pooled_bins(bins)] == [20, 23]
 
 
 def test_a_class_that_fails_its_test_images_is_named_though_it_does_well_on_held_out_ones():

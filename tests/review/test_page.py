@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import shutil
 import subprocess
 
@@ -25,12 +26,12 @@ needs_browser = pytest.mark.skipif(
 
 
 @contextlib.contextmanager
-def reviewing(*arguments):
-    """The page's address, and its server's process."""
-    command = helpers.command_line("review", "--port", "0", *map(str, arguments))
+def reviewing(*arguments, command="review"):
+    """The application's address, and its server's process."""
+    command = helpers.command_line(command, "--port", "0", *map(str, arguments))
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
-            while not (line := process.stderr.readline()).startswith("Review at"):
+            while " at http://" not in (line := process.stderr.readline()):
                 assert line, "The page's server did not start"
                 print(line, end="")
             yield line.split()[-1], process
@@ -54,7 +55,7 @@ def browser():
             page.goto(url)
             return page
 
-        expect.set_options(timeout=120_000)
+        expect.set_options(timeout=int(os.environ.get("PATIENCE", 120_000)))
         yield opened
     assert mishaps == []
 
@@ -75,7 +76,11 @@ def test_what_is_served_is_labelled_by_keyboard_and_learnt(source, root, tiny_we
         first = answers[-1].json()["predictions"][0]
         until(lambda: capture.find(str(root), first["id"][:32]))
         with reviewing("--root", root) as (url, process):
-            ann, bob = opened(url), opened(url)
+            ann = opened(url)
+            expect(ann.locator("#queues")).to_contain_text(re.compile("Captured [1-9]"))
+            ann.get_by_role("button", name="Captured").click()
+            expect(ann.locator("#about")).to_contain_text(HOSTILE)
+            bob = opened(url)
             expect(ann.locator("#queues")).to_contain_text("Suspect labels 2")
             for page, name in ((ann, "ann"), (bob, "bob")):
                 page.locator("#who").fill(name)
@@ -83,7 +88,7 @@ def test_what_is_served_is_labelled_by_keyboard_and_learnt(source, root, tiny_we
             bob.get_by_text("Suspect labels").click()
             expect(bob.locator("#grid figure")).to_have_count(2)
             press(bob, "x")
-            expect(bob.locator("#grid figure")).to_have_count(1)
+            expect(bob.locator("#grid figure:not(.done)")).to_have_count(1)
             press(bob, "u")
             expect(bob.locator("#status")).to_have_text("Undone.")
             press(bob, "a", "Enter")
@@ -139,7 +144,7 @@ def test_it_answers_only_its_own_page(root, tmp_path):
         reviewing("--root", root, tmp_path / "new") as (url, _),
         httpx.Client(base_url=url, trust_env=False) as client,
     ):
-        assert "default-src 'self'" in client.get("/").headers["content-security-policy"]
+        assert "default-src 'self'" in client.get("/review").headers["content-security-policy"]
         (item,) = until(lambda: client.post("/view", json={"queue": "unlabelled"}).json()["items"])
         body, image = {"labels": {item["id"]: ["red"]}}, f"/picture/small/{item['id']}"
         for foreign in (
@@ -150,9 +155,9 @@ def test_it_answers_only_its_own_page(root, tmp_path):
         ):
             assert client.post("/decide", json=body, headers=foreign).status_code == 403
             assert client.get(image, headers=foreign).status_code == 403
+            assert client.post("/act", json={}, headers=foreign).status_code == 403
+            assert client.get("/images?words=a", headers=foreign).status_code == 403
         assert client.get(image).headers["content-type"] == "image/png"
         assert client.get("/picture/small/nonsense").status_code == 404
         assert not Decisions(str(root)).standing
-        assert client.post("/decide", json=body, headers={"Origin": url[:-1]}).json() == {
-            "entry": 1
-        }
+        assert client.post("/decide", json=body, headers={"Origin": url[:-1]}).json()["entry"] == 1

@@ -38,7 +38,13 @@ def page_on(opened, tmp_path):
             page.locator("#who").fill(who)
             page.locator("#who").blur()
             expect(page.locator("#queues")).to_contain_text("Unlabelled 12")
-            open_queue(page, "Unlabelled", 12)
+            if who != "ann":
+                open_queue(page, "Unlabelled", 0)
+                expect(page.locator("#empty")).to_contain_text("ann has 12 images on the screen.")
+                page.locator("#share").click()
+                expect(cards(page)).to_have_count(12)
+            else:
+                open_queue(page, "Unlabelled", 12)
             return page
 
         yield page_on
@@ -51,7 +57,7 @@ def open_queue(page, title, count):
 
 
 def cards(page):
-    return page.locator("#grid figure")
+    return page.locator("#grid figure:not(.done)")
 
 
 def ids(pictures):
@@ -97,7 +103,7 @@ def test_the_label_goes_to_what_is_previewed_after_clicks_and_with_a_selection(p
     assert saved(root) == {second: ["olive"]}
 
     cards(page).nth(0).click()
-    press(page, " ", "ArrowRight", " ", "ArrowRight")
+    press(page, " ", "ArrowRight", "ArrowRight", " ", "ArrowRight")
     assert previewed(page) == [first, third]
     press(page, "x")
     says(page, "Saved 2")
@@ -167,10 +173,11 @@ def test_with_several_labels_saving_one_image_keeps_the_edits_on_others(
 def test_a_stale_grid_overwrites_nobody_and_undo_says_what_it_did(page_on, root, tmp_path):
     ann, bob = page_on(root), page_on(root, "bob")
     (first,), path = previewed(ann), cards(ann).first.get_attribute("title")
-    label(ann, "olive")
-    says(ann, "Saved 1")
-    press(bob, "Shift+ArrowRight", "x")
-    says(bob, "Saved 1: left out. Not saved 1: ann was first, with “olive”.")
+    with holding(bob, "**/view"):
+        label(ann, "olive")
+        says(ann, "Saved 1")
+        press(bob, "Shift+ArrowRight", "x")
+        says(bob, "Saved 1: left out. Not saved 1: ann was first, with “olive”.")
     assert saved(root)[first] == ["olive"]
 
     result = apply(root, tmp_path, f"path,label\nnew/{path},teal\n")
@@ -201,3 +208,21 @@ def test_captures_that_could_not_be_read_appear_later_and_an_evicted_one_blocks_
         press(page, "Shift+ArrowRight", "Shift+ArrowRight", "Enter")
         says(page, "Not saved 1: its file cannot be read")
     assert saved(root).keys() == {images[0], images[2]}
+
+
+def test_cards_keep_their_places_and_an_undo_outlasts_a_reload(page_on, root):
+    ann, bob = page_on(root), page_on(root, "bob")
+    figures = ann.locator("#grid figure")
+    places = [figure.bounding_box() for figure in figures.all()]
+    press(ann, "Enter")
+    says(ann, "Saved 1")
+    cards(bob).last.click()
+    label(bob, "olive")
+    expect(figures.last).to_have_text("✓ oliveby bob")
+    assert [figure.bounding_box() for figure in figures.all()] == places
+    ann.reload()
+    expect(ann.locator("#queues")).to_contain_text("Unlabelled 10")
+    expect(ann.locator("#grid")).to_have_attribute("aria-busy", "false")
+    press(ann, "u")
+    says(ann, "Undone.")
+    assert list(saved(root).values()) == [["olive"]]

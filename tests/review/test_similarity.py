@@ -1,8 +1,7 @@
 import numpy as np
 
 from shardline.records.features import FeatureLayout
-from shardline.records.models import Description
-from shardline.review.similarity import Similarity
+from shardline.review.similarity import Baseline, Similarity
 from tests import helpers
 from tests.helpers import COLOURS, picture, put
 
@@ -14,7 +13,7 @@ def test_one_shared_rare_patch_outweighs_a_like_whole():
     patches = layout.split(features)["patches"]
     patches[:] = rng.normal(size=(6, 32))[rng.integers(0, 6, (270, 8))] + 0.2 * patches
     patches[:5, :3] += 3 * rng.normal(size=32).astype(np.float32)
-    measure = Similarity(features[:1], features[70:], Description.model_construct(layout=layout))
+    measure = Similarity(features[:1], Baseline(features[70:], layout))
     assert set(np.argsort(-measure.scores(features[1:70]))[:4]) == {0, 1, 2, 3}
 
 

@@ -15,6 +15,7 @@ _environment = jinja2.Environment(
 )
 _environment.filters["percent"] = "{:.1%}".format
 _environment.filters["number"] = "{:,.0f}".format
+_environment.filters["minute"] = lambda time: time[:16].replace("T", " ")
 # Long names often differ only at their end.
 _environment.filters["shortened"] = lambda name: f"{name[:12]}…{name[-11:]}" if name[24:] else name
 

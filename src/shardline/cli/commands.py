@@ -33,7 +33,7 @@ from shardline.records.base import Failure
 _GROUPS: dict[str, tuple[Callable[..., None], ...]] = {
     "Everyday commands": (
         *(pipeline.demo, pipeline.run, predicting.predict, production.serve),
-        *(reviewing.review, history.status),
+        *(reviewing.ui, reviewing.review, history.status),
     ),
     "Understand a model and its data": (
         *(production.explain, steps.audit, reviewing.similar, steps.compare, production.drift),
@@ -129,8 +129,9 @@ def _report_failure(error: BaseException) -> int:
             output.escape_controls("\n".join([f"Error: {described.message}", *notes])),
             file=sys.stderr,
         )
-        if described.choices and "--json" not in sys.argv and os.isatty(0) and os.isatty(2):
-            _go_on_as_chosen(described.choices)
+        choices = described.choices or []
+        if choices[1:] and "--json" not in sys.argv and os.isatty(0) and os.isatty(2):
+            _go_on_as_chosen(choices)
     if "--json" in sys.argv:
         print(json.dumps({"status": "failed", "error": described.model_dump()}, indent=2))
     return 2 if described.kind == "input" else 1

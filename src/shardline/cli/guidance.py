@@ -54,6 +54,7 @@ EXAMPLES = {
         "export",
     ],
     "serve": ["serve", "serve --capture", "serve model.tflite --host 0.0.0.0 --port 9000"],
+    "ui": ["ui", "ui --root gs://BUCKET/root --port 9000"],
     "drift": ["drift this-week/ --fail"],
     "review": [
         "review",

@@ -72,15 +72,16 @@ def run(
     assignments: Set = None,
     verbose: Verbose = False,
     as_json: Json = False,
+    run_id: Annotated[str, typer.Option(hidden=True)] = "",  # For `ui`, which follows the run.
 ) -> None:
     """Scan, shard, train, evaluate and promote; or stop early if nothing has changed."""
     settings = parsing.from_command_line(config, assignments)
     is_remote = on in ("vertex", "kubeflow")
     if not is_remote and not wait:
         raise InputError("--no-wait goes with --on vertex or --on kubeflow.")
-    request = Request(
-        storage.absolute(source), storage.absolute(root), settings, journal.new_id(), force
-    )
+    prefix = f"{getattr(settings, on).name}-" if is_remote else ""
+    run_id = run_id or prefix + journal.new_id()
+    request = Request(storage.absolute(source), storage.absolute(root), settings, run_id, force)
     summary = partial(run_summary.show, root=root, verbose=verbose)
     if is_remote:
         _run_remotely(request, on, wait, dry_run, as_json, summary)
@@ -114,8 +115,6 @@ def _run_remotely(
     as_json: bool,
     summary: Callable[[RunSummary], None],
 ) -> None:
-    name = getattr(request.settings, on).name
-    request = dataclasses.replace(request, run_id=f"{name}-{request.run_id}")
     with session.quiet():
         module = "vertex.jobs" if on == "vertex" else "kubeflow.runs"
         service = importlib.import_module(f"shardline.pipelines.{module}")

@@ -1,4 +1,4 @@
-"""The commands that help to improve the labels: review and similar."""
+"""The commands that help to improve the labels: ui, review and similar."""
 
 import contextlib
 from typing import Annotated
@@ -13,6 +13,22 @@ from shardline.records import outputs, roots
 from shardline.records.answers import ReviewTable, SimilarImage, Withdrawal
 from shardline.settings import parsing
 
+Port = Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")]
+
+
+def ui(
+    root: Root = DEFAULT_ROOT, port: Port = 8081, config: Config = None, assignments: Set = None
+) -> None:
+    """Open the project in a browser: its scores, runs and images, and what waits for review."""
+    root, settings = storage.absolute(root), parsing.from_command_line(config, assignments)
+    with session.quiet():
+        from shardline.steps import reviewing
+        from shardline.ui import server
+
+        review_session = reviewing.open_session(root, [], None, [], settings, needs_model=False)
+    with contextlib.suppress(KeyboardInterrupt):
+        server.serve(review_session, port, "overview")
+
 
 def review(
     paths: Annotated[
@@ -22,7 +38,7 @@ def review(
     root: Root = DEFAULT_ROOT,
     model: OtherModel = None,
     classes: Classes = None,
-    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8081,
+    port: Port = 8081,
     export: Annotated[
         str | None,
         typer.Option(metavar="FILE", help="Write the decisions, and what waits, as CSV."),
@@ -55,8 +71,8 @@ def review(
         return
     with session.quiet():
         from shardline.inference import class_texts
-        from shardline.review import page
         from shardline.steps import reviewing
+        from shardline.ui import server
 
         if apply:
             result = reviewing.apply(root, storage.absolute(apply), settings.data.encoding)
@@ -69,7 +85,7 @@ def review(
         output.show(result, as_json, _print_applied if apply else _print_exported)
         return
     with contextlib.suppress(KeyboardInterrupt):
-        page.serve(review_session, port)
+        server.serve(review_session, port, "review")
 
 
 def _print_withdrawal(result: Withdrawal) -> None:

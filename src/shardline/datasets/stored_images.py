@@ -1,5 +1,6 @@
 """Reads images back from a dataset's shards. It needs no TensorFlow."""
 
+import functools
 import os
 from collections.abc import Iterator
 from typing import Any
@@ -22,6 +23,7 @@ from shardline.storage import tfrecord
 from shardline.table.examples import Example, Examples
 
 _SHARE_WORTH_A_WHOLE_READ = 0.1
+_INDEXES_KEPT = 256
 
 _BLANKNESS_SAMPLE = 32
 _FEWEST_LEVELS = 24
@@ -63,6 +65,21 @@ def record_at(root: str, shard: str, offset: int, size: int) -> tfrecord.ImageRe
     if framed != tfrecord.frame(framed[tfrecord.HEADER_BYTES : -4]):
         raise DamagedError(root, shard, "has a damaged record")
     return tfrecord.parse_framed(framed)
+
+
+class RandomAccess:
+    """Reads single images from a root's shards, and remembers the shards' indexes. Thread-safe."""
+
+    def __init__(self, root: str) -> None:
+        self._root = root
+        self._index = functools.lru_cache(_INDEXES_KEPT)(functools.partial(shards.read_index, root))
+
+    def read(self, shard: str, id: str) -> bytes:
+        """Returns the stored JPEG or PNG bytes of an image in the shard at this path."""
+        rows = self._index(shard)
+        at = pc.index(rows["id"], id).as_py()
+        offset, size = (rows[column][at].as_py() for column in ("offset", "size"))
+        return record_at(self._root, shard, offset, size).encoded
 
 
 def for_model(

@@ -368,6 +368,12 @@ def as_result(run: Run, audit: Audit, model: Model) -> AuditResult:
     )
 
 
+def copies_in_test(audit: Audit) -> list[tuple[Example, Example]]:
+    """Returns each test image that is a copy of one in another split, with that original."""
+    pairs = _copies(audit, len(audit.copies))
+    return [(copy, original) for copy, original in pairs if copy.split == "test"]
+
+
 def as_page(audit: Audit, found: AuditResult, model: Model) -> bytes:
     """Renders the audit as a self-contained HTML page."""
     dataset = audit.embeddings.dataset

@@ -14,6 +14,7 @@ import numpy.typing as npt
 from shardline.base import progress
 from shardline.base.errors import InputError
 from shardline.datasets import dataset as datasets
+from shardline.datasets import stored_images
 from shardline.evaluation import embeddings
 from shardline.inference import out_of_distribution
 from shardline.inference.out_of_distribution import DistanceModel
@@ -28,6 +29,7 @@ from shardline.tasks.answers import MultiHot
 _SHUFFLES = 1999
 _STRANGEST_SHARE, _FEWEST_STRANGEST = 0.02, 8
 FEWEST_IMAGES = 10
+_TYPICAL = 12
 
 Figures = npt.NDArray[np.float32]
 
@@ -134,6 +136,8 @@ class Reference:
     runtime: SplitRuntime
     distance_model: DistanceModel
     sample: Sample
+    typical: dict[str, str]
+    """Thumbnails of some random training images, by id."""
 
     def sample_of(self, vectors: Vectors) -> Sample:
         """Returns the sample for new images, given a row of features for each."""
@@ -183,9 +187,9 @@ def reference_for(model: Model, runtime: SplitRuntime) -> Reference:
         model.card.layout.pooled(exact(compared)),
     )
     multi_hot = _predict_labels(runtime, exact(held_out))
-    return Reference(
-        runtime, distance_model, Sample(vectors, distance_model.distances(vectors), multi_hot)
-    )
+    sample = Sample(vectors, distance_model.distances(vectors), multi_hot)
+    typical = stored_images.thumbnails(dataset, _random_sample(trained_on, _TYPICAL))
+    return Reference(runtime, distance_model, sample, typical)
 
 
 def _random_sample(images: Examples, most: int) -> Examples:

@@ -45,6 +45,17 @@ class Embeddings:
         mean, std = self._moments
         return (vectors - mean) / std
 
+    @cached_property
+    def _lengths(self) -> Vectors:
+        parts = (self.standardised(self.vectors[r]) for r in chunks(np.arange(len(self.vectors))))
+        return np.concatenate([np.linalg.norm(part, axis=1, keepdims=True) for part in parts])
+
+    def cosines(self, others: Vectors) -> Vectors:
+        """Returns the cosine of each of these with each of `others`, all standardised."""
+        (mean, std), others = self._moments, self.standardised(others)
+        directions = (others / (np.linalg.norm(others, axis=1, keepdims=True) + 1e-12) / std).T
+        return np.asarray((self.vectors @ directions - mean @ directions) / (self._lengths + 1e-12))
+
     def rows(self, *splits: str) -> Rows:
         """Returns the rows of the images in these splits."""
         return np.flatnonzero(self.images.where("split", *splits))
@@ -116,7 +127,7 @@ def key_of(model: Model) -> str:
     return model.card.features or keys.digest(model.id)
 
 
-def _keys_of_any_precision(model: Model) -> list[str]:
+def keys_of_any_precision(model: Model) -> list[str]:
     """Returns the keys of the model's stored features in any precision, float32 first.
 
     A fine-tuned model was also trained on features of its initial backbone. Those are left out.
@@ -134,7 +145,7 @@ def _store(model: Model, dataset: Dataset, key: str) -> FeatureStore:
 
 def _read_pooled(model: Model, dataset: Dataset, images: Examples) -> FeatureTable:
     table = FeatureTable(images.digests("id"))
-    for key in dict.fromkeys(_keys_of_any_precision(model)):
+    for key in dict.fromkeys(keys_of_any_precision(model)):
         table.fill(_store(model, dataset, key).stream(table.ids[~table.is_known], [POOLED]))
     return table
 

@@ -2,9 +2,7 @@
 
 import collections
 import itertools
-import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -12,28 +10,22 @@ from PIL import Image, ImageOps
 
 from shardline import storage
 from shardline.base import machine, pages, spreadsheet
-from shardline.evaluation import escapes, gate, production, weaknesses
+from shardline.base.charts import Chart, Point, line_chart
+from shardline.evaluation import confusions, escapes, gate, model_card, production, weaknesses
 from shardline.evaluation.assessment import Assessment
 from shardline.evaluation.comparison import Comparison
 from shardline.imaging import decoding, resizing
-from shardline.records.evaluations import AuditSummary, Metrics
+from shardline.records.evaluations import AuditSummary
 from shardline.records.runs import EvaluateResult
 from shardline.records.thresholds import Coverage
 from shardline.registry.journal import Run
 from shardline.registry.models import Model
 from shardline.serving import heat_maps, loading
 from shardline.table.examples import Example
-from shardline.tasks import statistics
 from shardline.tasks.answers import Answer
 from shardline.tasks.statistics import coverage_curve
 
-WIDTH, HEIGHT = 440, 250
-_LEFT, _RIGHT, _TOP, _BOTTOM = 48, 22, 26, 38
-_COLOURS = ("#2563eb", "#d97706")
-
-Point = tuple[float, float]
-
-_THUMBNAILS, _THUMBNAIL_SIDE = 16, 160
+_THUMBNAILS, _THUMBNAIL_SIDE, _HEAT_MAP_SIDE = 16, 160, 320
 _DISAGREEMENTS = 40
 _CLASSES = 40
 _SLICES = 12
@@ -43,80 +35,16 @@ _COLUMNS = (
 )
 
 _FEWEST_ANSWERS = 10
+_CONFIDENCE_GROUPS = 10
+_COPIES = 50
 
 
-class Series(NamedTuple):
-    """One line of a chart, in SVG coordinates."""
+class Drawn(NamedTuple):
+    """An image with and without a heat map, as data URIs, and the class that the map is of."""
 
-    name: str
-    colour: str
-    points: list[Point]
-
-
-@dataclass(frozen=True)
-class Chart:
-    """A line chart laid out for `chart.html`. `xs` and `ys` are its ticks: position and text."""
-
-    size: tuple[int, int]
-    label: str
-    xs: list[tuple[float, str]]
-    ys: list[tuple[float, str]]
-    diagonal: bool
-    mark: float | None
-    level: float | None
-    series: list[Series]
-
-
-def _ticks(values: Sequence[float], least_step: float) -> list[float]:
-    """Returns about five round numbers that enclose the values."""
-    low, high = min(values), max(values)
-    rough = max((high - low) / 5, least_step)
-    power = 10.0 ** math.floor(math.log10(rough))
-    step = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= rough * 0.999)
-    last = math.ceil(high / step - 1e-9)
-    return [step * n for n in range(min(math.floor(low / step + 1e-9), last - 1), last + 1)]
-
-
-def line_chart(
-    series: Mapping[str, Sequence[Point]],
-    label: str,
-    *,
-    percent: bool = False,
-    shares: bool = False,
-    diagonal: bool = False,
-    mark: float | None = None,
-    level: float | None = None,
-) -> Chart:
-    """Lays out a line chart of up to two named series. `label` is the title of the x axis.
-
-    `percent` shows y as a percentage. With `shares`, x runs from 0 to 100%. With `diagonal`, y does
-    too, and the diagonal is drawn. `mark` is the x of a vertical dashed line, and `level` the y of
-    a horizontal one.
-    """
-    series = {name: points for name, points in series.items() if points}
-    extent = [(0.0, 0.0), (1.0, 1.0)] if diagonal else [p for ps in series.values() for p in ps]
-    xs = _ticks([0, 1], 0.2) if shares else _ticks([x for x, _ in extent], 1)
-    ys = _ticks([*(y for _, y in extent), *filter(None, [level])], 0.01)
-
-    def across(x: float) -> float:
-        return round(_LEFT + (WIDTH - _LEFT - _RIGHT) * (x - xs[0]) / (xs[-1] - xs[0]), 1)
-
-    def down(y: float) -> float:
-        return round(_TOP + (HEIGHT - _TOP - _BOTTOM) * (ys[-1] - y) / (ys[-1] - ys[0]), 1)
-
-    return Chart(
-        size=(WIDTH, HEIGHT),
-        label=label,
-        xs=[(across(x), f"{x:.0%}" if shares else f"{x:,.0f}") for x in xs],
-        ys=[(down(y), f"{y:.0%}" if percent else f"{y:.3g}") for y in ys],
-        diagonal=diagonal,
-        mark=mark and across(mark),
-        level=level and down(level),
-        series=[
-            Series(name, colour, [(across(x), down(y)) for x, y in points])
-            for (name, points), colour in zip(series.items(), _COLOURS, strict=False)
-        ],
-    )
+    plain: str
+    heat: str
+    class_name: str
 
 
 def write(
@@ -124,20 +52,22 @@ def write(
     result: EvaluateResult,
     ours: Assessment,
     champion: Comparison | None,
-    drawn: Mapping[str, str],
+    drawn: Mapping[str, Drawn],
     served: Sequence[production.Compared] = (),
+    copies: Sequence[tuple[Example, Example]] = (),
 ) -> None:
-    """Writes the predictions CSV and the HTML report, at the paths that `result` names.
+    """Writes the predictions CSV and the HTML report that `result` names, and the model card.
 
-    `drawn` is the result of `drawn_mistakes`.
+    `drawn` is the result of `drawn_mistakes`. `copies` pairs test images with their originals.
     """
     storage.write(storage.join(run.root, result.predictions), _predictions(ours, champion))
-    storage.write(
-        storage.join(run.root, result.report), _page(run, result, ours, champion, drawn, served)
-    )
+    page = _page(run, result, ours, champion, drawn, served, copies)
+    storage.write(storage.join(run.root, result.report), page)
+    if not result.source:
+        storage.write(run.path(model_card.FILE), model_card.render(ours.model, result))
 
 
-def drawn_mistakes(ours: Assessment) -> dict[str, str]:
+def drawn_mistakes(ours: Assessment) -> dict[str, Drawn]:
     """Returns by image id the thumbnails, with heat maps, of the mistakes that the report shows."""
     return _with_heat_maps(ours, {answer.image.id for answer in _mistakes(ours)})
 
@@ -161,14 +91,15 @@ def _page(
     result: EvaluateResult,
     ours: Assessment,
     champion: Comparison | None,
-    drawn: Mapping[str, str],
+    drawn: Mapping[str, Drawn],
     served: Sequence[production.Compared],
+    copies: Sequence[tuple[Example, Example]],
 ) -> bytes:
     """Renders the report as a self-contained HTML page that opens with the verdict."""
     model, test_set = ours.model, ours.test_set
     regressions = _most_confident(champion.regressions) if champion else []
     undrawn = {answer.image.id for answer in regressions} - drawn.keys()
-    classes = list(result.per_class.items())
+    classes, answers = list(result.per_class.items()), ours.answers.by_id.values()
     if len(classes) > _CLASSES:
         classes = sorted(classes, key=lambda row: (not row[1].count, row[1].score))[:_CLASSES]
     settings = {**model.card.settings, "gate": run.settings.gate.model_dump(mode="json")}
@@ -185,14 +116,17 @@ def _page(
             column: sorted(values.items(), key=lambda item: item[1].interval[1])[:_SLICES]
             for column, values in result.slices.items()
         },
-        served=[(one.summary, _disagreements(model, one)) for one in served],
+        served=[(s.summary, _disagreements(model, s), len(s.disagreements)) for s in served],
         mistakes=_mistakes(ours),
+        mistake_count=sum(not answer.correct for answer in answers),
+        confused=confusions.commonest(model.task, [(a.image.label, a.predicted) for a in answers]),
+        copies=copies[:_COPIES],
         regressions=regressions,
         regression_count=len(champion.regressions) if champion else 0,
         thumbnails={**drawn, **_with_heat_maps(ours, undrawn)},
         curves=_training_charts(model),
         trade_off=_trade_off_chart(ours),
-        reliability=_reliability_chart(result),
+        reliability=_reliability_chart(ours),
         coverage=_coverage_chart(ours),
         learning=_learning_chart(result.audit),
         settings={
@@ -223,19 +157,24 @@ def _disagreements(
     return [(one, thumbnail(one.image.data)) for kind in kinds for one in kind if one in picked]
 
 
-def _with_heat_maps(ours: Assessment, ids: set[str]) -> dict[str, str]:
-    """Returns by id the thumbnails of these test images, with their heat maps drawn on them."""
+def _with_heat_maps(ours: Assessment, ids: set[str]) -> dict[str, Drawn]:
+    """Returns by id these test images, each with the heat map of a class that it got wrong."""
     if not ids:
         return {}
-    runtime = loading.for_model(ours.model)
+    runtime, classes = loading.for_model(ours.model), ours.model.classes
 
-    def thumbnail(image: tuple[Example, bytes]) -> tuple[str, str]:
+    def thumbnail(image: tuple[Example, bytes]) -> tuple[str, Drawn]:
         example, stored = image
-        heat = heat_maps.answer_and_heat(runtime, stored)[1]
+        answer = ours.answers.by_id[example.id]
+        missed, extra = confusions.errors(runtime.task, answer.image.label, answer.predicted)
+        wrong = next((classes.index(name) for name in extra + missed if name in classes), None)
+        output, heat = heat_maps.answer_and_heat(runtime, stored, wrong)
         pixels = Image.fromarray(resizing.decode(stored))
-        enlarged = np.asarray(ImageOps.contain(pixels, (_THUMBNAIL_SIDE, _THUMBNAIL_SIDE)))
-        picture = heat_maps.as_jpeg(heat_maps.draw_on_image(enlarged, heat))
-        return example.id, pages.thumbnail(picture, _THUMBNAIL_SIDE)
+        plain = ImageOps.contain(pixels, (_HEAT_MAP_SIDE, _HEAT_MAP_SIDE))
+        pictures = map(heat_maps.as_jpeg, (plain, heat_maps.draw_on_image(np.asarray(plain), heat)))
+        first, second = (pages.thumbnail(picture, _HEAT_MAP_SIDE) for picture in pictures)
+        name = classes[output.probabilities.argmax() if wrong is None else wrong]
+        return example.id, Drawn(first, second, name)
 
     images = ours.test_set.images(ours.model.preprocessing, ids)
     return dict(machine.in_threads(thumbnail, images, machine.cores()))
@@ -292,12 +231,16 @@ def _trade_off_chart(ours: Assessment) -> Chart | None:
     return line_chart({"escapes": points}, "false rejects", percent=True, shares=True, mark=mark)
 
 
-def _reliability_chart(metrics: Metrics) -> Chart:
-    """Returns the chart of accuracy against confidence."""
-    points = [
-        (part.confidence, part.accuracy) for part in statistics.pooled_bins(metrics.reliability)
-    ]
-    return line_chart({"accuracy": points}, "confidence", percent=True, shares=True, diagonal=True)
+def _reliability_chart(ours: Assessment) -> Chart:
+    """Returns the chart of confidence and accuracy, for equal groups of answers by confidence."""
+    ranked = np.array(sorted((a.confidence, a.correct) for a in ours.answers.by_id.values()))
+    count = np.clip(len(ranked) // _FEWEST_ANSWERS, min(3, len(ranked)), _CONFIDENCE_GROUPS)
+    means = [group.mean(0) for group in np.array_split(ranked, count)]
+    series = {
+        name: [((at + 0.5) / count, mean[column]) for at, mean in enumerate(means)]
+        for column, name in enumerate(("confidence", "accuracy"))
+    }
+    return line_chart(series, "answers, from the least sure", percent=True, shares=True)
 
 
 def _coverage_chart(ours: Assessment) -> Chart:

@@ -68,8 +68,10 @@ class Runtime(abc.ABC):
     def features(self, stored: bytes) -> Vectors:
         """Returns the features of one image."""
 
-    def with_evidence(self, stored: bytes) -> tuple[Output, Vectors] | None:
-        """Returns the prediction, and each patch's contribution to the likeliest class.
+    def with_evidence(
+        self, stored: bytes, class_number: int | None = None
+    ) -> tuple[Output, Vectors] | None:
+        """Returns the prediction, and each patch's contribution to a class or to the likeliest.
 
         Unless the answer names a known defect, a model with a normal class gives each patch's
         distance from the good parts instead. Returns None if the model cannot attribute its
@@ -193,7 +195,9 @@ class LiteModel(SplitRuntime):
             yield from self._from_logits(*self._measure(self._head, rows))
 
     @override
-    def with_evidence(self, stored: bytes) -> tuple[Output, Vectors] | None:
+    def with_evidence(
+        self, stored: bytes, class_number: int | None = None
+    ) -> tuple[Output, Vectors] | None:
         if not (isinstance(self._head, Ensemble) and self.extractor.has_patches):
             return None
         outputs = self.extractor.outputs(stored)
@@ -208,7 +212,8 @@ class LiteModel(SplitRuntime):
             patches = patch_memory.patches_of(features[None], model.layout)
             distances = memory.patch_distances(patches).reshape(outputs["grid"].shape[:2])
             return answer, distances - np.quantile(distances, _USUAL_PATCHES)
-        toward = self.task.logit_direction(int(probabilities.argmax()), len(probabilities))
+        class_number = int(probabilities.argmax()) if class_number is None else class_number
+        toward = self.task.logit_direction(class_number, len(probabilities))
         places = outputs.get("places", features[:0])
         return answer, self._head.contributions(features, outputs["grid"], places, toward)
 

@@ -81,7 +81,7 @@ class Failure(Record):
     message: str
     step: Annotated[str | None, ONLY_IF_SET] = None
     choices: Annotated[list[list[str]] | None, ONLY_IF_SET] = None
-    """For each way on that the message numbers, the words that it adds to the command."""
+    """For each command that the message offers, the words that it adds to the failed one."""
 
     @classmethod
     def from_error(cls, error: BaseException) -> Self:

@@ -11,6 +11,7 @@ room for new ones. An image that gets a label is copied to `KEPT` permanently.""
 EXPORTED = "review/exported"
 """Copies of the captured images that an exported table lists, which no server evicts."""
 RECENT = "review/recent"
+CLAIMS = "cache/reviewers"
 ANSWER_KEY_FILE = "review/answer-ids.key"
 """The secret with which servers sign the ids of their answers."""
 
@@ -85,6 +86,19 @@ class Project(Record):
     descriptions: dict[str, str]
     test_share: float
     """The share of the images that are set aside, by a hash of their ids, for the test split."""
+
+
+class Claim(Record):
+    """The waiting images that one reviewer has on the screen."""
+
+    who: str
+    images: list[str]
+
+
+class ClaimList(Stored):
+    """The claims of one application's reviewers, in the folder `CLAIMS`."""
+
+    claims: list[Claim]
 
 
 class DecisionCounts(Record):

@@ -61,6 +61,39 @@ class RunCounter(Stored):
     number: int
 
 
+class StartedBy(Stored):
+    """Who started a run from the browser and why, stored as `runs/ID/started-by.json`."""
+
+    who: str
+    reason: str
+
+
+class RunRow(Record):
+    """What lists and charts show of a run."""
+
+    id: str
+    number: int
+    command: Command
+    status: Status
+    reason: str
+    started: Time
+    model: str | None
+    model_name: str | None
+    images: int | None
+    changes: dict[Change, int]
+    score: float | None
+    weakest: dict[str, float]
+    """The scores of the weakest classes, the lowest first."""
+    reports: list[str]
+    """The names of the pages in the run's folder."""
+
+
+class RunRows(Stored):
+    """A cache of the rows of the runs that have ended."""
+
+    rows: list[RunRow]
+
+
 class StepOutcome(Stored, Generic[Result]):
     """A step's result or error, stored as `runs/ID/STEP.json`."""
 

@@ -192,6 +192,11 @@ def new_id() -> str:
     return f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{secrets.token_hex(2)}"
 
 
+def is_valid_id(id: str) -> bool:
+    """Returns whether a text can be a run's id, and so the name of its folder."""
+    return bool(re.fullmatch(r"\w[\w.-]*", id))
+
+
 def id_for(job: str) -> str:
     """Returns a run id for a pipeline job that was given none; empty if `job` is empty.
 
@@ -212,7 +217,7 @@ def start(
     writes: bool = True,
 ) -> Run:
     """Starts a run: checks and marks the root, and writes the run's request."""
-    if not re.fullmatch(r"\w[\w.-]*|", id):
+    if id and not is_valid_id(id):
         raise InputError(f"A run's id holds letters, digits, '.', '_' and '-'; got {id!r}.")
     root, source = storage.absolute(root), source and storage.absolute(source)
     require_usable_root(root, source)

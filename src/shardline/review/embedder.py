@@ -1,6 +1,6 @@
 """Computes a model's features for any image files, and caches them in the root for training too."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -13,7 +13,7 @@ from shardline.evaluation import embeddings
 from shardline.inference.runtimes import SplitRuntime
 from shardline.records import logs, roots
 from shardline.registry import champion, journal, models
-from shardline.registry.features import Batch, Compute, FeatureStore, Vectors
+from shardline.registry.features import Batch, FeatureStore, Vectors
 from shardline.registry.models import Model
 from shardline.serving import loading
 from shardline.serving.classifier import Classifier
@@ -77,30 +77,36 @@ def model_for(root: str, typed_id: str | None) -> Model | None:
 class Embedder:
     """Computes and caches image embeddings. Thread-safe."""
 
-    def __init__(self, root: str, runtime: SplitRuntime, key: str) -> None:
-        """`key` names the feature store of this runtime's backbone."""
+    def __init__(self, root: str, runtime: SplitRuntime, key: str, *others: str) -> None:
+        """`key` names the feature store of this runtime's backbone; `others`, in 8 bits."""
         self.root, self.runtime, self.classifier = root, runtime, Classifier(runtime)
-        self._store = FeatureStore(root, key, runtime.description.layout)
+        self.layout = runtime.description.layout
+        self._stores = [FeatureStore(root, k, self.layout) for k in dict.fromkeys((key, *others))]
 
     @classmethod
     def of_model(cls, model: Model) -> Self:
         """Returns the embedder of a stored model."""
-        return cls(model.root, loading.with_features(model), embeddings.key_of(model))
+        return cls(
+            model.root, loading.with_features(model), *embeddings.keys_of_any_precision(model)
+        )
 
     @classmethod
     def of_backbone(cls, root: str, backbone: Pretrained) -> Self:
         """Returns the embedder of a backbone for which no model has been trained."""
         return cls(root, backbone.runtime(), backbone.features_key)
 
-    def stored(self, ids: Digests) -> Iterator[tuple[list[str], Vectors]]:
-        """Yields batches of ids and features for those of the images that are already cached."""
-        return self._stream(ids[columnar.sorting_order(ids)])
+    def stored(self, ids: Digests, *names: str) -> Iterator[tuple[list[str], Vectors]]:
+        """Yields batches of ids and features for those of the images that are already cached.
 
-    def _stream(
-        self, ids: Digests, compute: Compute | None = None
-    ) -> Iterator[tuple[list[str], Vectors]]:
-        for found, vectors in self._store.stream(ids, self._store.layout.names, compute):
-            yield columnar.format_ids(found).to_pylist(), vectors
+        Features in any precision will do. With `names`, the rows end after those features.
+        """
+        ids = ids[columnar.sorting_order(ids)]
+        for store in self._stores:
+            is_missing = np.ones(len(ids), bool)
+            for found, vectors in store.stream(ids, names or self.layout.names):
+                is_missing[columnar.positions(ids, found)] = False
+                yield from _with_text_ids([(found, vectors)])
+            ids = ids[is_missing]
 
     def one(self, file: File) -> Vectors | str:
         """Computes one file's features, or returns the reason why it is unreadable."""
@@ -130,4 +136,10 @@ class Embedder:
                 else:
                     yield columnar.parse_ids([id]), np.asarray(row)[None]
 
-        return self._stream(columnar.parse_ids(ids), compute)
+        return _with_text_ids(
+            self._stores[0].stream(columnar.parse_ids(ids), self.layout.names, compute)
+        )
+
+
+def _with_text_ids(batches: Iterable[Batch]) -> Iterator[tuple[list[str], Vectors]]:
+    return ((columnar.format_ids(ids).to_pylist(), vectors) for ids, vectors in batches)

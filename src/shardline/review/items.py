@@ -27,6 +27,7 @@ class Item:
     """For an image with no suggestion, the name of the group of images that are like it."""
     is_unfamiliar: bool = False
     """Whether the model found it unlike its training images, or unlike the good parts."""
+    needs_review: bool = False
 
     @property
     def id(self) -> str:
@@ -38,7 +39,15 @@ def answered_item(file: File, queue: Queue, answer: Names, confidence: float, re
     """Returns the item for an image that a model has answered. The least sure come first."""
     note = note_on(confidence) + ("" if reason in ("", UNSURE) else f", {reason}")
     is_unfamiliar = reason in (UNFAMILIAR, UNLIKE_GOOD)
-    return Item(file, queue, answer, confidence, note, is_unfamiliar=is_unfamiliar)
+    return Item(
+        file,
+        queue,
+        answer,
+        confidence,
+        note,
+        is_unfamiliar=is_unfamiliar,
+        needs_review=bool(reason),
+    )
 
 
 def captured_item(record: Captured) -> Item:

@@ -2,8 +2,9 @@
 
 import collections
 import contextlib
+import re
 import threading
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
@@ -20,6 +21,7 @@ from shardline.evaluation import audit as audits
 from shardline.evaluation import embeddings
 from shardline.evaluation.embeddings import Embeddings
 from shardline.records.datasets import SPLITS, Preprocessing
+from shardline.records.features import POOLED
 from shardline.records.logs import DecisionEntry
 from shardline.records.reviews import Captured, ImageDecision, Names
 from shardline.registry.features import Vectors
@@ -32,11 +34,12 @@ from shardline.serving import capture
 from shardline.serving.zero_shot import Pretrained
 from shardline.settings import Settings
 from shardline.table import columnar, filenames
-from shardline.table.examples import LABEL_CONFLICT, Example, Examples
+from shardline.table.examples import IN_ROOT, LABEL_CONFLICT, Example, Examples
 from shardline.tasks.inspection import ANOMALY
 
 _LEAST_DOUBT = 0.5
 _NEAREST = 6
+_COMPARED_AT_ONCE = 100
 _CAPTURED_TO_EMBED = 2000
 """The most captured images whose features are computed, so that similarity search finds them."""
 
@@ -72,22 +75,22 @@ class ReviewSession:
         model_id: str | None = None,
         classes: Sequence[str] = (),
         settings: Settings | None = None,
+        needs_model: bool = True,
     ) -> None:
         """Opens a root. If it has no labelled data, the images at `paths` start a project there."""
-        self.root, self._settings = root, settings or Settings()
-        self._lock, self.log = threading.RLock(), Decisions(root)
-        self._model = model_for(root, model_id)
+        self.root, self.settings = root, settings or Settings()
+        self.lock, self.log = threading.RLock(), Decisions(root)
+        self._model_id, self.model = model_id, model_for(root, model_id)
         is_new = bool(paths) and not datasets.previous(root)
-        self.dataset = (
-            datasets.previous(root) if is_new or self.log.project else datasets.load(root)
-        )
-        if not (is_new or self.log.project):
+        needs_model = needs_model and not (is_new or self.log.project)
+        self.dataset = datasets.load(root) if needs_model else datasets.previous(root)
+        if needs_model:
             if classes:
                 raise InputError(
                     f"--classes starts a project from unlabelled images, and {root} has labelled "
                     "ones. Leave it out, or give another --root."
                 )
-            if not self._model:
+            if not self.model:
                 raise InputError(
                     f"There is no model in {root}. Train one with `shardline run SOURCE`."
                 )
@@ -97,12 +100,12 @@ class ReviewSession:
         self.preprocessing = (
             self.dataset.preprocessing
             if self.dataset
-            else Preprocessing.from_settings(self._settings.data)
+            else Preprocessing.from_settings(self.settings.data)
         )
         holding = decisions.decisions_in_effect(self.log, self.dataset)
         self._overruled = {id: d for id, d in self.log.standing.items() if id not in holding}
         self.index = self.dataset.index() if self.dataset else Examples.collect([])
-        self._labelled = self.dataset.images(*SPLITS).by_id() if self.dataset else self.index
+        self.labelled = self.dataset.images(*SPLITS).by_id() if self.dataset else self.index
         self.items: dict[str, Item] = {}
         self._ranked: list[Item] = []
         self._seen_captured: set[str] = set()
@@ -112,8 +115,10 @@ class ReviewSession:
         self.still_to_come = 0
         self._project_queue: ProjectQueue | None = None
         self._updating = threading.Lock()
+        self.is_closed = False
+        """Setting this stops `fill`."""
         self.on_screen: Collection[str] = ()
-        """The ids of the images on the reviewer's page, and on the pages before it."""
+        """The ids of the images on the reviewers' pages, and on the pages before those."""
         if paths:
             self.list_unlabelled()
 
@@ -130,10 +135,10 @@ class ReviewSession:
             files |= {file.example.id: file for file in found}
             self.problems += problems
         if files and (started or not self.dataset) and not self.task.is_multi_label:
-            data = self._settings.data
+            data = self.settings.data
             known = self._classes or self.classes()
             project.require_known_descriptions(self.root, data, known)
-            backbone = None if self._model else self._backbone  # It may refuse the settings.
+            backbone = None if self.model else self._backbone  # It may refuse the settings.
             started = project.start_or_extend(
                 self.log, machine.user(), self._paths, len(files), self._classes, data
             )
@@ -143,41 +148,45 @@ class ReviewSession:
 
     @cached_property
     def _backbone(self) -> Pretrained:
-        return Pretrained.load(self._settings)
+        return Pretrained.load(self.settings)
 
     @cached_property
     def embedder(self) -> Embedder:
         """The embedder of the model that suggests labels and draws heat maps, or of a backbone."""
-        if self._model:
-            return Embedder.of_model(self._model)
+        if self.model:
+            return Embedder.of_model(self.model)
         return Embedder.of_backbone(self.root, self._backbone)
 
     @cached_property
-    def _known(self) -> Embeddings:
-        assert self._model
+    def known(self) -> Embeddings:
+        """The stored embeddings of the labelled images. It needs a model."""
+        assert self.model
         assert self.dataset
-        return embeddings.read_pooled(self._model, self.dataset, self._labelled)
+        return embeddings.read_pooled(self.model, self.dataset, self.labelled)
 
-    @cached_property
-    def _usual(self) -> Vectors:
-        if self._model:
-            return similarity.usual_features(self._model, self.embedder)
-        return similarity.usual_among(self._unlabelled, self.embedder)
+    def complete_known(self) -> None:
+        """Computes the embeddings of the labelled images that have none stored."""
+        assert self.model
+        assert self.dataset
+        self.known = embeddings.compute_pooled(self.model, self.dataset, self.labelled, 0)
 
-    @property
-    def has_model(self) -> bool:
-        """Whether a trained model makes the suggestions, and can draw heat maps."""
-        return self._model is not None
+    def reopened(self) -> "ReviewSession":
+        """Returns a session like this one, on the root's present dataset and champion."""
+        paths = () if self.log.project else self._paths
+        session = ReviewSession(self.root, paths, self._model_id, (), self.settings, False)
+        if not paths:
+            session.list_unlabelled()
+        return session
 
     def _not_in_dataset(self, ids: Iterable[str]) -> list[str]:
         """Returns those of the ids that are not among the dataset's labelled images."""
         ids = list(ids)
-        places = columnar.positions(self._labelled.digests("id"), columnar.parse_ids(ids))
+        places = columnar.positions(self.labelled.digests("id"), columnar.parse_ids(ids))
         return [id for id, place in zip(ids, places, strict=True) if place < 0]
 
     def _add(self, items: Iterable[Item]) -> None:
         for item in items:
-            with self._lock:
+            with self.lock:
                 if self.items.setdefault(item.id, item) is item:
                     self._ranked.append(item)
 
@@ -192,19 +201,21 @@ class ReviewSession:
         if queue:
             files = {id: files[id] for id in queue.order_of_embedding(files)}
         for ids, vectors in self.embedder.features(files, self.problems) if files else ():
-            items = self._suggested_by_model(ids, vectors) if self._model else []
+            items = self._suggested_by_model(ids, vectors) if self.model else []
             if queue:
                 queue.add(ids, vectors, [Suggestion(i.suggested[0], i.rank, "") for i in items])
             else:
                 self._add(items)
             self.still_to_come -= len(ids)
             advance(len(ids))
+            if self.is_closed:
+                return
         self.still_to_come = 0
         self.update_suggestions()
 
     def _suggested_by_model(self, ids: list[str], vectors: Vectors) -> list[Item]:
-        assert self._model
-        task, classes, items = self._model.task, np.array(self._model.classes, object), []
+        assert self.model
+        task, classes, items = self.model.task, np.array(self.model.classes, object), []
         for id, output in zip(ids, self.embedder.runtime.from_features(vectors), strict=True):
             probabilities = output.probabilities[None]
             names = classes[task.decided(probabilities)[0]].tolist()
@@ -223,12 +234,12 @@ class ReviewSession:
                 self._update_suggestions(queue)
 
     def _update_suggestions(self, queue: ProjectQueue) -> None:
-        with self._lock:
+        with self.lock:
             self.log.refresh()
             decided = {id: d.labels for id, d in self.log.standing.items()}
         if (suggestions := queue.suggestions_if_changed(decided, not self.still_to_come)) is None:
             return
-        with self._lock:
+        with self.lock:
             ids = [item.id for item in self.waiting("unlabelled")]
             shown = [id for id in ids if id in self.on_screen]
             ranks = queue.ranks(suggestions, decided)
@@ -249,7 +260,7 @@ class ReviewSession:
         listed = {id for id, file in capture.own_files(self.root) if file.name.endswith(".json")}
         gone, new = self._seen_captured - listed, listed - self._seen_captured
         self._seen_captured &= listed
-        with self._lock:
+        with self.lock:
             for id in gone:
                 if (item := self.items.get(id)) and item.queue in ("captured", "sample"):
                     del self.items[id]
@@ -273,14 +284,14 @@ class ReviewSession:
             raise failures[0]
 
     def embed_captured(self) -> None:
-        """Computes the features of waiting captured images, so that `most_alike` can find them.
+        """Computes the features of waiting captured images, so that a search can find them.
 
         It then groups the unfamiliar images, captured or unlabelled, that may be a new class.
         """
         items = self.waiting("captured") + self.waiting("sample")
         if files := {item.id: item.file for item in items[:_CAPTURED_TO_EMBED]}:
             collections.deque(self.embedder.features(files, []), 0)
-        if self._model and len(self._known.images):
+        if self.model and len(self.known.images):
             self._group_unfamiliar("captured")
             self._group_unfamiliar("unlabelled")
 
@@ -289,29 +300,23 @@ class ReviewSession:
         items = [i for i in self.waiting(queue) if i.is_unfamiliar and i.id not in self.on_screen]
         ids, rows = [], []
         wanted = columnar.parse_ids([item.id for item in items[:_CAPTURED_TO_EMBED]])
-        for found, vectors in self.embedder.stored(wanted):
+        for found, vectors in self.embedder.stored(wanted, POOLED):
             ids += found
-            rows.append(self._as_unit_vectors(vectors))
+            rows.append(vectors)
         if not rows:
             return
         own = np.concatenate(rows)
-        to_labelled = np.max([cosines.max(0) for cosines in self._cosines_with_labelled(own)], 0)
-        found_groups = new_classes.groups(own, to_labelled)
-        with self._lock:
+        parts = np.array_split(own, 1 + len(own) // _COMPARED_AT_ONCE)
+        to_labelled = np.concatenate([self.known.cosines(part).max(0) for part in parts])
+        found_groups = new_classes.groups(
+            similarity.unit(self.known.standardised(own)), to_labelled
+        )
+        with self.lock:
             for number, members in enumerate(found_groups, 1):
                 name, rank = f"Possible new class {number}", number - len(found_groups) - 1
                 for id in self.items.keys() & {ids[row] for row in members}:
                     self.items[id] = replace(self.items[id], suggested=[], group=name, rank=rank)
             self._ranked = list(self.items.values())
-
-    def _as_unit_vectors(self, rows: Vectors) -> Vectors:
-        pooled = self.embedder.runtime.description.layout.pooled(rows)
-        return similarity.unit(self._known.standardised(pooled))
-
-    def _cosines_with_labelled(self, own: Vectors) -> Iterator[Vectors]:
-        """Yields the labelled images' cosines with unit vectors, for a chunk of them at a time."""
-        for rows in embeddings.chunks(np.arange(len(self._known.images))):
-            yield self._as_unit_vectors(self._known.vectors[rows]) @ own.T
 
     def _item_of_dataset(
         self, image: Example, queue: Queue, label: str, rank: float, note: str
@@ -330,7 +335,7 @@ class ReviewSession:
             if kind == LABEL_CONFLICT:
                 yield self._item_of_dataset(image, "copies", image.label, 0, explanation)
         pictures = collections.defaultdict(list)
-        for image in self._labelled.take(~self._labelled.where("copy_group", "")):
+        for image in self.labelled.take(~self.labelled.where("copy_group", "")):
             pictures[image.copy_group].append(image)
         for number, images in enumerate(pictures.values(), 1):
             for image in images:
@@ -339,25 +344,25 @@ class ReviewSession:
                     yield self._item_of_dataset(image, "copies", image.label, number, note)
 
     def _suspects(self) -> Iterable[Item]:
-        if not self._model or len(self._known.images) < audits.FEWEST_IMAGES:
+        if not self.model or len(self.known.images) < audits.FEWEST_IMAGES:
             return
-        audit = audits.examine(self._known, is_frozen=False, model=self._model)
+        audit = audits.examine(self.known, is_frozen=False, model=self.model)
         rows = audit.suspects[audit.doubt[audit.suspects] > _LEAST_DOUBT]
-        for row, image in zip(rows.tolist(), self._known.images.take(rows), strict=True):
+        for row, image in zip(rows.tolist(), self.known.images.take(rows), strict=True):
             doubt = float(audit.doubt[row])
             note = f"doubt {doubt:.0%}"
             yield self._item_of_dataset(image, "suspects", audit.suggestions[row], -doubt, note)
 
     def waiting(self, queue: Queue | None = None) -> list[Item]:
         """Returns the undecided items of one queue or of all, in order of rank."""
-        with self._lock:
+        with self.lock:
             self.log.refresh()
             self._ranked.sort(key=lambda item: item.rank)
             fair = self.log.sample_labels()
 
             def is_answered(item: Item) -> bool:
                 if item.queue in ("suspects", "copies") or (item.is_sample and item.id not in fair):
-                    return self._is_reviewed(item.id)  # Feedback does not settle these.
+                    return self.is_reviewed(item.id)  # Feedback does not settle these.
                 return self._is_decided(item.id)
 
             return [i for i in self._ranked if queue in (None, i.queue) and not is_answered(i)]
@@ -365,58 +370,84 @@ class ReviewSession:
     def _is_decided(self, id: str) -> bool:
         return self.log.standing.get(id) not in (None, self._overruled.get(id))
 
-    def _is_reviewed(self, id: str) -> bool:
+    def is_reviewed(self, id: str) -> bool:
+        """Returns whether a person's decision on an image is in effect."""
         return self._is_decided(id) and self.log.is_by_person(id)
 
     def classes(self) -> list[str]:
         """Returns the dataset's and the project's classes, and any that reviewers have added."""
-        with self._lock:
+        with self.lock:
             made = {name for d in self.log.standing.values() for name in d.labels or ()}
         named = self.log.project.classes if self.log.project else []
-        if self._model and self._model.card.review.inspection:  # It may answer `anomaly`.
+        if self.model and self.model.card.review.inspection:  # It may answer `anomaly`.
             made.add(ANOMALY)
         return sorted({*(self.dataset.classes if self.dataset else ()), *named, *made})
 
-    def file_of(self, id: str) -> File:
-        """Returns the file of a queued or labelled image. Raises KeyError for any other id."""
-        if item := self.items.get(id):
-            return item.file
-        with contextlib.suppress(ValueError):
-            for image in self._labelled.with_ids([id]):
-                return File(image, self.base)
-        raise KeyError(id)
+    def item_of(self, id: str) -> Item:
+        """Returns an image that is queued, or else labelled. Raises KeyError for any other id."""
+        return self.items.get(id) or self.labelled_item(id)
+
+    def has_image(self, id: str) -> bool:
+        """Returns whether `labelled_item` knows an image."""
+        with contextlib.suppress(KeyError):
+            return bool(self.labelled_item(id))
+        return False
+
+    def labelled_item(self, id: str) -> Item:
+        """Returns an image of the dataset, or one that has been decided on, with its own labels.
+
+        Raises KeyError for any other id.
+        """
+        if not re.fullmatch("[0-9a-f]{32}", id):
+            raise KeyError(id)
+        rows = columnar.positions(self.labelled.digests("id"), columnar.parse_ids([id]))
+        for image in self.labelled.take(rows) if rows[0] >= 0 else self.index.with_ids([id]):
+            return self._item_of_dataset(image, "suspects", image.label, 0, image.split)
+        if not ((decision := self.log.standing.get(id)) and decision.file):
+            return self.items[id]
+        file = File(Example(decision.path, id, location=IN_ROOT + decision.file.encode()), "")
+        return Item(file, "unlabelled", decision.labels or [], 0, given=decision.labels)
+
+    def reviewed(self) -> dict[str, ImageDecision]:
+        """Returns the people's decisions that are in effect, by image id."""
+        with self.lock:
+            return {id: d for id, d in self.log.standing.items() if self.is_reviewed(id)}
+
+    def features_of(self, ids: Sequence[str], *names: str) -> Vectors:
+        """Returns the features of those of some images that can be read, stored or computed.
+
+        With `names`, the rows end after those features.
+        """
+        rows, layout = dict[str, Vectors | str](), self.embedder.layout
+        if names == (POOLED,) and self.model:
+            places = columnar.positions(self.known.images.digests("id"), columnar.parse_ids(ids))
+            rows = {
+                id: self.known.vectors[at] for id, at in zip(ids, places, strict=True) if at >= 0
+            }
+        rows |= {id: self.embedder.one(self.item_of(id).file) for id in ids if id not in rows}
+        if unreadable := [id for id, row in rows.items() if isinstance(row, str)]:
+            for found, vectors in self.embedder.stored(columnar.parse_ids(unreadable)):
+                rows |= dict(zip(found, vectors, strict=True))
+        end = layout.end_of(names or layout.names)
+        if not (readable := [row[:end] for row in rows.values() if not isinstance(row, str)]):
+            raise InputError("None of those images can be read.")
+        return np.stack(readable)
 
     def nearest(self, id: str) -> list[Example]:
         """Returns the labelled images that are most similar to this image."""
-        if not self._model:
+        if not self.model:
             return self._nearest_decided(id)
-        features, known = self.embedder.one(self.file_of(id)), self._known
-        if isinstance(features, str) or not len(known.images):
+        if not len((known := self.known).images):
             return []
-        cosines = np.concatenate(list(self._cosines_with_labelled(self._as_unit_vectors(features))))
+        cosines = known.cosines(self.features_of([id], POOLED))[:, 0]
         closest = known.images.take(np.argsort(-cosines)[: _NEAREST + 1])
         return [image for image in closest if image.id != id][:_NEAREST]
 
     def _nearest_decided(self, id: str) -> list[Example]:
-        with self._lock:
+        with self.lock:
             labels = {i: d.labels[0] for i, d in self.log.standing.items() if d.labels and i != id}
         closest = self._project_queue.nearest(id, labels) if self._project_queue else []
         return [self._unlabelled[i].example._replace(label=labels[i]) for i in closest[:_NEAREST]]
-
-    def most_alike(self, ids: Sequence[str]) -> list[Item]:
-        """Returns the waiting items with cached features, the most similar to `ids` first."""
-        examples = [
-            row for id in ids if not isinstance(row := self.embedder.one(self.file_of(id)), str)
-        ]
-        if not examples:
-            raise InputError("None of those images can be read.")
-        measure = similarity.Similarity(
-            np.stack(examples), self._usual, self.embedder.runtime.description
-        )
-        items, scores = {item.id: item for item in self.waiting()}, dict[str, float]()
-        for found, vectors in self.embedder.stored(columnar.parse_ids(list(items))):
-            scores |= dict(zip(found, measure.scores(vectors).tolist(), strict=True))
-        return [items[id] for id in sorted(scores, key=scores.__getitem__, reverse=True)]
 
     def checked(self, labels: Sequence[str], classes: Sequence[str]) -> Names:
         """Validates typed labels, and returns them normalised as a source's labels would be.
@@ -433,12 +464,15 @@ class ReviewSession:
         return names
 
     def decide(
-        self, who: str, labels: Sequence[tuple[Item, Names | None]], only_if_waiting: bool = False
+        self,
+        who: str,
+        labels: Sequence[tuple[Item, Names | None]],
+        seen: Mapping[str, int] | None = None,
     ) -> Saved:
         """Logs a person's labels, where None leaves an image out. Returns once they are stored.
 
-        An image whose file is gone is skipped. With `only_if_waiting`, so is one that another
-        reviewer has decided on meanwhile.
+        An image whose file is gone is skipped. `seen` has the number of the last entry on each
+        image that the person knows of. If given, an image with a later decision is skipped too.
         """
         said = decisions.source_labels(self.index, self.task, (item.id for item, _ in labels))
         skipped: dict[str, str] = {}
@@ -452,6 +486,8 @@ class ReviewSession:
             item, names = pair
             source, data = said.get(item.id), b""
             if source is None and names is not None:
+                if (earlier := self.log.standing.get(item.id)) and earlier.file:
+                    return earlier.replace(labels=names)  # It keeps its copy, and its split.
                 try:
                     data = item.file.read(self.root)
                 except ConnectionError:  # An outage says nothing about the file.
@@ -473,7 +509,9 @@ class ReviewSession:
         made = list(filter(None, machine.in_threads(decision, labels, 8)))
 
         def entry() -> DecisionEntry | None:
-            for id in filter(self._is_reviewed, (d.image for d in made if only_if_waiting)):
+            for id in filter(self.is_reviewed, (d.image for d in made)):
+                if seen is None or self.log.entry_of[id].number <= seen.get(id, 0):
+                    continue
                 theirs = self.log.standing[id].labels
                 shown = (
                     "left out" if theirs is None else self.task.shown(self.task.label_of(theirs))
@@ -482,12 +520,12 @@ class ReviewSession:
             left = [decision for decision in made if decision.image not in skipped]
             return DecisionEntry(who=who, decisions=left) if left else None
 
-        with self._lock:
+        with self.lock:
             return Saved(self.log.append_if(entry), skipped)
 
     def undo(self, who: str, number: int) -> Undone:
         """Takes back the decisions of a log entry. Later decisions on the same images stand."""
-        with self._lock:
+        with self.lock:
             log = self.log
             log.refresh()
             if not (number in log.entries and log.entries[number].decisions):

@@ -19,7 +19,9 @@ _CELLS = 8
 
 Occlusion is used for a model that cannot report its own evidence.
 """
-_OPACITY = 0.55
+_OPACITY = 0.65
+_FAINT = 0.3
+"""Heat below this is not drawn."""
 
 
 @dataclass(frozen=True)
@@ -41,16 +43,20 @@ class Explanation:
         return self.picture._repr_png_() if self.picture else None
 
 
-def answer_and_heat(runtime: Runtime, stored: bytes) -> tuple[Output, Vectors]:
-    """Returns the model's output for a preprocessed image, and the likeliest class's heat map.
+def answer_and_heat(
+    runtime: Runtime, stored: bytes, class_number: int | None = None
+) -> tuple[Output, Vectors]:
+    """Returns the output for a preprocessed image, and the heat map of a class or the likeliest.
 
-    The heat map has the image's height and width, and values from 0 to 1.
+    The heat map has the image's height and width, and values from 0 to 1. Evidence that all the
+    patches share points nowhere, so only what exceeds the median patch's counts.
     """
     pixels = resizing.decode(stored)
     window = resizing.window(pixels, runtime.description.resize_mode)
-    answer, evidence = runtime.with_evidence(stored) or _occlusion_map(
-        runtime, stored, pixels, window
+    answer, evidence = runtime.with_evidence(stored, class_number) or _occlusion_map(
+        runtime, stored, pixels, window, class_number
     )
+    evidence = np.asarray(evidence - max(0.0, float(np.median(evidence))), np.float32)
     heat = np.zeros(pixels.shape[:2], np.float32)
     smooth = cv2.resize(evidence, heat[window].shape[::-1], interpolation=cv2.INTER_CUBIC)
     heat[window] = np.maximum(smooth, 0)
@@ -58,13 +64,13 @@ def answer_and_heat(runtime: Runtime, stored: bytes) -> tuple[Output, Vectors]:
 
 
 def _occlusion_map(
-    runtime: Runtime, stored: bytes, pixels: Pixels, window: tuple[slice, slice]
+    runtime: Runtime, stored: bytes, pixels: Pixels, window: tuple[slice, slice], number: int | None
 ) -> tuple[Output, Vectors]:
-    """Returns the output, and how far hiding each grid cell lowers the best class's log odds."""
+    """Returns the output, and how far hiding each grid cell lowers a class's log odds."""
     answer = runtime.answer(stored)
     best, plain = int(answer.probabilities.argmax()), np.median(pixels, (0, 1))
 
-    log_odds = partial(runtime.task.log_odds, class_number=best)
+    log_odds = partial(runtime.task.log_odds, class_number=best if number is None else number)
 
     ys, xs = (np.linspace(span.start, span.stop, _CELLS + 1).astype(int) for span in window)
     drops, counts = np.zeros((2, _CELLS, _CELLS), np.float32)
@@ -90,7 +96,7 @@ def draw_on_image(pixels: Pixels, heat: Vectors) -> Image.Image:
     height, width = pixels.shape[:2]
     levels = cv2.resize(np.asarray(255 * heat, np.uint8), (width, height))
     colours = cv2.cvtColor(cv2.applyColorMap(levels, cv2.COLORMAP_AUTUMN), cv2.COLOR_BGR2RGB)
-    cover = levels * np.float32(_OPACITY / 255)
+    cover = np.clip(levels / np.float32(255) - _FAINT, 0, _FAINT) * np.float32(_OPACITY / _FAINT)
     picture = cv2.blendLinear(colours, pixels, cover, 1 - cover)
     if heat.any():
         radius = max(2, round((width * height) ** 0.5 / 14))

@@ -62,13 +62,17 @@ class Pretrained:
         key = keys.of_features(recipe, "", preprocessing, "float32")
         return cls(model, converted.extractor, preprocessing, key)
 
-    def names_head(self, texts: Sequence[str], root: str = "") -> NamesHead:
-        """Returns the head whose logits say how well each text fits an image."""
+    def require_words(self) -> None:
+        """Raises InputError unless it can compare images with words."""
         if TEXT_ALIGNED not in self.extractor.layout.names:
             raise InputError(
                 f"{self.model.name} knows no words. Leave out model.name and model.weights, which "
                 f"gives {catalog.WITH_TEXT}."
             )
+
+    def names_head(self, texts: Sequence[str], root: str = "") -> NamesHead:
+        """Returns the head whose logits say how well each text fits an image."""
+        self.require_words()
         progress.begin("read the words")
         return NamesHead.from_texts(class_texts.embed(self.model, texts, root))
 

@@ -189,6 +189,12 @@ BUILT_IN = {
     )
 }
 
+LICENCES = {
+    BUILT_IN[name].weights: "Apache-2.0"
+    for name in ("resnet18", "dinov2_small", "dinov2_base", WITH_TEXT, STUDENT)
+}
+"""The licences that the publishers of the built-in weights state, by `Backbone.weights`."""
+
 
 def describe(name: str) -> Backbone:
     """Describes one backbone by its name. `recipes.backbones` also finds the user's own."""

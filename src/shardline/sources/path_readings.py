@@ -189,7 +189,7 @@ class Chooser:
             yield Reading(level=level, wrappers=wrappers, keeps_parts=keeps_parts)
 
     def _names_repeat(self, scored: _Scored) -> bool:
-        """Returns whether a sample of the file names start with their labels, and so add nothing."""
+        """Returns whether sampled file names start with their labels, and so add nothing."""
         sample = slice(None, None, max(1, len(self._rows) // _SAMPLE))
         stems = self.found.examples.only().take(self._rows[sample]).stems().to_pylist()
         labels = [scored.labels.values[code] for code in scored.labels.codes[sample]]

@@ -48,7 +48,7 @@ def suggesting_command(
         if not ways:
             lines.append(f"With{set_flags(choice.ways[0])}, it would still stop: {problems[0]}")
         error = InputError("\n".join(lines))
-        error.choices = [shlex.split(set_flags(way)) for way, _ in ways] if len(ways) > 1 else ()
+        error.choices = [shlex.split(set_flags(way)) for way, _ in ways]
         raise error from choice
 
 

@@ -1,4 +1,7 @@
-"""Reports a run's outcome to a webhook and to MLflow. Neither can fail the run."""
+"""Reports a run's outcome in the root's index, to a webhook and to MLflow.
+
+None of these can fail the run.
+"""
 
 import contextlib
 import html
@@ -18,7 +21,7 @@ from shardline import storage
 from shardline.base import progress
 from shardline.base.errors import InputError, ShardlineError, first_line, require_extra
 from shardline.records.runs import RunSummary
-from shardline.registry import champion, journal, outcomes
+from shardline.registry import champion, history, journal, outcomes
 from shardline.settings import Settings, parsing, schema
 from shardline.steps import tracking
 
@@ -78,6 +81,9 @@ def announce(root: str, run_id: str, settings: Settings | None = None, failure: 
         run = journal.find(root, run_id) if run_id else None
     if run and run.request.command != "run":
         return
+    if run and outcomes.summary(run).status != "unfinished":
+        with contextlib.suppress(OSError, ShardlineError):  # The next run tries again.
+            history.write_index(root)
     settings = settings or parsing.from_stored(run.request.given if run else {})
     address = _webhook_url(settings)
     if not (address or settings.tracking.mlflow):

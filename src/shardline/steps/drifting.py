@@ -77,6 +77,9 @@ def drift(
         model=model,
         classes=by_change[:_CLASSES_SHOWN],
         gallery=[(images[n].name, pages.thumbnail(images[n].stored), is_far[n]) for n in strangest],
+        unfamiliar=int(is_far.sum()),
+        expected=out_of_distribution.FALSE_ALARMS,
+        typical=reference.typical.values(),
         errors=errors,
     )
     storage.write(storage.join(run.root, result.report), page)

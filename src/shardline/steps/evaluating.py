@@ -73,7 +73,8 @@ def evaluate(
             model, dataset, ours.metrics, found, commands, bool(verdict.warning)
         ),
     )
-    report.write(run, result, ours, next(iter(comparisons), None), drawn.result(), served)
+    copied = audits.copies_in_test(audit) if audit else []
+    report.write(run, result, ours, next(iter(comparisons), None), drawn.result(), served, copied)
     return result
 
 

@@ -1,5 +1,7 @@
 """promote: change the champion, on a run's verdict or by hand, and have Vertex AI follow it."""
 
+import contextlib
+
 from shardline.base import machine
 from shardline.base.errors import InputError, ShardlineError, require_extra
 from shardline.datasets import dataset as datasets
@@ -9,7 +11,7 @@ from shardline.records.answers import ChampionChange
 from shardline.records.logs import DEPLOYMENT_FILE, BaselineEntry, Basis, ChampionEntry, Deployment
 from shardline.records.models import Hardware
 from shardline.records.runs import EvaluateResult, PromoteResult
-from shardline.registry import champion, journal, models
+from shardline.registry import champion, history, journal, models
 from shardline.registry.journal import Run, StoredRun
 from shardline.settings import Settings, parsing
 from shardline.steps import maintaining
@@ -50,7 +52,7 @@ def promote(run: Run, evaluation: EvaluateResult) -> PromoteResult:
     )
 
 
-def promote_by_hand(root: str, typed_id: str, reason: str = "") -> ChampionChange:
+def promote_by_hand(root: str, typed_id: str, reason: str = "", who: str = "") -> ChampionChange:
     """Makes a model the champion regardless of the gate, and updates Vertex AI if it is in use.
 
     Naming the current champion adds no log entry, but still brings Vertex AI back in sync.
@@ -63,11 +65,12 @@ def promote_by_hand(root: str, typed_id: str, reason: str = "") -> ChampionChang
             ChampionEntry(
                 action="promote", model=id, run=None, reason=reason or "Promoted by hand."
             ),
+            who,
         )
     return _sync_deployment(root, id, last.model)
 
 
-def rollback(root: str, reason: str = "") -> ChampionChange:
+def rollback(root: str, reason: str = "", who: str = "") -> ChampionChange:
     """Makes the previous champion the champion again, and updates Vertex AI if it is in use."""
     last = champion.current(root)
     earlier = [e.model for e in champion.succession(root) if e.model and e.model != last.model]
@@ -86,15 +89,18 @@ def rollback(root: str, reason: str = "") -> ChampionChange:
         ChampionEntry(
             action="rollback", model=model.id, replaces=last.model, run=None, reason=reason
         ),
+        who,
     )
     return _sync_deployment(root, model.id, last.model)
 
 
-def _append_manual_entry(root: str, last: champion.Current, entry: ChampionEntry) -> None:
-    if not logs.champions(root).append_after(last.number, entry.replace(who=machine.user())):
+def _append_manual_entry(root: str, last: champion.Current, entry: ChampionEntry, who: str) -> None:
+    if not logs.champions(root).append_after(last.number, entry.replace(who=who or machine.user())):
         raise ShardlineError(
             "The champion changed just now. Look at `shardline status`, and try again."
         )
+    with contextlib.suppress(OSError, ShardlineError):  # The next run tries again.
+        history.write_index(root)
 
 
 def _sync_deployment(root: str, model: str, previous: str | None) -> ChampionChange:

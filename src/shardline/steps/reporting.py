@@ -28,12 +28,12 @@ def status(root: str) -> RootStatus:
         runs=runs,
         champions=log,
         last_finished=ends[-1] if ends else None,
-        production=_production_score(root),
-        trouble=_trouble(runs, log),
+        production=production_score(Decisions(root)) if logs.decisions(root).length() else None,
+        trouble=trouble(runs, log),
     )
 
 
-def _trouble(runs: list[RunSummary], log: list[ChampionEntry]) -> str | None:
+def trouble(runs: list[RunSummary], log: list[ChampionEntry]) -> str | None:
     """Returns why the last pipeline run needs attention, or None if it does not.
 
     A run that ended `unchanged` still reports an earlier verdict that waits for a person.
@@ -53,10 +53,9 @@ def _trouble(runs: list[RunSummary], log: list[ChampionEntry]) -> str | None:
     return None
 
 
-def _production_score(root: str) -> SampleScore | None:
-    if not logs.decisions(root).length():
-        return None
-    sampled = list(Decisions(root).sample_labels().values())
+def production_score(log: Decisions) -> SampleScore | None:
+    """Returns the accuracy on the last labels of the servers' random sample, if it has any."""
+    sampled = list(log.sample_labels().values())
     if not (is_right := [d.labels == d.sampled_answer for d in sampled[-_LAST_SAMPLED:]]):
         return None
     from shardline.tasks import statistics  # It imports SciPy.

@@ -21,7 +21,12 @@ from shardline.sources import reading
 
 
 def open_session(
-    root: str, paths: list[str], model_id: str | None, classes: list[str], settings: Settings
+    root: str,
+    paths: list[str],
+    model_id: str | None,
+    classes: list[str],
+    settings: Settings,
+    needs_model: bool = True,
 ) -> ReviewSession:
     """Opens the review queues with their unlabelled images. Those may start a new root."""
     for path in paths:
@@ -29,7 +34,7 @@ def open_session(
     for path in paths:
         make_root(root, path)
     roots.require(root)
-    session = ReviewSession(root, paths, model_id, classes, settings)
+    session = ReviewSession(root, paths, model_id, classes, settings, needs_model)
     if not paths:
         session.list_unlabelled()
     return session
@@ -79,7 +84,8 @@ def similar(
         usual = similarity.usual_features(model, embedder)
     else:
         usual = similarity.usual_among({file.example.id: file for file in files}, embedder)
-    measure = similarity.Similarity(np.concatenate(rows), usual, embedder.runtime.description)
+    baseline = similarity.Baseline(usual, embedder.runtime.description.layout)
+    measure = similarity.Similarity(np.concatenate(rows), baseline)
     others = [file for file in files if file.example.id not in given]
     return _best(others, problems, embedder, measure.scores, path)[:top]
 

@@ -206,28 +206,6 @@ def calibration_error(parts: Sequence[ConfidenceBin]) -> float:
     return gaps / sum(part.count for part in parts)
 
 
-def pooled_bins(parts: Sequence[ConfidenceBin], least: int = 20) -> list[ConfidenceBin]:
-    """Merges adjacent bins until each has `least` answers, since a smaller bin is mostly noise."""
-    groups: list[list[ConfidenceBin]] = [[]]
-    for part in parts:
-        groups[-1].append(part)
-        if sum(member.count for member in groups[-1]) >= least:
-            groups.append([])
-    if len(groups) > 1:
-        too_few = groups.pop()
-        groups[-1] += too_few
-    return [_merge_bins(group) for group in groups if group]
-
-
-def _merge_bins(parts: Sequence[ConfidenceBin]) -> ConfidenceBin:
-    count = sum(part.count for part in parts)
-    return ConfidenceBin(
-        confidence=sum(part.count * part.confidence for part in parts) / count,
-        accuracy=sum(part.count * part.accuracy for part in parts) / count,
-        count=count,
-    )
-
-
 def log_loss(likelihoods: npt.ArrayLike) -> float:
     """Returns the mean log loss from the true labels' probabilities. It is finite even for a 0."""
     return float(-np.log(np.maximum(likelihoods, np.finfo(np.float32).eps)).mean())

@@ -1,4 +1,4 @@
-// Labels and file names reach the page only as text nodes, never as markup.
+// The grid of "Review" and "Images". A card keeps its place until the person asks for another page.
 "use strict";
 
 const QUEUES = {
@@ -7,41 +7,30 @@ const QUEUES = {
 };
 const MOST_HEADINGS = 8; // With more classes on a page, each card names its own.
 const THUMBNAIL_WAIT = 1000; // Milliseconds for which a new grid waits for all its pictures.
-const $ = (id) => document.getElementById(id);
 
-const asked = { queue: null, only: null, like: [], offset: 0 };
+const filters = JSON.parse($("tools").dataset.filters ?? "null"); // Only "Images" has them.
+const asked = { filters, queue: null, only: null, like: [], offset: 0, shares: false };
 let view = null; // The server's last answer.
 let items = []; // The view's items, in the order of the grid.
 let focus = 0;
 let selected = new Set();
 let showsHeat = false;
 let isBusy = false; // Whether the grid is about to change.
-const saved = []; // The log's entries that this page has made, for undoing.
+let changes = 0; // Counts the actions, so that news from before the last one can be dropped.
 const edits = new Map(); // For a multi-label task: the unsaved labels, by image id.
+const SAVED = `saved ${$("top").dataset.visit}`;
+const saved = JSON.parse(sessionStorage[SAVED] ?? "[]"); // The log's entries that this tab has made.
+const rememberSaved = () => (sessionStorage[SAVED] = JSON.stringify(saved));
 
-function element(tag, properties = {}, ...children) {
-  const made = Object.assign(document.createElement(tag), properties);
-  made.append(...children);
-  return made;
-}
-
-const shown = (names) => names.join(", ") || "(none)";
+const shown = (names) => (names ? names.join(", ") || "(none)" : "left out");
 const headingOf = (item) => item.group || shown(item.suggested);
-const labelsOf = (item) => edits.get(item.id) ?? item.suggested;
+const labelsOf = (item) => edits.get(item.id) ?? (item.decided ? item.decided.labels : item.suggested);
+const isDone = (item) => Boolean(!filters && item.decided);
 const counted = (count) => count.toLocaleString("en");
+const images = (count) => `${counted(count)} image${count === 1 ? "" : "s"}`;
 
 function say(text, isBad = false) {
-  Object.assign($("status"), { textContent: text, className: isBad ? "bad" : "" });
-}
-
-async function call(action, body) {
-  const request = { method: "POST", body: JSON.stringify({ who: $("who").value, ...body }) };
-  const reply = await fetch(action, request).catch(() => {
-    throw new Error("The server does not answer. Is `shardline review` still running?");
-  });
-  const answer = await reply.json();
-  if (!reply.ok) throw new Error(answer.error);
-  return answer;
+  Object.assign($("status"), { textContent: text, className: isBad ? "down" : "" });
 }
 
 // Does one thing at a time. Input that comes meanwhile is dropped and not queued, since it would
@@ -49,6 +38,7 @@ async function call(action, body) {
 async function exclusively(work) {
   if (isBusy) return;
   isBusy = $("grid").ariaBusy = true;
+  changes += 1;
   try {
     await work();
   } catch (error) {
@@ -61,56 +51,56 @@ async function exclusively(work) {
 // Drawing
 
 // `focusOn` is the id of the image to go to, if the new grid has it.
-async function load(changes = {}, focusOn = null) {
-  const next = await call("view", { ...asked, ...changes });
-  const isRanked = (changes.like ?? asked.like).length > 0;
-  const groups = Map.groupBy(next.items, (item) => (isRanked ? "" : headingOf(item)));
-  const hasHeadings = !isRanked && groups.size <= MOST_HEADINGS;
+async function load(wanted = {}, focusOn = null) {
+  const next = await call("view", { ...asked, ...wanted });
+  const isRanked = (wanted.like ?? asked.like).length > 0;
+  const groups = Map.groupBy(next.items, (item) => (isRanked || filters ? "" : headingOf(item)));
+  const hasHeadings = !isRanked && !filters && groups.size <= MOST_HEADINGS;
   const cells = [...groups].flatMap(([name, members]) => [
-    ...(hasHeadings || isRanked ? [element("h2", {}, name || "The most alike first")] : []),
+    ...(hasHeadings || isRanked ? [element("h2", { ariaHidden: true }, name || "The most alike first")] : []),
     ...members.map((item) => card(item, !hasHeadings)),
   ]);
   const ordered = [...groups.values()].flat();
-  let place = ordered.findIndex(({ id }) => id === focusOn);
-  if (place < 0) place = Object.keys(changes).length ? 0 : Math.min(focus, ordered.length - 1);
+  const place = Math.max(0, ordered.findIndex(({ id }) => id === focusOn));
   const loading = ordered.map(({ picture }) => picture.decode().catch(() => {}));
   const timeout = new Promise((resolve) => setTimeout(resolve, THUMBNAIL_WAIT));
   await Promise.all([loading[place], Promise.race([Promise.all(loading), timeout])]);
 
   [view, items] = [next, ordered];
-  Object.assign(asked, changes, { queue: view.queue, offset: view.offset });
-  $("who").value ||= localStorage.who || view.user;
+  Object.assign(asked, wanted, { queue: view.queue, offset: view.offset });
   selected = new Set(items.map((item) => item.id).filter((id) => selected.has(id)));
   $("grid").replaceChildren(...cells);
-  if (!items.length) $("grid").append(element("p", {}, "Nothing waits here."));
-  drawHeader();
+  markDecided(items, view.decided);
+  drawCounts();
   moveTo(place);
 }
 
-function drawHeader() {
-  for (const button of $("queues").children) { // They are not replaced, so they keep the focus.
-    button.textContent = `${QUEUES[button.value]} ${counted(view.queues[button.value])}`;
-    button.ariaPressed = button.value === view.queue && !asked.like.length;
+function drawCounts() {
+  if (!filters && document.activeElement !== $("only")) {
+    for (const button of $("queues").children) { // They are not replaced, so they keep the focus.
+      button.textContent = `${QUEUES[button.value]} ${counted(view.queues[button.value])}`;
+      button.ariaPressed = button.value === view.queue && !asked.like.length;
+    }
+    const options = view.suggestions.map(([names, count]) =>
+      new Option(`${shown(names)} (${counted(count)})`, JSON.stringify(names)));
+    $("only").replaceChildren(new Option("All classes", "null"), ...options);
+    $("only").value = JSON.stringify(asked.only);
   }
-  const options = view.suggestions.map(([names, count]) =>
-    new Option(`${shown(names)} (${counted(count)})`, JSON.stringify(names)));
-  $("only").replaceChildren(new Option("All classes", "null"), ...options);
-  $("only").value = JSON.stringify(asked.only);
+  const others = Object.entries(view.others ?? {}).map(([who, count]) => `${who} has ${images(count)} on the screen.`);
+  $("empty").hidden = items.length > 0;
+  $("share").hidden = !others.length;
+  $("whyEmpty").textContent = others.join(" ") || view.note || (filters ? "No image matches." : "Nothing waits here.");
   $("place").textContent = [
-    view.count && `${counted(view.offset + 1)} to ${counted(view.offset + items.length)} of ${counted(view.count)}.`,
-    view.toCome && `${counted(view.toCome)} more are being looked at.`,
+    items.length && `${counted(view.offset + 1)} to ${counted(view.offset + items.length)} of ${counted(view.count)}.`,
+    ...(items.length ? [view.note, ...others] : []),
     view.problems && `${counted(view.problems)} could not be read: ${view.firstProblems[0]}`,
   ].filter(Boolean).join(" ");
 }
 
 function card(item, namesClass) {
-  const isDisputed = item.given && shown(item.given) !== shown(item.suggested);
-  const caption = element("figcaption", {},
-    isDisputed ? element("b", { className: "bad" }, `now ${shown(item.given)}`) : "",
-    namesClass ? element("b", {}, headingOf(item)) : "",
-    element("small", {}, edits.has(item.id) ? unsaved(item) : item.note));
-  item.picture = element("img", { src: `picture/small/${item.id}`, alt: item.path });
-  item.card = element("figure", { role: "option", title: item.path }, item.picture, caption);
+  item.namesClass = namesClass;
+  item.picture = element("img", { src: `/picture/small/${item.id}`, alt: item.path });
+  item.card = element("figure", { role: "option", id: `card-${item.id}`, title: item.path }, item.picture, element("figcaption"));
   item.card.onclick = (event) => {
     if (isBusy) return;
     if (event.ctrlKey || event.metaKey) toggle(item);
@@ -120,6 +110,24 @@ function card(item, namesClass) {
   return item.card;
 }
 
+function drawCaption(item) {
+  const isDisputed = item.given && shown(item.given) !== shown(item.suggested);
+  let [title, className, note] = [item.namesClass ? headingOf(item) : "", "", item.note];
+  if (isDisputed) [title, className] = [`now ${shown(item.given)}${title && `; ${title}?`}`, "down"];
+  if (item.decided) [title, className, note] = [`✓ ${shown(item.decided.labels)}`, "up", `by ${item.decided.who}`];
+  if (edits.has(item.id)) note = unsaved(item);
+  item.card.classList.toggle("done", isDone(item));
+  item.card.lastChild.replaceChildren(title && element("b", { className }, title), element("small", {}, note));
+}
+
+// Shows on some cards who has decided what. `decided` lacks the images that nobody has decided on.
+function markDecided(some, decided) {
+  for (const item of some) {
+    item.decided = decided[item.id];
+    drawCaption(item);
+  }
+}
+
 const unsaved = (item) => `Not saved: ${shown(labelsOf(item))}`;
 
 let pause = null;
@@ -127,12 +135,13 @@ function moveTo(place, extendsSelection = false) {
   const from = focus;
   focus = Math.max(0, Math.min(items.length - 1, place));
   if (extendsSelection) {
-    items.slice(Math.min(from, focus), Math.max(from, focus) + 1).forEach(({ id }) => selected.add(id));
+    items.slice(Math.min(from, focus), Math.max(from, focus) + 1).filter((item) => !isDone(item)).forEach(({ id }) => selected.add(id));
   }
   items.forEach((item, at) => {
     item.card.classList.toggle("focus", at === focus);
     item.card.ariaSelected = selected.has(item.id);
   });
+  $("grid").ariaActiveDescendantElement = items[focus]?.card ?? null;
   items[focus]?.card.scrollIntoView({ block: "nearest" });
   drawPreview();
 }
@@ -148,24 +157,25 @@ function drawPreview() {
   if (chosen.length !== 1) return;
   const [item] = chosen;
   $("about").textContent = [
-    selected.size && "1 selected", item.path, item.group || `Suggested: ${shown(item.suggested)}`,
-    edits.has(item.id) && unsaved(item), item.given && `Now: ${shown(item.given)}`, item.note,
+    selected.size && "1 selected", item.path, !filters && (item.group || `Suggested: ${shown(item.suggested)}`),
+    edits.has(item.id) && unsaved(item), item.given && `In the dataset: ${shown(item.given)}`,
+    item.decided && `Decided by ${item.decided.who}: ${shown(item.decided.labels)}`, item.note,
   ].filter(Boolean).join("\n");
   // An <img> goes on showing its last picture until the next has arrived, so each gets a new one.
-  const large = element("img", { id: "large", src: `picture/large/${item.id}`, alt: item.path });
-  large.style.backgroundImage = `url(picture/small/${item.id})`;
+  const large = element("img", { id: "large", src: `/picture/large/${item.id}`, alt: item.path });
+  large.style.backgroundImage = `url(/picture/small/${item.id})`;
   $("large").replaceWith(large);
   $("nearest").replaceChildren();
   // The heat map and the nearest images need the model, so they wait until the focus stops moving.
-  pause = setTimeout(() => drawEvidence(item).catch((error) => say(error.message, true)), 250);
+  pause = setTimeout(() => drawEvidence(item).catch((error) => $("nearest").replaceChildren(error.message)), 250);
 }
 
 async function drawEvidence(item) {
-  if (showsHeat) $("large").src = `picture/heat/${item.id}`;
+  if (showsHeat) $("large").src = `/picture/heat/${item.id}`;
   const nearest = await call("nearest", { like: [item.id] });
   if (item !== targets()[0]) return;
   $("nearest").replaceChildren(...nearest.items.map(({ id, path, label }) => element("figure", { title: path },
-    element("img", { src: `picture/small/${id}`, alt: path }),
+    element("img", { src: `/picture/small/${id}`, alt: path }),
     element("figcaption", {}, element("span", {}, label)))));
 }
 
@@ -176,7 +186,7 @@ function toggle({ id }) {
 }
 
 const targets = () => (selected.size ? items.filter(({ id }) => selected.has(id)) : items.slice(focus, focus + 1));
-const openQueue = (queue) => load({ queue, only: null, like: [], offset: 0 });
+const openQueue = (queue) => load({ queue, only: null, like: [], offset: 0, shares: false });
 
 async function decide(labelsFor, chosen = targets()) {
   if (!chosen.length) return;
@@ -185,54 +195,59 @@ async function decide(labelsFor, chosen = targets()) {
   }
   say("Saving…");
   const labels = Object.fromEntries(chosen.map((item) => [item.id, labelsFor(item)]));
-  const { entry, skipped = {} } = await call("decide", { labels }).catch((error) => {
+  // In a queue, another person's decision stands. Among the images it can be corrected.
+  const mayChange = ({ decided }) => decided && (filters || saved.includes(decided.entry));
+  const seen = Object.fromEntries(chosen.filter(mayChange).map(({ id, decided }) => [id, decided.entry]));
+  const { entry, skipped, decided } = await call("decide", { labels, seen }).catch((error) => {
     throw new Error(`Not saved. ${error.message}`);
   });
   if (entry) saved.push(entry);
+  rememberSaved();
   chosen.forEach(({ id }) => (edits.delete(id), selected.delete(id)));
+  markDecided(chosen, decided);
+  view.classes = [...new Set([...view.classes, ...Object.values(decided).flatMap((one) => one.labels ?? [])])];
   const firstFew = (texts) => [...new Set(texts)].slice(0, 4).map((text, at) => (at < 3 ? text : "…")).join("; ");
-  const done = chosen.filter(({ id }) => !skipped[id]).map(({ id }) => (labels[id] ? shown(labels[id]) : "left out"));
+  const done = chosen.filter(({ id }) => !skipped[id]).map(({ id }) => shown(labels[id]));
   const reasons = Object.values(skipped);
   const outcome = [
     done.length && `Saved ${done.length}: ${firstFew(done)}.`,
     reasons.length && `Not saved ${reasons.length}: ${firstFew(reasons)}.`,
   ].filter(Boolean).join(" ");
-  const next = items.slice(focus).find((item) => !chosen.includes(item));
-  await reloadAndSay(outcome, reasons.length > 0, next?.id);
+  const isOpen = (item) => !isDone(item) && !chosen.includes(item);
+  const next = filters ? items[focus] : (items.slice(focus).find(isOpen) ?? items.find(isOpen));
+  await goToAndSay(next, outcome, reasons.length > 0);
+}
+
+// Goes to an image, or to new ones if there is none. The outcome appears when the page takes input again.
+async function goToAndSay(item, outcome, isBad, focusOn = null) {
+  if (item) moveTo(items.indexOf(item));
+  else await load({}, focusOn).catch((error) => Promise.reject(new Error(`${outcome} ${error.message}`)));
+  say(outcome, isBad);
 }
 
 function accept() {
-  if (targets().some((item) => item.group)) return say("Not saved. Nothing is suggested yet; L gives a label.", true);
+  if (targets().some((item) => item.group && !item.decided && !edits.has(item.id))) return say("Not saved. Nothing is suggested yet; L gives a label.", true);
   return decide(labelsOf);
 }
 
 function toggleHeat() {
-  if (!view.hasModel) return say("Heat maps need a model, which `shardline run` trains.", true);
+  if (!view.model) return say("Heat maps need a model, which `shardline run` trains.", true);
   showsHeat = !showsHeat;
   moveTo(focus);
 }
 
 async function undo() {
-  if (!saved.length) return say("There is nothing to undo.");
-  const { images, overruledBy } = await call("undo", { entry: saved.at(-1) });
+  if (!saved.length) return say("There is nothing to undo here. The screen “Decisions” has all earlier ones.");
+  const effect = await call("undo", { entry: saved.at(-1) });
   saved.pop();
-  const others = overruledBy.join(", ");
-  const outcome = others
-    ? `${images ? `Undone for ${images} only` : "Nothing changed"}: a later decision by ${others} stands.`
-    : images ? "Undone." : "Nothing changed: that decision had been taken back already.";
-  await reloadAndSay(outcome, Boolean(others) || !images, items[focus]?.id);
-}
-
-// The outcome appears together with the new grid, which is when the page takes input again.
-async function reloadAndSay(outcome, isBad, focusOn) {
-  await load({}, focusOn).catch((error) => {
-    throw new Error(`${outcome} ${error.message}`);
-  });
-  say(outcome, isBad);
+  rememberSaved();
+  const theirs = items.filter(({ id }) => effect.ids.includes(id));
+  markDecided(theirs, effect.decided);
+  await goToAndSay(theirs[0], effectOfUndo(effect), effect.overruledBy.length > 0 || !effect.images, effect.ids[0]);
 }
 
 // Opens a dialog of choices that typing filters. `offer` may add a choice for the typed text.
-function choose(question, choices, offer = () => []) {
+function choose(question, detail, choices, offer = () => []) {
   let matches = [];
   let at = 0;
   const draw = () => {
@@ -259,6 +274,7 @@ function choose(question, choices, offer = () => []) {
     draw();
   };
   $("asking").textContent = question;
+  $("having").textContent = detail;
   $("name").value = $("choosing").returnValue = "";
   $("choosing").showModal();
   $("name").oninput();
@@ -270,20 +286,30 @@ function choose(question, choices, offer = () => []) {
   });
 }
 
+function presentLabels(item) {
+  if (item.decided || edits.has(item.id)) return shown(labelsOf(item));
+  if (item.given) return shown(item.given);
+  return item.group ? "no label" : `no label, ${shown(item.suggested)} suggested`;
+}
+
 // `relabel` and `filter` open their dialog even while the page is busy. Otherwise the letters typed
 // next would be taken for commands.
 async function relabel() {
   const chosen = isBusy ? null : targets();
+  if (chosen?.length === 0) return;
   const known = view.classes.map((name) => ({ text: name, name }));
   const offer = (name) => (name && !view.classes.includes(name) ? [{ text: `Make the class “${name}”`, name }] : []);
-  const choice = await choose(view.hasLists ? "Add or remove the class" : "Label as", known, offer);
+  const count = images(chosen?.length ?? 0);
+  const having = [...Map.groupBy(chosen ?? [], presentLabels)].map(([name, members]) => `${name} (${members.length})`);
+  const question = view.hasLists ? `Add or remove a class on ${count}` : `Label ${count} as`;
+  const choice = await choose(question, `Now: ${having.join("; ")}`, known, offer);
   if (!choice) return;
   if (!chosen) return say("Not saved. The images were changing; look at them, and choose again.", true);
   if (!view.hasLists) return exclusively(() => decide(() => [choice.name], chosen));
-  const removes = chosen.every((item) => labelsOf(item).includes(choice.name));
+  const removes = chosen.every((item) => labelsOf(item)?.includes(choice.name));
   for (const item of chosen) {
-    edits.set(item.id, labelsOf(item).filter((name) => name !== choice.name).concat(removes ? [] : choice.name));
-    item.card.querySelector("small").textContent = unsaved(item);
+    edits.set(item.id, (labelsOf(item) ?? []).filter((name) => name !== choice.name).concat(removes ? [] : choice.name));
+    drawCaption(item);
   }
   drawPreview();
   say("Enter saves these labels.");
@@ -291,13 +317,13 @@ async function relabel() {
 
 async function filter() {
   const all = view.suggestions.map(([names]) => ({ text: shown(names), names }));
-  const choice = await choose("Show only", [{ text: "All classes", names: null }, ...all]);
+  const choice = await choose("Show only", "", [{ text: "All classes", names: null }, ...all]);
   if (choice) exclusively(() => load({ only: choice.names, offset: 0 }));
 }
 
 function selectClass() {
   const isAlike = (item) => asked.like.length || headingOf(item) === headingOf(items[focus]);
-  items.filter(isAlike).forEach(({ id }) => selected.add(id));
+  items.filter((item) => isAlike(item) && !isDone(item)).forEach(({ id }) => selected.add(id));
   moveTo(focus);
 }
 
@@ -307,7 +333,7 @@ async function findAlike() {
   say("Searching…");
   selected.clear();
   await load({ like, only: null, offset: 0 });
-  say("Esc goes back to the queue.");
+  say("Esc goes back.");
 }
 
 function nextQueue() {
@@ -326,7 +352,7 @@ function rowStep(direction) {
 
 // For each keyboard shortcut: its button's title, if it has a button, and its action.
 const ACTIONS = {
-  Enter: ["Accept", accept],
+  Enter: [filters ? "Confirm" : "Accept", accept],
   l: ["Label…", relabel],
   k: ["Keep label", () => decide((item) => item.given, targets().filter((item) => item.given))],
   x: ["Leave out", () => decide(() => null)],
@@ -337,14 +363,16 @@ const ACTIONS = {
   s: ["Similar", findAlike],
   c: ["Class…", filter],
   q: ["Queue", nextQueue],
-  p: ["‹", () => load({ offset: Math.max(0, view.offset - view.perPage) })],
-  n: ["›", () => load({ offset: view.offset + view.perPage })],
-  Escape: ["", () => (selected.size ? (selected.clear(), moveTo(focus)) : openQueue(view.queue))],
+  p: ["Previous", () => load({ offset: Math.max(0, view.offset - view.perPage) })],
+  n: ["Next", () => load({ offset: view.offset + items.filter((item) => !isDone(item)).length })],
+  Escape: ["Back", () => (selected.size ? (selected.clear(), moveTo(focus)) : openQueue(view.queue))],
   ArrowLeft: ["", (event) => moveTo(focus - 1, event.shiftKey)],
   ArrowRight: ["", (event) => moveTo(focus + 1, event.shiftKey)],
   ArrowUp: ["", (event) => items.length && moveTo(rowStep(-1), event.shiftKey)],
   ArrowDown: ["", (event) => items.length && moveTo(rowStep(1), event.shiftKey)],
 };
+
+if (filters) for (const key of ["k", "c", "q"]) delete ACTIONS[key];
 
 function perform(action, event) {
   if (!view) return;
@@ -354,9 +382,9 @@ function perform(action, event) {
 
 document.onkeydown = (event) => {
   const [, action] = ACTIONS[event.key.length > 1 ? event.key : event.key.toLowerCase()] ?? [];
-  const isTyping = $("choosing").open || event.target === $("who") || event.target === $("only");
+  const isTyping = document.querySelector("dialog[open]") || event.target.matches("input, select");
   if (!action || isTyping || event.ctrlKey || event.metaKey || event.altKey) return;
-  const isOnButton = event.target instanceof HTMLButtonElement;
+  const isOnButton = event.target.matches("button, a");
   if (isOnButton && !event.repeat && ["Enter", " "].includes(event.key)) return; // The key presses that button.
   event.preventDefault();
   if (event.repeat && !event.key.startsWith("Arrow")) return;
@@ -372,30 +400,39 @@ function button(action, properties, ...children) {
   return element("button", { onclick, onmousedown, ...properties }, ...children);
 }
 
-$("queues").append(...Object.entries(QUEUES).map(([value, title]) => button(() => openQueue(value), { value }, title)));
+$("queues")?.append(...Object.entries(QUEUES).map(([value, title]) => button(() => openQueue(value), { value }, title)));
 for (const [key, [title, action]] of Object.entries(ACTIONS)) {
-  const hint = element("kbd", {}, key === " " ? "Space" : key[0].toUpperCase() + key.slice(1));
+  const hint = element("kbd", {}, key === " " ? "Space" : key === "Escape" ? "Esc" : key[0].toUpperCase() + key.slice(1));
   if (title) $("actions").append(button(action, {}, title, hint));
 }
-$("only").onchange = () => {
-  const only = JSON.parse($("only").value);
-  $("only").blur();
+$("share").onclick = () => exclusively(() => load({ shares: true }));
+$("tools").onchange = ({ target }) => {
+  if (filters) return target.matches("select") && target.form.requestSubmit();
+  const only = JSON.parse(target.value);
+  target.blur();
   exclusively(() => load({ only, offset: 0 }));
 };
-$("who").onchange = () => {
-  localStorage.who = $("who").value;
-  $("who").blur();
-};
 
-// Updates the counts as the queues fill. The grid is reloaded only if it is empty, so that it never
-// changes while someone is working on it.
+// Updates the counts, and marks what other people have decided. It changes the images only if none
+// is left to work on, so that they never move under the pointer.
 async function refresh() {
   if (!view) return exclusively(load);
-  const { queues, count, toCome, problems, firstProblems } = await call("view", { ...asked, only_counts: true });
-  if (!items.length && count && !$("choosing").open) return exclusively(load);
-  Object.assign(view, { queues, toCome, problems, firstProblems });
-  if (document.activeElement !== $("only")) drawHeader();
+  const before = changes;
+  const news = await call("view", { ...asked, shown: items.map(({ id }) => id) });
+  if (isBusy || changes !== before || document.querySelector("dialog[open]")) return;
+  if (!items.length && news.count) return exclusively(load);
+  if (view.model !== news.model) say(`The suggestions now come from model ${news.model}, from the next page on.`);
+  const { queues, suggestions, others, classes, model, note, problems, firstProblems } = news;
+  Object.assign(view, { queues, suggestions, others, classes, model, note, problems, firstProblems });
+  markDecided(items, news.decided);
+  drawCounts();
 }
 
-setInterval(() => refresh().catch((error) => say(error.message, true)), 3000);
-refresh();
+async function keepRefreshing() {
+  await refresh().catch((error) => say(error.message, true));
+  setTimeout(keepRefreshing, items.length ? REFRESH : REFRESH / 4);
+}
+
+// The images on this screen are free for other reviewers once the page is left.
+window.onpagehide = () => navigator.sendBeacon("/view", JSON.stringify({ browser: localStorage.browser, shown: [] }));
+keepRefreshing();

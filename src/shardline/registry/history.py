@@ -1,0 +1,70 @@
+"""Lists a root's runs without reading each of them again, and writes the page that indexes them."""
+
+import contextlib
+from collections.abc import Iterable
+from datetime import UTC, datetime, timedelta
+
+from shardline import storage
+from shardline.base import machine, pages
+from shardline.base.errors import DamagedError
+from shardline.records import store
+from shardline.records.runs import RunRow, RunRows
+from shardline.registry import champion, journal, outcomes
+
+CACHE_FILE, INDEX_FILE = "cache/history.json", "index.html"
+_OUR_PAGE = b'<meta name="generator" content="Shardline">'
+_WEAKEST, _INDEXED = 10, 1000
+_RETRIED_WITHIN = timedelta(days=7)
+
+
+def rows(root: str, known: Iterable[RunRow] | None = None) -> list[RunRow]:
+    """Returns a row for each run, oldest first. `known` is an earlier result, to save reading."""
+    if known is None:
+        known = []
+        with contextlib.suppress(DamagedError):
+            known = store.read(root, CACHE_FILE, RunRows).rows
+    ended = {row.id: row for row in known if _has_ended(row)}
+    ids = storage.children(storage.join(root, "runs"))
+    new = machine.in_threads(lambda id: _read_row(root, id), set(ids) - ended.keys(), 8)
+    found = [*(ended[id] for id in ids if id in ended), *filter(None, new)]
+    return sorted(found, key=lambda row: (row.number, row.started, row.id))
+
+
+def _has_ended(row: RunRow) -> bool:
+    """Returns whether a run can no longer change. A platform may retry one that has failed."""
+    age = datetime.now(UTC) - datetime.fromisoformat(row.started)
+    return row.status in (*outcomes.FINISHED, "done") or age > _RETRIED_WITHIN
+
+
+def _read_row(root: str, id: str) -> RunRow | None:
+    if not (run := journal.find(root, id)):
+        return None
+    ended = outcomes.summary(run)
+    result, is_own = ended.evaluation, ended.status != "unchanged"
+    scores = result.per_class.items() if result and result.names_classes else ()
+    lowest = sorted((row.score, name) for name, row in scores if row.count)[:_WEAKEST]
+    files = storage.children(storage.join(root, "runs", id))
+    return RunRow(
+        id=id,
+        number=run.request.number,
+        command=ended.command,
+        status=ended.status,
+        reason=ended.reason.partition("\n")[0],
+        started=ended.started,
+        model=(used := ended.training or result) and used.model,
+        model_name=ended.model_name,
+        images=ended.dataset and ended.dataset.counts.written,
+        changes=ended.dataset.changes if ended.dataset and is_own else {},
+        score=result and result.headline,
+        weakest={name: round(score, 4) for score, name in lowest},
+        reports=sorted(name for name in files if name.endswith(".html")),
+    )
+
+
+def write_index(root: str) -> None:
+    """Writes the root's `index.html`, unless the user has a file of that name there."""
+    runs, path = rows(root), storage.join(root, INDEX_FILE)
+    store.write(root, CACHE_FILE, RunRows(rows=list(filter(_has_ended, runs))))
+    if not storage.exists(path) or _OUR_PAGE in storage.read(path):
+        shown, model = runs[::-1][:_INDEXED], champion.current(root).model
+        storage.write(path, pages.render("index.html", runs=shown, count=len(runs), champion=model))

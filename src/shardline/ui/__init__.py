@@ -1,0 +1,1 @@
+"""The browser application that `shardline ui` and `shardline review` serve."""
