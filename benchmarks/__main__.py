@@ -6,6 +6,7 @@ from pathlib import Path
 
 from benchmarks import (
     accuracy,
+    application,
     auditing,
     checks,
     confidence,
@@ -52,6 +53,7 @@ SECTIONS = {
         *(inspection.anomalib, inspection.new_kinds),
         *(small_model.small_flowers, small_model.small_clothing, small_model.small_timm),
         *(small_model.small_unlabelled, labelling.queue, labelling.similar, labelling.long_queue),
+        *(application.application, application.words),
         *(feedback.feedback_digits, feedback.feedback_photos, feedback.feedback_cost),
         *(auditing.audit_scale, promotions.a_year, confidence.confidence),
     )

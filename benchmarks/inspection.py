@@ -121,10 +121,10 @@ def lighting(setup: Setup) -> None:
             Image.fromarray(np.uint8(pixels * (1 + 0.3 * np.sin(phases))[:, None])).save(file)
         return files
 
-    files, is_good = shot(test, "test"), np.array([row["label"] == GOOD for row in test])
+    files, is_good = shot(test[:200], "test"), np.array([r["label"] == GOOD for r in test[:200]])
 
     def report(title: str) -> None:
-        answers = Classifier.load(root).predict(files)
+        answers = Classifier.load(root, models.load(str(root)).id).predict(files)
         passes = np.array([a.label == GOOD and not a.needs_review for a in answers])
         rejects, escapes = 1 - passes[is_good].mean(), passes[~is_good].mean()
         print(f"{title}: {rejects:.0%} false rejects, {escapes:.0%} escapes")

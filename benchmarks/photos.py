@@ -14,7 +14,7 @@ from PIL import Image, ImageOps, JpegImagePlugin
 from shardline.base import machine
 
 
-def _fill(
+def fill(
     folder: Path, count: int, make: Callable[[int], tuple[str, bytes]], start: int = 0
 ) -> Path:
     """Keeps what an earlier run made."""
@@ -55,7 +55,7 @@ def flowers(data: Path, folder: Path, count: int, start: int = 0, unlike: bool =
         cropped.save(encoded := io.BytesIO(), "JPEG", **options)
         return f"{originals[at].parent.name}/{number}.jpg", encoded.getvalue()
 
-    return _fill(folder, count, make, start)
+    return fill(folder, count, make, start)
 
 
 def tiles(data: Path, folder: Path, count: int) -> Path:
@@ -71,7 +71,7 @@ def tiles(data: Path, folder: Path, count: int) -> Path:
         tile = originals[at][top : top + 36, left : left + 36]
         return f"{files[at].parent.name}/{number}.png", cv2.imencode(".png", tile)[1].tobytes()
 
-    return _fill(folder, count, make)
+    return fill(folder, count, make)
 
 
 def phone(data: Path, folder: Path, count: int) -> Path:
@@ -82,7 +82,7 @@ def phone(data: Path, folder: Path, count: int) -> Path:
         pixels = np.ascontiguousarray(originals[at][turn:, turn:])
         return f"{at}/{number}.jpg", simplejpeg.encode_jpeg(pixels, 92, "RGB", "420")
 
-    return _fill(folder, count, make)
+    return fill(folder, count, make)
 
 
 def mnist(data: Path, folder: Path, copies: int) -> Path:
@@ -102,4 +102,4 @@ def mnist(data: Path, folder: Path, copies: int) -> Path:
             encoded = cv2.imencode(".png", pixels)[1].tobytes()
         return name.replace(".png", f"-{copy}.png"), encoded
 
-    return _fill(folder, 70_000 * copies, make)
+    return fill(folder, 70_000 * copies, make)

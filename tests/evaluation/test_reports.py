@@ -5,8 +5,10 @@ import shutil
 import subprocess
 from pathlib import Path
 
+import numpy as np
 import pytest
 
+from shardline.serving import heat_maps
 from tests import helpers
 from tests.fakes.server import Reply, Server
 
@@ -102,3 +104,24 @@ def test_with_a_thousand_classes_both_reports_stay_short(tmp_path, root):
     assert len(ended["evaluation"]["per_class"]) == 1000
     for section in ("dataset", "evaluation"):
         assert Path(ended[section]["report"]).read_text().count("<tr") < 150
+
+
+def test_cut_galleries_say_so_reliability_is_a_curve_and_the_card_has_the_scores(ended):
+    result = ended["evaluation"]
+    page = Path(result["report"]).read_text()
+    assert f"These are 16 of {round((1 - result['accuracy']) * result['count'])}." in page
+    reliability = page.partition("<h2>Reliability")[2].partition("</section>")[0]
+    assert reliability.count("<circle") >= 6
+    card = html.unescape(Path(result["report"]).with_name("model-card.html").read_text())
+    assert "It did not pass the gate" in card
+    assert "no pretrained weights" in card
+    assert f"<td>{HOSTILE}</td><td>{result['per_class'][HOSTILE]['count']}</td>" in card
+    assert "data:image" not in card
+
+
+def test_weak_heat_leaves_the_picture_as_it_is():
+    pixels, heat = np.full((64, 64, 3), 99, np.uint8), np.full((64, 64), 0.3, np.float32)
+    heat[:8, :8] = 1
+    drawn = np.asarray(heat_maps.draw_on_image(pixels, heat))
+    assert (drawn[32:] == 99).all()
+    assert (drawn[6, 6] != 99).any()

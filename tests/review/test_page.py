@@ -55,7 +55,7 @@ def browser():
             page.goto(url)
             return page
 
-        expect.set_options(timeout=int(os.environ.get("PATIENCE", 120_000)))
+        expect.set_options(timeout=120_000)
         yield opened
     assert mishaps == []
 

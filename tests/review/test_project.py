@@ -180,14 +180,13 @@ def test_the_page_labels_a_group_at_a_time_and_then_suggests(folder, root):
         while (
             len({d.labels[0] for d in Decisions(str(root)).standing.values() if not d.is_test}) < 3
         ):
-            name, done = truth(page.locator("#large").get_attribute("alt")), page.locator("#place")
-            before = done.inner_text()
+            name = truth(before := page.locator("#large").get_attribute("alt"))
             test_page.press(page, "a", "l", *name, "Enter")
-            expect(done).not_to_have_text(before)
+            expect(page.locator("#large")).not_to_have_attribute("alt", before)
             expect(page.locator("#grid")).to_have_attribute("aria-busy", "false")
 
         def suggested():
-            view = httpx.post(f"{url}view", json={"only_counts": True}, trust_env=False).json()
+            view = httpx.post(f"{url}view", json={"shown": []}, trust_env=False).json()
             return {name for names, _ in view["suggestions"] for name in names}
 
         until(lambda: len(suggested()) > 1)

@@ -14,6 +14,7 @@ from shardline.registry import champion, journal, outcomes
 from shardline.serving import capture
 from shardline.steps import maintaining
 from tests import helpers
+from tests.backbones.test_class_names import SIGLIP
 from tests.helpers import COLOURS, picture, put, until
 from tests.review.test_capture import STRANGE, ask
 from tests.review.test_page import HOSTILE, needs_browser, press, reviewing
@@ -300,3 +301,22 @@ def test_a_root_with_no_model_opens_and_a_user_s_index_is_left_alone(visit, tmp_
     model = helpers.train(root, SETTINGS)["model"]
     helpers.cli("promote", model, "--root", root)
     assert (root / "index.html").read_text() == "mine"
+
+
+@pytest.mark.parametrize("backbone", [SIGLIP, helpers.QUICK], ids=["its own", "a second one"])
+def test_words_rank_the_images_as_the_command_does(tmp_path, backbone):
+    source, root = helpers.make_source(tmp_path / "source", 20), tmp_path / "own"
+    helpers.run(source, root, backbone)
+    flags = "--root", root, *helpers.flags(SIGLIP)
+    with (
+        reviewing(*flags, command="ui") as (url, _),
+        httpx.Client(base_url=url, trust_env=False, timeout=60) as client,
+    ):
+
+        def found():
+            view = client.post("/view", json={"filters": {"words": "a red bolt"}}).json()
+            return view["count"] == 60 and [str(source / item["path"]) for item in view["items"]]
+
+        ranked = until(found)
+    listed = helpers.cli_json("similar", "--text", "a red bolt", "--in", source, *flags)
+    assert ranked[:10] == [one["source"] for one in listed[:10]]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 WIDTH, HEIGHT = 440, 250
-_LEFT, _RIGHT, _TOP, _BOTTOM = 52, 26, 12, 38
+_LEFT, _RIGHT, _TOP, _BOTTOM = 56, 30, 12, 38
 _DATES = 4
 
 Point = tuple[float, float]

@@ -20,8 +20,8 @@ _CELLS = 8
 Occlusion is used for a model that cannot report its own evidence.
 """
 _OPACITY = 0.65
-_FAINT = 0.3
-"""Heat below this is not drawn."""
+_FAINT, _RAMP = 0.45, 0.25
+"""Heat below `_FAINT` is not drawn, and above that it fades in over `_RAMP`."""
 
 
 @dataclass(frozen=True)
@@ -96,7 +96,7 @@ def draw_on_image(pixels: Pixels, heat: Vectors) -> Image.Image:
     height, width = pixels.shape[:2]
     levels = cv2.resize(np.asarray(255 * heat, np.uint8), (width, height))
     colours = cv2.cvtColor(cv2.applyColorMap(levels, cv2.COLORMAP_AUTUMN), cv2.COLOR_BGR2RGB)
-    cover = np.clip(levels / np.float32(255) - _FAINT, 0, _FAINT) * np.float32(_OPACITY / _FAINT)
+    cover = np.clip(levels / np.float32(255) - _FAINT, 0, _RAMP) * np.float32(_OPACITY / _RAMP)
     picture = cv2.blendLinear(colours, pixels, cover, 1 - cover)
     if heat.any():
         radius = max(2, round((width * height) ** 0.5 / 14))

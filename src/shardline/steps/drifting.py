@@ -26,7 +26,7 @@ from shardline.serving import loading
 from shardline.serving.classifier import Classifier
 from shardline.serving.inputs import image_files, threads_for
 
-_GALLERY = 48
+_GALLERY, _PICTURED = 48, 24
 _CLASSES_SHOWN = 20
 
 
@@ -76,7 +76,10 @@ def drift(
         result=result,
         model=model,
         classes=by_change[:_CLASSES_SHOWN],
-        gallery=[(images[n].name, pages.thumbnail(images[n].stored), is_far[n]) for n in strangest],
+        gallery=[
+            (images[n].name, pages.thumbnail(images[n].stored), is_far[n])
+            for n in strangest[:_PICTURED]
+        ],
         unfamiliar=int(is_far.sum()),
         expected=out_of_distribution.FALSE_ALARMS,
         typical=reference.typical.values(),

@@ -12,8 +12,7 @@ from shardline.training import engines
 
 _PER_REPLICA = 32
 _TOLERANCE = 0.1
-"""The largest difference in any step's loss. The loss falls by about 2, and bfloat16 moves it by
-about 0.01."""
+"""The largest difference in any step's loss. It leaves room for bfloat16; the loss falls by 2."""
 
 
 def self_test(settings: Train) -> SelfTest:

@@ -403,7 +403,7 @@ function button(action, properties, ...children) {
 $("queues")?.append(...Object.entries(QUEUES).map(([value, title]) => button(() => openQueue(value), { value }, title)));
 for (const [key, [title, action]] of Object.entries(ACTIONS)) {
   const hint = element("kbd", {}, key === " " ? "Space" : key === "Escape" ? "Esc" : key[0].toUpperCase() + key.slice(1));
-  if (title) $("actions").append(button(action, {}, title, hint));
+  if (title) $("actions").append(button(action, { value: key }, title, hint));
 }
 $("share").onclick = () => exclusively(() => load({ shares: true }));
 $("tools").onchange = ({ target }) => {

@@ -1,7 +1,6 @@
 """The overview: the champion, what needs a person, and how the project has changed over time."""
 
 import collections
-import itertools
 from collections.abc import Sequence
 from datetime import datetime
 from typing import Any, NamedTuple
@@ -16,7 +15,7 @@ from shardline.steps import reporting
 from shardline.tasks import statistics
 from shardline.ui.workspace import Workspace
 
-_WEAKEST, _EXAMPLES, _LAST_RUNS = 3, 8, 5
+_WEAKEST, _EXAMPLES, _LAST_RUNS = 3, 4, 5
 
 
 class _Moment(NamedTuple):
@@ -67,10 +66,15 @@ def _review_rate(session: ReviewSession) -> Rate | None:
     return Rate(count=sum(marks), total=len(marks), interval=interval)
 
 
+def _weakest(run: RunRow | None) -> list[str]:
+    """Returns a run's weakest classes, apart from those with a perfect score."""
+    return [name for name, score in run.weakest.items() if score < 1][:_WEAKEST] if run else []
+
+
 def _examples(session: ReviewSession, champion: RunRow | None) -> dict[str, list[str]]:
     """Returns the ids of some images of each of the champion's weakest classes."""
     labels, found = session.labelled.coded("label"), {}
-    for name in list(champion.weakest)[:_WEAKEST] if champion else ():
+    for name in _weakest(champion):
         has_it = labels.where(*(v for v in labels.values if v and name in session.task.names(v)))
         rows = has_it.nonzero()[0][:_EXAMPLES]
         found[name] = session.labelled.only("id").take(rows).values("id")
@@ -103,7 +107,7 @@ def _charts(moments: Sequence[_Moment], champion: RunRow | None) -> dict[str, Ch
     scores = {"champion": [(x, run.score or 0) for x, run in served]}
     weakest = {
         name: [(x, run.weakest[name]) for x, run in served if name in run.weakest]
-        for name in itertools.islice(champion.weakest if champion else (), _WEAKEST)
+        for name in _weakest(champion)
     }
     sizes = {
         "images": [(x, m.run.images or 0) for x, m in enumerate(moments) if m.kind != "rollback"]
