@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 COMPILE := $(BIN)/uv pip compile --quiet --no-header --no-annotate --python-version 3.11
 FOR_LINUX := $(COMPILE) --python-platform x86_64-manylinux_2_36 -c requirements/dev.txt
-FOR_IMAGE := $(FOR_LINUX) --extra dicom --extra s3 --extra vertex pyproject.toml requirements/image.in
+FOR_IMAGE := $(FOR_LINUX) --extra dicom --extra notify --extra s3 --extra vertex pyproject.toml requirements/image.in
 ENGINE ?= docker
 KINDS ?= cpu tpu jax dataflow serving
 TAG ?= latest
@@ -67,7 +67,7 @@ format: $(READY) ## Format the code and fix what ruff can
 	$(BIN)/ruff check --fix .
 
 pins: ## Rewrite requirements/*.txt; ARGS=--upgrade moves to newer versions
-	$(COMPILE) --universal $(addprefix --extra ,dicom jax mlflow onnx s3 vertex video) pyproject.toml requirements/dev.in -o requirements/dev.txt $(ARGS)
+	$(COMPILE) --universal $(addprefix --extra ,dicom jax mlflow notify onnx s3 vertex video) pyproject.toml requirements/dev.in -o requirements/dev.txt $(ARGS)
 	$(FOR_IMAGE) --extra mlflow requirements/cpu.in --override requirements/overrides.in -o requirements/cpu.txt
 	$(FOR_LINUX) requirements/serving.in requirements/image.in -o requirements/serving.txt
 	$(FOR_IMAGE) --extra gpu -o requirements/gpu.txt

@@ -2,6 +2,8 @@
 
 import re
 import shlex
+import subprocess
+import sys
 
 import pytest
 import typer
@@ -27,3 +29,17 @@ def test_each_command_has_examples_that_parse_and_settings_that_exist(name):
     settings = re.findall(r"\b(?:data|model|train|gate|retention)\.\w+=[^\s,]*\w", text)
     parsing.from_command_line(None, settings)
     assert [parameter.name for parameter in command.params if not parameter.help] == []
+
+
+def test_windows_gets_one_sentence():
+    script = """
+import platform, sys
+platform.system = lambda: "Windows"
+sys.modules["resource"] = sys.modules["fcntl"] = None
+from shardline.cli.main import main
+main()
+"""
+    done = subprocess.run(
+        [sys.executable, "-c", script], capture_output=True, text=True, check=False
+    )
+    assert (done.returncode, done.stderr.count("\n"), "WSL" in done.stderr) == (1, 1, True)

@@ -204,6 +204,7 @@ def test_a_connection_that_never_finishes_its_headers_is_closed(client):
         connected(client, half) as halting,
         connected(client, whole) as reused,
         begun(client, len(RED)) as uploading,
+        connected(client, whole) as idle,
     ):
         assert reused.recv(12) == b"HTTP/1.1 200"
         reused.sendall(half.encode())
@@ -211,6 +212,8 @@ def test_a_connection_that_never_finishes_its_headers_is_closed(client):
         assert reused.makefile("rb").read().endswith(b"}")
         uploading.sendall(RED)
         assert uploading.recv(12) == b"HTTP/1.1 200"
+        idle.sendall(whole.replace("Host", "Connection: close\r\nHost").encode())
+        assert idle.makefile("rb").read().count(b"HTTP/1.1 200") == 2, "a load balancer reuses it"
 
 
 def test_it_follows_the_champion_without_losing_a_request_and_outlasts_a_damaged_one(root):

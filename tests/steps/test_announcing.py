@@ -1,16 +1,21 @@
 """Somebody is told how a run ended, and can trace a model afterwards."""
 
 import csv
+import importlib
 import json
+import mailbox
 import os
 import shutil
 import socket
 import subprocess
+import sys
 from datetime import datetime, timedelta
 from pathlib import Path
 
 import httpx
 import pytest
+from aiosmtpd.controller import Controller
+from aiosmtpd.handlers import Mailbox
 
 import shardline
 from shardline.records import store
@@ -20,9 +25,21 @@ from shardline.steps import announcing, component_api
 from tests import helpers
 from tests.fakes.server import Reply, Server
 from tests.helpers import CLOUD, QUICK, cli, cli_json, flags, put, until
+from tests.training.test_strategies import free_ports
 
 SECRET = "T000-B000-XXSECRETXX"
 MLFLOW = Path(__file__).parents[2] / "build/mlflow/bin/mlflow"
+
+
+LOAD_AND_REGISTER = """
+import pathlib, sys, mlflow, pandas
+mlflow.set_tracking_uri(sys.argv[1])
+(run,) = mlflow.search_runs(experiment_names=["shardline"], output_format="list")
+uri = f"runs:/{run.info.run_id}/model"
+version = mlflow.register_model(uri, "colours").version
+images = pandas.DataFrame({"image": [pathlib.Path(sys.argv[2]).read_bytes()]})
+print(mlflow.pyfunc.load_model(f"models:/colours/{version}").predict(images).label[0], version)
+"""
 
 
 class Slack(Server):
@@ -112,16 +129,20 @@ def test_mlflow_gets_the_metrics_the_report_and_a_model_that_loads(source, root,
                 found = client.get("/experiments/get-by-name?experiment_name=shardline").json()
                 asked = {"experiment_ids": [found["experiment"]["experiment_id"]]}
                 (run,) = client.post("/runs/search", json=asked).json()["runs"]
+            loading = [sys.executable, "-c", LOAD_AND_REGISTER, url, source / "red/0.png"]
+            assert subprocess.check_output(loading, env=os.environ | quiet).split()[-2:] == [
+                b"red",
+                b"1",
+            ]
         finally:
             os.killpg(server.pid, 9)
     logged = {one["key"]: one["value"] for kind in run["data"].values() for one in kind}
     assert (run["info"]["status"], logged["status"]) == ("FINISHED", "promoted")
     assert (logged["accuracy"], logged["train.epochs"]) == (ended["evaluation"]["accuracy"], "4")
-    (report,) = tmp_path.glob("mlartifacts/**/report.html")
-    assert (
-        shardline.Classifier.load(report.with_name("model")).predict(source / "red/0.png")[0].label
-        == "red"
-    )
+    assert logged["recipe.mode"] == "frozen"
+    assert len(list(tmp_path.glob("mlartifacts/**/report.html"))) == 1
+    (folder,) = tmp_path.glob("mlartifacts/**/data/model")
+    assert shardline.Classifier.load(folder).predict(source / "red/0.png")[0].label == "red"
 
 
 class Moved(Slack):
@@ -143,6 +164,96 @@ def test_a_redirected_webhook_gets_the_message(root, status):
         settings = parsing.build({"notify.webhook": f"{slack.url}/old"})
         announcing.announce(str(root), "", settings, "No quota.")
     assert [message["reason"] for message in slack.messages] == ["No quota."]
+
+
+class Service(Server):
+    """Takes the JSON messages that `accepts` is true for."""
+
+    def __init__(self, accepts):
+        super().__init__()
+        self.messages, self._accepts = [], accepts
+
+    def answer(self, request):
+        if "Python-urllib" in request.headers["user-agent"] or not self._accepts(
+            json.loads(request.body)
+        ):
+            return Reply(400)
+        self.messages.append(request.body.decode())
+        return Reply(200, b"{}")
+
+
+def tell(root, address):
+    settings = parsing.build({"notify.webhook": address})
+    announcing.announce(str(root), "", settings, "No quota for @everyone and <users/all>.")
+
+
+def test_teams_gets_a_card_beside_the_usual_keys(root):
+    def is_card(message):
+        (attachment,) = message["attachments"]
+        (block,) = attachment["content"]["body"]
+        return attachment["content"]["type"] == "AdaptiveCard" and "No quota" in block["text"]
+
+    with Service(is_card) as teams:
+        tell(root, f"{teams.url}/workflows/1/triggers/manual/paths/invoke?sig={SECRET}")
+    assert json.loads(*teams.messages)["status"] == "failed"
+
+
+@pytest.mark.parametrize(
+    ("module", "name", "address", "keys"),
+    [
+        (
+            "discord",
+            "NotifyDiscord",
+            f"https://discord.com/api/webhooks/{'1' * 18}/{'a' * 68}",
+            {"content", "tts", "wait", "avatar_url"},
+        ),
+        (
+            "google_chat",
+            "NotifyGoogleChat",
+            "https://chat.googleapis.com/v1/spaces/A/messages?key=k&token=t",
+            {"text"},
+        ),
+    ],
+)
+def test_discord_and_google_chat_get_their_own_payloads(
+    root, monkeypatch, module, name, address, keys
+):
+    plugin = getattr(importlib.import_module(f"apprise.plugins.{module}"), name)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with Service(lambda message: message.keys() <= keys) as service:
+        monkeypatch.setattr(plugin, "notify_url", service.url)
+        tell(root, address)
+    (message,) = service.messages
+    assert "No quota" in message
+    assert "@everyone" not in message
+    assert "<users" not in message
+
+
+def test_e_mail_arrives_and_an_unknown_kind_of_address_is_refused(root, tmp_path):
+    (port,) = free_ports(1)
+    server = Controller(Mailbox(tmp_path / "mail"), "127.0.0.1", port, server_hostname="localhost")
+    server.start()
+    try:
+        tell(root, f"mailto://127.0.0.1:{port}?from=a@example.com&to=b@example.com")
+    finally:
+        server.stop()
+    (mail,) = mailbox.Maildir(tmp_path / "mail")
+    assert (mail["Subject"], mail["To"]) == ("Shardline: failed", "b@example.com")
+    with pytest.raises(shardline.InputError, match="starts with https://"):
+        tell(root, f"nonsense://{SECRET}")
+
+
+def test_a_busy_webhook_gets_the_wait_that_it_asks_for(root, monkeypatch):
+    class Busy(Slack):
+        def answer(self, request):
+            return (
+                super().answer(request) if 30 in waits else Reply(429, b"", {"Retry-After": "30"})
+            )
+
+    with Busy() as slack, monkeypatch.context() as patch:
+        patch.setattr("time.sleep", (waits := []).append)
+        tell(root, slack.url)
+    assert len(slack.messages) == 1
 
 
 def shift_in_time(root, run, days):

@@ -1,9 +1,11 @@
+import shlex
 import shutil
 
 import pytest
 
 from shardline import InputError
 from shardline.datasets import dataset as datasets
+from shardline.registry import journal
 from shardline.settings import Retention
 from shardline.steps import scanning
 from shardline.steps.maintaining import prune, verify
@@ -91,3 +93,22 @@ def test_a_folder_that_is_no_root_is_left_alone(tmp_path):
     helpers.put(tmp_path / "models/mine.h5", b"precious")
     with pytest.raises(InputError, match="not a Shardline root"):
         prune(str(tmp_path), Retention(days=0))
+
+
+def test_a_pinned_model_outlasts_pruning_and_gets_its_score_again(four_runs, root):
+    _, (first, *_, last), ids = four_runs
+    before = journal.last_evaluation(str(root), first)
+    printed = helpers.cli("pin", first[:12], "--root", root, "--reason", "an audit").stdout
+    everything = Retention(days=0, predecessors=0)
+    prune(str(root), everything)
+    assert names(root / "models") == {first, last}
+    assert helpers.cli_json("status", "--root", root)["pinned"] == [first]
+    again = helpers.cli_json(*shlex.split(printed.partition("shardline ")[2]))
+    assert (again["dataset"], again["count"]) == (ids[0], before.count)
+    assert again["log_loss"] == pytest.approx(before.log_loss)
+
+    assert helpers.cli_json("unpin", first, "--root", root)["pinned"] == []
+    assert "is not pinned" in helpers.cli("unpin", first, "--root", root, status=2).stderr
+    prune(str(root), everything)
+    assert names(root / "models") == {last}
+    assert verify(str(root)).ok

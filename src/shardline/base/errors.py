@@ -10,6 +10,7 @@ _EXTRAS = {
     "dicom": ("pydicom",),
     "jax": ("jax",),
     "mlflow": ("mlflow",),
+    "notify": ("apprise",),
     "onnx": ("onnxruntime", "tf2onnx"),
     "s3": ("boto3",),
     "vertex": ("google_cloud_pipeline_components", "google.cloud.aiplatform", "apitools"),

@@ -54,6 +54,8 @@ EXAMPLES = {
         "export",
     ],
     "serve": ["serve", "serve --capture", "serve model.tflite --host 0.0.0.0 --port 9000"],
+    "pin": ["pin 3f2a --reason 'Shipped to the plant in March'"],
+    "unpin": ["unpin 3f2a"],
     "ui": ["ui", "ui --root gs://BUCKET/root --port 9000"],
     "drift": ["drift this-week/ --fail"],
     "review": [

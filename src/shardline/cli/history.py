@@ -1,6 +1,7 @@
-"""The commands that inspect and maintain a root: status, promote, rollback, verify and prune."""
+"""The commands that inspect and maintain a root: its history, its champion and its files."""
 
 import re
+import shlex
 import sys
 from datetime import UTC, datetime, timedelta
 from typing import Annotated
@@ -12,11 +13,19 @@ from shardline import storage
 from shardline.base.errors import InputError, repair_advice
 from shardline.cli import output, session
 from shardline.cli.options import DEFAULT_ROOT, Config, DryRun, Json, Root, Set
-from shardline.records.answers import ChampionChange, Lineage, Pruning, RootStatus, Verification
+from shardline.records.answers import (
+    ChampionChange,
+    Lineage,
+    Pinning,
+    Pruning,
+    RootStatus,
+    Verification,
+)
 from shardline.records.base import SettingValues
 from shardline.records.runs import RunSummary
 from shardline.settings import differences, parsing
 
+ModelId = Annotated[str, typer.Argument(metavar="ID", help="A model, as `status` lists them.")]
 Reason = Annotated[str, typer.Option(metavar="TEXT", help="Why, for the history.")]
 
 _MAX_CLOCK_SKEW = timedelta(minutes=5)
@@ -109,6 +118,8 @@ def _parse_duration(text: str) -> timedelta:
 
 def _print_status(result: RootStatus, last: int) -> None:
     output.line("Champion", result.champion or "none yet")
+    if result.pinned:
+        output.line("Pinned", ", ".join(result.pinned))
     if sample := result.production:
         interval = "95% interval {:.1%} to {:.1%}".format(*sample.interval)
         output.line(
@@ -149,7 +160,7 @@ def _row(run: RunSummary, settings: SettingValues) -> list[str]:
 
 
 def promote(
-    model: Annotated[str, typer.Argument(metavar="ID", help="A model, as `status` lists them.")],
+    model: ModelId,
     root: Root = DEFAULT_ROOT,
     reason: Reason = "",
     as_json: Json = False,
@@ -175,6 +186,33 @@ def _print_champion_change(result: ChampionChange) -> None:
     output.line("Champion", f"{result.champion} (was {result.previous or 'none'})")
     if result.registered:
         output.line("Default", result.registered)
+
+
+def pin(
+    model: ModelId, root: Root = DEFAULT_ROOT, reason: Reason = "", as_json: Json = False
+) -> None:
+    """Keep a model and its dataset from being pruned."""
+    from shardline.registry import pins
+
+    def for_people(result: Pinning) -> None:
+        if not result.dataset:
+            output.line("Pinned", result.model)
+            gone = "Its dataset has been pruned already, so its score cannot be reproduced."
+            output.line("Note", gone, "yellow")
+            return
+        output.line("Pinned", f"{result.model}, with dataset {result.dataset}")
+        words = "--model", result.model, "--dataset", result.dataset, "--root", root
+        output.line("Its score", shlex.join(["shardline", "evaluate", *words]))
+
+    output.show(pins.pin(storage.absolute(root), model, reason), as_json, for_people)
+
+
+def unpin(model: ModelId, root: Root = DEFAULT_ROOT, as_json: Json = False) -> None:
+    """Let a pinned model be pruned again."""
+    from shardline.registry import pins
+
+    result = pins.unpin(storage.absolute(root), model)
+    output.show(result, as_json, lambda _: output.line("Unpinned", result.model))
 
 
 def verify(

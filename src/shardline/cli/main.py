@@ -1,5 +1,6 @@
 """The entry point, which does the set-up that must come before the slow imports."""
 
+import platform
 import sys
 
 from shardline.base import machine
@@ -9,6 +10,8 @@ _FLAGS_WITHOUT_LOCAL_STEPS = ("--on", "--dry-run", "--help")
 
 def main() -> None:
     """Runs the command, and exits with its status."""
+    if platform.system() == "Windows":
+        sys.exit("Shardline does not run on Windows itself; install it in WSL (`wsl --install`).")
     machine.let_blas_threads_sleep()
     if sys.argv[1:2] == ["run"] and not any(
         word.startswith(_FLAGS_WITHOUT_LOCAL_STEPS) for word in sys.argv

@@ -72,7 +72,7 @@ def run(
     assignments: Set = None,
     verbose: Verbose = False,
     as_json: Json = False,
-    run_id: Annotated[str, typer.Option(hidden=True)] = "",  # For `ui`, which follows the run.
+    run_id: Annotated[str, typer.Option(hidden=True, help="Lets `ui` follow the run.")] = "",
 ) -> None:
     """Scan, shard, train, evaluate and promote; or stop early if nothing has changed."""
     settings = parsing.from_command_line(config, assignments)

@@ -104,9 +104,12 @@ def ensure_cached(root: str, model: Model, download: Callable[[Path], str | None
 def failure(model: Model, error: Exception, is_download: bool = False) -> ShardlineError:
     """Returns the error to show when weights cannot be fetched or loaded."""
     is_permanent = hub.http_status(error) in (401, 403, 404) or isinstance(error, ValueError)
+    hint = ""
+    if hub.http_status(error) in (401, 403):
+        hint = " If the model is gated or private, get access on its page, and set HF_TOKEN."
     return (ShardlineError if is_download and not is_permanent else InputError)(
         f"Cannot get the weights of {model.name} from {origin(model) or 'its preset'}: "
-        f"{first_line(error)}\n"
+        f"{first_line(error)}{hint}\n"
         f"{_how_to_supply(model)}, or train from scratch with model.name=convnet."
     )
 

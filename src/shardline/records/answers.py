@@ -121,6 +121,7 @@ class RootStatus(Record):
     champion: str | None
     runs: list[RunSummary]
     champions: list[ChampionEntry]
+    pinned: list[str] = []
     last_finished: Time | None
     production: Annotated[SampleScore | None, ONLY_IF_SET] = None
     trouble: Annotated[str | None, ONLY_IF_SET] = None
@@ -134,6 +135,16 @@ class ChampionChange(Record):
     champion: str
     previous: str | None
     registered: str | None
+
+
+class Pinning(Record):
+    """What `pin` or `unpin` did."""
+
+    model: str
+    dataset: str | None
+    """The dataset that a pin keeps. None if that has been pruned already, or after `unpin`."""
+    pinned: list[str]
+    """All the models that are pinned now."""
 
 
 class Damage(Record):

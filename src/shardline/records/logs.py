@@ -121,6 +121,14 @@ class DecisionEntry(Entry):
     """The root's project, if this entry starts or changes it."""
 
 
+class Pin(Stored):
+    """Who pinned a model and why, stored as `registry/pins/ID.json`."""
+
+    who: str
+    reason: str
+    time: Time
+
+
 class Deployment(Stored):
     """The registry and endpoint that follow this root's champion."""
 

@@ -6,7 +6,7 @@ from datetime import UTC, datetime, timedelta
 
 from shardline.datasets import dataset as datasets
 from shardline.records import layout, logs
-from shardline.registry import accepted, champion, journal, models, outcomes
+from shardline.registry import accepted, champion, journal, models, outcomes, pins
 from shardline.registry.journal import EVALUATE, SCAN, SHARD, TRAIN, StoredRun
 from shardline.settings import Retention
 
@@ -36,6 +36,7 @@ def files_to_keep(root: str, settings: Retention) -> Needed:
     units["models"].update(entry.model for entry in promotions)
     units["models"].add(champion.current(root).model)
     units["models"].update(champion.rollbacks_in_force(root))  # The gate checks for their causes.
+    units["models"].update(pins.pinned(root))
     if newest_model := logs.models(root).last():
         units["models"].add(newest_model.model)
     if newest_dataset := logs.datasets(root).last():

@@ -14,7 +14,10 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 from shardline.base.errors import InputError
 
 _HEADER_SECONDS = 6
-"""The time allowed for a request's headers, from the connection's opening or the last reply."""
+"""The time allowed for a request's headers, from the connection's opening or their first byte."""
+_IDLE_SECONDS = 620
+"""How long a connection stays open between requests. It must outlast a load balancer's, which is
+600 s at Google and 60 s at AWS, or a request may meet a closing connection and get a 502."""
 
 
 class _HeaderTimeoutProtocol(H11Protocol):
@@ -31,13 +34,19 @@ class _HeaderTimeoutProtocol(H11Protocol):
         self._wait_for_headers()
 
     @override
+    def data_received(self, data: bytes) -> None:
+        if self._deadline is None:
+            self._wait_for_headers()
+        super().data_received(data)
+
+    @override
     def on_response_complete(self) -> None:
-        self._wait_for_headers()
+        if self._deadline:
+            self._deadline.cancel()
+        self._deadline = None
         super().on_response_complete()
 
     def _wait_for_headers(self) -> None:
-        if self._deadline:
-            self._deadline.cancel()
         self._deadline = self.loop.call_later(_HEADER_SECONDS, self._close_if_idle)
 
     def _close_if_idle(self) -> None:
@@ -82,6 +91,7 @@ def run(
     config = uvicorn.Config(
         application,
         http=_HeaderTimeoutProtocol,
+        timeout_keep_alive=_IDLE_SECONDS,
         ws="none",
         lifespan="off",
         log_config=None,

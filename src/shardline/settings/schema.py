@@ -100,9 +100,10 @@ def is_secret(webhook: str) -> bool:
 
 
 def _check_server_address(address: str) -> str:
-    if address and not re.fullmatch(r"https?://[^/@\s]+(/\S*)?", address):
+    is_address = re.fullmatch(r"databricks|arn:\S+|file:.+|[\w+-]+://.+", address)
+    if address and (not is_address or re.match(r"[^/]*//[^/]*@", address)):
         raise ValueError(
-            "expected a server's address, such as http://localhost:5000. A password goes into "
+            "expected a tracking address, such as http://localhost:5000. A password goes into "
             "MLFLOW_TRACKING_PASSWORD, since settings are stored"
         )
     return address

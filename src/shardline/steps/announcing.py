@@ -4,18 +4,10 @@ None of these can fail the run.
 """
 
 import contextlib
-import html
-import json
 import os
-import re
 import sys
-import time
-import urllib.error
-import urllib.request
 from collections.abc import Callable, Iterator
-from typing import Any
-
-from typing_extensions import override
+from functools import partial
 
 from shardline import storage
 from shardline.base import progress
@@ -23,12 +15,10 @@ from shardline.base.errors import InputError, ShardlineError, first_line, requir
 from shardline.records.runs import RunSummary
 from shardline.registry import champion, history, journal, outcomes
 from shardline.settings import Settings, parsing, schema
-from shardline.steps import tracking
+from shardline.steps import notifying, tracking
 
 VARIABLE = "SHARDLINE_WEBHOOK"
 """The variable that is read if `notify.webhook` is unset. `kubeflow.secret` can supply it."""
-_ATTEMPTS, _TIMEOUT_SECONDS = 3, 10
-_ADDRESS = re.compile(r"https?://[!-~]+")
 
 
 def require_usable(settings: Settings) -> None:
@@ -46,11 +36,8 @@ def _webhook_url(settings: Settings) -> str:
             given = storage.read(given).decode("utf-8-sig", "replace").strip() or "nothing"
         except OSError as error:
             raise InputError(f"notify.webhook: cannot read {given}: {error.strerror}.") from None
-    if given and not _ADDRESS.fullmatch(given):
-        raise InputError(
-            "notify.webhook should be an address that starts with https://, or the whole path of "
-            "a file that holds one."
-        )
+    if given:
+        notifying.require_valid(given)
     return given
 
 
@@ -91,14 +78,13 @@ def announce(root: str, run_id: str, settings: Settings | None = None, failure: 
     ended = outcomes.summary(run) if run else None
     if not run or not ended or ended.status == "unfinished":
         if address and failure:
-            _post(address, _message(root, run_id, "failed", failure))
+            _notify(address, root, run_id, "failed", failure)
         return
 
     if address:
-        message = _message(root, run_id, ended.status, ended.reason) | _result_fields(root, ended)
-        _announce_once(
-            run.path(f"told-webhook-{ended.status}"), "The webhook", lambda: _post(address, message)
-        )
+        fields = _result_fields(root, ended)
+        tell = partial(_notify, address, root, run_id, ended.status, ended.reason, **fields)
+        _announce_once(run.path(f"told-webhook-{ended.status}"), "The webhook", tell)
     if server := settings.tracking.mlflow:
         name = settings.vertex.name
         _announce_once(
@@ -132,20 +118,9 @@ def _warn_on_error(what: str) -> Iterator[None]:
             print(warning, file=sys.stderr)
 
 
-def _message(root: str, run_id: str, status: str, reason: str) -> dict[str, object]:
-    """Returns the webhook's JSON payload.
-
-    Slack displays `text`. It is escaped, or Slack would treat a label like <!channel> as a command.
-    """
-    text = html.escape(f"Shardline in {root}: {status}. {reason}", quote=False)
-    return {
-        "text": text,
-        "mrkdwn": False,
-        "root": root,
-        "run": run_id,
-        "status": status,
-        "reason": reason,
-    }
+def _notify(address: str, root: str, run: str, status: str, reason: str, **more: object) -> None:
+    fields = {"root": root, "run": run, "status": status, "reason": reason} | more
+    notifying.send(address, f"Shardline in {root}: {status}. {reason}", fields)
 
 
 def _result_fields(root: str, ended: RunSummary) -> dict[str, object]:
@@ -156,34 +131,3 @@ def _result_fields(root: str, ended: RunSummary) -> dict[str, object]:
     with contextlib.suppress(ShardlineError):  # A damaged root may be why the run failed.
         figures["champion"] = champion.current(root).model
     return figures
-
-
-class _PostRedirectHandler(urllib.request.HTTPRedirectHandler):
-    """Follows a redirect with the same POST. By default urllib would send an empty GET."""
-
-    @override
-    def redirect_request(
-        self, req: urllib.request.Request, fp: Any, code: int, msg: str, headers: Any, newurl: str
-    ) -> urllib.request.Request | None:
-        if not newurl.startswith(("https://", f"{req.type}://")):  # Never from https to http.
-            return None
-        return urllib.request.Request(newurl, req.data, req.headers)
-
-
-def _post(address: str, message: dict[str, object]) -> None:
-    body, headers = json.dumps(message).encode(), {"Content-Type": "application/json"}
-    opener = urllib.request.build_opener(_PostRedirectHandler)
-    for attempt in range(_ATTEMPTS):
-        time.sleep(attempt)
-        try:
-            with opener.open(
-                urllib.request.Request(address, body, headers), timeout=_TIMEOUT_SECONDS
-            ):
-                return
-        except urllib.error.HTTPError as error:
-            problem = f"it answered with {error.code}"
-            if error.code < 500 and error.code != 429:
-                break
-        except Exception as error:  # noqa: BLE001 - Error messages may quote the secret URL.
-            problem = type(getattr(error, "reason", error)).__name__
-    raise ShardlineError(problem)

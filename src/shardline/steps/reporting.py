@@ -10,7 +10,7 @@ from shardline.records.answers import Lineage, RootStatus, SampleScore
 from shardline.records.datasets import SPLITS
 from shardline.records.logs import ChampionEntry
 from shardline.records.runs import RunSummary
-from shardline.registry import champion, journal, models, outcomes
+from shardline.registry import champion, journal, models, outcomes, pins
 from shardline.registry.models import Model
 from shardline.settings import parsing
 from shardline.table import filenames
@@ -27,6 +27,7 @@ def status(root: str) -> RootStatus:
         champion=log[-1].model if log else None,
         runs=runs,
         champions=log,
+        pinned=pins.pinned(root),
         last_finished=ends[-1] if ends else None,
         production=production_score(Decisions(root)) if logs.decisions(root).length() else None,
         trouble=trouble(runs, log),
