@@ -104,12 +104,13 @@ def test_with_a_thousand_classes_both_reports_stay_short(tmp_path, root):
     assert len(ended["evaluation"]["per_class"]) == 1000
     for section in ("dataset", "evaluation"):
         assert Path(ended[section]["report"]).read_text().count("<tr") < 150
+    wrong = round((1 - ended["evaluation"]["accuracy"]) * ended["evaluation"]["count"])
+    assert f"These are 16 of {wrong:,}." in Path(ended["evaluation"]["report"]).read_text()
 
 
-def test_cut_galleries_say_so_reliability_is_a_curve_and_the_card_has_the_scores(ended):
+def test_reliability_is_a_curve_and_the_card_has_the_scores(ended):
     result = ended["evaluation"]
     page = Path(result["report"]).read_text()
-    assert f"These are 16 of {round((1 - result['accuracy']) * result['count'])}." in page
     reliability = page.partition("<h2>Reliability")[2].partition("</section>")[0]
     assert reliability.count("<circle") >= 6
     card = html.unescape(Path(result["report"]).with_name("model-card.html").read_text())

@@ -192,6 +192,6 @@ def test_the_help_groups_every_command_and_starts_with_the_everyday_ones():
 
     first, *others = cli("--help").stdout.partition("Everyday commands:")[2].split("\n\n")
     listed = [re.findall(r"^  (\w+)", group, re.MULTILINE) for group in (first, *others)]
-    assert listed[0] == ["demo", "run", "predict", "serve", "review", "status"]
+    assert listed[0] == ["demo", "run", "predict", "serve", "ui", "review", "status"]
     every = typer.main.get_command(commands.app).commands
     assert sorted(name for group in listed for name in group) == sorted(every)

@@ -84,12 +84,16 @@ def says(page, text):
 @contextlib.contextmanager
 def holding(page, route):
     """The server's replies on this route are late: they arrive when the block ends."""
-    held = []
-    page.route(route, lambda request: held.append(request))
+    page.evaluate(
+        """route => {
+            const [usual, { promise, resolve }] = [fetch, Promise.withResolvers()];
+            window.fetch = async (to, body) => (to === route && (await promise), usual(to, body));
+            window.release = resolve;
+        }""",
+        route,
+    )
     yield
-    for request in held:
-        request.continue_()
-    page.unroute(route)
+    page.evaluate("release()")
 
 
 def test_the_label_goes_to_what_is_previewed_after_clicks_and_with_a_selection(page_on, root):
@@ -133,7 +137,7 @@ def test_enter_presses_the_focused_button_and_a_double_click_decides_once(page_o
 
 def test_keys_that_are_pressed_during_a_search_or_a_save_do_nothing(page_on, root):
     page = page_on(root)
-    with holding(page, "**/view"):
+    with holding(page, "/view"):
         press(page, "s")
         says(page, "Searching")
         press(page, "Enter", "x", "a", "Enter")
@@ -141,7 +145,7 @@ def test_keys_that_are_pressed_during_a_search_or_a_save_do_nothing(page_on, roo
         says(page, "Not saved")
     says(page, "Esc goes back")
     (first,) = previewed(page)
-    with holding(page, "**/decide"):
+    with holding(page, "/decide"):
         press(page, "x", "x", "Enter")
     says(page, "Saved 1")
     press(page, "Escape")
@@ -173,7 +177,7 @@ def test_with_several_labels_saving_one_image_keeps_the_edits_on_others(
 def test_a_stale_grid_overwrites_nobody_and_undo_says_what_it_did(page_on, root, tmp_path):
     ann, bob = page_on(root), page_on(root, "bob")
     (first,), path = previewed(ann), cards(ann).first.get_attribute("title")
-    with holding(bob, "**/view"):
+    with holding(bob, "/view"):
         label(ann, "olive")
         says(ann, "Saved 1")
         press(bob, "Shift+ArrowRight", "x")

@@ -303,7 +303,9 @@ def test_a_root_with_no_model_opens_and_a_user_s_index_is_left_alone(visit, tmp_
     assert (root / "index.html").read_text() == "mine"
 
 
-@pytest.mark.parametrize("backbone", [SIGLIP, helpers.QUICK], ids=["its own", "a second one"])
+@pytest.mark.parametrize(
+    "backbone", [SIGLIP | {"model.name": "auto"}, helpers.QUICK], ids=["its own", "a second one"]
+)
 def test_words_rank_the_images_as_the_command_does(tmp_path, backbone):
     source, root = helpers.make_source(tmp_path / "source", 20), tmp_path / "own"
     helpers.run(source, root, backbone)

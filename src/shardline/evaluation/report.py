@@ -56,15 +56,17 @@ def write(
     served: Sequence[production.Compared] = (),
     copies: Sequence[tuple[Example, Example]] = (),
 ) -> None:
-    """Writes the predictions CSV and the HTML report that `result` names, and the model card.
+    """Writes the predictions CSV, the HTML report and the model card that `result` names.
 
     `drawn` is the result of `drawn_mistakes`. `copies` pairs test images with their originals.
     """
     storage.write(storage.join(run.root, result.predictions), _predictions(ours, champion))
     page = _page(run, result, ours, champion, drawn, served, copies)
     storage.write(storage.join(run.root, result.report), page)
-    if not result.source:
-        storage.write(run.path(model_card.FILE), model_card.render(ours.model, result))
+    if result.model_card:
+        storage.write(
+            storage.join(run.root, result.model_card), model_card.render(ours.model, result)
+        )
 
 
 def drawn_mistakes(ours: Assessment) -> dict[str, Drawn]:

@@ -247,6 +247,7 @@ class EvaluateResult(Metrics):
     next_steps: list[NextStep] = []
     report: RootPath
     predictions: RootPath
+    model_card: Annotated[OptionalRootPath, ONLY_IF_SET] = None
     findings: Annotated[OptionalRootPath, ONLY_IF_SET] = None
     """When a source was scored, the report of the files that could not be used, and why."""
 

@@ -13,7 +13,7 @@ from shardline import storage
 from shardline.base import progress
 from shardline.base.errors import InputError, ShardlineError, first_line, require_extra
 from shardline.records.runs import RunSummary
-from shardline.registry import champion, history, journal, outcomes
+from shardline.registry import champion, journal, outcomes
 from shardline.settings import Settings, parsing, schema
 from shardline.steps import notifying, tracking
 
@@ -69,6 +69,8 @@ def announce(root: str, run_id: str, settings: Settings | None = None, failure: 
     if run and run.request.command != "run":
         return
     if run and outcomes.summary(run).status != "unfinished":
+        from shardline.registry import history  # The install for serving lacks Jinja.
+
         with contextlib.suppress(OSError, ShardlineError):  # The next run tries again.
             history.write_index(root)
     settings = settings or parsing.from_stored(run.request.given if run else {})

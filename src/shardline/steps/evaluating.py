@@ -18,6 +18,7 @@ from shardline.evaluation import (
     copies,
     costs,
     embeddings,
+    model_card,
     next_steps,
     report,
     weaknesses,
@@ -69,6 +70,7 @@ def evaluate(
         production=[compared.summary for compared in served],
         teacher_and_student=sizes,
         audit=found,
+        model_card=run.file(model_card.FILE),
         next_steps=next_steps.suggest(
             model, dataset, ours.metrics, found, commands, bool(verdict.warning)
         ),
