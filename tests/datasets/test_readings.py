@@ -61,7 +61,7 @@ def test_bins_snapshots_and_unlabelled_images_are_no_classes(folder, extra):
 
 
 @pytest.mark.parametrize(
-    "copy", ["whole_dataset/{pet}", "again/{pet}", "Photos from 202{year}", "all"]
+    "copy", ["whole_dataset/{pet}", "again/{pet}", "Photos from 202{year}", "all", "{pet} - Copy"]
 )
 def test_a_folder_that_repeats_the_classes_images_is_no_class(folder, copy):
     images(folder, lambda n: f"{pet(n)}/{n}.jpg")
@@ -99,9 +99,19 @@ def test_a_nested_copy_of_the_whole_source_is_read_once(folder):
     assert not any(path.startswith("pets/") for path in read.images)
 
 
-def test_numbers_above_words_may_be_the_classes(folder):
-    images(folder, lambda n: f"{1 + n % 4}/{('left', 'right')[n < 20]}/{n}.jpg")
-    with pytest.raises(NeedsChoice, match="several ways"):
+@pytest.mark.parametrize(
+    "path_of",
+    [
+        lambda n: f"{1 + n % 4}/{('left', 'right')[n < 20]}/{n}.jpg",
+        lambda n: f"{pet(n)[0]}/{pet(n)}/{n}.jpg",
+        lambda n: f"DCIM/{100 + n % 2}CANON/IMG_{n}.jpg",
+        lambda n: f"{pet(n) if n > 5 else 'New folder (2)'}/{n}.jpg",
+        lambda n: f"{pet(n) if n > 5 else 'to_sort'}/{n}.jpg",
+    ],
+)
+def test_folders_that_may_be_no_classes_are_asked_about(folder, path_of):
+    images(folder, path_of)
+    with pytest.raises(NeedsChoice, match=r"several ways|do not sound like classes"):
         Read(folder)
 
 
@@ -179,6 +189,14 @@ def test_nested_records_are_flattened(folder, record):
     images(folder, lambda n: f"img/x{n}.jpg")
     put(folder / "export.json", json.dumps(list(map(record, range(40)))).encode())
     assert Read(folder).classes == Read(folder / "export.json").classes == HALVES
+
+
+@pytest.mark.parametrize("nothing", [{}, None, [], [{}]])
+def test_a_record_without_the_object_has_no_label(folder, nothing):
+    images(folder, lambda n: f"x{n}.jpg")
+    rows = [{"file": f"x{n}.jpg", "class": {"name": pet(n)} if n else nothing} for n in range(40)]
+    read = Read(put(folder / "export.json", json.dumps(rows).encode()))
+    assert read.classes == {"cat": 19, "dog": 20}
 
 
 def test_an_object_never_becomes_a_label(folder):

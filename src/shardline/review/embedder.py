@@ -108,6 +108,10 @@ class Embedder:
                 yield from _with_text_ids([(found, vectors)])
             ids = ids[is_missing]
 
+    def compact(self) -> None:
+        """Merges the small files that many calls of `features` leave in the root."""
+        self._stores[0].compact()
+
     def one(self, file: File) -> Vectors | str:
         """Computes one file's features, or returns the reason why it is unreadable."""
         try:

@@ -109,6 +109,7 @@ class ReviewSession:
         self.items: dict[str, Item] = {}
         self._ranked: list[Item] = []
         self._seen_captured: set[str] = set()
+        self._embedded: set[str] = set()
         self.problems: list[str] = []
         self._paths, self._classes = list(map(storage.absolute, paths)), classes
         self._unlabelled: dict[str, File] = {}
@@ -289,8 +290,11 @@ class ReviewSession:
         It then groups the unfamiliar images, captured or unlabelled, that may be a new class.
         """
         items = self.waiting("captured") + self.waiting("sample")
-        if files := {item.id: item.file for item in items[:_CAPTURED_TO_EMBED]}:
+        new = (item for item in items[:_CAPTURED_TO_EMBED] if item.id not in self._embedded)
+        if files := {item.id: item.file for item in new}:
             collections.deque(self.embedder.features(files, []), 0)
+            self.embedder.compact()
+            self._embedded.update(files)
         if self.model and len(self.known.images):
             self._group_unfamiliar("captured")
             self._group_unfamiliar("unlabelled")

@@ -12,7 +12,7 @@ from shardline.base.errors import InputError, NeedsChoice, first_few
 from shardline.records.datasets import SPLITS, Split
 from shardline.settings import Data
 from shardline.sources import own_tables
-from shardline.sources.records import flatten
+from shardline.sources.records import flatten_all
 from shardline.sources.roles import (
     Cells,
     LabelRow,
@@ -245,7 +245,9 @@ def from_records(
     records: Iterable[tuple[int, Mapping[str, object]]], name: str, settings: Data
 ) -> LabelTable:
     """Parses (row number, record) pairs like `below_header`, with the keys as column titles."""
-    numbered = [(number, flatten(record)) for number, record in records]
+    numbered = list(records)
+    flat = flatten_all(record for _, record in numbered)
+    numbered = [(number, row) for (number, _), row in zip(numbered, flat, strict=True)]
     header = list({key: None for _, record in numbered for key in record})
     rows = ((n, [as_cell(record.get(key)) for key in header]) for n, record in numbered)
     return below_header(header, rows, name, settings)

@@ -52,6 +52,11 @@ _CIRCUMSTANCE = re.compile(
     r"(site|cam|camera|day|week|run|trial|scene|round|plate|line|lot|station|v)[ _-]?\d+|\d+x",
     re.IGNORECASE,
 )
+_STRAY = re.compile(
+    r"(new|untitled) folder\W*\d*\W*|to[ _-]?(sort|label|do|review|delete)|_old|backups?|te?mp"
+    r"|inbox|.+[ _-]copy\W*\d*\W*|copy of .+|\d{3}(canon|apple|nikon|msdcf|media|gopro|_[a-z]{4})",
+    re.IGNORECASE,
+)
 _CLASS_WORDS = _words("class cls label category grade type level stage digit")
 _DATE = re.compile(r"(19|20)\d\d([-_.]?[01]\d([-_.]?[0-3]\d)?)?")
 
@@ -107,6 +112,11 @@ def is_aside(name: str) -> bool:
     return name.lower().removesuffix("s") in _ASIDES
 
 
+def is_stray(name: str) -> bool:
+    """Returns whether a folder is named by a camera or a file manager, or as unfinished work."""
+    return bool(_STRAY.fullmatch(name))
+
+
 def is_unlabelled(name: str) -> bool:
     """Returns whether a name plainly marks unlabelled images. `unknown` may be a class."""
     return says_unlabelled(name) and _MAY_BE_CLASSES.isdisjoint(filenames.words(name))
@@ -117,7 +127,8 @@ def plausibility(names: Collection[str], is_normal: Callable[[str], bool]) -> di
 
     def of(name: str) -> float:
         is_generic = is_generic_folder(name) and not may_be_class(name)
-        if is_generic or is_variant(name) or is_named_for_a_group(name) or is_unlabelled(name):
+        tests = is_variant, is_named_for_a_group, is_unlabelled, is_stray
+        if is_generic or any(test(name) for test in tests):
             return UNLIKELY
         if len(names) == 1:
             return 1 if is_normal(name) else UNLIKELY

@@ -242,6 +242,7 @@ class Chooser:
         conflicted = scored.labels.counts(self._conflicts(scored.labels))
         return lambda name: (
             levels.is_unlabelled(name)
+            or levels.is_stray(name)
             or (
                 levels.is_generic_folder(name)
                 and (name in conflicted or not levels.may_be_class(name))
@@ -251,11 +252,15 @@ class Chooser:
     def _competes(self, inner: _Scored, outer: _Scored) -> bool:
         """Returns whether some labels could be the classes, although they lie inside others.
 
-        They could if they recur across the outer ones, or if one of those holds nearly everything
-        or is implausible. Otherwise they are subtypes, batches or patients.
+        They could if they recur across the outer ones, if those are only their initials, or if one
+        of those holds nearly everything or is implausible.
+
+        Otherwise they are subtypes, batches or patients.
         """
         if len(inner.classes) < 2 or outer.scores.mean() < _LEAST_SCORE:
             return len(inner.classes) > 1
+        if outer.classes == {name[0] for name in inner.classes}:  # An index, as in a/abbey.
+            return True
         name, most = max(outer.labels.counts().items(), key=lambda pair: pair[1])
         if most > 0.9 * len(self._rows):
             return not self._is_normal(name)

@@ -2,7 +2,7 @@
 
 import json
 import posixpath
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from shardline.base import machine
@@ -23,10 +23,20 @@ def flatten(record: Mapping[str, Any]) -> dict[str, Any]:
     return dict(_columns(record, ""))
 
 
+def flatten_all(records: Iterable[Mapping[str, Any]]) -> list[dict[str, Any]]:
+    """Flattens some records. A null or an empty list in the place of others' objects is dropped."""
+    rows = list(map(flatten, records))
+    titles = {title for row in rows for title in row}
+    starts = {title[:at] for title in titles for at, mark in enumerate(title) if mark == "."}
+    if not (parents := titles & starts):
+        return rows
+    return [{t: cell for t, cell in row.items() if cell or t not in parents} for row in rows]
+
+
 def _columns(record: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
     for key, value in record.items():
         objects = value if isinstance(value, list) else [value]
-        are_objects = objects and all(isinstance(one, dict) and one for one in objects)
+        are_objects = objects and all(isinstance(one, dict) for one in objects)
         if not are_objects or any(_SHAPES.intersection(map(roles.plain, one)) for one in objects):
             yield f"{prefix}{key}", value
         elif isinstance(value, dict):

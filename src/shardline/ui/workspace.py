@@ -66,7 +66,7 @@ class Snapshot:
         self.attempt(self.session.fill)
         if self.words.has_features:
             self.in_background(self.words.fill)
-        self._repeat(self._embed_new_images, _SUGGEST_SECONDS, 0)
+        self._repeat(self._embed_new_images, _SUGGEST_SECONDS, 0.5)
 
     def _embed_new_images(self) -> None:
         if (ids := set(self.session.items)) - self._embedded:
