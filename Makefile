@@ -9,7 +9,7 @@ ENGINE ?= docker
 KINDS ?= cpu tpu jax dataflow serving
 TAG ?= latest
 
-.PHONY: help install demo test test-slow tpu-compiler mediapipe mlflow axe lint bench format pins dist check-wheel images push check-images
+.PHONY: help install demo test test-slow tpu-compiler mediapipe mlflow axe lint bench format pins dist check-wheel check-lowest check-apple images push check-images
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  %-14s %s\n", $$1, $$2}' Makefile
@@ -82,6 +82,17 @@ check-wheel: dist ## Install the wheel with the CPU image's pins, and run the de
 	$(BIN)/uv venv --quiet --python $(BIN)/python "$$work/venv" && \
 	$(BIN)/uv pip install --quiet --python "$$work/venv" --no-deps -r requirements/cpu.txt dist/*.whl && \
 	cd "$$work" && venv/bin/shardline demo > summary && cat summary && grep -q '^Promoted' summary
+
+check-lowest: dist ## Run the demo with the lowest version that pyproject.toml allows of each dependency
+	work=$$(mktemp -d) && trap 'rm -rf "$$work"' EXIT && \
+	$(BIN)/uv venv --quiet --python $(BIN)/python "$$work/venv" && \
+	$(BIN)/uv pip install --quiet --python "$$work/venv" --resolution lowest-direct -r pyproject.toml \
+	  -r requirements/cpu.in --override requirements/overrides.in dist/*.whl && \
+	cd "$$work" && venv/bin/shardline demo | grep '^Promoted'
+
+check-apple: $(READY) ## Check that the dependencies and extras resolve for Apple silicon
+	MACOSX_DEPLOYMENT_TARGET=14.0 $(COMPILE) --python-platform aarch64-apple-darwin pyproject.toml \
+	  $(addprefix --extra ,dicom jax mlflow notify onnx s3 vertex video) > /dev/null
 
 images: ## Build the images named in KINDS (cpu tpu jax gpu dataflow serving)
 	for kind in $(KINDS); do \

@@ -10,6 +10,7 @@ from benchmarks import (
     auditing,
     checks,
     confidence,
+    erasing,
     feedback,
     feeding,
     first_day,
@@ -53,7 +54,7 @@ SECTIONS = {
         *(inspection.anomalib, inspection.new_kinds),
         *(small_model.small_flowers, small_model.small_clothing, small_model.small_timm),
         *(small_model.small_unlabelled, labelling.queue, labelling.similar, labelling.long_queue),
-        *(application.application, application.words),
+        *(application.application, application.words, erasing.forget_one, erasing.daily_runs),
         *(feedback.feedback_digits, feedback.feedback_photos, feedback.feedback_cost),
         *(auditing.audit_scale, promotions.a_year, confidence.confidence),
     )

@@ -31,7 +31,7 @@ IMAGES, CLASSES, DAYS, DECISIONS_A_DAY = 100_000, 20, 365, 10
 BACKBONE = "--set=model.name=backbone:benchmarks.contenders.wide_pixels:PIXELS"
 
 
-def _made_up(number: int) -> tuple[str, bytes]:
+def made_up(number: int) -> tuple[str, bytes]:
     """One in a hundred is filed under the wrong class."""
     pattern = np.random.default_rng(number % CLASSES).integers(80, 176, (16, 16, 3))
     pixels = pattern + np.random.default_rng(number + CLASSES).integers(-80, 80, pattern.shape)
@@ -44,7 +44,7 @@ def large_root(setup: Setup) -> Path:
     root = setup.work / "year-root"
     if (root / "index.html").exists():
         return root
-    source = photos.fill(setup.work / "hundred-thousand", IMAGES, _made_up)
+    source = photos.fill(setup.work / "hundred-thousand", IMAGES, made_up)
     ended = command_json("run", source, "--root", root, BACKBONE, "--set=data.image_size=16")
     run, log = journal.find(str(root), ended["id"]), logs.champions(str(root))
     images = iter(datasets.load(str(root)).images("train"))

@@ -16,10 +16,12 @@ from shardline.pipelines import scheduling
 from shardline.pipelines.request import Request, State, Submission, poll_until_ended
 from shardline.pipelines.scheduling import Existing, Scheduler, ScheduleSummary
 from shardline.pipelines.vertex import spec
-from shardline.records import keys
+from shardline.recipes import recipe as recipes
+from shardline.recipes import weights
+from shardline.records import keys, roots
 from shardline.records.runs import RunSummary
 from shardline.registry import journal, outcomes
-from shardline.settings import Vertex
+from shardline.settings import Vertex, catalog
 
 _ENDED = ("SUCCEEDED", "FAILED", "CANCELLED")
 
@@ -68,6 +70,7 @@ def submit(request: Request, dry_run: bool) -> Submission:
     )
     if dry_run:
         return Submission(status="dry-run", request=as_json(create))
+    store_gated_weights(request)
     with vertex.explaining_errors():
         api = vertex.client(aiplatform_v1.PipelineServiceClient, settings)
         # The id is new, so a conflict means that an earlier try succeeded but lost its response.
@@ -79,6 +82,21 @@ def submit(request: Request, dry_run: bool) -> Submission:
         job=f"{create.parent}/pipelineJobs/{request.run_id}",
         console=console(settings, "runs", request.run_id),
     )
+
+
+def store_gated_weights(request: Request) -> None:
+    """Puts the weights of a named model into the root, if this machine has a token for the hub.
+
+    The job then needs no token, which Vertex AI would show to everybody who can see the job.
+    """
+    from huggingface_hub import get_token
+
+    model = request.settings.model
+    if (name := recipes.named_model(model)) and get_token():
+        for part in model.named(name).parts():
+            if not (weights.is_path(part) or catalog.published_at(weights.origin(part))):
+                roots.mark(request.root)
+                weights.fetch_without_keras(request.root, part)
 
 
 def follow(request: Request, name: str) -> RunSummary:

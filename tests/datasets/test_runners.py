@@ -90,8 +90,8 @@ def test_workers_get_their_subnetwork_disk_and_an_image_that_runs_as_the_superus
     ("settings", "images", "expected"),
     [
         ({}, 10**6, "local"),
-        ({"vertex.enabled": True}, 4999, "local"),
-        ({"vertex.enabled": True}, 5000, "dataflow"),
+        ({"vertex.enabled": True}, 19_999, "local"),
+        ({"vertex.enabled": True}, 20_000, "dataflow"),
         ({"vertex.enabled": True, "beam.runner": "local"}, 10**6, "local"),
         ({"beam.runner": "DataflowRunner", "beam.min_images": 0}, 1, "dataflow"),
         ({"beam.runner": "FlinkRunner"}, 1, "FlinkRunner"),

@@ -28,7 +28,7 @@ BUCKET = "bucket"
 class FakeStorage(Server):
     def __init__(self, folder):
         super().__init__()
-        self.page_size, self.latency = 1000, 0.0
+        self.page_size, self.latency, self.is_requester_pays = 1000, 0.0, False
         self._emulator = create_server("127.0.0.1", 0, in_memory=True, default_bucket=BUCKET)
         certificate = _self_signed(folder / "loopback.pem")
         self.tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
@@ -60,6 +60,8 @@ class FakeStorage(Server):
 
     def answer(self, request):
         time.sleep(self.latency)
+        if self.is_requester_pays and "userProject" not in request.query:
+            return error(400, "Bucket is a requester pays bucket but no user project provided.")
         with self.lock:
             if request.query.get("ifGenerationMatch") == "0" and self._exists(request):
                 return error(412, "Precondition Failed")

@@ -1,11 +1,14 @@
 """The feature store computes each image once, can drop one, and stays a few files."""
 
+import functools
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from shardline.records.features import POOLED_ONLY, FeatureLayout
+from shardline.registry import features
 from shardline.registry.features import FeatureStore
 
 WITH_PATCHES = FeatureLayout(shapes={"pooled": (2,), "patches": (2, 2)})
@@ -45,7 +48,8 @@ def test_a_dropped_image_is_in_no_file(root, layout):
     get(root, layout, range(6))
     for file in root.glob("features/*/*.details.parquet"):  # As a killed write leaves one.
         file.with_name(f"{file.name[1:20]}0.details.parquet").write_bytes(file.read_bytes())
-    FeatureStore(str(root), "0" * 16, layout).drop(dropped := ids_of([2, 5]))
+    dropped = ids_of([2, 5])
+    features.drop(str(root), lambda ids: np.isin(ids, dropped))
     stored = b"".join(file.read_bytes() for file in root.glob("features/*/*"))
     assert stored
     assert not any(id in stored for id in dropped.tolist())
@@ -58,7 +62,7 @@ def test_only_what_was_never_stored_or_was_dropped_is_computed(tmp_path_factory,
     root, stored = tmp_path_factory.mktemp("store"), set()
     for is_drop, numbers in actions:
         if is_drop:
-            FeatureStore(str(root), "0" * 16, WITH_PATCHES).drop(ids_of(numbers))
+            features.drop(str(root), functools.partial(np.isin, test_elements=ids_of(numbers)))
             stored -= numbers
         else:
             assert get(root, WITH_PATCHES, numbers) == numbers - stored

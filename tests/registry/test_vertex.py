@@ -79,6 +79,7 @@ def test_an_operation_s_own_error_is_reported_and_the_endpoint_has_its_own_accou
     helpers.run(source, root, SETTINGS | accounts)
     (endpoint,) = vertex.endpoints.values()
     assert [model.service_account for model in endpoint.deployed_models] == ["serves@a.example"]
+    assert endpoint.deployed_models[0].dedicated_resources.max_replica_count == 4
 
 
 @pytest.mark.slow

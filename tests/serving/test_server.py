@@ -9,6 +9,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -105,6 +106,23 @@ def test_kserve_s_name_and_its_second_protocol(promoted):
         pixels = {"inputs": [tensor | {"datatype": "FP32", "data": [0, 1]}]}
         assert "FP32" in client.post("/v2/models/pets/infer", json=pixels).json()["error"]
         declared = client.get("/v2/models/pets").json()["outputs"]
+        versioned = f"/v2/models/pets/versions/{in_json.json()['model_version']}"
+        assert client.get(f"{versioned}/config").json()["input"][0]["data_type"] == "TYPE_STRING"
+        assert client.get("/v2/models/pets/versions/2/ready").status_code == 404
+        some = [{"name": "label"}, {"name": "probability"}]
+        some.append({"name": "error", "parameters": {"binary_data": False}})
+        mixed = asked | {"outputs": some, "parameters": {"binary_data_output": True}}
+        binary = client.post(f"{versioned}/infer", json=mixed)
+        unknown = client.post(f"{versioned}/infer", json=asked | {"outputs": [{"name": "x"}]})
+    assert (unknown.status_code, "probabilities" in unknown.text) == (400, True)
+    length = int(binary.headers["Inference-Header-Content-Length"])
+    label, probability, error = json.loads(binary.content[:length])["outputs"]
+    assert (label["parameters"], probability["parameters"]) == tuple(
+        {"binary_data_size": size} for size in (11, 8)
+    )
+    assert error == outputs(in_json)["error"]
+    expected = np.array(outputs(in_json)["probability"]["data"], "<f4").tobytes()
+    assert binary.content[length:] == b"\3\0\0\0red\0\0\0\0" + expected
     found = outputs(in_json)
     assert in_json.json()["id"] == "7"
     assert found == outputs(in_binary)
@@ -265,6 +283,10 @@ def test_as_vertex_ai_starts_it_and_its_own_client_asks_it(root, gcs):
     }
     with serving(env=variables) as client:
         assert client.get(variables["AIP_HEALTH_ROUTE"]).status_code == 200
+        large = instance(RED + bytes(500_000))  # A batch job sends 64 images at a time.
+        assert client.post(
+            variables["AIP_PREDICT_ROUTE"], json={"instances": [large] * 64}
+        ).is_success
         transport = prediction_service.transports.PredictionServiceRestTransport(
             host=client.base_url.netloc.decode(),
             credentials=AnonymousCredentials(),

@@ -20,8 +20,9 @@ from aiosmtpd.handlers import Mailbox
 import shardline
 from shardline.records import store
 from shardline.records.base import Stored
+from shardline.registry import journal, outcomes
 from shardline.settings import parsing
-from shardline.steps import announcing, component_api
+from shardline.steps import announcing, component_api, forgetting, tracking
 from tests import helpers
 from tests.fakes.server import Reply, Server
 from tests.helpers import CLOUD, QUICK, cli, cli_json, flags, put, until
@@ -71,6 +72,28 @@ def test_each_outcome_is_posted_once_and_the_secret_is_nowhere(source, root):
     assert "&lt;!channel&gt;" in slack.messages[2]["text"]
     written = [*helpers.contents(root).values(), *((d.stdout + d.stderr).encode() for d in runs)]
     assert not any(SECRET.encode() in data for data in written)
+
+
+def test_a_mistyped_setting_and_a_full_disk_are_reported(source, root, tmp_path):
+    with Slack() as slack:
+        config = put(
+            tmp_path / "daily.yaml",
+            f"notify: {{webhook: '{slack.url}'}}\ngate: {{min_acuracy: 1}}".encode(),
+        )
+        cli("run", source, "--root", root, "--config", config, status=2)
+        given = {
+            "notify.webhook": str(put(tmp_path / "hook", slack.url.encode())),
+            "train.epocs": 1,
+        }
+        with pytest.raises(shardline.InputError):
+            component_api.scan(str(source), str(root), given, "", "", False)
+        no_room = ["sh", "-c", 'ulimit -f 0; exec "$@"', "sh"]  # No file can get a byte.
+        command = helpers.command_line("run", source, "--root", root, python=sys.executable)
+        variables = os.environ | {"SHARDLINE_WEBHOOK": slack.url}
+        assert subprocess.run([*no_room, *command], env=variables, check=False).returncode
+    assert [message["status"] for message in slack.messages] == ["failed"] * 3
+    assert "gate.min_accuracy" in slack.messages[0]["reason"]
+    assert "train.epochs" in slack.messages[1]["reason"]
 
 
 def test_on_a_service_the_step_posts_and_a_refusal_does_not_fail_it(root, tmp_path, capfd):
@@ -134,6 +157,16 @@ def test_mlflow_gets_the_metrics_the_report_and_a_model_that_loads(source, root,
                 b"red",
                 b"1",
             ]
+            planned = forgetting.plan(str(root), [str(source / "red")], [])
+            assert planned.requested.mlflow_runs == [ended["id"]]
+            httpx.post(
+                f"{url}/api/2.0/mlflow/experiments/delete",
+                json=found["experiment"],
+                trust_env=False,
+            )
+            stored = journal.find(str(root), ended["id"])
+            with pytest.raises(shardline.ShardlineError, match="was deleted"):
+                tracking.log(url, "shardline", stored, outcomes.summary(stored))
         finally:
             os.killpg(server.pid, 9)
     logged = {one["key"]: one["value"] for kind in run["data"].values() for one in kind}

@@ -177,3 +177,12 @@ def test_tensorflow_reads_a_bucket_itself_only_with_credentials_that_it_knows(
         [sys.executable, "-c", script], env=os.environ | variables | {"https_proxy": nowhere}
     )
     assert printed.strip() == str(suits).encode()
+
+
+def test_a_requester_pays_bucket_is_read_once_a_project_is_named(gcs, source, root, monkeypatch):
+    uri = gcs.upload(source, "photos")
+    gcs.is_requester_pays = True
+    with pytest.raises(PermissionError, match="set GOOGLE_CLOUD_QUOTA_PROJECT"):
+        helpers.shard(uri, root)
+    monkeypatch.setenv("GOOGLE_CLOUD_QUOTA_PROJECT", "my-project")
+    assert helpers.shard(uri, root)["counts"]["written"] == 120

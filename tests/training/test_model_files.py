@@ -66,7 +66,9 @@ def test_one_command_makes_the_saved_model_and_the_keras_file(root):
     paths, model = helpers.cli_json("export", "--root", root), models.load(str(root))
     assert paths["saved_model"] == model.path("saved_model/1")
 
-    serve = tf.saved_model.load(paths["saved_model"]).signatures["serving_default"]
+    signatures = tf.saved_model.load(paths["saved_model"]).signatures
+    serve = signatures["serving_default"]
+    assert all(len(spec.shape) == 1 for spec in signatures["top_label"].structured_outputs.values())
     served = serve(image_bytes=tf.constant([photo]))["probabilities"]
     assert np.max(served) == pytest.approx(expected.probability, abs=1e-3)
     side = model.card.resize_mode.side

@@ -24,6 +24,8 @@ from shardline.settings import parsing
 from shardline.steps import comparing, exporting, maintaining
 from shardline.training import model_files, tensorflow_engine
 from tests import helpers
+from tests.erasing.test_forget import forget
+from tests.erasing.traces import NAME, Traces, planted
 from tests.helpers import COLOURS, put
 
 pytestmark = pytest.mark.slow
@@ -69,6 +71,25 @@ def test_the_student_is_promoted_and_both_models_are_measured(first):
     assert models.load(str(first.root)).card.review.held_out
     assert not maintaining.verify(str(first.root)).damaged
     assert not helpers.matching(first.root, "**/views.tfrecord"), "its views are gone"
+
+
+def test_an_erased_image_is_in_no_file_and_no_student_starts_from_one_that_saw_it(first, tmp_path):
+    source = shutil.copytree(first.source, tmp_path / "source")
+    more = shutil.copytree(first.settings["data.unlabelled"], tmp_path / "more")
+    root = shutil.copytree(first.root, tmp_path / "root")
+    files = [
+        put(more / f"{NAME}.png", planted(0)),
+        put(source / f"train/red/{NAME}.png", planted(1)),
+    ]
+    settings = first.settings | {"data.unlabelled": str(more)}
+    assert helpers.run(source, root, settings)["training"]["parent"]
+    traces = Traces(root, [file.read_bytes() for file in files])
+    assert traces.areas("features") == {"features"}
+    assert len(erased := forget(root, *files).models) == 2
+    assert traces.find() == set()
+    assert (
+        helpers.run(source, root, settings | {"train.seed": 1})["training"]["parent"] not in erased
+    )
 
 
 def test_every_unlabelled_file_is_accounted_for_and_no_copy_of_a_test_image_is_used(first):

@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from shardline.recipes import weights
+from shardline.settings import Model
 from tests import helpers
 from tests.fakes.hub import Hub
 
@@ -58,6 +60,30 @@ def test_all_files_are_of_one_commit_and_a_later_run_needs_no_hub(hub, name, is_
     hub.requests.clear()
     assert hub.fetch(name) == sorted(FILES)
     assert hub.requests == []
+
+
+def test_a_gated_model_asks_for_a_token_and_vertex_ai_gets_its_weights_without_one(
+    hub, gcs, vertex, monkeypatch
+):
+    def without_token(request):
+        return None if "secret" in str(request.headers.get("authorization")) else 401
+
+    hub.fault = without_token
+    words = [
+        "run",
+        "gs://bucket/photos",
+        "--root",
+        "gs://bucket/root",
+        "--on",
+        "vertex",
+        "--no-wait",
+    ]
+    words += helpers.flags(helpers.CLOUD | {"model.name": "hf://someone/gated"})
+    refused = helpers.cli(*words, env={"HF_TOKEN": "wrong"}, status=2, python=sys.executable)
+    assert "get access on its page, and set HF_TOKEN" in refused.stderr
+    helpers.cli(*words, env={"HF_TOKEN": "secret"}, python=sys.executable)
+    assert weights.cached_path("gs://bucket/root", Model(name="hf://someone/gated"))
+    assert "secret" not in str(vertex.jobs)
 
 
 def test_an_outage_halfway_keeps_nothing_and_may_be_retried(hub, root):

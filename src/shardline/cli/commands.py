@@ -17,6 +17,7 @@ from typing_extensions import override
 
 from shardline.cli import (
     checks,
+    forgetting,
     guidance,
     history,
     output,
@@ -43,7 +44,9 @@ _GROUPS: dict[str, tuple[Callable[..., None], ...]] = {
     "Clusters, the cloud and TPUs": (
         *(pipeline.compile, checks.doctor, checks.selftest, checks.preflight, checks.profile),
     ),
-    "Look after the stored files": (history.verify, history.prune, history.pin, history.unpin),
+    "Look after the stored files": (
+        *(history.verify, history.prune, forgetting.forget, history.pin, history.unpin),
+    ),
 }
 _GROUP_OF = {command.__name__: title for title, group in _GROUPS.items() for command in group}
 _GROUP_OF["schedule"] = _GROUP_OF["compile"]

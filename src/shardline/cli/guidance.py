@@ -54,6 +54,7 @@ EXAMPLES = {
         "export",
     ],
     "serve": ["serve", "serve --capture", "serve model.tflite --host 0.0.0.0 --port 9000"],
+    "forget": ["forget photos/cats/17.jpg --dry-run", "forget --where patient=P0421"],
     "pin": ["pin 3f2a --reason 'Shipped to the plant in March'"],
     "unpin": ["unpin 3f2a"],
     "ui": ["ui", "ui --root gs://BUCKET/root --port 9000"],
@@ -137,6 +138,10 @@ _NOTES = {
     "prune": [
         "These stay: your own files, the champion and retention.predecessors=2 earlier ones, "
         "the newest dataset and model, and all that is younger than retention.days=7."
+    ],
+    "forget": [
+        "It never changes the source. On a terminal it asks first. If it is stopped, the same "
+        "command finishes the work."
     ],
     "compile": [_CLOUD],
     "doctor": [_CLOUD, "Each failed check comes with its fix, and makes the exit status 1."],

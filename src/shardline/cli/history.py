@@ -269,13 +269,20 @@ def prune(
 
 
 def _print_pruning(result: Pruning) -> None:
+    from shardline.registry import pins
+
     output.line("To free" if result.dry_run else "Freed", decimal(result.bytes))
     for area, names in result.removed.items():
         if names:
             output.line(
                 "", f"{area}: {', '.join(names) if area in ('models', 'datasets') else len(names)}"
             )
-    if not result.bytes:
+    if result.erased:
+        title = "To erase" if result.dry_run else "Erased"
+        output.line(title, f"{result.erased:,} images that were deleted or left out")
+    for id in result.pinned:
+        output.line("Note", pins.lost_images(id), "yellow")
+    if not (result.bytes or result.erased):
         output.line("", "All is needed, or younger than retention.days.")
     if result.running:
         output.line("Note", f"Kept what these unfinished runs may use: {', '.join(result.running)}")

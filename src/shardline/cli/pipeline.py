@@ -75,7 +75,14 @@ def run(
     run_id: Annotated[str, typer.Option(hidden=True, help="Lets `ui` follow the run.")] = "",
 ) -> None:
     """Scan, shard, train, evaluate and promote; or stop early if nothing has changed."""
-    settings = parsing.from_command_line(config, assignments)
+    try:
+        settings = parsing.from_command_line(config, assignments)
+    except InputError:  # A scheduled run has nobody at its terminal.
+        if dry_run:
+            raise
+        told = parsing.webhook_among(config, assignments)
+        with announcing.announce_on_exit(storage.absolute(root), "", told):
+            raise
     is_remote = on in ("vertex", "kubeflow")
     if not is_remote and not wait:
         raise InputError("--no-wait goes with --on vertex or --on kubeflow.")

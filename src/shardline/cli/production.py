@@ -127,7 +127,10 @@ def serve(
     name: Annotated[
         str, typer.Option("--name", "--model_name", help="What the routes call the model.")
     ] = "classifier",
-    max_body_mb: Annotated[float, typer.Option(min=0.001, help="A larger request gets 413.")] = 32,
+    max_body_mb: Annotated[
+        float | None,
+        typer.Option(min=0.001, help="A larger request gets 413. 32, or 512 on Vertex AI."),
+    ] = None,
     max_requests: Annotated[
         int | None,
         typer.Option(
@@ -161,6 +164,8 @@ def serve(
     path = exported or root or os.environ.get("AIP_STORAGE_URI") or DEFAULT_ROOT
     from shardline.serving import server
 
+    # Vertex AI's batch prediction sends 64 images at a time.
+    max_body_mb = max_body_mb or (512 if "AIP_PREDICT_ROUTE" in os.environ else 32)
     limits = server.Limits(round(max_body_mb * 1e6), max_requests or 16 * machine.cores())
     with contextlib.suppress(KeyboardInterrupt):
         server.serve(

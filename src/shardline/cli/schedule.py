@@ -74,6 +74,10 @@ def apply(
         output.show(plan, as_json, lambda _: _show_timing(plan.name, plan.state, plan.next_runs))
         return
     with _open_scheduler(settings, on) as api:
+        if on == "vertex":
+            from shardline.pipelines.vertex import jobs
+
+            jobs.store_gated_weights(request)
         result = api.apply(wanted)
     output.show(result, as_json, _show)
 

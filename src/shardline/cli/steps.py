@@ -19,7 +19,7 @@ from shardline.cli.options import (
     Set,
     SourceArgument,
 )
-from shardline.records import outputs, roots
+from shardline.records import logs, outputs, roots
 from shardline.records.answers import Leaderboard, RankedModel
 from shardline.records.runs import Command
 from shardline.registry import journal
@@ -132,6 +132,7 @@ def audit(
         result = auditing.audit(run, model, dataset).with_full_paths(run.root)
     if table:
         outputs.write(table, storage.read(result.table), "audit")
+        logs.record_export(run.root, table)
         result = result.replace(table=table)
     output.show(result, as_json, summaries.audit)
 

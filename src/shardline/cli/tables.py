@@ -9,9 +9,7 @@ import pyarrow.parquet as pq
 
 from shardline import storage
 from shardline.base.errors import InputError, first_line
-from shardline.records import roots
-
-_FILE = "shardline-table.parquet"
+from shardline.records import layout, roots
 
 
 def as_file(table: Any, root: str) -> str:
@@ -29,7 +27,7 @@ def as_file(table: Any, root: str) -> str:
             f"The source is neither a path nor a table that Arrow can hold: {first_line(error)}"
         ) from error
     roots.mark(root)
-    path = storage.join(root, _FILE)
+    path = storage.join(root, layout.GIVEN_TABLE)
     if not storage.exists(path) or storage.read(path) != encoded.getvalue():
         storage.write(path, encoded.getvalue())
     return path

@@ -182,6 +182,7 @@ class Endpoint:
             if deployed.model_version_id == number
             and deployed.service_account == vertex.endpoint_service_account
             and deployed.dedicated_resources.machine_spec.machine_type == vertex.endpoint_machine
+            and deployed.dedicated_resources.max_replica_count == vertex.endpoint_max_replicas
         )
         wanted = next(as_asked, None)
         if wanted is None:
@@ -189,6 +190,7 @@ class Endpoint:
             resources = {
                 "machine_spec": {"machine_type": vertex.endpoint_machine},
                 "min_replica_count": 1,
+                "max_replica_count": vertex.endpoint_max_replicas,
             }
             deployed = {
                 "model": version,

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from shardline import storage, tasks
 from shardline.base.errors import DamagedError, InputError, MissingError
 from shardline.records import keys, layout, logs, store
-from shardline.records.datasets import SPLITS, Manifest, Preprocessing, Shard, Split
+from shardline.records.datasets import SPLITS, Manifest, Preprocessing, Replacement, Shard, Split
 from shardline.records.logs import DatasetEntry
 from shardline.records.runs import DatasetSummary
 from shardline.table.examples import Examples
@@ -101,9 +101,17 @@ class Dataset:
     def write_manifest(self) -> None:
         """Writes the manifest, unless the root already has an intact one for this id."""
         try:
-            read(self.root, self.id)
+            _read_own(self.root, self.id)
         except DamagedError:
             store.write(self.root, self.file(MANIFEST), self.manifest, backup=True)
+
+    def replace_by(self, staged: "Dataset") -> None:
+        """Commits a staged dataset in this one's place, so that this one's id leads to it."""
+        staged.write_manifest()
+        store.write(self.root, self.file(layout.REPLACED), Replacement(dataset=staged.id))
+        for file in (store.backup_of(self.file(MANIFEST)), self.file(MANIFEST), self.file(INDEX)):
+            storage.delete(storage.join(self.root, file))
+        storage.delete_if_empty(storage.join(self.root, store.backup_of(self.file(""))))
 
 
 def stage(root: str, manifest: Manifest, index: bytes) -> Dataset:
@@ -121,7 +129,41 @@ def _id(manifest: Manifest, index: bytes) -> str:
 
 
 def read(root: str, id: str) -> Dataset:
-    """Reads the dataset with this full id. Raises DamagedError if it is missing or damaged."""
+    """Reads the dataset with this full id, or the one that erasing has replaced it with.
+
+    Raises DamagedError if it is missing or damaged.
+    """
+    return _read_own(root, replacements(root, id)[-1])
+
+
+def replacements(root: str, id: str) -> list[str]:
+    """Returns this id, and then those of the datasets that have replaced it in turn."""
+    ids = [id]
+    while not storage.exists(storage.join(root, "datasets", ids[-1], MANIFEST)):
+        found = store.read_if_present(root, f"datasets/{ids[-1]}/{layout.REPLACED}", Replacement)
+        if not found:
+            break
+        ids.append(found.dataset)
+    return ids
+
+
+def shorten_replacements(root: str) -> None:
+    """Makes each replaced dataset lead straight to the last of its replacements."""
+    for id in layout.stored_ids(root, "dataset"):
+        if len(ids := replacements(root, id)) > 2:
+            store.write(root, f"datasets/{id}/{layout.REPLACED}", Replacement(dataset=ids[-1]))
+
+
+def stored(root: str) -> list[Dataset]:
+    """Returns every dataset that the root has, the oldest first, except for damaged ones."""
+    found = []
+    for id in layout.stored_ids(root, "dataset"):
+        with contextlib.suppress(DamagedError):
+            found.append(_read_own(root, id))
+    return sorted(found, key=lambda dataset: dataset.manifest.created)
+
+
+def _read_own(root: str, id: str) -> Dataset:
     manifest = store.read(root, file := f"datasets/{id}/{MANIFEST}", Manifest)
     if manifest.id != id:
         raise DamagedError(root, file, f"is that of dataset {manifest.id}")

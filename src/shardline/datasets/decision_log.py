@@ -14,7 +14,7 @@ from shardline.records import logs, store
 from shardline.records.logs import DecisionEntry
 from shardline.records.reviews import ImageDecision, Project
 
-_SNAPSHOT_FILE = "cache/decisions.parquet"
+SNAPSHOT_FILE = "cache/decisions.parquet"
 _SNAPSHOT_EVERY = 500
 """Once this many entries had to be read from their own files, the snapshot is written again."""
 
@@ -36,8 +36,8 @@ class Decisions:
     def __init__(self, root: str, with_feedback: bool = True) -> None:
         self.root, self._log, self._with_feedback = root, logs.decisions(root), with_feedback
         self.entries: dict[int, DecisionEntry] = {}
-        self.taken_back: set[int] = set()
-        """The numbers of the entries that were undone or withdrawn."""
+        self.taken_back: dict[int, str] = {}
+        """The numbers of the entries that were undone or withdrawn, each with the time of that."""
         self.standing: dict[str, ImageDecision] = {}
         """The decision in effect, by image id."""
         self.voided: dict[str, ImageDecision] = {}
@@ -125,7 +125,7 @@ class Decisions:
                 _SnapshotRow(number, int(entry.is_feedback), entry.model_dump_json())
                 for number, entry in self.entries.items()
             )
-            store.write_table(self.root, _SNAPSHOT_FILE, store.table_of_rows(_SnapshotRow, rows))
+            store.write_table(self.root, SNAPSHOT_FILE, store.table_of_rows(_SnapshotRow, rows))
             self._in_snapshot = self._length
 
     def _read_snapshot(self) -> int:
@@ -133,7 +133,7 @@ class Decisions:
         with contextlib.suppress(DamagedError, pydantic.ValidationError):  # It is only a cache.
             entries, row = [], None
             with machine.gc_disabled():
-                for row in store.read_rows(self.root, _SNAPSHOT_FILE, _SnapshotRow):
+                for row in store.read_rows(self.root, SNAPSHOT_FILE, _SnapshotRow):
                     if self._with_feedback or not row.is_feedback:
                         entries.append(DecisionEntry.model_validate_json(row.json))
             if row and self._log.read(row.number).model_dump_json() == row.json:
@@ -158,13 +158,11 @@ class Decisions:
         taken_back_before = len(self.taken_back)
         for entry in new:
             if entry.undoes in self.entries:
-                self.taken_back.add(entry.undoes)
+                self.taken_back.setdefault(entry.undoes, entry.time)
             if entry.withdraws is not None:
-                self.taken_back.update(
-                    number
-                    for number, earlier in self.entries.items()
-                    if earlier.who == entry.withdraws and earlier.decisions
-                )
+                for number, earlier in self.entries.items():
+                    if earlier.who == entry.withdraws and earlier.decisions:
+                        self.taken_back.setdefault(number, entry.time)
             self.entries[entry.number], self.project = entry, entry.project or self.project
         if len(self.taken_back) > taken_back_before:  # Earlier decisions may apply again.
             new = [entry for entry in self.entries.values() if entry.number not in self.taken_back]

@@ -10,7 +10,7 @@ import numpy as np
 
 from shardline import storage
 from shardline.base import limits
-from shardline.base.errors import InputError, first_few
+from shardline.base.errors import first_few
 from shardline.datasets.dataset import Dataset
 from shardline.datasets.decision_log import Decisions
 from shardline.datasets.splits import ALWAYS_TESTED, NEVER_TESTED
@@ -69,12 +69,7 @@ def read_copy(root: str, file: str, image: str) -> bytes | None:
 
 
 def keep(root: str, data: bytes) -> str:
-    """Copies an image into the root for good, and returns its path relative to the root."""
-    if filenames.is_dicom(data):
-        raise InputError(
-            "A DICOM file is never copied into the root, because of its patient's tags. Move it "
-            "into the source, under its label."
-        )
+    """Stores a `metadata.private_copy` in the root, and returns its path relative to the root."""
     file = f"{KEPT}/{content_id(data)}{filenames.extension_for(data)}"
     storage.write(storage.join(root, file), data)
     return file

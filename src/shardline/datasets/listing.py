@@ -17,7 +17,7 @@ from shardline.base.errors import DamagedError, InputError
 from shardline.datasets import checks, decisions, labelling, project, relatives, scans, splits
 from shardline.datasets.dataset import Dataset
 from shardline.datasets.decision_log import Decisions
-from shardline.records import keys, roots, store
+from shardline.records import keys, layout, roots, store
 from shardline.records.answers import Overview
 from shardline.records.datasets import (
     SPLITS,
@@ -36,6 +36,7 @@ from shardline.storage import local
 from shardline.table import columnar, filenames
 from shardline.table.columnar import Coded, Digests, Rows
 from shardline.table.examples import IN_ROOT, UNREADABLE, Example, Examples, content_id
+from shardline.table.forgotten import Forgotten
 from shardline.table.images import Images
 from shardline.tasks.task import Task
 
@@ -111,7 +112,8 @@ def scan(
     if standing and previous:
         with contextlib.suppress(DamagedError):  # A damaged dataset must not block a new scan.
             taken = decisions.taken_over(standing, Dataset(root, previous).index())
-    decided = {id: decision for id, decision in standing.items() if id not in taken}
+    forgotten = Forgotten.read(root)
+    decided = {id: d for id, d in standing.items() if id not in taken and id not in forgotten}
     listing = from_found(
         source,
         _read(source, root, settings, scratch, log.project, decided, normal, earlier),
@@ -120,6 +122,7 @@ def scan(
         earlier,
         decided,
         normal=normal,
+        forgotten=forgotten,
     )
     if decided:
         taken |= decisions.taken_over(decided, listing.examples)
@@ -143,7 +146,7 @@ def _read(
         review = shlex.join(["shardline", "review", source, "--root", root])
         raise InputError(f"{source} has no labels of two classes yet. Label some with `{review}`.")
     found = reading.without_labels(source, root, settings)
-    examples = assign_ids(found.examples, found.base, scratch or root)
+    examples = assign_ids(found.examples, found.base, scratch or root, Forgotten.read(root))
     return project.as_source(found, examples, started, decided)
 
 
@@ -153,7 +156,10 @@ def for_testing(source: str, root: str, settings: Data, scratch: str, normal: st
     all_test = Coded(np.zeros(len(found.examples), np.int8), ["test"])
     found = found.having(found.examples.with_column("split", all_test))
     kept_as_given = settings.model_copy(update={"ignore_splits": False})
-    return from_found(source, found, scratch, kept_as_given, is_for_training=False)
+    forgotten = Forgotten.read(root)
+    return from_found(
+        source, found, scratch, kept_as_given, is_for_training=False, forgotten=forgotten
+    )
 
 
 def from_found(
@@ -165,6 +171,7 @@ def from_found(
     decided: Mapping[str, ImageDecision] = {},
     is_for_training: bool = True,
     normal: str = "",
+    forgotten: Forgotten | None = None,
 ) -> Listing:
     """Builds a listing from the files found in any kind of source: labels, ids, groups, splits."""
     was_multi_label = earlier is not None and tasks.named(earlier.task).is_multi_label
@@ -172,7 +179,9 @@ def from_found(
     base, layout, notes, examples = found.base, found.layout, found.notes, found.examples
     state, how = found.state, found.reading
     del found  # Its columns are about to be replaced, and are large.
-    examples = assign_ids(examples, base, root)
+    count, examples = len(examples), assign_ids(examples, base, root, forgotten)
+    if count := count - len(examples):
+        notes = [*notes, f"{count:,} files are not read, because `shardline forget` erased them."]
     if settings.ignore_splits:
         examples = examples.with_column("split", Coded(np.zeros(len(examples), np.int8), [""]))
     examples = examples.with_column("given_split", examples.coded("split"))
@@ -221,6 +230,15 @@ def read_stored(root: str, id: str) -> tuple[ListingHeader, bytes]:
     return header, table
 
 
+def delete(root: str, id: str) -> None:
+    """Deletes a stored listing. Its header goes first, and is marked as pruned until the end."""
+    header, marker = (storage.join(root, "scans", id, n) for n in ("scan.json", layout.PRUNED))
+    if storage.exists(header):
+        storage.move(header, marker)
+    layout.delete(root, [f"scans/{id}/listing.parquet"])
+    layout.clear(root, f"scans/{id}")
+
+
 def load(root: str, id: str) -> Listing:
     """Loads a listing that `Listing.commit` stored."""
     header, table = read_stored(root, id)
@@ -246,11 +264,19 @@ def _id(header: ListingHeader, table: bytes) -> str:
     return keys.digest(values, hashlib.sha256(table).hexdigest())
 
 
-def assign_ids(examples: Examples, base: str, root: str) -> Examples:
+def assign_ids(
+    examples: Examples, base: str, root: str, forgotten: Forgotten | None = None
+) -> Examples:
     """Returns the examples with each image's id filled in, from the cache or by reading the file.
 
-    A file that is not an image is ignored, and one that cannot be read is rejected.
+    A file that is not an image is ignored, and one that cannot be read is rejected. The rows of
+    `forgotten` images, by default the root's, are removed.
     """
+    forgotten = Forgotten.read(root) if forgotten is None else forgotten
+    return forgotten.removed_from(_with_ids(examples, base, root))
+
+
+def _with_ids(examples: Examples, base: str, root: str) -> Examples:
     match_privacy(root, examples, base)  # Before even the file names are written to the root.
     large = np.flatnonzero(
         examples.where("outcome", "") & (examples.numbers("size") > limits.FILE_BYTES)

@@ -30,6 +30,7 @@ from shardline.table import images as distinct
 from shardline.table.columnar import Coded, Mask, Rows, narrow
 from shardline.table.examples import IN_ROOT, LABEL_CONFLICT, UNREADABLE, Example, Examples
 from shardline.table.images import Images
+from shardline.tasks.task import Task
 
 MEASURES = ("width", "height", "phash")
 """The columns of the examples that only decoding can fill."""
@@ -293,6 +294,18 @@ def in_path_order(examples: Examples) -> Rows:
     return np.asarray(pc.sort_indices(examples.columns["path"])).view(np.int64)
 
 
+def class_counts(
+    index: Examples, written: Rows, task: Task, classes: list[str]
+) -> dict[Split, list[int]]:
+    """Returns `Manifest.class_counts` for an index, in which the rows `written` are in a shard."""
+    labels = index.coded("label")
+    counts = {
+        s: task.class_counts(labels.counts(written[index.where("split", s)[written]]))
+        for s in SPLITS
+    }
+    return {s: [counts[s].get(name, 0) for name in classes] for s in SPLITS}
+
+
 def stage_dataset(
     root: str,
     listing: Listing,
@@ -303,11 +316,7 @@ def stage_dataset(
 ) -> Dataset:
     """Writes an index from `completed_index`, and returns its dataset, not yet committed."""
     written = listing.images.rows[examples.where("outcome", "written")[listing.images.rows]]
-    outcomes, labels = examples.coded("outcome").counts(), examples.coded("label")
-    per_class = {
-        s: listing.task.class_counts(labels.counts(written[examples.where("split", s)[written]]))
-        for s in SPLITS
-    }
+    outcomes = examples.coded("outcome").counts()
     locations = examples.coded("location").counts(written)
     manifest = Manifest(
         task=listing.task.name,
@@ -325,7 +334,7 @@ def stage_dataset(
             if p.startswith(IN_ROOT + b"unpacked/")
         ),
         counts=Counts(found=len(examples), **{str(n): outcomes.get(n, 0) for n in OUTCOMES}),
-        class_counts={s: [per_class[s].get(name, 0) for name in classes] for s in SPLITS},
+        class_counts=class_counts(examples, written, listing.task, classes),
         pixels={
             split: sum(kept.pixels for shard, kept in plan.kept.items() if shard.split == split)
             for split in SPLITS

@@ -132,7 +132,7 @@ def unseen(
         ids, hashes, pictures = (model.seen()[n].to_pylist() for n in ("id", "phash", "copy_group"))
         seen |= {id: (h, p or id) for id, h, p in zip(ids, hashes, pictures, strict=True)}
     new, copies = [image for image in images if image.id not in seen], set()
-    if originals is not None:
+    if originals is not None and seen:
         hashes, pictures = zip(*seen.values(), strict=True)
         copies = set(likeness.find_copies([image.phash for image in new], hashes, pictures))
         copies |= {at for at, image in enumerate(new) if originals.get(image.id) in seen}

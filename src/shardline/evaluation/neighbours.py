@@ -9,6 +9,7 @@ import faiss
 import numpy as np
 import pyarrow as pa
 
+from shardline import storage
 from shardline.base.errors import DamagedError
 from shardline.evaluation.embeddings import Embeddings, chunks
 from shardline.records import store
@@ -25,6 +26,15 @@ _SAMPLE_PER_CELL = 40
 _QUERIES_AT_ONCE = 256
 _MOST_GROWTH = 2
 """An index is rebuilt once it exceeds this multiple of the images that it was built for."""
+
+
+def delete_index_if_it_has(root: str, ids: Digests) -> None:
+    """Deletes the root's search index if it holds any of these images, or cannot be read."""
+    with contextlib.suppress(DamagedError):
+        (indexed,) = store.read_column(root, _FILE, "ids").to_pylist()
+        if not np.isin(ids, np.frombuffer(indexed, "S16")).any():
+            return
+    storage.delete(storage.join(root, _FILE))
 
 
 class Nearest(NamedTuple):

@@ -68,7 +68,8 @@ def trace(trained: Parts, folder: Path) -> None:
     """Traces a trained network, and saves it in `folder` as a SavedModel.
 
     Besides `serving_default`, it has the signatures `embed`, which runs the backbone, and
-    `from_features`, which runs the head.
+    `from_features`, which runs the head. `top_label` leaves out the outputs that grow with the
+    number of classes, since a Vertex AI endpoint sends at most 1.5 MB.
     """
     model, size = trained.description, trained.description.resize_mode.side
     module = tf.Module()
@@ -103,7 +104,15 @@ def trace(trained: Parts, folder: Path) -> None:
     rows = tf.TensorSpec(trained.backbone.output_shape, tf.float32, "features")
     answer = tf.function(second_half, [rows])
     module.serve = tf.function(lambda image_bytes: answer(embed(image_bytes)), [_FILES])
+
+    def without_lists(image_bytes: Tensor) -> dict[str, Tensor]:
+        outputs = answer(embed(image_bytes))
+        return {
+            name: outputs[name] for name in outputs.keys() - {"classes", "probabilities", "labels"}
+        }
+
     signatures = {
+        "top_label": tf.function(without_lists, [_FILES]),
         "serving_default": module.serve,
         "from_features": answer,
         "embed": tf.function(lambda image_bytes: {"features": embed(image_bytes)}, [_FILES]),

@@ -12,6 +12,8 @@ from shardline.records.features import FeatureLayout
 from shardline.registry.features import Vectors
 from shardline.table.columnar import Rows
 
+FILE = "cache/heads"
+
 NO_FOLD = -1
 """The fold number that means that no fold is held out, so a head is fitted to all images."""
 

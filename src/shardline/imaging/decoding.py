@@ -268,8 +268,8 @@ def _prepare(image: Image.Image, data: bytes, preprocessing: Preprocessing) -> P
         profile = image.info.get("icc_profile")
 
     pixels = colour.to_srgb(_resize(pixels, size), profile)
-    orientation = _orientation(image)
-    pixels = _upright(pixels, orientation)
+    turned = orientation(image)
+    pixels = _upright(pixels, turned)
     height, width = pixels.shape[:2]
 
     if (
@@ -280,7 +280,7 @@ def _prepare(image: Image.Image, data: bytes, preprocessing: Preprocessing) -> P
         encoded, format = _encode_png(pixels), "png"
     else:
         encoded, format = encode_jpeg(pixels), "jpeg"
-    upright = original[::-1] if orientation >= 5 else original
+    upright = original[::-1] if turned >= 5 else original
     return Prepared(encoded, format, width, height, *upright, pixels, bits)
 
 
@@ -294,7 +294,7 @@ def _needs_no_change(jpeg: Image.Image, data: bytes, preprocessing: Preprocessin
         preprocessing.stored_size(*jpeg.size) == jpeg.size
         and len(data) < jpeg.width * jpeg.height * one_pixel.size + METADATA_BYTES
         and not jpeg.info.get("progressive")
-        and _orientation(jpeg) == 1
+        and orientation(jpeg) == 1
         and colour.to_srgb(one_pixel, jpeg.info.get("icc_profile")) is one_pixel
     )
 
@@ -339,7 +339,8 @@ def _resize(pixels: Pixels, size: tuple[int, int]) -> Pixels:
     return np.asarray(cv2.resize(cv2.sepFilter2D(pixels, -1, taps, taps), size))
 
 
-def _orientation(image: Image.Image) -> int:
+def orientation(image: Image.Image) -> int:
+    """Returns an image's EXIF orientation, from 1 (upright) to 8."""
     try:
         value = image.getexif().get(ExifTags.Base.Orientation)
     except Exception:  # noqa: BLE001 - Junk EXIF fails in many ways, and the pixels are fine.

@@ -66,10 +66,11 @@ def _holds_exactly(stream: bytes, size: int) -> bool:
     return len(rows) == size and inflater.eof and not inflater.unused_data
 
 
-def without_metadata(data: bytes) -> bytes:
+def without_metadata(data: bytes, keeps_profile: bool = False) -> bytes:
     """Returns a JPEG without EXIF, XMP, profiles, comments, thumbnails or trailing data.
 
     The result decodes to the same pixels. Any other kind of file is returned unchanged.
+    With `keeps_profile`, the colour profile stays.
     """
     if not data.startswith(_JPEG_START):
         return data
@@ -80,6 +81,8 @@ def without_metadata(data: bytes) -> bytes:
         marker = _MARKER.search(data, end)
         if kind == _SCAN:
             kept.append(data[start : marker.start() if marker else None])
+        elif keeps_profile and data.startswith(b"ICC_PROFILE\0", start + 4):
+            kept.append(data[start:end])
         elif kind in _APPLICATIONS:
             kept.append(_colour_space(kind, data[start + 4 : end]))
         elif kind != _COMMENT:

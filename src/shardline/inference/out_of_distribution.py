@@ -11,7 +11,7 @@ from shardline.inference import patch_memory
 from shardline.inference.patch_memory import PatchMemory
 from shardline.records.features import FeatureLayout
 from shardline.registry.features import Vectors, principal_axes, product
-from shardline.table.columnar import Rows
+from shardline.table.columnar import Digests, Rows
 
 FALSE_ALARMS = 0.04
 """The share of in-distribution images whose distance exceeds the limit."""
@@ -44,6 +44,8 @@ class DistanceModel(NamedTuple):
     """The intercept and the slope that turn the angle's cosine into a log distance."""
     memory: PatchMemory | None = None
     """The good parts' patches, if the model has a normal class."""
+    memory_owners: Digests | None = None
+    """The id of the image that each of those patches is from, so that it can be erased."""
 
     @classmethod
     def fit(cls, vectors: Vectors, labels: Rows | None = None) -> Self:
@@ -125,7 +127,7 @@ class DistanceModel(NamedTuple):
     def decode(cls, data: bytes) -> Self:
         """Reads what `encode` wrote."""
         arrays = dict(np.load(io.BytesIO(data)))
-        names = [name for name in arrays if name.startswith(_MEMORY_PREFIX)]
+        names = arrays.keys() - cls._fields
         memory = {name.removeprefix(_MEMORY_PREFIX): arrays.pop(name) for name in names}
         return cls(**arrays, memory=PatchMemory(**memory) if memory else None)
 

@@ -7,6 +7,7 @@ part. So each tower is fetched by its byte ranges, and only when a job needs it.
 import contextlib
 import itertools
 import json
+import os
 import shutil
 import struct
 from collections.abc import Callable, Iterator
@@ -25,6 +26,8 @@ Read = Callable[[int, int], Iterator[bytes]]
 
 _WEIGHTS = "model.safetensors"
 _CHUNK = 1 << 20
+
+os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")  # The client reads it when it is imported.
 
 
 def cache_folder(*names: str) -> Path:

@@ -181,6 +181,10 @@ class Pruning(Record):
     dry_run: bool
     bytes: int
     removed: dict[str, list[str]]
+    erased: int = 0
+    """The number of images that were erased because they had left the source, or were left out."""
+    pinned: list[str] = []
+    """The pinned models whose datasets had any of those images."""
     running: list[str]
 
 

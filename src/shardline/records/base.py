@@ -42,6 +42,11 @@ def now() -> Time:
     return datetime.now(UTC).isoformat(timespec="milliseconds")
 
 
+def seconds_of(time: Time) -> float:
+    """Returns a time as seconds since the epoch."""
+    return datetime.fromisoformat(time).timestamp()
+
+
 class Record(BaseModel):
     """A frozen value with a JSON form. Unknown keys, as from a later release, are ignored."""
 

@@ -156,5 +156,14 @@ class Manifest(Stored):
     pixels: dict[Split, int]
     """The number of pixels that a cache of decoded images would hold, by split."""
     shards: list[Shard]
+    lost_images: Annotated[dict[str, int] | None, ONLY_IF_SET] = None
+    """By class, the images that have been erased from the dataset because they left the source."""
     id: str
     created: Time
+
+
+class Replacement(Stored):
+    """What is left of a dataset from which images were erased, `datasets/ID/replaced.json`."""
+
+    dataset: str
+    """The id of the dataset that has the other images."""

@@ -19,6 +19,11 @@ KEY = "[0-9a-f]{16}"
 PRUNED = "pruned.json"
 """What a manifest or card is renamed to while the rest of its folder is being deleted."""
 
+GIVEN_TABLE = "shardline-table.parquet"
+"""The copy of the table that was last given to `shardline.run`, which each call writes again."""
+REPLACED = "replaced.json"
+"""The file that leads from a dataset's id to the dataset that erasing has replaced it with."""
+
 _STAGED_FILE = rf"\.staging-{KEY}"
 _STAGED_FOLDER = r"\.staging-[a-z0-9_]{8}"
 _SHARD = "(?:train|validation|test|none)-[0-9a-f]{20}"
@@ -42,8 +47,8 @@ _PATHS = {
         rf"({_STAGED_FOLDER})/(?:{_MODEL_FILE})",
     ],
     "backbones": [rf"({MODEL_ID}|{_STAGED_FOLDER})/(?:backbone\.(?:tflite|keras)|8bit\.tflite)"],
-    "datasets": [rf"({KEY})/(?:manifest\.json|index\.parquet|{PRUNED}|{_STAGED_FILE})"],
-    "scans": [rf"({KEY})/(?:scan\.json|listing\.parquet|{_STAGED_FILE})"],
+    "datasets": [rf"({KEY})/(?:manifest\.json|index\.parquet|{PRUNED}|{REPLACED}|{_STAGED_FILE})"],
+    "scans": [rf"({KEY})/(?:scan\.json|listing\.parquet|{PRUNED}|{_STAGED_FILE})"],
     "tensorboard": [rf"({KEY})/{_PHASE}/(?:events\.out\.tfevents\.shardline|{_STAGED_FILE})"],
     "checkpoints": [
         rf"({KEY})/{_PHASE}/[0-9a-f]{{8}}/(?:[0-9]{{10}}\.(?:json|npz)|{_STAGED_FILE})",
@@ -87,6 +92,11 @@ def unit_of(file: str) -> str | None:
     area, _, name = file.partition("/")
     match = _PATTERNS[area].fullmatch(name) if area in _PATTERNS else None
     return match and match[match.lastindex or 0]
+
+
+def is_staged(file: str) -> bool:
+    """Returns whether a file is one that Shardline is writing, or that a killed write has left."""
+    return bool(re.fullmatch(_STAGED_FILE, posixpath.basename(file)))
 
 
 def own_files(root: str, folder: str, *, through_links: bool = False) -> list[storage.FileInfo]:

@@ -1,5 +1,6 @@
 """A root's logs: numbered, create-only sequences of entries, safe for racing writers."""
 
+import contextlib
 import re
 from collections.abc import Iterator
 from typing import Annotated, Generic, Literal, Self, TypeVar
@@ -11,6 +12,7 @@ from shardline.base.errors import DamagedError
 from shardline.records import store
 from shardline.records.base import ONLY_IF_SET, Record, SettingValues, Stored, Time, now
 from shardline.records.datasets import Preprocessing
+from shardline.records.erasures import Erasure
 from shardline.records.evaluations import CumulativeRegression, Verdict
 from shardline.records.models import Hardware, Recipe
 from shardline.records.reviews import ImageDecision, Project
@@ -119,6 +121,23 @@ class DecisionEntry(Entry):
     """The ids of images whose earlier decisions no longer count."""
     project: Annotated[Project | None, ONLY_IF_SET] = None
     """The root's project, if this entry starts or changes it."""
+
+
+class ErasureEntry(Entry):
+    """An entry for one use of `forget`. It holds nothing that identifies a person or an image."""
+
+    who: str
+    erased: Erasure
+    hashes: list[str]
+    """The hashes by which `table.forgotten` keeps the images out of later runs."""
+
+
+class ExportEntry(Entry):
+    """An entry for a model or a table of images that was written outside the root."""
+
+    path: str
+    model: str | None = None
+    """The model's id, or None for a table."""
 
 
 class Pin(Stored):
@@ -244,3 +263,19 @@ def models(root: str) -> Log[ModelEntry]:
 def decisions(root: str) -> Log[DecisionEntry]:
     """Returns the log of review decisions on images."""
     return Log(root, "decisions", DecisionEntry)
+
+
+def erasures(root: str) -> Log[ErasureEntry]:
+    """Returns the log of what `forget` has erased."""
+    return Log(root, "erasures", ErasureEntry)
+
+
+def exports(root: str) -> Log[ExportEntry]:
+    """Returns the log of files that were exported, which `forget` names but cannot erase."""
+    return Log(root, "exports", ExportEntry)
+
+
+def record_export(root: str, path: str, model: str | None = None) -> None:
+    """Logs an exported model or table, unless the root is read-only or that log is damaged."""
+    with contextlib.suppress(OSError, DamagedError):
+        exports(root).append(ExportEntry(path=path, model=model))

@@ -303,6 +303,10 @@ class ModelCard(Stored):
     """The checksums of the files in the model's folder."""
     backbone_crc32c: dict[str, int] = {}
     """The checksums of the backbone's files, by root-relative path. Models may share them."""
+    new_crc32c: Annotated[dict[str, int] | None, ONLY_IF_SET] = None
+    """While erasing replaces some of the model's files, the checksums that those may have too."""
+    saw_forgotten: Annotated[bool | None, ONLY_IF_SET] = None
+    """Whether it was trained on an image that `forget` has erased. No model starts from it."""
     created: Time
 
     @property

@@ -129,9 +129,14 @@ def write(root: str, file: str, record: Stored, *, backup: bool = False, new: bo
 
     With `new`, the file must not exist: all but one of several racing writers get FileExistsError.
     """
-    text = json.dumps(
-        {**record.model_dump(), "checksum": _BLANK_CHECKSUM}, indent=1, allow_nan=False
-    )
+    write_json(root, file, record.model_dump(), backup=backup, new=new)
+
+
+def write_json(
+    root: str, file: str, values: Mapping[str, object], *, backup: bool = False, new: bool = False
+) -> None:
+    """Writes a record's raw values, such as those that `read_json` returns, as `write` does."""
+    text = json.dumps({**values, "checksum": _BLANK_CHECKSUM}, indent=1, allow_nan=False)
     data = bytearray(text.encode())
     _fill_in_checksum(memoryview(data))
     (storage.create if new else storage.write)(storage.join(root, file), bytes(data))

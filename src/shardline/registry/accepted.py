@@ -57,7 +57,8 @@ def find(root: str) -> Accepted | None:
                 return Accepted(dataset, f"dataset {dataset.id} was accepted", True)
         with contextlib.suppress(DamagedError):
             if dataset := _intact_dataset(root, models.read(root, entry.model).card.dataset):
-                lost = champion.promotion(root).lost_images
+                lost = collections.Counter(champion.promotion(root).lost_images)
+                lost.update(dataset.manifest.lost_images)
                 return Accepted(dataset, f"champion {entry.model} was accepted", True, lost)
     newest = datasets.previous(root)
     if newest and _intact_dataset(root, newest.id):

@@ -51,7 +51,9 @@ def find_in_datasets(root: str) -> Iterator[Finding]:
         logged |= {entry.dataset for entry in logs.datasets(root).newest_first()}
 
     def read(id: str) -> None:
-        datasets.read(root, id).read_index()
+        is_replaced = len(datasets.replacements(root, id)) > 1  # That one is checked by itself.
+        if not is_replaced:
+            datasets.read(root, id).read_index()
 
     yield from _find_in_units(root, "dataset", datasets.MANIFEST, Manifest, logged, read)
 
@@ -92,11 +94,9 @@ def _find_in_units(
 def shard_users(root: str) -> dict[Shard, list[Dataset]]:
     """Returns each shard that a readable manifest lists, with the datasets that use it."""
     users = collections.defaultdict(list)
-    for id in layout.stored_ids(root, "dataset"):
-        with contextlib.suppress(DamagedError):
-            dataset = datasets.read(root, id)
-            for shard in dataset.shards():
-                users[shard].append(dataset)
+    for dataset in datasets.stored(root):
+        for shard in dataset.shards():
+            users[shard].append(dataset)
     return users
 
 
@@ -190,7 +190,8 @@ def find_in_caches(root: str) -> Iterator[Finding]:
     scanned = {scan.listing for run in journal.all_runs(root) if (scan := run.result(journal.SCAN))}
     for id, files in layout.units(root, "scans", through_links=True).items():
         names = [file.name for file in files]
-        if id in scanned or f"scans/{id}/scan.json" in names:
+        is_being_deleted = f"scans/{id}/{layout.PRUNED}" in names
+        if (id in scanned and not is_being_deleted) or f"scans/{id}/scan.json" in names:
             yield from check(
                 partial(listings.read_stored, root, id), setting_aside(_REBUILT, *names)
             )
@@ -203,7 +204,7 @@ def find_in_caches(root: str) -> Iterator[Finding]:
         yield from check(partial(_read_pack, root, pack), setting_aside(_REBUILT, name, pack))
     for name in _files_with_suffix(root, "features", ".parquet"):
         yield from check(partial(features.read_vectors, root, name), setting_aside(_REBUILT, name))
-    tables = rf"(ids-{layout.KEY}|copies|decisions|neighbours|search)\.parquet"
+    tables = rf"(ids-{layout.KEY}|copies|decisions|neighbours|removed|search)\.parquet"
     for name in _files_matching(root, "cache", tables):
         yield from check(partial(store.read_table, root, name, ()), setting_aside(_REBUILT, name))
     for name in _files_matching(root, "cache", rf"scan-{layout.KEY}\.json"):
@@ -242,7 +243,8 @@ def _read_checkpoint(root: str, header: str, arrays: str) -> None:
 def _read_pack(root: str, pack: str) -> None:
     members = archives.read_members(root, pack)
     with storage.local_copy(storage.join(root, pack)) as path, open(path, "rb") as file:
-        if any(content_id(file.read(member.size)) != member.id for member in members if member.id):
+        stored = ((member.id, file.read(member.size)) for member in members)
+        if any(id and content_id(data) != id for id, data in stored):
             raise DamagedError(root, pack, "fails its checksum")
 
 

@@ -93,6 +93,8 @@ def find_in_logs(root: str) -> Iterator[Finding]:
         logs.datasets(root),
         logs.models(root),
         logs.decisions(root),
+        logs.erasures(root),
+        logs.exports(root),
     )
     for log in others:
         for number in range(1, log.length() + 1):

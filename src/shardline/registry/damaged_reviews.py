@@ -8,11 +8,14 @@ from functools import partial
 from shardline import storage
 from shardline.base import machine
 from shardline.base.errors import DamagedError
+from shardline.datasets import dataset as datasets
 from shardline.datasets import decisions
 from shardline.datasets.decision_log import Decisions
 from shardline.records.answers import Damage
+from shardline.records.datasets import Preprocessing
 from shardline.records.reviews import CAPTURED, EXPORTED, ImageDecision
 from shardline.registry.quarantine import Finding, Quarantine
+from shardline.settings import Data
 
 
 def find_in_reviewed_images(root: str) -> Iterator[Finding]:
@@ -35,6 +38,8 @@ def find_in_reviewed_images(root: str) -> Iterator[Finding]:
 
 
 def _repair(log: Decisions, decision: ImageDecision, quarantine: Quarantine) -> str:
+    from shardline.imaging import metadata  # It imports the codecs.
+
     root, name = quarantine.root, posixpath.basename(decision.file)
     quarantine.take(decision.file)
     places = [(root, f"{folder}/{name}") for folder in (CAPTURED, EXPORTED)]
@@ -44,10 +49,16 @@ def _repair(log: Decisions, decision: ImageDecision, quarantine: Quarantine) -> 
     for folder, file in places:
         with contextlib.suppress(OSError):
             if data := decisions.read_copy(folder, file, decision.image):
-                storage.write(storage.join(root, decision.file), data)
+                copy = metadata.private_copy(data, decision.image, _preprocessing(root))
+                storage.write(storage.join(root, decision.file), copy)
                 return f"Restored from {storage.join(folder, file)}."
     log.void([decision.image], "a repair")
     return (
         f"No other copy of {decision.path} was found, so later runs do without it. If you have "
         "the image, `shardline review --apply` adds it again."
     )
+
+
+def _preprocessing(root: str) -> Preprocessing:
+    newest = datasets.previous(root)
+    return newest.preprocessing if newest else Preprocessing.from_settings(Data())

@@ -2,7 +2,9 @@
 
 import contextlib
 import hashlib
+import math
 import os
+import posixpath
 import tempfile
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -131,18 +133,6 @@ class FeatureStore:
         finally:
             flush()
 
-    def drop(self, ids: Digests) -> None:
-        """Deletes the features of these images, by writing each table that has one without them."""
-        tables = self._tables()
-        for file in tables:
-            if np.isin(self._ids(file), ids).any():
-                self._merge([file], without=ids)
-        # A killed write may have left half of a pair, which no reader uses.
-        whole = {name for file in self._tables() for name in (file, _second_table(file))}
-        for file in self._files().keys() - whole:
-            if np.isin(self._ids(file), ids).any():
-                storage.delete(storage.join(self.root, file))
-
     def compact(self) -> None:
         """Merges the small tables that each run adds, so that reading does not get slower."""
         small = {file: size for file, size in self._tables().items() if size < _TABLE_BYTES // 4}
@@ -226,7 +216,7 @@ class FeatureStore:
         return found, list(map(_vectors_of, columns))
 
     def _write(self, ids: Digests, vectors: Vectors) -> str:
-        file = f"features/{self.key}/{hashlib.sha256(ids.tobytes()).hexdigest()[:20]}.parquet"
+        file = _table_for(f"features/{self.key}", ids)
         pooled = self.layout.pooled(vectors)
         if not self.layout.is_pooled_only:
             others = vectors[:, pooled.shape[1] :].astype(np.float16)
@@ -234,7 +224,7 @@ class FeatureStore:
         write_vectors(self.root, file, ids, pooled)
         return file
 
-    def _merge(self, files: list[str], without: Digests | None = None) -> None:
+    def _merge(self, files: list[str]) -> None:
         """Replaces tables by one, written first so that a kill or a reader loses nothing."""
         batches = []
         for file in files:
@@ -242,8 +232,7 @@ class FeatureStore:
                 ids, vectors = read_vectors(self.root, file)
                 if not self.layout.is_pooled_only:
                     vectors = np.hstack([vectors, read_vectors(self.root, _second_table(file))[1]])
-                is_kept = ~np.isin(ids, ids[:0] if without is None else without)
-                batches += [(ids[is_kept], vectors[is_kept])] if is_kept.any() else []
+                batches.append((ids, vectors))
         merged = None
         if batches:
             ids, vectors = map(np.concatenate, zip(*batches, strict=True))
@@ -301,6 +290,36 @@ def for_training(
 
     pooled = get(images, [POOLED])
     return Features(feature_store, images, pooled, read, counts[0])
+
+
+def drop(root: str, is_unwanted: Callable[[Digests], Mask], older_than: float = math.inf) -> None:
+    """Deletes some images' features from all of a root's stores, by rewriting the tables with any.
+
+    Tables that were written after the time `older_than` are left alone.
+    """
+
+    own = layout.own_files(root, "features", through_links=True)
+    # The first release stored features by shard, with no ids. Nothing reads those.
+    layout.delete(root, [file.name for file in own if file.name.endswith(".f32")])
+    tables = {file.name for file in own if file.name.endswith(".parquet")}
+    old = tables & {file.name for file in own if file.modified < older_than}
+    # The second table of a pair has the same ids and is large, so it is read only if need be.
+    for file in sorted(old - set(map(_second_table, tables))):
+        pair = [name for name in (_second_table(file), file) if name in tables]
+        with contextlib.suppress(DamagedError):  # It cannot be searched, and is of no use.
+            ids = columnar.digests(store.read_column(root, file, "id"))
+            if (is_kept := ~is_unwanted(ids)).all():
+                continue
+            new = _table_for(posixpath.dirname(file), ids[is_kept])
+            for name in pair if is_kept.any() else ():
+                target = _second_table(new) if name.endswith(_SECOND_TABLE) else new
+                write_vectors(root, target, ids[is_kept], read_vectors(root, name)[1][is_kept])
+        for name in pair:
+            layout.delete(root, [name])
+
+
+def _table_for(folder: str, ids: Digests) -> str:
+    return f"{folder}/{hashlib.sha256(ids.tobytes()).hexdigest()[:20]}.parquet"
 
 
 def _second_table(file: str) -> str:
@@ -374,4 +393,4 @@ def _vectors_of(rows: pa.Array) -> Vectors:
         values = np.frombuffer(rows.buffers()[1], np.float16, len(rows) * rows.type.byte_width // 2)
     else:
         values = rows.flatten().to_numpy()
-    return values.reshape(len(rows), -1)
+    return values.reshape(len(rows), -1 if len(rows) else 0)

@@ -6,7 +6,7 @@ from datetime import UTC, datetime, timedelta
 
 from shardline import storage
 from shardline.base import machine, pages
-from shardline.base.errors import DamagedError
+from shardline.base.errors import DamagedError, ShardlineError
 from shardline.records import store
 from shardline.records.runs import RunRow, RunRows
 from shardline.registry import champion, journal, outcomes
@@ -59,6 +59,12 @@ def _read_row(root: str, id: str) -> RunRow | None:
         weakest={name: round(score, 4) for score, name in lowest},
         reports=sorted(name for name in files if name.endswith(".html")),
     )
+
+
+def update_index(root: str) -> None:
+    """Calls `write_index`, and leaves it to the next run if the root is damaged or read-only."""
+    with contextlib.suppress(OSError, ShardlineError):
+        write_index(root)
 
 
 def write_index(root: str) -> None:

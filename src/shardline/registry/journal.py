@@ -117,6 +117,24 @@ class StoredRun:
             recorded = sorted({*request.recorded, step.name})
             store.write(self.root, self.file("run.json"), request.replace(recorded=recorded))
 
+    def replace_report(self, name: str, content: bytes) -> None:
+        """Replaces one of the run's files, and its checksum in the record of the step that made it.
+
+        The record has no checksum for the file meanwhile, so a kill leaves nothing damaged.
+        """
+        file, listing = self.file(name), {}
+        for record in (self.file(f"{step.name}.json") for step in RECORDS):
+            with contextlib.suppress(DamagedError):
+                values = store.read_json(self.root, record)
+                if isinstance(checksums := values.get("crc32c"), dict) and file in checksums:
+                    del checksums[file]
+                    store.write_json(self.root, record, values)
+                    listing[record] = values, checksums
+        storage.write(self.path(name), content)
+        for record, (values, checksums) in listing.items():
+            checksums[file] = storage.crc32c(self.path(name))
+            store.write_json(self.root, record, values)
+
 
 @dataclass(frozen=True)
 class Run(StoredRun):

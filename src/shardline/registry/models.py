@@ -5,6 +5,7 @@ import secrets
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 
 import pyarrow as pa
 
@@ -116,7 +117,8 @@ class Model:
         A row has the head's probabilities, and then any distance from the good parts.
         """
         is_stored = HELD_OUT_FILE in self.card.crc32c
-        return features.read_vectors(self.root, self.file(HELD_OUT_FILE)) if is_stored else None
+        table = features.read_vectors(self.root, self.file(HELD_OUT_FILE)) if is_stored else None
+        return table if table and len(table[0]) else None  # All may have been erased.
 
     @cached_property
     def held_out(self) -> dict[str, Probabilities]:
@@ -130,8 +132,30 @@ class Model:
 
     def require_whole(self) -> "Model":
         """Verifies the model's checksums and returns it. Raises DamagedError if any fails."""
-        store.require_checksums(self.root, self.checksums)
+        checksums = self.checksums
+        for name, new in (self.card.new_crc32c or {}).items():
+            if storage.exists(self.path(name)) and storage.crc32c(self.path(name)) == new:
+                checksums[self.file(name)] = new
+        store.require_checksums(self.root, checksums)
         return self
+
+    def replace_files(self, folder: Path) -> None:
+        """Replaces some of the model's files by those in a local folder, and rewrites its card.
+
+        The model is intact at every moment, because the card accepts both versions meanwhile.
+        """
+        new = {n: c for n, c in storage.checksums(str(folder)).items() if n in self.card.crc32c}
+        if not (new or self.card.new_crc32c):
+            return
+        # An earlier attempt may have replaced some of the files.
+        present = {name: storage.crc32c(self.path(name)) for name in self.card.new_crc32c or ()}
+        card = self.card.replace(crc32c=self.card.crc32c | present, new_crc32c=new)
+        store.write(self.root, self.file(CARD), card, backup=True)
+        # A later attempt looks at this file to decide whether the graphs are still to be replaced.
+        for name in sorted(new, key=lambda name: name == DISTANCE_MODEL_FILE):
+            storage.write(self.path(name), (folder / name).read_bytes())
+        card = card.replace(crc32c=card.crc32c | new, new_crc32c=None)
+        store.write(self.root, self.file(CARD), card, backup=True)
 
     def commit(self) -> None:
         """Writes the card unless it exists, and logs the model as the root's newest."""
@@ -175,6 +199,11 @@ def find(root: str, id: str) -> Model | None:
     return None
 
 
+def stored(root: str) -> list[Model]:
+    """Returns every model that the root has. Raises DamagedError if a card is damaged."""
+    return list(filter(None, (find(root, id) for id in layout.stored_ids(root, "model"))))
+
+
 def is_whole(root: str, id: str) -> bool:
     """Returns whether a model exists and all of its files match their checksums."""
     with contextlib.suppress(DamagedError):
@@ -187,7 +216,7 @@ def with_training_key(root: str, key: str) -> list[Model]:
     found = []
     for id in (id for id in layout.stored_ids(root, "model") if id.startswith(key[:10])):
         try:
-            if (model := find(root, id)) and model.card.key == key:
+            if (model := find(root, id)) and model.card.key == key and not model.card.saw_forgotten:
                 found.append(model.require_whole())
         except DamagedError as error:
             progress.say(f"Model {id} is not reused: {error.file} {error.problem}.")

@@ -10,7 +10,7 @@ from shardline.registry import accepted, champion, journal, models, outcomes, pi
 from shardline.registry.journal import EVALUATE, SCAN, SHARD, TRAIN, StoredRun
 from shardline.settings import Retention
 
-_RUNNING_FOR = timedelta(days=7)
+RUNNING_FOR = timedelta(days=7)
 """How long a run with no outcome counts as running. It is Vertex AI's time limit for a step."""
 
 
@@ -49,7 +49,7 @@ def files_to_keep(root: str, settings: Retention) -> Needed:
         units["scans"].add(last.listing)
     for run in journal.all_runs(root):
         age = datetime.now(UTC) - datetime.fromisoformat(run.request.time)
-        is_running = age < _RUNNING_FOR and outcomes.summary(run).status == "unfinished"
+        is_running = age < RUNNING_FOR and outcomes.summary(run).status == "unfinished"
         if is_running or age < timedelta(days=settings.days):
             _add_run(found, run, is_running)
 
@@ -68,6 +68,8 @@ def files_to_keep(root: str, settings: Retention) -> Needed:
     for id in list(units["datasets"]):
         if dataset := id and datasets.find(root, id):
             units["datasets"].add(dataset.manifest.unlabelled)
+    for id in filter(None, list(units["datasets"])):
+        units["datasets"].update(datasets.replacements(root, id))
     for id in units["datasets"]:
         if dataset := id and datasets.find(root, id):
             units["shards"] |= {layout.unit_of(shard.path) for shard in dataset.shards()}

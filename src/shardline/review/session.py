@@ -20,6 +20,7 @@ from shardline.datasets.decision_log import Decisions
 from shardline.evaluation import audit as audits
 from shardline.evaluation import embeddings
 from shardline.evaluation.embeddings import Embeddings
+from shardline.imaging import decoding, metadata
 from shardline.records.datasets import SPLITS, Preprocessing
 from shardline.records.features import POOLED
 from shardline.records.logs import DecisionEntry
@@ -493,7 +494,7 @@ class ReviewSession:
                 if (earlier := self.log.standing.get(item.id)) and earlier.file:
                     return earlier.replace(labels=names)  # It keeps its copy, and its split.
                 try:
-                    data = item.file.read(self.root)
+                    data = self.private_copy(item)
                 except ConnectionError:  # An outage says nothing about the file.
                     raise
                 except OSError as error:
@@ -526,6 +527,18 @@ class ReviewSession:
 
         with self.lock:
             return Saved(self.log.append_if(entry), skipped)
+
+    def private_copy(self, item: Item) -> bytes:
+        """Returns an image as the root keeps it. Raises OSError if its file cannot be read."""
+        if filenames.is_dicom(data := item.file.read(self.root)):
+            raise InputError(
+                "A DICOM file is never copied into the root, because of its patient's tags. Move "
+                "it into the source, under its label."
+            )
+        try:
+            return metadata.private_copy(data, item.id, self.preprocessing)
+        except decoding.UnreadableImage as error:
+            raise OSError(0, str(error)) from None
 
     def undo(self, who: str, number: int) -> Undone:
         """Takes back the decisions of a log entry. Later decisions on the same images stand."""

@@ -187,7 +187,7 @@ def _restore_copies(session: ReviewSession, rows: list[_Row]) -> list[str]:
         if is_gone or not (decision and decision.file):
             continue
         if decisions.read_copy(session.root, decision.file, item.id) is None:
-            storage.write(storage.join(session.root, decision.file), item.file.read(session.root))
+            storage.write(storage.join(session.root, decision.file), session.private_copy(item))
             restored += 1
     return [f"The root's copies of {restored:,} images were restored."] if restored else []
 

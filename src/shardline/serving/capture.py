@@ -15,15 +15,16 @@ from typing import Any, NamedTuple
 from shardline import storage
 from shardline.base.errors import DamagedError, first_line
 from shardline.datasets import splits
-from shardline.imaging import decoding
-from shardline.records import store
+from shardline.imaging import decoding, metadata
+from shardline.records import logs, store
 from shardline.records.base import now
 from shardline.records.models import Description
 from shardline.records.reviews import ANSWER_KEY_FILE, CAPTURED, Captured
 from shardline.serving.protocol import Refusal
 from shardline.serving.recent import RecentSample
 from shardline.table import filenames
-from shardline.table.examples import content_id
+from shardline.table.examples import md5_of
+from shardline.table.forgotten import Forgotten
 
 SAMPLED = 0.02
 """The share of all served images that is kept as a random sample."""
@@ -69,11 +70,15 @@ def _answer_key(root: str) -> bytes:
     return new
 
 
-class _Write(NamedTuple):
+class _Served(NamedTuple):
     record: Captured
     data: bytes
-    recent_for: Description | None
-    """The served model, if the image was drawn for the sample of recent images."""
+    model: Description
+    is_drawn: bool
+    """Whether the image was drawn for the sample of recent images."""
+
+    def private_copy(self) -> bytes:
+        return metadata.private_copy(self.data, self.record.image, self.model.preprocessing)
 
 
 class Capture:
@@ -84,11 +89,14 @@ class Capture:
 
     def __init__(self, root: str, most_bytes: int) -> None:
         for_the_gate = round(_SHARE_FOR_THE_GATE * most_bytes)
-        self.root, self._most_bytes, self.dropped = root, most_bytes - for_the_gate, 0
+        self.root, self._room_bytes, self.dropped = root, most_bytes - for_the_gate, 0
         self._sample, self._key = RecentSample(root, for_the_gate), _answer_key(root)
+        self.most_bytes = most_bytes
+        self._forgotten = 0, Forgotten()
+        """The length of the root's log of erasures, and what it held then."""
         self._lock = threading.Lock()
-        self._recent = collections.OrderedDict[str, tuple[Captured, bytes]]()
-        self._waiting = queue.SimpleQueue[_Write]()
+        self._recent = collections.OrderedDict[str, _Served]()
+        self._waiting = queue.SimpleQueue[_Served]()
         self._recent_bytes = self._waiting_bytes = self._stored_bytes = 0
         self._stored = collections.OrderedDict[str, dict[str, int]]()
         """The sizes of each stored image's files by name, the oldest image first."""
@@ -99,7 +107,7 @@ class Capture:
 
         `row` is the image's row of the reply, from `protocol.row`.
         """
-        image = content_id(data := decoding.without_patient_tags(data))
+        image = md5_of(data := decoding.without_patient_tags(data))
         record = Captured(
             request=self._signed_id(image, secrets.token_hex(4)),
             image=image,
@@ -115,17 +123,19 @@ class Capture:
         size = len(data) + _OVERHEAD_BYTES
         with self._lock:
             self._recent_bytes += 0 if image in self._recent else size
-            self._recent[image] = record, data
+            is_drawn = self._sample.is_drawn(row["label"], len(model.classes))
+            self._recent[image] = served = _Served(record, data, model, is_drawn)
             self._recent.move_to_end(image)
             while self._recent_bytes > _RECENT_BYTES:
-                self._recent_bytes -= len(self._recent.popitem(last=False)[1][1]) + _OVERHEAD_BYTES
-            is_drawn = self._sample.is_drawn(row["label"], len(model.classes))
+                self._recent_bytes -= (
+                    len(self._recent.popitem(last=False)[1].data) + _OVERHEAD_BYTES
+                )
             if record.reason or record.is_sample or is_drawn:
                 if self._waiting_bytes > _WAITING_BYTES:
                     self.dropped += 1
                 else:
                     self._waiting_bytes += size
-                    self._waiting.put(_Write(record, data, model if is_drawn else None))
+                    self._waiting.put(served)
         return record.request
 
     def finish(self) -> None:
@@ -137,14 +147,15 @@ class Capture:
     def _write_for_ever(self) -> None:
         listed_at, complaint = -float(_LISTED_EVERY), ""
         while True:
-            record, data, model = self._waiting.get()
+            record, data, model, is_drawn = served = self._waiting.get()
             try:
-                if record.reason or record.is_sample:
+                is_wanted = not self.is_forgotten(record.image)
+                if is_wanted and (record.reason or record.is_sample):
                     if not self._stored or time.monotonic() - listed_at > _LISTED_EVERY:
                         self._list()
                         listed_at = time.monotonic()
-                    self._write(record, data)
-                if model:
+                    self._write(served)
+                if is_wanted and is_drawn:
                     self._sample.write(record, data, model)
             except Exception as error:  # noqa: BLE001 - Nothing that a root does may stop serving.
                 self.dropped += 1
@@ -159,12 +170,22 @@ class Capture:
             self._stored.setdefault(image, {})[file.name] = file.size
         self._stored_bytes = sum(sum(sizes.values()) for sizes in self._stored.values())
 
-    def _write(self, record: Captured, data: bytes) -> None:
-        name, note = record.image + filenames.extension_for(data), f"{record.image}.json"
-        sizes = {note: _OVERHEAD_BYTES, name: len(data)}
-        if note in self._stored.get(record.image, ()) or sum(sizes.values()) > self._most_bytes:
+    def is_forgotten(self, image: str) -> bool:
+        """Returns whether `forget` has erased an image, so that it must not be stored again."""
+        known, forgotten = self._forgotten
+        if (length := logs.erasures(self.root).length_from(known)) > known:
+            self._forgotten = length, (forgotten := Forgotten.read(self.root))
+        return image in forgotten
+
+    def _write(self, served: _Served) -> None:
+        record, note = served.record, f"{served.record.image}.json"
+        if note in self._stored.get(record.image, ()):
             return
-        while self._stored and self._stored_bytes + sum(sizes.values()) > self._most_bytes:
+        name = record.image + filenames.extension_for(data := served.private_copy())
+        sizes = {note: _OVERHEAD_BYTES, name: len(data)}
+        if sum(sizes.values()) > self._room_bytes:
+            return
+        while self._stored and self._stored_bytes + sum(sizes.values()) > self._room_bytes:
             for old, size in self._stored.popitem(last=False)[1].items():
                 storage.delete(storage.join(self.root, CAPTURED, old))
                 self._stored_bytes -= size
@@ -178,16 +199,17 @@ class Capture:
         return start + hmac.digest(self._key, start.encode(), "sha256")[:12].hex()
 
     def image_of(self, answer_id: str) -> tuple[Captured, bytes]:
-        """Returns the record and the bytes of an answer's image.
+        """Returns the record of an answer's image, and the image without its metadata.
 
         Raises a 404 Refusal if the id was never issued, or if the image is no longer kept.
         """
         if match := _ANSWER_ID.fullmatch(answer_id):
             recent, stored = self._recent.get(match[1]), find(self.root, match[1])
             given = self._signed_id(*match.groups()), stored.request if stored else ""
-            if any(hmac.compare_digest(answer_id, id) for id in given):
+            is_issued = any(hmac.compare_digest(answer_id, id) for id in given)
+            if is_issued and not self.is_forgotten(match[1]):
                 if recent:
-                    return recent
+                    return recent.record, recent.private_copy()
                 with contextlib.suppress(FileNotFoundError):
                     if stored:
                         return stored, storage.read(storage.join(self.root, stored.file))

@@ -1,7 +1,9 @@
 """Logs the true labels that clients send to `/feedback` for earlier answers."""
 
 import contextlib
+import math
 import threading
+import time
 
 import numpy as np
 
@@ -11,11 +13,13 @@ from shardline.datasets import decisions
 from shardline.datasets.decision_log import Decisions
 from shardline.records import layout
 from shardline.records.logs import DecisionEntry
-from shardline.records.reviews import ImageDecision, Names
-from shardline.serving.capture import Capture
+from shardline.records.reviews import KEPT, ImageDecision, Names
+from shardline.serving.capture import Capture, own_files
 from shardline.serving.protocol import Refusal
 from shardline.table import columnar
 
+_LISTED_EVERY = 600
+"""Seconds between listings of the kept images, which other servers and pruning change too."""
 _IN_SOURCE = "The source has this image, and feedback does not overrule the source."
 _REVIEWED = "A person has decided on this image, and feedback does not overrule a person."
 
@@ -26,6 +30,9 @@ class Feedback:
     def __init__(self, capture: Capture) -> None:
         self._capture, self._root, self._lock = capture, capture.root, threading.Lock()
         self._log: Decisions | None = None
+        self._sizes: dict[str, int] = {}
+        """The size of each image that the root keeps only because of feedback, by id."""
+        self._kept_bytes, self._listed_at = 0, -math.inf
         self._datasets_read: set[str] = set()
         self._source_ids = np.empty(0, "S16")
         """The sorted ids of the source's images, in every dataset that this server has read."""
@@ -49,6 +56,7 @@ class Feedback:
             def entry() -> DecisionEntry | None:
                 if log.is_by_person(record.image):
                     return None
+                self._take_room(log, record.image, len(data))
                 decision = ImageDecision(
                     image=record.image,
                     path=record.name or record.image,
@@ -61,6 +69,26 @@ class Feedback:
                 return DecisionEntry(who=who, is_feedback=True, decisions=[decision])
 
             return None if log.append_if(entry) else _REVIEWED
+
+    def _take_room(self, log: Decisions, image: str, size: int) -> None:
+        """Counts an image towards `--capture-mb`, or raises a 507 Refusal if that is used up.
+
+        These may be the only copies of labelled images, so none is evicted to make room.
+        """
+        if time.monotonic() - self._listed_at > _LISTED_EVERY:
+            kept = own_files(self._root, KEPT)
+            self._sizes = {id: file.size for id, file in kept if not log.is_by_person(id)}
+            self._kept_bytes, self._listed_at = sum(self._sizes.values()), time.monotonic()
+        if image in self._sizes:
+            return
+        if self._kept_bytes + size > self._capture.most_bytes:
+            raise Refusal(
+                507,
+                "The images from feedback fill --capture-mb, so this one was not saved. Start the "
+                "server with a larger --capture-mb.",
+            )
+        self._sizes[image] = size
+        self._kept_bytes += size
 
     def _read_ahead(self) -> None:
         """Reads the log and the datasets early, so that the first feedback need not wait.

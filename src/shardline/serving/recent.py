@@ -60,12 +60,17 @@ class RecentSample:
 
 def read(root: str) -> Iterator[RecentImage]:
     """Yields the sample. A damaged file is passed over, since the server will overwrite it."""
+    return (image for _, image in read_with_files(root))
 
-    def read_one(name: str) -> RecentImage | None:
+
+def read_with_files(root: str) -> Iterator[tuple[str, RecentImage]]:
+    """Yields what `read` does, each image with the path of its file relative to the root."""
+
+    def read_one(file: str) -> tuple[str, RecentImage] | None:
         with contextlib.suppress(DamagedError):
-            return store.read(root, f"{RECENT}/{name}", RecentImage)
+            return file, store.read(root, file, RecentImage)
         return None
 
     names = storage.children(storage.join(root, RECENT))
-    ours = (name for name in names if re.fullmatch(r"\d{3}\.json", name))
+    ours = (f"{RECENT}/{name}" for name in names if re.fullmatch(r"\d{3}\.json", name))
     return filter(None, machine.in_threads(read_one, ours, 8))

@@ -6,6 +6,7 @@ import logging
 import os
 import threading
 import time
+from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
@@ -154,6 +155,9 @@ class Limits:
     """
 
 
+Endpoint = Callable[[Request], Awaitable[Response]]
+
+
 class _Predictions:
     def __init__(
         self,
@@ -219,7 +223,7 @@ class _Predictions:
         finally:
             self._under_way -= 1
         if is_v2:
-            return JSONResponse(open_inference.reply(self._name, classifier, document, rows))
+            return open_inference.reply(self._name, classifier, document, rows)
         return JSONResponse(protocol.reply(asked, rows))
 
     async def _body(self, request: Request) -> bytes:
@@ -336,9 +340,22 @@ def _application(
     async def v2_metadata(_: Request) -> Response:
         return JSONResponse(open_inference.metadata(name, served.classifier))
 
+    async def v2_config(_: Request) -> Response:
+        return JSONResponse(open_inference.config(name, served.classifier))
+
+    def of_version(endpoint: Endpoint) -> Endpoint:
+        """Answers for version 1, and for the model's id, which replies give as its version."""
+
+        async def checked(request: Request) -> Response:
+            if request.path_params["version"] not in ("1", id := served.classifier.id):
+                raise HTTPException(404, f"The only version is {id}")
+            return await endpoint(request)
+
+        return checked
+
     async def v2_server(_: Request) -> Response:
         about = {"name": "shardline", "version": version("shardline")}
-        return JSONResponse(about | {"extensions": ["binary_tensor_data"]})
+        return JSONResponse(about | {"extensions": ["binary_tensor_data", "model_configuration"]})
 
     async def listing(_: Request) -> Response:
         return JSONResponse({"models": [name]})
@@ -367,14 +384,22 @@ def _application(
         Route("/v1/models", listing),
         Route("/v2", v2_server),
         Route("/v2/models", listing),
-        Route(f"/v2/models/{name}", v2_metadata),
-        Route(f"/v2/models/{name}/infer", respond, methods=["POST"]),
-        *(
-            Route(f"/v2/{p}", status)
-            for p in ("health/live", "health/ready", f"models/{name}/ready")
-        ),
+        Route("/v2/health/live", status),
+        Route("/v2/health/ready", status),
         Route("/metrics", counts),
     ]
+    v2: dict[str, Endpoint] = {
+        "": v2_metadata,
+        "/config": v2_config,
+        "/ready": status,
+        "/infer": respond,
+    }
+    for path, endpoint in v2.items():
+        methods, model = ["POST" if endpoint is respond else "GET"], f"/v2/models/{name}"
+        routes.append(Route(model + path, endpoint, methods=methods))
+        routes.append(
+            Route(f"{model}/versions/{{version}}{path}", of_version(endpoint), methods=methods)
+        )
     return Starlette(routes=routes, exception_handlers={HTTPException: failure, Exception: failure})
 
 

@@ -1,5 +1,6 @@
 """Turns YAML files, `key=value` pairs and dictionaries into checked settings."""
 
+import contextlib
 import difflib
 import re
 from collections.abc import Hashable, Iterable, Iterator, Mapping
@@ -69,6 +70,24 @@ def from_command_line(
 ) -> Settings:
     """Builds settings from `base`, overridden by the `--config` file and then by `--set`."""
     return build(base or {}, _read(file) if file else {}, *map(assignment, assignments or ()))
+
+
+def webhook_among(file: str | None, assignments: Iterable[str] | None) -> Settings:
+    """Returns settings with only the webhook of a command line whose other settings are invalid."""
+    given: dict[str, object] = {}
+    with contextlib.suppress(InputError):
+        given |= flatten(_read(file) if file else {})
+    for text in assignments or ():
+        with contextlib.suppress(InputError):
+            given |= assignment(text)
+    return only_webhook(given)
+
+
+def only_webhook(given: Mapping[str, object]) -> Settings:
+    """Returns settings with only the webhook of these, or with nothing if that is invalid too."""
+    with contextlib.suppress(InputError):
+        return build({k: v for k, v in flatten(given) if k == "notify.webhook"})
+    return Settings()
 
 
 def from_parameters(values: Mapping[str, object]) -> dict[str, object]:

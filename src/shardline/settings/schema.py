@@ -184,7 +184,7 @@ class Beam(Section):
 
     runner: Annotated[str, NOTHING] = "auto"
     options: Annotated[list[str], BeforeValidator(_split_flags), NOTHING] = []
-    min_images: Annotated[Natural, NOTHING] = 5000
+    min_images: Annotated[Natural, NOTHING] = 20_000
 
 
 class Model(Section):
@@ -314,6 +314,7 @@ class Vertex(Section):
     register_model: Annotated[bool, DEPLOYMENT] = True
     endpoint: Annotated[str, DEPLOYMENT] = ""
     endpoint_machine: Annotated[str, DEPLOYMENT] = "n1-standard-2"
+    endpoint_max_replicas: Annotated[Count, DEPLOYMENT] = 4
     endpoint_service_account: Annotated[str, DEPLOYMENT] = ""
 
 

@@ -26,6 +26,7 @@ from shardline.sources import folders
 from shardline.sources.found import Found, Source, screen
 from shardline.table import filenames
 from shardline.table.examples import IN_ROOT, Example, Examples, content_id
+from shardline.table.forgotten import Forgotten
 
 Wanted = Callable[[str], bool]
 
@@ -33,6 +34,9 @@ _TAR = re.compile(rb"\x1f\x8b|BZh|\xfd7zXZ|.{257}ustar", re.DOTALL)
 _OUTSIDE = "its name leads outside the archive"
 _NO_IMAGE = "no image"
 """The `label` of a member that is not an image, but is kept because it may be a label file."""
+_ERASING, _ERASED = "being erased", "erased"
+"""The `problem` of a member while its bytes are overwritten, and afterwards."""
+_LINE_PER_IMAGE = re.compile(r"\.(csv|tsv|tab|txt|lst|jsonl|ndjson)$", re.IGNORECASE)
 DAMAGE = (zipfile.BadZipFile, tarfile.TarError, EOFError, zlib.error, lzma.LZMAError)
 
 
@@ -80,13 +84,16 @@ def unpack(
     """
     pack = f"unpacked/{keys.digest(path, file.version)}.pack"
     members = _stored_members(root, pack)
-    if members and any(map(is_lacking, members)):
+    if members and any(is_lacking(member) for member in members if member.problem != _ERASED):
         pack = f"unpacked/{keys.digest(pack)}.pack"
         members = _stored_members(root, pack)
     if members is None:
         progress.say(f"Reading {file.name}.")
         members = _write_pack(storage.join(root, pack), file, contents())
-        store.write_table(root, f"{pack}.parquet", store.table_of_rows(Member, members))
+        _write_members(root, pack, members)
+    if forgotten := Forgotten.read(root):
+        members = erase_members(root, pack, forgotten.__contains__)
+    members = [member for member in members if member.problem != _ERASED]
     location = IN_ROOT + pack.encode()
     targets = {member.link for member in members if member.link}
     by_name = {member.name: member for member in members if member.name in targets}
@@ -100,6 +107,68 @@ def unpack(
             member,
             Example(member.name, held.id, size=held.size, location=location, offset=held.offset),
         )
+
+
+def _write_members(root: str, pack: str, members: list[Member]) -> None:
+    store.write_table(root, f"{pack}.parquet", store.table_of_rows(Member, members))
+
+
+def erase_members(root: str, pack: str, is_erased: Callable[[str], bool]) -> list[Member]:
+    """Overwrites the images whose ids pass `is_erased`, and their lines in the pack's label files.
+
+    All other members keep their offsets. Returns the members as they are afterwards.
+    """
+    if (members := _stored_members(root, pack)) is None:  # A killed job left it unfinished.
+        storage.delete(storage.join(root, pack))
+        return []
+    gone = {m.name for m in members if m.problem == _ERASING or (m.id and is_erased(m.id))}
+    if not gone:
+        return members
+
+    def while_changing(member: Member) -> Member:
+        if member.name in gone or member.link in gone:
+            return member._replace(problem=_ERASING, id="")
+        return member._replace(id="") if _LINE_PER_IMAGE.search(member.name) else member
+
+    # A member without an id is not verified, so the pack counts as intact before and after.
+    _write_members(root, pack, members := list(map(while_changing, members)))
+    lines, path = _lines_naming(gone, members), storage.join(root, pack)
+    with storage.staging(posixpath.dirname(path)) as scratch:
+        with storage.local_copy(path) as old, open(old, "rb") as source:
+            members = _copy_erasing(source, scratch / "pack", members, lines)
+        storage.publish(scratch / "pack", path)
+    _write_members(root, pack, members)
+    return members
+
+
+def _lines_naming(names: set[str], members: list[Member]) -> re.Pattern[bytes]:
+    """Returns a pattern for the lines of a label file that can only be about these members."""
+
+    def endings(name: str) -> set[str]:
+        return {name, *(name[slash.end() :] for slash in re.finditer("/", name))}
+
+    others = (endings(member.name) for member in members if member.name not in names)
+    own = set[str]().union(*map(endings, names)) - set[str]().union(*others)
+    choices = b"|".join(re.escape(name.encode()) for name in own) or b"(?!)"
+    return re.compile(rb"(?m)^.*(?<![\w.-])(?:%b)(?![\w./-]).*$" % choices)
+
+
+def _copy_erasing(
+    source: IO[bytes], target: Path, members: list[Member], lines: re.Pattern[bytes]
+) -> list[Member]:
+    copied = []
+    with open(target, "wb") as file:
+        for member in members:
+            data = source.read(member.size)
+            if member.problem == _ERASING:
+                data = bytes(member.size)
+                member = Member("", problem=_ERASED, offset=member.offset, size=member.size)
+            elif data and _LINE_PER_IMAGE.search(member.name):
+                data = lines.sub(lambda line: b"\n" * len(line[0]), data)
+                member = member._replace(id=content_id(data))
+            file.write(data)
+            copied.append(member)
+    return copied
 
 
 def _stored_members(root: str, pack: str) -> list[Member] | None:

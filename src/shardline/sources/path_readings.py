@@ -135,7 +135,7 @@ class Chooser:
         """
         if stored and (stored.level is not None or stored.pattern in levels.FILE_NAME_PATTERNS):
             earlier = self._score(stored) if self._fits(stored) else None
-            if earlier and earlier.scores.mean() >= _LEAST_SCORE:
+            if earlier and len(earlier.scores) and earlier.scores.mean() >= _LEAST_SCORE:
                 return earlier.chosen
         proposed = sorted(self._proposals(), key=lambda one: -one.scores.mean())
         if not proposed:  # Held-out images may still have classes.

@@ -68,16 +68,14 @@ def announce(root: str, run_id: str, settings: Settings | None = None, failure: 
         run = journal.find(root, run_id) if run_id else None
     if run and run.request.command != "run":
         return
-    if run and outcomes.summary(run).status != "unfinished":
+    ended = outcomes.summary(run) if run else None
+    if ended and ended.status != "unfinished":
         from shardline.registry import history  # The install for serving lacks Jinja.
 
-        with contextlib.suppress(OSError, ShardlineError):  # The next run tries again.
-            history.write_index(root)
+        with _warn_on_error("The list of runs was not updated"):
+            history.update_index(root)
     settings = settings or parsing.from_stored(run.request.given if run else {})
     address = _webhook_url(settings)
-    if not (address or settings.tracking.mlflow):
-        return
-    ended = outcomes.summary(run) if run else None
     if not run or not ended or ended.status == "unfinished":
         if address and failure:
             _notify(address, root, run_id, "failed", failure)

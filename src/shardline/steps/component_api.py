@@ -61,7 +61,13 @@ def scan(
     """Starts a run and scans its source. Returns the run's id, or "" if nothing has changed."""
     from shardline.steps import scanning
 
-    checked = parsing.build(unquote(settings), parsing.from_parameters(unquote(typed)))
+    try:
+        checked = parsing.build(unquote(settings), parsing.from_parameters(unquote(typed)))
+    except InputError:
+        with announcing.announce_on_exit(
+            unquote(root), "", parsing.only_webhook(unquote(settings))
+        ):
+            raise
     id = _run_id(run_id, job, job_name)
     run = journal.start(unquote(root), "run", checked, id=id, source=unquote(source), force=force)
     with announcing.announce_on_exit(run.root, run.id):

@@ -82,7 +82,7 @@ def drift(
         ],
         unfamiliar=int(is_far.sum()),
         expected=out_of_distribution.FALSE_ALARMS,
-        typical=reference.typical.values(),
+        typical=reference.typical,
         errors=errors,
     )
     storage.write(storage.join(run.root, result.report), page)

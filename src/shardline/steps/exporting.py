@@ -17,7 +17,7 @@ from shardline.imaging import resizing
 from shardline.imaging.colour import Pixels
 from shardline.inference import runtimes
 from shardline.inference.runtimes import Runtime
-from shardline.records import outputs
+from shardline.records import logs, outputs
 from shardline.records.datasets import Split
 from shardline.records.models import ExportResult, Format
 from shardline.records.thresholds import UNLIKE_GOOD
@@ -86,6 +86,7 @@ def export(
             storage.publish(staged, path)
         else:
             outputs.publish(staged, path, "export")
+    logs.record_export(root, path, model.id)
     return ExportResult(
         path=path,
         format=format,

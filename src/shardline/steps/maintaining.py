@@ -4,18 +4,27 @@ A repair runs the finders in the order of `_ALL_FINDERS`, so that a file is rest
 before the records that refer to it are checked.
 """
 
+import contextlib
 import posixpath
 import time
 from collections.abc import Callable, Iterator
 
 from shardline import storage
 from shardline.base import progress
-from shardline.base.errors import ShardlineError, repair_advice
+from shardline.base.errors import DamagedError, ShardlineError, repair_advice
 from shardline.datasets import dataset as datasets
 from shardline.records import layout, roots, store
 from shardline.records.answers import Damage, Pruning, Repair, Verification
-from shardline.records.base import Failure
-from shardline.registry import damaged_data, damaged_history, damaged_reviews, models, retention
+from shardline.records.base import Failure, Stored, Time, now, seconds_of
+from shardline.records.erasures import UNFINISHED_FILE
+from shardline.registry import (
+    damaged_data,
+    damaged_history,
+    damaged_reviews,
+    models,
+    pins,
+    retention,
+)
 from shardline.registry.damaged_data import shard_users
 from shardline.registry.journal import Run
 from shardline.registry.quarantine import Finding, Quarantine
@@ -45,6 +54,13 @@ _ALL_FINDERS: tuple[Finder, ...] = (
 
 _COMMIT_FILES = {"models": models.CARD, "datasets": datasets.MANIFEST}
 
+_LAST_SWEEP_FILE, _SWEEPS = "cache/pruned.json", 24
+"""The root is searched for unused features at most this many times within the retention time."""
+
+
+class _Sweep(Stored):
+    time: Time
+
 
 def verify(root: str) -> Verification:
     """Checks a root for damaged files, without changing anything."""
@@ -73,24 +89,43 @@ def repair(root: str) -> Verification:
 
 
 def prune(root: str, settings: Retention, dry_run: bool = False) -> Pruning:
-    """Deletes what the retention settings no longer keep, and returns what was removed.
+    """Deletes what the retention settings no longer keep, and erases the images that are due.
 
     It deletes only files that `layout` knows to be Shardline's, and raises if the root is damaged.
     """
     roots.require(root)
+    from shardline.erasing import eraser, removals  # Most runs that change nothing can do without.
+
+    require_undamaged(root, "pruned")
+    cutoff = time.time() - settings.days * 86_400
+    if not dry_run:
+        eraser.resume(root)
+        eraser.repeat_for_overlapping_runs(root)
+    result = _delete_unneeded(root, settings, cutoff, dry_run)
+    erased, pinned = removals.erase_due(root, cutoff, dry_run)
+    if not dry_run and _is_due(root, settings):
+        removals.drop_unused_features(root, cutoff)
+        store.write(root, _LAST_SWEEP_FILE, _Sweep(time=now()))
+    return result.replace(erased=erased, pinned=pinned)
+
+
+def _delete_unneeded(root: str, settings: Retention, cutoff: float, dry_run: bool) -> Pruning:
     # List the files before working out what is needed, so that any created in between are safe.
     runs = storage.children(storage.join(root, "runs"))
     units = {area: layout.units(root, area) for area in layout.PRUNABLE}
-    _require_undamaged(root)
-    needed, cutoff = retention.files_to_keep(root, settings), time.time() - settings.days * 86_400
+    needed = retention.files_to_keep(root, settings)
     removed: dict[str, list[str]] = {area: [] for area in layout.PRUNABLE}
+    # Erasing rewrites the files of old models and datasets, which must not make them young again.
+    created = {f"models/{model.id}": model.card.created for model in models.stored(root)}
+    created |= {f"datasets/{one.id}": one.manifest.created for one in datasets.stored(root)}
     freed = 0
     for area in layout.PRUNABLE:
         if (latest := storage.children(storage.join(root, "runs"))) != runs:
             runs, needed = latest, retention.files_to_keep(root, settings)
         for unit, files in units[area].items():
             names = [file.name for file in files]
-            is_young = max(file.modified for file in files) >= cutoff
+            made = seconds_of(created.get(f"{area}/{unit}") or now())
+            is_young = min(made, max(file.modified for file in files)) >= cutoff
             if is_young or needed.includes(area, unit) or _may_be_the_users(area, unit, names):
                 continue
             if not dry_run:
@@ -100,11 +135,20 @@ def prune(root: str, settings: Retention, dry_run: bool = False) -> Pruning:
     return Pruning(dry_run=dry_run, bytes=freed, removed=removed, running=needed.running)
 
 
-def _require_undamaged(root: str) -> None:
+def _is_due(root: str, settings: Retention) -> bool:
+    """Returns whether enough of the retention time has passed to look through the root again."""
+    with contextlib.suppress(DamagedError):
+        last = seconds_of(store.read(root, _LAST_SWEEP_FILE, _Sweep).time)
+        return not 0 <= time.time() - last < settings.days * 86_400 / _SWEEPS
+    return True
+
+
+def require_undamaged(root: str, done: str) -> None:
+    """Raises if damage hides what the root needs. `done` says what therefore was not done."""
     for find in _FINDERS_FOR_PRUNING:
         for found in find(root):
             raise ShardlineError(
-                f"Nothing was pruned, because {root} is damaged: {found.damage.path} "
+                f"Nothing was {done}, because {root} is damaged: {found.damage.path} "
                 f"{found.damage.problem}.\n{repair_advice(root)}"
             )
 
@@ -114,7 +158,8 @@ def _may_be_the_users(area: str, unit: str, names: list[str]) -> bool:
 
     Anybody's file can be called model.keras. Only a Shardline record beside it proves ownership.
     """
-    proofs = {f"{area}/{unit}/{name}" for name in (_COMMIT_FILES.get(area), layout.PRUNED)}
+    records = _COMMIT_FILES.get(area), layout.PRUNED, layout.REPLACED
+    proofs = {f"{area}/{unit}/{name}" for name in records}
     return area in _COMMIT_FILES and not unit.startswith(".staging-") and proofs.isdisjoint(names)
 
 
@@ -133,6 +178,13 @@ def _delete(root: str, area: str, unit: str, names: list[str]) -> None:
         layout.delete(root, files)
 
 
+def prune_if_due(run: Run) -> list[str]:
+    """Calls `prune_if_automatic` unless that was done lately, for a run that changes nothing."""
+    is_erasing = storage.exists(storage.join(run.root, UNFINISHED_FILE))
+    is_due = is_erasing or _is_due(run.root, run.settings.retention)
+    return prune_if_automatic(run) if is_due else []
+
+
 def prune_if_automatic(run: Run) -> list[str]:
     """Prunes the root if `retention.auto` is set, and returns any failure as a warning.
 
@@ -140,8 +192,12 @@ def prune_if_automatic(run: Run) -> list[str]:
     """
     if run.settings.retention.auto:
         try:
-            if freed := prune(run.root, run.settings.retention).bytes:
-                progress.say(f"Pruned {freed:,} bytes.")
+            result = prune(run.root, run.settings.retention)
+            if result.bytes:
+                progress.say(f"Pruned {result.bytes:,} bytes.")
+            if result.erased:
+                progress.say(f"Erased {result.erased:,} images that were deleted or left out.")
+            return [pins.lost_images(id) for id in result.pinned]
         except Exception as error:  # noqa: BLE001 - No failure here may undo a promotion.
             return [f"Could not prune. {Failure.from_error(error).message}"]
     return []

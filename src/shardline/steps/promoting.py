@@ -1,7 +1,5 @@
 """promote: change the champion, on a run's verdict or by hand, and have Vertex AI follow it."""
 
-import contextlib
-
 from shardline.base import machine
 from shardline.base.errors import InputError, ShardlineError, require_extra
 from shardline.datasets import dataset as datasets
@@ -99,8 +97,7 @@ def _append_manual_entry(root: str, last: champion.Current, entry: ChampionEntry
         raise ShardlineError(
             "The champion changed just now. Look at `shardline status`, and try again."
         )
-    with contextlib.suppress(OSError, ShardlineError):  # The next run tries again.
-        history.write_index(root)
+    history.update_index(root)
 
 
 def _sync_deployment(root: str, model: str, previous: str | None) -> ChampionChange:

@@ -84,6 +84,7 @@ def lineage(root: str, typed_id: str, table: str | None = None) -> Lineage:
     rows = _image_rows(model)
     if table:
         outputs.write(table, spreadsheet.encode(("path", "label", "split", "id"), rows), "status")
+        logs.record_export(root, table)
     return Lineage(
         model=model.id,
         name=card.recipe.model,

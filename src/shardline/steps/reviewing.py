@@ -8,7 +8,7 @@ from shardline import storage
 from shardline.base import machine, progress
 from shardline.base.errors import InputError
 from shardline.datasets.decision_log import Decisions
-from shardline.records import outputs, roots
+from shardline.records import logs, outputs, roots
 from shardline.records.answers import ReviewTable, SimilarImage, Withdrawal
 from shardline.records.features import TEXT_ALIGNED
 from shardline.registry.features import Vectors
@@ -48,6 +48,7 @@ def export(session: ReviewSession, file: str) -> ReviewTable:
     session.embed_captured()
     content, decided, waiting = tables.export(session)
     outputs.write(file, content, "review")
+    logs.record_export(session.root, file)
     return ReviewTable(
         path=file, decisions=decided, waiting=waiting, notes=_unreadable_notes(session.problems)
     )

@@ -28,7 +28,7 @@ from shardline.registry import accepted, champion, journal, models
 from shardline.registry.journal import Run
 from shardline.settings import Settings
 from shardline.sources import reading
-from shardline.steps import advice, promoting
+from shardline.steps import advice, maintaining, promoting
 from shardline.table import images as distinct
 from shardline.table.examples import UNREADABLE
 from shardline.tasks import recall
@@ -54,6 +54,8 @@ def scan(run: Run) -> ScanResult:
             result = _full_scan(run, source, previous.manifest if previous else None)
     progress.say(f"Found {result.found:,} files. {result.reason}".strip())
     if not result.changed:
+        for warning in maintaining.prune_if_due(run):
+            progress.say(warning)
         return result.replace(registered=promoting.sync_vertex_if_stale(root, settings))
     if is_whole_run and (name := recipes.named_model(settings.model)):
         for part in settings.model.named(name).parts():
@@ -62,6 +64,8 @@ def scan(run: Run) -> ScanResult:
 
 
 def _full_scan(run: Run, source: str, previous: Manifest | None) -> ScanResult:
+    from shardline.erasing import removals  # A quick scan can do without its imports.
+
     is_whole_run = run.request.command == "run"
     # Compute the key first, or a review decision made during the scan would be missed.
     quick_scan_key = _quick_scan_key(run)
@@ -77,13 +81,17 @@ def _full_scan(run: Run, source: str, previous: Manifest | None) -> ScanResult:
     listing = _checked(listing, run.root, run.settings, is_whole_run)
     log.void(listing.taken_over, "the source")
     log.save_snapshot()
+    data, more = run.settings.data, None
+    if data.unlabelled and (run.settings.model.size == "small" or not is_whole_run):
+        more = unlabelled.scan(listing, run.root, data)
     result = ScanResult(found=len(listing.examples), changed=True)
     if is_whole_run:
-        result = _result_for_listing(run, listing)
+        result = _result_for_listing(run, listing, more)
         notes = [f"{'Note':<10}{note}" for note in listing.notes]
         for note in notes:
             progress.say(note)
         _remember_quick_scan(run, quick_scan_key, listing, result, [*lines, *notes])
+    removals.record(run.root, [listing, *filter(None, [more])])
     return result.replace(listing=listing.commit(run.root)) if result.changed else result
 
 
@@ -177,12 +185,14 @@ def _require_testable(
         )
 
 
-def _result_for_listing(run: Run, listing: Listing) -> ScanResult:
-    """Returns the scan result for a listing. The caller fills in where the listing is stored."""
+def _result_for_listing(run: Run, listing: Listing, more: Listing | None) -> ScanResult:
+    """Returns the scan result for a listing, and for `more` of `data.unlabelled`.
+
+    The caller fills in where the listing is stored.
+    """
     fingerprint = Fingerprint(images=distinct.key(listing.examples, listing.images.usable_rows()))
     data, last = run.settings.data, logs.baselines(run.root).last()
-    if data.unlabelled and run.settings.model.size == "small":
-        more = unlabelled.scan(listing, run.root, data)
+    if more:
         fingerprint = fingerprint.replace(unlabelled=distinct.key(more.examples, more.images.rows))
     is_counted = data.min_changed > 1 and not run.request.force
     count = None

@@ -222,7 +222,8 @@ def _last_student(dataset: Dataset, planned: Recipe) -> Model | None:
     for id in itertools.chain([champion.current(root).model], (entry.model for entry in newest)):
         with contextlib.suppress(DamagedError):  # It may be damaged or pruned.
             if id and _has_same_network(model := models.read(root, id), dataset, planned):
-                return model.require_whole() if model.card.dataset != dataset.id else None
+                is_usable = model.card.dataset != dataset.id and not model.card.saw_forgotten
+                return model.require_whole() if is_usable else None
     return None
 
 
@@ -306,6 +307,9 @@ def _warm_start_parent(dataset: Dataset, planned: Recipe) -> Model | None:
     if champion_model is None:
         return None
     champion_model = champion_model.teacher() or champion_model
+    if champion_model.card.saw_forgotten:
+        progress.say("The champion was trained on erased images, so training starts afresh.")
+        return None
     if _has_same_network(champion_model, dataset, planned):
         progress.say(f"Starting from the champion, {champion_model.id}.")
         return champion_model

@@ -41,6 +41,8 @@ _KNOWN_TO_TENSORFLOW = (
     UserCredentials,
 )
 """The credentials that TensorFlow's `gs://` client supports: no federated or impersonated ones."""
+_BILLED_VARIABLE = "GOOGLE_CLOUD_QUOTA_PROJECT"
+"""Google's variable for the project that is billed, here for a requester-pays bucket."""
 _lock = threading.Lock()
 
 
@@ -70,7 +72,10 @@ class _GcsBackend(bucket.Bucket):
 
     def _blob(self, path: str) -> Any:
         bucket_name, name = bucket.split(path)
-        return self._client.bucket(bucket_name).blob(name)
+        return self._bucket(bucket_name).blob(name)
+
+    def _bucket(self, name: str) -> Any:
+        return self._client.bucket(name, user_project=os.environ.get(_BILLED_VARIABLE) or None)
 
     @contextlib.contextmanager
     def _as_os_error(self, path: str) -> Iterator[None]:
@@ -94,13 +99,16 @@ class _GcsBackend(bucket.Bucket):
             DataCorruption,
             InvalidResponse,
         ) as error:
+            if "requester pays" in str(error).lower():
+                advice = f"Its reader pays: set {_BILLED_VARIABLE} to the project to bill"
+                raise PermissionError(errno.EACCES, advice, path) from error
             cause = first_line(getattr(error, "cause", None) or error)
             raise ConnectionError(errno.EIO, f"Cloud Storage failed ({cause})", path) from error
 
     def _list(self, folder: str, **options: Any) -> Any:
         bucket_name, prefix = bucket.split(folder)[0], bucket.prefix_of(folder)
         return self._client.list_blobs(
-            bucket_name, prefix=prefix, fields=_FIELDS, retry=_RETRY, **options
+            self._bucket(bucket_name), prefix=prefix, fields=_FIELDS, retry=_RETRY, **options
         )
 
     def _metadata(self, path: str) -> Any:

@@ -7,6 +7,7 @@ their values allow: about 45 bytes a row besides its path. On disk, every column
 import collections
 import hashlib
 import os
+import re
 import secrets
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -30,6 +31,7 @@ NO_STAMP = bytes(16)
 NO_LABEL, LABEL_CONFLICT, UNREADABLE = "no label", "label conflict", "unreadable"
 """Kinds of `reason`. Dataset indexes store them, so they must never be reworded."""
 _LIST_SEPARATOR = "\0"
+_ID_TRAILER, _TRAILER_BYTES = re.compile(rb"shardline:([0-9a-f]{32})([0-9a-f]{32})"), 74
 _NUMBERS = ("size", "offset", "row", "width", "height", "phash")
 _STORED_TYPES = {"location": pa.binary(), "stamp": DIGEST, **dict.fromkeys(_NUMBERS, pa.int64())}
 
@@ -117,7 +119,8 @@ class Example(NamedTuple):
     def read_original(self, base: str, root: str) -> bytes:
         """Returns the bytes that the scan saw. Raises OSError if they are gone or have changed."""
         data = self.read(base, root)
-        if not self._has_same_stamp(self.file(base, root)) and content_id(data) != self.id:
+        is_same = self._has_same_stamp(self.file(base, root)) or content_id(data) == self.id
+        if not is_same and md5_of(data) != self.id:  # A bucket's listing knows only the MD5.
             raise OSError(0, "it changed after the scan")
         return data
 
@@ -155,12 +158,30 @@ def with_row(reason: str, row: int) -> str:
     return f"row {row}: {reason}" if row else reason
 
 
+def md5_of(data: bytes) -> str:
+    """Returns the MD5 of some bytes, in hexadecimal."""
+    return hashlib.md5(data, usedforsecurity=False).hexdigest()
+
+
 def content_id(data: bytes) -> str:
-    """Returns an image's id: the MD5 of its bytes, in hexadecimal.
+    """Returns an image's id: the MD5 of its bytes, or of those of the file that it is a copy of.
 
     Cloud Storage listings include the MD5, so most objects are identified without being read.
     """
-    return hashlib.md5(data, usedforsecurity=False).hexdigest()
+    match = _ID_TRAILER.fullmatch(data[-_TRAILER_BYTES:])
+    is_intact = match and match[2].decode() == md5_of(data[:-32])
+    return match[1].decode() if match and is_intact else md5_of(data)
+
+
+def with_id(copy: bytes, id: str) -> bytes:
+    """Returns a JPEG or PNG file whose `content_id` is `id`, by adding a trailer if need be.
+
+    So a copy without metadata is still known for the same image. Decoders ignore the trailer.
+    """
+    if md5_of(copy) == id:
+        return copy
+    marked = copy + f"shardline:{id}".encode()
+    return marked + md5_of(marked).encode()
 
 
 def _stamp(path: str, version: str) -> bytes:
@@ -262,6 +283,10 @@ class Examples:
     def with_ids(self, ids: Iterable[str]) -> Self:
         """Returns a copy of the rows that have one of these ids."""
         return self.take(np.isin(self.digests("id"), columnar.parse_ids(list(ids))))
+
+    def written(self) -> Self:
+        """Returns a copy of the rows of an index whose images are in a shard."""
+        return self.take(self.where("outcome", "written"))
 
     def by_id(self) -> Self:
         """Returns a copy sorted by id."""

@@ -17,7 +17,7 @@ from shardline.records.features import ALL_PATCHES
 from shardline.records.models import NormalClass
 from shardline.registry.features import Features, Vectors, principal_axes
 from shardline.table import columnar
-from shardline.table.columnar import Mask, Rows
+from shardline.table.columnar import Digests, Mask, Rows
 from shardline.table.images import fold_hashes
 from shardline.tasks import inspection, statistics
 
@@ -39,6 +39,8 @@ class _Coreset(NamedTuple):
     memory: PatchMemory
     groups: Rows
     """The group of the image that each remembered patch is from."""
+    rows: Rows
+    """That image's row among the features."""
 
     def distance(self, image: Projected, group: int) -> float:
         """Returns an image's distance from the patches of all groups but its own."""
@@ -49,8 +51,8 @@ class _Coreset(NamedTuple):
 
 def fit(
     dataset: Dataset, features: Features, normal: NormalClass, held_out: Rows
-) -> tuple[PatchMemory, Vectors] | None:
-    """Returns the memory, and the distance from it of each of the rows `held_out`.
+) -> tuple[PatchMemory, Digests, Vectors] | None:
+    """Returns the memory, the id of each patch's image, and the distance of each row of `held_out`.
 
     Returns None if too few good parts are held out to set a threshold, or all are in one group.
     If there is nothing else to learn from, that raises InputError.
@@ -76,7 +78,8 @@ def fit(
             return row, coreset.distance(coreset.memory.project(patches), groups[row])
 
         found = dict(machine.in_threads(distance, _patches(features, held_out), machine.cores()))
-    return coreset.memory, np.array([found[row] for row in held_out.tolist()], np.float32)
+    distances = np.array([found[row] for row in held_out.tolist()], np.float32)
+    return coreset.memory, images.digests("id")[coreset.rows], distances
 
 
 def _is_confirmed(dataset: Dataset, features: Features) -> Mask:
@@ -111,7 +114,7 @@ def _build(features: Features, is_good: Mask, is_confirmed: Mask, groups: Rows) 
     images = [empty.project(patches.pop(row)) for row in rows.tolist()]
 
     weights = np.where(is_confirmed[rows], _REVIEWED_WEIGHT, 1)
-    first = _choose_patches(empty, images, weights, groups[rows])
+    first = _choose_patches(empty, images, weights, rows, groups)
     pairs = zip(images, groups[rows], strict=True)
     distances = list(machine.in_threads(lambda pair: first.distance(*pair), pairs, machine.cores()))
     logarithms = inspection.log_distances(np.array(distances))
@@ -119,11 +122,11 @@ def _build(features: Features, is_good: Mask, is_confirmed: Mask, groups: Rows) 
     is_kept = is_confirmed[rows] | (logarithms <= median + inspection.DOUBTFUL * deviation)
     if is_kept.all() or len(np.unique(groups[rows][is_kept])) < 2:
         return first
-    return _choose_patches(empty, images, weights * is_kept, groups[rows])
+    return _choose_patches(empty, images, weights * is_kept, rows, groups)
 
 
 def _choose_patches(
-    empty: PatchMemory, images: list[Projected], weights: Rows, groups: Rows
+    empty: PatchMemory, images: list[Projected], weights: Rows, rows: Rows, groups: Rows
 ) -> _Coreset:
     """Lets each image in turn add its patches that lie farthest from those chosen so far.
 
@@ -138,13 +141,14 @@ def _choose_patches(
         return empty._replace(points=points[:size].T, half_squares=half_squares[:size])
 
     quotas = np.diff(_MEMORY_PATCHES * np.cumsum(weights) // weights.sum(), prepend=0)
-    for (own, squares), quota, group in zip(images, quotas.tolist(), groups, strict=True):
+    for (own, squares), quota, row in zip(images, quotas.tolist(), rows, strict=True):
         if not quota:
             continue
         distances = so_far().nearest(own, squares) if size else squares.copy()
         for _ in range(min(quota, len(own))):
             at = int(distances.argmax())
-            points[size], half_squares[size], owners[size] = own[at], squares[at], group
+            points[size], half_squares[size], owners[size] = own[at], squares[at], row
             distances = np.minimum(distances, squares + squares[at] - own @ own[at])
             distances[at], size = -1, size + 1
-    return _Coreset(so_far()._replace(points=points[:size].T.copy()), owners[:size])
+    memory = so_far()._replace(points=points[:size].T.copy())
+    return _Coreset(memory, groups[owners[:size]], owners[:size])

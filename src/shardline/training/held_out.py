@@ -77,8 +77,8 @@ def fit(
     from_good_parts = np.empty((len(held_out.rows), 0), np.float32)
     if normal := recipe.normal_class:
         if found := good_parts.fit(dataset, features, normal, held_out.rows):
-            distance_model = distance_model._replace(memory=found[0])
-            from_good_parts = found[1][:, None]
+            distance_model = distance_model._replace(memory=found[0], memory_owners=found[1])
+            from_good_parts = found[2][:, None]
         if normal.is_alone:
             ids = features.images.digests("id")[held_out.rows]
             table = np.hstack([dataset.task.probabilities(held_out.logits), from_good_parts])

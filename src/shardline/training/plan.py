@@ -14,7 +14,7 @@ from shardline.base import progress
 from shardline.base.errors import ShardlineError, first_line
 from shardline.datasets.dataset import Dataset
 from shardline.datasets.decision_log import Decisions
-from shardline.heads import choosing, linear, names_prior
+from shardline.heads import choosing, linear, names_prior, warm_start
 from shardline.heads.linear import Solved
 from shardline.heads.loss import Loss
 from shardline.heads.warm_start import WarmStart
@@ -33,7 +33,6 @@ from shardline.table.examples import Examples
 from shardline.table.images import fold_hashes
 from shardline.training.held_out import HeldOutFit
 
-_WARM_START_FILE = "cache/heads"
 _ROWS_AT_ONCE = 4096
 
 
@@ -147,7 +146,7 @@ class TrainingPlan:
         The root caches one warm start. Its file begins with a key of the features, classes and loss
         settings that it is valid for.
         """
-        recipe, file = self.recipe, storage.join(self.dataset.root, _WARM_START_FILE)
+        recipe, file = self.recipe, storage.join(self.dataset.root, warm_start.FILE)
         code = filter(None, [recipe.code])
         loss_settings = (
             self.dataset.task.name,
