@@ -9,7 +9,7 @@ ENGINE ?= docker
 KINDS ?= cpu tpu jax dataflow serving
 TAG ?= latest
 
-.PHONY: help install demo test test-slow tpu-compiler mediapipe mlflow axe lint bench format pins dist check-wheel check-lowest check-apple images push check-images
+.PHONY: help install demo test test-slow tpu-compiler mediapipe mlflow axe site lint bench format pins dist check-wheel check-lowest check-apple images push check-images
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  %-14s %s\n", $$1, $$2}' Makefile
@@ -37,11 +37,11 @@ tpu-compiler: $(READY) ## Install the TPU compiler that preflight and its tests 
 	$(BIN)/python -c 'from shardline.training import tpu_compiler as c; c.is_installed() or c.install()'
 
 # It needs another protobuf and NumPy than we do. Its classifier needs few of its dependencies.
-mediapipe: $(READY) ## Install MediaPipe, on which a test tries the LiteRT export
+mediapipe: $(READY) ## Install MediaPipe and OpenCV 4, on which tests try the exports
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python build/mediapipe
-	$(BIN)/uv pip install --quiet --python build/mediapipe --no-deps mediapipe==0.10.21
+	$(BIN)/uv pip install --quiet --python build/mediapipe --no-deps mediapipe==0.10.21 opencv-python-headless==4.14.0.94
 	$(BIN)/uv pip install --quiet --python build/mediapipe \
-	  absl-py attrs flatbuffers matplotlib 'numpy<2' opencv-python-headless 'protobuf<5'
+	  absl-py attrs flatbuffers matplotlib 'numpy<2' 'protobuf<5'
 
 mlflow: $(READY) ## Install MLflow's server, to which a test logs a run
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python build/mlflow
@@ -49,6 +49,14 @@ mlflow: $(READY) ## Install MLflow's server, to which a test logs a run
 
 axe: ## Fetch axe-core, with which the browser tests check accessibility
 	npm install --silent --prefix build/axe --no-package-lock --no-save --ignore-scripts axe-core@4.14.1
+
+site: $(READY) ## Build the manual as a site in build/site; any broken link is an error
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python build/mkdocs
+	$(BIN)/uv pip install --quiet --python build/mkdocs -r requirements/docs.txt
+	rm -rf build/manual && mkdir -p build/manual/tests
+	cp -R README.md CHANGELOG.md docs examples deploy build/manual/
+	cp tests/test_toy_model.py build/manual/tests/
+	NO_MKDOCS_2_WARNING=1 build/mkdocs/bin/mkdocs build
 
 # mypy and import-linter cannot follow setup.py's mapping, so they get the package as installed.
 lint: $(READY) ## Check style, types and the direction of imports
@@ -68,6 +76,7 @@ format: $(READY) ## Format the code and fix what ruff can
 
 pins: ## Rewrite requirements/*.txt; ARGS=--upgrade moves to newer versions
 	$(COMPILE) --universal $(addprefix --extra ,dicom jax mlflow notify onnx s3 vertex video) pyproject.toml requirements/dev.in -o requirements/dev.txt $(ARGS)
+	$(COMPILE) --universal requirements/docs.in -o requirements/docs.txt $(ARGS)
 	$(FOR_IMAGE) --extra mlflow requirements/cpu.in --override requirements/overrides.in -o requirements/cpu.txt
 	$(FOR_LINUX) requirements/serving.in requirements/image.in -o requirements/serving.txt
 	$(FOR_IMAGE) --extra gpu -o requirements/gpu.txt

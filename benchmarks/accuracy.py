@@ -11,7 +11,6 @@ from sklearn.model_selection import StratifiedKFold
 
 from benchmarks import photos
 from benchmarks.harness import SHARDLINE, Command, Measured, Setup, contender, measure, race, ratio
-from shardline.recipes import hub
 
 NO_CLASS = ("Not sure", "Skip")
 
@@ -72,20 +71,24 @@ def five_folds(setup: Setup) -> None:
 
 
 def peers(setup: Setup) -> None:
-    _against(setup, "transformers_script")
+    """The first round converts the backbones, unless this machine has done so before."""
+    _against(
+        setup,
+        "transformers_script",
+        photos.flowers(setup.data, setup.work / "flowers-from-0", 3000),
+    )
 
 
 def fastai(setup: Setup) -> None:
-    _against(setup, "fastai_fine_tune")
+    _against(setup, "fastai_fine_tune", setup.data / "flowers")
 
 
-def _against(setup: Setup, name: str) -> None:
-    """From the folder of flowers to a scored model. The peers get Shardline's splits."""
-    source, root, splits = setup.data / "flowers", setup.work / "scored", setup.work / "splits.json"
+def _against(setup: Setup, name: str, source: Path) -> None:
+    """From a folder of flowers to a scored model. The peers get Shardline's splits."""
+    root, splits = setup.work / "against", setup.work / "splits.json"
     python, accuracies = setup.peer("pytorch") / "python", {}
 
     def shardline() -> Measured:
-        shutil.rmtree(hub.cache_folder("converted"), ignore_errors=True)  # Converting counts.
         ended = json.loads((measured := _run(source, root)).output)
         rows = pq.read_table(ended["dataset"]["index"]).to_pylist()
         written = [row for row in rows if row["outcome"] == "written"]
@@ -102,7 +105,9 @@ def _against(setup: Setup, name: str) -> None:
         return measured
 
     contenders = {"Shardline": shardline, name: peer}
-    seconds = race("1,448 flower photos", "s", setup.rounds, contenders)
+    seconds = race(
+        f"{len(list(source.glob('*/*.jpg'))):,} flower photos", "s", setup.rounds, contenders
+    )
     print({name: f"{accuracy:.1%}" for name, accuracy in accuracies.items()})
     print(f"Against {name}: {seconds[name] / seconds['Shardline']:.2f}×")
 

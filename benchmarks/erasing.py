@@ -12,7 +12,7 @@ from benchmarks.harness import SHARDLINE, Setup, measure
 from shardline.base import progress
 from shardline.registry import journal
 from shardline.settings import parsing
-from shardline.steps import evaluating, promoting, scanning, sharding, training
+from shardline.steps import announcing, evaluating, promoting, scanning, sharding, training
 
 _WINDOW, _A_DAY, _DAYS = 600, 6, 365
 _SETTINGS = {"model.name": "backbone:wide_pixels:PIXELS", "data.image_size": 16}
@@ -57,7 +57,9 @@ def daily_runs(setup: Setup) -> None:
         run = journal.start(str(root), "run", settings, source=str(source))
         scanning.scan(run)
         model = training.train(run, dataset := sharding.shard(run).id).model
-        assert not promoting.promote(run, evaluating.evaluate(run, model, dataset)).warnings[1:]
+        ended = promoting.promote(run, evaluating.evaluate(run, model, dataset))
+        assert not any("prune" in warning for warning in ended.warnings), ended.warnings
+        announcing.announce(run.root, run.id)
         seconds.append(time.perf_counter() - started)
         if day in shown:
             status, files = measure([*SHARDLINE, "status", "--root", root]), _files(root)

@@ -43,14 +43,18 @@ class Setup:
         pins = Path(__file__).with_name("peers") / f"{name}.txt"
         return _environment(self.work / "peers" / name, "-r", pins)
 
-    def last_release(self) -> list[Path]:
-        """Its command, installed with its own pins."""
+    def last_release(self, extra: str = "") -> list[Path]:
+        """Its command, installed with its own pins, and perhaps with one extra."""
         checkout = self.work / "last-release"
         if not checkout.exists():
             subprocess.run(["git", "clone", "-q", Path(__file__).parents[1], checkout], check=True)
             subprocess.run(["git", "checkout", "-q", LAST_RELEASE], cwd=checkout, check=True)
-        wanted = ("-r", checkout / "requirements/cpu.txt", checkout)
-        return [_environment(self.work / "peers/last-release", *wanted) / "shardline"]
+        wanted = (
+            "-r",
+            checkout / "requirements/cpu.txt",
+            f"{checkout}[{extra}]" if extra else checkout,
+        )
+        return [_environment(self.work / f"peers/last-release{extra}", *wanted) / "shardline"]
 
     def sharded(self, source: Path, *flags: str) -> Path:
         root = self.work / f"{source.name}-root"

@@ -92,10 +92,10 @@ def server(setup: Setup) -> None:
     """Eight clients upload one photo at a time. They share the cores with the server."""
     root, files = _promoted(setup)
     bodies = [file.read_bytes() for file in files[:REQUESTS]]
-    saved = command_json("export", "--root", root)["saved_model"]
+    python = setup.peer("pytorch") / "python"
     commands = {
         "shardline serve": [*SHARDLINE, "serve", "--root", root],
-        "FastAPI round the SavedModel": contender("fastapi_wrapper", saved),
+        "FastAPI round the script's model": contender("fastapi_wrapper", python=python),
     }
     print("\n| Server | Requests/s | MB | First answer, s |\n|---|--:|--:|--:|")
     for name, command in [*commands.items()] * setup.rounds:
@@ -172,7 +172,7 @@ def drift(setup: Setup) -> None:
         table = write_labels(setup.work / f"{name}.csv", ("path", "label"), kept)
         command_json("shard", table, "--root", root, "--set=data.allow_shrink=true")
         model = models.load(str(root), command_json("train", "--root", root)["model"])
-        standard = reference_for(model, loading.for_model(model))
+        standard = reference_for(model, loading.for_model(model), model.card.features)
         known = features_in(root).images.digests("id")
         unseen = every[name].vectors[~np.isin(every[name].images.digests("id"), known)]
         alarms = dict.fromkeys((0, 10), 0)

@@ -12,7 +12,7 @@ from ai_edge_litert.interpreter import Interpreter
 from onnxruntime.quantization import quantize_dynamic
 
 from shardline.base import machine
-from shardline.exports import converting
+from shardline.exports import converting, onnx_file
 from shardline.inference import eight_bits
 from shardline.nn import networks
 from shardline.registry import models
@@ -35,7 +35,7 @@ def graph(batch):
 
 lite = {batch: converting.to_litert(graph(batch)) for batch in (1, BATCH)}
 rounded = {batch: eight_bits.quantise_weights(content) for batch, content in lite.items()}
-(scratch / "32.onnx").write_bytes(converting.to_onnx(graph(None)).SerializeToString())
+(scratch / "32.onnx").write_bytes(onnx_file.convert(graph(None)).SerializeToString())
 quantize_dynamic(scratch / "32.onnx", scratch / "8.onnx", ["MatMul"], per_channel=True)
 onnxruntime.disable_telemetry_events()
 

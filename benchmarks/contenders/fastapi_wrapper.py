@@ -1,26 +1,31 @@
-"""A SavedModel behind FastAPI, as people write it: python -m ... SAVED_MODEL --port PORT"""
+"""The script's model behind FastAPI, as people write it: python -m ... --port PORT
 
-import os
+It runs in the environment of peers/pytorch.txt. Its head is random, which takes the same time.
+"""
+
+import io
 import sys
 
-os.environ["TF_ENABLE_ONEDNN_OPTS"] = "1"
-
-import tensorflow as tf
+import torch
 import uvicorn
 from fastapi import FastAPI, Request
 from fastapi.concurrency import run_in_threadpool
+from PIL import Image
 
-model, app = tf.saved_model.load(sys.argv[1]), FastAPI()
+from benchmarks.contenders.transformers_script import embed
+
+app, head = FastAPI(), torch.nn.LazyLinear(10)
+
+
+def answer(data):
+    with torch.no_grad():
+        probabilities = head(torch.from_numpy(embed([Image.open(io.BytesIO(data))]))).softmax(1)[0]
+    return {"label": int(probabilities.argmax()), "probabilities": probabilities.tolist()}
 
 
 @app.post("/predict")
 async def predict(request: Request):
-    files = tf.constant([await request.body()])
-    answer = await run_in_threadpool(model.signatures["serving_default"], image_bytes=files)
-    return {
-        "label": answer["label"].numpy()[0].decode(),
-        "probabilities": answer["probabilities"].numpy()[0].tolist(),
-    }
+    return await run_in_threadpool(answer, await request.body())
 
 
 uvicorn.run(app, port=int(sys.argv[-1]), access_log=False)

@@ -1,4 +1,4 @@
-"""What a careful user would write: frozen SigLIP 2 and a logistic regression.
+"""What a careful user would write: frozen SigLIP 2 in bfloat16, and a logistic regression.
 
 Usage: python -m ... SOURCE SPLITS_JSON, in the environment of peers/pytorch.txt.
 """
@@ -17,23 +17,25 @@ from transformers import AutoImageProcessor, SiglipVisionModel
 
 NAME, BATCH = "google/siglip2-base-patch16-224", 16
 
-source, splits = Path(sys.argv[1]), json.loads(Path(sys.argv[2]).read_text())
 processor = AutoImageProcessor.from_pretrained(NAME)
-model = SiglipVisionModel.from_pretrained(NAME).eval()
+model = SiglipVisionModel.from_pretrained(NAME, dtype=torch.bfloat16).eval()
 
 
-def features(paths):
-    for start in range(0, len(paths), BATCH):
-        images = [Image.open(source / path).convert("RGB") for path in paths[start : start + BATCH]]
-        with torch.inference_mode():
-            result = model(**processor(images, return_tensors="pt"))
-        yield torch.cat([result.pooler_output, result.last_hidden_state.mean(1)], 1).numpy()
+def embed(images):
+    pixels = processor([image.convert("RGB") for image in images], return_tensors="pt")
+    with torch.inference_mode():
+        result = model(pixels["pixel_values"].bfloat16())
+    return torch.cat([result.pooler_output, result.last_hidden_state.mean(1)], 1).float().numpy()
 
 
-def labelled(paths):
-    return np.concatenate(list(features(paths))), [Path(path).parent.name for path in paths]
+def labelled(source, paths):
+    batches = (paths[start : start + BATCH] for start in range(0, len(paths), BATCH))
+    rows = [embed([Image.open(source / path) for path in batch]) for batch in batches]
+    return np.concatenate(rows), [Path(path).parent.name for path in paths]
 
 
-head = make_pipeline(StandardScaler(), LogisticRegression(C=0.01, max_iter=1000))
-head.fit(*labelled(splits["train"] + splits["validation"]))
-print(json.dumps({"accuracy": head.score(*labelled(splits["test"]))}))
+if __name__ == "__main__":
+    source, splits = Path(sys.argv[1]), json.loads(Path(sys.argv[2]).read_text())
+    head = make_pipeline(StandardScaler(), LogisticRegression(C=0.01, max_iter=1000))
+    head.fit(*labelled(source, splits["train"] + splits["validation"]))
+    print(json.dumps({"accuracy": head.score(*labelled(source, splits["test"]))}))

@@ -98,6 +98,30 @@ def test_an_existing_root_keeps_its_backbone_and_is_told_once(blinded, tmp_path,
     assert (followed["status"], followed["evaluation"]["accuracy"]) == ("promoted", 1)
 
 
+def test_roots_share_a_published_backbone_and_each_stands_alone(hub, tmp_path):
+    source, settings = (
+        make_source(tmp_path / "source", [RED]),
+        AUTO | {"model.name": "dinov2_small"},
+    )
+    first, second, third = (tmp_path / name for name in ("first", "second", "third"))
+
+    def large_files(root):
+        helpers.run(source, root, settings)
+        return [*root.glob("backbones/*/*"), *root.glob("weights/*/model.safetensors")]
+
+    ours = large_files(first)
+    source.chmod(0o700)
+    assert [a.samefile(b) for a, b in zip(ours, large_files(second), strict=True)] == [True, True]
+    assert all(file.stat().st_mode & 0o004 for file in ours), "a private root closes only its own"
+    copy = shutil.copytree(second, tmp_path / "copy")
+    ours[0].write_bytes(b"damaged in place")
+    assert not large_files(third)[0].samefile(ours[0])
+    for folder in (first, second, tmp_path / "cache"):
+        shutil.rmtree(folder)
+    for root in (copy, third):
+        assert Classifier.load(root).predict(source / "1/0.png")[0].label == "1"
+
+
 @pytest.mark.parametrize("takes_ranges", [True, False])
 def test_each_tower_is_downloaded_alone(hub, takes_ranges):
     hub.takes_ranges, whole = takes_ranges, load(hub.by_owner["google"]["model.safetensors"])

@@ -15,7 +15,7 @@ from tests import helpers
 from tests.inspection.parts import SPOTS, add, held_up
 from tests.review.test_capture import ask
 from tests.serving.server import serving
-from tests.serving.test_export import EXAMPLE
+from tests.serving.test_export import EXAMPLE, require_same_in_opencv_4
 
 
 @pytest.fixture
@@ -65,6 +65,7 @@ def test_the_exports(line, files, tmp_path, model):
         file = exporting.export(str(root), str(tmp_path / format), format, id, bits=32).path
         answers = Classifier.load(file).predict(files)
         assert same_as(expected, [{"reason": None} | answer.model_dump() for answer in answers])
+    require_same_in_opencv_4(file)
     printed = subprocess.check_output([sys.executable, EXAMPLE, tmp_path / "litert", *files])
     assert [(a["labels"], a["needs_review"]) for a in map(json.loads, printed.splitlines())] == [
         ([answer.label], answer.needs_review) for answer in expected

@@ -241,11 +241,11 @@ def test_a_root_of_the_first_release_is_repaired_without_checksums_or_backups(
     with tarfile.open(FIXTURES["ba2deb9"]) as archive:
         archive.extractall(tmp_path, filter="data")
     root = tmp_path / "root"
-    before, file = champion.succession(str(root)), sorted(root.glob(pattern))[0]
+    before, file = list(champion.in_force(str(root))), sorted(root.glob(pattern))[0]
     harm(file)
     assert damaged(root) == [str(file.relative_to(root))]
     assert repair(str(root)).ok
-    assert [entry.model for entry in champion.succession(str(root))] == [e.model for e in before]
+    assert [entry.model for entry in champion.in_force(str(root))] == [e.model for e in before]
 
 
 def test_a_root_in_a_bucket_is_repaired_and_pruned_too(used, gcs):

@@ -16,7 +16,8 @@ from shardline.records.features import POOLED_ONLY
 from shardline.records.models import Description, ResizeMode
 from shardline.registry import models
 from shardline.serving import loading
-from shardline.settings import Data
+from shardline.settings import Data, Settings
+from shardline.steps import drifting, evaluating, reviewing
 from tests import helpers
 from tests.tiny_dinov2 import write_tiny_dinov2
 
@@ -78,6 +79,19 @@ def test_eight_bits_are_used_unless_they_change_the_answers(
         assert [(p.argmax(), r) for p, r, _ in quick] == [(p.argmax(), r) for p, r, _ in exact]
         assert any(not np.allclose(a[0], b[0], 0, 1e-5) for a, b in zip(quick, exact, strict=True))
         assert trained["eight_bit_error"]["logit"] >= 0.5
+        explained = [runtime.with_evidence(stored)[0] for stored in fresh]
+        assert [(p.argmax(), r) for p, r, _ in explained] == [(p.argmax(), r) for p, r, _ in exact]
+
+        helpers.cli("promote", trained["model"], "--root", root)
+        new = [helpers.put(tmp_path / f"new/{n}.png", picture(n % 2)) for n in range(60)]
+        in_float = root / "features" / models.load(str(root)).card.features
+        evaluating.evaluate(helpers.start(root, "evaluate", settings=settings))
+        before = helpers.contents(in_float)
+        assert not drifting.drift(helpers.start(root, "drift"), [str(tmp_path / "new")]).drifted
+        assert reviewing.similar(
+            str(root), [str(new[0])], str(tmp_path / "new"), 3, None, Settings()
+        )
+        assert helpers.contents(in_float) == before, "both compare 8-bit features with their like"
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import onnxruntime
 import pytest
 
 import shardline
@@ -72,6 +73,28 @@ def mediapipe_python():
     return python
 
 
+IN_OPENCV = """
+import json, sys, cv2, numpy
+assert cv2.__version__.startswith("4.")
+network = cv2.dnn.readNetFromONNX(sys.argv[1])
+network.setInput(numpy.load(sys.argv[2]))
+print(json.dumps([output.ravel().tolist() for output in network.forward(sys.argv[3:])]))
+"""
+
+
+def require_same_in_opencv_4(path):
+    """MediaPipe's environment has OpenCV 4, and ours has 5."""
+    session = onnxruntime.InferenceSession(path)
+    shape, names = session.get_inputs()[0].shape[1:], [one.name for one in session.get_outputs()]
+    np.save(
+        file := f"{path}.npy", np.float32(np.random.default_rng(0).integers(0, 256, (1, *shape)))
+    )
+    printed = subprocess.check_output([mediapipe_python(), "-c", IN_OPENCV, path, file, *names])
+    expected = session.run(names, {"pixels": np.load(file)})
+    for theirs, ours in zip(json.loads(printed), expected, strict=True):
+        np.testing.assert_allclose(theirs, ours.ravel(), rtol=1e-2, atol=1e-3)
+
+
 @pytest.mark.parametrize("bits", [8, 32])
 def test_mediapipe_s_image_classifier_gives_our_labels(promoted, photos, tmp_path, bits):
     python = mediapipe_python()
@@ -121,3 +144,4 @@ def test_a_transformer_with_a_solved_head_runs_under_litert_and_onnx(
     exported = exporting.export(str(root), str(tmp_path / "a.onnx"), "onnx").path
     ours, theirs = (shardline.Classifier.load(path).embed(photos) for path in (root, exported))
     np.testing.assert_allclose(theirs, ours, atol=1e-3)
+    require_same_in_opencv_4(exported)

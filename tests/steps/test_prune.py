@@ -1,10 +1,12 @@
 import shlex
 import shutil
+from datetime import UTC, datetime, timedelta
 
 import pytest
 
 from shardline import InputError
 from shardline.datasets import dataset as datasets
+from shardline.records import store
 from shardline.registry import journal
 from shardline.settings import Retention
 from shardline.steps import scanning
@@ -61,6 +63,17 @@ def test_a_running_job_keeps_the_shards_that_it_may_be_reusing(four_runs, root):
     assert result.running == [running.id]
     assert result.removed["shards"] == []
     assert result.removed["scans"] == []
+
+
+def test_a_dataset_that_is_younger_than_its_run_keeps_its_shards(four_runs, root):
+    """A daily run starts just before the cutoff of a week later, and stores its data just after."""
+    long_ago = (datetime.now(UTC) - timedelta(days=30)).isoformat()
+    for run in journal.all_runs(str(root)):
+        store.write(str(root), run.file("run.json"), run.request.replace(time=long_ago))
+    helpers.age(root / "shards")
+    prune(str(root), Retention(predecessors=0))
+    assert names(root / "datasets") == set(four_runs[2])
+    assert verify(str(root)).ok
 
 
 def test_a_step_after_sharding_keeps_the_files_of_its_job(root):

@@ -62,7 +62,7 @@ def status(
             reporting.lineage(root, model, csv and storage.absolute(csv)), as_json, _print_lineage
         )
         return
-    result = reporting.status(root)
+    result = reporting.status(root, None if as_json else last)
     finished = result.last_finished
     late = f"No run has finished within {max_age}; the last was {finished or 'never'}."
     if limit is not None:

@@ -34,7 +34,7 @@ def erase(root: str, marked: Marked) -> None:
     for file in map(champions.file, range(1, champions.length() + 1)):
         for copy in (store.backup_of(file), file):
             _redact_record(root, copy, marked)
-    storage.delete(storage.join(root, history.CACHE_FILE))
+    _redact_record(root, history.CACHE_FILE, marked)
     if storage.exists(storage.join(root, history.INDEX_FILE)):
         history.write_index(root)
 

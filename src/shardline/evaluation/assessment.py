@@ -83,7 +83,7 @@ class ImageSet:
             bar.advance(len(ids))
             return last
         wanted = self.table.with_ids(ids)
-        self._features = embeddings.compute_float32(
+        self._features = embeddings.compute_all(
             model, runtime, self.dataset, wanted, bar, self.settings
         )
         return self._features

@@ -22,6 +22,7 @@ from shardline.inference.runtimes import SplitRuntime
 from shardline.records.evaluations import DriftTest
 from shardline.registry.features import Vectors
 from shardline.registry.models import Model
+from shardline.serving import loading
 from shardline.settings import Settings
 from shardline.table.examples import Examples
 from shardline.tasks.answers import MultiHot
@@ -149,8 +150,10 @@ class Reference:
         )
 
 
-def reference_for(model: Model, runtime: SplitRuntime) -> Reference:
+def reference_for(model: Model, runtime: SplitRuntime, key: str) -> Reference:
     """Builds a model's drift baseline from the dataset that it was trained on.
+
+    `key` names the store of the runtime's features. Both sides of a test must have one precision.
 
     A model behaves differently on images that it was fitted to, so the sample avoids those.
     """
@@ -172,11 +175,12 @@ def reference_for(model: Model, runtime: SplitRuntime) -> Reference:
             f"{FEWEST_IMAGES}. Train one on more images, or with a higher data.test."
         )
 
-    def exact(images: Examples) -> Vectors:
+    def features_of(images: Examples, key: str) -> Vectors:
         chosen = _random_sample(images, MOST_IMAGES)
         with progress.Bar("Reference", len(chosen)) as bar:
-            return embeddings.compute_float32(
-                model, runtime, dataset, chosen, bar, Settings()
+            used = runtime if key else loading.with_features(model)
+            return embeddings.compute_all(
+                model, used, dataset, chosen, bar, Settings(), key
             ).vectors
 
     fitted = embeddings.compute_pooled(
@@ -184,9 +188,9 @@ def reference_for(model: Model, runtime: SplitRuntime) -> Reference:
     )
     distance_model, vectors = (
         DistanceModel.fit(fitted.vectors),
-        model.card.layout.pooled(exact(compared)),
+        model.card.layout.pooled(features_of(compared, key)),
     )
-    multi_hot = _predict_labels(runtime, exact(held_out))
+    multi_hot = _predict_labels(runtime, features_of(held_out, ""))  # Evaluation stored those.
     sample = Sample(vectors, distance_model.distances(vectors), multi_hot)
     typical = stored_images.thumbnails(dataset, _random_sample(trained_on, _TYPICAL))
     return Reference(runtime, distance_model, sample, typical)

@@ -11,7 +11,7 @@ from shardline.datasets import stored_images
 from shardline.datasets.dataset import Dataset
 from shardline.imaging import decoding
 from shardline.inference import feature_job
-from shardline.inference.runtimes import LiteModel, Runtime
+from shardline.inference.runtimes import LiteModel, Runtime, SplitRuntime
 from shardline.records import keys
 from shardline.records.features import POOLED
 from shardline.registry.features import Batch, FeatureStore, FeatureTable, Vectors, moments
@@ -83,10 +83,10 @@ def compute_pooled(
     images = images.by_id()
     table = _read_pooled(model, dataset, images)
     if missing := images.take(~table.is_known):
-        runtime = loading.with_features(model)
+        runtime, key = quickest(model)
         with progress.Bar("Features", len(missing)) as bar:
             table.fill(
-                _store(model, dataset, key_of(model)).stream(
+                _store(model, dataset, key).stream(
                     missing.digests("id"),
                     [POOLED],
                     lambda m: _compute_features(
@@ -97,16 +97,27 @@ def compute_pooled(
     return Embeddings(dataset, images, table.vectors, key_of(model))
 
 
-def compute_float32(
+def quickest(model: Model) -> tuple[SplitRuntime, str]:
+    """Returns the runtime that gives a model's features fastest, and the key of their store."""
+    runtime = loading.with_features(model)
+    quicker = runtime.as_trained() if isinstance(runtime, LiteModel) else runtime
+    return quicker, key_of(model) if quicker is runtime else keys_of_any_precision(model)[1]
+
+
+def compute_all(
     model: Model,
     runtime: Runtime,
     dataset: Dataset,
     images: Examples,
     bar: progress.Bar,
     settings: Settings,
+    key: str = "",
 ) -> Embeddings:
-    """Returns all the images' features from the backbone in float32, as a score needs them."""
-    images, store = images.by_id(), _store(model, dataset, key_of(model))
+    """Returns all the images' features from a runtime, which stores them under `key`.
+
+    The default key is that of the backbone in float32, which a score needs.
+    """
+    images, store = images.by_id(), _store(model, dataset, key or key_of(model))
 
     def compute(is_missing: Mask) -> Iterable[Batch]:
         bar.advance(int((~is_missing).sum()))

@@ -126,7 +126,7 @@ class PromotionCheck:
         model, current = self._model, self._champion
         if self._current.model == model.id:
             return Decision(promote=False, reason="It is the champion already.")
-        if model.id in champion.rolled_back(model.root):
+        if champion.was_rolled_back(model):
             reason = "It was rolled back, so only `shardline promote` can restore it."
             return Decision(promote=False, reason=reason)
         if current and current.card.task != model.card.task:

@@ -249,29 +249,3 @@ class Parts:
         """Returns each row's distance from the good parts, for a model with a normal class."""
         assert self.distance_model
         return self.distance_model.from_good_parts(features, self.description.layout, keras.ops)
-
-
-def to_onnx(source: Graph) -> Any:
-    """Converts the graph to an `onnx.ModelProto`."""
-    from tf2onnx.convert import from_graph_def
-
-    names = {tensor.name: tensor.op.name for tensor in (source.input, *source.outputs)}
-    first, *others = names
-    model, _ = from_graph_def(
-        source.definition,
-        input_names=[first],
-        output_names=others,
-        tensors_to_rename=names,
-        opset=17,
-        custom_op_handlers={"Erfc": (_erfc_as_erf, [])},
-    )
-    return model
-
-
-def _erfc_as_erf(onnx_graph: Any, node: Any, name: str, _: object) -> Any:
-    """Rewrites an Erfc node as `1 - erf`. GELU uses Erfc, which ONNX lacks."""
-    one = onnx_graph.make_const(f"{name}/one", np.ones((), np.float32))
-    erf = onnx_graph.make_node("Erf", [node.input[0]])
-    node.type = "Sub"
-    onnx_graph.replace_inputs(node, [one.output[0], erf.output[0]])
-    return node

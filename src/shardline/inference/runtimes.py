@@ -157,11 +157,27 @@ class LiteModel(SplitRuntime):
     @override
     def answer(self, stored: bytes) -> Output:
         """Predicts in 8 bits where that is faster, and repeats only a close call in float32."""
-        if self._in_eight_bits and isinstance(self._head, Ensemble):
-            measured = self._measure(self._head, self._in_eight_bits(stored)[None])
+        return self._answer(stored, self._in_eight_bits, "features")[0]
+
+    def _answer(
+        self, stored: bytes, quicker: Extractor | None, *wanted: str
+    ) -> tuple[Output, dict[str, Vectors]]:
+        """Returns the prediction, and the `wanted` outputs of the extractor that gave it."""
+        if quicker and isinstance(self._head, Ensemble):
+            outputs = quicker.outputs(stored, *wanted)
+            measured = self._measure(self._head, outputs["features"][None])
             if not self._is_close_call(*measured):
-                return next(self._from_logits(*measured))
-        return next(self.from_features(self.features(stored)[None]))
+                return next(self._from_logits(*measured)), outputs
+        outputs = self.extractor.outputs(stored, *wanted)
+        return next(self.from_features(self._finite(outputs["features"])[None])), outputs
+
+    def as_trained(self) -> "LiteModel":
+        """Returns the model with the 8-bit features that its head was fitted to, if those are
+        faster here; otherwise itself. They suit searching and comparing images."""
+        if not (self.description.suits_eight_bits and self._in_eight_bits):
+            return self
+        description = self.description.replace(suits_eight_bits=None)
+        return LiteModel(description, self._in_eight_bits, self.files)
 
     def _is_close_call(self, logits: Vectors, distance: Vectors, from_good_parts: Vectors) -> bool:
         """Returns whether quantisation error could change the labels or the reason for review."""
@@ -200,10 +216,10 @@ class LiteModel(SplitRuntime):
     ) -> tuple[Output, Vectors] | None:
         if not (isinstance(self._head, Ensemble) and self.extractor.has_patches):
             return None
-        outputs = self.extractor.outputs(stored)
-        features = self._finite(outputs["features"])
-        (answer,) = self.from_features(features[None])
-        probabilities, model = answer.probabilities, self.description
+        # A small model's integer backbone does not give its patches.
+        quicker = None if models.INTEGERS_FILE in self.files else self._in_eight_bits
+        answer, outputs = self._answer(stored, quicker)
+        features, probabilities, model = outputs["features"], answer.probabilities, self.description
         memory, rule = self._distance_model and self._distance_model.memory, model.inspection
         names_defect = (
             rule and rule.knows_defects and model.classes[probabilities.argmax()] != rule.normal

@@ -8,6 +8,7 @@ from typing import Any
 
 from shardline import storage
 from shardline.inference.extractor import Extractor, Network
+from shardline.recipes import shared_files
 from shardline.registry import models
 from shardline.registry.models import Model
 
@@ -33,5 +34,7 @@ def store(model: Model, network: Any, graph: bytes | None) -> dict[str, int]:
         if graph:
             (scratch / models.BACKBONE_FILE).write_bytes(graph)
         checksums = storage.checksums(str(scratch))
+        if is_as_published:
+            shared_files.share(scratch)
         storage.publish(scratch, storage.join(model.root, folder))
     return {f"{folder}/{name}": checksum for name, checksum in checksums.items()}

@@ -9,7 +9,7 @@ from typing import Any
 from shardline import storage
 from shardline.base import machine, progress
 from shardline.base.errors import DamagedError, InputError, ShardlineError, first_line
-from shardline.recipes import backbones, hub, transformers
+from shardline.recipes import backbones, hub, shared_files, transformers
 from shardline.records import keys, store
 from shardline.records.models import WeightsHeader
 from shardline.settings import Model, catalog
@@ -93,6 +93,7 @@ def ensure_cached(root: str, model: Model, download: Callable[[Path], str | None
             except Exception as error:  # Hubs and loaders share no exception type.
                 raise failure(model, error, is_download=True) from error
             checksums = storage.checksums(str(scratch))
+            shared_files.share(scratch)
             storage.publish(scratch, folder)
         header = WeightsHeader(
             model=model.name, origin=origin(model), revision=revision, crc32c=checksums

@@ -142,7 +142,9 @@ def _tighten_contents(root: str, area: str, closed: int) -> None:
         for path in (os.path.join(parent, name) for name in (*folders, *files)):
             if not os.path.islink(path):
                 with contextlib.suppress(FileNotFoundError, PermissionError):
-                    _tighten(path, closed)
+                    is_shared = area in ("weights", "backbones") and os.stat(path).st_nlink > 1
+                    if os.path.isdir(path) or not is_shared:  # A published backbone is no secret.
+                        _tighten(path, closed)
 
 
 def _tighten(path: str, closed: int) -> bool:

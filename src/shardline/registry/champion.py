@@ -1,12 +1,16 @@
 """Reads the champion, which is named by the last entry of a numbered, create-only log."""
 
 import itertools
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from shardline.base.errors import DamagedError, InputError, ShardlineError, repair_advice
 from shardline.records import logs
+from shardline.records.base import seconds_of
 from shardline.records.logs import ChampionEntry
 from shardline.registry import models
+
+_CLOCK_ERROR_SECONDS = 7 * 86_400
 
 
 class Current(NamedTuple):
@@ -32,20 +36,24 @@ def history(root: str) -> list[ChampionEntry]:
     return list(logs.champions(root).newest_first())[::-1]
 
 
-def succession(root: str) -> list[ChampionEntry]:
-    """Returns the promotions that have not been undone, oldest first. The champion's is last."""
-    in_force: list[ChampionEntry] = []
-    for entry in history(root):
-        if entry.action == "promote":
-            in_force.append(entry)
-        else:
-            in_force = [earlier for earlier in in_force if earlier.model != entry.replaces]
-    return in_force
+def in_force(root: str) -> Iterator[ChampionEntry]:
+    """Yields the promotions that have not been undone, newest first. The champion's is first."""
+    undone = set()
+    for entry in logs.champions(root).newest_first():
+        if entry.action != "promote":
+            undone.add(entry.replaces)
+        elif entry.model not in undone:
+            yield entry
 
 
-def rolled_back(root: str) -> set[str | None]:
-    """Returns the models that were ever rolled back, which are never promoted automatically."""
-    return {entry.replaces for entry in history(root) if entry.action == "rollback"}
+def was_rolled_back(model: models.Model) -> bool:
+    """Returns whether a model was ever rolled back, and so is never promoted automatically."""
+    for entry in logs.champions(model.root).newest_first():
+        if entry.action == "rollback" and entry.replaces == model.id:
+            return True
+        if seconds_of(entry.time) < seconds_of(model.card.created) - _CLOCK_ERROR_SECONDS:
+            break
+    return False
 
 
 def rollbacks_in_force(root: str) -> list[str]:
@@ -61,8 +69,7 @@ def promotion(root: str) -> ChampionEntry:
 
     The root must have a champion.
     """
-    in_force = succession(root)
-    return in_force[-1] if in_force else history(root)[-1]
+    return next(in_force(root), None) or next(logs.champions(root).newest_first())
 
 
 def model(root: str, id: str | None) -> models.Model | None:

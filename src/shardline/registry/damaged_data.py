@@ -21,7 +21,7 @@ from shardline.records.datasets import Manifest, Shard
 from shardline.records.logs import DEPLOYMENT_FILE, Deployment
 from shardline.records.models import CheckpointHeader, ModelCard, WeightsHeader
 from shardline.records.runs import QuickScan, RunCounter
-from shardline.registry import champion, features, journal, models
+from shardline.registry import features, journal, models
 from shardline.registry.quarantine import FROM_BACKUP, Finding, Quarantine, check, setting_aside
 from shardline.sources import archives
 from shardline.storage import tfrecord
@@ -32,11 +32,12 @@ _REBUILT = "the next run that needs it makes it again"
 
 def find_in_models(root: str) -> Iterator[Finding]:
     """Yields the damage to each model's card, and to the files that the card lists."""
-    logged = set()
-    with contextlib.suppress(DamagedError):  # A damaged log is reported separately.
-        logged |= {entry.model for entry in champion.history(root)}
-    with contextlib.suppress(DamagedError):
-        logged |= {entry.model for entry in logs.models(root).newest_first()}
+
+    def logged() -> Iterator[str | None]:
+        with contextlib.suppress(DamagedError):  # A damaged log is reported separately.
+            yield from (entry.model for entry in logs.champions(root).newest_first())
+        with contextlib.suppress(DamagedError):
+            yield from (entry.model for entry in logs.models(root).newest_first())
 
     def read(id: str) -> None:
         models.read(root, id).require_whole()
@@ -46,9 +47,10 @@ def find_in_models(root: str) -> Iterator[Finding]:
 
 def find_in_datasets(root: str) -> Iterator[Finding]:
     """Yields the damage to each dataset's manifest and index."""
-    logged: set[str | None] = set()
-    with contextlib.suppress(DamagedError):
-        logged |= {entry.dataset for entry in logs.datasets(root).newest_first()}
+
+    def logged() -> Iterator[str | None]:
+        with contextlib.suppress(DamagedError):
+            yield from (entry.dataset for entry in logs.datasets(root).newest_first())
 
     def read(id: str) -> None:
         is_replaced = len(datasets.replacements(root, id)) > 1  # That one is checked by itself.
@@ -63,7 +65,7 @@ def _find_in_units(
     kind: Literal["dataset", "model"],
     name: str,
     record: type[Stored],
-    logged: set[str | None],
+    logged: Callable[[], Iterator[str | None]],
     read: Callable[[str], None],
 ) -> Iterator[Finding]:
     """Yields the damage that `read` finds in each committed model or dataset.
@@ -84,10 +86,9 @@ def _find_in_units(
         names = {
             f.name.rpartition("/")[2] for f in layout.own_files(root, folder, through_links=True)
         }
-        was_committed = id in logged or storage.exists(
-            storage.join(root, store.backup_of(f"{folder}/{name}"))
-        )
-        if name in names or (was_committed and names and layout.PRUNED not in names):
+        backup = storage.join(root, store.backup_of(f"{folder}/{name}"))
+        is_in_use = names and layout.PRUNED not in names
+        if name in names or (is_in_use and (storage.exists(backup) or id in logged())):
             yield from check(partial(read, id), partial(repair, id), [id])
 
 

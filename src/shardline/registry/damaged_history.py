@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
+from datetime import timedelta
 from functools import partial
 from typing import Any
 
@@ -15,9 +16,11 @@ from shardline.datasets import listing as listings
 from shardline.records import logs, migrations, roots, store
 from shardline.records.logs import ChampionEntry, Entry, Gap, Log
 from shardline.records.runs import RunRequest
-from shardline.registry import champion, journal, models
+from shardline.registry import champion, history, journal, models
 from shardline.registry.journal import Step, StoredRun
 from shardline.registry.quarantine import FROM_BACKUP, Finding, Quarantine, check
+
+_RECENT, _RECENT_ENTRIES = timedelta(days=7), 8
 
 
 def find_in_runs(root: str) -> Iterator[Finding]:
@@ -82,10 +85,18 @@ def _discard_report(run: StoredRun, step: Step[Any], file: str, quarantine: Quar
     return f"Set aside; `shardline {step.name}` writes a new report."
 
 
-def find_in_logs(root: str) -> Iterator[Finding]:
-    """Yields the damaged or missing entries of every log, up to each log's last number."""
-    champions, promotions = logs.champions(root), _promotions_from_runs(root)
-    for number in range(1, max([champions.length(), *promotions]) + 1):
+def find_in_logs(root: str, only_recent: bool = False) -> Iterator[Finding]:
+    """Yields the damaged or missing entries of every log, up to each log's last number.
+
+    With `only_recent` it checks the last few entries, which takes no longer as the logs grow.
+    """
+
+    def numbers(last: int) -> range:
+        return range(max(1, last + 1 - _RECENT_ENTRIES) if only_recent else 1, last + 1)
+
+    runs = history.recent_runs(root, _RECENT) if only_recent else journal.all_runs(root)
+    champions, promotions = logs.champions(root), _promotions_from_runs(runs)
+    for number in numbers(max([champions.length(), *promotions])):
         repair = partial(_repair_champion_entry, champions, number, promotions.get(number))
         yield from check(partial(champions.read, number), repair)
     others: tuple[Log[Any], ...] = (
@@ -97,14 +108,14 @@ def find_in_logs(root: str) -> Iterator[Finding]:
         logs.exports(root),
     )
     for log in others:
-        for number in range(1, log.length() + 1):
+        for number in numbers(log.length()):
             yield from check(partial(log.read, number), partial(_repair_entry, log, number))
 
 
-def _promotions_from_runs(root: str) -> dict[int, ChampionEntry]:
+def _promotions_from_runs(runs: list[StoredRun]) -> dict[int, ChampionEntry]:
     """Returns the champion log entries that the runs' records imply, by entry number."""
     entries = {}
-    for run in journal.all_runs(root):
+    for run in runs:
         promotion, evaluation = run.result(journal.PROMOTE), run.result(journal.EVALUATE)
         if (
             promotion
@@ -205,7 +216,7 @@ def _find_in_newest_entry(log: Log[Any], read: Callable[[Any], object]) -> Itera
 def _withdraw(id: str, quarantine: Quarantine) -> str:
     root = quarantine.root
     current, log = champion.current(root), logs.champions(root)
-    candidates = [current.model, *(entry.model for entry in reversed(champion.succession(root)))]
+    candidates = [current.model, *(entry.model for entry in champion.in_force(root))]
     lost, successor = [id], None
     for candidate in dict.fromkeys(filter(None, candidates)):
         if models.is_whole(root, candidate):

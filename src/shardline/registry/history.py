@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from datetime import UTC, datetime, timedelta
 
 from shardline import storage
-from shardline.base import machine, pages
+from shardline.base import machine
 from shardline.base.errors import DamagedError, ShardlineError
 from shardline.records import store
 from shardline.records.runs import RunRow, RunRows
@@ -19,15 +19,25 @@ _RETRIED_WITHIN = timedelta(days=7)
 
 def rows(root: str, known: Iterable[RunRow] | None = None) -> list[RunRow]:
     """Returns a row for each run, oldest first. `known` is an earlier result, to save reading."""
-    if known is None:
-        known = []
-        with contextlib.suppress(DamagedError):
-            known = store.read(root, CACHE_FILE, RunRows).rows
-    ended = {row.id: row for row in known if _has_ended(row)}
+    ended = {row.id: row for row in (_cached(root) if known is None else known) if _has_ended(row)}
     ids = storage.children(storage.join(root, "runs"))
     new = machine.in_threads(lambda id: _read_row(root, id), set(ids) - ended.keys(), 8)
     found = [*(ended[id] for id in ids if id in ended), *filter(None, new)]
     return sorted(found, key=lambda row: (row.number, row.started, row.id))
+
+
+def recent_runs(root: str, within: timedelta) -> list[journal.StoredRun]:
+    """Returns the runs that started within this time, without reading those known to be older."""
+    cutoff = datetime.now(UTC) - within
+    old = {row.id for row in _cached(root) if datetime.fromisoformat(row.started) < cutoff}
+    ids = set(storage.children(storage.join(root, "runs"))) - old
+    return journal.in_order(root, ids)
+
+
+def _cached(root: str) -> list[RunRow]:
+    with contextlib.suppress(DamagedError):
+        return store.read(root, CACHE_FILE, RunRows).rows
+    return []
 
 
 def _has_ended(row: RunRow) -> bool:
@@ -69,6 +79,8 @@ def update_index(root: str) -> None:
 
 def write_index(root: str) -> None:
     """Writes the root's `index.html`, unless the user has a file of that name there."""
+    from shardline.base import pages  # The install for serving lacks Jinja.
+
     runs, path = rows(root), storage.join(root, INDEX_FILE)
     store.write(root, CACHE_FILE, RunRows(rows=list(filter(_has_ended, runs))))
     if not storage.exists(path) or _OUR_PAGE in storage.read(path):

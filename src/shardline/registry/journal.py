@@ -10,7 +10,7 @@ import posixpath
 import re
 import secrets
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any, Concatenate, Generic, ParamSpec
@@ -315,8 +315,12 @@ def _reconstruct_run(root: str, id: str) -> StoredRun | None:
 
 
 def all_runs(root: str) -> list[StoredRun]:
-    """Returns all runs, oldest first. Among equal numbers, one dated in the future comes first."""
-    ids = storage.children(storage.join(root, "runs"))
+    """Returns all runs, oldest first."""
+    return in_order(root, storage.children(storage.join(root, "runs")))
+
+
+def in_order(root: str, ids: Iterable[str]) -> list[StoredRun]:
+    """Returns these runs, oldest first. Among equal numbers, one with a future date is first."""
     found = machine.in_threads(lambda id: find(root, id), ids, 8)
     runs = sorted(filter(None, found), key=lambda run: (run.request.time, run.id))
     sort_keys, number, present = {}, 0, now()

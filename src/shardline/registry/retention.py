@@ -1,12 +1,16 @@
 """Works out which files of a root are still needed, and so must not be pruned."""
 
 import collections
+import itertools
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 
+from shardline import storage
 from shardline.datasets import dataset as datasets
 from shardline.records import layout, logs
-from shardline.registry import accepted, champion, journal, models, outcomes, pins
+from shardline.records.base import seconds_of
+from shardline.registry import accepted, champion, history, models, outcomes, pins
 from shardline.registry.journal import EVALUATE, SCAN, SHARD, TRAIN, StoredRun
 from shardline.settings import Retention
 
@@ -28,11 +32,34 @@ class Needed:
         return area in self.areas or unit in self.units[area]
 
 
-def files_to_keep(root: str, settings: Retention) -> Needed:
-    """Returns what must be kept, by following every reference from the logs and recent runs."""
+def young_units(
+    root: str, units: Mapping[str, Mapping[str, list[storage.FileInfo]]], cutoff: float
+) -> dict[str, set[str]]:
+    """Returns by area the units that were written after the time `cutoff`.
+
+    Erasing rewrites the files of old models and datasets, which does not make them young again.
+    """
+    created = {("models", model.id): model.card.created for model in models.stored(root)}
+    created |= {("datasets", one.id): one.manifest.created for one in datasets.stored(root)}
+    old = {unit for unit, time in created.items() if seconds_of(time) < cutoff}
+    return {
+        area: {
+            unit
+            for unit, files in units[area].items()
+            if (area, unit) not in old and max(file.modified for file in files) >= cutoff
+        }
+        for area in units
+    }
+
+
+def files_to_keep(root: str, settings: Retention, young: Mapping[str, set[str]]) -> Needed:
+    """Returns what must be kept: the `young` units, and all that they, the logs and recent runs
+    refer to."""
     found = Needed()
     units = found.units
-    promotions = champion.succession(root)[-1 - settings.predecessors :]
+    for area, names in young.items():
+        units[area].update(names)
+    promotions = list(itertools.islice(champion.in_force(root), 1 + settings.predecessors))
     units["models"].update(entry.model for entry in promotions)
     units["models"].add(champion.current(root).model)
     units["models"].update(champion.rollbacks_in_force(root))  # The gate checks for their causes.
@@ -47,7 +74,7 @@ def files_to_keep(root: str, settings: Retention) -> Needed:
         units["datasets"].add(last.dataset)
         units["models"].add(last.model)
         units["scans"].add(last.listing)
-    for run in journal.all_runs(root):
+    for run in history.recent_runs(root, max(RUNNING_FOR, timedelta(days=settings.days))):
         age = datetime.now(UTC) - datetime.fromisoformat(run.request.time)
         is_running = age < RUNNING_FOR and outcomes.summary(run).status == "unfinished"
         if is_running or age < timedelta(days=settings.days):

@@ -15,7 +15,6 @@ from shardline.records import logs, roots
 from shardline.registry import champion, journal, models
 from shardline.registry.features import Batch, FeatureStore, Vectors
 from shardline.registry.models import Model
-from shardline.serving import loading
 from shardline.serving.classifier import Classifier
 from shardline.serving.zero_shot import Pretrained
 from shardline.settings import Data
@@ -78,7 +77,8 @@ class Embedder:
     """Computes and caches image embeddings. Thread-safe."""
 
     def __init__(self, root: str, runtime: SplitRuntime, key: str, *others: str) -> None:
-        """`key` names the feature store of this runtime's backbone; `others`, in 8 bits."""
+        """`key` names the store of this runtime's features; `others`, those of other precisions."""
+        self.key = key
         self.root, self.runtime, self.classifier = root, runtime, Classifier(runtime)
         self.layout = runtime.description.layout
         self._stores = [FeatureStore(root, k, self.layout) for k in dict.fromkeys((key, *others))]
@@ -87,7 +87,7 @@ class Embedder:
     def of_model(cls, model: Model) -> Self:
         """Returns the embedder of a stored model."""
         return cls(
-            model.root, loading.with_features(model), *embeddings.keys_of_any_precision(model)
+            model.root, *embeddings.quickest(model), *embeddings.keys_of_any_precision(model)
         )
 
     @classmethod

@@ -38,8 +38,8 @@ def usual_features(model: Model, embedder: Embedder) -> Vectors:
     if 2 * sum(map(len, stored)) > len(images):
         return np.concatenate(stored)
     with progress.Bar("Training images", len(images)) as bar:
-        return embeddings.compute_float32(
-            model, embedder.runtime, dataset, images, bar, Settings()
+        return embeddings.compute_all(
+            model, embedder.runtime, dataset, images, bar, Settings(), embedder.key
         ).vectors
 
 

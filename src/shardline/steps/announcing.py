@@ -13,7 +13,7 @@ from shardline import storage
 from shardline.base import progress
 from shardline.base.errors import InputError, ShardlineError, first_line, require_extra
 from shardline.records.runs import RunSummary
-from shardline.registry import champion, journal, outcomes
+from shardline.registry import champion, history, journal, outcomes
 from shardline.settings import Settings, parsing, schema
 from shardline.steps import notifying, tracking
 
@@ -70,8 +70,6 @@ def announce(root: str, run_id: str, settings: Settings | None = None, failure: 
         return
     ended = outcomes.summary(run) if run else None
     if ended and ended.status != "unfinished":
-        from shardline.registry import history  # The install for serving lacks Jinja.
-
         with _warn_on_error("The list of runs was not updated"):
             history.update_index(root)
     settings = settings or parsing.from_stored(run.request.given if run else {})

@@ -18,7 +18,7 @@ from shardline.records.models import BackboneTrial, Choice, Hardware, TriedBackb
 from shardline.registry.journal import Run
 from shardline.settings import catalog
 from shardline.table.examples import Examples
-from shardline.training import trials
+from shardline.training import precision, trials
 from shardline.training.trials import Candidate, Result, Rows
 
 _QUICKER, _WITH_TEXT = catalog.FOR_PHOTOS, catalog.WITH_TEXT
@@ -203,9 +203,10 @@ class _Trial(NamedTuple):
         settings, choice = self.run.settings, self.choice.replace(model=name)
         recipe = recipes.for_dataset(self.dataset, settings, self.hardware, choice)
         budget_bytes = decoding.budget_in_bytes(settings.data.decode_memory_mb)
-        return Candidate(
-            self.dataset.preprocessing, recipe, settings.model.named(name), budget_bytes
-        )
+        # Rounding moves a backbone's features far less than two backbones differ.
+        is_quicker = self.hardware.kind == "cpu" and precision.would_pay(self.dataset)
+        model = settings.model.named(name)
+        return Candidate(self.dataset.preprocessing, recipe, model, budget_bytes, is_quicker)
 
     def _features(self, name: str, images: Examples) -> Rows:
         return trials.features(self.dataset, images, self._candidate(name), f"Try {name}")

@@ -9,6 +9,7 @@ import numpy as np
 from shardline import storage
 from shardline.base import pages, progress
 from shardline.base.errors import InputError
+from shardline.evaluation import embeddings
 from shardline.evaluation.drift import (
     FEWEST_IMAGES,
     MOST_IMAGES,
@@ -22,7 +23,6 @@ from shardline.records.evaluations import DRIFT_FALSE_ALARMS, ClassShare, DriftR
 from shardline.registry import champion, journal
 from shardline.registry.features import Vectors
 from shardline.registry.journal import Run
-from shardline.serving import loading
 from shardline.serving.classifier import Classifier
 from shardline.serving.inputs import image_files, threads_for
 
@@ -50,9 +50,9 @@ def drift(
     files = [file for path in paths for file in image_files(path)]
     drawn = sorted(random.Random(0).sample(files, min(len(files), MOST_IMAGES)))
     roots.match_privacy(run.root, map(storage.absolute, [*paths, *drawn]))
-    runtime = loading.with_features(model)
+    runtime, key = embeddings.quickest(model)
     images, errors = _embed(Classifier(runtime), drawn)
-    reference = reference_for(model, runtime)
+    reference = reference_for(model, runtime, key)
     before, now = reference.sample, reference.sample_of(np.stack([i.features for i in images]))
     results = compare_samples(before, now, model.classes, rate)
     strangest = np.argsort(-now.distances)[:_GALLERY].tolist()

@@ -5,7 +5,7 @@ import posixpath
 from collections.abc import Iterator
 
 from shardline import storage
-from shardline.base import progress
+from shardline.base import machine, progress
 from shardline.base.errors import InputError
 from shardline.records import outputs
 from shardline.records.answers import Explained, Prediction
@@ -34,22 +34,19 @@ def explain(root: str, paths: list[str], folder: str, model_id: str | None) -> l
     pictures = [storage.join(folder, name) for name in _heat_map_names(files)]
     for picture in pictures:
         outputs.require_free(picture, "explain")
-    results = []
+
+    def write(drawn: tuple[heat_maps.Explanation, str]) -> Explained:
+        one, path = drawn
+        if one.picture:
+            outputs.write(path, heat_maps.as_jpeg(one.picture), "explain")
+        written = path if one.picture else None
+        return Explained(
+            source=one.source, label=one.label, picture=written, peak=one.peak, error=one.error
+        )
+
     with progress.Bar("Explain", len(files)) as bar:
-        explanations = bar.track(Classifier.from_model(model).explanations(files))
-        for one, path in zip(explanations, pictures, strict=True):
-            if one.picture:
-                outputs.write(path, heat_maps.as_jpeg(one.picture), "explain")
-            written = path if one.picture else None
-            results.append(
-                Explained(
-                    source=one.source,
-                    label=one.label,
-                    picture=written,
-                    peak=one.peak,
-                    error=one.error,
-                )
-            )
+        drawn = zip(Classifier.from_model(model).explanations(files), pictures, strict=True)
+        results = list(bar.track(machine.in_threads(write, drawn, machine.cores())))
     predicting.require_some_readable(Prediction(source=r.source, error=r.error) for r in results)
     return results
 

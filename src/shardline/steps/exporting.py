@@ -174,9 +174,10 @@ def _convert(model: Model, format: Format, bits: int, samples: list[Pixels]) -> 
     parts, description = keras_model.parts(model), model.description
     try:
         if format == "onnx":
-            content = runtimes.described_onnx(
-                converting.to_onnx(parts.whole(for_litert=False)), description
-            )
+            from shardline.exports import onnx_file
+
+            converted = onnx_file.convert(parts.whole(for_litert=False))
+            content = runtimes.described_onnx(converted, description)
         else:
             graph = parts.whole(for_litert=True)
             if samples:

@@ -8,6 +8,7 @@ import contextlib
 import posixpath
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 
 from shardline import storage
 from shardline.base import progress
@@ -33,7 +34,7 @@ from shardline.settings import Retention
 Finder = Callable[[str], Iterator[Finding]]
 
 _FINDERS_FOR_PRUNING: tuple[Finder, ...] = (
-    damaged_history.find_in_logs,
+    partial(damaged_history.find_in_logs, only_recent=True),
     damaged_data.find_in_models,
     damaged_data.find_in_datasets,
     damaged_data.find_truncated_shards,
@@ -113,20 +114,16 @@ def _delete_unneeded(root: str, settings: Retention, cutoff: float, dry_run: boo
     # List the files before working out what is needed, so that any created in between are safe.
     runs = storage.children(storage.join(root, "runs"))
     units = {area: layout.units(root, area) for area in layout.PRUNABLE}
-    needed = retention.files_to_keep(root, settings)
+    young = retention.young_units(root, units, cutoff)
+    needed = retention.files_to_keep(root, settings, young)
     removed: dict[str, list[str]] = {area: [] for area in layout.PRUNABLE}
-    # Erasing rewrites the files of old models and datasets, which must not make them young again.
-    created = {f"models/{model.id}": model.card.created for model in models.stored(root)}
-    created |= {f"datasets/{one.id}": one.manifest.created for one in datasets.stored(root)}
     freed = 0
     for area in layout.PRUNABLE:
         if (latest := storage.children(storage.join(root, "runs"))) != runs:
-            runs, needed = latest, retention.files_to_keep(root, settings)
+            runs, needed = latest, retention.files_to_keep(root, settings, young)
         for unit, files in units[area].items():
             names = [file.name for file in files]
-            made = seconds_of(created.get(f"{area}/{unit}") or now())
-            is_young = min(made, max(file.modified for file in files)) >= cutoff
-            if is_young or needed.includes(area, unit) or _may_be_the_users(area, unit, names):
+            if needed.includes(area, unit) or _may_be_the_users(area, unit, names):
                 continue
             if not dry_run:
                 _delete(root, area, unit, names)

@@ -15,6 +15,7 @@ from shardline.base.errors import InputError
 from shardline.datasets import dataset as datasets
 from shardline.datasets import jobs, project
 from shardline.datasets.decision_log import Decisions
+from shardline.evaluation import embeddings
 from shardline.inference import class_texts
 from shardline.records import outputs
 from shardline.records.answers import BulkResult, Prediction
@@ -22,7 +23,7 @@ from shardline.records.datasets import SPLITS
 from shardline.registry import champion
 from shardline.registry.features import Vectors
 from shardline.registry.models import Model
-from shardline.serving import bulk, loading, zero_shot
+from shardline.serving import bulk, zero_shot
 from shardline.serving.classifier import Classifier
 from shardline.serving.inputs import bytes_or_problem, image_files, threads_for
 from shardline.settings import Settings
@@ -166,7 +167,7 @@ def pick(root: str, paths: list[str], model_id: str | None, count: int) -> list[
 
 def _candidates(model: Model, files: list[str]) -> Iterator[_Candidate]:
     """Yields a candidate for each readable image that is new to the root, skipping duplicates."""
-    runtime = loading.with_features(model)
+    runtime, _ = embeddings.quickest(model)
     classifier, known = Classifier(runtime), set(model.seen()["id"].to_pylist())
     if dataset := datasets.previous(model.root):
         known |= set(dataset.images(*SPLITS).values("id"))

@@ -71,12 +71,12 @@ def promote_by_hand(root: str, typed_id: str, reason: str = "", who: str = "") -
 def rollback(root: str, reason: str = "", who: str = "") -> ChampionChange:
     """Makes the previous champion the champion again, and updates Vertex AI if it is in use."""
     last = champion.current(root)
-    earlier = [e.model for e in champion.succession(root) if e.model and e.model != last.model]
-    if not earlier:
+    others = (e.model for e in champion.in_force(root) if e.model and e.model != last.model)
+    if not (earlier := next(others, None)):
         raise InputError(f"{root} has no earlier champion to go back to.")
-    if (model := models.find(root, earlier[-1])) is None:
+    if (model := models.find(root, earlier)) is None:
         raise InputError(
-            f"The previous champion, {earlier[-1]}, has been pruned or set aside. "
+            f"The previous champion, {earlier}, has been pruned or set aside. "
             "`shardline promote ID` names another."
         )
     model.require_whole()

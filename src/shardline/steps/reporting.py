@@ -1,6 +1,7 @@
 """status: report a root's champion and runs, or the lineage of one model."""
 
 import collections
+import itertools
 
 from shardline.base import machine, spreadsheet
 from shardline.datasets import dataset as datasets
@@ -10,7 +11,7 @@ from shardline.records.answers import Lineage, RootStatus, SampleScore
 from shardline.records.datasets import SPLITS
 from shardline.records.logs import ChampionEntry
 from shardline.records.runs import RunSummary
-from shardline.registry import champion, journal, models, outcomes, pins
+from shardline.registry import champion, history, journal, models, outcomes, pins
 from shardline.registry.models import Model
 from shardline.settings import parsing
 from shardline.table import filenames
@@ -18,11 +19,15 @@ from shardline.table import filenames
 _LAST_SAMPLED = 1000
 
 
-def status(root: str) -> RootStatus:
-    """Returns the root's champion, its champion log, and a summary of every run."""
-    runs = list(machine.in_threads(outcomes.summary, journal.all_runs(root), 8))
+def status(root: str, last: int | None = None) -> RootStatus:
+    """Returns the root's champion, its champion log, and a summary of every run.
+
+    With `last`, it has only as many runs and entries, and the runs that `trouble` goes by.
+    """
+    stored = journal.all_runs(root) if last is None else _last_runs(root, last)
+    runs = list(machine.in_threads(outcomes.summary, stored, 8))
     ends = [run.ended for run in runs if run.status in outcomes.FINISHED]
-    log = champion.history(root)
+    log = list(itertools.islice(logs.champions(root).newest_first(), last))[::-1]
     return RootStatus(
         champion=log[-1].model if log else None,
         runs=runs,
@@ -32,6 +37,14 @@ def status(root: str) -> RootStatus:
         production=production_score(Decisions(root)) if logs.decisions(root).length() else None,
         trouble=trouble(runs, log),
     )
+
+
+def _last_runs(root: str, count: int) -> list[journal.StoredRun]:
+    """Returns the last runs, and also the last pipeline run that ended, and that finished."""
+    rows = history.rows(root)
+    ended = [row for row in rows if row.command == "run" and row.status != "unfinished"]
+    finished = [row for row in rows if row.status in outcomes.FINISHED]
+    return journal.in_order(root, {row.id for row in (*rows[-count:], *ended[-1:], *finished[-1:])})
 
 
 def trouble(runs: list[RunSummary], log: list[ChampionEntry]) -> str | None:

@@ -92,7 +92,8 @@ class LocalBackend:
             staged.unlink(missing_ok=True)
 
     def publish(self, staged: Path, path: str) -> None:
-        if denied := make_folder(Path(path).parent):
+        # A file with further links is a published backbone, which other roots may need to read.
+        if (denied := make_folder(Path(path).parent)) and staged.stat().st_nlink == 1:
             staged.chmod(S_IMODE(staged.stat().st_mode) & ~denied)
         _flush(staged)
         os.replace(staged, path)

@@ -49,7 +49,10 @@ def train(plan: TrainingPlan) -> Trained | None:
         return feature_job.add(extractor, store.key, plan.dataset, missing, plan.settings)
 
     normal = plan.recipe.normal_class
-    store = _store_with_most(images, quantised, exact) or (
+    # The trial of backbones stores 8-bit features too, before they are known to be good enough.
+    earlier = backbone.stored_with
+    usable = [quantised, exact] if earlier and earlier.card.training.in_eight_bits else [exact]
+    store = _store_with_most(images, *usable) or (
         quantised
         if precision.allows_eight_bits(plan.dataset, normal, exact, quantised, compute)
         else exact

@@ -29,6 +29,11 @@ _SAFETY_FACTOR = 1.5
 """The largest error on any image is taken to be this multiple of the largest in the sample."""
 
 
+def would_pay(dataset: Dataset) -> bool:
+    """Returns whether 8 bits would save time on this dataset and this CPU."""
+    return dataset.count("train") >= _FEWEST_IMAGES and eight_bits.cpu_has_fast_int8()
+
+
 def allows_eight_bits(
     dataset: Dataset,
     normal: NormalClass | None,
@@ -40,7 +45,7 @@ def allows_eight_bits(
 
     `compute` fills a store with the features of some images.
     """
-    if dataset.count("train") < _FEWEST_IMAGES or not eight_bits.cpu_has_fast_int8():
+    if not would_pay(dataset):
         return False
 
     def in_both(images: Examples, names: Collection[str]) -> tuple[Vectors, Vectors]:

@@ -33,10 +33,12 @@ class Candidate(NamedTuple):
     model: Model
     budget_bytes: int
     """The memory budget for decoding."""
+    is_in_eight_bits: bool = False
 
     def store(self, root: str, layout: FeatureLayout) -> FeatureStore:
         """Returns the store in which training this candidate would look for its features."""
-        key = keys.of_features(self.recipe, "", self.preprocessing, "float32")
+        precision = "8 bits" if self.is_in_eight_bits else "float32"
+        key = keys.of_features(self.recipe, "", self.preprocessing, precision)
         return FeatureStore(root, key, layout)
 
 
@@ -79,7 +81,7 @@ def sample(dataset: Dataset, size: int, most_labels: int, fewest_per_label: int)
 
 def features(dataset: Dataset, images: Examples, candidate: Candidate, title: str) -> Rows:
     """Returns a sample's features, and stores them so that training this candidate reuses them."""
-    preprocessing, recipe, model, budget_bytes = candidate
+    preprocessing, recipe, model, budget_bytes, is_in_eight_bits = candidate
     resize_mode = recipe.resize_mode(preprocessing)
     converted = frozen_backbone.convert(dataset.root, model, resize_mode, recipe.has_all_patches)
     if not converted:
@@ -89,9 +91,10 @@ def features(dataset: Dataset, images: Examples, candidate: Candidate, title: st
     def compute(is_missing: Mask) -> Iterator[Batch]:
         if not (missing := images.take(is_missing)):
             return
+        used = extractor.in_eight_bits() if is_in_eight_bits else extractor
         files = stored_images.for_model(dataset, missing, preprocessing, budget_bytes)
         with progress.Bar(title, len(missing)) as bar:
-            for ids, rows in in_batches(extractor, files, resize_mode):
+            for ids, rows in in_batches(used, files, resize_mode):
                 bar.advance(len(ids))
                 yield columnar.parse_ids(ids), np.stack(rows)
 
