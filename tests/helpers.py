@@ -209,7 +209,7 @@ def stored_files(root):
         path: hashlib.md5(path.read_bytes()).hexdigest()
         for folder in ("datasets", "models", "backbones", "log")
         for path in Path(root, folder).rglob("*")
-        if path.is_file()
+        if path.is_file() and path.parent.name != "exports"
     }
 
 

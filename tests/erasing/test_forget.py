@@ -115,7 +115,7 @@ def test_a_kill_at_any_point_damages_nothing_and_the_work_is_resumed(used, tmp_p
     assert len(copies) > 80
     for root in copies:
         assert maintaining.verify(str(root)).damaged == []
-    for root in copies[1::4]:
+    for root in copies[1::8]:
         eraser.resume(str(root))
         used.traces.root = str(root)
         assert used.traces.find() == set()

@@ -89,7 +89,7 @@ def test_eight_bits_are_used_unless_they_change_the_answers(
         before = helpers.contents(in_float)
         assert not drifting.drift(helpers.start(root, "drift"), [str(tmp_path / "new")]).drifted
         assert reviewing.similar(
-            str(root), [str(new[0])], str(tmp_path / "new"), 3, None, Settings()
+            str(root), [str(new[0])], str(tmp_path / "new"), None, 3, Settings()
         )
         assert helpers.contents(in_float) == before, "both compare 8-bit features with their like"
 

@@ -19,9 +19,10 @@ from shardline.datasets import dataset as datasets
 from shardline.datasets import stored_images
 from shardline.datasets.dataset import Dataset
 from shardline.datasets.decision_log import Decisions
-from shardline.erasing import from_reviews, removals
+from shardline.erasing import from_reviews
 from shardline.imaging import decoding, likeness
 from shardline.records.datasets import Preprocessing
+from shardline.registry import removals
 from shardline.settings import Data
 from shardline.table import columnar, filenames
 from shardline.table.columnar import Mask
@@ -61,7 +62,8 @@ class Selector:
         self._named = [(d.image, d.path) for entry in entries for d in entry.decisions]
         self._named += [(copy.id, copy.name) for copy in self.copies]
         self._named += [(copy.id, storage.join(root, copy.file)) for copy in self.copies]
-        self._named += [(id, name) for id, *names in removals.waiting(root) for name in names]
+        for row in removals.read(root) or ():
+            self._named += [(row.id, row.path), (row.id, os.fsdecode(row.file))]
         self._files: dict[str, str] = {}
         """By id, the files that the user named and that still exist."""
 

@@ -100,7 +100,7 @@ def compute_pooled(
 def quickest(model: Model) -> tuple[SplitRuntime, str]:
     """Returns the runtime that gives a model's features fastest, and the key of their store."""
     runtime = loading.with_features(model)
-    quicker = runtime.as_trained() if isinstance(runtime, LiteModel) else runtime
+    quicker = runtime.as_trained()
     return quicker, key_of(model) if quicker is runtime else keys_of_any_precision(model)[1]
 
 

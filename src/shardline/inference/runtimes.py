@@ -127,6 +127,11 @@ class SplitRuntime(Runtime):
     def from_features(self, vectors: Vectors) -> Iterator[Output]:
         """Yields a prediction for each row of features, by running the head alone."""
 
+    def as_trained(self) -> "SplitRuntime":
+        """Returns a runtime that gives 8-bit features, if the head was fitted to such features and
+        they are faster here; otherwise itself. They suit searching and comparing images."""
+        return self
+
 
 class LiteModel(SplitRuntime):
     """A model whose backbone runs under LiteRT. Its head is an `Ensemble` or a LiteRT graph."""
@@ -171,9 +176,8 @@ class LiteModel(SplitRuntime):
         outputs = self.extractor.outputs(stored, *wanted)
         return next(self.from_features(self._finite(outputs["features"])[None])), outputs
 
+    @override
     def as_trained(self) -> "LiteModel":
-        """Returns the model with the 8-bit features that its head was fitted to, if those are
-        faster here; otherwise itself. They suit searching and comparing images."""
         if not (self.description.suits_eight_bits and self._in_eight_bits):
             return self
         description = self.description.replace(suits_eight_bits=None)

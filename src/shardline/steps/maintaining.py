@@ -95,7 +95,7 @@ def prune(root: str, settings: Retention, dry_run: bool = False) -> Pruning:
     It deletes only files that `layout` knows to be Shardline's, and raises if the root is damaged.
     """
     roots.require(root)
-    from shardline.erasing import eraser, removals  # Most runs that change nothing can do without.
+    from shardline.erasing import eraser, expiry  # They import the codecs.
 
     require_undamaged(root, "pruned")
     cutoff = time.time() - settings.days * 86_400
@@ -103,9 +103,9 @@ def prune(root: str, settings: Retention, dry_run: bool = False) -> Pruning:
         eraser.resume(root)
         eraser.repeat_for_overlapping_runs(root)
     result = _delete_unneeded(root, settings, cutoff, dry_run)
-    erased, pinned = removals.erase_due(root, cutoff, dry_run)
+    erased, pinned = expiry.erase_due(root, cutoff, dry_run)
     if not dry_run and _is_due(root, settings):
-        removals.drop_unused_features(root, cutoff)
+        expiry.drop_unused_features(root, cutoff)
         store.write(root, _LAST_SWEEP_FILE, _Sweep(time=now()))
     return result.replace(erased=erased, pinned=pinned)
 

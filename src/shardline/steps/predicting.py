@@ -15,7 +15,6 @@ from shardline.base.errors import InputError
 from shardline.datasets import dataset as datasets
 from shardline.datasets import jobs, project
 from shardline.datasets.decision_log import Decisions
-from shardline.evaluation import embeddings
 from shardline.inference import class_texts
 from shardline.records import outputs
 from shardline.records.answers import BulkResult, Prediction
@@ -167,7 +166,7 @@ def pick(root: str, paths: list[str], model_id: str | None, count: int) -> list[
 
 def _candidates(model: Model, files: list[str]) -> Iterator[_Candidate]:
     """Yields a candidate for each readable image that is new to the root, skipping duplicates."""
-    runtime, _ = embeddings.quickest(model)
+    runtime = loading.with_features(model).as_trained()
     classifier, known = Classifier(runtime), set(model.seen()["id"].to_pylist())
     if dataset := datasets.previous(model.root):
         known |= set(dataset.images(*SPLITS).values("id"))

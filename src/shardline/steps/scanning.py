@@ -24,7 +24,7 @@ from shardline.records.datasets import Manifest, Preprocessing
 from shardline.records.logs import BaselineEntry
 from shardline.records.models import Hardware, NormalClass
 from shardline.records.runs import Fingerprint, QuickScan, ScanResult
-from shardline.registry import accepted, champion, journal, models
+from shardline.registry import accepted, champion, journal, models, removals
 from shardline.registry.journal import Run
 from shardline.settings import Settings
 from shardline.sources import reading
@@ -64,8 +64,6 @@ def scan(run: Run) -> ScanResult:
 
 
 def _full_scan(run: Run, source: str, previous: Manifest | None) -> ScanResult:
-    from shardline.erasing import removals  # A quick scan can do without its imports.
-
     is_whole_run = run.request.command == "run"
     # Compute the key first, or a review decision made during the scan would be missed.
     quick_scan_key = _quick_scan_key(run)
