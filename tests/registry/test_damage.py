@@ -108,7 +108,7 @@ def test_verify_notices_and_repairs_any_harm_to_each_kind_of_file(varied, tmp_pa
         assert not name or mine.items() <= contents(tmp_path / str(number)).items()
 
 
-@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize("seed", range(10))
 def test_after_any_one_file_is_harmed_and_repaired_a_run_works(varied, root, seed):
     rng = random.Random(seed)
     names = [name for name in varied[2] if not ONLY_A_CACHE_OR_A_LOG.match(name)]

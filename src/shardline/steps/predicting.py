@@ -22,7 +22,7 @@ from shardline.records.datasets import SPLITS
 from shardline.registry import champion
 from shardline.registry.features import Vectors
 from shardline.registry.models import Model
-from shardline.serving import bulk, zero_shot
+from shardline.serving import bulk, loading, zero_shot
 from shardline.serving.classifier import Classifier
 from shardline.serving.inputs import bytes_or_problem, image_files, threads_for
 from shardline.settings import Settings
