@@ -136,3 +136,12 @@ def test_the_features_of_an_evicted_capture_go(used):
     maintaining.prune(str(used.root), Retention())
     assert not traces.areas("features")
     assert helpers.train(used.root, QUICK | {"train.seed": 3})["embedded"] == 0
+
+
+def test_the_only_copy_of_an_image_stays_even_if_its_decision_is_lost(used):
+    (copy,) = used.root.glob("review/images/*")
+    for file in used.root.glob("**/log/decisions/00000001.json"):
+        file.write_bytes(b"")
+    assert maintaining.repair(str(used.root)).ok
+    helpers.shard(used.source, used.root, {"retention.days": 0})
+    assert copy.exists()

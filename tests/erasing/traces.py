@@ -54,7 +54,7 @@ class Traces:
         self.root, ids = str(root), [content_id(data) for data in files]
         self.ids = [form for id in ids for form in (id.encode(), bytes.fromhex(id))]
         self.features = []
-        for file in storage.walk(f"{root}/features"):
+        for file in (f for f in storage.walk(f"{root}/features") if f.name.endswith(".parquet")):
             found, rows = features.read_vectors(self.root, f"features/{file.name}")
             self.features += [row.tobytes() for row in rows[np.isin(found, self.ids[1::2])]]
 

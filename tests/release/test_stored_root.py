@@ -5,9 +5,12 @@ import json
 import pytest
 
 import shardline
+from shardline.datasets import dataset as datasets
 from shardline.registry import models
 from shardline.steps import drifting, exporting
-from tests.helpers import cli_json, flags, picture, put, start
+from tests.erasing.test_forget import forget
+from tests.erasing.traces import Traces
+from tests.helpers import cli_json, contents, flags, picture, put, start
 from tests.serving.server import PREDICT, serving
 
 ROOT = ("--root", "root")
@@ -124,6 +127,15 @@ def test_single_steps_reuse_its_work_and_keep_their_keys(release, printed, folde
     assert ("It was rolled back" in now["evaluate"]["verdict"]["reason"]) == was_rolled_back
     now["profile"]["recommended"] = printed["profile"]["recommended"]  # It depends on timings.
     assert [path for name in now for path in lost(printed[name], now[name], path=name)] == []
+
+
+def test_an_image_can_be_erased_from_it(folder):
+    image = next(iter(datasets.load(str(folder / "root")).images("train")))
+    traces = Traces(folder / "root", [image.read(str(folder / "photos"), str(folder / "root"))])
+    assert traces.areas("id") >= {"shards", "datasets", "models"}
+    assert forget(folder / "root", image.path).models
+    assert traces.areas("id") == set()
+    assert not any(image.path.encode() in data for data in contents(folder / "root").values())
 
 
 def test_its_models_can_be_audited_compared_and_scored_on_new_images(release, folder):

@@ -37,13 +37,12 @@ def marks_for(
 
     `paths` are those of files that may have no id. `values` are from the user's columns.
     """
-    given = Marked(Marks(ids=list(ids), source_paths=list(paths), words=[]))
     stored = datasets.stored(root)
     indexes = [dataset.index().only("id") for dataset in stored]
     found = {*paths, *(path for index in indexes for path in index.with_ids(ids).values("path"))}
     # The same file may have no id in another dataset, as when it had no label yet.
-    everywhere = Marked(given.marks.replace(source_paths=list(found)))
-    staying = [index.take(~everywhere.among(index)).columns["path"] for index in indexes]
+    given = Marked(Marks(ids=list(ids), source_paths=list(found), words=[]))
+    staying = [index.take(~given.among(index)).columns["path"] for index in indexes]
     classes = {name for dataset in stored for name in dataset.classes}
     others = pa.chunked_array(staying, pa.large_string())
 

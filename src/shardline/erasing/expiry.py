@@ -31,7 +31,9 @@ def erase_due(root: str, cutoff: float, dry_run: bool) -> tuple[int, list[str]]:
     """
     listed = removals.read(root) or []
     due = [row for row in listed if seconds_of(row.since) <= cutoff and row.successor != UNREAD]
-    unwanted = _unwanted_copies(root, cutoff)
+    log = Decisions(root)
+    due = [row for row in due if not (row.id in log.standing and log.standing[row.id].file)]
+    unwanted = _unwanted_copies(root, log, cutoff)
     if not ((due or unwanted) and (newest := datasets.previous(root))):
         return 0, []
     index = newest.index()
@@ -64,23 +66,20 @@ def _is_gone(sources: list[str], row: Removal) -> bool:
     return not (storage.exists(holder := os.fsdecode(row.holder)) or storage.is_folder(holder))
 
 
-def _unwanted_copies(root: str, cutoff: float) -> set[str]:
+def _unwanted_copies(root: str, log: Decisions, cutoff: float) -> set[str]:
     """Returns the ids of the root's own images that were left out or withdrawn before `cutoff`."""
-    kept = {id: file.modified for id, file in capture.own_files(root, KEPT)}
+    kept = {id for id, _ in capture.own_files(root, KEPT)}
     captured = {id for at in (CAPTURED, EXPORTED) for id, _ in capture.own_files(root, at)}
-    if not (kept or captured):
-        return set()
-    log = Decisions(root)
-    changed = dict(kept)
-    for id in (captured | kept.keys()) & log.standing.keys():
-        changed.pop(id, None)
-        if log.standing[id].labels is None and log.standing[id].source is None:
-            changed[id] = seconds_of(log.entry_of[id].time)
+    unwanted_since = {}
     for number, time in log.taken_back.items():
-        for id in changed.keys() & {decision.image for decision in log.entries[number].decisions}:
-            changed[id] = max(changed[id], seconds_of(time))
-    # An image that the source has taken over is erased when it leaves the source.
-    return {id for id, time in changed.items() if time <= cutoff and id not in log.voided}
+        for id in (decision.image for decision in log.entries[number].decisions):
+            # An image that the source has taken over is erased when it leaves the source.
+            if id in kept and id not in log.standing and id not in log.voided:
+                unwanted_since[id] = time
+    for id in (captured | kept) & log.standing.keys():
+        if log.standing[id].labels is None and log.standing[id].source is None:
+            unwanted_since[id] = log.entry_of[id].time
+    return {id for id, time in unwanted_since.items() if seconds_of(time) <= cutoff}
 
 
 def drop_unused_features(root: str, cutoff: float) -> None:

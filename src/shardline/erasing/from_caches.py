@@ -40,10 +40,13 @@ def erase(root: str, marked: Marked, is_requested: bool) -> None:
 
 
 def _erase_from_id_cache(root: str, file: str, marked: Marked) -> None:
-    with contextlib.suppress(DamagedError):  # The next scan replaces it.
-        table = store.read_table(root, file, ["id"])
-        if (is_marked := marked.has_ids(columnar.digests(table["id"].combine_chunks()))).any():
-            store.write_table(root, file, table.filter(pa.array(~is_marked)))
+    try:
+        table = store.read_table(root, file, ["stamp", "id"])
+    except DamagedError:  # It cannot be searched, and no scan uses it.
+        storage.delete(storage.join(root, file))
+        return
+    if (is_marked := marked.has_ids(columnar.digests(table["id"].combine_chunks()))).any():
+        store.write_table(root, file, table.filter(pa.array(~is_marked)))
 
 
 def _erase_from_removals(root: str, marked: Marked) -> None:

@@ -67,11 +67,8 @@ def _write_memory(model: Model, marked: Marked, folder: Path) -> bool:
     if memory is None or owners is None or not (is_marked := marked.has_ids(owners)).any():
         return False
 
-    points, squares, lost = (
-        memory.points.T.copy(),
-        memory.half_squares.copy(),
-        is_marked.nonzero()[0],
-    )
+    points, squares = memory.points.T.copy(), memory.half_squares.copy()
+    lost = np.flatnonzero(is_marked)
     wanted, best = points[lost], np.full(len(lost), -np.inf, np.float32)
     candidates = [(owners[~is_marked], points[~is_marked], squares[~is_marked])]
     points[lost], squares[lost], owners[lost] = 0, 0, b""
@@ -100,9 +97,8 @@ def _other_good_parts(model: Model, marked: Marked) -> Iterator[tuple[bytes, Vec
     ids: Digests = images.digests("id")[images.where("label", card.recipe.normal_class.name)]
     ids = ids[~marked.has_ids(ids)][:_IMAGES_SEARCHED]
     for key in dict.fromkeys(filter(None, [card.features, *card.trained_on_features])):
-        for found, rows in FeatureStore(model.root, key, card.layout).stream(
-            ids, card.layout.names
-        ):
+        feature_store = FeatureStore(model.root, key, card.layout)
+        for found, rows in feature_store.stream(ids, card.layout.names):
             yield from zip(found, patch_memory.patches_of(rows, card.layout), strict=True)
 
 
