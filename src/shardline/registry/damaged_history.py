@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from datetime import timedelta
 from functools import partial
 from typing import Any
 
@@ -20,7 +19,7 @@ from shardline.registry import champion, history, journal, models
 from shardline.registry.journal import Step, StoredRun
 from shardline.registry.quarantine import FROM_BACKUP, Finding, Quarantine, check
 
-_RECENT, _RECENT_ENTRIES = timedelta(days=7), 8
+_RECENT_ENTRIES = 8
 
 
 def find_in_runs(root: str) -> Iterator[Finding]:
@@ -94,7 +93,9 @@ def find_in_logs(root: str, only_recent: bool = False) -> Iterator[Finding]:
     def numbers(last: int) -> range:
         return range(max(1, last + 1 - _RECENT_ENTRIES) if only_recent else 1, last + 1)
 
-    runs = history.recent_runs(root, _RECENT) if only_recent else journal.all_runs(root)
+    runs = (
+        history.recent_runs(root, count=_RECENT_ENTRIES) if only_recent else journal.all_runs(root)
+    )
     champions, promotions = logs.champions(root), _promotions_from_runs(runs)
     for number in numbers(max([champions.length(), *promotions])):
         repair = partial(_repair_champion_entry, champions, number, promotions.get(number))

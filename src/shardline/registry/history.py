@@ -1,6 +1,7 @@
 """Lists a root's runs without reading each of them again, and writes the page that indexes them."""
 
 import contextlib
+import time
 from collections.abc import Iterable
 from datetime import UTC, datetime, timedelta
 
@@ -8,6 +9,7 @@ from shardline import storage
 from shardline.base import machine
 from shardline.base.errors import DamagedError, ShardlineError
 from shardline.records import store
+from shardline.records.base import seconds_of
 from shardline.records.runs import RunRow, RunRows
 from shardline.registry import champion, journal, outcomes
 
@@ -26,12 +28,16 @@ def rows(root: str, known: Iterable[RunRow] | None = None) -> list[RunRow]:
     return sorted(found, key=lambda row: (row.number, row.started, row.id))
 
 
-def recent_runs(root: str, within: timedelta) -> list[journal.StoredRun]:
-    """Returns the runs that started within this time, without reading those known to be older."""
-    cutoff = datetime.now(UTC) - within
-    old = {row.id for row in _cached(root) if datetime.fromisoformat(row.started) < cutoff}
-    ids = set(storage.children(storage.join(root, "runs"))) - old
-    return journal.in_order(root, ids)
+def recent_runs(root: str, days: float = 0, count: int = 0) -> list[journal.StoredRun]:
+    """Returns the runs of the last `days`, the last `count`, and all that may not have ended.
+
+    The others are not read.
+    """
+    ended, cutoff = _cached(root), time.time() - days * 86_400
+    old = {
+        row.id for row in ended[: max(0, len(ended) - count)] if seconds_of(row.started) < cutoff
+    }
+    return journal.in_order(root, set(storage.children(storage.join(root, "runs"))) - old)
 
 
 def _cached(root: str) -> list[RunRow]:

@@ -74,7 +74,7 @@ def files_to_keep(root: str, settings: Retention, young: Mapping[str, set[str]])
         units["datasets"].add(last.dataset)
         units["models"].add(last.model)
         units["scans"].add(last.listing)
-    for run in history.recent_runs(root, max(RUNNING_FOR, timedelta(days=settings.days))):
+    for run in history.recent_runs(root, settings.days):
         age = datetime.now(UTC) - datetime.fromisoformat(run.request.time)
         is_running = age < RUNNING_FOR and outcomes.summary(run).status == "unfinished"
         if is_running or age < timedelta(days=settings.days):
