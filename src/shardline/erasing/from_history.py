@@ -71,6 +71,8 @@ def _clean_page(page: str, marked: Marked) -> str:
     def redacted(match: re.Match[str]) -> str:
         return match[0] if match[1] else marked.redacted(match[0])
 
+    if not marked.is_in(_PICTURE.sub("", page)):
+        return page
     return _TEXT_IN_PAGE.sub(redacted, _BLOCK.sub(unless_marked, page))
 
 

@@ -17,6 +17,8 @@ from shardline.table.examples import Examples
 REPLACEMENT = "[erased]"
 
 _ENDING = 3
+_FEW_SPELLINGS = 100
+"""Up to this many, looking for each one in turn rules a text out faster than a pattern does."""
 _BEFORE_A_NAME, _AFTER_A_NAME = re.compile(r"[\w.-]"), re.compile(r"[\w/-]|\.\w")
 """Match the characters that would make a match only a part of another, longer name."""
 
@@ -73,11 +75,14 @@ class Marked:
         return re.compile(f"(?:{'|'.join(choices)})(?!{_AFTER_A_NAME.pattern})")
 
     def _spans(self, text: str) -> Iterator[tuple[int, int]]:
+        spellings = self._spellings
+        if len(spellings) <= _FEW_SPELLINGS and not any(map(text.__contains__, spellings)):
+            return
         for match in self._endings.finditer(text):
             end = match.end()
             for start in (end - length for length in self._lengths if length <= end):
                 is_whole = not (start and _BEFORE_A_NAME.match(text, start - 1))
-                if is_whole and text[start:end] in self._spellings:
+                if is_whole and text[start:end] in spellings:
                     yield start, end
                     break
 
