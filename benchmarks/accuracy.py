@@ -1,6 +1,7 @@
 """The default model: how accurate it is, how its answers agree, and what it costs beside peers."""
 
 import csv
+import itertools
 import json
 import shutil
 import statistics
@@ -113,28 +114,19 @@ def _against(setup: Setup, name: str, source: Path) -> None:
 
 
 def top_up(setup: Setup, program: Command = SHARDLINE) -> None:
-    """Whole runs, evaluation included."""
+    """Whole runs, evaluation included: a first one, and then one with 30 more photos each round."""
     source, root = setup.work / "topped-up", setup.work / "scored-top-up"
-    first, extra = (
-        photos.flowers(setup.data, setup.work / f"flowers-from-{start}", count, start)
-        for start, count in ((0, 3000), (3000, 30))
-    )
+    shutil.rmtree(source, ignore_errors=True)
+    starts = itertools.count(3000, 30)
 
-    def from_scratch() -> Measured:
-        shutil.rmtree(source, ignore_errors=True)
-        return _run(shutil.copytree(first, source), root, program=program)
+    def after_adding(start: int, count: int) -> Measured:
+        extra = photos.flowers(setup.data, setup.work / f"flowers-from-{start}", count, start)
+        return _run(shutil.copytree(extra, source, dirs_exist_ok=True), root, not start, program)
 
-    def after_adding() -> Measured:
-        measured = _run(shutil.copytree(extra, source, dirs_exist_ok=True), root, False, program)
-        print(f"Embedded after adding 30: {json.loads(measured.output)['training']['embedded']}")
-        return measured
-
-    contenders = {
-        "The first run": from_scratch,
-        "After adding 1%": after_adding,
-    }
-    seconds = race("3,000 photos", "s", setup.rounds, contenders)
-    ratio("Against the first run", seconds["The first run"] / seconds["After adding 1%"])
+    (first,) = race("3,000 photos", "s", 1, {"First run": lambda: after_adding(0, 3000)}).values()
+    contenders = {"After adding 30": lambda: after_adding(next(starts), 30)}
+    (later,) = race("Later runs", "s", setup.rounds, contenders).values()
+    ratio("Against the first run", first / later)
 
 
 def top_up_of_last_release(setup: Setup) -> None:

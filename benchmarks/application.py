@@ -3,6 +3,7 @@
 import contextlib
 import csv
 import io
+import json
 import shutil
 import statistics
 import subprocess
@@ -51,6 +52,10 @@ def large_root(setup: Setup) -> Path:
     for day in range(1, DAYS):
         then = (datetime.now(UTC) - timedelta(days=DAYS - day)).isoformat(timespec="milliseconds")
         shutil.copytree(root / "runs" / run.id, root / f"runs/day-{day}")
+        for step in (step for step in journal.RECORDS if run.result(step)):
+            text = json.dumps(store.read_json(str(root), run.file(f"{step.name}.json")))
+            moved = json.loads(text.replace(f"runs/{run.id}/", f"runs/day-{day}/"))
+            store.write_json(str(root), f"runs/day-{day}/{step.name}.json", moved)
         request = run.request.replace(time=then, number=0)
         store.write(str(root), f"runs/day-{day}/run.json", request)
         log.put(log.read(1).replace(number=day + 1, time=then))

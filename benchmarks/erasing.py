@@ -1,6 +1,8 @@
 """What erasing costs in a large root, and whether a root stays flat over a year of runs."""
 
+import collections
 import os
+import re
 import shutil
 import statistics
 import sys
@@ -31,7 +33,9 @@ def forget_one(setup: Setup) -> None:
     after = _files(root)
     changed = [n for n in before if n not in after or after[n].st_ino != before[n].st_ino]
     print(f"{done.seconds:.1f} s and {done.peak_bytes / 1e6:,.0f} MB.")
-    print(f"Of {len(before):,} files, these were rewritten or deleted:", *changed, sep="\n  ")
+    kinds = collections.Counter(re.sub("^runs/[^/]+", "runs/*", name) for name in changed)
+    print(f"Of {len(before):,} files, these were rewritten or deleted:")
+    print(*(f"  {count} × {name}" for name, count in kinds.items()), sep="\n")
     measure([*SHARDLINE, "verify", "--root", root])
 
 

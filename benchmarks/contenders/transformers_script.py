@@ -1,5 +1,7 @@
 """What a careful user would write: frozen SigLIP 2 in bfloat16, and a logistic regression.
 
+A CPU without bfloat16 instructions gets float32, which is several times faster there.
+
 Usage: python -m ... SOURCE SPLITS_JSON, in the environment of peers/pytorch.txt.
 """
 
@@ -16,15 +18,16 @@ from sklearn.preprocessing import StandardScaler
 from transformers import AutoImageProcessor, SiglipVisionModel
 
 NAME, BATCH = "google/siglip2-base-patch16-224", 16
+DTYPE = torch.bfloat16 if torch.ops.mkldnn._is_mkldnn_bf16_supported() else torch.float32
 
 processor = AutoImageProcessor.from_pretrained(NAME)
-model = SiglipVisionModel.from_pretrained(NAME, dtype=torch.bfloat16).eval()
+model = SiglipVisionModel.from_pretrained(NAME, dtype=DTYPE).eval()
 
 
 def embed(images):
     pixels = processor([image.convert("RGB") for image in images], return_tensors="pt")
     with torch.inference_mode():
-        result = model(pixels["pixel_values"].bfloat16())
+        result = model(pixels["pixel_values"].to(DTYPE))
     return torch.cat([result.pooler_output, result.last_hidden_state.mean(1)], 1).float().numpy()
 
 
