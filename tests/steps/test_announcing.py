@@ -178,6 +178,17 @@ def test_mlflow_gets_the_metrics_the_report_and_a_model_that_loads(source, root,
     assert shardline.Classifier.load(folder).predict(source / "red/0.png")[0].label == "red"
 
 
+@pytest.mark.slow
+def test_mlflow_needs_no_server(source, root, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # MLflow keeps the artifacts in the working folder.
+    address = "sqlite:///mlflow.db"
+    ended = helpers.run(source, root, QUICK | {"tracking.mlflow": address})
+    announcing.announce(str(root), ended["id"])
+    loading = [sys.executable, "-c", LOAD_AND_REGISTER, address, source / "red/0.png"]
+    answer = subprocess.check_output(loading, env=os.environ | {"MLFLOW_DISABLE_TELEMETRY": "true"})
+    assert answer.split()[-2:] == [b"red", b"1"]
+
+
 class Moved(Slack):
     """It has moved from /old, and answers a GET as a web server would."""
 
