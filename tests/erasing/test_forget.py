@@ -147,6 +147,38 @@ def test_by_a_column_with_near_duplicates_and_slices(tmp_path, root):
     assert {kind for kind, _ in traces.find()} <= {"id"}
 
 
+@pytest.mark.parametrize("given", ["labels.csv", "."])
+@pytest.mark.parametrize(
+    ("column", "flags"), [("patient", []), ("buyer", ["--set=data.group_column=buyer"])]
+)
+def test_by_the_column_that_gives_the_groups(tmp_path, root, given, column, flags):
+    source = helpers.make_source(tmp_path / "source", **SIZE)
+    rows = [
+        f"{path.relative_to(source)},{path.parent.name},P{n % 30}"
+        for n, path in enumerate(sorted(source.glob("*/*")))
+    ]
+    put(source / "labels.csv", "\n".join([f"path,label,{column}", *rows]).encode())
+    helpers.cli_json("shard", source / given, "--root", root, *flags)
+    with pytest.raises(InputError, match=f"no column 'video'.*'{column}'.*--where group=P7"):
+        forget(root, where=["video=P7"])
+    for condition in (f"{column}=P7", "group=P8"):
+        assert forget(root, where=[condition]).forgotten == 4
+
+
+def test_a_value_matches_however_its_accents_are_encoded(tmp_path, root):
+    source = helpers.make_source(tmp_path / "source", **SIZE)
+    names = ["M\u00fcller", "Mu\u0308ller", "Muller", "Meier"]
+    rows = [
+        f"{path.relative_to(source)},{path.parent.name},{names[n % 4]}"
+        for n, path in enumerate(sorted(source.glob("*/*")))
+    ]
+    table = put(source / "labels.csv", "\n".join(["path,label,shop", *rows]).encode())
+    helpers.cli_json("shard", table, "--root", root)
+    planned = forgetting.plan(str(root), [], [f"shop={names[0]}"])
+    assert planned.requested.forgotten == 60
+    assert set(names) & set(planned.marks.words) == set(names[:2])
+
+
 def test_a_resized_copy_finds_the_original_and_its_capture(tmp_path, root):
     file = plant(source := helpers.make_source(tmp_path / "source", **SIZE))[1]
     helpers.run(source, root, helpers.QUICK | {"data.image_size": 40})

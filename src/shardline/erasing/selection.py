@@ -1,8 +1,10 @@
 """Finds the images that `forget` was asked to erase, and their near-duplicates."""
 
 import contextlib
+import itertools
 import os
 import posixpath
+import shlex
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -21,7 +23,7 @@ from shardline.datasets.dataset import Dataset
 from shardline.datasets.decision_log import Decisions
 from shardline.erasing import from_reviews
 from shardline.imaging import decoding, likeness
-from shardline.records.datasets import Preprocessing
+from shardline.records.datasets import Preprocessing, Reading
 from shardline.registry import removals
 from shardline.settings import Data
 from shardline.table import columnar, filenames
@@ -103,23 +105,27 @@ class Selector:
                 f"--where expects COLUMN=VALUE, such as patient=17; got {condition!r}."
             )
         known, is_found = set[str](), False
-        for _, index in self._indexes:
-            titles = {name.removeprefix("user_"): name for name in index.user_columns}
-            titles = {"group": "group", **titles, **{name: name for name in index.user_columns}}
+        named = [(one.manifest.reading or Reading()).group_titles or [] for one, _ in self._indexes]
+        for (_, index), group_titles in zip(self._indexes, named, strict=True):
+            # A dataset of an earlier release does not record them.
+            titles = dict.fromkeys(["group", *(group_titles or itertools.chain(*named))], "group")
+            titles |= {name.removeprefix("user_"): name for name in index.user_columns}
+            titles |= {name: name for name in index.user_columns}
             known.update(titles)
             if name := titles.get(column):
-                cells = index.coded(name).values
-                same = (cell for cell in cells if filenames.trim(cell) == filenames.trim(value))
+                cells, wanted = index.coded(name).values, filenames.class_name(value)
+                same = [cell for cell in cells if filenames.class_name(cell) == wanted]
+                self.selection.values.update(same)
                 is_found |= self._add_rows(index, index.where(name, *same))
         if column not in known:
             raise InputError(
-                f"There is no column {column!r}. There are {first_few(sorted(known), 20)}."
+                f"There is no column {column!r}. There are {first_few(sorted(known), 20)}. If it "
+                f"gives the images' groups, use --where {shlex.quote(f'group={value}')}."
             )
         if not is_found:
             raise InputError(
                 f"No image has {value!r} in the column {column!r}. Nothing was erased."
             )
-        self.selection.values.add(value)
 
     def _add_rows(self, index: Examples, is_chosen: Mask) -> bool:
         for id, path in zip(

@@ -96,6 +96,8 @@ class Reading(Record):
     """The regular expression that gives the label instead."""
     answers: dict[str, str | list[str]] = {}
     """The `data.*` settings by which the user chose. They apply again if the question recurs."""
+    group_titles: Annotated[list[str] | None, ONLY_IF_SET] = None
+    """The titles that the index's `group` column has in the label files."""
 
 
 class ListingHeader(Stored):

@@ -157,6 +157,7 @@ def below_header(
         [header[at] for at in user_columns],
         [*roles.notes(), *notes],
         label_title=header[roles.of["label"]] if "label" in roles.of else "",
+        group_title=header[roles.of["group"]] if "group" in roles.of else "",
         lacks=lacks,
         own=own,
         image_folder=rows[0][1][header.index("image_folder")] if has_folder else "",

@@ -165,7 +165,8 @@ def read_described(
         (labelled(*image, row) for image, row in zip(images, table.rows, strict=True)),
         (file._replace(user_values=blank) for file in others),
     )
-    return Found(source.base, Examples.collect(rows, table.user_titles), layout, list(table.notes))
+    examples, titles = Examples.collect(rows, table.user_titles), frozenset([table.group_title])
+    return Found(source.base, examples, layout, list(table.notes), group_titles=titles)
 
 
 def read_parquet(source: Source) -> Found | None:

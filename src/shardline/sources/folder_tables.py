@@ -307,6 +307,7 @@ def _merge_tables(found: Found, tables: list[Table], spelling: Spelling | None) 
                 rows.append(_apply_row(row, files[at], spelling))
             else:
                 rows[at], labelled_by[at] = _apply_row(row, files[at], spelling), table
+    found = replace(found, group_titles=frozenset(table.content.group_title for table in tables))
     names = _names(tables)
     notes = list(dict.fromkeys(note for table in tables for note in table.content.notes))
     if absent:

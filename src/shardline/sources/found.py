@@ -88,6 +88,8 @@ class Found:
     state: str = ""
     """The value of `Files.state`, or empty if the rows also depend on files outside the listing."""
     reading: Reading | None = None
+    group_titles: frozenset[str] = frozenset()
+    """The `group_title` of each label file."""
 
     def having(self, examples: Examples, *notes: str, layout: str = "") -> Self:
         """Returns a copy with the rows replaced, the notes appended, and any new `layout`."""

@@ -147,7 +147,8 @@ def _in_folder(base: str, table: LabelTable, name: str, folders: _Folders) -> Fo
     examples, notes = Examples.collect(map(example, table.rows, paths), table.user_titles), []
     if (unlisted := folders.images(used) - len(present)) > 0:
         notes.append(f"{unlisted:,} images in the same folders are not listed in {name}.")
-    return Found(base, examples, f"the label file {name}", [*table.notes, *notes])
+    layout, titles = f"the label file {name}", frozenset([table.group_title])
+    return Found(base, examples, layout, [*table.notes, *notes], group_titles=titles)
 
 
 def _anywhere_below(home: str, table: LabelTable, name: str, source: Source) -> Found:
@@ -167,7 +168,8 @@ def _anywhere_below(home: str, table: LabelTable, name: str, source: Source) -> 
     is_unlisted[[at for _, found in located for at in found]] = False
     if unlisted := int((is_unlisted & listed.examples.where("outcome", "")).sum()):
         notes.append(f"{unlisted:,} images below {home} are not listed in {name}.")
-    return Found(home, examples, f"the label file {name}, its images found by name", notes)
+    layout = f"the label file {name}, its images found by name"
+    return Found(home, examples, layout, notes, group_titles=frozenset([table.group_title]))
 
 
 def _likely_folders(source: str, table: LabelTable, folders: _Folders) -> list[str]:

@@ -66,7 +66,9 @@ def read(
         chosen = set_flags({f"data.{key}": value for key, value in answers.items()})
         found = found.having(found.examples, f"The source is read as was chosen before:{chosen}")
     given = {key: getattr(settings, key) for key in _ANSWERS if getattr(settings, key)}
-    return dataclasses.replace(found, reading=(found.reading or Reading()).replace(answers=given))
+    titles = sorted(found.group_titles - {""}) or None
+    how = (found.reading or Reading()).replace(answers=given, group_titles=titles)
+    return dataclasses.replace(found, reading=how)
 
 
 def _read(source: Source) -> Found:

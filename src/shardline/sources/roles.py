@@ -117,6 +117,8 @@ class LabelTable(NamedTuple):
     """A description of the table if Shardline wrote it, and otherwise empty."""
     image_folder: str = ""
     """The folder that the paths are relative to, if the table names one."""
+    group_title: str = ""
+    """The title of the column that gives the groups, if there is one."""
 
     def with_labels(self) -> "LabelTable":
         """Returns this table, or raises `lacks` if it has no labels."""
