@@ -12,8 +12,12 @@ from shardline.exports.converting import Graph
 _OPSET = 17
 _FUNCTIONS = ("Sqrt", "Exp", "Log", "Abs", "Relu", "Neg", "Reciprocal", "Clip")
 _FEWEST_BYTES_SET_ASIDE = 1 << 16
-_UNWANTED_OPTIMIZERS = ("einsum_optimizer", "global_pool_optimizer", "merge_duplication")
-"""OpenCV 4 fails on what these leave: arithmetic on shapes, and biases that layers share."""
+_OPTIMIZERS = (
+    *("optimize_transpose", "fold_constants", "reshape_optimizer"),
+    *("remove_identity", "remove_back_to_back"),
+)
+"""Each of tf2onnx's optimizers copies the graph. The others have nothing to do here, or leave what
+OpenCV 4 fails on: arithmetic on shapes, and biases that layers share."""
 
 
 def convert(source: Graph) -> Any:
@@ -36,8 +40,7 @@ def convert(source: Graph) -> Any:
         tensors_to_rename=names,
         custom_op_handlers={name: (rewrite, []) for name, rewrite in rewrites.items()},
     )
-    every = optimizer._get_optimizers().items()
-    wanted = {name: one for name, one in every if name not in _UNWANTED_OPTIMIZERS}
+    wanted = {name: optimizer._get_optimizers()[name] for name in _OPTIMIZERS}
     converted = optimizer.optimize_graph(converted, False, wanted)
     _apply_functions_to_columns(converted)
     model = converted.make_model("Shardline")

@@ -315,7 +315,10 @@ def load_single_file(content: bytes) -> SingleFile:
     import onnxruntime
 
     onnxruntime.disable_telemetry_events()
-    session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
+    options = onnxruntime.SessionOptions()
+    # Several images run at once, so an idle thread that spins would take a core from another.
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    session = onnxruntime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
     names = [output.name for output in session.get_outputs()]
 
     def network(pixels: Pixels) -> dict[str, Vectors]:

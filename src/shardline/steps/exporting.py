@@ -65,8 +65,7 @@ def export(
                 exported = _as_saved_model(model, staged)
             else:
                 samples = _samples(model, dataset) if is_integer else []
-                staged.write_bytes(_convert(model, format, bits, samples))
-                exported = runtimes.load_single_file(staged.read_bytes())
+                exported = _as_single_file(model, staged, format, bits, samples)
             ours = _answers(exported, model, dataset, f"{bits} bits")
             changed = [theirs[id] for id in theirs if ours[id][:2] != theirs[id][:2]]
             if _is_faithful(changed, len(theirs), is_integer):
@@ -163,13 +162,15 @@ def _as_saved_model(model: Model, folder: Path) -> Runtime:
     return SavedModel(str(folder), model.description)
 
 
-def _convert(model: Model, format: Format, bits: int, samples: list[Pixels]) -> bytes:
-    """Returns the model as an ONNX or LiteRT file.
+def _as_single_file(
+    model: Model, file: Path, format: Format, bits: int, samples: list[Pixels]
+) -> Runtime:
+    """Writes the model as an ONNX or LiteRT file, and returns a runtime for that file.
 
     If there are `samples` of its input, they calibrate full integer quantisation.
     """
-    machine.prepare_tensorflow()
-    from shardline.exports import converting, keras_model, litert_metadata
+    with machine.importing_keras():
+        from shardline.exports import converting, keras_model, litert_metadata
 
     parts, description = keras_model.parts(model), model.description
     try:
@@ -186,13 +187,14 @@ def _convert(model: Model, format: Format, bits: int, samples: list[Pixels]) -> 
                 plain = converting.to_litert(graph, bits, for_any_runtime=True)
             labelled = litert_metadata.add_metadata(plain, description)
             content = runtimes.described_litert(labelled, description)
-        runtimes.load_single_file(content)
+        exported = runtimes.load_single_file(content)
     except Exception as error:  # Converters and runtimes fail in many ways.
         raise ShardlineError(
             f"Model {model.id} cannot be converted to {format}: {first_line(error)}\n"
             "--format saved_model takes any model."
         ) from error
-    return content
+    file.write_bytes(content)
+    return exported
 
 
 def _files(model: Model, dataset: Dataset, split: Split, most: int) -> Iterator[tuple[str, bytes]]:
