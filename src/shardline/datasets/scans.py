@@ -3,7 +3,6 @@
 import numpy as np
 
 from shardline import storage
-from shardline.base import machine
 from shardline.base.errors import require_extra
 from shardline.settings import Data
 from shardline.table import filenames
@@ -35,8 +34,7 @@ def with_patients(
         return dicom.patient_group(data) if filenames.is_dicom(data := start(file)) else ""
 
     rows = rows[examples.where("group", "")[rows]] if settings.group_column != "none" else rows[:0]
-    threads = machine.REMOTE_THREADS if storage.is_remote(base) else 1
-    groups = list(machine.in_threads(group, examples.take(rows), threads))
+    groups = list(storage.overlapped(base, group, examples.take(rows)))
     if (count := len(set(groups) - {""})) < 3:  # Anonymising may give all files the same id.
         return examples, []
     note = (

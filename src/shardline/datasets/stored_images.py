@@ -55,8 +55,7 @@ def _read_records(root: str, shard: Shard, ids: set[str]) -> Iterator[tfrecord.I
     rows = shards.stored_rows(shards.read_index(root, shard.path))
     rows = rows.filter(pc.is_in(rows["id"], pa.array(ids)))
     places = zip(rows["offset"].to_pylist(), rows["size"].to_pylist(), strict=True)
-    threads = machine.REMOTE_THREADS if storage.is_remote(root) else 1
-    return machine.in_threads(lambda place: record_at(root, shard.path, *place), places, threads)
+    return storage.overlapped(root, lambda place: record_at(root, shard.path, *place), places)
 
 
 def record_at(root: str, shard: str, offset: int, size: int) -> tfrecord.ImageRecord:
@@ -144,6 +143,9 @@ class ImageDataset:
         if self._is_multi_label:
             return image, np.isin(np.arange(len(self.classes)), record.labels).astype(np.float32)
         return image, record.labels[0]
+
+    def __iter__(self) -> Iterator[tuple[Image.Image, Any]]:
+        return storage.overlapped(self._root, self.__getitem__, range(len(self)))
 
 
 def blankness_note(dataset: Dataset) -> str:

@@ -17,7 +17,7 @@ from shardline import storage
 from shardline.base import machine
 from shardline.datasets import dataset as datasets
 from shardline.datasets.decision_log import Decisions
-from shardline.erasing import from_caches, from_datasets, from_history, from_models, from_reviews
+from shardline.erasing import from_datasets, from_history, from_reviews
 from shardline.erasing.marked import Marked
 from shardline.records import logs, store
 from shardline.records.erasures import UNFINISHED_FILE, Marks, UnfinishedErasure
@@ -83,6 +83,8 @@ def resume(root: str) -> UnfinishedErasure | None:
     """Finishes the erasure that is under way, and returns it. Returns None if there is none."""
     if not (erasure := store.read_if_present(root, UNFINISHED_FILE, UnfinishedErasure)):
         return None
+    from shardline.erasing import from_caches, from_models  # They import faiss and LiteRT.
+
     marked, requested = Marked(erasure.marks), erasure.requested
     if requested:
         entry = ErasureEntry(who=machine.user(), erased=requested, hashes=erasure.hashes)

@@ -1,6 +1,7 @@
 """Finds and repairs damage to run journals and to the logs."""
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -30,11 +31,17 @@ def find_in_runs(root: str) -> Iterator[Finding]:
         yield from check(
             partial(store.read, root, roots.MARKER_FILE, roots.Marker), _rewrite_marker
         )
-    for run in journal.all_runs(root):
-        read = partial(store.read, root, run.file("run.json"), RunRequest)
-        yield from check(read, partial(_replace_request, run), [run.id])
-        for step in journal.RECORDS:
-            yield from _find_in_step(run, step)
+    runs = journal.all_runs(root)
+    damaged = storage.overlapped(root, lambda run: any(_find_in_run(run)), runs)
+    for run in itertools.compress(runs, damaged):
+        yield from _find_in_run(run)  # Afresh, since each repair changes what is found next.
+
+
+def _find_in_run(run: StoredRun) -> Iterator[Finding]:
+    read = partial(store.read, run.root, run.file("run.json"), RunRequest)
+    yield from check(read, partial(_replace_request, run), [run.id])
+    for step in journal.RECORDS:
+        yield from _find_in_step(run, step)
 
 
 def _find_in_step(run: StoredRun, step: Step[Any]) -> Iterator[Finding]:
@@ -117,11 +124,10 @@ def _promotions_from_runs(runs: list[StoredRun]) -> dict[int, ChampionEntry]:
     """Returns the champion log entries that the runs' records imply, by entry number."""
     entries = {}
     for run in runs:
-        promotion, evaluation = run.result(journal.PROMOTE), run.result(journal.EVALUATE)
         if (
-            promotion
+            (promotion := run.result(journal.PROMOTE))
             and promotion.status == "promoted"
-            and evaluation
+            and (evaluation := run.result(journal.EVALUATE))
             and _has_valid_checksums(run)
         ):
             number = evaluation.verdict.champion_entry + 1

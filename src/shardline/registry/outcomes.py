@@ -3,6 +3,7 @@
 import contextlib
 from typing import Any, TypeVar
 
+from shardline import storage
 from shardline.base.errors import DamagedError, MissingError, ShardlineError
 from shardline.records.base import Failure, Record, now
 from shardline.records.evaluations import AuditResult, DriftResult
@@ -90,13 +91,19 @@ def _evaluated_model_name(root: str, evaluation: EvaluateResult | None) -> str |
 
 def _read_outcomes(run: StoredRun) -> tuple[dict[str, StepOutcome[Any]], list[str]]:
     """Returns the readable step outcomes by name, and the names of damaged or lost records."""
-    outcomes, damaged = {}, list(run.request.lost)
-    for step in journal.RECORDS:
+
+    def read(step: journal.Step[Any]) -> tuple[str, StepOutcome[Any] | DamagedError]:
         try:
-            outcomes[step.name] = run.read_outcome(step)
+            return step.name, run.read_outcome(step)
         except DamagedError as error:
-            if not isinstance(error, MissingError) or step.name in run.request.recorded:
-                damaged.append(step.name)
+            return step.name, error
+
+    outcomes, damaged = {}, list(run.request.lost)
+    for name, found in storage.overlapped(run.root, read, journal.RECORDS):
+        if not isinstance(found, DamagedError):
+            outcomes[name] = found
+        elif not isinstance(found, MissingError) or name in run.request.recorded:
+            damaged.append(name)
     return outcomes, damaged
 
 

@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
+from functools import partial
 
 from shardline import storage
 from shardline.datasets import dataset as datasets
@@ -74,11 +75,12 @@ def files_to_keep(root: str, settings: Retention, young: Mapping[str, set[str]])
         units["datasets"].add(last.dataset)
         units["models"].add(last.model)
         units["scans"].add(last.listing)
-    for run in history.recent_runs(root, settings.days):
-        age = datetime.now(UTC) - datetime.fromisoformat(run.request.time)
-        is_running = age < RUNNING_FOR and outcomes.summary(run).status == "unfinished"
-        if is_running or age < timedelta(days=settings.days):
-            _add_run(found, run, is_running)
+    runs = history.recent_runs(root, settings.days)
+    for needed in storage.overlapped(root, partial(_needed_by, settings.days), runs):
+        for area, used in needed.units.items():
+            units[area] |= used
+        found.areas |= needed.areas
+        found.running += needed.running
 
     for id in list(units["models"]):
         if model := id and models.find(root, id):
@@ -101,6 +103,15 @@ def files_to_keep(root: str, settings: Retention, young: Mapping[str, set[str]])
         if dataset := id and datasets.find(root, id):
             units["shards"] |= {layout.unit_of(shard.path) for shard in dataset.shards()}
             units["unpacked"] |= set(map(layout.unit_of, dataset.manifest.unpacked))
+    return found
+
+
+def _needed_by(days: float, run: StoredRun) -> Needed:
+    """Returns what a run refers to, if it is still running or is under `days` old."""
+    found, age = Needed(), datetime.now(UTC) - datetime.fromisoformat(run.request.time)
+    is_running = age < RUNNING_FOR and outcomes.summary(run).status == "unfinished"
+    if is_running or age < timedelta(days=days):
+        _add_run(found, run, is_running)
     return found
 
 

@@ -267,7 +267,6 @@ class ReviewSession:
                 if (item := self.items.get(id)) and item.queue in ("captured", "sample"):
                     del self.items[id]
             self._ranked = [item for item in self._ranked if item.id in self.items]
-        threads = machine.REMOTE_THREADS if storage.is_remote(self.root) else 1
         failures: list[OSError] = []
 
         def read(id: str) -> Captured | None:
@@ -279,7 +278,7 @@ class ReviewSession:
 
         unlabelled = self._not_in_dataset(new)
         self._seen_captured |= new.difference(unlabelled)
-        for record in filter(None, machine.in_threads(read, unlabelled, threads)):
+        for record in filter(None, storage.overlapped(self.root, read, unlabelled)):
             self._add([captured_item(record)])
             self._seen_captured.add(record.image)
         if failures:

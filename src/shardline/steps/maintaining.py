@@ -67,8 +67,8 @@ def verify(root: str) -> Verification:
     """Checks a root for damaged files, without changing anything."""
     roots.require(root)
     found: dict[str, Damage] = {}
-    for find in _ALL_FINDERS:
-        for finding in find(root):
+    for findings in storage.overlapped(root, lambda find: list(find(root)), _ALL_FINDERS):
+        for finding in findings:
             found.setdefault(finding.damage.path, finding.damage)
     shards = shard_users(root)
     records = sum(shard.records for shard in shards)
@@ -113,7 +113,8 @@ def prune(root: str, settings: Retention, dry_run: bool = False) -> Pruning:
 def _delete_unneeded(root: str, settings: Retention, cutoff: float, dry_run: bool) -> Pruning:
     # List the files before working out what is needed, so that any created in between are safe.
     runs = storage.children(storage.join(root, "runs"))
-    units = {area: layout.units(root, area) for area in layout.PRUNABLE}
+    listed = storage.overlapped(root, partial(layout.units, root), layout.PRUNABLE)
+    units = dict(zip(layout.PRUNABLE, listed, strict=True))
     young = retention.young_units(root, units, cutoff)
     needed = retention.files_to_keep(root, settings, young)
     removed: dict[str, list[str]] = {area: [] for area in layout.PRUNABLE}
@@ -142,8 +143,9 @@ def _is_due(root: str, settings: Retention) -> bool:
 
 def require_undamaged(root: str, done: str) -> None:
     """Raises if damage hides what the root needs. `done` says what therefore was not done."""
-    for find in _FINDERS_FOR_PRUNING:
-        for found in find(root):
+    firsts = storage.overlapped(root, lambda find: next(find(root), None), _FINDERS_FOR_PRUNING)
+    for found in firsts:
+        if found:
             raise ShardlineError(
                 f"Nothing was {done}, because {root} is damaged: {found.damage.path} "
                 f"{found.damage.problem}.\n{repair_advice(root)}"

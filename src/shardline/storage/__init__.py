@@ -7,11 +7,13 @@ Failures are `OSError`s on every back end.
 import contextlib
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from shardline.base import machine
 from shardline.base.errors import InputError, require_extra
+from shardline.base.machine import Item, Result
 from shardline.storage.backend import Backend, FileInfo
 from shardline.storage.local import ROOT_MARKER, LocalBackend, make_folder, naming_if_full
 
@@ -28,6 +30,16 @@ _LOCAL = LocalBackend()
 def is_remote(path: str) -> bool:
     """Returns whether a path is a `gs://` or `s3://` URI."""
     return path.startswith(SCHEMES)
+
+
+def overlapped(
+    path: str, function: Callable[[Item], Result], items: Iterable[Item]
+) -> Iterator[Result]:
+    """Maps a function that reads files below `path` over the items, and yields results in order.
+
+    In a bucket the calls run in threads, so that they do not wait for each other's requests.
+    """
+    return machine.in_threads(function, items, machine.REMOTE_THREADS if is_remote(path) else 1)
 
 
 def is_on_google(path: str) -> bool:
