@@ -14,6 +14,7 @@ from benchmarks import photos
 from benchmarks.harness import SHARDLINE, Command, Measured, Setup, contender, measure, race, ratio
 
 NO_CLASS = ("Not sure", "Skip")
+_LATER_RUNS = 5
 
 
 def _run(source: Path, root: Path, afresh: bool = True, program: Command = SHARDLINE) -> Measured:
@@ -72,20 +73,21 @@ def five_folds(setup: Setup) -> None:
 
 
 def peers(setup: Setup) -> None:
-    """The first round converts the backbones, unless this machine has done so before."""
-    _against(
-        setup,
-        "transformers_script",
-        photos.flowers(setup.data, setup.work / "flowers-from-0", 3000),
-    )
+    """First runs against a script, and then later runs on the last one's root.
+
+    The first round converts the backbones, unless this machine has done so before.
+    """
+    source = _first_photos(setup)
+    first = _against(setup, "transformers_script", source)
+    _later_runs(setup, source, setup.work / "against", first)
 
 
 def fastai(setup: Setup) -> None:
     _against(setup, "fastai_fine_tune", setup.data / "flowers")
 
 
-def _against(setup: Setup, name: str, source: Path) -> None:
-    """From a folder of flowers to a scored model. The peers get Shardline's splits."""
+def _against(setup: Setup, name: str, source: Path) -> float:
+    """Returns Shardline's seconds from a folder to a scored model. The peer gets its splits."""
     root, splits = setup.work / "against", setup.work / "splits.json"
     python, accuracies = setup.peer("pytorch") / "python", {}
 
@@ -111,22 +113,35 @@ def _against(setup: Setup, name: str, source: Path) -> None:
     )
     print({name: f"{accuracy:.1%}" for name, accuracy in accuracies.items()})
     print(f"Against {name}: {seconds[name] / seconds['Shardline']:.2f}×")
+    return seconds["Shardline"]
+
+
+def _first_photos(setup: Setup) -> Path:
+    """Returns a new folder of 3,000 photos, to which more may be added."""
+    shutil.rmtree(source := setup.work / "topped-up", ignore_errors=True)
+    return shutil.copytree(photos.flowers(setup.data, setup.work / "flowers-from-0", 3000), source)
+
+
+def _later_runs(
+    setup: Setup, source: Path, root: Path, first_seconds: float, program: Command = SHARDLINE
+) -> None:
+    starts = itertools.count(3000, 30)
+
+    def after_adding() -> Measured:
+        start = next(starts)
+        extra = photos.flowers(setup.data, setup.work / f"flowers-from-{start}", 30, start)
+        return _run(shutil.copytree(extra, source, dirs_exist_ok=True), root, False, program)
+
+    (later,) = race("Later runs", "s", _LATER_RUNS, {"After adding 30": after_adding}).values()
+    ratio("Against the first run", first_seconds / later)
 
 
 def top_up(setup: Setup, program: Command = SHARDLINE) -> None:
-    """Whole runs, evaluation included: a first one, and then one with 30 more photos each round."""
-    source, root = setup.work / "topped-up", setup.work / "scored-top-up"
-    shutil.rmtree(source, ignore_errors=True)
-    starts = itertools.count(3000, 30)
-
-    def after_adding(start: int, count: int) -> Measured:
-        extra = photos.flowers(setup.data, setup.work / f"flowers-from-{start}", count, start)
-        return _run(shutil.copytree(extra, source, dirs_exist_ok=True), root, not start, program)
-
-    (first,) = race("3,000 photos", "s", 1, {"First run": lambda: after_adding(0, 3000)}).values()
-    contenders = {"After adding 30": lambda: after_adding(next(starts), 30)}
-    (later,) = race("Later runs", "s", setup.rounds, contenders).values()
-    ratio("Against the first run", first / later)
+    """Whole runs, evaluation included: a first one, and then several with 30 more photos each."""
+    source, root = _first_photos(setup), setup.work / "scored-top-up"
+    contenders = {"First run": lambda: _run(source, root, True, program)}
+    (first,) = race("3,000 photos", "s", 1, contenders).values()
+    _later_runs(setup, source, root, first, program)
 
 
 def top_up_of_last_release(setup: Setup) -> None:
@@ -136,7 +151,8 @@ def top_up_of_last_release(setup: Setup) -> None:
 def backbone(setup: Setup) -> None:
     """Each runtime in turn within one process, three times."""
     command_json("run", setup.data / "flowers", "--root", root := setup.work / "scored")
-    print(measure(contender("backbone", root, setup.work)).output)
+    files = [file for file, _ in labelled(setup)["flowers"][::75]]
+    print(measure(contender("backbone", root, setup.work, *files)).output)
 
 
 def solver(setup: Setup) -> None:

@@ -15,39 +15,43 @@ from benchmarks.harness import SHARDLINE, Command, Measured, Setup, contender, m
 from tests.fakes.gcs import FakeStorage
 
 _SMALL = "--set=model.name=dinov2_small"
+_QUICK = (_SMALL, "--set=data.image_size=112")
+"""With a quarter of the usual patches, the backbone hides less of each command's own time."""
 
 
-def _python(code: str, *arguments: object) -> Command:
-    return [
-        sys.executable,
-        "-c",
-        f"import sys, shardline; _, root, *images = sys.argv; {code}",
-        *arguments,
-    ]
+def _python(program: Command, code: str, *arguments: object) -> Command:
+    python = Path(str(program[0])).with_name("python")
+    return [python, "-c", f"import sys, shardline; _, root, *images = sys.argv; {code}", *arguments]
 
 
-def _on_a_root(source: Path, root: object, scratch: Path) -> Iterator[tuple[str, Command]]:
+def _on_a_root(
+    source: Path, root: object, scratch: Path, program: Command = SHARDLINE
+) -> Iterator[tuple[str, Command]]:
     def command(*words: object) -> Command:
-        return [*SHARDLINE, *words, "--root", root]
+        return [*program, *words, "--root", root]
 
-    yield "`shard`", command("shard", source)
-    yield "`train`", command("train", _SMALL)
+    yield "`run --dry-run`", command("run", source, "--dry-run")
+    yield "`shard`", command("shard", source, *_QUICK)
+    yield "`train`", command("train", *_QUICK)
     yield "`evaluate`", command("evaluate")
-    yield "`run`, reusing those", command("run", source, _SMALL)
-    yield "`run`, unchanged", command("run", source, _SMALL)
+    yield "`run`, reusing those", command("run", source, *_QUICK)
+    yield "`run`, unchanged", command("run", source, *_QUICK)
     yield "`audit`", command("audit")
-    yield "`compare`, two seeds", command("compare", _SMALL, "--try", "train.seed=0,1")
+    yield "`compare`, two seeds", command("compare", *_QUICK, "--try", "train.seed=0,1")
     yield "`export` to LiteRT", command("export", "-o", scratch / "model.tflite")
     for name in ("status", "verify", "prune"):
         yield f"`{name}`", command(name)
-    yield "`forget`, one image", command("forget", min(source.glob("*/*")))
-    yield "`ImageDataset`", _python("list(shardline.ImageDataset(root))", root)
-    yield "`shardline.load`", _python("list(shardline.load(root))", root)
+    yield "`ImageDataset`", _python(program, "list(shardline.ImageDataset(root))", root)
+    yield "`shardline.load`", _python(program, "list(shardline.load(root))", root)
+    if program == SHARDLINE:
+        yield "`forget`, one image", command("forget", min(source.glob("*/*")))
 
 
-def _on_new_images(images: Path, root: object, scratch: Path) -> Iterator[tuple[str, Command]]:
+def _on_new_images(
+    images: Path, root: object, scratch: Path, program: Command = SHARDLINE
+) -> Iterator[tuple[str, Command]]:
     def command(*words: object) -> Command:
-        return [*SHARDLINE, *words, "--root", root]
+        return [*program, *words, "--root", root]
 
     yield "`predict`", command("predict", images)
     yield "`predict --pick`", command("predict", images, "--pick", 10, "--csv", scratch / "p.csv")
@@ -60,7 +64,7 @@ def _on_new_images(images: Path, root: object, scratch: Path) -> Iterator[tuple[
     )
     yield (
         "`Classifier.predict`",
-        _python("shardline.Classifier.load(root).predict(images)", root, images),
+        _python(program, "shardline.Classifier.load(root).predict(images)", root, images),
     )
 
 
@@ -84,10 +88,14 @@ def every_command(setup: Setup) -> None:
             print(f"{column}: {name} {seconds:.1f}", file=sys.stderr, flush=True)
 
     scratch, phone = setup.work / "output", photos.phone(setup.data, setup.work / "phone-20", 20)
-    for count in (500, 5000):
-        root = _emptied(setup.work / f"commands-{count}")
-        time(f"{count:,}", _on_a_root(_flowers(setup, count), root, _emptied(scratch)))
-        time(f"{count:,}", _on_new_images(_flowers(setup, count, 6000), root, scratch))
+    for column, count, program in (
+        ("500", 500, SHARDLINE),
+        ("500, last release", 500, setup.last_release()),
+        ("5,000", 5000, SHARDLINE),
+    ):
+        root = _emptied(setup.work / f"commands-{column}")
+        time(column, _on_a_root(_flowers(setup, count), root, _emptied(scratch), program))
+        time(column, _on_new_images(_flowers(setup, count, 6000), root, scratch, program))
     for column, images in (("20", _flowers(setup, 20, 12_000)), ("20 of 12 MP", phone)):
         time(column, _on_new_images(images, setup.work / "commands-500", _emptied(scratch)))
     with FakeStorage(setup.work) as bucket:
@@ -99,7 +107,7 @@ def every_command(setup: Setup) -> None:
             time(
                 "500, in a bucket", commands(images, root, _emptied(scratch)), **bucket.environment
             )
-    columns = ["20", "20 of 12 MP", "500", "5,000", "500, in a bucket"]
+    columns = ["20", "20 of 12 MP", "500", "5,000", "500, in a bucket", "500, last release"]
     print(f"\n| Seconds | {' | '.join(columns)} |\n|---|{'--:|' * len(columns)}")
     for name, row in table.items():
         print(f"| {name} | {' | '.join(f'{row[c]:.1f}' if c in row else '' for c in columns)} |")

@@ -44,12 +44,16 @@ class Setup:
         return _environment(self.work / "peers" / name, "-r", pins)
 
     def last_release(self, extra: str = "") -> list[Path]:
-        """Its command, installed with its own pins, and perhaps with one extra."""
+        """Its command, installed with its own pins, and perhaps with one extra.
+
+        It gets pandas, as we have: Arrow imports that wherever it is installed, which takes time.
+        """
         checkout = self.work / "last-release"
         if not checkout.exists():
             subprocess.run(["git", "clone", "-q", Path(__file__).parents[1], checkout], check=True)
             subprocess.run(["git", "checkout", "-q", LAST_RELEASE], cwd=checkout, check=True)
         wanted = (
+            "pandas",
             "-r",
             checkout / "requirements/cpu.txt",
             f"{checkout}[{extra}]" if extra else checkout,

@@ -1,10 +1,15 @@
-"""The default model's backbone under each runtime: python -m ... ROOT SCRATCH"""
+"""The default model's backbone under each runtime: python -m ... ROOT SCRATCH PHOTO...
+
+The last column is the mean change in the photos' features from LiteRT's in float32, in standard
+deviations of those features.
+"""
 
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import cv2
 import numpy as np
 import onnxruntime
 import tensorflow as tf
@@ -18,7 +23,7 @@ from shardline.nn import networks
 from shardline.registry import models
 from shardline.settings import Model
 
-BATCH, SECONDS, CORES = 8, 1.5, machine.cores()
+BATCH, SECONDS, CORES = 8, 2, machine.cores()
 root, scratch = sys.argv[1], Path(sys.argv[2])
 model = Model(name=models.load(root).card.recipe.model)
 weights = [Path(path) for path in networks.fetch_weights(root, model)]
@@ -44,8 +49,13 @@ def litert(contents):
     def started(batch, threads):
         interpreter = Interpreter(model_content=contents[batch], num_threads=threads)
         interpreter.allocate_tensors()
-        index = interpreter.get_input_details()[0]["index"]
-        return lambda pixels: (interpreter.set_tensor(index, pixels), interpreter.invoke())
+
+        def call(pixels):
+            interpreter.set_tensor(interpreter.get_input_details()[0]["index"], pixels)
+            interpreter.invoke()
+            return interpreter.get_tensor(interpreter.get_output_details()[0]["index"])
+
+        return call
 
     return started
 
@@ -55,7 +65,7 @@ def onnx(bits):
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = threads
         session = onnxruntime.InferenceSession(scratch / f"{bits}.onnx", options)
-        return lambda pixels: session.run(None, {"pixels": pixels})
+        return lambda pixels: session.run(None, {"pixels": pixels})[0]
 
     return started
 
@@ -93,8 +103,11 @@ runtimes = {
 }
 ways = [(1, CORES), (1, 1), (BATCH, 1)]
 rounds = [[[rate(start, *way) for way in ways] for start in runtimes.values()] for _ in range(3)]
-print(
-    f"| Images/s | An image to a core | All cores on one | Batches of {BATCH} |\n|---|--:|--:|--:|"
-)
-for name, rates in zip(runtimes, np.median(rounds, 0), strict=True):
-    print(f"| {name} | {' | '.join(f'{value:.0f}' for value in rates)} |")
+photos = [cv2.imread(file, cv2.IMREAD_COLOR_RGB) for file in sys.argv[3:]]
+photos = np.float32([cv2.resize(p, (224, 224), interpolation=cv2.INTER_AREA) for p in photos])
+features = np.float32([list(map(start(1, CORES), photos[:, None])) for start in runtimes.values()])
+changes = [np.abs(rows - features[0]).mean() / features[0].std(0).mean() for rows in features]
+print(f"| Images/s | An image to a core | All cores on one | Batches of {BATCH} | Change |")
+print("|---|--:|--:|--:|--:|")
+for name, rates, change in zip(runtimes, np.median(rounds, 0), changes, strict=True):
+    print(f"| {name} | {' | '.join(f'{value:.1f}' for value in rates)} | {change:.2f} |")
