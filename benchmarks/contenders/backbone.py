@@ -1,7 +1,7 @@
 """The default model's backbone under each runtime: python -m ... ROOT SCRATCH PHOTO...
 
-The last column is the mean change in the photos' features from LiteRT's in float32, in standard
-deviations of those features.
+The last column is the mean change in the photos' pooled features from LiteRT's in float32, in
+standard deviations of those features.
 """
 
 import sys
@@ -105,7 +105,8 @@ ways = [(1, CORES), (1, 1), (BATCH, 1)]
 rounds = [[[rate(start, *way) for way in ways] for start in runtimes.values()] for _ in range(3)]
 photos = [cv2.imread(file, cv2.IMREAD_COLOR_RGB) for file in sys.argv[3:]]
 photos = np.float32([cv2.resize(p, (224, 224), interpolation=cv2.INTER_AREA) for p in photos])
-features = np.float32([list(map(start(1, CORES), photos[:, None])) for start in runtimes.values()])
+calls, layout = (start(1, CORES) for start in runtimes.values()), models.load(root).card.layout
+features = [layout.pooled(np.float32([call(p[None])[0] for p in photos])) for call in calls]
 changes = [np.abs(rows - features[0]).mean() / features[0].std(0).mean() for rows in features]
 print(f"| Images/s | An image to a core | All cores on one | Batches of {BATCH} | Change |")
 print("|---|--:|--:|--:|--:|")
