@@ -3,10 +3,12 @@
 import atexit
 import collections
 import contextlib
+import contextvars
 import ctypes
 import functools
 import gc
 import getpass
+import importlib
 import itertools
 import math
 import os
@@ -16,6 +18,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from importlib import metadata
+from importlib.abc import MetaPathFinder
 from pathlib import Path
 from typing import TypeVar
 
@@ -101,19 +104,31 @@ def importing() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def hiding(package: str) -> Iterator[None]:
-    """Makes importing `package` fail within the block, unless it is already imported.
+def hiding(*packages: str) -> Iterator[None]:
+    """Makes importing these packages fail within the block, unless they are already imported.
 
     This stops a library from loading an optional dependency.
     """
-    if package in sys.modules:
-        yield
-        return
-    sys.modules[package] = None  # type: ignore[assignment]
+
+    class Refusal(MetaPathFinder):
+        def find_spec(self, name: str, *_: object, **__: object) -> None:
+            if name in packages:
+                raise ModuleNotFoundError(f"No module named {name!r}", name=name)
+
+    sys.meta_path.insert(0, refusal := Refusal())
     try:
         yield
     finally:
-        del sys.modules[package]
+        sys.meta_path.remove(refusal)
+
+
+def import_arrow_without_pandas() -> None:
+    """Stops Arrow from importing pandas, which takes a third of a second where it is installed.
+
+    Arrow then no longer recognises pandas objects, so call this only in Shardline's own processes.
+    """
+    with hiding("pandas"):
+        importlib.import_module("pyarrow").array([])  # Arrow looks for pandas once, on first use.
 
 
 def keep_freed_memory() -> None:
@@ -155,7 +170,8 @@ def in_threads(
 ) -> Iterator[Result]:
     """Maps `function` over the items in a thread pool, and yields the results in order.
 
-    It runs only a few items ahead of the consumer, so memory stays bounded.
+    It runs only a few items ahead of the consumer, so memory stays bounded. Each call sees the
+    context variables of the thread that started it.
     """
     if threads == 1:
         yield from map(function, items)
@@ -164,7 +180,7 @@ def in_threads(
         pending: collections.deque[Future[Result]] = collections.deque()
         try:
             for item in items:
-                pending.append(pool.submit(function, item))
+                pending.append(pool.submit(contextvars.copy_context().run, function, item))
                 if len(pending) >= 4 * threads:
                     yield pending.popleft().result()
             while pending:
@@ -215,8 +231,7 @@ def importing_keras(backend: str = "tensorflow") -> Iterator[None]:
     prepare_tensorflow()
     os.environ["KERAS_BACKEND"] = backend
     # Each would take up to a second, for wrappers that training never uses.
-    unused = contextlib.nullcontext() if backend == "jax" else hiding("jax")
-    with importing(), hiding("sklearn"), unused:
+    with importing(), hiding("sklearn", "pandas", *{"jax"} - {backend}):
         yield
 
 

@@ -176,10 +176,14 @@ def _task_examples(listing: Listing, inventory: Inventory, numbers: Rows) -> Exa
 
 def _write_tasks(job: worker.Job, listing: Listing, planned: Round) -> None:
     stamps = stamps_of(listing, job.root)
-    for task, numbers in enumerate(planned.plan.to_write):
+
+    def write(task: int) -> None:
+        numbers = planned.plan.to_write[task]
         examples = _task_examples(listing, planned.inventory, numbers)
         table = examples.with_column("stamp", stamps[numbers]).encode()
         storage.write(storage.join(job.root, job.file(f"{task}.parquet")), table)
+
+    list(storage.overlapped(job.root, write, range(job.tasks)))
 
 
 def _run_job(listing: Listing, root: str, settings: Settings, planned: Round, work: Work) -> None:

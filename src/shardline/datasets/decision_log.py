@@ -143,11 +143,10 @@ class Decisions:
 
     def _read_up_to(self, length: int) -> None:
         numbers = range(self._length + 1, length + 1)
-        threads = machine.REMOTE_THREADS if storage.is_remote(self.root) and numbers[1:] else 1
         self._add(
             [
                 entry
-                for entry in machine.in_threads(self._log.read, numbers, threads)
+                for entry in storage.overlapped(self.root, self._log.read, numbers)
                 if isinstance(entry, DecisionEntry)
                 and (self._with_feedback or not entry.is_feedback)
             ]

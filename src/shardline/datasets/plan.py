@@ -68,6 +68,7 @@ class Inventory:
         """
         self._root, self._images, self._class_numbers = root, images, class_numbers
         self._sound = sound
+        self._damage: dict[Shard, str] = {}
         self._examples = examples.only("label", "split")
         self._is_claimed = images.is_conflicted.copy()
         self.whole: dict[Shard, Kept] = {}
@@ -89,18 +90,30 @@ class Inventory:
     def add_stored(self, preprocessing: Preprocessing, preferred: list[str], budget: int) -> None:
         """Adds the shards in `preferred`, and then the others, newest first."""
         paths = _committed_paths(self._root, preprocessing, preferred)
-        for path, shard_index in zip(paths, machine.in_threads(self._read, paths, 2), strict=True):
+        threads = 8 if storage.is_remote(self._root) else 2
+        indexes = machine.in_threads(lambda at: self._read(at, at in preferred), paths, threads)
+        for path, shard_index in zip(paths, indexes, strict=True):
             if shard_index is not None:
                 numbers = self._images.find(columnar.ids_of(shard_index["id"]))
                 self._add_decode_results(shard_index, numbers, budget)
                 held = numbers[shard_index["size"].to_numpy() > 0]
                 self._add_records(path, shards.stored_rows(shard_index), held, path in preferred)
 
-    def _read(self, path: str) -> pa.Table | None:
+    def _read(self, path: str, is_preferred: bool) -> pa.Table | None:
+        """Reads a shard's index. A preferred shard is nearly always used, so it is checked now."""
         try:
-            return shards.read_index(self._root, path)
+            shard_index = shards.read_index(self._root, path)
         except DamagedError:  # Its images are then decoded again.
             return None
+        if is_preferred and len(held := shards.stored_rows(shard_index)):
+            self._is_damaged(shards.describe(path, held))
+        return shard_index
+
+    def _is_damaged(self, shard: Shard) -> bool:
+        if shard not in self._damage:
+            is_sound = shard.path in self._sound
+            self._damage[shard] = shards.damage(self._root, shard, by_size_only=is_sound)
+        return bool(self._damage[shard])
 
     def _add_decode_results(self, shard_index: pa.Table, numbers: Rows, budget: int) -> None:
         needed = shard_index["needed_bytes"].to_numpy()
@@ -124,7 +137,7 @@ class Inventory:
         if not is_exact and not is_new.any():
             return
         shard = shards.describe(path, held)
-        is_damaged = bool(shards.damage(self._root, shard, by_size_only=path in self._sound))
+        is_damaged = self._is_damaged(shard)
         if is_exact and (is_preferred or not is_damaged):
             self._is_claimed[numbers] = True
             if is_damaged:

@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+from functools import partial
 
 import pyarrow as pa
 
@@ -79,8 +80,9 @@ def _erase_from_quarantine(root: str, marked: Marked) -> None:
 
 def _delete_unfinished_work(root: str) -> None:
     """Deletes checkpoints, the files of jobs, and what killed writes have left."""
-    for area in layout.PRUNABLE:
-        names = [file.name for file in layout.own_files(root, area)]
+    listed = storage.overlapped(root, partial(layout.own_files, root), layout.PRUNABLE)
+    for area, own in zip(layout.PRUNABLE, listed, strict=True):
+        names = [file.name for file in own]
         if area not in ("checkpoints", "work"):
             names = [name for name in names if "/.staging-" in name]
         for files in ([name for name in names if name.endswith(".json")], names):

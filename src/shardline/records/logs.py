@@ -1,6 +1,7 @@
 """A root's logs: numbered, create-only sequences of entries, safe for racing writers."""
 
 import contextlib
+import itertools
 import re
 from collections.abc import Iterator
 from typing import Annotated, Generic, Literal, Self, TypeVar
@@ -173,7 +174,8 @@ class Log(Generic[Kind]):
     def length(self) -> int:
         """Returns the last entry's number, or 0. Backups count, so a deleted entry is noticed."""
         folders = (f"log/{self.name}", store.backup_of(f"log/{self.name}"))
-        names = (name for at in folders for name in storage.children(storage.join(self.root, at)))
+        paths = [storage.join(self.root, folder) for folder in folders]
+        names = itertools.chain(*storage.overlapped(self.root, storage.children, paths))
         return max((int(n[:8]) for n in names if re.fullmatch(r"[0-9]{8}\.json", n)), default=0)
 
     def length_from(self, known: int) -> int:

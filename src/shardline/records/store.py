@@ -75,8 +75,14 @@ def check_format(version: object, root: str, file: str) -> None:
 
 def read_bytes(root: str, file: str) -> bytes:
     """Returns a file's bytes. Raises MissingError if it does not exist."""
-    try:
+    with _reporting_missing(root, file):
         return storage.read(storage.join(root, file))
+
+
+@contextlib.contextmanager
+def _reporting_missing(root: str, file: str) -> Iterator[None]:
+    try:
+        yield
     except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
         raise MissingError(root, file) from None
 
@@ -152,10 +158,13 @@ def backup_of(file: str) -> str:
 
 def require_checksums(root: str, checksums: Mapping[str, int]) -> None:
     """Raises DamagedError for the first of these files that is missing or fails its CRC32C."""
-    for file, checksum in checksums.items():
-        if not storage.exists(storage.join(root, file)):
-            raise MissingError(root, file)
-        if storage.crc32c(storage.join(root, file)) != checksum:
+
+    def actual(file: str) -> int:
+        with _reporting_missing(root, file):
+            return storage.crc32c(storage.join(root, file))
+
+    for file, found in zip(checksums, storage.overlapped(root, actual, checksums), strict=True):
+        if found != checksums[file]:
             raise DamagedError(root, file, "fails its checksum")
 
 

@@ -115,8 +115,8 @@ def find_in_logs(root: str, only_recent: bool = False) -> Iterator[Finding]:
         logs.erasures(root),
         logs.exports(root),
     )
-    for log in others:
-        for number in numbers(log.length()):
+    for log, length in zip(others, storage.overlapped(root, Log.length, others), strict=True):
+        for number in numbers(length):
             yield from check(partial(log.read, number), partial(_repair_entry, log, number))
 
 

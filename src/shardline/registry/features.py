@@ -108,7 +108,8 @@ class FeatureStore:
 
     def has(self, ids: Digests) -> Mask:
         """Marks the ids whose features are stored."""
-        return np.isin(ids, np.concatenate([ids[:0], *map(self._ids, self._tables())]))
+        stored = machine.in_threads(self._ids, self._tables(), 4)
+        return np.isin(ids, np.concatenate([ids[:0], *stored]))
 
     def saving(self, batches: Iterable[Batch]) -> Iterator[Batch]:
         """Passes the batches on, and saves them every so often and however the loop ends."""
@@ -179,9 +180,15 @@ class FeatureStore:
                 return None
 
         while has_changed and is_missing.any():
-            has_changed, files = False, sorted(self._tables().keys() - tried)
+            sizes = self._tables()
+            has_changed, files = False, sorted(sizes.keys() - tried)
             tried.update(files)
-            for found, parts in filter(None, machine.in_threads(read, files, 1 if is_whole else 2)):
+            threads = 1 if is_whole else 2
+            if storage.is_remote(
+                self.root
+            ):  # Small tables can be many at once, in the same memory.
+                threads = max(threads, min(8, _TABLE_BYTES // max([1, *sizes.values()]) // 4))
+            for found, parts in filter(None, machine.in_threads(read, files, threads)):
                 if end and is_whole:
                     parts[1] = parts[1][:, : end - parts[0].shape[1]]
                 places = columnar.positions(ids, found)

@@ -110,12 +110,8 @@ def _needed_by(days: float, run: StoredRun) -> Needed:
     """Returns what a run refers to, if it is still running or is under `days` old."""
     found, age = Needed(), datetime.now(UTC) - datetime.fromisoformat(run.request.time)
     is_running = age < RUNNING_FOR and outcomes.summary(run).status == "unfinished"
-    if is_running or age < timedelta(days=days):
-        _add_run(found, run, is_running)
-    return found
-
-
-def _add_run(found: Needed, run: StoredRun, is_running: bool) -> None:
+    if not is_running and age >= timedelta(days=days):
+        return found
     scan = run.result(SCAN)
     shard = run.result(SHARD)
     training = run.result(TRAIN)
@@ -126,7 +122,7 @@ def _add_run(found: Needed, run: StoredRun, is_running: bool) -> None:
         found.units["models"].add(used.model)
         found.units["datasets"].add(used.dataset)
     if not is_running or evaluation:
-        return
+        return found
 
     # Until a step has ended, nothing says which units it is using.
     found.running.append(run.id)
@@ -140,3 +136,4 @@ def _add_run(found: Needed, run: StoredRun, is_running: bool) -> None:
         found.areas |= {"checkpoints", "tensorboard", "features", "models", "backbones"}
     if command in ("evaluate", "audit", "drift"):
         found.areas |= {"features", "models", "backbones"}
+    return found

@@ -49,8 +49,13 @@ def evaluate(
 
     The model and the dataset both default to the newest. It promotes nothing.
     """
-    model, dataset = models.load(run.root, model_id), datasets.load(run.root, dataset_id)
-    _require_testable(model, dataset)
+    with storage.snapshot(run.root):
+        model, dataset = models.load(run.root, model_id), datasets.load(run.root, dataset_id)
+        _require_testable(model, dataset)
+        return _evaluate(run, model, dataset)
+
+
+def _evaluate(run: Run, model: Model, dataset: Dataset) -> EvaluateResult:
     test_set = ImageSet(dataset, run.settings)
     _loaded = loading.for_model(model)  # Holding this keeps the backbone from being reloaded.
     check = PromotionCheck(model, run.settings)

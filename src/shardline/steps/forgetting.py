@@ -1,6 +1,7 @@
 """forget: erase images from a root now, and keep them out of later runs."""
 
 import contextlib
+import itertools
 from collections.abc import Iterator, Sequence
 
 from shardline import storage
@@ -24,6 +25,11 @@ def plan(root: str, paths: Sequence[str], conditions: Sequence[str]) -> Unfinish
     if not (paths or conditions):
         raise InputError("Name the images to erase: PATH..., or --where COLUMN=VALUE.")
     maintaining.require_undamaged(root, "erased")
+    with storage.snapshot(root):
+        return _plan(root, paths, conditions)
+
+
+def _plan(root: str, paths: Sequence[str], conditions: Sequence[str]) -> UnfinishedErasure:
     selector = Selector(root)
     for path in paths:
         selector.add_path(path)
@@ -37,7 +43,8 @@ def plan(root: str, paths: Sequence[str], conditions: Sequence[str]) -> Unfinish
     trained = [model.id for model in stored if from_models.has_seen(model, marked)]
     changed = from_datasets.holding(root, marked)
     runs, current = journal.all_runs(root), champion.current(root).model
-    promotions = filter(None, (run.result(journal.PROMOTE) for run in runs))
+    promotions = filter(None, storage.overlapped(root, lambda r: r.result(journal.PROMOTE), runs))
+    was_sent = storage.overlapped(root, lambda run: _sent_to_mlflow(run, trained, marked), runs)
     shown = Erasure(
         forgotten=len(chosen.ids) or len(chosen.paths),
         near_duplicates=len(chosen.near_duplicates),
@@ -46,7 +53,7 @@ def plan(root: str, paths: Sequence[str], conditions: Sequence[str]) -> Unfinish
         champion=current if current in trained else None,
         datasets=changed,
         pinned=pins.with_datasets(root, changed),
-        mlflow_runs=[run.id for run in runs if _sent_to_mlflow(run, trained, marked)],
+        mlflow_runs=[run.id for run in itertools.compress(runs, was_sent)],
         registered=sorted(
             {p.registered for p in promotions if p.registered and p.champion in trained}
         ),

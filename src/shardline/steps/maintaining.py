@@ -115,11 +115,14 @@ def _delete_unneeded(root: str, settings: Retention, cutoff: float, dry_run: boo
     runs = storage.children(storage.join(root, "runs"))
     listed = storage.overlapped(root, partial(layout.units, root), layout.PRUNABLE)
     units = dict(zip(layout.PRUNABLE, listed, strict=True))
-    young = retention.young_units(root, units, cutoff)
-    needed = retention.files_to_keep(root, settings, young)
+    with storage.snapshot(root):
+        young = retention.young_units(root, units, cutoff)
+        needed = retention.files_to_keep(root, settings, young)
     removed: dict[str, list[str]] = {area: [] for area in layout.PRUNABLE}
     freed = 0
     for area in layout.PRUNABLE:
+        if all(needed.includes(area, unit) for unit in units[area]):
+            continue
         if (latest := storage.children(storage.join(root, "runs"))) != runs:
             runs, needed = latest, retention.files_to_keep(root, settings, young)
         for unit, files in units[area].items():
@@ -144,12 +147,13 @@ def _is_due(root: str, settings: Retention) -> bool:
 def require_undamaged(root: str, done: str) -> None:
     """Raises if damage hides what the root needs. `done` says what therefore was not done."""
     firsts = storage.overlapped(root, lambda find: next(find(root), None), _FINDERS_FOR_PRUNING)
-    for found in firsts:
-        if found:
-            raise ShardlineError(
-                f"Nothing was {done}, because {root} is damaged: {found.damage.path} "
-                f"{found.damage.problem}.\n{repair_advice(root)}"
-            )
+    with storage.snapshot(root):
+        found = next(filter(None, firsts), None)
+    if found:
+        raise ShardlineError(
+            f"Nothing was {done}, because {root} is damaged: {found.damage.path} "
+            f"{found.damage.problem}.\n{repair_advice(root)}"
+        )
 
 
 def _may_be_the_users(area: str, unit: str, names: list[str]) -> bool:

@@ -7,6 +7,7 @@ import tempfile
 from functools import partial
 from importlib import metadata
 
+from shardline import storage
 from shardline.base import progress
 from shardline.base.errors import DamagedError, InputError
 from shardline.datasets import checks, project, shards, unlabelled
@@ -45,7 +46,10 @@ def scan(run: Run) -> ScanResult:
         raise InputError("No source was given. Pass the folder of images as `source`.")
     is_whole_run = run.request.command == "run"
     trial = partial(_classes_with, source, root, "", is_whole_run)
-    with advice.suggesting_command(run.request.command, source, root, settings, trial=trial):
+    with (
+        advice.suggesting_command(run.request.command, source, root, settings, trial=trial),
+        storage.snapshot(root),
+    ):
         previous = datasets.previous(root)
         if is_whole_run:
             champion.model(root, champion.current(root).model)  # Fail early if it is damaged.

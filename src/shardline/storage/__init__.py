@@ -8,6 +8,7 @@ import contextlib
 import os
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
+from contextvars import ContextVar
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -16,6 +17,7 @@ from shardline.base.errors import InputError, require_extra
 from shardline.base.machine import Item, Result
 from shardline.storage.backend import Backend, FileInfo
 from shardline.storage.local import ROOT_MARKER, LocalBackend, make_folder, naming_if_full
+from shardline.storage.snapshots import Snapshot
 
 if TYPE_CHECKING:
     from shardline.storage.bucket import Bucket
@@ -25,6 +27,7 @@ __all__ = ["ROOT_MARKER", "FileInfo"]
 SCHEMES = ("gs://", "s3://")
 
 _LOCAL = LocalBackend()
+_snapshot: ContextVar[Snapshot | None] = ContextVar("snapshot", default=None)
 
 
 def is_remote(path: str) -> bool:
@@ -40,6 +43,36 @@ def overlapped(
     In a bucket the calls run in threads, so that they do not wait for each other's requests.
     """
     return machine.in_threads(function, items, machine.REMOTE_THREADS if is_remote(path) else 1)
+
+
+@contextlib.contextmanager
+def snapshot(folder: str) -> Iterator[None]:
+    """Within the block, reuses a bucket's answers about the small files and folders in `folder`.
+
+    The block sees its own writes at once, but those of other processes up to five seconds late.
+    So do not use it around code that waits for another process, or looks for a race with one.
+    On a local disk, where reading again is cheap, it does nothing.
+    """
+    token = _snapshot.set(_snapshot.get() or (Snapshot(folder) if is_remote(folder) else None))
+    try:
+        yield
+    finally:
+        _snapshot.reset(token)
+
+
+def _remembered(kind: str, path: str, request: Callable[[], Result]) -> Result:
+    taken = _snapshot.get()
+    return taken.answer(kind, path, request) if taken else request()
+
+
+@contextlib.contextmanager
+def _changing(*paths: str) -> Iterator[None]:
+    try:
+        yield
+    finally:  # A write that fails may show that another process has written the file.
+        if taken := _snapshot.get():
+            for path in paths:
+                taken.drop(path)
 
 
 def is_on_google(path: str) -> bool:
@@ -93,12 +126,14 @@ def join(folder: str, *names: str) -> str:
 
 def read(path: str, offset: int = 0, size: int | None = None) -> bytes:
     """Returns a file's bytes, or at most `size` of them starting at `offset`."""
-    return _backend(path).read(path, offset, size)
+    return _remembered(
+        f"read {offset} {size}", path, lambda: _backend(path).read(path, offset, size)
+    )
 
 
 def stat(path: str) -> FileInfo | None:
     """Returns a file's `FileInfo`, or None if the path is a folder or does not exist."""
-    return _backend(path).stat(path)
+    return _remembered("stat", path, lambda: _backend(path).stat(path))
 
 
 def exists(path: str) -> bool:
@@ -128,12 +163,12 @@ def files(folder: str) -> Iterator[FileInfo]:
 
 def children(folder: str) -> list[str]:
     """Returns the sorted names of the files and folders directly inside a folder."""
-    return sorted(_backend(folder).children(folder))
+    return sorted(_remembered("children", folder, lambda: _backend(folder).children(folder)))
 
 
 def crc32c(path: str) -> int:
     """Returns a file's CRC32C checksum. A bucket can usually give it without a download."""
-    return _backend(path).crc32c(path)
+    return _remembered("crc32c", path, lambda: _backend(path).crc32c(path))
 
 
 def checksums(folder: str) -> dict[str, int]:
@@ -143,17 +178,20 @@ def checksums(folder: str) -> dict[str, int]:
 
 def write(path: str, data: bytes) -> None:
     """Writes or replaces a file, and creates its parent folders."""
-    _backend(path).write(path, data, replace=True)
+    with _changing(path):
+        _backend(path).write(path, data, replace=True)
 
 
 def create(path: str, data: bytes) -> None:
     """Writes a file that must not exist yet. If writers race, all but one get FileExistsError."""
-    _backend(path).write(path, data, replace=False)
+    with _changing(path):
+        _backend(path).write(path, data, replace=False)
 
 
 def delete(path: str) -> None:
     """Deletes a file, if it is there."""
-    _backend(path).delete(path)
+    with _changing(path):
+        _backend(path).delete(path)
 
 
 def delete_if_empty(folder: str) -> None:
@@ -163,7 +201,8 @@ def delete_if_empty(folder: str) -> None:
 
 def move(path: str, target: str) -> None:
     """Renames a file within one store."""
-    _backend(path).move(path, target)
+    with _changing(path, target):
+        _backend(path).move(path, target)
 
 
 @contextlib.contextmanager
@@ -188,7 +227,8 @@ def publish(staged: Path, path: str) -> None:
         for child in sorted(staged.iterdir()):
             publish(child, join(path, child.name))
     else:
-        _backend(path).publish(staged, path)
+        with _changing(path):
+            _backend(path).publish(staged, path)
 
 
 @contextlib.contextmanager
