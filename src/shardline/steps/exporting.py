@@ -1,9 +1,13 @@
 """export: convert a model for use elsewhere, and check the result in its own runtime."""
 
+import contextlib
+import gc
+import itertools
 import posixpath
 from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -24,6 +28,9 @@ from shardline.records.thresholds import UNLIKE_GOOD
 from shardline.registry import champion
 from shardline.registry.models import Model
 from shardline.serving import loading
+
+if TYPE_CHECKING:
+    from shardline.exports.converting import Parts
 
 LEAST_AGREEMENT, _LEAST_INTEGER_AGREEMENT = 0.99, 0.95
 _MOST_IMAGES, _SAMPLES = 5000, 200
@@ -56,8 +63,10 @@ def export(
     if is_integer and not all(backbone.suits_integers for backbone in model.card.backbones):
         raise InputError(f"--integer is for a model of model.size=small, which {model.id} is not.")
     dataset = _dataset_with_test_images(model)
-    theirs = _answers(loading.for_model(model), model, dataset, "Model")
-    with storage.staging(posixpath.dirname(path)) as scratch:
+    with (
+        _answers_meanwhile(model, dataset) as stored_answers,
+        storage.staging(posixpath.dirname(path)) as scratch,
+    ):
         staged = scratch / "export"
         for bits in widths:
             progress.begin("convert")
@@ -66,7 +75,8 @@ def export(
             else:
                 samples = _samples(model, dataset) if is_integer else []
                 exported = _as_single_file(model, staged, format, bits, samples)
-            ours = _answers(exported, model, dataset, f"{bits} bits")
+            theirs = stored_answers.result()
+            ours = dict(_answers(exported, model, dataset, f"{bits} bits"))
             changed = [theirs[id] for id in theirs if ours[id][:2] != theirs[id][:2]]
             if _is_faithful(changed, len(theirs), is_integer):
                 break
@@ -147,19 +157,18 @@ def _dataset_with_test_images(model: Model) -> Dataset:
 
 def unpack(model: Model, with_keras_file: bool = False) -> None:
     """Adds the SavedModel to a model's own folder, and on request `model.keras`."""
-    machine.prepare_tensorflow()
-    from shardline.exports import saved_model
+    with machine.importing_keras():
+        from shardline.exports import saved_model
 
     saved_model.unpack(model, with_keras_file)
 
 
 def _as_saved_model(model: Model, folder: Path) -> Runtime:
-    machine.prepare_tensorflow()
-    from shardline.exports import saved_model
-    from shardline.exports.saved_model import SavedModel
+    with machine.importing_keras():
+        from shardline.exports import saved_model
 
     saved_model.write_saved_model(model, folder)
-    return SavedModel(str(folder), model.description)
+    return saved_model.SavedModel(str(folder), model.description)
 
 
 def _as_single_file(
@@ -170,23 +179,13 @@ def _as_single_file(
     If there are `samples` of its input, they calibrate full integer quantisation.
     """
     with machine.importing_keras():
-        from shardline.exports import converting, keras_model, litert_metadata
+        from shardline.exports import keras_model
 
-    parts, description = keras_model.parts(model), model.description
+    parts = keras_model.parts(model)
     try:
-        if format == "onnx":
-            from shardline.exports import onnx_file
-
-            converted = onnx_file.convert(parts.whole(for_litert=False))
-            content = runtimes.described_onnx(converted, description)
-        else:
-            graph = parts.whole(for_litert=True)
-            if samples:
-                plain = converting.to_integers(graph, samples)
-            else:
-                plain = converting.to_litert(graph, bits, for_any_runtime=True)
-            labelled = litert_metadata.add_metadata(plain, description)
-            content = runtimes.described_litert(labelled, description)
+        content = _to_onnx(parts) if format == "onnx" else _to_litert(parts, bits, samples)
+        del parts
+        gc.collect()  # The network and its graph would otherwise stay in memory beside the runtime.
         exported = runtimes.load_single_file(content)
     except Exception as error:  # Converters and runtimes fail in many ways.
         raise ShardlineError(
@@ -195,6 +194,25 @@ def _as_single_file(
         ) from error
     file.write_bytes(content)
     return exported
+
+
+def _to_onnx(parts: "Parts") -> bytes:
+    from shardline.exports import onnx_file
+
+    converted = onnx_file.convert(parts.whole(for_litert=False))
+    return runtimes.described_onnx(converted, parts.description)
+
+
+def _to_litert(parts: "Parts", bits: int, samples: list[Pixels]) -> bytes:
+    from shardline.exports import converting, litert_metadata
+
+    graph = parts.whole(for_litert=True)
+    if samples:
+        plain = converting.to_integers(graph, samples)
+    else:
+        plain = converting.to_litert(graph, bits, for_any_runtime=True)
+    labelled = litert_metadata.add_metadata(plain, parts.description)
+    return runtimes.described_litert(labelled, parts.description)
 
 
 def _files(model: Model, dataset: Dataset, split: Split, most: int) -> Iterator[tuple[str, bytes]]:
@@ -208,15 +226,23 @@ def _samples(model: Model, dataset: Dataset) -> list[Pixels]:
     return [resizing.model_input(stored, model.card.resize_mode) for _, stored in files]
 
 
-def _answers(runtime: Runtime, model: Model, dataset: Dataset, title: str) -> dict[str, _Answer]:
-    """Returns the runtime's answers on the test images, by image id."""
+@contextlib.contextmanager
+def _answers_meanwhile(model: Model, dataset: Dataset) -> Iterator[Future[dict[str, _Answer]]]:
+    """Computes the stored model's answers during the block, since converting uses only one core."""
+    answers, has_ended = _answers(loading.for_model(model), model, dataset, "Model"), False
+    with ThreadPoolExecutor(1) as background:
+        try:
+            yield background.submit(dict, itertools.takewhile(lambda _: not has_ended, answers))
+        finally:
+            has_ended = True
+
+
+def _answers(
+    runtime: Runtime, model: Model, dataset: Dataset, title: str
+) -> Iterator[tuple[str, _Answer]]:
+    """Yields each test image's id, and the runtime's answer for it."""
     with progress.Bar(title, min(dataset.count("test"), _MOST_IMAGES)) as bar:
         results = bar.track(runtime.classify(_files(model, dataset, "test", _MOST_IMAGES)))
-        return {
-            id: _Answer(
-                model.task.decided(output.probabilities[None]).tobytes(),
-                output.review == UNLIKE_GOOD,
-                bool(output.review),
-            )
-            for id, output in results
-        }
+        for id, output in results:
+            labels = model.task.decided(output.probabilities[None]).tobytes()
+            yield id, _Answer(labels, output.review == UNLIKE_GOOD, bool(output.review))
