@@ -136,7 +136,7 @@ def onnx_export(setup: Setup) -> None:
     """Of DINOv2-small. Each release exports the model that it has trained on 500 photos."""
     contenders = {}
     for name, program in (
-        ("Shardline", SHARDLINE),
+        ("Shardline", setup.this_release("onnx")),
         ("The last release", setup.last_release("onnx")),
     ):
         root = setup.work / f"onnx-{len(contenders)}"

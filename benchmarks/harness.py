@@ -1,6 +1,7 @@
 """Runs contenders in turn, each in a process of its own, and tabulates them."""
 
 import contextlib
+import itertools
 import json
 import os
 import shutil
@@ -17,17 +18,21 @@ import psutil
 
 SHARDLINE = [sys.executable, "-m", "shardline.cli"]
 LAST_RELEASE = "ddb3f7c"
+_UV = [sys.executable, "-m", "uv", "--quiet"]
 Command = Sequence[object]
 TRAINING_FLAGS: list[str] = []
 """Settings for every `run` and `train`, unless its own flags give others."""
 
 
+def _uv_install(environment: Path, *wanted: object) -> None:
+    install = ["pip", "install", "--python", environment, "--compile-bytecode", *wanted]
+    subprocess.run([*_UV, *install], check=True)
+
+
 def _environment(folder: Path, *wanted: object) -> Path:
     if not (folder / "ready").exists():
-        uv = [sys.executable, "-m", "uv", "--quiet"]
-        subprocess.run([*uv, "venv", "--clear", "--python", sys.executable, folder], check=True)
-        install = ["pip", "install", "--python", folder, "--compile-bytecode", *wanted]
-        subprocess.run([*uv, *install], check=True)
+        subprocess.run([*_UV, "venv", "--clear", "--python", sys.executable, folder], check=True)
+        _uv_install(folder, *wanted)
         (folder / "ready").touch()
     return folder / "bin"
 
@@ -43,22 +48,30 @@ class Setup:
         pins = Path(__file__).with_name("peers") / f"{name}.txt"
         return _environment(self.work / "peers" / name, "-r", pins)
 
-    def last_release(self, extra: str = "") -> list[Path]:
-        """Its command, installed with its own pins, and perhaps with one extra.
+    def this_release(self, extra: str = "") -> list[Path]:
+        """The checkout's command, installed in the same way as the last release's.
 
-        It gets pandas, as we have: Arrow imports that wherever it is installed, which takes time.
+        The development environment has more packages, and libraries import some if they find them.
         """
+        checkout = Path(__file__).parents[1]
+        shardline = self._installed("this-release", checkout, extra)
+        _uv_install(shardline.parents[1], "--no-deps", "--reinstall", checkout)
+        return [shardline]
+
+    def last_release(self, extra: str = "") -> list[Path]:
+        """Its command, installed for the CPU with its own pins, and perhaps with one extra."""
         checkout = self.work / "last-release"
         if not checkout.exists():
             subprocess.run(["git", "clone", "-q", Path(__file__).parents[1], checkout], check=True)
             subprocess.run(["git", "checkout", "-q", LAST_RELEASE], cwd=checkout, check=True)
-        wanted = (
-            "pandas",
-            "-r",
-            checkout / "requirements/cpu.txt",
-            f"{checkout}[{extra}]" if extra else checkout,
-        )
-        return [_environment(self.work / f"peers/last-release{extra}", *wanted) / "shardline"]
+        return [self._installed("last-release", checkout, extra)]
+
+    def _installed(self, name: str, checkout: Path, extra: str) -> Path:
+        package = f"{checkout}[{extra}]" if extra else checkout
+        files = {"-c": "cpu.txt", "-r": "cpu.in", "--override": "overrides.in"}
+        flags = ((flag, checkout / "requirements" / name) for flag, name in files.items())
+        wanted = (*itertools.chain(*flags), package)
+        return _environment(self.work / f"peers/{name}{extra}", *wanted) / "shardline"
 
     def sharded(self, source: Path, *flags: str) -> Path:
         root = self.work / f"{source.name}-root"

@@ -71,7 +71,7 @@ def _socket_of(connection: Connection) -> socket.socket:
 
 
 class StepProcess(contextlib.AbstractContextManager["StepProcess"]):
-    """Runs components in a child process, which starts at once and imports the steps while idle."""
+    """Runs components in a child process, which starts at once to make its imports early."""
 
     def __init__(self, root: str, run_id: str) -> None:
         self._root, self._run_id = root, run_id
@@ -122,12 +122,11 @@ def _describe_signal(number: int) -> str:
 
 
 def _serve(command: Connection) -> None:
-    unimported = list(_MODULES)
+    if not command.poll():  # Only the first step, since an unchanged run needs no other.
+        with contextlib.suppress(Exception):  # This is reported once the run needs the step.
+            _import("scan")
 
     def receive() -> Any:
-        while unimported and not command.poll():
-            with contextlib.suppress(Exception):  # This matters only once the run needs the step.
-                _import(unimported.pop(0))
         try:
             return command.recv()
         except (EOFError, ConnectionError):  # The command has ended.
@@ -160,6 +159,7 @@ def _serve(command: Connection) -> None:
 
 def _import(step: str) -> None:
     with machine.importing():
+        machine.import_arrow_without_pandas()
         for module in ("component_api", _MODULES[step]):
             importlib.import_module(f"shardline.steps.{module}")
         importlib.import_module("kfp.dsl.executor_main")

@@ -5,6 +5,7 @@ import json
 
 from shardline.datasets import splits
 from shardline.datasets.decision_log import Decisions
+from shardline.registry import captures
 from shardline.serving import capture
 from shardline.table.examples import content_id
 from tests import helpers
@@ -29,11 +30,11 @@ def test_it_keeps_the_doubtful_and_a_sample_and_takes_true_labels(source, root):
         usual = next(answer for data in reds(False) if not (answer := ask(client, data))["reason"])
         sampled = [ask(client, data) for data in itertools.islice(reds(True), 12)]
         strange = ask(client, data := picture("strange", STRANGE))
-        record = until(lambda: capture.find(str(root), content_id(data)))
+        record = until(lambda: captures.find(str(root), content_id(data)))
         assert (record.request, record.model) == (strange["id"], strange["model"])
         assert (record.answer, record.reason) == ([strange["label"]], "unlike the training images")
         assert (root / record.file).read_bytes() == data
-        kept = {id for id, _ in capture.own_files(str(root))}
+        kept = {id for id, _ in captures.own_files(str(root))}
         assert kept >= {answer["id"][:32] for answer in sampled}
         assert usual["id"][:32] not in kept
 
@@ -59,8 +60,8 @@ def test_the_oldest_make_room_and_a_user_s_file_stays(root):
     own = put(root / "review/captured/notes.txt", b"mine" * 9000)
     with serving("--root", root, "--capture", "--capture-mb", 0.02) as client:
         ids = [ask(client, picture(n, STRANGE))["id"][:32] for n in range(30)]
-        until(lambda: capture.find(str(root), ids[-1]))
-    files = list(capture.own_files(str(root)))
+        until(lambda: captures.find(str(root), ids[-1]))
+    files = list(captures.own_files(str(root)))
     kept = {id for id, _ in files}
     assert sum(file.size for _, file in files) <= 20_000
     assert kept == set(ids[-len(kept) :])

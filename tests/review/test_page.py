@@ -11,7 +11,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from shardline.datasets.decision_log import Decisions
-from shardline.serving import capture
+from shardline.registry import captures
 from tests import helpers
 from tests.helpers import picture, put, until
 from tests.review.test_capture import STRANGE, ask
@@ -74,7 +74,7 @@ def test_what_is_served_is_labelled_by_keyboard_and_learnt(source, root, tiny_we
             client.post("/predict", files={"file": (f"{HOSTILE}.png", data)}) for data in yellows
         ]
         first = answers[-1].json()["predictions"][0]
-        until(lambda: capture.find(str(root), first["id"][:32]))
+        until(lambda: captures.find(str(root), first["id"][:32]))
         with reviewing("--root", root) as (url, process):
             ann = opened(url)
             expect(ann.locator("#queues")).to_contain_text(re.compile("Captured [1-9]"))

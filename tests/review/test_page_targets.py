@@ -7,7 +7,7 @@ import pytest
 from playwright.sync_api import expect
 
 from shardline.datasets.decision_log import Decisions
-from shardline.serving import capture
+from shardline.registry import captures
 from tests import helpers
 from tests.helpers import picture, put, until
 from tests.review.test_capture import STRANGE, ask
@@ -199,7 +199,7 @@ def test_captures_that_could_not_be_read_appear_later_and_an_evicted_one_blocks_
 ):
     with serving("--root", root, "--capture") as client:
         images = [ask(client, picture(n, STRANGE))["id"][:32] for n in range(3)]
-        records = [until(lambda id=id: capture.find(str(root), id)) for id in images]
+        records = [until(lambda id=id: captures.find(str(root), id)) for id in images]
     late = root / f"review/captured/{images[0]}.json"
     whole = shutil.copy(late, tmp_path)
     late.write_bytes(b"{")

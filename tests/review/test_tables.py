@@ -8,8 +8,8 @@ import pytest
 
 import shardline
 from shardline.datasets.decision_log import Decisions
+from shardline.registry import captures
 from shardline.review.session import ReviewSession
-from shardline.serving import capture
 from shardline.steps import maintaining, reviewing
 from shardline.table.examples import content_id
 from tests import helpers
@@ -31,7 +31,7 @@ def exported(root, tmp_path, queue, label):
 
 def capturing(client, root, numbers):
     ids = [ask(client, picture(n, STRANGE))["id"][:32] for n in numbers]
-    until(lambda: capture.find(str(root), ids[-1]))
+    until(lambda: captures.find(str(root), ids[-1]))
     return ids
 
 
@@ -40,13 +40,13 @@ def test_captures_outlast_their_eviction_while_their_table_is_filled_in(root, tm
         ids = capturing(client, root, range(4))
         table = exported(root, tmp_path, "captured", "yellow")
         capturing(client, root, range(4, 30))
-    assert not any(capture.find(str(root), id) for id in ids)
+    assert not any(captures.find(str(root), id) for id in ids)
     (root / f"review/exported/{ids[0]}.png").unlink()
     result = apply(root, tmp_path, table)
     assert Decisions(str(root)).standing.keys() == set(ids[1:])
     assert "1 rows were not applied" in result.notes[0]
     assert apply(root, tmp_path, table).decisions == 0
-    assert {id for id, _ in capture.own_files(str(root), "review/exported")} == {ids[0]}
+    assert {id for id, _ in captures.own_files(str(root), "review/exported")} == {ids[0]}
 
 
 def test_a_stale_export_overwrites_no_other_reviewer_but_its_author_can_mend_it(root, tmp_path):

@@ -10,7 +10,7 @@ import pytest
 from playwright.sync_api import expect
 
 from shardline.datasets.decision_log import Decisions
-from shardline.registry import champion, journal, outcomes
+from shardline.registry import captures, champion, journal, outcomes
 from shardline.serving import capture
 from shardline.steps import maintaining
 from tests import helpers
@@ -199,8 +199,8 @@ def test_review_follows_captures_and_a_new_champion_and_two_servers_share_the_wo
     expect(ann.locator("#queues")).to_contain_text("Captured 0")
     with serving("--root", root, "--capture") as client:
         images = [ask(client, picture(n, STRANGE))["id"][:32] for n in range(60)]
-        until(lambda: capture.find(str(root), images[-1]))
-    waiting = {id for id in images if not capture.find(str(root), id).is_sample}
+        until(lambda: captures.find(str(root), images[-1]))
+    waiting = {id for id in images if not captures.find(str(root), id).is_sample}
     expect(ann.locator("#queues")).to_contain_text(f"Captured {len(waiting)}")
     ann.get_by_role("button", name="Captured").click()
     counts(ann, len(waiting))
@@ -231,7 +231,7 @@ def test_correcting_an_image_that_review_added_keeps_it_in_its_split(visit, root
     with serving("--root", root, "--capture") as client:
         images = (ask(client, picture(n, COLOURS["blue"]))["id"][:32] for n in range(500))
         sampled = next(id for id in images if capture.splits.position(f"sample {id}") < 0.02)
-        until(lambda: capture.find(str(root), sampled))
+        until(lambda: captures.find(str(root), sampled))
     page = visit(root, "review")
     page.get_by_role("button", name="Random sample 1").click()
     counts(page, 1)

@@ -103,6 +103,11 @@ def execute() -> int:
     libraries.claim_process()
     if isinstance(sys.stdout, io.TextIOWrapper):  # The terminal may be unable to encode a label.
         sys.stdout.reconfigure(errors="backslashreplace")
+    # Typer builds every command's parser on each call, though only one is needed.
+    named = [
+        c for c in app.registered_commands if c.callback and c.callback.__name__ in sys.argv[1:2]
+    ]
+    app.registered_commands = named or app.registered_commands
     try:
         return app(prog_name="shardline", standalone_mode=False) or 0
     except (Exception, KeyboardInterrupt) as error:  # noqa: BLE001 - Each gets an exit status.

@@ -20,6 +20,7 @@ def main() -> None:
 
         step_process.start_ahead()
     with machine.importing():
+        machine.import_arrow_without_pandas()
         from shardline.cli import commands
 
     sys.exit(commands.execute())

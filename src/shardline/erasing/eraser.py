@@ -17,7 +17,7 @@ from shardline import storage
 from shardline.base import machine
 from shardline.datasets import dataset as datasets
 from shardline.datasets.decision_log import Decisions
-from shardline.erasing import from_datasets, from_history, from_reviews
+from shardline.erasing import from_datasets, from_history
 from shardline.erasing.marked import Marked
 from shardline.records import logs, store
 from shardline.records.erasures import UNFINISHED_FILE, Marks, UnfinishedErasure
@@ -52,6 +52,8 @@ def marks_for(
 
     # Another image may have taken the path, or have the same file name in another folder.
     found = unless_in(found, others)
+    from shardline.erasing import from_reviews  # It imports the codecs.
+
     names = {copy.name for copy in from_reviews.copies(root) if copy.id in given.ids}
     entries = Decisions(root).entries.values()
     names |= {d.path for entry in entries for d in entry.decisions if d.image in given.ids}
@@ -83,7 +85,7 @@ def resume(root: str) -> UnfinishedErasure | None:
     """Finishes the erasure that is under way, and returns it. Returns None if there is none."""
     if not (erasure := store.read_if_present(root, UNFINISHED_FILE, UnfinishedErasure)):
         return None
-    from shardline.erasing import from_caches, from_models  # They import faiss and LiteRT.
+    from shardline.erasing import from_caches, from_models, from_reviews  # Slow imports.
 
     marked, requested = Marked(erasure.marks), erasure.requested
     if requested:

@@ -16,9 +16,8 @@ from shardline.erasing.marked import Marked
 from shardline.records.base import seconds_of
 from shardline.records.erasures import UnfinishedErasure
 from shardline.records.reviews import CAPTURED, EXPORTED, KEPT
-from shardline.registry import features, pins, removals
+from shardline.registry import captures, features, pins, removals
 from shardline.registry.removals import UNREAD, Removal
-from shardline.serving import capture
 from shardline.settings import Data
 from shardline.sources import reading
 from shardline.table import columnar
@@ -68,8 +67,8 @@ def _is_gone(sources: list[str], row: Removal) -> bool:
 
 def _unwanted_copies(root: str, log: Decisions, cutoff: float) -> set[str]:
     """Returns the ids of the root's own images that were left out or withdrawn before `cutoff`."""
-    kept = {id for id, _ in capture.own_files(root, KEPT)}
-    captured = {id for at in (CAPTURED, EXPORTED) for id, _ in capture.own_files(root, at)}
+    kept = {id for id, _ in captures.own_files(root, KEPT)}
+    captured = {id for at in (CAPTURED, EXPORTED) for id, _ in captures.own_files(root, at)}
     unwanted_since = {}
     for number, time in log.taken_back.items():
         for id in (decision.image for decision in log.entries[number].decisions):
@@ -88,7 +87,7 @@ def drop_unused_features(root: str, cutoff: float) -> None:
     Those are evicted captures, and images that were only searched or shown for review.
     """
     log = Decisions(root)
-    own = [id for at in (CAPTURED, EXPORTED, KEPT) for id, _ in capture.own_files(root, at)]
+    own = [id for at in (CAPTURED, EXPORTED, KEPT) for id, _ in captures.own_files(root, at)]
     used = [columnar.parse_ids(own), *(d.index().digests("id") for d in datasets.stored(root))]
     for folder in log.project.folders if log.project else ():
         try:

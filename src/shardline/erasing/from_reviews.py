@@ -10,7 +10,8 @@ from shardline.erasing.marked import Marked
 from shardline.records import logs, store
 from shardline.records.logs import DecisionEntry
 from shardline.records.reviews import CAPTURED, EXPORTED, KEPT
-from shardline.serving import capture, recent
+from shardline.registry import captures
+from shardline.serving import recent
 
 
 class Copy(NamedTuple):
@@ -27,11 +28,11 @@ class Copy(NamedTuple):
 def copies(root: str) -> Iterator[Copy]:
     """Yields every image in the root's `review` folder."""
     for folder in (CAPTURED, EXPORTED, KEPT):
-        own = list(capture.own_files(root, folder))
+        own = list(captures.own_files(root, folder))
         images = [(id, f"{folder}/{file.name}") for id, file in own if file.name != f"{id}.json"]
 
         def with_name(image: tuple[str, str], folder: str = folder) -> Copy:
-            record = None if folder == KEPT else capture.find(root, image[0], folder)
+            record = None if folder == KEPT else captures.find(root, image[0], folder)
             return Copy(image[0], record.name if record else "", image[1])
 
         yield from machine.in_threads(with_name, images, 8)
@@ -50,7 +51,7 @@ def erase(root: str, marked: Marked, is_requested: bool) -> None:
         for copy in (store.backup_of(file), file):  # Only the second is read again after a kill.
             store.write(root, copy, entry)
     for folder in (CAPTURED, EXPORTED, KEPT):
-        for id, found in list(capture.own_files(root, folder)):
+        for id, found in list(captures.own_files(root, folder)):
             if id in marked.ids:
                 storage.delete(storage.join(root, folder, found.name))
     for file, image in recent.read_with_files(root):

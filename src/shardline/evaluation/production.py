@@ -25,9 +25,10 @@ from shardline.evaluation import assessment
 from shardline.evaluation.assessment import ImageSet
 from shardline.records.datasets import SPLITS
 from shardline.records.evaluations import Overturned, ProductionComparison
+from shardline.registry import captures
 from shardline.registry.features import Vectors
 from shardline.registry.models import Model
-from shardline.serving import capture, loading, recent
+from shardline.serving import loading, recent
 from shardline.serving.classifier import Classifier
 from shardline.table.columnar import Coded, Mask
 from shardline.table.examples import Example
@@ -229,8 +230,8 @@ def _other_files(root: str, log: Decisions, champion: Model) -> Iterator[tuple[s
     if sent := log.feedback():
         for id in sorted(sent.keys() - set(champion.seen()["id"].to_pylist())):
             yield id, log.standing[id].path, log.standing[id].file
-    for id in sorted({id for id, _ in capture.own_files(root)}):
-        if record := capture.find(root, id):
+    for id in sorted({id for id, _ in captures.own_files(root)}):
+        if record := captures.find(root, id):
             yield id, record.name, record.file
 
 

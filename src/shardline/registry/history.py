@@ -77,10 +77,14 @@ def _read_row(root: str, id: str) -> RunRow | None:
     )
 
 
-def update_index(root: str) -> None:
-    """Calls `write_index`, and leaves it to the next run if the root is damaged or read-only."""
+def update_index(root: str, for_run: str = "") -> None:
+    """Calls `write_index`, unless the index already shows how the run `for_run` has ended.
+
+    If the root is damaged or read-only, the index is left to the next run.
+    """
     with contextlib.suppress(OSError, ShardlineError):
-        write_index(root)
+        if not (for_run and any(row.id == for_run for row in _cached(root))):
+            write_index(root)
 
 
 def write_index(root: str) -> None:
@@ -88,7 +92,7 @@ def write_index(root: str) -> None:
     from shardline.base import pages  # The install for serving lacks Jinja.
 
     runs, path = rows(root), storage.join(root, INDEX_FILE)
-    store.write(root, CACHE_FILE, RunRows(rows=list(filter(_has_ended, runs))))
     if not storage.exists(path) or _OUR_PAGE in storage.read(path):
         shown, model = runs[::-1][:_INDEXED], champion.current(root).model
         storage.write(path, pages.render("index.html", runs=shown, count=len(runs), champion=model))
+    store.write(root, CACHE_FILE, RunRows(rows=list(filter(_has_ended, runs))))

@@ -7,7 +7,7 @@ from shardline import storage
 from shardline.datasets import decisions
 from shardline.records import store
 from shardline.records.reviews import CAPTURED, EXPORTED, KEPT, Captured
-from shardline.serving import capture
+from shardline.registry import captures
 
 DAYS = 90
 """The number of days that a copy is kept after the last export that listed it."""
@@ -15,7 +15,7 @@ DAYS = 90
 
 def keep(root: str, image: str) -> str | None:
     """Copies a captured image, and returns the copy's path; None if it has just been evicted."""
-    record = capture.find(root, image)
+    record = captures.find(root, image)
     if not (record and (data := decisions.read_copy(root, record.file, image))):
         return None
     file = EXPORTED + record.file.removeprefix(CAPTURED)
@@ -27,14 +27,14 @@ def keep(root: str, image: str) -> str | None:
 def clear(root: str, decided: Container[str]) -> None:
     """Deletes the copies that have expired, and those of the `decided` image ids."""
     oldest = time.time() - DAYS * 86_400
-    for image, file in list(capture.own_files(root, EXPORTED)):
+    for image, file in list(captures.own_files(root, EXPORTED)):
         if image in decided or file.modified < oldest:
             storage.delete(storage.join(root, EXPORTED, file.name))
 
 
 def record_of(root: str, image: str) -> Captured | None:
     """Returns the server's record of a captured image, even if the image has since been evicted."""
-    return capture.find(root, image) or capture.find(root, image, EXPORTED)
+    return captures.find(root, image) or captures.find(root, image, EXPORTED)
 
 
 def whole_copy(root: str, image: str, name: str) -> str | None:

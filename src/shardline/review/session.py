@@ -25,13 +25,13 @@ from shardline.records.datasets import SPLITS, Preprocessing
 from shardline.records.features import POOLED
 from shardline.records.logs import DecisionEntry
 from shardline.records.reviews import Captured, ImageDecision, Names
+from shardline.registry import captures
 from shardline.registry.features import Vectors
 from shardline.review import new_classes, similarity
 from shardline.review.embedder import Embedder, File, files_at, model_for
 from shardline.review.items import Item, Queue, answered_item, captured_item, note_on
 from shardline.review.project_queue import ProjectQueue
 from shardline.review.suggesting import Suggestion
-from shardline.serving import capture
 from shardline.serving.zero_shot import Pretrained
 from shardline.settings import Settings
 from shardline.table import columnar, filenames
@@ -259,7 +259,7 @@ class ReviewSession:
 
     def take_in_captured(self) -> None:
         """Queues the images that servers have kept. One that cannot be read is tried next time."""
-        listed = {id for id, file in capture.own_files(self.root) if file.name.endswith(".json")}
+        listed = {id for id, file in captures.own_files(self.root) if file.name.endswith(".json")}
         gone, new = self._seen_captured - listed, listed - self._seen_captured
         self._seen_captured &= listed
         with self.lock:
@@ -271,7 +271,7 @@ class ReviewSession:
 
         def read(id: str) -> Captured | None:
             try:
-                return capture.find(self.root, id)
+                return captures.find(self.root, id)
             except OSError as error:
                 failures.append(error)
                 return None

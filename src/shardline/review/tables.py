@@ -12,11 +12,11 @@ from shardline.imaging import decoding
 from shardline.records import roots
 from shardline.records.answers import ReviewTable
 from shardline.records.reviews import CAPTURED, EXPORTED, KEPT, Names
+from shardline.registry import captures
 from shardline.review import exported
 from shardline.review.embedder import File
 from shardline.review.items import Item, Queue
 from shardline.review.session import ReviewSession
-from shardline.serving import capture
 from shardline.settings import Data
 from shardline.sources import formats
 from shardline.sources.roles import LabelRow, LabelTable
@@ -218,7 +218,7 @@ class _Finder:
             return file, False
         folder, name = posixpath.split(path)
         if folder.endswith((CAPTURED, EXPORTED, KEPT)) and (
-            own := capture.OWN_NAME.fullmatch(name)
+            own := captures.OWN_NAME.fullmatch(name)
         ):
             if copy := exported.whole_copy(self._session.root, own[1], name):
                 return _file_at(copy, own[1]), False

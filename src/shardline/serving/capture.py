@@ -9,17 +9,18 @@ import re
 import secrets
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from shardline import storage
-from shardline.base.errors import DamagedError, first_line
+from shardline.base.errors import first_line
 from shardline.datasets import splits
 from shardline.imaging import decoding, metadata
 from shardline.records import logs, store
 from shardline.records.base import now
 from shardline.records.models import Description
 from shardline.records.reviews import ANSWER_KEY_FILE, CAPTURED, Captured
+from shardline.registry import captures
 from shardline.serving.protocol import Refusal
 from shardline.serving.recent import RecentSample
 from shardline.table import filenames
@@ -39,25 +40,10 @@ _SHARE_FOR_THE_GATE = 0.2
 _FINISH_SECONDS = 10
 _LISTED_EVERY = 600
 """Seconds between listings of the captured files, as other servers may write to the same root."""
-OWN_NAME = re.compile(r"([0-9a-f]{32})\.\w+")
 _ANSWER_ID = re.compile(r"([0-9a-f]{32})-([0-9a-f]{8})[0-9a-f]*")
 """Matches an answer id: an image's id, a random part, and then the signature of both."""
 
 _log = logging.getLogger("shardline")
-
-
-def own_files(root: str, folder: str = CAPTURED) -> Iterator[tuple[str, storage.FileInfo]]:
-    """Yields each file in a folder of images that Shardline wrote, with its image's id."""
-    for file in storage.files(storage.join(root, folder)):
-        if match := OWN_NAME.fullmatch(file.name):
-            yield match[1], file
-
-
-def find(root: str, image: str, folder: str = CAPTURED) -> Captured | None:
-    """Returns an image's record; None if it was never kept, was evicted, or is damaged."""
-    with contextlib.suppress(DamagedError):
-        return store.read(root, f"{folder}/{image}.json", Captured)
-    return None
 
 
 def _answer_key(root: str) -> bytes:
@@ -166,7 +152,7 @@ class Capture:
 
     def _list(self) -> None:
         self._stored.clear()
-        for image, file in sorted(own_files(self.root), key=lambda pair: pair[1].modified):
+        for image, file in sorted(captures.own_files(self.root), key=lambda pair: pair[1].modified):
             self._stored.setdefault(image, {})[file.name] = file.size
         self._stored_bytes = sum(sum(sizes.values()) for sizes in self._stored.values())
 
@@ -204,7 +190,7 @@ class Capture:
         Raises a 404 Refusal if the id was never issued, or if the image is no longer kept.
         """
         if match := _ANSWER_ID.fullmatch(answer_id):
-            recent, stored = self._recent.get(match[1]), find(self.root, match[1])
+            recent, stored = self._recent.get(match[1]), captures.find(self.root, match[1])
             given = self._signed_id(*match.groups()), stored.request if stored else ""
             is_issued = any(hmac.compare_digest(answer_id, id) for id in given)
             if is_issued and not self.is_forgotten(match[1]):

@@ -14,7 +14,8 @@ from shardline.datasets.decision_log import Decisions
 from shardline.records import layout
 from shardline.records.logs import DecisionEntry
 from shardline.records.reviews import KEPT, ImageDecision, Names
-from shardline.serving.capture import Capture, own_files
+from shardline.registry import captures
+from shardline.serving.capture import Capture
 from shardline.serving.protocol import Refusal
 from shardline.table import columnar
 
@@ -76,7 +77,7 @@ class Feedback:
         These may be the only copies of labelled images, so none is evicted to make room.
         """
         if time.monotonic() - self._listed_at > _LISTED_EVERY:
-            kept = own_files(self._root, KEPT)
+            kept = captures.own_files(self._root, KEPT)
             self._sizes = {id: file.size for id, file in kept if not log.is_by_person(id)}
             self._kept_bytes, self._listed_at = sum(self._sizes.values()), time.monotonic()
         if image in self._sizes:

@@ -12,8 +12,9 @@ import yaml
 from shardline import storage
 from shardline.base.errors import InputError
 from shardline.settings import Settings
+from shardline.settings.schema import FIELDS
 
-KEYS = list(Settings().by_key())
+KEYS = list(FIELDS)
 
 _USERS_TEXT = (
     "exclude",

@@ -3,7 +3,7 @@
 import enum
 import re
 import shlex
-from typing import Annotated, ClassVar, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self, cast
 
 from pydantic import (
     AfterValidator,
@@ -127,7 +127,11 @@ class Section(BaseModel):
     """A group of settings, such as `train`."""
 
     model_config = ConfigDict(
-        extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True
+        extra="forbid",
+        frozen=True,
+        allow_inf_nan=False,
+        coerce_numbers_to_str=True,
+        defer_build=True,
     )
 
 
@@ -345,11 +349,11 @@ class Size(Section):
 class Resources(Section):
     """The machine resources of each step, on Vertex AI and on a cluster."""
 
-    scan: Annotated[Size, NOTHING] = Size()
-    shard: Annotated[Size, NOTHING] = Size()
-    train: Annotated[Size, NOTHING] = Size()
-    evaluate: Annotated[Size, NOTHING] = Size()
-    promote: Annotated[Size, NOTHING] = Size()
+    scan: Annotated[Size, NOTHING] = Field(default_factory=Size)
+    shard: Annotated[Size, NOTHING] = Field(default_factory=Size)
+    train: Annotated[Size, NOTHING] = Field(default_factory=Size)
+    evaluate: Annotated[Size, NOTHING] = Field(default_factory=Size)
+    promote: Annotated[Size, NOTHING] = Field(default_factory=Size)
 
     def for_step(self, step: str) -> Size:
         """Returns a step's resources. Any other task, such as an exit handler, gets `auto`."""
@@ -371,19 +375,19 @@ class Images(Section):
 class Settings(Section):
     """All settings. A key is a section and a name, such as `train.epochs`."""
 
-    data: Data = Data()
-    beam: Beam = Beam()
-    model: Model = Model()
-    train: Train = Train()
-    gate: Gate = Gate()
-    review: Review = Review()
-    notify: Notify = Notify()
-    tracking: Tracking = Tracking()
-    retention: Retention = Retention()
-    vertex: Vertex = Vertex()
-    kubeflow: Kubeflow = Kubeflow()
-    resources: Resources = Resources()
-    images: Images = Images()
+    data: Data = Field(default_factory=Data)
+    beam: Beam = Field(default_factory=Beam)
+    model: Model = Field(default_factory=Model)
+    train: Train = Field(default_factory=Train)
+    gate: Gate = Field(default_factory=Gate)
+    review: Review = Field(default_factory=Review)
+    notify: Notify = Field(default_factory=Notify)
+    tracking: Tracking = Field(default_factory=Tracking)
+    retention: Retention = Field(default_factory=Retention)
+    vertex: Vertex = Field(default_factory=Vertex)
+    kubeflow: Kubeflow = Field(default_factory=Kubeflow)
+    resources: Resources = Field(default_factory=Resources)
+    images: Images = Field(default_factory=Images)
 
     def changed(self) -> dict[str, JsonValue]:
         """Returns the settings that differ from their defaults, as nested JSON values."""
@@ -397,10 +401,14 @@ class Settings(Section):
         }
 
 
+FIELDS = {
+    f"{section}.{name}": field
+    for section, declared in Settings.model_fields.items()
+    for name, field in cast(type[Section], declared.annotation).model_fields.items()
+}
+"""Each setting's declaration, by its key."""
+
+
 def affects(key: str) -> Affects | None:
     """Returns the `Affects` value that a setting's field declares, if any."""
-    section, _, name = key.partition(".")
-    field = type(Settings.model_fields[section].default).model_fields[name]
-    return next(
-        (annotation for annotation in field.metadata if isinstance(annotation, Affects)), None
-    )
+    return next((one for one in FIELDS[key].metadata if isinstance(one, Affects)), None)

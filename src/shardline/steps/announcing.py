@@ -54,7 +54,7 @@ def announce_on_exit(root: str, run_id: str, settings: Settings | None = None) -
         failure = first_line(error)
         raise
     finally:
-        with _warn_on_error("The run could not be announced"):
+        with _warn_on_error("The run could not be announced"), storage.snapshot(root):
             announce(root, run_id, settings, failure)
 
 
@@ -71,7 +71,7 @@ def announce(root: str, run_id: str, settings: Settings | None = None, failure: 
     ended = outcomes.summary(run) if run else None
     if ended and ended.status != "unfinished":
         with _warn_on_error("The list of runs was not updated"):
-            history.update_index(root)
+            history.update_index(root, run_id)
     settings = settings or parsing.from_stored(run.request.given if run else {})
     address = _webhook_url(settings)
     if not run or not ended or ended.status == "unfinished":

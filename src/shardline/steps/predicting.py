@@ -205,7 +205,8 @@ def _pick_diverse(candidates: list[_Candidate], count: int) -> list[int]:
 
     `candidates` must be sorted with the least confident first.
     """
-    from sklearn.cluster import k_means
+    with machine.importing(), machine.hiding("pandas"):
+        from sklearn.cluster import k_means
 
     vectors = np.stack([candidate.features for candidate in candidates])
     uncertainty = np.array([1.001 - candidate.confidence for candidate in candidates])

@@ -17,7 +17,7 @@ from shardline.records.models import Choice, Hardware
 from shardline.records.runs import ShardResult, SkippedFile
 from shardline.registry import accepted, champion, journal
 from shardline.registry.journal import Run
-from shardline.steps import advice, choosing_backbone, choosing_size
+from shardline.steps import advice
 from shardline.steps.scanning import scan
 
 _SKIPPED_SHOWN = 20
@@ -28,6 +28,8 @@ _SKIPPED_SHOWN = 20
 def shard(run: Run) -> ShardResult:
     """Builds and commits the run's dataset, and writes its reports. Scans first if need be."""
     scanned = run.result(journal.SCAN) or scan(run)
+    if scanned.hardware:  # Only a pipeline run sets this. These imports take a third of a second.
+        from shardline.steps import choosing_backbone, choosing_size
     if scanned.listing is None:
         raise InputError(f"Run {run.id} found nothing new, so there is nothing to shard.")
     listing, previous = listings.load(run.root, scanned.listing), datasets.previous(run.root)
@@ -51,7 +53,7 @@ def shard(run: Run) -> ShardResult:
     storage.write(run.path("data.html"), findings.render_report(dataset, index, found))
     storage.write(run.path("findings.csv"), spreadsheet.encode(findings.COLUMNS, rows))
     dataset.commit(champion.current(run.root).number if is_accepted else None)
-    # Only a pipeline run sets this. Doing so here spares the costly training machine.
+    # Choosing and fetching the backbone here spares the costly training machine.
     if scanned.hardware:
         choice = choosing_backbone.choose(run, dataset, scanned.hardware)
         fetch_weights(run, choice, scanned.hardware)
