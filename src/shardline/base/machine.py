@@ -131,13 +131,14 @@ def import_arrow_without_pandas() -> None:
         importlib.import_module("pyarrow").array([])  # Arrow looks for pandas once, on first use.
 
 
-def keep_freed_memory() -> None:
-    """Tells glibc to keep freed memory for reuse.
+def keep_freed_memory(largest_mb: int) -> None:
+    """Tells glibc to keep freed buffers of up to this size for reuse. It allows at most 32 MB.
 
-    By default it returns each image's buffers to the kernel, which must zero them for the next.
+    By default it returns an image's or a batch's buffer to the kernel, which must zero the next.
     """
+    largest = largest_mb << 20
     with contextlib.suppress(AttributeError):  # Other C libraries have no such settings.
-        for parameter, size in ((_M_TRIM_THRESHOLD, 64 << 20), (_M_MMAP_THRESHOLD, 8 << 20)):
+        for parameter, size in ((_M_TRIM_THRESHOLD, 8 * largest), (_M_MMAP_THRESHOLD, largest)):
             ctypes.CDLL(None).mallopt(parameter, size)
 
 

@@ -93,7 +93,7 @@ class Job:
     def run(self, task: int) -> None:
         """Writes the shard of a task's examples, and then the task's result."""
         libraries.claim_process()
-        machine.keep_freed_memory()
+        machine.keep_freed_memory(largest_mb=8)
         examples = list(Examples.read(self.root, self.file(f"{task}.parquet")))
         classes = store.read(self.root, self.file("classes.json"), ClassList).classes
         damaged = self.restores[task] if task < len(self.restores) else ""

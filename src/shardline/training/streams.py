@@ -284,6 +284,7 @@ class Feed:
         return with_draws(elements, seed, fresh) if self.augmented else elements
 
     def _finish(self, batches: tf.data.Dataset, batch_size: int) -> tf.data.Dataset:
+        machine.keep_freed_memory(largest_mb=32)
         options = tf.data.Options()
         # The stream is this host's share already.
         options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.OFF
