@@ -32,7 +32,7 @@ def test_the_demo_promotes_a_good_model_and_then_has_nothing_to_do(tmp_path):
     assert again["status"] == "unchanged"
     by_steps = imported(Path(again["log"]).read_text())
     assert "shardline.datasets.listing" in by_steps
-    assert not by_steps & {"tensorflow", "apache_beam"}
+    assert not by_steps & {"tensorflow", "apache_beam", "pandas.core", "scipy.optimize"}
     status = cli_json("status", "--root", tmp_path / "shardline-demo")
     assert [run["status"] for run in status["runs"]] == ["promoted", "unchanged"]
     assert status["champion"] == again["training"]["model"]
@@ -45,7 +45,7 @@ def test_steps_run_one_at_a_time(source, root):
     assert Path(dataset["manifest"]).is_file()
     while_sharding = imported(next(root.glob("runs/*/log.txt")).read_text())
     assert "simplejpeg" in while_sharding
-    assert not while_sharding & {"tensorflow", "apache_beam"}
+    assert not while_sharding & {"tensorflow", "apache_beam", "pandas.core", "scipy.optimize"}
 
     training = cli_json("train", "--root", root, *flags(SMALL))
     assert training["steps"] == 4 * (dataset["splits"]["train"] // 8)

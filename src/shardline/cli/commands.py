@@ -1,6 +1,7 @@
 """The list of commands, and how failures become exit statuses."""
 
 import contextlib
+import copy
 import io
 import itertools
 import json
@@ -103,15 +104,21 @@ def execute() -> int:
     libraries.claim_process()
     if isinstance(sys.stdout, io.TextIOWrapper):  # The terminal may be unable to encode a label.
         sys.stdout.reconfigure(errors="backslashreplace")
-    # Typer builds every command's parser on each call, though only one is needed.
-    named = [
-        c for c in app.registered_commands if c.callback and c.callback.__name__ in sys.argv[1:2]
-    ]
-    app.registered_commands = named or app.registered_commands
     try:
-        return app(prog_name="shardline", standalone_mode=False) or 0
+        return _app_for(sys.argv[1:2])(prog_name="shardline", standalone_mode=False) or 0
     except (Exception, KeyboardInterrupt) as error:  # noqa: BLE001 - Each gets an exit status.
         return _report_failure(error)
+
+
+def _app_for(names: list[str]) -> typer.Typer:
+    """Returns the application with only the named command, since each parser takes time to build.
+
+    If no command has that name, it has them all.
+    """
+    named = [c for c in app.registered_commands if c.callback and c.callback.__name__ in names]
+    smaller = copy.copy(app)
+    smaller.registered_commands = named or app.registered_commands
+    return smaller
 
 
 def _go_on_as_chosen(choices: list[list[str]]) -> None:
