@@ -1,12 +1,17 @@
 """The time of every command and Python call, and of the ways to make the backbone faster."""
 
+import collections
 import csv
+import itertools
 import json
+import os
 import shutil
+import statistics
 import sys
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 from benchmarks import photos
 from benchmarks.accuracy import labelled
@@ -15,8 +20,9 @@ from benchmarks.harness import SHARDLINE, Command, Measured, Setup, contender, m
 from tests.fakes.gcs import FakeStorage
 
 _SMALL = "--set=model.name=dinov2_small"
-_QUICK = (_SMALL, "--set=data.image_size=112")
+_QUICK_SETTINGS = {"model.name": "dinov2_small", "data.image_size": 112}
 """With a quarter of the usual patches, the backbone hides less of each command's own time."""
+_QUICK = [f"--set={key}={value}" for key, value in _QUICK_SETTINGS.items()]
 
 
 def _python(program: Command, code: str, *arguments: object) -> Command:
@@ -25,7 +31,7 @@ def _python(program: Command, code: str, *arguments: object) -> Command:
 
 
 def _on_a_root(
-    source: Path, root: object, scratch: Path, program: Command = SHARDLINE
+    source: Path, root: object, scratch: Path, program: Command
 ) -> Iterator[tuple[str, Command]]:
     def command(*words: object) -> Command:
         return [*program, *words, "--root", root]
@@ -43,8 +49,28 @@ def _on_a_root(
         yield f"`{name}`", command(name)
     yield "`ImageDataset`", _python(program, "list(shardline.ImageDataset(root))", root)
     yield "`shardline.load`", _python(program, "list(shardline.load(root))", root)
-    if program == SHARDLINE:
-        yield "`forget`, one image", command("forget", min(source.glob("*/*")))
+    yield "`shardline.info`", _python(program, "shardline.info(root)", root)
+    unchanged = f"shardline.run(*images, root=root, settings={_QUICK_SETTINGS})"
+    yield "`shardline.run`, unchanged", _python(program, unchanged, root, source)
+    yield "`compile`", command("compile", source, "-o", scratch / "pipeline.yaml")
+    yield "`profile`", command("profile", *_QUICK, "--seconds", 0.5)
+    yield "`promote`", command("promote", _second_model(root, program))
+    yield "`rollback`", command("rollback")
+
+
+def _second_model(root: object, program: Command) -> str:
+    """Returns the id of the model with the second seed, which `compare` has trained."""
+    training = [*program, "train", *_QUICK, "--set=train.seed=1", "--root", root, "--json"]
+    return json.loads(measure(training).output)["model"]
+
+
+def _since_last_release(
+    source: Path, root: object, program: Command
+) -> Iterator[tuple[str, Command]]:
+    model = _second_model(root, program)
+    for name in ("pin", "unpin"):
+        yield f"`{name}`", [*program, name, model, "--root", root]
+    yield "`forget`, one image", [*program, "forget", min(source.glob("*/*")), "--root", root]
 
 
 def _on_new_images(
@@ -62,10 +88,9 @@ def _on_new_images(
         "`review --export`, after `similar`",
         command("review", images, "--export", scratch / "r.csv"),
     )
-    yield (
-        "`Classifier.predict`",
-        _python(program, "shardline.Classifier.load(root).predict(images)", root, images),
-    )
+    for method in ("predict", "embed", "explain"):
+        code = f"shardline.Classifier.load(root).{method}(images)"
+        yield f"`Classifier.{method}`", _python(program, code, root, images)
 
 
 def _emptied(folder: Path) -> Path:
@@ -80,37 +105,65 @@ def _flowers(setup: Setup, count: int, start: int = 0) -> Path:
 
 def every_command(setup: Setup) -> None:
     """Once each. New images go to a model of 500 photos, or of 5,000 if they are as many."""
-    table: dict[str, dict[str, float]] = {}
+    table: dict[str, dict[str, float]] = collections.defaultdict(dict)
+    program, scratch = setup.this_release(), setup.work / "output"
 
-    def time(column: str, commands: Iterator[tuple[str, Command]], **variables: str) -> None:
+    def time(column: str, root: object, images: Path, source: Path | None = None) -> None:
+        commands = _on_new_images(images, root, _emptied(scratch), program)
+        if source:
+            before = _on_a_root(source, root, scratch, program)
+            commands = itertools.chain(before, commands, _since_last_release(source, root, program))
         for name, command in commands:
-            table.setdefault(name, {})[column] = seconds = measure(command, variables).seconds
+            table[name][column] = seconds = measure(command).seconds
             print(f"{column}: {name} {seconds:.1f}", file=sys.stderr, flush=True)
 
-    scratch, phone = setup.work / "output", photos.phone(setup.data, setup.work / "phone-20", 20)
-    for column, count, program in (
-        ("500", 500, SHARDLINE),
-        ("500, last release", 500, setup.last_release()),
-        ("5,000", 5000, SHARDLINE),
-    ):
-        root = _emptied(setup.work / f"commands-{column}")
-        time(column, _on_a_root(_flowers(setup, count), root, _emptied(scratch), program))
-        time(column, _on_new_images(_flowers(setup, count, 6000), root, scratch, program))
-    for column, images in (("20", _flowers(setup, 20, 12_000)), ("20 of 12 MP", phone)):
-        time(column, _on_new_images(images, setup.work / "commands-500", _emptied(scratch)))
-    with FakeStorage(setup.work) as bucket:
-        bucket.latency, root = 0.03, "gs://bucket/root"
-        for commands, images in (
-            (_on_a_root, _flowers(setup, 500)),
-            (_on_new_images, _flowers(setup, 500, 6000)),
-        ):
-            time(
-                "500, in a bucket", commands(images, root, _emptied(scratch)), **bucket.environment
-            )
-    columns = ["20", "20 of 12 MP", "500", "5,000", "500, in a bucket", "500, last release"]
+    def with_as_many(column: str, root: object, count: int) -> None:
+        time(column, root, _flowers(setup, count, 6000), _flowers(setup, count))
+
+    with_as_many("500", root := _emptied(setup.work / "commands-500"), 500)
+    time("20", root, _flowers(setup, 20, 12_000))
+    time("20 of 12 MP", root, photos.phone(setup.data, setup.work / "phone-20", 20))
+    with FakeStorage(setup.work) as bucket, patch.dict(os.environ, bucket.environment):
+        bucket.latency = 0.03
+        with_as_many("500, in a bucket", "gs://bucket/root", 500)
+    with_as_many("5,000", _emptied(setup.work / "commands-5000"), 5000)
+    columns = ["20", "20 of 12 MP", "500", "5,000", "500, in a bucket"]
     print(f"\n| Seconds | {' | '.join(columns)} |\n|---|{'--:|' * len(columns)}")
     for name, row in table.items():
         print(f"| {name} | {' | '.join(f'{row[c]:.1f}' if c in row else '' for c in columns)} |")
+
+
+def against_last_release(setup: Setup) -> None:
+    """On 500 photos and 100 new ones. The releases take turns at each command."""
+    source, images = _flowers(setup, 500), _flowers(setup, 100, 6000)
+    programs = {"this": setup.this_release(), "last": setup.last_release()}
+    results: dict[str, dict[str, list[Measured]]] = collections.defaultdict(
+        lambda: {release: [] for release in programs}
+    )
+
+    def commands(release: str) -> Iterator[tuple[str, Command]]:
+        root, scratch = (_emptied(setup.work / f"{release}-{name}") for name in ("root", "output"))
+        yield from _on_a_root(source, root, scratch, programs[release])
+        yield from _on_new_images(images, root, scratch, programs[release])
+
+    for _ in range(setup.rounds):
+        for pair in zip(*map(commands, programs), strict=True):
+            for release, (name, command) in zip(programs, pair, strict=True):
+                results[name][release].append(measure(command))
+
+    def median(runs: list[Measured]) -> float:
+        return statistics.median(run.seconds for run in runs)
+
+    def cells(runs: list[Measured]) -> str:
+        low, high = (extreme(run.seconds for run in runs) for extreme in (min, max))
+        peak = max(run.peak_bytes for run in runs) / 1e6
+        return f"{median(runs):.2f} ({low:.2f} to {high:.2f}) | {peak:,.0f}"
+
+    print("\n| | Median, s | Peak MB | The last release, s | Peak MB | Ratio |")
+    print("|---|--:|--:|--:|--:|--:|")
+    for name, runs in results.items():
+        ours, theirs = runs.values()
+        print(f"| {name} | {cells(ours)} | {cells(theirs)} | {median(ours) / median(theirs):.2f} |")
 
 
 def beside_predict(setup: Setup) -> None:
