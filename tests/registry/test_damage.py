@@ -6,7 +6,6 @@ import re
 import shlex
 import shutil
 import signal
-import tarfile
 
 import pyarrow.parquet as pq
 import pytest
@@ -238,8 +237,7 @@ def test_a_damaged_model_is_trained_again_and_cannot_be_promoted(used):
 def test_a_root_of_the_first_release_is_repaired_without_checksums_or_backups(
     tmp_path, pattern, harm
 ):
-    with tarfile.open(FIXTURES["ba2deb9"]) as archive:
-        archive.extractall(tmp_path, filter="data")
+    shutil.unpack_archive(FIXTURES["ba2deb9"], tmp_path)
     root = tmp_path / "root"
     before, file = list(champion.in_force(str(root))), sorted(root.glob(pattern))[0]
     harm(file)

@@ -1,4 +1,5 @@
 import json
+import shutil
 import tarfile
 from pathlib import Path
 
@@ -19,7 +20,6 @@ def release(request):
 @pytest.fixture
 def folder(release, tmp_path, monkeypatch):
     """The current folder, with the release's `root`, its `photos`, its model code and its specs."""
-    with tarfile.open(FIXTURES[release["name"]]) as archive:
-        archive.extractall(tmp_path, filter="data")
+    shutil.unpack_archive(FIXTURES[release["name"]], tmp_path)
     monkeypatch.chdir(tmp_path)
     return tmp_path

@@ -70,12 +70,15 @@ ONLY_PINNED = """
 import sys
 from importlib import metadata
 pinned = {line.partition("==")[0] for line in open(sys.argv.pop(1))} | {"shardline"}
-for module, packages in metadata.packages_distributions().items():
-    if pinned.isdisjoint(name.lower().replace("_", "-") for name in packages):
-        sys.modules.setdefault(module, None)
-import shardline.serving.server
-from shardline.cli.main import main
-main()
+absent = [
+    module for module, packages in metadata.packages_distributions().items()
+    if pinned.isdisjoint(name.lower().replace("_", "-") for name in packages)
+]
+from shardline.base import machine
+with machine.hiding(*absent):
+    import shardline.serving.server
+    from shardline.cli.main import main
+    main()
 """
 
 
