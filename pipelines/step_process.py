@@ -122,9 +122,8 @@ def _describe_signal(number: int) -> str:
 
 
 def _serve(command: Connection) -> None:
-    if not command.poll():  # Only the first step, since an unchanged run needs no other.
-        with contextlib.suppress(Exception):  # This is reported once the run needs the step.
-            _import("scan")
+    with contextlib.suppress(Exception):  # A failure is reported once the run needs the step.
+        _import("scan")  # No later step is imported early, since an unchanged run needs none.
 
     def receive() -> Any:
         try:

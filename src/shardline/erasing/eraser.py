@@ -37,6 +37,8 @@ def marks_for(
 
     `paths` are those of files that may have no id. `values` are from the user's columns.
     """
+    from shardline.erasing import from_reviews  # It imports the codecs.
+
     stored = datasets.stored(root)
     indexes = [dataset.index().only("id") for dataset in stored]
     found = {*paths, *(path for index in indexes for path in index.with_ids(ids).values("path"))}
@@ -52,8 +54,6 @@ def marks_for(
 
     # Another image may have taken the path, or have the same file name in another folder.
     found = unless_in(found, others)
-    from shardline.erasing import from_reviews  # It imports the codecs.
-
     names = {copy.name for copy in from_reviews.copies(root) if copy.id in given.ids}
     entries = Decisions(root).entries.values()
     names |= {d.path for entry in entries for d in entry.decisions if d.image in given.ids}
