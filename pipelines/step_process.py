@@ -122,10 +122,10 @@ def _describe_signal(number: int) -> str:
 
 
 def _serve(command: Connection) -> None:
-    with contextlib.suppress(Exception):  # A failure is reported once the run needs the step.
-        _import("scan")  # No later step is imported early, since an unchanged run needs none.
-
     def receive() -> Any:
+        if not command.poll():  # Later steps are not imported early: an unchanged run needs none.
+            with contextlib.suppress(Exception):  # This matters only once the run needs the step.
+                _import("scan")
         try:
             return command.recv()
         except (EOFError, ConnectionError):  # The command has ended.
