@@ -232,7 +232,8 @@ def importing_keras(backend: str = "tensorflow") -> Iterator[None]:
     prepare_tensorflow()
     os.environ["KERAS_BACKEND"] = backend
     # Each would take up to a second, for wrappers that training never uses.
-    with importing(), hiding("sklearn", "pandas", *{"jax"} - {backend}):
+    unused = ["sklearn", "pandas"] if backend == "jax" else ["sklearn", "pandas", "jax"]
+    with importing(), hiding(*unused):
         yield
 
 

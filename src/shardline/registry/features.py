@@ -184,9 +184,8 @@ class FeatureStore:
             has_changed, files = False, sorted(sizes.keys() - tried)
             tried.update(files)
             threads = 1 if is_whole else 2
-            if storage.is_remote(
-                self.root
-            ):  # Small tables can be many at once, in the same memory.
+            # From a bucket, read as many small tables at once as fit in one large table's memory.
+            if storage.is_remote(self.root):
                 threads = max(threads, min(8, _TABLE_BYTES // max([1, *sizes.values()]) // 4))
             for found, parts in filter(None, machine.in_threads(read, files, threads)):
                 if end and is_whole:
