@@ -101,6 +101,7 @@ def measure(command: Command, environment: dict[str, str] | None = None) -> Meas
         **os.environ,
         "TF_ENABLE_ONEDNN_OPTS": "1",
         "NO_GCE_CHECK": "true",
+        "ORT_DISABLE_TELEMETRY": "1",
         **(environment or {}),
     }
     words = list(map(str, command))

@@ -5,6 +5,7 @@ python examples/run_export.py model.tflite photo.jpg...
 """
 
 import json
+import os
 import sys
 import zipfile
 
@@ -15,6 +16,7 @@ from PIL import Image, ImageOps
 def load(path):
     """The description, and a function from a batch of one image to the outputs by name."""
     if path.endswith(".onnx"):
+        os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # Or the import reports to Microsoft.
         import onnxruntime
 
         session = onnxruntime.InferenceSession(path)

@@ -12,6 +12,7 @@ TESTS = Path(__file__).parent
 
 # Set before any Google library is imported, and inherited by the processes that tests start.
 os.environ["NO_GCE_CHECK"] = "true"
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ["KERAS_BACKEND"] = "tensorflow"
 os.environ["TF_ENABLE_ONEDNN_OPTS"] = "1"
 os.environ["OPENBLAS_NUM_THREADS"] = "1"  # Its threads spin while another test has their core.

@@ -18,7 +18,7 @@ from onnxruntime.quantization import quantize_dynamic
 
 from shardline.base import machine
 from shardline.exports import converting, onnx_file
-from shardline.inference import eight_bits
+from shardline.inference import eight_bits, litert_to_onnx
 from shardline.nn import networks
 from shardline.registry import models
 from shardline.settings import Model
@@ -42,7 +42,8 @@ lite = {batch: converting.to_litert(graph(batch)) for batch in (1, BATCH)}
 rounded = {batch: eight_bits.quantise_weights(content) for batch, content in lite.items()}
 (scratch / "32.onnx").write_bytes(onnx_file.convert(graph(None)).SerializeToString())
 quantize_dynamic(scratch / "32.onnx", scratch / "8.onnx", ["MatMul"], per_channel=True)
-onnxruntime.disable_telemetry_events()
+for batch, content in lite.items():
+    (scratch / f"ours-{batch}.onnx").write_bytes(litert_to_onnx.translate(content))
 
 
 def litert(contents):
@@ -60,11 +61,11 @@ def litert(contents):
     return started
 
 
-def onnx(bits):
-    def started(_batch, threads):
+def onnx(name):
+    def started(batch, threads):
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = threads
-        session = onnxruntime.InferenceSession(scratch / f"{bits}.onnx", options)
+        session = onnxruntime.InferenceSession(scratch / name.format(batch=batch), options)
         return lambda pixels: session.run(None, {"pixels": pixels})[0]
 
     return started
@@ -96,8 +97,9 @@ def rate(start, batch, callers):
 runtimes = {
     "LiteRT, float32": litert(lite),
     "LiteRT, 8 bits": litert(rounded),
-    "ONNX Runtime, float32": onnx(32),
-    "ONNX Runtime, 8 bits": onnx(8),
+    "ONNX Runtime, float32": onnx("32.onnx"),
+    "ONNX Runtime, its own 8 bits": onnx("8.onnx"),
+    "ONNX Runtime, Shardline's 8 bits": onnx("ours-{batch}.onnx"),
     "TensorFlow with oneDNN, float32": tensorflow("float32"),
     "TensorFlow with oneDNN, bfloat16": tensorflow("mixed_bfloat16"),
 }

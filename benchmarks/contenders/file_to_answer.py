@@ -13,7 +13,7 @@ from shardline.inference import eight_bits
 
 root, folder, precision, *ids = sys.argv[1:]
 if precision == "float32":  # As on a processor that has no quick 8 bits.
-    eight_bits.cpu_has_fast_int8 = lambda: False
+    eight_bits.fast_runtimes = list
 for id in ids:
     model, seconds = Classifier.load(root, id), []
     for file in sorted(Path(folder).iterdir())[:60]:

@@ -44,18 +44,21 @@ def noise(count, std=60):
     return [helpers.encode(np.uint8(image.clip(0, 255))) for image in images]
 
 
-@pytest.fixture
-def fast_int8(monkeypatch):
-    """Takes this processor for one that is quick in 8 bits. Any can compute in them."""
-    monkeypatch.setattr(eight_bits, "_FLAGS", {"fpu", "fp", *eight_bits._FLAGS})
+def make_fast(monkeypatch, *runtimes):
+    """Takes this processor for one that is quick in these runtimes. Any can compute in them."""
+    monkeypatch.setattr(eight_bits, "_FLAGS", {runtime: {"fpu", "fp"} for runtime in runtimes})
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("contrast", "is_allowed"), [(25, True), (1, False)])
+@pytest.mark.parametrize(
+    ("fast", "contrast", "is_allowed"),
+    [("LiteRT", 25, True), ("ONNX Runtime", 25, True), ("LiteRT", 1, False)],
+)
 def test_eight_bits_are_used_unless_they_change_the_answers(
-    tmp_path, fast_int8, contrast, is_allowed
+    tmp_path, monkeypatch, fast, contrast, is_allowed
 ):
     """The classes differ in the brightness of one corner of a shared, busy picture."""
+    make_fast(monkeypatch, fast)
     (weights := tmp_path / "weights").mkdir()
     rng = np.random.default_rng(0)
     shared = rng.integers(40, 200, (28, 28, 3))
@@ -73,6 +76,7 @@ def test_eight_bits_are_used_unless_they_change_the_answers(
     trained = helpers.train(root, settings)
     assert trained.get("in_eight_bits", False) == is_allowed
     if is_allowed:
+        assert trained["backbone_runtime"] == fast
         runtime, fresh = loading.for_model(models.load(str(root))), list(map(picture, [0.5] * 150))
         exact = list(runtime.from_features(np.stack(list(map(runtime.features, fresh)))))
         quick = list(map(runtime.answer, fresh))
@@ -93,20 +97,40 @@ def test_eight_bits_are_used_unless_they_change_the_answers(
         )
         assert helpers.contents(in_float) == before, "both compare 8-bit features with their like"
 
+        # A machine that is quick only in the other runtime mixes none of that one's features in.
+        make_fast(monkeypatch, *{"LiteRT", "ONNX Runtime"} - {fast})
+        moved = loading.for_model(models.load(str(root)))
+        assert moved.as_trained() is moved
+        np.testing.assert_allclose(moved.answer(fresh[0])[0], exact[0][0], atol=1e-5)
+        for number in range(520, 530):
+            helpers.put(tmp_path / f"own/{number % 2}/{number}.png", picture(number % 2))
+        helpers.shard(tmp_path / "own", root, settings | {"data.test": 0.02})
+        later = helpers.train(root, settings)
+        assert (later["backbone_runtime"], later["in_eight_bits"]) == (fast, True)
+        assert 0 < later["embedded"] <= 10
+
 
 @pytest.mark.parametrize(
-    ("flags", "is_quick"), [("avx2 fma", False), ("avx2 avx_vnni", True), ("fp asimddp", True)]
+    ("flags", "runtimes"),
+    [
+        ("avx fma", []),
+        ("avx2 fma", ["ONNX Runtime"]),
+        ("avx2 avx_vnni", ["LiteRT", "ONNX Runtime"]),
+        ("fp asimddp", ["LiteRT"]),
+    ],
 )
-def test_the_processor_s_features_decide(tmp_path, flags, is_quick):
+def test_the_processor_s_features_decide(tmp_path, flags, runtimes):
     helpers.put(tmp_path / "proc/cpuinfo", f"flags : {flags}\n".encode())
-    assert eight_bits.cpu_has_fast_int8(tmp_path) is is_quick
+    assert eight_bits.fast_runtimes(tmp_path) == runtimes
 
 
 @pytest.mark.parametrize("task", ["single_label", "multi_label"])
 def test_close_calls_are_made_in_float_so_labels_and_reviews_are_float_s(
-    extractor, fast_int8, task
+    extractor, monkeypatch, task
 ):
-    assert len(extractor.in_eight_bits().content) < len(extractor.content) / 2
+    make_fast(monkeypatch, "LiteRT")
+    quantised = extractor.in_eight_bits("LiteRT")
+    assert len(quantised.content) < len(extractor.content) / 2
     images = noise(1500)
     rows = np.stack(list(map(extractor, images)))
     kernel = np.float32(np.random.default_rng(0).normal(0, 0.5, (64, 3)) / rows.std(0)[:, None])
@@ -130,7 +154,7 @@ def test_close_calls_are_made_in_float_so_labels_and_reviews_are_float_s(
         return [(exact.task.decided(p[None]).tolist(), review) for p, review, _ in outputs]
 
     expected, answers = list(map(exact.answer, images)), list(map(quick.answer, images))
-    unchecked = exact.from_features(np.stack(list(map(extractor.in_eight_bits(), images))))
+    unchecked = exact.from_features(np.stack(list(map(quantised, images))))
     assert verdicts(answers) == verdicts(expected) != verdicts(unchecked)
     in_float = sum(np.array_equal(a[0], b[0]) for a, b in zip(answers, expected, strict=True))
     assert 0 < in_float < 0.7 * len(images)

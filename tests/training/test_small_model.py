@@ -161,7 +161,7 @@ def test_integers_answer_where_they_are_quick_but_are_not_kept_if_they_move_answ
     quick = runtimes.LiteModel(model.description, exact.extractor, files)
     ours, theirs = (np.log([r.answer(p).probabilities for p in photos]) for r in (quick, exact))
     assert (ours.argmax(1) == theirs.argmax(1)).all()
-    assert np.any(ours != theirs) == eight_bits.cpu_has_fast_int8()
+    assert np.any(ours != theirs) == ("LiteRT" in eight_bits.fast_runtimes())
 
 
 def test_its_exports_are_small_and_one_computes_in_integers(first, tmp_path):

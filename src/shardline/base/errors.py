@@ -11,7 +11,7 @@ _EXTRAS = {
     "jax": ("jax",),
     "mlflow": ("mlflow",),
     "notify": ("apprise",),
-    "onnx": ("onnxruntime", "tf2onnx"),
+    "onnx": ("tf2onnx",),
     "s3": ("boto3",),
     "vertex": ("google_cloud_pipeline_components", "google.cloud.aiplatform", "apitools"),
     "video": ("av",),
@@ -85,12 +85,9 @@ def repair_advice(root: str) -> str:
 
 
 @functools.cache
-def require_extra(name: str, *modules: str) -> None:
-    """Raises an InputError that names the extra to install if one of its modules is missing.
-
-    If `modules` are given, only those are checked.
-    """
-    for module in modules or _EXTRAS[name]:
+def require_extra(name: str) -> None:
+    """Raises an InputError that names the extra to install if one of its modules is missing."""
+    for module in _EXTRAS[name]:
         if not importlib.util.find_spec(module):
             raise InputError(
                 f"This needs {module}, which comes with Shardline's extra `{name}`. In a checkout: "

@@ -1,4 +1,4 @@
-"""Quantises a backbone's weights to 8 bits, which halves its time on CPUs with fast int8."""
+"""Says which runtimes are faster in 8 bits on this CPU, and quantises a backbone for LiteRT."""
 
 import collections
 import contextlib
@@ -10,17 +10,35 @@ import flatbuffers
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
-_FLAGS = {"avx512_vnni", "avx_vnni", "asimddp"}
-_FEWEST_WEIGHTS = 30_000
+from shardline.records.models import EightBitRuntime
+
+_FLAGS: dict[EightBitRuntime, set[str]] = {
+    "LiteRT": {"avx512_vnni", "avx_vnni", "asimddp"},
+    "ONNX Runtime": {"avx2"},
+}
+"""The CPU features, any of which makes a runtime faster in 8 bits than LiteRT is in float32."""
+FEWEST_WEIGHTS = 30_000
+"""A layer with fewer weights stays in float32, since it would gain no time."""
 _VERSIONS = {schema.BuiltinOperator.FULLY_CONNECTED: 12, schema.BuiltinOperator.CONV_2D: 5}
 """The first version of each operation that supports per-channel weight scales."""
 
 
-def cpu_has_fast_int8(system: Path = Path("/")) -> bool:
-    """Returns whether this CPU has fast int8 instructions: VNNI, or Arm's dot product."""
+def fast_runtimes(system: Path = Path("/")) -> list[EightBitRuntime]:
+    """Returns the runtimes in which 8 bits save time on this CPU, the preferred one first."""
     with contextlib.suppress(OSError):
-        return not _FLAGS.isdisjoint((system / "proc/cpuinfo").read_text().split())
-    return (platform.system(), platform.machine()) == ("Darwin", "arm64")
+        present = set((system / "proc/cpuinfo").read_text().split())
+        return [runtime for runtime, flags in _FLAGS.items() if flags & present]
+    return ["LiteRT"] if (platform.system(), platform.machine()) == ("Darwin", "arm64") else []
+
+
+def read_graph(content: bytes) -> Any:
+    """Parses a LiteRT file into objects that can be changed. The weights are not copied."""
+    model = schema.ModelT.InitFromPackedBuf(content)
+    for buffer in model.buffers:
+        if buffer.offset > 1:  # Its data is stored after the flatbuffer.
+            buffer.data = np.frombuffer(content, np.uint8, buffer.size, buffer.offset)
+            buffer.offset = buffer.size = 0
+    return model
 
 
 def quantise_weights(content: bytes) -> bytes:
@@ -28,11 +46,7 @@ def quantise_weights(content: bytes) -> bytes:
 
     LiteRT quantises the inputs of those layers itself, at run time.
     """
-    model = schema.ModelT.InitFromPackedBuf(content)
-    for buffer in model.buffers:
-        if buffer.offset > 1:  # Its data is stored after the flatbuffer.
-            buffer.data = np.frombuffer(content, np.uint8, buffer.size, buffer.offset)
-            buffer.offset = buffer.size = 0
+    model = read_graph(content)
     graph, has_changed = model.subgraphs[0], False
     uses = collections.Counter(tensor.buffer for tensor in graph.tensors)
     for operation in graph.operators:
@@ -58,7 +72,7 @@ def _quantise_weights(model: Any, graph: Any, operation: Any) -> bool:
     if buffer.data is None or buffer.data.size != 4 * np.prod(tensor.shape):
         return False
     weights = buffer.data.view(np.float32).reshape(tensor.shape[0], -1)
-    if weights.size < _FEWEST_WEIGHTS:
+    if weights.size < FEWEST_WEIGHTS:
         return False
     steps = np.abs(weights).max(1) / 127 + np.float32(1e-30)
     buffer = schema.BufferT(

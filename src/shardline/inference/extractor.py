@@ -1,11 +1,11 @@
-"""Runs a backbone under LiteRT, with one image per core."""
+"""Runs a backbone on the CPU, with one image per core."""
 
 import contextlib
 import os
 import queue
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 import numpy.typing as npt
@@ -15,8 +15,11 @@ from shardline.base import machine
 from shardline.imaging import resizing
 from shardline.inference import eight_bits
 from shardline.records.features import FeatureLayout
-from shardline.records.models import ResizeMode
+from shardline.records.models import EightBitRuntime, ResizeMode
 from shardline.registry.features import Vectors, as_stored
+
+if TYPE_CHECKING:
+    from shardline.inference.onnx_sessions import Session
 
 _MOST_INTERPRETERS = 8
 """Each interpreter holds a copy of the weights, so any further cores become their threads."""
@@ -31,6 +34,15 @@ Network = Callable[..., dict[str, Vectors]]
 """Maps one image's pixels to outputs by name. Further arguments name the outputs wanted."""
 
 
+def _threads_per_image() -> int:
+    return max(1, machine.cores() // _MOST_INTERPRETERS)
+
+
+def is_litert(content: bytes) -> bool:
+    """Returns whether these are the bytes of a LiteRT file."""
+    return content[4:8] == b"TFL3"
+
+
 class Interpreters:
     """A thread-safe pool of LiteRT interpreters for one model. Each starts when first needed.
 
@@ -38,9 +50,9 @@ class Interpreters:
     """
 
     def __init__(self, content: bytes) -> None:
-        self.content, self.count = content, min(_MOST_INTERPRETERS, machine.cores())
+        self.content = content
         self._idle: queue.LifoQueue[Any] = queue.LifoQueue()
-        for _ in range(self.count):
+        for _ in range(min(_MOST_INTERPRETERS, machine.cores())):
             self._idle.put(None)
         unstarted = Interpreter(model_content=content)
         self._input = unstarted.get_input_details()[0]
@@ -60,9 +72,7 @@ class Interpreters:
             self._idle.put(interpreter)
 
     def _start_interpreter(self) -> Any:
-        interpreter = Interpreter(
-            model_content=self.content, num_threads=machine.cores() // self.count
-        )
+        interpreter = Interpreter(model_content=self.content, num_threads=_threads_per_image())
         is_first = _FIRST_START.acquire(blocking=False)
         with _mute_stderr() if is_first else contextlib.nullcontext():
             interpreter.allocate_tensors()
@@ -80,8 +90,17 @@ def _mute_stderr() -> Iterator[None]:
             os.dup2(stderr.fileno(), 2)
 
 
+def _load(content: bytes) -> "Interpreters | Session":
+    """Loads a LiteRT or an ONNX graph under its own runtime."""
+    if is_litert(content):
+        return Interpreters(content)
+    from shardline.inference.onnx_sessions import Session
+
+    return Session(content, _threads_per_image())
+
+
 class Extractor:
-    """Computes features with a backbone under LiteRT, for training, evaluation and serving."""
+    """Computes features with a converted backbone, for training, evaluation and serving."""
 
     def __init__(
         self,
@@ -90,25 +109,37 @@ class Extractor:
         layout: FeatureLayout,
         on_gpu: Network | None = None,
     ) -> None:
-        """Loads the LiteRT file `content`. If `on_gpu` is given, it runs the backbone instead."""
+        """Loads the graph `content`. If `on_gpu` is given, that runs the backbone instead."""
         self.content, self.resize_mode, self.layout = content, resize_mode, layout
-        self._interpreters = Interpreters(content)
-        self._backbone, self.is_on_gpu = on_gpu or self._interpreters, on_gpu is not None
-        self._quantised: Extractor | None = None
+        self._on_cpu = _load(content)
+        self._backbone, self.is_on_gpu = on_gpu or self._on_cpu, on_gpu is not None
+        self._quantised: dict[EightBitRuntime, Extractor | None] = {}
         self._quantising = threading.Lock()
 
     @property
     def has_patches(self) -> bool:
         """Whether the backbone outputs its `grid` of patch tokens."""
-        return "grid" in self._interpreters.outputs
+        return "grid" in self._on_cpu.outputs
 
-    def in_eight_bits(self) -> "Extractor":
-        """Returns the extractor with 8-bit weights, whose features differ by a little noise."""
+    def in_eight_bits(self, runtime: EightBitRuntime) -> "Extractor | None":
+        """Returns the extractor with 8-bit weights, whose features differ by a little noise.
+
+        Returns None if that runtime cannot take this backbone. LiteRT takes all.
+        """
         with self._quantising:
-            if not self._quantised:
-                content = eight_bits.quantise_weights(self.content)
-                self._quantised = Extractor(content, self.resize_mode, self.layout)
-        return self._quantised
+            if runtime not in self._quantised:
+                self._quantised[runtime] = self._quantise(runtime)
+        return self._quantised[runtime]
+
+    def _quantise(self, runtime: EightBitRuntime) -> "Extractor | None":
+        content: bytes | None
+        if runtime == "LiteRT":
+            content = eight_bits.quantise_weights(self.content)
+        else:
+            from shardline.inference import litert_to_onnx
+
+            content = litert_to_onnx.translate(self.content)
+        return Extractor(content, self.resize_mode, self.layout) if content else None
 
     def __call__(self, stored: bytes) -> Vectors:
         """Returns the features of one stored image."""

@@ -16,12 +16,11 @@ import numpy as np
 from typing_extensions import override
 
 from shardline import tasks
-from shardline.base.errors import ShardlineError, require_extra
+from shardline.base.errors import ShardlineError
 from shardline.heads.ensemble import Ensemble
 from shardline.imaging import resizing
-from shardline.imaging.colour import Pixels
 from shardline.inference import eight_bits, patch_memory, review_rule
-from shardline.inference.extractor import Extractor, Interpreters, Network, in_batches
+from shardline.inference.extractor import Extractor, Interpreters, Network, in_batches, is_litert
 from shardline.inference.out_of_distribution import DistanceModel
 from shardline.records import migrations
 from shardline.records.features import ALL_PATCHES
@@ -153,11 +152,12 @@ class LiteModel(SplitRuntime):
     @functools.cached_property
     def _in_eight_bits(self) -> Extractor | None:
         """The 8-bit extractor, or None unless it suits the model and is faster on this machine."""
-        if self.extractor.is_on_gpu or not eight_bits.cpu_has_fast_int8():
+        model, runtime = self.description, self.description.eight_bit_runtime or "LiteRT"
+        if self.extractor.is_on_gpu or runtime not in eight_bits.fast_runtimes():
             return None
         if content := self.files.get(models.INTEGERS_FILE):
-            return Extractor(content, self.description.resize_mode, self.description.layout)
-        return self.extractor.in_eight_bits() if self.description.suits_eight_bits else None
+            return Extractor(content, model.resize_mode, model.layout)
+        return self.extractor.in_eight_bits(runtime) if model.suits_eight_bits else None
 
     @override
     def answer(self, stored: bytes) -> Output:
@@ -305,25 +305,13 @@ def _description(text: str | bytes) -> Description:
 
 def load_single_file(content: bytes) -> SingleFile:
     """Loads an exported LiteRT or ONNX file. The format is detected from the content."""
-    if content[4:8] == b"TFL3":
+    if is_litert(content):
         with zipfile.ZipFile(io.BytesIO(content)) as archive:
             description = _description(archive.read(DESCRIPTION_FILE))
         return SingleFile(description, Interpreters(content))
     if _ONNX_KEY.encode() not in content:
         raise ValueError("it is neither a LiteRT nor an ONNX file that `shardline export` wrote")
-    require_extra("onnx", "onnxruntime")
-    import onnxruntime
+    from shardline.inference.onnx_sessions import Session
 
-    onnxruntime.disable_telemetry_events()
-    options = onnxruntime.SessionOptions()
-    # Several images run at once, so an idle thread that spins would take a core from another.
-    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    session = onnxruntime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
-    names = [output.name for output in session.get_outputs()]
-
-    def network(pixels: Pixels) -> dict[str, Vectors]:
-        results = session.run(names, {"pixels": pixels[None].astype(np.float32)})
-        return {name: result[0] for name, result in zip(names, results, strict=True)}
-
-    described = session.get_modelmeta().custom_metadata_map[_ONNX_KEY]
-    return SingleFile(_description(described), network)
+    session = Session(content)
+    return SingleFile(_description(session.metadata[_ONNX_KEY]), session)

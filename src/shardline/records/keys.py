@@ -13,7 +13,7 @@ from shardline.records import migrations
 from shardline.records.base import Record
 from shardline.records.datasets import FULL_DEPTH, Preprocessing
 from shardline.records.logs import Basis
-from shardline.records.models import Recipe
+from shardline.records.models import EightBitRuntime, Recipe
 from shardline.settings import Affects, Settings, parsing, schema
 
 _TRAINING = (Affects.SHARDS, Affects.FEATURES, Affects.MODEL, Affects.VERDICT)
@@ -36,6 +36,11 @@ def of_images(images: Iterable[tuple[str, str, str]]) -> str:
 def of_pixels(preprocessing: Preprocessing) -> str:
     """Returns the key that, together with an image's id, determines its stored pixels."""
     return f"{preprocessing.image_size}px-{digest(preprocessing)[:8]}"
+
+
+def precision_of(runtime: EightBitRuntime | None) -> str:
+    """Returns the `precision` of a frozen backbone's features: in 8 bits, or with None float32."""
+    return {None: "float32", "LiteRT": "8 bits"}.get(runtime, f"8 bits under {runtime}")
 
 
 def of_features(recipe: Recipe, backbone: str, preprocessing: Preprocessing, precision: str) -> str:

@@ -224,6 +224,10 @@ class DistillationSummary(Record):
     """The number of unlabelled images left out for resembling test or validation images."""
 
 
+EightBitRuntime = Literal["LiteRT", "ONNX Runtime"]
+"""What runs a backbone in 8 bits. The two round differently, so their features are kept apart."""
+
+
 class EightBitError(Record):
     """About the most that a backbone in 8 bits changes one model's answer."""
 
@@ -267,6 +271,13 @@ class Training(Record):
     out_of_fold: Estimate | None = None
     """A solved head's cross-validation score, over all held-out folds."""
     distillation: Annotated[DistillationSummary | None, ONLY_IF_SET, stored_as("lesson")] = None
+
+    @property
+    def eight_bit_runtime(self) -> EightBitRuntime | None:
+        """The runtime of the 8-bit features that the head was fitted to, if it was."""
+        if not self.in_eight_bits:
+            return None
+        return "ONNX Runtime" if self.backbone_runtime == "ONNX Runtime" else "LiteRT"
 
 
 class ModelCard(Stored):
@@ -350,6 +361,8 @@ class Description(Stored):
     layout: FeatureLayout = POOLED_ONLY
     suits_eight_bits: Annotated[bool | None, ONLY_IF_SET] = None
     """Whether the 8-bit backbone may be used for predictions that are not close calls."""
+    eight_bit_runtime: Annotated[EightBitRuntime | None, ONLY_IF_SET] = None
+    """The runtime for that. None means LiteRT."""
     eight_bit_error: Annotated[EightBitError | None, ONLY_IF_SET] = None
 
     @classmethod
@@ -371,6 +384,7 @@ class Description(Stored):
             only_eight_bits=card.only_eight_bits,
             layout=card.layout,
             suits_eight_bits=card.training.in_eight_bits,
+            eight_bit_runtime=card.training.eight_bit_runtime,
             eight_bit_error=card.training.eight_bit_error,
         )
 

@@ -204,9 +204,11 @@ class _Trial(NamedTuple):
         recipe = recipes.for_dataset(self.dataset, settings, self.hardware, choice)
         budget_bytes = decoding.budget_in_bytes(settings.data.decode_memory_mb)
         # Rounding moves a backbone's features far less than two backbones differ.
-        is_quicker = self.hardware.kind == "cpu" and precision.would_pay(self.dataset)
+        runtime = (
+            precision.worthwhile_runtime(self.dataset) if self.hardware.kind == "cpu" else None
+        )
         model = settings.model.named(name)
-        return Candidate(self.dataset.preprocessing, recipe, model, budget_bytes, is_quicker)
+        return Candidate(self.dataset.preprocessing, recipe, model, budget_bytes, runtime)
 
     def _features(self, name: str, images: Examples) -> Rows:
         return trials.features(self.dataset, images, self._candidate(name), f"Try {name}")

@@ -6,12 +6,13 @@ TensorFlow is imported only to convert a backbone that the root does not have ye
 from collections.abc import Callable, Iterable
 from functools import cache, partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 from shardline.inference import feature_job, stored_backbone
 from shardline.inference.extractor import Extractor
+from shardline.records import keys
 from shardline.records.features import FeatureLayout
-from shardline.records.models import Hardware
+from shardline.records.models import EightBitRuntime, Hardware
 from shardline.registry import features, models
 from shardline.registry.features import Batch, FeatureStore
 from shardline.registry.models import Model
@@ -31,34 +32,51 @@ class _Backbone(NamedTuple):
 
 
 def train(plan: TrainingPlan) -> Trained | None:
-    """Computes the features under LiteRT, and fits the heads.
+    """Computes the features with the converted backbone, and fits the heads.
 
     Returns None if LiteRT cannot run the backbone.
     """
     exact_key = plan.features_key("float32")
     if not (backbone := _load_stored_backbone(plan, exact_key) or _convert_backbone(plan)):
         return None
-    exact, quantised = (
-        FeatureStore(plan.dataset.root, key, backbone.layout)
-        for key in (exact_key, plan.features_key("8 bits"))
-    )
+    stores = {
+        runtime: FeatureStore(
+            plan.dataset.root, plan.features_key(keys.precision_of(runtime)), backbone.layout
+        )
+        for runtime in (None, *get_args(EightBitRuntime))
+    }
     images = plan.dataset.images("train", "validation").by_id()
 
     def compute(store: FeatureStore, missing: Examples) -> Iterable[Batch]:
-        extractor = backbone.load().in_eight_bits() if store is quantised else backbone.load()
+        runtime = next(runtime for runtime in stores if stores[runtime] is store)
+        extractor = backbone.load().in_eight_bits(runtime) if runtime else backbone.load()
+        assert extractor
         return feature_job.add(extractor, store.key, plan.dataset, missing, plan.settings)
 
-    normal = plan.recipe.normal_class
-    # The trial of backbones stores 8-bit features too, before they are known to be good enough.
-    earlier = backbone.stored_with
-    usable = [quantised, exact] if earlier and earlier.card.training.in_eight_bits else [exact]
-    store = _store_with_most(images, *usable) or (
-        quantised
-        if precision.allows_eight_bits(plan.dataset, normal, exact, quantised, compute)
-        else exact
-    )
+    def choose_runtime() -> EightBitRuntime | None:
+        """Returns the runtime for 8-bit features, or None for float32.
+
+        A head must learn from a single precision, or it could tell the classes by their rounding.
+        So the one that has most of the images is kept, whichever machine computed them. 8 bits
+        count only if a model has passed their check, since the trial of backbones stores them too.
+        """
+        earlier = backbone.stored_with
+        for used in (earlier.card.training.eight_bit_runtime if earlier else None, None):
+            if stores[used].has(images.digests("id")).mean() > 0.5:
+                return used
+        fast = precision.worthwhile_runtime(plan.dataset)
+        if not (fast and backbone.load().in_eight_bits(fast)):
+            return None
+        normal = plan.recipe.normal_class
+        is_close = precision.allows_eight_bits(
+            plan.dataset, normal, stores[None], stores[fast], compute
+        )
+        return fast if is_close else None
+
+    runtime = choose_runtime()
+    store = stores[runtime]
     computed = features.for_training(store, images, partial(compute, store))
-    heads, fitted, training = frozen.fit(plan, computed, Hardware(), "LiteRT")
+    heads, fitted, training = frozen.fit(plan, computed, Hardware(), runtime or "LiteRT")
 
     def write(model: Model, folder: Path) -> dict[str, int]:
         (folder / models.DISTANCE_MODEL_FILE).write_bytes(fitted.distance_model.encode())
@@ -67,8 +85,8 @@ def train(plan: TrainingPlan) -> Trained | None:
             return backbone.stored_with.card.backbone_crc32c
         return stored_backbone.store(model, backbone.network, backbone.load().content)
 
-    if store is quantised:
-        error = precision.eight_bit_error(images, exact, quantised, heads, fitted.distance_model)
+    if runtime:
+        error = precision.eight_bit_error(images, stores[None], store, heads, fitted.distance_model)
         training = training.replace(in_eight_bits=True, eight_bit_error=error)
     return Trained(write, training, backbone.layout, exact_key, [store.key], fitted)
 
@@ -86,11 +104,3 @@ def _convert_backbone(plan: TrainingPlan) -> _Backbone | None:
     if not new:
         return None
     return _Backbone(lambda: new.extractor, new.extractor.layout, network=new.network)
-
-
-def _store_with_most(images: Examples, *stores: FeatureStore) -> FeatureStore | None:
-    """Returns the first store that has over half of the images, whichever machine filled it.
-
-    A head must learn from a single precision, or it could tell the classes by their rounding.
-    """
-    return next((store for store in stores if store.has(images.digests("id")).mean() > 0.5), None)

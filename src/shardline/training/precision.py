@@ -11,7 +11,7 @@ from shardline.heads.loss import Loss
 from shardline.inference import eight_bits, patch_memory
 from shardline.inference.out_of_distribution import DistanceModel
 from shardline.records.features import POOLED, FeatureLayout
-from shardline.records.models import EightBitError, NormalClass
+from shardline.records.models import EightBitError, EightBitRuntime, NormalClass
 from shardline.registry.features import Batch, FeatureStore, Vectors
 from shardline.table.columnar import Mask
 from shardline.table.examples import Examples
@@ -29,9 +29,10 @@ _SAFETY_FACTOR = 1.5
 """The largest error on any image is taken to be this multiple of the largest in the sample."""
 
 
-def would_pay(dataset: Dataset) -> bool:
-    """Returns whether 8 bits would save time on this dataset and this CPU."""
-    return dataset.count("train") >= _FEWEST_IMAGES and eight_bits.cpu_has_fast_int8()
+def worthwhile_runtime(dataset: Dataset) -> EightBitRuntime | None:
+    """Returns the runtime in which 8 bits would save time on this dataset and this CPU, if any."""
+    is_large = dataset.count("train") >= _FEWEST_IMAGES
+    return next(iter(eight_bits.fast_runtimes()), None) if is_large else None
 
 
 def allows_eight_bits(
@@ -41,12 +42,10 @@ def allows_eight_bits(
     quantised: FeatureStore,
     compute: Callable[[FeatureStore, Examples], Iterable[Batch]],
 ) -> bool:
-    """Returns whether 8 bits are faster on this CPU, and change a sample's answers only a little.
+    """Returns whether 8 bits change a sample's answers only a little.
 
     `compute` fills a store with the features of some images.
     """
-    if not would_pay(dataset):
-        return False
 
     def in_both(images: Examples, names: Collection[str]) -> tuple[Vectors, Vectors]:
         def rows(store: FeatureStore) -> Vectors:

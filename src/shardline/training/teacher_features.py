@@ -64,8 +64,8 @@ class TeacherBackbone(NamedTuple):
         """Returns the backbone of a stored teacher. `network` is the teacher loaded in Keras."""
         card = teacher.card
         extractor = extraction.extractor(network, key := card.features or "")
-        if extractor and card.training.in_eight_bits:
-            extractor, key = extractor.in_eight_bits(), card.trained_on_features[0]
+        if extractor and (runtime := card.training.eight_bit_runtime):
+            extractor, key = extractor.in_eight_bits(runtime), card.trained_on_features[0]
         return cls(network, extraction, extractor, key)
 
     def source(self, dataset: Dataset, *splits: Split) -> TeacherImages:

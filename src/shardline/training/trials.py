@@ -15,7 +15,7 @@ from shardline.inference.extractor import in_batches
 from shardline.records import keys
 from shardline.records.datasets import Preprocessing
 from shardline.records.features import POOLED_ONLY, FeatureLayout
-from shardline.records.models import Recipe
+from shardline.records.models import EightBitRuntime, Recipe
 from shardline.registry.features import Batch, FeatureStore, Vectors
 from shardline.serving import frozen_backbone
 from shardline.settings import Model
@@ -33,11 +33,11 @@ class Candidate(NamedTuple):
     model: Model
     budget_bytes: int
     """The memory budget for decoding."""
-    is_in_eight_bits: bool = False
+    eight_bit_runtime: EightBitRuntime | None = None
 
     def store(self, root: str, layout: FeatureLayout) -> FeatureStore:
         """Returns the store in which training this candidate would look for its features."""
-        precision = "8 bits" if self.is_in_eight_bits else "float32"
+        precision = keys.precision_of(self.eight_bit_runtime)
         key = keys.of_features(self.recipe, "", self.preprocessing, precision)
         return FeatureStore(root, key, layout)
 
@@ -81,7 +81,7 @@ def sample(dataset: Dataset, size: int, most_labels: int, fewest_per_label: int)
 
 def features(dataset: Dataset, images: Examples, candidate: Candidate, title: str) -> Rows:
     """Returns a sample's features, and stores them so that training this candidate reuses them."""
-    preprocessing, recipe, model, budget_bytes, is_in_eight_bits = candidate
+    preprocessing, recipe, model, budget_bytes, runtime = candidate
     resize_mode = recipe.resize_mode(preprocessing)
     converted = frozen_backbone.convert(dataset.root, model, resize_mode, recipe.has_all_patches)
     if not converted:
@@ -91,7 +91,7 @@ def features(dataset: Dataset, images: Examples, candidate: Candidate, title: st
     def compute(is_missing: Mask) -> Iterator[Batch]:
         if not (missing := images.take(is_missing)):
             return
-        used = extractor.in_eight_bits() if is_in_eight_bits else extractor
+        used = (runtime and extractor.in_eight_bits(runtime)) or extractor
         files = stored_images.for_model(dataset, missing, preprocessing, budget_bytes)
         with progress.Bar(title, len(missing)) as bar:
             for ids, rows in in_batches(used, files, resize_mode):
