@@ -52,6 +52,8 @@ def _on_a_root(
     yield "`shardline.info`", _python(program, "shardline.info(root)", root)
     unchanged = f"shardline.run(*images, root=root, settings={_QUICK_SETTINGS})"
     yield "`shardline.run`, unchanged", _python(program, unchanged, root, source)
+    sharded = f"shardline.shard(*images, root=root, settings={_QUICK_SETTINGS})"
+    yield "`shardline.shard`, unchanged", _python(program, sharded, root, source)
     yield "`compile`", command("compile", source, "-o", scratch / "pipeline.yaml")
     yield "`profile`", command("profile", *_QUICK, "--seconds", 0.5)
     yield "`promote`", command("promote", _second_model(root, program))

@@ -1,5 +1,6 @@
 """The entry point, which does the set-up that must come before the slow imports."""
 
+import os
 import platform
 import sys
 
@@ -13,6 +14,8 @@ def main() -> None:
     if platform.system() == "Windows":
         sys.exit("Shardline does not run on Windows itself; install it in WSL (`wsl --install`).")
     machine.let_blas_threads_sleep()
+    # Looking for plugins reads the metadata of every installed package, at each start.
+    os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "__all__")
     if sys.argv[1:2] == ["run"] and not any(
         word.startswith(_FLAGS_WITHOUT_LOCAL_STEPS) for word in sys.argv
     ):
