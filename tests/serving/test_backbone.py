@@ -14,6 +14,7 @@ from shardline.recipes import hardware
 from shardline.records.datasets import Preprocessing
 from shardline.records.features import POOLED_ONLY
 from shardline.records.models import Description, ResizeMode
+from shardline.records.thresholds import Coverage, Review
 from shardline.registry import models
 from shardline.serving import loading
 from shardline.settings import Data, Settings
@@ -77,7 +78,11 @@ def test_eight_bits_are_used_unless_they_change_the_answers(
     assert trained.get("in_eight_bits", False) == is_allowed
     if is_allowed:
         assert trained["backbone_runtime"] == fast
-        runtime, fresh = loading.for_model(models.load(str(root))), list(map(picture, [0.5] * 150))
+        loaded, fresh = loading.for_model(models.load(str(root))), list(map(picture, [0.5] * 150))
+        # These classes are so alike that the model would not try 8 bits first.
+        assert loaded.description.close_calls > eight_bits.MOST_CLOSE_CALLS[fast]
+        hopeful = loaded.description.replace(close_calls=0)
+        runtime = LiteModel(hopeful, loaded.extractor, loaded.files)
         exact = list(runtime.from_features(np.stack(list(map(runtime.features, fresh)))))
         quick = list(map(runtime.answer, fresh))
         assert [(p.argmax(), r) for p, r, _ in quick] == [(p.argmax(), r) for p, r, _ in exact]
@@ -99,13 +104,13 @@ def test_eight_bits_are_used_unless_they_change_the_answers(
 
         # A machine that is quick only in the other runtime mixes none of that one's features in.
         make_fast(monkeypatch, *{"LiteRT", "ONNX Runtime"} - {fast})
-        moved = loading.for_model(models.load(str(root)))
+        moved = LiteModel(hopeful, loaded.extractor, loaded.files)
         assert moved.as_trained() is moved
         np.testing.assert_allclose(moved.answer(fresh[0])[0], exact[0][0], atol=1e-5)
         for number in range(520, 530):
             helpers.put(tmp_path / f"own/{number % 2}/{number}.png", picture(number % 2))
         helpers.shard(tmp_path / "own", root, settings | {"data.test": 0.02})
-        later = helpers.train(root, settings)
+        later = helpers.train(root, settings | {"beam.runner": "DirectRunner"})
         assert (later["backbone_runtime"], later["in_eight_bits"]) == (fast, True)
         assert 0 < later["embedded"] <= 10
 
@@ -158,6 +163,18 @@ def test_close_calls_are_made_in_float_so_labels_and_reviews_are_float_s(
     assert verdicts(answers) == verdicts(expected) != verdicts(unchecked)
     in_float = sum(np.array_equal(a[0], b[0]) for a, b in zip(answers, expected, strict=True))
     assert 0 < in_float < 0.7 * len(images)
+
+    unsure = LiteModel(quick.description.replace(close_calls=0.9), extractor, quick.files)
+    assert all(np.array_equal(unsure.answer(i)[0], exact.answer(i)[0]) for i in images[:100])
+    assert unsure.as_trained().extractor is quantised
+
+
+@pytest.mark.parametrize(("threshold", "share"), [(None, 0.1), (0.0, 0.1), (0.99, 0.3)])
+def test_close_calls_are_those_near_a_tie_or_the_threshold(threshold, share):
+    counts = {1.0: 50, 0.995: 70, 0.9: 90, 0.6: 100}
+    curve = [Coverage(confidence=c, answered=n, right=n) for c, n in counts.items()]
+    review = Review(precision=0.95, least_confidence=threshold, most_distance=None, held_out=curve)
+    assert review.close_calls(0.5) == share
 
 
 def test_the_backbone_for_a_gpu_answers_as_litert_does(source, root, tiny_dinov2, monkeypatch):

@@ -17,6 +17,8 @@ _FLAGS: dict[EightBitRuntime, set[str]] = {
     "ONNX Runtime": {"avx2"},
 }
 """The CPU features, any of which makes a runtime faster in 8 bits than LiteRT is in float32."""
+MOST_CLOSE_CALLS: dict[EightBitRuntime, float] = {"LiteRT": 0.5, "ONNX Runtime": 0.2}
+"""About the share of a backbone's time that 8 bits save. Repeating more answers would lose it."""
 FEWEST_WEIGHTS = 30_000
 """A layer with fewer weights stays in float32, since it would gain no time."""
 _VERSIONS = {schema.BuiltinOperator.FULLY_CONNECTED: 12, schema.BuiltinOperator.CONV_2D: 5}

@@ -159,10 +159,17 @@ class LiteModel(SplitRuntime):
             return Extractor(content, model.resize_mode, model.layout)
         return self.extractor.in_eight_bits(runtime) if model.suits_eight_bits else None
 
+    @property
+    def _first_try(self) -> Extractor | None:
+        """The 8-bit extractor, unless so many answers are close calls that it would lose time."""
+        model = self.description
+        most = eight_bits.MOST_CLOSE_CALLS[model.eight_bit_runtime or "LiteRT"]
+        return self._in_eight_bits if (model.close_calls or 0) <= most else None
+
     @override
     def answer(self, stored: bytes) -> Output:
         """Predicts in 8 bits where that is faster, and repeats only a close call in float32."""
-        return self._answer(stored, self._in_eight_bits, "features")[0]
+        return self._answer(stored, self._first_try, "features")[0]
 
     def _answer(
         self, stored: bytes, quicker: Extractor | None, *wanted: str
@@ -221,7 +228,7 @@ class LiteModel(SplitRuntime):
         if not (isinstance(self._head, Ensemble) and self.extractor.has_patches):
             return None
         # A small model's integer backbone does not give its patches.
-        quicker = None if models.INTEGERS_FILE in self.files else self._in_eight_bits
+        quicker = None if models.INTEGERS_FILE in self.files else self._first_try
         answer, outputs = self._answer(stored, quicker)
         features, probabilities, model = outputs["features"], answer.probabilities, self.description
         memory, rule = self._distance_model and self._distance_model.memory, model.inspection

@@ -364,11 +364,14 @@ class Description(Stored):
     eight_bit_runtime: Annotated[EightBitRuntime | None, ONLY_IF_SET] = None
     """The runtime for that. None means LiteRT."""
     eight_bit_error: Annotated[EightBitError | None, ONLY_IF_SET] = None
+    close_calls: Annotated[float | None, ONLY_IF_SET] = None
+    """The share of answers that are expected to be computed again in float32."""
 
     @classmethod
     def from_card(cls, id: str, card: ModelCard) -> Self:
         """Returns the description of a stored model."""
         review, memory = card.review, card.settings["data"].get("decode_memory_mb")
+        error = card.training.eight_bit_error
         return cls(
             model=id,
             task=card.task,
@@ -385,7 +388,8 @@ class Description(Stored):
             layout=card.layout,
             suits_eight_bits=card.training.in_eight_bits,
             eight_bit_runtime=card.training.eight_bit_runtime,
-            eight_bit_error=card.training.eight_bit_error,
+            eight_bit_error=error,
+            close_calls=review.close_calls(error.logit) if error else None,
         )
 
 

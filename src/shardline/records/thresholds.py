@@ -1,5 +1,6 @@
 """The records of the thresholds that mark predictions for review, and of how they perform."""
 
+import math
 from typing import Annotated, Literal
 
 from shardline.records.base import ONLY_IF_SET, Record, stored_as
@@ -123,6 +124,24 @@ class Review(Record):
     the target on it too."""
     recall_targets: Annotated[list[RecallTarget] | None, ONLY_IF_SET, stored_as("watches")] = None
     inspection: Annotated[Inspection | None, ONLY_IF_SET] = None
+
+    def close_calls(self, logit_error: float) -> float:
+        """Estimates the share of held-out answers that such an error in each logit could change.
+
+        Those are near a tie, or near the confidence threshold.
+        """
+
+        def log_odds(confidence: float) -> float:
+            return math.log((confidence + 1e-9) / (1 - confidence + 1e-9))
+
+        margin, close, counted = 2 * logit_error, 0, 0
+        threshold = log_odds(self.least_confidence or 0)
+        for point in self.held_out:
+            odds = log_odds(point.confidence)
+            if odds < margin or abs(odds - threshold) < margin:
+                close += point.answered - counted
+            counted = point.answered
+        return close / max(1, counted)
 
 
 class ReviewScore(Record):
