@@ -5,7 +5,6 @@ Runtime nearly twice as fast. Translating the stored graph needs no TensorFlow, 
 of the backbone in the root.
 """
 
-import functools
 import itertools
 from typing import Any
 
@@ -87,9 +86,9 @@ def _quantise_weights(weights: Floats) -> tuple[npt.NDArray[np.int8], Floats]:
 class _Translator:
     """Builds the ONNX graph, one LiteRT operator at a time.
 
-    Each method after `run` that has no underscore is named after a LiteRT operator. It takes the
-    operator's options and input tensors, and returns the ONNX names of its outputs. `run` then
-    gives those the type and the shape that they have in LiteRT.
+    Apart from `run`, each public method is named after a LiteRT operator. It takes the operator's
+    options and input tensors, and returns the ONNX names of its outputs. `_translate` then gives
+    those the type and the shape that they have in LiteRT.
     """
 
     def __init__(self, model: Any) -> None:
@@ -103,7 +102,8 @@ class _Translator:
         self._names: dict[Any, str] = {}
         self._embedded: set[Any] = set()
         """The tensors that have been through a linear layer, and so are no longer pixels."""
-        self._quantised_tokens = functools.cache(self._quantise_tokens)
+        self._quantised: dict[Any, tuple[str, str, str]] = {}
+        """The tensors that are quantised already, since queries, keys and values share one."""
 
     def run(self) -> bytes:
         """Returns the bytes of the ONNX file."""
@@ -182,7 +182,9 @@ class _Translator:
             rows = self._reshaped(x, -1, weights.shape[1])
             return self._node("Gemm", rows, weights, biases, transB=1)
         integers, steps = _quantise_weights(weights)
-        rows, scales, offsets = self._quantised_tokens(x, weights.shape[1])
+        if x not in self._quantised:
+            self._quantised[x] = self._quantise_tokens(x, weights.shape[1])
+        rows, scales, offsets = self._quantised[x]
         columns = self._node("Transpose", integers)
         products = self._node(
             "MatMulIntegerToFloat", rows, columns, scales, steps, domain=_MICROSOFT
