@@ -6,6 +6,7 @@ import sys
 
 import keras
 import numpy as np
+import onnx
 import pytest
 
 from shardline.exports import converting
@@ -43,6 +44,27 @@ def test_dinov2_is_close_in_8_bits(tmp_path):
     network = build(tmp_path, 56)
     expected, found = (run(photo(56))["grid"] for run in in_both(network.backbone, network.layout))
     assert 1e-4 < np.abs(found - expected).mean() / expected.std() < 0.05
+
+
+def layer_norm(axis):
+    tokens, norm = keras.Input((5, 8)), keras.layers.LayerNormalization(axis, epsilon=0.5)
+    network = keras.Model(tokens, keras.layers.Flatten()(norm(tokens)))
+    rng = np.random.default_rng(0)
+    norm.set_weights([rng.normal(1, 1, weight.shape) for weight in norm.weights])
+    return converting.backbone_to_litert(network)
+
+
+def test_a_layer_norm_over_the_channels_becomes_one_operator():
+    translated = litert_to_onnx.translate(content := layer_norm(axis=-1))
+    kinds = {node.op_type for node in onnx.load_from_string(translated).graph.node}
+    assert kinds == {"LayerNormalization", "Reshape", "Identity"}
+    given = np.random.default_rng(0).normal(3, 1, (5, 8))
+    expected, found = Interpreters(content)(given), Session(translated)(given)
+    np.testing.assert_allclose(found["features"], expected["features"], atol=1e-5)
+
+
+def test_a_layer_norm_over_the_tokens_is_not_taken_for_one_over_the_channels():
+    assert litert_to_onnx.translate(layer_norm(axis=1)) is None
 
 
 def two_layers(kernel):

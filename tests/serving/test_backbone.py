@@ -4,11 +4,12 @@ import keras
 import numpy as np
 import pytest
 
-from shardline import Classifier
+from shardline import Classifier, tasks
 from shardline.exports import converting, keras_model
 from shardline.heads.ensemble import Ensemble
 from shardline.inference import eight_bits
 from shardline.inference.extractor import Extractor
+from shardline.inference.out_of_distribution import DistanceModel
 from shardline.inference.runtimes import LiteModel
 from shardline.recipes import hardware
 from shardline.records.datasets import Preprocessing
@@ -19,6 +20,7 @@ from shardline.registry import models
 from shardline.serving import loading
 from shardline.settings import Data, Settings
 from shardline.steps import drifting, evaluating, reviewing
+from shardline.training import precision
 from tests import helpers
 from tests.tiny_dinov2 import write_tiny_dinov2
 
@@ -66,7 +68,7 @@ def test_eight_bits_are_used_unless_they_change_the_answers(
 
     def picture(label):
         pixels = shared + rng.normal(0, contrast, shared.shape)
-        pixels[:7, :7] += label * contrast * 0.6
+        pixels[:7, :7] += label * contrast * 2
         return helpers.encode(np.uint8(pixels.round().clip(0, 255)))
 
     for number in range(520):
@@ -78,16 +80,11 @@ def test_eight_bits_are_used_unless_they_change_the_answers(
     assert trained.get("in_eight_bits", False) == is_allowed
     if is_allowed:
         assert trained["backbone_runtime"] == fast
-        loaded, fresh = loading.for_model(models.load(str(root))), list(map(picture, [0.5] * 150))
-        # These classes are so alike that the model would not try 8 bits first.
-        assert loaded.description.close_calls > eight_bits.MOST_CLOSE_CALLS[fast]
-        hopeful = loaded.description.replace(close_calls=0)
-        runtime = LiteModel(hopeful, loaded.extractor, loaded.files)
+        runtime, fresh = loading.for_model(models.load(str(root))), list(map(picture, [0.5] * 150))
         exact = list(runtime.from_features(np.stack(list(map(runtime.features, fresh)))))
         quick = list(map(runtime.answer, fresh))
         assert [(p.argmax(), r) for p, r, _ in quick] == [(p.argmax(), r) for p, r, _ in exact]
         assert any(not np.allclose(a[0], b[0], 0, 1e-5) for a, b in zip(quick, exact, strict=True))
-        assert trained["eight_bit_error"]["logit"] >= 0.5
         explained = [runtime.with_evidence(stored)[0] for stored in fresh]
         assert [(p.argmax(), r) for p, r, _ in explained] == [(p.argmax(), r) for p, r, _ in exact]
 
@@ -104,7 +101,7 @@ def test_eight_bits_are_used_unless_they_change_the_answers(
 
         # A machine that is quick only in the other runtime mixes none of that one's features in.
         make_fast(monkeypatch, *{"LiteRT", "ONNX Runtime"} - {fast})
-        moved = LiteModel(hopeful, loaded.extractor, loaded.files)
+        moved = LiteModel(runtime.description, runtime.extractor, runtime.files)
         assert moved.as_trained() is moved
         np.testing.assert_allclose(moved.answer(fresh[0])[0], exact[0][0], atol=1e-5)
         for number in range(520, 530):
@@ -167,6 +164,22 @@ def test_close_calls_are_made_in_float_so_labels_and_reviews_are_float_s(
     unsure = LiteModel(quick.description.replace(close_calls=0.9), extractor, quick.files)
     assert all(np.array_equal(unsure.answer(i)[0], exact.answer(i)[0]) for i in images[:100])
     assert unsure.as_trained().extractor is quantised
+
+
+@pytest.mark.parametrize(
+    ("task", "images", "expected"),
+    [("single_label", 40, 0.15), ("multi_label", 40, 1.8), ("single_label", 39, 0.5)],
+)
+def test_the_error_to_allow_for_is_that_which_the_probabilities_feel(task, images, expected):
+    """A softmax feels only that the changes are 0.2 apart. A small sample is not trusted."""
+    precise = np.float32(np.random.default_rng(0).normal(0, 1, (images, 3)))
+    rounded = precise.copy()
+    rounded[0] += [1.0, 1.1, 1.2]
+    head = Ensemble(np.eye(3, dtype=np.float32), np.zeros(3, np.float32))
+    error = precision.measured_error(
+        tasks.named(task), head, DistanceModel.fit(precise), precise, rounded, POOLED_ONLY
+    )
+    assert error.logit == pytest.approx(expected, abs=1e-4)
 
 
 @pytest.mark.parametrize(("threshold", "share"), [(None, 0.1), (0.0, 0.1), (0.99, 0.3)])

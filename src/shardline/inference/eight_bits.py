@@ -8,9 +8,13 @@ from typing import Any
 
 import flatbuffers
 import numpy as np
+import numpy.typing as npt
 from ai_edge_litert import schema_py_generated as schema
 
+from shardline.inference import litert_graph
 from shardline.records.models import EightBitRuntime
+
+Floats = npt.NDArray[np.float32]
 
 _FLAGS: dict[EightBitRuntime, set[str]] = {
     "LiteRT": {"avx512_vnni", "avx_vnni", "asimddp"},
@@ -33,14 +37,15 @@ def fast_runtimes(system: Path = Path("/")) -> list[EightBitRuntime]:
     return ["LiteRT"] if (platform.system(), platform.machine()) == ("Darwin", "arm64") else []
 
 
-def read_graph(content: bytes) -> Any:
-    """Parses a LiteRT file into objects that can be changed. The weights are not copied."""
-    model = schema.ModelT.InitFromPackedBuf(content)
-    for buffer in model.buffers:
-        if buffer.offset > 1:  # Its data is stored after the flatbuffer.
-            buffer.data = np.frombuffer(content, np.uint8, buffer.size, buffer.offset)
-            buffer.offset = buffer.size = 0
-    return model
+def rounded(weights: Floats, at_least: npt.ArrayLike = 0) -> tuple[npt.NDArray[np.int8], Floats]:
+    """Returns outputs × inputs weights as integers, and the scale of each output.
+
+    The magnitude that becomes 127 is each output's largest weight, or `at_least` if that is more.
+    """
+    largest = np.maximum(np.maximum(weights.max(1), -weights.min(1)), at_least)
+    steps = largest / 127 + np.float32(1e-30)
+    scaled = weights / steps[:, None]
+    return np.rint(scaled, out=scaled).astype(np.int8), steps
 
 
 def quantise_weights(content: bytes) -> bytes:
@@ -48,7 +53,7 @@ def quantise_weights(content: bytes) -> bytes:
 
     LiteRT quantises the inputs of those layers itself, at run time.
     """
-    model = read_graph(content)
+    model = litert_graph.read(content)
     graph, has_changed = model.subgraphs[0], False
     uses = collections.Counter(tensor.buffer for tensor in graph.tensors)
     for operation in graph.operators:
@@ -76,10 +81,8 @@ def _quantise_weights(model: Any, graph: Any, operation: Any) -> bool:
     weights = buffer.data.view(np.float32).reshape(tensor.shape[0], -1)
     if weights.size < FEWEST_WEIGHTS:
         return False
-    steps = np.abs(weights).max(1) / 127 + np.float32(1e-30)
-    buffer = schema.BufferT(
-        np.rint(weights / steps[:, None]).astype(np.int8).ravel().view(np.uint8)
-    )
+    integers, steps = rounded(weights)
+    buffer = schema.BufferT(integers.ravel().view(np.uint8))
     model.buffers[tensor.buffer], tensor.type = buffer, schema.TensorType.INT8
     tensor.quantization = schema.QuantizationParametersT(
         scale=steps, zeroPoint=np.zeros(len(steps), np.int64)

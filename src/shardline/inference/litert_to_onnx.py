@@ -14,9 +14,8 @@ import onnx
 from ai_edge_litert import schema_py_generated as schema
 from onnx import helper
 
-from shardline.inference import eight_bits
-
-Floats = npt.NDArray[np.float32]
+from shardline.inference import eight_bits, litert_graph
+from shardline.inference.eight_bits import Floats
 
 _OPSET, _IR_VERSION, _MICROSOFT = 20, 9, "com.microsoft"
 _DTYPES = {
@@ -24,7 +23,6 @@ _DTYPES = {
     schema.TensorType.INT32: np.int32,
     schema.TensorType.INT64: np.int64,
 }
-_OPERATOR_NAMES = {code: name.lower() for name, code in vars(schema.BuiltinOperator).items()}
 _ELEMENTWISE = {
     "add": "Add",
     "sub": "Sub",
@@ -50,7 +48,7 @@ def translate(content: bytes) -> bytes | None:
     Returns None if it has operators that vision transformers do not use, as convnets have.
     """
     try:
-        return _Translator(eight_bits.read_graph(content)).run()
+        return _Translator(litert_graph.read(content)).run()
     except _Unsupported:
         return None
 
@@ -68,19 +66,6 @@ def _onnx_type(tensor: Any) -> int:
 def _declared(tensor: Any) -> Any:
     name, shape = tensor.name.decode(), tensor.shape.tolist()
     return helper.make_tensor_value_info(name, _onnx_type(tensor), shape)
-
-
-def _quantise_weights(weights: Floats) -> tuple[npt.NDArray[np.int8], Floats]:
-    """Returns outputs × inputs weights as integers, and the scale of each output.
-
-    AVX2 adds the products of two neighbouring weights in 16 bits, and clips the sum. With inputs
-    of up to 255, it never clips as long as the two integers add up to at most 128.
-    """
-    pairs = weights[:, :-1:2] + weights[:, 1::2]
-    largest = np.max([np.maximum(one.max(1), -one.min(1)) for one in (weights, pairs)], 0)
-    steps = largest / 127 + np.float32(1e-30)
-    scaled = weights / steps[:, None]
-    return np.rint(scaled, out=scaled).astype(np.int8), steps
 
 
 class _Translator:
@@ -111,11 +96,8 @@ class _Translator:
         given = tensors[self._source.inputs[0]]
         self._graph.input.append(_declared(given))
         self._names[given] = given.name.decode()
-        for operator in self._source.operators:
-            kind = _OPERATOR_NAMES[self._model.operatorCodes[operator.opcodeIndex].builtinCode]
-            inputs = [tensors[number] for number in operator.inputs if number >= 0]
-            outputs = [tensors[number] for number in operator.outputs]
-            names = self._translate(kind, operator.builtinOptions, inputs, outputs)
+        for kind, options, inputs, outputs in litert_graph.operators(self._model):
+            names = self._translate(kind, options, inputs, outputs)
             self._names |= zip(outputs, names, strict=True)
             if kind in _LINEAR or not self._embedded.isdisjoint(inputs):
                 self._embedded.update(outputs)
@@ -181,7 +163,10 @@ class _Translator:
         if x not in self._embedded or weights.size < eight_bits.FEWEST_WEIGHTS:
             rows = self._reshaped(x, -1, weights.shape[1])
             return self._node("Gemm", rows, weights, biases, transB=1)
-        integers, steps = _quantise_weights(weights)
+        # AVX2 adds the products of two neighbouring weights in 16 bits, and clips the sum. With
+        # inputs of up to 255, it never clips as long as the two integers add up to at most 128.
+        pairs = weights[:, :-1:2] + weights[:, 1::2]
+        integers, steps = eight_bits.rounded(weights, np.abs(pairs, out=pairs).max(1))
         if x not in self._quantised:
             self._quantised[x] = self._quantise_tokens(x, weights.shape[1])
         rows, scales, offsets = self._quantised[x]
@@ -239,6 +224,11 @@ class _Translator:
     def softmax(self, options: Any, x: Any) -> str:
         _require(options.beta == 1)
         return self._node("Softmax", x)
+
+    def layer_norm(self, _: Any, x: Any, gamma: Any, beta: Any, epsilon: Any, axes: Any) -> str:
+        _require((self._integers(axes) % len(x.shape)).tolist() == [len(x.shape) - 1])
+        weights = (self._values(one).ravel() for one in (gamma, beta))
+        return self._node("LayerNormalization", x, *weights, epsilon=self._values(epsilon).item())
 
     def rsqrt(self, _: Any, x: Any) -> str:
         return self._node("Reciprocal", self._node("Sqrt", x))
