@@ -4,9 +4,7 @@ It does what each component's shell command would do: it passes the component's 
 arguments to KFP's executor.
 """
 
-import atexit
 import contextlib
-import gc
 import importlib
 import logging
 import os
@@ -196,5 +194,5 @@ def _record_that_it_cannot_start(step: str, root: str, run_id: str, error: Excep
 
 if __name__ == "__main__":
     os.set_inheritable(descriptor := int(sys.argv[1]), False)
-    atexit.register(gc.freeze)  # A final garbage collection would only delay the command.
+    machine.collect_garbage_rarely()
     _serve(Connection(descriptor))

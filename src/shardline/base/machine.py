@@ -92,6 +92,15 @@ def gc_disabled() -> Iterator[None]:
             gc.enable()
 
 
+def collect_garbage_rarely() -> None:
+    """Spares one of Shardline's own processes most garbage collections, and the one at exit.
+
+    They scan the objects of the large libraries in vain, which adds a tenth of a second.
+    """
+    gc.set_threshold(20_000)
+    atexit.register(gc.freeze)
+
+
 @contextlib.contextmanager
 def importing() -> Iterator[None]:
     """Speeds up importing a large library within the block, by exempting it from collection.

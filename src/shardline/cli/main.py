@@ -14,6 +14,7 @@ def main() -> None:
     if platform.system() == "Windows":
         sys.exit("Shardline does not run on Windows itself; install it in WSL (`wsl --install`).")
     machine.let_blas_threads_sleep()
+    machine.collect_garbage_rarely()
     # Looking for plugins reads the metadata of every installed package, at each start.
     os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "__all__")
     if sys.argv[1:2] == ["run"] and not any(

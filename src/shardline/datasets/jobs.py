@@ -1,8 +1,6 @@
 """Runs a job, such as sharding or predicting, on this machine or through Beam."""
 
-import atexit
 import contextlib
-import gc
 import math
 import multiprocessing
 import os
@@ -100,7 +98,7 @@ def _run_in_processes(job: Job, processes: int) -> None:
 
 def _set_up(parent: int) -> None:
     signals.stop_with(parent)
-    atexit.register(gc.freeze)  # A garbage collection at exit would only delay the job.
+    machine.collect_garbage_rarely()
 
 
 def _run_task(job: Job, task: int) -> Failure | None:

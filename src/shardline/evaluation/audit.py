@@ -95,6 +95,24 @@ class Probe:
         return np.pad(standardised, [(0, 0), (0, 1)], constant_values=1)
 
     def _fit_folds(self, rows: Rows) -> Iterator[Vectors]:
+        """Yields for each fold the weights that are fitted to the other folds of these rows."""
+        width = self._embeddings.vectors.shape[1]
+        penalties = np.array([*[_PENALTY * width] * width, 1])
+        fit = self._fit_by_images if len(rows) < width else self._fit_by_features
+        return fit(rows, penalties)
+
+    def _fit_by_images(self, rows: Rows, penalties: npt.NDArray[np.float64]) -> Iterator[Vectors]:
+        """Solves the dual problem, with an equation for each image. Its weights are the same."""
+        inputs, targets = self._inputs(rows), self.multi_hot(rows)
+        weighted = inputs / penalties
+        kernel = inputs @ weighted.T + np.eye(len(rows))
+        for fold in range(_FOLDS):
+            others = self._folds[rows] != fold
+            dual = np.linalg.solve(kernel[others][:, others], targets[others].astype(float))
+            yield (weighted[others].T @ dual).astype(np.float32)
+
+    def _fit_by_features(self, rows: Rows, penalties: npt.NDArray[np.float64]) -> Iterator[Vectors]:
+        """Solves the normal equations, whose size does not grow with the number of images."""
         width = self._embeddings.vectors.shape[1]
         squares = np.zeros((_FOLDS, width + 1, width + 1), np.float32)
         products = np.zeros((_FOLDS, width + 1, self._classes), np.float32)
@@ -105,8 +123,7 @@ class Probe:
                 products[fold] += inputs.T @ self.multi_hot(some).astype(np.float32)
         # Float32 takes half the time, and suffices while the penalty is not tiny beside the sums.
         precision = np.float32 if len(rows) <= _MOST_IN_FLOAT32 else np.float64
-        penalties = np.array([*[_PENALTY * width] * width, 1], precision)
-        penalised = squares.sum(0, precision) + np.diag(penalties)
+        penalised = squares.sum(0, precision) + np.diag(penalties.astype(precision))
         for own_squares, own_products in zip(squares, products, strict=True):
             others = (penalised - own_squares).T  # It is symmetric, and LAPACK would copy it.
             factor = linalg.cho_factor(others, overwrite_a=True, check_finite=False)

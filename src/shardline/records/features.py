@@ -2,9 +2,12 @@
 
 import math
 from collections.abc import Collection
+from typing import TYPE_CHECKING
 
-from shardline.base.array_ops import NUMPY, Array, Ops
 from shardline.records.base import Record
+
+if TYPE_CHECKING:  # Records are also read by processes that need no NumPy.
+    from shardline.base.array_ops import Array, Ops
 
 POOLED = "pooled"
 """The pooled embedding, which every backbone has. All comparisons between images use it."""
@@ -18,7 +21,7 @@ ALL_PATCHES = "all_patches"
 """One block's tokens of every patch, row by row: patches × channels. Only a model with a normal
 class has them, to compare them with the good parts'. They come last, and no head reads them."""
 
-NamedFeatures = dict[str, Array]
+NamedFeatures = dict[str, "Array"]
 """Feature arrays by name. The first axis of each is the images."""
 
 
@@ -59,19 +62,22 @@ class FeatureLayout(Record):
         last = max(at for at, name in enumerate(self.names) if name in names)
         return sum(map(math.prod, list(self.shapes.values())[: last + 1])) or None
 
-    def pooled(self, rows: Array) -> Array:
+    def pooled(self, rows: "Array") -> "Array":
         """Returns the pooled embedding of each row, or of a single one."""
         return rows if self.is_pooled_only else rows[..., : self.shapes[POOLED][0]]
 
-    def split(self, rows: Array, ops: Ops = NUMPY) -> NamedFeatures:
-        """Splits rows into their named features. Features beyond the rows' end are omitted."""
+    def split(self, rows: "Array", ops: "Ops" = None) -> NamedFeatures:
+        """Splits rows into their named features. Features beyond the rows' end are omitted.
+
+        Rows that are a tensor need their `ops`.
+        """
         if self.is_pooled_only:
             return {POOLED: rows}
         features, start = {}, 0
         for name, shape in self.shapes.items():
             if (end := start + math.prod(shape)) <= rows.shape[1]:
-                part = rows[:, start:end]
-                features[name] = ops.reshape(part, (-1, *shape)) if shape[1:] else part
+                part, reshape = rows[:, start:end], ops.reshape if ops else type(rows).reshape
+                features[name] = reshape(part, (-1, *shape)) if shape[1:] else part
             start = end
         return features
 
