@@ -4,6 +4,7 @@ import types
 import pytest
 
 from shardline.datasets import splits
+from shardline.review import deciding
 from shardline.review.session import ReviewSession
 from shardline.steps import auditing, drifting
 from shardline.table.examples import content_id
@@ -40,7 +41,7 @@ def use_everything(source, root, settings):
     session = ReviewSession(str(root))
     until(lambda: session.take_in_captured() or len(session.items) == 3)
     session.embed_captured()
-    session.decide("Ada", [(session.items[content_id(served[0])], None)])
+    deciding.save(session, "Ada", [(session.items[content_id(served[0])], None)])
     helpers.make_source(source, 42, **SIZE)
     helpers.run(source, root, settings)
     auditing.audit(helpers.start(root, "audit"))

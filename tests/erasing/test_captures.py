@@ -9,6 +9,7 @@ from PIL import ExifTags, Image, ImageCms, PngImagePlugin
 from shardline.datasets.decision_log import Decisions
 from shardline.imaging import decoding, metadata
 from shardline.records.datasets import Preprocessing
+from shardline.review import deciding
 from shardline.review.embedder import files_at
 from shardline.review.items import Item
 from shardline.review.session import ReviewSession
@@ -59,7 +60,9 @@ def test_captures_feedback_and_reviewed_images_lose_their_metadata(used, tmp_pat
         ] == md5_of(forged)
     local = helpers.put(tmp_path / "new.png", with_metadata("PNG", seed="local"))
     (file,), _ = files_at(str(local), str(used.root))
-    ReviewSession(str(used.root)).decide("Ada", [(Item(file, "unlabelled", [], 0), ["red"])])
+    deciding.save(
+        ReviewSession(str(used.root)), "Ada", [(Item(file, "unlabelled", [], 0), ["red"])]
+    )
     ids = md5_of(sent), file.example.id
     kept = [path for id in ids for path in used.root.glob(f"review/*/{id}.[jp][pn]*g")]
     assert len(kept) == 3

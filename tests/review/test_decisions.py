@@ -8,6 +8,7 @@ import pytest
 
 import shardline
 from shardline.records import logs
+from shardline.review import deciding
 from shardline.review.session import ReviewSession
 from shardline.steps import auditing, maintaining, reviewing
 from tests import helpers
@@ -70,7 +71,7 @@ def test_many_relabels_by_a_person_are_not_suspicious_and_neither_is_undoing_the
     )
     assert apply(root, tmp_path, f"path,label\n{rows}").new_classes == ["olive"]
     assert "olive" in helpers.shard(source, root)["classes"]
-    ReviewSession(str(root)).undo("ann", 1)
+    deciding.undo(ReviewSession(str(root)), "ann", 1)
     assert helpers.shard(source, root)["classes"] == list(COLOURS)
 
 
@@ -136,7 +137,7 @@ def test_two_sessions_at_once_lose_nothing_and_a_damaged_entry_is_restored(root,
 
     def decide(session, items):
         for item in items:
-            session.decide("somebody", [(item, item.suggested)])
+            deciding.save(session, "somebody", [(item, item.suggested)])
 
     items = sessions[0].waiting("unlabelled")
     threads = [threading.Thread(target=decide, args=(sessions[n], items[n::2])) for n in range(2)]

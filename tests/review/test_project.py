@@ -12,6 +12,7 @@ from playwright.sync_api import expect
 from shardline import InputError
 from shardline.datasets import splits
 from shardline.datasets.decision_log import Decisions
+from shardline.review import deciding
 from shardline.settings import parsing
 from shardline.steps import reviewing
 from shardline.table.examples import content_id
@@ -56,7 +57,7 @@ def open_session(root, folder, classes=COLOURS):
 
 
 def label(session, items):
-    session.decide("ann", [(item, [truth(item.file.example.path)]) for item in items])
+    deciding.save(session, "ann", [(item, [truth(item.file.example.path)]) for item in items])
     session.update_suggestions()
 
 

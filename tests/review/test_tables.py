@@ -9,6 +9,7 @@ import pytest
 import shardline
 from shardline.datasets.decision_log import Decisions
 from shardline.registry import captures
+from shardline.review import deciding
 from shardline.review.session import ReviewSession
 from shardline.steps import maintaining, reviewing
 from shardline.table.examples import content_id
@@ -53,7 +54,7 @@ def test_a_stale_export_overwrites_no_other_reviewer_but_its_author_can_mend_it(
     table = exported(root, tmp_path, "suspects", "green")
     (session := ReviewSession(str(root))).fill()
     theirs, ours = session.waiting("suspects")
-    session.decide("bob", [(theirs, ["red"])])
+    deciding.save(session, "bob", [(theirs, ["red"])])
     assert "'bob' decided otherwise after the export" in apply(root, tmp_path, table).notes[0]
     apply(root, tmp_path, table.replace(",green,", ",blue,"))
     labels = {id: decision.labels for id, decision in Decisions(str(root)).standing.items()}

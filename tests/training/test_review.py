@@ -121,3 +121,7 @@ def test_out_of_reach_every_answer_is_marked_and_the_report_says_so(tmp_path):
     assert evaluation["review"]["answered"] == 0
     with open(evaluation["report"]) as page:
         assert "review.precision=0.8 is out of reach" in page.read()
+    image, model = min(source.glob("a/*")), evaluation["model"]
+    done = helpers.cli("predict", image, "--root", tmp_path / "new", "--model", model)
+    assert "[review: low confidence]" in done.stdout
+    assert "do not show a precision of 80% at any confidence" in done.stderr

@@ -1,30 +1,27 @@
-"""Holds the queues of images that wait for review, and records the reviewers' decisions."""
+"""Holds the queues of images that wait for review, and finds images in them."""
 
 import collections
 import contextlib
 import re
 import threading
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import NamedTuple
 
 import numpy as np
 
 from shardline import storage, tasks
 from shardline.base import machine
-from shardline.base.errors import InputError, first_few
+from shardline.base.errors import InputError
 from shardline.datasets import dataset as datasets
-from shardline.datasets import decisions, labelling, project
+from shardline.datasets import decisions, project
 from shardline.datasets.decision_log import Decisions
 from shardline.evaluation import audit as audits
 from shardline.evaluation import embeddings
 from shardline.evaluation.embeddings import Embeddings
-from shardline.imaging import decoding, metadata
 from shardline.records.datasets import SPLITS, Preprocessing
 from shardline.records.features import POOLED
-from shardline.records.logs import DecisionEntry
-from shardline.records.reviews import Captured, ImageDecision, Names
+from shardline.records.reviews import Captured, ImageDecision
 from shardline.registry import captures
 from shardline.registry.features import Vectors
 from shardline.review import new_classes, similarity
@@ -34,7 +31,7 @@ from shardline.review.project_queue import ProjectQueue
 from shardline.review.suggesting import Suggestion
 from shardline.serving.zero_shot import Pretrained
 from shardline.settings import Settings
-from shardline.table import columnar, filenames
+from shardline.table import columnar
 from shardline.table.examples import IN_ROOT, LABEL_CONFLICT, Example, Examples
 from shardline.tasks.inspection import ANOMALY
 
@@ -45,26 +42,8 @@ _CAPTURED_TO_EMBED = 2000
 """The most captured images whose features are computed, so that similarity search finds them."""
 
 
-class Saved(NamedTuple):
-    """The result of saving some decisions."""
-
-    entry: int | None
-    """The number of their log entry; None if none was saved."""
-    skipped: dict[str, str]
-    """By image id, why a decision was not saved."""
-
-
-class Undone(NamedTuple):
-    """The result of undoing a log entry."""
-
-    images: int
-    """How many of its decisions still counted, and no longer do."""
-    overruled_by: list[str]
-    """The people whose later decisions on its other images stand."""
-
-
 class ReviewSession:
-    """The review queues of a root, and the decisions made on them. Thread-safe.
+    """The review queues of a root, and its log of decisions. Thread-safe.
 
     Several sessions may share a root. The queues can be used while they are still filling.
     """
@@ -452,104 +431,3 @@ class ReviewSession:
             labels = {i: d.labels[0] for i, d in self.log.standing.items() if d.labels and i != id}
         closest = self._project_queue.nearest(id, labels) if self._project_queue else []
         return [self._unlabelled[i].example._replace(label=labels[i]) for i in closest[:_NEAREST]]
-
-    def checked(self, labels: Sequence[str], classes: Sequence[str]) -> Names:
-        """Validates typed labels, and returns them normalised as a source's labels would be.
-
-        Raises InputError if the task does not accept them, or if a new class's name is close to one
-        of `classes`.
-        """
-        names = sorted({filenames.class_name(name) for name in labels})
-        if not all(name.strip() for name in names) or not self.task.accepts(names):
-            raise InputError(f"Expected one label, with a name; got {first_few(labels) or 'none'}.")
-        for name in set(names) - set(classes):
-            if similar := labelling.similar_class(name, classes):
-                raise InputError(f"There is no class {name!r}. Did you mean {similar!r}?")
-        return names
-
-    def decide(
-        self,
-        who: str,
-        labels: Sequence[tuple[Item, Names | None]],
-        seen: Mapping[str, int] | None = None,
-    ) -> Saved:
-        """Logs a person's labels, where None leaves an image out. Returns once they are stored.
-
-        An image whose file is gone is skipped. `seen` has the number of the last entry on each
-        image that the person knows of. If given, an image with a later decision is skipped too.
-        """
-        said = decisions.source_labels(self.index, self.task, (item.id for item, _ in labels))
-        skipped: dict[str, str] = {}
-
-        def is_in_test(item: Item) -> bool:
-            """An image that a server captured for being hard is no part of a random sample."""
-            is_captured = item.file.path(self.root).startswith(storage.join(self.root, ""))
-            return not is_captured and project.is_set_aside(self.log.project, item.id)
-
-        def decision(pair: tuple[Item, Names | None]) -> ImageDecision | None:
-            item, names = pair
-            source, data = said.get(item.id), b""
-            if source is None and names is not None:
-                if (earlier := self.log.standing.get(item.id)) and earlier.file:
-                    return earlier.replace(labels=names)  # It keeps its copy, and its split.
-                try:
-                    data = self.private_copy(item)
-                except ConnectionError:  # An outage says nothing about the file.
-                    raise
-                except OSError as error:
-                    skipped[item.id] = f"its file cannot be read ({error.strerror})"
-                    return None
-            return ImageDecision(
-                image=item.id,
-                path=filenames.printable(item.file.path(self.root)),
-                labels=names,
-                source=source,
-                file=decisions.keep(self.root, data) if data else "",
-                size=len(data),
-                sampled_answer=item.suggested if item.is_sample else None,
-                is_test=(bool(data) and is_in_test(item)) or None,
-            )
-
-        made = list(filter(None, machine.in_threads(decision, labels, 8)))
-
-        def entry() -> DecisionEntry | None:
-            for id in filter(self.is_reviewed, (d.image for d in made)):
-                if seen is None or self.log.entry_of[id].number <= seen.get(id, 0):
-                    continue
-                theirs = self.log.standing[id].labels
-                shown = (
-                    "left out" if theirs is None else self.task.shown(self.task.label_of(theirs))
-                )
-                skipped[id] = f"{self.log.entry_of[id].who} was first, with “{shown}”"
-            left = [decision for decision in made if decision.image not in skipped]
-            return DecisionEntry(who=who, decisions=left) if left else None
-
-        with self.lock:
-            return Saved(self.log.append_if(entry), skipped)
-
-    def private_copy(self, item: Item) -> bytes:
-        """Returns an image as the root keeps it. Raises OSError if its file cannot be read."""
-        if filenames.is_dicom(data := item.file.read(self.root)):
-            raise InputError(
-                "A DICOM file is never copied into the root, because of its patient's tags. Move "
-                "it into the source, under its label."
-            )
-        try:
-            return metadata.private_copy(data, item.id, self.preprocessing)
-        except decoding.UnreadableImage as error:
-            raise OSError(0, str(error)) from None
-
-    def undo(self, who: str, number: int) -> Undone:
-        """Takes back the decisions of a log entry. Later decisions on the same images stand."""
-        with self.lock:
-            log = self.log
-            log.refresh()
-            if not (number in log.entries and log.entries[number].decisions):
-                raise InputError(f"There is no decision number {number}.")
-            ids = (decision.image for decision in log.entries[number].decisions)
-            counting = [log.entry_of[id] for id in ids if id in log.standing]
-            log.append_if(lambda: DecisionEntry(who=who, undoes=number))
-            return Undone(
-                sum(entry.number == number for entry in counting),
-                sorted({entry.who for entry in counting if entry.number > number}),
-            )

@@ -13,7 +13,7 @@ from shardline.records import roots
 from shardline.records.answers import ReviewTable
 from shardline.records.reviews import CAPTURED, EXPORTED, KEPT, Names
 from shardline.registry import captures
-from shardline.review import exported
+from shardline.review import deciding, exported
 from shardline.review.embedder import File
 from shardline.review.items import Item, Queue
 from shardline.review.session import ReviewSession
@@ -115,7 +115,7 @@ def apply(session: ReviewSession, path: str, who: str, encoding: str = "") -> Re
         notes.append(
             f"{len(replaced):,} labels replace earlier ones by {first_few(sorted(set(replaced)))}."
         )
-    saved = session.decide(who, new)
+    saved = deciding.save(session, who, new)
     for id, why in saved.skipped.items():
         passed_over[why].append(wanted[id].row.path)
     notes += [
@@ -151,7 +151,11 @@ def _resolve_rows(session: ReviewSession, table: LabelTable, path: str) -> list[
     for row in labelled:
         try:
             is_left_out = [name.casefold() for name in row.labels or ()] == [LEAVE_OUT]
-            names = None if is_left_out else session.checked(row.labels or [], classes)
+            names = (
+                None
+                if is_left_out
+                else deciding.checked_labels(session.task, row.labels or [], classes)
+            )
             file, is_gone = finder.file(row.path, must_decode=not is_left_out)
             rows.append(_Row(row, _as_item(session, file), names, is_gone))
         except InputError as error:
@@ -187,7 +191,9 @@ def _restore_copies(session: ReviewSession, rows: list[_Row]) -> list[str]:
         if is_gone or not (decision and decision.file):
             continue
         if decisions.read_copy(session.root, decision.file, item.id) is None:
-            storage.write(storage.join(session.root, decision.file), session.private_copy(item))
+            storage.write(
+                storage.join(session.root, decision.file), deciding.private_copy(session, item)
+            )
             restored += 1
     return [f"The root's copies of {restored:,} images were restored."] if restored else []
 

@@ -19,6 +19,7 @@ from shardline.inference import class_texts
 from shardline.records import outputs
 from shardline.records.answers import BulkResult, Prediction
 from shardline.records.datasets import SPLITS
+from shardline.records.thresholds import UNSURE
 from shardline.registry import champion
 from shardline.registry.features import Vectors
 from shardline.registry.models import Model
@@ -47,6 +48,12 @@ def predict(
     with progress.Bar(bulk.BAR, len(files)) as bar:
         results = list(bar.track(answers))
     require_some_readable(iter(results))
+    review = model.card.review
+    if review.least_confidence is None and any(result.reason == UNSURE for result in results):
+        progress.say(
+            f"Even sure answers are marked for {UNSURE}, since this model's held-out images do "
+            f"not show a precision of {100 * review.precision:g}% at any confidence."
+        )
     return results
 
 

@@ -7,6 +7,7 @@ from typing import Annotated, Any, get_args
 import pydantic
 
 from shardline.base import machine
+from shardline.review import deciding
 from shardline.review.items import Item, Queue
 from shardline.review.session import ReviewSession
 from shardline.ui import browsing
@@ -132,19 +133,21 @@ class Grid:
         session, labels, evicted = self._workspace.now.session, [], {}
         classes = session.classes()
         for id, names in asked.labels.items():
-            checked = None if names is None else session.checked(names, classes)
+            checked = (
+                None if names is None else deciding.checked_labels(session.task, names, classes)
+            )
             try:
                 labels.append((self._workspace.item(id), checked))
             except KeyError:
                 evicted[id] = "it is no longer kept"
-        saved = session.decide(asked.who or machine.user(), labels, asked.seen)
+        saved = deciding.save(session, asked.who or machine.user(), labels, asked.seen)
         decided = _decided(session, list(asked.labels))
         return {"entry": saved.entry, "skipped": evicted | saved.skipped, "decided": decided}
 
     def undo(self, asked: Asked) -> dict[str, Any]:
         """Takes back a log entry, and returns the effect."""
         session = self._workspace.now.session
-        undone = session.undo(asked.who or machine.user(), asked.entry)
+        undone = deciding.undo(session, asked.who or machine.user(), asked.entry)
         ids = [decision.image for decision in session.log.entries[asked.entry].decisions]
         effect = {"images": undone.images, "overruledBy": undone.overruled_by}
         return effect | {"ids": ids, "decided": _decided(session, ids)}
