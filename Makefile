@@ -28,10 +28,10 @@ demo: $(READY) ## Run the whole pipeline on handwritten digits
 	$(BIN)/shardline demo
 
 test: $(READY) ## Run the tests; SHARDLINE_TEST_DATA adds those on real photos
-	$(BIN)/pytest -n 3 --dist loadfile -m "not slow" $(ARGS)
+	$(BIN)/pytest -n 3 --dist loadfile --no-loadscope-reorder -m "not slow" $(ARGS)
 
 test-slow: $(READY) ## Run the slow proofs: whole pipelines, killed processes, replicas, real models
-	$(BIN)/pytest -n 3 --dist loadfile -m slow $(ARGS)
+	$(BIN)/pytest -n 3 --dist loadfile --no-loadscope-reorder -m slow $(ARGS)
 
 tpu-compiler: $(READY) ## Install the TPU compiler that preflight and its tests use
 	$(BIN)/python -c 'from shardline.training import tpu_compiler as c; c.is_installed() or c.install()'

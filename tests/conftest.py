@@ -1,3 +1,4 @@
+import collections
 import contextlib
 import os
 import secrets
@@ -23,10 +24,12 @@ os.environ["PYTHONPATH"] = os.pathsep.join(
 for variable in ("GOOGLE_APPLICATION_CREDENTIALS", "TF_CONFIG", "STORAGE_EMULATOR_HOST"):
     os.environ.pop(variable, None)
 
+from shardline.base import machine  # noqa: E402
 from tests import forked, helpers  # noqa: E402
 from tests.sharing import built_once  # noqa: E402
 from tests.tiny_dinov2 import write_tiny_dinov2  # noqa: E402
 
+machine.collect_garbage_rarely()
 hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("quick")
 
@@ -39,6 +42,17 @@ def pytest_configure(config):
         os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
         stack.enter_context(forked.servers())
         config.add_cleanup(stack.close)
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    """Starts with the files that take longest, so that no worker is left alone with one at the end.
+
+    Those are the files that run published models, and then those with the most tests.
+    """
+    counts = collections.Counter(item.path for item in items)
+    longest = {item.path for item in items if item.get_closest_marker("downloads")}
+    items.sort(key=lambda item: (item.path not in longest, -counts[item.path]))
 
 
 @pytest.fixture

@@ -98,6 +98,9 @@ def _client(address, servers_variables, *arguments):
 def _serve(name, descriptor):
     import gc
 
+    from shardline.base import machine
+
+    machine.collect_garbage_rarely()
     listener = socket.socket(fileno=descriptor)
     signal.signal(signal.SIGINT, signal.default_int_handler)
     while True:
