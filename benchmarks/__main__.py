@@ -44,6 +44,7 @@ SECTIONS = {
         *(first_day.names_alone, first_day.five_labels, first_day.unlabelled, first_day.parity),
         *(
             commands.every_command,
+            commands.without_images,
             commands.against_last_release,
             commands.beside_predict,
             commands.onnx_export,

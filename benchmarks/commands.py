@@ -135,6 +135,20 @@ def every_command(setup: Setup) -> None:
         print(f"| {name} | {' | '.join(f'{row[c]:.1f}' if c in row else '' for c in columns)} |")
 
 
+def without_images(setup: Setup) -> None:
+    """The commands that take none of the user's images and need no cloud. Once each."""
+    program, root = setup.this_release(), _emptied(setup.work / "demo")
+    commands = {
+        "`--help`": ["--help"],
+        "`demo`": ["demo", "--root", root],
+        "`selftest`, on the CPU": ["selftest", "--set=train.accelerator=cpu"],
+    }
+    print("\n| | Seconds | Peak MB |\n|---|--:|--:|")
+    for name, words in commands.items():
+        done = measure([*program, *words])
+        print(f"| {name} | {done.seconds:.1f} | {done.peak_bytes / 1e6:,.0f} |", flush=True)
+
+
 def against_last_release(setup: Setup) -> None:
     """On 500 photos and 100 new ones. The releases take turns at each command."""
     source, images = _flowers(setup, 500), _flowers(setup, 100, 6000)
