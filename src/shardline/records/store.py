@@ -168,14 +168,14 @@ def require_checksums(root: str, checksums: Mapping[str, int]) -> None:
             raise DamagedError(root, file, "fails its checksum")
 
 
-def encode_table(schema: pa.Schema, batches: Iterable[pa.Table]) -> bytes:
+def encode_table(schema: pa.Schema, batches: Iterable[pa.Table], compress: bool = True) -> bytes:
     """Returns the bytes of a Parquet file that holds these batches and a checksum."""
     sink = io.BytesIO()
     versioned = schema.with_metadata({"format": str(FORMAT)})
     # Dictionary encoding would make float vectors 50% larger, and slow to read.
     use_dictionary = not any(map(pa.types.is_fixed_size_list, schema.types))
     with pq.ParquetWriter(
-        sink, versioned, compression="zstd", use_dictionary=use_dictionary
+        sink, versioned, compression="zstd" if compress else "none", use_dictionary=use_dictionary
     ) as writer:
         for batch in batches:
             writer.write_table(batch)
@@ -232,9 +232,9 @@ def read_column(root: str, file: str, name: str, data: bytes | None = None) -> p
     return pa.concat_arrays([batch[name] for batch in batches])
 
 
-def write_table(root: str, file: str, table: pa.Table) -> None:
+def write_table(root: str, file: str, table: pa.Table, compress: bool = True) -> None:
     """Writes or replaces a table."""
-    storage.write(storage.join(root, file), encode_table(table.schema, [table]))
+    storage.write(storage.join(root, file), encode_table(table.schema, [table], compress))
 
 
 def table_of_rows(kind: Any, rows: Iterable[NamedTuple]) -> pa.Table:

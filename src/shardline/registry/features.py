@@ -378,12 +378,15 @@ def _zeros(rows: int, width: int) -> Vectors:
 
 def write_vectors(root: str, file: str, ids: Digests, vectors: npt.NDArray[Any]) -> None:
     """Writes a table with a vector for each image."""
-    if vectors.dtype == np.float16:  # As bytes, since Parquet is slow with long lists.
+    # Rows of float16 are long. Parquet is slow with long lists, so they are stored as bytes.
+    # Compressing those would save a fifteenth of the space, and make reading three times as slow.
+    if is_long := vectors.dtype == np.float16:
         kind, data = pa.binary(vectors[0].nbytes), pa.py_buffer(vectors.tobytes())
         rows = pa.Array.from_buffers(kind, len(vectors), [None, data])
     else:
         rows = pa.FixedSizeListArray.from_arrays(vectors.ravel(), vectors.shape[1])
-    store.write_table(root, file, pa.table({"id": columnar.from_digests(ids), "features": rows}))
+    table = pa.table({"id": columnar.from_digests(ids), "features": rows})
+    store.write_table(root, file, table, compress=not is_long)
 
 
 def read_vectors(root: str, file: str) -> Batch:
