@@ -27,7 +27,7 @@ from shardline.registry import champion, models
 from shardline.serving import loading
 from shardline.steps import promoting
 
-CLIENTS, REQUESTS = 8, 120
+CLIENTS = 8
 
 
 def _promoted(setup: Setup) -> tuple[Path, list[Path]]:
@@ -89,29 +89,34 @@ def routes(setup: Setup) -> None:
 
 
 def server(setup: Setup) -> None:
-    """Eight clients upload one photo at a time. They share the cores with the server."""
+    """Eight clients upload one photo at a time. They share the cores with the server.
+
+    The photos are sent three times over. Neither server caches answers, but both are slower in the
+    first pass, while they start threads and allocate memory.
+    """
     root, files = _promoted(setup)
-    bodies = [file.read_bytes() for file in files[:REQUESTS]]
+    bodies = [file.read_bytes() for file in files]
     python = setup.peer("pytorch") / "python"
     commands = {
         "shardline serve": [*SHARDLINE, "serve", "--root", root],
         "FastAPI round the script's model": contender("fastapi_wrapper", python=python),
     }
-    print("\n| Server | Requests/s | MB | First answer, s |\n|---|--:|--:|--:|")
+    print("\n| Server | Requests/s, first pass | After that | MB | First answer, s |")
+    print("|---|--:|--:|--:|--:|")
     for name, command in [*commands.items()] * setup.rounds:
-        with (
-            _started(command, bodies[0]) as (client, process, seconds),
-            ThreadPoolExecutor(CLIENTS) as pool,
-        ):
-            began = time.perf_counter()
-            list(
-                pool.map(
-                    lambda body: client.post("/predict", content=body).raise_for_status(), bodies
-                )
-            )
-            rate, memory = len(bodies) / (time.perf_counter() - began), process.memory_info().rss
-        print(f"| {name} | {rate:.1f} | {memory / 1e6:,.0f} | {seconds:.1f} |", flush=True)
+        with _started(command, bodies[0]) as (client, process, seconds):
+            first, later = _request_rate(client, bodies), _request_rate(client, 2 * bodies)
+            memory = process.memory_info().rss / 1e6
+        print(f"| {name} | {first:.1f} | {later:.1f} | {memory:,.0f} | {seconds:.1f} |", flush=True)
     _champion_changes(root, bodies)
+
+
+def _request_rate(client: httpx.Client, bodies: list[bytes]) -> float:
+    with ThreadPoolExecutor(CLIENTS) as pool:
+        began = time.perf_counter()
+        for response in pool.map(lambda body: client.post("/predict", content=body), bodies):
+            response.raise_for_status()
+        return len(bodies) / (time.perf_counter() - began)
 
 
 def _champion_changes(root: Path, bodies: list[bytes]) -> None:
