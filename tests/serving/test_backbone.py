@@ -71,7 +71,7 @@ def test_eight_bits_are_used_unless_they_change_the_answers(
         pixels[:7, :7] += label * contrast * 2
         return helpers.encode(np.uint8(pixels.round().clip(0, 255)))
 
-    for number in range(520):
+    for number in range(220):  # Hardly more than the fewest that get 8 bits.
         helpers.put(tmp_path / f"own/{number % 2}/{number}.png", picture(number % 2))
     write_tiny_dinov2(weights, width=192)
     settings = {"model.name": "auto", "model.weights": str(weights), "data.image_size": 28}
@@ -104,7 +104,7 @@ def test_eight_bits_are_used_unless_they_change_the_answers(
         moved = LiteModel(runtime.description, runtime.extractor, runtime.files)
         assert moved.as_trained() is moved
         np.testing.assert_allclose(moved.answer(fresh[0])[0], exact[0][0], atol=1e-5)
-        for number in range(520, 530):
+        for number in range(220, 230):
             helpers.put(tmp_path / f"own/{number % 2}/{number}.png", picture(number % 2))
         helpers.shard(tmp_path / "own", root, settings | {"data.test": 0.02})
         later = helpers.train(root, settings | {"beam.runner": "DirectRunner"})

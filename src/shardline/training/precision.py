@@ -23,7 +23,7 @@ from shardline.tasks.task import Task
 from shardline.training import trials
 from shardline.training.plan import TrainingPlan
 
-_FEWEST_IMAGES = 400
+_FEWEST_IMAGES = 200
 """With fewer images, trying out 8 bits would cost more time than it saves."""
 _SAMPLE, _MOST_LABELS, _FEWEST_PER_LABEL, _SMALLEST_SAMPLE = 100, 20, 4, 40
 _MOST_CHANGE = 0.03
@@ -36,7 +36,7 @@ _SAFETY_FACTOR = 1.5
 
 def worthwhile_runtime(dataset: Dataset) -> EightBitRuntime | None:
     """Returns the runtime in which 8 bits would save time on this dataset and this CPU, if any."""
-    is_large = dataset.count("train") >= _FEWEST_IMAGES
+    is_large = dataset.count("train") + dataset.count("validation") >= _FEWEST_IMAGES
     return next(iter(eight_bits.fast_runtimes()), None) if is_large else None
 
 
