@@ -179,6 +179,28 @@ def test_selftest_needs_no_tensorflow(tmp_path):
     assert result["images_per_second"] > 0
 
 
+MANY_STEPS = """
+from shardline.settings import Train
+from shardline.training import engines
+
+devices = engines.connect(Train(accelerator="cpu", engine="jax", replicas=2))
+from shardline import tasks
+from shardline.training import self_test
+from shardline.training.step import Objective, Step
+
+loop = devices.compile(Step(self_test._model(), Objective(tasks.SINGLE_LABEL, 16, 1500, 5e-3)))
+loop.train(self_test._own_images(devices, 16), 1500)
+print(int(loop.optimizer.iterations.numpy()))
+"""
+
+
+def test_cpu_replicas_do_not_deadlock_when_python_is_far_ahead_of_them():
+    done = subprocess.run(
+        [sys.executable, "-c", MANY_STEPS], env=os.environ | ON_CPU, capture_output=True, text=True
+    )
+    assert (done.returncode, done.stdout.split()) == (0, ["1500"]), done.stderr[-2000:]
+
+
 def test_every_built_in_model_s_step_lowers_for_a_tpu():
     script = Path(__file__).with_name("lowered_by_jax.py")
     lowered = json.loads(subprocess.check_output([sys.executable, script]).splitlines()[-1])

@@ -196,15 +196,24 @@ class JaxLoop(Loop):
                 self._values[at] = variable._value = self._devices.place(np.array(variable.value))
         return self._values
 
+    def _paced(self, results: Any) -> Any:
+        """Returns a call's results. With several CPU replicas, it first waits for them.
+
+        Those share one pool of threads. Calls that are queued ahead can take the thread that a
+        replica needs to reach an all-reduce, and XLA then aborts the process.
+        """
+        shares_threads = self._devices.kind == "cpu" and self._devices.replicas > 1
+        return jax.block_until_ready(results) if shares_threads else results
+
     @override
     def train(self, batches: Stacks, count: int) -> Totals:
         values, totals = self._on_devices(), self._zeros
         for stack, start, end in batches.take(count):
             if self._avoids_loops:
                 for at in range(start, end):
-                    values, totals = self._single_step(values, totals, stack, at)
+                    values, totals = self._paced(self._single_step(values, totals, stack, at))
             else:
-                values, totals = self.train_steps(values, totals, stack, start, end)
+                values, totals = self._paced(self.train_steps(values, totals, stack, start, end))
         self._values = values
         for variable, value in zip(self.variables, values, strict=True):
             variable._value = value  # `assign` would check and convert each one.
@@ -214,7 +223,7 @@ class JaxLoop(Loop):
     def validate(self, batches: Stacks, count: int) -> Totals:
         values, totals = self._on_devices(), self._zeros
         for part in batches.take(count):
-            totals = self._validation_steps(values, totals, *part)
+            totals = self._paced(self._validation_steps(values, totals, *part))
         return Totals(*np.asarray(totals).tolist())
 
     @override
