@@ -165,6 +165,12 @@ def test_close_calls_are_made_in_float_so_labels_and_reviews_are_float_s(
     assert all(np.array_equal(unsure.answer(i)[0], exact.answer(i)[0]) for i in images[:100])
     assert unsure.as_trained().extractor is quantised
 
+    fresh = Extractor(extractor.content, VIEW, POOLED_ONLY)
+    as_trained = LiteModel(quick.description, fresh, quick.files).as_trained()
+    assert verdicts(as_trained.from_features(rows)) == verdicts(expected)
+    assert not fresh._quantised, "cached features need only the head"
+    np.testing.assert_array_equal(as_trained.features(images[0]), quantised(images[0]))
+
 
 @pytest.mark.parametrize(
     ("task", "images", "expected"),

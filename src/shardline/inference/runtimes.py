@@ -24,7 +24,7 @@ from shardline.inference.extractor import Extractor, Interpreters, Network, in_b
 from shardline.inference.out_of_distribution import DistanceModel
 from shardline.records import migrations
 from shardline.records.features import ALL_PATCHES
-from shardline.records.models import Description, EightBitError
+from shardline.records.models import Description, EightBitError, EightBitRuntime
 from shardline.registry import models
 from shardline.registry.features import Vectors
 from shardline.registry.models import DESCRIPTION_FILE
@@ -136,11 +136,19 @@ class LiteModel(SplitRuntime):
     """A model whose backbone runs under LiteRT. Its head is an `Ensemble` or a LiteRT graph."""
 
     def __init__(
-        self, description: Description, extractor: Extractor, files: dict[str, bytes]
+        self,
+        description: Description,
+        extractor: Extractor,
+        files: dict[str, bytes],
+        quantised_for: EightBitRuntime | None = None,
     ) -> None:
-        """Loads the head and the distance model from `files`, which need not hold the backbone."""
+        """Loads the head and the distance model from `files`, which need not hold the backbone.
+
+        With `quantised_for`, the backbone always runs in 8 bits, under that runtime.
+        """
         super().__init__(description)
-        self.extractor, self.files = extractor, files | {models.BACKBONE_FILE: extractor.content}
+        self._extractor, self._quantised_for = extractor, quantised_for
+        self.files = files | {models.BACKBONE_FILE: extractor.content}
         self._head: Ensemble | Interpreters
         if graph := files.get(models.HEAD_FILE):
             self._head = Interpreters(graph)
@@ -149,11 +157,24 @@ class LiteModel(SplitRuntime):
         distance_model = files.get(models.DISTANCE_MODEL_FILE)
         self._distance_model = DistanceModel.decode(distance_model) if distance_model else None
 
+    @property
+    def extractor(self) -> Extractor:
+        """The backbone. Any quantising waits until first use, as cached features need none."""
+        quantised = self._quantised_for and self._extractor.in_eight_bits(self._quantised_for)
+        return quantised or self._extractor
+
+    @property
+    def _fast_runtime(self) -> EightBitRuntime | None:
+        """The model's runtime for 8 bits, or None unless that is faster on this machine."""
+        runtime = self.description.eight_bit_runtime or "LiteRT"
+        is_faster = not self._extractor.is_on_gpu and runtime in eight_bits.fast_runtimes()
+        return runtime if is_faster else None
+
     @functools.cached_property
     def _in_eight_bits(self) -> Extractor | None:
         """The 8-bit extractor, or None unless it suits the model and is faster on this machine."""
-        model, runtime = self.description, self.description.eight_bit_runtime or "LiteRT"
-        if self.extractor.is_on_gpu or runtime not in eight_bits.fast_runtimes():
+        model = self.description
+        if not (runtime := self._fast_runtime):
             return None
         if content := self.files.get(models.INTEGERS_FILE):
             return Extractor(content, model.resize_mode, model.layout)
@@ -185,10 +206,10 @@ class LiteModel(SplitRuntime):
 
     @override
     def as_trained(self) -> "LiteModel":
-        if not (self.description.suits_eight_bits and self._in_eight_bits):
+        if not (self.description.suits_eight_bits and (runtime := self._fast_runtime)):
             return self
         description = self.description.replace(suits_eight_bits=None)
-        return LiteModel(description, self._in_eight_bits, self.files)
+        return LiteModel(description, self._extractor, self.files, runtime)
 
     def _is_close_call(self, logits: Vectors, distance: Vectors, from_good_parts: Vectors) -> bool:
         """Returns whether quantisation error could change the labels or the reason for review."""
