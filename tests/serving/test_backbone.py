@@ -1,5 +1,7 @@
 """The ways in which a backbone runs: in 8 bits, under TensorFlow, and with no TensorFlow at all."""
 
+import weakref
+
 import keras
 import numpy as np
 import pytest
@@ -170,6 +172,9 @@ def test_close_calls_are_made_in_float_so_labels_and_reviews_are_float_s(
     assert verdicts(as_trained.from_features(rows)) == verdicts(expected)
     assert not fresh._quantised, "cached features need only the head"
     np.testing.assert_array_equal(as_trained.features(images[0]), quantised(images[0]))
+    in_float = weakref.ref(fresh)
+    del fresh
+    assert in_float() is None, "the float32 weights are freed"
 
 
 @pytest.mark.parametrize(

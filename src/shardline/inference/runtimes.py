@@ -8,6 +8,7 @@ import functools
 import io
 import itertools
 import json
+import threading
 import zipfile
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -140,15 +141,16 @@ class LiteModel(SplitRuntime):
         description: Description,
         extractor: Extractor,
         files: dict[str, bytes],
-        quantised_for: EightBitRuntime | None = None,
+        quantise_for: EightBitRuntime | None = None,
     ) -> None:
         """Loads the head and the distance model from `files`, which need not hold the backbone.
 
-        With `quantised_for`, the backbone always runs in 8 bits, under that runtime.
+        With `quantise_for`, the backbone always runs in 8 bits, under that runtime.
         """
         super().__init__(description)
-        self._extractor, self._quantised_for = extractor, quantised_for
-        self.files = files | {models.BACKBONE_FILE: extractor.content}
+        self._extractor, self._quantise_for = extractor, quantise_for
+        self._quantising = threading.Lock()
+        self._other_files = {name: files[name] for name in files if name != models.BACKBONE_FILE}
         self._head: Ensemble | Interpreters
         if graph := files.get(models.HEAD_FILE):
             self._head = Interpreters(graph)
@@ -160,8 +162,16 @@ class LiteModel(SplitRuntime):
     @property
     def extractor(self) -> Extractor:
         """The backbone. Any quantising waits until first use, as cached features need none."""
-        quantised = self._quantised_for and self._extractor.in_eight_bits(self._quantised_for)
-        return quantised or self._extractor
+        with self._quantising:
+            if runtime := self._quantise_for:  # Replacing it frees the float32 weights.
+                self._extractor = self._extractor.in_eight_bits(runtime) or self._extractor
+                self._quantise_for = None
+        return self._extractor
+
+    @property
+    def files(self) -> dict[str, bytes]:
+        """The model's files by name, including the backbone."""
+        return self._other_files | {models.BACKBONE_FILE: self.extractor.content}
 
     @property
     def _fast_runtime(self) -> EightBitRuntime | None:
@@ -176,7 +186,7 @@ class LiteModel(SplitRuntime):
         model = self.description
         if not (runtime := self._fast_runtime):
             return None
-        if content := self.files.get(models.INTEGERS_FILE):
+        if content := self._other_files.get(models.INTEGERS_FILE):
             return Extractor(content, model.resize_mode, model.layout)
         return self.extractor.in_eight_bits(runtime) if model.suits_eight_bits else None
 
@@ -209,7 +219,7 @@ class LiteModel(SplitRuntime):
         if not (self.description.suits_eight_bits and (runtime := self._fast_runtime)):
             return self
         description = self.description.replace(suits_eight_bits=None)
-        return LiteModel(description, self._extractor, self.files, runtime)
+        return LiteModel(description, self._extractor, self._other_files, runtime)
 
     def _is_close_call(self, logits: Vectors, distance: Vectors, from_good_parts: Vectors) -> bool:
         """Returns whether quantisation error could change the labels or the reason for review."""
@@ -249,7 +259,7 @@ class LiteModel(SplitRuntime):
         if not (isinstance(self._head, Ensemble) and self.extractor.has_patches):
             return None
         # A small model's integer backbone does not give its patches.
-        quicker = None if models.INTEGERS_FILE in self.files else self._first_try
+        quicker = None if models.INTEGERS_FILE in self._other_files else self._first_try
         answer, outputs = self._answer(stored, quicker)
         features, probabilities, model = outputs["features"], answer.probabilities, self.description
         memory, rule = self._distance_model and self._distance_model.memory, model.inspection
