@@ -43,6 +43,13 @@ def test_each_kind_of_change_has_its_test():
     assert alarms(0, shares=[0.8, 0.1, 0.1]) == {"classes"}
 
 
+def test_no_class_is_said_to_have_changed_if_none_has():
+    vectors = np.float32(np.random.default_rng(0).normal(size=(20, 4)))
+    sample = drift.Sample(vectors, vectors[:, 0], np.eye(3, dtype=bool)[[2] * 20])
+    classes = drift.compare_samples(sample, sample, "abc", 0.01)[-1]
+    assert classes.finding == "each class has the same share of answers as before"
+
+
 def test_the_command_shows_what_is_new_and_changes_no_model(root, tmp_path):
     week, before = make_source(tmp_path / "week", 15), helpers.stored_files(root)
     assert not drifting.drift(helpers.start(root, "drift"), [str(week)]).drifted

@@ -105,6 +105,8 @@ def _test_classes(before: MultiHot, now: MultiHot, classes: Sequence[str]) -> tu
     scaled = pooled / np.sqrt(np.maximum(shares, 1e-9))
     p, _ = _permutation_test(len(before), len(now), lambda signs: ((signs @ scaled) ** 2).sum(1))
     old, new = before.mean(0), now.mean(0)
+    if np.array_equal(old, new):
+        return p, "each class has the same share of answers as before"
     most = int(np.abs(new - old).argmax())
     return p, f"{classes[most]!r} changed most, from {old[most]:.0%} to {new[most]:.0%} of answers"
 
